@@ -1,0 +1,231 @@
+"""The one place where configuration becomes objects."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from stepgraph.cache import CompileCache
+from stepgraph.compile import folders
+from stepgraph.compile.compiler import CompiledModel, compile_model
+from stepgraph.config import EngineConfig
+from stepgraph.graphs.dispatch import GraphDispatcher
+from stepgraph.graphs.keys import StepKey
+from stepgraph.models import weights
+from stepgraph.models.checkpoint import Checkpoint, read_weights
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.generation import GenerationDefaults, read_generation_defaults
+from stepgraph.models.layers import CausalLM
+from stepgraph.models.registry import attention_layers, build_model, find_model_class
+from stepgraph.plan import Plan, make_plan
+from stepgraph.runtime.engine import Engine
+from stepgraph.runtime.features import Feature
+from stepgraph.runtime.intake import Intake
+from stepgraph.runtime.kv_cache import KVCache
+from stepgraph.runtime.memory import MemoryBudget
+from stepgraph.runtime.packet import Packet, SequenceTables
+from stepgraph.runtime.progress import Progress
+from stepgraph.runtime.runner import Runner
+from stepgraph.runtime.sampling.logprobs import SampledLogprobs
+from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
+from stepgraph.runtime.sampling.sampler import Sampler
+from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.scheduler import Scheduler
+from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.step_buffers import Backend, StepBuffers
+from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.runtime.transfer import STEPS_IN_FLIGHT
+
+logger = logging.getLogger("stepgraph")
+
+_GRAPH_BYTES_A_LAYER = 96 * 2**10
+"""What the driver keeps for a layer's kernels in one graph, with room to spare."""
+_SLACK_BYTES = 256 * 2**20
+"""For kernels that load later, wide logprobs, and the allocator's rounding."""
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A working engine, and what is known about how it came to be."""
+
+    config: EngineConfig
+    plan: Plan
+    engine: Engine
+    intake: Intake
+    model: CausalLM
+    cache: KVCache
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    compiled: CompiledModel
+    budget: MemoryBudget
+    seconds: dict[str, float]
+    cleanup: contextlib.ExitStack
+
+
+def build(config: EngineConfig) -> Assembly:
+    clock = _Stopwatch()
+    checkpoint = Checkpoint(config.model, config.revision)
+    model_config = ModelConfig(checkpoint.config() | config.hf_overrides)
+    model_class = find_model_class(model_config)
+    plan = make_plan(config, model_config)
+    model_config.max_model_len = plan.limits.max_model_len
+    model = build_model(model_class, model_config)
+    budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization)
+    budget.require_room_for_weights(weights.weight_bytes(model, plan.dtype), plan.dtype)
+    clock.lap("config and device")
+
+    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
+    tokenizer_eos = tokenizer.wrapped.eos_token_id if tokenizer else None
+    defaults = read_generation_defaults(
+        checkpoint, model_config, config.generation_config, tokenizer_eos
+    )
+    clock.lap("tokenizer")
+
+    compile_cache = CompileCache(config.compilation_config.cache_dir)
+    trusted = compile_cache.open()
+    scope = partial(_device_scope, plan.device, compile_cache.kernels if trusted else None)
+    with contextlib.ExitStack() as cleanup, _memory_errors(), scope():
+        _load_weights(model, checkpoint, config, plan)
+        budget.count("weights", weights.weight_bytes(model, plan.dtype))
+        clock.lap("weights")
+
+        limits, platform = plan.limits, plan.platform
+        memory = SlotMemory(limits.max_num_seqs)
+        tables = SequenceTables(memory, limits)
+        settings = DrawSettings(memory, limits, plan.device)
+        logprobs = SampledLogprobs(
+            platform, memory, tables, settings, limits, config.max_logprobs, config.logprobs_mode
+        )
+        sampler = Sampler(platform, settings, [], [], [logprobs])
+        memory.allocate(plan.device)
+        cache = KVCache(attention_layers(model), limits.block_size, plan.dtype, plan.device)
+        backend = Backend(plan.platform_name, plan.attention_backend)
+        buffers = StepBuffers(
+            limits, tables.state.block_table, cache, model.lm_head.weight, backend
+        )
+        logprobs.watch(buffers.logits)
+        scoring = PromptLogprobs(
+            platform, model.logits, buffers, tables.state.tokens, config.max_logprobs,
+            normalize=config.logprobs_mode.endswith("logprobs"),
+        )  # fmt: skip
+        packet = Packet(memory, tables, limits, platform)
+        packet.apply()  # Triton builds its driver now, where the kernel cache keeps it
+        budget.count("request state and sampler")
+        clock.lap("buffers")
+
+        example = buffers.tokens, buffers.batch(1, 1, decode=False)
+        compiled = compile_model(
+            model, model_config, example, plan.compile, compile_cache if trusted else None, cleanup
+        )
+        clock.lap("compile")
+
+        graphs = GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks)
+        runner = Runner(
+            compiled.forward, model.logits, sampler, platform, packet, tables.state, buffers, graphs
+        )
+        num_blocks = _allocate_cache(cache, runner, budget, config, plan, sampler.levels)
+        clock.lap("memory profile")
+
+        features: list[Feature] = [sampler, *sampler.stages, scoring]
+        scheduler = Scheduler(limits, num_blocks, partial(_release, features))
+        progress = Progress(scheduler, defaults.eos_ids, config.seed)
+        # Running ahead computes a token or two past a stop, which only pays on a device.
+        depth = STEPS_IN_FLIGHT if platform.capturable else 1
+        return Assembly(
+            config, plan, Engine(scheduler, runner, progress, features, plan.device, depth, scope),
+            Intake(limits, num_blocks, tokenizer, features, config.enable_prefix_caching),
+            model, cache, tokenizer, defaults, compiled, budget, clock.laps, cleanup.pop_all(),
+        )  # fmt: skip
+
+
+def _load_weights(
+    model: CausalLM, checkpoint: Checkpoint, config: EngineConfig, plan: Plan
+) -> None:
+    dummy = config.load_format == "dummy"
+    files = [] if dummy else checkpoint.weight_files(config.load_format)
+    weights.allocate_weights(model, plan.device, plan.dtype)
+    if dummy:
+        weights.randomize_weights(model, config.seed)
+    else:
+        weights.load_weights(model, (pair for path in files for pair in read_weights(path)))
+
+
+def _allocate_cache(
+    cache: KVCache,
+    runner: Runner,
+    budget: MemoryBudget,
+    config: EngineConfig,
+    plan: Plan,
+    levels: list[int],
+) -> int:
+    """Give the cache what is left after the largest step and all graphs still to be captured."""
+    limits = plan.limits
+    if plan.device.type == "cuda":
+        torch.cuda.empty_cache()
+        budget.count("compiler")
+        largest = StepKey(limits.max_num_batched_tokens, limits.max_num_seqs, False, None, False)
+        runner.rehearse(largest)
+        activations = budget.count("activations")
+        if plan.graphs.sizes:
+            share = plan.graphs.sizes[-1] / limits.max_num_batched_tokens
+            runner.graphs.pool_bytes = int(activations * share)
+            forwards = sum(key.tokens > 0 for key in plan.graphs.all_keys(levels, split=True))
+            kernels = forwards * len(cache.layers) * _GRAPH_BYTES_A_LAYER
+            budget.shares["graphs (reserved)"] = runner.graphs.pool_bytes + kernels
+        budget.shares["slack"] = _SLACK_BYTES + len(cache.layers) * 2**21
+
+    num_blocks = budget.cache_blocks(config, limits, cache.block_bytes)
+    cache.allocate(num_blocks)
+    budget.shares["KV cache"] = num_blocks * cache.block_bytes
+    if num_blocks < limits.max_blocks and not config.num_gpu_blocks_override:
+        logger.warning(
+            "the KV cache holds %d tokens, fewer than max_model_len=%d: requests end there",
+            num_blocks * limits.block_size,
+            limits.max_model_len,
+        )
+    return num_blocks
+
+
+def _release(features: list[Feature], slot: int) -> None:
+    for feature in features:
+        feature.release(slot)
+
+
+@contextlib.contextmanager
+def _device_scope(device: torch.device, kernel_cache: Path | None) -> Iterator[None]:
+    """Shields the engine's work from the caller's settings, and restores them afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(folders.kernel_folder(kernel_cache or folders.scratch_folder()))
+        yield
+
+
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            "the engine does not fit in the device's memory; lower max_num_seqs, "
+            "max_num_batched_tokens, max_model_len or the size you set for the KV cache"
+        ) from error
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        now = time.perf_counter()
+        self.laps[name], self._last = now - self._last, now

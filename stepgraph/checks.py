@@ -1,0 +1,68 @@
+"""Checks of single values. Each returns the value, or raises a `ValueError` that names it."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NoReturn
+
+
+def refuse(name: str, expected: str, value: object) -> NoReturn:
+    raise ValueError(f"{name} must be {expected}, not {reprlib.repr(value)}")
+
+
+def integer(name: str, value: Any, low: int, high: int = 2**31 - 1) -> int:
+    whole = type(value) is int or (
+        isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    )
+    if not whole or not low <= value <= high:
+        refuse(name, f"an integer from {low} to {high}", value)
+    return int(value)
+
+
+def number(
+    name: str, value: Any, low: float, high: float = math.inf, *, above: bool = False
+) -> float:
+    """A finite number from `low` to `high`; with `above`, `low` itself is out."""
+    real = type(value) is float or (isinstance(value, numbers.Real) and not isinstance(value, bool))
+    if not (real and low <= value <= high and abs(value) < 1e308) or (above and value == low):
+        upper = f" and at most {high}" if high < math.inf else ""
+        refuse(name, f"a finite number {'above' if above else 'at least'} {low}{upper}", value)
+    return float(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        refuse(name, "True or False", value)
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        refuse(name, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"{name} has a lone surrogate at character {error.start}") from None
+    return value
+
+
+def listed(name: str, value: Any, most: int | None = None) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
+        refuse(name, "a list", value)
+    if most is not None and len(value) > most:
+        raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
+    return list(value)
+
+
+def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
+    if value not in list(choices):
+        refuse(name, f"one of {', '.join(map(repr, choices))}", value)
+    return value
+
+
+def nearest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    (match,) = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
+    return f"the nearest known one is {match!r}"

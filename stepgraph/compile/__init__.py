@@ -1,0 +1,1 @@
+"""From a plain model to compiled pieces: trace, fuse, split, compile, cache."""

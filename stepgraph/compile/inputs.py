@@ -1,0 +1,58 @@
+"""Naming the tensors that a traced model reads, so that a new process can find them again."""
+
+import dataclasses
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from stepgraph import torch_private
+from stepgraph.kernels.batch import Batch
+
+_TOKEN_HINT = 256
+
+
+class Source(NamedTuple):
+    """A tensor by its name or, with `dimension`, one of its sizes."""
+
+    name: str
+    dimension: int | None = None
+
+
+def model_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Parameters, buffers and tensors kept as plain attributes."""
+    return {
+        f"model.{path}.{name}" if path else f"model.{name}": value
+        for path, module in model.named_modules()
+        for name, value in (
+            *module.named_parameters(recurse=False),
+            *module.named_buffers(recurse=False),
+            *vars(module).items(),
+        )
+        if isinstance(value, Tensor)
+    }
+
+
+def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
+    fields = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
+    caches = {f"caches.{index}": cache for index, cache in enumerate(batch.caches)}
+    return {"tokens": tokens} | fields | caches
+
+
+def dynamic_example(tokens: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
+    """Unwritten tensors like a step's, in which every size that varies is marked so."""
+
+    def like(tensor: Tensor, *leading: int) -> Tensor:
+        example = tensor.new_empty((*leading, *tensor.shape[len(leading) :]))
+        torch_private.mark_dynamic(example, *range(len(leading)))
+        return example
+
+    return like(tokens, _TOKEN_HINT), dataclasses.replace(
+        batch,
+        positions=like(batch.positions, _TOKEN_HINT),
+        cache_slots=like(batch.cache_slots, _TOKEN_HINT),
+        rows=like(batch.rows, 5),
+        block_table=like(batch.block_table, 7, 11),
+        decode_work=like(batch.decode_work, 13),
+        prefill_work=like(batch.prefill_work, 17),
+        caches=tuple(like(cache, 3) for cache in batch.caches),
+    )

@@ -1,0 +1,82 @@
+"""Compiling the distinct pieces of a split graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from stepgraph import torch_private
+from stepgraph.compile.program import PieceId
+from stepgraph.counters import compilation_counter
+
+
+@dataclass(frozen=True)
+class CompiledPiece:
+    function: Callable[..., Any]
+    artifact: bytes
+
+
+def compile_for_any_size(
+    pieces: Sequence[fx.GraphModule], options: Mapping[str, Any]
+) -> dict[PieceId, CompiledPiece]:
+    return {
+        (index, None): _compile(piece, _examples(piece), options, static=False)
+        for index, piece in enumerate(pieces)
+    }
+
+
+class StaticPieces:
+    """Copies of the pieces with one token count filled in, to compile once the trace has ended."""
+
+    def __init__(
+        self, pieces: Sequence[fx.GraphModule], tokens: torch.SymInt, sizes: Sequence[int]
+    ) -> None:
+        symbol = torch_private.expression_of(tokens)
+        self._jobs = {
+            (index, size): (_without_examples(piece), _examples_at(piece, {symbol: size}))
+            for index, piece in enumerate(pieces)
+            for size in sizes
+        }
+
+    def compile(self, options: Mapping[str, Any]) -> dict[PieceId, CompiledPiece]:
+        return {
+            name: _compile(piece, examples, options, static=True)
+            for name, (piece, examples) in self._jobs.items()
+        }
+
+
+def _compile(
+    piece: fx.GraphModule, examples: list[Any], options: Mapping[str, Any], static: bool
+) -> CompiledPiece:
+    compilation_counter.num_inductor_compiles += 1
+    return CompiledPiece(*torch_private.compile_piece(piece, examples, options, static))
+
+
+def _examples(piece: fx.GraphModule) -> list[Any]:
+    return [node.meta["example_value"] for node in piece.graph.find_nodes(op="placeholder")]
+
+
+def _examples_at(piece: fx.GraphModule, values: dict[Any, int]) -> list[Any]:
+    def fixed(size: Any) -> int:
+        value = torch_private.expression_of(size).xreplace(values)
+        if getattr(value, "free_symbols", None):
+            raise ValueError("compile_sizes needs attention among the splitting_ops (mode 3)")
+        return int(value)
+
+    def example(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return fixed(x)
+        shape, strides = list(map(fixed, x.shape)), list(map(fixed, x.stride()))
+        return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
+
+    return [example(x) for x in _examples(piece)]
+
+
+def _without_examples(piece: fx.GraphModule) -> fx.GraphModule:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(piece.graph, {}))
+    for node in graph.nodes:
+        node.meta.pop("example_value", None)
+    return fx.GraphModule(piece, graph)

@@ -1,0 +1,18 @@
+"""What the compiler is asked to do, with every automatic choice already made."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stepgraph.config import CompilationMode
+
+
+@dataclass(frozen=True)
+class CompileSettings:
+    mode: CompilationMode
+    splitting_ops: tuple[str, ...]
+    passes: tuple[str, ...]
+    compile_sizes: tuple[int, ...]
+    inductor_options: dict[str, Any]
+    max_tokens: int
+    dump_path: Path | None

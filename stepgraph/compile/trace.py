@@ -1,0 +1,98 @@
+"""Tracing a model once, for every token count."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+
+from stepgraph import torch_private
+from stepgraph.compile.inputs import Source, dynamic_example, model_tensors, step_tensors
+from stepgraph.counters import compilation_counter
+from stepgraph.kernels.batch import Batch
+
+_Result = TypeVar("_Result")
+_PER_TOKEN = ("tokens", "positions", "cache_slots")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A graph with one output. Its nodes carry an `example_value` with symbolic sizes."""
+
+    graph: fx.GraphModule
+    sources: list[Source]
+    token_counts: list[torch.SymInt]
+
+    def check_sizes(self, counts: Sequence[int], message: str) -> None:
+        """Compiled pieces check nothing when they run, so what they assume must always hold."""
+        import sympy
+
+        symbols = {torch_private.symbol_of(count) for count in self.token_counts}
+        n = sympy.Symbol("tokens")
+        for assumption in torch_private.size_assumptions(self.token_counts[0]):
+            condition = assumption.condition.xreplace(dict.fromkeys(symbols, n))
+            if condition.free_symbols <= {n}:
+                broken = next((x for x in counts if not condition.subs(n, x)), None)
+                if broken is not None:
+                    raise ValueError(
+                        message.format(place=assumption.place, condition=condition, count=broken)
+                    )
+
+
+def trace_model(
+    model: nn.Module, tokens: Tensor, batch: Batch, max_tokens: int, use: Callable[[Trace], _Result]
+) -> _Result:
+    """Return `use(trace)`. It is called while the trace's shapes can still be reasoned about."""
+    tokens, batch = dynamic_example(tokens, batch)
+    named = model_tensors(model) | step_tensors(tokens, batch)
+    names = {id(tensor): name for name, tensor in named.items()}
+    results: list[_Result] = []
+
+    def forward(tokens: Tensor, batch: Batch) -> Tensor:
+        torch_private.require_equal(batch.positions.shape[0], tokens.shape[0])
+        torch_private.require_equal(batch.cache_slots.shape[0], tokens.shape[0])
+        return model(tokens, batch)
+
+    def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        compilation_counter.num_graphs_seen += 1
+        trace = _name_inputs(graph, inputs, names)
+        trace.check_sizes(
+            range(1, max_tokens + 1),
+            "the model depends on the token count at {place}: it was traced with {condition}, "
+            "which is false for {count} tokens. Write that line so that it works for every count, "
+            "move it into a @stepgraph.eager function, or pass enforce_eager=True",
+        )
+        results.append(use(trace))
+        return lambda *_: (tokens,)  # the example holds no values, so nothing is run
+
+    torch_private.trace(forward, backend, (tokens, batch))
+    return results[0]
+
+
+def _name_inputs(graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]) -> Trace:
+    (outputs,) = graph.graph.output_node().args
+    if not isinstance(outputs, Sequence) or len(outputs) != 1:
+        raise ValueError("a model's forward must return one tensor, and keep none for later")
+
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    examples = [node.meta["example_value"] for node in placeholders]
+    sizes: dict[Any, Source] = {}
+    token_counts = []
+    for node, example, given in zip(placeholders, examples, inputs, strict=True):
+        if not isinstance(example, Tensor):
+            continue
+        if id(given) not in names:
+            raise ValueError(
+                f"the model reads a tensor that is not its own ({node.name}); "
+                "make it a parameter or a buffer"
+            )
+        for dimension, size in enumerate(example.shape):
+            if isinstance(size, torch.SymInt):
+                sizes[torch_private.symbol_of(size)] = Source(names[id(given)], dimension)
+                token_counts += [size] if names[id(given)] in _PER_TOKEN else []
+    sources = [
+        Source(names[id(given)]) if isinstance(x, Tensor) else sizes[torch_private.symbol_of(x)]
+        for x, given in zip(examples, inputs, strict=True)
+    ]
+    return Trace(graph, sources, token_counts)

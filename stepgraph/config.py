@@ -1,0 +1,237 @@
+"""The arguments of `LLM`, checked. docs/reference.md explains each."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from stepgraph import checks
+
+__all__ = ["CUDAGraphMode", "CompilationConfig", "CompilationMode", "ReasoningConfig"]
+
+MAX_NUM_SEQS = 8192
+MAX_BATCHED_TOKENS = 2**20
+
+_Config = TypeVar("_Config")
+_Mode = TypeVar("_Mode", bound=enum.Enum)
+
+_DTYPES = {"half": "float16", "float": "float32"}
+_LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
+
+_ONLY_VALUES: dict[str, tuple[Any, ...]] = {
+    "quantization": (),
+    "kv_cache_dtype": ("auto",),
+    "model_impl": ("auto",),
+    "runner": ("auto", "generate"),
+    "speculative_config": (),
+    "enable_lora": (False,),
+    "max_loras": (),
+    "max_lora_rank": (),
+    "enable_prompt_embeds": (False,),
+    "enable_sleep_mode": (False,),
+    "kv_transfer_config": (),
+    "tensor_parallel_size": (1,),
+    "pipeline_parallel_size": (1,),
+    "data_parallel_size": (1,),
+    "enable_expert_parallel": (False,),
+    "distributed_executor_backend": ("uni",),
+}
+"""vLLM's arguments for features that stepgraph lacks, and the values that ask for nothing."""
+
+
+class CompilationMode(enum.IntEnum):
+    NONE = 0
+    STOCK_TORCH_COMPILE = 1
+    DYNAMO_TRACE_ONCE = 2
+    PIECEWISE = 3
+    VLLM_COMPILE = 3
+
+
+class CUDAGraphMode(enum.Enum):
+    NONE = 0
+    PIECEWISE = 1
+    FULL = 2
+    FULL_DECODE_ONLY = 3
+    FULL_AND_PIECEWISE = 4
+
+
+@dataclasses.dataclass(kw_only=True)
+class CompilationConfig:
+    """How the model is compiled and captured. What is left at None is chosen automatically."""
+
+    mode: CompilationMode | None = None
+    cudagraph_mode: CUDAGraphMode | None = None
+    cudagraph_capture_sizes: list[int] | None = None
+    max_cudagraph_capture_size: int | None = None
+    compile_sizes: list[int] | None = None
+    splitting_ops: list[str] | None = None
+    cache_dir: str | None = None
+    debug_dump_path: str | None = None
+    pass_config: dict[str, bool] | None = None
+    inductor_compile_config: dict[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        _check_fields(
+            self,
+            mode=lambda name, value: _member(name, value, CompilationMode),
+            cudagraph_mode=lambda name, value: _member(name, value, CUDAGraphMode),
+            cudagraph_capture_sizes=_sizes,
+            max_cudagraph_capture_size=_positive,
+            compile_sizes=_sizes,
+            splitting_ops=lambda name, ops: [
+                checks.text(name, x) for x in checks.listed(name, ops)
+            ],
+            cache_dir=_path,
+            debug_dump_path=_path,
+            pass_config=_mapping,
+            inductor_compile_config=_mapping,
+        )
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReasoningConfig:
+    """The markers around a model's thinking, for `thinking_token_budget`."""
+
+    reasoning_start_str: str = "<think>"
+    reasoning_end_str: str = "</think>"
+
+    def __post_init__(self) -> None:
+        _check_fields(self, reasoning_start_str=checks.text, reasoning_end_str=checks.text)
+
+
+@dataclasses.dataclass(kw_only=True)
+class EngineConfig:
+    model: str
+    tokenizer: str | None = None
+    tokenizer_mode: str = "auto"
+    revision: str | None = None
+    tokenizer_revision: str | None = None
+    trust_remote_code: bool = False
+    skip_tokenizer_init: bool = False
+    dtype: str = "auto"
+    load_format: str = "auto"
+    hf_overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
+    generation_config: str = "auto"
+    seed: int = 0
+
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 16
+    gpu_memory_utilization: float | None = None
+    kv_cache_memory_bytes: int | None = None
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool = True
+    enable_chunked_prefill: bool = True
+
+    enforce_eager: bool = False
+    compilation_config: CompilationConfig = dataclasses.field(default_factory=CompilationConfig)
+    platform: str | None = None
+    attention_backend: str | None = None
+
+    max_logprobs: int = 20
+    logprobs_mode: str = "raw_logprobs"
+    logits_processors: Sequence[Any] = ()
+    reasoning_config: ReasoningConfig | None = None
+    disable_log_stats: bool = True
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
+        for name in arguments.keys() & _ONLY_VALUES.keys():
+            if arguments[name] is not None and arguments[name] not in _ONLY_VALUES[name]:
+                raise ValueError(f"{name}={arguments[name]!r} is not supported; leave it out")
+        return _construct(cls, {k: v for k, v in arguments.items() if k not in _ONLY_VALUES})
+
+    def __post_init__(self) -> None:
+        _check_fields(
+            self,
+            model=_path,
+            tokenizer=_path,
+            tokenizer_mode=_one_of("auto", "hf", "slow"),
+            revision=checks.text,
+            tokenizer_revision=checks.text,
+            trust_remote_code=checks.flag,
+            skip_tokenizer_init=checks.flag,
+            dtype=_dtype,
+            load_format=_one_of("auto", "safetensors", "pt", "dummy"),
+            hf_overrides=_mapping,
+            generation_config=_path,
+            seed=lambda name, value: checks.integer(name, value, 0, 2**63 - 1),
+            max_model_len=lambda name, value: checks.integer(name, value, 2),
+            max_num_seqs=lambda name, value: checks.integer(name, value, 1, MAX_NUM_SEQS),
+            max_num_batched_tokens=_positive,
+            block_size=lambda name, value: checks.integer(name, value, 1, 4096),
+            gpu_memory_utilization=lambda name, x: checks.number(name, x, 0, 1, above=True),
+            kv_cache_memory_bytes=lambda name, value: checks.integer(name, value, 1, 2**50),
+            num_gpu_blocks_override=lambda name, value: checks.integer(name, value, 1),
+            enable_prefix_caching=checks.flag,
+            enable_chunked_prefill=checks.flag,
+            enforce_eager=checks.flag,
+            compilation_config=_compilation,
+            platform=checks.text,
+            attention_backend=_one_of("paged", "flex"),
+            max_logprobs=lambda name, value: checks.integer(name, value, -1),
+            logprobs_mode=_one_of(*_LOGPROBS_MODES),
+            logits_processors=checks.listed,
+            reasoning_config=lambda name, value: _nested(name, value, ReasoningConfig),
+            disable_log_stats=checks.flag,
+        )
+
+
+def _check_fields(config: object, **field_checks: Callable[[str, Any], Any]) -> None:
+    for name, check in field_checks.items():
+        if (value := getattr(config, name)) is not None:
+            setattr(config, name, check(name, value))
+
+
+def _construct(kind: type[_Config], arguments: Mapping[str, Any]) -> _Config:
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for name in arguments.keys() - set(known):
+        raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, known)}")
+    return kind(**{name: value for name, value in arguments.items() if value is not None})
+
+
+def _nested(name: str, value: Any, kind: type[_Config]) -> _Config:
+    return _construct(kind, vars(value) if isinstance(value, kind) else _mapping(name, value))
+
+
+def _compilation(name: str, value: Any) -> CompilationConfig:
+    return _nested(name, {"mode": value} if isinstance(value, int) else value, CompilationConfig)
+
+
+def _member(name: str, value: Any, kind: type[_Mode]) -> _Mode:
+    try:
+        return kind[value.upper()] if isinstance(value, str) else kind(value)
+    except (KeyError, ValueError):
+        checks.refuse(name, f"one of {', '.join(f'{m.name} ({m.value})' for m in kind)}", value)
+
+
+def _one_of(*choices: str) -> Callable[[str, Any], str]:
+    return lambda name, value: checks.choice(name, value, choices)
+
+
+def _positive(name: str, value: Any) -> int:
+    return checks.integer(name, value, 1, MAX_BATCHED_TOKENS)
+
+
+def _sizes(name: str, value: Any) -> list[int]:
+    return sorted({_positive(f"a size in {name}", size) for size in checks.listed(name, value)})
+
+
+def _path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        checks.refuse(name, "a name or a path", value)
+    return os.fspath(value)
+
+
+def _mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        checks.refuse(name, "a dict", value)
+    return dict(value)
+
+
+def _dtype(name: str, value: Any) -> str:
+    spelled = str(value).removeprefix("torch.")
+    spelled = _DTYPES.get(spelled, spelled)
+    return checks.choice(name, spelled, ("auto", "bfloat16", "float16", "float32"))

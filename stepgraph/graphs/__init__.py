@@ -1,0 +1,1 @@
+"""CUDA graphs: which steps have one, and how it is captured and replayed."""

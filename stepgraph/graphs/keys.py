@@ -1,0 +1,76 @@
+"""Which graphs a step replays."""
+
+import bisect
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from stepgraph.config import CUDAGraphMode
+
+
+class StepKey(NamedTuple):
+    """A whole step, or its forward or its sampler alone."""
+
+    tokens: int  # 0 leaves the forward out
+    rows: int
+    decode: bool
+    level: int | None  # how much of the sampler runs; None leaves it out
+    graphed: bool
+
+
+class GraphPolicy:
+    """A decode step is one graph. Any other is two, so that token and row counts pad separately."""
+
+    def __init__(self, mode: CUDAGraphMode, sizes: Sequence[int], max_rows: int) -> None:
+        self.mode, self._max_rows = mode, max_rows
+        self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
+
+    def keys_for(
+        self, tokens: int, rows: int, decode: bool, level: int, split: bool
+    ) -> tuple[StepKey, ...]:
+        padded_rows = self._pad(rows)
+        rows = min(padded_rows or rows, self._max_rows)
+        padded = self._pad(tokens) if decode or self._captures_mixed else None
+        if padded:
+            forward = StepKey(padded, min(padded, self._max_rows), decode, None, True)
+        else:
+            forward = StepKey(tokens, rows, decode, None, False)
+        if decode and not split:
+            return (forward._replace(level=level),)
+        return forward, StepKey(0, rows, False, level, padded_rows is not None)
+
+    def all_keys(self, levels: Sequence[int], split: bool) -> list[StepKey]:
+        """Every graph that a step could ask for, largest first."""
+        row_counts = {min(size, self._max_rows) for size in self.sizes}
+        splits = (False, True) if split else (False,)
+        shapes = [(rows, rows, True, apart) for rows in row_counts for apart in splits]
+        shapes += [(rows, rows, False, False) for rows in row_counts]
+        shapes += [(size, 1, False, False) for size in self.sizes]
+        keys = dict.fromkeys(
+            key
+            for tokens, rows, decode, apart in sorted(shapes, reverse=True)
+            for level in levels
+            for key in self.keys_for(tokens, rows, decode, level, apart)
+        )
+        return [key for key in keys if key.graphed]
+
+    def is_piecewise(self, key: StepKey) -> bool:
+        """Whether the splitting operations stay out of this key's graph."""
+        if self.mode is CUDAGraphMode.FULL_AND_PIECEWISE:
+            return not key.decode
+        return self.mode is CUDAGraphMode.PIECEWISE
+
+    @property
+    def _captures_mixed(self) -> bool:
+        return self.mode is not CUDAGraphMode.FULL_DECODE_ONLY
+
+    def _pad(self, count: int) -> int | None:
+        index = bisect.bisect_left(self.sizes, count)
+        return self.sizes[index] if index < len(self.sizes) else None
+
+
+def default_capture_sizes(largest: int) -> list[int]:
+    """Past 64 tokens, where padding starts to cost arithmetic, under a fifth of a step is padding."""
+    sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64]
+    while sizes[-1] < largest:
+        sizes.append(sizes[-1] + (1 << sizes[-1].bit_length() - 3))
+    return [size for size in sizes if size < largest] + [largest]

@@ -1,0 +1,66 @@
+"""The tensors that kernels share: what the device remembers, and what one step works on.
+
+Every index tensor is int32. A *row* is one request's part of a step.
+"""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+ROW_FIELDS = 4
+PREFILL_FIELDS = 4
+DECODE_FIELDS = 8
+
+MIN_SPLIT_TOKENS = 64
+"""Decode attention never cuts a context into pieces shorter than this."""
+
+
+@dataclass(frozen=True)
+class SlotState:
+    """What the device knows about the request in each slot."""
+
+    tokens: Tensor  # [slots, max_model_len] the prompt, then everything sampled
+    length: Tensor  # [slots] how many tokens are known
+    computed: Tensor  # [slots] how many of them are in the cache
+    block_table: Tensor  # [slots, max_blocks]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Where each token of a step sits. Models read `positions` and hand the rest to attention.
+
+    The work lists keep attention's grids fixed: their first line holds the number of lines in use.
+
+    - A decode line is a stretch of one single-token row's context: (token, slot, begin, end,
+      context, which split it is, splits of the row, the row's first partial result), followed by
+      an arrival counter for each KV head.
+    - A prefill line is a tile of queries: (first token, slot, tokens, first position).
+    """
+
+    positions: Tensor  # [tokens]
+    cache_slots: Tensor  # [tokens] block * block_size + offset, or -1 for padding
+    rows: Tensor  # [rows, 4] (slot, first token, tokens, context length); padding has no tokens
+    block_table: Tensor  # [slots, max_blocks]
+    decode_work: Tensor  # [1 + rows + split_target, 8 + kv_heads]
+    prefill_work: Tensor  # [1 + tiles, 4]; a decode step has room for no tile
+    caches: tuple[Tensor, ...]  # a layer: [blocks, 2, kv_heads, block_size, head_size]
+    platform: str  # whose kernels run the model's operations
+    attention_backend: str
+
+
+@dataclass(frozen=True)
+class Draws:
+    """Whose logits each row holds."""
+
+    slots: Tensor  # [rows] -1 where nothing is drawn: padding, or a prompt that is not finished
+    positions: Tensor  # [rows] the position of the token that the logits predict
+
+
+def prefill_tile(tokens: int) -> int:
+    """Queries in one tile of prefill attention: short steps need small tiles to fill the card."""
+    return 64 if tokens <= 1024 else 128
+
+
+def split_target(kv_heads: int) -> int:
+    """Into how many stretches to cut a step's contexts, for about two programs a multiprocessor."""
+    return max(4, 264 // kv_heads)

@@ -1,0 +1,70 @@
+"""The decorator that keeps a function out of compiled code and CUDA graphs."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, overload
+
+import torch
+
+from stepgraph.kernels.ops import define_op
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_NAMESPACE = "stepgraph_eager"
+
+
+def is_eager_op(name: str) -> bool:
+    return name.startswith(f"{_NAMESPACE}::")
+
+
+@overload
+def eager(function: _Function, /) -> _Function: ...
+@overload
+def eager(
+    *, fake: Callable[..., Any] | None = None, mutates: Sequence[str] = ()
+) -> Callable[[_Function], _Function]: ...
+def eager(
+    function: Any = None, /, *, fake: Callable[..., Any] | None = None, mutates: Sequence[str] = ()
+) -> Any:
+    """Run a function in Python on every step, even inside a compiled and captured one.
+
+    Its arguments and result need type annotations: tensors, numbers and strings. It returns new
+    tensors, and changes only the arguments named in `mutates`. `fake` takes the same arguments
+    and returns empty tensors like its results; the default is one like the first argument.
+    """
+    if function is None:
+        return functools.partial(eager, fake=fake, mutates=mutates)
+
+    signature = inspect.signature(function)
+    name = re.sub(r"\W", "_", f"f_{function.__module__}_{function.__qualname__}")
+    while hasattr(getattr(torch.ops, _NAMESPACE), name):  # a notebook's cell has run again
+        name += "_"
+    returns_nothing = signature.return_annotation in (None, "None")
+    if returns_nothing and not mutates:
+        raise ValueError(f"{function.__name__} returns nothing, so name what it mutates")
+
+    def like_first(first: torch.Tensor, *_: Any) -> torch.Tensor | None:
+        return None if returns_nothing else first.new_empty(first.shape)
+
+    @functools.wraps(function)
+    def in_promised_layout(*arguments: Any) -> Any:
+        return _contiguous(function(*arguments))
+
+    define_op(f"{_NAMESPACE}::{name}", in_promised_layout, fake or like_first, tuple(mutates))
+    op = getattr(getattr(torch.ops, _NAMESPACE), name)
+    names = tuple(signature.parameters)
+    defaults = {k: x.default for k, x in signature.parameters.items() if x.default is not x.empty}
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        given = defaults | keywords
+        return op(*arguments, *[given[name] for name in names[len(arguments) :]])
+
+    return call
+
+
+def _contiguous(result: Any) -> Any:
+    if isinstance(result, tuple | list):
+        return type(result)(map(_contiguous, result))
+    return result.contiguous() if isinstance(result, torch.Tensor) else result

@@ -1,0 +1,68 @@
+"""Which implementation of each operation an engine uses."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from importlib import metadata
+
+from torch import Tensor
+
+from stepgraph.kernels.twins import attention, draw, logprobs, step
+
+ENTRY_POINT_GROUP = "stepgraph.platforms"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Platform:
+    """A device and the operations that run on it. Any left out is the PyTorch twin."""
+
+    device: str | None = None
+    """A torch device type. None takes CUDA if there is a card, and else the CPU."""
+    capturable: bool = False
+    """No operation waits for the device, so steps can be CUDA graphs and the host can run ahead."""
+
+    apply_writes: Callable[..., None] = step.apply_writes
+    prepare_inputs: Callable[..., None] = step.prepare_inputs
+    commit_step: Callable[..., None] = step.commit_step
+    write_cache: Callable[..., None] = attention.write_cache
+    attend: Callable[..., Tensor] = attention.attend
+    draw: Callable[..., None] = draw.draw
+    rank_tokens: Callable[..., None] = logprobs.rank_tokens
+
+
+_registered: dict[str, Platform] = {"torch": Platform()}
+
+
+def register_platform(name: str, platform: Platform) -> None:
+    """Make `LLM(platform=name)` run on `platform`."""
+    if name in ("triton", "paged", "flex") or _registered.setdefault(name, platform) != platform:
+        raise ValueError(f"the platform name {name!r} is taken")
+
+
+def find_platform(name: str) -> Platform:
+    if name == "triton":
+        return _triton_platform()
+    if name not in _registered:
+        installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+        if name not in installed.names:
+            known = ", ".join(sorted({"triton", *_registered, *installed.names}))
+            raise ValueError(f"platform={name!r} is not registered; choose from {known}")
+        register_platform(name, installed[name].load())
+    return _registered[name]
+
+
+@functools.cache
+def _triton_platform() -> Platform:
+    # Imported late: the twins must work where Triton is not installed.
+    from stepgraph.kernels.triton import attention, draw, logprobs, step
+
+    return Platform(
+        capturable=True,
+        apply_writes=step.apply_writes,
+        prepare_inputs=step.prepare_inputs,
+        commit_step=step.commit_step,
+        write_cache=attention.write_cache,
+        attend=attention.attend,
+        draw=draw.draw,
+        rank_tokens=logprobs.rank_tokens,
+    )

@@ -1,0 +1,152 @@
+"""Keeping the device's state: diffs in, a step's inputs out, sampled tokens back in."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, Batch, Draws, SlotState, prefill_tile
+
+
+def apply_writes(memory: Tensor, writes: Tensor) -> None:
+    _apply_writes[(16,)](memory, writes, TILE=512)
+
+
+def prepare_inputs(
+    schedule: Tensor, state: SlotState, tokens: Tensor, batch: Batch, draws: Draws, last: Tensor
+) -> None:
+    rows = len(batch.rows)
+    _prepare_inputs[(rows + 1,)](
+        schedule, state.tokens, state.length, state.computed, state.block_table,
+        tokens, batch.positions, batch.cache_slots, batch.rows, batch.decode_work,
+        batch.prefill_work, draws.slots, draws.positions, last,
+        len(tokens), prefill_tile(len(tokens)), len(batch.decode_work) - 1 - rows,
+        state.tokens.stride(0), state.block_table.stride(0), batch.decode_work.stride(0),
+        BLOCK_SIZE=batch.caches[0].shape[3], SLOTS=triton.next_power_of_2(len(state.length)),
+        MIN_SPLIT=MIN_SPLIT_TOKENS, TILE=512,
+    )  # fmt: skip
+
+
+def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:
+    _commit_step[(triton.cdiv(len(rows), 128),)](
+        state.tokens, state.length, state.computed, rows, draws.slots, draws.positions, sampled,
+        len(rows), state.tokens.stride(0), TILE=128,
+    )  # fmt: skip
+
+
+@triton.jit
+def _apply_writes(memory: tl.tensor, writes: tl.tensor, TILE: tl.constexpr) -> None:
+    """Programs take turns at tiles of (address, value) lines."""
+    count = tl.load(writes)
+    for start in range(tl.program_id(0) * TILE, count, tl.num_programs(0) * TILE):
+        index = start + tl.arange(0, TILE)
+        address = tl.load(writes + 2 + 2 * index, index < count)
+        value = tl.load(writes + 3 + 2 * index, index < count)
+        tl.store(memory + address, value, index < count)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "query_tile", "split_target"])
+def _prepare_inputs(
+    schedule: tl.tensor, history: tl.tensor, length: tl.tensor, computed: tl.tensor,
+    block_table: tl.tensor, tokens: tl.tensor, positions: tl.tensor, cache_slots: tl.tensor,
+    rows: tl.tensor, decode_work: tl.tensor, prefill_work: tl.tensor, draw_slots: tl.tensor,
+    draw_positions: tl.tensor, last: tl.tensor,
+    num_tokens: tl.tensor, query_tile: tl.tensor, split_target: tl.tensor,
+    history_stride: tl.tensor, table_stride: tl.tensor, decode_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr, SLOTS: tl.constexpr, MIN_SPLIT: tl.constexpr, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program writes one row's tokens and work lines; the last one pads and counts.
+
+    Each sums over the rows before its own to find its place, so none waits for another.
+    """
+    row = tl.program_id(0)
+    used = tl.load(schedule)
+    other = tl.arange(0, SLOTS)
+    slots = tl.load(schedule + 2 + 2 * other, other < used, 0)
+    counts = tl.load(schedule + 3 + 2 * other, other < used, 0)
+    contexts = tl.load(computed + slots, other < used, 0) + counts
+    decoded = tl.where(counts == 1, contexts, 0)
+    share = tl.cdiv(tl.sum(decoded), split_target)
+    all_splits = tl.cdiv(decoded, tl.cdiv(tl.maximum(share, 1), MIN_SPLIT) * MIN_SPLIT)
+    all_tiles = tl.where(counts > 1, tl.cdiv(counts, query_tile), 0)
+
+    before = other < row
+    start = tl.sum(tl.where(before, counts, 0))
+    first_split = tl.sum(tl.where(before, all_splits, 0))
+    first_tile = tl.sum(tl.where(before, all_tiles, 0))
+    lane = tl.arange(0, TILE)
+
+    if row == tl.num_programs(0) - 1:
+        tl.store(decode_work, first_split)
+        tl.store(prefill_work, first_tile)
+        for offset in range(start, num_tokens, TILE):
+            index = offset + lane
+            tl.store(tokens + index, 0, index < num_tokens)
+            tl.store(positions + index, 0, index < num_tokens)
+            tl.store(cache_slots + index, -1, index < num_tokens)
+    else:
+        real = row < used
+        slot = tl.load(schedule + 2 + 2 * row, real, 0)
+        count = tl.load(schedule + 3 + 2 * row, real, 0)
+        done = tl.load(computed + slot, real, 0)
+        context = done + count
+        tl.store(rows + 4 * row, slot)
+        tl.store(rows + 4 * row + 1, tl.where(real, start, 0))
+        tl.store(rows + 4 * row + 2, count)
+        tl.store(rows + 4 * row + 3, context)
+        tl.store(draw_slots + row, tl.where(real & (context == tl.load(length + slot)), slot, -1))
+        tl.store(draw_positions + row, context)
+        tl.store(last + row, tl.where(real, start + count - 1, 0))
+
+        for offset in range(0, count, TILE):
+            index = offset + lane
+            inside, position = index < count, done + index
+            token = tl.load(history + slot * history_stride + position, inside)
+            block = tl.load(block_table + slot * table_stride + position // BLOCK_SIZE, inside, 0)
+            tl.store(tokens + start + index, token, inside)
+            tl.store(positions + start + index, position, inside)
+            cache_slot = block * BLOCK_SIZE + position % BLOCK_SIZE
+            tl.store(cache_slots + start + index, cache_slot, inside)
+
+        if count == 1:
+            splits = tl.sum(tl.where(other == row, all_splits, 0))
+            partial = tl.sum(tl.where(before & (all_splits > 1), all_splits, 0))
+            span = tl.cdiv(tl.cdiv(context, splits), MIN_SPLIT) * MIN_SPLIT
+            line, listed = decode_work + (1 + first_split + lane) * decode_stride, lane < splits
+            tl.store(line, start, listed)
+            tl.store(line + 1, slot, listed)
+            tl.store(line + 2, lane * span, listed)
+            tl.store(line + 3, tl.minimum(context, (lane + 1) * span), listed)
+            tl.store(line + 4, context, listed)
+            tl.store(line + 5, lane, listed)
+            tl.store(line + 6, splits, listed)
+            tl.store(line + 7, partial, listed)
+        else:
+            tiles = tl.cdiv(count, query_tile)
+            for offset in range(0, tiles, TILE):
+                index = offset + lane
+                tile_line = prefill_work + (1 + first_tile + index) * 4
+                skipped = (tiles - 1 - index) * query_tile
+                tl.store(tile_line, start + skipped, index < tiles)
+                tl.store(tile_line + 1, slot, index < tiles)
+                tl.store(tile_line + 2, tl.minimum(query_tile, count - skipped), index < tiles)
+                tl.store(tile_line + 3, done + skipped, index < tiles)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _commit_step(
+    history: tl.tensor, length: tl.tensor, computed: tl.tensor, rows: tl.tensor,
+    draw_slots: tl.tensor, draw_positions: tl.tensor, sampled: tl.tensor,
+    num_rows: tl.tensor, history_stride: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program advances a tile of rows."""
+    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    inside = row < num_rows
+    count = tl.load(rows + 4 * row + 2, inside, 0)
+    owner = tl.load(rows + 4 * row, inside, 0)
+    tl.store(computed + owner, tl.load(rows + 4 * row + 3, inside), count > 0)
+
+    slot = tl.load(draw_slots + row, inside, -1)
+    position = tl.load(draw_positions + row, inside, 0)
+    token = tl.maximum(tl.load(sampled + row, inside, 0), 0)
+    tl.store(history + slot * history_stride + position, token, slot >= 0)
+    tl.store(length + slot, position + 1, slot >= 0)

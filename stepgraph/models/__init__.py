@@ -1,0 +1,1 @@
+"""Plain PyTorch models over shared layers, and the loading of their checkpoints."""

@@ -1,0 +1,49 @@
+"""A checkpoint's config.json.
+
+It is read here rather than by transformers, whose import would add seconds to every start.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+class ModelConfig:
+    """The fields of config.json, as attributes, and the context length the engine will use."""
+
+    def __init__(self, fields: Mapping[str, Any], max_model_len: int = 0) -> None:
+        self.fields = dict(fields)
+        self.max_model_len = max_model_len
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.__dict__.get("fields", {}).get(name)
+        if value is None:
+            raise MissingField(f"config.json has no {name!r}; add it there or in hf_overrides")
+        return value
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """A field, or `default` if it is absent or null."""
+        value = self.fields.get(name)
+        return default if value is None else value
+
+    @property
+    def rope(self) -> dict[str, Any]:
+        """RoPE's parameters, from the layout of either transformers 4 or 5."""
+        stated = self.get("rope_parameters", {}) | self.get("rope_scaling", {})
+        kind = self.get("rope_scaling", {}).get("type") or stated.get("type") or "default"
+        scaled = {"rope_type": kind} if kind != "default" else {}
+        theta = self.get("rope_theta", 10000.0)
+        return {"rope_type": "default", "rope_theta": theta} | stated | scaled
+
+    @property
+    def context_limit(self) -> int:
+        """The longest sequence that the model has positions for."""
+        limit = self.get("n_positions") or self.max_position_embeddings
+        rope = self.rope
+        if rope["rope_type"] in ("linear", "yarn"):
+            trained = rope.get("original_max_position_embeddings") or limit
+            limit = max(limit, int(trained * (rope.get("factor") or 1)))
+        return int(limit)
+
+
+class MissingField(AttributeError, ValueError):
+    """Bad input to the user, and an absent attribute to `getattr` and `copy`."""

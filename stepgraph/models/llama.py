@@ -1,0 +1,105 @@
+"""Llama, and the blocks that its relatives reuse."""
+
+from torch import Tensor, nn
+
+from stepgraph.kernels.batch import Batch
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.layers import (
+    Attention,
+    CausalLM,
+    Embedding,
+    Linear,
+    MergedLinear,
+    RMSNorm,
+    activation,
+    output_head,
+    split_heads,
+)
+from stepgraph.models.rotary import Rotary
+
+
+def head_size_of(config: ModelConfig) -> int:
+    return config.get("head_dim", config.hidden_size // config.num_attention_heads)
+
+
+def norm(config: ModelConfig, size: int) -> RMSNorm:
+    return RMSNorm(size, config.get("rms_norm_eps", 1e-6))
+
+
+class SelfAttention(nn.Module):
+    def __init__(
+        self,
+        config: ModelConfig,
+        *,
+        qkv_bias: bool = False,
+        output_bias: bool = False,
+        qk_norm: bool = False,
+        window: int | None = None,
+    ) -> None:
+        super().__init__()
+        heads, size = config.num_attention_heads, head_size_of(config)
+        kv_heads = config.get("num_key_value_heads", heads)
+        parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
+        self.qkv_proj = MergedLinear(config.hidden_size, parts, qkv_bias)
+        self.q_norm = norm(config, size) if qk_norm else nn.Identity()
+        self.k_norm = norm(config, size) if qk_norm else nn.Identity()
+        self.attention = Attention(heads, kv_heads, size, window=window)
+        self.o_proj = Linear(heads * size, config.hidden_size, output_bias)
+
+    def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
+        query = rotary(self.q_norm(query), batch.positions)
+        key = rotary(self.k_norm(key), batch.positions)
+        return self.o_proj(self.attention(query, key, value, batch))
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        hidden, inner = config.hidden_size, config.intermediate_size
+        bias = config.get("mlp_bias", False)
+        self.gate_up_proj = MergedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+        self.activation = activation(config.get("hidden_act", "silu"))
+        self.down_proj = Linear(inner, hidden, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up = self.gate_up_proj(x)
+        return self.down_proj(self.activation(gate) * up)
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig, self_attn: SelfAttention) -> None:
+        super().__init__()
+        self.input_layernorm = norm(config, config.hidden_size)
+        self.self_attn = self_attn
+        self.post_attention_layernorm = norm(config, config.hidden_size)
+        self.mlp = GatedMLP(config)
+
+    def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotary, batch)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(CausalLM):
+    ignored_weights = ("rotary_emb.inv_freq",)
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
+        self.rotary = Rotary(config, head_size_of(config))
+        self.layers = nn.ModuleList(
+            DecoderLayer(config, self.self_attention(config, index))
+            for index in range(config.num_hidden_layers)
+        )
+        self.norm = norm(config, config.hidden_size)
+        self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", False))
+
+    def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
+        bias = config.get("attention_bias", False)
+        return SelfAttention(config, qkv_bias=bias, output_bias=bias)
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x = self.embed_tokens(tokens)
+        for layer in self.layers:
+            x = layer(x, self.rotary, batch)
+        return self.norm(x)

@@ -1,0 +1,250 @@
+"""Every automatic choice, made in one place and with its reason.
+
+A choice that the user forced and that cannot work is an error.
+"""
+
+import importlib.util
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+
+from stepgraph import checks, torch_private
+from stepgraph.compile.passes import PASSES
+from stepgraph.compile.program import find_op
+from stepgraph.compile.settings import CompileSettings
+from stepgraph.config import CompilationMode, CUDAGraphMode, EngineConfig
+from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes
+from stepgraph.kernels.ops import ATTENTION_OPS
+from stepgraph.kernels.platforms import Platform, find_platform
+from stepgraph.models.config import ModelConfig
+from stepgraph.runtime.limits import Limits
+
+logger = logging.getLogger("stepgraph")
+
+_Value = TypeVar("_Value")
+_LARGEST_CAPTURE = 2048
+_ASKED = "asked for"
+
+
+@dataclass(frozen=True)
+class Plan:
+    platform_name: str
+    platform: Platform
+    device: torch.device
+    dtype: torch.dtype
+    attention_backend: str
+    limits: Limits
+    compile: CompileSettings
+    graphs: GraphPolicy
+    graph_breaks: tuple[str, ...]
+    """What piecewise graphs leave out."""
+    choices: dict[str, tuple[str, str]]
+    """For people: each choice's value and reason."""
+
+
+def make_plan(config: EngineConfig, model: ModelConfig) -> Plan:
+    return _Planner(config, model).plan()
+
+
+class _Planner:
+    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+        self.config, self.model, self.asked = config, model, config.compilation_config
+        self.choices: dict[str, tuple[str, str]] = {}
+
+    def plan(self) -> Plan:
+        name = self._platform_name()
+        platform = find_platform(name)
+        device = self._device(name, platform)
+        dtype, limits = self._dtype(device), self._limits(device)
+        attention = self._choose("attention_backend", self.config.attention_backend, "paged", "")
+        breaks = self._splitting_ops()
+        compiling = self._compilation(name, device, attention, limits, breaks)
+        graphs = self._graphs(platform.capturable and device.type == "cuda", attention, limits)
+        if attention == "flex" and graphs.sizes and not set(ATTENTION_OPS) <= set(breaks):
+            raise ValueError("FlexAttention cannot be captured, so splitting_ops must hold it")
+        return Plan(
+            name,
+            platform,
+            device,
+            dtype,
+            attention,
+            limits,
+            compiling,
+            graphs,
+            breaks,
+            self.choices,
+        )
+
+    def _choose(self, name: str, asked: _Value | None, automatic: _Value, reason: str) -> _Value:
+        value = automatic if asked is None else asked
+        shown = getattr(value, "name", None) or str(value).removeprefix("torch.")
+        self.choices[name] = (shown, (reason or "the default") if asked is None else _ASKED)
+        return value
+
+    def _platform_name(self) -> str:
+        asked, has_triton = self.config.platform, importlib.util.find_spec("triton") is not None
+        if asked == "triton" and not has_triton:
+            raise ValueError('platform="triton" needs the triton package')
+        if not torch.cuda.is_available():
+            return self._choose("platform", asked, "torch", "there is no CUDA device")
+        if has_triton and torch.cuda.get_device_capability() >= (8, 0):
+            return self._choose("platform", asked, "triton", "there is a CUDA device")
+        reason = "the kernels need Triton and compute capability 8.0"
+        if asked is None:
+            logger.warning("running on slow PyTorch operations: %s", reason)
+        return self._choose("platform", asked, "torch", reason)
+
+    def _device(self, name: str, platform: Platform) -> torch.device:
+        interpreted = name == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+        has_card = torch.cuda.is_available() and not interpreted
+        if name == "triton" and not (has_card or interpreted):
+            raise ValueError('platform="triton" needs a CUDA device, and torch finds none')
+        device = torch.empty(0, device=platform.device or ("cuda" if has_card else "cpu")).device
+        card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        self.choices["device"] = (f"{device}{card}", "the platform's")
+        return device
+
+    def _dtype(self, device: torch.device) -> torch.dtype:
+        asked = None if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
+        if device.type == "cpu":
+            return self._choose("dtype", asked, torch.float32, "most CPUs are slow in 16 bits")
+        saved = self.model.get("dtype") or self.model.get("torch_dtype")
+        if saved in ("float16", "bfloat16"):
+            return self._choose("dtype", asked, getattr(torch, saved), "the checkpoint's")
+        return self._choose("dtype", asked, torch.bfloat16, "half the bytes of float32")
+
+    def _limits(self, device: torch.device) -> Limits:
+        config, longest = self.config, self.model.context_limit
+        length = self._choose("max_model_len", config.max_model_len, longest, "the model's")
+        if length > longest:
+            raise ValueError(
+                f"max_model_len={length} is more than the model's {longest} positions; lower it, "
+                "or extend the model's RoPE scaling in hf_overrides"
+            )
+        rows, tokens, reason = 64, 1024, "suits a CPU"
+        if device.type == "cuda":
+            large = torch.cuda.get_device_properties(device).total_memory > 64 * 2**30
+            rows, tokens, reason = 1024 if large else 256, 8192, "suits the card's memory"
+        whole_prompts = not config.enable_chunked_prefill
+        tokens = max(tokens, config.max_num_seqs or 1, length if whole_prompts else 1)
+        tokens = self._choose(
+            "max_num_batched_tokens", config.max_num_batched_tokens, tokens, reason
+        )
+        rows = self._choose("max_num_seqs", config.max_num_seqs, min(rows, tokens), reason)
+        if rows > tokens:
+            raise ValueError(f"max_num_seqs={rows} is more than max_num_batched_tokens={tokens}")
+        if whole_prompts and tokens < length:
+            raise ValueError(
+                f"without chunked prefill, max_num_batched_tokens={tokens} must be at least "
+                f"max_model_len={length}"
+            )
+        vocab_size = checks.integer("vocab_size", self.model.vocab_size, 1, 2**24)
+        return Limits(length, rows, tokens, config.block_size, vocab_size, not whole_prompts)
+
+    def _splitting_ops(self) -> tuple[str, ...]:
+        names = self.asked.splitting_ops
+        if names is None:
+            return ATTENTION_OPS
+        for name in names:
+            try:
+                find_op(name)
+            except (AttributeError, RuntimeError):
+                checks.refuse("an entry of splitting_ops", "a registered 'namespace::name'", name)
+        # Fused attention is still attention.
+        return tuple({*names, *(ATTENTION_OPS if ATTENTION_OPS[0] in names else ())})
+
+    def _compilation(
+        self,
+        platform: str,
+        device: torch.device,
+        attention: str,
+        limits: Limits,
+        splitting_ops: tuple[str, ...],
+    ) -> CompileSettings:
+        asked, mode = self.asked, self._mode(device)
+        traces = mode >= CompilationMode.DYNAMO_TRACE_ONCE
+        needs = {
+            "compile_sizes": mode is CompilationMode.PIECEWISE,
+            "debug_dump_path": traces,
+            "inductor_compile_config": mode is not CompilationMode.NONE,
+        }
+        for name, usable in needs.items():
+            if getattr(asked, name) and not usable:
+                raise ValueError(f"{name} has no effect in compilation mode {mode.name}")
+        for size in asked.compile_sizes or ():
+            checks.integer("a size in compile_sizes", size, 1, limits.max_num_batched_tokens)
+        options = asked.inductor_compile_config or {}
+        known = torch_private.inductor_option_names() if options else []
+        for name in options.keys() - set(known):
+            raise ValueError(f"unknown Inductor option {name!r}; {checks.nearest(name, known)}")
+        return CompileSettings(
+            mode=mode,
+            splitting_ops=splitting_ops if mode is CompilationMode.PIECEWISE else (),
+            passes=self._passes(traces, platform, attention),
+            compile_sizes=tuple(asked.compile_sizes or ()),
+            inductor_options=options,
+            max_tokens=limits.max_num_batched_tokens,
+            dump_path=Path(asked.debug_dump_path).expanduser() if asked.debug_dump_path else None,
+        )
+
+    def _mode(self, device: torch.device) -> CompilationMode:
+        obstacle = None
+        if self.config.enforce_eager:
+            obstacle = "enforce_eager is set"
+        elif device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
+            obstacle = "there is no C++ compiler (g++, or $CXX)"
+        elif device.type == "cuda" and importlib.util.find_spec("triton") is None:
+            obstacle = "Inductor needs Triton on a GPU"
+        elif device.type not in ("cpu", "cuda") and self.asked.mode is None:
+            obstacle = f"Inductor is untested on {device.type}"
+        if obstacle and self.asked.mode:
+            raise ValueError(f"compilation mode {self.asked.mode.name} cannot work: {obstacle}")
+        if obstacle and self.asked.mode is None and not self.config.enforce_eager:
+            logger.warning("running uncompiled: %s", obstacle)
+        automatic = CompilationMode.NONE if obstacle else CompilationMode.PIECEWISE
+        return self._choose("mode", self.asked.mode, automatic, obstacle or "")
+
+    def _passes(self, traces: bool, platform: str, attention: str) -> tuple[str, ...]:
+        asked = self.asked.pass_config or {}
+        for name, wanted in asked.items():
+            if name not in PASSES:
+                raise ValueError(f"pass_config has no {name!r}; {checks.nearest(name, PASSES)}")
+            if checks.flag(f"pass_config[{name!r}]", wanted) and not traces:
+                raise ValueError(f"the pass {name} needs compilation mode 2 or 3")
+        pays = traces and platform == "triton"
+        reason = "its kernels are Triton's" if traces else "the model is not traced"
+        return tuple(x for x in PASSES if self._choose(f"pass {x}", asked.get(x), pays, reason))
+
+    def _graphs(self, capturable: bool, attention: str, limits: Limits) -> GraphPolicy:
+        asked, obstacle = self.asked, None
+        if self.config.enforce_eager:
+            obstacle = "enforce_eager is set"
+        elif not capturable:
+            obstacle = "CUDA graphs need a CUDA device and Triton's kernels"
+        if obstacle and asked.cudagraph_mode not in (None, CUDAGraphMode.NONE):
+            raise ValueError(f"cudagraph_mode {asked.cudagraph_mode} cannot work: {obstacle}")
+
+        automatic, reason = CUDAGraphMode.FULL, "every kernel reads its lengths on the device"
+        if obstacle:
+            automatic, reason = CUDAGraphMode.NONE, obstacle
+        elif attention == "flex":
+            automatic, reason = CUDAGraphMode.PIECEWISE, "FlexAttention reads lengths on the host"
+            if asked.cudagraph_mode not in (None, CUDAGraphMode.NONE, automatic):
+                raise ValueError(f"cudagraph_mode {asked.cudagraph_mode} cannot work: {reason}")
+        mode = self._choose("cudagraph_mode", asked.cudagraph_mode, automatic, reason)
+        return GraphPolicy(mode, self._capture_sizes(limits), limits.max_num_seqs)
+
+    def _capture_sizes(self, limits: Limits) -> list[int]:
+        sizes, largest = self.asked.cudagraph_capture_sizes, self.asked.max_cudagraph_capture_size
+        most = limits.max_num_batched_tokens
+        if sizes is None:
+            sizes = default_capture_sizes(min(largest or _LARGEST_CAPTURE, most))
+            return sorted({*sizes, *(x for x in self.asked.compile_sizes or () if x < sizes[-1])})
+        if largest is not None and max(sizes, default=0) != largest:
+            raise ValueError("max_cudagraph_capture_size must be the largest capture size")
+        return sorted({min(size, most) for size in sizes})  # no step is larger

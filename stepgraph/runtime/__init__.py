@@ -1,0 +1,1 @@
+"""The engine loop, and all that it drives: scheduling, the runner, sampling and text."""

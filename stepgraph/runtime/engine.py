@@ -1,0 +1,133 @@
+"""The step loop. It keeps the device a few steps ahead of the results that the host has seen."""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from stepgraph.runtime.features import Delivery, Feature
+from stepgraph.runtime.progress import Progress
+from stepgraph.runtime.requests import Request
+from stepgraph.runtime.runner import Runner
+from stepgraph.runtime.scheduler import Scheduler, Step
+from stepgraph.runtime.transfer import Arrival
+
+
+@dataclass(frozen=True, slots=True)
+class _Flight:
+    step: Step
+    sampled: np.ndarray
+    deliveries: list[Delivery]
+    arrival: Arrival
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        progress: Progress,
+        features: list[Feature],
+        device: torch.device,
+        depth: int,
+        device_scope: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self.scheduler, self.runner, self.progress = scheduler, runner, progress
+        self.features, self.device, self.depth = features, device, depth
+        self._device_scope = device_scope
+        self._flights: deque[_Flight] = deque()
+        self._arrivals: deque[Request] = deque()
+        self._aborts: deque[Request] = deque()
+        self._lock = threading.Lock()
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        """Queue requests that `Intake` has checked. Safe from any thread."""
+        self._arrivals.extend(requests)
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Safe from any thread, and from a finalizer that interrupts a step."""
+        self._aborts.extend(request for request in requests if not request.finished)
+        if self._aborts and self._lock.acquire(blocking=False):
+            try:
+                self._take_mail()
+            finally:
+                self._lock.release()
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        with self.exclusive():
+            while not done():
+                self._step()
+            self._take_mail()
+
+    @contextlib.contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Drive the device. If anything interrupts, the engine is left ready to go on."""
+        with self._lock, self._device_scope():
+            try:
+                yield
+            except BaseException:
+                self._recover()
+                raise
+
+    def warm_up(self) -> None:
+        with self.exclusive():
+            self.runner.warm_up(any(feature.may_need_host for feature in self.features))
+            for feature in self.features:
+                feature.warm_up()
+
+    def drain(self) -> None:
+        while self._flights:
+            self._land()
+
+    def _step(self) -> None:
+        self._take_mail()
+        step = self.scheduler.schedule()
+        if step:
+            self._launch(step)
+        elif not self._flights:
+            raise RuntimeError("the engine was asked to wait, but has nothing to run")
+        if self._flights and (not step or len(self._flights) >= self.depth):
+            self._land()
+
+    def _take_mail(self) -> None:
+        while self._arrivals:
+            self.progress.begin(self._arrivals[0])
+            self._arrivals.popleft()
+        while self._aborts:
+            for sequence in self._aborts.popleft().sequences:
+                self.progress.finish(sequence, "abort")
+
+    def _launch(self, step: Step) -> None:
+        for admission in step.admitted:
+            self.progress.admit(admission)
+            for feature in self.features:
+                feature.admit(admission.sequence)
+        waiting = [feature for feature in self.features if feature.needs_host(step)]
+        host_work = partial(self._work_on_host, step, waiting) if waiting else None
+        sampled = self.runner.launch(step, host_work)
+        deliveries = [found for feature in self.features if (found := feature.after_step(step))]
+        self._flights.append(_Flight(step, sampled, deliveries, Arrival(self.device)))
+
+    def _work_on_host(self, step: Step, features: list[Feature]) -> None:
+        self.drain()
+        for feature in features:
+            feature.work_on_host(step, self.scheduler.still_running(step))
+
+    def _land(self) -> None:
+        flight = self._flights.popleft()
+        flight.arrival.wait()
+        for deliver in flight.deliveries:
+            deliver()
+        rows = flight.step.draws & self.scheduler.still_running(flight.step)
+        self.progress.advance(flight.step.slots[rows], flight.sampled[rows])
+
+    def _recover(self) -> None:
+        """Ctrl-C can land between any two lines, so start again from the tokens that are known."""
+        self._flights.clear()
+        self.runner.abandon_step()
+        self.progress.restart()

@@ -1,0 +1,79 @@
+"""A request on the host, and its sequences: one for each of its `n` completions."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from stepgraph.outputs import RequestMetrics
+from stepgraph.runtime.detokenizer import Detokenizer
+from stepgraph.sampling_params import SamplingParams
+
+
+class LogprobLog:
+    """A sequence's [positions, width, 3] logprob entries, as they arrive."""
+
+    def __init__(self, width: int) -> None:
+        self.width, self._data = width, bytearray()
+
+    def store(self, index: int, entries: np.ndarray) -> None:
+        """Whatever stood at or after `index` was for tokens that a preemption took back."""
+        self._data[index * self.width * 12 :] = entries[: self.width].tobytes()
+
+    def first(self, count: int) -> np.ndarray:
+        return np.frombuffer(self._data, np.int32).reshape(-1, self.width, 3)[:count].copy()
+
+
+@dataclass(eq=False)
+class Request:
+    id: str
+    prompt: str | None
+    prompt_ids: list[int]
+    params: SamplingParams
+    priority: int
+    salt: bytes | None
+    """Starts the chain of its block hashes. With None it neither reads nor fills the cache."""
+    metrics: RequestMetrics
+    sequences: list["Sequence"] = field(default_factory=list)
+    prepared: dict[object, Any] = field(default_factory=dict)
+    """What each feature worked out on submission."""
+    num_cached_tokens: int = 0
+    prompt_logprobs: np.ndarray | None = None
+    on_finish: Callable[["Request"], None] | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.metrics.finished_time is not None
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    index: int
+    tokens: np.ndarray
+    """The prompt and the output so far. Out of date while the sequence holds a slot."""
+    limit: int
+    """The most tokens it may come to, prompt included."""
+    order: tuple[int, int] = (0, 0)
+    """(priority, arrival). The lowest is admitted first and preempted last."""
+    seed: int = 0
+    reusable: int = 2**31
+    """How many tokens may come from the prefix cache."""
+    watched: bool = False
+    """Its text is needed after every token, not only at the end."""
+
+    slot: int = -1
+    blocks: list[int] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
+
+    text: Detokenizer | None = None
+    logprobs: LogprobLog | None = None
+    state: dict[object, Any] = field(default_factory=dict)
+    """What features keep about it through preemptions."""
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.request.prompt_ids)

@@ -1,0 +1,57 @@
+"""From a finished request to its output."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepgraph.outputs import CompletionOutput, Logprobs, RequestOutput
+from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.tokenizer import CONTEXT_TOKENS, Tokenizer
+
+
+def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutput:
+    tokenizer = tokenizer if request.params.detokenize else None
+    prompt_logprobs = None
+    if request.prompt_logprobs is not None:
+        decode = tokenizer and _InContext(tokenizer, request.sequences[0].tokens, 1)
+        prompt_logprobs = Logprobs(request.prompt_logprobs, decode, starts_with_none=True)
+    return RequestOutput(
+        request_id=request.id,
+        prompt=request.prompt,
+        prompt_token_ids=request.prompt_ids,
+        prompt_logprobs=prompt_logprobs,
+        outputs=[_completion(sequence, tokenizer) for sequence in request.sequences],
+        finished=request.finished,
+        num_cached_tokens=request.num_cached_tokens,
+        metrics=request.metrics,
+    )
+
+
+def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput:
+    output = CompletionOutput(
+        index=sequence.index,
+        text=sequence.text.text if sequence.text else "",
+        token_ids=sequence.tokens[sequence.prompt_length :].tolist(),
+        finish_reason=sequence.finish_reason,
+        stop_reason=sequence.stop_reason,
+    )
+    if sequence.logprobs is not None:
+        entries = sequence.logprobs.first(len(output.token_ids))
+        decode = tokenizer and _InContext(tokenizer, sequence.tokens, sequence.prompt_length)
+        output.logprobs = Logprobs(entries, decode)
+        output.cumulative_logprob = float(output.logprobs.logprobs[:, 0].sum(dtype=np.float64))
+    return output
+
+
+@dataclass(frozen=True)
+class _InContext:
+    """Decodes a position's alternatives against the tokens that really came before it."""
+
+    tokenizer: Tokenizer
+    tokens: np.ndarray
+    first_position: int
+
+    def __call__(self, row: int, ids: list[int]) -> list[str]:
+        end = self.first_position + row
+        before = self.tokens[max(0, end - CONTEXT_TOKENS) : end].tolist()
+        return self.tokenizer.continuations(before, ids)

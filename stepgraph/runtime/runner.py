@@ -1,0 +1,110 @@
+"""Running one step on the device."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepgraph.graphs.dispatch import GraphDispatcher
+from stepgraph.graphs.keys import StepKey
+from stepgraph.kernels.batch import Batch, SlotState
+from stepgraph.kernels.platforms import Platform
+from stepgraph.runtime.packet import Packet
+from stepgraph.runtime.sampling.sampler import Sampler
+from stepgraph.runtime.scheduler import Step
+from stepgraph.runtime.step_buffers import StepBuffers
+from stepgraph.runtime.transfer import Arrival, Ring
+
+
+class Runner:
+    def __init__(
+        self,
+        forward: Callable[[Tensor, Batch], Tensor],
+        head: Callable[[Tensor, Tensor], None],
+        sampler: Sampler,
+        platform: Platform,
+        packet: Packet,
+        state: SlotState,
+        buffers: StepBuffers,
+        graphs: GraphDispatcher,
+    ) -> None:
+        self._model, self._head, self._sampler, self._platform = forward, head, sampler, platform
+        self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
+        self._outputs = Ring(buffers.sampled)
+
+    def launch(self, step: Step, host_work: Callable[[], None] | None = None) -> np.ndarray:
+        """Queue a step, and return the array that its rows' tokens will arrive in.
+
+        `host_work` is done while the forward runs, and before the sampler is queued.
+        """
+        rows = len(step.slots)
+        keys = self.graphs.policy.keys_for(
+            step.num_tokens,
+            rows,
+            decode=step.num_decodes == rows,
+            level=self._sampler.level(step.slots),
+            split=host_work is not None,
+        )
+        parts = [self.graphs.find(key) or self._prepare(key) for key in keys]
+        self._packet.send(step)
+        parts[0]()
+        if host_work:
+            host_work()
+        for part in parts[1:]:
+            part()
+        return self._outputs.fetch(rows)
+
+    def rehearse(self, key: StepKey) -> None:
+        """Run a step of padding: the real path, with no effect but to load what it needs."""
+        self._packet.clear()
+        self._run(key)
+
+    def warm_up(self, needs_host: bool) -> None:
+        keys = self.graphs.policy.all_keys(self._sampler.levels, needs_host)
+        self._packet.clear()
+        self.graphs.prepare_all(keys, self._run)
+
+    def abandon_step(self) -> None:
+        """Forget a step that was cut short, and let the device finish what it was given."""
+        self._packet.discard_writes()
+        Arrival(self.buffers.sampled.device).wait()
+
+    def _prepare(self, key: StepKey) -> Callable[[], None]:
+        if not key.graphed:
+            return partial(self._run, key)
+        self._packet.clear()
+        return self.graphs.prepare_all([key], self._run)[0]
+
+    def _run(self, key: StepKey) -> None:
+        buffers = self.buffers
+        if key.tokens:
+            hidden = self._forward(key)
+            if key.level is None:
+                buffers.hidden[: key.tokens] = hidden
+        else:
+            hidden = torch.index_select(buffers.hidden, 0, buffers.last_tokens[: key.rows])
+        if key.level is not None:
+            self._sample(hidden[: key.rows], key.level)
+
+    def _forward(self, key: StepKey) -> Tensor:
+        buffers = self.buffers
+        tokens, batch = (
+            buffers.tokens[: key.tokens],
+            buffers.batch(key.tokens, key.rows, key.decode),
+        )
+        draws, last = buffers.draws(key.rows), buffers.last_tokens[: key.rows]
+        self._packet.apply()
+        self._platform.prepare_inputs(
+            self._packet.schedule, self._state, tokens, batch, draws, last
+        )
+        return self._model(tokens, batch)
+
+    def _sample(self, hidden: Tensor, level: int) -> None:
+        buffers, rows = self.buffers, len(hidden)
+        logits, draws, sampled = buffers.logits[:rows], buffers.draws(rows), buffers.sampled[:rows]
+        self._head(hidden, logits)
+        self._sampler.sample(logits, draws, level, sampled)
+        self._platform.commit_step(self._state, buffers.rows[:rows], draws, sampled)
+        self._sampler.report(logits, draws, level)

@@ -1,0 +1,25 @@
+"""One ordered step of the sampler."""
+
+import abc
+
+from torch import Tensor
+
+from stepgraph.kernels.batch import Draws
+from stepgraph.runtime.features import Feature
+from stepgraph.runtime.requests import Request
+
+PLAIN, BUILT_IN, CUSTOM = range(3)
+"""A step runs the stages up to the highest level that one of its requests needs."""
+
+
+class Stage(Feature, abc.ABC):
+    """It keeps its settings in slot tables, which `admit` must write for every sequence."""
+
+    level = BUILT_IN
+
+    @abc.abstractmethod
+    def wanted_by(self, request: Request) -> bool: ...
+
+    @abc.abstractmethod
+    def apply(self, scores: Tensor, draws: Draws) -> None:
+        """Runs inside a graph. Rows that do not want the stage must cost next to nothing."""

@@ -1,0 +1,221 @@
+"""Deciding what each step computes, without waiting to see what earlier steps sampled.
+
+A sequence keeps one slot from admission until it finishes or is preempted. All state is in arrays
+by slot, so a decode step costs the same few NumPy calls whatever its size.
+"""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from stepgraph.runtime.block_pool import BlockPool, extend_hashes
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.requests import Sequence
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    sequence: Sequence
+    cached_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Arrays go by row. Decode rows come first, longest first, and prompt chunks follow."""
+
+    slots: np.ndarray
+    starts: np.ndarray  # the position of the row's first token
+    counts: np.ndarray
+    draws: np.ndarray  # whether the row samples a token
+    tickets: np.ndarray  # which admission to the slot the row belongs to
+    num_decodes: int
+    num_tokens: int
+    admitted: list[Admission]
+    new_blocks: tuple[np.ndarray, np.ndarray, list[int]] | None  # slots, table columns, blocks
+
+
+class Scheduler:
+    def __init__(
+        self, limits: Limits, num_blocks: int, on_release: Callable[[int], None] = lambda slot: None
+    ) -> None:
+        self.limits, self._on_release = limits, on_release
+        self.num_preemptions = self._num_admissions = 0
+        self.history = np.zeros((limits.max_num_seqs, limits.max_model_len), np.int32)
+        self._start_empty(num_blocks)
+
+    def _start_empty(self, num_blocks: int) -> None:
+        slots = self.limits.max_num_seqs
+        self.pool = BlockPool(num_blocks)
+        self.running: dict[int, Sequence] = {}
+        self.known = np.zeros(slots, np.int32)  # tokens in `history`
+        self._length = np.zeros(slots, np.int32)  # those, and the ones in flight
+        self._limit = np.zeros(slots, np.int32)  # 0 while the slot is free or prefilling
+        self._computed = np.zeros(slots, np.int32)
+        self._capacity = np.zeros(slots, np.int32)  # tokens that its blocks hold
+        self._tickets = np.zeros(slots, np.int64)
+        self._free_slots = list(reversed(range(slots)))
+        self._prefilling: list[int] = []
+        self._waiting: list[tuple[tuple[int, int], Sequence]] = []
+
+    def add(self, sequence: Sequence) -> None:
+        heapq.heappush(self._waiting, (sequence.order, sequence))
+
+    def schedule(self) -> Step | None:
+        preemptions = self.num_preemptions
+        slots, new_blocks = self._schedule_decodes()
+        num_decodes = num_tokens = len(slots)
+        counts = np.ones(num_decodes, np.int32)
+        admitted: list[Admission] = []
+        if self._prefilling or self._waiting:
+            may_admit = preemptions == self.num_preemptions
+            budget = self.limits.max_num_batched_tokens - num_decodes
+            if chunks := self._schedule_prefills(budget, may_admit, admitted):
+                slots = np.concatenate([slots, list(chunks)])
+                counts = np.concatenate([counts, list(chunks.values())], dtype=np.int32)
+                num_tokens += sum(chunks.values())
+        if not num_tokens:
+            return None
+
+        starts = self._computed[slots]
+        self._computed[slots] = ends = starts + counts
+        lengths = self._length[slots]
+        draws = ends == lengths
+        self._length[slots] = lengths + draws
+        tickets = self._tickets[slots]
+        return Step(
+            slots, starts, counts, draws, tickets, num_decodes, num_tokens, admitted, new_blocks
+        )
+
+    def still_running(self, step: Step) -> np.ndarray:
+        """Which of a step's rows have kept their slot since it was scheduled."""
+        return self._tickets[step.slots] == step.tickets
+
+    def record(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        known = self.known[slots]
+        self.history[slots, known] = tokens
+        self.known[slots] = known + 1
+
+    def tokens_of(self, sequence: Sequence) -> np.ndarray:
+        slot = sequence.slot
+        return sequence.tokens if slot < 0 else self.history[slot, : self.known[slot]]
+
+    def release(self, sequence: Sequence) -> None:
+        """Free what a sequence holds, keeping its prefix findable.
+
+        Steps in flight may still write to its blocks. That is safe: the device runs steps in order,
+        and they write past the tokens that are known.
+        """
+        slot = sequence.slot
+        if slot < 0:
+            return  # once finished, it is skipped when it reaches the front of the queue
+        sequence.tokens = self.tokens_of(sequence).copy()
+        self._remember(sequence, 0, min(self._computed[slot], self.known[slot]))
+        self.pool.release(sequence.blocks)
+        sequence.slot, sequence.blocks = -1, []
+        del self.running[slot]
+        self._limit[slot] = self._tickets[slot] = 0
+        self._free_slots.append(slot)
+        if slot in self._prefilling:
+            self._prefilling.remove(slot)
+        self._on_release(slot)
+
+    def restart(self, sequences: Iterable[Sequence]) -> None:
+        """Queue `sequences` anew, trusting nothing but their tokens: a step was cut short."""
+        for slot, sequence in self.running.items():
+            sequence.tokens = self.history[slot, : self.known[slot]].copy()
+            self._on_release(slot)
+        self._start_empty(self.pool.num_blocks)
+        for sequence in sequences:
+            sequence.slot, sequence.blocks = -1, []
+            self.add(sequence)
+
+    def _schedule_decodes(
+        self,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, np.ndarray, list[int]] | None]:
+        while True:
+            (slots,) = (self._length < self._limit).nonzero()
+            computed = self._computed[slots]
+            full = slots[computed == self._capacity[slots]]
+            if len(full) <= self.pool.num_free:
+                break
+            self._preempt(max(self.running.values(), key=lambda sequence: sequence.order))
+
+        new_blocks = None
+        if len(full):
+            blocks = self.pool.allocate(len(full))
+            new_blocks = (full, self._capacity[full] // self.limits.block_size, blocks)
+            self._capacity[full] += self.limits.block_size
+            for slot, block in zip(full.tolist(), blocks, strict=True):
+                self.running[slot].blocks.append(block)
+        # Attention starts rows in this order, and a long row that starts last would hold it up.
+        return slots[(-computed).argsort(kind="stable")], new_blocks
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.release(sequence)
+        self.add(sequence)
+        self.num_preemptions += 1
+        sequence.request.metrics.num_preemptions += 1
+
+    def _schedule_prefills(
+        self, budget: int, may_admit: bool, admitted: list[Admission]
+    ) -> dict[int, int]:
+        """The number of tokens for each slot that gets a chunk."""
+        chunks: dict[int, int] = {}
+        while budget:
+            if not self._prefilling:
+                admission = self._admit_next(budget) if may_admit else None
+                if admission is None:
+                    break
+                admitted.append(admission)
+            slot = self._prefilling[0]
+            sequence, start = self.running[slot], int(self._computed[slot])
+            chunks[slot] = count = min(budget, len(sequence.tokens) - start)
+            budget -= count
+            # Findable at once: a layer writes the whole step's keys before anything reads them.
+            self._remember(sequence, start, start + count)
+            if start + count == len(sequence.tokens):
+                self._limit[self._prefilling.pop(0)] = sequence.limit
+        return chunks
+
+    def _admit_next(self, budget: int) -> Admission | None:
+        while self._waiting and self._waiting[0][1].finish_reason:
+            heapq.heappop(self._waiting)
+        if not self._waiting or not self._free_slots:
+            return None
+        sequence = self._waiting[0][1]
+        length, block_size = len(sequence.tokens), self.limits.block_size
+        # The last token is always computed: its logits are needed.
+        reusable = min(length - 1, sequence.reusable) // block_size
+        hits = self.pool.longest_prefix(self._hashes(sequence)[:reusable])
+        cached = len(hits) * block_size
+        missing = self.limits.blocks_for(length) - len(hits)
+        revived = sum(not self.pool.holders(block) for block in hits)
+        headroom = len(self.running) // 4  # so that the next decode step need not preempt
+        if missing + revived + headroom > self.pool.num_free:
+            return None
+        if not self.limits.chunked_prefill and length - cached > budget:
+            return None
+
+        heapq.heappop(self._waiting)
+        self.pool.share(hits)
+        sequence.blocks = hits + self.pool.allocate(missing)
+        slot = self._free_slots.pop()
+        self.history[slot, :length] = sequence.tokens
+        self.known[slot] = self._length[slot] = length
+        self._computed[slot], self._capacity[slot] = cached, len(sequence.blocks) * block_size
+        self._tickets[slot] = self._num_admissions = self._num_admissions + 1
+        self._prefilling.append(slot)
+        sequence.slot, self.running[slot] = slot, sequence
+        return Admission(sequence, cached)
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        if (salt := sequence.request.salt) is not None:
+            extend_hashes(sequence.block_hashes, sequence.tokens, self.limits.block_size, salt)
+        return sequence.block_hashes
+
+    def _remember(self, sequence: Sequence, start: int, end: int) -> None:
+        if hashes := self._hashes(sequence):
+            filled = slice(start // self.limits.block_size, end // self.limits.block_size)
+            self.pool.remember(sequence.blocks[filled], hashes[filled])

@@ -1,0 +1,67 @@
+"""The fixed-address tensors that steps are built in. A step of any size uses their first lines."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from stepgraph.kernels import batch as layout
+from stepgraph.kernels.batch import Batch, Draws
+from stepgraph.runtime.kv_cache import KVCache
+from stepgraph.runtime.limits import Limits
+
+_FEWEST_LOGIT_ROWS = 256
+"""Scoring a prompt takes turns in the logits buffer, and fewer rows would waste the product."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    platform: str
+    attention: str
+
+
+class StepBuffers:
+    def __init__(
+        self, limits: Limits, block_table: Tensor, cache: KVCache, head: Tensor, backend: Backend
+    ) -> None:
+        self._block_table, self._cache, self._backend = block_table, cache, backend
+        tokens, rows = limits.max_num_batched_tokens, limits.max_num_seqs
+        integers = block_table.new_zeros
+        self._split_target = layout.split_target(cache.kv_heads)
+        self.tokens, self._positions, self._cache_slots = (integers(tokens) for _ in range(3))
+        self.rows = integers((rows, layout.ROW_FIELDS))
+        self._decode_work = integers(
+            (1 + rows + self._split_target, layout.DECODE_FIELDS + cache.kv_heads)
+        )
+        self._prefill_work = integers((_prefill_lines(tokens, rows), layout.PREFILL_FIELDS))
+        self._draw_slots, self._draw_positions = integers(rows), integers(rows)
+        self.last_tokens, self.sampled = integers(rows), integers(rows)
+        self.hidden = head.new_zeros((tokens, head.shape[1]))
+        logit_rows = max(rows, min(tokens, _FEWEST_LOGIT_ROWS))
+        self.logits = vocabulary_rows(logit_rows, limits.vocab_size, head.dtype, head.device)
+
+    def batch(self, tokens: int, rows: int, decode: bool) -> Batch:
+        return Batch(
+            positions=self._positions[:tokens],
+            cache_slots=self._cache_slots[:tokens],
+            rows=self.rows[:rows],
+            block_table=self._block_table,
+            decode_work=self._decode_work[: 1 + rows + self._split_target],
+            prefill_work=self._prefill_work[: 1 if decode else _prefill_lines(tokens, rows)],
+            caches=self._cache.layers,
+            platform=self._backend.platform,
+            attention_backend=self._backend.attention,
+        )
+
+    def draws(self, rows: int) -> Draws:
+        return Draws(self._draw_slots[:rows], self._draw_positions[:rows])
+
+
+def vocabulary_rows(rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[rows, vocab_size] with aligned rows: an odd stride slows products and loads severalfold."""
+    padded = -(-vocab_size // 64) * 64
+    return torch.empty((rows, padded), dtype=dtype, device=device)[:, :vocab_size]
+
+
+def _prefill_lines(tokens: int, rows: int) -> int:
+    return 1 + tokens // layout.prefill_tile(1) + rows

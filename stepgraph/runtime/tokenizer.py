@@ -1,0 +1,71 @@
+"""A Hugging Face tokenizer, and the few things that the engine asks of it."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from stepgraph.config import EngineConfig
+
+REPLACEMENT = "\ufffd"
+CONTEXT_TOKENS = 6
+"""A token's text depends on those before it: a character has up to four bytes, a word a space."""
+
+
+class Tokenizer:
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self._size = len(wrapped)
+        backend = getattr(wrapped, "backend_tokenizer", None)
+        # Cleaning up spaces would change text that has already been streamed.
+        slow = functools.partial(wrapped.decode, clean_up_tokenization_spaces=False)
+        self._decode: Callable[..., str] = backend.decode if backend else slow
+        self._knows_every_id = backend is not None  # it skips ids that it lacks
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Tokenizer":
+        from transformers import AutoTokenizer  # takes seconds, so only when text is needed
+
+        name = os.path.expanduser(config.tokenizer or config.model)
+        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+        advice = "pass tokenizer=..., or skip_tokenizer_init=True and prompts of token ids"
+        try:
+            wrapped = AutoTokenizer.from_pretrained(
+                name,
+                revision=revision,
+                trust_remote_code=config.trust_remote_code,
+                use_fast=config.tokenizer_mode != "slow",
+            )
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise ValueError(
+                f"cannot load a tokenizer from {name!r} ({error}); {advice}"
+            ) from error
+        if len(wrapped) <= len(wrapped.added_tokens_decoder) + 1:  # what no files at all give
+            raise ValueError(f"{name!r} has no tokenizer files; {advice}")
+        return cls(wrapped)
+
+    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+        options = {"return_attention_mask": False, "verbose": False}
+        return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        """Models pad their vocabulary, so an id may have no text."""
+        if not self._knows_every_id:
+            ids = [token for token in ids if token < self._size]
+        return self._decode(ids, skip_special_tokens=skip_special_tokens)
+
+    def continuations(self, before: list[int], ids: list[int]) -> list[str]:
+        """The text that each of `ids` would add after `before`, in whole characters."""
+        settled = self.decode(before, False).rstrip(REPLACEMENT)
+        texts = (self.decode([*before, token], False).rstrip(REPLACEMENT) for token in ids)
+        return [text_after(settled, text) for text in texts]
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.wrapped.added_tokens_decoder.items()}
+
+
+def text_after(start: str, text: str) -> str:
+    if text.startswith(start):
+        return text[len(start) :]
+    return text[len(os.path.commonprefix([start, text])) :]

@@ -1,0 +1,212 @@
+"""Every use of torch's private APIs. Tested under torch 2.11 and 2.13.
+
+The compiler's modules take seconds to import, so each function imports what it needs.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, fx
+from torch.utils import _pytree
+
+_INDUCTOR_DEFAULTS = {
+    "compile_threads": 1,  # a pool of workers takes longer to start than a few kernels to compile
+    "deterministic": True,  # no tile sizes chosen by timing, which would change the bits
+    "triton.autotune_pointwise": False,
+    "triton.cudagraphs": False,
+    "fx_graph_cache": True,  # an artifact cannot be saved without it
+    "force_disable_caches": False,
+}
+
+
+def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
+    """Apply `function` to the tensors in nested tuples, lists and dicts."""
+
+    def apply(leaf: Any, *rest: Any) -> Any:
+        return function(leaf, *rest) if isinstance(leaf, Tensor) else leaf
+
+    return _pytree.tree_map(apply, tree, *others)
+
+
+def unowned(tensor: Tensor) -> Tensor:
+    """The same view of the same memory, without keeping that memory allocated."""
+    held = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(
+        held.data_ptr(), tensor.device, held.nbytes()
+    )
+    view = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.new_empty(0).set_(storage, *view)  # type: ignore[call-overload]
+
+
+def op_name(target: object) -> str | None:
+    """ "namespace::name", if `target` is a registered operation."""
+    target = getattr(target, "_overloadpacket", target)
+    return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
+
+
+def require_equal(size: int, other: int) -> None:
+    """Tell the tracer that two dynamic sizes are one."""
+    torch._check(size == other)
+
+
+def mark_dynamic(tensor: Tensor, *dimensions: int) -> None:
+    import torch._dynamo
+
+    for dimension in dimensions:
+        torch._dynamo.maybe_mark_dynamic(tensor, dimension)
+
+
+def trace(
+    function: Callable[..., Any], backend: Callable[..., Any], arguments: Sequence[Any]
+) -> Any:
+    """Call `function` under Dynamo as one graph. What the trace cannot follow is a `ValueError`."""
+    import torch._dynamo
+    from torch.fx.experimental import _config as shape_config
+
+    with (
+        # Otherwise `if n > 1` is assumed true, and leaves no guard.
+        shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(automatic_dynamic_shapes=False, specialize_float=True),
+        _untraceable_as_value_error(),
+        compiled_apart(function, backend=backend) as compiled,
+    ):
+        return compiled(*arguments)
+
+
+@contextlib.contextmanager
+def compiled_apart(function: Any, **options: Any) -> Iterator[Callable[..., Any]]:
+    """`torch.compile` on a copy of the code, so that engines share no guards and no limits."""
+    import torch._dynamo
+
+    function.__code__ = function.__code__.replace()
+    try:
+        yield torch.compile(function, fullgraph=True, **options)
+    finally:
+        torch._dynamo.eval_frame.reset_code(function.__code__)
+
+
+@contextlib.contextmanager
+def stock_settings() -> Iterator[None]:
+    """Sizes of 1 each cost stock Dynamo a recompilation, and a step has several that can be 1."""
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(recompile_limit=32), _untraceable_as_value_error():
+        yield
+
+
+@contextlib.contextmanager
+def _untraceable_as_value_error() -> Iterator[None]:
+    from torch._dynamo import exc
+
+    try:
+        yield
+    except exc.BackendCompilerFailed as error:
+        raise error.inner_exception from None
+    except exc.TorchDynamoException as error:
+        frames = getattr(error, "real_stack", None)
+        place = f"{frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else "?"
+        cause = str(error).strip().splitlines()[0]
+        raise ValueError(
+            f"the model cannot be traced as one graph at {place}: {cause}. Change that line, "
+            "move it into a @stepgraph.eager function, or pass enforce_eager=True"
+        ) from error
+
+
+@dataclass(frozen=True)
+class SizeAssumption:
+    """Something that compiled code takes for granted about dynamic sizes."""
+
+    condition: Any  # a SymPy expression
+    place: str
+
+
+def size_assumptions(size: torch.SymInt) -> list[SizeAssumption]:
+    """All those made so far by the trace that `size` belongs to."""
+    return [
+        SizeAssumption(guard.expr, str(guard.sloc.maybe_user_loc or guard.sloc.framework_loc))
+        for guard in size.node.shape_env.guards
+    ]
+
+
+def symbol_of(size: torch.SymInt) -> Any:
+    """The size as it was first named, even if the trace has since learned its value."""
+    return size.node._expr
+
+
+def expression_of(size: int | torch.SymInt) -> Any:
+    import sympy
+
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def fake_mode_of(example: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """In it, operations on the trace's example values work out only shapes."""
+    return example.fake_mode  # type: ignore[attr-defined]
+
+
+def inductor_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    return _INDUCTOR_DEFAULTS | dict(overrides)
+
+
+def inductor_option_names() -> list[str]:
+    import torch._inductor
+
+    return torch._inductor.list_options()
+
+
+def compile_piece(
+    piece: fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any], static: bool
+) -> tuple[Callable[..., Any], bytes]:
+    """Compile with Inductor. Returns the function, and the bytes that `load_piece` takes."""
+    import torch._functorch.config
+    import torch._inductor
+
+    with (
+        torch._inductor.config.patch(inductor_options(options)),
+        torch._functorch.config.patch(enable_autograd_cache=True),  # type: ignore[attr-defined]
+    ):
+        shapes: Any = "from_example_inputs" if static else "from_graph"
+        artifact = torch._inductor.standalone_compile(
+            piece, list(examples), dynamic_shapes=shapes, aot=True
+        )
+        return artifact, artifact.serialize()  # type: ignore[attr-defined]
+
+
+def load_piece(data: bytes, options: Mapping[str, Any]) -> Callable[..., Any]:
+    import torch._inductor.config
+    from torch._inductor.standalone_compile import AOTCompiledArtifact
+
+    with torch._inductor.config.patch(inductor_options(options)):
+        return AOTCompiledArtifact.deserialize(data)
+
+
+def inductor_backend() -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx
+
+
+@contextlib.contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """Collects the source of each module that Inductor generates or finds in its caches."""
+    from torch._inductor.graph import GraphLowering
+
+    sources: list[str] = []
+    with mock.patch.object(GraphLowering, "save_output_code", sources.append):
+        yield sources
+
+
+def code_loader() -> Any:
+    from torch._inductor.codecache import PyCodeCache
+
+    return PyCodeCache.load_by_key_path
+
+
+def using_code_loader(loader: Any) -> contextlib.AbstractContextManager[Any]:
+    from torch._inductor.codecache import PyCodeCache
+
+    return mock.patch.object(PyCodeCache, "load_by_key_path", loader)
