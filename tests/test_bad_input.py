@@ -1,0 +1,98 @@
+import math
+
+import numpy as np
+import pytest
+
+from stepgraph import LLM, SamplingParams
+from tests.checkpoints import VOCAB_SIZE
+from tests.engines import complete, greedy, metric, prompts_of, run, small_llm
+
+
+def assert_refused_before_any_work(llm, prompt, params, message):
+    before = metric(llm, "prompt_tokens")
+    with pytest.raises(ValueError, match=f"prompt 1: .*{message}"):
+        run(llm, ["fine", prompt], [greedy(), params])
+    assert metric(llm, "prompt_tokens") == before
+    assert len(complete(llm, "fine", greedy(2)).token_ids) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("seed", 2**63),
+        ("temperature", math.nan),
+        ("temperature", -1),
+        ("temperature", "hot"),
+        ("top_p", 0),
+        ("top_k", 1.5),
+        ("min_p", 2),
+        ("n", 0),
+        ("max_tokens", 0),
+        ("min_tokens", 99),
+        ("repetition_penalty", 0),
+        ("frequency_penalty", math.inf),
+        ("stop", [""]),
+        ("stop_token_ids", [-1]),
+        ("stop_token_ids", [VOCAB_SIZE]),
+        ("logit_bias", {-1: 1.0}),
+        ("logit_bias", {VOCAB_SIZE: 1.0}),
+        ("logit_bias", {3: math.nan}),
+        ("allowed_token_ids", []),
+        ("logprob_token_ids", [VOCAB_SIZE]),
+        ("logprobs", -2),
+        ("temprature", 1),
+    ],
+)
+def test_a_field_changed_after_construction_is_named(llm, name, value):
+    params = SamplingParams()
+    setattr(params, name, value)
+    assert_refused_before_any_work(llm, "text", params, name)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        ("", "empty"),
+        ({"prompt_token_ids": []}, "empty"),
+        ({"prompt_token_ids": [3, -1]}, "prompt_token_ids.*-1"),
+        ({"prompt_token_ids": [VOCAB_SIZE]}, f"prompt_token_ids.*{VOCAB_SIZE}"),
+        ({"prompt_token_ids": [1.5]}, "prompt_token_ids.*1.5"),
+        ({"prompt_tokens_ids": [1]}, "nearest known one is 'prompt_token_ids'"),
+        (None, "a prompt must be"),
+        ("\ud800", "lone surrogate"),
+        ("word " * 300, "max_model_len=256"),
+        ("x" * 10**7, "far more than"),
+    ],
+    ids=lambda x: ascii(x)[:30],
+)
+def test_a_bad_prompt_is_named(llm, prompt, message):
+    assert_refused_before_any_work(llm, prompt, greedy(), message)
+
+
+def test_lists_must_be_as_long_as_the_prompts(llm):
+    with pytest.raises(ValueError, match="sampling_params has 1 entries for 2 prompts"):
+        llm.generate(["a", "b"], [greedy()])
+    assert llm.generate([]) == []
+
+
+def test_an_id_that_the_tokenizer_lacks_is_accepted(llm):
+    assert len(llm.get_tokenizer()) < VOCAB_SIZE - 1
+    prompt = {"prompt_token_ids": np.array([VOCAB_SIZE - 1])}
+    assert len(complete(llm, prompt, greedy(3, logprobs=-1)).logprobs[0]) == VOCAB_SIZE
+
+
+def test_arguments(tiny):
+    with pytest.raises(TypeError, match=r"'max_model_length'.*'max_model_len'"):
+        LLM(tiny, max_model_length=8)
+    for arguments, message in [
+        ({"tensor_parallel_size": 2}, "tensor_parallel_size=2 is not supported"),
+        ({"max_model_len": 999}, "more than the model's 256 positions"),
+        ({"dtype": "int4"}, "dtype must be one of"),
+        ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
+        ({"kv_cache_memory_bytes": 1}, "at least a block"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            small_llm(tiny, **arguments)
+    with small_llm(tiny, seed=None, quantization=None, tensor_parallel_size=1) as llm:
+        with pytest.raises(ValueError, match="max_logprobs is 20"):
+            llm.generate(prompts_of(2), greedy(logprobs=21))

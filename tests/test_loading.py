@@ -1,0 +1,126 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from stepgraph import LLM
+from tests.checkpoints import save_checkpoint
+from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
+
+NORM = "model.layers.1.input_layernorm.weight"
+
+
+def answer(folder, **arguments):
+    with small_llm(folder, **arguments) as llm:
+        return tokens_of(run(llm, prompts_of(9), greedy()))
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_config(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def test_shards_load_like_one_file(tiny, tmp_path):
+    sharded = save_checkpoint("qwen3", tmp_path, max_shard_size="100KB")
+    shards = sorted(sharded.glob("model-*.safetensors"))
+    assert len(shards) > 2
+    assert answer(sharded) == answer(tiny)
+    shards[1].unlink()
+    with pytest.raises(ValueError, match=f"lacks its shard {shards[1].name}"):
+        small_llm(sharded)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_opt_as_published_in_a_pickle(checkpoint, tmp_path, zipped):
+    folder = shutil.copytree(checkpoint("opt"), tmp_path / "opt")
+    weights = load_file(folder / "model.safetensors")
+    weights["lm_head.weight"] = weights["model.decoder.embed_tokens.weight"]
+    weights = {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+    torch.save(weights, folder / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    (folder / "model.safetensors").unlink()
+    assert answer(folder) == answer(checkpoint("opt"))
+
+
+def test_a_pickle_that_holds_code_is_not_run(copy, tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    torch.save({NORM: Payload()}, copy / "pytorch_model.bin")
+    with pytest.raises(ValueError, match="holds more than tensors"):
+        small_llm(copy, load_format="pt")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({NORM: None}, "lacks the weight layers.1.input_layernorm.weight"),
+        ({"model.extra.weight": torch.ones(2)}, "unexpected weight model.extra.weight"),
+        ({NORM: torch.ones(63)}, rf"{NORM} has shape \[63\], not \[64\]"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is quantized"),
+    ],
+)
+def test_a_wrong_weight_is_named(copy, change, message):
+    weights = load_file(copy / "model.safetensors") | change
+    weights = {name: x.clone() for name, x in weights.items() if x is not None}
+    save_file(weights, copy / "model.safetensors")
+    with pytest.raises(ValueError, match=message):
+        small_llm(copy)
+
+
+def test_a_cut_off_checkpoint(copy):
+    path = copy / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(ValueError, match=r"model\.safetensors is cut off.*download"):
+        small_llm(copy)
+
+
+def test_dummy_weights_need_only_a_config(tiny, tmp_path):
+    shutil.copy(tiny / "config.json", tmp_path)
+    with pytest.raises(ValueError, match="skip_tokenizer_init=True"):
+        small_llm(tmp_path, load_format="dummy")
+    with pytest.raises(ValueError, match='load_format="dummy"'):
+        small_llm(tmp_path, skip_tokenizer_init=True)
+    with small_llm(tmp_path, load_format="dummy", skip_tokenizer_init=True) as llm:
+        (output,) = run(llm, prompts_of(4), greedy(3))
+        assert (len(output.outputs[0].token_ids), output.outputs[0].text) == (3, "")
+        with pytest.raises(ValueError, match="need a tokenizer"):
+            llm.generate("text")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(tiny, copy, encoding):
+    path = copy / "config.json"
+    path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+    assert answer(copy, skip_tokenizer_init=True) == answer(tiny)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "'MambaForCausalLM' is not supported.*Llama"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized with awq"),
+        ({"hidden_size": None}, "no 'hidden_size'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"intermediate_size": 2**31}, "weights take .* GiB.*smaller model"),
+    ],
+)
+def test_a_model_that_cannot_run_says_why(copy, fields, message):
+    edit_config(copy, **fields)
+    with pytest.raises(ValueError, match=message):
+        small_llm(copy)
+
+
+def test_a_wrong_name(tmp_path):
+    with pytest.raises(ValueError, match=r"not a folder here.*Check the name"):
+        LLM(tmp_path / "no" / "such" / "model")
+    with pytest.raises(ValueError, match=r"has no config\.json"):
+        LLM(tmp_path)

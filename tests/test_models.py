@@ -1,0 +1,55 @@
+"""Every family against transformers."""
+
+import pytest
+import torch
+
+from stepgraph import LLM
+from tests.checkpoints import TEXT, VARIANTS, logprob_errors, reference_model
+from tests.engines import greedy, prompts_of, run, small_llm
+
+SCORED = greedy(10, logprobs=3, prompt_logprobs=2)
+
+
+def errors_of(folder, **arguments):
+    with small_llm(folder, **arguments) as llm:
+        outputs = run(llm, prompts_of(1, 7, 150, 33), SCORED)
+    return torch.cat([logprob_errors(folder, output) for output in outputs])
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_logprobs_match_transformers(checkpoint, name):
+    assert errors_of(checkpoint(name)).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["qwen3", "opt", "gpt2"])
+def test_compiled_logprobs_match_transformers(checkpoint, name):
+    assert errors_of(checkpoint(name), compilation_config=None).max() < 1e-3
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.01), ("bfloat16", 0.08)])
+@pytest.mark.parametrize("name", ["llama-odd", "opt"])
+def test_sixteen_bits(checkpoint, name, dtype, tolerance):
+    assert 0 < errors_of(checkpoint(name), dtype=dtype).mean() < tolerance
+
+
+def test_the_triton_kernels_run_a_whole_engine(tiny):
+    with small_llm(tiny, platform="triton") as llm:
+        outputs = run(llm, prompts_of(3, 70), greedy(3, logprobs=2, prompt_logprobs=1))
+    assert max(logprob_errors(tiny, output).max() for output in outputs) < 1e-3
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_weights_match_transformers(name):
+    small = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 48}
+    with LLM(name, dtype="float32", enforce_eager=True, **small) as llm:
+        outputs = run(llm, ["The capital of France is", TEXT], SCORED)
+        tokenizer = llm.get_tokenizer()
+    for output in outputs:
+        assert logprob_errors(name, output).max() < 2e-3
+    prompt = tokenizer(outputs[0].prompt, return_tensors="pt")
+    expected = reference_model(name, "cpu", torch.float32).generate(
+        **prompt, max_new_tokens=10, do_sample=False
+    )
+    whole = tokenizer.decode(expected[0], skip_special_tokens=True)
+    assert whole.startswith(outputs[0].prompt + outputs[0].outputs[0].text[:20])
