@@ -64,5 +64,5 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def nearest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
-    (match,) = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
-    return f"the nearest known one is {match!r}"
+    matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
+    return f"the nearest known one is {matches[0]!r}" if matches else "none is known"

@@ -76,7 +76,9 @@ def test_a_lower_priority_runs_first(tiny):
 
 def test_the_end_of_the_context(tiny):
     sizes = {"mode": 0, "cudagraph_capture_sizes": [256]}
-    with small_llm(tiny, max_model_len=64, max_num_batched_tokens=256, compilation_config=sizes) as llm:
+    with small_llm(
+        tiny, max_model_len=64, max_num_batched_tokens=256, compilation_config=sizes
+    ) as llm:
         with pytest.raises(ValueError, match="64 tokens, which leaves no room"):
             llm.generate(prompts_of(64))
         outputs = run(llm, prompts_of(63, 50), greedy(None, logprobs=0))
@@ -101,7 +103,11 @@ def test_eos_ends_a_request_unless_it_is_ignored(tiny, llm, tmp_path):
     with small_llm(tiny, generation_config=tmp_path) as other:
         stopped = complete(other, PROMPTS[0], SamplingParams(seed=0))
         assert complete(other, PROMPTS[0], SEEDED[0]).token_ids == free
-    assert (stopped.token_ids, stopped.finish_reason, stopped.stop_reason) == (free[:5], "stop", None)
+    assert (stopped.token_ids, stopped.finish_reason, stopped.stop_reason) == (
+        free[:5],
+        "stop",
+        None,
+    )
     assert stopped.text == llm.get_tokenizer().decode(free[:4])
 
 

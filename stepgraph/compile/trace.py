@@ -33,11 +33,21 @@ class Trace:
         for assumption in torch_private.size_assumptions(self.token_counts[0]):
             condition = assumption.condition.xreplace(dict.fromkeys(symbols, n))
             if condition.free_symbols <= {n}:
-                broken = next((x for x in counts if not condition.subs(n, x)), None)
+                broken = _first_false(condition, n, counts)
                 if broken is not None:
                     raise ValueError(
                         message.format(place=assumption.place, condition=condition, count=broken)
                     )
+
+
+def _first_false(condition: Any, symbol: Any, values: Sequence[int]) -> int | None:
+    import sympy
+
+    holds = sympy.lambdify(symbol, condition, "math")  # a hundred times as fast as substituting
+    try:
+        return next((x for x in values if not holds(x)), None)
+    except NameError:  # one of torch's own SymPy functions
+        return next((x for x in values if not condition.subs(symbol, x)), None)
 
 
 def trace_model(

@@ -69,7 +69,7 @@ class GraphPolicy:
 
 
 def default_capture_sizes(largest: int) -> list[int]:
-    """Past 64 tokens, where padding starts to cost arithmetic, under a fifth of a step is padding."""
+    """Past 64 tokens, where padding starts to cost time, it is under a fifth of a step."""
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64]
     while sizes[-1] < largest:
         sizes.append(sizes[-1] + (1 << sizes[-1].bit_length() - 3))

@@ -129,7 +129,7 @@ def activation(name: str) -> Callable[[Tensor], Tensor]:
 
 
 class CausalLM(nn.Module):
-    """A decoder. Its constructor takes a `ModelConfig`, and its modules have the checkpoint's names.
+    """A decoder, built from a `ModelConfig`, whose modules have the checkpoint's names.
 
     `forward(tokens, batch)` returns hidden states [tokens, size], which `logits` projects.
     """

@@ -1,6 +1,8 @@
 """A Hugging Face tokenizer, and the few things that the engine asks of it."""
 
 import functools
+import itertools
+import operator
 import os
 from collections.abc import Callable
 from typing import Any
@@ -68,4 +70,5 @@ class Tokenizer:
 def text_after(start: str, text: str) -> str:
     if text.startswith(start):
         return text[len(start) :]
-    return text[len(os.path.commonprefix([start, text])) :]
+    shared = itertools.takewhile(bool, map(operator.eq, start, text))
+    return text[sum(shared) :]

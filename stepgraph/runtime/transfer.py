@@ -26,7 +26,7 @@ def download(tensor: Tensor) -> np.ndarray:
 
 
 class Ring:
-    """Pinned mirrors of one device buffer, taken in turn: one more than there are steps in flight."""
+    """Pinned mirrors of one device buffer, taken in turn: one more than steps in flight."""
 
     def __init__(self, buffer: Tensor) -> None:
         self.buffer, self._turn = buffer, 0

@@ -38,7 +38,12 @@ def test_draws_match_the_twin_on_logits_sliced_from_a_padded_vocabulary(dtype):
 @pytest.mark.parametrize("platform", [kernels, twins])
 def test_a_broken_row_fails_alone(platform):
     logits = normal(5, 8193)
-    logits[0], logits[1, 8192], logits[2, 5], logits[3] = -torch.inf, torch.nan, torch.inf, torch.nan
+    logits[0], logits[1, 8192], logits[2, 5], logits[3] = (
+        -torch.inf,
+        torch.nan,
+        torch.inf,
+        torch.nan,
+    )
     logits[4, 8192] = 100
     for heat in (0, 1):
         assert draw(platform(), logits, [heat] * 5) == [FAILED] * 4 + [8192]

@@ -109,13 +109,13 @@ def _write_entries(
             home = tl.min(tl.where(remains & (peak == best), group, GROUPS - 1))
             ids = home * GROUP + tl.arange(0, GROUP)
             score = _load_scores(logits, ids, floor, VOCAB)
-            unseen = (best < previous) | (ids > previous_id)
+            unseen = ids > tl.where(best < previous, -1, previous_id)
             previous_id = tl.min(tl.where(unseen & (score == best), ids, VOCAB - 1))
             previous = best
             _store_entry(entries + 3 * rank, previous_id, (best - top) / heat - log_mass, rank)
             later = ((score < best) | ((score == best) & (ids > previous_id))) & (ids < VOCAB)
             peak = tl.where(group == home, tl.max(tl.where(later, score, float("-inf"))), peak)
-            remains &= (group != home) | (tl.max(later.to(tl.int32)) > 0)
+            remains &= group != tl.where(tl.max(later.to(tl.int32)) > 0, -1, home)
 
 
 @triton.jit

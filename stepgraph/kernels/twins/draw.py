@@ -52,7 +52,7 @@ def gumbel_noise(seed: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
 
 
 def _mix(word: Tensor) -> Tensor:
-    """An avalanching bijection of 32-bit words, with the constants of the public lowbias32 hash."""
+    """An avalanching bijection of 32-bit words."""
     word = (word ^ (word >> 16 & 0xFFFF)) * 0x21F0AAAD
     word = (word ^ (word >> 15 & 0x1FFFF)) * 0x735A2D97
     return word ^ (word >> 15 & 0x1FFFF)
