@@ -115,7 +115,8 @@ class CompileCache:
         ]
         if not changes:
             return "the cache is empty"
-        return f"the nearest entry differs in {', '.join(min(changes, key=len))}"
+        fewest = min(changes, key=len)
+        return f"the nearest entry differs in {', '.join(fewest)}"
 
     def clear(self) -> None:
         """Only our own two folders go: the cache may have been pointed at one with other files."""

@@ -39,7 +39,7 @@ def unowned(tensor: Tensor) -> Tensor:
         held.data_ptr(), tensor.device, held.nbytes()
     )
     view = (tensor.storage_offset(), tensor.shape, tensor.stride())
-    return tensor.new_empty(0).set_(storage, *view)  # type: ignore[call-overload]
+    return tensor.new_empty(0).set_(storage, *view)
 
 
 def op_name(target: object) -> str | None:
@@ -167,7 +167,7 @@ def compile_piece(
 
     with (
         torch._inductor.config.patch(inductor_options(options)),
-        torch._functorch.config.patch(enable_autograd_cache=True),  # type: ignore[attr-defined]
+        torch._functorch.config.patch(enable_autograd_cache=True),
     ):
         shapes: Any = "from_example_inputs" if static else "from_graph"
         artifact = torch._inductor.standalone_compile(

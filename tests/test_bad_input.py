@@ -93,6 +93,6 @@ def test_arguments(tiny):
     ]:
         with pytest.raises(ValueError, match=message):
             small_llm(tiny, **arguments)
-    with small_llm(tiny, seed=None, quantization=None, tensor_parallel_size=1) as llm:
-        with pytest.raises(ValueError, match="max_logprobs is 20"):
-            llm.generate(prompts_of(2), greedy(logprobs=21))
+    llm = small_llm(tiny, seed=None, quantization=None, tensor_parallel_size=1)
+    with pytest.raises(ValueError, match="max_logprobs is 20"):
+        llm.generate(prompts_of(2), greedy(logprobs=21))

@@ -38,7 +38,7 @@ def test_the_triton_kernels_run_a_whole_engine(tiny):
     assert max(logprob_errors(tiny, output).max() for output in outputs) < 1e-3
 
 
-@pytest.mark.hub
+@pytest.mark.network
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
 def test_real_weights_match_transformers(name):
     small = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 48}

@@ -17,7 +17,12 @@ from pathlib import Path
 def scratch_folder() -> Path:
     """One for the process: Inductor remembers the paths of files that it has loaded."""
     folder, owner = Path(tempfile.mkdtemp(prefix="stepgraph-")), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
     return folder
 
 

@@ -88,7 +88,7 @@ def _name_inputs(graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]
     placeholders = graph.graph.find_nodes(op="placeholder")
     examples = [node.meta["example_value"] for node in placeholders]
     sizes: dict[Any, Source] = {}
-    token_counts = []
+    token_counts: list[torch.SymInt] = []
     for node, example, given in zip(placeholders, examples, inputs, strict=True):
         if not isinstance(example, Tensor):
             continue

@@ -13,7 +13,7 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     tokenizer = tokenizer if request.params.detokenize else None
     prompt_logprobs = None
     if request.prompt_logprobs is not None:
-        decode = tokenizer and _InContext(tokenizer, request.sequences[0].tokens, 1)
+        decode = _InContext(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
         prompt_logprobs = Logprobs(request.prompt_logprobs, decode, starts_with_none=True)
     return RequestOutput(
         request_id=request.id,
@@ -37,7 +37,8 @@ def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOu
     )
     if sequence.logprobs is not None:
         entries = sequence.logprobs.first(len(output.token_ids))
-        decode = tokenizer and _InContext(tokenizer, sequence.tokens, sequence.prompt_length)
+        start = sequence.prompt_length
+        decode = _InContext(tokenizer, sequence.tokens, start) if tokenizer else None
         output.logprobs = Logprobs(entries, decode)
         output.cumulative_logprob = float(output.logprobs.logprobs[:, 0].sum(dtype=np.float64))
     return output

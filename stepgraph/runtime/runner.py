@@ -30,7 +30,7 @@ class Runner:
         buffers: StepBuffers,
         graphs: GraphDispatcher,
     ) -> None:
-        self._model, self._head, self._sampler, self._platform = forward, head, sampler, platform
+        self._model, self._head, self.sampler, self._platform = forward, head, sampler, platform
         self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
         self._outputs = Ring(buffers.sampled)
 
@@ -44,7 +44,7 @@ class Runner:
             step.num_tokens,
             rows,
             decode=step.num_decodes == rows,
-            level=self._sampler.level(step.slots),
+            level=self.sampler.level(step.slots),
             split=host_work is not None,
         )
         parts = [self.graphs.find(key) or self._prepare(key) for key in keys]
@@ -56,13 +56,22 @@ class Runner:
             part()
         return self._outputs.fetch(rows)
 
+    def prepare_inputs(self, tokens: int, rows: int, decode: bool) -> tuple[Tensor, Batch]:
+        """Apply the packet, and build the model's arguments from it."""
+        buffers, schedule = self.buffers, self._packet.schedule
+        ids, batch = buffers.tokens[:tokens], buffers.batch(tokens, rows, decode)
+        draws, last = buffers.draws(rows), buffers.last_tokens[:rows]
+        self._packet.apply()
+        self._platform.prepare_inputs(schedule, self._state, ids, batch, draws, last)
+        return ids, batch
+
     def rehearse(self, key: StepKey) -> None:
         """Run a step of padding: the real path, with no effect but to load what it needs."""
         self._packet.clear()
         self._run(key)
 
     def warm_up(self, needs_host: bool) -> None:
-        keys = self.graphs.policy.all_keys(self._sampler.levels, needs_host)
+        keys = self.graphs.policy.all_keys(self.sampler.levels, needs_host)
         self._packet.clear()
         self.graphs.prepare_all(keys, self._run)
 
@@ -80,7 +89,7 @@ class Runner:
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
         if key.tokens:
-            hidden = self._forward(key)
+            hidden = self._model(*self.prepare_inputs(key.tokens, key.rows, key.decode))
             if key.level is None:
                 buffers.hidden[: key.tokens] = hidden
         else:
@@ -88,23 +97,10 @@ class Runner:
         if key.level is not None:
             self._sample(hidden[: key.rows], key.level)
 
-    def _forward(self, key: StepKey) -> Tensor:
-        buffers = self.buffers
-        tokens, batch = (
-            buffers.tokens[: key.tokens],
-            buffers.batch(key.tokens, key.rows, key.decode),
-        )
-        draws, last = buffers.draws(key.rows), buffers.last_tokens[: key.rows]
-        self._packet.apply()
-        self._platform.prepare_inputs(
-            self._packet.schedule, self._state, tokens, batch, draws, last
-        )
-        return self._model(tokens, batch)
-
     def _sample(self, hidden: Tensor, level: int) -> None:
         buffers, rows = self.buffers, len(hidden)
         logits, draws, sampled = buffers.logits[:rows], buffers.draws(rows), buffers.sampled[:rows]
         self._head(hidden, logits)
-        self._sampler.sample(logits, draws, level, sampled)
+        self.sampler.sample(logits, draws, level, sampled)
         self._platform.commit_step(self._state, buffers.rows[:rows], draws, sampled)
-        self._sampler.report(logits, draws, level)
+        self.sampler.report(logits, draws, level)

@@ -1,0 +1,53 @@
+"""Time stepgraph and vLLM one after the other on this card, and print how they compare.
+
+python -m bench.against_vllm qwen3-0.6b --vllm-python path/to/its/environment/bin/python
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from bench.checkpoints import shape_names
+from bench.workloads import WORKLOADS
+
+
+def speedup(workload: str, ours: float, theirs: float) -> float:
+    return ours / theirs if workload.endswith("_per_s") else theirs / ours
+
+
+def _measure(python: str, engine: str, shape: str, workloads: list[str]) -> dict[str, Any]:
+    printed = subprocess.check_output(
+        [python, "-m", "bench.measure", engine, shape, "--only", *workloads],
+        cwd=Path(__file__).parents[1],
+        env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
+        text=True,
+    )
+    return next(json.loads(x) for x in printed.splitlines() if x.startswith('{"engine"'))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=shape_names())
+    parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
+    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--save", type=Path, help="append both results to this JSON Lines file")
+    given = parser.parse_args()
+    theirs = _measure(given.vllm_python, "vllm", given.shape, given.only)
+    ours = _measure(sys.executable, "stepgraph", given.shape, given.only)
+    if given.save:
+        with given.save.open("a") as file:
+            file.writelines(json.dumps(result) + "\n" for result in (theirs, ours))
+
+    print(f"{given.shape} on {ours['device']}")
+    print(f"{'':24}{'stepgraph':>12}{'vLLM ' + theirs['version']:>16}{'speed-up':>10}")
+    for name in ("start_s", "ready_s", *given.only):
+        ratio = speedup(name, ours[name], theirs[name])
+        print(f"{name:24}{ours[name]:12,.2f}{theirs[name]:16,.2f}{ratio:10.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""Seeded random checkpoints in published shapes, so that every engine runs the same weights."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SHAPES = Path(__file__).with_name("shapes")
+
+
+def shape_names() -> list[str]:
+    return sorted(path.name for path in SHAPES.iterdir())
+
+
+def random_checkpoint(shape: str) -> Path:
+    """Another process writes it: importing torch here would flatter a start-up time."""
+    folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}")
+    if not folder.exists():
+        subprocess.run([sys.executable, "-P", __file__, SHAPES / shape, folder], check=True)
+    return folder
+
+
+def _write(shape: Path, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(shape)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype)
+    unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+    model.save_pretrained(unfinished, max_shard_size="4GB")
+    shutil.copy(shape / "config.json", unfinished)  # older engines cannot read a newer layout
+    unfinished.rename(folder)
+
+
+if __name__ == "__main__":
+    _write(*map(Path, sys.argv[1:]))

@@ -1,0 +1,49 @@
+"""Time one engine on one shape, and print the figures as a line of JSON.
+
+python -m bench.measure stepgraph qwen3-0.6b
+"""
+
+import argparse
+import importlib
+import json
+import sys
+import time
+from typing import Any
+
+from bench.checkpoints import random_checkpoint, shape_names
+from bench.workloads import GREEDY, MAX_MODEL_LEN, WORKLOADS, Timer
+
+
+def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]) -> dict[str, Any]:
+    folder = str(random_checkpoint(shape))
+    started = time.perf_counter()
+    engine = importlib.import_module(name)
+    defaults = {"skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
+    timer = Timer(engine.LLM(model=folder, **defaults | options), engine.SamplingParams)
+    timer.once([(16, 2)], **GREEDY)
+    figures = {"start_s": time.perf_counter() - started}
+    if name == "stepgraph":  # vLLM captures all its graphs before its first output
+        timer.llm.warmup()
+    figures["ready_s"] = time.perf_counter() - started
+    for workload in workloads:
+        figures[workload] = WORKLOADS[workload](timer)
+        print(f"{name} {workload} {figures[workload]:.3f}", file=sys.stderr)
+
+    torch = importlib.import_module("torch")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    about = {"engine": name, "version": engine.__version__, "model": shape, "device": device}
+    return about | {"options": options} | {key: round(x, 3) for key, x in figures.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=["stepgraph", "vllm"])
+    parser.add_argument("shape", choices=shape_names())
+    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
+    given = parser.parse_args()
+    print(json.dumps(measure(given.engine, given.shape, given.only, given.options)))
+
+
+if __name__ == "__main__":
+    main()

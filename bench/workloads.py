@@ -1,0 +1,70 @@
+"""The workloads that every engine is timed on: wall time around `LLM.generate`."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+MAX_MODEL_LEN = 2048
+GREEDY = {"temperature": 0.0}
+NUCLEUS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
+EVERYTHING = NUCLEUS | {"seed": 1, "logprobs": 5, "repetition_penalty": 1.1}
+
+Job = list[tuple[int, int]]
+"""The lengths of each request's prompt and output."""
+
+
+class Timer:
+    def __init__(self, llm: Any, params: Callable[..., Any]) -> None:
+        self.llm, self._params, self._chance = llm, params, random.Random(0)
+
+    def prompt(self, length: int) -> dict[str, list[int]]:
+        """Never the same twice, so that no prefix cache helps."""
+        return {"prompt_token_ids": self._chance.choices(range(10, 30000), k=length)}
+
+    def once(self, job: Job, **sampling: Any) -> float:
+        fixed = {"ignore_eos": True, "detokenize": False} | sampling
+        prompts = [self.prompt(length) for length, _ in job]
+        params = [self._params(max_tokens=length, **fixed) for _, length in job]
+        started = time.perf_counter()
+        outputs = self.llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        for output, (_, length) in zip(outputs, job, strict=True):
+            if (got := len(output.outputs[0].token_ids)) != length:
+                raise RuntimeError(f"asked for {length} tokens and got {got}")
+        return seconds
+
+    def typical(self, job: Job, repeats: int = 3, **sampling: Any) -> float:
+        _warm_up, *times = (self.once(job, **sampling) for _ in range(1 + repeats))
+        return statistics.median(times)
+
+    def step_ms(self, batch: int, context: int = 128, steps: int = 256, **sampling: Any) -> float:
+        """A job with `steps` more tokens less the same job without them: prefill cancels out."""
+        brief, full = (self.typical([(context, n)] * batch, **sampling) for n in (16, 16 + steps))
+        return 1e3 * (full - brief) / steps
+
+    def first_token_ms(self, length: int) -> float:
+        return 1e3 * self.typical([(length, 1)], repeats=9, **GREEDY)
+
+    def offline_tokens_per_s(self, requests: int = 256, **sampling: Any) -> float:
+        chance = random.Random(1)
+        job = [(chance.randint(100, 1024), chance.randint(100, 1024)) for _ in range(requests)]
+        self.once([(prompt, 4) for prompt, _ in job], temperature=0.6, **sampling)
+        return sum(output for _, output in job) / self.once(job, temperature=0.6, **sampling)
+
+    def score_tokens_per_s(self) -> float:
+        job = [(1024, 1)] * 64
+        return 1024 * 64 / self.typical(job, repeats=1, prompt_logprobs=1, **GREEDY)
+
+
+WORKLOADS: dict[str, Callable[[Timer], float]] = {
+    "step_b1_ms": lambda timer: timer.step_ms(1, **GREEDY),
+    "step_b32_ms": lambda timer: timer.step_ms(32, **GREEDY),
+    "step_b32_nucleus_ms": lambda timer: timer.step_ms(32, **NUCLEUS),
+    "step_b32_everything_ms": lambda timer: timer.step_ms(32, **EVERYTHING),
+    "first_token_128_ms": lambda timer: timer.first_token_ms(128),
+    "first_token_2000_ms": lambda timer: timer.first_token_ms(2000),
+    "offline_tokens_per_s": Timer.offline_tokens_per_s,
+    "score_tokens_per_s": Timer.score_tokens_per_s,
+}

@@ -1,0 +1,119 @@
+"""Text out and in: detokenizing, stop strings, streams and chats."""
+
+import gc
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stepgraph import SamplingParams
+from stepgraph.runtime.detokenizer import Detokenizer
+from stepgraph.runtime.tokenizer import Tokenizer
+from tests.checkpoints import BOS, tokenizer
+from tests.engines import complete, greedy, metric, run, sampled, small_llm
+
+CHAT = [{"role": "user", "content": "When is the ferry?"}]
+
+
+def detokenized(text, **fields):
+    """Fed a token at a time. Returns the text, the stop string, and what was settled on the way."""
+    ids = np.array(tokenizer()(text)["input_ids"])
+    detokenizer = Detokenizer(Tokenizer(tokenizer()), SamplingParams(**fields), prompt_length=1)
+    settled = []
+    for end in range(2, len(ids) + 1):
+        if found := detokenizer.extend(ids[:end]):
+            return detokenizer.text, found, settled
+        settled.append(detokenizer.text[: detokenizer.settled_length()])
+    found = detokenizer.close(ids, drop_last=False)
+    return detokenizer.text, found, settled
+
+
+@settings(max_examples=60)
+@given(st.text("ab é潮🌊\n", max_size=20), st.lists(st.text("ab é🌊", min_size=1, max_size=3)))
+def test_text_grows_in_whole_characters_up_to_the_stop_that_ends_first(text, stops):
+    result, found, settled = detokenized(text, stop=stops)
+    ends = [(text.find(x) + len(x), text.find(x), x) for x in stops if x in text]
+    _, start, stop = min(ends, default=(0, len(text), None))
+    assert (result, found) == (text[:start], stop)
+    assert all(result.startswith(part) for part in settled)
+
+
+def test_special_tokens_are_kept_on_request():
+    assert detokenized("a</s>b")[0] == "ab"
+    assert detokenized("a</s>b", skip_special_tokens=False)[0] == "a</s>b"
+
+
+def test_text_is_what_the_tokenizer_decodes(llm):
+    for output in run(llm, ["The tide"] * 4, [sampled(40, seed=seed) for seed in range(4)]):
+        completion = output.outputs[0]
+        assert completion.text == tokenizer().decode(completion.token_ids, skip_special_tokens=True)
+    assert complete(llm, "The tide", greedy(detokenize=False)).text == ""
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_stop_string_ends_the_request(llm, keep):
+    free = complete(llm, "The tide", sampled(60, seed=1))
+    stop = next(x for i in range(20, 99) if (x := free.text[i : i + 2]).isalpha() and x.isascii())
+    params = sampled(60, seed=1, stop=["never", stop], include_stop_str_in_output=keep)
+    stopped = complete(llm, "The tide", params)
+    assert stopped.text == free.text[: free.text.find(stop)] + stop * keep
+    assert (stopped.finish_reason, stopped.stop_reason) == ("stop", stop)
+    assert stopped.token_ids == free.token_ids[: len(stopped.token_ids)] != free.token_ids
+    assert "".join(llm.stream("The tide", params)) == stopped.text
+
+
+def test_a_stream_yields_the_text_as_it_comes(llm):
+    params = sampled(40, seed=3)
+    before = metric(llm, "generation_tokens")
+    stream = llm.stream("The tide", params)
+    first = next(stream)
+    assert metric(llm, "generation_tokens") - before < 10
+    assert first + "".join(stream) == complete(llm, "The tide", params).text
+
+
+def test_dropping_a_stream_aborts_its_request(llm):
+    stream = llm.stream("The tide", sampled(200))
+    next(stream)
+    assert metric(llm, "num_requests_running") == 1
+    del stream
+    gc.collect()
+    assert metric(llm, "num_requests_running") == metric(llm, "kv_cache_usage_perc") == 0
+
+
+def test_a_chat_has_exactly_one_bos(llm):
+    one, other = llm.chat([CHAT, CHAT * 2], greedy(2), use_tqdm=False)
+    assert one.prompt == "<s>[user] When is the ferry?\n[assistant]"
+    assert one.prompt_token_ids.count(BOS) == other.prompt_token_ids.count(BOS) == 1
+    assert run(llm, "When", greedy(2))[0].prompt_token_ids.count(BOS) == 1
+
+
+def test_chat_options_reach_the_template(llm):
+    template = "{{ mood }} {{ tools[0].name }} {{ messages[-1].content }}!"
+    (output,) = llm.chat(
+        CHAT,
+        greedy(1),
+        use_tqdm=False,
+        chat_template=template,
+        tools=[{"name": "clock"}],
+        chat_template_kwargs={"mood": "calm"},
+        add_generation_prompt=False,
+        continue_final_message=True,
+    )
+    assert output.prompt == "calm clock When is the ferry?"
+    with pytest.raises(ValueError, match="a message must be a dict with 'role'"):
+        llm.chat(["hello"])
+
+
+def test_progress_goes_to_standard_error(llm, capsys):
+    llm.generate(["a", "b"], greedy(2))
+    printed = capsys.readouterr()
+    assert "2/2" in printed.err
+    assert not printed.out
+
+
+def test_without_a_tokenizer_text_is_refused(tiny):
+    with small_llm(tiny, skip_tokenizer_init=True) as llm:
+        assert complete(llm, {"prompt_token_ids": [4]}, greedy(3)).text == ""
+        with pytest.raises(ValueError, match="skip_tokenizer_init"):
+            llm.generate("text")
