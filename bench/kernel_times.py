@@ -21,7 +21,8 @@ _STEPS = 20
 
 def report(title: str, work: Callable[[], object], steps: int, lines: int = 12) -> None:
     """Kernels overlap, so each is charged the time from the end of the one before to its own."""
-    work()
+    for _ in range(2):
+        work()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()

@@ -6,13 +6,17 @@ Names load on first use, so importing the package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepgraph.config import CompilationConfig, CompilationMode, CUDAGraphMode
+from stepgraph.config import CompilationConfig, CompilationMode, CUDAGraphMode, ReasoningConfig
 from stepgraph.counters import compilation_counter
 from stepgraph.inputs import TextPrompt, TokensPrompt
 from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from stepgraph.kernels.eager import eager
+    from stepgraph.kernels.platforms import Platform, register_platform
     from stepgraph.llm import LLM
+    from stepgraph.logits_processors import LogitsProcessor, NoRepeatNGram
+    from stepgraph.models.registry import register_model
     from stepgraph.outputs import CompletionOutput, Logprob, RequestOutput
 
 __version__ = "0.1.0"
@@ -23,13 +27,20 @@ __all__ = [
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
+    "LogitsProcessor",
     "Logprob",
+    "NoRepeatNGram",
+    "Platform",
+    "ReasoningConfig",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "compilation_counter",
+    "eager",
+    "register_model",
+    "register_platform",
 ]
 
 _HOMES = {
@@ -37,6 +48,12 @@ _HOMES = {
     "CompletionOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",
+    "LogitsProcessor": "logits_processors",
+    "NoRepeatNGram": "logits_processors",
+    "Platform": "kernels.platforms",
+    "register_platform": "kernels.platforms",
+    "eager": "kernels.eager",
+    "register_model": "models.registry",
 }
 
 

@@ -31,10 +31,19 @@ from stepgraph.runtime.memory import MemoryBudget
 from stepgraph.runtime.packet import Packet, SequenceTables
 from stepgraph.runtime.progress import Progress
 from stepgraph.runtime.runner import Runner
+from stepgraph.runtime.sampling.bans import Bans
+from stepgraph.runtime.sampling.bias import AllowedTokens, LogitBias
+from stepgraph.runtime.sampling.custom import CustomStage
+from stepgraph.runtime.sampling.grammars import GrammarCompiler
 from stepgraph.runtime.sampling.logprobs import SampledLogprobs
+from stepgraph.runtime.sampling.penalties import Penalties
 from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
 from stepgraph.runtime.sampling.sampler import Sampler
 from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.stage import CUSTOM
+from stepgraph.runtime.sampling.structured import StructuredOutput
+from stepgraph.runtime.sampling.thinking import ThinkingBudget
+from stepgraph.runtime.sampling.truncation import Truncation
 from stepgraph.runtime.scheduler import Scheduler
 from stepgraph.runtime.slot_memory import SlotMemory
 from stepgraph.runtime.step_buffers import Backend, StepBuffers
@@ -97,11 +106,9 @@ def build(config: EngineConfig) -> Assembly:
         limits, platform = plan.limits, plan.platform
         memory = SlotMemory(limits.max_num_seqs)
         tables = SequenceTables(memory, limits)
-        settings = DrawSettings(memory, limits, plan.device)
-        logprobs = SampledLogprobs(
-            platform, memory, tables, settings, limits, config.max_logprobs, config.logprobs_mode
+        sampler, logprobs = _build_sampler(
+            config, plan, memory, tables, tokenizer, defaults.eos_ids
         )
-        sampler = Sampler(platform, settings, [], [], [logprobs])
         memory.allocate(plan.device)
         cache = KVCache(attention_layers(model), limits.block_size, plan.dtype, plan.device)
         backend = Backend(plan.platform_name, plan.attention_backend)
@@ -143,6 +150,39 @@ def build(config: EngineConfig) -> Assembly:
         )  # fmt: skip
 
 
+def _build_sampler(
+    config: EngineConfig,
+    plan: Plan,
+    memory: SlotMemory,
+    tables: SequenceTables,
+    tokenizer: Tokenizer | None,
+    eos_ids: frozenset[int],
+) -> tuple[Sampler, SampledLogprobs]:
+    """The stages, in the order in which they run."""
+    platform, limits, device = plan.platform, plan.limits, plan.device
+    settings = DrawSettings(memory, limits, device)
+    bans = Bans(platform, memory, tables, tokenizer, eos_ids)
+    on_logits = []
+    if tokenizer:
+        grammars = GrammarCompiler(tokenizer, limits.vocab_size, eos_ids)
+        on_logits.append(
+            StructuredOutput(platform, memory, limits, device, grammars, bans.waive_min_tokens)
+        )
+    on_scores = [
+        AllowedTokens(platform, memory, limits.vocab_size),
+        LogitBias(platform, memory, limits.vocab_size),
+        Penalties(platform, memory, tables, limits, device),
+        bans,
+        *(CustomStage(kind, memory, tables, limits, device) for kind in config.logits_processors),
+        ThinkingBudget(platform, memory, tables, tokenizer, config.reasoning_config, device),
+        Truncation(platform, memory, settings),
+    ]
+    logprobs = SampledLogprobs(
+        platform, memory, tables, settings, limits, config.max_logprobs, config.logprobs_mode
+    )
+    return Sampler(platform, settings, on_logits, on_scores, [logprobs]), logprobs
+
+
 def _load_weights(
     model: CausalLM, checkpoint: Checkpoint, config: EngineConfig, plan: Plan
 ) -> None:
@@ -168,11 +208,13 @@ def _allocate_cache(
     if plan.device.type == "cuda":
         torch.cuda.empty_cache()
         budget.count("compiler")
-        largest = StepKey(limits.max_num_batched_tokens, limits.max_num_seqs, False, None, False)
+        # The built-in stages take little, and need not be compiled yet. A user's may take a lot.
+        level = CUSTOM if CUSTOM in levels else None
+        largest = StepKey(limits.max_num_batched_tokens, limits.max_num_seqs, False, level, False)
         runner.rehearse(largest)
         activations = budget.count("activations")
         if plan.graphs.sizes:
-            share = plan.graphs.sizes[-1] / limits.max_num_batched_tokens
+            share = 1 if level else plan.graphs.sizes[-1] / limits.max_num_batched_tokens
             runner.graphs.pool_bytes = int(activations * share)
             forwards = sum(key.tokens > 0 for key in plan.graphs.all_keys(levels, split=True))
             kernels = forwards * len(cache.layers) * _GRAPH_BYTES_A_LAYER

@@ -8,9 +8,10 @@ from stepgraph import checks
 
 def render_chats(tokenizer: Any, messages: Any, **template_options: Any) -> list[str]:
     """`messages` is one conversation, or a list of them."""
-    if template_options["add_generation_prompt"] and template_options["continue_final_message"]:
+    prompts_answer = template_options.setdefault("add_generation_prompt", True)
+    if prompts_answer and template_options.get("continue_final_message"):
         raise ValueError("continue_final_message needs add_generation_prompt=False")
-    if not (template_options["chat_template"] or tokenizer.chat_template):
+    if not (template_options.get("chat_template") or tokenizer.chat_template):
         raise ValueError("this tokenizer has no chat template; pass chat_template, or use generate")
     given = checks.listed("messages", messages)
     several = bool(given) and not isinstance(given[0], Mapping | str)

@@ -1,14 +1,16 @@
 """The class that users hold."""
 
+import contextlib
 import gc
 import logging
 import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 import torch
 from tqdm import tqdm
@@ -17,6 +19,7 @@ from stepgraph import checks
 from stepgraph.build import Assembly, build
 from stepgraph.chat import render_chats
 from stepgraph.config import EngineConfig
+from stepgraph.explanation import explanation
 from stepgraph.inputs import PromptType
 from stepgraph.metrics import Metric
 from stepgraph.outputs import RequestOutput
@@ -98,6 +101,35 @@ class LLM:
             raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
         return self._stream(request)
 
+    def generate_unordered(
+        self, jobs: Iterable[tuple[PromptType, SamplingParams | None]]
+    ) -> Iterator[tuple[int, RequestOutput | ValueError]]:
+        """Yield (a job's position, its output) as each finishes, reading `jobs` only as needed.
+
+        A job that is refused yields its error in place of an output, and the others go on.
+        """
+        upcoming, window = enumerate(jobs), 2 * self._parts.plan.limits.max_num_seqs
+        running: dict[Request, int] = {}
+        finished: deque[Request] = deque()
+        try:
+            while True:
+                while len(running) < window and (job := next(upcoming, None)):
+                    position, (prompt, params) = job
+                    try:
+                        (request,) = self._requests([prompt], params)
+                    except ValueError as error:
+                        yield position, error
+                    else:
+                        running[request], request.on_finish = position, finished.append
+                        self._parts.engine.submit([request])
+                if not running:
+                    return
+                self._parts.engine.run_until(lambda: finished)
+                request = finished.popleft()
+                yield running.pop(request), self._output(request)
+        finally:
+            self._abort(list(running))
+
     def get_tokenizer(self) -> Any:
         if self._parts.tokenizer is None:
             raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
@@ -122,6 +154,24 @@ class LLM:
     def warmup(self) -> None:
         """Capture every graph now. Otherwise each is captured when a step first needs it."""
         self._parts.engine.warm_up()
+
+    def explain(self, file: TextIO | None = None) -> None:
+        """Print what was chosen and why, what was compiled and captured, and what it all cost."""
+        print(explanation(self._parts), file=file)
+
+    @contextlib.contextmanager
+    def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
+        """Trace what happens in a `with` block, into a file that ui.perfetto.dev opens."""
+        Path(path).write_bytes(b"")  # a bad path should fail before the work, not after it
+        profiler, usual = torch.profiler.profile(acc_events=True), self._parts.engine.phase
+        self._parts.engine.phase = torch.profiler.record_function
+        try:
+            with profiler:
+                yield
+        finally:
+            profiler.export_chrome_trace(os.fspath(path))
+            if self._held:
+                self._parts.engine.phase = usual
 
     def close(self) -> None:
         """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
@@ -158,12 +208,17 @@ class LLM:
         prompts = [prompts] if single else checks.listed("prompts", prompts)
         if params is None:
             params = self.get_default_sampling_params()
-        return self._parts.intake.requests(
-            prompts,
-            _one_each("sampling_params", params, len(prompts)),
-            _one_each("priority", 0 if priority is None else priority, len(prompts)),
-            special_tokens,
-        )
+        with self._parts.engine.phase("stepgraph: check and tokenize"):
+            return self._parts.intake.requests(
+                prompts,
+                _one_each("sampling_params", params, len(prompts)),
+                _one_each("priority", 0 if priority is None else priority, len(prompts)),
+                special_tokens,
+            )
+
+    def _output(self, request: Request) -> RequestOutput:
+        with self._parts.engine.phase("stepgraph: build outputs"):
+            return request_output(request, self._parts.tokenizer)
 
     def _complete(self, requests: list[Request], use_tqdm: _ProgressBar) -> list[RequestOutput]:
         finished: deque[Request] = deque()
@@ -178,7 +233,7 @@ class LLM:
             while len(outputs) < len(requests):
                 self._parts.engine.run_until(lambda: finished)
                 request = finished.popleft()
-                outputs[request] = request_output(request, self._parts.tokenizer)
+                outputs[request] = self._output(request)
                 tokens += request.metrics.num_generation_tokens
                 if bar is not None:
                     speed = tokens / (time.perf_counter() - started)

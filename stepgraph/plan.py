@@ -51,6 +51,10 @@ def make_plan(config: EngineConfig, model: ModelConfig) -> Plan:
     return _Planner(config, model).plan()
 
 
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
 class _Planner:
     def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
         self.config, self.model, self.asked = config, model, config.compilation_config
@@ -87,7 +91,7 @@ class _Planner:
         return value
 
     def _platform_name(self) -> str:
-        asked, has_triton = self.config.platform, importlib.util.find_spec("triton") is not None
+        asked, has_triton = self.config.platform, _has_triton()
         if asked == "triton" and not has_triton:
             raise ValueError('platform="triton" needs the triton package')
         if not torch.cuda.is_available():
@@ -198,7 +202,7 @@ class _Planner:
             obstacle = "enforce_eager is set"
         elif device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
             obstacle = "there is no C++ compiler (g++, or $CXX)"
-        elif device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        elif device.type == "cuda" and not _has_triton():
             obstacle = "Inductor needs Triton on a GPU"
         elif device.type not in ("cpu", "cuda") and self.asked.mode is None:
             obstacle = f"Inductor is untested on {device.type}"

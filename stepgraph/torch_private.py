@@ -99,6 +99,19 @@ def stock_settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def independent_sizes() -> Iterator[None]:
+    """Sizes that happen to be equal in a first call are not taken to be equal in all."""
+    import torch._dynamo
+    from torch.fx.experimental import _config as shape_config
+
+    with (
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
+        torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def _untraceable_as_value_error() -> Iterator[None]:
     from torch._dynamo import exc
 

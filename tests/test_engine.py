@@ -162,7 +162,7 @@ def test_the_callers_generators_and_settings_are_untouched(tiny, mode):
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()
         settings = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()
         variables = {k: v for k, v in os.environ.items() if not k.startswith("_TORCHINDUCTOR")}
-        return [*generators[:2], generators[2].tolist(), cards, settings, variables]
+        return variables | {"others": [*generators[:2], generators[2].tolist(), cards, settings]}
 
     before = state()
     with small_llm(tiny, compilation_config=mode) as llm:

@@ -5,7 +5,7 @@ import torch
 
 from stepgraph import LLM
 from tests.checkpoints import TEXT, VARIANTS, logprob_errors, reference_model
-from tests.engines import greedy, prompts_of, run, small_llm
+from tests.engines import greedy, prompts_of, run, sampled, small_llm
 
 SCORED = greedy(10, logprobs=3, prompt_logprobs=2)
 
@@ -34,7 +34,7 @@ def test_sixteen_bits(checkpoint, name, dtype, tolerance):
 
 def test_the_triton_kernels_run_a_whole_engine(tiny):
     with small_llm(tiny, platform="triton") as llm:
-        outputs = run(llm, prompts_of(3, 70), greedy(3, logprobs=2, prompt_logprobs=1))
+        outputs = run(llm, prompts_of(3, 70), sampled(3, top_k=9, logprobs=2, prompt_logprobs=1))
     assert max(logprob_errors(tiny, output).max() for output in outputs) < 1e-3
 
 

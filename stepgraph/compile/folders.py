@@ -32,6 +32,8 @@ def inductor_folders() -> contextlib.AbstractContextManager[None]:
         TORCHINDUCTOR_CACHE_DIR=str(scratch_folder() / "inductor"),
         TRITON_CACHE_DIR=str(scratch_folder() / "triton"),
         TRITON_CACHE_MANAGER="triton.runtime.cache:FileCacheManager",
+        # Inductor sets these for good, which would change every later Triton kernel's key.
+        kept=("TRITON_PTXAS_PATH", "TRITON_LIBDEVICE_PATH"),
     )
 
 
@@ -60,8 +62,8 @@ def unpack_libraries(files: Mapping[str, bytes]) -> None:
 
 
 @contextlib.contextmanager
-def _environment(**variables: str) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
+def _environment(kept: tuple[str, ...] = (), **variables: str) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in (*kept, *variables)}
     os.environ.update(variables)
     try:
         yield

@@ -1,6 +1,7 @@
 """An engine's graphs, each captured when a step first needs it."""
 
 import functools
+import time
 from collections.abc import Callable, Collection, Sequence
 
 import torch
@@ -22,6 +23,8 @@ class GraphDispatcher:
         self.pool_bytes = 0
         """Taken in one piece at first, which later graphs split whatever order they come in."""
         self._pool: object = None
+        self.seconds, self.bytes_taken = 0.0, 0
+        """Spent on captures so far. The bytes are the card's, so the driver's share counts too."""
 
     def find(self, key: StepKey) -> Callable[[], None] | None:
         recording = self.recordings.get(key)
@@ -33,8 +36,11 @@ class GraphDispatcher:
         """Capture those that are missing. `run` must have no effect on any request."""
         if missing := [key for key in keys if key not in self.recordings]:
             compilation_counter.num_gpu_runner_capture_triggers += 1
+            started, (free, _) = time.perf_counter(), torch.cuda.mem_get_info(self._device)
             for key in missing:
                 self._capture(key, run)
+            self.seconds += time.perf_counter() - started
+            self.bytes_taken += max(0, free - torch.cuda.mem_get_info(self._device)[0])
         return [self.recordings[key].replay for key in keys]
 
     def _capture(self, key: StepKey, run: Callable[[StepKey], None]) -> None:

@@ -26,6 +26,12 @@ class SlotState:
 
 
 @dataclass(frozen=True)
+class History:
+    tokens: Tensor  # [slots, max_model_len]
+    prompt_length: Tensor  # [slots]
+
+
+@dataclass(frozen=True)
 class Batch:
     """Where each token of a step sits. Models read `positions` and hand the rest to attention.
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
+from stepgraph.kernels.breaks import breakable
 from stepgraph.kernels.ops import define_op
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -16,6 +17,11 @@ _NAMESPACE = "stepgraph_eager"
 
 def is_eager_op(name: str) -> bool:
     return name.startswith(f"{_NAMESPACE}::")
+
+
+def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`eager`, for code that is captured but never compiled."""
+    return breakable(f"{_NAMESPACE}::{function.__name__}", function)
 
 
 @overload

@@ -53,6 +53,10 @@ def _attention(
     query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
     operations = find_platform(platform)
     operations.write_cache(key, value, cache, cache_slots)
+    if backend == "flex":
+        from stepgraph.kernels import flex  # imports the compiler
+
+        return flex.attend(query, cache, batch, scale, window)
     return operations.attend(query, cache, batch, scale, window)
 
 

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from torch import Tensor
 
-from stepgraph.kernels.twins import attention, draw, logprobs, step
+from stepgraph.kernels.twins import attention, cutoff, draw, logprobs, scores, step
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
 
@@ -26,6 +26,12 @@ class Platform:
     commit_step: Callable[..., None] = step.commit_step
     write_cache: Callable[..., None] = attention.write_cache
     attend: Callable[..., Tensor] = attention.attend
+    mask_tokens: Callable[..., None] = scores.mask_tokens
+    add_bias: Callable[..., None] = scores.add_bias
+    penalize: Callable[..., None] = scores.penalize
+    ban_tokens: Callable[..., None] = scores.ban_tokens
+    end_thinking: Callable[..., None] = scores.end_thinking
+    find_cutoffs: Callable[..., None] = cutoff.find_cutoffs
     draw: Callable[..., None] = draw.draw
     rank_tokens: Callable[..., None] = logprobs.rank_tokens
 
@@ -54,7 +60,7 @@ def find_platform(name: str) -> Platform:
 @functools.cache
 def _triton_platform() -> Platform:
     # Imported late: the twins must work where Triton is not installed.
-    from stepgraph.kernels.triton import attention, draw, logprobs, step
+    from stepgraph.kernels.triton import attention, cutoff, draw, logprobs, scores, step
 
     return Platform(
         capturable=True,
@@ -63,6 +69,12 @@ def _triton_platform() -> Platform:
         commit_step=step.commit_step,
         write_cache=attention.write_cache,
         attend=attention.attend,
+        mask_tokens=scores.mask_tokens,
+        add_bias=scores.add_bias,
+        penalize=scores.penalize,
+        ban_tokens=scores.ban_tokens,
+        end_thinking=scores.end_thinking,
+        find_cutoffs=cutoff.find_cutoffs,
         draw=draw.draw,
         rank_tokens=logprobs.rank_tokens,
     )

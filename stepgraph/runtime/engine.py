@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -44,6 +45,8 @@ class Engine:
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
         self._lock = threading.Lock()
+        self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        """Names a stretch of the host's work. A profiler puts its own marker here."""
 
     def submit(self, requests: Iterable[Request]) -> None:
         """Queue requests that `Intake` has checked. Safe from any thread."""
@@ -85,10 +88,12 @@ class Engine:
             self._land()
 
     def _step(self) -> None:
-        self._take_mail()
-        step = self.scheduler.schedule()
+        with self.phase("stepgraph: schedule"):
+            self._take_mail()
+            step = self.scheduler.schedule()
         if step:
-            self._launch(step)
+            with self.phase("stepgraph: launch"):
+                self._launch(step)
         elif not self._flights:
             raise RuntimeError("the engine was asked to wait, but has nothing to run")
         if self._flights and (not step or len(self._flights) >= self.depth):
@@ -115,16 +120,20 @@ class Engine:
 
     def _work_on_host(self, step: Step, features: list[Feature]) -> None:
         self.drain()
+        live = self.scheduler.still_running(step)
         for feature in features:
-            feature.work_on_host(step, self.scheduler.still_running(step))
+            with self.phase(f"stepgraph: {type(feature).__name__}"):
+                feature.work_on_host(step, live, self.scheduler.history)
 
     def _land(self) -> None:
         flight = self._flights.popleft()
-        flight.arrival.wait()
-        for deliver in flight.deliveries:
-            deliver()
-        rows = flight.step.draws & self.scheduler.still_running(flight.step)
-        self.progress.advance(flight.step.slots[rows], flight.sampled[rows])
+        with self.phase("stepgraph: wait for outputs"):
+            flight.arrival.wait()
+        with self.phase("stepgraph: record tokens"):
+            for deliver in flight.deliveries:
+                deliver()
+            rows = flight.step.draws & self.scheduler.still_running(flight.step)
+            self.progress.advance(flight.step.slots[rows], flight.sampled[rows])
 
     def _recover(self) -> None:
         """Ctrl-C can land between any two lines, so start again from the tokens that are known."""

@@ -29,8 +29,8 @@ class Feature:
         """Whether this step's sampler must wait for `work_on_host`."""
         return False
 
-    def work_on_host(self, step: Step, live: np.ndarray) -> None:
-        """The forward is running, and all earlier tokens are known. `live` rows still run."""
+    def work_on_host(self, step: Step, live: np.ndarray, history: np.ndarray) -> None:
+        """The forward is running, and `history` has all earlier tokens. `live` rows still run."""
 
     def after_step(self, step: Step) -> Delivery | None:
         """Queue more work or copies behind a step, without waiting for the device."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from stepgraph.kernels.batch import SlotState
+from stepgraph.kernels.batch import History, SlotState
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.scheduler import Step
@@ -17,6 +17,11 @@ class SequenceTables:
         self._tokens = memory.table(limits.max_model_len)
         self._length, self._computed = memory.table(), memory.table()
         self._blocks = memory.table(limits.max_blocks)
+        self._prompt_length = memory.table()
+
+    @property
+    def history(self) -> History:
+        return History(self._tokens.data, self._prompt_length.data)
 
     @property
     def state(self) -> SlotState:
@@ -30,6 +35,7 @@ class SequenceTables:
             self._tokens.set_row(sequence.slot, sequence.tokens)
             self._blocks.set_row(sequence.slot, sequence.blocks)
             self._length.set(sequence.slot, len(sequence.tokens))
+            self._prompt_length.set(sequence.slot, sequence.prompt_length)
             self._computed.set(sequence.slot, admission.cached_tokens)
         if step.new_blocks:
             self._blocks.set_cells(*step.new_blocks)

@@ -69,8 +69,6 @@ class Sequence:
 
     text: Detokenizer | None = None
     logprobs: LogprobLog | None = None
-    state: dict[object, Any] = field(default_factory=dict)
-    """What features keep about it through preemptions."""
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 

@@ -67,12 +67,12 @@ class Runner:
 
     def rehearse(self, key: StepKey) -> None:
         """Run a step of padding: the real path, with no effect but to load what it needs."""
-        self._packet.clear()
+        self._pad_everything()
         self._run(key)
 
     def warm_up(self, needs_host: bool) -> None:
         keys = self.graphs.policy.all_keys(self.sampler.levels, needs_host)
-        self._packet.clear()
+        self._pad_everything()
         self.graphs.prepare_all(keys, self._run)
 
     def abandon_step(self) -> None:
@@ -80,10 +80,15 @@ class Runner:
         self._packet.discard_writes()
         Arrival(self.buffers.sampled.device).wait()
 
+    def _pad_everything(self) -> None:
+        """A sampler that is run alone must not find the last step's rows, and draw them again."""
+        self._packet.clear()
+        self.prepare_inputs(1, len(self.buffers.rows), decode=True)
+
     def _prepare(self, key: StepKey) -> Callable[[], None]:
         if not key.graphed:
             return partial(self._run, key)
-        self._packet.clear()
+        self._pad_everything()
         return self.graphs.prepare_all([key], self._run)[0]
 
     def _run(self, key: StepKey) -> None:

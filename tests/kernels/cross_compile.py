@@ -47,7 +47,7 @@ def main(folder, capability):
 
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
     register_platform("absent", kernels)
-    with small_llm(folder, platform="absent", dtype="bfloat16", skip_tokenizer_init=True) as llm:
+    with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
         llm._parts.engine.runner.rehearse(StepKey(64, 8, False, 1, False))
     shared = {name: max(x.metadata.shared for x in all.values()) for name, all in compiled.items()}
     print(json.dumps(shared))

@@ -1,0 +1,5 @@
+import sys
+
+from stepgraph.cli.main import main
+
+sys.exit(main())

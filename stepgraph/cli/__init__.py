@@ -1,0 +1,1 @@
+"""The `stepgraph` command. Torch is imported only by the commands that load a model."""

@@ -1,0 +1,46 @@
+"""`stepgraph cache list`, `show` and `clear`."""
+
+import argparse
+import json
+import time
+from typing import Any
+
+from stepgraph.cache import CompileCache
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("cache", help="list, show or clear the compile cache")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+    for name, run, about in (
+        ("list", _list, "one line an entry, newest first"),
+        ("show", _show, "everything that an entry's key covers"),
+        ("clear", _clear, "remove all entries and kernels"),
+    ):
+        action = actions.add_parser(name, help=about)
+        action.add_argument("--cache-dir", metavar="FOLDER", help="instead of the usual one")
+        action.set_defaults(run=run)
+    actions.choices["show"].add_argument("key", metavar="KEY", help="a key, or its start")
+
+
+def _list(given: argparse.Namespace) -> None:
+    cache = CompileCache(given.cache_dir)
+    entries = cache.entries()
+    print(f"{cache.folder}: {len(entries)} entries")
+    for entry in entries:
+        written = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified))
+        about = (entry.factors.get(name) for name in ("model class", "dtype", "mode", "device"))
+        print(entry.key[:12], written, f"{entry.size / 2**20:6.1f} MiB", *about, sep="  ")
+
+
+def _show(given: argparse.Namespace) -> None:
+    found = [x for x in CompileCache(given.cache_dir).entries() if x.key.startswith(given.key)]
+    if len(found) != 1:
+        raise ValueError(f"{len(found)} keys start with {given.key!r}; see `stepgraph cache list`")
+    print(json.dumps(vars(found[0]), indent=2))
+
+
+def _clear(given: argparse.Namespace) -> None:
+    cache = CompileCache(given.cache_dir)
+    count = len(cache.entries())
+    cache.clear()
+    print(f"Removed {count} entries from {cache.folder}")

@@ -1,0 +1,50 @@
+"""The options of every command that loads a model."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+import stepgraph
+from stepgraph.config import EngineConfig
+
+if TYPE_CHECKING:
+    from stepgraph.llm import LLM
+
+_FLAGS = ("dtype", "max_model_len", "load_format", "enforce_eager", "trust_remote_code")
+
+
+def json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise argparse.ArgumentTypeError("not a JSON object")
+    return value
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    group = parser.add_argument_group("engine")
+    group.add_argument("--dtype", help="bfloat16, float16 or float32")
+    group.add_argument("--max-model-len", type=int, metavar="TOKENS")
+    group.add_argument("--load-format", help="'dummy' runs on random weights")
+    group.add_argument("--enforce-eager", action="store_true", default=None)
+    group.add_argument("--trust-remote-code", action="store_true", default=None)
+    group.add_argument(
+        "--engine", type=json_object, default={}, metavar="JSON", help="other arguments of LLM"
+    )
+
+
+def engine_config(given: argparse.Namespace) -> EngineConfig:
+    flags = {name: getattr(given, name) for name in ("model", *_FLAGS)}
+    try:
+        return EngineConfig.from_arguments(
+            given.engine | {name: x for name, x in flags.items() if x is not None}
+        )
+    except TypeError as error:
+        raise ValueError(f"--engine: {error}") from None
+
+
+def load(config: EngineConfig) -> "LLM":
+    return stepgraph.LLM(**vars(config))

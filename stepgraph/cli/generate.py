@@ -1,0 +1,156 @@
+"""`stepgraph generate`: a batch job of any size."""
+
+import argparse
+import codecs
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from stepgraph import checks
+from stepgraph.chat import render_chats
+from stepgraph.cli.engine_options import add_engine_options, engine_config, json_object, load
+from stepgraph.cli.prompt_file import Line, lines_of_arguments, read_lines
+from stepgraph.cli.result_file import ResultFile, describe, open_results
+from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stepgraph.llm import LLM
+
+_SAMPLING_FLAGS = {
+    "max_tokens": int,
+    "temperature": float,
+    "top_p": float,
+    "top_k": int,
+    "n": int,
+    "seed": int,
+    "logprobs": int,
+}
+_FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".txt": "text"}
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("generate", help="complete prompts, and write JSON Lines")
+    add_engine_options(parser)
+    parser.add_argument("prompts", nargs="*", default=[], metavar="PROMPT")
+    parser.add_argument("-i", "--input", type=Path, help="a prompt a line; else standard input")
+    parser.add_argument("-o", "--output", type=Path, help="else standard output")
+    parser.add_argument("--resume", action="store_true", help="skip what --output already holds")
+    parser.add_argument("--format", choices=["text", "jsonl"], help="else by name or first line")
+    parser.add_argument("--encoding", help="of the input; UTF-8, -16 and -32 are detected")
+    parser.add_argument("--chat", action="store_true", help="a prompt is a user's chat message")
+    group = parser.add_argument_group("sampling")
+    for name, kind in _SAMPLING_FLAGS.items():
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind)
+    group.add_argument("--stop", action="append", metavar="TEXT")
+    group.add_argument(
+        "--sampling", type=json_object, default={}, metavar="JSON", help="other SamplingParams"
+    )
+    parser.set_defaults(run=_generate)
+
+
+def _generate(given: argparse.Namespace) -> int:
+    config = engine_config(given)
+    flags = {name: getattr(given, name) for name in (*_SAMPLING_FLAGS, "stop")}
+    sampling = given.sampling | {name: x for name, x in flags.items() if x is not None}
+    _params({"max_tokens": None} | sampling)  # a bad option should not cost a model's loading
+    with _open_prompts(given) as lines, open_results(given.output, given.resume) as results:
+        pending = (line for line in lines if not results.holds(line))
+        if first := list(itertools.islice(pending, 1)):
+            with load(config) as llm:
+                job = _Job(llm, results, sampling, given.chat, config.seed)
+                job.run(itertools.chain(first, pending))
+        if results.failures:
+            print(f"stepgraph: {results.failures} of the prompts failed", file=sys.stderr)
+        return 1 if results.failures else 0
+
+
+@contextlib.contextmanager
+def _open_prompts(given: argparse.Namespace) -> Iterator[Iterator[Line]]:
+    if given.prompts:
+        if given.input or given.format or given.encoding:
+            raise ValueError("prompts as arguments cannot go with --input, --format or --encoding")
+        yield lines_of_arguments(given.prompts)
+        return
+    piped = given.input in (None, Path("-"))
+    if given.input is None and sys.stdin.isatty():
+        raise ValueError("give prompts as arguments, with --input, or on standard input")
+    if not piped and given.output and given.output.resolve() == given.input.resolve():
+        raise ValueError("--input and --output are the same file")
+    try:
+        encoding = given.encoding and codecs.lookup(given.encoding).name
+    except LookupError as error:
+        raise ValueError(f"--encoding: {error}") from None
+    kind = given.format or (None if piped else _SUFFIXES.get(given.input.suffix.lower()))
+    with open(sys.stdin.fileno() if piped else given.input, "rb", closefd=not piped) as file:
+        yield read_lines(file, kind == "jsonl" if kind else None, encoding)
+
+
+class _Job:
+    def __init__(
+        self, llm: "LLM", results: ResultFile, sampling: dict[str, Any], chat: bool, seed: int
+    ) -> None:
+        self._llm, self._results, self._chat, self._seed = llm, results, chat, seed
+        self._sampling = vars(llm.get_default_sampling_params()) | sampling
+        self._running: dict[int, tuple[Line, dict[str, Any]]] = {}
+
+    def run(self, lines: Iterable[Line]) -> None:
+        from tqdm import tqdm
+
+        with tqdm(desc="Generating", unit=" prompts") as self._bar:
+            for position, output in self._llm.generate_unordered(self._requests(lines)):
+                line, label = self._running.pop(position)
+                if isinstance(output, ValueError):
+                    self._report(line, label | {"error": str(output)})
+                else:
+                    self._report(line, label | describe(output))
+
+    def _requests(self, lines: Iterable[Line]) -> Iterator[tuple[Any, SamplingParams]]:
+        positions = itertools.count()
+        for line in lines:
+            label: dict[str, Any] = {}
+            try:
+                fields = line.fields()
+                label = {"id": fields.pop("id")} if "id" in fields else {}
+                request = self._request(fields, line.index)
+            except ValueError as error:
+                self._report(line, label | {"error": str(error)})
+            else:
+                self._running[next(positions)] = line, label
+                yield request
+
+    def _request(self, fields: dict[str, Any], index: int) -> tuple[Any, SamplingParams]:
+        prompt = {key: x for key in _PROMPT_KEYS if (x := fields.pop(key, None)) is not None}
+        if len(prompt) != 1:
+            raise ValueError(f"it needs exactly one of {', '.join(_PROMPT_KEYS)}")
+        params = _params(self._sampling | fields)
+        if params.seed is None:  # by index, so that a resumed job draws as a whole one does
+            digest = hashlib.sha256(f"{self._seed} {index}".encode()).digest()
+            params.seed = int.from_bytes(digest[:7])
+        if self._chat and "prompt" in prompt:
+            prompt = {"messages": [{"role": "user", "content": prompt["prompt"]}]}
+        if "messages" in prompt:
+            tokenizer = self._llm.get_tokenizer()
+            (text,) = render_chats(tokenizer, [prompt["messages"]])
+            ids = tokenizer.encode(text, add_special_tokens=False)
+            prompt = {"prompt": text, "prompt_token_ids": ids}
+        return prompt, params
+
+    def _report(self, line: Line, fields: dict[str, Any]) -> None:
+        if "error" in fields:
+            self._bar.write(f"line {line.number}: {fields['error']}", file=sys.stderr)
+        self._results.write(line, fields)
+        self._bar.update()
+
+
+def _params(fields: dict[str, Any]) -> SamplingParams:
+    for name in fields.keys() - set(_FIELDS):
+        known = checks.nearest(name, [*_FIELDS, *_PROMPT_KEYS, "id"])
+        raise ValueError(f"{name!r} is not a field; {known}")
+    return SamplingParams(**fields)

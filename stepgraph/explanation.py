@@ -1,0 +1,60 @@
+"""An engine, described for people."""
+
+from collections.abc import Iterable
+
+from stepgraph.build import Assembly
+from stepgraph.runtime.memory import gib
+
+
+def explanation(parts: Assembly) -> str:
+    choices = [(name, value, f"({why})") for name, (value, why) in parts.plan.choices.items()]
+    sections = {
+        f"{parts.config.model} as {type(parts.model).__name__}": choices,
+        "Compilation": _compilation(parts),
+        "CUDA graphs": _graphs(parts),
+        "Memory": _memory(parts),
+        "Start-up": [
+            (name, f"{seconds:.2f} s")
+            for name, seconds in (*parts.seconds.items(), ("in all", sum(parts.seconds.values())))
+        ],
+    }
+    return "\n\n".join(_section(title, lines) for title, lines in sections.items())
+
+
+def _compilation(parts: Assembly) -> Iterable[tuple[str, ...]]:
+    yield "cache", parts.compiled.cache_outcome
+    if summary := parts.compiled.summary:
+        uses = summary["piece_uses"]
+        yield "pieces", f"{sum(uses)}, of which {len(uses)} distinct"
+        for name, count in summary["splits"].items():
+            yield f"splits at {name}", str(count)
+        for name, count in summary["fusions"].items():
+            yield f"fusions by {name}", str(count)
+
+
+def _graphs(parts: Assembly) -> Iterable[tuple[str, ...]]:
+    graphs = parts.engine.runner.graphs
+    yield "capture sizes", " ".join(map(str, graphs.policy.sizes)) or "none"
+    kinds = {
+        "whole decode steps": [x for x in graphs.recordings if x.tokens and x.level is not None],
+        "forwards": [key for key in graphs.recordings if key.level is None],
+        "samplers": [key for key in graphs.recordings if not key.tokens],
+    }
+    for name, keys in kinds.items():
+        if keys:
+            segments = sum(graphs.recordings[key].num_segments for key in keys)
+            yield name, f"{len(keys)} captured, in {segments} graphs"
+    if graphs.recordings:
+        yield "time capturing", f"{graphs.seconds:.2f} s"
+        yield "memory taken", gib(graphs.bytes_taken)
+
+
+def _memory(parts: Assembly) -> Iterable[tuple[str, ...]]:
+    yield "budget", gib(parts.budget.total)
+    yield from ((name, gib(size)) for name, size in parts.budget.shares.items())
+    tokens = parts.engine.scheduler.pool.num_blocks * parts.plan.limits.block_size
+    yield "tokens in the KV cache", f"{tokens:,}"
+
+
+def _section(title: str, lines: Iterable[tuple[str, ...]]) -> str:
+    return "\n".join([title, *(f"  {name:<32} {' '.join(rest)}" for name, *rest in lines)])

@@ -1,0 +1,79 @@
+"""`min_tokens` and `bad_words`. A ban commutes with the penalties, so one stage does both."""
+
+import functools
+import itertools
+
+from torch import Tensor
+
+from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.platforms import Platform
+from stepgraph.kernels.twins.scores import BanTables
+from stepgraph.runtime.packet import SequenceTables
+from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.tokenizer import Tokenizer
+
+_ROW_WORDS = 32768
+_MOST_TOKENS = 15000
+"""Of a request's bad words, in all their forms. With the stop ids they always fit a row."""
+
+
+class Bans(Stage):
+    def __init__(
+        self,
+        platform: Platform,
+        memory: SlotMemory,
+        tables: SequenceTables,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+    ) -> None:
+        self._platform, self._tables, self._eos_ids = platform, tables, eos_ids
+        self._header, self._rules = memory.table(3), memory.table(_ROW_WORDS)
+        self._forms = functools.lru_cache(16)(functools.partial(_token_forms, tokenizer))
+
+    def wanted_by(self, request: Request) -> bool:
+        return bool(request.params.min_tokens or request.params.bad_words)
+
+    def check(self, request: Request) -> None:
+        if words := request.params.bad_words:
+            request.prepared[self] = self._forms(tuple(words))
+
+    def admit(self, sequence: Sequence) -> None:
+        slot, params = sequence.slot, sequence.request.params
+        if not self.wanted_by(sequence.request):
+            self._header.set(slot, 0)
+            return
+        endings = {*self._eos_ids, *(params.stop_token_ids or ())} if params.min_tokens else ()
+        rules = [*([token] for token in endings), *sequence.request.prepared.get(self, ())]
+        starts = itertools.accumulate(map(len, rules), initial=len(rules) + 1)
+        lapse_at = min(sequence.prompt_length + params.min_tokens, sequence.limit)
+        self._header.set_row(slot, [len(rules), len(endings), lapse_at])
+        self._rules.set_row(slot, [*starts, *itertools.chain.from_iterable(rules)])
+
+    def waive_min_tokens(self, slot: int) -> None:
+        """It takes effect at once, even in a step whose packet has been sent."""
+        self._header.data[slot, 2].zero_()
+
+    def apply(self, scores: Tensor, draws: Draws) -> None:
+        bans = BanTables(self._header.data, self._rules.data)
+        self._platform.ban_tokens(scores, draws, self._tables.history, bans)
+
+
+def _token_forms(tokenizer: Tokenizer | None, words: tuple[str, ...]) -> list[list[int]]:
+    """Each word as it is, and after a space if that changes only which tokens spell it."""
+    assert tokenizer, "intake refuses bad words without one"
+    too_many = ValueError(f"bad_words come to more than {_MOST_TOKENS} tokens")
+    if len(words) > _MOST_TOKENS or sum(map(len, words)) > 64 * _MOST_TOKENS:
+        raise too_many
+    bare = [word.lstrip() or word for word in words]
+    forms = tokenizer.encode(bare, add_special_tokens=False)
+    spaced = tokenizer.encode([f" {word}" for word in bare], add_special_tokens=False)
+    for word, form, other in zip(words, forms.copy(), spaced, strict=True):
+        if not form:
+            raise ValueError(f"{word!r} in bad_words has no tokens")
+        if len(other) == len(form) and other[0] != form[0]:
+            forms.append(other)
+    if sum(map(len, forms)) > _MOST_TOKENS:
+        raise too_many
+    return forms

@@ -1,0 +1,99 @@
+"""From a `StructuredOutputsParams` to an llguidance matcher."""
+
+import functools
+import json
+from typing import Any
+
+from stepgraph import checks
+from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.sampling_params import StructuredOutputsParams
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+MAX_SCHEMA_DEPTH = 100
+_WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
+"""Enough to indent. With no bound, a model can fill its whole output with it."""
+
+
+class GrammarCompiler:
+    """llguidance is imported, and its view of the vocabulary built, when a request needs them."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
+        self._cached = functools.lru_cache(128)(self._compile)
+
+    def matcher(self, params: StructuredOutputsParams) -> Any:
+        """At its start, and shared: copy it before use."""
+        kind, value = params.constraint()
+        text = _source_text(kind, value)
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(
+                f"structured_outputs.{kind} has {len(text)} characters; "
+                f"the limit is {MAX_GRAMMAR_CHARACTERS}"
+            )
+        return self._cached(kind, text)
+
+    def _compile(self, kind: str, text: str) -> Any:
+        import llguidance
+
+        vocabulary = self._vocabulary
+        try:
+            if kind in ("json", "json_object"):
+                grammar = llguidance.LLMatcher.grammar_from_json_schema(
+                    _schema(text), defaults={"whitespace_pattern": _WHITESPACE}
+                )
+            else:
+                grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from None
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # finds the grammars that nothing satisfies
+        if matcher.is_error():
+            cause = matcher.get_error()[:500].replace("NoExtensionBias", "no text satisfies it")
+            raise ValueError(f"structured_outputs.{kind} cannot be used: {cause}")
+        return matcher
+
+    @functools.cached_property
+    def _vocabulary(self) -> Any:
+        import llguidance.hf
+
+        if not self._eos_ids:
+            raise ValueError("structured_outputs needs an EOS token, and this model names none")
+        try:
+            wrapped, eos_ids = self._tokenizer.wrapped, sorted(self._eos_ids)
+            return llguidance.hf.from_tokenizer(wrapped, self._vocab_size, eos_ids)
+        except ValueError as error:
+            raise ValueError(f"structured_outputs cannot use this tokenizer: {error}") from None
+
+
+def _source_text(kind: str, value: Any) -> str:
+    name = f"structured_outputs.{kind}"
+    if kind == "json_object":
+        checks.flag(name, value)
+        return '{"type": "object"}'
+    if kind == "choice":
+        options = [checks.text(f"an entry of {name}", x) for x in checks.listed(name, value)]
+        if not options:
+            raise ValueError(f"{name} is empty")
+        return json.dumps(options)
+    if kind != "json" or isinstance(value, str):
+        return checks.text(name, value)
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    try:
+        return json.dumps(value, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not a JSON schema: {error}") from None
+
+
+def _schema(text: str) -> dict[str, Any]:
+    schema = json.loads(text.removeprefix("\ufeff"))
+    level = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        nests = (list(x.values()) if isinstance(x, dict) else x for x in level)
+        level = [inner for nest in nests if isinstance(nest, list) for inner in nest]
+    if level:
+        raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
+    if schema is not True and not isinstance(schema, dict):
+        checks.refuse("a schema", "a JSON object", schema)
+    return {} if schema is True else schema

@@ -1,0 +1,112 @@
+"""Structured output: masks that the host works out while the forward runs."""
+
+import functools
+import heapq
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.platforms import Platform
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.sampling.grammars import GrammarCompiler
+from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.scheduler import Step
+from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.transfer import Ring
+
+logger = logging.getLogger("stepgraph")
+
+
+@dataclass(slots=True)
+class _Cursor:
+    matcher: Any
+    consumed: int  # the position of the first token that the matcher has not seen
+    line: int  # of the masks
+
+
+class StructuredOutput(Stage):
+    """Constrained sequences take the lowest free lines of the masks, and only those are sent."""
+
+    may_need_host = True
+
+    def __init__(
+        self,
+        platform: Platform,
+        memory: SlotMemory,
+        limits: Limits,
+        device: torch.device,
+        grammars: GrammarCompiler,
+        on_complete: Callable[[int], None],
+    ) -> None:
+        """`on_complete` hears of each slot whose grammar allows nothing but its end."""
+        self._platform, self._grammars, self._on_complete = platform, grammars, on_complete
+        shape = (limits.max_num_seqs, -(-limits.vocab_size // 32))
+        self._masks = torch.empty(shape, dtype=torch.int32, device=device)
+        self._mask_of = memory.table()
+        self._free_lines = list(range(limits.max_num_seqs))
+        self._cursors: dict[int, _Cursor] = {}
+
+    def wanted_by(self, request: Request) -> bool:
+        return request.params.structured_outputs is not None
+
+    def check(self, request: Request) -> None:
+        if structure := request.params.structured_outputs:
+            request.prepared[self] = self._grammars.matcher(structure)
+
+    def admit(self, sequence: Sequence) -> None:
+        line = -1
+        if self.wanted_by(sequence.request):
+            matcher = sequence.request.prepared[self].deep_copy()
+            line = heapq.heappop(self._free_lines)
+            self._cursors[sequence.slot] = _Cursor(matcher, sequence.prompt_length, line)
+        self._mask_of.set(sequence.slot, line)
+
+    def release(self, slot: int) -> None:
+        if cursor := self._cursors.pop(slot, None):
+            heapq.heappush(self._free_lines, cursor.line)
+
+    def needs_host(self, step: Step) -> bool:
+        drawing = step.slots[step.draws].tolist() if self._cursors else ()
+        return not self._cursors.keys().isdisjoint(drawing)
+
+    def work_on_host(self, step: Step, live: np.ndarray, history: np.ndarray) -> None:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        rows, positions = live & step.draws, step.starts + step.counts
+        ends = dict(zip(step.slots[rows].tolist(), positions[rows].tolist(), strict=True))
+        cursors = {slot: cursor for slot, cursor in self._cursors.items() if slot in ends}
+        if not cursors:
+            return
+        for slot, cursor in cursors.items():
+            cursor.matcher.consume_tokens(history[slot, cursor.consumed : ends[slot]].tolist())
+            cursor.consumed = ends[slot]
+        masks = self._ring.advance()
+        jobs = [(cursor.matcher, cursor.line) for cursor in cursors.values()]
+        fill_next_token_bitmask_par(self._threads, jobs, masks)
+        for slot, cursor in cursors.items():
+            if cursor.matcher.is_error():
+                logger.warning("a grammar failed: %s", cursor.matcher.get_error()[:500])
+                masks[cursor.line] = 0  # the draw fails this row alone
+            elif cursor.matcher.is_stopped():
+                self._on_complete(slot)
+        self._ring.send(1 + max(line for _, line in jobs))
+
+    def apply(self, scores: Tensor, draws: Draws) -> None:
+        self._platform.mask_tokens(scores, draws, self._masks, self._mask_of.data)
+
+    @functools.cached_property
+    def _ring(self) -> Ring:
+        return Ring(self._masks)
+
+    @functools.cached_property
+    def _threads(self) -> Any:
+        import llguidance
+
+        return llguidance.LLExecutor(min(8, torch.get_num_threads()))

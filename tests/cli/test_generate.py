@@ -1,0 +1,150 @@
+import contextlib
+import gc
+import json
+import subprocess
+import sys
+import time
+import tracemalloc
+
+import pytest
+
+from stepgraph.cli import generate
+from stepgraph.cli.main import main
+from stepgraph.cli.prompt_file import read_lines
+from tests.engines import ROOT, complete, greedy
+
+PROMPTS = ["The tide", "Un café, 潮 🌊", "  indented\u2028still one line"]
+JSON_LINES = [json.dumps({"prompt": x, "id": i}, ensure_ascii=False) for i, x in enumerate(PROMPTS)]
+SAVED_AS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "blank-lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "no-last-newline": lambda text: text.rstrip().encode(),
+}
+
+
+@pytest.fixture
+def command(llm, monkeypatch, capfd):
+    """Runs it on the shared engine, and returns its status, its results by index, and its errors."""
+    monkeypatch.setattr(generate, "load", lambda config: contextlib.nullcontext(llm))
+
+    def run(*arguments):
+        status = main(["generate", "model", "--max-tokens", "4", *map(str, arguments)])
+        printed = capfd.readouterr()
+        return status, by_index(printed.out), printed.err
+
+    return run
+
+
+def by_index(text):
+    return sorted(map(json.loads, text.split("\n")[:-1]), key=lambda record: record["index"])
+
+
+def test_prompts_as_arguments(command, llm):
+    status, records, errors = command("--temperature", 0, "--logprobs", 1, *PROMPTS)
+    assert status == 0
+    assert "3 prompts" in errors
+    for prompt, record in zip(PROMPTS, records, strict=True):
+        expected, (got,) = complete(llm, prompt, greedy(4, ignore_eos=False)), record["outputs"]
+        assert (record["prompt"], got["text"]) == (prompt, expected.text)
+        assert [position[0]["token_id"] for position in got["logprobs"]] == expected.token_ids
+
+
+@pytest.mark.parametrize("lines", [PROMPTS, JSON_LINES], ids=["text", "jsonl"])
+def test_however_a_file_was_saved_the_results_are_the_same(command, tmp_path, lines):
+    path, text = tmp_path / "prompts", "\n".join(lines) + "\n"
+    path.write_bytes(text.encode())
+    _, clean, _ = command("-i", path)
+    assert [record["prompt"] for record in clean] == PROMPTS
+    for name, save in SAVED_AS.items():
+        path.write_bytes(save(text))
+        assert command("-i", path)[:2] == (0, clean), name
+
+
+def test_a_line_may_be_a_chat_and_have_its_own_parameters(command, tmp_path):
+    lines = [
+        {"messages": [{"role": "user", "content": "Hi"}], "n": 2},
+        {"prompt": "Hi", "structured_outputs": {"choice": ["no"]}},
+        {"prompt_token_ids": [4], "max_tokens": 1},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    _, (chat, choice, tokens), _ = command("-i", tmp_path / "in.jsonl", "--chat")
+    assert chat["prompt"] == choice["prompt"] == "<s>[user] Hi\n[assistant]"
+    assert (len(chat["outputs"]), choice["outputs"][0]["text"]) == (2, "no")
+    assert len(tokens["outputs"][0]["token_ids"]) == 1
+
+
+def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
+    bad = {
+        b'{"prompt": "a"': "it is not JSON",
+        b"[1]": "it must be one JSON object",
+        b'{"prompt": "caf\xe9"}': "character 16 cannot be decoded",
+        b'{"text": "a"}': "it needs exactly one of prompt",
+        b'{"prompt": "a", "temprature": 1}': "'temprature' is not a field",
+        b'{"prompt": "a", "top_p": 7}': "top_p must be",
+        b'{"prompt": "\\ud800", "id": "\\ud800"}': "the prompt has a lone surrogate",
+        b'{"prompt_token_ids": [9999]}': "an id in prompt_token_ids",
+        b"[" * 10**5: "it is nested too deeply",
+        b"x" * (2**24 + 9): "it is longer than",
+    }
+    (tmp_path / "in.jsonl").write_bytes(b"\n".join([b"", *bad, b'{"prompt": "good"}']))
+    status, records, errors = command("-i", tmp_path / "in.jsonl")
+    assert status == 1
+    assert ["error" in record for record in records] == [True] * len(bad) + [False]
+    for number, message in enumerate(bad.values(), 2):
+        assert f"line {number}: {message}" in errors
+
+
+def test_an_output_is_never_overwritten_or_resumed_with_another_input(command, tmp_path):
+    output = tmp_path / "out.jsonl"
+    command("a", "b", "-o", output)
+    whole = output.read_bytes()
+    for arguments, message in [
+        (["a", "b"], "is not empty; pass --resume"),
+        (["b", "a", "--resume"], "--resume needs the same input"),
+        (["a", "--top-p", 9], "top_p must be"),
+        (["a", "--engine", '{"max_len": 3}'], "unknown argument 'max_len'"),
+    ]:
+        status, _, errors = command(*arguments, "-o", output)
+        assert (status, output.read_bytes()) == (2, whole)
+        assert message in errors
+    output.write_text("my notes")
+    assert command("a", "-o", output, "--resume")[0] == 2
+    assert output.read_text() == "my notes"
+
+
+def test_resuming_after_a_kill_loses_and_repeats_nothing(command, tiny, tmp_path):
+    prompts, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    prompts.write_text("".join(f"boat {n % 7}\n" for n in range(300)))
+    engine = '{"max_num_seqs": 2, "compilation_config": 0, "dtype": "float32"}'
+    arguments = ["generate", tiny, "--engine", engine, "--max-tokens", "4", "-o", output]
+    job = subprocess.Popen(
+        [sys.executable, "-m", "stepgraph", *arguments], stdin=subprocess.PIPE, cwd=ROOT
+    )
+    job.stdin.write(prompts.read_bytes()[:1000])
+    job.stdin.flush()
+    while job.poll() is None and not (output.exists() and output.stat().st_size > 3000):
+        time.sleep(0.01)
+    job.kill()
+    job.communicate()
+    output.write_bytes(output.read_bytes()[:-20])
+    assert command("-i", prompts, "-o", output, "--resume")[0] == 0
+    assert by_index(output.read_text()) == command("-i", prompts)[1]
+
+
+def test_memory_does_not_grow_with_the_number_of_prompts(llm, tmp_path):
+    (tmp_path / "in.txt").write_text("boat\n" * 1200)
+    sizes = []
+    with (tmp_path / "in.txt").open("rb") as file:
+        jobs = ((line.text, greedy(1)) for line in read_lines(file, None, None))
+        tracemalloc.start()
+        for count, _ in enumerate(llm.generate_unordered(jobs)):
+            if count in (200, 1100):
+                gc.collect()
+                sizes.append(tracemalloc.get_traced_memory()[0])
+        tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 900 * 100

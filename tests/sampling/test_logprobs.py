@@ -1,0 +1,90 @@
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+from tests.checkpoints import VOCAB_SIZE, logprob_errors, reference_logits, tokenizer
+from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm
+
+
+def test_each_request_gets_its_own_width(llm, tiny):
+    counts = [-1, 2, None, 0, 40]
+    params = [greedy(3, logprobs=count, prompt_logprobs=count) for count in counts]
+    outputs = run(llm, prompts_of(70, 9, 4, 30, 20), params)
+    for output, size in zip(outputs, [VOCAB_SIZE, 2, None, 1, 40], strict=True):
+        completion = output.outputs[0]
+        if size is None:
+            assert completion.logprobs is completion.cumulative_logprob is None
+            assert output.prompt_logprobs is None
+        else:
+            assert [len(position) for position in completion.logprobs] == [size] * 3
+            assert logprob_errors(tiny, output).max() < 1e-3
+
+
+def test_they_read_like_lists_of_dicts_and_pickle(llm):
+    (output,) = run(llm, "The tide went out", sampled(5, seed=0, logprobs=3, prompt_logprobs=1))
+    completion = output.outputs[0]
+    assert output.prompt_logprobs[0] is None
+    assert len(output.prompt_logprobs) == len(output.prompt_token_ids)
+    scored = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    assert "".join(position[token].decoded_token for token, position in scored) == output.prompt
+    chosen = [x[token] for token, x in zip(completion.token_ids, completion.logprobs, strict=True)]
+    assert completion.cumulative_logprob == pytest.approx(sum(x.logprob for x in chosen))
+    assert {1, 2, 3} <= {x.rank for x in completion.logprobs[-1].values()}
+    assert pickle.loads(pickle.dumps(output)) == output
+
+
+def test_listed_tokens_have_their_true_ranks(llm, tiny):
+    listed = [500, 3, 77]
+    completion = complete(llm, {"prompt_token_ids": [9]}, greedy(1, logprob_token_ids=listed))
+    order = reference_logits(tiny, [9])[0].argsort(descending=True).tolist()
+    ranks = {token: x.rank for token, x in completion.logprobs[0].items()}
+    assert ranks == {token: 1 + order.index(token) for token in [order[0], *listed]}
+
+
+@pytest.mark.parametrize("kind", ["logprobs", "logits"])
+@pytest.mark.parametrize("stage", ["raw", "processed"])
+def test_modes(tiny, stage, kind):
+    params = sampled(1, temperature=0.5, top_k=3, logit_bias={8: 20}, logprobs=4, prompt_logprobs=0)
+    with small_llm(tiny, logprobs_mode=f"{stage}_{kind}") as llm:
+        (output,) = run(llm, {"prompt_token_ids": [9, 4]}, params)
+    first, scores = reference_logits(tiny, [9, 4])
+    if stage == "processed":
+        scores[8] += 20
+        scores = scores.masked_fill(scores < scores.topk(3).values[-1], -torch.inf) / 0.5
+    if kind == "logprobs":
+        first, scores = first.log_softmax(0), scores.log_softmax(0)
+    got = output.outputs[0].logprobs.logprobs[0, 1:]
+    np.testing.assert_allclose(got, scores.topk(4).values, atol=1e-3)
+    assert output.prompt_logprobs[1][4].logprob == pytest.approx(first[4], abs=1e-3)
+
+
+def test_a_cached_prompt_is_still_scored(llm, tiny):
+    run(llm, prompts_of(100), greedy(1))
+    (output,) = run(llm, prompts_of(100), sampled(2, n=3, prompt_logprobs=2))
+    assert len(output.prompt_logprobs) == 100
+    assert logprob_errors(tiny, output).max() < 1e-3
+
+
+def test_preemption_disturbs_no_seeded_penalized_scored_request(llm, tiny):
+    fields = {"repetition_penalty": 1.4, "frequency_penalty": 0.5, "top_p": 0.9, "logprobs": 1}
+    params = [sampled(30, seed=seed, prompt_logprobs=seed, **fields) for seed in range(5)]
+    prompts = prompts_of(20, 50, 9, 70, 33)
+    with small_llm(
+        tiny, block_size=4, num_gpu_blocks_override=36, max_num_batched_tokens=8
+    ) as tight:
+        tight._parts.engine.depth = 3
+        outputs = run(tight, prompts, params)
+        assert metric(tight, "num_preemptions") > 0
+    for output, undisturbed in zip(outputs, run(llm, prompts, params), strict=True):
+        assert output.outputs[0].token_ids == undisturbed.outputs[0].token_ids
+        assert logprob_errors(tiny, output).max() < 1e-3
+
+
+def test_alternatives_inside_a_character_are_decoded_against_the_history(llm):
+    *begun, acute = tokenizer().encode("é", add_special_tokens=False)
+    grave = tokenizer().encode("è", add_special_tokens=False)[-1]
+    params = greedy(1, logit_bias={acute: 99}, logprob_token_ids=[grave])
+    (position,) = complete(llm, {"prompt_token_ids": [7, *begun]}, params).logprobs
+    assert [x.decoded_token for x in position.values()] == ["é", "è"]
