@@ -57,7 +57,7 @@ def test_modes(tiny, stage, kind):
         first, scores = first.log_softmax(0), scores.log_softmax(0)
     got = output.outputs[0].logprobs.logprobs[0, 1:]
     np.testing.assert_allclose(got, scores.topk(4).values, atol=1e-3)
-    assert output.prompt_logprobs[1][4].logprob == pytest.approx(first[4], abs=1e-3)
+    assert output.prompt_logprobs[1][4].logprob == pytest.approx(float(first[4]), abs=1e-3)
 
 
 def test_a_cached_prompt_is_still_scored(llm, tiny):

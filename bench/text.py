@@ -1,0 +1,72 @@
+"""What text costs: a JSON schema on every row, and detokenizing a thousand requests at once.
+
+python -m bench.text qwen3-0.6b
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from bench.checkpoints import SHAPES, shape_names
+from bench.workloads import MAX_MODEL_LEN, Timer
+from stepgraph import LLM, SamplingParams
+
+RECORD = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 40},
+        "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        "role": {"enum": ["admin", "editor", "guest"]},
+        "active": {"type": "boolean"},
+    },
+    "required": ["name", "age", "role", "active"],
+    "additionalProperties": False,
+}
+SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}
+
+
+def save_padded_tokenizer(name: str, vocab_size: int, folder: Path) -> None:
+    """A real tokenizer, filled up with pairs of its own words, so that every id has text."""
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    content = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary, chance = content["model"]["vocab"], random.Random(0)
+    endings = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) < 4]
+    words = [word for word in vocabulary if word.isalpha()]
+    while len(vocabulary) < vocab_size:
+        vocabulary.setdefault(chance.choice(words) + chance.choice(endings), len(vocabulary))
+    (folder / "tokenizer.json").write_text(json.dumps(content))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=shape_names())
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--only", choices=["schema", "detokenize"])
+    given = parser.parse_args()
+    vocab_size = json.loads((SHAPES / given.shape / "config.json").read_text())["vocab_size"]
+    with tempfile.TemporaryDirectory() as folder:
+        save_padded_tokenizer(given.tokenizer, vocab_size, Path(folder))
+        options = {"load_format": "dummy", "tokenizer": folder, "max_model_len": MAX_MODEL_LEN}
+        timer = Timer(LLM(SHAPES / given.shape, **options), SamplingParams)
+
+    if given.only != "detokenize":
+        for name, structure in (("free", None), ("schema", {"json": SCHEMA})):
+            step = timer.step_ms(32, temperature=0.7, structured_outputs=structure)
+            print(f"step of 32 rows, {name}: {step:.3f} ms")
+    if given.only != "schema":
+        job = [(32, 256)] * 1024
+        for name, sampling in {
+            "no text": {},
+            "text": {"detokenize": True},
+            "text and a stop string": {"detokenize": True, "stop": ["\0never"]},
+        }.items():
+            seconds = timer.typical(job, repeats=1, temperature=0.7, **sampling)
+            print(f"1,024 requests, {name}: {1024 * 256 / seconds:,.0f} tokens/s")
+
+
+if __name__ == "__main__":
+    main()
