@@ -61,9 +61,15 @@ def mark_dynamic(tensor: Tensor, *dimensions: int) -> None:
 
 
 def trace(
-    function: Callable[..., Any], backend: Callable[..., Any], arguments: Sequence[Any]
+    function: Callable[..., Any],
+    backend: Callable[..., Any],
+    arguments: Sequence[Any],
+    observer: contextlib.AbstractContextManager[None],
 ) -> Any:
-    """Call `function` under Dynamo as one graph. What the trace cannot follow is a `ValueError`."""
+    """Call `function` under Dynamo as one graph. What the trace cannot follow is a `ValueError`.
+
+    `observer` is left while Dynamo still holds what it made.
+    """
     import torch._dynamo
     from torch.fx.experimental import _config as shape_config
 
@@ -73,6 +79,7 @@ def trace(
         torch._dynamo.config.patch(automatic_dynamic_shapes=False, specialize_float=True),
         _untraceable_as_value_error(),
         compiled_apart(function, backend=backend) as compiled,
+        observer,
     ):
         return compiled(*arguments)
 
@@ -177,15 +184,22 @@ def compile_piece(
     """Compile with Inductor. Returns the function, and the bytes that `load_piece` takes."""
     import torch._functorch.config
     import torch._inductor
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
 
     with (
         torch._inductor.config.patch(inductor_options(options)),
-        torch._functorch.config.patch(enable_autograd_cache=True),
+        torch._functorch.config.patch(enable_autograd_cache=True, strict_autograd_cache=True),
     ):
         shapes: Any = "from_example_inputs" if static else "from_graph"
-        artifact = torch._inductor.standalone_compile(
-            piece, list(examples), dynamic_shapes=shapes, aot=True
-        )
+        try:
+            artifact = torch._inductor.standalone_compile(
+                piece, list(examples), dynamic_shapes=shapes, aot=True
+            )
+        except BypassAOTAutogradCache as error:
+            raise ValueError(
+                f"the compiled model cannot be saved ({error}); move that call into a "
+                "@stepgraph.eager function, or pass compilation_config=1"
+            ) from error
         return artifact, artifact.serialize()  # type: ignore[attr-defined]
 
 

@@ -113,7 +113,9 @@ def _compile(
         return split.wiring, general, static, fusions
 
     with dump.recording():
-        wiring, pieces, static, fusions = trace_model(model, *example, settings.max_tokens, lower)
+        wiring, pieces, static, fusions = trace_model(
+            model, example, settings.max_tokens, lower, dump.decompiling()
+        )
         pieces |= static.compile(options)
 
     uses = collections.Counter(call.target for call in wiring.calls)

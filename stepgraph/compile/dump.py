@@ -29,7 +29,7 @@ class Dump:
             yield
             return
         self._start(self._folder)
-        with _decompiling(self._folder / "depyf"), torch_private.generated_code() as sources:
+        with torch_private.generated_code() as sources:
             yield
         for index, source in enumerate(sources):
             self._write(
@@ -37,6 +37,9 @@ class Dump:
             )
         for path in sorted(self._folder.glob("depyf/full_code_*.py")):
             self._written[f"depyf/{path.name}"] = "depyf's source for Dynamo's bytecode and guards"
+
+    def decompiling(self) -> contextlib.AbstractContextManager[None]:
+        return _decompiling(self._folder / "depyf") if self._folder else contextlib.nullcontext()
 
     def graph(self, stage: str, graph: fx.GraphModule, note: str) -> None:
         if self._folder:
@@ -89,7 +92,7 @@ def _decompiling(folder: Path) -> Iterator[None]:
     import depyf
 
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
-        warnings.filterwarnings("ignore", module="depyf")
+        warnings.filterwarnings("ignore", message=".*You are trying to debug")
         load = torch_private.code_loader()
         stack.enter_context(depyf.prepare_debug(str(folder)))
         # depyf's hook on Inductor's loader rejects newer arguments, and we list kernels ourselves.

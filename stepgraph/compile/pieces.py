@@ -78,5 +78,6 @@ def _without_examples(piece: fx.GraphModule) -> fx.GraphModule:
     graph = fx.Graph()
     graph.output(graph.graph_copy(piece.graph, {}))
     for node in graph.nodes:
-        node.meta.pop("example_value", None)
+        if "example_value" in node.meta:  # Inductor's cache looks for the key
+            node.meta["example_value"] = None
     return fx.GraphModule(piece, graph)

@@ -1,6 +1,7 @@
 """Tracing a model once, for every token count."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -51,10 +52,14 @@ def _first_false(condition: Any, symbol: Any, values: Sequence[int]) -> int | No
 
 
 def trace_model(
-    model: nn.Module, tokens: Tensor, batch: Batch, max_tokens: int, use: Callable[[Trace], _Result]
+    model: nn.Module,
+    example: tuple[Tensor, Batch],
+    max_tokens: int,
+    use: Callable[[Trace], _Result],
+    observer: AbstractContextManager[None],
 ) -> _Result:
     """Return `use(trace)`. It is called while the trace's shapes can still be reasoned about."""
-    tokens, batch = dynamic_example(tokens, batch)
+    tokens, batch = dynamic_example(*example)
     named = model_tensors(model) | step_tensors(tokens, batch)
     names = {id(tensor): name for name, tensor in named.items()}
     results: list[_Result] = []
@@ -76,7 +81,7 @@ def trace_model(
         results.append(use(trace))
         return lambda *_: (tokens,)  # the example holds no values, so nothing is run
 
-    torch_private.trace(forward, backend, (tokens, batch))
+    torch_private.trace(forward, backend, (tokens, batch), observer)
     return results[0]
 
 

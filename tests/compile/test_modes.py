@@ -5,7 +5,7 @@ import torch
 
 from stepgraph import CUDAGraphMode, compilation_counter
 from tests.checkpoints import logprob_errors
-from tests.engines import DEVICE, greedy, prompts_of, run, sampled, small_llm
+from tests.engines import greedy, prompts_of, run, sampled, small_llm
 
 SIZES = [1, 4, 16]
 LAYERS = 3
@@ -43,16 +43,22 @@ def assert_right_around_each_size(llm, folder):
 
 
 @pytest.mark.parametrize("mode", COUNTS)
-def test_each_compilation_mode_with_each_graph_mode(tiny, tmp_path, mode):
+def test_each_compilation_mode(tiny, tmp_path, mode):
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES, "cache_dir": tmp_path}
     with compilation_counter.expect(**NOTHING | COUNTS[mode]):
         llm = small_llm(tiny, compilation_config=config | {"cudagraph_mode": "NONE"})
         assert_right_around_each_size(llm, tiny)
     llm.close()
-    for graphs in list(CUDAGraphMode)[1:] if DEVICE == "cuda" else ():
-        with small_llm(tiny, compilation_config=config | {"cudagraph_mode": graphs}) as llm:
-            assert_right_around_each_size(llm, tiny)
-            assert llm._parts.engine.runner.graphs.recordings
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", list(CUDAGraphMode)[1:], ids=lambda mode: mode.name)
+@pytest.mark.parametrize("mode", COUNTS)
+def test_each_compilation_mode_with_each_graph_mode(tiny, mode, graphs):
+    config = {"mode": mode, "cudagraph_capture_sizes": SIZES, "cudagraph_mode": graphs}
+    with small_llm(tiny, compilation_config=config) as llm:
+        assert_right_around_each_size(llm, tiny)
+        assert llm._parts.engine.runner.graphs.recordings
 
 
 def test_compile_sizes_add_a_copy_of_each_piece(tiny, tmp_path):
