@@ -19,7 +19,7 @@ from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationMode, CUDAGraphMode, EngineConfig
 from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes
-from stepgraph.kernels.ops import ATTENTION_OPS
+from stepgraph.kernels.ops import ATTENTION
 from stepgraph.kernels.platforms import Platform, find_platform
 from stepgraph.models.config import ModelConfig
 from stepgraph.runtime.limits import Limits
@@ -69,7 +69,7 @@ class _Planner:
         breaks = self._splitting_ops()
         compiling = self._compilation(name, device, attention, limits, breaks)
         graphs = self._graphs(platform.capturable and device.type == "cuda", attention, limits)
-        if attention == "flex" and graphs.sizes and not set(ATTENTION_OPS) <= set(breaks):
+        if attention == "flex" and graphs.sizes and ATTENTION not in breaks:
             raise ValueError("FlexAttention cannot be captured, so splitting_ops must hold it")
         return Plan(
             name,
@@ -153,14 +153,13 @@ class _Planner:
     def _splitting_ops(self) -> tuple[str, ...]:
         names = self.asked.splitting_ops
         if names is None:
-            return ATTENTION_OPS
+            return (ATTENTION,)
         for name in names:
             try:
                 find_op(name)
             except (AttributeError, RuntimeError):
                 checks.refuse("an entry of splitting_ops", "a registered 'namespace::name'", name)
-        # Fused attention is still attention.
-        return tuple({*names, *(ATTENTION_OPS if ATTENTION_OPS[0] in names else ())})
+        return tuple(sorted(set(names)))
 
     def _compilation(
         self,
@@ -220,8 +219,10 @@ class _Planner:
                 raise ValueError(f"pass_config has no {name!r}; {checks.nearest(name, PASSES)}")
             if checks.flag(f"pass_config[{name!r}]", wanted) and not traces:
                 raise ValueError(f"the pass {name} needs compilation mode 2 or 3")
-        pays = traces and platform == "triton"
-        reason = "its kernels are Triton's" if traces else "the model is not traced"
+        pays, reason = False, "the model is not traced"
+        if traces:
+            pays = platform == "triton" and attention == "paged"
+            reason = "fused kernels exist for Triton with paged attention"
         return tuple(x for x in PASSES if self._choose(f"pass {x}", asked.get(x), pays, reason))
 
     def _graphs(self, capturable: bool, attention: str, limits: Limits) -> GraphPolicy:

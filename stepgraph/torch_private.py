@@ -48,6 +48,13 @@ def op_name(target: object) -> str | None:
     return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
 
 
+def op_mutates(target: object) -> bool:
+    packet = getattr(target, "_overloadpacket", target)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return any(schema.is_mutable for schema in packet._schemas.values())
+
+
 def require_equal(size: int, other: int) -> None:
     """Tell the tracer that two dynamic sizes are one."""
     torch._check(size == other)

@@ -101,7 +101,7 @@ def _compile(
     def lower(
         trace: Trace,
     ) -> tuple[Wiring, dict[PieceId, CompiledPiece], StaticPieces, dict[str, int]]:
-        fusions = run_passes(trace.graph, settings.passes, dump)
+        fusions = run_passes(trace.graph, settings.passes, example[1].platform, dump)
         split = split_graph(trace, settings.splitting_ops)
         dump.pieces(split)
         general = compile_for_any_size(split.pieces, options)

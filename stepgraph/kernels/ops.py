@@ -9,8 +9,9 @@ from torch import Tensor
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.breaks import breakable
 from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.twins.attention import Rotation, apply_rotation, rotate
 
-ATTENTION_OPS = ("stepgraph::attention",)
+ATTENTION = "stepgraph::attention"
 
 
 def define_op(
@@ -34,24 +35,29 @@ def attention(
     window: int,
 ) -> Tensor:  # fmt: skip
     """Store `key` and `value` in `cache`, then attend. All are [tokens, heads, head_size]."""
+    no_rotation = (None, None, None, 0.0)  # a compiler pass may move one in
     return torch.ops.stepgraph.attention(
-        query, key, value, cache, batch.positions, batch.cache_slots, batch.rows,
+        query, key, value, *no_rotation, cache, batch.positions, batch.cache_slots, batch.rows,
         batch.block_table, batch.decode_work, batch.prefill_work, batch.platform,
         batch.attention_backend, scale, window,
     )  # fmt: skip
 
 
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, positions: Tensor,
-    cache_slots: Tensor, rows: Tensor, block_table: Tensor, decode_work: Tensor,
-    prefill_work: Tensor, platform: str, backend: str, scale: float, window: int,
+    query: Tensor, key: Tensor, value: Tensor, table: Tensor | None, query_gain: Tensor | None,
+    key_gain: Tensor | None, eps: float, cache: Tensor, positions: Tensor, cache_slots: Tensor,
+    rows: Tensor, block_table: Tensor, decode_work: Tensor, prefill_work: Tensor, platform: str,
+    backend: str, scale: float, window: int,
 ) -> Tensor:  # fmt: skip
     batch = Batch(
         positions, cache_slots, rows, block_table, decode_work, prefill_work, (cache,),
         platform, backend,
     )  # fmt: skip
     query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
-    operations = find_platform(platform)
+    operations, rotation = find_platform(platform), Rotation(table, query_gain, key_gain, eps)
+    if operations.store_and_attend and backend == "paged":
+        return operations.store_and_attend(query, key, value, rotation, cache, batch, scale, window)
+    query, key = apply_rotation(query, key, rotation, positions)
     operations.write_cache(key, value, cache, cache_slots)
     if backend == "flex":
         from stepgraph.kernels import flex  # imports the compiler
@@ -60,14 +66,8 @@ def _attention(
     return operations.attend(query, cache, batch, scale, window)
 
 
-def _rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
-    cos, sin = table[positions].unsqueeze(1).chunk(2, dim=-1)
-    first, second = heads.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
-
-
-define_op("stepgraph::attention", _attention, lambda x, *_: x.new_empty(x.shape), ("cache",))
+define_op(ATTENTION, _attention, lambda x, *_: x.new_empty(x.shape), ("cache",))
 
 # One node in a trace, which passes can match, yet plain arithmetic to Inductor.
-torch.library.define("stepgraph::rotate", torch.library.infer_schema(_rotate, mutates_args=()))
-torch.library.impl("stepgraph::rotate", "CompositeImplicitAutograd", _rotate)
+torch.library.define("stepgraph::rotate", torch.library.infer_schema(rotate, mutates_args=()))
+torch.library.impl("stepgraph::rotate", "CompositeImplicitAutograd", rotate)

@@ -7,7 +7,7 @@ from importlib import metadata
 
 from torch import Tensor
 
-from stepgraph.kernels.twins import attention, cutoff, draw, logprobs, scores, step
+from stepgraph.kernels.twins import attention, cutoff, draw, logprobs, projection, scores, step
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
 
@@ -26,6 +26,10 @@ class Platform:
     commit_step: Callable[..., None] = step.commit_step
     write_cache: Callable[..., None] = attention.write_cache
     attend: Callable[..., Tensor] = attention.attend
+    store_and_attend: Callable[..., Tensor] | None = None
+    """The rotation, `write_cache` and `attend` as one operation. None runs them in turn."""
+    project: Callable[..., Tensor] = projection.project
+    add_and_project: Callable[..., tuple[Tensor, Tensor]] = projection.add_and_project
     mask_tokens: Callable[..., None] = scores.mask_tokens
     add_bias: Callable[..., None] = scores.add_bias
     penalize: Callable[..., None] = scores.penalize
@@ -60,7 +64,7 @@ def find_platform(name: str) -> Platform:
 @functools.cache
 def _triton_platform() -> Platform:
     # Imported late: the twins must work where Triton is not installed.
-    from stepgraph.kernels.triton import attention, cutoff, draw, logprobs, scores, step
+    from stepgraph.kernels.triton import attention, cutoff, draw, logprobs, projection, scores, step
 
     return Platform(
         capturable=True,
@@ -69,6 +73,9 @@ def _triton_platform() -> Platform:
         commit_step=step.commit_step,
         write_cache=attention.write_cache,
         attend=attention.attend,
+        store_and_attend=attention.store_and_attend,
+        project=projection.project,
+        add_and_project=projection.add_and_project,
         mask_tokens=scores.mask_tokens,
         add_bias=scores.add_bias,
         penalize=scores.penalize,

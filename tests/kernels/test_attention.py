@@ -1,20 +1,25 @@
 import pytest
 import torch
 
+from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation, apply_rotation
 from tests.engines import DEVICE
 from tests.kernels.steps import DTYPES, STEPS, TOLERANCE, kernels, normal, prepared_step, twins
 
 
-def attended(platform, rows, heads, kv_heads, size, dtype, window=0, block_size=16):
+def attended(platform, rows, heads, kv_heads, size, dtype, window=0, block_size=16, rotation=None):
     step = prepared_step(platform, rows, kv_heads, size, dtype, block_size)
     merged = normal(len(step.tokens), heads + 2 * kv_heads, size, dtype=dtype)
     real = sum(row[1] for row in rows)
     merged[real:] = torch.nan
     query, key, value = merged.split([heads, kv_heads, kv_heads], 1)
     (cache,) = step.batch.caches
+    rest = cache, step.batch, size**-0.5, window
+    if rotation and platform.store_and_attend:
+        return platform.store_and_attend(query, key, value, rotation, *rest)[:real], cache
+    query, key = apply_rotation(query, key, rotation or NO_ROTATION, step.batch.positions)
     platform.write_cache(key, value, cache, step.batch.cache_slots)
     for _ in range(2):  # a second layer finds the work lists as the first did
-        output = platform.attend(query, cache, step.batch, size**-0.5, window)
+        output = platform.attend(query, *rest)
     return output[:real], cache
 
 
@@ -23,7 +28,8 @@ def assert_matches_twin(rows, heads, kv_heads, size, dtype, **options):
         attended(platform, rows, heads, kv_heads, size, dtype, **options)
         for platform in (kernels(), twins())
     )
-    torch.testing.assert_close(ours[1], twin[1], rtol=0, atol=0, equal_nan=True)
+    stored = TOLERANCE[dtype] if "rotation" in options else 0
+    torch.testing.assert_close(ours[1], twin[1], rtol=stored, atol=stored, equal_nan=True)
     torch.testing.assert_close(ours[0], twin[0], rtol=0, atol=TOLERANCE[dtype])
 
 
@@ -43,6 +49,18 @@ def test_shapes_that_are_not_powers_of_two(heads, kv_heads, size):
 @pytest.mark.parametrize("window", [1, 20, 100])
 def test_sliding_window(window):
     assert_matches_twin([(700, 1, 0), *STEPS["mixed"]], 2, 1, 16, torch.float32, window=window)
+
+
+@pytest.mark.parametrize("first", ["nothing", "rope", "norm and rope"])
+@pytest.mark.parametrize(
+    ("kind", "size", "window"), [("decode", 128, 0), ("decode", 20, 30), ("mixed", 20, 0)]
+)
+def test_rotating_and_storing_inside_attention(kind, size, window, first):
+    dtype, angles = DTYPES[-1], normal(800, size // 2)
+    table = torch.cat([angles.cos(), angles.sin()], 1) if "rope" in first else None
+    gains = 1 + normal(2, size, dtype=dtype) / 9 if "norm" in first else (None, None)
+    rotation = Rotation(table, *gains, 0.1)
+    assert_matches_twin(STEPS[kind], 3, 1, size, dtype, window=window, rotation=rotation)
 
 
 def test_long_prefill_takes_wider_tiles():

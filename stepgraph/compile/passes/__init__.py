@@ -5,16 +5,25 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from stepgraph.compile.dump import Dump
+from stepgraph.compile.passes.projections import fuse_norms, fuse_projections, fuse_residuals
+from stepgraph.compile.passes.rotation import fuse_rotation
 
-PASSES: dict[str, Callable[[fx.Graph], int]] = {}
-"""In the order they run. Each returns how many places it rewrote."""
+PASSES: dict[str, Callable[[fx.Graph, str], int]] = {
+    "fuse_rotation": fuse_rotation,
+    "fuse_projections": fuse_projections,
+    "fuse_norms": fuse_norms,
+    "fuse_residuals": fuse_residuals,
+}
+"""In the order they run. Each takes the platform's name, and returns how many places it rewrote."""
 
 
-def run_passes(graph: fx.GraphModule, names: Sequence[str], dump: Dump) -> dict[str, int]:
+def run_passes(
+    graph: fx.GraphModule, names: Sequence[str], platform: str, dump: Dump
+) -> dict[str, int]:
     dump.graph("traced", graph, "the model as Dynamo traced it")
     counts = {}
     for name in names:
-        counts[name] = PASSES[name](graph.graph)
+        counts[name] = PASSES[name](graph.graph, platform)
         graph.recompile()
         dump.graph(f"after_{name}", graph, f"after {counts[name]} rewrites by {name}")
     return counts

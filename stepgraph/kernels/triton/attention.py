@@ -5,46 +5,86 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.triton.chain import admit_next, await_previous, chained
 from stepgraph.kernels.triton.decode_attention import attend_decodes
 from stepgraph.kernels.triton.prefill_attention import attend_prefills
+from stepgraph.kernels.triton.rotation import load_heads, turn_at
+from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int) -> Tensor:
-    output = query.new_empty(query.shape)
-    attend_decodes(query, cache, batch, scale, window, output)
+    output = attend_decodes(query, None, None, NO_ROTATION, cache, batch, scale, window)
     if len(batch.prefill_work) > 1:
         attend_prefills(query, cache, batch, scale, window, output)
     return output
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, cache_slots: Tensor) -> None:
-    tokens, kv_heads, head_size = key.shape
-    _write_cache[(tokens,)](
-        key, value, cache, cache_slots,
-        key.stride(0), key.stride(1), value.stride(0), value.stride(1),
-        KV_HEADS=kv_heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size,
-        PADDED_HEADS=triton.next_power_of_2(kv_heads), PADDED=triton.next_power_of_2(head_size),
+    _store(key, key, value, NO_ROTATION, cache, cache_slots, cache_slots)
+
+
+def store_and_attend(
+    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch,
+    scale: float, window: int,
+) -> Tensor:  # fmt: skip
+    if len(batch.prefill_work) == 1:  # no row of a decode step reads what another one writes
+        return attend_decodes(query, key, value, rotation, cache, batch, scale, window)
+    query = _store(query, key, value, rotation, cache, batch.cache_slots, batch.positions)
+    return attend(query, cache, batch, scale, window)
+
+
+def _store(
+    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor,
+    cache_slots: Tensor, positions: Tensor,
+) -> Tensor:  # fmt: skip
+    """Returns the rotated query."""
+    (tokens, heads, head_size), kv_heads = query.shape, key.shape[1]
+    rotated = query if rotation.table is None else query.new_empty(query.shape)
+    _rotate_and_store[(tokens,)](
+        query, key, value, *rotation, positions, cache_slots, rotated, cache,
+        *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
+        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size,
+        PADDED_HEADS=triton.next_power_of_2(heads), PADDED_KV=triton.next_power_of_2(kv_heads),
+        PADDED=triton.next_power_of_2(head_size), **chained(),
     )  # fmt: skip
+    return rotated
 
 
 @triton.jit
-def _write_cache(
-    keys: tl.tensor, values: tl.tensor, cache: tl.tensor, cache_slots: tl.tensor,
-    key_stride: tl.tensor, key_head_stride: tl.tensor,
-    value_stride: tl.tensor, value_head_stride: tl.tensor,
-    KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED: tl.constexpr,
+def _rotate_and_store(
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, positions: tl.tensor,
+    cache_slots: tl.tensor, rotated: tl.tensor, cache: tl.tensor,
+    query_stride: tl.tensor, query_head_stride: tl.tensor, key_stride: tl.tensor,
+    key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
+    PADDED_HEADS: tl.constexpr, PADDED_KV: tl.constexpr, PADDED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program stores one token's keys and values."""
+    """One program rotates one token's queries and keys, and stores its keys and values."""
     PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    token = tl.program_id(0).to(tl.int64)
-    slot = tl.load(cache_slots + token).to(tl.int64)
-    head, dim = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED)[None, :]
-    real = (head < KV_HEADS) & (dim < HEAD)
-    key = tl.load(keys + token * key_stride + head * key_head_stride + dim, real)
-    value = tl.load(values + token * value_stride + head * value_head_stride + dim, real)
-    if slot >= 0:
-        block = cache + slot // BLOCK_SIZE * (2 * PLANE)
-        cell = block + (head * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD + dim
-        tl.store(cell, key, real)
-        tl.store(cell + PLANE, value, real)
+    ROTATES: tl.constexpr = table is not None
+    NORMS: tl.constexpr = key_gain is not None
+    admit_next(CHAINED)
+    token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    slot, position = tl.load(cache_slots + token).to(tl.int64), tl.load(positions + token)
+    query_own, query_other = turn_at(table, position, query_gain, HEAD, PADDED)
+    key_own, key_other = turn_at(table, position, key_gain, HEAD, PADDED)
+    await_previous(CHAINED)
+
+    kv_head = tl.arange(0, PADDED_KV)[:, None]
+    stored = (kv_head < tl.where(slot >= 0, KV_HEADS, 0)) & (dim < HEAD)
+    value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, stored)
+    source = keys + token * key_stride + kv_head * key_head_stride
+    key = load_heads(source, kv_head < KV_HEADS, key_own, key_other, eps, HEAD, ROTATES, NORMS)
+    if ROTATES:
+        head = tl.arange(0, PADDED_HEADS)[:, None]
+        starts = queries + token * query_stride + head * query_head_stride
+        query = load_heads(starts, head < HEADS, query_own, query_other, eps, HEAD, True, NORMS)
+        tl.store(
+            rotated + (token * HEADS + head) * HEAD + dim, query, (head < HEADS) & (dim < HEAD)
+        )
+    block = cache + slot // BLOCK_SIZE * (2 * PLANE)
+    cell = block + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD + dim
+    tl.store(cell, key, stored)
+    tl.store(cell + PLANE, value, stored)

@@ -6,75 +6,138 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.triton.paged import LOG2_E, attend_stretch, nothing_seen, padded_head_size
+from stepgraph.kernels.triton import tiles
+from stepgraph.kernels.triton.chain import admit_next, await_previous, chained, prefetch
+from stepgraph.kernels.triton.paged import (
+    LOG2_E,
+    attend_stretch,
+    attend_stretch_transposed,
+    nothing_seen,
+    padded_head_size,
+)
+from stepgraph.kernels.triton.rotation import load_heads, turn_at
+from stepgraph.kernels.twins.attention import Rotation
 
 _MIXED_STEP_PROGRAMS = 1024
 """A mixed step may hold no decode row, and every idle program costs a little time."""
 
 
 def attend_decodes(
-    query: Tensor, cache: Tensor, batch: Batch, scale: float, window: int, output: Tensor
-) -> None:
+    query: Tensor, key: Tensor | None, value: Tensor | None, rotation: Rotation, cache: Tensor,
+    batch: Batch, scale: float, window: int,
+) -> Tensor:  # fmt: skip
+    """With `key` and `value`, it also stores each row's own token, which the cache still lacks."""
     _, heads, head_size = query.shape
     _, _, kv_heads, block_size, _ = cache.shape
     padded, group = padded_head_size(head_size), triton.next_power_of_2(heads // kv_heads)
     lines = len(batch.decode_work) - 1
     most_partials = 2 * (lines - len(batch.rows))
     partials = query.new_empty((most_partials, heads, padded + 4), dtype=torch.float32)
+    output = query.new_empty(query.shape)
     if len(batch.prefill_work) > 1:
         lines = min(lines, triton.cdiv(_MIXED_STEP_PROGRAMS, kv_heads))
+    chosen = tiles.for_decode(len(batch.rows), padded * query.element_size())
+    strides = [(query if x is None else x).stride()[:2] for x in (query, key, value)]
     _attend_decodes[(kv_heads, lines)](
-        query, cache, batch.block_table, batch.decode_work, partials, output, scale * LOG2_E,
-        query.stride(0), query.stride(1), batch.block_table.stride(0), batch.decode_work.stride(0),
+        query, key, value, *rotation, cache, batch.block_table, batch.decode_work, partials, output,
+        scale * LOG2_E, *strides[0], *strides[1], *strides[2], batch.block_table.stride(0),
+        batch.decode_work.stride(0), chosen.ahead, chosen.early,
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
         WINDOW=window, GROUP=group, QUERIES=max(16, group),
-        MERGED=max(1, 2048 // (group * padded)),
-        KEYS=max(16, min(64, 16384 // (padded * query.element_size()))),
-        num_warps=4, num_stages=3,
+        MERGED=max(1, 512 * chosen.warps // (group * padded)), KEYS=chosen.keys,
+        THREADS=32 * chosen.warps, TRANSPOSED=chosen.transposed,
+        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
     )  # fmt: skip
+    return output
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["ahead", "early"])
 def _attend_decodes(
-    queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, work: tl.tensor,
-    partials: tl.tensor, output: tl.tensor, scale: tl.tensor, token_stride: tl.tensor,
-    head_stride: tl.tensor, table_stride: tl.tensor, work_stride: tl.tensor,
+    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, cache: tl.tensor,
+    block_table: tl.tensor, work: tl.tensor, partials: tl.tensor, output: tl.tensor,
+    scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
+    key_stride: tl.tensor, key_head_stride: tl.tensor, value_stride: tl.tensor,
+    value_head_stride: tl.tensor, table_stride: tl.tensor, work_stride: tl.tensor,
+    ahead: tl.tensor, early: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr,
-    MERGED: tl.constexpr, KEYS: tl.constexpr,
+    MERGED: tl.constexpr, KEYS: tl.constexpr, THREADS: tl.constexpr, TRANSPOSED: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one stretch of one KV head's context, for all the heads that share it.
 
     If the context has several stretches, the program that finishes last merges them.
     """
     SHARING: tl.constexpr = HEADS // KV_HEADS
+    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
+    ROTATES: tl.constexpr = angles is not None
+    NORMS: tl.constexpr = key_gain is not None
+    if early:
+        admit_next(CHAINED)
     kv_head = tl.program_id(0)
-    member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    head = kv_head * SHARING + member
-    real = (member < SHARING)[:, None] & (dim < HEAD)[None, :]
+    member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    head, head_cache = kv_head * SHARING + member, cache + kv_head * BLOCK_SIZE * HEAD
+    real = (member < SHARING)[:, None]
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
         line = work + (1 + index) * work_stride
-        token, slot = tl.load(line).to(tl.int64), tl.load(line + 1)
+        token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
         begin, end, context = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
         split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
         if WINDOW:
             begin = tl.maximum(begin, context - WINDOW)
+        thread = tl.arange(0, THREADS)
+        column = begin // BLOCK_SIZE + thread // 2
+        soon = column * BLOCK_SIZE < tl.minimum(end, begin + ahead)
+        pages = (
+            head_cache + (tl.load(table + column, soon, 0).to(tl.int64) * 2 + thread % 2) * PLANE
+        )
+        prefetch(pages, tl.where(soon, BLOCK_SIZE * HEAD, 0), CHAINED)
+        query_own, query_other = turn_at(angles, context - 1, query_gain, HEAD, PADDED)
+        key_own, key_other = turn_at(angles, context - 1, key_gain, HEAD, PADDED)
+        last_block = tl.load(table + (context - 1) // BLOCK_SIZE).to(tl.int64)
+        await_previous(CHAINED)
+        admit_next(CHAINED)
 
-        source = queries + token * token_stride + head[:, None] * head_stride + dim[None, :]
+        starts = queries + token * query_stride + head[:, None] * query_head_stride
         total, peak, weight = nothing_seen(QUERIES, PADDED)
-        total, peak, weight = attend_stretch(
-            tl.load(source, real, 0.0), tl.full((QUERIES,), 0, tl.int32) + context - 1,
-            total, peak, weight, cache + kv_head * BLOCK_SIZE * HEAD,
-            block_table + slot * table_stride, begin, end, scale,
-            KV_HEADS, BLOCK_SIZE, HEAD, 0, KEYS, True,
-        )  # fmt: skip
+        if keys is not None:
+            # The last stretch starts out from the row's own token, without a trip to the cache.
+            one = tl.zeros((1, 1), tl.int32)
+            owns = one + end == context
+            value_start = values + token * value_stride + kv_head * value_head_stride
+            value = tl.load(value_start + dim, owns & (dim < HEAD), 0.0)
+            key_start = keys + token * key_stride + kv_head * key_head_stride + one
+            key = load_heads(key_start, owns, key_own, key_other, eps, HEAD, ROTATES, NORMS)
+        query = load_heads(starts, real, query_own, query_other, eps, HEAD, ROTATES, NORMS)
+        if keys is not None:
+            cell = head_cache + last_block * (2 * PLANE) + (context - 1) % BLOCK_SIZE * HEAD + dim
+            tl.store(cell, key, owns & (dim < HEAD))
+            tl.store(cell + PLANE, value, owns & (dim < HEAD))
+            score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
+            total += value
+            peak = tl.where(end == context, score, peak)
+            weight += tl.where(end == context, 1.0, 0.0)
+            end = tl.minimum(end, context - 1)
+        if TRANSPOSED:
+            total, peak, weight = attend_stretch_transposed(
+                query, total, peak, weight, head_cache, table, begin, end, scale,
+                KV_HEADS, BLOCK_SIZE, HEAD, KEYS,
+            )  # fmt: skip
+        else:
+            total, peak, weight = attend_stretch(
+                query, tl.full((QUERIES,), 2**30, tl.int32), total, peak, weight, head_cache, table,
+                begin, end, scale, KV_HEADS, BLOCK_SIZE, HEAD, 0, KEYS, True,
+            )  # fmt: skip
 
         result = output + token * HEADS * HEAD
         if splits == 1:
-            tl.store(result + head[:, None] * HEAD + dim[None, :], total / weight[:, None], real)
+            tl.store(
+                result + head[:, None] * HEAD + dim, total / weight[:, None], real & (dim < HEAD)
+            )
         else:
             partial = partials + ((first_partial + split) * HEADS + head) * (PADDED + 4)
-            tl.store(partial[:, None] + dim[None, :], total, (member < SHARING)[:, None])
+            tl.store(partial[:, None] + dim, total, real)
             tl.store(partial + PADDED, peak, member < SHARING)
             tl.store(partial + PADDED + 1, weight, member < SHARING)
             arrivals = line - split * work_stride + 8 + kv_head
@@ -85,6 +148,8 @@ def _attend_decodes(
                     partials + (first_partial * HEADS + kv_head * SHARING) * (PADDED + 4), splits,
                     result + kv_head * SHARING * HEAD, HEADS, SHARING, GROUP, HEAD, PADDED, MERGED,
                 )  # fmt: skip
+    if tl.program_id(1) == 0:  # even if the step has no decode row
+        await_previous(CHAINED)
 
 
 @triton.jit

@@ -5,6 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch, prefill_tile
+from stepgraph.kernels.triton import tiles
+from stepgraph.kernels.triton.chain import admit_next, await_previous, chained
 from stepgraph.kernels.triton.paged import LOG2_E, attend_stretch, nothing_seen, padded_head_size
 
 _SPARE_TILES = 16
@@ -17,15 +19,14 @@ def attend_prefills(
     tokens, heads, head_size = query.shape
     _, _, kv_heads, block_size, _ = cache.shape
     tile, padded = prefill_tile(tokens), padded_head_size(head_size)
-    row_bytes = padded * query.element_size()
-    queries = min(tile, 32768 // row_bytes) if query.element_size() == 2 else 32
+    chosen = tiles.for_prefill(tile, padded * query.element_size(), query.element_size())
     lines = min(len(batch.prefill_work) - 1, tokens // tile + _SPARE_TILES)
-    _attend_prefills[(heads * (tile // queries), lines)](
+    _attend_prefills[(heads * (tile // chosen.queries), lines)](
         query, cache, batch.block_table, batch.prefill_work, output, scale * LOG2_E,
         query.stride(0), query.stride(1), batch.block_table.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
-        WINDOW=window, QUERIES=queries, KEYS=max(16, min(64, queries, 16384 // row_bytes)),
-        num_warps=8 if queries == 128 else 4, num_stages=3,
+        WINDOW=window, QUERIES=chosen.queries, KEYS=chosen.keys,
+        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
     )  # fmt: skip
 
 
@@ -36,8 +37,11 @@ def _attend_prefills(
     token_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends for one head of a tile of queries, or of a part if heads are wide."""
+    await_previous(CHAINED)
+    admit_next(CHAINED)
     head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * QUERIES
     head_cache = cache + head // (HEADS // KV_HEADS) * BLOCK_SIZE * HEAD
     member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)

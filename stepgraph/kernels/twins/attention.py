@@ -1,5 +1,7 @@
 """Causal attention over the paged cache."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +10,35 @@ from stepgraph.kernels.batch import Batch
 
 _GATHERED_TOKENS = 16384
 """Decode rows are padded to one length and run together, in groups of about this many tokens."""
+
+
+class Rotation(NamedTuple):
+    """What happens to queries and keys first: RoPE, after an RMS norm if there are gains."""
+
+    table: Tensor | None  # [positions, head_size] cosines, then sines
+    query_gain: Tensor | None
+    key_gain: Tensor | None
+    eps: float
+
+
+NO_ROTATION = Rotation(None, None, None, 0.0)
+
+
+def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    cos, sin = table[positions].unsqueeze(1).chunk(2, dim=-1)
+    first, second = heads.float().chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+
+
+def apply_rotation(
+    query: Tensor, key: Tensor, rotation: Rotation, positions: Tensor
+) -> tuple[Tensor, Tensor]:
+    if rotation.table is None:
+        return query, key
+    if rotation.key_gain is not None:
+        query = F.rms_norm(query, query.shape[2:], rotation.query_gain, rotation.eps)
+        key = F.rms_norm(key, key.shape[2:], rotation.key_gain, rotation.eps)
+    return rotate(query, rotation.table, positions), rotate(key, rotation.table, positions)
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, cache_slots: Tensor) -> None:

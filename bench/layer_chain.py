@@ -1,0 +1,122 @@
+"""Layers of a published shape, run straight on the kernels, for timing them in their real order."""
+
+import json
+import statistics
+
+import torch
+from torch import Tensor
+
+from bench.checkpoints import SHAPES
+from stepgraph.kernels import batch as layout
+from stepgraph.kernels.batch import Batch, Draws, SlotState
+from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
+from stepgraph.kernels.twins.projection import Norm, Projection
+
+DEVICE = "cuda"
+_BLOCK = 16
+_BYTES_PAST_L2 = 150 * 2**20
+
+Rows = list[tuple[int, int]]
+"""Each row's cached and new tokens."""
+
+
+def _normal(*shape: int, scale: float = 1.0) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, scale)
+
+
+class LayerChain:
+    def __init__(self, shape: str, layers: int | None = None) -> None:
+        config = json.loads((SHAPES / shape / "config.json").read_text())
+        self.size, self.heads = config["hidden_size"], config["num_attention_heads"]
+        self.kv_heads = config.get("num_key_value_heads", self.heads)
+        self.head_size = config.get("head_dim", self.size // self.heads)
+        self._gated = "intermediate_size" in config
+        self._inner = config["intermediate_size" if self._gated else "ffn_dim"]
+        self.layers = [self._layer()]
+        layer_bytes = sum(projection.weight.nbytes for projection in self.layers[0].values())
+        count = layers or max(3, _BYTES_PAST_L2 // layer_bytes)
+        self.layers += [self._layer() for _ in range(count - 1)]
+
+        self._graph: torch.cuda.CUDAGraph | None = None
+        gain, head_gain = _normal(self.size), _normal(self.head_size)
+        self._norm, self._rotation = Norm("layer", gain, gain, 1e-5), NO_ROTATION
+        if self._gated:
+            self._norm = Norm("rms", gain, None, 1e-6)
+            self._rotation = Rotation(
+                _normal(32768, self.head_size).float(), head_gain, head_gain, 1e-6
+            )
+
+    def prepare(self, rows: Rows, split_target: int | None = None) -> None:
+        count, tokens = len(rows), sum(new for _, new in rows)
+        columns = -(-max(map(sum, rows)) // _BLOCK)
+
+        def integers(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.int32, device=DEVICE)
+
+        table = torch.randperm(count * columns, device=DEVICE).int().view(count, columns)
+        cached, new = torch.tensor(rows, dtype=torch.int32, device=DEVICE).t().contiguous()
+        state = SlotState(integers(count, columns * _BLOCK), cached + new, cached, table)
+        lines = 1 + count + (split_target or layout.split_target(self.kv_heads))
+        cache_shape = (count * columns, 2, self.kv_heads, _BLOCK, self.head_size)
+        self._batch = Batch(
+            integers(tokens), integers(tokens), integers(count, layout.ROW_FIELDS), table,
+            integers(lines, layout.DECODE_FIELDS + self.kv_heads),
+            integers(1 if tokens == count else 1 + tokens // 64 + count, layout.PREFILL_FIELDS),
+            tuple(_normal(*cache_shape) for _ in self.layers), "triton", "paged",
+        )  # fmt: skip
+        schedule = [(count, 0), *((slot, row[1]) for slot, row in enumerate(rows))]
+        find_platform("triton").prepare_inputs(
+            torch.tensor(schedule, dtype=torch.int32, device=DEVICE), state, integers(tokens),
+            self._batch, Draws(integers(count), integers(count)), integers(count),
+        )  # fmt: skip
+        self._stream = _normal(tokens, self.size)
+        self._qkv = _normal(tokens, (self.heads + 2 * self.kv_heads) * self.head_size)
+
+    def run(self) -> None:
+        kernels, stream, qkv = find_platform("triton"), self._stream, self._qkv
+        for layer, cache in zip(self.layers, self._batch.caches, strict=True):
+            heads = qkv.view(len(qkv), -1, self.head_size)
+            parts = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
+            assert kernels.store_and_attend
+            x = kernels.store_and_attend(*parts, self._rotation, cache, self._batch, 0.1, 0)
+            x = x.flatten(1)
+            stream, x = kernels.add_and_project(x, layer["out"], stream, self._norm, layer["up"])
+            stream, qkv = kernels.add_and_project(
+                x, layer["down"], stream, self._norm, layer["qkv"]
+            )
+
+    def microseconds_a_layer(self) -> float:
+        self.run()
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._graph and self._graph.pool())
+        try:
+            self.run()
+        finally:
+            graph.capture_end()
+        self._graph = graph  # keeps the memory pool for the next
+        marks = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        for mark in marks:
+            graph.replay()
+            mark.record()
+        marks[-1].synchronize()
+        times = map(torch.cuda.Event.elapsed_time, marks[:-1], marks[1:])
+        return 1e3 * statistics.median(times) / len(self.layers)
+
+    def _layer(self) -> dict[str, Projection]:
+        def linear(lines: int, inputs: int, activation: str = "") -> Projection:
+            bias = None if self._gated else _normal(lines)
+            weight = _normal(lines, inputs, scale=inputs**-0.5)
+            return Projection(weight, bias, activation, activation == "silu")
+
+        up = (
+            (2 * self._inner, self.size, "silu")
+            if self._gated
+            else (self._inner, self.size, "relu")
+        )
+        return {
+            "qkv": linear((self.heads + 2 * self.kv_heads) * self.head_size, self.size),
+            "out": linear(self.size, self.heads * self.head_size),
+            "up": linear(*up),
+            "down": linear(self.size, self._inner),
+        }

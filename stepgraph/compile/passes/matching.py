@@ -1,0 +1,103 @@
+"""What passes ask about nodes."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx
+
+from stepgraph import torch_private
+
+_FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_IN_PLACE = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv}
+_IN_PLACE |= {operator.ipow, operator.imod, operator.ifloordiv, operator.imatmul}
+_WIDEST_NORM = 32768
+
+
+class NormCall(NamedTuple):
+    """In the order in which the fused operations take them."""
+
+    x: fx.Node
+    kind: str
+    gain: fx.Node | None
+    shift: fx.Node | None
+    eps: float
+
+
+def example(node: Any) -> Any:
+    return node.meta.get("example_value") if isinstance(node, fx.Node) else None
+
+
+def calls(node: Any, *targets: Any) -> bool:
+    """A target is a function, a method's name, or a registered operation's."""
+    if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
+        return False
+    return node.target in targets or torch_private.op_name(node.target) in targets
+
+
+def arguments(node: fx.Node, **defaults: Any) -> list[Any]:
+    """All of a call's arguments, whose names and defaults are given in order."""
+    given = dict(zip(defaults, node.args, strict=False)) | node.kwargs
+    return [given.get(name, default) for name, default in defaults.items()]
+
+
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def are_weights(nodes: Sequence[Any], like: fx.Node) -> bool:
+    """Kernels read weights before the kernel ahead of them has ended, so none may be computed."""
+    dtype = example(like).dtype
+    return dtype in _FLOATS and all(
+        node is None or (is_weight(node) and example(node).dtype == dtype) for node in nodes
+    )
+
+
+def is_weight(node: fx.Node) -> bool:
+    x = example(node)
+    fixed = isinstance(x, Tensor) and all(isinstance(size, int) for size in x.shape)
+    return node.op == "placeholder" and fixed and x.is_contiguous()
+
+
+def norm_call(node: Any) -> NormCall | None:
+    """If `node` is a norm over the last dimension."""
+    if calls(node, F.rms_norm, torch.rms_norm):
+        x, shape, gain, eps = arguments(
+            node, input=None, normalized_shape=(), weight=None, eps=None
+        )
+        call = NormCall(x, "rms", gain, None, eps)
+    elif calls(node, F.layer_norm, torch.layer_norm):
+        x, shape, gain, shift, eps = arguments(
+            node, input=None, normalized_shape=(), weight=None, bias=None, eps=1e-5
+        )
+        call = NormCall(x, "layer", gain, shift, eps)
+    else:
+        return None
+    one_size = isinstance(shape, Sequence) and len(shape) == 1 and isinstance(shape[0], int)
+    plain = one_size and shape[0] <= _WIDEST_NORM and isinstance(eps, float)
+    return call if plain and are_weights([call.gain, call.shift], x) else None
+
+
+def nothing_mutates(first: fx.Node, last: fx.Node) -> bool:
+    """Fusing moves a read from `first` to `last`, and nothing between may change what it sees."""
+    node = first
+    while node is not last:
+        name = str(getattr(node.target, "__name__", node.target))
+        if name.endswith("_") or node.target in _IN_PLACE or torch_private.op_mutates(node.target):
+            return False
+        if node.kwargs.get("inplace") or "out" in node.kwargs or _is_in_place_activation(node):
+            return False
+        node = node.next
+    return True
+
+
+def _is_in_place_activation(node: fx.Node) -> bool:
+    return getattr(node.target, "__module__", "") == F.__name__ and node.args[-1:] == (True,)
+
+
+def erase(*nodes: fx.Node) -> None:
+    """Users first."""
+    for node in nodes:
+        node.graph.erase_node(node)

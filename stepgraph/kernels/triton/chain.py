@@ -1,0 +1,53 @@
+"""Programmatic dependent launch: a kernel starts while the one before it is still running.
+
+Until `await_previous` a program may read only what no kernel of the model writes: weights, and the
+step's work lists. It may write nothing. Before Hopper the same kernels run one after another.
+"""
+
+import functools
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+def chained() -> dict[str, Any]:
+    """The launch options of a kernel that has a `CHAINED` parameter."""
+    if triton.knobs.runtime.interpret or not _is_hopper(_driver().get_current_device()):
+        return {"CHAINED": False}
+    return {"CHAINED": True, "launch_pdl": True}
+
+
+def _driver() -> Any:
+    return triton.runtime.driver.active
+
+
+@functools.cache
+def _is_hopper(device: int) -> bool:
+    return _driver().get_current_target().arch >= 90
+
+
+@triton.jit
+def admit_next(CHAINED: tl.constexpr) -> None:
+    if CHAINED:
+        gdc_launch_dependents()
+
+
+@triton.jit
+def await_previous(CHAINED: tl.constexpr) -> None:
+    """Some program of every chained kernel must call it, or the next could overtake the last."""
+    if CHAINED:
+        gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, count: tl.tensor, CHAINED: tl.constexpr) -> None:
+    """Ask the L2 cache for `count` elements from each `start`, in whole 16-byte pieces."""
+    if CHAINED:
+        size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0; "
+            "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
+            "=r,l,r", [start.to(tl.int64) // 16 * 16, size], tl.int32, is_pure=False, pack=1,
+        )  # fmt: skip

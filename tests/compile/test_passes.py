@@ -1,0 +1,159 @@
+"""Each pass fires where it should, leaves near misses alone, and changes no result."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from stepgraph.compile.passes import PASSES
+from tests.checkpoints import logprob_errors
+from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
+
+ALL = dict.fromkeys(PASSES, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "off", "counts"),
+    [
+        ("qwen3", None, [3, 12, 6, 6]),
+        ("llama-bias", None, [3, 12, 6, 6]),
+        ("gpt2", None, [0, 12, 6, 6]),
+        ("opt-350m", None, [0, 14, 1, 6]),
+        ("qwen3", "fuse_rotation", [12, 6, 6]),
+        ("qwen3", "fuse_projections", [3, 0, 0]),
+        ("qwen3", "fuse_norms", [3, 12, 6]),
+        ("qwen3", "fuse_residuals", [3, 12, 6]),
+    ],
+)
+def test_fused_models_match_transformers(checkpoint, capsys, name, off, counts):
+    config = {"pass_config": ALL | ({off: False} if off else {})}
+    with small_llm(checkpoint(name), compilation_config=config) as llm:
+        outputs = run(llm, prompts_of(1, 70, 9), [greedy(n, logprobs=2) for n in (9, 3, 6)])
+        llm.explain()
+    lines = capsys.readouterr().out.splitlines()
+    assert [int(line.split()[-1]) for line in lines if "fusions by" in line] == counts
+    assert max(logprob_errors(checkpoint(name), output).max() for output in outputs) < 1e-3
+
+
+def fusions(function):
+    """The counts of the projection passes on `function(x, weight, gain)`, whose result must hold."""
+    counts = []
+
+    def backend(graph, inputs):
+        counts.extend(apply(graph.graph, "torch") for apply in list(PASSES.values())[1:])
+        graph.graph.lint()
+        graph.recompile()
+        return graph
+
+    def inputs():
+        generator = torch.Generator().manual_seed(0)
+        return [torch.randn(shape, generator=generator) for shape in ((8, 8), (8, 8), (8,))]
+
+    fused = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)
+    torch.testing.assert_close(fused(*inputs()), function(*inputs()))
+    return counts
+
+
+def norm(x, gain):
+    return F.rms_norm(x, (8,), gain, 1e-6)
+
+
+def gate_on_the_second_half(x, w, g):
+    up, gate = F.linear(x, w).chunk(2, dim=-1)
+    return F.silu(gate) * up
+
+
+def halves_of_the_tokens(x, w, g):
+    gate, up = F.linear(x, w).chunk(2)
+    return F.silu(gate) * up
+
+
+def activated_and_kept(x, w, g):
+    y = F.linear(x, w)
+    return F.relu(y) + y
+
+
+def norm_read_twice(x, w, g):
+    y = norm(x, g)
+    return F.linear(y, w) * y
+
+
+def input_changed_after_its_norm(x, w, g):
+    y = norm(x, g)
+    x.mul_(2)
+    return F.linear(y, w)
+
+
+def input_changed_before_the_addition(x, w, g):
+    y = F.linear(x, w)
+    x *= 2
+    return norm(x + y, g)
+
+
+def stream_read_before_its_norm(x, w, g):
+    x = F.linear(x, w) + x
+    return x.sum() * F.linear(norm(x, g), w)
+
+
+CASES = {
+    "whole block": (lambda x, w, g: F.gelu(F.linear(norm(x + F.linear(x, w), g), w)), [2, 1, 1]),
+    "computed weight": (lambda x, w, g: F.linear(x, w * 2), [0, 0, 0]),
+    "three dimensions": (lambda x, w, g: F.linear(x[None], w), [0, 0, 0]),
+    "computed gain": (lambda x, w, g: F.linear(norm(x, g + 1), w), [1, 0, 0]),
+    "norm of all": (lambda x, w, g: F.linear(F.layer_norm(x, (8, 8)), w), [1, 0, 0]),
+    "broadcast addition": (lambda x, w, g: norm(g + F.linear(x, w), g), [1, 0, 0]),
+    "scaled addition": (lambda x, w, g: norm(torch.add(x, F.linear(x, w), alpha=2), g), [1, 0, 0]),
+    "activated addend": (lambda x, w, g: norm(x + F.linear(x, w).relu(), g), [1, 0, 0]),
+    "gate on the second half": (gate_on_the_second_half, [1, 0, 0]),
+    "halves of the tokens": (halves_of_the_tokens, [1, 0, 0]),
+    "activated and kept": (activated_and_kept, [1, 0, 0]),
+    "norm read twice": (norm_read_twice, [1, 0, 0]),
+    "input changed after its norm": (input_changed_after_its_norm, [1, 0, 0]),
+    "input changed before the addition": (input_changed_before_the_addition, [1, 0, 0]),
+    "stream read before its norm": (stream_read_before_its_norm, [2, 1, 1]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_projection_patterns(case):
+    function, expected = CASES[case]
+    assert fusions(function) == expected
+
+
+@pytest.mark.parametrize(
+    ("change", "rotated", "normed"),
+    [
+        ("nothing", True, True),
+        ("another eps for keys", True, False),
+        ("another table for keys", False, False),
+        ("shifted positions", False, False),
+        ("queries read again", False, False),
+    ],
+)
+def test_rotation_patterns(change, rotated, normed):
+    def attend(heads, gain, tables, positions, cache):
+        at = positions + 1 if change == "shifted positions" else positions
+        query = torch.ops.stepgraph.rotate(norm(heads, gain), tables[0], at)
+        key = F.rms_norm(heads, (8,), gain, 0.5 if change == "another eps for keys" else 1e-6)
+        key = torch.ops.stepgraph.rotate(key, tables[change == "another table for keys"], at)
+        rest = (cache, *[positions] * 6, "torch", "paged", 1.0, 0)
+        output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
+        return output + query if change == "queries read again" else output
+
+    found = []
+
+    def backend(graph, inputs):
+        count = PASSES["fuse_rotation"](graph.graph, "torch")
+        (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.attention)
+        found.extend([count == 1, call.args[4] is not None])
+        return lambda *inputs: inputs[:1]
+
+    tables = [torch.ones(9, 8), torch.ones(9, 8)]
+    inputs = torch.ones(3, 2, 8), torch.ones(8), tables, torch.arange(3), torch.ones(4)
+    torch.compile(attend, backend=backend, fullgraph=True, dynamic=False)(*inputs)
+    assert found == [rotated, normed]
+
+
+def test_passes_are_on_where_their_kernels_are(tiny, capsys):
+    with small_llm(tiny, compilation_config=None) as llm:
+        llm.explain()
+    assert ("fusions by" in capsys.readouterr().out) == (DEVICE == "cuda")

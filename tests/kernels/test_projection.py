@@ -1,0 +1,61 @@
+import pytest
+import torch
+
+from stepgraph.kernels.twins.projection import Norm, Projection
+from tests.kernels.steps import DTYPES, TOLERANCE, kernels, normal, twins
+
+BLOCKS = {
+    "llama": ("rms", False, "silu", True),
+    "opt": ("layer", True, "relu", False),
+    "gpt2": ("layer", True, "gelu_tanh", False),
+    "biased-gate": ("rms", True, "gelu", True),
+    "plain": ("rms", False, "", False),
+}
+
+
+def results(platform, block, tokens, dtype, inputs, size, outputs):
+    kind, biased, activation, gated = BLOCKS[block]
+
+    def tensor(*shape, scale=1.0):
+        rounded = (normal(*shape, seed=sum(shape)) * scale).to(dtype)
+        return rounded if platform is kernels() else rounded.float()
+
+    def projection(lines, columns, *ending):
+        weight = tensor(lines, columns, scale=columns**-0.5)
+        return Projection(weight, tensor(lines) if biased else None, *ending)
+
+    norm = Norm(kind, tensor(size), tensor(size) if kind == "layer" else None, 0.05)
+    x, residual, into = tensor(tokens, inputs), tensor(tokens, size), projection(size, inputs)
+    onward = projection(outputs * (1 + gated), size, activation, gated)
+    return [
+        *platform.add_and_project(x, into, residual, norm, onward),
+        *platform.add_and_project(x, into, residual, norm._replace(gain=None, shift=None), None),
+        platform.project(residual, norm, onward),
+    ]
+
+
+def assert_matches_twin(block, tokens, dtype, *sizes):
+    ours, exact = (results(x, block, tokens, dtype, *sizes) for x in (kernels(), twins()))
+    for got, wanted in zip(ours, exact, strict=True):
+        assert got.dtype == dtype
+        tolerance = TOLERANCE[dtype]
+        torch.testing.assert_close(got.float(), wanted, rtol=tolerance, atol=2 * tolerance)
+
+
+@pytest.mark.parametrize("tokens", [1, 33, 600])
+@pytest.mark.parametrize("block", BLOCKS)
+def test_odd_sizes_match_the_twin(block, tokens):
+    assert_matches_twin(block, tokens, torch.float16, 300, 72, 45)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("tokens", [2, 3, 130])
+def test_even_sizes_match_the_twin(tokens, dtype):
+    assert_matches_twin("llama", tokens, dtype, 1024, 256, 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 8, 32, 64, 128, 256])
+@pytest.mark.parametrize("sizes", [(3072, 1024, 3072), (12288, 4096, 12288)], ids=str)
+def test_published_sizes_match_the_twin(tokens, sizes):
+    assert_matches_twin("llama", tokens, torch.bfloat16, *sizes)
