@@ -8,7 +8,7 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.triton.chain import admit_next, await_previous, chained
 from stepgraph.kernels.triton.decode_attention import attend_decodes
 from stepgraph.kernels.triton.prefill_attention import attend_prefills
-from stepgraph.kernels.triton.rotation import load_heads, turn_at
+from stepgraph.kernels.triton.rotation import load_heads, turn_at, turned
 from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
 
 
@@ -66,25 +66,25 @@ def _rotate_and_store(
     ROTATES: tl.constexpr = table is not None
     NORMS: tl.constexpr = key_gain is not None
     admit_next(CHAINED)
-    token, dim = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
+    token = tl.program_id(0).to(tl.int64)
     slot, position = tl.load(cache_slots + token).to(tl.int64), tl.load(positions + token)
-    query_own, query_other = turn_at(table, position, query_gain, HEAD, PADDED)
-    key_own, key_other = turn_at(table, position, key_gain, HEAD, PADDED)
+    head, dim = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED)[None, :]
+    kv_head = tl.arange(0, PADDED_KV)[:, None]
+    query_dim, kv_dim = dim + 0 * head, dim + 0 * kv_head
+    query_turn = turn_at(table, position, query_gain, query_dim, HEAD)
+    key_turn = turn_at(table, position, key_gain, kv_dim, HEAD)
     await_previous(CHAINED)
 
-    kv_head = tl.arange(0, PADDED_KV)[:, None]
     stored = (kv_head < tl.where(slot >= 0, KV_HEADS, 0)) & (dim < HEAD)
     value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, stored)
-    source = keys + token * key_stride + kv_head * key_head_stride
-    key = load_heads(source, kv_head < KV_HEADS, key_own, key_other, eps, HEAD, ROTATES, NORMS)
+    key_starts = keys + token * key_stride + kv_head * key_head_stride
+    key = load_heads(key_starts, stored, kv_dim, HEAD, ROTATES)
     if ROTATES:
-        head = tl.arange(0, PADDED_HEADS)[:, None]
+        real = (head < HEADS) & (dim < HEAD)
         starts = queries + token * query_stride + head * query_head_stride
-        query = load_heads(starts, head < HEADS, query_own, query_other, eps, HEAD, True, NORMS)
-        tl.store(
-            rotated + (token * HEADS + head) * HEAD + dim, query, (head < HEADS) & (dim < HEAD)
-        )
+        query = turned(load_heads(starts, real, query_dim, HEAD, True), query_turn, eps, HEAD, True, NORMS)
+        tl.store(rotated + (token * HEADS + head) * HEAD + dim, query, real)
     block = cache + slot // BLOCK_SIZE * (2 * PLANE)
     cell = block + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD + dim
-    tl.store(cell, key, stored)
+    tl.store(cell, turned(key, key_turn, eps, HEAD, ROTATES, NORMS), stored)
     tl.store(cell + PLANE, value, stored)

@@ -15,7 +15,7 @@ from stepgraph.kernels.triton.paged import (
     nothing_seen,
     padded_head_size,
 )
-from stepgraph.kernels.triton.rotation import load_heads, turn_at
+from stepgraph.kernels.triton.rotation import load_heads, turn_at, turned
 from stepgraph.kernels.twins.attention import Rotation
 
 _MIXED_STEP_PROGRAMS = 1024
@@ -76,10 +76,13 @@ def _attend_decodes(
     if early:
         admit_next(CHAINED)
     kv_head = tl.program_id(0)
-    member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    member = tl.arange(0, QUERIES)
+    dim = tl.broadcast_to(tl.arange(0, PADDED)[None, :], (QUERIES, PADDED))
     head, head_cache = kv_head * SHARING + member, cache + kv_head * BLOCK_SIZE * HEAD
     real = (member < SHARING)[:, None]
-    for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
+    index, count = tl.program_id(1), tl.load(work)
+    more = index < count
+    while more:
         line = work + (1 + index) * work_stride
         token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
         begin, end, context = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
@@ -93,27 +96,27 @@ def _attend_decodes(
             head_cache + (tl.load(table + column, soon, 0).to(tl.int64) * 2 + thread % 2) * PLANE
         )
         prefetch(pages, tl.where(soon, BLOCK_SIZE * HEAD, 0), CHAINED)
-        query_own, query_other = turn_at(angles, context - 1, query_gain, HEAD, PADDED)
-        key_own, key_other = turn_at(angles, context - 1, key_gain, HEAD, PADDED)
+        query_turn = turn_at(angles, context - 1, query_gain, dim, HEAD)
+        key_turn = turn_at(angles, context - 1, key_gain, dim, HEAD)
         last_block = tl.load(table + (context - 1) // BLOCK_SIZE).to(tl.int64)
         await_previous(CHAINED)
         admit_next(CHAINED)
 
         starts = queries + token * query_stride + head[:, None] * query_head_stride
-        total, peak, weight = nothing_seen(QUERIES, PADDED)
+        raw_query = load_heads(starts, real & (dim < HEAD), dim, HEAD, ROTATES)
         if keys is not None:
             # The last stretch starts out from the row's own token, without a trip to the cache.
-            one = tl.zeros((1, 1), tl.int32)
-            owns = one + end == context
-            value_start = values + token * value_stride + kv_head * value_head_stride
-            value = tl.load(value_start + dim, owns & (dim < HEAD), 0.0)
-            key_start = keys + token * key_stride + kv_head * key_head_stride + one
-            key = load_heads(key_start, owns, key_own, key_other, eps, HEAD, ROTATES, NORMS)
-        query = load_heads(starts, real, query_own, query_other, eps, HEAD, ROTATES, NORMS)
+            owns = real & (dim < tl.where(end == context, HEAD, 0))
+            value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, owns, 0.0)
+            key_start = keys + token * key_stride + kv_head * key_head_stride
+            raw_key = load_heads(key_start, owns, dim, HEAD, ROTATES)
+            key = turned(raw_key, key_turn, eps, HEAD, ROTATES, NORMS)
+        query = turned(raw_query, query_turn, eps, HEAD, ROTATES, NORMS)
+        total, peak, weight = nothing_seen(QUERIES, PADDED)
         if keys is not None:
             cell = head_cache + last_block * (2 * PLANE) + (context - 1) % BLOCK_SIZE * HEAD + dim
-            tl.store(cell, key, owns & (dim < HEAD))
-            tl.store(cell + PLANE, value, owns & (dim < HEAD))
+            tl.store(cell, key, owns & (member == 0)[:, None])
+            tl.store(cell + PLANE, value, owns & (member == 0)[:, None])
             score = tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale
             total += value
             peak = tl.where(end == context, score, peak)
@@ -148,6 +151,9 @@ def _attend_decodes(
                     partials + (first_partial * HEADS + kv_head * SHARING) * (PADDED + 4), splits,
                     result + kv_head * SHARING * HEAD, HEADS, SHARING, GROUP, HEAD, PADDED, MERGED,
                 )  # fmt: skip
+        # A decode step has a program for each line, and without a loop it needs fewer registers.
+        index += tl.num_programs(1)
+        more = index < (count if keys is None else -(2**31))
     if tl.program_id(1) == 0:  # even if the step has no decode row
         await_previous(CHAINED)
 

@@ -1,4 +1,8 @@
-"""QK-norm and RoPE, as parts of the kernels that first read queries and keys."""
+"""QK-norm and RoPE, as parts of the kernels that first read queries and keys.
+
+Each function takes `dim` [heads, padded head size], which numbers the elements of every head. With
+one shape throughout, no value has to move between threads.
+"""
 
 import triton
 import triton.language as tl
@@ -8,10 +12,9 @@ from stepgraph.kernels.triton.rowwise import load_or
 
 @triton.jit
 def turn_at(
-    table: tl.tensor, position: tl.tensor, gain: tl.tensor, HEAD: tl.constexpr, PADDED: tl.constexpr
+    table: tl.tensor, position: tl.tensor, gain: tl.tensor, dim: tl.tensor, HEAD: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """[1, PADDED] factors for each element of a head, and for its partner in the other half."""
-    dim = tl.arange(0, PADDED)[None, :]
+    """The factors of each element of a head, and of its partner in the other half."""
     own = load_or(gain, dim, dim < HEAD, 1.0)
     other = load_or(gain, (dim + HEAD // 2) % HEAD, dim < HEAD, 1.0)
     if table is not None:
@@ -23,17 +26,25 @@ def turn_at(
 
 @triton.jit
 def load_heads(
-    heads: tl.tensor, real: tl.tensor, own: tl.tensor, other: tl.tensor, eps: tl.tensor,
+    starts: tl.tensor, real: tl.tensor, dim: tl.tensor, HEAD: tl.constexpr, ROTATES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each element, and its partner."""
+    x = tl.load(starts + dim, real, 0.0)
+    partner = x
+    if ROTATES:
+        partner = tl.load(starts + (dim + HEAD // 2) % HEAD, real, 0.0)
+    return x, partner
+
+
+@triton.jit
+def turned(
+    heads: tl.tuple, turn: tl.tuple, eps: tl.tensor,
     HEAD: tl.constexpr, ROTATES: tl.constexpr, NORMS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """`heads` [n, 1] point at each head's start."""
-    dim = tl.arange(0, own.shape[1])[None, :]
-    real &= dim < HEAD
-    x = tl.load(heads + dim, real, 0.0)
+    x = heads[0].to(tl.float32)
+    y = x
     if ROTATES:
-        partner, wide = tl.load(heads + (dim + HEAD // 2) % HEAD, real, 0.0), x.to(tl.float32)
-        turned = wide * own + partner * other
-        if NORMS:
-            turned *= tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / HEAD + eps)
-        x = turned.to(x.dtype)
-    return x
+        y = x * turn[0] + heads[1] * turn[1]
+    if NORMS:
+        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps)
+    return y.to(heads[0].dtype)
