@@ -47,7 +47,7 @@ class LayerChain:
                 _normal(32768, self.head_size).float(), head_gain, head_gain, 1e-6
             )
 
-    def prepare(self, rows: Rows, split_target: int | None = None) -> None:
+    def prepare(self, rows: Rows) -> None:
         count, tokens = len(rows), sum(new for _, new in rows)
         columns = -(-max(map(sum, rows)) // _BLOCK)
 
@@ -57,7 +57,7 @@ class LayerChain:
         table = torch.randperm(count * columns, device=DEVICE).int().view(count, columns)
         cached, new = torch.tensor(rows, dtype=torch.int32, device=DEVICE).t().contiguous()
         state = SlotState(integers(count, columns * _BLOCK), cached + new, cached, table)
-        lines = 1 + count + (split_target or layout.split_target(self.kv_heads))
+        lines = 1 + count + layout.split_target(self.kv_heads)
         cache_shape = (count * columns, 2, self.kv_heads, _BLOCK, self.head_size)
         self._batch = Batch(
             integers(tokens), integers(tokens), integers(count, layout.ROW_FIELDS), table,

@@ -5,6 +5,7 @@ python -m bench.text qwen3-0.6b
 
 import argparse
 import json
+import math
 import random
 import tempfile
 from pathlib import Path
@@ -18,7 +19,7 @@ from stepgraph import LLM, SamplingParams
 RECORD = {
     "type": "object",
     "properties": {
-        "name": {"type": "string", "maxLength": 40},
+        "name": {"type": "string"},
         "age": {"type": "integer", "minimum": 0, "maximum": 120},
         "role": {"enum": ["admin", "editor", "guest"]},
         "active": {"type": "boolean"},
@@ -26,7 +27,9 @@ RECORD = {
     "required": ["name", "age", "role", "active"],
     "additionalProperties": False,
 }
-SCHEMA = {"type": "array", "items": RECORD, "minItems": 100}
+BOUNDED = RECORD | {
+    "properties": RECORD["properties"] | {"name": {"type": "string", "maxLength": 40}}
+}
 
 
 def save_padded_tokenizer(name: str, vocab_size: int, folder: Path) -> None:
@@ -54,15 +57,27 @@ def main() -> None:
         timer = Timer(LLM(SHAPES / given.shape, **options), SamplingParams)
 
     if given.only != "detokenize":
-        for name, structure in (("free", None), ("schema", {"json": SCHEMA})):
-            step = timer.step_ms(32, temperature=0.7, structured_outputs=structure)
+        # Random weights would never end a string. This ends one in about ten tokens.
+        closing = {
+            timer.llm.get_tokenizer().convert_tokens_to_ids('"'): 0.7 * math.log(vocab_size / 6)
+        }
+        for name, record in (
+            ("free", None),
+            ("schema", RECORD),
+            ("schema with maxLength", BOUNDED),
+        ):
+            schema = {"type": "array", "items": record, "minItems": 100}
+            fields = (
+                {"structured_outputs": {"json": schema}, "logit_bias": closing} if record else {}
+            )
+            step = timer.step_ms(32, temperature=0.7, **fields)
             print(f"step of 32 rows, {name}: {step:.3f} ms")
     if given.only != "schema":
         job = [(32, 256)] * 1024
         for name, sampling in {
             "no text": {},
             "text": {"detokenize": True},
-            "text and a stop string": {"detokenize": True, "stop": ["\0never"]},
+            "text and a stop string": {"detokenize": True, "stop": ["\nQuestion:"]},
         }.items():
             seconds = timer.typical(job, repeats=1, temperature=0.7, **sampling)
             print(f"1,024 requests, {name}: {1024 * 256 / seconds:,.0f} tokens/s")

@@ -25,7 +25,6 @@ from triton.runtime.errors import OutOfResources
 
 from bench.checkpoints import shape_names
 from bench.layer_chain import LayerChain, Rows
-from stepgraph.kernels.batch import split_target
 from stepgraph.kernels.triton import tiles
 from stepgraph.kernels.triton.tiles import DecodeTiles, DotTiles, PrefillTiles, ReductionTiles
 
@@ -65,29 +64,19 @@ def _product_candidates(tokens: int, lines: int, inputs: int, may_split: bool) -
         programs = triton.cdiv(tokens, height) * lines // width * splits
         fits = (height + width) * depth * stages <= 100_000 and 2 * width >= height
         if fits and 60 <= programs <= (400 if may_split else 800) and not inputs % (splits * depth):
-            yield DotTiles(height, width, depth, stages, 4, splits)
+            yield DotTiles(height, width, depth, stages, splits)
 
 
 def candidates(chain: LayerChain, rows: Rows, kernel: str) -> Iterator[Any]:
     if kernel == "decode":
-        for keys, warps in ((16, 1), (32, 1), (32, 2), (64, 2), (64, 4)):
+        for keys, warps in ((32, 1), (32, 2), (64, 2), (64, 4), (128, 4)):
             yield from (DecodeTiles(keys, warps, stages) for stages in (3, 5, 7))
-        for keys, stages in itertools.product((64, 128), (2, 3, 5, 7)):
-            yield DecodeTiles(keys, 4, stages, True)
     elif kernel == "prefill":
-        for (queries, warps), keys in itertools.product(((64, 4), (128, 8)), (32, 64, 128)):
-            yield from (PrefillTiles(queries, keys, warps, n) for n in (3, 5) if keys <= queries)
+        for keys, stages in itertools.product((32, 64), (2, 3, 5)):
+            yield PrefillTiles(64, keys, 4, stages)
     else:
         shape = chain.layers[0][kernel].weight.shape
         yield from _product_candidates(len(rows), *shape, may_split=kernel in ("out", "down"))
-
-
-def _refinements(best: Any) -> Iterator[Any]:
-    """They need no further compilation."""
-    aheads = {DecodeTiles: (0, 64, 128, 512), DotTiles: (0, 256, 1024, 4096)}.get(type(best))
-    for early in (0, 1) if hasattr(best, "early") else ():
-        for ahead in aheads or [None]:
-            yield best._replace(early=early, **({"ahead": ahead} if aheads else {}))
 
 
 @contextlib.contextmanager
@@ -118,13 +107,13 @@ def _compile_share(shapes: list[str], cases: list[str], worker: int, workers: in
 def _search(chain: LayerChain, shape: str, case: str, log: TextIO) -> None:
     (rows, kernels), chosen = CASES[case], {}
 
-    def trial(kernel: str, choice: Any, **about: Any) -> float:
+    def trial(kernel: str, choice: Any) -> float:
         with _using(chain, chosen | {kernel: choice}):
             try:
                 time = chain.microseconds_a_layer()
             except OutOfResources:
                 return float("inf")
-        about |= {"shape": shape, "case": case, "kernel": kernel, "tiles": choice}
+        about = {"shape": shape, "case": case, "kernel": kernel, "tiles": choice}
         print(json.dumps(about | {"us": round(time, 2)}), file=log, flush=True)
         return time
 
@@ -132,15 +121,8 @@ def _search(chain: LayerChain, shape: str, case: str, log: TextIO) -> None:
     print(f"{shape}, {case}: {chain.microseconds_a_layer():.1f} us a layer by the rules")
     for kernel in kernels:
         times = {x: trial(kernel, x) for x in candidates(chain, rows, kernel)}
-        leaders = sorted(times, key=times.get)[:3]
-        times |= {x: trial(kernel, x) for leader in leaders for x in _refinements(leader)}
         chosen[kernel] = min(times, key=times.get)
         print(f"  {times[chosen[kernel]]:.1f} us with {kernel}: {chosen[kernel]}", flush=True)
-        if kernel == "decode":
-            for factor in (0.1, 0.5, 2, 3, 4, 1):
-                chain.prepare(rows, max(1, int(factor * split_target(chain.kv_heads))))
-                for choice in (chosen[kernel], *leaders):
-                    trial(kernel, choice, splits=factor)
 
 
 def main() -> None:

@@ -140,7 +140,7 @@ def build(config: EngineConfig) -> Assembly:
 
         features: list[Feature] = [sampler, *sampler.stages, scoring]
         scheduler = Scheduler(limits, num_blocks, partial(_release, features))
-        progress = Progress(scheduler, defaults.eos_ids, config.seed)
+        progress = Progress(scheduler, tokenizer, defaults.eos_ids, config.seed)
         # Running ahead computes a token or two past a stop, which only pays on a device.
         depth = STEPS_IN_FLIGHT if platform.capturable else 1
         return Assembly(

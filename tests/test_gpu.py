@@ -82,6 +82,31 @@ def test_steady_decoding_is_one_graph_a_step_and_waits_only_for_outputs(tiny, pa
     assert calls.count("cudaDeviceSynchronize") <= 2  # the profiler's own
 
 
+@pytest.mark.parametrize(("rows", "prompt"), [(1, None), (24, None), (24, 100)])
+def test_a_thousand_replays_of_a_step_give_the_same_bits(full_size, rows, prompt):
+    small = {"max_model_len": 2048, "max_num_seqs": 32, "num_gpu_blocks_override": 2000}
+    with LLM(full_size, max_num_batched_tokens=160, **small) as llm:
+        engine, state = llm._parts.engine, llm._parts.engine.runner._state
+        requests = llm._requests(prompts_of(*[700, 9, 130, 300] * 6)[:rows], greedy(500))
+        engine.submit(requests)
+        engine.run_until(lambda: requests[-1].metrics.first_token_time)
+        engine.submit(llm._requests(prompts_of(prompt, seed=1) if prompt else [], greedy(500)))
+        with engine.exclusive():
+            engine._step()
+            engine.drain()
+            # The packet still holds that step. Rewinding the lengths makes a replay repeat it.
+            runner = engine.runner
+            slots, _, counts, contexts = runner.buffers.rows[: rows + bool(prompt)].t().clone()
+            sizes = int(counts.sum()), len(slots), not prompt
+            keys, results = runner.graphs.policy.keys_for(*sizes, 0, False), []
+            for _ in range(1000):
+                state.computed[slots], state.length[slots] = contexts - counts, contexts
+                for key in keys:
+                    runner.graphs.find(key)()
+                results.append(runner.buffers.logits[: len(slots)].view(torch.int16).sum())
+        assert len(set(torch.stack(results).tolist())) == 1
+
+
 def test_closing_returns_all_memory(tiny):
     def use_and_drop():
         llm = small_llm(tiny, compilation_config=None, kv_cache_memory_bytes=2**30)

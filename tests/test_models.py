@@ -32,6 +32,13 @@ def test_sixteen_bits(checkpoint, name, dtype, tolerance):
     assert 0 < errors_of(checkpoint(name), dtype=dtype).mean() < tolerance
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "dtype"), [("opt", "float16"), ("llama-odd", "bfloat16")])
+def test_fused_kernels_lose_no_accuracy_in_sixteen_bits(checkpoint, name, dtype):
+    plain, fused = (errors_of(checkpoint(name), dtype=dtype, compilation_config=x) for x in (0, 3))
+    assert fused.mean() < 1.2 * plain.mean()
+
+
 def test_the_triton_kernels_run_a_whole_engine(tiny):
     with small_llm(tiny, platform="triton") as llm:
         outputs = run(llm, prompts_of(3, 70), sampled(3, top_k=9, logprobs=2, prompt_logprobs=1))

@@ -63,6 +63,16 @@ def test_a_stop_string_ends_the_request(llm, keep):
     assert "".join(llm.stream("The tide", params)) == stopped.text
 
 
+def test_a_request_ends_at_the_very_token_that_completes_its_stop_string(tiny):
+    with small_llm(tiny) as llm:
+        for seed, choose in enumerate([str.isalpha, str.isspace, lambda x: "\x7f" < x < "\ufffd"]):
+            free = complete(llm, "The tide", sampled(240, seed=seed))
+            stop = next(filter(choose, free.text[60:]))
+            ids = complete(llm, "The tide", sampled(240, seed=seed, stop=stop)).token_ids
+            assert stop in tokenizer().decode(ids)
+            assert stop not in tokenizer().decode(ids[:-1], skip_special_tokens=True)
+
+
 def test_a_stream_yields_the_text_as_it_comes(llm):
     params = sampled(40, seed=3)
     before = metric(llm, "generation_tokens")

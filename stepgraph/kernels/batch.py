@@ -11,6 +11,8 @@ ROW_FIELDS = 4
 PREFILL_FIELDS = 4
 DECODE_FIELDS = 8
 
+PREFILL_TILE = 64
+"""Queries in one line of prefill attention's work."""
 MIN_SPLIT_TOKENS = 64
 """Decode attention never cuts a context into pieces shorter than this."""
 
@@ -60,11 +62,6 @@ class Draws:
 
     slots: Tensor  # [rows] -1 where nothing is drawn: padding, or a prompt that is not finished
     positions: Tensor  # [rows] the position of the token that the logits predict
-
-
-def prefill_tile(tokens: int) -> int:
-    """Queries in one tile of prefill attention: short steps need small tiles to fill the card."""
-    return 64 if tokens <= 1024 else 128
 
 
 def split_target(kv_heads: int) -> int:

@@ -131,7 +131,7 @@ class Intake:
         longest = min(self._limits.max_model_len, self._cache_tokens + 1)  # the last is not cached
         limit = min(longest, len(tokens) + (params.max_tokens or longest))
         for index in range(params.n):
-            sequence = Sequence(request, index, tokens, limit, watched=bool(params.stop))
+            sequence = Sequence(request, index, tokens, limit)
             sequence.seed = ((params.seed or 0) + index) % 2**64
             if self._tokenizer and params.detokenize:
                 sequence.text = Detokenizer(self._tokenizer, params, len(tokens))

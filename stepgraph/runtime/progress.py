@@ -9,6 +9,7 @@ import numpy as np
 from stepgraph.metrics import Metric, Totals
 from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.scheduler import Admission, Scheduler
+from stepgraph.runtime.tokenizer import Tokenizer
 
 logger = logging.getLogger("stepgraph")
 
@@ -18,8 +19,11 @@ _NO_TOKEN = "the logits held NaN or infinity, or the constraints left no token"
 class Progress:
     """Tokens are recorded for all rows at once. Python looks only at rows that may have ended."""
 
-    def __init__(self, scheduler: Scheduler, eos_ids: frozenset[int], seed: int) -> None:
-        self._scheduler, self._eos_ids = scheduler, eos_ids
+    def __init__(
+        self, scheduler: Scheduler, tokenizer: Tokenizer | None, eos_ids: frozenset[int], seed: int
+    ) -> None:
+        self._scheduler, self._tokenizer, self._eos_ids = scheduler, tokenizer, eos_ids
+        self._stop_endings: set[str] = set()
         self._seeds = np.random.default_rng(seed)
         self._arrival_order = itertools.count()
         self._next_look = np.zeros(scheduler.limits.max_num_seqs, np.int32)  # at this length
@@ -32,6 +36,11 @@ class Progress:
         params = request.params
         if params.stop_token_ids:
             self._may_stop[params.stop_token_ids] = True
+        for ending in {stop[-1] for stop in params.stop or ()} - self._stop_endings:
+            assert self._tokenizer, "intake refuses stop strings without one"
+            tokens = np.array(self._tokenizer.tokens_that_may_write(ending), np.int64)
+            self._may_stop[tokens[tokens < len(self._may_stop)]] = True
+            self._stop_endings.add(ending)
         for sequence in request.sequences:
             if sequence not in self.unfinished:
                 unseeded = params.seed is None
@@ -107,7 +116,7 @@ class Progress:
     def _look_at(self, sequence: Sequence) -> None:
         params, metrics = sequence.request.params, sequence.request.metrics
         tokens = self._scheduler.tokens_of(sequence)
-        last = int(tokens[-1])
+        last, text = int(tokens[-1]), sequence.text if sequence.watched or params.stop else None
         if metrics.first_token_time is None:
             metrics.first_token_time = time.time()
 
@@ -116,7 +125,7 @@ class Progress:
             self.finish(sequence, "stop")
         elif params.stop_token_ids and last in params.stop_token_ids:
             self.finish(sequence, "stop", last)
-        elif sequence.watched and sequence.text and (found := sequence.text.extend(tokens)):
+        elif text and (found := text.extend(tokens)):
             self.finish(sequence, "stop", found)
         elif len(tokens) >= sequence.limit:
             self.finish(sequence, "length")

@@ -64,4 +64,4 @@ def vocabulary_rows(rows: int, vocab_size: int, dtype: torch.dtype, device: torc
 
 
 def _prefill_lines(tokens: int, rows: int) -> int:
-    return 1 + tokens // layout.prefill_tile(1) + rows
+    return 1 + tokens // layout.PREFILL_TILE + rows

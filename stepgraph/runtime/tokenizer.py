@@ -62,6 +62,16 @@ class Tokenizer:
         texts = (self.decode([*before, token], False).rstrip(REPLACEMENT) for token in ids)
         return [text_after(settled, text) for text in texts]
 
+    def tokens_that_may_write(self, character: str) -> list[int]:
+        if character == " ":  # decoders add and drop spaces by context
+            return list(range(self._size))
+        signs = {character} if character.isascii() else {character, REPLACEMENT}
+        return [token for token, text in enumerate(self._texts) if not signs.isdisjoint(text)]
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        return [self.decode([token], False) for token in range(self._size)]
+
     @functools.cached_property
     def added_tokens(self) -> dict[int, str]:
         return {token: added.content for token, added in self.wrapped.added_tokens_decoder.items()}

@@ -29,7 +29,7 @@ SAVED_AS = {
 
 @pytest.fixture
 def command(llm, monkeypatch, capfd):
-    """Runs it on the shared engine, and returns its status, its results by index, and its errors."""
+    """Runs it on the shared engine. Returns its status, its results by index, and its errors."""
     monkeypatch.setattr(generate, "load", lambda config: contextlib.nullcontext(llm))
 
     def run(*arguments):

@@ -14,6 +14,7 @@ from stepgraph.cli.main import main
 from stepgraph.compile import compiler
 from stepgraph.compile.folders import kernel_folder
 from stepgraph.compile.kernel_cache import CheckedKernelCache
+from stepgraph.compile.passes import PASSES
 from tests.checkpoints import logprob_errors, save_checkpoint
 from tests.engines import finish, greedy, prompts_of, run, run_python, small_llm, start_python
 
@@ -27,11 +28,13 @@ START = """
 
     from stepgraph import compilation_counter
     from tests.engines import complete, greedy, prompts_of, small_llm
-    llm = small_llm(sys.argv[1], compilation_config={"cache_dir": sys.argv[2]}, skip_tokenizer_init=True)
+    config = {"cache_dir": sys.argv[2]}
+    llm = small_llm(sys.argv[1], compilation_config=config, skip_tokenizer_init=True)
     tokens = complete(llm, prompts_of(9), greedy()).token_ids
     from torch._dynamo.utils import counters
     builds = [x for x in programs if ".ptx" in x or ".cpp" in x or ".c " in x]
-    print(json.dumps([tokens, builds, counters["stats"]["unique_graphs"], vars(compilation_counter)]))
+    traces = counters["stats"]["unique_graphs"]
+    print(json.dumps([tokens, builds, traces, vars(compilation_counter)]))
 """
 
 
@@ -121,6 +124,7 @@ def test_every_setting_that_shapes_the_code_is_a_miss(factors_of, monkeypatch):
     configs = [
         {"mode": 2},
         {"splitting_ops": []},
+        *({"pass_config": {name: not torch.cuda.is_available()}} for name in PASSES),
         {"compile_sizes": [4]},
         {"inductor_compile_config": {"epilogue_fusion": False}},
     ]

@@ -35,7 +35,7 @@ def test_fused_models_match_transformers(checkpoint, capsys, name, off, counts):
 
 
 def fusions(function):
-    """The counts of the projection passes on `function(x, weight, gain)`, whose result must hold."""
+    """What the projection passes count in `function(x, weight, gain)`, whose result must hold."""
     counts = []
 
     def backend(graph, inputs):

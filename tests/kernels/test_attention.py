@@ -63,8 +63,8 @@ def test_rotating_and_storing_inside_attention(kind, size, window, first):
     assert_matches_twin(STEPS[kind], 3, 1, size, dtype, window=window, rotation=rotation)
 
 
-def test_long_prefill_takes_wider_tiles():
-    assert_matches_twin([(90, 1, 0), (40, 1100, 0)], 2, 1, 16, torch.float16)
+def test_more_tiles_than_programs():
+    assert_matches_twin([(40, 300, 0), *[(3, 2, 0)] * 30], 2, 1, 16, torch.float16)
 
 
 @pytest.mark.gpu

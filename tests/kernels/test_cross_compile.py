@@ -5,7 +5,7 @@ import pytest
 
 from tests.engines import ROOT, run_python
 
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run what sm_80 does, with less
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)

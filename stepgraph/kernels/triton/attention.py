@@ -82,7 +82,9 @@ def _rotate_and_store(
     if ROTATES:
         real = (head < HEADS) & (dim < HEAD)
         starts = queries + token * query_stride + head * query_head_stride
-        query = turned(load_heads(starts, real, query_dim, HEAD, True), query_turn, eps, HEAD, True, NORMS)
+        query = turned(
+            load_heads(starts, real, query_dim, HEAD, True), query_turn, eps, HEAD, True, NORMS
+        )
         tl.store(rotated + (token * HEADS + head) * HEAD + dim, query, real)
     block = cache + slot // BLOCK_SIZE * (2 * PLANE)
     cell = block + (kv_head * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD + dim

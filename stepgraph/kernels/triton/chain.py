@@ -14,18 +14,21 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 def chained() -> dict[str, Any]:
     """The launch options of a kernel that has a `CHAINED` parameter."""
-    if triton.knobs.runtime.interpret or not _is_hopper(_driver().get_current_device()):
-        return {"CHAINED": False}
-    return {"CHAINED": True, "launch_pdl": True}
+    if architecture() >= 90 and not triton.knobs.runtime.interpret:
+        return {"CHAINED": True, "launch_pdl": True}
+    return {"CHAINED": False}
 
 
-def _driver() -> Any:
-    return triton.runtime.driver.active
+def architecture() -> int:
+    """The current card's compute capability. The interpreter follows the rules for Hopper's 90."""
+    if triton.knobs.runtime.interpret:
+        return 90
+    return _architecture(triton.runtime.driver.active.get_current_device())
 
 
 @functools.cache
-def _is_hopper(device: int) -> bool:
-    return _driver().get_current_target().arch >= 90
+def _architecture(device: int) -> int:
+    return triton.runtime.driver.active.get_current_target().arch
 
 
 @triton.jit

@@ -8,18 +8,14 @@ from torch import Tensor
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.triton import tiles
 from stepgraph.kernels.triton.chain import admit_next, await_previous, chained, prefetch
-from stepgraph.kernels.triton.paged import (
-    LOG2_E,
-    attend_stretch,
-    attend_stretch_transposed,
-    nothing_seen,
-    padded_head_size,
-)
+from stepgraph.kernels.triton.paged import LOG2_E, attend_stretch, nothing_seen, padded_head_size
 from stepgraph.kernels.triton.rotation import load_heads, turn_at, turned
 from stepgraph.kernels.twins.attention import Rotation
 
-_MIXED_STEP_PROGRAMS = 1024
+_MIXED_STEP_PROGRAMS = 528
 """A mixed step may hold no decode row, and every idle program costs a little time."""
+_AHEAD = tl.constexpr(128)
+"""Tokens of each stretch that are fetched early. More would push each other out of the L2 cache."""
 
 
 def attend_decodes(
@@ -36,22 +32,21 @@ def attend_decodes(
     output = query.new_empty(query.shape)
     if len(batch.prefill_work) > 1:
         lines = min(lines, triton.cdiv(_MIXED_STEP_PROGRAMS, kv_heads))
-    chosen = tiles.for_decode(len(batch.rows), padded * query.element_size())
+    chosen = tiles.for_decode(len(batch.rows), heads, padded * query.element_size())
     strides = [(query if x is None else x).stride()[:2] for x in (query, key, value)]
     _attend_decodes[(kv_heads, lines)](
         query, key, value, *rotation, cache, batch.block_table, batch.decode_work, partials, output,
         scale * LOG2_E, *strides[0], *strides[1], *strides[2], batch.block_table.stride(0),
-        batch.decode_work.stride(0), chosen.ahead, chosen.early,
+        batch.decode_work.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
         WINDOW=window, GROUP=group, QUERIES=max(16, group),
         MERGED=max(1, 512 * chosen.warps // (group * padded)), KEYS=chosen.keys,
-        THREADS=32 * chosen.warps, TRANSPOSED=chosen.transposed,
-        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
     )  # fmt: skip
     return output
 
 
-@triton.jit(do_not_specialize=["ahead", "early"])
+@triton.jit
 def _attend_decodes(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, cache: tl.tensor,
@@ -59,11 +54,9 @@ def _attend_decodes(
     scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
     key_stride: tl.tensor, key_head_stride: tl.tensor, value_stride: tl.tensor,
     value_head_stride: tl.tensor, table_stride: tl.tensor, work_stride: tl.tensor,
-    ahead: tl.tensor, early: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr,
-    MERGED: tl.constexpr, KEYS: tl.constexpr, THREADS: tl.constexpr, TRANSPOSED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    MERGED: tl.constexpr, KEYS: tl.constexpr, THREADS: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one stretch of one KV head's context, for all the heads that share it.
 
@@ -73,8 +66,6 @@ def _attend_decodes(
     PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
     ROTATES: tl.constexpr = angles is not None
     NORMS: tl.constexpr = key_gain is not None
-    if early:
-        admit_next(CHAINED)
     kv_head = tl.program_id(0)
     member = tl.arange(0, QUERIES)
     dim = tl.broadcast_to(tl.arange(0, PADDED)[None, :], (QUERIES, PADDED))
@@ -89,13 +80,8 @@ def _attend_decodes(
         split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
         if WINDOW:
             begin = tl.maximum(begin, context - WINDOW)
-        thread = tl.arange(0, THREADS)
-        column = begin // BLOCK_SIZE + thread // 2
-        soon = column * BLOCK_SIZE < tl.minimum(end, begin + ahead)
-        pages = (
-            head_cache + (tl.load(table + column, soon, 0).to(tl.int64) * 2 + thread % 2) * PLANE
-        )
-        prefetch(pages, tl.where(soon, BLOCK_SIZE * HEAD, 0), CHAINED)
+        soon = tl.minimum(end, begin + _AHEAD)
+        _prefetch_pages(head_cache, table, begin, soon, PLANE, BLOCK_SIZE, HEAD, THREADS, CHAINED)
         query_turn = turn_at(angles, context - 1, query_gain, dim, HEAD)
         key_turn = turn_at(angles, context - 1, key_gain, dim, HEAD)
         last_block = tl.load(table + (context - 1) // BLOCK_SIZE).to(tl.int64)
@@ -107,7 +93,9 @@ def _attend_decodes(
         if keys is not None:
             # The last stretch starts out from the row's own token, without a trip to the cache.
             owns = real & (dim < tl.where(end == context, HEAD, 0))
-            value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, owns, 0.0)
+            value = tl.load(
+                values + token * value_stride + kv_head * value_head_stride + dim, owns, 0.0
+            )
             key_start = keys + token * key_stride + kv_head * key_head_stride
             raw_key = load_heads(key_start, owns, dim, HEAD, ROTATES)
             key = turned(raw_key, key_turn, eps, HEAD, ROTATES, NORMS)
@@ -122,16 +110,10 @@ def _attend_decodes(
             peak = tl.where(end == context, score, peak)
             weight += tl.where(end == context, 1.0, 0.0)
             end = tl.minimum(end, context - 1)
-        if TRANSPOSED:
-            total, peak, weight = attend_stretch_transposed(
-                query, total, peak, weight, head_cache, table, begin, end, scale,
-                KV_HEADS, BLOCK_SIZE, HEAD, KEYS,
-            )  # fmt: skip
-        else:
-            total, peak, weight = attend_stretch(
-                query, tl.full((QUERIES,), 2**30, tl.int32), total, peak, weight, head_cache, table,
-                begin, end, scale, KV_HEADS, BLOCK_SIZE, HEAD, 0, KEYS, True,
-            )  # fmt: skip
+        total, peak, weight = attend_stretch(
+            query, tl.full((QUERIES,), 2**30, tl.int32), total, peak, weight, head_cache, table,
+            begin, end, scale, KV_HEADS, BLOCK_SIZE, HEAD, 0, KEYS, True,
+        )  # fmt: skip
 
         result = output + token * HEADS * HEAD
         if splits == 1:
@@ -156,6 +138,20 @@ def _attend_decodes(
         more = index < (count if keys is None else -(2**31))
     if tl.program_id(1) == 0:  # even if the step has no decode row
         await_previous(CHAINED)
+
+
+@triton.jit
+def _prefetch_pages(
+    head_cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PLANE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, THREADS: tl.constexpr, CHAINED: tl.constexpr,
+) -> None:  # fmt: skip
+    """A thread asks for one block's keys, or its values."""
+    thread = tl.arange(0, THREADS)
+    column = begin // BLOCK_SIZE + thread // 2
+    wanted = column * BLOCK_SIZE < end
+    plane = tl.load(table + column, wanted, 0).to(tl.int64) * 2 + thread % 2
+    count = tl.where(wanted, min(BLOCK_SIZE, _AHEAD) * HEAD, 0)
+    prefetch(head_cache + plane * PLANE, count, CHAINED)
 
 
 @triton.jit

@@ -57,35 +57,6 @@ def attend_stretch(
 
 
 @triton.jit
-def attend_stretch_transposed(
-    query: tl.tensor, total: tl.tensor, peak: tl.tensor, weight: tl.tensor,
-    head_cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Keys are the products' left operand, because tensor cores want that one tall."""
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    dim = tl.arange(0, query.shape[1])
-    query, total = tl.trans(query), tl.trans(total)
-    weights = tl.where(tl.arange(0, KEYS)[:, None] == 0, weight[None, :], 0.0)
-    for start in range(begin, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
-        block = tl.load(table + key_position // BLOCK_SIZE, key_position < end, 0)
-        offset = block.to(tl.int64) * (2 * PLANE) + key_position % BLOCK_SIZE * HEAD
-        address = head_cache + offset[:, None] + dim[None, :]
-        present = (key_position < end)[:, None] & (dim < HEAD)[None, :]
-        key = tl.load(address, present, 0.0, eviction_policy="evict_first")
-        value = tl.load(address + PLANE, present, 0.0, eviction_policy="evict_first")
-        score = tl.dot(key, query, input_precision="ieee") * scale
-        score = tl.where((key_position < end)[:, None], score, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(score, 0))
-        share, fade = tl.exp2(score - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-        weights = weights * fade + share
-        total = tl.dot(tl.trans(value), share.to(value.dtype), total * fade, input_precision="ieee")
-        peak = new_peak
-    return tl.trans(total), peak, tl.sum(weights, 0)
-
-
-@triton.jit
 def nothing_seen(
     QUERIES: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:

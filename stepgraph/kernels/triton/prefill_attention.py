@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, prefill_tile
+from stepgraph.kernels.batch import PREFILL_TILE, Batch
 from stepgraph.kernels.triton import tiles
 from stepgraph.kernels.triton.chain import admit_next, await_previous, chained
 from stepgraph.kernels.triton.paged import LOG2_E, attend_stretch, nothing_seen, padded_head_size
@@ -18,10 +18,10 @@ def attend_prefills(
 ) -> None:
     tokens, heads, head_size = query.shape
     _, _, kv_heads, block_size, _ = cache.shape
-    tile, padded = prefill_tile(tokens), padded_head_size(head_size)
-    chosen = tiles.for_prefill(tile, padded * query.element_size(), query.element_size())
-    lines = min(len(batch.prefill_work) - 1, tokens // tile + _SPARE_TILES)
-    _attend_prefills[(heads * (tile // chosen.queries), lines)](
+    padded = padded_head_size(head_size)
+    chosen = tiles.for_prefill(padded * query.element_size(), query.element_size())
+    lines = min(len(batch.prefill_work) - 1, tokens // PREFILL_TILE + _SPARE_TILES)
+    _attend_prefills[(heads * (PREFILL_TILE // chosen.queries), lines)](
         query, cache, batch.block_table, batch.prefill_work, output, scale * LOG2_E,
         query.stride(0), query.stride(1), batch.block_table.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,

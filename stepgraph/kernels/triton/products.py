@@ -11,6 +11,8 @@ from stepgraph.kernels.triton.tiles import DotTiles, ReductionTiles
 from stepgraph.kernels.twins.projection import Norm, Projection
 
 _NO_NORM = Norm("", None, None, 0.0)
+_AHEAD = 1024
+"""So many inputs of each line are fetched into the L2 cache while the kernel before still runs."""
 
 
 def by_reduction(
@@ -24,9 +26,10 @@ def by_reduction(
     output = x.new_empty((tokens, projection.outputs))
     _reduce_lines[(triton.cdiv(len(projection.weight), tiles.lines),)](
         x, norm.gain, norm.shift, projection.weight, projection.bias, residual, output, norm.eps,
-        tiles.early, TOKENS=tokens, INPUTS=inputs, PADDED=triton.next_power_of_2(inputs),
+        TOKENS=tokens, INPUTS=inputs, PADDED=triton.next_power_of_2(inputs),
         OUTPUTS=projection.outputs, LINES=tiles.lines, NORM=norm.kind,
-        ACTIVATION=projection.activation, GATED=projection.gated, num_warps=tiles.warps, **chained(),
+        ACTIVATION=projection.activation, GATED=projection.gated,
+        num_warps=tiles.warps, **chained(),
     )  # fmt: skip
     return output
 
@@ -40,24 +43,22 @@ def by_dot(x: Tensor, projection: Projection, tiles: DotTiles) -> Tensor:
     line_tiles = triton.cdiv(len(projection.weight), tiles.lines)
     _multiply_tiles[(triton.cdiv(tokens, tiles.tokens), tiles.splits, line_tiles)](
         x, projection.weight, projection.bias, output, tokens, inputs, projection.outputs, span,
-        min(tiles.ahead, span), tiles.early,
-        TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs, THREADS=32 * tiles.warps,
+        TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs, AHEAD=_AHEAD, THREADS=128,
         EVEN=span * tiles.splits == inputs, ACTIVATION=projection.activation,
-        GATED=projection.gated, num_warps=tiles.warps, num_stages=tiles.stages, **chained(),
+        GATED=projection.gated, num_warps=4, num_stages=tiles.stages, **chained(),
     )  # fmt: skip
     return output
 
 
-@triton.jit(do_not_specialize=["early"])
+@triton.jit
 def _reduce_lines(
     x: tl.tensor, gain: tl.tensor, shift: tl.tensor, weight: tl.tensor, bias: tl.tensor,
-    residual: tl.tensor, output: tl.tensor, eps: tl.tensor, early: tl.tensor, TOKENS: tl.constexpr,
+    residual: tl.tensor, output: tl.tensor, eps: tl.tensor, TOKENS: tl.constexpr,
     INPUTS: tl.constexpr, PADDED: tl.constexpr, OUTPUTS: tl.constexpr, LINES: tl.constexpr,
     NORM: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program holds a few whole lines of the weight in registers before its input exists."""
-    if early:
-        admit_next(CHAINED)
+    admit_next(CHAINED)
     line = _line(tl.program_id(0) * LINES + tl.arange(0, LINES), OUTPUTS, GATED)[:, None]
     column = tl.arange(0, PADDED)[None, :]
     real = column < INPUTS
@@ -65,7 +66,6 @@ def _reduce_lines(
     gains, shifts = load_or(gain, column, real, 1.0), load_or(shift, column, real, 0.0)
     biases = load_or(bias, line, line >= 0, 0.0)
     await_previous(CHAINED)
-    admit_next(CHAINED)
     WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
     place = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
     for token in tl.static_range(TOKENS):
@@ -80,10 +80,10 @@ def _reduce_lines(
         tl.store(output + token * OUTPUTS + place, y, place < OUTPUTS)
 
 
-@triton.jit(do_not_specialize=["tokens", "ahead", "early"])
+@triton.jit(do_not_specialize=["tokens"])
 def _multiply_tiles(
     x: tl.tensor, weight: tl.tensor, bias: tl.tensor, output: tl.tensor, tokens: tl.tensor,
-    inputs: tl.tensor, outputs: tl.tensor, span: tl.tensor, ahead: tl.tensor, early: tl.tensor,
+    inputs: tl.tensor, outputs: tl.tensor, span: tl.tensor, AHEAD: tl.constexpr,
     TOKENS: tl.constexpr, LINES: tl.constexpr, INPUTS: tl.constexpr, THREADS: tl.constexpr,
     EVEN: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,11 +91,10 @@ def _multiply_tiles(
 
     The weight is the left operand, because tensor cores want that one tall.
     """
-    if early:
-        admit_next(CHAINED)
+    admit_next(CHAINED)
     split, first_line = tl.program_id(1), tl.program_id(2) * LINES
     if tl.program_id(0) == 0:
-        thread, share = tl.arange(0, THREADS), ahead // (THREADS // LINES)
+        thread, share = tl.arange(0, THREADS), tl.minimum(span, AHEAD) // (THREADS // LINES)
         begin = split * span + thread // LINES * share
         wanted = weight + _line(first_line + thread % LINES, outputs, GATED) * inputs + begin
         prefetch(wanted, tl.minimum(share, inputs - begin), CHAINED)
@@ -105,7 +104,6 @@ def _multiply_tiles(
     column = split * span + tl.arange(0, INPUTS)[None, :]
     left, right = weight + line * inputs + column, x + token * inputs + column
     await_previous(CHAINED)
-    admit_next(CHAINED)
 
     total = tl.zeros((LINES, TOKENS), tl.float32)
     for start in range(0, span, INPUTS):

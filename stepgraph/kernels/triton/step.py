@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, Batch, Draws, SlotState, prefill_tile
+from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, Draws, SlotState
 
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
@@ -19,10 +19,10 @@ def prepare_inputs(
         schedule, state.tokens, state.length, state.computed, state.block_table,
         tokens, batch.positions, batch.cache_slots, batch.rows, batch.decode_work,
         batch.prefill_work, draws.slots, draws.positions, last,
-        len(tokens), prefill_tile(len(tokens)), len(batch.decode_work) - 1 - rows,
+        len(tokens), len(batch.decode_work) - 1 - rows,
         state.tokens.stride(0), state.block_table.stride(0), batch.decode_work.stride(0),
         BLOCK_SIZE=batch.caches[0].shape[3], SLOTS=triton.next_power_of_2(len(state.length)),
-        MIN_SPLIT=MIN_SPLIT_TOKENS, TILE=512,
+        MIN_SPLIT=MIN_SPLIT_TOKENS, QUERIES=PREFILL_TILE, TILE=512,
     )  # fmt: skip
 
 
@@ -44,14 +44,14 @@ def _apply_writes(memory: tl.tensor, writes: tl.tensor, TILE: tl.constexpr) -> N
         tl.store(memory + address, value, index < count)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "query_tile", "split_target"])
+@triton.jit(do_not_specialize=["num_tokens", "split_target"])
 def _prepare_inputs(
     schedule: tl.tensor, history: tl.tensor, length: tl.tensor, computed: tl.tensor,
     block_table: tl.tensor, tokens: tl.tensor, positions: tl.tensor, cache_slots: tl.tensor,
     rows: tl.tensor, decode_work: tl.tensor, prefill_work: tl.tensor, draw_slots: tl.tensor,
     draw_positions: tl.tensor, last: tl.tensor,
-    num_tokens: tl.tensor, query_tile: tl.tensor, split_target: tl.tensor,
-    history_stride: tl.tensor, table_stride: tl.tensor, decode_stride: tl.tensor,
+    num_tokens: tl.tensor, split_target: tl.tensor, history_stride: tl.tensor,
+    table_stride: tl.tensor, decode_stride: tl.tensor, QUERIES: tl.constexpr,
     BLOCK_SIZE: tl.constexpr, SLOTS: tl.constexpr, MIN_SPLIT: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program writes one row's tokens and work lines; the last one pads and counts.
@@ -67,7 +67,7 @@ def _prepare_inputs(
     decoded = tl.where(counts == 1, contexts, 0)
     share = tl.cdiv(tl.sum(decoded), split_target)
     all_splits = tl.cdiv(decoded, tl.cdiv(tl.maximum(share, 1), MIN_SPLIT) * MIN_SPLIT)
-    all_tiles = tl.where(counts > 1, tl.cdiv(counts, query_tile), 0)
+    all_tiles = tl.where(counts > 1, tl.cdiv(counts, QUERIES), 0)
 
     before = other < row
     start = tl.sum(tl.where(before, counts, 0))
@@ -121,14 +121,14 @@ def _prepare_inputs(
             tl.store(line + 6, splits, listed)
             tl.store(line + 7, partial, listed)
         else:
-            tiles = tl.cdiv(count, query_tile)
+            tiles = tl.cdiv(count, QUERIES)
             for offset in range(0, tiles, TILE):
                 index = offset + lane
                 tile_line = prefill_work + (1 + first_tile + index) * 4
-                skipped = (tiles - 1 - index) * query_tile
+                skipped = (tiles - 1 - index) * QUERIES
                 tl.store(tile_line, start + skipped, index < tiles)
                 tl.store(tile_line + 1, slot, index < tiles)
-                tl.store(tile_line + 2, tl.minimum(query_tile, count - skipped), index < tiles)
+                tl.store(tile_line + 2, tl.minimum(QUERIES, count - skipped), index < tiles)
                 tl.store(tile_line + 3, done + skipped, index < tiles)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, Batch, Draws, SlotState, prefill_tile
+from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, Draws, SlotState
 
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
@@ -42,7 +42,7 @@ def prepare_inputs(
     rows = batch.rows[:used].tolist()
     target = len(batch.decode_work) - 1 - len(batch.rows)
     _list_work(batch.decode_work, _decode_lines(rows, target))
-    _list_work(batch.prefill_work, _prefill_lines(rows, prefill_tile(len(tokens))))
+    _list_work(batch.prefill_work, _prefill_lines(rows, PREFILL_TILE))
 
 
 def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:

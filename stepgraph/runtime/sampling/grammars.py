@@ -2,6 +2,8 @@
 
 import functools
 import json
+import time
+from collections.abc import Callable
 from typing import Any
 
 from stepgraph import checks
@@ -12,6 +14,24 @@ MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_SCHEMA_DEPTH = 100
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Enough to indent. With no bound, a model can fill its whole output with it."""
+_MOST_ORIGINALS = 32
+_SECONDS_FOR_ORIGINALS = 0.25
+
+
+class Grammar:
+    """Copies of a matcher share its tables and its lock, so rows copy from several originals."""
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        started = time.perf_counter()
+        self._build, self._originals = build, {0: build()}
+        affordable = _SECONDS_FOR_ORIGINALS / (time.perf_counter() - started)
+        self._lanes = max(1, min(_MOST_ORIGINALS, int(affordable)))
+
+    def matcher(self, row: int) -> Any:
+        lane = row % self._lanes
+        if lane not in self._originals:
+            self._originals[lane] = self._build()
+        return self._originals[lane].deep_copy()
 
 
 class GrammarCompiler:
@@ -19,10 +39,9 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._tokenizer, self._vocab_size, self._eos_ids = tokenizer, vocab_size, eos_ids
-        self._cached = functools.lru_cache(128)(self._compile)
+        self._cached = functools.lru_cache(32)(self._compile)
 
-    def matcher(self, params: StructuredOutputsParams) -> Any:
-        """At its start, and shared: copy it before use."""
+    def grammar(self, params: StructuredOutputsParams) -> Grammar:
         kind, value = params.constraint()
         text = _source_text(kind, value)
         if len(text) > MAX_GRAMMAR_CHARACTERS:
@@ -32,26 +51,29 @@ class GrammarCompiler:
             )
         return self._cached(kind, text)
 
-    def _compile(self, kind: str, text: str) -> Any:
+    def _compile(self, kind: str, text: str) -> Grammar:
         import llguidance
 
         vocabulary = self._vocabulary
         try:
             if kind in ("json", "json_object"):
-                grammar = llguidance.LLMatcher.grammar_from_json_schema(
+                source = llguidance.LLMatcher.grammar_from_json_schema(
                     _schema(text), defaults={"whitespace_pattern": _WHITESPACE}
                 )
             else:
-                grammar = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
+                source = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
         except (ValueError, RecursionError) as error:
             raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from None
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        grammar = Grammar(
+            lambda: llguidance.LLMatcher(vocabulary, source, log_level=0, limits=limits)
+        )
+        matcher = grammar.matcher(0)
         matcher.compute_bitmask()  # finds the grammars that nothing satisfies
         if matcher.is_error():
             cause = matcher.get_error()[:500].replace("NoExtensionBias", "no text satisfies it")
             raise ValueError(f"structured_outputs.{kind} cannot be used: {cause}")
-        return matcher
+        return grammar
 
     @functools.cached_property
     def _vocabulary(self) -> Any:

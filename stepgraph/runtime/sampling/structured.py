@@ -58,12 +58,12 @@ class StructuredOutput(Stage):
 
     def check(self, request: Request) -> None:
         if structure := request.params.structured_outputs:
-            request.prepared[self] = self._grammars.matcher(structure)
+            request.prepared[self] = self._grammars.grammar(structure)
 
     def admit(self, sequence: Sequence) -> None:
         line = -1
         if self.wanted_by(sequence.request):
-            matcher = sequence.request.prepared[self].deep_copy()
+            matcher = sequence.request.prepared[self].matcher(self._free_lines[0])
             line = heapq.heappop(self._free_lines)
             self._cursors[sequence.slot] = _Cursor(matcher, sequence.prompt_length, line)
         self._mask_of.set(sequence.slot, line)
@@ -109,4 +109,4 @@ class StructuredOutput(Stage):
     def _threads(self) -> Any:
         import llguidance
 
-        return llguidance.LLExecutor(min(8, torch.get_num_threads()))
+        return llguidance.LLExecutor(max(1, min(12, torch.get_num_threads() * 3 // 4)))

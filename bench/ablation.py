@@ -1,0 +1,51 @@
+"""What each pass and technique gives: the same work with one of them taken away.
+
+python -m bench.ablation qwen3-0.6b
+"""
+
+import argparse
+import contextlib
+from typing import Any
+from unittest import mock
+
+from bench.checkpoints import SHAPES, shape_names
+from bench.workloads import GREEDY, MAX_MODEL_LEN, Timer
+from stepgraph import LLM, SamplingParams
+from stepgraph.compile.passes import PASSES
+
+CONFIGS: dict[str, dict[str, Any]] = {
+    "nothing": {},
+    **{name: {"pass_config": {name: False}} for name in PASSES},
+    "all_passes": {"pass_config": dict.fromkeys(PASSES, False)},
+    "dependent_launch": {},
+    "running_ahead": {},
+    "graphs": {"cudagraph_mode": "NONE"},
+}
+PATCHES = {
+    "dependent_launch": ("stepgraph.kernels.triton.chain.architecture", lambda: 80),
+    "running_ahead": ("stepgraph.build.STEPS_IN_FLIGHT", 1),
+}
+
+
+def _measure(shape: str, without: str) -> str:
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
+    options |= {"compilation_config": CONFIGS[without], "kv_cache_memory_bytes": 2**31}
+    patch = mock.patch(*PATCHES[without]) if without in PATCHES else contextlib.nullcontext()
+    with patch, LLM(SHAPES / shape, **options) as llm:
+        timer, steps = Timer(llm, SamplingParams), 16 if without == "graphs" else 256
+        figures = [timer.step_ms(batch, steps=steps, **GREEDY) for batch in (1, 32)]
+        return "".join(f"{x:12.3f}" for x in (*figures, timer.first_token_ms(2000)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=shape_names())
+    parser.add_argument("--without", nargs="+", choices=list(CONFIGS), default=list(CONFIGS))
+    given = parser.parse_args()
+    print(f"{'ms, without':20}{'batch 1':>12}{'batch 32':>12}{'2,000 in':>12}")
+    for name in given.without:
+        print(f"{name:20}{_measure(given.shape, name)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
