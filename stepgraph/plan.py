@@ -28,6 +28,7 @@ logger = logging.getLogger("stepgraph")
 
 _Value = TypeVar("_Value")
 _LARGEST_CAPTURE = 2048
+_LARGEST_FULL_STEP = 8192
 _ASKED = "asked for"
 
 
@@ -249,7 +250,12 @@ class _Planner:
         most = limits.max_num_batched_tokens
         if sizes is None:
             sizes = default_capture_sizes(min(largest or _LARGEST_CAPTURE, most))
-            return sorted({*sizes, *(x for x in self.asked.compile_sizes or () if x < sizes[-1])})
+            sizes += [x for x in self.asked.compile_sizes or () if x < sizes[-1]]
+            if (
+                largest is None and most <= _LARGEST_FULL_STEP
+            ):  # a batch job's prefills are all full
+                sizes.append(most)
+            return sorted(set(sizes))
         if largest is not None and max(sizes, default=0) != largest:
             raise ValueError("max_cudagraph_capture_size must be the largest capture size")
         return sorted({min(size, most) for size in sizes})  # no step is larger

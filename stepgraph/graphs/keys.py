@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from stepgraph.config import CUDAGraphMode
 
+_MOST_PADDING = 256
+"""A step that would need so many tokens of padding runs without a graph."""
+
 
 class StepKey(NamedTuple):
     """A whole step, or its forward or its sampler alone."""
@@ -65,7 +68,8 @@ class GraphPolicy:
 
     def _pad(self, count: int) -> int | None:
         index = bisect.bisect_left(self.sizes, count)
-        return self.sizes[index] if index < len(self.sizes) else None
+        near = index < len(self.sizes) and self.sizes[index] - count < _MOST_PADDING
+        return self.sizes[index] if near else None
 
 
 def default_capture_sizes(largest: int) -> list[int]:

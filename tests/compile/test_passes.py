@@ -134,7 +134,7 @@ def test_rotation_patterns(change, rotated, normed):
         at = positions + 1 if change == "shifted positions" else positions
         query = torch.ops.stepgraph.rotate(norm(heads, gain), tables[0], at)
         key = F.rms_norm(heads, (8,), gain, 0.5 if change == "another eps for keys" else 1e-6)
-        key = torch.ops.stepgraph.rotate(key, tables[change == "another table for keys"], at)
+        key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
         rest = (cache, *[positions] * 6, "torch", "paged", 1.0, 0)
         output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
         return output + query if change == "queries read again" else output

@@ -8,6 +8,7 @@ from torch import Tensor
 from stepgraph.kernels.batch import Draws
 
 _TILE = 2048
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 def draw(
@@ -82,12 +83,24 @@ def _gumbel_noise(
     low, high, position = low.to(tl.uint32), high.to(tl.uint32), position.to(tl.uint32)
     inner_key = _mix(_mix(_mix(low + 0x3C6EF372) ^ position) + high)
     outer_key = _mix(_mix(_mix(high + 0x510E527F) + position) ^ low)
-    fine = _mix(_mix(ids.to(tl.uint32)) + inner_key)
+    fine = _mix(ids.to(tl.uint32) * 0x2545F491 + inner_key)
     coarse = _mix(fine ^ outer_key)
     fraction = ((fine & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31
     u = tl.minimum(((coarse & 0x7FFFFFFF).to(tl.float32) + fraction) * 2.0**-31, 1 - 2.0**-24)
     series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))  # -log1p(-u), which Triton lacks
-    return -tl.log(tl.where(u < 1 / 32, series, -tl.log(1 - u)))
+    return -_log(tl.where(u < 1 / 32, series, -_log(1 - u)))
+
+
+@triton.jit
+def _log(x: tl.tensor) -> tl.tensor:
+    """One instruction, good to 2^-22, where `tl.log` takes twenty. The interpreter lacks it."""
+    if _INTERPRETED:
+        return tl.log(x)
+    else:
+        log2 = tl.inline_asm_elementwise(
+            "lg2.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1
+        )
+        return log2 * 0.6931471805599453
 
 
 @triton.jit

@@ -44,7 +44,7 @@ def gumbel_noise(seed: Tensor, positions: Tensor, vocab_size: int) -> Tensor:
     inner_key = _mix(_mix(_mix(low + 0x3C6EF372) ^ positions[:, None]) + high)
     outer_key = _mix(_mix(_mix(high + 0x510E527F) + positions[:, None]) ^ low)
     ids = torch.arange(vocab_size, dtype=torch.int32, device=seed.device)
-    fine = _mix(_mix(ids) + inner_key)
+    fine = _mix(ids * 0x2545F491 + inner_key)
     coarse = _mix(fine ^ outer_key)
     # Winners come from draws near 0, where floats are dense: two words resolve them to 2^-62.
     uniform = ((coarse & 0x7FFFFFFF) + ((fine & 0x7FFFFFFF) + 0.5) * 2.0**-31) * 2.0**-31

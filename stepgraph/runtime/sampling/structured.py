@@ -91,11 +91,12 @@ class StructuredOutput(Stage):
         jobs = [(cursor.matcher, cursor.line) for cursor in cursors.values()]
         fill_next_token_bitmask_par(self._threads, jobs, masks)
         for slot, cursor in cursors.items():
+            if not cursor.matcher.is_stopped():
+                continue
+            self._on_complete(slot)
             if cursor.matcher.is_error():
                 logger.warning("a grammar failed: %s", cursor.matcher.get_error()[:500])
                 masks[cursor.line] = 0  # the draw fails this row alone
-            elif cursor.matcher.is_stopped():
-                self._on_complete(slot)
         self._ring.send(1 + max(line for _, line in jobs))
 
     def apply(self, scores: Tensor, draws: Draws) -> None:
