@@ -134,7 +134,7 @@ class _Planner:
         rows, tokens, reason = 64, 1024, "suits a CPU"
         if device.type == "cuda":
             large = torch.cuda.get_device_properties(device).total_memory > 64 * 2**30
-            rows, tokens, reason = 1024 if large else 256, 8192, "suits the card's memory"
+            rows, tokens, reason = 1024 if large else 256, 4096, "suits the card's memory"
         whole_prompts = not config.enable_chunked_prefill
         tokens = max(tokens, config.max_num_seqs or 1, length if whole_prompts else 1)
         tokens = self._choose(
