@@ -18,7 +18,7 @@ from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.models import weights
 from stepgraph.models.checkpoint import Checkpoint, read_weights
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import ModelConfig, overridden
 from stepgraph.models.generation import GenerationDefaults, read_generation_defaults
 from stepgraph.models.layers import CausalLM
 from stepgraph.models.registry import attention_layers, build_model, find_model_class
@@ -79,7 +79,7 @@ class Assembly:
 def build(config: EngineConfig) -> Assembly:
     clock = _Stopwatch()
     checkpoint = Checkpoint(config.model, config.revision)
-    model_config = ModelConfig(checkpoint.config() | config.hf_overrides)
+    model_config = ModelConfig(overridden(checkpoint.config(), config.hf_overrides))
     model_class = find_model_class(model_config)
     plan = make_plan(config, model_config)
     model_config.max_model_len = plan.limits.max_model_len
@@ -97,7 +97,9 @@ def build(config: EngineConfig) -> Assembly:
 
     compile_cache = CompileCache(config.compilation_config.cache_dir)
     trusted = compile_cache.open()
-    scope = partial(_device_scope, plan.device, compile_cache.kernels if trusted else None)
+    # Steps may still be running when a call returns, so all calls must share one stream.
+    stream = torch.cuda.current_stream(plan.device) if plan.device.type == "cuda" else None
+    scope = partial(_device_scope, plan.device, stream, compile_cache.kernels if trusted else None)
     with contextlib.ExitStack() as cleanup, _memory_errors(), scope():
         _load_weights(model, checkpoint, config, plan)
         budget.count("weights", weights.weight_bytes(model, plan.dtype))
@@ -239,7 +241,9 @@ def _release(features: list[Feature], slot: int) -> None:
 
 
 @contextlib.contextmanager
-def _device_scope(device: torch.device, kernel_cache: Path | None) -> Iterator[None]:
+def _device_scope(
+    device: torch.device, stream: torch.cuda.Stream | None, kernel_cache: Path | None
+) -> Iterator[None]:
     """Shields the engine's work from the caller's settings, and restores them afterwards."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -248,6 +252,7 @@ def _device_scope(device: torch.device, kernel_cache: Path | None) -> Iterator[N
             stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(stream))
             stack.enter_context(folders.kernel_folder(kernel_cache or folders.scratch_folder()))
         yield
 

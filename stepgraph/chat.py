@@ -1,5 +1,6 @@
 """From conversations to prompt text, through the tokenizer's chat template."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +9,11 @@ from stepgraph import checks
 
 def render_chats(tokenizer: Any, messages: Any, **template_options: Any) -> list[str]:
     """`messages` is one conversation, or a list of them."""
-    prompts_answer = template_options.setdefault("add_generation_prompt", True)
-    if prompts_answer and template_options.get("continue_final_message"):
+    if template_options.get("add_generation_prompt") is None:
+        template_options["add_generation_prompt"] = True
+    if template_options["add_generation_prompt"] and template_options.get("continue_final_message"):
         raise ValueError("continue_final_message needs add_generation_prompt=False")
-    if not (template_options.get("chat_template") or tokenizer.chat_template):
-        raise ValueError("this tokenizer has no chat template; pass chat_template, or use generate")
+    _check_template(template_options.get("chat_template"), tokenizer.chat_template)
     given = checks.listed("messages", messages)
     several = bool(given) and not isinstance(given[0], Mapping | str)
     conversations = [_conversation(x) for x in (given if several else [given])]
@@ -25,6 +26,18 @@ def render_chats(tokenizer: Any, messages: Any, **template_options: Any) -> list
         raise ValueError(f"the chat template failed: {error}") from error
 
 
+def _check_template(given: Any, own: Any) -> None:
+    if given is None:
+        if not own:
+            raise ValueError(
+                "this tokenizer has no chat template; pass chat_template, or use generate"
+            )
+    elif "{" not in checks.text("chat_template", given) and not (
+        isinstance(own, dict) and given in own
+    ):
+        checks.refuse("chat_template", "the text of a Jinja template", given)
+
+
 def _conversation(messages: Any) -> list[dict[str, Any]]:
     if not checks.listed("a conversation", messages):
         raise ValueError("a conversation is empty")
@@ -33,7 +46,24 @@ def _conversation(messages: Any) -> list[dict[str, Any]]:
             checks.refuse("a message", "a dict with 'role' and 'content'", message)
         if message.get("content") is None and not message.get("tool_calls"):
             checks.refuse("a message", "a dict with 'content' or 'tool_calls'", message)
-    return [{**message, "content": _text(message.get("content") or "")} for message in messages]
+    return [_message(**message) for message in messages]
+
+
+def _message(content: Any = None, tool_calls: Any = None, **rest: Any) -> dict[str, Any]:
+    calls = [_tool_call(call) for call in checks.listed("tool_calls", tool_calls or [])]
+    return rest | {"content": _text(content or "")} | ({"tool_calls": calls} if calls else {})
+
+
+def _tool_call(call: Any) -> Any:
+    """OpenAI's clients hold the arguments as JSON text, and templates want them as an object."""
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("arguments"), str):
+        return call
+    try:
+        arguments = json.loads(function["arguments"] or "{}")
+    except (ValueError, RecursionError):
+        checks.refuse("a tool call's arguments", "JSON", function["arguments"])
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _text(content: Any) -> str:

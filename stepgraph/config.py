@@ -3,7 +3,7 @@
 import dataclasses
 import enum
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from stepgraph import checks
@@ -141,7 +141,8 @@ class EngineConfig:
         for name in arguments.keys() & _ONLY_VALUES.keys():
             if arguments[name] is not None and arguments[name] not in _ONLY_VALUES[name]:
                 raise ValueError(f"{name}={arguments[name]!r} is not supported; leave it out")
-        return _construct(cls, {k: v for k, v in arguments.items() if k not in _ONLY_VALUES})
+        ours = {name: x for name, x in arguments.items() if name not in _ONLY_VALUES}
+        return _construct(cls, ours, also_known=_ONLY_VALUES)
 
     def __post_init__(self) -> None:
         _check_fields(
@@ -185,10 +186,12 @@ def _check_fields(config: object, **field_checks: Callable[[str, Any], Any]) -> 
             setattr(config, name, check(name, value))
 
 
-def _construct(kind: type[_Config], arguments: Mapping[str, Any]) -> _Config:
+def _construct(
+    kind: type[_Config], arguments: Mapping[str, Any], also_known: Iterable[str] = ()
+) -> _Config:
     known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in arguments.keys() - set(known):
-        raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, known)}")
+        raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, [*known, *also_known])}")
     return kind(**{name: value for name, value in arguments.items() if value is not None})
 
 

@@ -9,7 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import TracebackType
+from types import SimpleNamespace, TracebackType
 from typing import Any, Self, TextIO
 
 import torch
@@ -142,6 +142,11 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         return self._parts.plan.limits.max_model_len
+
+    @property
+    def llm_engine(self) -> SimpleNamespace:
+        """Where programs written for vLLM look for `model_config.max_model_len`."""
+        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=self.max_model_len))
 
     def reset_prefix_cache(self) -> bool:
         with self._parts.engine.exclusive():

@@ -12,6 +12,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
+from stepgraph import checks
 from stepgraph.inputs import TokensPrompt
 from stepgraph.llm import LLM
 from stepgraph.sampling_params import SamplingParams
@@ -31,6 +32,9 @@ class StepgraphLM(TemplateLM):
         self,
         pretrained: str | LLM,
         max_gen_toks: int = 256,
+        max_length: int | None = None,
+        add_bos_token: bool | None = None,
+        enable_thinking: bool | None = None,
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
@@ -42,6 +46,12 @@ class StepgraphLM(TemplateLM):
             "the engine batches and places itself: batch_size=%s, max_batch_size=%s and "
             "device=%s are not used",
             *(batch_size, max_batch_size, device),
+        )
+        if max_length is not None:
+            arguments["max_model_len"] = max_length
+        self._add_bos = add_bos_token is not False
+        self._template_options = (
+            {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         )
         if isinstance(pretrained, LLM) and arguments:
             raise ValueError(f"{', '.join(arguments)} cannot change an LLM that is already built")
@@ -69,7 +79,7 @@ class StepgraphLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # a chat template has already written BOS
             bos = self.tokenizer.bos_token
-            add_special_tokens = not (bos and string.startswith(bos))
+            add_special_tokens = self._add_bos and not (bos and string.startswith(bos))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(
@@ -80,6 +90,7 @@ class StepgraphLM(TemplateLM):
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
+            **self._template_options,
         )
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
@@ -93,16 +104,14 @@ class StepgraphLM(TemplateLM):
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         prompts, params = [], []
         for context, options in (request.args for request in requests):
-            fields: dict[str, Any] = {"temperature": 0}
-            fields |= normalize_gen_kwargs(options, self.max_gen_toks)
-            wanted, stops = fields.pop("max_gen_toks"), [x for x in fields.pop("until") if x]
-            del fields["do_sample"]  # the harness has turned it into a temperature
+            fields = normalize_gen_kwargs(options, self.max_gen_toks)
+            wanted = fields["max_gen_toks"]
             room = self.llm.max_model_len - wanted
             if room < 1:
                 raise ValueError(f"max_gen_toks={wanted} leaves no room for a prompt")
             ids = self.tok_encode(context) or [self.prefix_token_id]
             prompts.append(TokensPrompt(prompt_token_ids=ids[-room:]))
-            params.append(SamplingParams(**fields, max_tokens=wanted, stop=stops))
+            params.append(_sampling_params(**fields))
         texts = [x.outputs[0].text for x in self._run(prompts, params, disable_tqdm)]
         for request, text in zip(requests, texts, strict=True):
             self.cache_hook.add_partial("generate_until", request.args, text)
@@ -139,6 +148,19 @@ class StepgraphLM(TemplateLM):
             if completion.finish_reason == "error":  # it must not pass for a wrong answer
                 raise RuntimeError(f"a request failed: {completion.stop_reason}")
         return outputs
+
+
+def _sampling_params(
+    max_gen_toks: int, until: list[str], do_sample: bool, num_beams: int = 1, **fields: Any
+) -> SamplingParams:
+    checks.choice("num_beams", num_beams, [1])
+    known = vars(SamplingParams())
+    for name in fields.keys() - known.keys():
+        raise ValueError(f"cannot generate with {name!r}; {checks.nearest(name, known)}")
+    fields.setdefault("temperature", float(do_sample))
+    params = SamplingParams(**fields, max_tokens=max_gen_toks)
+    params.stop = [*filter(None, until), *(params.stop or ())]
+    return params
 
 
 if __name__ == "__main__":

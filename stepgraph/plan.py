@@ -223,7 +223,7 @@ class _Planner:
         pays, reason = False, "the model is not traced"
         if traces:
             pays = platform == "triton" and attention == "paged"
-            reason = "fused kernels exist for Triton with paged attention"
+            reason = "only Triton with paged attention has fused kernels"
         return tuple(x for x in PASSES if self._choose(f"pass {x}", asked.get(x), pays, reason))
 
     def _graphs(self, capturable: bool, attention: str, limits: Limits) -> GraphPolicy:

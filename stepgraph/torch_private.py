@@ -48,7 +48,9 @@ def op_name(target: object) -> str | None:
     return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
 
 
-def op_mutates(target: object) -> bool:
+def op_may_mutate(target: object) -> bool:
+    if isinstance(target, torch._ops.HigherOrderOperator):  # it runs code that we cannot see
+        return True
     packet = getattr(target, "_overloadpacket", target)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return False

@@ -90,9 +90,11 @@ def test_arguments(tiny):
         ({"dtype": "int4"}, "dtype must be one of"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),
         ({"kv_cache_memory_bytes": 1}, "at least a block"),
+        ({"kv_cache_memory_bytes": 2**45}, "the KV cache would take 32768.00 GiB"),
     ]:
         with pytest.raises(ValueError, match=message):
             small_llm(tiny, **arguments)
     llm = small_llm(tiny, seed=None, quantization=None, tensor_parallel_size=1)
+    assert llm.llm_engine.model_config.max_model_len == 256
     with pytest.raises(ValueError, match="max_logprobs is 20"):
         llm.generate(prompts_of(2), greedy(logprobs=21))

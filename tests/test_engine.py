@@ -149,6 +149,43 @@ def test_ctrl_c_leaves_the_engine_usable_with_all_blocks_free(llm, alone, monkey
     assert tokens_of(run(llm, PROMPTS, SEEDED)) == alone
 
 
+def interrupt_once(monkeypatch, owner, method):
+    def interrupted(*arguments):
+        monkeypatch.setattr(owner, method, original)
+        original(*arguments)
+        raise KeyboardInterrupt
+
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, interrupted)
+
+
+@pytest.mark.parametrize("second", ["while recovering", "while aborting"])
+def test_a_second_ctrl_c_does_no_harm_either(llm, alone, monkeypatch, second):
+    engine = llm._parts.engine
+    if second == "while recovering":
+        interrupt_once(monkeypatch, engine.scheduler, "schedule")
+        interrupt_once(monkeypatch, engine.runner, "abandon_step")
+        with pytest.raises(KeyboardInterrupt):
+            run(llm, PROMPTS[1], SEEDED[1])
+    else:
+        stream = llm.stream(PROMPTS[1], sampled(99))
+        next(stream)
+        interrupt_once(monkeypatch, engine.scheduler.pool, "release")
+        with pytest.raises(KeyboardInterrupt):
+            stream.close()
+    assert tokens_of(run(llm, PROMPTS, SEEDED)) == alone
+    assert metric(llm, "kv_cache_usage_perc") == 0
+
+
+@pytest.mark.gpu
+def test_the_callers_stream_does_not_matter(llm, alone):
+    for prompt, params, expected in zip(PROMPTS, SEEDED, alone, strict=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            stopping = sampled(99, seed=params.seed, stop_token_ids=expected[-1:])
+            tokens = complete(llm, prompt, stopping).token_ids
+        assert tokens == expected[: len(tokens)]
+
+
 def test_threads_share_an_engine(llm, alone):
     with ThreadPoolExecutor(4) as threads:
         results = threads.map(lambda *pair: complete(llm, *pair).token_ids, PROMPTS, SEEDED)

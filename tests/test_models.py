@@ -39,6 +39,15 @@ def test_fused_kernels_lose_no_accuracy_in_sixteen_bits(checkpoint, name, dtype)
     assert fused.mean() < 1.2 * plain.mean()
 
 
+def test_rope_theta_can_be_overridden_by_its_old_name(tiny):
+    plain, old, new = (
+        errors_of(tiny, hf_overrides=fields)
+        for fields in ({}, {"rope_theta": 5.0}, {"rope_parameters": {"rope_theta": 5.0}})
+    )
+    assert torch.equal(old, new)
+    assert not torch.equal(old, plain)
+
+
 def test_the_triton_kernels_run_a_whole_engine(tiny):
     with small_llm(tiny, platform="triton") as llm:
         outputs = run(llm, prompts_of(3, 70), sampled(3, top_k=9, logprobs=2, prompt_logprobs=1))

@@ -113,6 +113,14 @@ def test_chat_options_reach_the_template(llm):
     assert output.prompt == "calm clock When is the ferry?"
     with pytest.raises(ValueError, match="a message must be a dict with 'role'"):
         llm.chat(["hello"])
+    with pytest.raises(ValueError, match="the text of a Jinja template"):
+        llm.chat(CHAT, chat_template="templates/chatml.jinja")
+
+
+def test_a_tool_calls_arguments_may_be_json_text(llm):
+    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"hour": 4}'}}]}
+    template = "{{ messages[0].tool_calls[0].function.arguments.hour }}"
+    assert llm.chat([call], greedy(1), False, chat_template=template)[0].prompt == "4"
 
 
 def test_progress_goes_to_standard_error(llm, capsys):

@@ -1,12 +1,16 @@
 """`stepgraph generate`: a batch job of any size."""
 
 import argparse
-import codecs
 import contextlib
 import dataclasses
+import difflib
+import functools
 import hashlib
 import itertools
+import json
+import os
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -32,6 +36,7 @@ _SAMPLING_FLAGS = {
 }
 _FIELDS = [field.name for field in dataclasses.fields(SamplingParams)]
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "messages")
+_LINE_KEYS = [*_FIELDS, *_PROMPT_KEYS, "cache_salt", "tools"]
 _SUFFIXES = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".txt": "text"}
 
 
@@ -60,7 +65,12 @@ def _generate(given: argparse.Namespace) -> int:
     flags = {name: getattr(given, name) for name in (*_SAMPLING_FLAGS, "stop")}
     sampling = given.sampling | {name: x for name, x in flags.items() if x is not None}
     _params({"max_tokens": None} | sampling)  # a bad option should not cost a model's loading
-    with _open_prompts(given) as lines, open_results(given.output, given.resume) as results:
+    settings = [Path(config.model).name, config.seed, given.chat, sampling]
+    checksum = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
+    with (
+        _open_prompts(given) as lines,
+        open_results(given.output, given.resume, checksum) as results,
+    ):
         pending = (line for line in lines if not results.holds(line))
         if first := list(itertools.islice(pending, 1)):
             with load(config) as llm:
@@ -76,6 +86,10 @@ def _open_prompts(given: argparse.Namespace) -> Iterator[Iterator[Line]]:
     if given.prompts:
         if given.input or given.format or given.encoding:
             raise ValueError("prompts as arguments cannot go with --input, --format or --encoding")
+        for name in filter(os.path.isfile, given.prompts):
+            print(
+                f"stepgraph: {name!r} is taken as a prompt; --input reads a file", file=sys.stderr
+            )
         yield lines_of_arguments(given.prompts)
         return
     piped = given.input in (None, Path("-"))
@@ -84,12 +98,12 @@ def _open_prompts(given: argparse.Namespace) -> Iterator[Iterator[Line]]:
     if not piped and given.output and given.output.resolve() == given.input.resolve():
         raise ValueError("--input and --output are the same file")
     try:
-        encoding = given.encoding and codecs.lookup(given.encoding).name
+        "".encode(given.encoding or "utf-8")
     except LookupError as error:
         raise ValueError(f"--encoding: {error}") from None
     kind = given.format or (None if piped else _SUFFIXES.get(given.input.suffix.lower()))
     with open(sys.stdin.fileno() if piped else given.input, "rb", closefd=not piped) as file:
-        yield read_lines(file, kind == "jsonl" if kind else None, encoding)
+        yield read_lines(file, kind == "jsonl" if kind else None, given.encoding)
 
 
 class _Job:
@@ -98,6 +112,7 @@ class _Job:
     ) -> None:
         self._llm, self._results, self._chat, self._seed = llm, results, chat, seed
         self._sampling = vars(llm.get_default_sampling_params()) | sampling
+        _params(self._sampling)
         self._running: dict[int, tuple[Line, dict[str, Any]]] = {}
 
     def run(self, lines: Iterable[Line]) -> None:
@@ -118,6 +133,8 @@ class _Job:
             try:
                 fields = line.fields()
                 label = {"id": fields.pop("id")} if "id" in fields else {}
+                if extra := {name: fields.pop(name) for name in list(fields) if _is_extra(name)}:
+                    label["extra"] = extra
                 request = self._request(fields, line.index)
             except ValueError as error:
                 self._report(line, label | {"error": str(error)})
@@ -126,7 +143,14 @@ class _Job:
                 yield request
 
     def _request(self, fields: dict[str, Any], index: int) -> tuple[Any, SamplingParams]:
-        prompt = {key: x for key in _PROMPT_KEYS if (x := fields.pop(key, None)) is not None}
+        # A table's empty cell is null, and its column of whole numbers then holds floats.
+        fields = {
+            name: int(x) if isinstance(x, float) and x.is_integer() else x
+            for name, x in fields.items()
+            if x is not None
+        }
+        prompt = {key: fields.pop(key) for key in _PROMPT_KEYS if key in fields}
+        salt, tools = fields.pop("cache_salt", None), fields.pop("tools", None)
         if len(prompt) != 1:
             raise ValueError(f"it needs exactly one of {', '.join(_PROMPT_KEYS)}")
         params = _params(self._sampling | fields)
@@ -137,10 +161,12 @@ class _Job:
             prompt = {"messages": [{"role": "user", "content": prompt["prompt"]}]}
         if "messages" in prompt:
             tokenizer = self._llm.get_tokenizer()
-            (text,) = render_chats(tokenizer, [prompt["messages"]])
+            (text,) = render_chats(tokenizer, [prompt["messages"]], tools=tools)
             ids = tokenizer.encode(text, add_special_tokens=False)
             prompt = {"prompt": text, "prompt_token_ids": ids}
-        return prompt, params
+        elif tools:
+            raise ValueError("tools need messages, or --chat")
+        return prompt | {"cache_salt": salt}, params
 
     def _report(self, line: Line, fields: dict[str, Any]) -> None:
         if "error" in fields:
@@ -149,8 +175,14 @@ class _Job:
         self._bar.update()
 
 
+@functools.lru_cache(256)
+def _is_extra(name: str) -> bool:
+    """A column of the user's own, unless it is one of our fields or a slip of the pen for one."""
+    return not difflib.get_close_matches(name, _LINE_KEYS, cutoff=0.82)
+
+
 def _params(fields: dict[str, Any]) -> SamplingParams:
     for name in fields.keys() - set(_FIELDS):
-        known = checks.nearest(name, [*_FIELDS, *_PROMPT_KEYS, "id"])
+        known = checks.nearest(name, _LINE_KEYS)
         raise ValueError(f"{name!r} is not a field; {known}")
     return SamplingParams(**fields)

@@ -17,8 +17,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         module.add_commands(commands)
     given, rest = parser.parse_known_args(arguments)
     # argparse gives up on a list of positionals once an option has come before it.
-    if rest and (not hasattr(given, "prompts") or any(x.startswith("-") for x in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    dashes = rest.index("--") if "--" in rest else len(rest)
+    unknown, rest = (
+        [x for x in rest[:dashes] if x.startswith("-")],
+        rest[:dashes] + rest[dashes + 1 :],
+    )
+    if unknown or (rest and not hasattr(given, "prompts")):
+        parser.error(f"unrecognized arguments: {' '.join(unknown or rest)}")
     if rest:
         given.prompts += rest
     try:

@@ -47,7 +47,9 @@ class Line:
         if not self.is_json:
             return {"prompt": self.text}
         try:
-            value = json.loads(self.text)
+            value = json.loads(
+                self.text, parse_constant=lambda _: None
+            )  # pandas writes NaN for null
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON: {error.msg}, at character {error.colno}") from None
         except RecursionError:
@@ -75,6 +77,10 @@ def read_lines(
         if line.strip():
             if is_json is None:
                 is_json = "".join(line[:256].split()).startswith('{"')
+            if is_json and not index and line.strip() in ("[", "{", "[{"):
+                raise ValueError(
+                    "the input is one JSON document; JSON Lines has a prompt on each line"
+                )
             yield Line(index, number, line, is_json)
             index += 1
 
@@ -84,6 +90,6 @@ def _encoding(head: bytes) -> str:
         if head.startswith(mark):
             return name
     even, odd = head[0:64:2].count(0), head[1:64:2].count(0)
-    if even + odd:  # no text in UTF-8 has a zero byte
+    if even + odd > len(head[:64]) // 16:  # text in UTF-8 has a zero byte only by accident
         return "utf-16-le" if odd > even else "utf-16-be"
     return "utf-8"

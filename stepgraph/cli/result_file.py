@@ -24,8 +24,8 @@ _MOST_PROMPTS = 10**8
 
 
 class ResultFile:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, job: int) -> None:
+        self._file, self._job = file, job
         self._checksums = array.array("q")  # by index: eight bytes are all a prompt leaves behind
         self.failures = 0
 
@@ -51,6 +51,7 @@ class ResultFile:
     def write(self, line: Line, fields: dict[str, Any]) -> None:
         record = {
             "version": FORMAT_VERSION,
+            "job": self._job,
             "index": line.index,
             "checksum": line.checksum,
         } | fields
@@ -72,18 +73,24 @@ class ResultFile:
                 f"cannot resume: line {number} of {self._file.name} is not a result in format "
                 f"version {FORMAT_VERSION}"
             ) from None
+        if record.get("job") != self._job:
+            raise ValueError(
+                f"cannot resume: {self._file.name} was written with another model, seed, --chat or "
+                "sampling options"
+            )
         self.failures += "error" in record
 
 
 @contextlib.contextmanager
-def open_results(path: Path | None, resume: bool) -> Iterator[ResultFile]:
+def open_results(path: Path | None, resume: bool, job: int) -> Iterator[ResultFile]:
+    """`job` is a checksum of the settings that shape every result."""
     if path is None:
         if resume:
             raise ValueError("--resume needs --output")
-        yield ResultFile(sys.stdout.buffer)
+        yield ResultFile(sys.stdout.buffer, job)
         return
     with path.open("a+b" if resume else "ab") as file:
-        results = ResultFile(file)
+        results = ResultFile(file, job)
         if path.is_file():  # and not a pipe or a device
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

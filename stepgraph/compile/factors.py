@@ -144,6 +144,10 @@ def _reached_from(item: Any) -> list[Any]:
     if isinstance(item, type) and not _is_versioned(item.__module__):
         members = [x for name, x in vars(item).items() if name not in ("__dict__", "__weakref__")]
         return [*item.__bases__, *members]
+    if isinstance(item, dict | list | tuple):
+        return list(item.values() if isinstance(item, dict) else item)
+    if not isinstance(item, type | Tensor) and not _is_versioned(type(item).__module__):
+        return [type(item), *getattr(item, "__dict__", {}).values()]
     if not isinstance(item, types.FunctionType) or _is_versioned(item.__module__):
         return []
     names = _names_in(item.__code__)

@@ -29,14 +29,14 @@ def record(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> 
     """
     recorder = _Recorder(pool, breaks)
     with _no_collection(), _capturing(recorder):
-        recorder.open()
         try:
+            recorder.open()
             function()
+            recorder.close()
         except BaseException:
             with contextlib.suppress(RuntimeError):  # the first error is the one to report
                 recorder.close()
             raise
-        recorder.close()
 
     actions = recorder.actions
 
@@ -58,11 +58,11 @@ class _Recorder:
         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
     def close(self) -> None:
-        graph, self._graph = self._graph, None
-        if graph is not None:
+        if (graph := self._graph) is not None:
             with warnings.catch_warnings():  # two breaks in a row leave a segment empty
                 warnings.filterwarnings("ignore", "The CUDA Graph is empty")
                 graph.capture_end()
+            self._graph = None
             self.actions.append(graph.replay)
 
     def call(self, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

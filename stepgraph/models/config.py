@@ -3,8 +3,12 @@
 It is read here rather than by transformers, whose import would add seconds to every start.
 """
 
+import difflib
+import logging
 from collections.abc import Mapping
 from typing import Any
+
+logger = logging.getLogger("stepgraph")
 
 
 class ModelConfig:
@@ -43,6 +47,16 @@ class ModelConfig:
             trained = rope.get("original_max_position_embeddings") or limit
             limit = max(limit, int(trained * (rope.get("factor") or 1)))
         return int(limit)
+
+
+def overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    for name in overrides.keys() - fields.keys():
+        for near in difflib.get_close_matches(str(name), list(fields), n=1, cutoff=0.92):
+            logger.warning("hf_overrides has %r, where config.json has %r", name, near)
+    merged = fields | overrides
+    if "rope_theta" in overrides and merged.get("rope_parameters"):  # where transformers 5 has it
+        merged["rope_parameters"] = merged["rope_parameters"] | {"rope_theta": merged["rope_theta"]}
+    return merged
 
 
 class MissingField(AttributeError, ValueError):

@@ -45,6 +45,8 @@ class Engine:
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
         self._lock = threading.Lock()
+        self._torn = False
+        """State is being changed, or was when an interrupt came: even a recovery can be cut off."""
         self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         """Names a stretch of the host's work. A profiler puts its own marker here."""
 
@@ -57,7 +59,10 @@ class Engine:
         self._aborts.extend(request for request in requests if not request.finished)
         if self._aborts and self._lock.acquire(blocking=False):
             try:
-                self._take_mail()
+                if not self._torn:  # or the aborts wait for the recovery
+                    self._torn = True
+                    self._take_mail()
+                    self._torn = False
             finally:
                 self._lock.release()
 
@@ -71,11 +76,15 @@ class Engine:
     def exclusive(self) -> Iterator[None]:
         """Drive the device. If anything interrupts, the engine is left ready to go on."""
         with self._lock, self._device_scope():
+            if self._torn:
+                self._recover()
+            self._torn = True
             try:
                 yield
             except BaseException:
                 self._recover()
                 raise
+            self._torn = False
 
     def warm_up(self) -> None:
         with self.exclusive():
@@ -104,8 +113,9 @@ class Engine:
             self.progress.begin(self._arrivals[0])
             self._arrivals.popleft()
         while self._aborts:
-            for sequence in self._aborts.popleft().sequences:
+            for sequence in self._aborts[0].sequences:
                 self.progress.finish(sequence, "abort")
+            self._aborts.popleft()
 
     def _launch(self, step: Step) -> None:
         for admission in step.admitted:
@@ -140,3 +150,4 @@ class Engine:
         self._flights.clear()
         self.runner.abandon_step()
         self.progress.restart()
+        self._torn = False

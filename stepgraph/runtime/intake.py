@@ -73,14 +73,16 @@ class Intake:
         if not isinstance(prompt, Mapping):
             checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", prompt)
         for key in prompt.keys() - set(_PROMPT_KEYS):
-            if prompt[key] is not None:
+            if not isinstance(prompt[key], dict | None) or prompt[key]:
                 known = checks.nearest(key, _PROMPT_KEYS)
                 raise ValueError(f"the prompt key {key!r} is not supported; {known}")
         text, ids, salt = map(prompt.get, _PROMPT_KEYS)
+        if text is not None:
+            checks.text("the prompt", text)
         if ids is None:
             if text is None:
                 raise ValueError("a prompt needs 'prompt' or 'prompt_token_ids'")
-            if not checks.text("the prompt", text):
+            if not text:
                 raise ValueError("the prompt is empty")
             if self._tokenizer is None:
                 raise ValueError("text prompts need a tokenizer, but skip_tokenizer_init is set")

@@ -23,6 +23,7 @@ class MemoryBudget:
     """Counts only this engine's own use, so that neighbours on the card cannot skew it."""
 
     device: torch.device
+    whole: int
     total: int
     shares: dict[str, int] = field(default_factory=dict)
     _held: int = 0
@@ -30,7 +31,9 @@ class MemoryBudget:
     @classmethod
     def open(cls, device: torch.device, utilization: float | None) -> "MemoryBudget":
         if device.type != "cuda":
-            return cls(device, int(_host_memory() * (utilization or _DEFAULT_SHARE)))
+            return cls(
+                device, _host_memory(), int(_host_memory() * (utilization or _DEFAULT_SHARE))
+            )
         torch.cuda.empty_cache()
         free, whole = torch.cuda.mem_get_info(device)
         # A share of what is free leaves room for a second engine, whoever comes first.
@@ -40,7 +43,7 @@ class MemoryBudget:
                 f"gpu_memory_utilization={utilization} asks for {gib(total)}, and the card has "
                 f"{gib(free)} free; lower it, leave it out, or close what else uses the card"
             )
-        return cls(device, total, _held=torch.cuda.memory_reserved(device))
+        return cls(device, whole, total, _held=torch.cuda.memory_reserved(device))
 
     @property
     def left(self) -> int:
@@ -66,12 +69,18 @@ class MemoryBudget:
         return size
 
     def cache_blocks(self, config: EngineConfig, limits: Limits, block_bytes: int) -> int:
-        if config.num_gpu_blocks_override:
-            return config.num_gpu_blocks_override
-        if config.kv_cache_memory_bytes:
-            if config.kv_cache_memory_bytes < block_bytes:
+        if (
+            asked := (config.num_gpu_blocks_override or 0) * block_bytes
+            or config.kv_cache_memory_bytes
+        ):
+            if asked < block_bytes:
                 raise ValueError(f"kv_cache_memory_bytes must be at least a block: {block_bytes}")
-            return config.kv_cache_memory_bytes // block_bytes
+            if asked > self.whole:
+                raise ValueError(
+                    f"the KV cache would take {gib(asked)}, and {self.device} has "
+                    f"{gib(self.whole)}; lower kv_cache_memory_bytes or num_gpu_blocks_override"
+                )
+            return asked // block_bytes
         room = self.left if self.device.type == "cuda" else min(self.left, _CPU_CACHE_BYTES)
         if room < block_bytes:
             used = ", ".join(f"{name} {gib(size)}" for name, size in self.shares.items())

@@ -125,6 +125,7 @@ class Scheduler:
         """Queue `sequences` anew, trusting nothing but their tokens: a step was cut short."""
         for slot, sequence in self.running.items():
             sequence.tokens = self.history[slot, : self.known[slot]].copy()
+        for slot in range(self.limits.max_num_seqs):
             self._on_release(slot)
         self._start_empty(self.pool.num_blocks)
         for sequence in sequences:

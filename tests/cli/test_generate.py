@@ -28,12 +28,12 @@ SAVED_AS = {
 
 
 @pytest.fixture
-def command(llm, monkeypatch, capfd):
+def command(llm, tiny, monkeypatch, capfd):
     """Runs it on the shared engine. Returns its status, its results by index, and its errors."""
     monkeypatch.setattr(generate, "load", lambda config: contextlib.nullcontext(llm))
 
     def run(*arguments):
-        status = main(["generate", "model", "--max-tokens", "4", *map(str, arguments)])
+        status = main(["generate", str(tiny), "--max-tokens", "4", *map(str, arguments)])
         printed = capfd.readouterr()
         return status, by_index(printed.out), printed.err
 
@@ -69,13 +69,18 @@ def test_a_line_may_be_a_chat_and_have_its_own_parameters(command, tmp_path):
     lines = [
         {"messages": [{"role": "user", "content": "Hi"}], "n": 2},
         {"prompt": "Hi", "structured_outputs": {"choice": ["no"]}},
-        {"prompt_token_ids": [4], "max_tokens": 1},
+        {"prompt_token_ids": [4], "max_tokens": 1.0, "top_k": None, "answer": "B"},
     ]
     (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, lines)))
     _, (chat, choice, tokens), _ = command("-i", tmp_path / "in.jsonl", "--chat")
     assert chat["prompt"] == choice["prompt"] == "<s>[user] Hi\n[assistant]"
     assert (len(chat["outputs"]), choice["outputs"][0]["text"]) == (2, "no")
     assert len(tokens["outputs"][0]["token_ids"]) == 1
+    assert tokens["extra"] == {"answer": "B"}
+
+
+def test_after_two_dashes_everything_is_a_prompt(command):
+    assert [x["prompt"] for x in command("a", "--", "-5 and", "--n")[1]] == ["a", "-5 and", "--n"]
 
 
 def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
@@ -85,6 +90,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
         b'{"prompt": "caf\xe9"}': "character 16 cannot be decoded",
         b'{"text": "a"}': "it needs exactly one of prompt",
         b'{"prompt": "a", "temprature": 1}': "'temprature' is not a field",
+        b'{"prompt": "a", "max_new_tokens": 1}': "'max_new_tokens' is not a field",
         b'{"prompt": "a", "top_p": 7}': "top_p must be",
         b'{"prompt": "\\ud800", "id": "\\ud800"}': "the prompt has a lone surrogate",
         b'{"prompt_token_ids": [9999]}': "an id in prompt_token_ids",
@@ -106,6 +112,7 @@ def test_an_output_is_never_overwritten_or_resumed_with_another_input(command, t
     for arguments, message in [
         (["a", "b"], "is not empty; pass --resume"),
         (["b", "a", "--resume"], "--resume needs the same input"),
+        (["a", "b", "--resume", "--chat"], "was written with another model, seed, --chat"),
         (["a", "--top-p", 9], "top_p must be"),
         (["a", "--engine", '{"max_len": 3}'], "unknown argument 'max_len'"),
     ]:

@@ -14,6 +14,7 @@ from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, sampled, small_
 
 EAGER_CALLS = []
 OFFSET = 0.0
+ENDINGS = {"plain": [lambda x: x * 1]}
 
 
 @stepgraph.eager
@@ -27,7 +28,7 @@ class Detour(Qwen3):
         x = through_numpy(self.embed_tokens(tokens), factor=2.0) / 2
         for layer in self.layers:
             x = layer(x, self.rotary, batch)
-        return through_numpy(self.norm(x)) + OFFSET
+        return ENDINGS["plain"][0](through_numpy(self.norm(x))) + OFFSET
 
 
 class BranchesAtOne(Qwen3):
@@ -81,10 +82,15 @@ def test_what_would_compile_wrongly_is_refused_with_its_line(tiny, model_class):
         llm_of(model_class, tiny, 3)
 
 
-def test_a_constant_that_a_users_model_reads_is_in_the_cache_key(tiny, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "value"), [("OFFSET", 1.0), ("ENDINGS", {"plain": [lambda x: x * 2]})]
+)
+def test_what_a_users_model_reads_is_in_the_cache_key(tiny, monkeypatch, name, value):
     with llm_of(Detour, tiny, 0) as llm:
         before = _foreign_source(llm._parts.model)
-        monkeypatch.setitem(globals(), "OFFSET", 1.0)
+        run(llm, prompts_of(3), greedy(1))
+        assert _foreign_source(llm._parts.model) == before
+        monkeypatch.setitem(globals(), name, value)
         assert _foreign_source(llm._parts.model) != before
 
 

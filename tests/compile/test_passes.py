@@ -89,6 +89,20 @@ def input_changed_before_the_addition(x, w, g):
     return norm(x + y, g)
 
 
+def input_changed_out_of_sight(x, w, g):
+    y = norm(x, g)
+    bits = x.view(torch.int32)
+    bits &= 2**31 - 1
+    return F.linear(y, w)
+
+
+def gated_into_a_buffer(x, w, g):
+    gate, up = F.linear(x, w).chunk(2, dim=-1)
+    buffer = torch.zeros_like(up)
+    torch.mul(F.silu(gate), up, out=buffer)
+    return buffer
+
+
 def stream_read_before_its_norm(x, w, g):
     x = F.linear(x, w) + x
     return x.sum() * F.linear(norm(x, g), w)
@@ -109,6 +123,8 @@ CASES = {
     "norm read twice": (norm_read_twice, [1, 0, 0]),
     "input changed after its norm": (input_changed_after_its_norm, [1, 0, 0]),
     "input changed before the addition": (input_changed_before_the_addition, [1, 0, 0]),
+    "input changed out of sight": (input_changed_out_of_sight, [1, 0, 0]),
+    "gated into a buffer": (gated_into_a_buffer, [1, 0, 0]),
     "stream read before its norm": (stream_read_before_its_norm, [2, 1, 1]),
 }
 
@@ -126,16 +142,17 @@ def test_projection_patterns(case):
         ("another eps for keys", True, False),
         ("another table for keys", False, False),
         ("shifted positions", False, False),
+        ("shifted positions for attention too", False, False),
         ("queries read again", False, False),
     ],
 )
 def test_rotation_patterns(change, rotated, normed):
     def attend(heads, gain, tables, positions, cache):
-        at = positions + 1 if change == "shifted positions" else positions
+        at = positions + 1 if "shifted" in change else positions
         query = torch.ops.stepgraph.rotate(norm(heads, gain), tables[0], at)
         key = F.rms_norm(heads, (8,), gain, 0.5 if change == "another eps for keys" else 1e-6)
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
-        rest = (cache, *[positions] * 6, "torch", "paged", 1.0, 0)
+        rest = (cache, *[at if "too" in change else positions] * 6, "torch", "paged", 1.0, 0)
         output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
         return output + query if change == "queries read again" else output
 

@@ -63,8 +63,10 @@ def test_any_json_object(llm):
         ({"choice": ["yes", 'a "b" | c', "🌊"]}, r'yes|a "b" \| c|🌊'),
         ({"grammar": 'start: "(" start ")" | "x"'}, r"\(*x\)*"),
         ({"grammar": 'root ::= "tide " ("in" | "out")'}, "tide (in|out)"),
+        ({"regex": "<think>[a-c]</s>"}, "<think>[a-c]</s>"),
+        ({"json": {"const": "<think>"}}, '"<think>"'),
     ],
-    ids=["regex", "choice", "lark", "gbnf"],
+    ids=["regex", "choice", "lark", "gbnf", "added tokens", "added tokens in JSON"],
 )
 def test_other_constraints(llm, structure, pattern):
     assert all(re.fullmatch(pattern, text) for text in texts(llm, constrained(**structure)))

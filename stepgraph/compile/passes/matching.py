@@ -11,8 +11,8 @@ from torch import Tensor, fx
 from stepgraph import torch_private
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-_IN_PLACE = {operator.setitem, operator.iadd, operator.isub, operator.imul, operator.itruediv}
-_IN_PLACE |= {operator.ipow, operator.imod, operator.ifloordiv, operator.imatmul}
+_AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
+_IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED.split())}
 _WIDEST_NORM = 32768
 
 
@@ -84,17 +84,22 @@ def nothing_mutates(first: fx.Node, last: fx.Node) -> bool:
     """Fusing moves a read from `first` to `last`, and nothing between may change what it sees."""
     node = first
     while node is not last:
-        name = str(getattr(node.target, "__name__", node.target))
-        if name.endswith("_") or node.target in _IN_PLACE or torch_private.op_mutates(node.target):
-            return False
-        if node.kwargs.get("inplace") or "out" in node.kwargs or _is_in_place_activation(node):
+        if may_mutate(node):
             return False
         node = node.next
     return True
 
 
-def _is_in_place_activation(node: fx.Node) -> bool:
-    return getattr(node.target, "__module__", "") == F.__name__ and node.args[-1:] == (True,)
+def may_mutate(node: fx.Node) -> bool:
+    if node.op == "placeholder":
+        return False
+    name = str(getattr(node.target, "__name__", node.target))
+    functional = node.args and getattr(node.target, "__module__", "") == F.__name__
+    asks = (
+        node.kwargs.get("inplace") or "out" in node.kwargs or (functional and node.args[-1] is True)
+    )
+    known = name.endswith("_") or node.target in _IN_PLACE
+    return bool(asks or known or torch_private.op_may_mutate(node.target))
 
 
 def erase(*nodes: fx.Node) -> None:

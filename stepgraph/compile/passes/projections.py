@@ -65,7 +65,12 @@ def fuse_residuals(graph: fx.Graph, platform: str) -> int:
 
 def _fuse_residual(addition: fx.Node, platform: str) -> bool:
     terms = addition.all_input_nodes
-    if len(terms) != 2 or addition.kwargs or len({_form(term) for term in terms}) != 1:
+    if (
+        tuple(terms) != addition.args
+        or len(terms) != 2
+        or addition.kwargs
+        or len({_form(term) for term in terms}) != 1
+    ):
         return False
     into = max(filter(_is_bare_projection, terms), default=None)
     readers = (
@@ -111,7 +116,9 @@ def _ending(linear: fx.Node) -> tuple[str, bool, list[fx.Node]]:
     if user and _halves(user) and len(user.users) == 2:
         halves = {item.args[1]: item for item in user.users if calls(item, operator.getitem)}
         gate, product = (only_user(halves[i]) if i in halves else None for i in (0, 1))
-        multiplies = calls(product, operator.mul, torch.mul, "mul")
+        multiplies = (
+            product and calls(product, operator.mul, torch.mul, "mul") and not product.kwargs
+        )
         if gate and product and multiplies and only_user(gate) is product and _activation(gate):
             return _activation(gate), True, [product, gate, *halves.values(), user]
     return "", False, []

@@ -13,7 +13,11 @@ def fuse_rotation(graph: fx.Graph, platform: str) -> int:
 
 def _fuse(attention: fx.Node) -> bool:
     query, key, value, _, _, _, _, cache, positions, *rest = attention.args
-    if not (_is_rotation(query, positions) and _is_rotation(key, positions)):
+    if not (
+        _are_untouched(positions)
+        and _is_rotation(query, positions)
+        and _is_rotation(key, positions)
+    ):
         return False
     rotations: list[fx.Node] = [query, key]  # type: ignore[list-item]
     table = rotations[0].args[1]
@@ -32,6 +36,14 @@ def _fuse(attention: fx.Node) -> bool:
     attention.args = (*heads, value, table, *norms, cache, positions, *rest)
     matching.erase(*fused)
     return True
+
+
+def _are_untouched(positions: object) -> bool:
+    """The decode kernel takes a token's position from its context's length."""
+    if not isinstance(positions, fx.Node) or positions.op != "placeholder":
+        return False
+    others = (user for user in positions.users if not matching.calls(user, ATTENTION))
+    return not any(map(matching.may_mutate, others))
 
 
 def _is_rotation(node: object, positions: object) -> bool:

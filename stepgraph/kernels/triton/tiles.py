@@ -68,7 +68,7 @@ def for_product(
 
 def for_decode(rows: int, heads: int, key_bytes: int) -> DecodeTiles:
     if key_bytes > 256:
-        return DecodeTiles(max(16, 16384 // key_bytes), 4, 3)
+        return DecodeTiles(max(16, 16384 // key_bytes), 4, 3 if key_bytes <= 1024 else 1)
     if rows > 2:
         return DecodeTiles(64, 2, 7 if _has_large_shared_memory() else 3)
     # With so little to read, small programs pay: they leave room to load the next weights.
@@ -76,8 +76,10 @@ def for_decode(rows: int, heads: int, key_bytes: int) -> DecodeTiles:
 
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
+    if key_bytes > 1024:
+        return PrefillTiles(16, 16, 4, 1)
     queries = min(64, 32768 // key_bytes) if itemsize == 2 else 32
-    return PrefillTiles(queries, max(16, min(queries, 16384 // key_bytes)), 4, 3)
+    return PrefillTiles(queries, min(queries, 16384 // key_bytes), 4, 3)
 
 
 def _has_large_shared_memory() -> bool:

@@ -14,6 +14,8 @@ MAX_GRAMMAR_CHARACTERS = 2**20
 MAX_SCHEMA_DEPTH = 100
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Enough to indent. With no bound, a model can fill its whole output with it."""
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+"""Or fixed text may have only its usual tokens, which can be special ones, or banned."""
 _MOST_ORIGINALS = 32
 _SECONDS_FOR_ORIGINALS = 0.25
 
@@ -56,12 +58,7 @@ class GrammarCompiler:
 
         vocabulary = self._vocabulary
         try:
-            if kind in ("json", "json_object"):
-                source = llguidance.LLMatcher.grammar_from_json_schema(
-                    _schema(text), defaults={"whitespace_pattern": _WHITESPACE}
-                )
-            else:
-                source = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
+            source = llguidance.LLMatcher.grammar_from_lark(_ANY_SPELLING + _lark(kind, text))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"structured_outputs.{kind} cannot be used: {error}") from None
         limits = llguidance.LLParserLimits(verbose_errors=False)
@@ -71,7 +68,8 @@ class GrammarCompiler:
         matcher = grammar.matcher(0)
         matcher.compute_bitmask()  # finds the grammars that nothing satisfies
         if matcher.is_error():
-            cause = matcher.get_error()[:500].replace("NoExtensionBias", "no text satisfies it")
+            cause = matcher.get_error().replace("<non-verbose/>", "").strip()[:500]
+            cause = cause.replace("NoExtensionBias", "no text satisfies it")
             raise ValueError(f"structured_outputs.{kind} cannot be used: {cause}")
         return grammar
 
@@ -106,6 +104,17 @@ def _source_text(kind: str, value: Any) -> str:
         return json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise ValueError(f"{name} is not a JSON schema: {error}") from None
+
+
+def _lark(kind: str, text: str) -> str:
+    import llguidance
+
+    if kind in ("json", "json_object"):
+        defaults: Any = {"whitespace_pattern": _WHITESPACE}
+        converted = llguidance.LLMatcher.grammar_from_json_schema(_schema(text), defaults)
+        return f"start: %json {json.dumps(json.loads(converted)['grammars'][0]['json_schema'])}"
+    converted = llguidance.grammar_from(kind, text)  # type: ignore[arg-type]
+    return json.loads(converted)["grammars"][0]["lark_grammar"] if kind == "regex" else converted
 
 
 def _schema(text: str) -> dict[str, Any]:

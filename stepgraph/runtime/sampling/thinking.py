@@ -1,5 +1,7 @@
 """`thinking_token_budget`: closing a model's thinking once it has gone on for long enough."""
 
+import logging
+
 import torch
 from torch import Tensor
 
@@ -11,6 +13,8 @@ from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.sampling.stage import Stage
 from stepgraph.runtime.slot_memory import SlotMemory
 from stepgraph.runtime.tokenizer import Tokenizer
+
+logger = logging.getLogger("stepgraph")
 
 _LONGEST_MARKER = 64
 
@@ -69,5 +73,10 @@ def _marker_ids(tokenizer: Tokenizer | None, config: ReasoningConfig | None) -> 
     if markers[0] == markers[1] or not all(0 < len(ids) <= _LONGEST_MARKER for ids in markers):
         raise ValueError(
             f"reasoning_config needs two different markers of 1 to {_LONGEST_MARKER} tokens"
+        )
+    if any(len(ids) > 1 for ids in markers):
+        logger.warning(
+            "reasoning_config has a marker of several tokens, which is recognized only where it is "
+            "tokenized as it is alone: not after a space, for instance"
         )
     return markers
