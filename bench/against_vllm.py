@@ -20,13 +20,17 @@ def speedup(workload: str, ours: float, theirs: float) -> float:
 
 
 def _measure(python: str, engine: str, shape: str, workloads: list[str]) -> dict[str, Any]:
-    printed = subprocess.check_output(
+    process = subprocess.run(
         [python, "-m", "bench.measure", engine, shape, "--only", *workloads],
         cwd=Path(__file__).parents[1],
         env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
+        stdout=subprocess.PIPE,
         text=True,
     )
-    return next(json.loads(x) for x in printed.splitlines() if x.startswith('{"engine"'))
+    for line in process.stdout.splitlines():
+        if line.startswith('{"engine"'):  # whatever the status: vLLM may abort as it exits
+            return json.loads(line)
+    sys.exit(f"{process.stdout}\n{engine} gave no result, and exited with {process.returncode}")
 
 
 def main() -> None:
