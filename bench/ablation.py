@@ -8,9 +8,10 @@ import contextlib
 from typing import Any
 from unittest import mock
 
-from bench.checkpoints import SHAPES, shape_names
-from bench.workloads import GREEDY, MAX_MODEL_LEN, Timer
-from stepgraph import LLM, SamplingParams
+from bench.checkpoints import shape_names
+from bench.dummy import dummy_llm
+from bench.workloads import GREEDY, Timer
+from stepgraph import SamplingParams
 from stepgraph.compile.passes import PASSES
 
 CONFIGS: dict[str, dict[str, Any]] = {
@@ -28,10 +29,9 @@ PATCHES = {
 
 
 def _measure(shape: str, without: str) -> str:
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
-    options |= {"compilation_config": CONFIGS[without], "kv_cache_memory_bytes": 2**31}
+    options = {"compilation_config": CONFIGS[without], "kv_cache_memory_bytes": 2**31}
     patch = mock.patch(*PATCHES[without]) if without in PATCHES else contextlib.nullcontext()
-    with patch, LLM(SHAPES / shape, **options) as llm:
+    with patch, dummy_llm(shape, **options) as llm:
         timer, steps = Timer(llm, SamplingParams), 16 if without == "graphs" else 256
         figures = [timer.step_ms(batch, steps=steps, **GREEDY) for batch in (1, 32)]
         return "".join(f"{x:12.3f}" for x in (*figures, timer.first_token_ms(2000)))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import pytest
 import torch
 
-from bench.checkpoints import SHAPES, shape_names
-from bench.workloads import MAX_MODEL_LEN
+from bench.checkpoints import shape_names
+from bench.dummy import dummy_llm
 from stepgraph import LLM
 
 
@@ -22,6 +22,5 @@ def shape(request: pytest.FixtureRequest) -> str:
 
 @pytest.fixture(scope="session")
 def llm(shape: str) -> Iterator[LLM]:
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
-    with LLM(SHAPES / shape, **options) as engine:
+    with dummy_llm(shape) as engine:
         yield engine

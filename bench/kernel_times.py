@@ -11,9 +11,10 @@ from functools import partial
 
 import torch
 
-from bench.checkpoints import SHAPES, shape_names
+from bench.checkpoints import shape_names
 from bench.decoding import advance, decoding
-from bench.workloads import MAX_MODEL_LEN, Timer
+from bench.dummy import dummy_llm
+from bench.workloads import Timer
 from stepgraph import LLM, SamplingParams
 
 _STEPS = 20
@@ -55,8 +56,7 @@ def main() -> None:
     parser.add_argument("--prefill", nargs="*", type=int, default=[], metavar="TOKENS")
     parser.add_argument("--sampling", type=json.loads, default={"temperature": 0})
     given = parser.parse_args()
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
-    llm = LLM(SHAPES / given.shape, **options)
+    llm = dummy_llm(given.shape)
     for size in given.decode:
         report_decode(llm, *map(int, size.split("x")), **given.sampling)
     for length in given.prefill:

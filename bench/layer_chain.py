@@ -58,11 +58,12 @@ class LayerChain:
         cached, new = torch.tensor(rows, dtype=torch.int32, device=DEVICE).t().contiguous()
         state = SlotState(integers(count, columns * _BLOCK), cached + new, cached, table)
         lines = 1 + count + layout.split_target(self.kv_heads)
+        tiles = 0 if tokens == count else tokens // layout.PREFILL_TILE + count
         cache_shape = (count * columns, 2, self.kv_heads, _BLOCK, self.head_size)
         self._batch = Batch(
             integers(tokens), integers(tokens), integers(count, layout.ROW_FIELDS), table,
             integers(lines, layout.DECODE_FIELDS + self.kv_heads),
-            integers(1 if tokens == count else 1 + tokens // 64 + count, layout.PREFILL_FIELDS),
+            integers(1 + tiles, layout.PREFILL_FIELDS),
             tuple(_normal(*cache_shape) for _ in self.layers), "triton", "paged",
         )  # fmt: skip
         schedule = [(count, 0), *((slot, row[1]) for slot, row in enumerate(rows))]

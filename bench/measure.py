@@ -11,15 +11,14 @@ import time
 from typing import Any
 
 from bench.checkpoints import random_checkpoint, shape_names
-from bench.workloads import GREEDY, MAX_MODEL_LEN, WORKLOADS, Timer
+from bench.workloads import ENGINE_OPTIONS, GREEDY, WORKLOADS, Timer
 
 
 def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]) -> dict[str, Any]:
     folder = str(random_checkpoint(shape))
     started = time.perf_counter()
     engine = importlib.import_module(name)
-    defaults = {"skip_tokenizer_init": True, "max_model_len": MAX_MODEL_LEN}
-    timer = Timer(engine.LLM(model=folder, **defaults | options), engine.SamplingParams)
+    timer = Timer(engine.LLM(model=folder, **ENGINE_OPTIONS | options), engine.SamplingParams)
     timer.once([(16, 2)], **GREEDY)
     figures = {"start_s": time.perf_counter() - started}
     if name == "stepgraph":  # vLLM captures all its graphs before its first output

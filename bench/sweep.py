@@ -29,10 +29,7 @@ def main() -> None:
     for length in PROMPTS:
         figures[f"first token {length}"] = 1e3 * timer.typical([(length, 1)], **GREEDY)
     for batch, context in DECODES:
-        brief, full = (
-            timer.typical([(context, n)] * batch, 1, **GREEDY) for n in (16, 16 + _STEPS)
-        )
-        figures[f"step {batch}x{context}"] = 1e3 * (full - brief) / _STEPS
+        figures[f"step {batch}x{context}"] = timer.step_ms(batch, context, _STEPS, 1, **GREEDY)
     milliseconds = {name: round(value, 3) for name, value in figures.items()}
     print(json.dumps({"engine": given.engine, "model": given.shape, "ms": milliseconds}))
 

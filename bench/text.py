@@ -13,8 +13,9 @@ from pathlib import Path
 from transformers import AutoTokenizer
 
 from bench.checkpoints import SHAPES, shape_names
-from bench.workloads import MAX_MODEL_LEN, Timer
-from stepgraph import LLM, SamplingParams
+from bench.dummy import dummy_llm
+from bench.workloads import Timer
+from stepgraph import SamplingParams
 
 RECORD = {
     "type": "object",
@@ -53,14 +54,12 @@ def main() -> None:
     vocab_size = json.loads((SHAPES / given.shape / "config.json").read_text())["vocab_size"]
     with tempfile.TemporaryDirectory() as folder:
         save_padded_tokenizer(given.tokenizer, vocab_size, Path(folder))
-        options = {"load_format": "dummy", "tokenizer": folder, "max_model_len": MAX_MODEL_LEN}
-        timer = Timer(LLM(SHAPES / given.shape, **options), SamplingParams)
+        llm = dummy_llm(given.shape, tokenizer=folder, skip_tokenizer_init=False)
+    timer = Timer(llm, SamplingParams)
 
     if given.only != "detokenize":
         # Random weights would never end a string. This ends one in about ten tokens.
-        closing = {
-            timer.llm.get_tokenizer().convert_tokens_to_ids('"'): 0.7 * math.log(vocab_size / 6)
-        }
+        closing = {llm.get_tokenizer().convert_tokens_to_ids('"'): 0.7 * math.log(vocab_size / 6)}
         for name, record in (
             ("free", None),
             ("schema", RECORD),

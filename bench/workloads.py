@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-MAX_MODEL_LEN = 2048
+ENGINE_OPTIONS = {"skip_tokenizer_init": True, "max_model_len": 2048}
 GREEDY = {"temperature": 0.0}
 NUCLEUS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 EVERYTHING = NUCLEUS | {"seed": 1, "logprobs": 5, "repetition_penalty": 1.1}
@@ -39,19 +39,23 @@ class Timer:
         _warm_up, *times = (self.once(job, **sampling) for _ in range(1 + repeats))
         return statistics.median(times)
 
-    def step_ms(self, batch: int, context: int = 128, steps: int = 256, **sampling: Any) -> float:
+    def step_ms(
+        self, batch: int, context: int = 128, steps: int = 256, repeats: int = 3, **sampling: Any
+    ) -> float:
         """A job with `steps` more tokens less the same job without them: prefill cancels out."""
-        brief, full = (self.typical([(context, n)] * batch, **sampling) for n in (16, 16 + steps))
+        brief, full = (
+            self.typical([(context, n)] * batch, repeats, **sampling) for n in (16, 16 + steps)
+        )
         return 1e3 * (full - brief) / steps
 
     def first_token_ms(self, length: int) -> float:
         return 1e3 * self.typical([(length, 1)], repeats=9, **GREEDY)
 
-    def offline_tokens_per_s(self, requests: int = 256, **sampling: Any) -> float:
+    def offline_tokens_per_s(self) -> float:
         chance = random.Random(1)
-        job = [(chance.randint(100, 1024), chance.randint(100, 1024)) for _ in range(requests)]
-        self.once([(prompt, 4) for prompt, _ in job], temperature=0.6, **sampling)
-        return sum(output for _, output in job) / self.once(job, temperature=0.6, **sampling)
+        job = [(chance.randint(100, 1024), chance.randint(100, 1024)) for _ in range(256)]
+        self.once([(prompt, 4) for prompt, _ in job], temperature=0.6)
+        return sum(output for _, output in job) / self.once(job, temperature=0.6)
 
     def score_tokens_per_s(self) -> float:
         job = [(1024, 1)] * 64
