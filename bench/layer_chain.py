@@ -10,6 +10,7 @@ from stepgraph.kernels.batch import Batch, Draws, Scoring, SlotState
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
 from stepgraph.kernels.twins.projection import Norm, Projection
+from stepgraph.kernels.twins.speculation import Span
 from stepgraph.kernels.twins.weights import Weight
 
 DEVICE = "cuda"
@@ -17,7 +18,7 @@ _BLOCK = 16
 _BYTES_PAST_L2 = 150 * 2**20
 
 Rows = list[tuple[int, int]]
-"""Each row's cached and new tokens."""
+"""Each row's cached and new tokens. Up to 32 new ones are a token and its drafts."""
 
 
 def normal(*shape: int, scale: float = 1.0) -> Tensor:
@@ -59,7 +60,8 @@ class LayerChain:
         state = SlotState(integers(count, columns * _BLOCK), cached + new, cached)
         planes, kv_heads, size = self.cached_shape
         lines = 1 + count + layout.split_target(kv_heads)
-        tiles = 0 if tokens == count else tokens // layout.PREFILL_TILE + count
+        decodes = tokens <= 32 * count
+        tiles = 0 if decodes else tokens // layout.PREFILL_TILE + count
         cache_shape = (count * columns, planes, kv_heads, _BLOCK, size)
         self._batch = Batch(
             integers(tokens), integers(tokens), integers(count, layout.ROW_FIELDS), (table,),
@@ -68,10 +70,12 @@ class LayerChain:
             tuple(normal(*cache_shape) for _ in self.layers), "triton", "paged",
         )  # fmt: skip
         schedule = [(count, 0), *((slot, row[1]) for slot, row in enumerate(rows))]
-        find_platform("triton").prepare_inputs(
-            torch.tensor(schedule, dtype=torch.int32, device=DEVICE), state, integers(tokens),
-            self._batch, Draws(integers(count), integers(count)), integers(count),
-        )  # fmt: skip
+        kernels, draws = find_platform("triton"), Draws(integers(count), integers(count))
+        planned = torch.tensor(schedule, dtype=torch.int32, device=DEVICE), state
+        if decodes:
+            kernels.prepare_spans(*planned, Span(), integers(tokens), self._batch, draws)
+        else:
+            kernels.prepare_inputs(*planned, integers(tokens), self._batch, draws, integers(count))
         self._stream = normal(tokens, self.size)
         self._qkv = normal(tokens, (self.heads + 2 * self.kv_heads) * self.head_size)
 

@@ -27,11 +27,17 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
     for workload in workloads:
         figures[workload] = WORKLOADS[workload](timer)
         print(f"{name} {workload} {figures[workload]:.3f}", file=sys.stderr)
+    if "speculative_config" in options and options.get("disable_log_stats") is False:
+        figures["drafts_kept"] = _total(timer.llm, "accepted") / _total(timer.llm, "draft")
 
     torch = importlib.import_module("torch")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     about = {"engine": name, "version": engine.__version__, "model": shape, "device": device}
     return about | {"options": options} | {key: round(x, 3) for key, x in figures.items()}
+
+
+def _total(llm: Any, kind: str) -> int:
+    return sum(x.value for x in llm.get_metrics() if x.name.endswith(f"num_{kind}_tokens"))
 
 
 def main() -> None:

@@ -35,9 +35,9 @@ PROJECTIONS = ("up", "down", "qkv", "out")
 _DECODE_CUTS = ((32, 1), (32, 2), (64, 2), (64, 4), (128, 4))
 
 
-def _uneven(count: int) -> Rows:
+def _uneven(count: int, width: int = 1) -> Rows:
     lengths = random.Random(0).choices(range(150, 1700), k=count)
-    return [(length, 1) for length in sorted(lengths, reverse=True)]
+    return [(length, width) for length in sorted(lengths, reverse=True)]
 
 
 CASES: dict[str, tuple[Rows, tuple[str, ...]]] = {
@@ -45,6 +45,8 @@ CASES: dict[str, tuple[Rows, tuple[str, ...]]] = {
     "8": ([(300, 1)] * 8, ("decode", *PROJECTIONS)),
     "32": ([(300, 1)] * 32, ("decode", *PROJECTIONS)),
     **{str(count): ([(60, 1)] * count, PROJECTIONS) for count in (64, 128, 256)},
+    "drafts": ([(300, 4)], ("spans", *PROJECTIONS)),
+    "drafts-16": (_uneven(16, 4), ("spans",)),
     "long": ([(16000, 1)], ("decode",)),
     "uneven-48": (_uneven(48), ("decode",)),
     "uneven-160": (_uneven(160), ("decode",)),
@@ -94,7 +96,7 @@ def _product_candidates(tokens: int, lines: int, inputs: int, may_split: bool) -
 
 def candidates(chain: LayerChain, rows: Rows, kernel: str) -> Iterator[Any]:
     tokens, latent = sum(new for _, new in rows), chain.cached_shape[0] == 1
-    if kernel == "decode":
+    if kernel in ("decode", "spans"):
         cuts = ((16, 4), (32, 4), (32, 8), (64, 4), (64, 8)) if latent else _DECODE_CUTS
         yield from (DecodeTiles(*cut, stages) for cut in cuts for stages in (3, 5, 7))
         return
@@ -132,6 +134,8 @@ def _using(chain: LayerChain, chosen: dict[str, Any]) -> Iterator[None]:
     }
     for kind in chosen.keys() & {"decode", "prefill"}:
         rules |= {f"for_{x}{kind}": lambda *_, kind=kind: chosen[kind] for x in ("", "latent_")}
+    if "spans" in chosen:
+        rules["for_spans"] = lambda *_: chosen["spans"]
     with mock.patch.multiple(tiles, **rules):
         yield
 

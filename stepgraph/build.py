@@ -56,7 +56,7 @@ from stepgraph.runtime.slot_memory import SlotMemory
 from stepgraph.runtime.speculation.drafter import Drafter, Workbench
 from stepgraph.runtime.step_buffers import Backend, StepBuffers
 from stepgraph.runtime.tokenizer import Tokenizer
-from stepgraph.speculation import make_drafter, make_pacer, make_proposer
+from stepgraph.speculation import check_width, make_drafter, make_pacer, make_proposer
 
 logger = logging.getLogger("stepgraph")
 
@@ -93,6 +93,7 @@ def build(config: EngineConfig) -> Assembly:
     model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
     model = build_model(plan.model_class, model_config)
     speculation = config.speculative_config
+    check_width(plan.limits, model)
     draft, proposer = find_draft(config, checkpoint, plan, model), make_proposer(speculation)
     budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization)
     budget.require_room_for_weights(weights.weight_bytes(model, plan.dtype, bits), plan.dtype)

@@ -43,16 +43,20 @@ def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
     return kind()
 
 
-def make_pacer(
-    asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
-) -> Pacer:
+def check_width(limits: Limits, target: CausalLM) -> None:
     for layer in (x for x in target.modules() if isinstance(x, Attention)):
         most = _MOST_QUERY_ELEMENTS * layer.kv_heads // (layer.heads * max(128, layer.head_size))
-        if limits.width > most:
+        if limits.width > max(1, most):
             raise ValueError(
                 f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
                 f"can be at most {max(0, most - 1)}"
             )
+
+
+def make_pacer(
+    asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
+) -> Pacer:
+    check_width(limits, target)  # transformers' models have their attention only once loaded
     if not asked.back_off:
         return Pacer(limits.width, [0.0] * limits.max_drafting_rows)
     drafter = draft.model if draft else None

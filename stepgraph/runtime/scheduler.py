@@ -224,7 +224,8 @@ class Scheduler:
         tokens, computed = self.tokens_of(sequence), int(self._computed[sequence.slot])
         hashed = len(sequence.block_hashes) * self.limits.block_size
         settled = len(tokens) - bool(self._unsure[sequence.slot])  # drafts may yet spoil the last
-        self._tables.remember(sequence, tokens, hashed, min(computed, settled))
+        end = min(computed, settled)
+        self._tables.remember(sequence, tokens[: end + self.limits.lookahead], hashed, end)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stepgraph import compilation_counter
-from tests.checkpoints import VOCAB_SIZE, reference_logits
+from tests.checkpoints import VOCAB_SIZE, logprob_errors, reference_logits
 from tests.engines import (
     complete,
     greedy,
@@ -140,3 +140,15 @@ def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
     graphs_a_step = 3 if method == "eagle3" else 2
     assert calls.count("cudaGraphLaunch") == graphs_a_step * calls.count("cudaEventSynchronize") > 0
     assert not [x for x in calls if "LaunchKernel" in x or x == "cudaStreamSynchronize"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["ngram", "eagle3"])
+def test_bfloat16_logprobs_are_as_close_to_transformers_with_drafts_as_without(setup, name):
+    (target, drafting), errors = setup(name), []
+    for config in (None, drafting | {"back_off": False}):
+        options = {"dtype": "bfloat16", "compilation_config": 3, "speculative_config": config}
+        with small_llm(target, **options) as llm:
+            outputs = run(llm, prompts_of(5, 40, 90), greedy(100, logprobs=3))
+        errors.append(torch.cat([logprob_errors(target, x) for x in outputs]).mean())
+    assert errors[1] < 1.5 * errors[0]

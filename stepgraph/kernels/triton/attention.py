@@ -1,5 +1,7 @@
 """Causal attention over the paged cache."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,8 +17,7 @@ from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    decode = attend_decodes if batch.width == 1 else attend_spans
-    output = decode(query, None, None, NO_ROTATION, cache, batch, scoring)
+    output = _for_decodes(batch)(query, None, None, NO_ROTATION, cache, batch, scoring)
     if len(batch.prefill_work) > 1:
         attend_prefills(query, cache, batch, scoring, output)
     return output
@@ -31,10 +32,13 @@ def store_and_attend(
     scoring: Scoring,
 ) -> Tensor:  # fmt: skip
     if len(batch.prefill_work) == 1:  # no row of a decode step reads what another one writes
-        decode = attend_decodes if batch.width == 1 else attend_spans
-        return decode(query, key, value, rotation, cache, batch, scoring)
+        return _for_decodes(batch)(query, key, value, rotation, cache, batch, scoring)
     query = _store(query, key, value, rotation, cache, batch)
     return attend(query, cache, batch, scoring)
+
+
+def _for_decodes(batch: Batch) -> Callable[..., Tensor]:
+    return attend_decodes if batch.width == 1 else attend_spans
 
 
 def _store(
