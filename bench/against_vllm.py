@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.checkpoints import shape_names
-from bench.workloads import WORKLOADS
+from bench.workloads import USUAL, WORKLOADS
 
 
 def speedup(workload: str, ours: float, theirs: float) -> float:
@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
-    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
     parser.add_argument("--options", default="{}", help="JSON arguments of both engines")
     parser.add_argument("--save", type=Path, help="append both results to this JSON Lines file")
     given = parser.parse_args()

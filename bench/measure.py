@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from bench.checkpoints import random_checkpoint, shape_names
-from bench.workloads import ENGINE_OPTIONS, GREEDY, WORKLOADS, Timer
+from bench.workloads import ENGINE_OPTIONS, GREEDY, USUAL, WORKLOADS, Timer
 
 
 def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -28,7 +28,7 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
         figures[workload] = WORKLOADS[workload](timer)
         print(f"{name} {workload} {figures[workload]:.3f}", file=sys.stderr)
     if "speculative_config" in options and options.get("disable_log_stats") is False:
-        figures["drafts_kept"] = _total(timer.llm, "accepted") / _total(timer.llm, "draft")
+        figures |= {f"{x}_tokens": _total(timer.llm, x) for x in ("draft", "accepted")}
 
     torch = importlib.import_module("torch")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
@@ -44,7 +44,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["stepgraph", "vllm"])
     parser.add_argument("shape", choices=shape_names())
-    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     given = parser.parse_args()
     print(json.dumps(measure(given.engine, given.shape, given.only, given.options)))

@@ -72,3 +72,8 @@ WORKLOADS: dict[str, Callable[[Timer], float]] = {
     "offline_tokens_per_s": Timer.offline_tokens_per_s,
     "score_tokens_per_s": Timer.score_tokens_per_s,
 }
+USUAL = list(WORKLOADS)
+WORKLOADS |= {
+    "token_b1_repeating_ms": lambda timer: timer.step_ms(1, allowed_token_ids=[7], **GREEDY),
+}
+"""These are for engines with a feature switched on."""

@@ -29,7 +29,7 @@ def attend_spans(
     _, _, kv_heads, block_size, _ = cache.shape
     padded, group = padded_head_size(head_size), triton.next_power_of_2(width * heads // kv_heads)
     partials, output = room_for_partials(batch, width * heads, padded), query.new_empty(query.shape)
-    chosen = tiles.for_spans(group, padded * query.element_size())
+    chosen = tiles.for_spans(len(batch.rows), heads, group, padded * query.element_size())
     strides = [(query if x is None else x).stride()[:2] for x in (query, key, value)]
     _attend_spans[(kv_heads, len(batch.decode_work) - 1)](
         query, key, value, *rotation, cache, batch.block_table, batch.decode_work, batch.positions,

@@ -116,8 +116,10 @@ def for_decode(rows: int, heads: int, key_bytes: int) -> DecodeTiles:
     return DecodeTiles(64, 2, 3) if key_bytes == 256 and heads <= 16 else DecodeTiles(32, 1, 3)
 
 
-def for_spans(queries: int, key_bytes: int) -> DecodeTiles:
-    """Not tuned: decoding's tiles, with the warps that more queries need for their registers."""
+def for_spans(rows: int, heads: int, queries: int, key_bytes: int) -> DecodeTiles:
+    if queries <= 16 and key_bytes <= 256:  # decoding pads its queries to as many
+        return for_decode(rows, heads, key_bytes)
+    # Not tuned: only the warps that more queries need for their registers.
     keys = max(16, min(64, 16384 // key_bytes))
     stages = 3 if queries * key_bytes <= 16384 and key_bytes <= 1024 else 1
     return DecodeTiles(keys, 4 if queries * key_bytes <= 8192 else 8, stages)
