@@ -24,7 +24,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 PATCHES = {
     "dependent_launch": ("stepgraph.kernels.triton.chain.architecture", lambda: 80),
-    "running_ahead": ("stepgraph.build.STEPS_IN_FLIGHT", 1),
+    "running_ahead": ("stepgraph.assembly.build.STEPS_IN_FLIGHT", 1),
 }
 
 

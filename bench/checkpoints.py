@@ -26,6 +26,26 @@ def random_checkpoint(shape: str) -> Path:
     return folder
 
 
+def random_adapters(shape: str, count: int, rank: int) -> list[Path]:
+    """PEFT's, on every linear layer of the blocks."""
+    folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}-{count}-adapters-{rank}")
+    if not folder.exists():
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        config = LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        model = get_peft_model(
+            AutoModelForCausalLM.from_pretrained(random_checkpoint(shape)), config
+        )
+        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+        for index in range(count):
+            for weight in (x for x in model.parameters() if x.requires_grad):
+                weight.data.normal_(0, 0.01)
+            model.save_pretrained(unfinished / str(index))
+        unfinished.rename(folder)
+    return sorted(folder.iterdir())
+
+
 def _write(shape: Path, folder: Path) -> None:
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM

@@ -10,15 +10,20 @@ import sys
 import time
 from typing import Any
 
-from bench.checkpoints import random_checkpoint, shape_names
+from bench.checkpoints import random_adapters, random_checkpoint, shape_names
 from bench.workloads import ENGINE_OPTIONS, GREEDY, USUAL, WORKLOADS, Timer
 
 
 def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]) -> dict[str, Any]:
     folder = str(random_checkpoint(shape))
+    adapters = random_adapters(shape, 4, 16) if options.get("enable_lora") else []
     started = time.perf_counter()
     engine = importlib.import_module(name)
-    timer = Timer(engine.LLM(model=folder, **ENGINE_OPTIONS | options), engine.SamplingParams)
+    request = importlib.import_module(f"{name}.lora.request").LoRARequest
+    loras = [request(path.name, 1 + index, str(path)) for index, path in enumerate(adapters)]
+    timer = Timer(
+        engine.LLM(model=folder, **ENGINE_OPTIONS | options), engine.SamplingParams, loras
+    )
     timer.once([(16, 2)], **GREEDY)
     figures = {"start_s": time.perf_counter() - started}
     if name == "stepgraph":  # vLLM captures all its graphs before its first output

@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 ENGINE_OPTIONS = {"skip_tokenizer_init": True, "max_model_len": 2048}
@@ -16,19 +16,21 @@ Job = list[tuple[int, int]]
 
 
 class Timer:
-    def __init__(self, llm: Any, params: Callable[..., Any]) -> None:
+    def __init__(self, llm: Any, params: Callable[..., Any], loras: Sequence[Any] = ()) -> None:
         self.llm, self._params, self._chance = llm, params, random.Random(0)
+        self._loras = loras
 
     def prompt(self, length: int) -> dict[str, list[int]]:
         """Never the same twice, so that no prefix cache helps."""
         return {"prompt_token_ids": self._chance.choices(range(10, 30000), k=length)}
 
-    def once(self, job: Job, **sampling: Any) -> float:
+    def once(self, job: Job, adapted: bool = False, **sampling: Any) -> float:
+        loras = [self._loras[i % len(self._loras)] for i in range(len(job))] if adapted else None
         fixed = {"ignore_eos": True, "detokenize": False} | sampling
         prompts = [self.prompt(length) for length, _ in job]
         params = [self._params(max_tokens=length, **fixed) for _, length in job]
         started = time.perf_counter()
-        outputs = self.llm.generate(prompts, params, use_tqdm=False)
+        outputs = self.llm.generate(prompts, params, use_tqdm=False, lora_request=loras)
         seconds = time.perf_counter() - started
         for output, (_, length) in zip(outputs, job, strict=True):
             if (got := len(output.outputs[0].token_ids)) != length:
@@ -48,8 +50,8 @@ class Timer:
         )
         return 1e3 * (full - brief) / steps
 
-    def first_token_ms(self, length: int) -> float:
-        return 1e3 * self.typical([(length, 1)], repeats=9, **GREEDY)
+    def first_token_ms(self, length: int, adapted: bool = False) -> float:
+        return 1e3 * self.typical([(length, 1)], repeats=9, adapted=adapted, **GREEDY)
 
     def offline_tokens_per_s(self) -> float:
         chance = random.Random(1)
@@ -75,5 +77,7 @@ WORKLOADS: dict[str, Callable[[Timer], float]] = {
 USUAL = list(WORKLOADS)
 WORKLOADS |= {
     "token_b1_repeating_ms": lambda timer: timer.step_ms(1, allowed_token_ids=[7], **GREEDY),
+    "step_b32_adapters_ms": lambda timer: timer.step_ms(32, adapted=True, **GREEDY),
+    "first_token_2000_adapter_ms": lambda timer: timer.first_token_ms(2000, adapted=True),
 }
 """These are for engines with a feature switched on."""

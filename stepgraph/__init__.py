@@ -10,11 +10,13 @@ from stepgraph.config import (
     CompilationConfig,
     CompilationMode,
     CUDAGraphMode,
+    KVTransferConfig,
     ReasoningConfig,
     SpeculativeConfig,
 )
 from stepgraph.counters import compilation_counter
-from stepgraph.inputs import TextPrompt, TokensPrompt
+from stepgraph.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from stepgraph.lora.request import LoRARequest
 from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -34,6 +36,9 @@ __all__ = [
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
+    "EmbedsPrompt",
+    "KVTransferConfig",
+    "LoRARequest",
     "LogitsProcessor",
     "Logprob",
     "NoRepeatNGram",

@@ -3,6 +3,7 @@
 import difflib
 import math
 import numbers
+import os
 import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
@@ -54,6 +55,18 @@ def listed(name: str, value: Any, most: int | None = None) -> list[Any]:
     if most is not None and len(value) > most:
         raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
     return list(value)
+
+
+def mapping(name: str, value: Any) -> dict[Any, Any]:
+    if not isinstance(value, Mapping):
+        refuse(name, "a dict", value)
+    return dict(value)
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        refuse(name, "a name or a path", value)
+    return os.fspath(value)
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:

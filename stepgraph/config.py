@@ -12,6 +12,7 @@ __all__ = [
     "CUDAGraphMode",
     "CompilationConfig",
     "CompilationMode",
+    "KVTransferConfig",
     "ReasoningConfig",
     "SpeculativeConfig",
 ]
@@ -20,6 +21,8 @@ MAX_NUM_SEQS = 8192
 MAX_BATCHED_TOKENS = 2**20
 MAX_SPECULATIVE_TOKENS = 31
 MAX_LOOKUP_TOKENS = 256
+MAX_LORAS = 1024
+MAX_LORA_RANK = 1024
 
 _Config = TypeVar("_Config")
 _Mode = TypeVar("_Mode", bound=enum.Enum)
@@ -31,15 +34,15 @@ _LOOKUPS = {"ngram": (5, 5), "suffix": (1, 24)}
 """The methods that match tokens, and how many they do by default: at least and at most."""
 _LEARNED = ("draft_model", "eagle", "eagle3", "mtp")
 _METHOD_ALIASES = {"[ngram]": "ngram", "ngram_gpu": "ngram", "deepseek_mtp": "mtp"}
+HOST_CONNECTOR, FOLDER_CONNECTOR = "OffloadingConnector", "SharedStorageConnector"
+_CONNECTOR_ALIASES = {"ExampleConnector": FOLDER_CONNECTOR}
+_CONNECTOR_OPTIONS: dict[str, dict[str, Any]] = {
+    HOST_CONNECTOR: {"cpu_bytes_to_use": 4 * 2**30},
+    FOLDER_CONNECTOR: {"shared_storage_path": None, "max_bytes": 16 * 2**30},
+}
 
 _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "runner": ("auto", "generate"),
-    "enable_lora": (False,),
-    "max_loras": (),
-    "max_lora_rank": (),
-    "enable_prompt_embeds": (False,),
-    "enable_sleep_mode": (False,),
-    "kv_transfer_config": (),
     "tensor_parallel_size": (1,),
     "pipeline_parallel_size": (1,),
     "data_parallel_size": (1,),
@@ -91,10 +94,10 @@ class CompilationConfig:
             splitting_ops=lambda name, ops: [
                 checks.text(name, x) for x in checks.listed(name, ops)
             ],
-            cache_dir=_path,
-            debug_dump_path=_path,
-            pass_config=_mapping,
-            inductor_compile_config=_mapping,
+            cache_dir=checks.path,
+            debug_dump_path=checks.path,
+            pass_config=checks.mapping,
+            inductor_compile_config=checks.mapping,
         )
 
 
@@ -168,6 +171,29 @@ class SpeculativeConfig:
 
 
 @dataclasses.dataclass(kw_only=True)
+class KVTransferConfig:
+    """Where KV blocks are kept beside the cache. docs/training.md explains each field."""
+
+    kv_connector: str | None = None
+    kv_role: str = "kv_both"
+    kv_connector_extra_config: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        name = _CONNECTOR_ALIASES.get(str(self.kv_connector), self.kv_connector)
+        self.kv_connector = checks.choice("kv_connector", name, _CONNECTOR_OPTIONS)
+        shares = ["kv_producer", "kv_consumer"] * (name == FOLDER_CONNECTOR)
+        checks.choice(f"kv_role of {name}", self.kv_role, ["kv_both", *shares])
+        usual = _CONNECTOR_OPTIONS[str(name)]
+        given = checks.mapping("kv_connector_extra_config", self.kv_connector_extra_config)
+        for key in given.keys() - usual.keys():
+            raise ValueError(f"{name} has no option {key!r}; {checks.nearest(key, usual)}")
+        self.kv_connector_extra_config = {
+            key: checks.path(key, x) if key.endswith("path") else int(checks.number(key, x, 1))
+            for key, x in (usual | given).items()
+        }
+
+
+@dataclasses.dataclass(kw_only=True)
 class EngineConfig:
     model: str
     tokenizer: str | None = None
@@ -207,6 +233,14 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = None
     disable_log_stats: bool = True
 
+    enable_lora: bool = False
+    max_loras: int | None = None
+    max_lora_rank: int | None = None
+    enable_prompt_embeds: bool = False
+    enable_sleep_mode: bool = False
+    kv_transfer_config: KVTransferConfig | None = None
+    batch_invariant: bool = False
+
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
         for name in arguments.keys() & _ONLY_VALUES.keys():
@@ -218,8 +252,8 @@ class EngineConfig:
     def __post_init__(self) -> None:
         _check_fields(
             self,
-            model=_path,
-            tokenizer=_path,
+            model=checks.path,
+            tokenizer=checks.path,
             tokenizer_mode=_one_of("auto", "hf", "slow"),
             revision=checks.text,
             tokenizer_revision=checks.text,
@@ -230,8 +264,8 @@ class EngineConfig:
             kv_cache_dtype=_one_of("auto", "fp8", "fp8_e4m3"),
             model_impl=_one_of("auto", "stepgraph", "vllm", "transformers"),
             load_format=_one_of("auto", "safetensors", "pt", "dummy"),
-            hf_overrides=_mapping,
-            generation_config=_path,
+            hf_overrides=checks.mapping,
+            generation_config=checks.path,
             seed=lambda name, value: checks.integer(name, value, 0, 2**63 - 1),
             max_model_len=lambda name, value: checks.integer(name, value, 2),
             max_num_seqs=lambda name, value: checks.integer(name, value, 1, MAX_NUM_SEQS),
@@ -252,7 +286,18 @@ class EngineConfig:
             reasoning_config=lambda name, value: _nested(name, value, ReasoningConfig),
             speculative_config=lambda name, value: _nested(name, value, SpeculativeConfig),
             disable_log_stats=checks.flag,
+            enable_lora=checks.flag,
+            max_loras=lambda name, value: checks.integer(name, value, 1, MAX_LORAS),
+            max_lora_rank=lambda name, value: checks.integer(name, value, 1, MAX_LORA_RANK),
+            enable_prompt_embeds=checks.flag,
+            enable_sleep_mode=checks.flag,
+            kv_transfer_config=lambda name, value: _nested(name, value, KVTransferConfig),
+            batch_invariant=checks.flag,
         )
+        if (self.max_loras or self.max_lora_rank) and not self.enable_lora:
+            raise ValueError("max_loras and max_lora_rank need enable_lora=True")
+        if self.kv_transfer_config and not self.enable_prefix_caching:
+            raise ValueError("a KV connector finds blocks by prefix; leave prefix caching on")
 
 
 def _check_fields(config: object, **field_checks: Callable[[str, Any], Any]) -> None:
@@ -271,7 +316,7 @@ def _construct(
 
 
 def _nested(name: str, value: Any, kind: type[_Config]) -> _Config:
-    return _construct(kind, vars(value) if isinstance(value, kind) else _mapping(name, value))
+    return _construct(kind, vars(value) if isinstance(value, kind) else checks.mapping(name, value))
 
 
 def _compilation(name: str, value: Any) -> CompilationConfig:
@@ -297,7 +342,7 @@ def _method(name: str, value: Any) -> str:
 def _drafting_model(name: str, value: Any) -> type | str:
     if not isinstance(value, type | str | os.PathLike):
         checks.refuse(name, "a name, a path or a Proposer class", value)
-    return value if isinstance(value, type) else _path(name, value)
+    return value if isinstance(value, type) else checks.path(name, value)
 
 
 def _positive(name: str, value: Any) -> int:
@@ -306,18 +351,6 @@ def _positive(name: str, value: Any) -> int:
 
 def _sizes(name: str, value: Any) -> list[int]:
     return sorted({_positive(f"a size in {name}", size) for size in checks.listed(name, value)})
-
-
-def _path(name: str, value: Any) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        checks.refuse(name, "a name or a path", value)
-    return os.fspath(value)
-
-
-def _mapping(name: str, value: Any) -> dict[str, Any]:
-    if not isinstance(value, Mapping):
-        checks.refuse(name, "a dict", value)
-    return dict(value)
 
 
 def _dtype(name: str, value: Any) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from stepgraph.build import Assembly
+from stepgraph.assembly.build import Assembly
 from stepgraph.runtime.memory import gib
 
 

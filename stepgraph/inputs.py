@@ -1,8 +1,8 @@
 """The forms a prompt can take."""
 
-from typing import NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict
 
-__all__ = ["PromptType", "TextPrompt", "TokensPrompt"]
+__all__ = ["EmbedsPrompt", "PromptType", "TextPrompt", "TokensPrompt"]
 
 
 class TextPrompt(TypedDict):
@@ -18,4 +18,11 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-PromptType = str | TextPrompt | TokensPrompt
+class EmbedsPrompt(TypedDict):
+    prompt_embeds: Any
+    """A tensor [tokens, size], as transformers takes for `inputs_embeds`."""
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
+
+
+PromptType = str | TextPrompt | TokensPrompt | EmbedsPrompt

@@ -14,14 +14,16 @@ from types import SimpleNamespace, TracebackType
 from typing import Any, Self, TextIO
 
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from stepgraph import checks
-from stepgraph.build import Assembly, build
+from stepgraph.assembly.build import Assembly, build
 from stepgraph.chat import render_chats
 from stepgraph.config import EngineConfig
 from stepgraph.explanation import explanation
 from stepgraph.inputs import PromptType
+from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.requests import Request
@@ -33,6 +35,7 @@ __all__ = ["LLM"]
 logger = logging.getLogger("stepgraph")
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
+_Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 _ProgressBar = bool | Callable[..., Any]
 
 
@@ -57,7 +60,7 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: _ProgressBar = True,
-        lora_request: None = None,
+        lora_request: _Adapters = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the prompts' order; a lower priority runs first."""
@@ -69,7 +72,7 @@ class LLM:
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: _Params = None,
         use_tqdm: _ProgressBar = True,
-        lora_request: None = None,
+        lora_request: _Adapters = None,
         chat_template: str | None = None,
         *,
         add_generation_prompt: bool = True,
@@ -92,10 +95,14 @@ class LLM:
         return self._complete(requests, use_tqdm)
 
     def stream(
-        self, prompt: PromptType, sampling_params: SamplingParams | None = None
+        self,
+        prompt: PromptType,
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Iterator[str]:
         """Yield one completion's text as it comes. Dropping the iterator aborts the request."""
-        (request,) = self._requests([prompt], sampling_params)
+        (request,) = self._requests([prompt], sampling_params, None, lora_request)
         if request.params.n != 1:
             raise ValueError("stream gives one completion, so n must be 1")
         if request.sequences[0].text is None:
@@ -103,7 +110,10 @@ class LLM:
         return self._stream(request)
 
     def generate_unordered(
-        self, jobs: Iterable[tuple[PromptType, SamplingParams | None]]
+        self,
+        jobs: Iterable[tuple[PromptType, SamplingParams | None]],
+        *,
+        lora_request: LoRARequest | None = None,
     ) -> Iterator[tuple[int, RequestOutput | ValueError]]:
         """Yield (a job's position, its output) as each finishes, reading `jobs` only as needed.
 
@@ -117,7 +127,7 @@ class LLM:
                 while len(running) < window and (job := next(upcoming, None)):
                     position, (prompt, params) = job
                     try:
-                        (request,) = self._requests([prompt], params)
+                        (request,) = self._requests([prompt], params, None, lora_request)
                     except ValueError as error:
                         yield position, error
                     else:
@@ -153,6 +163,43 @@ class LLM:
         with self._parts.engine.exclusive():
             self._parts.engine.scheduler.pool.forget_prefixes()
         return True
+
+    def sleep(self, level: int = 1) -> None:
+        """Give the device's memory back. Level 1 keeps the weights on the host; 2 drops them."""
+        self._parts.controls.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take back the memory for "weights", for the "kv_cache", or for both."""
+        self._parts.controls.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._parts.controls.is_sleeping
+
+    def load_weights(self, weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
+        """Overwrite some or all weights in place, by their Hugging Face names."""
+        self._parts.controls.load_weights(weights)
+
+    def reload_weights(self, path: str | os.PathLike[str] | None = None) -> None:
+        """Read all weights from a checkpoint: by default, the last one that was read.
+
+        Without `path`, what `load_weights` has brought since a level-2 sleep stays.
+        """
+        self._parts.controls.reload_weights(path)
+
+    def update_config(self, overrides: Mapping[str, Any]) -> None:
+        """Change the `model`, `revision` or `load_format` that `reload_weights` reads."""
+        self._parts.controls.update_config(overrides)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Any]:
+        """vLLM's way to call the methods for weights and sleep. Returns each worker's result."""
+        checks.choice("timeout", timeout, [None])
+        return [self._parts.controls.call(method, args, kwargs or {})]
 
     def get_metrics(self) -> list[Metric]:
         return self._parts.engine.progress.metrics()
@@ -208,8 +255,7 @@ class LLM:
         lora_request: object = None,
         special_tokens: bool = True,
     ) -> list[Request]:
-        if lora_request is not None:
-            raise ValueError("lora_request is not supported")
+        self._parts.engine.require_ready()
         single = isinstance(prompts, str | Mapping)
         prompts = [prompts] if single else checks.listed("prompts", prompts)
         if params is None:
@@ -219,6 +265,7 @@ class LLM:
                 prompts,
                 _one_each("sampling_params", params, len(prompts)),
                 _one_each("priority", 0 if priority is None else priority, len(prompts)),
+                _one_each("lora_request", lora_request, len(prompts)),
                 special_tokens,
             )
 

@@ -6,6 +6,8 @@ from typing import Any, overload
 
 import numpy as np
 
+from stepgraph.lora.request import LoRARequest
+
 __all__ = ["CompletionOutput", "Logprob", "Logprobs", "RequestMetrics", "RequestOutput"]
 
 
@@ -118,3 +120,4 @@ class RequestOutput:
     finished: bool
     num_cached_tokens: int = 0
     metrics: RequestMetrics | None = field(default=None, compare=False)
+    lora_request: LoRARequest | None = None

@@ -20,7 +20,7 @@ from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationMode, CUDAGraphMode, EngineConfig
 from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes, sample_sizes
 from stepgraph.kernels.ops import ATTENTION, LATENT_ATTENTION
-from stepgraph.kernels.platforms import Platform, find_platform
+from stepgraph.kernels.platforms import INVARIANT, Platform, find_platform
 from stepgraph.models import registry
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
@@ -87,6 +87,9 @@ class _Planner:
             raise ValueError("FlexAttention cannot be captured, so splitting_ops must hold it")
         if attention == "flex" and self.model.get("kv_lora_rank"):
             raise ValueError('attention_backend="flex" cannot read a cache of latents')
+        if self.config.batch_invariant:
+            name = self._invariant(name, attention, compiling)
+            platform = find_platform(name)
         return Plan(
             model_class,
             self.model,
@@ -109,6 +112,18 @@ class _Planner:
         shown = getattr(value, "name", None) or str(value).removeprefix("torch.")
         self.choices[name] = (shown, (reason or "the default") if asked is None else _ASKED)
         return value
+
+    def _invariant(self, platform: str, attention: str, compiling: CompileSettings) -> str:
+        obstacles = {
+            'attention_backend="paged"': attention != "paged",
+            "compilation mode 2 or 3, with fuse_projections": "fuse_projections"
+            not in compiling.passes,
+            "one program for all sizes, so no compile_sizes": compiling.compile_sizes,
+        }
+        for need in filter(obstacles.get, obstacles):
+            raise ValueError(f"batch_invariant needs {need}")
+        self._choose("batch_invariant", True, False, "")
+        return platform + INVARIANT
 
     def _model_class(self) -> type[CausalLM]:
         asked, own = self.config.model_impl, registry.own_model_class(self.model)
@@ -283,8 +298,10 @@ class _Planner:
                 raise ValueError(f"the pass {name} needs compilation mode 2 or 3")
         pays, reason = False, "the model is not traced"
         if traces:
-            pays = platform == "triton" and attention == "paged"
-            reason = "only Triton with paged attention has fused kernels"
+            pays = (platform == "triton" and attention == "paged") or self.config.batch_invariant
+            reason = (
+                "only Triton with paged attention has fused kernels, and batch_invariant needs them"
+            )
         return tuple(x for x in PASSES if self._choose(f"pass {x}", asked.get(x), pays, reason))
 
     def _graphs(self, capturable: bool, attention: str, limits: Limits) -> GraphPolicy:

@@ -119,15 +119,9 @@ def _strings(name: str, value: Any) -> list[str]:
     return strings
 
 
-def _mapping(name: str, value: Any) -> dict[Any, Any]:
-    if not isinstance(value, Mapping):
-        checks.refuse(name, "a dict", value)
-    return dict(value)
-
-
 def _biases(name: str, value: Any) -> dict[int, float]:
     biases = {}
-    for key, bias in checks.listed(name, _mapping(name, value).items(), MAX_LOGIT_BIASES):
+    for key, bias in checks.listed(name, checks.mapping(name, value).items(), MAX_LOGIT_BIASES):
         token = int(key) if isinstance(key, str) and key.isdecimal() else key  # as JSON has it
         token = checks.integer(f"an id in {name}", token, 0)
         bans = isinstance(bias, float) and bias == float("-inf")
@@ -173,5 +167,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "spaces_between_special_tokens": checks.flag,
     "thinking_token_budget": functools.partial(checks.integer, low=0),
     "structured_outputs": _structure,
-    "extra_args": _mapping,
+    "extra_args": checks.mapping,
 }

@@ -32,12 +32,15 @@ def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return _pytree.tree_map(apply, tree, *others)
 
 
+def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
+    """Memory that something else owns."""
+    return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
+
+
 def unowned(tensor: Tensor) -> Tensor:
     """The same view of the same memory, without keeping that memory allocated."""
     held = tensor.untyped_storage()
-    storage = torch._C._construct_storage_from_data_pointer(
-        held.data_ptr(), tensor.device, held.nbytes()
-    )
+    storage = storage_at(held.data_ptr(), held.nbytes(), tensor.device)
     view = (tensor.storage_offset(), tensor.shape, tensor.stride())
     return tensor.new_empty(0).set_(storage, *view)
 

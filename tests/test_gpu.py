@@ -18,6 +18,7 @@ from tests.engines import (
     small_llm,
     tokens_of,
 )
+from tests.training.test_invariance import assert_invariant
 
 pytestmark = pytest.mark.gpu
 
@@ -166,3 +167,10 @@ def test_the_largest_step_and_a_long_scored_prompt_stay_in_the_budget(full_size)
             run(llm, prompts_of(*[length] * 64), sampled(4, top_k=9, logprobs=20))
     assert len(scored.prompt_logprobs) == 8192
     assert torch.cuda.max_memory_reserved() - before < share * torch.cuda.mem_get_info()[1]
+
+
+def test_a_full_size_invariant_engine_gives_the_same_bits_in_any_batch(full_size):
+    options = {"max_model_len": 2048, "max_logprobs": 40, "num_gpu_blocks_override": 900}
+    with LLM(full_size, batch_invariant=True, max_num_seqs=256, **options) as llm:
+        outputs = assert_invariant(llm, prompts_of(1500, 700, 1, 130, 300, *range(3, 200)), 60)
+    assert logprob_errors(full_size, outputs[0], device="cuda").mean() < 0.05

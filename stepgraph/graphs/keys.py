@@ -20,6 +20,7 @@ class StepKey(NamedTuple):
     graphed: bool
     width: int = 1  # of a decode row, drafts included
     part: str = ""  # names a feature's own work on a step of this shape
+    variant: int = 0  # of the model
 
 
 class GraphPolicy:

@@ -1,4 +1,4 @@
-"""The operations for products: what passes make of linear layers, packed ones, and experts."""
+"""Operations for products: what passes make of linear layers; packed ones; experts; adapters."""
 
 from typing import Any, NamedTuple
 
@@ -6,12 +6,14 @@ from torch import Tensor
 
 from stepgraph.kernels.ops import define_op
 from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.twins.adapters import Adapters
 from stepgraph.kernels.twins.experts import Routing
 from stepgraph.kernels.twins.projection import Norm, Projection
 from stepgraph.kernels.twins.weights import Weight
 
 PROJECT = "stepgraph::project"
 MIX_EXPERTS = "stepgraph::mix_experts"
+ADAPT = "stepgraph::adapt"
 
 
 class ProjectCall(NamedTuple):
@@ -75,6 +77,15 @@ def _mix_experts(
     return operations.mix_experts(x, chosen, shares, up, down, addends)
 
 
+def _adapt(
+    x: Tensor, y: Tensor, down: Tensor, up: Tensor, ranks: Tensor, owners: Tensor, chosen: Tensor,
+    sizes: list[int], platform: str,
+) -> Tensor:  # fmt: skip
+    adapters, output = Adapters(down, up, ranks, owners, chosen, sizes), y.new_empty(y.shape)
+    find_platform(platform).adapt(x.contiguous(), y.contiguous(), adapters, output)
+    return output
+
+
 def _like_projected(*arguments: Any) -> Tensor:
     call = ProjectCall(*arguments)
     if call.data is None:
@@ -91,3 +102,4 @@ def _like_added_and_projected(*arguments: Any) -> tuple[Tensor, Tensor]:
 define_op(PROJECT, _project, _like_projected)
 define_op("stepgraph::add_and_project", _add_and_project, _like_added_and_projected)
 define_op(MIX_EXPERTS, _mix_experts, lambda x, *_: x.new_empty(x.shape))
+define_op(ADAPT, _adapt, lambda x, y, *_: y.new_empty(y.shape))

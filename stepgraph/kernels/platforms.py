@@ -8,10 +8,12 @@ from importlib import metadata
 from torch import Tensor
 
 from stepgraph.kernels.twins import (
+    adapters,
     attention,
     cutoff,
     draw,
     experts,
+    invariant,
     latent_attention,
     logprobs,
     lookup,
@@ -22,6 +24,8 @@ from stepgraph.kernels.twins import (
 )
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
+INVARIANT = ", batch-invariant"
+"""After a platform's name, it names the same with operations that no batch size can sway."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +52,7 @@ class Platform:
     mix_experts: Callable[..., Tensor] = experts.mix_experts
     project: Callable[..., Tensor] = projection.project
     add_and_project: Callable[..., tuple[Tensor, Tensor]] = projection.add_and_project
+    adapt: Callable[..., None] = adapters.adapt
     mask_tokens: Callable[..., None] = scores.mask_tokens
     add_bias: Callable[..., None] = scores.add_bias
     penalize: Callable[..., None] = scores.penalize
@@ -71,6 +76,8 @@ def register_platform(name: str, platform: Platform) -> None:
 def find_platform(name: str) -> Platform:
     if name == "triton":
         return _triton_platform()
+    if name.endswith(INVARIANT):
+        return _invariant_platform(name.removesuffix(INVARIANT))
     if name not in _registered:
         installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
         if name not in installed.names:
@@ -81,9 +88,24 @@ def find_platform(name: str) -> Platform:
 
 
 @functools.cache
+def _invariant_platform(name: str) -> Platform:
+    usual, operations = find_platform(name), invariant
+    if name == "triton":
+        from stepgraph.kernels.triton import invariant as operations  # type: ignore[no-redef]
+    return dataclasses.replace(
+        usual,
+        project=operations.project,
+        add_and_project=operations.add_and_project,
+        store_and_attend=operations.store_and_attend,
+        adapt=usual.adapt if name == "triton" else invariant.adapt,
+    )
+
+
+@functools.cache
 def _triton_platform() -> Platform:
     # Imported late: the twins must work where Triton is not installed.
     from stepgraph.kernels.triton import (
+        adapters,
         attention,
         cutoff,
         draw,
@@ -114,6 +136,7 @@ def _triton_platform() -> Platform:
         mix_experts=experts.mix_experts,
         project=projection.project,
         add_and_project=projection.add_and_project,
+        adapt=adapters.adapt,
         mask_tokens=scores.mask_tokens,
         add_bias=scores.add_bias,
         penalize=scores.penalize,

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from stepgraph.kernels.fused_ops import ProjectCall
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers import Embedding
 from stepgraph.models.linear import Linear
@@ -21,6 +22,8 @@ class CausalLM(nn.Module):
     logit_softcap: float | None = None
     taps: tuple[int, ...] = ()
     """Layers whose inputs `forward` returns too, behind its result, for a drafter."""
+    head_platform: str | None = None
+    """Whose kernels compute the logits, if not torch's own product."""
 
     overflows_float16: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Any]] = {}
@@ -52,8 +55,22 @@ class CausalLM(nn.Module):
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of `hidden` into `out` [rows, vocab_size]."""
+        head = self.lm_head
+        hidden = hidden[:, : head.shape[1]] if self.taps else hidden
+        if self.head_platform:
+            call = ProjectCall(
+                hidden, data=head.weight, bias=head.bias, platform=self.head_platform
+            )
+            out.copy_(torch.ops.stepgraph.project(*call))
+        else:
+            self._multiply_head(hidden, out)
+        if head.adapter is not None:
+            head.adapter.add_into(hidden, out)
+        if self.logit_softcap:
+            out.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
+
+    def _multiply_head(self, hidden: Tensor, out: Tensor) -> None:
         weight, bias = self.lm_head.weight, self.lm_head.bias
-        hidden = hidden[:, : weight.shape[1]] if self.taps else hidden
         # An odd width would put all of it on one of cuBLAS's slow kernels.
         even = len(weight) // 8 * 8 if hidden.is_cuda and len(hidden) > 1 else len(weight)
         for lines in [slice(even), slice(even, None)] if even < len(weight) else [slice(None)]:
@@ -61,8 +78,6 @@ class CausalLM(nn.Module):
                 torch.mm(hidden, weight[lines].t(), out=out[:, lines])
             else:
                 torch.addmm(bias[lines], hidden, weight[lines].t(), out=out[:, lines])
-        if self.logit_softcap:
-            out.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
 
 
 def output_head(embedding: Embedding, tied: bool) -> Linear:

@@ -44,6 +44,7 @@ class SelfAttention(nn.Module):
         self.q_b_proj = Linear(query_rank, query_size) if query_rank else nn.Identity()
         self.kv_a_layernorm = RMSNorm(rank, _INNER_EPS)
         self.kv_b_proj = Linear(rank, heads * (plain + value_size), packable=False)
+        self.kv_b_proj.adaptable = False
         self.attention = LatentAttention(rank, rotated, self.head_size**-0.5 * _sharpening(config))
         self.o_proj = Linear(heads * value_size, config.hidden_size)
 

@@ -19,6 +19,7 @@ class Router(Linear):
     """Gives each expert a logit. It stays unquantized: a small error here changes the choice."""
 
     e_score_correction_bias: Tensor | None
+    adaptable = False
 
     def __init__(self, size: int, experts: int, corrected: bool = False) -> None:
         super().__init__(size, experts, packable=False)

@@ -63,8 +63,9 @@ class Gemma2(CausalLM):
         ]
         if len(kinds) < config.num_hidden_layers or not {*kinds} <= {_SLIDING, _FULL}:
             raise ValueError(f"layer_types must have {_SLIDING!r} or {_FULL!r} for each layer")
-        self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.embedding_factor = config.hidden_size**0.5
+        self.embed_tokens = Embedding(
+            config.vocab_size, config.hidden_size, config.hidden_size**0.5
+        )
         self.rotaries = nn.ModuleDict(self.rotaries_by_kind(config))
         self.layers = nn.ModuleList(
             DecoderLayer(config, self.self_attention(config, kinds[index]), kinds[index])
@@ -95,7 +96,6 @@ class Gemma2(CausalLM):
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embed_tokens(tokens)
-        x = x * x.new_full((), self.embedding_factor)  # rounded to the model's type, as in training
         for layer in self.layers:
             x = layer(x, self.rotaries[str(layer.kind)], batch)
         return self.norm(x)

@@ -15,12 +15,15 @@ _ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu
 
 
 class Embedding(nn.Module):
-    def __init__(self, entries: int, size: int) -> None:
+    def __init__(self, entries: int, size: int, embed_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight = unloaded(entries, size)
+        self.weight, self.embed_scale = unloaded(entries, size), embed_scale
 
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.weight)
+        x = F.embedding(ids, self.weight)
+        if self.embed_scale == 1:
+            return x
+        return x * x.new_full((), self.embed_scale)  # rounded to the model's type, as in training
 
 
 class RMSNorm(nn.Module):

@@ -57,6 +57,11 @@ class Matrix(nn.Module):
 
 
 class Linear(Matrix):
+    adapter: Any
+    """Adds LoRA's term, in the model's twin that has one."""
+    adaptable = True
+    """If not, something reads its weight, or needs its result to be exact."""
+
     def __init__(
         self,
         inputs: int,
@@ -66,13 +71,17 @@ class Linear(Matrix):
         packable: bool = True,
     ) -> None:
         super().__init__(outputs, inputs, bias=bias)
-        self.transposed, self.packable = transposed, packable
+        self.transposed, self.packable, self.adapter = transposed, packable, None
 
     def forward(self, x: Tensor) -> Tensor:
+        if x.ndim != 2 and (self.packed is not None or self.adapter is not None):
+            return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
+        y = self._product(x)
+        return y if self.adapter is None else self.adapter(x, y)
+
+    def _product(self, x: Tensor) -> Tensor:
         if self.packed is None:
             return F.linear(x, self.weight, self.bias)
-        if x.ndim != 2:
-            return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
         data, scales, zeros, order = self.packed.tensors()
         call = ProjectCall(
             x, data=data, scales=scales, zeros=zeros, order=order, bias=self.bias,

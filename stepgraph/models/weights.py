@@ -84,14 +84,14 @@ def _allocate(
 
 
 def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str]) -> None:
-    targets = {name: target for name, target in _targets(model) if name not in borrowed}
+    targets = {name: target for name, target in weight_targets(model) if name not in borrowed}
     tied_to = next((name for name, x in targets.items() if x is model.lm_head.weight), _HEAD)
     missing = set(targets)
     head: Tensor | None = None
     total = sum(parameter.nbytes for parameter in model.parameters())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as bar:
         for stored_name, name, tensor in tensors:
-            _check(stored_name, tensor, targets.get(name))
+            check_weight(stored_name, tensor, targets.get(name))
             if name == _HEAD and tied_to != _HEAD:
                 head = tensor
             else:
@@ -104,15 +104,18 @@ def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str])
         _load_tied_head(model, head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
     if missing:
-        names = sorted(missing)
-        more = f" and {len(names) - 5} more" if len(names) > 5 else ""
         raise ValueError(
-            f"the checkpoint lacks the weight {', '.join(names[:5])}{more}; "
+            f"the checkpoint lacks the weight {some_of(missing)}; "
             "check that config.json belongs to it and that the download is whole"
         )
 
 
-def _targets(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
+def some_of(names: Collection[str]) -> str:
+    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
+    return ", ".join(sorted(names)[:5]) + more
+
+
+def weight_targets(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
     """Each name that a checkpoint holds, with the view that its tensor goes into."""
     for path, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False))
@@ -127,7 +130,7 @@ def _targets(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
                 yield f"{path}.{name}".lstrip("."), tensor
 
 
-def _check(name: str, tensor: Tensor, target: Tensor | None) -> None:
+def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
     advice = "check that config.json belongs to this checkpoint"
     if name.endswith(".qweight"):
         advice = 'if it is quantized, pass quantization="gptq" or "awq"'

@@ -67,15 +67,17 @@ class BlockPool:
 
 
 def extend_hashes(
-    hashes: list[bytes], tokens: np.ndarray, block_size: int, lookahead: int, salt: bytes
-) -> None:
+    hashes: list[bytes], tokens: np.ndarray, block_size: int, lookahead: int, salt: bytes,
+    contents: Sequence[bytes] = (),
+) -> None:  # fmt: skip
     """Hash the full blocks of `tokens` that `hashes` lacks.
 
-    Each hash covers all before it, and `lookahead` tokens after its block.
+    Each hash covers all before it, `lookahead` tokens after its block, and its entry of `contents`.
     """
     step, covered = block_size * tokens.itemsize, (block_size + lookahead) * tokens.itemsize
     data = tokens[len(hashes) * block_size :].tobytes()
     digest = hashes[-1] if hashes else hashlib.sha256(b"salt" + salt).digest()
     for start in range(0, len(data) - covered + 1, step):
-        digest = hashlib.sha256(digest + data[start : start + covered]).digest()
+        content = contents[len(hashes)] if len(hashes) < len(contents) else b""
+        digest = hashlib.sha256(digest + data[start : start + covered] + content).digest()
         hashes.append(digest)

@@ -137,8 +137,9 @@ class BlockTables:
 
     def _hashes(self, sequence: Sequence, tokens: np.ndarray) -> list[bytes]:
         if (salt := sequence.request.salt) is not None:
-            limits = self._limits
-            extend_hashes(sequence.block_hashes, tokens, limits.block_size, limits.lookahead, salt)
+            limits, contents = self._limits, sequence.request.block_contents
+            sizes = limits.block_size, limits.lookahead
+            extend_hashes(sequence.block_hashes, tokens, *sizes, salt, contents)
         return sequence.block_hashes
 
 

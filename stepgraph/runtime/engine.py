@@ -69,9 +69,25 @@ class Engine:
 
     def run_until(self, done: Callable[[], object]) -> None:
         with self.exclusive():
+            self.require_ready()
             while not done():
                 self._step()
             self._take_mail()
+            for feature in () if self.progress.unfinished else self.features:
+                feature.on_idle()
+
+    def require_ready(self) -> None:
+        for feature in self.features:
+            feature.require_ready()
+
+    def empty_cache(self) -> None:
+        """Within `exclusive`. Requests that are running will compute their tokens again."""
+        self.drain()
+        if self.scheduler.running:
+            self.progress.restart()
+        self.scheduler.pool.forget_prefixes()
+        for feature in self.features:
+            feature.forget_blocks()
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -89,6 +105,7 @@ class Engine:
 
     def warm_up(self) -> None:
         with self.exclusive():
+            self.require_ready()
             self.runner.warm_up(any(feature.may_need_host for feature in self.features))
             for feature in self.features:
                 feature.warm_up()
@@ -123,6 +140,8 @@ class Engine:
             self.progress.admit(admission)
             for feature in self.features:
                 feature.admit(admission.sequence)
+        for feature in self.features:
+            feature.before_step(step)
         waiting = [feature for feature in self.features if feature.needs_host(step)]
         host_work = partial(self._work_on_host, step, waiting) if waiting else None
         sampled = self.runner.launch(step, partial(self._before_forward, step), host_work)
@@ -166,4 +185,5 @@ class Engine:
         self._flights.clear()
         self.runner.abandon_step()
         self.progress.restart()
+        self.empty_cache()
         self._torn = False

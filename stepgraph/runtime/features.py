@@ -22,8 +22,18 @@ class Feature:
     def check(self, request: Request) -> None:
         """Refuse a request with a `ValueError`, or prepare for it. Nothing has run yet."""
 
+    def require_ready(self) -> None:
+        """Raise a `RuntimeError` if no step may run now."""
+
+    def reserve(self, sequence: Sequence, slot: int) -> bool:
+        """The sequence is about to take a slot. False sets it aside, and others go first."""
+        return True
+
     def admit(self, sequence: Sequence) -> None:
         """The sequence has taken a slot, for the first time or after a preemption."""
+
+    def before_step(self, step: Step) -> None:
+        """Nothing of the step has been queued yet."""
 
     def before_forward(self, step: Step, settle: Settle) -> None:
         """The step's packet has been sent. Work that is queued now runs before its forward."""
@@ -39,5 +49,12 @@ class Feature:
         """Queue more work or copies behind a step, without waiting for the device."""
         return None
 
-    def release(self, slot: int) -> None:
-        """The slot's sequence has finished or was preempted."""
+    def release(self, slot: int) -> bool | None:
+        """The slot's sequence has finished or was preempted. True recalls those set aside."""
+        return None
+
+    def on_idle(self) -> None:
+        """The last request has finished."""
+
+    def forget_blocks(self) -> None:
+        """The KV cache has been emptied: after an interruption, for sleep, or for new weights."""

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 
 from stepgraph import checks
+from stepgraph.config import EngineConfig
+from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.runtime.features import Feature
@@ -18,7 +20,7 @@ from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds")
 _TOKEN_FIELDS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids")
 _MOST_CHARACTERS_A_TOKEN = 256
 
@@ -28,6 +30,7 @@ class _Prompt:
     text: str | None
     ids: Any
     salt: str
+    embeddings: Any
 
 
 class Intake:
@@ -37,15 +40,20 @@ class Intake:
         num_blocks: int,
         tokenizer: Tokenizer | None,
         features: list[Feature],
-        prefix_caching: bool,
+        config: EngineConfig,
     ) -> None:
         self._limits, self._tokenizer, self._features = limits, tokenizer, features
-        self._prefix_caching = prefix_caching
+        self._config = config
         self._cache_tokens = limits.longest_in(num_blocks)
         self._ids = itertools.count()
 
     def requests(
-        self, prompts: list[Any], params: list[Any], priorities: list[Any], special_tokens: bool
+        self,
+        prompts: list[Any],
+        params: list[Any],
+        priorities: list[Any],
+        loras: list[Any],
+        special_tokens: bool,
     ) -> list[Request]:
         """All of them, or a `ValueError` that says which one is bad and why."""
         arrival, index = time.time(), 0
@@ -59,8 +67,8 @@ class Intake:
             for index, given in enumerate(params):
                 if id(given) not in snapshots:
                     snapshots[id(given)] = self._snapshot(given)
-                checked = snapshots[id(given)]
-                requests.append(self._request(parsed[index], checked, priorities[index], arrival))
+                checked = snapshots[id(given)], priorities[index], self._lora(loras[index])
+                requests.append(self._request(parsed[index], *checked, arrival))
         except ValueError as error:
             if len(prompts) == 1:
                 raise
@@ -76,7 +84,9 @@ class Intake:
             if not isinstance(prompt[key], dict | None) or prompt[key]:
                 known = checks.nearest(key, _PROMPT_KEYS)
                 raise ValueError(f"the prompt key {key!r} is not supported; {known}")
-        text, ids, salt = map(prompt.get, _PROMPT_KEYS)
+        text, ids, salt, embeddings = map(prompt.get, _PROMPT_KEYS)
+        if embeddings is not None:
+            ids = self._placeholders(embeddings, ids)
         if text is not None:
             checks.text("the prompt", text)
         if ids is None:
@@ -91,7 +101,27 @@ class Intake:
                     f"the prompt has {len(text)} characters, far more than "
                     f"max_model_len={self._limits.max_model_len} tokens can hold"
                 )
-        return _Prompt(text, ids, "" if salt is None else checks.text("cache_salt", salt))
+        salt = "" if salt is None else checks.text("cache_salt", salt)
+        return _Prompt(text, ids, salt, embeddings)
+
+    def _placeholders(self, embeddings: Any, ids: Any) -> list[int]:
+        if not self._config.enable_prompt_embeds:
+            raise ValueError("prompt_embeds needs LLM(enable_prompt_embeds=True)")
+        if ids is not None:
+            raise ValueError("a prompt takes 'prompt_token_ids' or 'prompt_embeds', not both")
+        shape = tuple(getattr(embeddings, "shape", ()))
+        if len(shape) < 2 or shape[:-2] not in ((), (1,)):
+            checks.refuse("prompt_embeds", "a tensor [tokens, size]", shape or embeddings)
+        return [0] * shape[-2]
+
+    def _lora(self, given: Any) -> LoRARequest | None:
+        if not isinstance(given, LoRARequest | None):
+            checks.refuse(
+                "lora_request", "a LoRARequest, or a list with one or None a prompt", given
+            )
+        if given and not self._config.enable_lora:
+            raise ValueError("lora_request needs LLM(enable_lora=True)")
+        return given
 
     def _tokenize(self, prompts: list[_Prompt], special_tokens: bool) -> None:
         if prompts and self._tokenizer:
@@ -112,12 +142,17 @@ class Intake:
         return params
 
     def _request(
-        self, prompt: _Prompt, params: SamplingParams, priority: Any, arrival: float
+        self,
+        prompt: _Prompt,
+        params: SamplingParams,
+        priority: Any,
+        lora: LoRARequest | None,
+        arrival: float,
     ) -> Request:
         tokens = self._token_array(prompt.ids)
         request_id = str(next(self._ids))
         salt: bytes | None = b"shared:" + prompt.salt.encode()
-        if not self._prefix_caching:  # its own completions still share the prompt
+        if not self._config.enable_prefix_caching:  # its own completions still share the prompt
             salt = b"own:" + request_id.encode() if params.n > 1 else None
         priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
         request = Request(
@@ -129,6 +164,8 @@ class Intake:
             salt,
             RequestMetrics(arrival),
             salted=bool(prompt.salt),
+            lora=lora,
+            embeddings=prompt.embeddings,
         )
 
         longest = min(self._limits.max_model_len, self._cache_tokens + 1)  # the last is not cached

@@ -1,6 +1,7 @@
 """The paged keys and values that a model's attention layers ask for."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -27,9 +28,7 @@ class KVCache:
         self.block_bytes = sum(shape.numel() for shape in self._shapes) * dtype.itemsize
         self.allocate(1)
 
-    def allocate(self, num_blocks: int) -> None:
+    def allocate(self, num_blocks: int, empty: Callable[..., Tensor] | None = None) -> None:
+        empty = empty or partial(torch.empty, device=self._device)
         # Not views of one tensor: the compiler copies inputs that share storage to change them.
-        self.tensors = tuple(
-            torch.empty((num_blocks, *shape), dtype=self._dtype, device=self._device)
-            for shape in self._shapes
-        )
+        self.tensors = tuple(empty((num_blocks, *x), dtype=self._dtype) for x in self._shapes)

@@ -1,6 +1,8 @@
 """How a device's memory is shared out, and how much is left for the KV cache."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,7 +33,7 @@ class MemoryBudget:
     @classmethod
     def open(cls, device: torch.device, utilization: float | None) -> "MemoryBudget":
         if device.type != "cuda":
-            whole = _host_memory()
+            whole = host_memory()
             return cls(device, whole, int(whole * (utilization or _DEFAULT_SHARE)))
         torch.cuda.empty_cache()
         free, whole = torch.cuda.mem_get_info(device)
@@ -67,6 +69,24 @@ class MemoryBudget:
             self.shares[name] = self.shares.get(name, 0) + size
         return size
 
+    def book(self, name: str, size: int) -> None:
+        """A known part of what torch has taken since the last count."""
+        if size:
+            self.shares[name], self._held = size, self._held + size
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around moving tensors that are counted into memory that torch does not know of."""
+        before = self._reserved()
+        yield
+        self._held -= before - self._reserved()
+
+    def _reserved(self) -> int:
+        if self.device.type != "cuda":
+            return 0
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self.device)
+
     def cache_blocks(self, config: EngineConfig, limits: Limits, block_bytes: int) -> int:
         if (
             asked := (config.num_gpu_blocks_override or 0) * block_bytes
@@ -93,7 +113,7 @@ class MemoryBudget:
         )
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(physical, int(limit)) if limit.isdigit() else physical

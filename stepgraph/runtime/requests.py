@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.sampling_params import SamplingParams
@@ -42,6 +43,11 @@ class Request:
     prompt_logprobs: np.ndarray | None = None
     salted: bool = False
     """It has a `cache_salt`, so it shares nothing with requests that have another."""
+    lora: LoRARequest | None = None
+    embeddings: Any = None
+    """A tensor that stands in for the prompt, whose ids are then zeros."""
+    block_contents: list[bytes] = field(default_factory=list)
+    """What the first blocks' hashes must cover besides their tokens."""
     on_finish: Callable[["Request"], None] | None = None
 
     @property

@@ -24,6 +24,7 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
         finished=request.finished,
         num_cached_tokens=request.num_cached_tokens,
         metrics=request.metrics,
+        lora_request=request.lora,
     )
 
 

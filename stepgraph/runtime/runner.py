@@ -1,6 +1,6 @@
 """Running one step on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,13 +17,13 @@ from stepgraph.runtime.sampling.sampler import Sampler
 from stepgraph.runtime.scheduler import Step
 from stepgraph.runtime.step_buffers import StepBuffers
 from stepgraph.runtime.transfer import Arrival, Ring
+from stepgraph.runtime.variants import Variant, variant_for
 
 
 class Runner:
     def __init__(
         self,
-        forward: Callable[[Tensor, Batch], Tensor],
-        head: Callable[[Tensor, Tensor], None],
+        variants: Sequence[Variant],
         sampler: Sampler,
         platform: Platform,
         packet: Packet,
@@ -31,7 +31,7 @@ class Runner:
         buffers: StepBuffers,
         graphs: GraphDispatcher,
     ) -> None:
-        self._model, self._head, self.sampler, self._platform = forward, head, sampler, platform
+        self.variants, self.sampler, self._platform = variants, sampler, platform
         self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
         self._outputs = Ring(buffers.sampled)
 
@@ -45,6 +45,8 @@ class Runner:
         """
         level, split = self.sampler.level(step.slots), host_work is not None
         keys = self.graphs.policy.keys_for(*step.shape, level=level, split=split)
+        if variant := variant_for(self.variants, step):
+            keys = tuple(key._replace(variant=variant) for key in keys)
         parts = [self.graphs.find(key) or self._prepare(key) for key in keys]
         self._packet.send(step)
         before()
@@ -77,14 +79,19 @@ class Runner:
     def warm_up(self, needs_host: bool) -> None:
         policy, levels = self.graphs.policy, self.sampler.levels
         self._pad_everything()
-        self.graphs.prepare_all(policy.all_keys(levels, needs_host), self._run)
-        for key in policy.ungraphed_samples(levels):
+        self.graphs.prepare_all(
+            self._in_each_variant(policy.all_keys(levels, needs_host)), self._run
+        )
+        for key in self._in_each_variant(policy.ungraphed_samples(levels)):
             self._run(key)
 
     def abandon_step(self) -> None:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
         Arrival(self.buffers.sampled.device).wait()
+
+    def _in_each_variant(self, keys: list[StepKey]) -> list[StepKey]:
+        return [key._replace(variant=index) for key in keys for index in range(len(self.variants))]
 
     def _pad_everything(self) -> None:
         """A sampler that is run alone must not find the last step's rows, and draw them again."""
@@ -100,7 +107,8 @@ class Runner:
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
         if key.tokens:
-            hidden = self._model(*self.prepare_inputs(key.tokens, key.rows, key.decode, key.width))
+            inputs = self.prepare_inputs(key.tokens, key.rows, key.decode, key.width)
+            hidden = self.variants[key.variant].forward(*inputs)
             if key.level is None or buffers.keeps_hidden:
                 buffers.hidden[: key.tokens] = hidden
         elif key.width > 1:
@@ -108,13 +116,13 @@ class Runner:
         else:
             hidden = torch.index_select(buffers.hidden, 0, buffers.last_tokens[: key.rows])
         if key.level is not None:
-            self._sample(hidden[: key.rows * key.width], key.width, key.level)
+            self._sample(hidden[: key.rows * key.width], key.width, key.level, key.variant)
 
-    def _sample(self, hidden: Tensor, width: int, level: int) -> None:
+    def _sample(self, hidden: Tensor, width: int, level: int, variant: int) -> None:
         buffers, places = self.buffers, len(hidden)
         logits, sampled = buffers.logits[:places], buffers.sampled[:places]
         rows, draws = buffers.rows[: places // width], buffers.draws(places // width, width)
-        self._head(hidden, logits)
+        self.variants[variant].head(hidden, logits)
         self.sampler.sample(logits, draws, level, sampled)
         if width > 1:
             tokens, last = buffers.tokens, buffers.last_tokens

@@ -7,8 +7,9 @@ While steps with drafts are in flight, lengths are those that they would reach i
 """
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from stepgraph.runtime.requests import Sequence
 class Admission:
     sequence: Sequence
     cached_tokens: int
+    restored_tokens: int  # those of them that come from the store
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,16 +47,42 @@ class Step:
         """Tokens, rows, whether all of them decode, and width."""
         return self.num_tokens, len(self.slots), self.num_decodes == len(self.slots), self.width
 
+    def chunks(self) -> Iterator[tuple[int, int, int, int]]:
+        """Of each row that does not decode: slot, first token in the step, position and count."""
+        first = self.num_decodes
+        columns = (x[first:].tolist() for x in (self.slots, self.starts, self.counts))
+        for slot, start, count in zip(*columns, strict=True):
+            yield slot, first, start, count
+            first += count
+
+
+class BlockStore(Protocol):
+    """Keeps blocks outside the cache, which then has one group. `blocks` may be the longer list."""
+
+    def restore(self, hashes: list[bytes], blocks: list[int]) -> int:
+        """How many of the first blocks it will have filled before the step's forward."""
+
+    def offer(self, hashes: list[bytes], blocks: list[int], by_this_step: bool) -> None:
+        """They are whole: already, or once the step that is being scheduled has run."""
+
+
+_RESTORED_FOR_A_TOKEN = 8
+"""So many restored tokens count as one of a step's, which bounds what a step loads."""
+
 
 class Scheduler:
     def __init__(
         self,
         limits: Limits,
         num_blocks: int,
-        on_release: Callable[[int], None] = lambda slot: None,
+        on_release: Callable[[int], bool] = lambda slot: False,
         pacer: Pacer | None = None,
+        reserve: Callable[[Sequence, int], bool] = lambda sequence, slot: True,
+        store: BlockStore | None = None,
     ) -> None:
+        """Sequences that `reserve` turns away wait until `on_release` returns True."""
         self.limits, self._on_release, self.pacer = limits, on_release, pacer
+        self._reserve, self._store = reserve, store
         self._slides = any(limits.windows)
         self.num_preemptions = self._num_admissions = 0
         self.history = np.zeros((limits.max_num_seqs, limits.max_model_len), np.int32)
@@ -74,6 +102,7 @@ class Scheduler:
         self._free_slots = list(reversed(range(slots)))
         self._prefilling: list[int] = []
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
+        self._set_aside: list[Sequence] = []
 
     @property
     def pool(self) -> BlockPool:
@@ -166,7 +195,9 @@ class Scheduler:
         self._free_slots.append(slot)
         if slot in self._prefilling:
             self._prefilling.remove(slot)
-        self._on_release(slot)
+        if self._on_release(slot):
+            while self._set_aside:
+                self.add(self._set_aside.pop())
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Queue `sequences` anew, trusting nothing but their tokens: a step was cut short."""
@@ -226,6 +257,13 @@ class Scheduler:
         settled = len(tokens) - bool(self._unsure[sequence.slot])  # drafts may yet spoil the last
         end = min(computed, settled)
         self._tables.remember(sequence, tokens[: end + self.limits.lookahead], hashed, end)
+        # The step for the last token may not have been queued yet.
+        self._offer(sequence, hashed, min(end, len(tokens) - 1), by_this_step=False)
+
+    def _offer(self, sequence: Sequence, start: int, end: int, by_this_step: bool) -> None:
+        if self._store:
+            span = slice(start // self.limits.block_size, end // self.limits.block_size)
+            self._store.offer(sequence.block_hashes[span], sequence.blocks[0][span], by_this_step)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)
@@ -244,6 +282,9 @@ class Scheduler:
                 if admission is None:
                     break
                 admitted.append(admission)
+                needed = len(admission.sequence.tokens) - admission.cached_tokens
+                charge = admission.restored_tokens // _RESTORED_FOR_A_TOKEN
+                budget = max(budget - charge, min(budget, needed))
             slot = self._prefilling[0]
             sequence, start = self.running[slot], int(self._computed[slot])
             count = min(budget, len(sequence.tokens) - start)
@@ -254,36 +295,51 @@ class Scheduler:
             chunks[slot], budget = count, budget - count
             # Findable at once: a layer writes the whole step's keys before anything reads them.
             self._tables.remember(sequence, sequence.tokens, start, start + count)
+            self._offer(sequence, start, start + count, by_this_step=True)
             if start + count == len(sequence.tokens):
                 self._limit[self._prefilling.pop(0)] = sequence.limit
         return chunks
 
     def _admit_next(self, budget: int) -> Admission | None:
-        while self._waiting and self._waiting[0][1].finish_reason:
+        while self._waiting and self._free_slots:
+            sequence = self._waiting[0][1]
+            if sequence.finish_reason:
+                heapq.heappop(self._waiting)
+                continue
+            # The last token is always computed: its logits are needed.
+            reusable = min(len(sequence.tokens) - 1, sequence.reusable)
+            prefix = self._tables.cached_prefix(sequence, reusable)
+            if not self._fits(sequence, prefix, budget):
+                return None
             heapq.heappop(self._waiting)
-        if not self._waiting or not self._free_slots:
-            return None
-        sequence = self._waiting[0][1]
-        length, block_size = len(sequence.tokens), self.limits.block_size
-        # The last token is always computed: its logits are needed.
-        prefix = self._tables.cached_prefix(sequence, min(length - 1, sequence.reusable))
-        cached = len(prefix[0]) * block_size
+            if self._reserve(sequence, self._free_slots[-1]):
+                return self._admit(sequence, prefix, reusable)
+            self._set_aside.append(sequence)
+        return None
+
+    def _fits(self, sequence: Sequence, prefix: list[list[int]], budget: int) -> bool:
         headroom = len(self.running) // 4  # so that the next decode step need not preempt
         if self._tables.cost(sequence, prefix) + headroom > self.pool.num_free:
-            return None
-        if not self.limits.chunked_prefill and length - cached > budget:
-            return None
+            return False
+        cached = len(prefix[0]) * self.limits.block_size
+        return self.limits.chunked_prefill or len(sequence.tokens) - cached <= budget
 
-        heapq.heappop(self._waiting)
+    def _admit(self, sequence: Sequence, prefix: list[list[int]], reusable: int) -> Admission:
         if self.pacer and not self.running:
             self.pacer.start_afresh()
-        slot = self._free_slots.pop()
+        length, block_size, found = len(sequence.tokens), self.limits.block_size, len(prefix[0])
+        slot, cached = self._free_slots.pop(), found * block_size
         self.history[slot, :length] = sequence.tokens
         self.known[slot] = self._length[slot] = length
-        self._computed[slot] = cached
         self._capacity[slot] = self.limits.blocks_for(length) * block_size
         self._tickets[slot] = self._num_admissions = self._num_admissions + 1
         self._prefilling.append(slot)
         sequence.slot, self.running[slot] = slot, sequence
         self._tables.admit(sequence, prefix)
-        return Admission(sequence, cached)
+        if self._store:
+            hashes = sequence.block_hashes[found : reusable // block_size]
+            cached += self._store.restore(hashes, sequence.blocks[0][found:]) * block_size
+            self._tables.remember(sequence, sequence.tokens, found * block_size, cached)
+            self._offer(sequence, 0, cached, by_this_step=True)
+        self._computed[slot] = cached
+        return Admission(sequence, cached, cached - found * block_size)

@@ -36,22 +36,22 @@ class StepBuffers:
         tokens, rows = limits.max_num_batched_tokens, limits.max_num_seqs
         integers = block_tables[0].new_zeros
         self._split_target = layout.split_target(cache.kv_heads)
-        self.tokens, self._positions, self._owners = (integers(tokens) for _ in range(3))
+        self.tokens, self._positions, self.owners = (integers(tokens) for _ in range(3))
         self.rows = integers((rows, layout.ROW_FIELDS))
         self._decode_work = integers(
             (1 + rows + self._split_target, layout.DECODE_FIELDS + cache.kv_heads)
         )
         self._prefill_work = integers((_prefill_lines(tokens, rows), layout.PREFILL_FIELDS))
-        self._draw_slots, self._draw_positions, self.sampled = (
-            integers(limits.max_draws) for _ in range(3)
+        logit_rows = max(limits.max_draws, min(tokens, _FEWEST_LOGIT_ROWS))
+        self.draw_slots, self._draw_positions, self.sampled = (
+            integers(logit_rows) for _ in range(3)
         )
         self.last_tokens, self.hidden = integers(rows), hidden.new_zeros((tokens, len(hidden)))
-        logit_rows = max(limits.max_draws, min(tokens, _FEWEST_LOGIT_ROWS))
         self.logits = vocabulary_rows(logit_rows, limits.vocab_size, hidden.dtype, hidden.device)
 
     def clear(self) -> None:
         """Leave a step of nothing but padding."""
-        for owners in (self._owners, self._draw_slots):
+        for owners in (self.owners, self.draw_slots):
             owners.fill_(-1)
         work = self._decode_work[0], self._prefill_work[0]
         for tensor in (self._positions, self.rows, self.last_tokens, *work):
@@ -60,7 +60,7 @@ class StepBuffers:
     def batch(self, tokens: int, rows: int, decode: bool) -> Batch:
         return Batch(
             positions=self._positions[:tokens],
-            owners=self._owners[:tokens],
+            owners=self.owners[:tokens],
             rows=self.rows[:rows],
             block_tables=self._block_tables,
             decode_work=self._decode_work[: 1 + rows + self._split_target],
@@ -71,13 +71,13 @@ class StepBuffers:
         )
 
     def draws(self, rows: int, width: int = 1) -> Draws:
-        return Draws(self._draw_slots[: rows * width], self._draw_positions[: rows * width], width)
+        return Draws(self.draw_slots[: rows * width], self._draw_positions[: rows * width], width)
 
 
 def vocabulary_rows(rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """[rows, vocab_size] with aligned rows: an odd stride slows products and loads severalfold."""
     padded = -(-vocab_size // 64) * 64
-    return torch.empty((rows, padded), dtype=dtype, device=device)[:, :vocab_size]
+    return torch.empty_strided((rows, vocab_size), (padded, 1), dtype=dtype, device=device)
 
 
 def _prefill_lines(tokens: int, rows: int) -> int:

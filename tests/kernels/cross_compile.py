@@ -90,11 +90,29 @@ def speculation(kernels):
         kernels.look_up_drafts(step.schedule, step.state, corpus, Lookup(1, 9, True), 7)
 
 
+def training(kernels, invariant):
+    from stepgraph.kernels.batch import Scoring
+    from stepgraph.kernels.twins.attention import NO_ROTATION
+    from stepgraph.kernels.twins.projection import Projection
+    from stepgraph.kernels.twins.weights import Weight
+    from tests.kernels.steps import STEPS, prepared_step, twins
+    from tests.kernels.test_adapters import adapters_for
+
+    adapters, y = adapters_for(9, 1024, [256, 64], torch.bfloat16), empty(9, 320)
+    kernels.adapt(empty(9, 1024), y, adapters, y)
+    kernels.adapt(adapters.owners, y, adapters, empty(9, 320))
+    for tokens in (1000, 3000):
+        invariant.project(empty(tokens, 128), None, Projection(Weight(empty(1024, 128))))
+    batch = prepared_step(twins(), STEPS["mixed"], 1, 128, torch.bfloat16).batch
+    heads = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
+    invariant.store_and_attend(*heads, NO_ROTATION, *batch.caches, batch, Scoring(1.0, 9))
+
+
 def main(folder, capability):
     compiled = compile_instead_of_launching(int(capability))
 
     from stepgraph.graphs.keys import StepKey
-    from stepgraph.kernels.platforms import find_platform, register_platform
+    from stepgraph.kernels.platforms import INVARIANT, find_platform, register_platform
     from tests.engines import small_llm
 
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
@@ -104,6 +122,7 @@ def main(folder, capability):
     products(kernels)
     attention(kernels)
     speculation(kernels)
+    training(kernels, find_platform("triton" + INVARIANT))
     shared = {name: max(x.metadata.shared for x in all.values()) for name, all in compiled.items()}
     print(json.dumps(shared))
 

@@ -47,7 +47,7 @@ def test_penalties_are_counted_afresh_and_then_token_by_token():
 
     def three_steps(platform, scores, draws):
         counts = torch.full((3, VOCAB), 9, dtype=torch.int32, device=DEVICE)
-        strengths = floats([[1.3, 0, 0], [2, 2, 2], [0.8, 0.25, -0.5]])
+        strengths = floats([[1.3, 0, 0, 1], [2, 2, 2, 1], [0.8, 0.25, -0.5, 0]])
         tables = PenaltyTables(strengths, integers([4, 0, 4500]), counts)
         for step in range(3):
             later = Draws(draws.slots, draws.positions + step)
@@ -65,7 +65,7 @@ def test_each_of_a_requests_rows_has_its_own_mask_and_counts_its_own_drafts():
         draws = Draws(integers([0] * 4), integers([2, 3, 4, 5]), width=4)
         counts = torch.zeros((1, VOCAB), dtype=torch.int32, device=DEVICE)
         platform.penalize(
-            scores, draws, history, PenaltyTables(floats([[1, 2, 1]]), integers([1]), counts)
+            scores, draws, history, PenaltyTables(floats([[1, 2, 1, 1]]), integers([1]), counts)
         )
 
     assert changed_alike(change) == [[], [5], [5, 4096], [5, 7, 4096]]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from stepgraph.compile.dump import Dump
+from stepgraph.compile.passes.adapters import fuse_adapters
 from stepgraph.compile.passes.experts import fuse_expert_sums
 from stepgraph.compile.passes.projections import fuse_norms, fuse_projections, fuse_residuals
 from stepgraph.compile.passes.rotation import fuse_rotation
@@ -13,6 +14,7 @@ PASSES: dict[str, Callable[[fx.Graph, str], int]] = {
     "fuse_rotation": fuse_rotation,
     "fuse_projections": fuse_projections,
     "fuse_norms": fuse_norms,
+    "fuse_adapters": fuse_adapters,
     "fuse_residuals": fuse_residuals,
     "fuse_expert_sums": fuse_expert_sums,
 }

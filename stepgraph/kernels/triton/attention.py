@@ -24,7 +24,7 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tens
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
-    _store(key, key, value, NO_ROTATION, cache, batch)
+    rotate_and_store(key, key, value, NO_ROTATION, cache, batch)
 
 
 def store_and_attend(
@@ -33,7 +33,7 @@ def store_and_attend(
 ) -> Tensor:  # fmt: skip
     if len(batch.prefill_work) == 1:  # no row of a decode step reads what another one writes
         return _for_decodes(batch)(query, key, value, rotation, cache, batch, scoring)
-    query = _store(query, key, value, rotation, cache, batch)
+    query = rotate_and_store(query, key, value, rotation, cache, batch)
     return attend(query, cache, batch, scoring)
 
 
@@ -41,7 +41,7 @@ def _for_decodes(batch: Batch) -> Callable[..., Tensor]:
     return attend_decodes if batch.width == 1 else attend_spans
 
 
-def _store(
+def rotate_and_store(
     query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch
 ) -> Tensor:
     """Returns the rotated query."""

@@ -87,6 +87,8 @@ def _multiply_tiles(
     line = line_at(first_line + tl.arange(0, LINES), outputs, GATED)[:, None]
     biases = load_or(bias, line, line >= 0, 0.0)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    if TOKENS >= 128:  # only these tiles meet thousands of tokens
+        token = token.to(tl.int64)
     await_previous(CHAINED)
 
     total = _multiply_span(

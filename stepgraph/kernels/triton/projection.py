@@ -19,7 +19,7 @@ def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
     if isinstance(chosen, tiles.ReductionTiles):
         return by_reduction(x, norm, projection, None, chosen)
     if chosen:
-        return by_dot(_in_order(x, projection), projection, chosen)[0]
+        return by_dot(in_order(x, projection), projection, chosen)[0]
     lines = _by_cublas(x, projection)
     return activate(lines, projection) if projection.activation or projection.factor != 1 else lines
 
@@ -35,16 +35,16 @@ def add_and_project(
         return stream, add_and_normalize(stream[None], None, None, norm)[1]
     # The norm needs a kernel of its own here, and that sums a split product at no extra cost.
     bare = Projection(into.weight)
-    parts = by_dot(_in_order(x, bare), bare, chosen) if chosen else _by_cublas(x, bare)[None]
+    parts = by_dot(in_order(x, bare), bare, chosen) if chosen else _by_cublas(x, bare)[None]
     stream, normed = add_and_normalize(parts, into.bias, residual, norm, into.factor)
     return stream, project(normed, None, onward) if onward else normed
 
 
 def _by_cublas(x: Tensor, projection: Projection) -> Tensor:
     weight = unpack_in_order(projection.weight, x.dtype)
-    return F.linear(_in_order(x, projection), weight, projection.bias)
+    return F.linear(in_order(x, projection), weight, projection.bias)
 
 
-def _in_order(x: Tensor, projection: Projection) -> Tensor:
+def in_order(x: Tensor, projection: Projection) -> Tensor:
     order = projection.weight.order
     return x if order is None else x.index_select(1, order)

@@ -110,11 +110,12 @@ def _penalize(
             tl.store(counts + ids, 0, ids < VOCAB)
             tl.debug_barrier()
             prompt = tl.load(prompt_length + slot)
+            has_ids = tl.load(strengths + 4 * slot + 3).to(tl.int32)
             for start in range(0, position, TILE):
                 index = start + tl.arange(0, TILE)
                 token = tl.load(history + index, index < position, 0)
                 ours = (index < position) & (token // TILE == tl.program_id(1))
-                tl.atomic_or(counts + token, 1, ours & (index < prompt), sem="relaxed")
+                tl.atomic_or(counts + token, has_ids, ours & (index < prompt), sem="relaxed")
                 tl.atomic_add(counts + token, 2, ours & (index >= prompt), sem="relaxed")
             tl.debug_barrier()
         count = tl.load(counts + ids, ids < VOCAB, 0, cache_modifier=".cg")
@@ -123,10 +124,10 @@ def _penalize(
             count += tl.where(ids == draft, 2, 0)
 
         cell, times = scores + row * row_stride + ids, (count >> 1).to(tl.float32)
-        score, repetition = tl.load(cell, count > 0, 0.0), tl.load(strengths + 3 * slot)
+        score, repetition = tl.load(cell, count > 0, 0.0), tl.load(strengths + 4 * slot)
         score *= tl.where(score > 0, 1 / repetition, repetition)
-        score -= tl.load(strengths + 3 * slot + 1) * times
-        score -= tl.load(strengths + 3 * slot + 2) * tl.minimum(times, 1.0)
+        score -= tl.load(strengths + 4 * slot + 1) * times
+        score -= tl.load(strengths + 4 * slot + 2) * tl.minimum(times, 1.0)
         tl.store(cell, score, count > 0)
 
 

@@ -75,6 +75,24 @@ def for_product(
     return DotTiles(tallest, 64, *depth, 1) if tokens <= 64 or weight.bits < 16 else None
 
 
+def for_unsplit_product(x: Tensor, projection: Projection) -> DotTiles:
+    """All take the inputs in the same order, with the same kind of instruction."""
+    if x.itemsize > 2:
+        return DotTiles(16, 32, 64, 2, 1)
+    tokens = len(x) if len(x) <= 256 else triton.next_power_of_2(len(x))
+    stages, line_tiles = (
+        8 if _has_large_shared_memory() else 4,
+        triton.cdiv(projection.weight.lines, 64),
+    )
+    for height in (16, 32, 64, 128):
+        if (
+            tokens <= min(height, 64)
+            or line_tiles * triton.cdiv(tokens, height) <= _MULTIPROCESSORS
+        ):
+            return DotTiles(height, 64, 64, stages, 1)
+    return DotTiles(128, 128, 64, 3, 1, 8)
+
+
 def for_experts(x: Tensor, top_k: int, projection: Projection) -> ReductionTiles | DotTiles:
     """Both of a layer's products get the same kind."""
     tokens, experts = len(x), len(projection.weight.data)
@@ -123,6 +141,11 @@ def for_spans(rows: int, heads: int, queries: int, key_bytes: int) -> DecodeTile
     keys = max(16, min(64, 16384 // key_bytes))
     stages = 3 if queries * key_bytes <= 16384 and key_bytes <= 1024 else 1
     return DecodeTiles(keys, 4 if queries * key_bytes <= 8192 else 8, stages)
+
+
+def for_unsplit_attention(heads: int, key_bytes: int) -> DecodeTiles:
+    """Those of a large batch, for every step."""
+    return for_decode(_MULTIPROCESSORS, heads, key_bytes)
 
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:

@@ -48,7 +48,8 @@ def rank_tokens(
             scores /= torch.where(heat > 0, heat, 1)
         values = scores.gather(1, ids)
         if query.normalize:
-            values -= scores.exp_().sum(1, keepdim=True).log_()
+            # In 64 bits, the order of the sum, which goes by the number of rows, rounds away.
+            values -= scores.exp_().sum(1, keepdim=True, dtype=torch.float64).log_().float()
         entries[rows] = torch.stack([ids.int(), values.view(torch.int32), ranks.int()], 2)
 
 

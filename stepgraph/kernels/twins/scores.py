@@ -11,7 +11,7 @@ from stepgraph.kernels.batch import Draws, History
 
 @dataclass(frozen=True)
 class PenaltyTables:
-    strengths: Tensor  # [slots, 3] repetition, frequency, presence
+    strengths: Tensor  # [slots, 4] repetition, frequency, presence; 0 if the prompt has no ids
     first_draw: Tensor  # [slots] where counts are rebuilt, after admission; 0 for no penalties
     counts: Tensor  # [slots, vocab] twice a token's count in the output, + 1 if the prompt has it
 
@@ -49,10 +49,10 @@ def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTabl
         if position == tables.first_draw[slot]:
             prompt, output = tokens.tensor_split([int(history.prompt_length[slot])])
             counts[:] = 2 * output.bincount(minlength=len(counts))
-            counts[prompt] |= 1
+            counts[prompt] |= int(tables.strengths[slot, 3])
         if drafts := row % draws.width:
             counts = counts + 2 * tokens[-drafts:].bincount(minlength=len(counts))
-        repetition, frequency, presence = tables.strengths[slot]
+        repetition, frequency, presence, _ = tables.strengths[slot]
         seen = counts.nonzero()[:, 0]
         score, times = scores[row, seen], counts[seen] >> 1
         score = torch.where(score > 0, score / repetition, score * repetition)

@@ -3,8 +3,9 @@
 import collections
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,13 +34,7 @@ class Packer:
 
     def pack(self, model: CausalLM, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Pack every layer that the checkpoint has quantized, and return the other tensors."""
-        stored: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
-        for name, tensor in tensors.items():
-            layer, _, ending = name.rpartition(".")
-            if name.endswith("act.scales"):
-                raise ValueError(f"AWQ with scaled activations ({name}) is not supported")
-            if ending not in _UNUSED:
-                stored[layer][ending] = tensor
+        stored = _by_layer(tensors)
         partly: list[str] = []
         for path, matrix in _matrices(model):
             pieces, packable = list(matrix.pieces(path)), _is_packable(matrix, model)
@@ -61,11 +56,33 @@ class Packer:
                 partly[0],
                 len(partly) - 1,
             )
-        return {
-            f"{layer}.{ending}".lstrip("."): tensor
-            for layer, endings in stored.items()
-            for ending, tensor in endings.items()
-        }
+        return _by_name(stored)
+
+    def plan_writes(
+        self, pieces: Mapping[str, tuple[Matrix, Piece]], tensors: dict[str, Tensor]
+    ) -> tuple[dict[str, Callable[[], object]], dict[str, Tensor]]:
+        """`pack`, for layers that are loaded: a write for each quantized one, and the rest.
+
+        A layer is read now to check it and again to write it, so that only one is ever held.
+        """
+        stored, writes = _by_layer(tensors), dict[str, Callable[[], object]]()
+        for name in [name for name in stored if name in pieces]:
+            (matrix, piece), given = pieces[name], stored[name].copy()
+            if given.keys() & ({"weight"} if self.scheme.on_load and matrix.packed else _MARKS):
+                _check_fit(self._read(piece, matrix, stored[name]), piece, matrix)
+                writes[f"{name}.weight"] = partial(self._overwrite, piece, matrix, given)
+            elif matrix.packed and given.keys() & _READ:
+                raise ValueError(
+                    f"{name} is {self.scheme}; pass all its packed tensors in one call"
+                )
+        return writes, _by_name(stored)
+
+    def _overwrite(self, piece: Piece, matrix: Matrix, stored: dict[str, Tensor]) -> None:
+        weight = self._read(piece, matrix, stored.copy())
+        if matrix.packed:
+            _copy_piece(weight, piece, matrix.packed.tensors())
+        else:
+            piece.of(matrix.weight).copy_(unpack(weight, torch.float32))
 
     def randomize(self, model: CausalLM, generator: torch.Generator) -> None:
         for path, matrix in _matrices(model):
@@ -114,6 +131,25 @@ class Packer:
         matrix.packed = PackedWeight(weight, self.platform)
 
 
+def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    stored: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+    for name, tensor in tensors.items():
+        layer, _, ending = name.rpartition(".")
+        if name.endswith("act.scales"):
+            raise ValueError(f"AWQ with scaled activations ({name}) is not supported")
+        if ending not in _UNUSED:
+            stored[layer][ending] = tensor
+    return stored
+
+
+def _by_name(stored: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+    return {
+        f"{layer}.{ending}".lstrip("."): tensor
+        for layer, endings in stored.items()
+        for ending, tensor in endings.items()
+    }
+
+
 def packable_elements(model: CausalLM) -> int:
     return sum(x.weight.numel() for _, x in _matrices(model) if _is_packable(x, model))
 
@@ -142,13 +178,31 @@ def _joined(pieces: Iterator[tuple[Piece, Weight]], shape: tuple[int, ...]) -> W
                 f"{piece.name} differs in its bits, groups or activation order from the layers "
                 "that it runs with as one product"
             )
-        for whole, part in zip((data, scales, zeros), weight, strict=False):
-            if whole is not None and part is not None:
-                piece.of(whole).copy_(part)
+        _copy_piece(weight, piece, (data, scales, zeros))
     assert data is not None
     if all(order is usual for order in orders.values()):
         return Weight(data, scales, zeros)
     return Weight(data, scales, zeros, torch.stack(list(orders.values())).view(*shape[:-2], -1))
+
+
+def _copy_piece(weight: Weight, piece: Piece, wholes: Sequence[Tensor | None]) -> None:
+    for whole, part in zip(wholes, weight[:3], strict=False):
+        if whole is not None and part is not None:
+            piece.of(whole).copy_(part)
+
+
+def _check_fit(weight: Weight, piece: Piece, matrix: Matrix) -> None:
+    if matrix.packed is None:
+        return
+    held = Weight(*matrix.packed.tensors())
+    usual = torch.arange(weight.inputs, dtype=torch.int32, device=weight.data.device)
+    order = usual if held.order is None else held.order[piece.expert]
+    if _form(weight) != _form(held) or not order.equal(
+        usual if weight.order is None else weight.order
+    ):
+        raise ValueError(
+            f"{piece.name} differs in its bits, groups or activation order from the loaded layer"
+        )
 
 
 def _form(weight: Weight) -> list[tuple[int, torch.dtype] | None]:

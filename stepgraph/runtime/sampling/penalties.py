@@ -24,8 +24,8 @@ class Penalties(Stage):
         device: torch.device,
     ) -> None:
         self._platform, self._tables = platform, tables
-        self._strengths, self._first_draw = memory.table(3, torch.float32), memory.table()
-        self._counts = vocabulary_rows(limits.max_num_seqs, limits.vocab_size, torch.int32, device)
+        self._strengths, self._first_draw = memory.table(4, torch.float32), memory.table()
+        self.counts = vocabulary_rows(limits.max_num_seqs, limits.vocab_size, torch.int32, device)
 
     def wanted_by(self, request: Request) -> bool:
         return _strengths(request) != (1, 0, 0)
@@ -34,7 +34,8 @@ class Penalties(Stage):
         wanted = self.wanted_by(sequence.request)
         self._first_draw.set(sequence.slot, len(sequence.tokens) if wanted else 0)
         if wanted:
-            self._strengths.set_row(sequence.slot, _strengths(sequence.request))
+            has_ids = sequence.request.embeddings is None
+            self._strengths.set_row(sequence.slot, [*_strengths(sequence.request), has_ids])
 
     def apply(self, scores: Tensor, draws: Draws) -> None:
         self._platform.penalize(scores, draws, self._tables.history, self._penalties)
@@ -44,7 +45,7 @@ class Penalties(Stage):
 
     @property
     def _penalties(self) -> PenaltyTables:
-        return PenaltyTables(self._strengths.data, self._first_draw.data, self._counts)
+        return PenaltyTables(self._strengths.data, self._first_draw.data, self.counts)
 
 
 def _strengths(request: Request) -> tuple[float, float, float]:

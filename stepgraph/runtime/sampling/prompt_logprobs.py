@@ -17,6 +17,7 @@ from stepgraph.runtime.sampling.logprobs import WIDEST_IN_KERNEL, alternatives
 from stepgraph.runtime.scheduler import Step
 from stepgraph.runtime.step_buffers import StepBuffers
 from stepgraph.runtime.transfer import download, upload
+from stepgraph.runtime.variants import Variant, variant_for
 
 _MOST_ENTRIES = 2**22
 """Of one turn: rows that want the whole vocabulary go a few at a time."""
@@ -40,14 +41,14 @@ class PromptLogprobs(Feature):
     def __init__(
         self,
         platform: Platform,
-        head: Callable[[Tensor, Tensor], None],
+        variants: list[Variant],
         buffers: StepBuffers,
         tokens: Tensor,
         max_logprobs: int,
         normalize: bool,
     ) -> None:
-        self._platform, self._head, self._buffers, self._tokens = platform, head, buffers, tokens
-        self._max_logprobs = max_logprobs
+        self._platform, self._buffers, self._tokens = platform, buffers, tokens
+        self._variants, self._max_logprobs = variants, max_logprobs
         # The width of the entries is what limits a row here.
         everything = tokens.new_full((len(tokens),), buffers.logits.shape[1])
         self._query = twin.LogprobQuery(everything, normalize=normalize)
@@ -79,19 +80,21 @@ class PromptLogprobs(Feature):
         if not self._scoring or step.num_decodes == len(step.slots):
             return None
         by_width: dict[int, list[_Span]] = {}
-        first_token = step.num_decodes
-        chunks = (x[step.num_decodes :].tolist() for x in (step.slots, step.starts, step.counts))
-        for slot, start, count in zip(*chunks, strict=True):
+        for slot, first_token, start, count in step.chunks():
             sequence = self._scoring.get(slot)
             if sequence and (scores := sequence.request.prompt_logprobs) is not None:
                 begin, end = max(start, sequence.reusable), min(start + count, len(scores))
                 if begin < end:
                     span = _Span(sequence, slot, first_token + begin - start, begin, end - begin)
                     by_width.setdefault(scores.shape[1], []).append(span)
-            first_token += count
-        return partial(_deliver, [(x, self._score(x, width)) for width, x in by_width.items()])
+        head = self._variants[variant_for(self._variants, step)].head
+        return partial(
+            _deliver, [(x, self._score(x, width, head)) for width, x in by_width.items()]
+        )
 
-    def _score(self, spans: list[_Span], width: int) -> list[np.ndarray]:
+    def _score(
+        self, spans: list[_Span], width: int, head: Callable[[Tensor, Tensor], None]
+    ) -> list[np.ndarray]:
         buffers = self._buffers
         plan = np.concatenate(
             [
@@ -109,7 +112,8 @@ class PromptLogprobs(Feature):
             index, slots, positions = (upload(line, self._tokens.device) for line in lines)
             logits = buffers.logits[: len(index)]
             entries = self._tokens.new_empty((len(index), width, 3))
-            self._head(torch.index_select(buffers.hidden, 0, index), logits)
+            buffers.draw_slots[: len(index)] = slots  # a head may ask whose each row is
+            head(torch.index_select(buffers.hidden, 0, index), logits)
             rank(logits, Draws(slots, positions), self._tokens, self._query, entries)
             results.append(download(entries))
         return results

@@ -21,18 +21,19 @@ class Sampler(Feature):
         on_logits: Many[Stage],
         on_scores: Many[Stage],
         on_commit: Many[Stage],
+        lowest_level: int,
     ) -> None:
         """Stages work on the raw logits, on their float32 copy, or on the logits after the draw."""
         self._platform, self.settings = platform, settings
         self._on_logits, self._on_scores = on_logits, on_scores
         self.stages = [*on_logits, *on_scores, *on_commit]
-        self.levels = sorted({PLAIN, *(stage.level for stage in self.stages)})
+        self.levels = sorted({lowest_level, *(stage.level for stage in self.stages)})
         self._levels = np.zeros(settings.temperature.shape, np.int8)
 
     def admit(self, sequence: Sequence) -> None:
         self.settings.admit(sequence)
         levels = (stage.level for stage in self.stages if stage.wanted_by(sequence.request))
-        self._levels[sequence.slot] = max(levels, default=PLAIN)
+        self._levels[sequence.slot] = max(levels, default=self.levels[0])
 
     def level(self, slots: np.ndarray) -> int:
         return int(self._levels[slots].max())

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph import checks
+from stepgraph.assembly.loading import load_model, stored_tensors
 from stepgraph.config import EngineConfig
-from stepgraph.loading import load_model, stored_tensors
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.config import ModelConfig
@@ -62,7 +62,7 @@ def find_draft(
             raise ValueError("mtp reads the target's own checkpoint, so leave `model` out")
         source = checkpoint if asked.method == "mtp" else Checkpoint(name, asked.revision)
         own = replace(
-            config, model=name, model_impl="auto", speculative_config=None,
+            config, model=name, model_impl="auto", speculative_config=None, batch_invariant=False,
             quantization=config.quantization if asked.method == "mtp" else asked.quantization,
             dtype=str(plan.dtype), max_model_len=plan.limits.max_model_len,
         )  # fmt: skip

@@ -5,9 +5,9 @@ import logging
 from typing import Any
 
 from stepgraph import checks
+from stepgraph.assembly.drafts import Draft
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.config import SpeculativeConfig
-from stepgraph.drafts import Draft
 from stepgraph.kernels.twins.lookup import Lookup
 from stepgraph.models.attention import Attention
 from stepgraph.models.causal_lm import CausalLM

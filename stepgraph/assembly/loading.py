@@ -9,8 +9,20 @@ from stepgraph.config import EngineConfig
 from stepgraph.models import weights
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint, read_weights
+from stepgraph.models.config import ModelConfig, overridden
 from stepgraph.models.quantization.packing import Packer
+from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.plan import Plan
+
+
+def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
+    fields = config_with_scheme(checkpoint, config.quantization)
+    return ModelConfig(overridden(fields, config.hf_overrides))
+
+
+def packer_for(plan: Plan) -> Packer | None:
+    scheme = plan.quantization
+    return Packer(scheme, plan.device, plan.platform_name) if scheme else None
 
 
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[str, Tensor]]:
@@ -26,8 +38,7 @@ def load_model(
     borrowed: Mapping[str, nn.Parameter],
 ) -> None:
     """`borrowed` are another model's parameters, which stand in for those of the same names."""
-    scheme, device = plan.quantization, plan.device
-    packer = Packer(scheme, device, plan.platform_name) if scheme else None
+    packer, device = packer_for(plan), plan.device
     if config.load_format == "dummy":
         weights.randomize_weights(model, config.seed, device, plan.dtype, packer, borrowed)
     else:

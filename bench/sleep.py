@@ -1,0 +1,71 @@
+"""A trainer's cycle on a card: level-2 sleep, waking, a push of every weight, and a first token.
+
+python -m bench.sleep qwen3-0.6b
+"""
+
+import argparse
+import json
+import statistics
+import time
+
+import psutil
+import torch
+
+from bench.checkpoints import random_checkpoint, shape_names
+from bench.workloads import ENGINE_OPTIONS, GREEDY, Timer
+from stepgraph import LLM, SamplingParams
+from stepgraph.assembly.loading import stored_tensors
+from stepgraph.models.checkpoint import Checkpoint
+
+
+def card_gib() -> float:
+    """What the driver says is in use, so no other process may be on the card."""
+    free, whole = torch.cuda.mem_get_info()
+    return (whole - free) / 2**30
+
+
+def cycle(timer: Timer, weights: dict[str, torch.Tensor]) -> dict[str, float]:
+    llm, seconds = timer.llm, {}
+    phases = {
+        "sleep": lambda: llm.sleep(2),
+        "wake weights": lambda: llm.wake_up(["weights"]),
+        "push one at a time": lambda: [llm.load_weights([pair]) for pair in weights.items()],
+        "wake cache": lambda: llm.wake_up(["kv_cache"]),
+        "first token": lambda: timer.once([(128, 1)], **GREEDY),
+    }
+    for name, phase in phases.items():
+        started = time.perf_counter()
+        phase()
+        seconds[name] = time.perf_counter() - started
+    return seconds | {"in all": sum(seconds.values())}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=shape_names())
+    parser.add_argument("--cycles", type=int, default=50)
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
+    given = parser.parse_args()
+    folder = random_checkpoint(given.shape)
+    weights = {name: x.cuda() for name, x in stored_tensors(Checkpoint(str(folder)), "auto")}
+    before = card_gib()
+    llm = LLM(folder, enable_sleep_mode=True, **ENGINE_OPTIONS | given.options)
+    llm.warmup()
+    awake, timer = card_gib() - before, Timer(llm, SamplingParams)
+    llm.sleep(2)
+    asleep = card_gib() - before
+    print(f"{awake:.2f} GiB awake, {asleep:.2f} asleep: {1 - asleep / awake:.1%} freed", flush=True)
+
+    cycles, held = [], []
+    for _ in range(1 + given.cycles):
+        cycles.append(cycle(timer, weights))
+        held.append((1024 * card_gib(), psutil.Process().memory_info().rss / 2**20))
+    for name in cycles[0]:
+        times = [seconds[name] for seconds in cycles[1:]]
+        print(f"{name}: {statistics.median(times):.3f} s, at most {max(times):.3f}")
+    card, host = (last - first for first, last in zip(held[0], held[-1], strict=True))
+    print(f"{given.cycles} cycles added {card:.1f} MiB on the card and {host:.1f} on the host")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Where configuration becomes objects. `build.py` calls the rest."""

@@ -1,0 +1,237 @@
+"""The one place where configuration becomes objects."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from stepgraph.assembly.cache_size import count_cache_blocks
+from stepgraph.assembly.connectors import make_connector
+from stepgraph.assembly.controls import Controls
+from stepgraph.assembly.drafts import Draft, find_draft
+from stepgraph.assembly.live_weights import LiveWeights, weights_of
+from stepgraph.assembly.loading import load_model, read_model_config, stored_tensors
+from stepgraph.assembly.programs import compile_programs
+from stepgraph.assembly.sampler import build_sampler
+from stepgraph.assembly.speculation import check_width, make_drafter, make_pacer, make_proposer
+from stepgraph.cache import CompileCache
+from stepgraph.compile import folders
+from stepgraph.compile.compiler import CompiledModel
+from stepgraph.config import EngineConfig
+from stepgraph.graphs.dispatch import GraphDispatcher
+from stepgraph.models import weights
+from stepgraph.models.attention import LatentAttention
+from stepgraph.models.cache_groups import assign_groups
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.checkpoint import Checkpoint
+from stepgraph.models.eagle import DraftHead
+from stepgraph.models.experts import Experts
+from stepgraph.models.generation import GenerationDefaults, read_generation_defaults
+from stepgraph.models.given_embeddings import GivenEmbeddings
+from stepgraph.models.registry import build_model, cached_layers
+from stepgraph.plan import Plan, make_plan
+from stepgraph.runtime.connectors.traffic import BlockTraffic
+from stepgraph.runtime.engine import Engine
+from stepgraph.runtime.features import Feature
+from stepgraph.runtime.intake import Intake
+from stepgraph.runtime.kv_cache import KVCache
+from stepgraph.runtime.limits import STEPS_IN_FLIGHT
+from stepgraph.runtime.memory import MemoryBudget
+from stepgraph.runtime.packet import Packet, SequenceTables
+from stepgraph.runtime.progress import Progress
+from stepgraph.runtime.prompt_embeddings import PromptEmbeddings
+from stepgraph.runtime.requests import Sequence
+from stepgraph.runtime.runner import Runner
+from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
+from stepgraph.runtime.scheduler import Scheduler
+from stepgraph.runtime.sleep import KV_CACHE, Sleeper
+from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.speculation.drafter import Workbench
+from stepgraph.runtime.step_buffers import Backend, StepBuffers
+from stepgraph.runtime.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A working engine, and what is known about how it came to be."""
+
+    config: EngineConfig
+    plan: Plan
+    engine: Engine
+    intake: Intake
+    controls: Controls
+    model: CausalLM
+    cache: KVCache
+    tokenizer: Tokenizer | None
+    defaults: GenerationDefaults
+    compiled: CompiledModel
+    draft: Draft | None
+    budget: MemoryBudget
+    seconds: dict[str, float]
+    cleanup: contextlib.ExitStack
+
+
+def build(config: EngineConfig) -> Assembly:
+    clock = _Stopwatch()
+    checkpoint = Checkpoint(config.model, config.revision)
+    plan = make_plan(config, read_model_config(checkpoint, config))
+    model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
+    model = build_model(plan.model_class, model_config)
+    speculation, transfer = config.speculative_config, config.kv_transfer_config
+    check_width(plan.limits, model)
+    if config.batch_invariant:
+        _make_invariant(model, plan)
+    draft, proposer = find_draft(config, checkpoint, plan, model), make_proposer(speculation)
+    budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization)
+    budget.require_room_for_weights(weights.weight_bytes(model, plan.dtype, bits), plan.dtype)
+    clock.lap("config and device")
+
+    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
+    tokenizer_eos = tokenizer.wrapped.eos_token_id if tokenizer else None
+    defaults = read_generation_defaults(
+        checkpoint, model_config, config.generation_config, tokenizer_eos
+    )
+    clock.lap("tokenizer")
+
+    compile_cache = CompileCache(config.compilation_config.cache_dir)
+    trusted = compile_cache.open()
+    # Steps may still be running when a call returns, so all calls must share one stream.
+    stream = torch.cuda.current_stream(plan.device) if plan.device.type == "cuda" else None
+    scope = partial(_device_scope, plan.device, stream, compile_cache.kernels if trusted else None)
+    with contextlib.ExitStack() as cleanup, _memory_errors(), scope():
+        load_model(model, stored_tensors(checkpoint, config.load_format), config, plan, {})
+        budget.count("weights", weights.weight_bytes(model, plan.dtype))
+        layers, platform = cached_layers(model), plan.platform
+        drafting = draft.model if draft else None
+        if draft:
+            draft.load(model)
+            budget.count("the drafter's weights", weights.weight_bytes(draft.model, plan.dtype))
+            layers += cached_layers(draft.model)
+        clock.lap("weights")
+
+        follows = isinstance(drafting, DraftHead)
+        windows = assign_groups(layers, plan.limits.max_model_len, keep_all=bool(draft or transfer))
+        limits = replace(plan.limits, windows=windows, lookahead=int(follows))
+        plan = replace(plan, limits=limits)
+        pacer = make_pacer(speculation, limits, model, draft) if speculation else None
+        memory = SlotMemory(limits.max_num_seqs)
+        tables = SequenceTables(memory, limits)
+        sampler, logprobs, scratch = build_sampler(
+            config, plan, memory, tables, tokenizer, defaults.eos_ids
+        )
+        memory.allocate(plan.device)
+        cache = KVCache(layers, limits.block_size, plan.cache_dtype, plan.device)
+        backend = Backend(plan.platform_name, plan.attention_backend)
+        hidden = model.lm_head.weight[0].repeat(1 + len(model.taps))
+        buffers = StepBuffers(limits, tables.block_tables, cache, hidden, backend, follows)
+        logprobs.watch(buffers)
+        packet = Packet(memory, tables, limits, platform)
+        packet.apply()  # Triton builds its driver now, where the kernel cache keeps it
+        live, traffic, embeddings = LiveWeights(model, drafting, config, plan), None, None
+        if transfer:
+            connector = make_connector(transfer, cache)
+            traffic = BlockTraffic(connector, cache, live.cache_key, transfer.kv_role)
+        if config.enable_prompt_embeds:
+            given = GivenEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
+            embeddings = PromptEmbeddings(given, limits.block_size)
+        budget.count("request state and sampler")
+        clock.lap("buffers")
+
+        usable_cache = compile_cache if trusted else None
+        programs = compile_programs(model, draft, config, plan, buffers, usable_cache, cleanup)
+        adapters, variants = programs.adapters, programs.variants
+        slots = adapters.tensors() if adapters else []
+        budget.book("adapters' slots", sum(tensor.nbytes for tensor in slots))
+        sleeper = Sleeper(plan.device, cleanup) if config.enable_sleep_mode else None
+        if sleeper:
+            kept = [*slots, *(weights_of(drafting) if drafting else ())]
+            with budget.unchanged():
+                sleeper.adopt(weights_of(model), kept, [*scratch, buffers.logits])
+        clock.lap("compile")
+
+        graphs = GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks)
+        runner = Runner(variants, sampler, platform, packet, tables.state, buffers, graphs)
+        drafters = []
+        if speculation and pacer:
+            bench = Workbench(
+                platform, limits, packet, tables.state, sampler.settings, buffers, graphs, pacer
+            )
+            drafters.append(make_drafter(speculation, bench, proposer, programs.learned))
+        num_blocks = count_cache_blocks(cache, runner, drafters, budget, config, plan)
+        cache.allocate(num_blocks, sleeper.regions[KV_CACHE].empty if sleeper else None)
+        clock.lap("memory profile")
+
+        scoring = PromptLogprobs(
+            platform, variants, buffers, tables.state.tokens, config.max_logprobs,
+            normalize=config.logprobs_mode.endswith("logprobs"),
+        )  # fmt: skip
+        optional = (embeddings, adapters, sleeper, live, traffic)
+        features = [sampler, *drafters, *sampler.stages, scoring, *filter(None, optional)]
+        hooks = partial(_release, features), pacer, partial(_reserve, features), traffic
+        scheduler = Scheduler(limits, num_blocks, *hooks)
+        progress = Progress(scheduler, tokenizer, defaults.eos_ids, config.seed)
+        # Running ahead computes a token or two past a stop, which only pays on a device.
+        depth = STEPS_IN_FLIGHT if platform.capturable else 1
+        engine = Engine(scheduler, runner, progress, features, plan.device, depth, scope)
+        return Assembly(
+            config, plan, engine, Intake(limits, num_blocks, tokenizer, features, config),
+            Controls(engine, live, sleeper), model, cache, tokenizer, defaults, programs.compiled,
+            draft, budget, clock.laps, cleanup.pop_all(),
+        )  # fmt: skip
+
+
+def _make_invariant(model: CausalLM, plan: Plan) -> None:
+    if any(isinstance(module, Experts | LatentAttention) for module in model.modules()):
+        raise ValueError("batch_invariant is for dense models, without experts or latent attention")
+    model.head_platform = plan.platform_name
+
+
+def _reserve(features: list[Feature], sequence: Sequence, slot: int) -> bool:
+    return all(feature.reserve(sequence, slot) for feature in features)
+
+
+def _release(features: list[Feature], slot: int) -> bool:
+    recalls = [feature.release(slot) for feature in features]
+    return any(recalls)
+
+
+@contextlib.contextmanager
+def _device_scope(
+    device: torch.device, stream: torch.cuda.Stream | None, kernel_cache: Path | None
+) -> Iterator[None]:
+    """Shields the engine's work from the caller's settings, and restores them afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if torch.is_autocast_enabled(device.type):
+            stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+            stack.enter_context(torch.cuda.stream(stream))
+            stack.enter_context(folders.kernel_folder(kernel_cache or folders.scratch_folder()))
+        yield
+
+
+@contextlib.contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ValueError(
+            "the engine does not fit in the device's memory; lower max_num_seqs, "
+            "max_num_batched_tokens, max_model_len or the size you set for the KV cache"
+        ) from error
+
+
+class _Stopwatch:
+    def __init__(self) -> None:
+        self.laps: dict[str, float] = {}
+        self._last = time.perf_counter()
+
+    def lap(self, name: str) -> None:
+        now = time.perf_counter()
+        self.laps[name], self._last = now - self._last, now

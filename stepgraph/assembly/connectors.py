@@ -1,0 +1,23 @@
+"""Choosing and building an engine's KV connector."""
+
+from pathlib import Path
+
+from stepgraph.config import HOST_CONNECTOR, KVTransferConfig
+from stepgraph.runtime.connectors.connector import Connector
+from stepgraph.runtime.connectors.folder import FolderConnector
+from stepgraph.runtime.connectors.host import HostConnector
+from stepgraph.runtime.kv_cache import KVCache
+from stepgraph.runtime.memory import gib, host_memory
+
+
+def make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:
+    options, on_host = asked.kv_connector_extra_config, asked.kv_connector == HOST_CONNECTOR
+    name = "cpu_bytes_to_use" if on_host else "max_bytes"
+    if (size := options[name]) < 2 * cache.block_bytes:
+        raise ValueError(f"{name} must be at least two blocks: {2 * cache.block_bytes}")
+    if not on_host:
+        folder = Path(options["shared_storage_path"]).expanduser().absolute()
+        return FolderConnector(folder, size, cache.block_bytes)
+    if size > host_memory():
+        raise ValueError(f"{name} is {gib(size)}, and the host has {gib(host_memory())}")
+    return HostConnector(size, cache.block_bytes, cache.tensors[0].device)

@@ -1,0 +1,62 @@
+"""Compiling an engine's models: the target, its twin with adapters, and the drafter."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from stepgraph.assembly.drafts import Draft
+from stepgraph.cache import CompileCache
+from stepgraph.compile.compiler import CompiledModel, compile_model
+from stepgraph.config import EngineConfig
+from stepgraph.models.adapters.files import AdapterReader
+from stepgraph.models.adapters.layers import Slots, with_adapters
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.eagle import DraftHead
+from stepgraph.plan import Plan
+from stepgraph.runtime.adapters import AdapterSlots
+from stepgraph.runtime.step_buffers import StepBuffers
+from stepgraph.runtime.variants import Variant
+
+_USUAL_LORAS, _USUAL_RANK = 1, 16
+
+
+@dataclass(frozen=True)
+class Programs:
+    variants: list[Variant]
+    compiled: CompiledModel
+    """The first variant's."""
+    adapters: AdapterSlots | None
+    learned: tuple[CausalLM, CompiledModel] | None
+
+
+def compile_programs(
+    model: CausalLM, draft: Draft | None, config: EngineConfig, plan: Plan, buffers: StepBuffers,
+    cache: CompileCache | None, cleanup: contextlib.ExitStack,
+) -> Programs:  # fmt: skip
+    def compiled(model: CausalLM, fields: ModelConfig, dump_folder: str) -> CompiledModel:
+        batch = buffers.batch(1, 1, decode=False)
+        if isinstance(model, DraftHead):
+            batch = replace(batch, hidden=model.absorb(buffers.hidden[:1]))
+        dump = plan.compile.dump_path and plan.compile.dump_path / dump_folder
+        settings = replace(plan.compile, dump_path=dump)
+        return compile_model(model, fields, (buffers.tokens, batch), settings, cache, cleanup)
+
+    programs, variants, adapters = [], [], None
+    # Two programs round differently, so an invariant engine has only one.
+    if not (config.enable_lora and config.batch_invariant):
+        programs.append(compiled(model, plan.model_config, ""))
+        variants.append(Variant(programs[-1].forward, model.logits))
+    if config.enable_lora:
+        slots = Slots(
+            config.max_loras or _USUAL_LORAS, config.max_lora_rank or _USUAL_RANK,
+            buffers.owners.new_full((plan.limits.max_num_seqs,), -1), buffers.owners,
+            buffers.draw_slots, plan.platform_name,
+        )  # fmt: skip
+        twin, targets = with_adapters(model, slots)
+        adapters = AdapterSlots(slots, targets, AdapterReader(model, targets))
+        programs.append(compiled(twin, plan.model_config, "adapters"))
+        variants.append(Variant(programs[-1].forward, twin.logits, adapters.needed_by))
+    learned = None
+    if draft:
+        learned = draft.model, compiled(draft.model, draft.plan.model_config, "drafter")
+    return Programs(variants, programs[0], adapters, learned)

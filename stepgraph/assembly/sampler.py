@@ -1,0 +1,60 @@
+"""Putting the sampler's stages together."""
+
+import torch
+
+from stepgraph.config import EngineConfig
+from stepgraph.plan import Plan
+from stepgraph.runtime.packet import SequenceTables
+from stepgraph.runtime.sampling.bans import Bans
+from stepgraph.runtime.sampling.bias import AllowedTokens, LogitBias
+from stepgraph.runtime.sampling.custom import CustomStage
+from stepgraph.runtime.sampling.grammars import GrammarCompiler
+from stepgraph.runtime.sampling.logprobs import SampledLogprobs
+from stepgraph.runtime.sampling.penalties import Penalties
+from stepgraph.runtime.sampling.sampler import Sampler
+from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.stage import BUILT_IN, PLAIN
+from stepgraph.runtime.sampling.structured import StructuredOutput
+from stepgraph.runtime.sampling.thinking import ThinkingBudget
+from stepgraph.runtime.sampling.truncation import Truncation
+from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.tokenizer import Tokenizer
+
+
+def build_sampler(
+    config: EngineConfig,
+    plan: Plan,
+    memory: SlotMemory,
+    tables: SequenceTables,
+    tokenizer: Tokenizer | None,
+    eos_ids: frozenset[int],
+) -> tuple[Sampler, SampledLogprobs, list[torch.Tensor]]:
+    """The stages, in the order in which they run. Also returns their large scratch tensors."""
+    platform, limits, device = plan.platform, plan.limits, plan.device
+    settings = DrawSettings(memory, limits, device)
+    bans = Bans(platform, memory, tables, tokenizer, eos_ids)
+    penalties = Penalties(platform, memory, tables, limits, device)
+    on_logits = []
+    if tokenizer:
+        grammars = GrammarCompiler(tokenizer, limits.vocab_size, eos_ids)
+        on_logits.append(
+            StructuredOutput(
+                platform, memory, tables, limits, device, grammars, bans.waive_min_tokens
+            )
+        )
+    on_scores = [
+        AllowedTokens(platform, memory, limits.vocab_size),
+        LogitBias(platform, memory, limits.vocab_size),
+        penalties,
+        bans,
+        *(CustomStage(kind, memory, tables, limits, device) for kind in config.logits_processors),
+        ThinkingBudget(platform, memory, tables, tokenizer, config.reasoning_config, device),
+        Truncation(platform, memory, settings),
+    ]
+    logprobs = SampledLogprobs(
+        platform, memory, tables, settings, limits, config.max_logprobs, config.logprobs_mode
+    )
+    # A step's level must not decide which kernels a row meets.
+    lowest = BUILT_IN if config.batch_invariant else PLAIN
+    sampler = Sampler(platform, settings, on_logits, on_scores, [logprobs], lowest)
+    return sampler, logprobs, [settings.scores, penalties.counts]

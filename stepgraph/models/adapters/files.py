@@ -1,0 +1,142 @@
+"""Reading an adapter that PEFT has saved. One that would not run as it does there is refused."""
+
+import collections
+import hashlib
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepgraph import checks
+from stepgraph.models.adapters.layers import Target
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.checkpoint import Checkpoint, read_weights
+from stepgraph.models.weights import weight_targets
+
+_CONFIG = "adapter_config.json"
+_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_MATRIX = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_UNSUPPORTED = (
+    "use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters",
+    "trainable_token_indices", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
+)  # fmt: skip
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    digest: bytes
+    matrices: dict[str, tuple[Tensor, Tensor]]
+    """`down` and `up` by the name of their target, on the host, with all scaling in `up`."""
+
+
+def adapter_files(checkpoint: Checkpoint) -> tuple[Path, Path]:
+    config = checkpoint.find(_CONFIG)
+    weights = config and next(filter(None, map(checkpoint.find, _WEIGHTS)), None)
+    if not (config and weights):
+        missing = " or ".join(_WEIGHTS) if config else _CONFIG
+        raise ValueError(f"no {missing} is there; pass the folder or hub name of a PEFT adapter")
+    return config, weights
+
+
+class AdapterReader:
+    def __init__(self, model: CausalLM, targets: Mapping[str, Target]) -> None:
+        self._model, self._targets = model, targets
+
+    def read(self, config_file: Path, weights_file: Path) -> Adapter:
+        config = Checkpoint(str(config_file.parent)).read_json(config_file.name) or {}
+        _check_config(config)
+        found: dict[tuple[str, bool], dict[str, Tensor]] = collections.defaultdict(dict)
+        for stored, tensor in read_weights(weights_file):
+            name = stored.removeprefix("base_model.model.")
+            if match := _MATRIX.fullmatch(name):
+                found[match[1], bool(match[2])][match[3]] = tensor
+            else:
+                self._require_unchanged(name.replace(".base_layer.", "."), tensor)
+        matrices, digest = {}, hashlib.sha256()
+        for (path, looks_up), pair in sorted(found.items()):
+            if (own := self._model.own_name(f"{path}.weight")) is None:
+                continue  # a part that never runs here, such as a vision tower
+            name = own.removesuffix(".weight")
+            matrices[name] = self._matrices(path, self._targets.get(name), looks_up, pair, config)
+            digest.update(repr((name, len(pair["A"]))).encode())
+            for matrix in matrices[name]:
+                digest.update(matrix.view(torch.uint8).numpy().data)
+        if not matrices:
+            raise ValueError(f"{weights_file.name} holds no LoRA matrix for this model")
+        return Adapter(digest.digest(), matrices)
+
+    def _matrices(
+        self,
+        path: str,
+        target: Target | None,
+        looks_up: bool,
+        pair: dict[str, Tensor],
+        config: dict[str, Any],
+    ) -> tuple[Tensor, Tensor]:
+        if target is None or target.looks_up != looks_up:
+            raise ValueError(
+                f"it adapts {path}, and this model has no such layer, or none that takes an "
+                "adapter: experts, routers and kv_b_proj do not"
+            )
+        if len(pair) < 2:
+            raise ValueError(f"{path} has only lora_{next(iter(pair))}")
+        (down, up), (*_, most, inputs) = (pair["A"], pair["B"]), target.layer.down.shape
+        rank, outputs = down.numel() // inputs, target.lines.stop - target.lines.start
+        if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+            raise ValueError(
+                f"{path} has matrices {list(down.shape)} and {list(up.shape)}, and the layer has "
+                f"{inputs} inputs and {outputs} outputs; is it for another base model?"
+            )
+        if rank > most:
+            raise ValueError(f"{path} has rank {rank}, and max_lora_rank is {most}; raise that")
+        scale = _alpha(config, path) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        dtype = target.layer.down.dtype
+        down, up = down.to(dtype, copy=True), (up.float() * (scale * target.factor)).to(dtype)
+        if not (down.isfinite().all() and up.isfinite().all()):
+            raise ValueError(f"{path} holds NaN, or values too large for {dtype}")
+        return down.contiguous(), up.contiguous()
+
+    def _require_unchanged(self, name: str, tensor: Tensor) -> None:
+        """PEFT saves a copy of an embedding or head that it adapts."""
+        if (own := self._model.own_name(name)) is None:
+            return
+        base = dict(weight_targets(self._model)).get(own)
+        fits = base is not None and base.shape == tensor.shape
+        if base is None or not fits or not _same_but_for_rounding(base, tensor):
+            raise ValueError(
+                f"it brings its own {name} (modules_to_save, a bias or added tokens), which "
+                "differs from the model's; merge it into the base model"
+            )
+
+
+def _same_but_for_rounding(base: Tensor, stored: Tensor) -> bool:
+    lines = zip(base.split(4096), stored.split(4096), strict=True)
+    return all(
+        torch.equal(x, y.to(x)) or torch.equal(x.to(y.dtype), y.to(x.device)) for x, y in lines
+    )
+
+
+def _check_config(config: dict[str, Any]) -> None:
+    checks.choice(f"peft_type in {_CONFIG}", config.get("peft_type", "LORA"), ["LORA"])
+    for name in filter(config.get, _UNSUPPORTED):
+        raise ValueError(f"{name} is not supported; merge the adapter into its base model")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
+        raise ValueError(
+            f"init_lora_weights={start!r} changes the base model too; save the adapter with "
+            "PEFT's path_initial_model_for_weight_conversion"
+        )
+
+
+def _alpha(config: dict[str, Any], path: str) -> float:
+    patterns = checks.mapping("alpha_pattern", config.get("alpha_pattern") or {})
+    try:
+        own = [alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", path)]
+    except re.error as error:
+        raise ValueError(f"a key of alpha_pattern is no regular expression: {error}") from None
+    return checks.number("lora_alpha", own[0] if own else config.get("lora_alpha", 8), -1e30)

@@ -1,0 +1,53 @@
+"""Prompts that come as embeddings. Their token ids are zeros, which the model never reads."""
+
+import hashlib
+
+import torch
+
+from stepgraph import checks
+from stepgraph.models.given_embeddings import GivenEmbeddings
+from stepgraph.runtime.features import Feature
+from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.scheduler import Step
+
+
+class PromptEmbeddings(Feature):
+    def __init__(self, given: GivenEmbeddings, block_size: int) -> None:
+        self._given, self._block_size = given, block_size
+        self._running: dict[int, torch.Tensor] = {}
+        self._marked = False
+
+    def check(self, request: Request) -> None:
+        if (rows := request.embeddings) is None:
+            return
+        if not isinstance(rows, torch.Tensor) or not rows.is_floating_point() or rows.is_meta:
+            checks.refuse("prompt_embeds", "a torch tensor of floats", rows)
+        if rows.shape[-1] != (size := self._given.rows.shape[1]):
+            raise ValueError(f"prompt_embeds has rows of {rows.shape[-1]}, and the model of {size}")
+        if request.params.prompt_logprobs is not None:
+            raise ValueError("prompt_logprobs needs token ids, and prompt_embeds has none")
+        rows = rows.detach().reshape(-1, size).to("cpu", self._given.rows.dtype, copy=True)
+        if not rows.isfinite().all():
+            raise ValueError(f"prompt_embeds holds NaN, or values too large for {rows.dtype}")
+        request.embeddings = rows = rows.contiguous()
+        if request.salt is not None:
+            blocks = rows.view(torch.uint8).split(self._block_size)
+            request.block_contents = [hashlib.sha256(x.numpy().data).digest() for x in blocks]
+
+    def admit(self, sequence: Sequence) -> None:
+        if (rows := sequence.request.embeddings) is not None:
+            self._running[sequence.slot] = rows
+
+    def release(self, slot: int) -> None:
+        self._running.pop(slot, None)
+
+    def before_step(self, step: Step) -> None:
+        given = self._given
+        if self._marked:
+            given.is_given.zero_()
+            self._marked = False
+        for slot, first, start, count in step.chunks() if self._running else ():
+            if slot in self._running and len(rows := self._running[slot][start : start + count]):
+                self._marked, lines = True, slice(first, first + len(rows))
+                given.rows[lines].copy_(rows.pin_memory() if given.rows.is_cuda else rows, True)
+                given.is_given[lines].fill_(True)

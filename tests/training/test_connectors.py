@@ -1,0 +1,180 @@
+import json
+import shutil
+import struct
+import zlib
+
+import pytest
+import torch
+
+from stepgraph import KVTransferConfig
+from tests.checkpoints import logprob_errors
+from tests.engines import greedy, metric, prompts_of, run, run_python, sampled, small_llm, tokens_of
+from tests.speculation.drafters import acceptance, speculating
+
+SCORED = greedy(20, logprobs=1)
+BLOCK_BYTES = 3 * 2 * 2 * 16 * 32 * 4
+
+
+def on_host(**options):
+    return {"kv_connector": "OffloadingConnector", "kv_connector_extra_config": options}
+
+
+def in_folder(folder, role="kv_both", **options):
+    extra = {"shared_storage_path": str(folder), **options}
+    fields = {"kv_connector": "SharedStorageConnector", "kv_connector_extra_config": extra}
+    return fields | {"kv_role": role}
+
+
+@pytest.fixture(params=["host", "folder"])
+def transfer(request, tmp_path):
+    return on_host(cpu_bytes_to_use=2**22) if request.param == "host" else in_folder(tmp_path)
+
+
+def forget(llm):
+    """So that whatever is found must have been loaded."""
+    llm.reset_prefix_cache()
+    for tensor in llm._parts.cache.tensors:
+        tensor.fill_(torch.nan)
+
+
+def next_turn(outputs):
+    return [
+        {"prompt_token_ids": [*x.prompt_token_ids, *x.outputs[0].token_ids, 5]} for x in outputs
+    ]
+
+
+def cached(llm, folder, prompts, params=SCORED, **options):
+    outputs = run(llm, prompts, params, **options)
+    if folder:
+        assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
+    return [output.num_cached_tokens for output in outputs]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma2", "deepseek-v2-lite"])
+def test_prompts_and_outputs_are_loaded_instead_of_computed(checkpoint, transfer, name):
+    with small_llm(checkpoint(name), kv_transfer_config=transfer) as llm:
+        prompts = next_turn(run(llm, prompts_of(100, 20, 3), SCORED))
+        forget(llm)
+        assert cached(llm, checkpoint(name), prompts) == [112, 32, 16]
+
+
+def test_loads_follow_preemptions(tiny, llm, transfer):
+    job = prompts_of(60, 50, 40, 30), sampled(60, seed=1, logprobs=1)
+    with small_llm(tiny, kv_transfer_config=transfer, num_gpu_blocks_override=14) as small:
+        small._parts.engine.depth = 3
+        for _ in range(2):
+            outputs = run(small, *job)
+            assert tokens_of(outputs) == tokens_of(run(llm, *job))
+            forget(small)
+        assert metric(small, "num_preemptions") > 2
+        assert cached(small, tiny, next_turn(outputs)) == [112, 96, 96, 80]
+
+
+@pytest.mark.parametrize("method", ["ngram", "eagle3", "draft_model"])
+def test_rejected_drafts_are_never_stored(setup, transfer, method):
+    target, drafting = setup(method)
+    few = [7, 8, 9] if method == "ngram" else None  # so that some drafts are right
+    params = sampled(50, seed=2, allowed_token_ids=few, temperature=5)
+    with speculating(
+        target, drafting, kv_transfer_config=transfer, num_gpu_blocks_override=12
+    ) as llm:
+        prompts = next_turn(run(llm, prompts_of(30, 9, 20, 41), params))
+        drafted, kept = acceptance(llm)
+        assert 0 < sum(kept) < drafted and metric(llm, "num_preemptions")
+        forget(llm)
+        assert cached(llm, target, prompts) == [64, 48, 64, 80]
+
+
+def test_entries_go_by_weights_adapter_and_dtype(tiny, retrained, adapters, tmp_path):
+    prompt, options = prompts_of(40), {"kv_transfer_config": in_folder(tmp_path)}
+    with small_llm(tiny, enable_lora=True, **options) as llm:
+        assert cached(llm, tiny, prompt) == [0]
+        assert cached(llm, None, prompt, lora_request=adapters["blocks"]) == [0]
+        llm.reload_weights(retrained)
+        assert cached(llm, retrained, prompt) == [0]
+        llm.reload_weights(tiny)
+        assert cached(llm, tiny, prompt) == [32]
+    for change in ({"dtype": "float16"}, {"hf_overrides": {"rms_norm_eps": 0.1}}):
+        with small_llm(tiny, **options | change) as llm:
+            assert cached(llm, None, prompt) == [0]
+
+
+def test_one_process_prefills_and_another_decodes(tiny, tmp_path):
+    producer = """
+        import json, sys
+        from tests.engines import greedy, prompts_of, run, small_llm
+        llm = small_llm(sys.argv[1], kv_transfer_config=json.loads(sys.argv[2]),
+                        skip_tokenizer_init=True, max_model_len=200)
+        run(llm, prompts_of(100, 33), greedy(1))
+    """
+    model, store = shutil.copytree(tiny, tmp_path / "elsewhere"), tmp_path / "store"
+    run_python(producer, model, json.dumps(in_folder(store, "kv_producer")))
+    with small_llm(tiny, kv_transfer_config=in_folder(store, "kv_consumer")) as llm:
+        assert cached(llm, tiny, prompts_of(100, 33)) == [96, 32]
+    files = {path.stem: path.read_bytes() for path in store.iterdir()}
+    assert len(files) == 8
+    for key, data in files.items():  # the format that the docs give
+        fields = b"SGKV", 1, bytes.fromhex(key), BLOCK_BYTES, zlib.crc32(data[52:])
+        assert struct.unpack("<4sI32sQI", data[:52]) == fields
+
+
+@pytest.mark.parametrize("damage", ["missing", "cut", "flipped", "newer"])
+def test_a_missing_or_damaged_entry_is_computed_again(tiny, tmp_path, damage):
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
+        run(llm, prompts_of(20), greedy(1))
+        (first,) = tmp_path.iterdir()
+        run(llm, prompts_of(40), greedy(1))
+        (second,) = set(tmp_path.iterdir()) - {first}
+        data = second.read_bytes()
+        second.unlink()
+        if damage != "missing":
+            flipped, newer = data[:-1] + bytes([data[-1] ^ 1]), b"SGKV\2" + data[5:]
+            second.write_bytes({"cut": data[:-9], "flipped": flipped, "newer": newer}[damage])
+        for expected in (16, 32):
+            forget(llm)
+            assert cached(llm, tiny, prompts_of(40)) == [expected]
+
+
+@pytest.mark.parametrize("kind", ["host", "folder"])
+def test_a_full_store_drops_what_was_used_longest_ago(tiny, tmp_path, kind):
+    size, notes = 8 * (BLOCK_BYTES + 52), tmp_path / "notes.txt"
+    notes.touch()
+    transfer = (
+        on_host(cpu_bytes_to_use=size) if kind == "host" else in_folder(tmp_path, max_bytes=size)
+    )
+    with small_llm(tiny, kv_transfer_config=transfer) as llm:
+        found = []
+        for seed in (0, 1, 0, 2, 0, 3, 1):
+            found += cached(llm, tiny, prompts_of(50, seed=seed), greedy(1, logprobs=0))
+            forget(llm)
+            assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= size
+    assert found == [0, 0, 48, 0, 48, 0, 0] and notes.exists()
+
+
+def test_a_folder_that_takes_no_writes_does_not_stop_a_run(tiny, tmp_path, caplog):
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path / "gone")) as llm:
+        (tmp_path / "gone").rmdir()
+        assert cached(llm, tiny, prompts_of(70)) == [0]
+    assert caplog.text.count("cannot save KV blocks") == 1
+
+
+def test_blocks_on_the_host_outlast_sleep(tiny):
+    with small_llm(tiny, kv_transfer_config=on_host(), enable_sleep_mode=True) as llm:
+        run(llm, prompts_of(40), greedy(1))
+        llm.sleep(), llm.wake_up()
+        assert cached(llm, tiny, prompts_of(40)) == [32]
+
+
+def test_bad_configs_are_refused(tiny):
+    for fields, message in [
+        ({"kv_connector": "NixlConnector"}, "kv_connector must be one of"),
+        ({"kv_connector": "ExampleConnector"}, "shared_storage_path must be a name or a path"),
+        (on_host(cpu_bytes=1), "nearest known one is 'cpu_bytes_to_use'"),
+        (on_host() | {"kv_role": "kv_producer"}, "kv_role of OffloadingConnector"),
+        (on_host(cpu_bytes_to_use=9), "at least two blocks"),
+        (in_folder(tiny / "config.json"), "cannot be a folder"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            small_llm(tiny, kv_transfer_config=KVTransferConfig(**fields))
+    with pytest.raises(ValueError, match="leave prefix caching on"):
+        small_llm(tiny, kv_transfer_config=on_host(), enable_prefix_caching=False)

@@ -1,0 +1,136 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.checkpoints import logprob_errors, reference_model, save_checkpoint
+from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, small_llm, tokens_of
+
+JOB = prompts_of(40, 5), greedy(6, logprobs=1)
+NORM = "model.norm.weight"
+
+
+def assert_runs_as(llm, folder):
+    assert max(logprob_errors(folder, output).max() for output in run(llm, *JOB)) < 1e-3
+
+
+@pytest.fixture
+def engine(tiny):
+    with small_llm(tiny) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3", "gpt2", "opt-350m", "granitemoe", "mixtral", "deepseek-v3", "gpt-neox"]
+)
+def test_a_trainers_tensors_pushed_one_at_a_time_become_the_model(checkpoint, tmp_path, name):
+    other = save_checkpoint(name, tmp_path, seed=1)
+    with small_llm(checkpoint(name)) as llm:
+        run(llm, *JOB)  # leaves prefixes and graphs
+        for pair in reference_model(other).state_dict().items():
+            llm.load_weights([(pair[0], pair[1].to(DEVICE))])
+        assert_runs_as(llm, other)
+
+
+def test_reloading_follows_the_path_and_the_config(engine, tiny, retrained):
+    engine.reload_weights(retrained)
+    engine.load_weights({NORM: torch.zeros(64)})
+    assert engine.collective_rpc("reload_weights") == [None]
+    assert_runs_as(engine, retrained)
+    engine.collective_rpc("update_config", args=({"model_config": {"model": str(tiny)}},))
+    engine.reload_weights()
+    assert_runs_as(engine, tiny)
+    pairs = reference_model(retrained).named_parameters()
+    engine.collective_rpc("load_weights", kwargs={"weights": pairs})
+    assert_runs_as(engine, retrained)
+
+
+def test_an_engine_can_start_on_dummy_weights_and_read_real_ones_later(tiny):
+    with small_llm(tiny, load_format="dummy") as llm:
+        with pytest.raises(ValueError, match="update_config"):
+            llm.reload_weights()
+        llm.update_config({"load_config": {"load_format": "auto"}})
+        llm.reload_weights()
+        assert_runs_as(llm, tiny)
+
+
+def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
+    run(engine, *JOB)
+    good, buffer = (NORM, torch.zeros(64)), torch.zeros(64)
+    reused = ((f"model.layers.{index}.input_layernorm.weight", buffer) for index in range(2))
+    for pairs, message in [
+        ([good, ("model.nrom.weight", buffer)], "nearest known one is 'norm.weight'"),
+        ([good, ("model.layers.0.self_attn.k_proj.weight", buffer)], r"has shape \[64\], not"),
+        ([good, (NORM, buffer.to("meta"))], "without values"),
+        ([good, (NORM, buffer.int())], "torch.int32"),
+        (good, "a .name, tensor. pair"),
+        (reused, "one call at a time"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            engine.load_weights(pairs)
+
+    other = shutil.copytree(retrained, tmp_path / "other")
+    config, weights = json.loads((other / "config.json").read_text()), "model.safetensors"
+    for change, message in [
+        ({"rms_norm_eps": 0.1}, "another layers.0.input_layernorm.eps"),
+        ({"rope_parameters": {"rope_theta": 9.0}}, "another rotary.table"),
+    ]:
+        (other / "config.json").write_text(json.dumps(config | change))
+        with pytest.raises(ValueError, match=message):
+            engine.reload_weights(other)
+    (other / "config.json").write_text(json.dumps(config))
+    save_file(
+        {k: x for k, x in load_file(retrained / weights).items() if k != NORM}, other / weights
+    )
+    with pytest.raises(ValueError, match=r"lacks the weight norm\.weight"):
+        engine.reload_weights(other)
+    with pytest.raises(ValueError, match="'dtype' cannot change"):
+        engine.update_config({"model_config": {"dtype": "float16"}})
+    with pytest.raises(ValueError, match="method must be one of"):
+        engine.collective_rpc("close")
+
+    assert run(engine, *JOB)[0].num_cached_tokens == 32
+    assert_runs_as(engine, tiny)
+
+
+def test_tied_weights_that_differ_are_refused(checkpoint):
+    with small_llm(checkpoint("gpt2")) as llm, pytest.raises(ValueError, match="ties the two"):
+        ones = torch.ones(517, 64)
+        llm.load_weights({"transformer.wte.weight": ones, "lm_head.weight": 2 * ones})
+
+
+def test_a_running_request_goes_on_under_the_new_weights(engine, retrained):
+    (request,) = engine._requests(prompts_of(40), greedy(20))
+    loop = engine._parts.engine
+    loop.submit([request])
+    loop.run_until(lambda: request.metrics.first_token_time)
+    engine.reload_weights(retrained)
+    known = request.sequences[0].tokens.tolist()
+    loop.run_until(lambda: request.finished)
+    (rest,) = tokens_of(run(engine, {"prompt_token_ids": known, "cache_salt": "x"}, greedy(20)))
+    assert request.sequences[0].tokens.tolist() == (known + rest)[:60]
+
+
+def test_an_engine_that_quantized_on_loading_quantizes_what_is_pushed(tiny, retrained):
+    with small_llm(retrained, quantization="fp8") as llm:
+        expected = run(llm, *JOB)
+    with small_llm(tiny, quantization="fp8") as llm:
+        for pair in reference_model(retrained).named_parameters():
+            llm.load_weights([pair])
+        assert [x.outputs for x in run(llm, *JOB)] == [x.outputs for x in expected]
+
+
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq-moe", "fp8-deepseek"])
+def test_packed_checkpoints_come_back_after_a_deep_sleep(name):
+    folder, job = ROOT / "tests/packed" / name, ({"prompt_token_ids": [3, 4, 5]}, JOB[1])
+    with small_llm(
+        folder, skip_tokenizer_init=True, max_model_len=32, enable_sleep_mode=True
+    ) as llm:
+        expected = run(llm, *job)[0].outputs
+        llm.sleep(2), llm.wake_up()
+        with pytest.raises(ValueError, match="all its packed tensors"):
+            llm.load_weights({"model.layers.0.self_attn.o_proj.weight": torch.zeros(64, 64)})
+        llm.reload_weights()
+        assert run(llm, *job)[0].outputs == expected
