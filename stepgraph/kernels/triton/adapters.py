@@ -32,7 +32,7 @@ def adapt(x: Tensor, y: Tensor, adapters: Adapters, output: Tensor) -> None:
     )  # fmt: skip
     _expand[(tiles * turns, sum(triton.cdiv(size, _THREADS.value) for size in adapters.sizes))](
         y, output, adapters.up, *shared, y.stride(0), output.stride(0), BOUNDS=adapters.bounds,
-        IN_PLACE=output is y, **sizes,
+        IN_PLACE=output is y, num_stages=1, **sizes,
     )  # fmt: skip
 
 
