@@ -33,6 +33,7 @@ class _ColocatedLLM(LLM):
         backends = ["external_launcher"]
         checks.choice("distributed_executor_backend", distributed_executor_backend, backends)
         super().__init__(model, **arguments)
+        self.warmup()  # later, the trainer may hold the memory that graphs need
 
     @property
     def llm_engine(self) -> SimpleNamespace:

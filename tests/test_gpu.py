@@ -171,6 +171,9 @@ def test_the_largest_step_and_a_long_scored_prompt_stay_in_the_budget(full_size)
 
 def test_a_full_size_invariant_engine_gives_the_same_bits_in_any_batch(full_size):
     options = {"max_model_len": 2048, "max_logprobs": 40, "num_gpu_blocks_override": 900}
-    with LLM(full_size, batch_invariant=True, max_num_seqs=256, **options) as llm:
+    with LLM(full_size, batch_invariant=True, enable_sleep_mode=True, **options) as llm:
+        before = run(llm, prompts_of(9), greedy(logprobs=1))[0].outputs
+        llm.sleep(), llm.wake_up()
+        assert run(llm, prompts_of(9), greedy(logprobs=1))[0].outputs == before
         outputs = assert_invariant(llm, prompts_of(1500, 700, 1, 130, 300, *range(3, 200)), 60)
     assert logprob_errors(full_size, outputs[0], device="cuda").mean() < 0.05

@@ -38,14 +38,14 @@ class LiveWeights(Feature):
         self._model, self._drafter, self._plan = model, drafter, plan
         self.source = config
         self._missing: set[str] = set()
-        self._refilling = False
-        """From a level-2 sleep until the next reload or request."""
+        self._pushed: set[str] | None = None
+        """Since a level-2 sleep, until the next reload, request or change of source."""
         self._key: bytes | None = None
 
     def before_sleep(self, level: int) -> None:
         names = self._overwriter.weights  # it takes its views while there is memory
         if level == 2:
-            self._missing, self._refilling = set(names), True
+            self._missing, self._pushed = set(names), set()
 
     def require_ready(self) -> None:
         if self._missing:
@@ -55,19 +55,22 @@ class LiveWeights(Feature):
             )
 
     def check(self, request: Request) -> None:
-        self._refilling = bool(self._missing)
+        self._pushed = None
 
     def plan_push(self, pairs: Any) -> Writes:
         if not isinstance(pairs, Iterable) or isinstance(pairs, str | Tensor):
             checks.refuse("the weights", "(name, tensor) pairs", pairs)
         pairs = pairs.items() if isinstance(pairs, Mapping) else pairs
-        return self._overwriter.plan(_checked(pairs), may_share=isinstance(pairs, Collection))
+        checked = _checked(pairs)
+        return self._overwriter.plan(
+            checked if isinstance(pairs, Collection) else _lasting(checked)
+        )
 
     def plan_reload(self, path: Any) -> tuple[Writes, EngineConfig]:
         """Also returns the source that later reloads will read."""
         source = self.source if path is None else replace(self.source, model=path, revision=None)
-        only_missing = self._refilling and path is None
-        if only_missing and not self._missing:
+        kept = (self._pushed or set()) if path is None else set()
+        if kept and not self._missing:
             return {}, source
         if source.load_format == "dummy":
             raise ValueError(
@@ -79,7 +82,7 @@ class LiveWeights(Feature):
         writes = self._overwriter.plan(stored_tensors(checkpoint, source.load_format))
         if lacking := self._overwriter.weights - writes.keys():
             raise ValueError(f"{source.model!r} lacks the weight {some_of(lacking)}")
-        return {x: writes[x] for x in (self._missing if only_missing else writes)}, source
+        return {name: write for name, write in writes.items() if name not in kept}, source
 
     def write(self, writes: Writes, reloaded_from: EngineConfig | None = None) -> None:
         self._key = None
@@ -88,7 +91,9 @@ class LiveWeights(Feature):
             write()
         self._missing.difference_update(writes)
         if reloaded_from:
-            self.source, self._refilling = reloaded_from, False
+            self.source, self._pushed = reloaded_from, None
+        elif self._pushed is not None:
+            self._pushed.update(writes)
 
     def update_source(self, overrides: Any) -> None:
         fields = checks.mapping("overrides", overrides)
@@ -103,6 +108,8 @@ class LiveWeights(Feature):
         if "model" in fields:
             fields.setdefault("revision", None)
         self.source = replace(self.source, **fields)
+        if "revision" in fields:
+            self._pushed = None
 
     def cache_key(self) -> bytes:
         """All besides its tokens that shapes a block of the KV cache."""
@@ -164,3 +171,20 @@ def _checked(pairs: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
             raise ValueError(f"{name} is sharded, sparse or without values; pass the whole tensor")
         yield name, tensor.detach()
+
+
+def _lasting(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """A generator may reuse a buffer, or undo a merge when it ends. Copies might not fit."""
+    seen = [(name, x, x.untyped_storage().nbytes(), _checksum(x)) for name, x in pairs]
+    for name, tensor, size, checksum in seen:
+        if tensor.untyped_storage().nbytes() < size or _checksum(tensor) != checksum:
+            raise ValueError(
+                f"{name} changed after it was yielded. All tensors are checked before any is "
+                "written, so pass such tensors one call at a time"
+            )
+        yield name, tensor
+
+
+def _checksum(tensor: Tensor) -> int:
+    kind = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
+    return int(tensor.view(kind).sum(dtype=kind))

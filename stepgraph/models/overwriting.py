@@ -20,8 +20,9 @@ Writes = dict[str, Callable[[], object]]
 class Overwriter:
     def __init__(self, model: CausalLM, packer: Packer | None) -> None:
         self._model, self._packer, self._targets = model, packer, dict(weight_targets(model))
-        first: dict[int, str] = {}  # by identity, as a sleeping model may have no addresses
-        self._place = {name: first.setdefault(id(x), name) for name, x in self._tied().items()}
+        first: dict[int, str] = {}
+        named = model.named_parameters(remove_duplicate=False)
+        self._place = {name: first.setdefault(id(x), name) for name, x in named}
         self._pieces = {
             piece.name: (module, piece)
             for path, module in model.named_modules()
@@ -35,23 +36,12 @@ class Overwriter:
         )
         """All that a trainer has as parameters."""
 
-    def plan(self, pairs: Iterable[tuple[str, Tensor]], may_share: bool = True) -> Writes:
-        """Check everything, and write nothing yet.
-
-        Without `may_share`, tensors for different weights must not be the same memory.
-        """
+    def plan(self, pairs: Iterable[tuple[str, Tensor]]) -> Writes:
+        """Check everything, and write nothing yet."""
         tensors: dict[str, Tensor] = {}
-        memory: dict[int, str] = {}
         for stored, tensor in pairs:
-            if (name := self._model.own_name(stored)) is None:
-                continue
-            other = memory.setdefault(tensor.data_ptr(), name)
-            if not may_share and self._place.get(other, other) != self._place.get(name, name):
-                raise ValueError(
-                    f"{stored} came in the memory of an earlier tensor. All are checked before any "
-                    "is written, so pass tensors from a reused buffer one call at a time"
-                )
-            tensors.update(unstacked(name, tensor))
+            if (name := self._model.own_name(stored)) is not None:
+                tensors.update(unstacked(name, tensor))
         writes: Writes = {}
         if self._packer:
             writes, tensors = self._packer.plan_writes(self._pieces, tensors)
@@ -67,6 +57,3 @@ class Overwriter:
                 raise ValueError(f"{name} differs from {place}, and this model ties the two")
             writes[place] = partial(self._targets[name].copy_, tensor)
         return writes
-
-    def _tied(self) -> dict[str, Tensor]:
-        return dict(self._model.named_parameters(remove_duplicate=False))

@@ -81,6 +81,7 @@ def test_nor_do_adapters_of_neighbours_or_drafts(tiny, adapters):
 def test_what_cannot_be_invariant_is_refused(tiny, checkpoint):
     for folder, options, message in [
         (checkpoint("mixtral"), {}, "for dense models"),
+        (checkpoint("gpt2"), {"model_impl": "transformers"}, "cannot cover"),
         (tiny, {"compilation_config": 0}, "compilation mode 2 or 3"),
         (tiny, {"compilation_config": {"compile_sizes": [4]}}, "no compile_sizes"),
         (tiny, {"attention_backend": "flex"}, "paged"),

@@ -59,7 +59,7 @@ def test_an_engine_can_start_on_dummy_weights_and_read_real_ones_later(tiny):
 def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
     run(engine, *JOB)
     good, buffer = (NORM, torch.zeros(64)), torch.zeros(64)
-    reused = ((f"model.layers.{index}.input_layernorm.weight", buffer) for index in range(2))
+    reused = ((f"model.layers.{n}.input_layernorm.weight", buffer.fill_(0.3 + n)) for n in range(2))
     for pairs, message in [
         ([good, ("model.nrom.weight", buffer)], "nearest known one is 'norm.weight'"),
         ([good, ("model.layers.0.self_attn.k_proj.weight", buffer)], r"has shape \[64\], not"),
@@ -134,3 +134,15 @@ def test_packed_checkpoints_come_back_after_a_deep_sleep(name):
             llm.load_weights({"model.layers.0.self_attn.o_proj.weight": torch.zeros(64, 64)})
         llm.reload_weights()
         assert run(llm, *job)[0].outputs == expected
+
+
+def test_a_reload_after_a_deep_sleep_brings_saved_buffers_and_obeys_the_config(
+    checkpoint, tmp_path
+):
+    first, other = checkpoint("deepseek-v3"), save_checkpoint("deepseek-v3", tmp_path, seed=1)
+    with small_llm(first, enable_sleep_mode=True) as llm:
+        llm.sleep(2), llm.wake_up()
+        llm.load_weights(reference_model(first).named_parameters())
+        llm.update_config({"model": other})
+        llm.reload_weights()
+        assert_runs_as(llm, other)

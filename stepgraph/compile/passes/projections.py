@@ -13,12 +13,14 @@ from stepgraph.compile.passes.matching import (
     constant_factor,
     erase,
     example,
+    is_weight,
     like_terms,
     norm_call,
     nothing_mutates,
     only_user,
 )
 from stepgraph.kernels.fused_ops import PROJECT, ProjectCall
+from stepgraph.kernels.platforms import INVARIANT
 
 
 def fuse_projections(graph: fx.Graph, platform: str) -> int:
@@ -36,7 +38,21 @@ def fuse_projections(graph: fx.Graph, platform: str) -> int:
             _replace(after[0] if after else node, fused)
             erase(*after, node)
             count += 1
+        elif platform.endswith(INVARIANT) and _multiplies_a_weight(node):
+            raise ValueError(
+                f"batch_invariant cannot cover this model's {node.name}: every product with a "
+                "weight must be a linear layer over [tokens, inputs]"
+            )
     return count
+
+
+def _multiplies_a_weight(node: fx.Node) -> bool:
+    products = F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, operator.matmul
+    if not calls(node, *products, "addmm", "mm", "matmul"):
+        return False
+    turned = [x for x in node.all_input_nodes if calls(x, "t", "transpose", getattr)]
+    operands = [*node.all_input_nodes, *(x.all_input_nodes[0] for x in turned)]
+    return any(is_weight(x) and example(x).ndim > 1 for x in operands)
 
 
 def _linear_call(node: fx.Node, platform: str) -> ProjectCall | None:
