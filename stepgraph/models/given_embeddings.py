@@ -22,7 +22,8 @@ class GivenEmbeddings(nn.Module):
         embedding.register_forward_hook(_stand_in)
 
     def forward(self, x: Tensor) -> Tensor:
-        line = torch.arange(x.shape[-2], device=x.device)  # a slice would tie the trace to a size
+        # A slice would tie the trace to a size, and Inductor tries its kernels on more tokens.
+        line = torch.arange(x.shape[-2], device=x.device).clamp(max=len(self.rows) - 1)
         return torch.where(self.is_given[line], self.rows[line], x)
 
 

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from stepgraph import LoRARequest, compilation_counter
-from tests.engines import ROOT, greedy, metric, prompts_of, run, small_llm, tokens_of
+from tests.engines import DEVICE, ROOT, greedy, metric, prompts_of, run, small_llm, tokens_of
 from tests.speculation.drafters import acceptance, speculating
 from tests.training.adapters import BLOCKS, KINDS, error_against_peft, save_adapter
 
@@ -70,7 +70,7 @@ def test_other_families_match_peft(checkpoint, tmp_path, name, targets):
 
 def test_over_a_quantized_base_it_matches_peft_over_the_same_values(tiny, adapters, tmp_path):
     rounded = shutil.copytree(tiny, tmp_path / "rounded")
-    weights = load_file(tiny / "model.safetensors")
+    weights = load_file(tiny / "model.safetensors", DEVICE)  # a card divides in its own way
     for name in (name for name in weights if name.split(".")[-2] in BLOCKS):
         scale = weights[name].abs().amax(1, keepdim=True) / 448
         weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn).float() * scale
