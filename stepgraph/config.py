@@ -21,6 +21,7 @@ MAX_NUM_SEQS = 8192
 MAX_BATCHED_TOKENS = 2**20
 MAX_SPECULATIVE_TOKENS = 31
 MAX_LOOKUP_TOKENS = 256
+MAX_RANKS = 1024
 MAX_LORAS = 1024
 MAX_LORA_RANK = 1024
 
@@ -43,11 +44,6 @@ _CONNECTOR_OPTIONS: dict[str, dict[str, Any]] = {
 
 _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "runner": ("auto", "generate"),
-    "tensor_parallel_size": (1,),
-    "pipeline_parallel_size": (1,),
-    "data_parallel_size": (1,),
-    "enable_expert_parallel": (False,),
-    "distributed_executor_backend": ("uni",),
 }
 """vLLM's arguments for features that stepgraph lacks, and the values that ask for nothing."""
 
@@ -123,7 +119,7 @@ class SpeculativeConfig:
     prompt_lookup_max: int | None = None
     revision: str | None = None
     quantization: str | None = None
-    draft_tensor_parallel_size: int = 1
+    draft_tensor_parallel_size: int | None = None
     back_off: bool = True
 
     def __post_init__(self) -> None:
@@ -138,7 +134,7 @@ class SpeculativeConfig:
             prompt_lookup_max=lambda name, value: checks.integer(name, value, 1, MAX_LOOKUP_TOKENS),
             revision=checks.text,
             quantization=_one_of(*_QUANTIZATIONS),
-            draft_tensor_parallel_size=lambda name, value: checks.choice(name, value, [1]),
+            draft_tensor_parallel_size=_ranks,
             back_off=checks.flag,
         )
         if self.model in ("ngram", "[ngram]") and self.method in (None, "ngram"):
@@ -241,6 +237,23 @@ class EngineConfig:
     kv_transfer_config: KVTransferConfig | None = None
     batch_invariant: bool = False
 
+    tensor_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    data_parallel_size: int = 1
+    enable_expert_parallel: bool = False
+    distributed_executor_backend: str | None = None
+    distributed_timeout_seconds: float = 300.0
+    devices: list[int] | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+
+    @property
+    def starts_workers(self) -> bool:
+        backend = self.distributed_executor_backend
+        return backend == "mp" or (backend is None and (self.world_size > 1 or bool(self.devices)))
+
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
         for name in arguments.keys() & _ONLY_VALUES.keys():
@@ -293,11 +306,56 @@ class EngineConfig:
             enable_sleep_mode=checks.flag,
             kv_transfer_config=lambda name, value: _nested(name, value, KVTransferConfig),
             batch_invariant=checks.flag,
+            tensor_parallel_size=_ranks,
+            pipeline_parallel_size=_ranks,
+            data_parallel_size=_ranks,
+            enable_expert_parallel=checks.flag,
+            distributed_executor_backend=_one_of("uni", "mp", "external_launcher"),
+            distributed_timeout_seconds=lambda name, value: checks.number(name, value, 2, 10**6),
+            devices=lambda name, value: [
+                checks.integer(name, x, 0) for x in checks.listed(name, value, MAX_RANKS)
+            ],
         )
+        self._check_parallelism()
         if (self.max_loras or self.max_lora_rank) and not self.enable_lora:
             raise ValueError("max_loras and max_lora_rank need enable_lora=True")
         if self.kv_transfer_config and not self.enable_prefix_caching:
             raise ValueError("a KV connector finds blocks by prefix; leave prefix caching on")
+
+    def _check_parallelism(self) -> None:
+        _ranks("the product of the parallel sizes", self.world_size)
+        drafts, shards = self.speculative_config, self.tensor_parallel_size
+        stages, spreads = self.pipeline_parallel_size > 1, self.enable_expert_parallel
+        lockstep = spreads and self.data_parallel_size > 1
+        is_cut = shards > 1 or stages or lockstep
+        alone = self.distributed_executor_backend == "uni"
+        clashes = {
+            f"devices must name a GPU for each of the {self.world_size} ranks": (
+                self.devices is not None and len(self.devices) != self.world_size
+            ),
+            'distributed_executor_backend="uni" runs one rank, on the current device': (
+                alone and (self.world_size > 1 or self.devices)
+            ),
+            "enable_expert_parallel needs a tensor_parallel_size or data_parallel_size above 1": (
+                spreads and shards == 1 and not lockstep
+            ),
+            "speculation cannot go with a pipeline, or with experts that replicas share": (
+                drafts and (stages or lockstep)
+            ),
+            "draft_tensor_parallel_size must be 1 or tensor_parallel_size": (
+                drafts and drafts.draft_tensor_parallel_size not in (None, 1, shards)
+            ),
+            "a KV connector needs the whole model in each rank": self.kv_transfer_config and is_cut,
+            "batch_invariant cannot go with tensor_parallel_size, whose sums go by the batch": (
+                self.batch_invariant and shards > 1
+            ),
+        }
+        for clash in filter(clashes.get, clashes):
+            raise ValueError(clash)
+
+
+def _ranks(name: str, value: Any) -> int:
+    return checks.integer(name, value, 1, MAX_RANKS)
 
 
 def _check_fields(config: object, **field_checks: Callable[[str, Any], Any]) -> None:

@@ -13,6 +13,7 @@ def explanation(parts: Assembly) -> str:
         "Compilation": _compilation(parts),
         "CUDA graphs": _graphs(parts),
         "Speculation": list(_speculation(parts)),
+        "Parallelism": list(_parallelism(parts)),
         "Memory": _memory(parts),
         "Start-up": [
             (name, f"{seconds:.2f} s")
@@ -61,6 +62,24 @@ def _speculation(parts: Assembly) -> Iterable[tuple[str, ...]]:
                 f"{pacer.costs[0]:.2f} for one row, {pacer.costs[-1]:.2f} for {len(pacer.costs)}"
             )
             yield "tokens a step to break even", costs
+
+
+def _parallelism(parts: Assembly) -> Iterable[tuple[str, ...]]:
+    topology, replicas = parts.topology, parts.config.data_parallel_size
+    groups = {
+        "shares tensors among": topology.tensor,
+        "stages": topology.stages,
+        "exchanges tokens among": topology.lockstep,
+    }
+    for name, group in groups.items():
+        if group:
+            yield (
+                name,
+                f"ranks {list(group.ranks)},",
+                "by NCCL" if group.channels.card else "by gloo",
+            )
+    if replicas > 1:
+        yield "replica", f"{topology.replica} of {replicas}"
 
 
 def _memory(parts: Assembly) -> Iterable[tuple[str, ...]]:

@@ -1,9 +1,8 @@
 """The class that users hold."""
 
 import contextlib
-import gc
+import itertools
 import logging
-import math
 import os
 import time
 import weakref
@@ -13,21 +12,21 @@ from pathlib import Path
 from types import SimpleNamespace, TracebackType
 from typing import Any, Self, TextIO
 
-import torch
 from torch import Tensor
 from tqdm import tqdm
 
 from stepgraph import checks
-from stepgraph.assembly.build import Assembly, build
+from stepgraph.assembly.build import Assembly
 from stepgraph.chat import render_chats
 from stepgraph.config import EngineConfig
-from stepgraph.explanation import explanation
+from stepgraph.executors.executor import Executor, Ticket
+from stepgraph.executors.fleet import Fleet
+from stepgraph.executors.local import LocalExecutor
 from stepgraph.inputs import PromptType
 from stepgraph.lora.request import LoRARequest
-from stepgraph.metrics import Metric
+from stepgraph.metrics import Metric, merged
 from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Request
-from stepgraph.runtime.results import request_output
+from stepgraph.runtime.requests import Job
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]
@@ -36,11 +35,12 @@ logger = logging.getLogger("stepgraph")
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+_CALLABLE = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
 _ProgressBar = bool | Callable[..., Any]
 
 
 class LLM:
-    """A model, loaded and ready to generate in this process.
+    """A model, loaded and ready to generate.
 
     `model` is a Hugging Face name or a folder. The other arguments are the fields of
     `stepgraph.config.EngineConfig`, and docs/reference.md explains them.
@@ -49,10 +49,13 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
         if model is None:
             checks.refuse("model", "a name or a path", model)
-        # The finalizer empties this list, so nothing else may keep the assembly.
-        self._held = [build(EngineConfig.from_arguments({"model": model, **arguments}))]
-        self._finalizer = weakref.finalize(self, _dismantle, self._held)
-        self._finalizer.atexit = False
+        self._config = config = EngineConfig.from_arguments({"model": model, **arguments})
+        # The finalizer empties this list, so nothing else may keep the executor.
+        self._held: list[Executor] = [
+            Fleet(config) if config.starts_workers else LocalExecutor(config)
+        ]
+        self._finalizer = weakref.finalize(self, _close, self._held)
+        self._finalizer.atexit = config.starts_workers
 
     def generate(
         self,
@@ -102,12 +105,8 @@ class LLM:
         lora_request: LoRARequest | None = None,
     ) -> Iterator[str]:
         """Yield one completion's text as it comes. Dropping the iterator aborts the request."""
-        (request,) = self._requests([prompt], sampling_params, None, lora_request)
-        if request.params.n != 1:
-            raise ValueError("stream gives one completion, so n must be 1")
-        if request.sequences[0].text is None:
-            raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
-        return self._stream(request)
+        job = Job(prompt, self._or_default(sampling_params), lora=lora_request)
+        return self._stream(self._executor.prepare([job], streamed=True))
 
     def generate_unordered(
         self,
@@ -119,40 +118,39 @@ class LLM:
 
         A job that is refused yields its error in place of an output, and the others go on.
         """
-        upcoming, window = enumerate(jobs), 2 * self._parts.plan.limits.max_num_seqs
-        running: dict[Request, int] = {}
-        finished: deque[Request] = deque()
+        upcoming, window = enumerate(jobs), 2 * self._executor.facts.capacity
+        running: dict[Ticket, int] = {}
+        finished: deque[Ticket] = deque()
         try:
             while True:
                 while len(running) < window and (job := next(upcoming, None)):
                     position, (prompt, params) = job
                     try:
-                        (request,) = self._requests([prompt], params, None, lora_request)
+                        (ticket,) = self._requests([prompt], params, None, lora_request)
                     except ValueError as error:
                         yield position, error
                     else:
-                        running[request], request.on_finish = position, finished.append
-                        self._parts.engine.submit([request])
+                        running[ticket] = position
+                        self._executor.submit([ticket], finished)
                 if not running:
                     return
-                self._parts.engine.run_until(lambda: finished)
-                request = finished.popleft()
-                yield running.pop(request), self._output(request)
+                ticket, output = self._executor.next_output(finished)
+                yield running.pop(ticket), output
         finally:
-            self._abort(list(running))
+            self._end_call(list(running))
 
     def get_tokenizer(self) -> Any:
-        if self._parts.tokenizer is None:
+        if (tokenizer := self._executor.tokenizer()) is None:
             raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
-        return self._parts.tokenizer.wrapped
+        return tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses."""
-        return SamplingParams(**self._parts.defaults.sampling)
+        return SamplingParams(**self._executor.facts.default_sampling)
 
     @property
     def max_model_len(self) -> int:
-        return self._parts.plan.limits.max_model_len
+        return self._executor.facts.max_model_len
 
     @property
     def llm_engine(self) -> SimpleNamespace:
@@ -160,35 +158,34 @@ class LLM:
         return SimpleNamespace(model_config=SimpleNamespace(max_model_len=self.max_model_len))
 
     def reset_prefix_cache(self) -> bool:
-        with self._parts.engine.exclusive():
-            self._parts.engine.scheduler.pool.forget_prefixes()
+        self._executor.call("reset_prefix_cache")
         return True
 
     def sleep(self, level: int = 1) -> None:
         """Give the device's memory back. Level 1 keeps the weights on the host; 2 drops them."""
-        self._parts.controls.sleep(level)
+        self._executor.call("sleep", level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Take back the memory for "weights", for the "kv_cache", or for both."""
-        self._parts.controls.wake_up(tags)
+        self._executor.call("wake_up", tags)
 
     def is_sleeping(self) -> bool:
-        return self._parts.controls.is_sleeping
+        return self._executor.call("is_sleeping")[0]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
         """Overwrite some or all weights in place, by their Hugging Face names."""
-        self._parts.controls.load_weights(weights)
+        self._executor.call("load_weights", weights)
 
     def reload_weights(self, path: str | os.PathLike[str] | None = None) -> None:
         """Read all weights from a checkpoint: by default, the last one that was read.
 
         Without `path`, what `load_weights` has brought since a level-2 sleep stays.
         """
-        self._parts.controls.reload_weights(path)
+        self._executor.call("reload_weights", path)
 
     def update_config(self, overrides: Mapping[str, Any]) -> None:
         """Change the `model`, `revision` or `load_format` that `reload_weights` reads."""
-        self._parts.controls.update_config(overrides)
+        self._executor.call("update_config", overrides)
 
     def collective_rpc(
         self,
@@ -199,32 +196,33 @@ class LLM:
     ) -> list[Any]:
         """vLLM's way to call the methods for weights and sleep. Returns each worker's result."""
         checks.choice("timeout", timeout, [None])
-        return [self._parts.controls.call(method, args, kwargs or {})]
+        checks.choice("method", method, _CALLABLE)
+        keywords = checks.mapping("kwargs", kwargs or {})
+        return self._executor.call(method, *checks.listed("args", args), **keywords)
 
     def get_metrics(self) -> list[Metric]:
-        return self._parts.engine.progress.metrics()
+        ranks = self._config.tensor_parallel_size * self._config.pipeline_parallel_size
+        return merged(self._executor.call("metrics")[::ranks])
 
     def warmup(self) -> None:
         """Compile every kernel and capture every graph now, not when a step first needs it."""
-        self._parts.engine.warm_up()
+        self._executor.call("warm_up")
 
     def explain(self, file: TextIO | None = None) -> None:
         """Print what was chosen and why, what was compiled and captured, and what it all cost."""
-        print(explanation(self._parts), file=file)
+        print(self._executor.call("explain")[0], file=file)
 
     @contextlib.contextmanager
     def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Trace what happens in a `with` block, into a file that ui.perfetto.dev opens."""
         Path(path).write_bytes(b"")  # a bad path should fail before the work, not after it
-        profiler, usual = torch.profiler.profile(acc_events=True), self._parts.engine.phase
-        self._parts.engine.phase = torch.profiler.record_function
+        executor = self._executor
+        executor.call("start_profile")
         try:
-            with profiler:
-                yield
+            yield
         finally:
-            profiler.export_chrome_trace(os.fspath(path))
             if self._held:
-                self._parts.engine.phase = usual
+                executor.call("end_profile", os.path.abspath(path))
 
     def close(self) -> None:
         """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
@@ -242,10 +240,19 @@ class LLM:
         self.close()
 
     @property
-    def _parts(self) -> Assembly:
+    def _executor(self) -> Executor:
         if not self._held:
             raise RuntimeError("this LLM is closed")
         return self._held[0]
+
+    @property
+    def _parts(self) -> Assembly:
+        """For tests and benchmarks that look inside an engine in this process."""
+        assert isinstance(self._executor, LocalExecutor)
+        return self._executor.parts
+
+    def _or_default(self, params: _Params) -> _Params:
+        return self.get_default_sampling_params() if params is None else params
 
     def _requests(
         self,
@@ -254,80 +261,62 @@ class LLM:
         priority: Sequence[int] | None = None,
         lora_request: object = None,
         special_tokens: bool = True,
-    ) -> list[Request]:
-        self._parts.engine.require_ready()
+    ) -> list[Any]:
         single = isinstance(prompts, str | Mapping)
         prompts = [prompts] if single else checks.listed("prompts", prompts)
-        if params is None:
-            params = self.get_default_sampling_params()
-        with self._parts.engine.phase("stepgraph: check and tokenize"):
-            return self._parts.intake.requests(
-                prompts,
-                _one_each("sampling_params", params, len(prompts)),
-                _one_each("priority", 0 if priority is None else priority, len(prompts)),
-                _one_each("lora_request", lora_request, len(prompts)),
-                special_tokens,
-            )
+        fields = zip(
+            prompts,
+            _one_each("sampling_params", self._or_default(params), len(prompts)),
+            _one_each("priority", 0 if priority is None else priority, len(prompts)),
+            _one_each("lora_request", lora_request, len(prompts)),
+            itertools.repeat(special_tokens),
+            range(len(prompts)) if len(prompts) > 1 else [None],
+            strict=False,
+        )
+        return self._executor.prepare(list(map(Job._make, fields)))
 
-    def _output(self, request: Request) -> RequestOutput:
-        with self._parts.engine.phase("stepgraph: build outputs"):
-            return request_output(request, self._parts.tokenizer)
-
-    def _complete(self, requests: list[Request], use_tqdm: _ProgressBar) -> list[RequestOutput]:
-        finished: deque[Request] = deque()
-        for request in requests:
-            request.on_finish = finished.append
-        outputs: dict[Request, RequestOutput] = {}
+    def _complete(self, tickets: list[Ticket], use_tqdm: _ProgressBar) -> list[RequestOutput]:
+        finished: deque[Ticket] = deque()
+        outputs: dict[Ticket, RequestOutput] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = make_bar(total=len(requests), desc="Generating", unit="prompt") if use_tqdm else None
+        bar = make_bar(total=len(tickets), desc="Generating", unit="prompt") if use_tqdm else None
         started, tokens = time.perf_counter(), 0
         try:
-            self._parts.engine.submit(sorted(requests, key=_longest_first))
-            while len(outputs) < len(requests):
-                self._parts.engine.run_until(lambda: finished)
-                request = finished.popleft()
-                outputs[request] = self._output(request)
-                tokens += request.metrics.num_generation_tokens
+            self._executor.submit(tickets, finished)
+            while len(outputs) < len(tickets):
+                ticket, output = self._executor.next_output(finished)
+                outputs[ticket] = output
+                tokens += output.metrics.num_generation_tokens if output.metrics else 0
                 if bar is not None:
                     speed = tokens / (time.perf_counter() - started)
                     bar.set_postfix_str(f"{speed:.0f} output tokens/s", refresh=False)
                     bar.update()
         finally:
-            self._abort(requests)
+            self._end_call(tickets)
             if bar is not None:
                 bar.close()
-        if not self._parts.config.disable_log_stats:
+        if not self._config.disable_log_stats:
             seconds = time.perf_counter() - started
-            logger.info("%d requests, %d output tokens, %.2f s", len(requests), tokens, seconds)
-        return [outputs[request] for request in requests]
+            logger.info("%d requests, %d output tokens, %.2f s", len(tickets), tokens, seconds)
+        return [outputs[ticket] for ticket in tickets]
 
-    def _stream(self, request: Request) -> Iterator[str]:
-        (sequence,) = request.sequences
-        text, sent = sequence.text, 0
-        assert text is not None
-        sequence.watched = True
+    def _stream(self, tickets: list[Ticket]) -> Iterator[str]:
+        finished: deque[Ticket] = deque()
         try:
-            self._parts.engine.submit([request])
-            while not request.finished or sent < text.settled_length():
-                self._parts.engine.run_until(
-                    lambda sent=sent: request.finished or text.settled_length() > sent  # type: ignore[misc]
-                )
-                start, sent = sent, text.settled_length()
-                if sent > start:
-                    yield text.text[start:sent]
+            self._executor.submit(tickets, finished)
+            sent = 0
+            while text := self._executor.text_after(tickets[0], sent):
+                sent += len(text)
+                yield text
+            (completion,) = self._executor.next_output(finished)[1].outputs
         finally:
-            self._abort([request])
-        if sequence.finish_reason == "error":
-            raise RuntimeError(f"the request failed: {sequence.stop_reason}")
+            self._end_call(tickets)
+        if completion.finish_reason == "error":
+            raise RuntimeError(f"the request failed: {completion.stop_reason}")
 
-    def _abort(self, requests: list[Request]) -> None:
+    def _end_call(self, tickets: list[Ticket]) -> None:
         if self._held:
-            self._parts.engine.abort(requests)
-
-
-def _longest_first(request: Request) -> float:
-    """A call lasts until its last request ends, so those that may run longest start first."""
-    return -(request.params.max_tokens or math.inf)
+            self._executor.end_call(tickets)
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:
@@ -338,11 +327,5 @@ def _one_each(name: str, given: Any, count: int) -> list[Any]:
     return list(given)
 
 
-def _dismantle(held: list[Assembly]) -> None:
-    device = held[0].plan.device
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)  # steps that ran ahead still use the memory
-    held.pop().cleanup.close()
-    gc.collect()
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+def _close(held: list[Executor]) -> None:
+    held.pop().close()

@@ -4,7 +4,8 @@ import bisect
 import collections
 import itertools
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from stepgraph.outputs import RequestMetrics
 
@@ -115,3 +116,23 @@ class Totals:
             self.first_token.histogram("stepgraph:time_to_first_token_seconds"),
             self.latency.histogram("stepgraph:e2e_request_latency_seconds"),
         ]
+
+
+def merged(reports: list[list[Metric]]) -> list[Metric]:
+    """Of several replicas: shares are averaged, and all else is added."""
+    if len(reports) == 1:
+        return reports[0]
+    return [_merge(same) for same in zip(*reports, strict=True)]
+
+
+def _merge(same: tuple[Metric, ...]) -> Metric:
+    totals: dict[str, Any] = {}
+    for name in vars(same[0]).keys() - {"name", "labels"}:
+        values = [getattr(metric, name) for metric in same]
+        if isinstance(values[0], dict):
+            totals[name] = {key: sum(x[key] for x in values) for key in values[0]}
+        elif isinstance(values[0], list):
+            totals[name] = [sum(column) for column in zip(*values, strict=True)]
+        else:
+            totals[name] = sum(values) / len(same) if same[0].name.endswith("perc") else sum(values)
+    return replace(same[0], **totals)

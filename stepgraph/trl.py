@@ -3,7 +3,6 @@
 from types import SimpleNamespace
 from typing import Any
 
-from stepgraph import checks
 from stepgraph.llm import LLM
 from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
 
@@ -28,10 +27,7 @@ def _is_available(min_version: str | None = None) -> bool:
 
 
 class _ColocatedLLM(LLM):
-    def __init__(self, model: str, distributed_executor_backend: str, **arguments: Any) -> None:
-        # Each of the trainer's processes has an engine of its own, on that process's device.
-        backends = ["external_launcher"]
-        checks.choice("distributed_executor_backend", distributed_executor_backend, backends)
+    def __init__(self, model: str, **arguments: Any) -> None:
         super().__init__(model, **arguments)
         self.warmup()  # later, the trainer may hold the memory that graphs need
 

@@ -15,6 +15,7 @@ from stepgraph.assembly.controls import Controls
 from stepgraph.assembly.drafts import Draft, find_draft
 from stepgraph.assembly.live_weights import LiveWeights, weights_of
 from stepgraph.assembly.loading import load_model, read_model_config, stored_tensors
+from stepgraph.assembly.parallel import keep_own_part
 from stepgraph.assembly.programs import compile_programs
 from stepgraph.assembly.sampler import build_sampler
 from stepgraph.assembly.speculation import check_width, make_drafter, make_pacer, make_proposer
@@ -42,10 +43,11 @@ from stepgraph.runtime.kv_cache import KVCache
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
 from stepgraph.runtime.memory import MemoryBudget
 from stepgraph.runtime.packet import Packet, SequenceTables
+from stepgraph.runtime.pipeline import PipelineStage
 from stepgraph.runtime.progress import Progress
 from stepgraph.runtime.prompt_embeddings import PromptEmbeddings
 from stepgraph.runtime.requests import Sequence
-from stepgraph.runtime.runner import Runner
+from stepgraph.runtime.runner import Demand, Runner
 from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
 from stepgraph.runtime.scheduler import Scheduler
 from stepgraph.runtime.sleep import KV_CACHE, Sleeper
@@ -53,6 +55,7 @@ from stepgraph.runtime.slot_memory import SlotMemory
 from stepgraph.runtime.speculation.drafter import Workbench
 from stepgraph.runtime.step_buffers import Backend, StepBuffers
 from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.runtime.topology import Topology, join_ranks
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,7 @@ class Assembly:
     engine: Engine
     intake: Intake
     controls: Controls
+    topology: Topology
     model: CausalLM
     cache: KVCache
     tokenizer: Tokenizer | None
@@ -77,6 +81,7 @@ class Assembly:
 
 def build(config: EngineConfig) -> Assembly:
     clock = _Stopwatch()
+    topology = join_ranks(config)
     checkpoint = Checkpoint(config.model, config.revision)
     plan = make_plan(config, read_model_config(checkpoint, config))
     model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
@@ -86,7 +91,8 @@ def build(config: EngineConfig) -> Assembly:
     if config.batch_invariant:
         _make_invariant(model, plan)
     draft, proposer = find_draft(config, checkpoint, plan, model), make_proposer(speculation)
-    budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization)
+    boxes = keep_own_part(model, draft, config, plan, topology)
+    budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization, topology.free_bytes)
     budget.require_room_for_weights(weights.weight_bytes(model, plan.dtype, bits), plan.dtype)
     clock.lap("config and device")
 
@@ -114,8 +120,15 @@ def build(config: EngineConfig) -> Assembly:
         clock.lap("weights")
 
         follows = isinstance(drafting, DraftHead)
-        windows = assign_groups(layers, plan.limits.max_model_len, keep_all=bool(draft or transfer))
-        limits = replace(plan.limits, windows=windows, lookahead=int(follows))
+        windows = assign_groups(
+            layers, plan.limits.max_model_len, keep_all=bool(draft or transfer or boxes)
+        )
+        limits = replace(
+            plan.limits,
+            windows=windows,
+            lookahead=int(follows),
+            stages=config.pipeline_parallel_size,
+        )
         plan = replace(plan, limits=limits)
         pacer = make_pacer(speculation, limits, model, draft) if speculation else None
         memory = SlotMemory(limits.max_num_seqs)
@@ -154,14 +167,23 @@ def build(config: EngineConfig) -> Assembly:
         clock.lap("compile")
 
         graphs = GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks)
-        runner = Runner(variants, sampler, platform, packet, tables.state, buffers, graphs)
+        runner = Runner(
+            variants,
+            sampler,
+            platform,
+            packet,
+            tables.state,
+            buffers,
+            graphs,
+            partial(_agree, topology),
+        )
         drafters = []
         if speculation and pacer:
             bench = Workbench(
                 platform, limits, packet, tables.state, sampler.settings, buffers, graphs, pacer
             )
             drafters.append(make_drafter(speculation, bench, proposer, programs.learned))
-        num_blocks = count_cache_blocks(cache, runner, drafters, budget, config, plan)
+        num_blocks = count_cache_blocks(cache, runner, drafters, budget, config, plan, topology)
         cache.allocate(num_blocks, sleeper.regions[KV_CACHE].empty if sleeper else None)
         clock.lap("memory profile")
 
@@ -169,18 +191,24 @@ def build(config: EngineConfig) -> Assembly:
             platform, variants, buffers, tables.state.tokens, config.max_logprobs,
             normalize=config.logprobs_mode.endswith("logprobs"),
         )  # fmt: skip
-        optional = (embeddings, adapters, sleeper, live, traffic)
+        stage = None
+        if topology.stages and boxes:
+            stage = PipelineStage(topology.stages, boxes, tables, lambda: runner.arriving)
+        optional = (stage, embeddings, adapters, sleeper, live, traffic)
         features = [sampler, *drafters, *sampler.stages, scoring, *filter(None, optional)]
         hooks = partial(_release, features), pacer, partial(_reserve, features), traffic
         scheduler = Scheduler(limits, num_blocks, *hooks)
-        progress = Progress(scheduler, tokenizer, defaults.eos_ids, config.seed)
+        seed = [config.seed, topology.replica] if topology.replica else config.seed
+        progress = Progress(scheduler, tokenizer, defaults.eos_ids, seed)
         # Running ahead computes a token or two past a stop, which only pays on a device.
         depth = STEPS_IN_FLIGHT if platform.capturable else 1
-        engine = Engine(scheduler, runner, progress, features, plan.device, depth, scope)
+        depth = limits.stages if stage else depth
+        lockstep = topology.lockstep is not None
+        engine = Engine(scheduler, runner, progress, features, plan.device, depth, scope, lockstep)
         return Assembly(
             config, plan, engine, Intake(limits, num_blocks, tokenizer, features, config),
-            Controls(engine, live, sleeper), model, cache, tokenizer, defaults, programs.compiled,
-            draft, budget, clock.laps, cleanup.pop_all(),
+            Controls(engine, live, sleeper, topology), topology, model, cache, tokenizer, defaults,
+            programs.compiled, draft, budget, clock.laps, cleanup.pop_all(),
         )  # fmt: skip
 
 
@@ -188,6 +216,10 @@ def _make_invariant(model: CausalLM, plan: Plan) -> None:
     if any(isinstance(module, Experts | LatentAttention) for module in model.modules()):
         raise ValueError("batch_invariant is for dense models, without experts or latent attention")
     model.head_platform = plan.platform_name
+
+
+def _agree(topology: Topology, demand: Demand) -> Demand:
+    return Demand(*topology.lockstep.largest(demand)) if topology.lockstep else demand
 
 
 def _reserve(features: list[Feature], sequence: Sequence, slot: int) -> bool:

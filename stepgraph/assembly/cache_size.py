@@ -12,6 +12,7 @@ from stepgraph.runtime.memory import MemoryBudget
 from stepgraph.runtime.runner import Runner
 from stepgraph.runtime.sampling.stage import CUSTOM
 from stepgraph.runtime.speculation.drafter import Drafter
+from stepgraph.runtime.topology import Topology
 
 logger = logging.getLogger("stepgraph")
 
@@ -28,6 +29,7 @@ def count_cache_blocks(
     budget: MemoryBudget,
     config: EngineConfig,
     plan: Plan,
+    topology: Topology,
 ) -> int:
     """The cache gets what is left after the largest step and all graphs still to be captured."""
     limits, levels = plan.limits, runner.sampler.levels
@@ -52,6 +54,8 @@ def count_cache_blocks(
         budget.shares["slack"] = _SLACK_BYTES + len(cache.tensors) * 2**21
 
     num_blocks = budget.cache_blocks(config, limits, cache.block_bytes)
+    if topology.model:  # the ranks' schedulers must decide alike
+        num_blocks = -topology.model.largest([-num_blocks])[0]
     budget.shares["KV cache"] = num_blocks * cache.block_bytes
     if limits.longest_in(num_blocks) < limits.max_model_len and not config.num_gpu_blocks_override:
         logger.warning(

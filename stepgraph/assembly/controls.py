@@ -1,4 +1,4 @@
-"""What a training loop does to an engine between rollouts: sleep, waking, and new weights."""
+"""All that can be done to an engine between its requests."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,19 +8,46 @@ import torch
 
 from stepgraph import checks
 from stepgraph.assembly.live_weights import LiveWeights
+from stepgraph.metrics import Metric
 from stepgraph.runtime.engine import Engine
 from stepgraph.runtime.sleep import TAGS, WEIGHTS, Sleeper
-
-_CALLABLE = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
+from stepgraph.runtime.topology import Topology
 
 
 class Controls:
     """Each checks first, so that a refusal costs running requests and cached prefixes nothing."""
 
-    def __init__(self, engine: Engine, weights: LiveWeights, sleeper: Sleeper | None) -> None:
+    def __init__(
+        self, engine: Engine, weights: LiveWeights, sleeper: Sleeper | None, topology: Topology
+    ) -> None:
         self._engine, self._weights, self._sleeper = engine, weights, sleeper
+        self._topology = topology
+        self._profiler: torch.profiler.profile | None = None
 
-    @property
+    def metrics(self) -> list[Metric]:
+        return self._engine.progress.metrics()
+
+    def warm_up(self) -> None:
+        self._engine.warm_up()
+
+    def reset_prefix_cache(self) -> None:
+        with self._engine.exclusive():
+            self._engine.scheduler.pool.forget_prefixes()
+
+    def start_profile(self) -> None:
+        self._profiler = torch.profiler.profile(acc_events=True)
+        self._profiler.start()
+        self._engine.phase = torch.profiler.record_function
+
+    def end_profile(self, path: str) -> None:
+        """Only the first rank writes its trace."""
+        profiler, self._profiler, topology = self._profiler, None, self._topology
+        self._engine.phase = contextlib.nullcontext
+        if profiler:
+            profiler.stop()
+            if not (topology.replica or (topology.model and topology.model.index)):
+                profiler.export_chrome_trace(path)
+
     def is_sleeping(self) -> bool:
         return bool(self._sleeper and self._sleeper.asleep)
 
@@ -44,22 +71,20 @@ class Controls:
 
     def load_weights(self, weights: Any) -> None:
         self._require_awake()
-        writes = self._weights.plan_push(weights)
+        with self._topology.refusing_together():
+            writes = self._weights.plan_push(weights)
         with self._changing_weights():
             self._weights.write(writes)
 
     def reload_weights(self, weights_path: Any = None) -> None:
         self._require_awake()
-        writes, source = self._weights.plan_reload(weights_path)
+        with self._topology.refusing_together():
+            writes, source = self._weights.plan_reload(weights_path)
         with self._changing_weights():
             self._weights.write(writes, source)
 
     def update_config(self, overrides: Mapping[str, Any]) -> None:
         self._weights.update_source(overrides)
-
-    def call(self, method: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        function = getattr(self, checks.choice("method", method, _CALLABLE))
-        return function(*checks.listed("args", args), **checks.mapping("kwargs", kwargs))
 
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:

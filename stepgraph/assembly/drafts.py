@@ -42,7 +42,8 @@ class Draft:
         for name in _SHAREABLE if isinstance(self.model, DraftHead) else ():
             theirs = target.get_parameter(name)
             fits = theirs.shape == self.model.get_parameter(name).shape
-            if fits and (name not in own or _same(self.tensors[own[name]], theirs)):
+            stored = self.model.portion.take(name, self.tensors[own[name]]) if name in own else None
+            if fits and (stored is None or _same(stored, theirs)):
                 borrowed[name] = theirs
         with _blaming(self.method, self.config.model):
             load_model(self.model, self.tensors.items(), self.config, self.plan, borrowed)

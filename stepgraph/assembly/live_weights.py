@@ -58,10 +58,7 @@ class LiveWeights(Feature):
         self._pushed = None
 
     def plan_push(self, pairs: Any) -> Writes:
-        if not isinstance(pairs, Iterable) or isinstance(pairs, str | Tensor):
-            checks.refuse("the weights", "(name, tensor) pairs", pairs)
-        pairs = pairs.items() if isinstance(pairs, Mapping) else pairs
-        checked = _checked(pairs)
+        checked = checked_pairs(pairs)
         return self._overwriter.plan(
             checked if isinstance(pairs, Collection) else _lasting(checked)
         )
@@ -163,8 +160,10 @@ def weights_of(model: CausalLM) -> list[Tensor]:
     return [*model.parameters(), *(x for some in packed for x in some if x is not None)]
 
 
-def _checked(pairs: Iterable[Any]) -> Iterator[tuple[str, Tensor]]:
-    for pair in pairs:
+def checked_pairs(pairs: Any) -> Iterator[tuple[str, Tensor]]:
+    if not isinstance(pairs, Iterable) or isinstance(pairs, str | Tensor):
+        checks.refuse("the weights", "(name, tensor) pairs", pairs)
+    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
         name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             checks.refuse("each weight", "a (name, tensor) pair", pair)

@@ -1,7 +1,10 @@
 """Compiling an engine's models: the target, its twin with adapters, and the drafter."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from stepgraph.assembly.drafts import Draft
 from stepgraph.cache import CompileCache
@@ -45,7 +48,7 @@ def compile_programs(
     # Two programs round differently, so an invariant engine has only one.
     if not (config.enable_lora and config.batch_invariant):
         programs.append(compiled(model, plan.model_config, ""))
-        variants.append(Variant(programs[-1].forward, model.logits))
+        variants.append(Variant(programs[-1].forward, _head(model)))
     if config.enable_lora:
         slots = Slots(
             config.max_loras or _USUAL_LORAS, config.max_lora_rank or _USUAL_RANK,
@@ -55,8 +58,13 @@ def compile_programs(
         twin, targets = with_adapters(model, slots)
         adapters = AdapterSlots(slots, targets, AdapterReader(model, targets))
         programs.append(compiled(twin, plan.model_config, "adapters"))
-        variants.append(Variant(programs[-1].forward, twin.logits, adapters.needed_by))
+        variants.append(Variant(programs[-1].forward, _head(twin), adapters.needed_by))
     learned = None
     if draft:
         learned = draft.model, compiled(draft.model, draft.plan.model_config, "drafter")
     return Programs(variants, programs[0], adapters, learned)
+
+
+def _head(model: CausalLM) -> Callable[[Tensor, Tensor], None]:
+    """In a pipeline, only the last stage has one."""
+    return model.logits if model.portion.holds("lm_head") else lambda hidden, logits: None

@@ -2,8 +2,10 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from stepgraph.kernels.collectives import gather_rows, sum_own_rows
 from stepgraph.kernels.ops import define_op
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.twins.adapters import Adapters
@@ -65,16 +67,32 @@ def _mix_experts(
     normalize: bool, scale: float, groups: int, top_groups: int, group_leaders: int,
     up_data: Tensor, up_scales: Tensor | None, up_zeros: Tensor | None, up_order: Tensor | None,
     data: Tensor, scales: Tensor | None, zeros: Tensor | None, order: Tensor | None,
-    activation: str, platform: str, factor: float, first: Tensor | None, second: Tensor | None,
+    activation: str, platform: str, first_expert: int, replicas: list[int], factor: float,
+    first: Tensor | None, second: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    """The mixture times `factor`, plus the addends `first` and `second`: a pass fills these in."""
+    """The mixture times `factor`, plus the addends `first` and `second`: a pass fills these in.
+
+    The weights are of the experts from `first_expert` on. `replicas` bring their tokens too.
+    """
     routing = Routing(top_k, scoring, normalize, scale, groups, top_groups, group_leaders)
     up = Projection(Weight(up_data, up_scales, up_zeros, up_order), None, activation, True)
     down = Projection(Weight(data, scales, zeros, order), factor=factor)
     x, logits, *addends = (y if y is None else y.contiguous() for y in (x, logits, first, second))  # type: ignore[assignment]
     operations = find_platform(platform)
     chosen, shares = operations.route(logits, bias, routing, owners)
-    return operations.mix_experts(x, chosen, shares, up, down, addends)
+    if len(data) == logits.shape[1]:
+        return operations.mix_experts(x, chosen, shares, up, down, addends)
+    if replicas:  # one message of 32-bit words for the three
+        parts = [y.view(torch.int32) for y in (x, chosen, shares)]
+        words = gather_rows(torch.cat(parts, 1), replicas).split([y.shape[1] for y in parts], 1)
+        x, chosen, shares = (
+            y.contiguous().view(z.dtype) for y, z in zip(words, (x, chosen, shares), strict=True)
+        )
+    foreign = (chosen < first_expert) | (chosen >= first_expert + len(data))
+    chosen = (chosen - first_expert).masked_fill(foreign, -1)
+    y = operations.mix_experts(x, chosen, shares, up, down, (None, None))
+    y = sum_own_rows(y, replicas) if replicas else y
+    return sum((addend for addend in addends if addend is not None), y)
 
 
 def _adapt(

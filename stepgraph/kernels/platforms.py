@@ -73,6 +73,10 @@ def register_platform(name: str, platform: Platform) -> None:
         raise ValueError(f"the platform name {name!r} is taken")
 
 
+def registered_platforms() -> dict[str, Platform]:
+    return {name: platform for name, platform in _registered.items() if name != "torch"}
+
+
 def find_platform(name: str) -> Platform:
     if name == "triton":
         return _triton_platform()

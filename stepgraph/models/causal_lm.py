@@ -1,15 +1,18 @@
 """What the engine asks of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
+from stepgraph.kernels.collectives import gather_columns
 from stepgraph.kernels.fused_ops import ProjectCall
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.experts import unstacked
 from stepgraph.models.layers import Embedding
 from stepgraph.models.linear import Linear
+from stepgraph.models.portion import Portion
 
 
 class CausalLM(nn.Module):
@@ -25,6 +28,7 @@ class CausalLM(nn.Module):
     head_platform: str | None = None
     """Whose kernels compute the logits, if not torch's own product."""
 
+    can_be_shared: ClassVar[bool] = True
     overflows_float16: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Any]] = {}
     """For the fields that config.json leaves out."""
@@ -34,6 +38,10 @@ class CausalLM(nn.Module):
     """Parts of a checkpoint's names, and what they become, in this order."""
     ignored_weights: ClassVar[tuple[str, ...]] = ()
     """Endings of names that some checkpoints hold and the model has no use for."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.portion = Portion()
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -50,6 +58,13 @@ class CausalLM(nn.Module):
             stored = stored.replace(old, new)
         return stored
 
+    def own_tensors(self, stored: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """What the model holds of one of the checkpoint's tensors, by its own names."""
+        if (name := self.own_name(stored)) is not None:
+            for own, part in unstacked(name, tensor):
+                if self.portion.holds(own):
+                    yield own, self.portion.take(own, part)
+
     def finish_loading(self) -> None:
         """Called once the weights are on the device."""
 
@@ -57,15 +72,18 @@ class CausalLM(nn.Module):
         """Write the logits of `hidden` into `out` [rows, vocab_size]."""
         head = self.lm_head
         hidden = hidden[:, : head.shape[1]] if self.taps else hidden
+        own = out.new_empty((len(out), head.shape[0])) if head.gathers_from else out
         if self.head_platform:
             call = ProjectCall(
                 hidden, data=head.weight, bias=head.bias, platform=self.head_platform
             )
-            out.copy_(torch.ops.stepgraph.project(*call))
+            own.copy_(torch.ops.stepgraph.project(*call))
         else:
-            self._multiply_head(hidden, out)
+            self._multiply_head(hidden, own)
         if head.adapter is not None:
-            head.adapter.add_into(hidden, out)
+            head.adapter.add_into(hidden, own)
+        if head.gathers_from:
+            out.copy_(gather_columns(own, head.gathers_from)[:, : out.shape[1]])
         if self.logit_softcap:
             out.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
 

@@ -39,6 +39,10 @@ class ModelConfig:
         return {"rope_type": "default", "rope_theta": theta} | stated | scaled
 
     @property
+    def stream_size(self) -> int:
+        return self.get("n_embd") or self.hidden_size
+
+    @property
     def context_limit(self) -> int:
         """The longest sequence that the model has positions for."""
         limit = self.get("n_positions") or self.max_position_embeddings

@@ -126,7 +126,7 @@ class Eagle3(DraftHead):
     def finish_loading(self) -> None:
         if self.d2t is not None:
             ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
-            if ids.min() < 0 or ids.max() >= len(self.embed_tokens.weight):
+            if ids.min() < 0 or ids.max() >= self.embed_tokens.entries:
                 raise ValueError("its d2t leads outside the vocabulary")
             self.token_ids = ids.int()
 

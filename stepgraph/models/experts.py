@@ -30,12 +30,12 @@ class Router(Linear):
 class _ExpertMatrices(Matrix):
     def __init__(self, experts: int, inputs: int, parts: Mapping[str, int]) -> None:
         super().__init__(experts, sum(parts.values()), inputs)
-        self.parts = dict(parts)
+        self.parts, self.first = dict(parts), 0
 
     def pieces(self, path: str) -> Iterator[Piece]:
         for expert in range(self.shape[0]):
             for name, lines in spans(self.parts):
-                yield Piece(beside(path, f"{expert}.{name}"), lines, (expert,))
+                yield Piece(beside(path, f"{self.first + expert}.{name}"), lines, (expert,))
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return (self.weight, None, None, None) if self.packed is None else self.packed.tensors()
@@ -50,15 +50,25 @@ class Experts(nn.Module):
         super().__init__()
         _check(experts, routing)
         self.routing, self.activation = tuple(routing), activation_name(activation)
-        self.top_k = routing.top_k
+        self.top_k, self.count = routing.top_k, experts
+        self.sums_over: list[int] = []
+        self.replicas: list[int] = []
         self.gate_up_proj = _ExpertMatrices(experts, size, {"gate_proj": inner, "up_proj": inner})
         self.down_proj = _ExpertMatrices(experts, inner, {"down_proj": size})
 
     def forward(self, x: Tensor, router: Router, batch: Batch) -> Tensor:
         choice = router(x), router.e_score_correction_bias, batch.owners, *self.routing
         weights = *self.gate_up_proj.tensors(), *self.down_proj.tensors()
-        mix = torch.ops.stepgraph.mix_experts
-        return mix(x, *choice, *weights, self.activation, batch.platform, 1.0, None, None)
+        own = self.activation, batch.platform, self.down_proj.first, self.replicas
+        y = torch.ops.stepgraph.mix_experts(x, *choice, *weights, *own, 1.0, None, None)
+        return torch.ops.stepgraph.sum_over(y, self.sums_over) if self.sums_over else y
+
+    def keep(self, first: int, count: int, replicas: list[int]) -> None:
+        """Hold only these experts, and run them for the tokens of all `replicas`."""
+        self.replicas = replicas
+        for matrices in (self.gate_up_proj, self.down_proj):
+            matrices.first = first
+            matrices.resize(count, *matrices.shape[1:])
 
 
 def unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -13,7 +13,9 @@ class GivenEmbeddings(nn.Module):
     def __init__(self, model: CausalLM, vocab_size: int, max_tokens: int) -> None:
         super().__init__()
         tables = (x for x in model.modules() if isinstance(x, Embedding | nn.Embedding))
-        embedding = next((x for x in tables if len(x.weight) >= vocab_size), None)
+        embedding = next(
+            (x for x in tables if getattr(x, "entries", len(x.weight)) >= vocab_size), None
+        )
         if embedding is None:
             raise ValueError(f"{type(model).__name__} has no Embedding layer for its tokens")
         self.rows = embedding.weight.new_zeros((max_tokens, embedding.weight.shape[1]))

@@ -21,16 +21,16 @@ def _norm(config: ModelConfig) -> LayerNorm:
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.size, head_size = config.n_embd, config.n_embd // config.n_head
+        size, head_size = config.n_embd, config.n_embd // config.n_head
         scale = head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0
         if config.get("scale_attn_by_inverse_layer_idx", False):
             scale /= layer + 1
-        self.c_attn = _projection(self.size, 3 * self.size)
+        self.c_attn = _projection(size, 3 * size)
         self.attention = Attention(config.n_head, config.n_head, head_size, scale)
-        self.c_proj = _projection(self.size, self.size)
+        self.c_proj = _projection(size, size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        parts = self.c_attn(x).split([self.size] * 3, dim=-1)
+        parts = self.c_attn(x).chunk(3, dim=-1)
         query, key, value = (split_heads(y, self.attention.head_size) for y in parts)
         return self.c_proj(self.attention(query, key, value, batch))
 

@@ -4,7 +4,9 @@ Activations have no batch dimension: the tokens of all requests lie end to end.
 """
 
 from collections.abc import Callable
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -17,13 +19,29 @@ _ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu
 class Embedding(nn.Module):
     def __init__(self, entries: int, size: int, embed_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight, self.embed_scale = unloaded(entries, size), embed_scale
+        self.weight, self.embed_scale, self.entries = unloaded(entries, size), embed_scale, entries
+        self.adapter: Any = None
+        self.first, self.sums_over = 0, list[int]()
 
     def forward(self, ids: Tensor) -> Tensor:
-        x = F.embedding(ids, self.weight)
-        if self.embed_scale == 1:
+        own = (ids - self.first).clamp(0, self.weight.shape[0] - 1) if self.sums_over else ids
+        x = F.embedding(own, self.weight)
+        if self.embed_scale != 1:  # rounded to the model's type, as in training
+            x = x * x.new_full((), self.embed_scale)
+        if self.adapter is not None:
+            x = self.adapter(own, x)
+        if not self.sums_over:
             return x
-        return x * x.new_full((), self.embed_scale)  # rounded to the model's type, as in training
+        x = torch.where((own + self.first == ids)[:, None], x, 0)
+        return torch.ops.stepgraph.sum_over(x, self.sums_over)
+
+    def keep(self, first: int, count: int, ranks: list[int]) -> None:
+        """Hold only these entries. `ranks` hold the others."""
+        self.weight, self.first, self.sums_over = (
+            unloaded(count, self.weight.shape[1]),
+            first,
+            ranks,
+        )
 
 
 class RMSNorm(nn.Module):

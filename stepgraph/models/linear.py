@@ -52,6 +52,11 @@ class Matrix(nn.Module):
         self.shape, self.weight, self.packed = shape, unloaded(*shape), None
         self.bias = unloaded(*shape[:-1]) if bias else None
 
+    def resize(self, *shape: int) -> None:
+        """Before loading."""
+        self.shape, self.weight = shape, unloaded(*shape)
+        self.bias = None if self.bias is None else unloaded(*shape[:-1])
+
     def pieces(self, path: str) -> Iterator[Piece]:
         yield Piece(path, slice(0, self.shape[0]))
 
@@ -72,12 +77,28 @@ class Linear(Matrix):
     ) -> None:
         super().__init__(outputs, inputs, bias=bias)
         self.transposed, self.packable, self.adapter = transposed, packable, None
+        self.outputs = outputs
+        """Of the whole layer, if ranks share it."""
+        self.sums_over: list[int] = []
+        self.gathers_from: list[int] = []
+        """The ranks that hold its other inputs, or its other lines."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2 and (self.packed is not None or self.adapter is not None):
             return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
+        if self.gathers_from:
+            x = torch.ops.stepgraph.gather_columns(x, self.gathers_from)
         y = self._product(x)
-        return y if self.adapter is None else self.adapter(x, y)
+        if self.adapter is not None:
+            y = self.adapter(x, y)
+        if self.gathers_from:
+            return torch.ops.stepgraph.gather_columns(y, self.gathers_from)
+        return torch.ops.stepgraph.sum_over(y, self.sums_over) if self.sums_over else y
+
+    def keep(self, first: int, count: int, ranks: list[int]) -> None:
+        """Of a head: hold only these lines."""
+        self.resize(count, self.shape[1])
+        self.gathers_from = ranks
 
     def _product(self, x: Tensor) -> Tensor:
         if self.packed is None:
@@ -98,10 +119,10 @@ class MergedLinear(Linear):
 
     def __init__(self, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
         super().__init__(inputs, sum(parts.values()), bias)
-        self.parts, self.sizes = dict(parts), list(parts.values())
+        self.parts = dict(parts)
 
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
-        return super().forward(x).split(self.sizes, dim=-1)
+        return super().forward(x).split(list(self.parts.values()), dim=-1)
 
     def pieces(self, path: str) -> Iterator[Piece]:
         return (Piece(beside(path, name), lines) for name, lines in spans(self.parts))

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from stepgraph import checks
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.experts import unstacked
 from stepgraph.models.linear import Matrix
 from stepgraph.models.quantization.packing import Packer
 from stepgraph.models.weights import check_weight, weight_targets
@@ -38,10 +37,7 @@ class Overwriter:
 
     def plan(self, pairs: Iterable[tuple[str, Tensor]]) -> Writes:
         """Check everything, and write nothing yet."""
-        tensors: dict[str, Tensor] = {}
-        for stored, tensor in pairs:
-            if (name := self._model.own_name(stored)) is not None:
-                tensors.update(unstacked(name, tensor))
+        tensors = dict(own for pair in pairs for own in self._model.own_tensors(*pair))
         writes: Writes = {}
         if self._packer:
             writes, tensors = self._packer.plan_writes(self._pieces, tensors)

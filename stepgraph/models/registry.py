@@ -43,6 +43,11 @@ def register_model(architecture: str, model_class: type[CausalLM]) -> None:
     _architectures[architecture] = model_class
 
 
+def registered_models() -> dict[str, type[CausalLM]]:
+    """Those that are not our own."""
+    return {k: x for k, x in _architectures.items() if not x.__module__.startswith("stepgraph.")}
+
+
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
     names = checks.listed("architectures in config.json", config.get("architectures", []))
     return next((_architectures[name] for name in names if name in _architectures), None)
@@ -69,7 +74,7 @@ def unsupported(config: ModelConfig, model_impl: str) -> ValueError:
 def build_model(model_class: type[CausalLM], config: ModelConfig) -> CausalLM:
     """The model without its weights."""
     with torch.random.fork_rng(devices=[]):  # torch's own layers draw initial weights
-        return model_class(config).eval().requires_grad_(False)
+        return model_class(config).eval().requires_grad_(False)  # type: ignore[call-arg]
 
 
 def cached_layers(model: CausalLM) -> list[CachedLayer]:

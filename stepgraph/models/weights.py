@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.experts import unstacked
 from stepgraph.models.linear import Matrix
 from stepgraph.models.quantization.packing import Packer, packable_elements
 
@@ -55,8 +54,8 @@ def load_weights(
     named: Iterable[_Named] = (
         (stored, *pair)
         for stored, tensor in tensors
-        if (name := model.own_name(stored)) is not None and name not in borrowed
-        for pair in unstacked(name, tensor)
+        for pair in model.own_tensors(stored, tensor)
+        if pair[0] not in borrowed
     )
     if packer:
         plain = packer.pack(model, {name: tensor for _, name, tensor in named})

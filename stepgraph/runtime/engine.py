@@ -38,10 +38,11 @@ class Engine:
         device: torch.device,
         depth: int,
         device_scope: Callable[[], contextlib.AbstractContextManager[None]],
+        in_lockstep: bool = False,
     ) -> None:
         self.scheduler, self.runner, self.progress = scheduler, runner, progress
         self.features, self.device, self.depth = features, device, depth
-        self._device_scope = device_scope
+        self._device_scope, self._in_lockstep = device_scope, in_lockstep
         self._flights: deque[_Flight] = deque()
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
@@ -72,9 +73,22 @@ class Engine:
             self.require_ready()
             while not done():
                 self._step()
-            self._take_mail()
-            for feature in () if self.progress.unfinished else self.features:
-                feature.on_idle()
+            self._rest()
+
+    def run_steps(self, most: int, done: Callable[[], object]) -> None:
+        """For a caller that must not wait long. Ranks in lockstep cannot stop when one is done."""
+        with self.exclusive():
+            self.require_ready()
+            for _ in range(most):
+                if not self._try_step() or (done() and not self._in_lockstep):
+                    break
+            self._rest()
+
+    def keep_company(self) -> None:
+        """Serve the other ranks' steps until they too have come here."""
+        with self.exclusive():
+            while self.runner.stand_by(False):
+                pass
 
     def require_ready(self) -> None:
         for feature in self.features:
@@ -114,17 +128,27 @@ class Engine:
         while self._flights:
             self._land()
 
+    def _rest(self) -> None:
+        self._take_mail()
+        for feature in () if self.progress.unfinished else self.features:
+            feature.on_idle(self._settle)
+
     def _step(self) -> None:
+        if not self._try_step():
+            raise RuntimeError("the engine was asked to wait, but has nothing to run")
+
+    def _try_step(self) -> bool:
         with self.phase("stepgraph: schedule"):
             self._take_mail()
             step = self.scheduler.schedule()
         if step:
             with self.phase("stepgraph: launch"):
                 self._launch(step)
-        elif not self._flights:
-            raise RuntimeError("the engine was asked to wait, but has nothing to run")
+        elif not self.runner.stand_by(bool(self._flights)):
+            return False
         if self._flights and (not step or len(self._flights) >= self.depth):
             self._land()
+        return True
 
     def _take_mail(self) -> None:
         while self._arrivals:

@@ -53,7 +53,7 @@ class Feature:
         """The slot's sequence has finished or was preempted. True recalls those set aside."""
         return None
 
-    def on_idle(self) -> None:
+    def on_idle(self, settle: Settle) -> None:
         """The last request has finished."""
 
     def forget_blocks(self) -> None:

@@ -4,6 +4,7 @@ import array
 import itertools
 import time
 from collections.abc import Collection, Mapping
+from collections.abc import Sequence as Many
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.runtime.features import Feature
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.requests import Job, Request, Sequence
 from stepgraph.runtime.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
@@ -47,32 +48,26 @@ class Intake:
         self._cache_tokens = limits.longest_in(num_blocks)
         self._ids = itertools.count()
 
-    def requests(
-        self,
-        prompts: list[Any],
-        params: list[Any],
-        priorities: list[Any],
-        loras: list[Any],
-        special_tokens: bool,
-    ) -> list[Request]:
+    def requests(self, jobs: Many[Job]) -> list[Request]:
         """All of them, or a `ValueError` that says which one is bad and why."""
-        arrival, index = time.time(), 0
+        arrival, job = time.time(), None
         try:
             parsed = []
-            for index, prompt in enumerate(prompts):  # noqa: B007  (the handler reads it)
-                parsed.append(self._parse(prompt))
-            self._tokenize([prompt for prompt in parsed if prompt.ids is None], special_tokens)
+            for job in jobs:
+                parsed.append(self._parse(job.prompt))
+            texts = [prompt for prompt in parsed if prompt.ids is None]
+            self._tokenize(texts, all(x.special_tokens for x in jobs))
             snapshots: dict[int, SamplingParams] = {}
             requests = []
-            for index, given in enumerate(params):
-                if id(given) not in snapshots:
-                    snapshots[id(given)] = self._snapshot(given)
-                checked = snapshots[id(given)], priorities[index], self._lora(loras[index])
-                requests.append(self._request(parsed[index], *checked, arrival))
+            for job, prompt in zip(jobs, parsed, strict=True):
+                if id(job.params) not in snapshots:
+                    snapshots[id(job.params)] = self._snapshot(job.params)
+                checked = snapshots[id(job.params)], job.priority, self._lora(job.lora)
+                requests.append(self._request(prompt, *checked, arrival))
         except ValueError as error:
-            if len(prompts) == 1:
+            if job is None or job.number is None:
                 raise
-            raise ValueError(f"prompt {index}: {error}") from None
+            raise ValueError(f"prompt {job.number}: {error}") from None
         return requests
 
     def _parse(self, prompt: Any) -> _Prompt:

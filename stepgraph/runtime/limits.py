@@ -22,6 +22,12 @@ class Limits:
     """Of a row that has drafts: its token, and those."""
     lookahead: int = 0
     """What the cache holds for a position depends on so many later tokens too."""
+    stages: int = 1
+    """Of a pipeline. Each works on a step of its own."""
+
+    @property
+    def steps_in_flight(self) -> int:
+        return max(STEPS_IN_FLIGHT, self.stages)
 
     @property
     def max_drafting_rows(self) -> int:

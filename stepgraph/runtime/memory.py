@@ -31,14 +31,19 @@ class MemoryBudget:
     _held: int = 0
 
     @classmethod
-    def open(cls, device: torch.device, utilization: float | None) -> "MemoryBudget":
+    def open(
+        cls, device: torch.device, utilization: float | None, own_part: int | None = None
+    ) -> "MemoryBudget":
+        """`own_part` stands for the free memory on a card that ranks share."""
         if device.type != "cuda":
             whole = host_memory()
             return cls(device, whole, int(whole * (utilization or _DEFAULT_SHARE)))
         torch.cuda.empty_cache()
         free, whole = torch.cuda.mem_get_info(device)
         # A share of what is free leaves room for a second engine, whoever comes first.
-        total = int(_DEFAULT_SHARE * free if utilization is None else utilization * whole)
+        total = int(
+            _DEFAULT_SHARE * (own_part or free) if utilization is None else utilization * whole
+        )
         if total > free:
             raise ValueError(
                 f"gpu_memory_utilization={utilization} asks for {gib(total)}, and the card has "

@@ -33,6 +33,9 @@ class SequenceTables:
     def block_tables(self) -> tuple[Tensor, ...]:
         return self._blocks.data.split(self._max_blocks, dim=1)
 
+    def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
+        self._tokens.set_cells(slots, positions, tokens)
+
     def update(self, step: Step) -> None:
         for admission in step.admitted:
             sequence = admission.sequence
@@ -58,7 +61,7 @@ class Packet:
         self._writes_at = -(-(1 + limits.max_num_seqs) // 2) * 2  # kernels want 16-byte alignment
         self._room = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
         buffer = memory.data.new_zeros((self._writes_at + 1 + self._room, 2))
-        self._ring = Ring(buffer)
+        self._ring = Ring(buffer, limits.steps_in_flight)
         self.schedule, self._writes = buffer[: self._writes_at], buffer[self._writes_at :]
 
     def send(self, step: Step) -> None:

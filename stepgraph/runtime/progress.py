@@ -20,7 +20,11 @@ class Progress:
     """Tokens are recorded for all rows at once. Python looks only at rows that may have ended."""
 
     def __init__(
-        self, scheduler: Scheduler, tokenizer: Tokenizer | None, eos_ids: frozenset[int], seed: int
+        self,
+        scheduler: Scheduler,
+        tokenizer: Tokenizer | None,
+        eos_ids: frozenset[int],
+        seed: int | list[int],
     ) -> None:
         self._scheduler, self._tokenizer, self._eos_ids = scheduler, tokenizer, eos_ids
         self._stop_endings: set[str] = set()

@@ -1,17 +1,15 @@
 """Memory that can be given back, and later taken again behind the same tensors."""
 
 import abc
-import contextlib
 import functools
-import signal
-import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepgraph import torch_private
+from stepgraph.interrupts import uninterrupted
 
 _ALIGNMENT = 512
 
@@ -57,22 +55,6 @@ class HostRegion(Region):
             storage.resize_(size)
 
 
-@contextlib.contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Ctrl-C between the driver's calls would leave memory that is half mapped, or lost."""
-    caught: list[int] = []
-    is_main = threading.current_thread() is threading.main_thread()
-    if usual := signal.getsignal(signal.SIGINT) if is_main else None:
-        signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-    try:
-        yield
-    finally:
-        if usual:
-            signal.signal(signal.SIGINT, usual)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
-
-
 class CardRegion(Region):
     """A range of virtual addresses that stays reserved, so that captured graphs stay valid."""
 
@@ -105,7 +87,7 @@ class CardRegion(Region):
         tensor = torch.empty(0, dtype=dtype, device=self._device)
         return tensor.set_(self._take(like.nbytes), 0, shape, like.stride())
 
-    @_uninterrupted()
+    @uninterrupted()
     def release(self) -> None:
         torch.cuda.synchronize(self._device)
         while self._mapped:
@@ -125,7 +107,7 @@ class CardRegion(Region):
         self._used = start + size
         return torch_private.storage_at(self._base + start, size, self._device)
 
-    @_uninterrupted()
+    @uninterrupted()
     def _map_up_to(self, end: int) -> None:
         mapped = sum(self._mapped)
         if (size := _round_up(end, self._page) - mapped) <= 0:

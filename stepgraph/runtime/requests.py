@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,18 @@ from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.sampling_params import SamplingParams
+
+
+class Job(NamedTuple):
+    """As the caller gave it, unchecked."""
+
+    prompt: Any
+    params: Any
+    priority: Any = 0
+    lora: Any = None
+    special_tokens: bool = True
+    number: int | None = None
+    """For errors: its place in a call of several."""
 
 
 class LogprobLog:

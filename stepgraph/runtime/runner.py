@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,19 @@ from stepgraph.runtime.transfer import Arrival, Ring
 from stepgraph.runtime.variants import Variant, variant_for
 
 
+class Demand(NamedTuple):
+    """What a step needs of its graphs. The largest of each field serves several ranks."""
+
+    is_busy: int
+    tokens: int = 0
+    rows: int = 0
+    prefills: int = 0
+    width: int = 1
+    level: int = 0
+    splits: int = 0
+    variant: int = 0
+
+
 class Runner:
     def __init__(
         self,
@@ -30,10 +44,13 @@ class Runner:
         state: SlotState,
         buffers: StepBuffers,
         graphs: GraphDispatcher,
+        agree: Callable[[Demand], Demand] = lambda demand: demand,
     ) -> None:
+        """`agree` lets ranks that must run the same graphs settle on them."""
         self.variants, self.sampler, self._platform = variants, sampler, platform
         self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
-        self._outputs = Ring(buffers.sampled)
+        self._outputs, self._agree = Ring(buffers.sampled, buffers.limits.steps_in_flight), agree
+        self.arriving = np.zeros(0, np.int32)
 
     def launch(
         self, step: Step, before: Callable[[], None], host_work: Callable[[], None] | None
@@ -43,11 +60,10 @@ class Runner:
         `before` is called between the packet and the forward. `host_work` is done while the
         forward runs, and before the sampler is queued.
         """
-        level, split = self.sampler.level(step.slots), host_work is not None
-        keys = self.graphs.policy.keys_for(*step.shape, level=level, split=split)
-        if variant := variant_for(self.variants, step):
-            keys = tuple(key._replace(variant=variant) for key in keys)
-        parts = [self.graphs.find(key) or self._prepare(key) for key in keys]
+        (tokens, rows, decode, width), split = step.shape, host_work is not None
+        level, variant = self.sampler.level(step.slots), variant_for(self.variants, step)
+        demand = Demand(True, tokens, rows, not decode, width, level, split, variant)
+        parts = self._parts(self._agree(demand))
         self._packet.send(step)
         before()
         parts[0]()
@@ -55,7 +71,18 @@ class Runner:
             host_work()
         for part in parts[1:]:
             part()
-        return self._outputs.fetch(len(step.slots) * step.width)
+        self.arriving = self._outputs.fetch(len(step.slots) * step.width)
+        return self.arriving
+
+    def stand_by(self, is_busy: bool) -> bool:
+        """In place of a step: run padding if another rank has one. Returns whether any is busy."""
+        demand = self._agree(Demand(is_busy))
+        if demand.tokens:
+            parts = self._parts(demand)
+            self._pad_everything()
+            for part in parts:
+                part()
+        return bool(demand.is_busy)
 
     def prepare_inputs(
         self, tokens: int, rows: int, decode: bool, width: int = 1
@@ -89,6 +116,13 @@ class Runner:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
         Arrival(self.buffers.sampled.device).wait()
+
+    def _parts(self, demand: Demand) -> list[Callable[[], None]]:
+        shape = demand.tokens, demand.rows, not demand.prefills, demand.width
+        keys = self.graphs.policy.keys_for(*shape, level=demand.level, split=bool(demand.splits))
+        if demand.variant:
+            keys = tuple(key._replace(variant=demand.variant) for key in keys)
+        return [self.graphs.find(key) or self._prepare(key) for key in keys]
 
     def _in_each_variant(self, keys: list[StepKey]) -> list[StepKey]:
         return [key._replace(variant=index) for key in keys for index in range(len(self.variants))]

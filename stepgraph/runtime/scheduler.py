@@ -216,6 +216,9 @@ class Scheduler:
         windows = self.limits.windows
         while True:
             (slots,) = (self._length < self._limit).nonzero()
+            if self.limits.stages > 1:  # its token must have come back from the last stage
+                share = -(-len(self.running) // self.limits.stages)
+                slots = slots[self.known[slots] == self._length[slots]][:share]
             computed = self._computed[slots]
             full = slots[computed == self._capacity[slots]]
             growing = [self.running[slot] for slot in full.tolist()]

@@ -31,7 +31,7 @@ class StepBuffers:
         keeps_hidden: bool,
     ) -> None:
         """`hidden` is like one token's. With `keeps_hidden`, decode steps leave theirs here too."""
-        self.keeps_hidden = keeps_hidden
+        self.keeps_hidden, self.limits = keeps_hidden, limits
         self._block_tables, self._cache, self._backend = block_tables, cache, backend
         tokens, rows = limits.max_num_batched_tokens, limits.max_num_seqs
         integers = block_tables[0].new_zeros

@@ -4,8 +4,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.runtime.limits import STEPS_IN_FLIGHT
-
 
 def host_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
     """int32 memory that `device` can copy to and from on its own."""
@@ -28,10 +26,10 @@ def download(tensor: Tensor) -> np.ndarray:
 class Ring:
     """Pinned mirrors of one device buffer, taken in turn: one more than steps in flight."""
 
-    def __init__(self, buffer: Tensor) -> None:
+    def __init__(self, buffer: Tensor, steps_in_flight: int) -> None:
         self.buffer, self._turn = buffer, 0
         shape = tuple(buffer.shape)
-        self._tensors = [host_tensor(shape, buffer.device) for _ in range(STEPS_IN_FLIGHT + 1)]
+        self._tensors = [host_tensor(shape, buffer.device) for _ in range(steps_in_flight + 1)]
         self._arrays = [tensor.numpy() for tensor in self._tensors]
 
     def advance(self) -> np.ndarray:

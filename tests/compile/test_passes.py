@@ -9,7 +9,7 @@ from stepgraph.kernels.twins.experts import Routing
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 
-ALL = dict.fromkeys(PASSES, True)
+ALL = dict.fromkeys(PASSES.keys() - {"fuse_adapters"}, True)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,9 @@ def test_fused_models_match_transformers(checkpoint, capsys, name, off, counts):
         outputs = run(llm, prompts_of(1, 70, 9), [greedy(n, logprobs=2) for n in (9, 3, 6)])
         llm.explain()
     lines = capsys.readouterr().out.splitlines()
-    assert [int(line.split()[-1]) for line in lines if "fusions by" in line] == counts
+    assert [
+        int(line.split()[-1]) for line in lines if "fusions by" in line and "adapt" not in line
+    ] == counts
     assert max(logprob_errors(checkpoint(name), output).max() for output in outputs) < 1e-3
 
 
@@ -42,7 +44,8 @@ def fusions(function):
     counts = []
 
     def backend(graph, inputs):
-        counts.extend(apply(graph.graph, "torch") for apply in list(PASSES.values())[1:4])
+        names = ("fuse_projections", "fuse_norms", "fuse_residuals")
+        counts.extend(PASSES[name](graph.graph, "torch") for name in names)
         graph.graph.lint()
         graph.recompile()
         return graph
@@ -193,7 +196,7 @@ def test_expert_sum_patterns(case):
 
     def function(x):
         weights = up, None, None, None, down, None, None, None
-        rest = *routing, *weights, "silu", "torch", 1.0, None, None
+        rest = *routing, *weights, "silu", "torch", 0, [], 1.0, None, None
         return after(torch.ops.stepgraph.mix_experts(x, x[:, :3], None, owners, *rest), x)
 
     def backend(graph, inputs):
@@ -213,3 +216,30 @@ def test_passes_are_on_where_their_kernels_are(tiny, capsys):
     with small_llm(tiny, compilation_config=None) as llm:
         llm.explain()
     assert ("fusions by" in capsys.readouterr().out) == (DEVICE == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("after", "count"),
+    [(lambda y, x: x + y, 1), (lambda y, x: x + y + y, 0), (lambda y, x: x + 2 * y, 0)],
+    ids=["added", "read twice", "scaled"],
+)
+def test_adapter_patterns(after, count):
+    weight, down, up = torch.randn(8, 8), torch.randn(1, 1, 2, 8), torch.randn(1, 8, 2)
+    tables, found = (torch.tensor([[2]]), torch.tensor([0, -1, 0]), torch.tensor([0])), []
+
+    def function(x):
+        return after(
+            torch.ops.stepgraph.adapt(x, F.linear(x, weight), down, up, *tables, [8], "torch"), x
+        )
+
+    def backend(graph, inputs):
+        found.append(PASSES["fuse_adapters"](graph.graph, "torch"))
+        graph.graph.lint()
+        graph.recompile()
+        return graph
+
+    x = torch.randn(3, 8)
+    torch.testing.assert_close(
+        torch.compile(function, backend=backend, fullgraph=True)(x), function(x)
+    )
+    assert found == [count]

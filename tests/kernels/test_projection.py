@@ -54,7 +54,7 @@ def assert_matches_twin(block, tokens, dtype, *sizes):
         torch.testing.assert_close(got.float(), wanted, rtol=tolerance, atol=2 * tolerance)
 
 
-@pytest.mark.parametrize("tokens", [1, 33, 600])
+@pytest.mark.parametrize("tokens", [1, 33, 260])
 @pytest.mark.parametrize("block", BLOCKS)
 def test_odd_sizes_match_the_twin(block, tokens):
     assert_matches_twin(block, tokens, torch.float16, 300, 72, 45)

@@ -50,7 +50,7 @@ def assert_invariant(llm, prompts, tokens, loras=None):
         ("mistral", {}),
         pytest.param("qwen3", {"dtype": "bfloat16", "quantization": "fp8"}, marks=ON_A_CARD),
         pytest.param(
-            "gemma2", {"dtype": "bfloat16", "num_gpu_blocks_override": 18}, marks=ON_A_CARD
+            "gemma2", {"dtype": "bfloat16", "num_gpu_blocks_override": 20}, marks=ON_A_CARD
         ),
         pytest.param("opt", {"dtype": "float16", "kv_cache_dtype": "fp8"}, marks=ON_A_CARD),
         pytest.param("olmo2", {"dtype": "bfloat16"}, marks=ON_A_CARD),

@@ -29,15 +29,15 @@ def mix_experts(
         parts = by_grouped_dot(inner, down, groups, top_k, shares, second)
     output = x.new_empty(x.shape)
     _sum_choices[(tokens, triton.cdiv(size, 1024))](
-        parts, *addends, output, TOP_K=top_k, SIZE=size, TILE=1024, **chained()
+        parts, chosen, *addends, output, TOP_K=top_k, SIZE=size, TILE=1024, **chained()
     )
     return output
 
 
 @triton.jit
 def _sum_choices(
-    parts: tl.tensor, first: tl.tensor, second: tl.tensor, output: tl.tensor, TOP_K: tl.constexpr,
-    SIZE: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    parts: tl.tensor, chosen: tl.tensor, first: tl.tensor, second: tl.tensor, output: tl.tensor,
+    TOP_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums one tile of one token, always in the same order."""
     admit_next(CHAINED)
@@ -46,5 +46,6 @@ def _sum_choices(
     await_previous(CHAINED)
     total = load_or(first, cell, real, 0.0) + load_or(second, cell, real, 0.0)
     for place in tl.static_range(TOP_K):
-        total += tl.load(parts + (token * TOP_K + place) * SIZE + column, real).to(tl.float32)
+        part = tl.load(parts + (token * TOP_K + place) * SIZE + column, real).to(tl.float32)
+        total += tl.where(tl.load(chosen + token * TOP_K + place) >= 0, part, 0.0)
     tl.store(output + cell, total, real)

@@ -51,7 +51,7 @@ def mix_experts(
     down: Projection,
     addends: tuple[Tensor | None, Tensor | None],
 ) -> Tensor:
-    """The sum of `addends` and of the chosen experts' results. That of padding is unspecified."""
+    """The sum of `addends` and of the chosen experts' results. Expert -1 adds nothing."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen[chosen >= 0].unique().tolist():
         tokens, places = (chosen == expert).nonzero().unbind(1)

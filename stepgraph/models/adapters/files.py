@@ -16,6 +16,7 @@ from stepgraph import checks
 from stepgraph.models.adapters.layers import Target
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint, read_weights
+from stepgraph.models.portion import INPUTS, Cut
 from stepgraph.models.weights import weight_targets
 
 _CONFIG = "adapter_config.json"
@@ -58,17 +59,29 @@ class AdapterReader:
                 found[match[1], bool(match[2])][match[3]] = tensor
             else:
                 self._require_unchanged(name.replace(".base_layer.", "."), tensor)
-        matrices, digest = {}, hashlib.sha256()
-        for (path, looks_up), pair in sorted(found.items()):
-            if (own := self._model.own_name(f"{path}.weight")) is None:
-                continue  # a part that never runs here, such as a vision tower
-            name = own.removesuffix(".weight")
-            matrices[name] = self._matrices(path, self._targets.get(name), looks_up, pair, config)
-            digest.update(repr((name, len(pair["A"]))).encode())
-            for matrix in matrices[name]:
-                digest.update(matrix.view(torch.uint8).numpy().data)
-        if not matrices:
+        # Of the whole adapter, so that all ranks tell adapters apart alike.
+        matrices, digest, portion = {}, hashlib.sha256(), self._model.portion
+        named = ((self._model.own_name(f"{key[0]}.weight"), key) for key in sorted(found))
+        # A part without a name never runs here: a vision tower, say.
+        names = {key: own.removesuffix(".weight") for own, key in named if own}
+        if not names:
             raise ValueError(f"{weights_file.name} holds no LoRA matrix for this model")
+        for (path, looks_up), name in names.items():
+            pair = found[path, looks_up]
+            if len(pair) < 2:
+                raise ValueError(f"{path} has only lora_{next(iter(pair))}")
+            down, up = pair["A"], pair["B"]
+            digest.update(
+                repr((name, down.shape, _alpha(config, path), config.get("use_rslora"))).encode()
+            )
+            for matrix in (down, up):
+                digest.update(matrix.float().flatten().numpy().data)
+            if cut := portion.cuts.get(name):
+                down, up = _own_part(cut, looks_up, down, up)
+            if portion.holds(name):
+                matrices[name] = self._matrices(
+                    path, self._targets.get(name), looks_up, down, up, config
+                )
         return Adapter(digest.digest(), matrices)
 
     def _matrices(
@@ -76,7 +89,8 @@ class AdapterReader:
         path: str,
         target: Target | None,
         looks_up: bool,
-        pair: dict[str, Tensor],
+        down: Tensor,
+        up: Tensor,
         config: dict[str, Any],
     ) -> tuple[Tensor, Tensor]:
         if target is None or target.looks_up != looks_up:
@@ -84,9 +98,7 @@ class AdapterReader:
                 f"it adapts {path}, and this model has no such layer, or none that takes an "
                 "adapter: experts, routers and kv_b_proj do not"
             )
-        if len(pair) < 2:
-            raise ValueError(f"{path} has only lora_{next(iter(pair))}")
-        (down, up), (*_, most, inputs) = (pair["A"], pair["B"]), target.layer.down.shape
+        *_, most, inputs = target.layer.down.shape
         rank, outputs = down.numel() // inputs, target.lines.stop - target.lines.start
         if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
             raise ValueError(
@@ -104,15 +116,25 @@ class AdapterReader:
 
     def _require_unchanged(self, name: str, tensor: Tensor) -> None:
         """PEFT saves a copy of an embedding or head that it adapts."""
-        if (own := self._model.own_name(name)) is None:
+        if (own := self._model.own_name(name)) is None or not self._model.portion.holds(own):
             return
-        base = dict(weight_targets(self._model)).get(own)
+        base, tensor = (
+            dict(weight_targets(self._model)).get(own),
+            self._model.portion.take(own, tensor),
+        )
         fits = base is not None and base.shape == tensor.shape
         if base is None or not fits or not _same_but_for_rounding(base, tensor):
             raise ValueError(
                 f"it brings its own {name} (modules_to_save, a bias or added tokens), which "
                 "differs from the model's; merge it into the base model"
             )
+
+
+def _own_part(cut: Cut, looks_up: bool, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    cuts_down = looks_up or cut.axis == INPUTS
+    if down.ndim != 2 or up.ndim != 2 or (down.shape[1] if cuts_down else len(up)) != cut.whole:
+        raise ValueError("its matrices do not fit their layers; is it for another base model?")
+    return (cut.along(down, 1), up) if cuts_down else (down, cut.along(up, 0))
 
 
 def _same_but_for_rounding(base: Tensor, stored: Tensor) -> bool:

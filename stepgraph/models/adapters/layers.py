@@ -84,7 +84,8 @@ def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, Ta
         elif isinstance(module, Embedding | nn.Embedding):
             entries, size = module.weight.shape
             module.adapter = layer = LowRank(entries, [size], slots, owners, like)
-            module.register_forward_hook(_adapt_embedding, prepend=True)
+            if isinstance(module, nn.Embedding):
+                module.register_forward_hook(_adapt_embedding, prepend=True)
             factor = float(getattr(module, "embed_scale", 1))
             targets[path] = Target(layer, 0, slice(0, size), True, factor)
     return twin, targets

@@ -37,6 +37,7 @@ def implements(architecture: str) -> bool:
 
 
 class TransformersModel(CausalLM):
+    can_be_shared = False
     ignored_weights = ("rotary_emb.inv_freq", ".attention.bias", ".attn.bias", ".masked_bias")
 
     def __init__(self, config: ModelConfig) -> None:

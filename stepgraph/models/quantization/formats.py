@@ -39,8 +39,8 @@ def read_compressed(tensors: Tensors) -> Weight:
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = _nibbles(zeros.t()).t()[: len(values)]
     elif zeros is not None:
-        zeros = _by_line(zeros, len(values)) + SYMMETRIC_ZERO
-    scales = _by_line(tensors["weight_scale"], len(values))
+        zeros = by_line(zeros, len(values)) + SYMMETRIC_ZERO
+    scales = by_line(tensors["weight_scale"], len(values))
     return _four_bits(values, scales, zeros, tensors.get("weight_g_idx"))
 
 
@@ -52,7 +52,7 @@ def read_float8(tensors: Tensors) -> Weight:
         raise ValueError(f"it holds {data.dtype}, not {FLOAT8}")
     if zeros is not None and zeros.float().any():
         raise ValueError("float8 with zero points is not supported")
-    return Weight(data, _by_line(scales.float(), len(data)))
+    return Weight(data, by_line(scales.float(), len(data)))
 
 
 def quantize_to_float8(tensors: Tensors) -> Weight:
@@ -67,7 +67,7 @@ def _nibbles(words: Tensor) -> Tensor:
     return (words[..., None] >> shifts & 15).to(torch.uint8).flatten(1)
 
 
-def _by_line(values: Tensor, lines: int) -> Tensor:
+def by_line(values: Tensor, lines: int) -> Tensor:
     """[lines, groups], from a row for each block of lines."""
     values = values.reshape(len(values) if values.ndim else 1, -1)
     height = 1 << (-(-lines // len(values)) - 1).bit_length()

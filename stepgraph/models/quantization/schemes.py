@@ -26,6 +26,8 @@ class Scheme:
     group_size: int | None = None
     zeros: bool = False
     on_load: bool = False
+    reorders: bool = False
+    """A group's inputs need not be neighbours."""
 
     def __str__(self) -> str:
         return f"{self.name}, {self.bits}-bit weights"
@@ -84,7 +86,8 @@ def _gptq(fields: _Fields) -> Scheme:
     _require("gptq", fields, adapter=(None,), rotation=(None,))
     first_version = "gptq_v2" not in (fields.get("checkpoint_format"), fields.get("format"))
     read = partial(formats.read_gptq, zero_offset=int(first_version))
-    return Scheme("gptq", read, 4, _group("gptq", fields.get("group_size")), zeros=True)
+    size = _group("gptq", fields.get("group_size"))
+    return Scheme("gptq", read, 4, size, zeros=True, reorders=bool(fields.get("desc_act")))
 
 
 def _fp8(fields: _Fields) -> Scheme:
@@ -111,7 +114,8 @@ def _compressed_tensors(fields: _Fields) -> Scheme:
             name, weights.get("block_structure")
         )
         zeros = not weights.get("symmetric", True)
-        schemes.append(Scheme(name, formats.read_compressed, bits, size, zeros))
+        reorders = weights.get("actorder") in ("group", "dynamic", True)
+        schemes.append(Scheme(name, formats.read_compressed, bits, size, zeros, reorders=reorders))
     if not schemes:
         raise ValueError(f"{name} without quantized weights (config_groups) is not supported")
     return min(schemes, key=lambda scheme: scheme.bits)

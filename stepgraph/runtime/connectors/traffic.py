@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.runtime.connectors.connector import Connector
-from stepgraph.runtime.features import Feature
+from stepgraph.runtime.features import Feature, Settle
 from stepgraph.runtime.kv_cache import KVCache
 from stepgraph.runtime.scheduler import Step
 from stepgraph.runtime.transfer import upload
@@ -52,7 +52,7 @@ class BlockTraffic(Feature):
     def after_step(self, step: Step) -> None:
         self._save(self._filling)
 
-    def on_idle(self) -> None:
+    def on_idle(self, settle: Settle) -> None:
         self._save(self._filled)
 
     def forget_blocks(self) -> None:

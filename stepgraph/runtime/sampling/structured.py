@@ -51,7 +51,7 @@ class StructuredOutput(Stage):
     ) -> None:
         """`on_complete` hears of each slot whose grammar allows nothing but its end."""
         self._platform, self._grammars, self._on_complete = platform, grammars, on_complete
-        self._tables = tables
+        self._tables, self._steps_in_flight = tables, limits.steps_in_flight
         self._drafts: tuple[np.ndarray, Arrival] | None = None
         shape = (limits.max_num_seqs * limits.width, -(-limits.vocab_size // 32))
         self._masks = torch.empty(shape, dtype=torch.int32, device=device)
@@ -135,7 +135,7 @@ class StructuredOutput(Stage):
 
     @functools.cached_property
     def _ring(self) -> Ring:
-        return Ring(self._masks)
+        return Ring(self._masks, self._steps_in_flight)
 
     @functools.cached_property
     def _threads(self) -> Any:

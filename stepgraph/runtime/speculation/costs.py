@@ -40,7 +40,7 @@ class _Forward:
         self._machine, self._itemsize = _CPU if example.is_cpu else _CARD, example.itemsize
         self._layers = sum(isinstance(module, CachedLayer) for module in model.modules())
         shares = {
-            matrix: module.top_k / module.down_proj.shape[0]
+            matrix: module.top_k / module.count
             for module in model.modules()
             if isinstance(module, Experts)
             for matrix in module.children()

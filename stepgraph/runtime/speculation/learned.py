@@ -43,7 +43,7 @@ class LearnedDrafter(DeviceDrafter):
 
     def _draft(self, key: StepKey) -> None:
         bench, buffers, hidden = self._bench, self._bench.buffers, None
-        logits = buffers.logits[: key.rows, : len(self._model.lm_head.weight)]
+        logits = buffers.logits[: key.rows, : self._model.lm_head.outputs]
         draws, sampled = buffers.draws(key.rows), buffers.sampled[: key.rows]
         temperature, seed = bench.settings.temperature.data, bench.settings.seed.data
         bench.packet.apply()  # the drafts' blocks may be new

@@ -1,0 +1,1 @@
+"""What stands behind an `LLM`: an engine in this process, or workers that each hold one."""

@@ -1,0 +1,99 @@
+"""An engine in this process: the only one, or one rank of several."""
+
+import contextlib
+import gc
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from stepgraph.assembly.build import Assembly, build
+from stepgraph.config import EngineConfig
+from stepgraph.executors.executor import Executor, Facts
+from stepgraph.explanation import explanation
+from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.requests import Job, Request
+from stepgraph.runtime.results import request_output
+
+
+class LocalExecutor(Executor):
+    def __init__(self, config: EngineConfig) -> None:
+        self._held = [build(config)]  # closing empties it, so nothing else may keep the assembly
+        limits, defaults = self.parts.plan.limits, self.parts.defaults
+        self.facts = Facts(limits.max_model_len, limits.max_num_seqs, defaults.sampling)
+
+    @property
+    def parts(self) -> Assembly:
+        return self._held[0]
+
+    def prepare(self, jobs: Sequence[Job], streamed: bool = False) -> list[Request]:
+        parts = self.parts
+        parts.engine.require_ready()
+        adapted = any(job.lora for job in jobs)  # all else, every rank judges alike
+        together = parts.topology.refusing_together() if adapted else contextlib.nullcontext()
+        with parts.engine.phase("stepgraph: check and tokenize"), together:
+            requests = parts.intake.requests(jobs)
+        for request in requests if streamed else ():
+            if request.params.n != 1:
+                raise ValueError("stream gives one completion, so n must be 1")
+            if request.sequences[0].text is None:
+                raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
+            request.sequences[0].watched = True
+        return requests
+
+    def submit(self, tickets: Sequence[Request], finished: deque[Request]) -> None:
+        for request in tickets:
+            request.on_finish = finished.append
+        self.parts.engine.submit(sorted(tickets, key=_longest_first))
+
+    def next_output(self, finished: deque[Request]) -> tuple[Request, RequestOutput]:
+        self.parts.engine.run_until(lambda: finished)
+        request = finished.popleft()
+        output, params = self.output_of(request), request.params
+        scored = params.prompt_logprobs is not None or request.sequences[0].logprobs
+        if scored and (stages := self.parts.topology.stages):  # only the last stage has logits
+            output = stages.everyones(output if stages.index == stages.size - 1 else None)[-1]
+        return request, output
+
+    def output_of(self, request: Request) -> RequestOutput:
+        with self.parts.engine.phase("stepgraph: build outputs"):
+            return request_output(request, self.parts.tokenizer)
+
+    def text_after(self, ticket: Request, start: int) -> str:
+        text = ticket.sequences[0].text
+        assert text is not None, "prepare has checked"
+        self.parts.engine.run_until(lambda: ticket.finished or text.settled_length() > start)
+        return text.text[start : text.settled_length()]
+
+    def end_call(self, tickets: Sequence[Request]) -> None:
+        engine, topology = self.parts.engine, self.parts.topology
+        cut_short = topology.stages and not all(request.finished for request in tickets)
+        engine.abort(tickets)
+        if cut_short:  # steps in flight still have messages to exchange
+            engine.run_until(lambda: True)
+        if topology.lockstep:
+            engine.keep_company()
+
+    def tokenizer(self) -> Any:
+        return self.parts.tokenizer
+
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        if method == "explain":
+            return [explanation(self.parts)]
+        return [getattr(self.parts.controls, method)(*arguments, **keywords)]
+
+    def close(self) -> None:
+        device = self.parts.plan.device
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # steps that ran ahead still use the memory
+        self._held.pop().cleanup.close()
+        gc.collect()
+        if device.type == "cuda":
+            torch.cuda.empty_cache()
+
+
+def _longest_first(request: Request) -> float:
+    """A call lasts until its last request ends, so those that may run longest start first."""
+    return -(request.params.max_tokens or math.inf)

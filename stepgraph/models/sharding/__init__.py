@@ -1,0 +1,1 @@
+"""Making a model that has no weights yet into one rank's part of it. Model files know nothing."""

@@ -1,0 +1,85 @@
+"""A Ray Data stage that runs a data set through a pool of engines."""
+
+from typing import Any
+
+import numpy as np
+
+from stepgraph import checks
+from stepgraph.config import EngineConfig
+from stepgraph.llm import LLM
+from stepgraph.outputs import RequestOutput
+from stepgraph.sampling_params import SamplingParams
+
+__all__ = ["generate"]
+
+_ADDED = ("generated_text", "generated_token_ids", "finish_reason", "error")
+
+
+def generate(
+    dataset: Any,
+    model: str,
+    sampling_params: SamplingParams | None = None,
+    *,
+    column: str = "prompt",
+    engines: int = 1,
+    batch_size: int = 1024,
+    gpus_per_engine: float | None = None,
+    **arguments: Any,
+) -> Any:
+    """`dataset`, with the results in new columns. Other arguments go to each engine's `LLM`.
+
+    `column` holds texts, or lists of token ids. By default an engine takes a GPU for each of its
+    ranks, if the cluster has any.
+    """
+    import ray.data
+
+    config = EngineConfig.from_arguments({"model": model, **arguments})
+    if sampling_params is not None and sampling_params.snapshot().n != 1:
+        raise ValueError("a row gets one completion, so n must be 1")
+    if gpus_per_engine is None:
+        has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU")
+        gpus_per_engine = config.world_size if has_gpus else 0
+    return dataset.map_batches(
+        _Stage,
+        fn_constructor_args=(config, sampling_params, checks.text("column", column)),
+        compute=ray.data.ActorPoolStrategy(size=checks.integer("engines", engines, 1)),
+        batch_size=checks.integer("batch_size", batch_size, 1),
+        batch_format="pyarrow",
+        num_gpus=checks.number("gpus_per_engine", gpus_per_engine, 0),
+        max_restarts=-1,  # Ray runs a lost actor's batches again, and keeps one result of each
+        max_task_retries=-1,
+    )
+
+
+class _Stage:
+    def __init__(self, config: EngineConfig, params: SamplingParams | None, column: str) -> None:
+        self._llm, self._params, self._column = LLM(**vars(config)), params, column
+
+    def __call__(self, table: Any) -> Any:
+        import pyarrow as pa
+
+        if self._column not in table.column_names:
+            known = checks.nearest(self._column, table.column_names)
+            raise ValueError(f"the data set has no column {self._column!r}; {known}")
+        for name in set(_ADDED) & set(table.column_names):
+            raise ValueError(f"the data set has a column {name!r} already; rename it")
+        jobs = ((_prompt(value), self._params) for value in table[self._column].to_pylist())
+        results = dict(self._llm.generate_unordered(jobs))
+        rows = [_row(results[index]) for index in range(len(table))]
+        kinds = pa.string(), pa.list_(pa.int32()), pa.string(), pa.string()
+        for index, (name, kind) in enumerate(zip(_ADDED, kinds, strict=True)):
+            table = table.append_column(name, pa.array([row[index] for row in rows], kind))
+        return table
+
+
+def _prompt(value: Any) -> Any:
+    return {"prompt_token_ids": value} if isinstance(value, list | np.ndarray) else value
+
+
+def _row(result: RequestOutput | ValueError) -> tuple[str, list[int], str, str | None]:
+    """A row that is refused keeps its place, with the reason."""
+    if isinstance(result, ValueError):
+        return "", [], "error", str(result)
+    (output,) = result.outputs
+    error = str(output.stop_reason) if output.finish_reason == "error" else None
+    return output.text, output.token_ids, str(output.finish_reason), error

@@ -1,0 +1,1 @@
+from tests.training.conftest import adapters, retrained, setup  # noqa: F401
