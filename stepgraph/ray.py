@@ -39,13 +39,15 @@ def generate(
     if gpus_per_engine is None:
         has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU")
         gpus_per_engine = config.world_size if has_gpus else 0
+    if 0 < checks.number("gpus_per_engine", gpus_per_engine, 0) < 1:  # they start together
+        config.gpu_memory_utilization = config.gpu_memory_utilization or 0.8 * gpus_per_engine
     return dataset.map_batches(
         _Stage,
         fn_constructor_args=(config, sampling_params, checks.text("column", column)),
         compute=ray.data.ActorPoolStrategy(size=checks.integer("engines", engines, 1)),
         batch_size=checks.integer("batch_size", batch_size, 1),
         batch_format="pyarrow",
-        num_gpus=checks.number("gpus_per_engine", gpus_per_engine, 0),
+        num_gpus=gpus_per_engine,
         max_restarts=-1,  # Ray runs a lost actor's batches again, and keeps one result of each
         max_task_retries=-1,
     )

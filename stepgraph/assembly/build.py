@@ -84,6 +84,12 @@ def build(config: EngineConfig) -> Assembly:
     topology = join_ranks(config)
     checkpoint = Checkpoint(config.model, config.revision)
     plan = make_plan(config, read_model_config(checkpoint, config))
+    topology.require_alike(
+        config.seed,
+        limits=plan.limits,
+        dtype=plan.dtype,
+        graphs=(plan.graphs.mode, plan.graphs.sizes),
+    )
     model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
     model = build_model(plan.model_class, model_config)
     speculation, transfer = config.speculative_config, config.kv_transfer_config

@@ -41,7 +41,7 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def end_call(self, tickets: Sequence[Any]) -> None:
-        """Abort those that have not finished. Safe in a finalizer."""
+        """Abort those that have not finished. Safe in a finalizer, but for launched ranks."""
 
     @abc.abstractmethod
     def tokenizer(self) -> Any: ...

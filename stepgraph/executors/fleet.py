@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import tempfile
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from stepgraph.executors.processes import Processes, Worker, command
 from stepgraph.executors.service import Start
 from stepgraph.interrupts import uninterrupted
 from stepgraph.kernels.platforms import registered_platforms
+from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.registry import registered_models
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.requests import Job
@@ -62,17 +62,17 @@ class _Ticket:
 
 class Fleet(Executor):
     def __init__(self, config: EngineConfig) -> None:
-        self._config, devices = config, _devices(config)
+        self._config, devices, models = config, _devices(config), _own_models(config)
         self._lock, self._keys = threading.Lock(), itertools.count()
         self._tickets: dict[int, _Ticket] = {}
         self._aborts: deque[_Ticket] = deque()
         self._processes = Processes(config.world_size, config.distributed_timeout_seconds)
-        self._folder = tempfile.TemporaryDirectory(prefix="stepgraph-")
         workers, size = self._processes.workers, config.world_size // config.data_parallel_size
         self._replicas = [_Replica(workers[x : x + size]) for x in range(0, len(workers), size)]
         self._crews = [_Crew(self._replicas)]
         own = replace(config, distributed_executor_backend="external_launcher")
-        shared = str(Path(self._folder.name, "ranks")), registered_models(), registered_platforms()
+        platforms = {k: x for k, x in registered_platforms().items() if k == config.platform}
+        shared = str(Path(self._processes.folder.name, "ranks")), models, platforms
         try:
             self._carry_out(
                 lambda _, x: command("start", Start(own, x.rank, devices[x.rank], *shared)), "start"
@@ -89,13 +89,14 @@ class Fleet(Executor):
         with self._turn():
             shares: dict[_Replica, dict[int, Job]] = {replica: {} for replica in self._replicas}
             keys, loads = [next(self._keys) for _ in jobs], list(map(self._load, jobs))
+            planned = {replica: replica.load for replica in self._replicas}
             try:
                 for load, key, job in sorted(
                     zip(loads, keys, jobs, strict=True), key=lambda x: -x[0]
                 ):
-                    replica = min(self._replicas, key=lambda replica: replica.load)
+                    replica = min(planned, key=planned.__getitem__)
                     self._tickets[key] = _Ticket(key, replica, load)
-                    replica.load, shares[replica][key] = replica.load + load, job
+                    planned[replica], shares[replica][key] = planned[replica] + load, job
                 given = {
                     x: command("prepare", dict(sorted(shares[x].items())), streamed) for x in shares
                 }
@@ -112,6 +113,7 @@ class Fleet(Executor):
                 ticket.finished = finished
                 ticket.replica.submitted.append(ticket.key)
                 ticket.replica.running += 1
+                ticket.replica.load += ticket.load
 
     def next_output(self, finished: deque[_Ticket]) -> tuple[_Ticket, RequestOutput]:
         self._run_until(lambda: finished)
@@ -140,7 +142,6 @@ class Fleet(Executor):
 
     def close(self) -> None:
         self._processes.close()
-        self._folder.cleanup()
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
@@ -170,19 +171,24 @@ class Fleet(Executor):
             yield
 
     def _retire(self, key: int) -> _Ticket | None:
-        if ticket := self._tickets.pop(key, None):
+        ticket = self._tickets.pop(key, None)
+        if ticket and ticket.finished is not None:
             ticket.replica.load -= ticket.load
-            ticket.replica.running -= ticket.finished is not None
+            ticket.replica.running -= 1
         return ticket
 
     def _run_until(self, done: Callable[[], object]) -> None:
         while not done():
             with self._turn():
-                for crew in self._crews:
-                    if not crew.doing and any(replica.running for replica in crew.replicas):
-                        self._ask(crew, lambda replica, _: self._run_command(replica, True), "run")
                 if not done():
-                    self._listen([crew for crew in self._crews if crew.doing])
+                    self._keep_running(self._crews)
+
+    def _keep_running(self, crews: list[_Crew]) -> None:
+        """Give those of `crews` that are idle their next turn, and listen to all for a moment."""
+        for crew in crews:
+            if not crew.doing and any(replica.running for replica in crew.replicas):
+                self._ask(crew, lambda replica, _: self._run_command(replica, True), "run")
+        self._listen([crew for crew in self._crews if crew.doing])
 
     def _run_command(self, replica: _Replica, steps: bool) -> bytes:
         return command("run", replica.submitted, replica.aborted, steps)
@@ -194,12 +200,13 @@ class Fleet(Executor):
         crews: list[_Crew] | None = None,
     ) -> None:
         crews = self._crews if crews is None else crews
-        while busy := [crew for crew in crews if crew.doing]:
-            self._listen(busy)
+        others = [crew for crew in self._crews if crew not in crews]
+        while any(crew.doing for crew in crews):
+            self._keep_running(others)
         for crew in crews:
             self._ask(crew, command_for, name)
-        while busy := [crew for crew in crews if crew.doing]:
-            self._listen(busy)
+        while any(crew.doing for crew in crews):
+            self._keep_running(others)
         for worker in (worker for crew in crews for worker in crew.workers if worker.error):
             raise worker.error  # type: ignore[misc]
 
@@ -254,6 +261,17 @@ def _devices(config: EngineConfig) -> Sequence[int | None]:
             "ranks share a card only if you name it for each, as in devices=[0, 0]"
         )
     return devices
+
+
+def _own_models(config: EngineConfig) -> dict[str, Any]:
+    """Of the classes that the user has registered, those that the workers will need."""
+    if not (registered := registered_models()):
+        return {}
+    configs = [Checkpoint(config.model, config.revision).config() | config.hf_overrides]
+    if (drafts := config.speculative_config) and drafts.has_model and drafts.model:
+        configs.append(Checkpoint(drafts.model, drafts.revision).config())
+    named = [name for fields in configs for name in fields.get("architectures") or ()]
+    return {name: kind for name, kind in registered.items() if name in named}
 
 
 def _on_host(weights: Any) -> list[tuple[str, torch.Tensor]]:

@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -42,6 +43,7 @@ class Processes:
         self._timeout, self._failure = timeout, ""
         self.workers: list[Worker] = []
         self._owner = os.getpid()
+        self.folder = tempfile.TemporaryDirectory(prefix="stepgraph-", ignore_cleanup_errors=True)
         try:
             for rank in range(count):
                 self.workers.append(self._start(rank, count))
@@ -121,6 +123,7 @@ class Processes:
             except subprocess.TimeoutExpired:
                 worker.process.kill()
                 worker.process.wait()
+        self.folder.cleanup()
 
     def _lost(self, worker: Worker) -> NoReturn:
         try:
@@ -138,7 +141,8 @@ class Processes:
     def _start(self, rank: int, count: int) -> Worker:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        variables = {"OMP_NUM_THREADS": str(max(1, cores // count)), **os.environ}
+        variables = {"OMP_NUM_THREADS": str(max(1, cores // count)), "PYTHONHASHSEED": "0"}
+        variables |= {**os.environ, "TMPDIR": self.folder.name, "PYTHONUNBUFFERED": "1"}
         variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = socket.socketpair()

@@ -1,10 +1,12 @@
 """The commands that a worker carries out. All ranks of a replica get the same, in one order."""
 
 import datetime
+import random
 from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -60,8 +62,10 @@ class Service:
             world_size=config.world_size,
             timeout=datetime.timedelta(seconds=2 * config.distributed_timeout_seconds),
         )  # fmt: skip
-        self._local = LocalExecutor(config)
         ranks = config.tensor_parallel_size * config.pipeline_parallel_size
+        for seed in (random.seed, np.random.seed, torch.manual_seed):  # for the user's own code
+            seed((config.seed + start.rank // ranks) % 2**32)
+        self._local = LocalExecutor(config)
         self._reports = start.rank % ranks == ranks - 1  # in the last stage
         return self._local.facts
 
@@ -69,11 +73,11 @@ class Service:
         requests = self._local.prepare(list(jobs.values()), streamed)
         self._requests.update(zip(jobs, requests, strict=True))
         self._keys.update(zip(requests, jobs, strict=True))
-        self._streamed.update(dict.fromkeys(jobs if streamed else (), 0))
 
     def run(self, submitted: list[int], aborted: list[int], steps: bool) -> News:
         engine = self._local.parts.engine
         self._local.submit([self._requests[key] for key in submitted], self._finished)
+        self._streamed |= {key: 0 for key in submitted if self._requests[key].sequences[0].watched}
         engine.abort([self._forget(key) for key in aborted if key in self._requests])
         if steps:
             engine.run_steps(_STEPS_A_TURN, lambda: self._finished or self._streamed)

@@ -15,6 +15,8 @@ from stepgraph.kernels.ops import define_op
 
 
 class Channels(NamedTuple):
+    world: Any
+    """They last only as long as this default group."""
     host: Any
     """A gloo group."""
     card: Any

@@ -167,6 +167,8 @@ class Engine:
         for feature in self.features:
             feature.before_step(step)
         waiting = [feature for feature in self.features if feature.needs_host(step)]
+        if waiting and self.scheduler.limits.stages > 1:
+            self.drain()  # the last stage cannot land a step while it waits for this one's stream
         host_work = partial(self._work_on_host, step, waiting) if waiting else None
         sampled = self.runner.launch(step, partial(self._before_forward, step), host_work)
         deliveries = [found for feature in self.features if (found := feature.after_step(step))]

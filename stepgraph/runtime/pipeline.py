@@ -44,7 +44,7 @@ class PipelineStage(Feature):
     def before_forward(self, step: Step, settle: Settle) -> None:
         if (inbox := self._boxes.inbox) is not None:
             stages, rows = self._stages, inbox[: step.num_tokens]
-            source, (host, card) = stages.ranks[stages.index - 1], stages.channels
+            source, (_, host, card) = stages.ranks[stages.index - 1], stages.channels
             received = rows if card or rows.is_cpu else torch.empty_like(rows, device="cpu")
             dist.recv(received, source, card or host, _STREAM)
             rows.copy_(received)
@@ -52,14 +52,11 @@ class PipelineStage(Feature):
     def after_step(self, step: Step) -> Delivery | None:
         stages, tokens = self._stages, torch.from_numpy(self._arriving())
         if (outbox := self._boxes.outbox) is not None:
-            host, card = stages.channels
+            _, host, card = stages.channels
             rows = outbox[: step.num_tokens].to(outbox.device if card else "cpu", copy=True)
             self._send(rows, stages.ranks[stages.index + 1], card or host, _STREAM)
             return partial(self._receive_tokens, step, tokens)
-        if self._tables.state.length.is_cuda:
-            return partial(self._send_tokens, tokens)
-        self._send_tokens(tokens)  # a CPU has them now, and its next launch would hold them up
-        return None
+        return partial(self._send_tokens, tokens)
 
     def on_idle(self, settle: Settle) -> None:
         """The engine may be closed next, and a send that is dropped leaves its receiver waiting."""

@@ -49,6 +49,14 @@ class Topology:
     free_bytes: int | None = None
     """This rank's part of what was free on a card that several share."""
 
+    def require_alike(self, seed: int, **settings: Any) -> None:
+        """Or their steps, or their tokens, would part without a word."""
+        for group, own in ((self.model, settings | {"seed": seed}), (self.lockstep, settings)):
+            everyones = group.everyones(own) if group else []
+            for name in (name for name in own if any(x[name] != own[name] for x in everyones)):
+                values = [theirs[name] for theirs in everyones]
+                raise ValueError(f"ranks that step together differ in their {name}: {values}")
+
     @contextlib.contextmanager
     def refusing_together(self) -> Iterator[None]:
         """What one rank of a replica refuses, all must: a stage sees only its own layers."""
@@ -70,10 +78,14 @@ def join_ranks(config: EngineConfig) -> Topology:
     if config.distributed_executor_backend != "external_launcher":
         return Topology()
     timeout = datetime.timedelta(seconds=2 * config.distributed_timeout_seconds)
+    if not dist.is_initialized():
+        _take_own_card(config)
     if config.world_size < _LEAST_MEMBERS:  # each process for itself
         return Topology()
     if not dist.is_initialized():
-        _join_launcher(config, timeout)
+        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+            raise ValueError('distributed_executor_backend="external_launcher" needs torchrun')
+        dist.init_process_group("gloo", timeout=timeout)
     world, rank = dist.get_world_size(), dist.get_rank()
     if world % (shards * stages) or config.data_parallel_size not in (
         1,
@@ -114,16 +126,14 @@ def join_ranks(config: EngineConfig) -> Topology:
     )
 
 
-def _join_launcher(config: EngineConfig, timeout: datetime.timedelta) -> None:
-    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
-        raise ValueError('distributed_executor_backend="external_launcher" needs torchrun')
-    if torch.cuda.is_available():
-        local, count = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
-        device = config.devices[int(os.environ["RANK"])] if config.devices else local
+def _take_own_card(config: EngineConfig) -> None:
+    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
+        device, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+        if config.devices:
+            device = config.devices[int(os.environ.get("RANK", 0)) % len(config.devices)]
         if device >= count:
             raise ValueError(f"this rank needs GPU {device}, and the host has {count}")
         torch.cuda.set_device(device)
-    dist.init_process_group("gloo", timeout=timeout)
 
 
 def _group(
@@ -132,10 +142,11 @@ def _group(
     """Each line is a group. With `cards`, it is for the model's tensors too."""
     own = None
     for ranks in map(tuple, lines.tolist()) if lines.shape[1] >= _LEAST_MEMBERS else ():
-        host, card = open_channels.get(ranks) or (None, None)
+        known = open_channels.get(ranks)
+        _, host, card = known if known and known.world is dist.group.WORLD else (None,) * 3
         host = host or dist.new_group(ranks, timeout, "gloo")
         if cards and len({cards[member] for member in ranks}) == len(ranks):
             card = card or dist.new_group(ranks, timeout, "nccl")
-        open_channels[ranks] = Channels(host, card)
+        open_channels[ranks] = Channels(dist.group.WORLD, host, card)
         own = Group(ranks, ranks.index(rank)) if rank in ranks else own
     return own

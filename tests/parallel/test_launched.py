@@ -5,12 +5,12 @@ import shutil
 import pytest
 import torch
 
+from stepgraph.compile.passes import PASSES
 from tests.checkpoints import VARIANTS, reference_model, save_checkpoint
 from tests.engines import ROOT
 from tests.parallel.ranks import EXPERTS, STAGES, TENSORS, launch
 
-FUSED = {"pass_config": {f"fuse_{x}": True for x in ("projections", "residuals", "expert_sums")}}
-COMPILED = {"compilation_config": FUSED}
+COMPILED = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}}
 SPREAD = TENSORS | {"enable_expert_parallel": True}
 KINDS = ["qwen3", "granitemoe", "deepseek-v3"]
 

@@ -148,21 +148,23 @@ def test_a_fault_becomes_an_error_that_names_the_rank(tiny, monkeypatch, fault, 
 def test_a_script_needs_no_guard_and_its_workers_die_with_it(tiny):
     script = """
         import sys, time, stepgraph
+        from tests.checkpoints import logprob_errors
         from tests.parallel.test_workers import *
 
-        class Five(stepgraph.LogitsProcessor):  # no worker can import it, as in a notebook
+        class Noise(stepgraph.LogitsProcessor):  # no worker can import it, as in a notebook
             def wanted_by(self, params): return True
             def admit(self, slot, params): pass
-            def apply(self, scores, rows): scores[:, 5] += 1000
+            def apply(self, scores, rows): scores += 99 * torch.randn_like(scores)
 
-        llm = split_llm(sys.argv[1], TENSORS, logits_processors=[Five])
-        print(tokens_of(run(llm, prompts_of(3), greedy(2))), flush=True)
+        llm = split_llm(sys.argv[1], TENSORS, logits_processors=[Noise])
+        (output,) = run(llm, prompts_of(3), greedy(9, logprobs=0))
+        print(float(logprob_errors(sys.argv[1], output).max()), flush=True)
         time.sleep(100)
     """
     with start_python(script, tiny) as parent:
         line, workers = parent.stdout.readline(), psutil.Process(parent.pid).children()
         parent.kill()
-    assert line == "[[5, 5]]\n" and len(workers) == 2
+    assert float(line) < 1e-3 and len(workers) == 2
     _, alive = psutil.wait_procs(workers, timeout=3, callback=None)
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 
