@@ -62,8 +62,6 @@ def for_product(
         depth = (256, 3) if weight.bits == 4 and tokens <= 32 and not may_split else (128, 4)
     if not _has_large_shared_memory():
         depth = (64, 4)
-    elif large and tokens <= 16 and lines >= 128 * _MULTIPROCESSORS and not may_split:
-        return DotTiles(16, 128, 128, 5, 1)
     line_tiles, tallest = triton.cdiv(lines, 64), min(64, max(16, triton.next_power_of_2(tokens)))
     # The aim is one program on each multiprocessor: more tiles of tokens, or spans of the inputs.
     if may_split:
