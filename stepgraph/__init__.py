@@ -17,6 +17,7 @@ from stepgraph.config import (
 from stepgraph.counters import compilation_counter
 from stepgraph.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 from stepgraph.lora.request import LoRARequest
+from stepgraph.pooling_params import PoolingParams
 from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from stepgraph.llm import LLM
     from stepgraph.logits_processors import LogitsProcessor, NoRepeatNGram
     from stepgraph.models.registry import register_model
-    from stepgraph.outputs import CompletionOutput, Logprob, RequestOutput
+    from stepgraph.outputs import CompletionOutput, EmbeddingRequestOutput, Logprob, RequestOutput
     from stepgraph.proposers import Proposer
 
 __version__ = "0.1.0"
@@ -36,6 +37,7 @@ __all__ = [
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
+    "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "KVTransferConfig",
     "LoRARequest",
@@ -43,6 +45,7 @@ __all__ = [
     "Logprob",
     "NoRepeatNGram",
     "Platform",
+    "PoolingParams",
     "Proposer",
     "ReasoningConfig",
     "RequestOutput",
@@ -60,6 +63,7 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "CompletionOutput": "outputs",
+    "EmbeddingRequestOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "LogitsProcessor": "logits_processors",

@@ -42,11 +42,6 @@ _CONNECTOR_OPTIONS: dict[str, dict[str, Any]] = {
     FOLDER_CONNECTOR: {"shared_storage_path": None, "max_bytes": 16 * 2**30},
 }
 
-_ONLY_VALUES: dict[str, tuple[Any, ...]] = {
-    "runner": ("auto", "generate"),
-}
-"""vLLM's arguments for features that stepgraph lacks, and the values that ask for nothing."""
-
 
 class CompilationMode(enum.IntEnum):
     NONE = 0
@@ -207,6 +202,12 @@ class EngineConfig:
     generation_config: str = "auto"
     seed: int = 0
 
+    runner: str = "auto"
+    pooler_config: dict[str, Any] | None = None
+    limit_mm_per_prompt: dict[str, int] | None = None
+    mm_processor_kwargs: dict[str, Any] | None = None
+    image_cache_bytes: int | None = None
+
     max_model_len: int | None = None
     max_num_seqs: int | None = None
     max_num_batched_tokens: int | None = None
@@ -256,11 +257,14 @@ class EngineConfig:
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> "EngineConfig":
-        for name in arguments.keys() & _ONLY_VALUES.keys():
-            if arguments[name] is not None and arguments[name] not in _ONLY_VALUES[name]:
-                raise ValueError(f"{name}={arguments[name]!r} is not supported; leave it out")
-        ours = {name: x for name, x in arguments.items() if name not in _ONLY_VALUES}
-        return _construct(cls, ours, also_known=_ONLY_VALUES)
+        return _construct(cls, arguments)
+
+    def refuse(self, names: Iterable[str], subject: str) -> None:
+        """Raise if one of these arguments asks for anything."""
+        plain = EngineConfig(model=self.model)
+        for name in names:
+            if getattr(self, name) not in (getattr(plain, name), [], "generate"):
+                raise ValueError(f"{name} cannot be used with {subject}; leave it out")
 
     def __post_init__(self) -> None:
         _check_fields(
@@ -280,6 +284,13 @@ class EngineConfig:
             hf_overrides=checks.mapping,
             generation_config=checks.path,
             seed=lambda name, value: checks.integer(name, value, 0, 2**63 - 1),
+            runner=_one_of("auto", "generate", "pooling"),
+            pooler_config=checks.mapping,
+            limit_mm_per_prompt=lambda name, value: {
+                kind: checks.integer(name, x, 0) for kind, x in checks.mapping(name, value).items()
+            },
+            mm_processor_kwargs=checks.mapping,
+            image_cache_bytes=lambda name, value: checks.integer(name, value, 0, 2**50),
             max_model_len=lambda name, value: checks.integer(name, value, 2),
             max_num_seqs=lambda name, value: checks.integer(name, value, 1, MAX_NUM_SEQS),
             max_num_batched_tokens=_positive,
@@ -364,12 +375,10 @@ def _check_fields(config: object, **field_checks: Callable[[str, Any], Any]) -> 
             setattr(config, name, check(name, value))
 
 
-def _construct(
-    kind: type[_Config], arguments: Mapping[str, Any], also_known: Iterable[str] = ()
-) -> _Config:
+def _construct(kind: type[_Config], arguments: Mapping[str, Any]) -> _Config:
     known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     for name in arguments.keys() - set(known):
-        raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, [*known, *also_known])}")
+        raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, known)}")
     return kind(**{name: value for name, value in arguments.items() if value is not None})
 
 

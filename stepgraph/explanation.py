@@ -86,7 +86,8 @@ def _memory(parts: Assembly) -> Iterable[tuple[str, ...]]:
     yield "budget", gib(parts.budget.total)
     yield from ((name, gib(size)) for name, size in parts.budget.shares.items())
     limits, blocks = parts.plan.limits, parts.engine.scheduler.pool.num_blocks
-    yield "tokens in the KV cache", f"{blocks // len(limits.windows) * limits.block_size:,}"
+    if limits.keeps_keys:
+        yield "tokens in the KV cache", f"{blocks // len(limits.windows) * limits.block_size:,}"
     if any(limits.windows):
         yield "windows of the cache groups", " ".join(str(x or "all") for x in limits.windows)
 

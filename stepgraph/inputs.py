@@ -2,13 +2,21 @@
 
 from typing import Any, NotRequired, TypedDict
 
-__all__ = ["EmbedsPrompt", "PromptType", "TextPrompt", "TokensPrompt"]
+__all__ = [
+    "EmbedsPrompt",
+    "ExplicitEncoderDecoderPrompt",
+    "PromptType",
+    "TextPrompt",
+    "TokensPrompt",
+]
 
 
 class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
     """Only prompts with the same salt share cached prefixes."""
+    multi_modal_data: NotRequired[dict[str, Any]]
+    """Under "image" or "audio", one item or a list."""
 
 
 class TokensPrompt(TypedDict):
@@ -16,6 +24,7 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str]
     """Handed back in the output, and not used otherwise."""
     cache_salt: NotRequired[str]
+    multi_modal_data: NotRequired[dict[str, Any]]
 
 
 class EmbedsPrompt(TypedDict):
@@ -25,4 +34,9 @@ class EmbedsPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-PromptType = str | TextPrompt | TokensPrompt | EmbedsPrompt
+class ExplicitEncoderDecoderPrompt(TypedDict):
+    encoder_prompt: TextPrompt
+    decoder_prompt: str | TextPrompt | TokensPrompt | None
+
+
+PromptType = str | TextPrompt | TokensPrompt | EmbedsPrompt | ExplicitEncoderDecoderPrompt

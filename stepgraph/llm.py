@@ -1,7 +1,6 @@
 """The class that users hold."""
 
 import contextlib
-import itertools
 import logging
 import os
 import time
@@ -22,11 +21,12 @@ from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Ticket
 from stepgraph.executors.fleet import Fleet
 from stepgraph.executors.local import LocalExecutor
-from stepgraph.inputs import PromptType
+from stepgraph.inputs import PromptType, TextPrompt
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric, merged
-from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Job
+from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
+from stepgraph.pooling_params import PoolingParams
+from stepgraph.runtime.jobs import Job, make_jobs
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]
@@ -92,10 +92,28 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        texts = render_chats(self.get_tokenizer(), messages, **options)
-        # The template has already written BOS, if the model wants one.
-        requests = self._requests(texts, sampling_params, priority, lora_request, False)
+        prompts, special = self._render(messages, options)
+        requests = self._requests(prompts, sampling_params, priority, lora_request, special)
         return self._complete(requests, use_tqdm)
+
+    def embed(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: _ProgressBar = True,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        lora_request: _Adapters = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """One vector for each prompt. `truncate_prompt_tokens=-1` cuts at `max_model_len`."""
+        if self._executor.facts.generates:
+            raise ValueError('embed needs LLM(runner="pooling")')
+        most = self.max_model_len if truncate_prompt_tokens == -1 else truncate_prompt_tokens
+        if most is not None:
+            checks.integer("truncate_prompt_tokens", most, 1, self.max_model_len)
+        params = PoolingParams() if pooling_params is None else pooling_params
+        jobs = make_jobs(prompts, params, None, lora_request, pools=True, truncate=most)
+        return self._complete(self._executor.prepare(jobs), use_tqdm)
 
     def stream(
         self,
@@ -252,7 +270,19 @@ class LLM:
         return self._executor.parts
 
     def _or_default(self, params: _Params) -> _Params:
+        if not self._executor.facts.generates:
+            raise ValueError('with runner="pooling" an engine cannot generate; call embed')
         return self.get_default_sampling_params() if params is None else params
+
+    def _render(self, messages: Any, options: dict[str, Any]) -> tuple[list[TextPrompt], bool]:
+        """The prompts, and whether they still need the tokenizer's special tokens."""
+        facts, tokenizer = self._executor.facts, self.get_tokenizer()
+        if options.get("chat_template") is None:
+            options = options | {"chat_template": facts.chat_template}
+        sees = facts.modality == "image"
+        prompts = render_chats(tokenizer, messages, sees, **options)
+        # A template writes BOS if the model wants one, but a processor's may leave that out.
+        return prompts, sees and not prompts[0]["prompt"].startswith(tokenizer.bos_token or "\0")
 
     def _requests(
         self,
@@ -262,24 +292,16 @@ class LLM:
         lora_request: object = None,
         special_tokens: bool = True,
     ) -> list[Any]:
-        single = isinstance(prompts, str | Mapping)
-        prompts = [prompts] if single else checks.listed("prompts", prompts)
-        fields = zip(
-            prompts,
-            _one_each("sampling_params", self._or_default(params), len(prompts)),
-            _one_each("priority", 0 if priority is None else priority, len(prompts)),
-            _one_each("lora_request", lora_request, len(prompts)),
-            itertools.repeat(special_tokens),
-            range(len(prompts)) if len(prompts) > 1 else [None],
-            strict=False,
-        )
-        return self._executor.prepare(list(map(Job._make, fields)))
+        jobs = make_jobs(prompts, self._or_default(params), priority, lora_request, special_tokens)
+        return self._executor.prepare(jobs)
 
-    def _complete(self, tickets: list[Ticket], use_tqdm: _ProgressBar) -> list[RequestOutput]:
+    def _complete(self, tickets: list[Ticket], use_tqdm: _ProgressBar) -> list[Any]:
         finished: deque[Ticket] = deque()
-        outputs: dict[Ticket, RequestOutput] = {}
+        outputs: dict[Ticket, Any] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        bar = make_bar(total=len(tickets), desc="Generating", unit="prompt") if use_tqdm else None
+        generates = self._executor.facts.generates
+        title = "Generating" if generates else "Embedding"
+        bar = make_bar(total=len(tickets), desc=title, unit="prompt") if use_tqdm else None
         started, tokens = time.perf_counter(), 0
         try:
             self._executor.submit(tickets, finished)
@@ -287,9 +309,10 @@ class LLM:
                 ticket, output = self._executor.next_output(finished)
                 outputs[ticket] = output
                 tokens += output.metrics.num_generation_tokens if output.metrics else 0
-                if bar is not None:
+                if bar is not None and generates:
                     speed = tokens / (time.perf_counter() - started)
                     bar.set_postfix_str(f"{speed:.0f} output tokens/s", refresh=False)
+                if bar is not None:
                     bar.update()
         finally:
             self._end_call(tickets)
@@ -317,14 +340,6 @@ class LLM:
     def _end_call(self, tickets: list[Ticket]) -> None:
         if self._held:
             self._executor.end_call(tickets)
-
-
-def _one_each(name: str, given: Any, count: int) -> list[Any]:
-    if not hasattr(given, "__len__") or isinstance(given, str | Mapping):
-        return [given] * count
-    if len(given) != count:
-        raise ValueError(f"{name} has {len(given)} entries for {count} prompts")
-    return list(given)
 
 
 def _close(held: list[Executor]) -> None:

@@ -1,5 +1,6 @@
-"""What `generate` returns."""
+"""What `generate` and `embed` return."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, overload
@@ -8,7 +9,15 @@ import numpy as np
 
 from stepgraph.lora.request import LoRARequest
 
-__all__ = ["CompletionOutput", "Logprob", "Logprobs", "RequestMetrics", "RequestOutput"]
+__all__ = [
+    "CompletionOutput",
+    "EmbeddingOutput",
+    "EmbeddingRequestOutput",
+    "Logprob",
+    "Logprobs",
+    "RequestMetrics",
+    "RequestOutput",
+]
 
 
 @dataclass(slots=True)
@@ -121,3 +130,23 @@ class RequestOutput:
     num_cached_tokens: int = 0
     metrics: RequestMetrics | None = field(default=None, compare=False)
     lora_request: LoRARequest | None = None
+
+
+@dataclass(eq=False)
+class EmbeddingOutput:
+    data: np.ndarray
+    """float32."""
+
+    @functools.cached_property
+    def embedding(self) -> list[float]:
+        return self.data.tolist()
+
+
+@dataclass
+class EmbeddingRequestOutput:
+    request_id: str
+    outputs: EmbeddingOutput
+    prompt_token_ids: list[int]
+    num_cached_tokens: int
+    finished: bool
+    metrics: RequestMetrics | None = field(default=None, compare=False)

@@ -19,11 +19,12 @@ from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationMode, CUDAGraphMode, EngineConfig
 from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes, sample_sizes
-from stepgraph.kernels.ops import ATTENTION, LATENT_ATTENTION
+from stepgraph.kernels.ops import ATTENTION, ATTENTIONS
 from stepgraph.kernels.platforms import INVARIANT, Platform, find_platform
 from stepgraph.models import registry
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.embedding_recipe import Recipe
 from stepgraph.models.quantization.schemes import Scheme, find_scheme
 from stepgraph.runtime.limits import Limits
 
@@ -56,9 +57,13 @@ class Plan:
 
 
 def make_plan(
-    config: EngineConfig, model: ModelConfig, model_class: type[CausalLM] | None = None
+    config: EngineConfig,
+    model: ModelConfig,
+    model_class: type[CausalLM] | None = None,
+    recipe: Recipe | None = None,
 ) -> Plan:
-    return _Planner(config, model).plan(model_class)
+    """With a `recipe`, the engine embeds."""
+    return _Planner(config, model, recipe).plan(model_class)
 
 
 def _has_triton() -> bool:
@@ -66,17 +71,21 @@ def _has_triton() -> bool:
 
 
 class _Planner:
-    def __init__(self, config: EngineConfig, model: ModelConfig) -> None:
+    def __init__(self, config: EngineConfig, model: ModelConfig, recipe: Recipe | None) -> None:
+        self.recipe = recipe
         self.config, self.model, self.asked = config, model, config.compilation_config
         self.choices: dict[str, tuple[str, str]] = {}
 
     def plan(self, model_class: type[CausalLM] | None) -> Plan:
         model_class = model_class or self._model_class()
         self.model = model_class.read_config(self.model)
+        if recipe := self.recipe:
+            normalized = ", normalized" * recipe.normalize
+            self._choose("pooling", None, " and ".join(recipe.modes) + normalized, recipe.reason)
         name = self._platform_name()
         platform = find_platform(name)
         device = self._device(name, platform)
-        dtype, limits = self._dtype(device, model_class), self._limits(device)
+        dtype, limits = self._dtype(device, model_class), self._limits(device, model_class)
         self.model.max_model_len = limits.max_model_len
         scheme, cache_dtype = self._quantization(name, device, dtype)
         attention = self._choose("attention_backend", self.config.attention_backend, "paged", "")
@@ -189,12 +198,16 @@ class _Planner:
         saved = self.model.get("dtype") or self.model.get("torch_dtype")
         if saved in ("float16", "bfloat16"):
             return self._choose("dtype", asked, getattr(torch, saved), "the checkpoint's")
+        if model_class.is_encoder or model_class.modality == "audio":
+            return self._choose("dtype", asked, torch.float16, "the finer type of 16 bits")
         return self._choose("dtype", asked, torch.bfloat16, "half the bytes of float32")
 
-    def _limits(self, device: torch.device) -> Limits:
+    def _limits(self, device: torch.device, model_class: type[CausalLM]) -> Limits:
         config, longest = self.config, self.model.context_limit
         usual = min(longest, self.model.get("short_context", longest))
         reason = "the model's" if usual == longest else "the most for LongRoPE's short factors"
+        if self.recipe and self.recipe.longest and self.recipe.longest < usual:
+            usual, reason = self.recipe.longest, "the checkpoint's max_seq_length"
         length = self._choose("max_model_len", config.max_model_len, usual, reason)
         if length > longest:
             raise ValueError(
@@ -205,7 +218,7 @@ class _Planner:
         if device.type == "cuda":
             large = torch.cuda.get_device_properties(device).total_memory > 64 * 2**30
             rows, tokens, reason = 1024 if large else 256, 4096, "suits the card's memory"
-        whole_prompts = not config.enable_chunked_prefill
+        whole_prompts = model_class.is_encoder or not config.enable_chunked_prefill
         tokens = max(tokens, config.max_num_seqs or 1, length if whole_prompts else 1)
         tokens = self._choose(
             "max_num_batched_tokens", config.max_num_batched_tokens, tokens, reason
@@ -225,12 +238,15 @@ class _Planner:
         if drafts >= tokens:
             raise ValueError(f"max_num_batched_tokens={tokens} has no room for {drafts} drafts")
         sizes = length, rows, tokens, config.block_size, vocab_size
-        return Limits(*sizes, chunked_prefill=not whole_prompts, width=1 + drafts)
+        return Limits(
+            *sizes, chunked_prefill=not whole_prompts, width=1 + drafts,
+            generates=self.recipe is None, keeps_keys=not model_class.is_encoder,
+        )  # fmt: skip
 
     def _splitting_ops(self) -> tuple[str, ...]:
         names = self.asked.splitting_ops
         if names is None:
-            return (ATTENTION, LATENT_ATTENTION)
+            return ATTENTIONS
         for name in names:
             try:
                 find_op(name)

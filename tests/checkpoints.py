@@ -107,15 +107,19 @@ def save_checkpoint(name, folder, seed=0, **saving):
     family, fields = (VARIANTS | BRIDGED)[name] if isinstance(name, str) else name
     config = AutoConfig.for_model(family, **copy.deepcopy(_COMMON | fields))
     model = AutoModelForCausalLM.from_config(config)
+    randomized(model, seed).save_pretrained(folder, **saving)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     corrections = [pair for pair in model.named_buffers() if "correction_bias" in pair[0]]
     for path, weight in [*model.named_parameters(), *corrections]:
         # The usual start, with gains of one, no biases and tiny weights, would hide wrong wiring.
         is_gain = weight.ndim == 1 and path.endswith("weight")
         weight.data.normal_(float(is_gain), 0.15, generator=generator)
-    model.save_pretrained(folder, **saving)
-    tokenizer().save_pretrained(folder)
-    return folder
+    return model
 
 
 @functools.cache

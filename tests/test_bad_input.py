@@ -85,7 +85,7 @@ def test_arguments(tiny):
     with pytest.raises(TypeError, match=r"'max_model_length'.*'max_model_len'"):
         LLM(tiny, max_model_length=8)
     for arguments, message in [
-        ({"runner": "pooling"}, "runner='pooling' is not supported"),
+        ({"runner": "draft"}, "runner must be one of"),
         ({"max_model_len": 999}, "more than the model's 256 positions"),
         ({"dtype": "int4"}, "dtype must be one of"),
         ({"gpu_memory_utilization": 1.5}, "gpu_memory_utilization"),

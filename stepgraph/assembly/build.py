@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,12 @@ from stepgraph.assembly.controls import Controls
 from stepgraph.assembly.drafts import Draft, find_draft
 from stepgraph.assembly.live_weights import LiveWeights, weights_of
 from stepgraph.assembly.loading import load_model, read_model_config, stored_tensors
+from stepgraph.assembly.media import make_modality, stand_in_features
 from stepgraph.assembly.parallel import keep_own_part
 from stepgraph.assembly.programs import compile_programs
 from stepgraph.assembly.sampler import build_sampler
 from stepgraph.assembly.speculation import check_width, make_drafter, make_pacer, make_proposer
+from stepgraph.assembly.task import choose_task
 from stepgraph.cache import CompileCache
 from stepgraph.compile import folders
 from stepgraph.compile.compiler import CompiledModel
@@ -26,13 +28,12 @@ from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.models import weights
 from stepgraph.models.attention import LatentAttention
-from stepgraph.models.cache_groups import assign_groups
+from stepgraph.models.cache_groups import assign_groups, source_length
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.eagle import DraftHead
 from stepgraph.models.experts import Experts
 from stepgraph.models.generation import GenerationDefaults, read_generation_defaults
-from stepgraph.models.given_embeddings import GivenEmbeddings
 from stepgraph.models.registry import build_model, cached_layers
 from stepgraph.plan import Plan, make_plan
 from stepgraph.runtime.connectors.traffic import BlockTraffic
@@ -41,11 +42,13 @@ from stepgraph.runtime.features import Feature
 from stepgraph.runtime.intake import Intake
 from stepgraph.runtime.kv_cache import KVCache
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
+from stepgraph.runtime.media.modality import Modality
 from stepgraph.runtime.memory import MemoryBudget
 from stepgraph.runtime.packet import Packet, SequenceTables
 from stepgraph.runtime.pipeline import PipelineStage
+from stepgraph.runtime.pooling.intake import PoolingIntake
+from stepgraph.runtime.pooling.pooler import Pooler
 from stepgraph.runtime.progress import Progress
-from stepgraph.runtime.prompt_embeddings import PromptEmbeddings
 from stepgraph.runtime.requests import Sequence
 from stepgraph.runtime.runner import Demand, Runner
 from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
@@ -74,6 +77,7 @@ class Assembly:
     defaults: GenerationDefaults
     compiled: CompiledModel
     draft: Draft | None
+    modality: Modality | None
     budget: MemoryBudget
     seconds: dict[str, float]
     cleanup: contextlib.ExitStack
@@ -83,7 +87,9 @@ def build(config: EngineConfig) -> Assembly:
     clock = _Stopwatch()
     topology = join_ranks(config)
     checkpoint = Checkpoint(config.model, config.revision)
-    plan = make_plan(config, read_model_config(checkpoint, config))
+    stated = read_model_config(checkpoint, config)
+    recipe = choose_task(checkpoint, config, stated)
+    plan = make_plan(config, stated, recipe=recipe)
     topology.require_alike(
         config.seed,
         limits=plan.limits,
@@ -92,6 +98,8 @@ def build(config: EngineConfig) -> Assembly:
     )
     model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
     model = build_model(plan.model_class, model_config)
+    if recipe:
+        model.leave_head_out()
     speculation, transfer = config.speculative_config, config.kv_transfer_config
     check_width(plan.limits, model)
     if config.batch_invariant:
@@ -134,6 +142,7 @@ def build(config: EngineConfig) -> Assembly:
             windows=windows,
             lookahead=int(follows),
             stages=config.pipeline_parallel_size,
+            source_tokens=source_length(layers),
         )
         plan = replace(plan, limits=limits)
         pacer = make_pacer(speculation, limits, model, draft) if speculation else None
@@ -147,16 +156,15 @@ def build(config: EngineConfig) -> Assembly:
         backend = Backend(plan.platform_name, plan.attention_backend)
         hidden = model.lm_head.weight[0].repeat(1 + len(model.taps))
         buffers = StepBuffers(limits, tables.block_tables, cache, hidden, backend, follows)
-        logprobs.watch(buffers)
+        if logprobs:
+            logprobs.watch(buffers)
         packet = Packet(memory, tables, limits, platform)
         packet.apply()  # Triton builds its driver now, where the kernel cache keeps it
-        live, traffic, embeddings = LiveWeights(model, drafting, config, plan), None, None
+        live, traffic = LiveWeights(model, drafting, config, plan), None
         if transfer:
             connector = make_connector(transfer, cache)
             traffic = BlockTraffic(connector, cache, live.cache_key, transfer.kv_role)
-        if config.enable_prompt_embeds:
-            given = GivenEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
-            embeddings = PromptEmbeddings(given, limits.block_size)
+        stand_ins = stand_in_features(model, config, plan)
         budget.count("request state and sampler")
         clock.lap("buffers")
 
@@ -189,32 +197,39 @@ def build(config: EngineConfig) -> Assembly:
                 platform, limits, packet, tables.state, sampler.settings, buffers, graphs, pacer
             )
             drafters.append(make_drafter(speculation, bench, proposer, programs.learned))
+        modality = make_modality(model, checkpoint, config, plan, programs, buffers, budget)
         num_blocks = count_cache_blocks(cache, runner, drafters, budget, config, plan, topology)
         cache.allocate(num_blocks, sleeper.regions[KV_CACHE].empty if sleeper else None)
         clock.lap("memory profile")
 
-        scoring = PromptLogprobs(
-            platform, variants, buffers, tables.state.tokens, config.max_logprobs,
-            normalize=config.logprobs_mode.endswith("logprobs"),
-        )  # fmt: skip
-        stage = None
+        scoring = stage = None
+        if limits.generates:
+            scoring = PromptLogprobs(
+                platform, variants, buffers, tables.state.tokens, config.max_logprobs,
+                normalize=config.logprobs_mode.endswith("logprobs"),
+            )  # fmt: skip
         if topology.stages and boxes:
             stage = PipelineStage(topology.stages, boxes, tables, lambda: runner.arriving)
-        optional = (stage, embeddings, adapters, sleeper, live, traffic)
-        features = [sampler, *drafters, *sampler.stages, scoring, *filter(None, optional)]
+        optional = (stage, modality, *stand_ins, adapters, sleeper, live, traffic)
+        features = [sampler, *drafters, *sampler.stages, *filter(None, (scoring, *optional))]
         hooks = partial(_release, features), pacer, partial(_reserve, features), traffic
         scheduler = Scheduler(limits, num_blocks, *hooks)
         seed = [config.seed, topology.replica] if topology.replica else config.seed
         progress = Progress(scheduler, tokenizer, defaults.eos_ids, seed)
+        make_intake: Callable[..., Intake] = Intake
+        if recipe:
+            features.append(Pooler(recipe.modes, buffers, progress.finish))
+            make_intake = partial(PoolingIntake, recipe, len(recipe.modes) * len(hidden))
+        intake = make_intake(limits, num_blocks, tokenizer, features, config, modality)
         # Running ahead computes a token or two past a stop, which only pays on a device.
         depth = STEPS_IN_FLIGHT if platform.capturable else 1
         depth = limits.stages if stage else depth
         lockstep = topology.lockstep is not None
         engine = Engine(scheduler, runner, progress, features, plan.device, depth, scope, lockstep)
         return Assembly(
-            config, plan, engine, Intake(limits, num_blocks, tokenizer, features, config),
-            Controls(engine, live, sleeper, topology), topology, model, cache, tokenizer, defaults,
-            programs.compiled, draft, budget, clock.laps, cleanup.pop_all(),
+            config, plan, engine, intake, Controls(engine, live, sleeper, topology), topology,
+            model, cache, tokenizer, defaults, programs.compiled, draft, modality, budget,
+            clock.laps, cleanup.pop_all(),
         )  # fmt: skip
 
 

@@ -10,6 +10,7 @@ from stepgraph.models import weights
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint, read_weights
 from stepgraph.models.config import ModelConfig, overridden
+from stepgraph.models.embedding_recipe import as_embedder
 from stepgraph.models.quantization.packing import Packer
 from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.plan import Plan
@@ -17,7 +18,8 @@ from stepgraph.plan import Plan
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
     fields = config_with_scheme(checkpoint, config.quantization)
-    return ModelConfig(overridden(fields, config.hf_overrides))
+    fields = overridden(fields, config.hf_overrides)
+    return ModelConfig(as_embedder(fields) if config.runner == "pooling" else fields)
 
 
 def packer_for(plan: Plan) -> Packer | None:

@@ -1,10 +1,10 @@
-"""Compiling an engine's models: the target, its twin with adapters, and the drafter."""
+"""Compiling an engine's models: the target, its twin with adapters, an encoder and the drafter."""
 
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from stepgraph.assembly.drafts import Draft
 from stepgraph.cache import CompileCache
@@ -15,8 +15,10 @@ from stepgraph.models.adapters.layers import Slots, with_adapters
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.eagle import DraftHead
+from stepgraph.models.whisper import Encoder, Whisper
 from stepgraph.plan import Plan
 from stepgraph.runtime.adapters import AdapterSlots
+from stepgraph.runtime.media.audio import CLIPS_AT_ONCE
 from stepgraph.runtime.step_buffers import StepBuffers
 from stepgraph.runtime.variants import Variant
 
@@ -30,18 +32,22 @@ class Programs:
     """The first variant's."""
     adapters: AdapterSlots | None
     learned: tuple[CausalLM, CompiledModel] | None
+    encoder: CompiledModel | None
 
 
 def compile_programs(
     model: CausalLM, draft: Draft | None, config: EngineConfig, plan: Plan, buffers: StepBuffers,
     cache: CompileCache | None, cleanup: contextlib.ExitStack,
 ) -> Programs:  # fmt: skip
-    def compiled(model: CausalLM, fields: ModelConfig, dump_folder: str) -> CompiledModel:
+    def compiled(model: nn.Module, fields: ModelConfig, dump_folder: str) -> CompiledModel:
         batch = buffers.batch(1, 1, decode=False)
         if isinstance(model, DraftHead):
             batch = replace(batch, hidden=model.absorb(buffers.hidden[:1]))
         dump = plan.compile.dump_path and plan.compile.dump_path / dump_folder
         settings = replace(plan.compile, dump_path=dump)
+        if isinstance(model, Encoder):
+            batch = replace(batch, hidden=buffers.hidden[:1])
+            settings = replace(settings, max_tokens=CLIPS_AT_ONCE * model.frames, compile_sizes=())
         return compile_model(model, fields, (buffers.tokens, batch), settings, cache, cleanup)
 
     programs, variants, adapters = [], [], None
@@ -62,9 +68,12 @@ def compile_programs(
     learned = None
     if draft:
         learned = draft.model, compiled(draft.model, draft.plan.model_config, "drafter")
-    return Programs(variants, programs[0], adapters, learned)
+    encoder = None
+    if isinstance(model, Whisper):
+        encoder = compiled(model.encoder, plan.model_config, "encoder")
+    return Programs(variants, programs[0], adapters, learned, encoder)
 
 
 def _head(model: CausalLM) -> Callable[[Tensor, Tensor], None]:
-    """In a pipeline, only the last stage has one."""
+    """In a pipeline, only the last stage has one. An engine that embeds has none."""
     return model.logits if model.portion.holds("lm_head") else lambda hidden, logits: None

@@ -5,6 +5,7 @@ import torch
 from stepgraph.config import EngineConfig
 from stepgraph.plan import Plan
 from stepgraph.runtime.packet import SequenceTables
+from stepgraph.runtime.pooling.pooler import NoSampler
 from stepgraph.runtime.sampling.bans import Bans
 from stepgraph.runtime.sampling.bias import AllowedTokens, LogitBias
 from stepgraph.runtime.sampling.custom import CustomStage
@@ -28,9 +29,11 @@ def build_sampler(
     tables: SequenceTables,
     tokenizer: Tokenizer | None,
     eos_ids: frozenset[int],
-) -> tuple[Sampler, SampledLogprobs, list[torch.Tensor]]:
+) -> tuple[Sampler, SampledLogprobs | None, list[torch.Tensor]]:
     """The stages, in the order in which they run. Also returns their large scratch tensors."""
     platform, limits, device = plan.platform, plan.limits, plan.device
+    if not limits.generates:
+        return NoSampler(), None, []
     settings = DrawSettings(memory, limits, device)
     bans = Bans(platform, memory, tables, tokenizer, eos_ids)
     penalties = Penalties(platform, memory, tables, limits, device)

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepgraph import checks
-from stepgraph.chat import render_chats
 from stepgraph.cli.engine_options import add_engine_options, engine_config, json_object, load
 from stepgraph.cli.prompt_file import Line, lines_of_arguments, read_lines
 from stepgraph.cli.result_file import ResultFile, describe, open_results
@@ -160,10 +159,9 @@ class _Job:
         if self._chat and "prompt" in prompt:
             prompt = {"messages": [{"role": "user", "content": prompt["prompt"]}]}
         if "messages" in prompt:
-            tokenizer = self._llm.get_tokenizer()
-            (text,) = render_chats(tokenizer, [prompt["messages"]], tools=tools)
-            ids = tokenizer.encode(text, add_special_tokens=False)
-            prompt = {"prompt": text, "prompt_token_ids": ids}
+            (chat,), special = self._llm._render([prompt["messages"]], {"tools": tools})
+            ids = self._llm.get_tokenizer().encode(chat["prompt"], add_special_tokens=special)
+            prompt = {**chat, "prompt_token_ids": ids}
         elif tools:
             raise ValueError("tools need messages, or --chat")
         return prompt | {"cache_salt": salt}, params

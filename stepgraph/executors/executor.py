@@ -6,8 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Job
+from stepgraph.runtime.jobs import Job
 
 Ticket = Hashable
 """Stands for one request."""
@@ -19,6 +18,10 @@ class Facts:
     capacity: int
     """How many requests can run at once."""
     default_sampling: dict[str, Any]
+    generates: bool
+    modality: str | None
+    chat_template: str | None
+    """The modality's, which goes before the tokenizer's."""
 
 
 class Executor(abc.ABC):
@@ -33,7 +36,7 @@ class Executor(abc.ABC):
         """Each will be put in `finished`."""
 
     @abc.abstractmethod
-    def next_output(self, finished: deque[Any]) -> tuple[Ticket, RequestOutput]: ...
+    def next_output(self, finished: deque[Any]) -> tuple[Ticket, Any]: ...
 
     @abc.abstractmethod
     def text_after(self, ticket: Any, start: int) -> str:

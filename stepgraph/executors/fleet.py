@@ -22,7 +22,7 @@ from stepgraph.kernels.platforms import registered_platforms
 from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.registry import registered_models
 from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Job
+from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.tokenizer import Tokenizer
 
 _CHARACTERS_A_TOKEN = 4

@@ -13,16 +13,20 @@ from stepgraph.assembly.build import Assembly, build
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Facts
 from stepgraph.explanation import explanation
-from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Job, Request
-from stepgraph.runtime.results import request_output
+from stepgraph.runtime.jobs import Job
+from stepgraph.runtime.requests import Request
+from stepgraph.runtime.results import embedding_output, request_output
 
 
 class LocalExecutor(Executor):
     def __init__(self, config: EngineConfig) -> None:
         self._held = [build(config)]  # closing empties it, so nothing else may keep the assembly
         limits, defaults = self.parts.plan.limits, self.parts.defaults
-        self.facts = Facts(limits.max_model_len, limits.max_num_seqs, defaults.sampling)
+        modality = self.parts.modality
+        self.facts = Facts(
+            limits.max_model_len, limits.max_num_seqs, defaults.sampling, limits.generates,
+            *((modality.name, modality.chat_template) if modality else (None, None)),
+        )  # fmt: skip
 
     @property
     def parts(self) -> Assembly:
@@ -48,7 +52,7 @@ class LocalExecutor(Executor):
             request.on_finish = finished.append
         self.parts.engine.submit(sorted(tickets, key=_longest_first))
 
-    def next_output(self, finished: deque[Request]) -> tuple[Request, RequestOutput]:
+    def next_output(self, finished: deque[Request]) -> tuple[Request, Any]:
         self.parts.engine.run_until(lambda: finished)
         request = finished.popleft()
         output, params = self.output_of(request), request.params
@@ -57,8 +61,10 @@ class LocalExecutor(Executor):
             output = stages.everyones(output if stages.index == stages.size - 1 else None)[-1]
         return request, output
 
-    def output_of(self, request: Request) -> RequestOutput:
+    def output_of(self, request: Request) -> Any:
         with self.parts.engine.phase("stepgraph: build outputs"):
+            if request.pooling:
+                return embedding_output(request)
             return request_output(request, self.parts.tokenizer)
 
     def text_after(self, ticket: Request, start: int) -> str:

@@ -16,7 +16,8 @@ from stepgraph.executors.local import LocalExecutor
 from stepgraph.kernels.platforms import Platform, register_platform
 from stepgraph.models.registry import register_model
 from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.requests import Job, Request
+from stepgraph.runtime.jobs import Job
+from stepgraph.runtime.requests import Request
 
 _STEPS_A_TURN = 16
 """Then the worker looks for commands. Ranks must stop at the same step, so it is no time span."""

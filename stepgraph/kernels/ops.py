@@ -14,6 +14,9 @@ from stepgraph.kernels.twins.latent_attention import Latent
 
 ATTENTION = "stepgraph::attention"
 LATENT_ATTENTION = "stepgraph::latent_attention"
+FULL_ATTENTION = "stepgraph::full_attention"
+CROSS_ATTENTION = "stepgraph::cross_attention"
+ATTENTIONS = (ATTENTION, LATENT_ATTENTION, FULL_ATTENTION, CROSS_ATTENTION)
 
 
 def define_op(
@@ -52,7 +55,7 @@ def _attention(
         positions, owners, rows, (block_table,), decode_work, prefill_work, (cache,), platform,
         backend,
     )  # fmt: skip
-    query, key, value = (x if x.stride(2) == 1 else x.contiguous() for x in (query, key, value))
+    query, key, value = map(_with_dense_heads, (query, key, value))
     operations, rotation = find_platform(platform), Rotation(table, query_gain, key_gain, eps)
     scoring = Scoring(scale, window, cap)
     if operations.store_and_attend and backend == "paged":
@@ -76,9 +79,33 @@ def _latent_attention(
         positions, owners, rows, (block_table,), decode_work, prefill_work, (cache,), platform,
         backend,
     )  # fmt: skip
-    query, compressed = (x if x.stride(-1) == 1 else x.contiguous() for x in (query, compressed))
+    query, compressed = map(_with_dense_heads, (query, compressed))
     latent = Latent(gain, eps, table, interleaved, expansion)
     return find_platform(platform).attend_latents(query, compressed, latent, cache, batch, scale)
+
+
+def _full_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, owners: Tensor, platform: str,
+    scale: float,
+) -> Tensor:  # fmt: skip
+    heads = map(_with_dense_heads, (query, key, value))
+    return find_platform(platform).attend_within(*heads, positions, owners, scale)
+
+
+def _cross_attention(
+    query: Tensor, cache: Tensor, rows: Tensor, block_table: Tensor, platform: str, length: int,
+    scale: float,
+) -> Tensor:  # fmt: skip
+    attend = find_platform(platform).attend_to_source
+    return attend(_with_dense_heads(query), cache, rows, block_table, length, scale)
+
+
+def _with_dense_heads(x: Tensor) -> Tensor:
+    return x if x.stride(-1) == 1 else x.contiguous()
+
+
+def _like_query(query: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(query.shape)
 
 
 def _like_attended_latents(query: Tensor, compressed: Tensor, *arguments: Any) -> Tensor:
@@ -87,7 +114,9 @@ def _like_attended_latents(query: Tensor, compressed: Tensor, *arguments: Any) -
 
 
 define_op(LATENT_ATTENTION, _latent_attention, _like_attended_latents, ("cache",))
-define_op(ATTENTION, _attention, lambda x, *_: x.new_empty(x.shape), ("cache",))
+define_op(ATTENTION, _attention, _like_query, ("cache",))
+define_op(FULL_ATTENTION, _full_attention, _like_query)
+define_op(CROSS_ATTENTION, _cross_attention, _like_query)
 
 # One node in a trace, which passes can match, yet plain arithmetic to Inductor.
 torch.library.define("stepgraph::rotate", torch.library.infer_schema(rotate, mutates_args=()))

@@ -21,6 +21,7 @@ from stepgraph.kernels.twins import (
     scores,
     speculation,
     step,
+    unmasked_attention,
 )
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
@@ -48,6 +49,8 @@ class Platform:
     store_and_attend: Callable[..., Tensor] | None = None
     """The rotation, `write_cache` and `attend` as one operation. None runs them in turn."""
     attend_latents: Callable[..., Tensor] = latent_attention.attend_latents
+    attend_within: Callable[..., Tensor] = unmasked_attention.attend_within
+    attend_to_source: Callable[..., Tensor] = unmasked_attention.attend_to_source
     route: Callable[..., tuple[Tensor, Tensor]] = experts.route
     mix_experts: Callable[..., Tensor] = experts.mix_experts
     project: Callable[..., Tensor] = projection.project
@@ -122,6 +125,7 @@ def _triton_platform() -> Platform:
         scores,
         speculation,
         step,
+        unmasked_attention,
     )
 
     return Platform(
@@ -136,6 +140,8 @@ def _triton_platform() -> Platform:
         attend=attention.attend,
         store_and_attend=attention.store_and_attend,
         attend_latents=latent.attend_latents,
+        attend_within=unmasked_attention.attend_within,
+        attend_to_source=unmasked_attention.attend_to_source,
         route=routing.route,
         mix_experts=experts.mix_experts,
         project=projection.project,

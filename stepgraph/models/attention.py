@@ -1,4 +1,4 @@
-"""The layers that keep something in the paged cache."""
+"""The kinds of attention, and what each keeps in the paged cache."""
 
 import torch
 from torch import Tensor, nn
@@ -7,6 +7,7 @@ from stepgraph.kernels import ops
 from stepgraph.kernels.batch import Batch, Scoring
 from stepgraph.kernels.twins.attention import NO_ROTATION
 from stepgraph.kernels.twins.latent_attention import Latent
+from stepgraph.kernels.twins.unmasked_attention import store_sources
 
 MAX_HEAD_SIZE = 512
 
@@ -61,6 +62,36 @@ class LatentAttention(CachedLayer):
         step = ops.layer_arguments(batch, self.cache_index, self.group)
         attend = torch.ops.stepgraph.latent_attention
         return attend(query, compressed, *latent, *step, self.scale).flatten(1)
+
+
+class CrossAttention(CachedLayer):
+    """From a decoder to the `length` entries that `store` has kept for its request."""
+
+    def __init__(self, heads: int, head_size: int, length: int) -> None:
+        super().__init__(2, heads, head_size)
+        self.head_size, self.length, self.scale = head_size, length, head_size**-0.5
+
+    def store(self, entries: Tensor, batch: Batch, blocks: Tensor) -> None:
+        """`entries` has a line of keys and values for each token of each line of `blocks`."""
+        entries = entries.view(len(blocks), self.length, *self.cached_shape)
+        store_sources(entries, batch.caches[self.cache_index], blocks)
+
+    def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        step = batch.caches[self.cache_index], batch.rows, batch.block_tables[self.group]
+        attend = torch.ops.stepgraph.cross_attention
+        return attend(query, *step, batch.platform, self.length, self.scale).flatten(1)
+
+
+class FullAttention(nn.Module):
+    """An encoder's: each token sees all of its row, which is whole in one step."""
+
+    def __init__(self, head_size: int) -> None:
+        super().__init__()
+        self.head_size, self.scale = head_size, head_size**-0.5
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+        step = batch.positions, batch.owners, batch.platform
+        return torch.ops.stepgraph.full_attention(query, key, value, *step, self.scale).flatten(1)
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:

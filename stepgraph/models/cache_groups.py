@@ -6,7 +6,7 @@ share one tensor, and whichever group holds a block uses its part of each.
 
 from collections.abc import Sequence
 
-from stepgraph.models.attention import CachedLayer
+from stepgraph.models.attention import CachedLayer, CrossAttention
 
 _MOST_GROUPS = 8
 """Each costs the host a little time for every block."""
@@ -18,7 +18,21 @@ def assign_groups(
     """Give each layer its `group` and `cache_index`, and return the groups' windows.
 
     With `keep_all` there is one group, which frees no block that has left a window.
+    Cross-attention's group has no window, and comes after those that are returned.
     """
+    crossing = [layer for layer in layers if isinstance(layer, CrossAttention)]
+    own = [layer for layer in layers if layer not in crossing]
+    windows = _assign(own, max_model_len, keep_all) if own else (0,)
+    for index, layer in enumerate(crossing):
+        layer.group, layer.cache_index = len(windows), index
+    return windows
+
+
+def source_length(layers: Sequence[CachedLayer]) -> int:
+    return max((x.length for x in layers if isinstance(x, CrossAttention)), default=0)
+
+
+def _assign(layers: Sequence[CachedLayer], max_model_len: int, keep_all: bool) -> tuple[int, ...]:
     kinds: dict[int, list[CachedLayer]] = {}
     for layer in layers:
         kinds.setdefault(layer.window if layer.window < max_model_len else 0, []).append(layer)

@@ -14,6 +14,8 @@ from stepgraph.models.layers import Embedding
 from stepgraph.models.linear import Linear
 from stepgraph.models.portion import Portion
 
+CUTTING = ("tensor_parallel_size", "pipeline_parallel_size")
+
 
 class CausalLM(nn.Module):
     """A decoder, built from a `ModelConfig`, whose modules have the checkpoint's names.
@@ -29,6 +31,12 @@ class CausalLM(nn.Module):
     """Whose kernels compute the logits, if not torch's own product."""
 
     can_be_shared: ClassVar[bool] = True
+    is_encoder: ClassVar[bool] = False
+    """It sees whole prompts, caches nothing, and gives only embeddings."""
+    modality: ClassVar[str | None] = None
+    """What its prompts may have in `multi_modal_data`."""
+    lacks: ClassVar[tuple[str, ...]] = ()
+    """Arguments of `LLM` that must keep their defaults."""
     overflows_float16: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Any]] = {}
     """For the fields that config.json leaves out."""
@@ -64,6 +72,11 @@ class CausalLM(nn.Module):
             for own, part in unstacked(name, tensor):
                 if self.portion.holds(own):
                     yield own, self.portion.take(own, part)
+
+    def leave_head_out(self) -> None:
+        """Before loading, for a model whose logits will not be asked for."""
+        self.portion.absent.add("lm_head")
+        self.lm_head.bias = None
 
     def finish_loading(self) -> None:
         """Called once the weights are on the device."""

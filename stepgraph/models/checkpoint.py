@@ -42,7 +42,7 @@ class Checkpoint:
                 "and the revision; for a private or gated model, run `hf auth login`"
             ) from error
 
-    def read_json(self, filename: str) -> dict[str, Any] | None:
+    def read_json(self, filename: str, kind: type = dict) -> Any:
         path = self.find(filename)
         if path is None:
             return None
@@ -50,8 +50,8 @@ class Checkpoint:
             fields = json.loads(path.read_bytes())  # from bytes, BOMs and UTF-16 are detected
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
-        if not isinstance(fields, dict):
-            raise ValueError(f"{path} must hold a JSON object")
+        if not isinstance(fields, kind):
+            raise ValueError(f"{path} must hold a JSON {'object' if kind is dict else 'array'}")
         return fields
 
     def config(self) -> dict[str, Any]:

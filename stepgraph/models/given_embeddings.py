@@ -23,6 +23,11 @@ class GivenEmbeddings(nn.Module):
         embedding.given = self
         embedding.register_forward_hook(_stand_in)
 
+    def put(self, first: int, rows: Tensor) -> None:
+        lines, crosses = slice(first, first + len(rows)), self.rows.is_cuda and not rows.is_cuda
+        self.rows[lines].copy_(rows.pin_memory() if crosses else rows, non_blocking=True)
+        self.is_given[lines].fill_(True)
+
     def forward(self, x: Tensor) -> Tensor:
         # A slice would tie the trace to a size, and Inductor tries its kernels on more tokens.
         line = torch.arange(x.shape[-2], device=x.device).clamp(max=len(self.rows) - 1)

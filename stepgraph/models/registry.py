@@ -4,6 +4,7 @@ import torch
 
 from stepgraph import checks
 from stepgraph.models.attention import CachedLayer
+from stepgraph.models.bert import Bert, DistilBert, Roberta
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.deepseek import DeepSeekV2, DeepSeekV3
@@ -16,7 +17,15 @@ from stepgraph.models.mixtral import Mixtral
 from stepgraph.models.opt import OPT
 from stepgraph.models.qwen import Qwen2, Qwen3
 from stepgraph.models.qwen_moe import Qwen2MoE, Qwen3MoE
+from stepgraph.models.vision import Idefics3, Llava, Seeing
+from stepgraph.models.whisper import Whisper
 
+_ENCODERS: dict[str, type[CausalLM]] = {
+    "Bert": Bert,
+    "DistilBert": DistilBert,
+    "Roberta": Roberta,
+    "XLMRoberta": Roberta,
+}
 _architectures: dict[str, type[CausalLM]] = {
     "DeepseekV2ForCausalLM": DeepSeekV2,
     "DeepseekV3ForCausalLM": DeepSeekV3,
@@ -25,7 +34,9 @@ _architectures: dict[str, type[CausalLM]] = {
     "Gemma3ForConditionalGeneration": Gemma3,
     "GPT2LMHeadModel": GPT2,
     "GraniteMoeForCausalLM": GraniteMoE,
+    "Idefics3ForConditionalGeneration": Idefics3,
     "LlamaForCausalLM": Llama,
+    "LlavaForConditionalGeneration": Llava,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "OPTForCausalLM": OPT,
@@ -33,6 +44,11 @@ _architectures: dict[str, type[CausalLM]] = {
     "Qwen2MoeForCausalLM": Qwen2MoE,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3MoE,
+    "WhisperForConditionalGeneration": Whisper,
+} | {
+    family + head: model_class
+    for family, model_class in _ENCODERS.items()
+    for head in ("Model", "ForMaskedLM")
 }
 
 
@@ -50,7 +66,8 @@ def registered_models() -> dict[str, type[CausalLM]]:
 
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
     names = checks.listed("architectures in config.json", config.get("architectures", []))
-    return next((_architectures[name] for name in names if name in _architectures), None)
+    found = next((_architectures[name] for name in names if name in _architectures), None)
+    return found.with_decoder(config) if found and issubclass(found, Seeing) else found
 
 
 def bridge_class(config: ModelConfig) -> type[CausalLM] | None:
@@ -79,6 +96,6 @@ def build_model(model_class: type[CausalLM], config: ModelConfig) -> CausalLM:
 
 def cached_layers(model: CausalLM) -> list[CachedLayer]:
     layers = [module for module in model.modules() if isinstance(module, CachedLayer)]
-    if not layers:
+    if not (layers or model.is_encoder):
         raise ValueError(f"{type(model).__name__} has no stepgraph Attention layer")
     return layers

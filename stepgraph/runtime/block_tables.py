@@ -3,11 +3,14 @@
 All groups draw on one pool. A group with a window gives back the blocks that have left it.
 """
 
+from collections.abc import Sequence as Many
+
 import numpy as np
 
 from stepgraph.runtime.block_pool import BlockPool, extend_hashes
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.requests import Sequence
+from stepgraph.runtime.source_blocks import SourceBlocks
 
 GONE = -1
 """Stands for a block that no query will see again."""
@@ -19,6 +22,8 @@ Cells = tuple[np.ndarray, np.ndarray, list[int]]
 class BlockTables:
     def __init__(self, limits: Limits, num_blocks: int) -> None:
         self._limits, self.pool = limits, BlockPool(num_blocks)
+        count = limits.source_blocks
+        self._sources = SourceBlocks(self.pool, count) if count else None
         self._slots: list[int] = []
         self._columns: list[int] = []
         self._blocks: list[int] = []
@@ -58,7 +63,7 @@ class BlockTables:
             kept = _kept(table)
             cost += self._limits.most_held(whole - len(table) + len(kept), window)
             cost -= sum(map(bool, map(self.pool.holders, kept)))
-        return cost
+        return cost + (self._sources.cost(sequence) if self._sources else 0)
 
     def admit(self, sequence: Sequence, prefix: list[list[int]]) -> None:
         """Groups without a window take their room for the whole prompt at once."""
@@ -66,7 +71,12 @@ class BlockTables:
         for group, table in enumerate(prefix):
             if kept := _kept(table):
                 self.pool.share(kept)
-                self._announce(sequence, group, kept)
+                self._announce(sequence, group, kept, len(table))
+        if self._sources:
+            self._sources.take(sequence)
+            self._announce(
+                sequence, len(prefix), sequence.source_blocks, self._limits.source_blocks
+            )
         whole = self._limits.blocks_for(len(sequence.tokens))
         for group, window in enumerate(self._limits.windows):
             if not window:
@@ -113,7 +123,8 @@ class BlockTables:
     def release(self, sequence: Sequence) -> None:
         for table in sequence.blocks:
             self.pool.release(_kept(table))
-        sequence.blocks = []
+        self.pool.release(sequence.source_blocks)
+        sequence.blocks, sequence.source_blocks = [], ()
 
     def take_changes(self) -> Cells | None:
         if not self._blocks:
@@ -127,10 +138,10 @@ class BlockTables:
 
     def _append(self, sequence: Sequence, group: int, count: int) -> None:
         sequence.blocks[group] += (blocks := self.pool.allocate(count))
-        self._announce(sequence, group, blocks)
+        self._announce(sequence, group, blocks, len(sequence.blocks[group]))
 
-    def _announce(self, sequence: Sequence, group: int, last_blocks: list[int]) -> None:
-        end = group * self._limits.max_blocks + len(sequence.blocks[group])
+    def _announce(self, sequence: Sequence, group: int, last_blocks: Many[int], held: int) -> None:
+        end = group * self._limits.max_blocks + held
         self._slots += [sequence.slot] * len(last_blocks)
         self._columns += range(end - len(last_blocks), end)
         self._blocks += last_blocks

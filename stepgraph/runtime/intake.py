@@ -6,6 +6,7 @@ import time
 from collections.abc import Collection, Mapping
 from collections.abc import Sequence as Many
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,22 +17,25 @@ from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.runtime.features import Feature
+from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.requests import Job, Request, Sequence
+from stepgraph.runtime.media.modality import Modality
+from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
-_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds")
+_PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds", "multi_modal_data")
 _TOKEN_FIELDS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids")
 _MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass
-class _Prompt:
+class Prompt:
     text: str | None
     ids: Any
     salt: str
     embeddings: Any
+    media: list[Any]
 
 
 class Intake:
@@ -42,10 +46,12 @@ class Intake:
         tokenizer: Tokenizer | None,
         features: list[Feature],
         config: EngineConfig,
+        modality: Modality | None,
     ) -> None:
         self._limits, self._tokenizer, self._features = limits, tokenizer, features
-        self._config = config
+        self._config, self._modality = config, modality
         self._cache_tokens = limits.longest_in(num_blocks)
+        self._caches_prefixes = config.enable_prefix_caching and limits.keeps_keys
         self._ids = itertools.count()
 
     def requests(self, jobs: Many[Job]) -> list[Request]:
@@ -54,32 +60,34 @@ class Intake:
         try:
             parsed = []
             for job in jobs:
-                parsed.append(self._parse(job.prompt))
-            texts = [prompt for prompt in parsed if prompt.ids is None]
-            self._tokenize(texts, all(x.special_tokens for x in jobs))
-            snapshots: dict[int, SamplingParams] = {}
+                parsed.append(self._parse(job))
+            if texts := [prompt for prompt in parsed if prompt.ids is None]:
+                encoded = self._encode([str(x.text) for x in texts], jobs)
+                for prompt, ids in zip(texts, encoded, strict=True):
+                    prompt.ids = ids
+            snapshots: dict[int, Any] = {}
             requests = []
             for job, prompt in zip(jobs, parsed, strict=True):
                 if id(job.params) not in snapshots:
                     snapshots[id(job.params)] = self._snapshot(job.params)
-                checked = snapshots[id(job.params)], job.priority, self._lora(job.lora)
-                requests.append(self._request(prompt, *checked, arrival))
+                requests.append(self._request(prompt, snapshots[id(job.params)], job, arrival))
         except ValueError as error:
             if job is None or job.number is None:
                 raise
             raise ValueError(f"prompt {job.number}: {error}") from None
         return requests
 
-    def _parse(self, prompt: Any) -> _Prompt:
-        if isinstance(prompt, str):
-            prompt = {"prompt": prompt}
+    def _parse(self, job: Job) -> Prompt:
+        prompt = {"prompt": job.prompt} if isinstance(job.prompt, str) else job.prompt
         if not isinstance(prompt, Mapping):
             checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", prompt)
+        if self._modality:
+            prompt = self._modality.unwrap(prompt)
         for key in prompt.keys() - set(_PROMPT_KEYS):
             if not isinstance(prompt[key], dict | None) or prompt[key]:
                 known = checks.nearest(key, _PROMPT_KEYS)
                 raise ValueError(f"the prompt key {key!r} is not supported; {known}")
-        text, ids, salt, embeddings = map(prompt.get, _PROMPT_KEYS)
+        text, ids, salt, embeddings, media = map(prompt.get, _PROMPT_KEYS)
         if embeddings is not None:
             ids = self._placeholders(embeddings, ids)
         if text is not None:
@@ -87,17 +95,35 @@ class Intake:
         if ids is None:
             if text is None:
                 raise ValueError("a prompt needs 'prompt' or 'prompt_token_ids'")
-            if not text:
-                raise ValueError("the prompt is empty")
-            if self._tokenizer is None:
-                raise ValueError("text prompts need a tokenizer, but skip_tokenizer_init is set")
-            if len(text) > self._limits.max_model_len * _MOST_CHARACTERS_A_TOKEN:
-                raise ValueError(
-                    f"the prompt has {len(text)} characters, far more than "
-                    f"max_model_len={self._limits.max_model_len} tokens can hold"
-                )
+            self._check_text(text, job)
         salt = "" if salt is None else checks.text("cache_salt", salt)
-        return _Prompt(text, ids, salt, embeddings)
+        return Prompt(text, ids, salt, embeddings, [] if media is None else self._items(media))
+
+    def _check_text(self, text: str, job: Job) -> None:
+        if not text:
+            raise ValueError("the prompt is empty")
+        if self._tokenizer is None:
+            raise ValueError("text prompts need a tokenizer, but skip_tokenizer_init is set")
+        if len(text) > self._limits.max_model_len * _MOST_CHARACTERS_A_TOKEN:
+            raise ValueError(
+                f"the prompt has {len(text)} characters, far more than "
+                f"max_model_len={self._limits.max_model_len} tokens can hold"
+            )
+
+    def _items(self, media: Any) -> list[Any]:
+        """Those of `multi_modal_data` that the model takes, which must be all of them."""
+        own, items = self._modality.name if self._modality else None, list[Any]()
+        for name, given in checks.mapping("multi_modal_data", media).items():
+            if name != own:
+                takes = repr(own) if own else "only text"
+                raise ValueError(f"multi_modal_data has {name!r}, and this model takes {takes}")
+            # A list with a number in it is samples, or those and their rate.
+            several = isinstance(given, list) and not (given and isinstance(given[-1], Real))
+            items = given if several else [] if given is None else [given]
+            most = (self._config.limit_mm_per_prompt or {}).get(name, len(items))
+            if len(items) > most:
+                raise ValueError(f"it has {len(items)} of {name!r}; limit_mm_per_prompt is {most}")
+        return items
 
     def _placeholders(self, embeddings: Any, ids: Any) -> list[int]:
         if not self._config.enable_prompt_embeds:
@@ -118,13 +144,12 @@ class Intake:
             raise ValueError("lora_request needs LLM(enable_lora=True)")
         return given
 
-    def _tokenize(self, prompts: list[_Prompt], special_tokens: bool) -> None:
-        if prompts and self._tokenizer:
-            encoded = self._tokenizer.encode([str(x.text) for x in prompts], special_tokens)
-            for prompt, ids in zip(prompts, encoded, strict=True):
-                prompt.ids = ids
+    def _encode(self, texts: list[str], jobs: Many[Job]) -> list[list[int]]:
+        assert self._tokenizer, "the texts have been checked"
+        allowed = self._modality is None or self._modality.special_tokens
+        return self._tokenizer.encode(texts, allowed and all(x.special_tokens for x in jobs))
 
-    def _snapshot(self, given: Any) -> SamplingParams:
+    def _snapshot(self, given: Any) -> Any:
         if not isinstance(given, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams, or a list of them", given)
         params = given.snapshot()
@@ -136,20 +161,16 @@ class Intake:
                 raise ValueError(f"{name} needs a tokenizer, but skip_tokenizer_init is set")
         return params
 
-    def _request(
-        self,
-        prompt: _Prompt,
-        params: SamplingParams,
-        priority: Any,
-        lora: LoRARequest | None,
-        arrival: float,
-    ) -> Request:
-        tokens = self._token_array(prompt.ids)
+    def _request(self, prompt: Prompt, params: SamplingParams, job: Job, arrival: float) -> Request:
+        lora, tokens, media = self._lora(job.lora), self._token_array(prompt.ids), None
+        if self._modality:
+            tokens, media = self._modality.attach(tokens, prompt.media)
+            self._check_length(len(tokens))
         request_id = str(next(self._ids))
         salt: bytes | None = b"shared:" + prompt.salt.encode()
-        if not self._config.enable_prefix_caching:  # its own completions still share the prompt
+        if not self._caches_prefixes:  # its own completions still share the prompt
             salt = b"own:" + request_id.encode() if params.n > 1 else None
-        priority = checks.integer("priority", priority, -(2**63), 2**63 - 1)
+        priority = checks.integer("priority", job.priority, -(2**63), 2**63 - 1)
         request = Request(
             request_id,
             prompt.text,
@@ -161,6 +182,7 @@ class Intake:
             salted=bool(prompt.salt),
             lora=lora,
             embeddings=prompt.embeddings,
+            media=media,
         )
 
         longest = min(self._limits.max_model_len, self._cache_tokens + 1)  # the last is not cached
@@ -181,18 +203,7 @@ class Intake:
         if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         limits = self._limits
-        if not ids:
-            raise ValueError("the prompt is empty")
-        if len(ids) >= limits.max_model_len:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, which leaves no room for output in "
-                f"max_model_len={limits.max_model_len}; shorten it or raise max_model_len"
-            )
-        if len(ids) > self._cache_tokens:
-            raise ValueError(
-                f"the prompt has {len(ids)} tokens, but the whole KV cache holds "
-                f"{self._cache_tokens}; shorten it or give the cache more memory"
-            )
+        self._check_length(len(ids))
         try:
             tokens = np.frombuffer(array.array("I", ids), np.uint32)
         except (TypeError, OverflowError):
@@ -202,3 +213,20 @@ class Intake:
                 checks.integer("an id in prompt_token_ids", token, 0, limits.vocab_size - 1)
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         return tokens.view(np.int32)
+
+    def _check_length(self, length: int) -> None:
+        if not length:
+            raise ValueError("the prompt is empty")
+        self._check_room(length)
+        if length > self._cache_tokens:
+            raise ValueError(
+                f"the prompt has {length} tokens, but the whole KV cache holds "
+                f"{self._cache_tokens}; shorten it or give the cache more memory"
+            )
+
+    def _check_room(self, length: int) -> None:
+        if length >= (longest := self._limits.max_model_len):
+            raise ValueError(
+                f"the prompt has {length} tokens, which leaves no room for output in "
+                f"max_model_len={longest}; shorten it or raise max_model_len"
+            )

@@ -24,7 +24,7 @@ class KVCache:
         shapes = dict(sorted((layer.cache_index, layer.cached_shape) for layer in layers)).values()
         self._shapes = [torch.Size((planes, heads, block_size, n)) for planes, heads, n in shapes]
         self._dtype, self._device, self.num_layers = dtype, device, len(layers)
-        self.kv_heads = max(heads for _, heads, _ in shapes)
+        self.kv_heads = max((heads for _, heads, _ in shapes), default=1)
         self.block_bytes = sum(shape.numel() for shape in self._shapes) * dtype.itemsize
         self.allocate(1)
 

@@ -24,6 +24,11 @@ class Limits:
     """What the cache holds for a position depends on so many later tokens too."""
     stages: int = 1
     """Of a pipeline. Each works on a step of its own."""
+    source_tokens: int = 0
+    """What an encoder leaves in the cache for each request."""
+    generates: bool = True
+    keeps_keys: bool = True
+    """If not, blocks hold nothing, and there is no prefix to find in them."""
 
     @property
     def steps_in_flight(self) -> int:
@@ -43,6 +48,10 @@ class Limits:
         """Of one sequence, in one cache group."""
         return self.blocks_for(self.max_model_len)
 
+    @property
+    def source_blocks(self) -> int:
+        return self.blocks_for(self.source_tokens)
+
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
@@ -55,7 +64,8 @@ class Limits:
 
     def peak_blocks(self, tokens: int) -> int:
         """The most that a sequence of this length holds in all groups together."""
-        return sum(self.most_held(self.blocks_for(tokens), window) for window in self.windows)
+        own = sum(self.most_held(self.blocks_for(tokens), window) for window in self.windows)
+        return own + self.source_blocks
 
     def longest_in(self, num_blocks: int) -> int:
         """The longest sequence that a cache of this size can hold."""

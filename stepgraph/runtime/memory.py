@@ -93,6 +93,10 @@ class MemoryBudget:
         return torch.cuda.memory_reserved(self.device)
 
     def cache_blocks(self, config: EngineConfig, limits: Limits, block_bytes: int) -> int:
+        # Twice what running requests can fill, so that finished prefixes have room too.
+        ample = 2 * limits.max_num_seqs * limits.peak_blocks(limits.max_model_len)
+        if not block_bytes:  # an encoder's hold nothing
+            return ample
         if (
             asked := (config.num_gpu_blocks_override or 0) * block_bytes
             or config.kv_cache_memory_bytes
@@ -112,10 +116,7 @@ class MemoryBudget:
                 f"no memory is left for the KV cache in a budget of {gib(self.total)} ({used}); "
                 "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
             )
-        # Twice what running requests can fill, so that finished prefixes have room too.
-        return min(
-            room // block_bytes, 2 * limits.max_num_seqs * limits.peak_blocks(limits.max_model_len)
-        )
+        return min(room // block_bytes, ample)
 
 
 def host_memory() -> int:

@@ -17,8 +17,9 @@ class SequenceTables:
     def __init__(self, memory: SlotMemory, limits: Limits) -> None:
         self._tokens = memory.table(limits.max_model_len)
         self._length, self._computed = memory.table(), memory.table()
-        self._blocks = memory.table(len(limits.windows) * limits.max_blocks)
-        self._max_blocks = limits.max_blocks
+        self._widths = [limits.max_blocks] * len(limits.windows)
+        self._widths += [limits.source_blocks] if limits.source_blocks else []
+        self._blocks = memory.table(sum(self._widths))
         self._prompt_length = memory.table()
 
     @property
@@ -31,7 +32,7 @@ class SequenceTables:
 
     @property
     def block_tables(self) -> tuple[Tensor, ...]:
-        return self._blocks.data.split(self._max_blocks, dim=1)
+        return self._blocks.data.split(self._widths, dim=1)
 
     def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
         self._tokens.set_cells(slots, positions, tokens)

@@ -7,15 +7,12 @@ import torch
 from stepgraph import checks
 from stepgraph.models.given_embeddings import GivenEmbeddings
 from stepgraph.runtime.features import Feature
-from stepgraph.runtime.requests import Request, Sequence
-from stepgraph.runtime.scheduler import Step
+from stepgraph.runtime.requests import Request, StandIn
 
 
 class PromptEmbeddings(Feature):
     def __init__(self, given: GivenEmbeddings, block_size: int) -> None:
         self._given, self._block_size = given, block_size
-        self._running: dict[int, torch.Tensor] = {}
-        self._marked = False
 
     def check(self, request: Request) -> None:
         if (rows := request.embeddings) is None:
@@ -29,25 +26,8 @@ class PromptEmbeddings(Feature):
         rows = rows.detach().reshape(-1, size).to("cpu", self._given.rows.dtype, copy=True)
         if not rows.isfinite().all():
             raise ValueError(f"prompt_embeds holds NaN, or values too large for {rows.dtype}")
-        request.embeddings = rows = rows.contiguous()
+        request.embeddings = own = rows = rows.contiguous()
+        request.stand_ins.append(StandIn(0, len(own), lambda begin, end: own[begin:end]))
         if request.salt is not None:
             blocks = rows.view(torch.uint8).split(self._block_size)
             request.block_contents = [hashlib.sha256(x.numpy().data).digest() for x in blocks]
-
-    def admit(self, sequence: Sequence) -> None:
-        if (rows := sequence.request.embeddings) is not None:
-            self._running[sequence.slot] = rows
-
-    def release(self, slot: int) -> None:
-        self._running.pop(slot, None)
-
-    def before_step(self, step: Step) -> None:
-        given = self._given
-        if self._marked:
-            given.is_given.zero_()
-            self._marked = False
-        for slot, first, start, count in step.chunks() if self._running else ():
-            if slot in self._running and len(rows := self._running[slot][start : start + count]):
-                self._marked, lines = True, slice(first, first + len(rows))
-                given.rows[lines].copy_(rows.pin_memory() if given.rows.is_cuda else rows, True)
-                given.is_given[lines].fill_(True)

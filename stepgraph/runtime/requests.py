@@ -1,6 +1,7 @@
 """A request on the host, and its sequences: one for each of its `n` completions."""
 
 from collections.abc import Callable
+from collections.abc import Sequence as Many
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,20 +9,18 @@ import numpy as np
 
 from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
+from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.sampling_params import SamplingParams
 
 
-class Job(NamedTuple):
-    """As the caller gave it, unchecked."""
+class StandIn(NamedTuple):
+    """Rows that the model reads in place of some tokens' embeddings."""
 
-    prompt: Any
-    params: Any
-    priority: Any = 0
-    lora: Any = None
-    special_tokens: bool = True
-    number: int | None = None
-    """For errors: its place in a call of several."""
+    position: int
+    length: int
+    fetch: Callable[[int, int], Any]
+    """A tensor of those from one index to another."""
 
 
 class LogprobLog:
@@ -58,6 +57,11 @@ class Request:
     lora: LoRARequest | None = None
     embeddings: Any = None
     """A tensor that stands in for the prompt, whose ids are then zeros."""
+    media: Any = None
+    """What its modality made of `multi_modal_data`."""
+    stand_ins: list[StandIn] = field(default_factory=list)
+    pooling: PoolingParams | None = None
+    pooled: np.ndarray | None = None
     block_contents: list[bytes] = field(default_factory=list)
     """What the first blocks' hashes must cover besides their tokens."""
     on_finish: Callable[["Request"], None] | None = None
@@ -87,6 +91,10 @@ class Sequence:
     blocks: list[list[int]] = field(default_factory=list)
     """By cache group."""
     block_hashes: list[bytes] = field(default_factory=list)
+    source_blocks: Many[int] = ()
+    """For cross-attention."""
+    source_is_new: bool = False
+    """They were empty when it was admitted."""
 
     text: Detokenizer | None = None
     logprobs: LogprobLog | None = None

@@ -1,10 +1,17 @@
 """From a finished request to its output."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 
-from stepgraph.outputs import CompletionOutput, Logprobs, RequestOutput
+from stepgraph.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    Logprobs,
+    RequestOutput,
+)
 from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.tokenizer import CONTEXT_TOKENS, Tokenizer
 
@@ -25,6 +32,21 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
         num_cached_tokens=request.num_cached_tokens,
         metrics=request.metrics,
         lora_request=request.lora,
+    )
+
+
+def embedding_output(request: Request) -> EmbeddingRequestOutput:
+    assert request.pooling and request.pooled is not None
+    vector = request.pooled[: request.pooling.dimensions]
+    if request.pooling.normalize:
+        vector = vector / max(math.sqrt(vector.dot(vector)), 1e-12)
+    return EmbeddingRequestOutput(
+        request.id,
+        EmbeddingOutput(vector),
+        request.prompt_ids,
+        request.num_cached_tokens,
+        request.finished,
+        request.metrics,
     )
 
 

@@ -207,7 +207,7 @@ class Scheduler:
             self._on_release(slot)
         self._start_empty(self.pool.num_blocks)
         for sequence in sequences:
-            sequence.slot, sequence.blocks = -1, []
+            sequence.slot, sequence.blocks, sequence.source_blocks = -1, [], ()
             self.add(sequence)
 
     def _schedule_decodes(self) -> np.ndarray:

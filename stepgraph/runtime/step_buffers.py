@@ -47,7 +47,8 @@ class StepBuffers:
             integers(logit_rows) for _ in range(3)
         )
         self.last_tokens, self.hidden = integers(rows), hidden.new_zeros((tokens, len(hidden)))
-        self.logits = vocabulary_rows(logit_rows, limits.vocab_size, hidden.dtype, hidden.device)
+        vocab_size = limits.vocab_size if limits.generates else 1
+        self.logits = vocabulary_rows(logit_rows, vocab_size, hidden.dtype, hidden.device)
 
     def clear(self) -> None:
         """Leave a step of nothing but padding."""

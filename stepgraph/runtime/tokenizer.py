@@ -46,8 +46,12 @@ class Tokenizer:
             raise ValueError(f"{name!r} has no tokenizer files; {advice}")
         return cls(wrapped)
 
-    def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-        options = {"return_attention_mask": False, "verbose": False}
+    def encode(
+        self, texts: list[str], add_special_tokens: bool, most: int | None = None
+    ) -> list[list[int]]:
+        """Texts past `most` tokens are truncated, and keep their special tokens."""
+        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        options |= {"truncation": True, "max_length": most} if most else {}  # type: ignore[dict-item]
         return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:

@@ -78,6 +78,16 @@ def attention(kernels):
     kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
 
 
+def encoders(kernels):
+    from tests.kernels.steps import STEPS, prepared_step, twins
+
+    for size, dtype in ((64, torch.bfloat16), (32, torch.float32)):
+        batch = prepared_step(twins(), STEPS["mixed"], 2, size, dtype).batch
+        query, key, value = empty(len(batch.positions), 6, size, dtype=dtype).split(2, 1)
+        kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
+        kernels.attend_to_source(query, *batch.caches, batch.rows, batch.block_table, 1500, 1.0)
+
+
 def speculation(kernels):
     from stepgraph.kernels.twins.lookup import Lookup
     from tests.kernels.steps import SPANS, prepared_step
@@ -121,6 +131,7 @@ def main(folder, capability):
         llm._parts.engine.runner.rehearse(StepKey(64, 8, False, 1, False))
     products(kernels)
     attention(kernels)
+    encoders(kernels)
     speculation(kernels)
     training(kernels, find_platform("triton" + INVARIANT))
     shared = {name: max(x.metadata.shared for x in all.values()) for name, all in compiled.items()}

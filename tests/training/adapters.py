@@ -22,9 +22,10 @@ KINDS = {
 
 
 def _base(folder):
-    from transformers import AutoModelForCausalLM
+    import transformers
 
-    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    (name,) = transformers.AutoConfig.from_pretrained(folder).architectures
+    return getattr(transformers, name).from_pretrained(folder, attn_implementation="eager")
 
 
 def save_adapter(base, folder, seed=0, saving=None, **config):

@@ -96,7 +96,7 @@ class AdapterReader:
         if target is None or target.looks_up != looks_up:
             raise ValueError(
                 f"it adapts {path}, and this model has no such layer, or none that takes an "
-                "adapter: experts, routers and kv_b_proj do not"
+                "adapter: experts, routers, vision towers and kv_b_proj do not"
             )
         *_, most, inputs = target.layer.down.shape
         rank, outputs = down.numel() // inputs, target.lines.stop - target.lines.start

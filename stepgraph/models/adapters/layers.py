@@ -76,7 +76,9 @@ def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, Ta
     like, targets = model.lm_head.weight, dict[str, Target]()
     for path, module in list(twin.named_modules()):
         owners = slots.logit_owners if module is twin.lm_head else slots.token_owners
-        if isinstance(module, Linear) and module.adaptable:
+        if not getattr(module, "adaptable", True):
+            continue
+        if isinstance(module, Linear):
             pieces = list(module.pieces(path))
             sizes = [piece.lines.stop - piece.lines.start for piece in pieces]
             module.adapter = layer = LowRank(module.shape[1], sizes, slots, owners, like)

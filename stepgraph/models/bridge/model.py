@@ -4,14 +4,12 @@ import contextlib
 import copy
 import logging
 import re
-import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -22,6 +20,7 @@ from stepgraph.models.bridge.survey import Survey
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.linear import Linear
+from stepgraph.models.on_meta import parameters_on_meta
 
 logger = logging.getLogger("stepgraph")
 
@@ -43,7 +42,7 @@ class TransformersModel(CausalLM):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
-        with _refusing(config), _parameters_on_meta():
+        with _refusing(config), parameters_on_meta():
             self.wrapped = _architecture(config)(_their_config(config))
             if any(weight.ndim > 2 for weight in self.wrapped.parameters()):
                 raise ValueError("it has experts or convolutions, and so is no dense decoder")
@@ -187,17 +186,3 @@ def _refusing(config: ModelConfig) -> Iterator[None]:
             f"{config.architectures[0]} cannot run through transformers' code: {cause}. "
             "You can add a class for it with stepgraph.register_model"
         ) from error
-
-
-@contextlib.contextmanager
-def _parameters_on_meta() -> Iterator[None]:
-    """Under `torch.device("meta")` the buffers, such as RoPE's frequencies, would be lost too."""
-    thread = threading.get_ident()
-
-    def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or threading.get_ident() != thread:
-            return None
-        return nn.Parameter(parameter.detach().to("meta"), requires_grad=False)
-
-    with register_module_parameter_registration_hook(on_meta):
-        yield

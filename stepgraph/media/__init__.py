@@ -1,0 +1,1 @@
+"""Reading images and sound, in the forms in which people have them."""

@@ -1,0 +1,1 @@
+"""Prompts that bring more than text."""

@@ -1,0 +1,1 @@
+"""Requests that end in a vector, where others go on to sample."""

@@ -1,0 +1,58 @@
+"""From what the caller passed to requests for embeddings."""
+
+from collections.abc import Sequence as Many
+from dataclasses import replace
+from typing import Any
+
+from stepgraph import checks
+from stepgraph.models.embedding_recipe import Recipe
+from stepgraph.pooling_params import PoolingParams
+from stepgraph.runtime.intake import Intake, Prompt
+from stepgraph.runtime.jobs import Job
+from stepgraph.runtime.requests import Request
+from stepgraph.sampling_params import SamplingParams
+
+_MOST_CHARACTERS = 2**24
+"""Of a text that will be truncated."""
+
+
+class PoolingIntake(Intake):
+    def __init__(self, recipe: Recipe, size: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._recipe, self._size = recipe, size
+        self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
+
+    def _check_text(self, text: str, job: Job) -> None:
+        """An empty text is its special tokens, as in sentence-transformers."""
+        if job.truncate and len(text) <= _MOST_CHARACTERS:
+            text = text[:1]
+        super()._check_text(text or " ", job)
+
+    def _encode(self, texts: list[str], jobs: Many[Job]) -> list[list[int]]:
+        assert self._tokenizer, "the texts have been checked"
+        texts = [self._recipe.prefix + text for text in texts]
+        texts = [text.lower() for text in texts] if self._recipe.lower_case else texts
+        return self._tokenizer.encode(texts, True, jobs[0].truncate)
+
+    def _snapshot(self, given: Any) -> PoolingParams:
+        if not isinstance(given, PoolingParams):
+            checks.refuse("pooling_params", "a PoolingParams, or a list of them", given)
+        checks.integer("dimensions", given.dimensions or 1, 1, self._size)
+        follows = given.normalize is None
+        return replace(given, normalize=self._recipe.normalize) if follows else given
+
+    def _request(self, prompt: Prompt, params: Any, job: Job, arrival: float) -> Request:
+        if job.truncate and hasattr(prompt.ids, "__getitem__") and not isinstance(prompt.ids, dict):
+            prompt.ids = prompt.ids[: job.truncate]
+            if prompt.embeddings is not None:
+                prompt.embeddings = prompt.embeddings[..., : job.truncate, :]
+        request = super()._request(prompt, self._no_sampling, job, arrival)
+        request.pooling = params
+        return request
+
+    def _check_room(self, length: int) -> None:
+        if length > (longest := self._limits.max_model_len):
+            raise ValueError(
+                f"the prompt has {length} tokens, more than max_model_len={longest}; shorten it, "
+                "or pass truncate_prompt_tokens=-1"
+            )
