@@ -3,13 +3,12 @@
 CUDA_VISIBLE_DEVICES= python -m bench.against_transformers
 """
 
-import statistics
-import timeit
 from pydoc_data.topics import topics
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from bench.workloads import median_seconds
 from stepgraph import LLM, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,8 +32,7 @@ def main() -> None:
         tokenizer.batch_decode(model.generate(**batch, **lengths, do_sample=False))
 
     for job in (with_stepgraph, with_transformers):
-        _warm_up, *times = timeit.repeat(job, number=1, repeat=4)
-        print(f"{job.__name__}: {statistics.median(times):.2f} s")
+        print(f"{job.__name__}: {median_seconds(job):.2f} s")
 
 
 if __name__ == "__main__":

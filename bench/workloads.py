@@ -3,6 +3,7 @@
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,12 @@ EVERYTHING = NUCLEUS | {"seed": 1, "logprobs": 5, "repetition_penalty": 1.1}
 
 Job = list[tuple[int, int]]
 """The lengths of each request's prompt and output."""
+
+
+def median_seconds(job: Callable[[], object]) -> float:
+    """Of three runs, after one that warms up. Garbage is collected, as it is for users."""
+    _warm_up, *times = timeit.repeat(job, "import gc; gc.enable()", number=1, repeat=4)
+    return statistics.median(times)
 
 
 class Timer:

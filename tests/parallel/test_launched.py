@@ -7,7 +7,7 @@ import torch
 
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import VARIANTS, reference_model, save_checkpoint
-from tests.engines import ROOT
+from tests.engines import DEVICE, ROOT
 from tests.parallel.ranks import EXPERTS, STAGES, TENSORS, launch
 
 COMPILED = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}}
@@ -15,14 +15,22 @@ SPREAD = TENSORS | {"enable_expert_parallel": True}
 KINDS = ["qwen3", "granitemoe", "deepseek-v3"]
 
 
+in_parts = pytest.mark.parametrize(
+    "part", [slice(x, None, 3) for x in range(3)] if DEVICE == "cuda" else [slice(None)]
+)
+"""On a CPU, starting the ranks takes the time. On a card, each case's kernels do."""
+
+
+@in_parts
 @pytest.mark.parametrize("split", [TENSORS, STAGES], ids=["tensors", "stages"])
-def test_dense_sparse_and_latent_models(checkpoint, tmp_path, split):
+def test_dense_sparse_and_latent_models(checkpoint, tmp_path, split, part):
     family, fields = VARIANTS["llama-bias"]
     one_kv_head = save_checkpoint((family, fields | {"num_key_value_heads": 1}), tmp_path)
     names = [*KINDS, "gpt2", "opt-350m", "deepseek-v2-lite"]
     cases = [(folder, split) for folder in [*map(checkpoint, names), one_kv_head]]
     by_group = split | {"num_gpu_blocks_override": 7 if split is STAGES else 15}
-    launch(2, *cases, *((checkpoint(name), by_group) for name in ("gemma2", "qwen2-moe")))
+    cases += [(checkpoint(name), by_group) for name in ("gemma2", "qwen2-moe")]
+    launch(2, *cases[part])
 
 
 def test_experts_spread_over_shards_and_over_replicas(checkpoint):
@@ -35,7 +43,8 @@ def test_compiled(checkpoint):
     launch(2, *((checkpoint(name), split | COMPILED) for name, split in pairs))
 
 
-def test_quantized_weights():
+@in_parts
+def test_quantized_weights(part):
     names = [
         "awq",
         "awq-moe",
@@ -44,7 +53,7 @@ def test_quantized_weights():
         "ct-fp8-block",
         "fp8-deepseek",
     ]
-    launch(2, *((ROOT / "tests/packed" / name, TENSORS) for name in names))
+    launch(2, *((ROOT / "tests/packed" / name, TENSORS) for name in names[part]))
 
 
 def test_adapters_drafts_and_new_weights(tiny, adapters, retrained, setup, tmp_path):
