@@ -1,6 +1,7 @@
-"""Holding Ctrl-C back where it would leave something outside Python half done."""
+"""Holding back what can come between any two lines: Ctrl-C, and the garbage collector."""
 
 import contextlib
+import gc
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
+    """For work that Ctrl-C would leave half done outside Python."""
     caught: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
     if usual := signal.getsignal(signal.SIGINT) if is_main else None:
@@ -19,3 +21,14 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(signal.SIGINT, usual)
         if caught:
             signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def no_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

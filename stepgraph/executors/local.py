@@ -13,6 +13,7 @@ from stepgraph.assembly.build import Assembly, build
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Facts
 from stepgraph.explanation import explanation
+from stepgraph.interrupts import no_collection
 from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.requests import Request
 from stepgraph.runtime.results import embedding_output, request_output
@@ -37,7 +38,8 @@ class LocalExecutor(Executor):
         parts.engine.require_ready()
         adapted = any(job.lora for job in jobs)  # all else, every rank judges alike
         together = parts.topology.refusing_together() if adapted else contextlib.nullcontext()
-        with parts.engine.phase("stepgraph: check and tokenize"), together:
+        # Many new requests would set off collections of the whole heap, and none is garbage.
+        with parts.engine.phase("stepgraph: check and tokenize"), together, no_collection():
             requests = parts.intake.requests(jobs)
         for request in requests if streamed else ():
             if request.params.n != 1:
@@ -53,7 +55,8 @@ class LocalExecutor(Executor):
         self.parts.engine.submit(sorted(tickets, key=_longest_first))
 
     def next_output(self, finished: deque[Request]) -> tuple[Request, Any]:
-        self.parts.engine.run_until(lambda: finished)
+        if len(finished) < 2:  # the last waits for the engine, which another thread may be driving
+            self.parts.engine.run_until(lambda: finished)
         request = finished.popleft()
         output, params = self.output_of(request), request.params
         scored = params.prompt_logprobs is not None or request.sequences[0].logprobs

@@ -1,7 +1,6 @@
 """Recording a function as CUDA graph segments, with eager calls between them where it breaks."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_private
+from stepgraph.interrupts import no_collection
 from stepgraph.kernels.breaks import active_capture
 from stepgraph.kernels.eager import is_eager_op
 
@@ -28,7 +28,8 @@ def record(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> 
     sees real values.
     """
     recorder = _Recorder(pool, breaks)
-    with _no_collection(), _capturing(recorder):
+    # Collecting another engine's graph or event in the middle of a capture would break it.
+    with no_collection(), _capturing(recorder):
         try:
             recorder.open()
             function()
@@ -94,15 +95,3 @@ def _capturing(recorder: _Recorder | None) -> Iterator[None]:
         yield
     finally:
         active_capture.reset(token)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """Collecting another engine's graph or event in the middle of a capture would break it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()

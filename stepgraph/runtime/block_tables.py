@@ -16,7 +16,7 @@ GONE = -1
 """Stands for a block that no query will see again."""
 
 Cells = tuple[np.ndarray, np.ndarray, list[int]]
-"""Slots, columns and blocks. The groups' tables lie side by side."""
+"""Slots, columns and blocks. Each group's columns follow those of the one before."""
 
 
 class BlockTables:

@@ -17,10 +17,13 @@ class SequenceTables:
     def __init__(self, memory: SlotMemory, limits: Limits) -> None:
         self._tokens = memory.table(limits.max_model_len)
         self._length, self._computed = memory.table(), memory.table()
-        self._widths = [limits.max_blocks] * len(limits.windows)
-        self._widths += [limits.source_blocks] if limits.source_blocks else []
-        self._blocks = memory.table(sum(self._widths))
-        self._prompt_length = memory.table()
+        widths = [limits.max_blocks] * len(limits.windows)
+        widths += [limits.source_blocks] if limits.source_blocks else []
+        # The scheduler counts columns across all groups, but compiled code wants whole tensors.
+        self._blocks = [memory.table(width) for width in widths]
+        self._column_starts = np.concatenate([x.start + np.arange(x.width) for x in self._blocks])
+        self._column_strides = np.repeat(widths, widths)
+        self._prompt_length, self._memory = memory.table(), memory
 
     @property
     def history(self) -> History:
@@ -32,7 +35,7 @@ class SequenceTables:
 
     @property
     def block_tables(self) -> tuple[Tensor, ...]:
-        return self._blocks.data.split(self._widths, dim=1)
+        return tuple(table.data for table in self._blocks)
 
     def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
         self._tokens.set_cells(slots, positions, tokens)
@@ -45,7 +48,9 @@ class SequenceTables:
             self._prompt_length.set(sequence.slot, sequence.prompt_length)
             self._computed.set(sequence.slot, admission.cached_tokens)
         if step.new_blocks:
-            self._blocks.set_cells(*step.new_blocks)
+            slots, columns, blocks = step.new_blocks
+            addresses = self._column_starts[columns] + slots * self._column_strides[columns]
+            self._memory.write_many(addresses, blocks)
 
 
 class Packet:

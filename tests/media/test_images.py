@@ -65,9 +65,10 @@ def test_it_matches_transformers_through_chunks_and_preemption(seeing, family, m
 
 @pytest.mark.gpu
 def test_fused_kernels_in_sixteen_bits_stay_close(seeing):
-    with small_llm(seeing("idefics3"), compilation_config=3, dtype="auto") as llm:
+    """Not with Idefics3, whose tower rounds the positions of six patches a side in 16 bits."""
+    with small_llm(seeing("llava"), compilation_config=3, dtype="auto") as llm:
         (output,) = run(llm, shown(picture()), SCORED)
-    assert seen_error(seeing("idefics3"), [picture()], output) < 0.4
+    assert seen_error(seeing("llava"), [picture()], output) < 0.4
 
 
 def test_prefixes_follow_the_images_content(shared, seeing):
