@@ -1,6 +1,7 @@
 """The suite runs on either device: on a card with kernels and graphs, elsewhere on the twins."""
 
 import functools
+import gc
 import os
 
 import pytest
@@ -12,6 +13,7 @@ from tests.engines import small_llm
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # probing takes each process 20 s
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -34,6 +36,13 @@ def shared_compile_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STEPGRAPH_CACHE_DIR", str(root / "compile-cache"))
         yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Closing an engine collects garbage, which need not search every imported module again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

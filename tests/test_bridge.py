@@ -25,6 +25,7 @@ def test_it_is_chosen_where_we_have_no_class_and_can_be_asked_for(checkpoint, ll
 
 
 def test_a_warm_start_in_another_process_traces_nothing(checkpoint, tmp_path):
+    """On a CPU, Inductor probes for vector instructions here, as it does for users."""
     code = """
         import sys
         from stepgraph import compilation_counter
@@ -33,7 +34,8 @@ def test_a_warm_start_in_another_process_traces_nothing(checkpoint, tmp_path):
         small_llm(sys.argv[1], compilation_config=config, skip_tokenizer_init=True)
         print(compilation_counter.num_graphs_seen)
     """
-    assert [int(run_python(code, checkpoint("olmo2"), tmp_path)[0]) for _ in range(2)] == [1, 0]
+    start = code, checkpoint("olmo2"), tmp_path
+    assert [int(run_python(*start, TORCHINDUCTOR_VEC_ISA_OK=None)[0]) for _ in range(2)] == [1, 0]
 
 
 def test_longrope_takes_its_factors_from_max_model_len(tmp_path, caplog):

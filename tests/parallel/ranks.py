@@ -3,6 +3,7 @@
 Starting processes takes most of the time, so one launch runs several.
 """
 
+import gc
 import json
 import os
 import subprocess
@@ -110,3 +111,4 @@ if __name__ == "__main__":
             error.add_note(f"in {folder} with {options}")
             raise
         print("agrees", flush=True)
+        gc.freeze()  # or closing each engine searches every imported module

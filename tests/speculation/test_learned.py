@@ -107,7 +107,7 @@ def test_a_warm_start_compiles_neither_model(setup, capsys):
     assert "method eagle3" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("name", ["eagle3", "mtp"])
+@pytest.mark.parametrize("name", ["eagle3", pytest.param("mtp", marks=pytest.mark.gpu)])
 def test_the_triton_kernels_draft_and_verify(setup, name):
     results = []
     for platform in ("triton", "torch"):
