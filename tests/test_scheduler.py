@@ -43,8 +43,8 @@ class Scheduling(RuleBasedStateMachine):
     )
     def submit(self, prompt, outputs, priority):
         self.arrivals += 1
-        request = Request("", None, prompt, SamplingParams(), priority, b"", RequestMetrics(0))
         tokens, order = np.array(prompt, np.int32), (priority, self.arrivals)
+        request = Request("", None, tokens, SamplingParams(), priority, b"", RequestMetrics(0))
         self.unfinished.append(Sequence(request, 0, tokens, len(prompt) + outputs, order))
         self.scheduler.add(self.unfinished[-1])
 

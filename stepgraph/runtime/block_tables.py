@@ -58,6 +58,8 @@ class BlockTables:
 
     def cost(self, sequence: Sequence, prefix: list[list[int]]) -> int:
         """How many free blocks its prompt will take at most."""
+        if not self._limits.keeps_keys:
+            return 0
         whole, cost = self._limits.blocks_for(len(sequence.tokens)), 0
         for table, window in zip(prefix, self._limits.windows, strict=True):
             kept = _kept(table)
@@ -68,6 +70,8 @@ class BlockTables:
     def admit(self, sequence: Sequence, prefix: list[list[int]]) -> None:
         """Groups without a window take their room for the whole prompt at once."""
         sequence.blocks = prefix
+        if not self._limits.keeps_keys:
+            return
         for group, table in enumerate(prefix):
             if kept := _kept(table):
                 self.pool.share(kept)

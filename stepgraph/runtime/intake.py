@@ -144,7 +144,7 @@ class Intake:
             raise ValueError("lora_request needs LLM(enable_lora=True)")
         return given
 
-    def _encode(self, texts: list[str], jobs: Many[Job]) -> list[list[int]]:
+    def _encode(self, texts: list[str], jobs: Many[Job]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
         allowed = self._modality is None or self._modality.special_tokens
         return self._tokenizer.encode(texts, allowed and all(x.special_tokens for x in jobs))
@@ -174,7 +174,7 @@ class Intake:
         request = Request(
             request_id,
             prompt.text,
-            tokens.tolist(),
+            tokens,
             params,
             priority,
             salt,
@@ -198,7 +198,7 @@ class Intake:
         return request
 
     def _token_array(self, ids: Any) -> np.ndarray:
-        if hasattr(ids, "tolist"):
+        if hasattr(ids, "tolist") and not isinstance(ids, array.array):
             ids = ids.tolist()
         if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
             checks.refuse("prompt_token_ids", "a list of integers", ids)

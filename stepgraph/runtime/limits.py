@@ -28,7 +28,7 @@ class Limits:
     """What an encoder leaves in the cache for each request."""
     generates: bool = True
     keeps_keys: bool = True
-    """If not, blocks hold nothing, and there is no prefix to find in them."""
+    """If not, a sequence takes no blocks, and there is no prefix to find."""
 
     @property
     def steps_in_flight(self) -> int:

@@ -37,11 +37,11 @@ class LogprobLog:
         return np.frombuffer(self._data, np.int32).reshape(-1, self.width, 3)[:count].copy()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Request:
     id: str
     prompt: str | None
-    prompt_ids: list[int]
+    prompt_ids: np.ndarray
     params: SamplingParams
     priority: int
     salt: bytes | None
@@ -71,7 +71,7 @@ class Request:
         return self.metrics.finished_time is not None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     index: int

@@ -25,7 +25,7 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     return RequestOutput(
         request_id=request.id,
         prompt=request.prompt,
-        prompt_token_ids=request.prompt_ids,
+        prompt_token_ids=request.prompt_ids.tolist(),
         prompt_logprobs=prompt_logprobs,
         outputs=[_completion(sequence, tokenizer) for sequence in request.sequences],
         finished=request.finished,
@@ -43,7 +43,7 @@ def embedding_output(request: Request) -> EmbeddingRequestOutput:
     return EmbeddingRequestOutput(
         request.id,
         EmbeddingOutput(vector),
-        request.prompt_ids,
+        request.prompt_ids.tolist(),
         request.num_cached_tokens,
         request.finished,
         request.metrics,

@@ -255,6 +255,8 @@ class Scheduler:
 
     def _remember_output(self, sequence: Sequence) -> None:
         """The prompt's blocks were made findable as they were scheduled."""
+        if sequence.request.salt is None:
+            return
         tokens, computed = self.tokens_of(sequence), int(self._computed[sequence.slot])
         hashed = len(sequence.block_hashes) * self.limits.block_size
         settled = len(tokens) - bool(self._unsure[sequence.slot])  # drafts may yet spoil the last

@@ -1,10 +1,11 @@
 """A Hugging Face tokenizer, and the few things that the engine asks of it."""
 
+import array
 import functools
 import itertools
 import operator
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepgraph.config import EngineConfig
@@ -53,6 +54,15 @@ class Tokenizer:
         options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
         options |= {"truncation": True, "max_length": most} if most else {}  # type: ignore[dict-item]
         return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
+
+    def encode_in_bulk(self, texts: list[str], most: int | None) -> Sequence[Sequence[int]]:
+        """With special tokens. It skips the offsets and strings that transformers always builds."""
+        (first,) = self.encode(texts[:1], True, most)  # which also sets the backend's truncation
+        if backend := getattr(self.wrapped, "backend_tokenizer", None):
+            encoded = [array.array("I", x.ids) for x in backend.encode_batch_fast(texts)]
+            if encoded[0].tolist() == first:  # or the class adds something of its own
+                return encoded
+        return self.encode(texts, True, most)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         """Models pad their vocabulary, so an id may have no text."""

@@ -1,5 +1,6 @@
 """From what the caller passed to requests for embeddings."""
 
+import threading
 from collections.abc import Sequence as Many
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ class PoolingIntake(Intake):
         super().__init__(*arguments)
         self._recipe, self._size = recipe, size
         self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
+        self._tokenizing = threading.Lock()  # a tokenizer keeps its truncation as state
 
     def _check_text(self, text: str, job: Job) -> None:
         """An empty text is its special tokens, as in sentence-transformers."""
@@ -28,11 +30,12 @@ class PoolingIntake(Intake):
             text = text[:1]
         super()._check_text(text or " ", job)
 
-    def _encode(self, texts: list[str], jobs: Many[Job]) -> list[list[int]]:
+    def _encode(self, texts: list[str], jobs: Many[Job]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
         texts = [self._recipe.prefix + text for text in texts]
         texts = [text.lower() for text in texts] if self._recipe.lower_case else texts
-        return self._tokenizer.encode(texts, True, jobs[0].truncate)
+        with self._tokenizing:
+            return self._tokenizer.encode_in_bulk(texts, jobs[0].truncate)
 
     def _snapshot(self, given: Any) -> PoolingParams:
         if not isinstance(given, PoolingParams):
