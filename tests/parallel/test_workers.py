@@ -79,8 +79,16 @@ def test_replicas_share_the_work_and_keep_the_order(tiny, llm, retrained):
     assert not any(worker.is_running() for worker in workers)
 
 
-def test_a_pipeline_streams_obeys_grammars_and_outlasts_ctrl_c(tiny, llm, retrained, tmp_path):
+@pytest.fixture
+def ctrl_c_raises():
+    """A shell starts its background jobs with the signal ignored."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
 
+
+@pytest.mark.usefixtures("ctrl_c_raises")
+def test_a_pipeline_streams_obeys_grammars_and_outlasts_ctrl_c(tiny, llm, retrained, tmp_path):
     with split_llm(tiny, STAGES, skip_tokenizer_init=False) as pipeline:
         chat = [{"role": "user", "content": "Where are the herons?"}]
         params = greedy(20, structured_outputs=StructuredOutputsParams(regex="[a-h ]{5,30}"))
