@@ -22,6 +22,7 @@ from stepgraph.executors.executor import Executor, Ticket
 from stepgraph.executors.fleet import Fleet
 from stepgraph.executors.local import LocalExecutor
 from stepgraph.inputs import PromptType, TextPrompt
+from stepgraph.interrupts import no_collection
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric, merged
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
@@ -112,8 +113,10 @@ class LLM:
         if most is not None:
             checks.integer("truncate_prompt_tokens", most, 1, self.max_model_len)
         params = PoolingParams() if pooling_params is None else pooling_params
-        jobs = make_jobs(prompts, params, None, lora_request, pools=True, truncate=most)
-        return self._complete(self._executor.prepare(jobs), use_tqdm)
+        # Requests this brief leave no garbage, and searching for it would take a third of the call.
+        with no_collection():
+            jobs = make_jobs(prompts, params, None, lora_request, pools=True, truncate=most)
+            return self._complete(self._executor.prepare(jobs), use_tqdm)
 
     def stream(
         self,

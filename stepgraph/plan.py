@@ -217,7 +217,8 @@ class _Planner:
         rows, tokens, reason = 64, 1024, "suits a CPU"
         if device.type == "cuda":
             large = torch.cuda.get_device_properties(device).total_memory > 64 * 2**30
-            rows, tokens, reason = 1024 if large else 256, 4096, "suits the card's memory"
+            rows, reason = 1024 if large else 256, "suits the card's memory"
+            tokens = 8192 if model_class.is_encoder else 4096  # no decoding waits for an encoder
         whole_prompts = model_class.is_encoder or not config.enable_chunked_prefill
         tokens = max(tokens, config.max_num_seqs or 1, length if whole_prompts else 1)
         tokens = self._choose(

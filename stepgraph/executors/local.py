@@ -58,17 +58,20 @@ class LocalExecutor(Executor):
         if len(finished) < 2:  # the last waits for the engine, which another thread may be driving
             self.parts.engine.run_until(lambda: finished)
         request = finished.popleft()
-        output, params = self.output_of(request), request.params
-        scored = params.prompt_logprobs is not None or request.sequences[0].logprobs
+        scored = request.params.prompt_logprobs is not None or request.sequences[0].logprobs
+        output = self.output_of(request)
         if scored and (stages := self.parts.topology.stages):  # only the last stage has logits
             output = stages.everyones(output if stages.index == stages.size - 1 else None)[-1]
         return request, output
 
     def output_of(self, request: Request) -> Any:
-        with self.parts.engine.phase("stepgraph: build outputs"):
-            if request.pooling:
-                return embedding_output(request)
-            return request_output(request, self.parts.tokenizer)
+        """Once for each request, when it has finished."""
+        parts = self.parts
+        with parts.engine.phase("stepgraph: build outputs"):
+            pools, tokenizer = request.pooling, parts.tokenizer
+            output = embedding_output(request) if pools else request_output(request, tokenizer)
+        request.sequences = []  # they point back, so its media would wait for the garbage collector
+        return output
 
     def text_after(self, ticket: Request, start: int) -> str:
         text = ticket.sequences[0].text

@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from stepgraph import LLM, PoolingParams
+from stepgraph.interrupts import no_collection
 from stepgraph.models.embedding_recipe import MODES
 from tests.checkpoints import TEXT, reference_model
 from tests.engines import DEVICE, metric, prompts_of, small_llm
@@ -77,6 +79,15 @@ def test_steps_hold_no_padding(shared, saved, monkeypatch):
     outputs = shared.embed(TEXTS, truncate_prompt_tokens=-1, use_tqdm=False)
     assert sum(steps) == sum(len(x.prompt_token_ids) for x in outputs) and len(steps) <= 4
     assert_close([x.outputs.data for x in outputs], expected(saved("bert")))
+
+
+def test_a_call_leaves_no_garbage_for_each_text(shared):
+    vectors(shared, TEXTS * 20)
+    gc.collect()
+    with no_collection():
+        vectors(shared, TEXTS * 20)
+        assert gc.collect() < 200
+    assert gc.isenabled()
 
 
 def test_an_interrupted_step_loses_no_vector(shared, saved, monkeypatch):

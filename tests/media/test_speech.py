@@ -1,4 +1,5 @@
 import sys
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from stepgraph import LLM, SamplingParams, StructuredOutputsParams, compilation_counter
+from stepgraph.interrupts import no_collection
 from tests.engines import DEVICE, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.media.checkpoints import RATE, START, heard_error, reference, save_whisper, sound
 
@@ -78,6 +80,15 @@ def test_a_prefix_is_reused_only_with_the_same_audio(shared, whisper):
     outputs = [run(shared, spoken(clip, ids), SCORED)[0] for clip in clips]
     assert [x.num_cached_tokens for x in outputs] == [0, 0, 32]
     assert heard_error(whisper, clips[2], outputs[2]) < 2e-3
+
+
+def test_a_finished_request_lets_go_of_its_audio_at_once(shared):
+    with no_collection():
+        requests = shared._requests(spoken(sound(1)), greedy(3))
+        audio = weakref.ref(requests[0].media)
+        shared._complete(requests, False)
+        del requests
+        assert audio() is None
 
 
 def test_every_form_of_prompt(shared):
