@@ -75,14 +75,27 @@ def read_lines(
             rest = text.readline(MAX_LINE_CHARACTERS + 1)
         line = line.removesuffix("\n").removeprefix("\ufeff")  # joined files have a BOM in each
         if line.strip():
-            if is_json is None:
-                is_json = "".join(line[:256].split()).startswith('{"')
-            if is_json and not index and line.strip() in ("[", "{", "[{"):
+            if not index and _opens_json_document(line, is_json):
                 raise ValueError(
                     "the input is one JSON document; JSON Lines has a prompt on each line"
+                    " (--format text takes each line as it is)"
                 )
+            if is_json is None:
+                is_json = _squeezed_start(line).startswith('{"')
             yield Line(index, number, line, is_json)
             index += 1
+
+
+def _opens_json_document(line: str, is_json: bool | None) -> bool:
+    start = _squeezed_start(line)
+    if start in ("[", "{", "[{"):
+        return is_json is not False
+    # In known JSON Lines an array on one line is a bad line like any other, and the rest run.
+    return is_json is None and start.startswith(('[{"', '["')) and line.rstrip().endswith("]")
+
+
+def _squeezed_start(line: str) -> str:
+    return "".join(line[:256].split())
 
 
 def _encoding(head: bytes) -> str:

@@ -65,6 +65,23 @@ def test_however_a_file_was_saved_the_results_are_the_same(command, tmp_path, li
         assert command("-i", path)[:2] == (0, clean), name
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("document", [["a", "b"], [{"prompt": "a"}]], ids=["strings", "objects"])
+def test_a_json_array_is_not_taken_for_text_unless_asked(command, tmp_path, document, indent):
+    path, text = tmp_path / "prompts", json.dumps(document, indent=indent)
+    path.write_text(text)
+    status, records, errors = command("-i", path)
+    assert (status, records) == (2, [])
+    assert "one JSON document" in errors
+    _, records, _ = command("-i", path, "--format", "text")
+    assert [record["prompt"] for record in records] == text.split("\n")
+
+
+def test_text_may_start_like_a_json_array(command, tmp_path):
+    (tmp_path / "prompts").write_text('["b", "a"] sorted is')
+    assert command("-i", tmp_path / "prompts")[1][0]["prompt"] == '["b", "a"] sorted is'
+
+
 def test_a_line_may_be_a_chat_and_have_its_own_parameters(command, tmp_path):
     lines = [
         {"messages": [{"role": "user", "content": "Hi"}], "n": 2},
