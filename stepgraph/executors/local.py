@@ -66,10 +66,12 @@ class LocalExecutor(Executor):
 
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
-        parts = self.parts
-        with parts.engine.phase("stepgraph: build outputs"):
-            pools, tokenizer = request.pooling, parts.tokenizer
-            output = embedding_output(request) if pools else request_output(request, tokenizer)
+        with self.parts.engine.phase("stepgraph: build outputs"):
+            output = (
+                embedding_output(request)
+                if request.pooling
+                else request_output(request, self.parts.tokenizer)
+            )
         request.sequences = []  # they point back, so its media would wait for the garbage collector
         return output
 
