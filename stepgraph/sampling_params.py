@@ -45,7 +45,7 @@ class SamplingParams:
     """The fields of vLLM's class of this name; docs/sampling.md gives their rules.
 
     They are checked on construction and again on submission. None means the default, except
-    that `max_tokens=None` runs to the end of the context.
+    that `max_tokens=None` runs to the end of the context. `max_tokens=0` only scores the prompt.
     """
 
     n: int = 1
@@ -83,6 +83,8 @@ class SamplingParams:
                 setattr(self, name, check(name, value))
             elif name != "max_tokens":
                 setattr(self, name, default)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise ValueError("max_tokens=0 only scores the prompt, so it needs prompt_logprobs")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
         if self.stop and not self.detokenize:
@@ -150,7 +152,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "presence_penalty": functools.partial(checks.number, low=-2, high=2),
     "frequency_penalty": functools.partial(checks.number, low=-2, high=2),
     "repetition_penalty": functools.partial(checks.number, low=1e-6, high=1e6),
-    "max_tokens": functools.partial(checks.integer, low=1, high=2**63 - 1),
+    "max_tokens": functools.partial(checks.integer, low=0, high=2**63 - 1),
     "min_tokens": functools.partial(checks.integer, low=0),
     "stop": _strings,
     "stop_token_ids": functools.partial(_token_ids, most=MAX_STOP_TOKEN_IDS),

@@ -207,6 +207,7 @@ def build(config: EngineConfig) -> Assembly:
             scoring = PromptLogprobs(
                 platform, variants, buffers, tables.state.tokens, config.max_logprobs,
                 normalize=config.logprobs_mode.endswith("logprobs"),
+                finish=lambda sequence: progress.finish(sequence, "length"),
             )  # fmt: skip
         if topology.stages and boxes:
             stage = PipelineStage(topology.stages, boxes, tables, lambda: runner.arriving)

@@ -44,6 +44,8 @@ class LocalExecutor(Executor):
         for request in requests if streamed else ():
             if request.params.n != 1:
                 raise ValueError("stream gives one completion, so n must be 1")
+            if request.params.max_tokens == 0:
+                raise ValueError("stream gives text, so max_tokens must be at least 1")
             if request.sequences[0].text is None:
                 raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
             request.sequences[0].watched = True
@@ -110,4 +112,5 @@ class LocalExecutor(Executor):
 
 def _longest_first(request: Request) -> float:
     """A call lasts until its last request ends, so those that may run longest start first."""
-    return -(request.params.max_tokens or math.inf)
+    max_tokens = request.params.max_tokens
+    return -math.inf if max_tokens is None else -max_tokens

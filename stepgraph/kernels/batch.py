@@ -22,7 +22,7 @@ MIN_SPLIT_TOKENS = 64
 class SlotState:
     """What the device knows about the request in each slot."""
 
-    tokens: Tensor  # [slots, max_model_len] the prompt, then everything sampled
+    tokens: Tensor  # [slots, at least max_model_len] the prompt, then everything sampled
     length: Tensor  # [slots] how many tokens are known
     computed: Tensor  # [slots] how many of them are in the cache
 

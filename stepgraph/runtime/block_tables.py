@@ -60,7 +60,7 @@ class BlockTables:
         """How many free blocks its prompt will take at most."""
         if not self._limits.keeps_keys:
             return 0
-        whole, cost = self._limits.blocks_for(len(sequence.tokens)), 0
+        whole, cost = self._limits.blocks_for(sequence.prefill_length), 0
         for table, window in zip(prefix, self._limits.windows, strict=True):
             kept = _kept(table)
             cost += self._limits.most_held(whole - len(table) + len(kept), window)
@@ -81,7 +81,7 @@ class BlockTables:
             self._announce(
                 sequence, len(prefix), sequence.source_blocks, self._limits.source_blocks
             )
-        whole = self._limits.blocks_for(len(sequence.tokens))
+        whole = self._limits.blocks_for(sequence.prefill_length)
         for group, window in enumerate(self._limits.windows):
             if not window:
                 self._append(sequence, group, whole - len(prefix[group]))

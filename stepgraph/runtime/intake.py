@@ -162,10 +162,13 @@ class Intake:
         return params
 
     def _request(self, prompt: Prompt, params: SamplingParams, job: Job, arrival: float) -> Request:
-        lora, tokens, media = self._lora(job.lora), self._token_array(prompt.ids), None
+        scores_only = params.max_tokens == 0
+        lora = self._lora(job.lora)
+        tokens = self._token_array(prompt.ids, scores_only)
+        media = None
         if self._modality:
             tokens, media = self._modality.attach(tokens, prompt.media)
-            self._check_length(len(tokens))
+            self._check_length(len(tokens), scores_only)
         request_id = str(next(self._ids))
         salt: bytes | None = b"shared:" + prompt.salt.encode()
         if not self._caches_prefixes:  # its own completions still share the prompt
@@ -185,6 +188,17 @@ class Intake:
             media=media,
         )
 
+        if scores_only:  # one sequence stands for all of its empty completions
+            request.sequences.append(Sequence(request, 0, tokens, len(tokens), scores_only=True))
+        else:
+            self._add_sequences(request)
+        for feature in self._features:
+            feature.check(request)
+        return request
+
+    def _add_sequences(self, request: Request) -> None:
+        params = request.params
+        tokens = request.prompt_ids
         longest = min(self._limits.max_model_len, self._cache_tokens + 1)  # the last is not cached
         limit = min(longest, len(tokens) + (params.max_tokens or longest))
         for index in range(params.n):
@@ -193,17 +207,14 @@ class Intake:
             if self._tokenizer and params.detokenize:
                 sequence.text = Detokenizer(self._tokenizer, params, len(tokens))
             request.sequences.append(sequence)
-        for feature in self._features:
-            feature.check(request)
-        return request
 
-    def _token_array(self, ids: Any) -> np.ndarray:
+    def _token_array(self, ids: Any, scores_only: bool) -> np.ndarray:
         if hasattr(ids, "tolist") and not isinstance(ids, array.array):
             ids = ids.tolist()
         if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         limits = self._limits
-        self._check_length(len(ids))
+        self._check_length(len(ids), scores_only)
         try:
             tokens = np.frombuffer(array.array("I", ids), np.uint32)
         except (TypeError, OverflowError):
@@ -214,11 +225,19 @@ class Intake:
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         return tokens.view(np.int32)
 
-    def _check_length(self, length: int) -> None:
+    def _check_length(self, length: int, scores_only: bool) -> None:
         if not length:
             raise ValueError("the prompt is empty")
-        self._check_room(length)
-        if length > self._cache_tokens:
+        num_inputs = length - 1 if scores_only else length  # the last is scored, and never read
+        if not scores_only:
+            self._check_room(length)
+        elif num_inputs > self._limits.max_model_len:
+            raise ValueError(
+                f"the prompt has {length} tokens, and max_model_len={self._limits.max_model_len} "
+                f"scores at most {self._limits.max_model_len + 1}; shorten it or raise "
+                "max_model_len"
+            )
+        if num_inputs > self._cache_tokens:
             raise ValueError(
                 f"the prompt has {length} tokens, but the whole KV cache holds "
                 f"{self._cache_tokens}; shorten it or give the cache more memory"

@@ -44,6 +44,14 @@ class Limits:
         return max(self.max_num_seqs, self.max_drafting_rows * self.width)
 
     @property
+    def token_table_width(self) -> int:
+        """A prompt that is only scored may have one token more than `max_model_len`.
+
+        Adding 16 rather than 1 keeps the rows aligned.
+        """
+        return self.max_model_len + 16
+
+    @property
     def max_blocks(self) -> int:
         """Of one sequence, in one cache group."""
         return self.blocks_for(self.max_model_len)

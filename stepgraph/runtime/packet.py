@@ -15,7 +15,8 @@ class SequenceTables:
     """The device's copy of each sequence, kept current by diffs."""
 
     def __init__(self, memory: SlotMemory, limits: Limits) -> None:
-        self._tokens = memory.table(limits.max_model_len)
+        self._tokens = memory.table(limits.token_table_width)
+        self._max_model_len = limits.max_model_len
         self._length, self._computed = memory.table(), memory.table()
         widths = [limits.max_blocks] * len(limits.windows)
         widths += [limits.source_blocks] if limits.source_blocks else []
@@ -27,7 +28,7 @@ class SequenceTables:
 
     @property
     def history(self) -> History:
-        return History(self._tokens.data, self._prompt_length.data)
+        return History(self._tokens.data[:, : self._max_model_len], self._prompt_length.data)
 
     @property
     def state(self) -> SlotState:

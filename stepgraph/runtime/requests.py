@@ -86,6 +86,8 @@ class Sequence:
     """How many tokens may come from the prefix cache."""
     watched: bool = False
     """Its text is needed after every token, not only at the end."""
+    scores_only: bool = False
+    """It has `max_tokens=0`, and ends once its prompt is scored."""
 
     slot: int = -1
     blocks: list[list[int]] = field(default_factory=list)
@@ -104,3 +106,8 @@ class Sequence:
     @property
     def prompt_length(self) -> int:
         return len(self.request.prompt_ids)
+
+    @property
+    def prefill_length(self) -> int:
+        """How many of `tokens` the model reads. To score a token, it reads only those before."""
+        return max(1, len(self.tokens) - 1) if self.scores_only else len(self.tokens)

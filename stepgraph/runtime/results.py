@@ -1,7 +1,7 @@
 """From a finished request to its output."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,12 +22,15 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     if request.prompt_logprobs is not None:
         decode = _InContext(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
         prompt_logprobs = Logprobs(request.prompt_logprobs, decode, starts_with_none=True)
+    completions = [_completion(sequence, tokenizer) for sequence in request.sequences]
+    for index in range(len(completions), request.params.n):  # max_tokens=0 runs one sequence
+        completions.append(replace(completions[0], index=index, token_ids=[]))
     return RequestOutput(
         request_id=request.id,
         prompt=request.prompt,
         prompt_token_ids=request.prompt_ids.tolist(),
         prompt_logprobs=prompt_logprobs,
-        outputs=[_completion(sequence, tokenizer) for sequence in request.sequences],
+        outputs=completions,
         finished=request.finished,
         num_cached_tokens=request.num_cached_tokens,
         metrics=request.metrics,

@@ -85,7 +85,7 @@ class Scheduler:
         self._reserve, self._store = reserve, store
         self._slides = any(limits.windows)
         self.num_preemptions = self._num_admissions = 0
-        self.history = np.zeros((limits.max_num_seqs, limits.max_model_len), np.int32)
+        self.history = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
         self._start_empty(num_blocks)
 
     def _start_empty(self, num_blocks: int) -> None:
@@ -287,12 +287,13 @@ class Scheduler:
                 if admission is None:
                     break
                 admitted.append(admission)
-                needed = len(admission.sequence.tokens) - admission.cached_tokens
+                needed = admission.sequence.prefill_length - admission.cached_tokens
                 charge = admission.restored_tokens // _RESTORED_FOR_A_TOKEN
                 budget = max(budget - charge, min(budget, needed))
             slot = self._prefilling[0]
             sequence, start = self.running[slot], int(self._computed[slot])
-            count = min(budget, len(sequence.tokens) - start)
+            remaining = sequence.prefill_length - start
+            count = min(budget, remaining)
             if self._slides:  # or its blocks were all taken on admission
                 self._tables.slide(sequence, start)
                 if not self._tables.grow(sequence, start + count):
@@ -301,7 +302,7 @@ class Scheduler:
             # Findable at once: a layer writes the whole step's keys before anything reads them.
             self._tables.remember(sequence, sequence.tokens, start, start + count)
             self._offer(sequence, start, start + count, by_this_step=True)
-            if start + count == len(sequence.tokens):
+            if count == remaining:
                 self._limit[self._prefilling.pop(0)] = sequence.limit
         return chunks
 
@@ -312,7 +313,7 @@ class Scheduler:
                 heapq.heappop(self._waiting)
                 continue
             # The last token is always computed: its logits are needed.
-            reusable = min(len(sequence.tokens) - 1, sequence.reusable)
+            reusable = min(sequence.prefill_length - 1, sequence.reusable)
             prefix = self._tables.cached_prefix(sequence, reusable)
             if not self._fits(sequence, prefix, budget):
                 return None
@@ -327,7 +328,7 @@ class Scheduler:
         if self._tables.cost(sequence, prefix) + headroom > self.pool.num_free:
             return False
         cached = len(prefix[0]) * self.limits.block_size
-        return self.limits.chunked_prefill or len(sequence.tokens) - cached <= budget
+        return self.limits.chunked_prefill or sequence.prefill_length - cached <= budget
 
     def _admit(self, sequence: Sequence, prefix: list[list[int]], reusable: int) -> Admission:
         if self.pacer and not self.running:

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from tests.checkpoints import VOCAB_SIZE, logprob_errors, reference_logits, tokenizer
+from tests.checkpoints import (
+    VOCAB_SIZE,
+    logprob_errors,
+    reference_logits,
+    save_checkpoint,
+    tokenizer,
+)
 from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm
 
 
@@ -65,6 +71,40 @@ def test_a_cached_prompt_is_still_scored(llm, tiny):
     (output,) = run(llm, prompts_of(100), sampled(2, n=3, prompt_logprobs=2))
     assert len(output.prompt_logprobs) == 100
     assert logprob_errors(tiny, output).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"max_num_batched_tokens": 21, "num_gpu_blocks_override": 4},
+        {"enable_chunked_prefill": False},
+        {"speculative_config": {"method": "ngram", "num_speculative_tokens": 3}},
+    ],
+    ids=["chunks in a full cache", "whole prompts", "drafts"],
+)
+def test_max_tokens_0_scores_the_full_context_and_the_token_after_it(tmp_path, arguments):
+    folder = save_checkpoint(("gpt2", {"max_position_embeddings": 64}), tmp_path)
+    prompts = prompts_of(65, 64, 1, 2, 17, 65)
+    scoring = greedy(0, prompt_logprobs=2, logprobs=1, n=2, repetition_penalty=1.2)
+    with small_llm(folder, max_model_len=64, **arguments) as llm:
+        llm._parts.engine.depth = 3
+        *outputs, beside = run(llm, prompts + prompts_of(9), [scoring] * 6 + [greedy(logprobs=0)])
+        assert metric(llm, "generation_tokens") == 12
+        assert metric(llm, "kv_cache_usage_perc") == 0
+        with pytest.raises(ValueError, match="66 tokens, and max_model_len=64 scores at most 65"):
+            run(llm, prompts_of(66), scoring)
+    assert logprob_errors(folder, beside).max() < 1e-3
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = prompt["prompt_token_ids"]
+        assert output.prompt_token_ids == tokens
+        assert len(output.prompt_logprobs) == len(tokens)
+        assert [
+            (x.index, x.text, x.token_ids, x.logprobs, x.finish_reason) for x in output.outputs
+        ] == [(0, "", [], [], "length"), (1, "", [], [], "length")]
+        expected = reference_logits(folder, tokens[:64]).log_softmax(-1)
+        for position, token in enumerate(tokens[1:]):
+            ours = output.prompt_logprobs[position + 1][token].logprob
+            assert ours == pytest.approx(float(expected[position, token]), abs=1e-3)
 
 
 def test_preemption_disturbs_no_seeded_penalized_scored_request(llm, tiny):

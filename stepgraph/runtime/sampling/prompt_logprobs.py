@@ -35,6 +35,10 @@ class _Span:
     count: int
 
 
+_Group = tuple[list[_Span], list[np.ndarray]]
+"""Spans of one width, and the arrays that their entries arrive in."""
+
+
 class PromptLogprobs(Feature):
     """A request's first sequence scores the prompt. It reuses only what it has already scored."""
 
@@ -46,7 +50,10 @@ class PromptLogprobs(Feature):
         tokens: Tensor,
         max_logprobs: int,
         normalize: bool,
+        finish: Callable[[Sequence], None],
     ) -> None:
+        """`finish` ends a sequence that has `max_tokens=0`."""
+        self._finish = finish
         self._platform, self._buffers, self._tokens = platform, buffers, tokens
         self._variants, self._max_logprobs = variants, max_logprobs
         # The width of the entries is what limits a row here.
@@ -70,7 +77,7 @@ class PromptLogprobs(Feature):
             request.sequences[0].reusable = 0
 
     def admit(self, sequence: Sequence) -> None:
-        if sequence.reusable < sequence.prompt_length - 1:
+        if sequence.scores_only or sequence.reusable < sequence.prompt_length - 1:
             self._scoring[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:
@@ -80,6 +87,7 @@ class PromptLogprobs(Feature):
         if not self._scoring or step.num_decodes == len(step.slots):
             return None
         by_width: dict[int, list[_Span]] = {}
+        ending: list[Sequence] = []
         for slot, first_token, start, count in step.chunks():
             sequence = self._scoring.get(slot)
             if sequence and (scores := sequence.request.prompt_logprobs) is not None:
@@ -87,10 +95,16 @@ class PromptLogprobs(Feature):
                 if begin < end:
                     span = _Span(sequence, slot, first_token + begin - start, begin, end - begin)
                     by_width.setdefault(scores.shape[1], []).append(span)
+                if sequence.scores_only and start + count == sequence.prefill_length:
+                    ending.append(sequence)
         head = self._variants[variant_for(self._variants, step)].head
-        return partial(
-            _deliver, [(x, self._score(x, width, head)) for width, x in by_width.items()]
-        )
+        groups = [(spans, self._score(spans, width, head)) for width, spans in by_width.items()]
+        return partial(self._deliver, groups, ending)
+
+    def _deliver(self, groups: list[_Group], ending: list[Sequence]) -> None:
+        _store(groups)
+        for sequence in ending:
+            self._finish(sequence)
 
     def _score(
         self, spans: list[_Span], width: int, head: Callable[[Tensor, Tensor], None]
@@ -119,7 +133,7 @@ class PromptLogprobs(Feature):
         return results
 
 
-def _deliver(groups: list[tuple[list[_Span], list[np.ndarray]]]) -> None:
+def _store(groups: list[_Group]) -> None:
     for spans, turns in groups:
         entries = np.concatenate(turns)
         for span in spans:
