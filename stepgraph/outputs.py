@@ -1,9 +1,9 @@
 """What `generate` and `embed` return."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ __all__ = [
 ]
 
 
-@dataclass(slots=True)
+@dataclass
 class Logprob:
     logprob: float
     rank: int | None = None
@@ -30,12 +30,34 @@ class Logprob:
 Position = dict[int, Logprob]
 
 
-class Logprobs(Sequence[Position | None]):
-    """Reads like a list with a `{token id: Logprob}` dict for each position, but holds arrays.
+_UNBUILT: Any = ...
+"""Holds a position's place until its dict is read."""
 
-    `token_ids`, `logprobs` and `ranks` are [positions, 1 + alternatives], with the chosen token
-    in column 0. Nothing predicts a prompt's first token: it reads as None and has no array row.
+
+def _after_building(method: Callable[..., Any]) -> Any:
+    """A method of `list`, which reads the items of its operands without asking them."""
+
+    @functools.wraps(method)
+    def built_first(*operands: Any, **options: Any) -> Any:
+        for operand in operands:
+            if isinstance(operand, Logprobs):
+                operand._build_all()
+        return method(*operands, **options)
+
+    return built_first
+
+
+class Logprobs(list[Position | None]):
+    """A list with a `{token id: Logprob}` dict for each position, built when it is first read.
+
+    The arrays `token_ids`, `logprobs` and `ranks` hold the same numbers, and cost nothing to read.
+    They are [positions, 1 + alternatives], with the chosen token in column 0, and do not follow
+    changes to the list. Nothing predicts a prompt's first token: it is None and has no array row.
     """
+
+    def __new__(cls, entries: Any, *arguments: Any, **keywords: Any) -> Any:
+        # dataclasses.asdict and its like rebuild a list by calling its type on the new items.
+        return super().__new__(cls) if isinstance(entries, np.ndarray) else list(entries)
 
     def __init__(
         self,
@@ -43,40 +65,81 @@ class Logprobs(Sequence[Position | None]):
         decode: Callable[[int, list[int]], list[str]] | None,
         starts_with_none: bool = False,
     ) -> None:
-        self._entries, self._decode, self._skipped = entries, decode, int(starts_with_none)
+        self._entries = entries
+        self._decode = decode
+        self._skipped = int(starts_with_none)
+        self._is_built = False
         self.token_ids: np.ndarray = entries[:, :, 0]
         self.logprobs: np.ndarray = entries[:, :, 1].view(np.float32)
         self.ranks: np.ndarray = entries[:, :, 2]
+        super().__init__([None] * self._skipped + [_UNBUILT] * len(entries))
 
-    def __len__(self) -> int:
-        return self._skipped + len(self._entries)
-
-    @overload
-    def __getitem__(self, index: int) -> Position | None: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[Position | None]: ...
-    def __getitem__(self, index: int | slice) -> Position | list[Position | None] | None:
+    def __getitem__(self, index: Any) -> Any:
+        items = super().__getitem__(index)
+        if self._is_built:
+            return items
         if isinstance(index, slice):
-            return [self[i] for i in range(len(self))[index]]
-        row = range(len(self))[index] - self._skipped
-        if row < 0:
-            return None
-        ids = self.token_ids[row].tolist()
-        texts = self._decode(row, ids) if self._decode else [None] * len(ids)
-        values = map(Logprob, self.logprobs[row].tolist(), self.ranks[row].tolist(), texts)
-        return dict(zip(ids, values, strict=True))
+            return [self._build(position) for position in range(len(self))[index]]
+        return self._build(range(len(self))[index])
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sequence) and list(self) == list(other)
+    def __radd__(self, other: Any) -> Any:
+        # The list on the left then does the work, so its `+=` stays in place.
+        self._build_all()
+        return NotImplemented
 
-    def __repr__(self) -> str:
-        return repr(list(self))
+    __add__ = _after_building(list.__add__)
+    __contains__ = _after_building(list.__contains__)
+    __delitem__ = _after_building(list.__delitem__)
+    __eq__ = _after_building(list.__eq__)
+    __iadd__ = _after_building(list.__iadd__)
+    __imul__ = _after_building(list.__imul__)
+    __iter__ = _after_building(list.__iter__)
+    __mul__ = _after_building(list.__mul__)
+    __ne__ = _after_building(list.__ne__)
+    __repr__ = _after_building(list.__repr__)
+    __reversed__ = _after_building(list.__reversed__)
+    __rmul__ = _after_building(list.__rmul__)
+    __setitem__ = _after_building(list.__setitem__)
+    append = _after_building(list.append)
+    clear = _after_building(list.clear)
+    copy = _after_building(list.copy)
+    count = _after_building(list.count)
+    extend = _after_building(list.extend)
+    index = _after_building(list.index)
+    insert = _after_building(list.insert)
+    pop = _after_building(list.pop)
+    remove = _after_building(list.remove)
+    reverse = _after_building(list.reverse)
+    sort = _after_building(list.sort)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The texts travel instead of the tokenizer.
-        decode, rows = self._decode, enumerate(self.token_ids)
-        texts = _Decoded([decode(row, ids.tolist()) for row, ids in rows]) if decode else None
-        return Logprobs, (self._entries, texts, bool(self._skipped))
+        texts = None
+        if self._decode and not self._is_built:  # the texts travel instead of the tokenizer
+            rows = enumerate(self.token_ids.tolist())
+            texts = _Decoded([self._decode(row, ids) for row, ids in rows])
+        state = (list.copy(self), self._is_built)
+        return Logprobs, (self._entries, texts, bool(self._skipped)), state
+
+    def __setstate__(self, state: tuple[list[Any], bool]) -> None:
+        items, self._is_built = state
+        super().__setitem__(slice(None), items)
+
+    def _build_all(self) -> None:
+        if not self._is_built:
+            for position in range(len(self)):
+                self._build(position)
+            self._is_built = True
+
+    def _build(self, position: int) -> Position | None:
+        item = super().__getitem__(position)
+        if item is _UNBUILT:
+            row = position - self._skipped
+            ids = self.token_ids[row].tolist()
+            texts = self._decode(row, ids) if self._decode else [None] * len(ids)
+            values = map(Logprob, self.logprobs[row].tolist(), self.ranks[row].tolist(), texts)
+            item = dict(zip(ids, values, strict=True))
+            super().__setitem__(position, item)
+        return item
 
 
 @dataclass(frozen=True)
@@ -132,12 +195,19 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
 
 
-@dataclass(eq=False)
+@dataclass(init=False, repr=False)
 class EmbeddingOutput:
-    data: np.ndarray
-    """float32."""
+    """`data` is a float32 array, and `embedding` the same as a list, built on first use."""
 
-    @functools.cached_property
+    embedding: list[float]
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.data = data
+
+    def __repr__(self) -> str:
+        return f"EmbeddingOutput(data={self.data!r})"
+
+    @functools.cached_property  # type: ignore[no-redef]
     def embedding(self) -> list[float]:
         return self.data.tolist()
 

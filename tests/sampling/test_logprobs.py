@@ -1,9 +1,15 @@
+import copy
+import dataclasses
+import functools
+import json
+import operator
 import pickle
 
 import numpy as np
 import pytest
 import torch
 
+from stepgraph.outputs import EmbeddingOutput
 from tests.checkpoints import (
     VOCAB_SIZE,
     logprob_errors,
@@ -39,6 +45,85 @@ def test_they_read_like_lists_of_dicts_and_pickle(llm):
     assert completion.cumulative_logprob == pytest.approx(sum(x.logprob for x in chosen))
     assert {1, 2, 3} <= {x.rank for x in completion.logprobs[-1].values()}
     assert pickle.loads(pickle.dumps(output)) == output
+
+
+def mutated(method, *arguments):
+    def change(positions):
+        return getattr(positions, method)(*arguments), list(positions)
+
+    return change
+
+
+def added_in_place(positions):
+    collected = alias = [None]
+    collected += positions
+    return alias
+
+
+def changed_and_pickled(positions):
+    positions[1].clear()
+    return pickle.loads(pickle.dumps(positions))
+
+
+LIST_USES = {
+    "isinstance": lambda x: isinstance(x, list),
+    "add": lambda x: operator.add(x, [None]),
+    "add to a list": lambda x: operator.add([None], x),
+    "add in place": added_in_place,
+    "sum": lambda x: functools.reduce(operator.add, [x, x], []),
+    "multiply": lambda x: 2 * x,
+    "index": lambda x: (x[-1], x[np.int64(1)]),
+    "slice": lambda x: x[:0:-2],
+    "reversed": lambda x: list(reversed(x)),
+    "unpack": lambda x: (*x,),
+    "count": lambda x: (x.count(None), ... in x),
+    "repr": repr,
+    "numpy": lambda x: np.array(x).tolist(),
+    "json": lambda x: json.dumps(x, default=vars),
+    "copy": lambda x: (x.copy(), copy.copy(x)),
+    "deepcopy": copy.deepcopy,
+    "pickle": changed_and_pickled,
+    "pop": mutated("pop", 0),
+    "insert": mutated("insert", 1, None),
+    "reverse": mutated("reverse"),
+    "delete": mutated("__delitem__", slice(2)),
+}
+
+
+@pytest.fixture(scope="module")
+def pickled_output(shared_llm):
+    params = greedy(3, logprobs=2, prompt_logprobs=1)
+    return pickle.dumps(run(shared_llm, "The tide went out", params)[0])
+
+
+@pytest.mark.parametrize("use", LIST_USES)
+def test_unread_logprobs_do_what_a_plain_list_does(pickled_output, use):
+    unread = pickle.loads(pickled_output).prompt_logprobs
+    plain = list(pickle.loads(pickled_output).prompt_logprobs)
+    assert LIST_USES[use](unread) == LIST_USES[use](plain)
+
+
+def test_outputs_add_compare_and_become_json(pickled_output):
+    first, second, third, output = (pickle.loads(pickled_output) for _ in range(4))
+    tokens = output.prompt_token_ids + output.outputs[0].token_ids
+    joined = first.prompt_logprobs + first.outputs[0].logprobs
+    assert [next(iter(position)) for position in joined[1:]] == tokens[1:]
+    assert joined[: len(output.prompt_token_ids)] == second.prompt_logprobs
+    assert second == third
+    third.prompt_logprobs[-1].clear()
+    assert second.prompt_logprobs != third.prompt_logprobs
+
+    fields = dataclasses.asdict(output)
+    assert type(fields["prompt_logprobs"]) is list
+    last = json.loads(json.dumps(fields))["outputs"][0]["logprobs"][-1][str(tokens[-1])]
+    assert last["logprob"] == output.outputs[0].logprobs.logprobs[-1, 0]
+    assert last["rank"] == 1
+
+
+def test_an_embedding_compares_and_becomes_json():
+    output = EmbeddingOutput(np.array([0.5, -2], np.float32))
+    assert pickle.loads(pickle.dumps(output)) == output
+    assert json.dumps(dataclasses.asdict(output)) == '{"embedding": [0.5, -2.0]}'
 
 
 def test_listed_tokens_have_their_true_ranks(llm, tiny):
