@@ -5,8 +5,12 @@ import math
 import numbers
 import os
 import reprlib
+import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
+
+MAX_LIST_LENGTH = 2**25
+"""Of any list argument. A `range` can be far longer than memory, so lengths are checked first."""
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
@@ -49,10 +53,19 @@ def text(name: str, value: Any) -> str:
     return value
 
 
-def listed(name: str, value: Any, most: int | None = None) -> list[Any]:
+def length(name: str, value: Any) -> int:
+    try:
+        return len(value)
+    except OverflowError:
+        raise ValueError(f"{name} has more than {sys.maxsize} entries") from None
+    except TypeError:  # an array without dimensions
+        refuse(name, "a list", value)
+
+
+def listed(name: str, value: Any, most: int = MAX_LIST_LENGTH) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
         refuse(name, "a list", value)
-    if most is not None and len(value) > most:
+    if length(name, value) > most:
         raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
     return list(value)
 

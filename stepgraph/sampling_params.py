@@ -14,6 +14,9 @@ MAX_COMPLETIONS = 16384
 MAX_LOGIT_BIASES = 4096
 MAX_STOP_TOKEN_IDS = 1024
 MAX_LOGPROB_TOKEN_IDS = 1024
+MAX_ALLOWED_TOKEN_IDS = 2**21
+MAX_STRINGS = 2**20
+"""Of `stop` and of `bad_words`."""
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -109,13 +112,13 @@ def _seed(name: str, value: Any) -> int | None:
     return None if seed == -1 else seed
 
 
-def _token_ids(name: str, value: Any, most: int | None = None) -> list[int]:
+def _token_ids(name: str, value: Any, most: int) -> list[int]:
     ids = checks.listed(name, value, most)
     return list(dict.fromkeys(checks.integer(f"an id in {name}", token, 0) for token in ids))
 
 
 def _strings(name: str, value: Any) -> list[str]:
-    strings = [value] if isinstance(value, str) else checks.listed(name, value)
+    strings = [value] if isinstance(value, str) else checks.listed(name, value, MAX_STRINGS)
     if not all(checks.text(f"an entry of {name}", string) for string in strings):
         raise ValueError(f"{name} holds an empty string")
     return strings
@@ -160,7 +163,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "include_stop_str_in_output": checks.flag,
     "bad_words": _strings,
     "logit_bias": _biases,
-    "allowed_token_ids": _token_ids,
+    "allowed_token_ids": functools.partial(_token_ids, most=MAX_ALLOWED_TOKEN_IDS),
     "logprobs": functools.partial(checks.integer, low=-1),
     "prompt_logprobs": functools.partial(checks.integer, low=-1),
     "logprob_token_ids": functools.partial(_token_ids, most=MAX_LOGPROB_TOKEN_IDS),

@@ -38,6 +38,13 @@ def assert_refused_before_any_work(llm, prompt, params, message):
         ("logit_bias", {VOCAB_SIZE: 1.0}),
         ("logit_bias", {3: math.nan}),
         ("allowed_token_ids", []),
+        ("allowed_token_ids", range(10**10)),
+        ("allowed_token_ids", range(10**30)),
+        ("allowed_token_ids", np.array(3)),
+        ("stop_token_ids", range(10**10)),
+        ("logprob_token_ids", range(10**10)),
+        ("stop", range(10**10)),
+        ("bad_words", range(10**10)),
         ("logprob_token_ids", [VOCAB_SIZE]),
         ("logprobs", -2),
         ("temprature", 1),
@@ -57,6 +64,9 @@ def test_a_field_changed_after_construction_is_named(llm, name, value):
         ({"prompt_token_ids": [3, -1]}, "prompt_token_ids.*-1"),
         ({"prompt_token_ids": [VOCAB_SIZE]}, f"prompt_token_ids.*{VOCAB_SIZE}"),
         ({"prompt_token_ids": [1.5]}, "prompt_token_ids.*1.5"),
+        ({"prompt_token_ids": range(10**30)}, "prompt_token_ids has more than"),
+        ({"prompt_token_ids": np.broadcast_to(3, 10**10)}, "max_model_len=256"),
+        ({"prompt_token_ids": np.broadcast_to(3, (1, 10**10))}, "a list of integers"),
         ({"prompt_tokens_ids": [1]}, "nearest known one is 'prompt_token_ids'"),
         (None, "a prompt must be"),
         ("\ud800", "lone surrogate"),
@@ -73,6 +83,22 @@ def test_lists_must_be_as_long_as_the_prompts(llm):
     with pytest.raises(ValueError, match="sampling_params has 1 entries for 2 prompts"):
         llm.generate(["a", "b"], [greedy()])
     assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize("huge", [range(10**10), range(10**30)])
+def test_a_list_that_outgrows_memory_is_refused_by_name(llm, tiny, huge):
+    calls = {
+        "prompts": lambda: llm.generate(huge),
+        "messages": lambda: llm.chat(huge),
+        "priority": lambda: llm.generate("a", priority=huge),
+        "lora_request": lambda: llm.generate("a", lora_request=huge),
+        "choice": lambda: llm.generate("a", greedy(structured_outputs={"choice": huge})),
+        "logits_processors": lambda: LLM(tiny, logits_processors=huge),
+        "compile_sizes": lambda: LLM(tiny, compilation_config={"compile_sizes": huge}),
+    }
+    for name, call in calls.items():
+        with pytest.raises(ValueError, match=f"{name}.* has .* entries"):
+            call()
 
 
 def test_an_id_that_the_tokenizer_lacks_is_accepted(llm):

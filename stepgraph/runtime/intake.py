@@ -209,12 +209,14 @@ class Intake:
             request.sequences.append(sequence)
 
     def _token_array(self, ids: Any, scores_only: bool) -> np.ndarray:
-        if hasattr(ids, "tolist") and not isinstance(ids, array.array):
-            ids = ids.tolist()
         if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         limits = self._limits
-        self._check_length(len(ids), scores_only)
+        self._check_length(checks.length("prompt_token_ids", ids), scores_only)
+        if getattr(ids, "ndim", 1) != 1:
+            checks.refuse("prompt_token_ids", "a list of integers", ids)
+        if hasattr(ids, "tolist") and not isinstance(ids, array.array):
+            ids = ids.tolist()
         try:
             tokens = np.frombuffer(array.array("I", ids), np.uint32)
         except (TypeError, OverflowError):

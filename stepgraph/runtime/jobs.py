@@ -43,6 +43,6 @@ def make_jobs(
 def _one_each(name: str, given: Any, count: int) -> list[Any]:
     if not hasattr(given, "__len__") or isinstance(given, str | Mapping):
         return [given] * count
-    if len(given) != count:
+    if checks.length(name, given) != count:
         raise ValueError(f"{name} has {len(given)} entries for {count} prompts")
     return list(given)
