@@ -4,6 +4,9 @@ import gc
 import itertools
 import os
 import random
+import signal
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -231,6 +234,47 @@ def test_tensors_are_freed_while_outputs_live_on(tiny, how):
     finally:
         gc.enable()
     assert outputs[0].outputs[0].logprobs[0]
+
+
+def keep_calling(llm, method, started):
+    """Calls of 4,000 tokens or of 250, one after another until one raises."""
+    params = greedy(250)
+    while True:
+        started.release()
+        if method == "generate":
+            run(llm, ["a"] * 16, params)
+        elif method == "stream":
+            list(llm.stream("a", params))
+        else:
+            list(llm.generate_unordered([("a", params)] * 16))
+
+
+@pytest.mark.parametrize("backend", ["uni", pytest.param("mp", marks=pytest.mark.slow)])
+def test_closing_from_another_thread_ends_every_call_with_an_error(tiny, backend):
+    llm = small_llm(tiny, distributed_executor_backend=backend)
+    methods = ["generate", "stream", "generate_unordered"]
+    started = threading.Semaphore(0)
+    with ThreadPoolExecutor(len(methods)) as threads:
+        calls = [threads.submit(keep_calling, llm, method, started) for method in methods]
+        for _ in methods:
+            started.acquire()
+        time.sleep(0.3)
+        llm.close()
+        for call in calls:
+            with pytest.raises(RuntimeError, match="this LLM is closed"):
+                call.result()
+
+
+def test_a_signal_handler_may_close_the_engine_within_a_step(tiny, monkeypatch):
+    llm = small_llm(tiny)
+    scheduler = llm._parts.engine.scheduler
+    monkeypatch.setattr(scheduler, "record", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    usual = signal.signal(signal.SIGUSR1, lambda *_: llm.close())
+    try:
+        with pytest.raises(RuntimeError, match="this LLM is closed"):
+            run(llm, "a", greedy())
+    finally:
+        signal.signal(signal.SIGUSR1, usual)
 
 
 def test_metrics_and_timings(tiny):

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,7 +11,9 @@ from typing import Any
 
 import torch
 
+from stepgraph import checks
 from stepgraph.assembly.live_weights import checked_pairs
+from stepgraph.closable_lock import ClosableLock
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor
 from stepgraph.executors.processes import Processes, Worker, command
@@ -63,7 +64,7 @@ class _Ticket:
 class Fleet(Executor):
     def __init__(self, config: EngineConfig) -> None:
         self._config, devices, models = config, _devices(config), _own_models(config)
-        self._lock, self._keys = threading.Lock(), itertools.count()
+        self._lock, self._keys = ClosableLock(), itertools.count()
         self._tickets: dict[int, _Ticket] = {}
         self._aborts: deque[_Ticket] = deque()
         self._processes = Processes(config.world_size, config.distributed_timeout_seconds)
@@ -141,7 +142,7 @@ class Fleet(Executor):
             return [worker.result for worker in self._processes.workers]
 
     def close(self) -> None:
-        self._processes.close()
+        self._lock.close(self._processes.close)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
@@ -151,7 +152,7 @@ class Fleet(Executor):
         """In tokens of output. It is a guess, from a job that has not been checked."""
         fields = job.prompt if isinstance(job.prompt, Mapping) else {"prompt": job.prompt}
         sizes = [
-            len(x) / (_CHARACTERS_A_TOKEN if isinstance(x, str) else 1)
+            checks.length("a prompt", x) / (_CHARACTERS_A_TOKEN if isinstance(x, str) else 1)
             for x in fields.values()
             if isinstance(x, Sequence) or bool(getattr(x, "shape", None))
         ]
@@ -224,6 +225,7 @@ class Fleet(Executor):
                 replica.submitted, replica.aborted = [], []
 
     def _listen(self, crews: list[_Crew]) -> None:
+        self._lock.require_open()
         ready = self._processes.ready([worker for crew in crews for worker in crew.workers])
         with uninterrupted():
             for worker in ready:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stepgraph.assembly.build import Assembly, build
+from stepgraph.closable_lock import CLOSED
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Facts
 from stepgraph.explanation import explanation
@@ -31,7 +32,10 @@ class LocalExecutor(Executor):
 
     @property
     def parts(self) -> Assembly:
-        return self._held[0]
+        try:
+            return self._held[0]
+        except IndexError:
+            raise RuntimeError(CLOSED) from None
 
     def prepare(self, jobs: Sequence[Job], streamed: bool = False) -> list[Request]:
         parts = self.parts
@@ -101,6 +105,9 @@ class LocalExecutor(Executor):
         return [getattr(self.parts.controls, method)(*arguments, **keywords)]
 
     def close(self) -> None:
+        self.parts.engine.close(self._free)
+
+    def _free(self) -> None:
         device = self.parts.plan.device
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # steps that ran ahead still use the memory

@@ -1,7 +1,6 @@
 """The step loop. It keeps the device a few steps ahead of the results that the host has seen."""
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepgraph.closable_lock import ClosableLock
 from stepgraph.kernels.twins.speculation import REJECTED, UNDRAFTED
 from stepgraph.runtime.features import Delivery, Feature
 from stepgraph.runtime.progress import Progress
@@ -46,7 +46,7 @@ class Engine:
         self._flights: deque[_Flight] = deque()
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
-        self._lock = threading.Lock()
+        self._lock = ClosableLock()
         self._torn = False
         """State is being changed, or was when an interrupt came: even a recovery can be cut off."""
         self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -59,7 +59,7 @@ class Engine:
     def abort(self, requests: Iterable[Request]) -> None:
         """Safe from any thread, and from a finalizer that interrupts a step."""
         self._aborts.extend(request for request in requests if not request.finished)
-        if self._aborts and self._lock.acquire(blocking=False):
+        if self._aborts and self._lock.try_acquire():
             try:
                 if not self._torn:  # or the aborts wait for the recovery
                     self._torn = True
@@ -72,6 +72,7 @@ class Engine:
         with self.exclusive():
             self.require_ready()
             while not done():
+                self._lock.require_open()
                 self._step()
             self._rest()
 
@@ -83,6 +84,10 @@ class Engine:
                 if not self._try_step() or (done() and not self._in_lockstep):
                     break
             self._rest()
+
+    def close(self, free: Callable[[], None]) -> None:
+        """End the calls of all threads with an error, and call `free` once no step is running."""
+        self._lock.close(free)
 
     def keep_company(self) -> None:
         """Serve the other ranks' steps until they too have come here."""
@@ -113,7 +118,8 @@ class Engine:
             try:
                 yield
             except BaseException:
-                self._recover()
+                if not self._lock.closed:
+                    self._recover()
                 raise
             self._torn = False
 
