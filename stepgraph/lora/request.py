@@ -20,4 +20,5 @@ class LoRARequest:
     def __post_init__(self) -> None:
         checks.text("lora_name", self.lora_name)
         checks.integer("lora_int_id", self.lora_int_id, 1, 2**63 - 1)
-        checks.path("lora_path", self.lora_path)
+        # A string, so that an output that names its adapter can be written as JSON.
+        object.__setattr__(self, "lora_path", checks.path("lora_path", self.lora_path))

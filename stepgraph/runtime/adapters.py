@@ -1,17 +1,15 @@
 """Which adapters are on the device, and which one each request uses."""
 
-import functools
 import os
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
-from stepgraph.models.adapters.files import Adapter, AdapterReader, adapter_files
+from stepgraph.models.adapters.cache import AdapterCache
+from stepgraph.models.adapters.files import Adapter, AdapterReader
 from stepgraph.models.adapters.layers import Slots, Target
-from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.runtime.features import Feature
 from stepgraph.runtime.requests import Request, Sequence
 from stepgraph.runtime.scheduler import Step
@@ -26,10 +24,7 @@ class AdapterSlots(Feature):
     def __init__(self, slots: Slots, targets: Mapping[str, Target], reader: AdapterReader) -> None:
         self._chosen, self._targets = slots.chosen, targets
         self._layers = list({target.layer: None for target in targets.values()})
-        self._read = functools.lru_cache(slots.count + _KEPT_ON_HOST)(
-            lambda files, _stamps: reader.read(*files)
-        )
-        self._hub_files = functools.cache(lambda name: adapter_files(Checkpoint(name)))
+        self._cache = AdapterCache(reader, slots.count + _KEPT_ON_HOST)
         self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(range(slots.count))
         """Each slot's adapter, the least recently used first."""
         self._loaded: list[bytes | None] = [None] * slots.count
@@ -43,7 +38,7 @@ class AdapterSlots(Feature):
         if request.lora is None:
             return
         try:
-            request.prepared[self] = adapter = self._find(os.fspath(request.lora.lora_path))
+            request.prepared[self] = adapter = self._cache.get(os.fspath(request.lora.lora_path))
         except (ValueError, OSError) as error:
             raise ValueError(f"cannot use the adapter {request.lora}: {error}") from None
         if request.salt is not None:
@@ -77,12 +72,8 @@ class AdapterSlots(Feature):
             self._assigned.move_to_end(index)
         return index >= 0 and index not in self._in_use
 
-    def _find(self, path: str) -> Adapter:
-        """A trainer may save to one folder again and again."""
-        checkpoint = Checkpoint(path)
-        files = adapter_files(checkpoint) if checkpoint.folder else self._hub_files(path)
-        stamps = tuple((x.st_ino, x.st_ctime_ns, x.st_size) for x in map(Path.stat, files))
-        return self._read(files, stamps)
+    def forget_blocks(self) -> None:
+        self._cache.forget_base_weights()
 
     def _load(self, index: int, adapter: Adapter) -> None:
         self._loaded[index] = None

@@ -1,11 +1,14 @@
+import gc
 import json
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tqdm import tqdm
 
 from stepgraph import LoRARequest, compilation_counter
+from stepgraph.models.adapters.files import Adapter
 from tests.engines import DEVICE, ROOT, greedy, metric, prompts_of, run, small_llm, tokens_of
 from tests.speculation.drafters import acceptance, speculating
 from tests.training.adapters import BLOCKS, KINDS, error_against_peft, save_adapter
@@ -130,6 +133,40 @@ def test_cached_prefixes_follow_the_weights_and_not_the_name(engine, tiny, tmp_p
         cached, output = attempt(first)
         assert cached == 0
     assert error_against_peft(tiny, output) < 1e-3
+
+
+def test_requests_that_cycle_over_many_adapters_share_one_copy_of_each(tiny, adapters, tmp_path):
+    source = adapters["sparse"].lora_path
+    weights = load_file(f"{source}/adapter_model.safetensors")
+    loras = []
+    for number in range(1, 21):
+        folder = shutil.copytree(source, tmp_path / str(number))
+        scaled = {name: x * number / 10 for name, x in weights.items()}
+        save_file(scaled, folder / "adapter_model.safetensors")
+        loras.append(LoRARequest(str(number), number, folder))
+
+    def count_copies():
+        return sum(type(x) is Adapter for x in gc.get_objects())
+
+    def bar_that_counts(**options):  # it is made when all requests are prepared, and none has run
+        counts.append(count_copies())
+        return tqdm(disable=True, **options)
+
+    with small_llm(tiny, enable_lora=True, max_loras=2) as llm:
+        gc.collect()
+        counts = [count_copies()]
+        job = prompts_of(*[3] * 120), greedy(1, logprobs=1)
+        outputs = llm.generate(*job, lora_request=loras * 6, use_tqdm=bar_that_counts)
+    assert counts[1] - counts[0] == 20
+    assert max(error_against_peft(tiny, outputs[n]) for n in (0, 59, 119)) < 1e-3
+
+
+def test_an_adapters_copy_of_the_embedding_is_compared_with_new_weights(tiny, retrained, adapters):
+    with small_llm(tiny, enable_lora=True) as llm:
+        run(llm, prompts_of(3), greedy(1), lora_request=adapters["ends"])
+        llm.reload_weights(retrained)
+        with pytest.raises(ValueError, match="brings its own"):
+            run(llm, prompts_of(3), greedy(1), lora_request=adapters["ends"])
 
 
 def test_adapters_hold_through_preemption_and_drafts(engine, tiny, adapters):

@@ -7,26 +7,19 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepgraph import checks
 from stepgraph.models.adapters.layers import Target
+from stepgraph.models.adapters.peft_config import CONFIG_FILE, PeftConfig
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint, read_weights
 from stepgraph.models.portion import INPUTS, Cut
 from stepgraph.models.weights import weight_targets
 
-_CONFIG = "adapter_config.json"
 _WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _MATRIX = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
-_UNSUPPORTED = (
-    "use_dora", "lora_bias", "alora_invocation_tokens", "layer_replication", "target_parameters",
-    "trainable_token_indices", "use_qalora", "use_bdlora", "arrow_config", "kasa_config",
-)  # fmt: skip
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,13 +27,15 @@ class Adapter:
     digest: bytes
     matrices: dict[str, tuple[Tensor, Tensor]]
     """`down` and `up` by the name of their target, on the host, with all scaling in `up`."""
+    copies_base_weights: bool
+    """Its file also holds weights of the base model, which were equal when it was read."""
 
 
 def adapter_files(checkpoint: Checkpoint) -> tuple[Path, Path]:
-    config = checkpoint.find(_CONFIG)
+    config = checkpoint.find(CONFIG_FILE)
     weights = config and next(filter(None, map(checkpoint.find, _WEIGHTS)), None)
     if not (config and weights):
-        missing = " or ".join(_WEIGHTS) if config else _CONFIG
+        missing = " or ".join(_WEIGHTS) if config else CONFIG_FILE
         raise ValueError(f"no {missing} is there; pass the folder or hub name of a PEFT adapter")
     return config, weights
 
@@ -50,8 +45,8 @@ class AdapterReader:
         self._model, self._targets = model, targets
 
     def read(self, config_file: Path, weights_file: Path) -> Adapter:
-        config = Checkpoint(str(config_file.parent)).read_json(config_file.name) or {}
-        _check_config(config)
+        config = PeftConfig(Checkpoint(str(config_file.parent)).read_json(config_file.name) or {})
+        copies_base_weights = False
         found: dict[tuple[str, bool], dict[str, Tensor]] = collections.defaultdict(dict)
         for stored, tensor in read_weights(weights_file):
             name = stored.removeprefix("base_model.model.")
@@ -59,6 +54,7 @@ class AdapterReader:
                 found[match[1], bool(match[2])][match[3]] = tensor
             else:
                 self._require_unchanged(name.replace(".base_layer.", "."), tensor)
+                copies_base_weights = True
         # Of the whole adapter, so that all ranks tell adapters apart alike.
         matrices, digest, portion = {}, hashlib.sha256(), self._model.portion
         named = ((self._model.own_name(f"{key[0]}.weight"), key) for key in sorted(found))
@@ -71,9 +67,10 @@ class AdapterReader:
             if len(pair) < 2:
                 raise ValueError(f"{path} has only lora_{next(iter(pair))}")
             down, up = pair["A"], pair["B"]
-            digest.update(
-                repr((name, down.shape, _alpha(config, path), config.get("use_rslora"))).encode()
-            )
+            config.require_targeted(path)
+            # The file's name for the layer, since the digest is part of a KV connector's keys.
+            described = (path, list(down.shape), config.alpha(path), config.use_rslora)
+            digest.update(repr(described).encode())
             for matrix in (down, up):
                 digest.update(matrix.float().flatten().numpy().data)
             if cut := portion.cuts.get(name):
@@ -82,7 +79,7 @@ class AdapterReader:
                 matrices[name] = self._matrices(
                     path, self._targets.get(name), looks_up, down, up, config
                 )
-        return Adapter(digest.digest(), matrices)
+        return Adapter(digest.digest(), matrices, copies_base_weights)
 
     def _matrices(
         self,
@@ -91,7 +88,7 @@ class AdapterReader:
         looks_up: bool,
         down: Tensor,
         up: Tensor,
-        config: dict[str, Any],
+        config: PeftConfig,
     ) -> tuple[Tensor, Tensor]:
         if target is None or target.looks_up != looks_up:
             raise ValueError(
@@ -107,7 +104,7 @@ class AdapterReader:
             )
         if rank > most:
             raise ValueError(f"{path} has rank {rank}, and max_lora_rank is {most}; raise that")
-        scale = _alpha(config, path) / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        scale = config.alpha(path) / (math.sqrt(rank) if config.use_rslora else rank)
         dtype = target.layer.down.dtype
         down, up = down.to(dtype, copy=True), (up.float() * (scale * target.factor)).to(dtype)
         if not (down.isfinite().all() and up.isfinite().all()):
@@ -142,23 +139,3 @@ def _same_but_for_rounding(base: Tensor, stored: Tensor) -> bool:
     return all(
         torch.equal(x, y.to(x)) or torch.equal(x.to(y.dtype), y.to(x.device)) for x, y in lines
     )
-
-
-def _check_config(config: dict[str, Any]) -> None:
-    checks.choice(f"peft_type in {_CONFIG}", config.get("peft_type", "LORA"), ["LORA"])
-    for name in filter(config.get, _UNSUPPORTED):
-        raise ValueError(f"{name} is not supported; merge the adapter into its base model")
-    if str(start := config.get("init_lora_weights")).startswith(_CHANGES_THE_BASE):
-        raise ValueError(
-            f"init_lora_weights={start!r} changes the base model too; save the adapter with "
-            "PEFT's path_initial_model_for_weight_conversion"
-        )
-
-
-def _alpha(config: dict[str, Any], path: str) -> float:
-    patterns = checks.mapping("alpha_pattern", config.get("alpha_pattern") or {})
-    try:
-        own = [alpha for key, alpha in patterns.items() if re.fullmatch(rf"(.*\.)?({key})", path)]
-    except re.error as error:
-        raise ValueError(f"a key of alpha_pattern is no regular expression: {error}") from None
-    return checks.number("lora_alpha", own[0] if own else config.get("lora_alpha", 8), -1e30)
