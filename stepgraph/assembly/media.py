@@ -9,12 +9,14 @@ from stepgraph import checks
 from stepgraph.assembly.programs import Programs
 from stepgraph.config import EngineConfig
 from stepgraph.media.images import ImageReader
-from stepgraph.models import spectrogram
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint
+from stepgraph.models.generation import read_generation_config
 from stepgraph.models.given_embeddings import GivenEmbeddings
+from stepgraph.models.spectrogram import check_feature_extractor
 from stepgraph.models.vision import Seeing
 from stepgraph.models.whisper import Whisper
+from stepgraph.models.whisper_init_tokens import start_token
 from stepgraph.plan import Plan
 from stepgraph.runtime.features import Feature
 from stepgraph.runtime.media.audio import Audio
@@ -26,12 +28,6 @@ from stepgraph.runtime.prompt_embeddings import PromptEmbeddings
 from stepgraph.runtime.step_buffers import StepBuffers
 
 _USUAL_IMAGE_CACHE = 2**29
-_HEARING = {
-    "sampling_rate": spectrogram.RATE,
-    "n_fft": spectrogram.FFT_SIZE,
-    "hop_length": spectrogram.HOP,
-    "dither": 0,
-}
 
 
 def stand_in_features(model: CausalLM, config: EngineConfig, plan: Plan) -> list[Feature]:
@@ -49,10 +45,9 @@ def make_modality(
 ) -> Modality | None:  # fmt: skip
     modality: Audio | Images
     if isinstance(model, Whisper) and programs.encoder:
-        stated = checkpoint.read_json("preprocessor_config.json") or {}
-        for name, value in _HEARING.items():
-            checks.choice(f"{name} in preprocessor_config.json", stated.get(name, value), [value])
-        start = plan.model_config.decoder_start_token_id
+        check_feature_extractor(checkpoint, plan.model_config.num_mel_bins, model.encoder.samples)
+        generation = read_generation_config(checkpoint, plan.model_config, config.generation_config)
+        start = start_token(generation, plan.model_config)
         modality = Audio(model, programs.encoder.forward, buffers, start)
     elif isinstance(model, Seeing):
         asked, options = config.image_cache_bytes, config.mm_processor_kwargs or {}

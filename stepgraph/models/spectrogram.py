@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from stepgraph import checks
+from stepgraph.models.checkpoint import Checkpoint
+
 RATE, FFT_SIZE, HOP = 16000, 400, 160
 _DECADES = 8.0
 """Kept below a clip's loudest point."""
@@ -27,3 +30,29 @@ class LogMel(nn.Module):
         power = torch.view_as_real(spectra.mT[:, :-1]).square().sum(-1)
         levels = (power @ self.filters).clamp(min=1e-10).log10()
         return levels.maximum(levels.amax((1, 2), keepdim=True) - _DECADES) / 4 + 1
+
+
+def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_samples: int) -> None:
+    """Refuse settings with which transformers' extractor would not give what `LogMel` gives."""
+    # transformers 5 nests them in the processor's file, and reads that first.
+    filename = "processor_config.json"
+    processor = checkpoint.read_json(filename) or {}
+    stated = processor.get("feature_extractor", processor.get("audio_processor"))
+    if stated is None:
+        filename = "preprocessor_config.json"
+        stated = checkpoint.read_json(filename) or {}
+    stated = checks.mapping(f"the feature extractor in {filename}", stated)
+    supported = {
+        "feature_extractor_type": "WhisperFeatureExtractor",
+        "feature_size": num_mel_bins,
+        "chunk_length": num_samples / RATE,
+        "sampling_rate": RATE,
+        "n_fft": FFT_SIZE,
+        "hop_length": HOP,
+        "dither": 0,
+        "padding_value": 0,
+        "padding_side": "right",
+    }
+    for name, value in supported.items():
+        if stated.get(name, value) != value:
+            checks.refuse(f"{name} in {filename}", repr(value), stated[name])
