@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import logprob_errors, save_checkpoint
+from tests.checkpoints import save_checkpoint
 from tests.engines import greedy, prompts_of, run, run_python, small_llm, tokens_of
 
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": None}
@@ -36,21 +36,6 @@ def test_a_warm_start_in_another_process_traces_nothing(checkpoint, tmp_path):
     """
     start = code, checkpoint("olmo2"), tmp_path
     assert [int(run_python(*start, TORCHINDUCTOR_VEC_ISA_OK=None)[0]) for _ in range(2)] == [1, 0]
-
-
-def test_longrope_takes_its_factors_from_max_model_len(tmp_path, caplog):
-    factors = {"short_factor": [1.5] * 8, "long_factor": [4.0] * 8}
-    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
-    fields = {"rope_parameters": rope | factors, "original_max_position_embeddings": 64}
-    folder = save_checkpoint(("phi3", SMALL | fields), tmp_path)
-    with small_llm(folder, max_model_len=None) as llm:
-        assert llm.max_model_len == 64
-        (output,) = run(llm, prompts_of(50), greedy(14, logprobs=2))
-    assert logprob_errors(folder, output).max() < 1e-3
-    with small_llm(folder) as llm:
-        (output,) = run(llm, prompts_of(100), greedy(14, logprobs=2))
-    assert logprob_errors(folder, output).max() < 1e-3
-    assert caplog.text.count("long factors apply to shorter sequences") == 1
 
 
 @pytest.mark.parametrize(

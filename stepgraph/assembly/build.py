@@ -34,6 +34,7 @@ from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.eagle import DraftHead
 from stepgraph.models.experts import Experts
 from stepgraph.models.generation import GenerationDefaults, read_generation_defaults
+from stepgraph.models.long_rope import find_long_rope
 from stepgraph.models.registry import build_model, cached_layers
 from stepgraph.plan import Plan, make_plan
 from stepgraph.runtime.connectors.traffic import BlockTraffic
@@ -42,6 +43,7 @@ from stepgraph.runtime.features import Feature
 from stepgraph.runtime.intake import Intake
 from stepgraph.runtime.kv_cache import KVCache
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
+from stepgraph.runtime.long_rope import LongRopeFlags, LongRopeScheduler
 from stepgraph.runtime.media.modality import Modality
 from stepgraph.runtime.memory import MemoryBudget
 from stepgraph.runtime.packet import Packet, SequenceTables
@@ -165,6 +167,7 @@ def build(config: EngineConfig) -> Assembly:
             connector = make_connector(transfer, cache)
             traffic = BlockTraffic(connector, cache, live.cache_key, transfer.kv_role)
         stand_ins = stand_in_features(model, config, plan)
+        make_scheduler, rope_flags = _scheduling_for(model, plan)
         budget.count("request state and sampler")
         clock.lap("buffers")
 
@@ -211,10 +214,10 @@ def build(config: EngineConfig) -> Assembly:
             )  # fmt: skip
         if topology.stages and boxes:
             stage = PipelineStage(topology.stages, boxes, tables, lambda: runner.arriving)
-        optional = (stage, modality, *stand_ins, adapters, sleeper, live, traffic)
+        optional = (stage, modality, *stand_ins, rope_flags, adapters, sleeper, live, traffic)
         features = [sampler, *drafters, *sampler.stages, *filter(None, (scoring, *optional))]
         hooks = partial(_release, features), pacer, partial(_reserve, features), traffic
-        scheduler = Scheduler(limits, num_blocks, *hooks)
+        scheduler = make_scheduler(limits, num_blocks, *hooks)
         seed = [config.seed, topology.replica] if topology.replica else config.seed
         progress = Progress(scheduler, tokenizer, defaults.eos_ids, seed)
         make_intake: Callable[..., Intake] = Intake
@@ -238,6 +241,18 @@ def _make_invariant(model: CausalLM, plan: Plan) -> None:
     if any(isinstance(module, Experts | LatentAttention) for module in model.modules()):
         raise ValueError("batch_invariant is for dense models, without experts or latent attention")
     model.head_platform = plan.platform_name
+
+
+def _scheduling_for(
+    model: CausalLM, plan: Plan
+) -> tuple[Callable[..., Scheduler], LongRopeFlags | None]:
+    """What builds the scheduler, and the feature that goes with it. It adds to the model."""
+    switch = find_long_rope(model)
+    if switch is None:
+        return Scheduler, None
+    flags = switch.allocate(plan.limits.max_num_batched_tokens, plan.device)
+    make_scheduler = partial(LongRopeScheduler, switch.short_context)
+    return make_scheduler, LongRopeFlags(flags, plan.limits.max_num_seqs)
 
 
 def _agree(topology: Topology, demand: Demand) -> Demand:

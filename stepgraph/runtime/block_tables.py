@@ -152,6 +152,8 @@ class BlockTables:
 
     def _hashes(self, sequence: Sequence, tokens: np.ndarray) -> list[bytes]:
         if (salt := sequence.request.salt) is not None:
+            if sequence.long_rope:
+                salt = b"long rope:" + salt
             limits, contents = self._limits, sequence.request.block_contents
             sizes = limits.block_size, limits.lookahead
             extend_hashes(sequence.block_hashes, tokens, *sizes, salt, contents)

@@ -88,6 +88,8 @@ class Sequence:
     """Its text is needed after every token, not only at the end."""
     scores_only: bool = False
     """It has `max_tokens=0`, and ends once its prompt is scored."""
+    long_rope: bool = False
+    """Its keys are rotated with LongRoPE's long factors."""
 
     slot: int = -1
     blocks: list[list[int]] = field(default_factory=list)

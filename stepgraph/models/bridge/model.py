@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import logging
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -12,17 +11,15 @@ import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.bridge.channel import IMPLEMENTATION, Channel, Paged
+from stepgraph.models.bridge.rope import fix_rope_frequencies
 from stepgraph.models.bridge.survey import Survey
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.linear import Linear
 from stepgraph.models.on_meta import parameters_on_meta
-
-logger = logging.getLogger("stepgraph")
 
 _OURS = ("quantization_config", "compression_config", "attn_implementation", "auto_map")
 """Fields that transformers must not act on."""
@@ -49,6 +46,7 @@ class TransformersModel(CausalLM):
             head = self.wrapped.get_output_embeddings()
             if type(head) is not nn.Linear:
                 raise ValueError("its head is not a linear layer")
+            fix_rope_frequencies(self.wrapped, config.max_model_len)
         self.wrapped.generation_config = None  # holds a salted hash, which would key the cache
         self.head_path = next(path for path, x in self.wrapped.named_modules() if x is head)
         conversions = get_model_conversion_mapping(self.wrapped)
@@ -59,7 +57,6 @@ class TransformersModel(CausalLM):
         for path, module in list(self.wrapped.named_modules()):
             if type(module) is nn.Linear:
                 self.wrapped.set_submodule(path, _like(module))
-            _freeze_rope(module, config)
         self.weight_names = frozenset(self.state_dict())
 
     @classmethod
@@ -74,9 +71,6 @@ class TransformersModel(CausalLM):
             if not _architecture(config)._can_set_attn_implementation():
                 raise ValueError("it does not use transformers' attention interface")
         fields = config.fields | {name: getattr(theirs, name, None) for name in _COMMON}
-        rope = getattr(theirs, "rope_parameters", None) or {}
-        if rope.get("rope_type") == "longrope":
-            fields["short_context"] = rope["original_max_position_embeddings"]
         return ModelConfig(fields)
 
     def own_name(self, stored: str) -> str | None:
@@ -153,20 +147,6 @@ def _their_config(config: ModelConfig) -> Any:
     theirs = _architecture(config).config_class(**copy.deepcopy(fields))
     theirs._attn_implementation = IMPLEMENTATION
     return theirs
-
-
-def _freeze_rope(module: Any, config: ModelConfig) -> None:
-    """Dynamic RoPE changes only past `max_model_len`. LongRoPE must choose, as keys are cached."""
-    kind, longest = getattr(module, "rope_type", None), config.max_model_len
-    if kind == "longrope" and longest > config.short_context:
-        module.inv_freq, _ = ROPE_INIT_FUNCTIONS[kind](module.config, seq_len=longest)
-        logger.warning(
-            "max_model_len is over %d, so LongRoPE's long factors apply to shorter sequences too, "
-            "unlike in transformers",
-            config.short_context,
-        )
-    if kind in ("dynamic", "longrope"):
-        module.rope_type = "default"
 
 
 def _close(ours: Tensor, theirs: Tensor, exact: bool = False) -> bool:
