@@ -6,7 +6,6 @@ A choice that the user forced and that cannot work is an error.
 import importlib.util
 import logging
 import os
-import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -14,6 +13,8 @@ from typing import TypeVar
 import torch
 
 from stepgraph import checks, torch_private
+from stepgraph.cache import CompileCache
+from stepgraph.compile import toolchain
 from stepgraph.compile.passes import PASSES
 from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
@@ -136,11 +137,7 @@ class _Planner:
 
     def _model_class(self) -> type[CausalLM]:
         asked, own = self.config.model_impl, registry.own_model_class(self.model)
-        found = None if asked == "transformers" else own
-        if found is None and asked in ("auto", "transformers"):
-            found = registry.bridge_class(self.model)
-        if found is None:
-            raise registry.unsupported(self.model, asked)
+        found = registry.find_model_class(self.model, asked)
         value = "stepgraph" if found is own else "transformers"
         reason = f"stepgraph has {'a' if own else 'no'} class for this architecture"
         self._choose("model_impl", None if asked == "auto" else value, value, reason)
@@ -182,10 +179,18 @@ class _Planner:
         has_card = torch.cuda.is_available() and not interpreted
         if name == "triton" and not (has_card or interpreted):
             raise ValueError('platform="triton" needs a CUDA device, and torch finds none')
+        if name == "triton" and has_card and (missing := self._missing_for_triton()):
+            raise ValueError(f"Triton cannot build its kernels' launchers: {missing}")
         device = torch.empty(0, device=platform.device or ("cuda" if has_card else "cpu")).device
         card = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
         self.choices["device"] = (f"{device}{card}", "the platform's")
         return device
+
+    def _missing_for_triton(self) -> str | None:
+        missing = toolchain.missing_for_triton()
+        if missing and any(CompileCache(self.asked.cache_dir).kernels.glob("*/*cuda_utils*")):
+            return None  # the cache was filled on a machine that had the tools
+        return missing
 
     def _dtype(self, device: torch.device, model_class: type[CausalLM]) -> torch.dtype:
         asked = None if self.config.dtype == "auto" else getattr(torch, self.config.dtype)
@@ -209,6 +214,12 @@ class _Planner:
         if self.recipe and self.recipe.longest and self.recipe.longest < usual:
             usual, reason = self.recipe.longest, "the checkpoint's max_seq_length"
         length = self._choose("max_model_len", config.max_model_len, usual, reason)
+        if length > longest and self.model.rope["rope_type"] == "dynamic":
+            raise ValueError(
+                f"max_model_len={length} is more than the model's {longest} positions. Past them "
+                "dynamic RoPE changes with each sequence's length, which is not supported; lower "
+                "it, or set yarn or linear scaling in hf_overrides"
+            )
         if length > longest:
             raise ValueError(
                 f"max_model_len={length} is more than the model's {longest} positions; lower it, "
@@ -293,10 +304,12 @@ class _Planner:
         obstacle = None
         if self.config.enforce_eager:
             obstacle = "enforce_eager is set"
-        elif device.type == "cpu" and not shutil.which(os.environ.get("CXX", "g++")):
-            obstacle = "there is no C++ compiler (g++, or $CXX)"
+        elif device.type == "cpu":
+            obstacle = toolchain.missing_for_cpu()
         elif device.type == "cuda" and not _has_triton():
             obstacle = "Inductor needs Triton on a GPU"
+        elif device.type == "cuda":
+            obstacle = self._missing_for_triton()
         elif device.type not in ("cpu", "cuda") and self.asked.mode is None:
             obstacle = f"Inductor is untested on {device.type}"
         if obstacle and self.asked.mode:

@@ -20,7 +20,7 @@ from stepgraph.models.eagle import DraftHead, Eagle, Eagle3, eagle_fields
 from stepgraph.models.llama import Llama
 from stepgraph.models.mtp import PredictionLayer
 from stepgraph.models.quantization.schemes import config_with_scheme
-from stepgraph.models.registry import build_model
+from stepgraph.models.registry import architectures_of, build_model
 from stepgraph.plan import Plan, make_plan
 
 _SHAREABLE = ("embed_tokens.weight", "lm_head.weight")
@@ -33,6 +33,8 @@ class Draft:
     model: CausalLM
     config: EngineConfig
     plan: Plan
+    config_fields: dict[str, Any]
+    """Its config.json, before any defaults."""
     tensors: dict[str, Tensor]
     """Mapped from the checkpoint, until `load` takes them."""
 
@@ -67,7 +69,7 @@ def find_draft(
             quantization=config.quantization if asked.method == "mtp" else asked.quantization,
             dtype=str(plan.dtype), max_model_len=plan.limits.max_model_len,
         )  # fmt: skip
-        fields = config_with_scheme(source, own.quantization)
+        fields = stated = config_with_scheme(source, own.quantization)
         tensors = dict(stored_tensors(source, config.load_format))
         method = asked.method or _method_of(fields, tensors)
         model_class: type[CausalLM] | None = None
@@ -76,12 +78,14 @@ def find_draft(
         elif method != "draft_model":
             model_class = Eagle3 if method == "eagle3" else Eagle
             fields = eagle_fields(fields, tensors, plan.model_config)
+        else:
+            fields = fields | {"architectures": architectures_of(fields)}
         own_plan = make_plan(own, ModelConfig(fields), model_class)
         _check_vocabulary(own_plan, plan, source, checkpoint)
         model = build_model(own_plan.model_class, own_plan.model_config)
         if isinstance(model, DraftHead):
             _attach(model, own_plan.model_config, target)
-    return Draft(method, model, own, own_plan, tensors)
+    return Draft(method, model, own, own_plan, stated, tensors)
 
 
 def _method_of(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:

@@ -1,25 +1,44 @@
 """Giving a planned model its weights."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepgraph.config import EngineConfig
-from stepgraph.models import weights
+from stepgraph.models import registry, weights
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.checkpoint import Checkpoint, read_weights
-from stepgraph.models.config import ModelConfig, overridden
+from stepgraph.models.checkpoint import Checkpoint
+from stepgraph.models.config import ModelConfig
 from stepgraph.models.embedding_recipe import as_embedder
+from stepgraph.models.overrides import overridden
 from stepgraph.models.quantization.packing import Packer
 from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.plan import Plan
 
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
+    """config.json with `hf_overrides`, before a family's defaults."""
     fields = config_with_scheme(checkpoint, config.quantization)
-    fields = overridden(fields, config.hf_overrides)
-    return ModelConfig(as_embedder(fields) if config.runner == "pooling" else fields)
+    if config.load_format != "dummy" and not config.enable_lora and checkpoint.has_adapter():
+        raise ValueError(
+            f"{checkpoint.name!r} holds a PEFT adapter (adapter_config.json), which would be "
+            "ignored. To apply it, pass enable_lora=True and a LoRARequest with this path. If "
+            "the weights have it merged, or you want the base model, use a copy without that file"
+        )
+    overrides = config.hf_overrides
+    names = overrides.get("architectures") or registry.architectures_of(fields | overrides)
+    fields = fields | {"architectures": names}
+    if overrides:
+        unchecked = ModelConfig(_for_runner(fields | overrides, config))
+        model_class = registry.find_model_class(unchecked, config.model_impl)
+        fields = overridden(fields, overrides, model_class)
+    return ModelConfig(_for_runner(fields, config))
+
+
+def _for_runner(fields: dict[str, Any], config: EngineConfig) -> dict[str, Any]:
+    return as_embedder(fields) if config.runner == "pooling" else fields
 
 
 def packer_for(plan: Plan) -> Packer | None:
@@ -28,8 +47,8 @@ def packer_for(plan: Plan) -> Packer | None:
 
 
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[str, Tensor]]:
-    for path in checkpoint.weight_files(load_format) if load_format != "dummy" else ():
-        yield from read_weights(path)
+    if load_format != "dummy":
+        yield from checkpoint.tensors(load_format)
 
 
 def load_model(

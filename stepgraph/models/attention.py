@@ -1,5 +1,7 @@
 """The kinds of attention, and what each keeps in the paged cache."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -39,7 +41,8 @@ class Attention(CachedLayer):
         if head_size > MAX_HEAD_SIZE:
             raise ValueError(f"head size {head_size} is above the limit of {MAX_HEAD_SIZE}")
         self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
-        self.scale, self.softcap = float(scale or head_size**-0.5), float(softcap or 0)
+        self.scale = float(head_size**-0.5 if scale is None else scale)
+        self.softcap = 0.0 if softcap in (None, math.inf) else float(softcap or 0)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """[tokens, heads, head_size] each, to [tokens, heads * head_size]."""

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.collectives import gather_columns
 from stepgraph.kernels.fused_ops import ProjectCall
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import ModelConfig, completed
 from stepgraph.models.experts import unstacked
 from stepgraph.models.layers import Embedding
 from stepgraph.models.linear import Linear
 from stepgraph.models.portion import Portion
 
 CUTTING = ("tensor_parallel_size", "pipeline_parallel_size")
+PLAIN_DECODER: Mapping[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
+"""For `supported`: transformers reads these fields for every architecture."""
 
 
 class CausalLM(nn.Module):
@@ -39,7 +41,11 @@ class CausalLM(nn.Module):
     """Arguments of `LLM` that must keep their defaults."""
     overflows_float16: ClassVar[bool] = False
     defaults: ClassVar[Mapping[str, Any]] = {}
-    """For the fields that config.json leaves out."""
+    """For the fields that config.json leaves out. Our own families list all that they read."""
+    aliases: ClassVar[Mapping[str, str]] = {}
+    """Other names of fields. As in transformers, the other name wins if both are there."""
+    supported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
+    """Fields that the model can follow only at these values. Any other is refused."""
     checkpoint_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
     """Dropped, in this order, from the front of a checkpoint's names where they stand."""
     renames: ClassVar[Mapping[str, str]] = {}
@@ -54,7 +60,7 @@ class CausalLM(nn.Module):
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """The config that the engine and the constructor will see."""
-        return ModelConfig({**cls.defaults, **config.fields})
+        return ModelConfig(completed(config.fields, cls.defaults, cls.aliases, cls.supported))
 
     def own_name(self, stored: str) -> str | None:
         """What the model calls one of the checkpoint's tensors, or None to skip it."""

@@ -3,12 +3,16 @@
 It is read here rather than by transformers, whose import would add seconds to every start.
 """
 
-import difflib
-import logging
+import numbers
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-logger = logging.getLogger("stepgraph")
+from stepgraph import checks
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+USUAL_ROPE_THETA = 10000.0
 
 
 class ModelConfig:
@@ -32,37 +36,101 @@ class ModelConfig:
     @property
     def rope(self) -> dict[str, Any]:
         """RoPE's parameters, from the layout of either transformers 4 or 5."""
-        stated = self.get("rope_parameters", {}) | self.get("rope_scaling", {})
-        kind = self.get("rope_scaling", {}).get("type") or stated.get("type") or "default"
-        scaled = {"rope_type": kind} if kind != "default" else {}
-        theta = self.get("rope_theta", 10000.0)
-        return {"rope_type": "default", "rope_theta": theta} | stated | scaled
+        parameters = checks.mapping("rope_parameters", self.get("rope_parameters", {}))
+        scaling = checks.mapping("rope_scaling", self.get("rope_scaling", {}))
+        stated = {name: x for name, x in (scaling or parameters).items() if x is not None}
+        rope = {
+            "rope_type": stated.get("type", "default"),
+            "rope_theta": self.get("rope_theta", USUAL_ROPE_THETA),
+        } | stated
+        if (parameters.get("rope_theta") or rope["rope_theta"]) != rope["rope_theta"]:
+            raise ValueError(
+                "config.json has both rope_scaling and rope_parameters, and transformers would "
+                f"drop the latter's rope_theta of {parameters['rope_theta']}; move the fields of "
+                "rope_scaling into rope_parameters"
+            )
+        if rope["rope_type"] in ("llama3", "yarn", "longrope"):
+            name = "original_max_position_embeddings"
+            rope[name] = self.get(name) or rope.get(name) or self.get("max_position_embeddings")
+            if rope["rope_type"] == "yarn" and "factor" not in rope:
+                rope["factor"] = self.max_position_embeddings / rope[name]
+        return rope
 
     @property
     def stream_size(self) -> int:
-        return self.get("n_embd") or self.hidden_size
+        return self.get("hidden_size") or self.n_embd
 
     @property
     def context_limit(self) -> int:
         """The longest sequence that the model has positions for."""
-        limit = self.get("n_positions") or self.max_position_embeddings
+        limit = self.get("max_position_embeddings") or self.get("n_positions")
+        limit = limit or self.max_position_embeddings
         rope = self.rope
         if rope["rope_type"] in ("linear", "yarn"):
             trained = rope.get("original_max_position_embeddings") or limit
-            limit = max(limit, int(trained * (rope.get("factor") or 1)))
+            factor = checks.number("RoPE's factor", rope.get("factor", 1), 0, above=True)
+            limit = max(limit, int(trained * factor))
         return int(limit)
 
 
-def overridden(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    for name in overrides.keys() - fields.keys():
-        for near in difflib.get_close_matches(str(name), list(fields), n=1, cutoff=0.92):
-            logger.warning("hf_overrides has %r, where config.json has %r", name, near)
-    merged = fields | overrides
-    if isinstance(text := overrides.get("text_config"), dict):
-        merged["text_config"] = (fields.get("text_config") or {}) | text
-    if "rope_theta" in overrides and merged.get("rope_parameters"):  # where transformers 5 has it
-        merged["rope_parameters"] = merged["rope_parameters"] | {"rope_theta": merged["rope_theta"]}
-    return merged
+def completed(
+    stated: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    aliases: Mapping[str, str],
+    supported: Mapping[str, tuple[Any, ...]],
+) -> dict[str, Any]:
+    """A family's view of config.json. `CausalLM` describes the three tables."""
+    fields = {**defaults, **stated}
+    for alias, name in aliases.items():
+        if (value := fields.pop(alias, None)) is not None:
+            fields[name] = value
+    for name, default in defaults.items():
+        if fields[name] is not None:
+            _check_type(name, fields[name], default)
+    for name, values in supported.items():
+        value = fields.get(name)
+        if value is not None and value not in values:
+            raise ValueError(
+                f"{name}={reprlib.repr(value)} in config.json is not supported for this "
+                f"architecture; known: {', '.join(map(repr, values))}"
+            )
+    return fields
+
+
+def _check_type(name: str, value: Any, default: Any) -> None:
+    """The string "false" would count as true."""
+    if isinstance(default, bool):
+        if value not in (True, False):
+            checks.refuse(f"{name} in config.json", "true or false", value)
+    elif isinstance(default, numbers.Real) and not isinstance(value, numbers.Real):
+        checks.refuse(f"{name} in config.json", "a number", value)
+
+
+def layer_type(config: ModelConfig, layer: int, usual: str) -> str:
+    """The layer's entry in `layer_types`, or `usual` if the config has no such list."""
+    if config.get("layer_types") is None:
+        return usual
+    types = checks.listed("layer_types", config.layer_types)
+    if len(types) <= layer or types[layer] not in (FULL, SLIDING):
+        raise ValueError(f"layer_types must have {SLIDING!r} or {FULL!r} for each layer")
+    return types[layer]
+
+
+def window_of(config: ModelConfig, kind: str) -> int | None:
+    """The sliding window of a layer of this type, if it has one."""
+    if kind == FULL or config.get("sliding_window") is None:
+        return None
+    return checks.integer("sliding_window", config.sliding_window, 1)
+
+
+def uniform_window(config: ModelConfig, layer: int, kind: str) -> int | None:
+    """For families whose layers all have one type, whatever `layer_types` says."""
+    window = window_of(config, kind)
+    if window_of(config, layer_type(config, layer, kind)) != window:
+        raise ValueError(
+            f"layer_types is not supported for this architecture, whose layers all have {kind}"
+        )
+    return window
 
 
 class MissingField(AttributeError, ValueError):

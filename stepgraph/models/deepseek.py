@@ -6,27 +6,37 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from stepgraph import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.twins.experts import Routing
 from stepgraph.kernels.twins.latent_attention import Latent
 from stepgraph.models.attention import LatentAttention, split_heads
+from stepgraph.models.causal_lm import PLAIN_DECODER
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers import RMSNorm
 from stepgraph.models.linear import Linear, MergedLinear
-from stepgraph.models.llama import GatedMLP, Llama
+from stepgraph.models.llama import SHARED_DEFAULTS, GatedMLP, Llama
 from stepgraph.models.mixtral import SparseMLP
 from stepgraph.models.rotary import Rotary
 
 _INNER_EPS = 1e-6
 _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
+_DEFAULTS = {
+    **{name: x for name, x in SHARED_DEFAULTS.items() if name not in ("head_dim", "layer_types")},
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "rope_interleave": True,
+}
+# DeepSeek's own code reads moe_layer_freq, scoring_func and topk_method, and transformers takes
+# them from the architecture. Only values on which the two agree are run.
+_SUPPORTED = {**PLAIN_DECODER, "attention_bias": (False,), "moe_layer_freq": (1,)}
 
 
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        if config.get("attention_bias"):
-            raise ValueError("attention_bias is not supported with latent attention")
         heads, rank, rotated = (
             config.num_attention_heads,
             config.kv_lora_rank,
@@ -57,11 +67,11 @@ class SelfAttention(nn.Module):
 
 
 class WithSharedExperts(SparseMLP):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, bias: bool) -> None:
         inner, shared = config.moe_intermediate_size, config.get("n_shared_experts", 0)
         corrected = config.topk_method == "noaux_tc"
         super().__init__(config, config.n_routed_experts, inner, _routing(config), corrected)
-        self.shared_experts = GatedMLP(config, shared * inner) if shared else None
+        self.shared_experts = GatedMLP(config, shared * inner, bias) if shared else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         routed = super().forward(x, batch)
@@ -69,33 +79,52 @@ class WithSharedExperts(SparseMLP):
 
 
 class DeepSeekV2(Llama):
-    defaults: ClassVar = {
+    defaults: ClassVar = _DEFAULTS | {
+        "vocab_size": 102400,
+        "mlp_bias": False,
+        "first_k_dense_replace": 0,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": None,
+        "moe_intermediate_size": 1407,
         "scoring_func": "softmax",
         "topk_method": "greedy",
-        "rope_interleave": True,
+        "n_group": None,
+        "topk_group": None,
+        "norm_topk_prob": False,
+        "routed_scaling_factor": 1.0,
+        "num_mtp_layers": 0,
+    }
+    aliases: ClassVar = {
+        "num_experts": "n_routed_experts",
+        "num_nextn_predict_layers": "num_mtp_layers",
+    }
+    supported: ClassVar = _SUPPORTED | {
+        "scoring_func": ("softmax",),
+        "topk_method": ("greedy", "group_limited_greedy"),
+        "norm_topk_prob": (False,),
+        "rope_interleave": (True,),
     }
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        count = config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 0))
+        count = config.get("num_mtp_layers", 0)
         self.prediction_layers = list(range(len(self.layers), len(self.layers) + count))
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """`Llama` builds its RoPE table for `head_dim`."""
-        rotated = ModelConfig(config.fields | {"head_dim": config.qk_rope_head_dim})
-        return super().read_config(rotated)
+        config = super().read_config(config)
+        return ModelConfig(config.fields | {"head_dim": config.qk_rope_head_dim})
 
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         return SelfAttention(config)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        late = layer >= config.get("first_k_dense_replace", 0)
-        sparse = (
-            late
-            and layer % checks.integer("moe_layer_freq", config.get("moe_layer_freq", 1), 1) == 0
-        )
-        return WithSharedExperts(config) if sparse else GatedMLP(config)
+        bias = self.has_mlp_bias(config)
+        if layer < config.get("first_k_dense_replace", 0):
+            return GatedMLP(config, bias=bias)
+        return WithSharedExperts(config, bias)
 
     def own_name(self, stored: str) -> str | None:
         """Layers past the last predict further tokens, which plain decoding does not need."""
@@ -105,23 +134,36 @@ class DeepSeekV2(Llama):
 
 
 class DeepSeekV3(DeepSeekV2):
-    defaults: ClassVar = DeepSeekV2.defaults | {
+    defaults: ClassVar = _DEFAULTS | {
+        "vocab_size": 129280,
+        "hidden_size": 7168,
+        "intermediate_size": 18432,
+        "num_hidden_layers": 61,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "max_position_embeddings": 4096,
+        "first_k_dense_replace": 3,
+        "n_routed_experts": 256,
+        "n_shared_experts": 1,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 2048,
         "scoring_func": "sigmoid",
         "topk_method": "noaux_tc",
+        "n_group": 8,
+        "topk_group": 4,
         "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_mtp_layers": 1,
     }
+    aliases: ClassVar = {
+        "num_local_experts": "n_routed_experts",
+        "num_nextn_predict_layers": "num_mtp_layers",
+    }
+    supported: ClassVar = _SUPPORTED | {"scoring_func": ("sigmoid",), "topk_method": ("noaux_tc",)}
 
 
 def _routing(config: ModelConfig) -> Routing:
-    if config.topk_method not in _GROUP_LEADERS:
-        known = ", ".join(_GROUP_LEADERS)
-        raise ValueError(f"topk_method {config.topk_method!r} is not supported; known: {known}")
     normalize = bool(config.get("norm_topk_prob"))
-    if normalize and config.scoring_func == "softmax":
-        raise ValueError(
-            "norm_topk_prob with softmax routing is not supported: DeepSeek's code and "
-            "transformers give it different meanings"
-        )
     scale = float(config.get("routed_scaling_factor", 1))
     routing = Routing(config.num_experts_per_tok, config.scoring_func, normalize, scale)
     if not (leaders := _GROUP_LEADERS[config.topk_method]):

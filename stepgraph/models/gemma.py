@@ -5,14 +5,45 @@ from typing import Any, ClassVar
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stepgraph import checks
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.causal_lm import CausalLM, output_head
-from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers import Embedding, RMSNorm
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
+from stepgraph.models.config import (
+    FULL,
+    SLIDING,
+    USUAL_ROPE_THETA,
+    ModelConfig,
+    layer_type,
+    window_of,
+)
+from stepgraph.models.layers import Embedding, RMSNorm, activation_name
 from stepgraph.models.llama import GatedMLP, SelfAttention
 from stepgraph.models.rotary import Rotary
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_DEFAULTS: dict[str, Any] = {
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "query_pre_attn_scalar": 256,
+    "attention_bias": False,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+    "layer_types": None,
+    "tie_word_embeddings": True,
+}
+_OUTER_FIELDS = (
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "compression_config",
+    "eos_token_id",
+)
+"""Fields of a model that sees images, which stand in for those of its text_config."""
 
 
 class OffsetNorm(RMSNorm):
@@ -41,28 +72,22 @@ class DecoderLayer(nn.Module):
 
 class Gemma2(CausalLM):
     overflows_float16 = True
-    defaults: ClassVar[dict[str, Any]] = {
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "query_pre_attn_scalar": 256,
-        "rms_norm_eps": 1e-6,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 2,
+    defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {
+        "vocab_size": 256000,
+        "max_position_embeddings": 8192,
+        "rope_theta": USUAL_ROPE_THETA,
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
+    supported: ClassVar = {**PLAIN_DECODER, "use_bidirectional_attention": (False,)}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        if config.get("use_bidirectional_attention"):
-            raise ValueError("use_bidirectional_attention is not supported: attention is causal")
-        kinds = config.get("layer_types") or [
-            _SLIDING if (index + 1) % config.sliding_window_pattern else _FULL
+        period = self.full_attention_period(config)
+        kinds = [
+            layer_type(config, index, SLIDING if (index + 1) % period else FULL)
             for index in range(config.num_hidden_layers)
         ]
-        if len(kinds) < config.num_hidden_layers or not {*kinds} <= {_SLIDING, _FULL}:
-            raise ValueError(f"layer_types must have {_SLIDING!r} or {_FULL!r} for each layer")
         self.embed_tokens = Embedding(
             config.vocab_size, config.hidden_size, config.hidden_size**0.5
         )
@@ -77,11 +102,16 @@ class Gemma2(CausalLM):
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
+        config = super().read_config(config)
         activation = config.get("hidden_activation", "gelu_pytorch_tanh")
-        return super().read_config(ModelConfig(config.fields | {"hidden_act": activation}))
+        hidden_act = activation_name(activation, "hidden_activation")
+        return ModelConfig(config.fields | {"hidden_act": hidden_act})
+
+    def full_attention_period(self, config: ModelConfig) -> int:
+        return 2
 
     def rotaries_by_kind(self, config: ModelConfig) -> dict[str, Rotary]:
-        return dict.fromkeys((_SLIDING, _FULL), Rotary(config, config.head_dim))
+        return dict.fromkeys((SLIDING, FULL), Rotary(config, config.head_dim))
 
     def self_attention(self, config: ModelConfig, kind: str) -> SelfAttention:
         bias = config.get("attention_bias", False)
@@ -90,7 +120,7 @@ class Gemma2(CausalLM):
             qkv_bias=bias,
             output_bias=bias,
             scale=config.query_pre_attn_scalar**-0.5,
-            window=config.sliding_window if kind == _SLIDING else None,
+            window=window_of(config, kind),
             softcap=config.get("attn_logit_softcapping"),
         )
 
@@ -105,9 +135,11 @@ class Gemma3(Gemma2):
     """Of a checkpoint that also sees images, it runs the language model."""
 
     checkpoint_prefixes = ("model.", "language_model.", "model.")
-    defaults: ClassVar = Gemma2.defaults | {
+    defaults: ClassVar = _DEFAULTS | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
+        "rope_theta": 1e6,
+        "rope_local_base_freq": USUAL_ROPE_THETA,
         "sliding_window_pattern": 6,
         "final_logit_softcapping": None,
     }
@@ -115,22 +147,27 @@ class Gemma3(Gemma2):
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """Moves RoPE's fields to where transformers 5 has them: one set for each kind of layer."""
-        text = ModelConfig(config.get("text_config", {}) | config.fields)
-        stated = text.get("rope_parameters", {})
-        loose = {name: x for name, x in stated.items() if name not in (_SLIDING, _FULL)}
-        full = {"rope_theta": 1e6} | stated.get(_FULL, {}) | loose | text.get("rope_scaling", {})
-        ropes = {_FULL: full, _SLIDING: {"rope_theta": 1e4} | stated.get(_SLIDING, {})}
-        for kind, name in ((_FULL, "rope_theta"), (_SLIDING, "rope_local_base_freq")):
-            ropes[kind]["rope_theta"] = text.get(name, ropes[kind]["rope_theta"])
-        settled = {"rope_parameters": ropes, "rope_scaling": None, "attn_logit_softcapping": None}
-        return super().read_config(ModelConfig(text.fields | settled))
+        text = super().read_config(_text_config(config))
+        stated = checks.mapping("rope_parameters", text.get("rope_parameters", {}))
+        loose = {name: x for name, x in stated.items() if name not in (SLIDING, FULL)}
+        full = (stated.get(FULL) or {}) | loose | text.get("rope_scaling", {})
+        ropes = {
+            FULL: {"rope_theta": text.rope_theta} | full,
+            SLIDING: {"rope_theta": text.rope_local_base_freq} | (stated.get(SLIDING) or {}),
+        }
+        # transformers reads none of these three for Gemma 3.
+        unread = ("rope_scaling", "attn_logit_softcapping", "original_max_position_embeddings")
+        return ModelConfig(text.fields | {"rope_parameters": ropes} | dict.fromkeys(unread))
+
+    def full_attention_period(self, config: ModelConfig) -> int:
+        return checks.integer("sliding_window_pattern", config.get("sliding_window_pattern", 6), 1)
 
     def rotaries_by_kind(self, config: ModelConfig) -> dict[str, Rotary]:
         def rotary(kind: str) -> Rotary:
             fields = config.fields | {"rope_parameters": config.rope_parameters[kind]}
             return Rotary(ModelConfig(fields, config.max_model_len), config.head_dim)
 
-        return {kind: rotary(kind) for kind in (_SLIDING, _FULL)}
+        return {kind: rotary(kind) for kind in (SLIDING, FULL)}
 
     def self_attention(self, config: ModelConfig, kind: str) -> SelfAttention:
         block = super().self_attention(config, kind)
@@ -141,3 +178,16 @@ class Gemma3(Gemma2):
     def own_name(self, stored: str) -> str | None:
         sees = "vision_tower." in stored or "multi_modal_projector." in stored
         return None if sees else super().own_name(stored)
+
+
+def _text_config(config: ModelConfig) -> ModelConfig:
+    if config.get("text_config") is None:
+        return config
+    text = checks.mapping("text_config", config.text_config)
+    outer = {name: x for name in _OUTER_FIELDS if (x := config.get(name)) is not None}
+    # In transformers the head belongs to the outer model, which does not cap its logits.
+    head = {
+        "tie_word_embeddings": config.get("tie_word_embeddings", True),
+        "final_logit_softcapping": None,
+    }
+    return ModelConfig(text | outer | head)

@@ -1,10 +1,12 @@
 """GPT-2. Its checkpoints store projections transposed."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.attention import Attention, split_heads
-from stepgraph.models.causal_lm import CausalLM, output_head
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers import Embedding, LayerNorm, activation
 from stepgraph.models.linear import Linear
@@ -40,7 +42,7 @@ class MLP(nn.Module):
         super().__init__()
         inner = config.get("n_inner", 4 * config.n_embd)
         self.c_fc = _projection(config.n_embd, inner)
-        self.activation = activation(config.get("activation_function", "gelu_new"))
+        self.activation = activation(config.activation_function, "activation_function")
         self.c_proj = _projection(inner, config.n_embd)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -61,6 +63,26 @@ class Block(nn.Module):
 class GPT2(CausalLM):
     checkpoint_prefixes = ("transformer.",)
     ignored_weights = (".attn.bias", ".attn.masked_bias")
+    defaults: ClassVar = {
+        "vocab_size": 50257,
+        "n_positions": 1024,
+        "n_embd": 768,
+        "n_inner": None,
+        "n_layer": 12,
+        "n_head": 12,
+        "activation_function": "gelu_new",
+        "layer_norm_epsilon": 1e-5,
+        "scale_attn_weights": True,
+        "scale_attn_by_inverse_layer_idx": False,
+        "tie_word_embeddings": True,
+    }
+    aliases: ClassVar = {
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    }
+    supported: ClassVar = {**PLAIN_DECODER, "add_cross_attention": (False,)}
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

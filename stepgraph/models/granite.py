@@ -5,8 +5,8 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.config import ModelConfig
-from stepgraph.models.llama import DecoderLayer, SelfAttention
+from stepgraph.models.config import FULL, ModelConfig, uniform_window
+from stepgraph.models.llama import SHARED_DEFAULTS, DecoderLayer, SelfAttention
 from stepgraph.models.mixtral import Mixtral
 from stepgraph.models.rotary import Rotary
 
@@ -23,7 +23,16 @@ class DampedLayer(DecoderLayer):
 
 class GraniteMoE(Mixtral):
     layer_class = DampedLayer
-    defaults: ClassVar = {}
+    defaults: ClassVar = SHARED_DEFAULTS | {
+        "attention_bias": False,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+        "embedding_multiplier": 1.0,
+        "attention_multiplier": 1.0,
+        "residual_multiplier": 1.0,
+        "logits_scaling": 1.0,
+    }
+    aliases: ClassVar = {}
     renames: ClassVar = {
         ".block_sparse_moe.": ".mlp.",
         ".router.layer.": ".gate.",
@@ -39,7 +48,8 @@ class GraniteMoE(Mixtral):
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         bias, scale = config.get("attention_bias", False), config.get("attention_multiplier", 1.0)
-        return SelfAttention(config, qkv_bias=bias, output_bias=bias, scale=scale)
+        window = uniform_window(config, layer, FULL)
+        return SelfAttention(config, qkv_bias=bias, output_bias=bias, scale=scale, window=window)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embed_tokens(tokens) * self.embedding_factor

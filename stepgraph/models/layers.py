@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from stepgraph.kernels.twins.projection import ACTIVATIONS
 from stepgraph.models.linear import unloaded
 
-_ALIASES = {"swish": "silu", "gelu_new": "gelu_tanh", "gelu_pytorch_tanh": "gelu_tanh"}
+_ALIASES = {
+    "swish": "silu",
+    "gelu_python": "gelu",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
 class Embedding(nn.Module):
@@ -65,12 +73,14 @@ class LayerNorm(nn.Module):
         return F.layer_norm(x, (self.size,), self.weight, self.bias, self.eps)
 
 
-def activation_name(name: str) -> str:
-    """From a config's name to the kernels'."""
+def activation_name(name: str, field: str = "hidden_act") -> str:
+    """From the name in a config's `field` to the kernels'."""
     if name not in (known := [*ACTIVATIONS, *_ALIASES]):
-        raise ValueError(f"activation {name!r} is not supported; known: {', '.join(known)}")
+        raise ValueError(
+            f"activation {name!r} ({field}) is not supported; known: {', '.join(known)}"
+        )
     return _ALIASES.get(name, name)
 
 
-def activation(name: str) -> Callable[[Tensor], Tensor]:
-    return ACTIVATIONS[activation_name(name)]
+def activation(name: str, field: str = "hidden_act") -> Callable[[Tensor], Tensor]:
+    return ACTIVATIONS[activation_name(name, field)]

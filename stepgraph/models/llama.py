@@ -1,17 +1,34 @@
 """Llama, and the blocks that its relatives reuse."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.attention import Attention, split_heads
-from stepgraph.models.causal_lm import CausalLM, output_head
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
+from stepgraph.models.config import FULL, USUAL_ROPE_THETA, ModelConfig, uniform_window
 from stepgraph.models.layers import Embedding, RMSNorm, activation
 from stepgraph.models.linear import Linear, MergedLinear
 from stepgraph.models.rotary import Rotary
+
+SHARED_DEFAULTS: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": None,
+    "head_dim": None,
+    "hidden_act": "silu",
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": USUAL_ROPE_THETA,
+    "layer_types": None,
+    "tie_word_embeddings": False,
+}
+"""The fields that Llama and all its relatives read."""
 
 
 def head_size_of(config: ModelConfig) -> int:
@@ -53,10 +70,9 @@ class SelfAttention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: ModelConfig, inner: int | None = None) -> None:
+    def __init__(self, config: ModelConfig, inner: int | None = None, bias: bool = False) -> None:
         super().__init__()
         hidden, inner = config.hidden_size, inner or config.intermediate_size
-        bias = config.get("mlp_bias", False)
         self.gate_up_proj = MergedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
         self.activation = activation(config.get("hidden_act", "silu"))
         self.down_proj = Linear(inner, hidden, bias)
@@ -82,6 +98,11 @@ class DecoderLayer(nn.Module):
 class Llama(CausalLM):
     layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
     ignored_weights: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
+    defaults: ClassVar[dict[str, Any]] = SHARED_DEFAULTS | {
+        "attention_bias": False,
+        "mlp_bias": False,
+    }
+    supported = PLAIN_DECODER
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -96,10 +117,15 @@ class Llama(CausalLM):
 
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         bias = config.get("attention_bias", False)
-        return SelfAttention(config, qkv_bias=bias, output_bias=bias)
+        window = uniform_window(config, layer, FULL)
+        return SelfAttention(config, qkv_bias=bias, output_bias=bias, window=window)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        return GatedMLP(config)
+        return GatedMLP(config, bias=self.has_mlp_bias(config))
+
+    def has_mlp_bias(self, config: ModelConfig) -> bool:
+        """A config converted from Llama's may have the field, though its family has none."""
+        return "mlp_bias" in self.defaults and config.get("mlp_bias", False)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x, tapped = self.embed_tokens(tokens), {}

@@ -6,8 +6,9 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.twins.experts import Routing
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import SLIDING, ModelConfig, uniform_window
 from stepgraph.models.experts import Experts, Router
+from stepgraph.models.llama import SelfAttention
 from stepgraph.models.mistral import Mistral
 
 
@@ -30,13 +31,23 @@ class SparseMLP(nn.Module):
 
 
 class Mixtral(Mistral):
-    defaults: ClassVar = {"sliding_window": None, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
+    defaults: ClassVar = Mistral.defaults | {
+        "sliding_window": None,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e6,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 2,
+    }
+    aliases: ClassVar = {"num_experts": "num_local_experts"}
     renames: ClassVar = {
         ".block_sparse_moe.": ".mlp.",
         ".w1.": ".gate_proj.",
         ".w3.": ".up_proj.",
         ".w2.": ".down_proj.",
     }
+
+    def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
+        return SelfAttention(config, window=uniform_window(config, layer, SLIDING))
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         routing = Routing(config.num_experts_per_tok)

@@ -28,6 +28,11 @@ class PredictionLayer(DraftHead, DeepSeekV2):
         self.enorm, self.hnorm = norm(config, size), norm(config, size)
         self.eh_proj = Linear(2 * size, size)
 
+    @classmethod
+    def read_config(cls, config: ModelConfig) -> ModelConfig:
+        """It is given the target's config, which the target's class has read."""
+        return ModelConfig(config.fields)
+
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return super().mlp(config, config.layer_index)
 

@@ -1,10 +1,12 @@
 """OPT, including the 350M model with its narrow embeddings and norms after each block."""
 
+from typing import ClassVar
+
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.attention import Attention, split_heads
-from stepgraph.models.causal_lm import CausalLM, output_head
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers import Embedding, LayerNorm, activation
 from stepgraph.models.linear import Linear, MergedLinear
@@ -38,7 +40,7 @@ class DecoderLayer(nn.Module):
         self.self_attn = SelfAttention(config, bias)
         self.final_layer_norm = _norm(config)
         self.fc1 = Linear(config.hidden_size, config.ffn_dim, bias)
-        self.activation = activation(config.get("activation_function", "relu"))
+        self.activation = activation(config.activation_function, "activation_function")
         self.fc2 = Linear(config.ffn_dim, config.hidden_size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -52,6 +54,22 @@ class DecoderLayer(nn.Module):
 class OPT(CausalLM):
     checkpoint_prefixes = ("model.", "decoder.")
     ignored_weights = ("decoder.version",)
+    defaults: ClassVar = {
+        "vocab_size": 50272,
+        "hidden_size": 768,
+        "word_embed_proj_dim": None,
+        "ffn_dim": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "max_position_embeddings": 2048,
+        "activation_function": "relu",
+        "enable_bias": True,
+        "do_layer_norm_before": True,
+        "layer_norm_elementwise_affine": True,
+        "_remove_final_layer_norm": False,
+        "tie_word_embeddings": True,
+    }
+    supported = PLAIN_DECODER
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -2,17 +2,28 @@
 
 from typing import ClassVar
 
-from stepgraph.models.config import ModelConfig
-from stepgraph.models.llama import Llama, SelfAttention
+from stepgraph.models.config import FULL, SLIDING, ModelConfig, layer_type, window_of
+from stepgraph.models.llama import SHARED_DEFAULTS, Llama, SelfAttention
+
+QWEN_DEFAULTS = SHARED_DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
 
 
 class Qwen2(Llama):
+    defaults: ClassVar = QWEN_DEFAULTS | {"max_window_layers": 28}
+
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         return SelfAttention(config, qkv_bias=True, window=_window(config, layer))
 
 
 class Qwen3(Llama):
-    defaults: ClassVar = {"head_dim": 128}
+    defaults: ClassVar = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         bias, window = config.get("attention_bias", False), _window(config, layer)
@@ -21,10 +32,8 @@ class Qwen3(Llama):
 
 def sliding_window(config: ModelConfig, layer: int, slides: bool) -> int | None:
     """`slides` holds unless the config lists the kinds of its layers."""
-    if kinds := config.get("layer_types"):
-        slides = kinds[layer] == "sliding_attention"
-    enabled = slides and config.get("use_sliding_window", False)
-    return config.fields.get("sliding_window", 4096) if enabled else None
+    kind = layer_type(config, layer, SLIDING if slides else FULL)
+    return window_of(config, kind) if config.get("use_sliding_window") else None
 
 
 def _window(config: ModelConfig, layer: int) -> int | None:

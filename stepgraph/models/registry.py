@@ -1,5 +1,7 @@
 """From a config's `architectures` to a model."""
 
+from typing import Any
+
 import torch
 
 from stepgraph import checks
@@ -37,6 +39,7 @@ _architectures: dict[str, type[CausalLM]] = {
     "Idefics3ForConditionalGeneration": Idefics3,
     "LlamaForCausalLM": Llama,
     "LlavaForConditionalGeneration": Llava,
+    "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "OPTForCausalLM": OPT,
@@ -50,6 +53,31 @@ _architectures: dict[str, type[CausalLM]] = {
     for family, model_class in _ENCODERS.items()
     for head in ("Model", "ForMaskedLM")
 }
+_MODEL_TYPES = {
+    "bert": "BertModel",
+    "deepseek_v2": "DeepseekV2ForCausalLM",
+    "deepseek_v3": "DeepseekV3ForCausalLM",
+    "distilbert": "DistilBertModel",
+    "gemma2": "Gemma2ForCausalLM",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "granitemoe": "GraniteMoeForCausalLM",
+    "idefics3": "Idefics3ForConditionalGeneration",
+    "llama": "LlamaForCausalLM",
+    "llava": "LlavaForConditionalGeneration",
+    "ministral": "MinistralForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "opt": "OPTForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen2_moe": "Qwen2MoeForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "roberta": "RobertaModel",
+    "whisper": "WhisperForConditionalGeneration",
+    "xlm-roberta": "XLMRobertaModel",
+}
 
 
 def register_model(architecture: str, model_class: type[CausalLM]) -> None:
@@ -61,7 +89,37 @@ def register_model(architecture: str, model_class: type[CausalLM]) -> None:
 
 def registered_models() -> dict[str, type[CausalLM]]:
     """Those that are not our own."""
-    return {k: x for k, x in _architectures.items() if not x.__module__.startswith("stepgraph.")}
+    return {name: kind for name, kind in _architectures.items() if not is_built_in(kind)}
+
+
+def is_built_in(model_class: type[CausalLM]) -> bool:
+    return model_class.__module__.startswith("stepgraph.")
+
+
+def architectures_of(fields: dict[str, Any]) -> list[str]:
+    """What transformers would load a config.json as. It goes by `model_type`.
+
+    A name that we do not know stays, since it may stand for another head or for other code.
+    """
+    stated = checks.listed("architectures in config.json", fields.get("architectures") or [])
+    if any(str(name) in registered_models() for name in stated):
+        return stated
+    spellings = {name.lower(): name for name in _architectures}  # "LLaMAForCausalLM"
+    names = [str(name).removeprefix("FSDP") for name in stated]  # FSDP renames what it shards
+    names = [spellings.get(name.lower(), name) for name in names]
+    named_class = next((_architectures[name] for name in names if name in _architectures), None)
+    if names and named_class is None:
+        return names
+
+    model_type = str(fields.get("model_type") or "")
+    by_type = _MODEL_TYPES.get(model_type)
+    if by_type is None and model_type and not fields.get("auto_map"):
+        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+        by_type = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if by_type is None or (named_class and _architectures.get(by_type) is named_class):
+        return names
+    return [by_type]
 
 
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
@@ -70,14 +128,19 @@ def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
     return found.with_decoder(config) if found and issubclass(found, Seeing) else found
 
 
-def bridge_class(config: ModelConfig) -> type[CausalLM] | None:
-    """The class that runs transformers' code, if transformers has the architecture."""
-    from stepgraph.models.bridge.model import TransformersModel, implements
+def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
+    own = None if model_impl == "transformers" else own_model_class(config)
+    if own:
+        return own
+    if model_impl in ("auto", "transformers"):
+        from stepgraph.models.bridge.model import TransformersModel, implements
 
-    return TransformersModel if any(map(implements, config.get("architectures", []))) else None
+        if any(map(implements, config.get("architectures", []))):
+            return TransformersModel
+    raise _unsupported(config, model_impl)
 
 
-def unsupported(config: ModelConfig, model_impl: str) -> ValueError:
+def _unsupported(config: ModelConfig, model_impl: str) -> ValueError:
     names = config.get("architectures", [])
     found = f"architecture {names[0]!r} is not supported" if names else "no architecture is named"
     under = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgraph import checks
 from stepgraph.kernels import ops  # noqa: F401  (defines stepgraph::rotate)
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import FULL, SLIDING, ModelConfig
 
 
 class Rotary(nn.Module):
@@ -17,21 +18,15 @@ class Rotary(nn.Module):
 
     def __init__(self, config: ModelConfig, head_size: int) -> None:
         super().__init__()
-        trained = config.max_position_embeddings
-        rope = {"original_max_position_embeddings": trained} | config.rope
-        if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-            raise ValueError("a partial_rotary_factor other than 1 is not supported")
-        if rope["rope_type"] not in _SCALINGS:
-            known = ", ".join(_SCALINGS)
-            raise ValueError(f"RoPE type {rope['rope_type']!r} is not supported; known: {known}")
-        if rope["rope_type"] == "yarn" and rope.get("factor") is None:
-            rope["factor"] = trained / rope["original_max_position_embeddings"]
-
+        rope = config.rope
+        _check(rope, config)
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
         try:
             speeds, gain = _SCALINGS[rope["rope_type"]](1 / rope["rope_theta"] ** exponents, rope)
         except KeyError as missing:
-            raise ValueError(f"{rope['rope_type']} RoPE scaling needs {missing}") from None
+            raise ValueError(
+                f"{rope['rope_type']} RoPE scaling needs {missing} in rope_parameters"
+            ) from None
         positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
         angles = positions[:, None] * speeds
         table = torch.cat([angles.cos(), angles.sin()], -1) * gain
@@ -39,6 +34,20 @@ class Rotary(nn.Module):
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
         return torch.ops.stepgraph.rotate(heads, self.table, positions)
+
+
+def _check(rope: dict[str, Any], config: ModelConfig) -> None:
+    if FULL in rope or SLIDING in rope:
+        raise ValueError("this architecture has no rope_parameters for each type of layer")
+    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+        raise ValueError("a partial_rotary_factor other than 1 is not supported")
+    if rope["rope_type"] not in list(_SCALINGS):
+        raise ValueError(
+            f"RoPE type {rope['rope_type']!r} is not supported (rope_type in rope_parameters or "
+            f"rope_scaling); known: {', '.join(_SCALINGS)}. transformers' code may run it, with "
+            'model_impl="transformers"'
+        )
+    checks.number("rope_theta", rope["rope_theta"], 0, above=True)
 
 
 def _llama3(speeds: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
@@ -71,11 +80,13 @@ def _yarn(speeds: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     gain = sharpening(1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         gain = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
-    return torch.lerp(speeds, speeds / factor, stretched), rope.get("attention_factor") or gain
+    return torch.lerp(speeds, speeds / factor, stretched), rope.get("attention_factor", gain)
 
 
 _SCALINGS = {
     "default": lambda speeds, rope: (speeds, 1.0),
+    # It changes only past max_position_embeddings, which is where the context ends.
+    "dynamic": lambda speeds, rope: (speeds, 1.0),
     "linear": lambda speeds, rope: (speeds / rope["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,

@@ -93,6 +93,8 @@ def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str])
             check_weight(stored_name, tensor, targets.get(name))
             if name == _HEAD and tied_to != _HEAD:
                 head = tensor
+            elif name not in missing and not torch.equal(tensor.to(targets[name]), targets[name]):
+                raise ValueError(f"the checkpoint holds {stored_name} twice, with different values")
             else:
                 bar.update(targets[name].copy_(tensor).nbytes)
             missing.discard(name)
@@ -102,6 +104,11 @@ def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str])
     if head is not None:
         _load_tied_head(model, head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
+    if missing == {_HEAD}:
+        raise ValueError(
+            f"the checkpoint lacks the weight {_HEAD}; if the embedding is the head too, set "
+            "tie_word_embeddings in config.json or hf_overrides"
+        )
     if missing:
         raise ValueError(
             f"the checkpoint lacks the weight {some_of(missing)}; "

@@ -1,0 +1,107 @@
+"""Files of a repository on the Hugging Face Hub.
+
+A file is absent only if the hub says so, or if the cache remembers that it did.
+"""
+
+import contextlib
+from pathlib import Path
+
+import httpx
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
+
+_MIRROR_ABSENCES = ".stepgraph_no_exist"
+"""In the repository's cache folder, laid out as huggingface_hub's `.no_exist`."""
+_NO_CONNECTION = (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout)
+
+
+class HubRepository:
+    """Downloads one revision's files, and tells an absent file from an unreachable one."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self.name = name
+        self.revision = revision
+        self._commit: str | None = None
+        """Known once a file has been fetched. From then on the cache is asked before the hub."""
+
+    def find(self, filename: str, required_offline: bool = True) -> Path | None:
+        """Unless `required_offline`, an uncached file counts as absent without a connection."""
+        try:
+            if self._commit:
+                cached = huggingface_hub.try_to_load_from_cache(
+                    self.name, filename, revision=self._commit
+                )
+                if cached is not None:
+                    return Path(cached) if isinstance(cached, str) else None
+            path = Path(
+                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
+            )
+        except errors.LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if _is_not_found(cause):
+                self._remember_absence(filename)
+                return None
+            if self._is_known_absent(filename):
+                return None
+            if not required_offline and isinstance(cause, _NO_CONNECTION):
+                return None
+            raise self._failure(filename, cause or error) from error
+        except errors.EntryNotFoundError:
+            return None
+        except (OSError, httpx.HTTPError, errors.HFValidationError) as error:
+            raise self._failure(filename, error) from error
+        self._commit = path.parents[filename.count("/")].name
+        return path
+
+    def _is_known_absent(self, filename: str) -> bool:
+        cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        if cached is not None:
+            return not isinstance(cached, str)
+        marker = self._marker(filename)
+        if marker and marker.is_file():
+            return True
+        # Newer versions of `hf download` keep a list of the repository's files.
+        if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+            return False
+        try:
+            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+        except errors.CachedRepoTreeNotFoundError:
+            return False
+        return all(file.path != filename for file in files)
+
+    def _remember_absence(self, filename: str) -> None:
+        """huggingface_hub records a 404 only if it has the hub's headers, which mirrors omit."""
+        if marker := self._marker(filename):
+            with contextlib.suppress(OSError):  # the cache may be read-only
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
+    def _marker(self, filename: str) -> Path | None:
+        folder = Path(
+            constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model")
+        )
+        revision = self.revision or "main"
+        reference = folder / "refs" / revision
+        commit = reference.read_text() if reference.is_file() else revision
+        if not (folder / "snapshots" / commit).is_dir():
+            return None
+        return folder / _MIRROR_ABSENCES / commit / filename
+
+    def _failure(self, filename: str, cause: BaseException) -> ValueError:
+        reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        if self._commit:
+            return ValueError(
+                f"cannot get {filename} of {self.name!r}: the Hugging Face Hub did not serve it "
+                f"({reason}), and the cache does not tell whether it exists. Run once while the "
+                "hub can be reached, or pass a folder that holds the model's files"
+            )
+        return ValueError(
+            f"cannot get {filename} of {self.name!r}: it is not a folder here, and the Hugging "
+            f"Face Hub did not serve it ({reason}). Check the name and the revision; for a "
+            "private or gated model, run `hf auth login`"
+        )
+
+
+def _is_not_found(error: BaseException | None) -> bool:
+    return isinstance(error, errors.HfHubHTTPError) and error.response.status_code == 404
