@@ -1,6 +1,7 @@
 """The class that users hold."""
 
 import contextlib
+import functools
 import logging
 import os
 import time
@@ -16,18 +17,20 @@ from tqdm import tqdm
 
 from stepgraph import checks
 from stepgraph.assembly.build import Assembly
-from stepgraph.chat import render_chats
+from stepgraph.chat.renderer import ChatRenderer
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Ticket
 from stepgraph.executors.fleet import Fleet
 from stepgraph.executors.local import LocalExecutor
-from stepgraph.inputs import PromptType, TextPrompt
+from stepgraph.inputs import PromptType
 from stepgraph.interrupts import no_collection
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric, merged
+from stepgraph.models.generation import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.jobs import Job, make_jobs
+from stepgraph.runtime.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]
@@ -78,6 +81,7 @@ class LLM:
         use_tqdm: _ProgressBar = True,
         lora_request: _Adapters = None,
         chat_template: str | None = None,
+        chat_template_content_format: str | None = "auto",
         *,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
@@ -91,10 +95,12 @@ class LLM:
             "add_generation_prompt": add_generation_prompt,
             "continue_final_message": continue_final_message,
             "tools": tools,
-            **(chat_template_kwargs or {}),
+            **checks.mapping("chat_template_kwargs", chat_template_kwargs or {}),
         }
-        prompts, special = self._render(messages, options)
-        requests = self._requests(prompts, sampling_params, priority, lora_request, special)
+        prompts = self._chats.render(messages, options, chat_template_content_format or "auto")
+        requests = self._requests(
+            prompts, sampling_params, priority, lora_request, special_tokens=False
+        )
         return self._complete(requests, use_tqdm)
 
     def embed(
@@ -161,13 +167,11 @@ class LLM:
             self._end_call(list(running))
 
     def get_tokenizer(self) -> Any:
-        if (tokenizer := self._executor.tokenizer()) is None:
-            raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
-        return tokenizer.wrapped
+        return self._tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses."""
-        return SamplingParams(**self._executor.facts.default_sampling)
+        return default_sampling_params(self._executor.facts.default_sampling)
 
     @property
     def max_model_len(self) -> int:
@@ -175,8 +179,13 @@ class LLM:
 
     @property
     def llm_engine(self) -> SimpleNamespace:
-        """Where programs written for vLLM look for `model_config.max_model_len`."""
-        return SimpleNamespace(model_config=SimpleNamespace(max_model_len=self.max_model_len))
+        """Where programs written for vLLM look for `model_config`."""
+        model_config = SimpleNamespace(
+            max_model_len=self.max_model_len,
+            logprobs_mode=self._config.logprobs_mode,
+            get_diff_sampling_param=self._executor.facts.default_sampling.copy,
+        )
+        return SimpleNamespace(model_config=model_config)
 
     def reset_prefix_cache(self) -> bool:
         self._executor.call("reset_prefix_cache")
@@ -267,6 +276,12 @@ class LLM:
         return self._held[0]
 
     @property
+    def _tokenizer(self) -> Tokenizer:
+        if (tokenizer := self._executor.tokenizer()) is None:
+            raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
+        return tokenizer
+
+    @property
     def _parts(self) -> Assembly:
         """For tests and benchmarks that look inside an engine in this process."""
         assert isinstance(self._executor, LocalExecutor)
@@ -277,15 +292,15 @@ class LLM:
             raise ValueError('with runner="pooling" an engine cannot generate; call embed')
         return self.get_default_sampling_params() if params is None else params
 
-    def _render(self, messages: Any, options: dict[str, Any]) -> tuple[list[TextPrompt], bool]:
-        """The prompts, and whether they still need the tokenizer's special tokens."""
-        facts, tokenizer = self._executor.facts, self.get_tokenizer()
-        if options.get("chat_template") is None:
-            options = options | {"chat_template": facts.chat_template}
-        sees = facts.modality == "image"
-        prompts = render_chats(tokenizer, messages, sees, **options)
-        # A template writes BOS if the model wants one, but a processor's may leave that out.
-        return prompts, sees and not prompts[0]["prompt"].startswith(tokenizer.bos_token or "\0")
+    @functools.cached_property
+    def _chats(self) -> ChatRenderer:
+        facts = self._executor.facts
+        image_token = "<image>" if facts.modality == "image" else None
+        return ChatRenderer(self._tokenizer, facts.max_model_len, facts.chat_template, image_token)
+
+    def _render(self, messages: Any, options: dict[str, Any]) -> tuple[list[Any], bool]:
+        prompts = self._chats.render(messages, options)
+        return prompts, "prompt_token_ids" in prompts[0]
 
     def _requests(
         self,

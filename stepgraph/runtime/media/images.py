@@ -33,7 +33,8 @@ class Images(Modality):
     ) -> None:  # fmt: skip
         """`options` go to the `processor`."""
         self._model, self._reader, self._block_size = model, reader, block_size
-        self._placeholder, self.chat_template = processor.image_token, processor.chat_template
+        self.image_token: str = processor.image_token
+        self.chat_template = processor.chat_template
         self._process = functools.lru_cache(_KEPT_PROCESSED)(
             functools.partial(_process, reader, processor, options)
         )
@@ -54,7 +55,7 @@ class Images(Modality):
         (places,) = (tokens == self._model.image_token).nonzero()
         if len(places) != len(given):
             raise ValueError(
-                f"the prompt has {len(places)} of the placeholder {self._placeholder}, and "
+                f"the prompt has {len(places)} of the placeholder {self.image_token}, and "
                 f"multi_modal_data has {len(given)} images; write one for each image"
             )
         pictures, parts, start = list(map(self._reader.read, given)), [], 0

@@ -1,0 +1,1 @@
+"""From conversations to prompts, through a chat template."""
