@@ -46,5 +46,5 @@ def forms_of(words):
     forms = []
     for word in words:
         bare, spaced = tokenizer()([word, f" {word}"], add_special_tokens=False)["input_ids"]
-        forms += [bare, spaced] if len(bare) == len(spaced) and bare != spaced else [bare]
+        forms += [bare, spaced]
     return forms

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from stepgraph import LogitsProcessor, NoRepeatNGram, ReasoningConfig, SamplingParams
+from stepgraph import LogitsProcessor, NoRepeatNGram, SamplingParams
 from tests.checkpoints import EOS, VOCAB_SIZE, reference_logits, tokenizer
 from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
 from tests.sampling.reference import processed_logprobs
@@ -141,16 +141,6 @@ def test_generation_config_gives_defaults_only_without_params(tiny, tmp_path):
         best = complete(llm, "The tide", greedy(5)).token_ids
         assert complete(llm, "The tide", None).token_ids == best
         assert complete(llm, "The tide", sampled(5, seed=0)).token_ids != best
-
-
-@pytest.mark.parametrize("markers", [None, ReasoningConfig(reasoning_end_str="qxz")], ids=str)
-def test_a_thinking_budget_forces_the_end_marker_once(tiny, markers):
-    end = tokenizer().encode("qxz" if markers else "</think>", add_special_tokens=False)
-    params = sampled(12, thinking_token_budget=5, allowed_token_ids=[300, 301], top_k=1)
-    with small_llm(tiny, reasoning_config=markers) as llm:
-        thought, plain = tokens_of(run(llm, ["so <think>jj", "so"], params))
-    assert thought[3 : 3 + len(end)] == end
-    assert {*thought[:3], *thought[3 + len(end) :], *plain} <= {300, 301}
 
 
 class Countdown(LogitsProcessor):

@@ -20,6 +20,8 @@ _MOST_TOKENS = 15000
 
 
 class Bans(Stage):
+    """Owns each slot's rules: runs of tokens whose last is banned after the others."""
+
     def __init__(
         self,
         platform: Platform,
@@ -44,7 +46,10 @@ class Bans(Stage):
         if not self.wanted_by(sequence.request):
             self._header.set(slot, 0)
             return
-        endings = {*self._eos_ids, *(params.stop_token_ids or ())} if params.min_tokens else ()
+        endings = set(self._eos_ids) if params.min_tokens else set()
+        # Inside a grammar's value a stop id is ordinary text, which the value may need.
+        if params.min_tokens and not params.structured_outputs:
+            endings.update(params.stop_token_ids or ())
         rules = [*([token] for token in endings), *sequence.request.prepared.get(self, ())]
         starts = itertools.accumulate(map(len, rules), initial=len(rules) + 1)
         lapse_at = min(sequence.prompt_length + params.min_tokens, sequence.limit)
@@ -60,20 +65,25 @@ class Bans(Stage):
         self._platform.ban_tokens(scores, draws, self._tables.history, bans)
 
 
-def _token_forms(tokenizer: Tokenizer | None, words: tuple[str, ...]) -> list[list[int]]:
-    """Each word as it is, and after a space if that changes only which tokens spell it."""
+def _token_forms(tokenizer: Tokenizer | None, words: tuple[str, ...]) -> list[tuple[int, ...]]:
+    """The tokens of each word, bare and after a space."""
     assert tokenizer, "intake refuses bad words without one"
     too_many = ValueError(f"bad_words come to more than {_MOST_TOKENS} tokens")
     if len(words) > _MOST_TOKENS or sum(map(len, words)) > 64 * _MOST_TOKENS:
         raise too_many
     bare = [word.lstrip() or word for word in words]
     forms = tokenizer.encode(bare, add_special_tokens=False)
-    spaced = tokenizer.encode([f" {word}" for word in bare], add_special_tokens=False)
-    for word, form, other in zip(words, forms.copy(), spaced, strict=True):
+    for word, form in zip(words, forms, strict=True):
         if not form:
             raise ValueError(f"{word!r} in bad_words has no tokens")
-        if len(other) == len(form) and other[0] != form[0]:
-            forms.append(other)
-    if sum(map(len, forms)) > _MOST_TOKENS:
+    forms += tokenizer.encode([f" {word}" for word in bare], add_special_tokens=False)
+
+    # SentencePiece puts a space before any text, so the bare form shows only after other text.
+    lines = ["\n", *(f"\n{word}" for word in bare)]
+    newline, *after_newline = tokenizer.encode(lines, add_special_tokens=False)
+    forms += [ids[len(newline) :] for ids in after_newline if ids[: len(newline)] == newline]
+
+    distinct = list(dict.fromkeys(tuple(form) for form in forms if form))
+    if sum(map(len, distinct)) > _MOST_TOKENS:
         raise too_many
-    return forms
+    return distinct
