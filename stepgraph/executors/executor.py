@@ -22,6 +22,8 @@ class Facts:
     modality: str | None
     chat_template: str | None
     """The modality's, which goes before the tokenizer's."""
+    image_token: str | None
+    """The text that marks an image's place in a prompt."""
 
 
 class Executor(abc.ABC):

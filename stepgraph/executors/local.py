@@ -16,6 +16,7 @@ from stepgraph.executors.executor import Executor, Facts
 from stepgraph.explanation import explanation
 from stepgraph.interrupts import no_collection
 from stepgraph.runtime.jobs import Job
+from stepgraph.runtime.media.images import Images
 from stepgraph.runtime.requests import Request
 from stepgraph.runtime.results import embedding_output, request_output
 
@@ -26,9 +27,14 @@ class LocalExecutor(Executor):
         limits, defaults = self.parts.plan.limits, self.parts.defaults
         modality = self.parts.modality
         self.facts = Facts(
-            limits.max_model_len, limits.max_num_seqs, defaults.sampling, limits.generates,
-            *((modality.name, modality.chat_template) if modality else (None, None)),
-        )  # fmt: skip
+            max_model_len=limits.max_model_len,
+            capacity=limits.max_num_seqs,
+            default_sampling=defaults.sampling,
+            generates=limits.generates,
+            modality=modality.name if modality else None,
+            chat_template=modality.chat_template if modality else None,
+            image_token=modality.image_token if isinstance(modality, Images) else None,
+        )
 
     @property
     def parts(self) -> Assembly:

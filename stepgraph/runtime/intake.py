@@ -26,7 +26,6 @@ from stepgraph.sampling_params import SamplingParams
 
 _PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds", "multi_modal_data")
 _TOKEN_FIELDS = ("stop_token_ids", "logit_bias", "allowed_token_ids", "logprob_token_ids")
-_MOST_CHARACTERS_A_TOKEN = 256
 
 
 @dataclass
@@ -104,11 +103,7 @@ class Intake:
             raise ValueError("the prompt is empty")
         if self._tokenizer is None:
             raise ValueError("text prompts need a tokenizer, but skip_tokenizer_init is set")
-        if len(text) > self._limits.max_model_len * _MOST_CHARACTERS_A_TOKEN:
-            raise ValueError(
-                f"the prompt has {len(text)} characters, far more than "
-                f"max_model_len={self._limits.max_model_len} tokens can hold"
-            )
+        self._tokenizer.check_length(text, self._limits.max_model_len)
 
     def _items(self, media: Any) -> list[Any]:
         """Those of `multi_modal_data` that the model takes, which must be all of them."""
