@@ -68,6 +68,8 @@ class TransformersModel(CausalLM):
                 or theirs.get_text_config() is not theirs
             ):
                 raise ValueError("it is more than a decoder of text")
+            if getattr(theirs, "attention_chunk_size", None):
+                raise ValueError("it attends within chunks (attention_chunk_size), as Llama 4 does")
             if not _architecture(config)._can_set_attn_implementation():
                 raise ValueError("it does not use transformers' attention interface")
         fields = config.fields | {name: getattr(theirs, name, None) for name in _COMMON}
