@@ -140,6 +140,8 @@ class _Planner:
         found = registry.find_model_class(self.model, asked)
         value = "stepgraph" if found is own else "transformers"
         reason = f"stepgraph has {'a' if own else 'no'} class for this architecture"
+        if own and found is not own:
+            reason = "only transformers' code has this type of RoPE"
         self._choose("model_impl", None if asked == "auto" else value, value, reason)
         return found
 
@@ -209,8 +211,8 @@ class _Planner:
 
     def _limits(self, device: torch.device, model_class: type[CausalLM]) -> Limits:
         config, longest = self.config, self.model.context_limit
-        usual = min(longest, self.model.get("short_context", longest))
-        reason = "the model's" if usual == longest else "the most for LongRoPE's short factors"
+        usual = longest
+        reason = "the model's"
         if self.recipe and self.recipe.longest and self.recipe.longest < usual:
             usual, reason = self.recipe.longest, "the checkpoint's max_seq_length"
         length = self._choose("max_model_len", config.max_model_len, usual, reason)

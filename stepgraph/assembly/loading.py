@@ -17,6 +17,9 @@ from stepgraph.models.quantization.packing import Packer
 from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.plan import Plan
 
+_NO_ROPE = {"rope_parameters": None, "rope_scaling": None}
+"""Overrides are checked against the architecture's class before the two layouts are merged."""
+
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
     """config.json with `hf_overrides`, before a family's defaults."""
@@ -31,7 +34,7 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
     names = overrides.get("architectures") or registry.architectures_of(fields | overrides)
     fields = fields | {"architectures": names}
     if overrides:
-        unchecked = ModelConfig(_for_runner(fields | overrides, config))
+        unchecked = ModelConfig(_for_runner(fields | overrides | _NO_ROPE, config))
         model_class = registry.find_model_class(unchecked, config.model_impl)
         fields = overridden(fields, overrides, model_class)
     return ModelConfig(_for_runner(fields, config))

@@ -130,7 +130,7 @@ def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
 
 def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
     own = None if model_impl == "transformers" else own_model_class(config)
-    if own:
+    if own and not (model_impl == "auto" and _needs_transformers_rope(own, config)):
         return own
     if model_impl in ("auto", "transformers"):
         from stepgraph.models.bridge.model import TransformersModel, implements
@@ -138,6 +138,11 @@ def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
         if any(map(implements, config.get("architectures", []))):
             return TransformersModel
     raise _unsupported(config, model_impl)
+
+
+def _needs_transformers_rope(model_class: type[CausalLM], config: ModelConfig) -> bool:
+    is_dense = model_class in (Llama, Mistral, Qwen2, Qwen3, Gemma2)
+    return is_dense and config.rope["rope_type"] in ("longrope", "proportional")
 
 
 def _unsupported(config: ModelConfig, model_impl: str) -> ValueError:

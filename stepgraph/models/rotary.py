@@ -44,8 +44,7 @@ def _check(rope: dict[str, Any], config: ModelConfig) -> None:
     if rope["rope_type"] not in list(_SCALINGS):
         raise ValueError(
             f"RoPE type {rope['rope_type']!r} is not supported (rope_type in rope_parameters or "
-            f"rope_scaling); known: {', '.join(_SCALINGS)}. transformers' code may run it, with "
-            'model_impl="transformers"'
+            f"rope_scaling); known: {', '.join(_SCALINGS)}"
         )
     checks.number("rope_theta", rope["rope_theta"], 0, above=True)
 

@@ -104,6 +104,8 @@ def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str])
     if head is not None:
         _load_tied_head(model, head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
+    if missing:
+        missing -= _tied_to_loaded(targets, missing)
     if missing == {_HEAD}:
         raise ValueError(
             f"the checkpoint lacks the weight {_HEAD}; if the embedding is the head too, set "
@@ -114,6 +116,13 @@ def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str])
             f"the checkpoint lacks the weight {some_of(missing)}; "
             "check that config.json belongs to it and that the download is whole"
         )
+
+
+def _tied_to_loaded(targets: Mapping[str, Tensor], missing: set[str]) -> set[str]:
+    """A checkpoint holds tied parameters only once, as with BERT's two names for one bias."""
+    memory = {name: (target.data_ptr(), target.shape) for name, target in targets.items()}
+    loaded = {memory[name] for name in targets.keys() - missing - {_HEAD}}
+    return {name for name in missing if memory[name] in loaded}
 
 
 def some_of(names: Collection[str]) -> str:

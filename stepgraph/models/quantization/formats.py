@@ -1,6 +1,6 @@
 """Reading one layer's tensors, in each published format, into the one that the kernels use."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
@@ -32,9 +32,12 @@ def read_gptq(tensors: Tensors, zero_offset: int) -> Weight:
     return _four_bits(values, tensors["scales"].t(), zeros.t(), tensors.get("g_idx"))
 
 
-def read_compressed(tensors: Tensors) -> Weight:
+def read_compressed(tensors: Tensors, needed: Collection[str] = ()) -> Weight:
+    """`needed` are tensors that are optional in the format, but that the config promises."""
     if "weight_packed" not in tensors:
         return read_float8(tensors)
+    if lacking := sorted(set(needed) - tensors.keys()):
+        raise ValueError(f"it lacks {lacking[0]!r}, which 'symmetric' or 'actorder' calls for")
     values, zeros = _nibbles(tensors["weight_packed"]), tensors.get("weight_zero_point")
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = _nibbles(zeros.t()).t()[: len(values)]
@@ -50,6 +53,8 @@ def read_float8(tensors: Tensors) -> Weight:
     scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
     if data.dtype != FLOAT8:
         raise ValueError(f"it holds {data.dtype}, not {FLOAT8}")
+    if not scales.is_floating_point():
+        raise ValueError(f"its scales are {scales.dtype}, not floating point (scale_fmt)")
     if zeros is not None and zeros.float().any():
         raise ValueError("float8 with zero points is not supported")
     return Weight(data, by_line(scales.float(), len(data)))

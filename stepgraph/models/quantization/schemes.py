@@ -1,7 +1,7 @@
 """Which scheme a config names. One that the kernels cannot run is refused before any loading."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -74,8 +74,12 @@ def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:
 
 
 def _awq(fields: _Fields) -> Scheme:
-    _require("awq", fields, bits=(4,), version=("gemm", None), format=("gemm", None))
-    _require("awq", fields, zero_point=(True, None))
+    layouts = ("gemm", None)
+    _require("awq", fields, bits=(4, None), zero_point=(True, None))
+    _require("awq", fields, version=layouts, format=layouts, checkpoint_format=layouts)
+    if fields.get("backend") == "llm-awq":
+        raise ValueError("awq with backend='llm-awq', which packs differently, is not supported")
+    _require_same_bits("awq", fields)
     return Scheme("awq", formats.read_awq, 4, _group("awq", fields.get("group_size")), zeros=True)
 
 
@@ -84,6 +88,7 @@ def _gptq(fields: _Fields) -> Scheme:
     _require("gptq", fields, bits=(4,), checkpoint_format=versions, format=versions)
     _require("gptq", fields, is_marlin_format=(False, None), pack_dtype=("int32", None))
     _require("gptq", fields, adapter=(None,), rotation=(None,))
+    _require_same_bits("gptq", fields)
     first_version = "gptq_v2" not in (fields.get("checkpoint_format"), fields.get("format"))
     read = partial(formats.read_gptq, zero_offset=int(first_version))
     size = _group("gptq", fields.get("group_size"))
@@ -101,6 +106,7 @@ def _compressed_tensors(fields: _Fields) -> Scheme:
     _require(name, fields, format=(*packings, "mixed-precision"), transform_config=(None, {}))
     _require(name, fields, quantization_status=("compressed", "frozen", None))
     _require(f"{name} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
+    needed: list[set[str]] = []
     for group in (fields.get("config_groups") or {}).values():
         if not isinstance(group, dict):
             checks.refuse(f"each of {name}' config_groups", "a dict with 'weights'", group)
@@ -115,10 +121,13 @@ def _compressed_tensors(fields: _Fields) -> Scheme:
         )
         zeros = not weights.get("symmetric", True)
         reorders = weights.get("actorder") in ("group", "dynamic", True)
+        needs = {"weight_zero_point": zeros, "weight_g_idx": reorders}
+        needed.append({tensor for tensor in needs if needs[tensor] and bits == 4})
         schemes.append(Scheme(name, formats.read_compressed, bits, size, zeros, reorders=reorders))
     if not schemes:
         raise ValueError(f"{name} without quantized weights (config_groups) is not supported")
-    return min(schemes, key=lambda scheme: scheme.bits)
+    read = partial(formats.read_compressed, needed=set.intersection(*needed))
+    return replace(min(schemes, key=lambda scheme: scheme.bits), read=read)
 
 
 def _require(name: str, fields: _Fields, **allowed: tuple[Any, ...]) -> None:
@@ -127,6 +136,14 @@ def _require(name: str, fields: _Fields, **allowed: tuple[Any, ...]) -> None:
         if (value.lower() if isinstance(value, str) else value) not in values:
             known = ", ".join(repr(x) for x in values if x not in (None, {})) or "none"
             raise ValueError(f"{name} with {field}={value!r} is not supported; known: {known}")
+
+
+def _require_same_bits(name: str, fields: _Fields) -> None:
+    """GPTQModel's `dynamic` and AutoRound's `extra_config` give layers settings of their own."""
+    for field in ("dynamic", "extra_config"):
+        for layers, settings in checks.mapping(field, fields.get(field) or {}).items():
+            if isinstance(settings, dict):  # at 16 bits or more, a layer is not quantized
+                _require(f"{name} whose {field} has {layers!r}", settings, bits=(4, 16, 32, None))
 
 
 def _group(name: str, size: Any) -> int | None:
