@@ -7,18 +7,17 @@ import difflib
 import functools
 import hashlib
 import itertools
-import json
 import os
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from stepgraph import checks
 from stepgraph.cli.engine_options import add_engine_options, engine_config, json_object, load
+from stepgraph.cli.job_settings import job_settings
 from stepgraph.cli.prompt_file import Line, lines_of_arguments, read_lines
-from stepgraph.cli.result_file import ResultFile, describe, open_results
+from stepgraph.cli.result_file import ResultFile, describe, open_output
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -64,13 +63,16 @@ def _generate(given: argparse.Namespace) -> int:
     flags = {name: getattr(given, name) for name in (*_SAMPLING_FLAGS, "stop")}
     sampling = given.sampling | {name: x for name, x in flags.items() if x is not None}
     _params({"max_tokens": None} | sampling)  # a bad option should not cost a model's loading
-    settings = [Path(config.model).name, config.seed, given.chat, sampling]
-    checksum = zlib.crc32(json.dumps(settings, sort_keys=True).encode())
-    with (
-        _open_prompts(given) as lines,
-        open_results(given.output, given.resume, checksum) as results,
-    ):
-        pending = (line for line in lines if not results.holds(line))
+    with _open_prompts(given) as lines, open_output(given.output, given.resume) as output:
+        head = list(itertools.islice(lines, 1))  # the first line may decide the format
+        if not head:
+            if given.resume and output.tell():
+                raise ValueError(f"cannot resume {given.output}: the input is shorter, and empty")
+            return 0
+        results = ResultFile(output, job_settings(config, sampling, given.chat, head[0].is_json))
+        pending: Iterator[Line] = itertools.chain(head, lines)
+        if given.resume:
+            pending = results.resume(pending)
         if first := list(itertools.islice(pending, 1)):
             with load(config) as llm:
                 job = _Job(llm, results, sampling, given.chat, config.seed)
@@ -159,9 +161,7 @@ class _Job:
         if self._chat and "prompt" in prompt:
             prompt = {"messages": [{"role": "user", "content": prompt["prompt"]}]}
         if "messages" in prompt:
-            (chat,), special = self._llm._render([prompt["messages"]], {"tools": tools})
-            ids = self._llm.get_tokenizer().encode(chat["prompt"], add_special_tokens=special)
-            prompt = {**chat, "prompt_token_ids": ids}
+            prompt = self._llm._chats.render_tokenized(prompt["messages"], {"tools": tools})
         elif tools:
             raise ValueError("tools need messages, or --chat")
         return prompt | {"cache_salt": salt}, params

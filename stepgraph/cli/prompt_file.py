@@ -36,7 +36,7 @@ class Line:
 
     @property
     def checksum(self) -> int:
-        return zlib.crc32(self.text.encode(errors="replace"))
+        return checksum_of(self.text)
 
     def fields(self) -> dict[str, Any]:
         if len(self.text) > MAX_LINE_CHARACTERS:
@@ -57,6 +57,10 @@ class Line:
         if not isinstance(value, dict | str):
             raise ValueError("it must be one JSON object or string")
         return {"prompt": value} if isinstance(value, str) else value
+
+
+def checksum_of(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
 
 
 def lines_of_arguments(prompts: Iterable[str]) -> Iterator[Line]:

@@ -4,103 +4,165 @@ import array
 import contextlib
 import dataclasses
 import fcntl
+import itertools
 import json
 import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
 from stepgraph import checks
-from stepgraph.cli.prompt_file import Line
+from stepgraph.cli.job_settings import JobSettings
+from stepgraph.cli.prompt_file import Line, checksum_of
 
 if TYPE_CHECKING:
     from stepgraph.outputs import Logprobs, RequestOutput
 
-FORMAT_VERSION = 1
-_START = f'{{"version": {FORMAT_VERSION}, '.encode()
+FORMAT_VERSION = 2
 _ABSENT = -1
 _MOST_PROMPTS = 10**8
 
 
 class ResultFile:
-    def __init__(self, file: BinaryIO, job: int) -> None:
-        self._file, self._job = file, job
+    """Owns one job's output, and the record of which prompts it has results for."""
+
+    def __init__(self, file: BinaryIO, settings: JobSettings) -> None:
+        self._file = file
+        self._settings = settings
+        self._jobs = {1: settings.version_1_checksum, FORMAT_VERSION: settings.checksum}
         self._checksums = array.array("q")  # by index: eight bytes are all a prompt leaves behind
         self.failures = 0
 
-    def read_earlier(self) -> None:
-        """Learn what is done, and drop a last line that a kill cut short."""
+    def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
+        """The lines that have no result yet. The file changes only once every check has passed."""
         self._file.seek(0)
-        for number, line in enumerate(self._file, 1):
-            if not line.endswith(b"\n") and _START.startswith(line[: len(_START)]):
-                self._file.truncate(self._file.tell() - len(line))
-            elif line.strip():
-                self._remember(line, number)
+        last = b""
+        is_cut_short = False
+        for number, last in enumerate(self._file, 1):
+            is_cut_short = self._is_cut_short(last)
+            if last.strip() and not is_cut_short:
+                self._remember(last, number)
+        gaps = self._check_input(lines)
+        if is_cut_short:
+            self._file.truncate(self._file.tell() - len(last))
+        elif last and not last.endswith(b"\n"):
+            self._file.write(b"\n")
         self._file.seek(0, os.SEEK_END)
-
-    def holds(self, line: Line) -> bool:
-        stored = self._checksums[line.index] if line.index < len(self._checksums) else _ABSENT
-        if stored not in (_ABSENT, line.checksum):
-            raise ValueError(
-                f"line {line.number} is not the prompt that {self._file.name} has a result for; "
-                "--resume needs the same input"
-            )
-        return stored != _ABSENT
+        return itertools.chain(gaps, lines)
 
     def write(self, line: Line, fields: dict[str, Any]) -> None:
         record = {
             "version": FORMAT_VERSION,
-            "job": self._job,
+            "job": self._jobs[FORMAT_VERSION],
             "index": line.index,
             "checksum": line.checksum,
-        } | fields
+            **fields,
+            "settings": self._settings.values,
+        }
         self.failures += "error" in fields
         text = json.dumps(record, ensure_ascii=False) + "\n"
         self._file.write(text.encode(errors="backslashreplace"))
         self._file.flush()
 
+    def _is_cut_short(self, line: bytes) -> bool:
+        """Whether it is the start of one of this very job's results, as a kill leaves it."""
+        if line.endswith(b"\n") or _parsed(line) is not None:
+            return False
+        for version, job in self._jobs.items():
+            start = f'{{"version": {version}, "job": {job}, "index": '.encode()
+            if start.startswith(line[: len(start)]):
+                return True
+        return False
+
     def _remember(self, line: bytes, number: int) -> None:
+        record = _parsed(line)
         try:
-            record = json.loads(line)
             index = checks.integer("index", record["index"], 0, _MOST_PROMPTS)
-            if record["version"] != FORMAT_VERSION:
-                raise ValueError
-            self._checksums.extend([_ABSENT] * (1 + index - len(self._checksums)))
-            self._checksums[index] = record["checksum"]
-        except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            checksum = checks.integer("checksum", record["checksum"], 0, 2**32 - 1)
+            is_same_job = record["job"] == self._jobs[record["version"]]
+        except (ValueError, KeyError, TypeError):
             raise ValueError(
-                f"cannot resume: line {number} of {self._file.name} is not a result in format "
-                f"version {FORMAT_VERSION}"
+                f"cannot resume: line {number} of {self._file.name} is not a result of this job, "
+                f"in format version 1 to {FORMAT_VERSION}"
             ) from None
-        if record.get("job") != self._job:
-            raise ValueError(
-                f"cannot resume: {self._file.name} was written with another model, seed, --chat or "
-                "sampling options"
-            )
+        if not is_same_job:
+            self._refuse_other_job(record)
+        if record["version"] == 1:
+            self._check_version_1_format(record)
+        self._checksums.extend(itertools.repeat(_ABSENT, 1 + index - len(self._checksums)))
+        self._checksums[index] = checksum
         self.failures += "error" in record
+
+    def _refuse_other_job(self, record: dict[str, Any]) -> NoReturn:
+        earlier = record.get("settings")
+        if isinstance(earlier, dict) and (differences := self._settings.differences(earlier)):
+            raise ValueError(f"cannot resume {self._file.name}: {'; '.join(differences)}")
+        raise ValueError(
+            f"cannot resume: {self._file.name} was written with another model, seed, --chat or "
+            "sampling options"
+        )
+
+    def _check_version_1_format(self, record: dict[str, Any]) -> None:
+        """Version 1 does not name the input's format, but a line of text is its own prompt."""
+        if self._settings.chat or "outputs" not in record:
+            return
+        prompt = record.get("prompt")
+        was_text = isinstance(prompt, str) and checksum_of(prompt) == record["checksum"]
+        earlier = "text" if was_text else "jsonl"
+        if earlier != self._settings.input_format:
+            raise ValueError(
+                f"cannot resume {self._file.name}: --format was {earlier} and "
+                f"is now {self._settings.input_format}"
+            )
+
+    def _check_input(self, lines: Iterator[Line]) -> list[Line]:
+        """Read `lines` up to the last one that has a result, and return those that have none."""
+        gaps = []
+        for index, checksum in enumerate(self._checksums):
+            line = next(lines, None)
+            if line is None:
+                raise ValueError(
+                    f"cannot resume: the input is shorter than before. It has {index} prompts, and "
+                    f"{self._file.name} has a result for prompt number {len(self._checksums)}"
+                )
+            if checksum == _ABSENT:
+                gaps.append(line)
+            elif checksum != line.checksum:
+                raise ValueError(
+                    f"line {line.number} is not the prompt that {self._file.name} has a result "
+                    "for; --resume needs the same input"
+                )
+        return gaps
 
 
 @contextlib.contextmanager
-def open_results(path: Path | None, resume: bool, job: int) -> Iterator[ResultFile]:
-    """`job` is a checksum of the settings that shape every result."""
+def open_output(path: Path | None, resume: bool) -> Iterator[BinaryIO]:
+    """Locked against other jobs. Unless it is to be resumed, it must be empty."""
     if path is None:
         if resume:
             raise ValueError("--resume needs --output")
-        yield ResultFile(sys.stdout.buffer, job)
+        yield sys.stdout.buffer
         return
+    if resume and path.exists() and not path.is_file():
+        raise ValueError(f"--resume needs a file to read, and {path} is not one")
     with path.open("a+b" if resume else "ab") as file:
-        results = ResultFile(file, job)
         if path.is_file():  # and not a pipe or a device
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another job is writing to {path}") from None
-            if resume:
-                results.read_earlier()
-            elif file.tell():
+            if file.seek(0, os.SEEK_END) and not resume:
                 raise ValueError(f"{path} is not empty; pass --resume, or remove it")
-        yield results
+        yield file
+
+
+def _parsed(line: bytes) -> Any:
+    """None if it is not JSON."""
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError):
+        return None
 
 
 def describe(output: "RequestOutput") -> dict[str, Any]:

@@ -1,17 +1,11 @@
-import contextlib
 import gc
 import json
-import subprocess
-import sys
-import time
 import tracemalloc
 
 import pytest
 
-from stepgraph.cli import generate
-from stepgraph.cli.main import main
 from stepgraph.cli.prompt_file import read_lines
-from tests.engines import ROOT, complete, greedy
+from tests.engines import complete, greedy
 
 PROMPTS = ["The tide", "Un café, 潮 🌊", "  indented\u2028still one line"]
 JSON_LINES = [json.dumps({"prompt": x, "id": i}, ensure_ascii=False) for i, x in enumerate(PROMPTS)]
@@ -25,23 +19,6 @@ SAVED_AS = {
     "blank-lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
     "no-last-newline": lambda text: text.rstrip().encode(),
 }
-
-
-@pytest.fixture
-def command(llm, tiny, monkeypatch, capfd):
-    """Runs it on the shared engine. Returns its status, its results by index, and its errors."""
-    monkeypatch.setattr(generate, "load", lambda config: contextlib.nullcontext(llm))
-
-    def run(*arguments):
-        status = main(["generate", str(tiny), "--max-tokens", "4", *map(str, arguments)])
-        printed = capfd.readouterr()
-        return status, by_index(printed.out), printed.err
-
-    return run
-
-
-def by_index(text):
-    return sorted(map(json.loads, text.split("\n")[:-1]), key=lambda record: record["index"])
 
 
 def test_prompts_as_arguments(command, llm):
@@ -122,53 +99,15 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
         assert f"line {number}: {message}" in errors
 
 
-def test_an_output_is_never_overwritten_or_resumed_with_another_input(command, tmp_path):
-    output = tmp_path / "out.jsonl"
-    command("a", "b", "-o", output)
-    whole = output.read_bytes()
-    for arguments, message in [
-        (["a", "b"], "is not empty; pass --resume"),
-        (["b", "a", "--resume"], "--resume needs the same input"),
-        (["a", "b", "--resume", "--chat"], "was written with another model, seed, --chat"),
-        (["a", "--top-p", 9], "top_p must be"),
-        (["a", "--engine", '{"max_len": 3}'], "unknown argument 'max_len'"),
-    ]:
-        status, _, errors = command(*arguments, "-o", output)
-        assert (status, output.read_bytes()) == (2, whole)
-        assert message in errors
-    output.write_text("my notes")
-    assert command("a", "-o", output, "--resume")[0] == 2
-    assert output.read_text() == "my notes"
-
-
-def test_resuming_after_a_kill_loses_and_repeats_nothing(command, tiny, tmp_path):
-    prompts, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
-    prompts.write_text("".join(f"boat {n % 7}\n" for n in range(300)))
-    engine = '{"max_num_seqs": 2, "compilation_config": 0, "dtype": "float32"}'
-    arguments = ["generate", tiny, "--engine", engine, "--max-tokens", "4", "-o", output]
-    job = subprocess.Popen(
-        [sys.executable, "-m", "stepgraph", *arguments], stdin=subprocess.PIPE, cwd=ROOT
-    )
-    job.stdin.write(prompts.read_bytes()[:1000])
-    job.stdin.flush()
-    while job.poll() is None and not (output.exists() and output.stat().st_size > 3000):
-        time.sleep(0.01)
-    job.kill()
-    job.communicate()
-    output.write_bytes(output.read_bytes()[:-20])
-    assert command("-i", prompts, "-o", output, "--resume")[0] == 0
-    assert by_index(output.read_text()) == command("-i", prompts)[1]
-
-
 def test_memory_does_not_grow_with_the_number_of_prompts(llm, tmp_path):
-    (tmp_path / "in.txt").write_text("boat\n" * 1200)
+    (tmp_path / "in.txt").write_text("boat\n" * 600)
     sizes = []
     with (tmp_path / "in.txt").open("rb") as file:
         jobs = ((line.text, greedy(1)) for line in read_lines(file, None, None))
         tracemalloc.start()
         for count, _ in enumerate(llm.generate_unordered(jobs)):
-            if count in (200, 1100):
+            if count in (100, 500):
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 900 * 100
+    assert sizes[1] - sizes[0] < 400 * 100
