@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from stepgraph.assembly.cache_size import count_cache_blocks
-from stepgraph.assembly.connectors import make_connector
+from stepgraph.assembly.connectors import make_traffic
 from stepgraph.assembly.controls import Controls
 from stepgraph.assembly.drafts import Draft, find_draft
 from stepgraph.assembly.live_weights import LiveWeights, weights_of
@@ -37,7 +37,6 @@ from stepgraph.models.generation import GenerationDefaults, read_generation_defa
 from stepgraph.models.long_rope import find_long_rope
 from stepgraph.models.registry import build_model, cached_layers
 from stepgraph.plan import Plan, make_plan
-from stepgraph.runtime.connectors.traffic import BlockTraffic
 from stepgraph.runtime.engine import Engine
 from stepgraph.runtime.features import Feature
 from stepgraph.runtime.intake import Intake
@@ -162,10 +161,8 @@ def build(config: EngineConfig) -> Assembly:
             logprobs.watch(buffers)
         packet = Packet(memory, tables, limits, platform)
         packet.apply()  # Triton builds its driver now, where the kernel cache keeps it
-        live, traffic = LiveWeights(model, drafting, config, plan), None
-        if transfer:
-            connector = make_connector(transfer, cache)
-            traffic = BlockTraffic(connector, cache, live.cache_key, transfer.kv_role)
+        live = LiveWeights(model, stated, config, plan)
+        traffic = make_traffic(config, plan, live, draft, buffers, cache)
         stand_ins = stand_in_features(model, config, plan)
         make_scheduler, rope_flags = _scheduling_for(model, plan)
         budget.count("request state and sampler")

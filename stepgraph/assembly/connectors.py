@@ -2,15 +2,38 @@
 
 from pathlib import Path
 
-from stepgraph.config import HOST_CONNECTOR, KVTransferConfig
+from stepgraph.assembly.connector_key import ConnectorKey
+from stepgraph.assembly.drafts import Draft
+from stepgraph.assembly.live_weights import LiveWeights
+from stepgraph.config import HOST_CONNECTOR, EngineConfig, KVTransferConfig
+from stepgraph.plan import Plan
 from stepgraph.runtime.connectors.connector import Connector
 from stepgraph.runtime.connectors.folder import FolderConnector
 from stepgraph.runtime.connectors.host import HostConnector
+from stepgraph.runtime.connectors.traffic import BlockTraffic
 from stepgraph.runtime.kv_cache import KVCache
 from stepgraph.runtime.memory import gib, host_memory
+from stepgraph.runtime.step_buffers import StepBuffers
 
 
-def make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:
+def make_traffic(
+    config: EngineConfig,
+    plan: Plan,
+    weights: LiveWeights,
+    draft: Draft | None,
+    buffers: StepBuffers,
+    cache: KVCache,
+) -> BlockTraffic | None:
+    """None for an engine without a connector."""
+    asked = config.kv_transfer_config
+    if asked is None:
+        return None
+    connector = _make_connector(asked, cache)
+    key = ConnectorKey(config, plan, weights, draft, buffers)
+    return BlockTraffic(connector, cache, key.digest, asked.kv_role)
+
+
+def _make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:
     options, on_host = asked.kv_connector_extra_config, asked.kv_connector == HOST_CONNECTOR
     name = "cpu_bytes_to_use" if on_host else "max_bytes"
     if (size := options[name]) < 2 * cache.block_bytes:

@@ -1,7 +1,6 @@
 """An engine's weights over its life: where they come from, which it lacks, and replacing them."""
 
 import functools
-import hashlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -15,10 +14,10 @@ from stepgraph.config import EngineConfig
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.identity import digest_of, settings_of
+from stepgraph.models.identity import differing_fields, digest_of
 from stepgraph.models.linear import PackedWeight
 from stepgraph.models.overwriting import Overwriter, Writes
-from stepgraph.models.registry import build_model
+from stepgraph.models.quantization.schemes import find_scheme
 from stepgraph.models.weights import some_of
 from stepgraph.plan import Plan
 from stepgraph.runtime.features import Feature
@@ -27,20 +26,24 @@ from stepgraph.runtime.requests import Request
 _CHANGEABLE = ("model", "revision", "load_format")
 _SECTIONS = ("model_config", "load_config")
 """Under which vLLM has those fields."""
+_QUANTIZATION_FIELDS = {"quantization_config", "compression_config"}
 
 
 class LiveWeights(Feature):
     """The `plan_` methods check and change nothing. `write` then does what they return."""
 
     def __init__(
-        self, model: CausalLM, drafter: CausalLM | None, config: EngineConfig, plan: Plan
+        self, model: CausalLM, model_config: ModelConfig, config: EngineConfig, plan: Plan
     ) -> None:
-        self._model, self._drafter, self._plan = model, drafter, plan
+        """`model_config` is the checkpoint's, with `hf_overrides` and without our defaults."""
+        self.model = model
+        self.model_config = model_config
+        self._plan = plan
         self.source = config
         self._missing: set[str] = set()
         self._pushed: set[str] | None = None
         """Since a level-2 sleep, until the next reload, request or change of source."""
-        self._key: bytes | None = None
+        self._digest: bytes | None = None
 
     def before_sleep(self, level: int) -> None:
         names = self._overwriter.weights  # it takes its views while there is memory
@@ -75,14 +78,14 @@ class LiveWeights(Feature):
                 'update_config({"load_config": {"load_format": "auto"}})'
             )
         checkpoint = Checkpoint(source.model, source.revision)
-        self._require_same_settings(checkpoint, source)
+        self._require_same_model(read_model_config(checkpoint, source), source.model)
         writes = self._overwriter.plan(stored_tensors(checkpoint, source.load_format))
         if lacking := self._overwriter.weights - writes.keys():
             raise ValueError(f"{source.model!r} lacks the weight {some_of(lacking)}")
         return {name: write for name, write in writes.items() if name not in kept}, source
 
     def write(self, writes: Writes, reloaded_from: EngineConfig | None = None) -> None:
-        self._key = None
+        self._digest = None
         self._missing.update(writes)  # an interrupt must not leave a mixture that runs
         for write in writes.values():
             write()
@@ -108,56 +111,51 @@ class LiveWeights(Feature):
         if "revision" in fields:
             self._pushed = None
 
-    def cache_key(self) -> bytes:
-        """All besides its tokens that shapes a block of the KV cache."""
-        if self._key is None:
-            plan, config = self._plan, self._plan.model_config
-            invariant = self.source.batch_invariant and (plan.platform_name, plan.device.type)
-            stretched = config.max_model_len > config.get("short_context", config.max_model_len)
-            described = (
-                settings_of(self._original), sorted(config.rope.items()), stretched, invariant,
-                plan.cache_dtype, plan.limits.block_size, plan.limits.lookahead,
-            )  # fmt: skip
-            saved = map(self._model.get_buffer, sorted(self._overwriter.buffers))
-            tensors = [*weights_of(self._model), *saved]
-            tensors += weights_of(self._drafter) if self._drafter else []
-            self._key = hashlib.sha256(repr(described).encode() + digest_of(tensors)).digest()
-        return self._key
+    def digest(self) -> bytes:
+        """Of the weights that the model has now."""
+        if self._digest is None:
+            self._digest = digest_of(checkpoint_tensors(self.model))
+        return self._digest
 
     @functools.cached_property
     def _overwriter(self) -> Overwriter:
-        return Overwriter(self._model, packer_for(self._plan))
+        return Overwriter(self.model, packer_for(self._plan))
 
-    @functools.cached_property
-    def _original(self) -> CausalLM:
-        """Without weights, and without what the engine has added."""
-        return build_model(self._plan.model_class, self._plan.model_config)
-
-    def _require_same_settings(self, checkpoint: Checkpoint, source: EngineConfig) -> None:
-        kind, longest = self._plan.model_class, self._plan.limits.max_model_len
-        config = ModelConfig(
-            kind.read_config(read_model_config(checkpoint, source)).fields, longest
-        )
-        if config.get("architectures") != self._plan.model_config.get("architectures"):
-            differing = {"architectures"}
-        else:
-            ours, theirs = self._original, build_model(kind, config)
-            differing = {
-                name for name, _ in settings_of(ours).items() ^ settings_of(theirs).items()
-            }
-            tables = zip(ours.named_buffers(), theirs.buffers(), strict=False)
-            differing |= {name for (name, x), y in tables if not (x.is_meta or x.equal(y))}
+    def _require_same_model(self, other: ModelConfig, name: str) -> None:
+        # A quantizer also records how it was run, so the schemes are compared instead.
+        differing = differing_fields(self.model_config.fields, other.fields) - _QUANTIZATION_FIELDS
+        if repr(find_scheme(other, self.source.quantization)) != repr(self._plan.quantization):
+            differing.add("quantization_config")
+        if self._has_same_positions(other):
+            differing.discard("max_position_embeddings")
         if differing:
             raise ValueError(
-                f"the config of {source.model!r} gives another {some_of(differing)}, and only "
+                f"the config of {name!r} gives another {some_of(differing)}, and only "
                 "weights can change; build a new LLM for it"
             )
+
+    def _has_same_positions(self, other: ModelConfig) -> bool:
+        """Without RoPE scaling, max_position_embeddings is only a limit."""
+        is_scaled = other.rope["rope_type"] != "default"
+        limit = other.get("max_position_embeddings", 0)
+        return not is_scaled and limit >= self._plan.limits.max_model_len
 
 
 def weights_of(model: CausalLM) -> list[Tensor]:
     """The tensors that writing all of its weights fills."""
     packed = (x.tensors()[:3] for x in model.modules() if isinstance(x, PackedWeight))
     return [*model.parameters(), *(x for some in packed for x in some if x is not None)]
+
+
+def checkpoint_tensors(model: CausalLM) -> list[Tensor]:
+    """All that the model took from its checkpoint, in the order of its modules."""
+    tensors = weights_of(model)
+    saved = model.state_dict().keys()
+    tensors += [buffer for name, buffer in model.named_buffers() if name in saved]
+    for module in model.modules():
+        if isinstance(module, PackedWeight):
+            tensors += [x for x in module.tensors()[3:] if x is not None]  # the activation order
+    return tensors
 
 
 def checked_pairs(pairs: Any) -> Iterator[tuple[str, Tensor]]:

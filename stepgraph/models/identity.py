@@ -1,24 +1,89 @@
-"""What makes two models the same one: their settings, and their weights' bits."""
+"""What makes two models the same one: the fields of their configs, and their weights' bits."""
 
+import copy
 import hashlib
-from collections.abc import Iterable
+import json
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 _LINE_WORDS, _LINES_AT_ONCE = 4096, 1024
 
+# Fields of config.json that do not change a forward pass at inference. Every other field counts.
+_HARMLESS_FIELDS = frozenset({
+    # Notes on how the checkpoint was made.
+    "_commit_hash", "_name_or_path", "auto_map", "finetuning_task", "name_or_path",
+    "tokenizer_class", "transformers.js_config", "transformers_version",
+    # How transformers runs it. The engine's dtype is chosen once, and compared on its own.
+    "_attn_implementation", "_attn_implementation_autoset", "attn_implementation",
+    "cache_implementation", "chunk_size_feed_forward", "dtype", "output_attentions",
+    "output_hidden_states", "output_router_logits", "pretraining_tp", "return_dict", "torch_dtype",
+    "use_cache",
+    # Training.
+    "aux_loss_alpha", "gradient_checkpointing", "init_std", "initializer_factor",
+    "initializer_range", "router_aux_loss_coef", "router_jitter_noise", "seq_aux",
+    # Heads that are not loaded, and generation.
+    "id2label", "label2id", "problem_type", "task_specific_params",
+    "bos_token_id", "eos_token_id", "pad_token_id",
+})  # fmt: skip
+_DROPOUT_RATE = re.compile(r".*(dropout(_prob|_rate)?|pdrop|layerdrop)")
 
-def settings_of(model: nn.Module) -> dict[str, Any]:
-    """The numbers and names that its layers took from the config."""
-    return {
-        f"{path}.{name}".lstrip("."): value
-        for path, module in model.named_modules()
-        for name, value in (vars(module) | {"class": type(module).__name__}).items()
-        if isinstance(value, int | float | str) and not name.startswith("_")
-    }
+
+def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a config.json that may change the model's logits.
+
+    Those of nested configs get dotted names, such as `text_config.hidden_act`.
+    """
+    kept = {}
+    for name, value in fields.items():
+        if name == "pad_token_id" and "roberta" in str(fields.get("model_type")):
+            kept[name] = value  # its positions count from there
+        elif name in _HARMLESS_FIELDS or _DROPOUT_RATE.fullmatch(name):
+            continue
+        elif name == "architectures" and isinstance(value, list):
+            kept[name] = [str(x).removeprefix("FSDP") for x in value]
+        elif isinstance(value, Mapping) and "model_type" in value:
+            kept |= {f"{name}.{inner}": x for inner, x in computation_fields(value).items()}
+        else:
+            kept[name] = value
+    return kept
+
+
+def differing_fields(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
+    """The `computation_fields` in which two configs differ, once transformers has read both.
+
+    Saving a config again adds its defaults and moves fields, which makes no other model.
+    """
+    as_written = _unequal(computation_fields(first), computation_fields(second))
+    if not as_written:
+        return set()
+    first_read = _read_by_transformers(first)
+    second_read = _read_by_transformers(second)
+    if first_read is None or second_read is None:
+        return as_written
+    return _unequal(first_read, second_read)
+
+
+def _unequal(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
+    in_only_one = first.keys() ^ second.keys()
+    return in_only_one | {x for x in first.keys() & second.keys() if first[x] != second[x]}
+
+
+def _read_by_transformers(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+    """None if transformers has no class for the config, or refuses it."""
+    from transformers import AutoConfig  # takes seconds, so only for configs that differ
+
+    try:
+        config = AutoConfig.for_model(**copy.deepcopy(dict(fields)))
+    except Exception:  # its checks raise several kinds
+        return None
+    read = computation_fields(json.loads(config.to_json_string(use_diff=False)))
+    # Every field that has a default is present now, so null and absent mean the same.
+    return {name: value for name, value in read.items() if value is not None}
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:

@@ -1,15 +1,19 @@
 import json
+import os
 import shutil
+import stat
 import struct
 import zlib
 
 import pytest
 import torch
 
-from stepgraph import KVTransferConfig
+from stepgraph import KVTransferConfig, eager, register_model
+from stepgraph.models.qwen import Qwen3
 from tests.checkpoints import logprob_errors
 from tests.engines import greedy, metric, prompts_of, run, run_python, sampled, small_llm, tokens_of
 from tests.speculation.drafters import acceptance, speculating
+from tests.training.test_weights import with_config
 
 SCORED = greedy(20, logprobs=1)
 BLOCK_BYTES = 3 * 2 * 2 * 16 * 32 * 4
@@ -97,6 +101,111 @@ def test_entries_go_by_weights_adapter_and_dtype(tiny, retrained, adapters, tmp_
     for change in ({"dtype": "float16"}, {"hf_overrides": {"rms_norm_eps": 0.1}}):
         with small_llm(tiny, **options | change) as llm:
             assert cached(llm, None, prompt) == [0]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("qwen3", {"hidden_act": "relu"}),
+        ("mixtral", {"num_experts_per_tok": 3}),
+        ("gpt-neox", {"use_parallel_residual": False}),
+    ],
+    ids=["activation", "routing", "transformers' code"],
+)
+def test_equal_weights_under_another_config_miss(checkpoint, tmp_path, name, change):
+    first = checkpoint(name)
+    other = with_config(first, tmp_path / "other", lambda x: x | change)
+    noted = with_config(first, tmp_path / "noted", lambda x: x | {"transformers_version": "4.0.0"})
+    for folder, expected in [(first, 0), (other, 0), (noted, 48)]:
+        with small_llm(folder, kv_transfer_config=in_folder(tmp_path / "store")) as llm:
+            assert cached(llm, folder, prompts_of(50), greedy(2, logprobs=1)) == [expected]
+
+
+def test_entries_go_by_the_drafters_config(setup, tmp_path):
+    target, drafting = setup("draft_model")
+    other = with_config(drafting["model"], tmp_path / "other", lambda x: x | {"hidden_act": "relu"})
+    transfer = in_folder(tmp_path / "store")
+    for change, expected in [({}, 0), ({"model": other}, 0), ({}, 32)]:
+        with speculating(target, drafting | change, kv_transfer_config=transfer) as llm:
+            assert cached(llm, None, prompts_of(40), greedy(1)) == [expected]
+
+
+@eager
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+class Amplified(Qwen3):
+    """A user's model, whose results depend on more than its config and weights."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        shift = torch.full((64,), float(os.environ["SHIFT"]))
+        self.register_buffer("shift", shift, persistent=False)
+
+    def forward(self, tokens, batch):
+        x = doubled(self.embed_tokens(tokens)) * float(os.environ["GAIN"]) + self.shift
+        for layer in self.layers:
+            x = layer(x, self.rotary, batch)
+        return self.norm(x)
+
+
+def test_entries_of_a_users_model_go_by_what_it_computes(tiny, tmp_path, monkeypatch):
+    register_model("Amplified", Amplified)
+    folder = with_config(tiny, tmp_path / "model", lambda x: x | {"architectures": ["Amplified"]})
+    transfer = in_folder(tmp_path / "store")
+    for gain, shift, expected in [(2, 0, 0), (0.5, 1, 0), (0.5, 0, 0), (0.5, 0, 32)]:
+        monkeypatch.setenv("GAIN", str(gain))
+        monkeypatch.setenv("SHIFT", str(shift))
+        reference = tiny if (gain, shift) == (0.5, 0) else None
+        with small_llm(folder, kv_transfer_config=transfer) as llm:
+            assert cached(llm, reference, prompts_of(40), greedy(2, logprobs=1)) == [expected]
+
+
+@pytest.fixture
+def usual_umask():
+    before = os.umask(0o022)
+    yield
+    os.umask(before)
+
+
+def permissions(*paths):
+    return {stat.S_IMODE(path.stat().st_mode) for path in paths}
+
+
+def test_the_folders_that_it_creates_and_their_files_are_private(tiny, tmp_path, usual_umask):
+    store = tmp_path / "new/store"
+    with small_llm(tiny, kv_transfer_config=in_folder(store)) as llm:
+        run(llm, prompts_of(40), greedy(1))
+    assert permissions(store, store.parent) == {0o700}
+    assert permissions(*store.iterdir()) == {0o600}
+
+
+@pytest.mark.parametrize(("folder", "files"), [(0o750, 0o640), (0o1777, 0o600)], ids=oct)
+def test_a_users_own_folder_is_shared_as_they_chose(tiny, tmp_path, usual_umask, folder, files):
+    tmp_path.chmod(folder)
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
+        run(llm, prompts_of(40), greedy(1))
+    assert permissions(tmp_path) == {folder}
+    assert permissions(*tmp_path.iterdir()) == {files}
+
+
+def test_a_full_folder_loses_only_files_that_a_connector_wrote(tiny, tmp_path):
+    theirs = [tmp_path / f"{'a' * 64}.kv", tmp_path / f"{'a' * 64}.{'b' * 32}.partial"]
+    for path in theirs:
+        path.write_text("another program's data")
+    (tmp_path / f"{'c' * 64}.kv").mkdir()
+    (tmp_path / f"{'d' * 64}.kv").symlink_to(theirs[0])
+    foreign = set(tmp_path.iterdir())
+    left_behind = [tmp_path / f"{'e' * 64}.kv", tmp_path / f"{'e' * 64}.{'f' * 32}.partial"]
+    left_behind[0].write_bytes(b"SGKV" + bytes(48 + BLOCK_BYTES))  # as under an old key
+    left_behind[1].touch()
+    transfer = in_folder(tmp_path, max_bytes=3 * (BLOCK_BYTES + 52))
+    with small_llm(tiny, kv_transfer_config=transfer) as llm:
+        run(llm, prompts_of(200), greedy(1))
+    ours = set(tmp_path.iterdir()) - foreign
+    assert all(path.exists() for path in foreign)
+    assert len(ours) == 3 and ours.isdisjoint(left_behind)
 
 
 def test_one_process_prefills_and_another_decodes(tiny, tmp_path):

@@ -4,8 +4,9 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
-from tests.checkpoints import logprob_errors, reference_model, save_checkpoint
+from tests.checkpoints import logprob_errors, randomized, reference_model, save_checkpoint
 from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, small_llm, tokens_of
 
 JOB = prompts_of(40, 5), greedy(6, logprobs=1)
@@ -74,8 +75,10 @@ def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
     other = shutil.copytree(retrained, tmp_path / "other")
     config, weights = json.loads((other / "config.json").read_text()), "model.safetensors"
     for change, message in [
-        ({"rms_norm_eps": 0.1}, "another layers.0.input_layernorm.eps"),
-        ({"rope_parameters": {"rope_theta": 9.0}}, "another rotary.table"),
+        ({"rms_norm_eps": 0.1}, "another rms_norm_eps,"),
+        ({"rope_parameters": {"rope_theta": 9.0}}, "another rope_parameters,"),
+        ({"hidden_act": "relu"}, "another hidden_act,"),
+        ({"max_position_embeddings": 100}, "another max_position_embeddings,"),
     ]:
         (other / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(ValueError, match=message):
@@ -93,6 +96,80 @@ def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
 
     assert run(engine, *JOB)[0].num_cached_tokens == 32
     assert_runs_as(engine, tiny)
+
+
+def with_config(source, folder, change):
+    """A copy of a checkpoint, whose config has passed through `change`."""
+    path = shutil.copytree(source, folder) / "config.json"
+    path.write_text(json.dumps(change(json.loads(path.read_text()))))
+    return folder
+
+
+def test_a_fine_tune_that_differs_in_harmless_fields_is_reloaded(engine, retrained, tmp_path):
+    harmless = {
+        "architectures": ["FSDPQwen3ForCausalLM"],
+        "_name_or_path": "runs/7",
+        "transformers_version": "4.51.0",
+        "dtype": "bfloat16",
+        "use_cache": False,
+        "attention_dropout": 0.1,
+        "pad_token_id": 3,
+        "max_position_embeddings": 1024,
+    }
+    engine.reload_weights(with_config(retrained, tmp_path / "tuned", lambda x: x | harmless))
+    assert_runs_as(engine, retrained)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama-yarn", "gemma2"])
+def test_a_checkpoint_that_transformers_saved_again_is_reloaded(checkpoint, tmp_path, name):
+    def as_published(config):
+        """In the layout of transformers 4, and without some defaults."""
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = int(rope.pop("rope_theta"))
+        kind = rope.pop("rope_type")
+        config["rope_scaling"] = None if kind == "default" else rope | {"type": kind}
+        config["torch_dtype"] = config.pop("dtype")
+        defaults = ("layer_types", "attention_bias", "mlp_bias", "hidden_act")
+        return {name: value for name, value in config.items() if name not in defaults}
+
+    published = with_config(checkpoint(name), tmp_path / "published", as_published)
+    tuned = randomized(AutoModelForCausalLM.from_pretrained(published), seed=1)
+    tuned.save_pretrained(tmp_path / "tuned")
+    with small_llm(published) as llm:
+        llm.reload_weights(tmp_path / "tuned")
+        assert_runs_as(llm, tmp_path / "tuned")
+
+
+@pytest.mark.parametrize(
+    ("name", "field", "value"),
+    [
+        ("mixtral", "num_experts_per_tok", 3),
+        ("gemma2", "hidden_activation", "relu"),
+        ("gpt-neox", "hidden_act", "relu"),
+        ("deepseek-v2", "topk_method", "greedy"),
+    ],
+)
+def test_a_reload_names_the_field_that_makes_another_model(
+    checkpoint, tmp_path, name, field, value
+):
+    other = with_config(checkpoint(name), tmp_path / "other", lambda x: x | {field: value})
+    with small_llm(checkpoint(name)) as llm, pytest.raises(ValueError, match=f"another {field},"):
+        llm.reload_weights(other)
+
+
+def test_a_reload_compares_how_weights_are_packed_and_not_the_quantizers_notes(tmp_path):
+    folder = ROOT / "tests/packed/gptq"
+
+    def quantized(name, **fields):
+        def change(config):
+            return config | {"quantization_config": config["quantization_config"] | fields}
+
+        return with_config(folder, tmp_path / name, change)
+
+    with small_llm(folder, skip_tokenizer_init=True, max_model_len=32) as llm:
+        llm.reload_weights(quantized("notes", damp_percent=0.5))
+        with pytest.raises(ValueError, match="another quantization_config"):
+            llm.reload_weights(quantized("zeros", checkpoint_format="gptq_v2"))
 
 
 def test_tied_weights_that_differ_are_refused(checkpoint):

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import re
+import stat
 import struct
 import time
 import uuid
@@ -19,6 +20,7 @@ from stepgraph.runtime.connectors.connector import Connector
 logger = logging.getLogger("stepgraph")
 
 FORMAT_VERSION = 1
+_MAGIC = b"SGKV"
 _HEADER = struct.Struct("<4sI32sQI")
 _OURS = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
 _SURVEYS = 8
@@ -28,7 +30,8 @@ _SURVEYS = 8
 class FolderConnector(Connector):
     def __init__(self, folder: Path, max_bytes: int, block_bytes: int) -> None:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            _make_private_folder(folder)
+            self._file_mode = _file_mode(folder)
         except OSError as error:
             raise ValueError(f"shared_storage_path cannot be a folder: {error}") from error
         self._folder, self._block_bytes = folder, block_bytes
@@ -66,7 +69,7 @@ class FolderConnector(Connector):
             partial = self._folder / f"{key.hex()}.{uuid.uuid4().hex}.partial"
             try:
                 self._make_room()
-                with partial.open("wb") as file:
+                with open(partial, "xb", opener=self._create) as file:
                     file.writelines([self._header(key, block.data), block.data])
                 self._touch(partial)
                 partial.replace(self._path(key))
@@ -74,6 +77,9 @@ class FolderConnector(Connector):
                 self._warn_once("cannot save KV blocks", error)
                 with contextlib.suppress(OSError):
                     partial.unlink()
+
+    def _create(self, path: str, flags: int) -> int:
+        return os.open(path, flags, self._file_mode)
 
     def _read(self, key: bytes) -> bytearray | None:
         path, data = self._path(key), bytearray(self._block_bytes)
@@ -98,8 +104,8 @@ class FolderConnector(Connector):
             for _, size, path in files:
                 if excess <= 0:
                     break
-                Path(path).unlink(missing_ok=True)
-                excess -= size
+                _remove_if_ours(Path(path))
+                excess -= size  # a file that is not ours does not count
             self._allowance = allowance
         self._allowance -= self._file_bytes
 
@@ -108,14 +114,16 @@ class FolderConnector(Connector):
         files = []
         for entry in (x for x in os.scandir(self._folder) if _OURS.fullmatch(x.name)):
             with contextlib.suppress(FileNotFoundError):
-                files.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.path))
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISREG(status.st_mode):
+                    files.append((status.st_mtime_ns, status.st_size, entry.path))
         return files
 
     def _path(self, key: bytes) -> Path:
         return self._folder / f"{key.hex()}.kv"
 
     def _header(self, key: bytes, data: bytearray | memoryview) -> bytes:
-        return _HEADER.pack(b"SGKV", FORMAT_VERSION, key, len(data), zlib.crc32(data))
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, key, len(data), zlib.crc32(data))
 
     def _touch(self, path: Path) -> None:
         os.utime(path, ns=(time.time_ns(),) * 2)  # finer than the file system's own clock
@@ -124,3 +132,28 @@ class FolderConnector(Connector):
         if problem not in self._warned:
             self._warned.add(problem)
             logger.warning("%s: %s", problem, detail)
+
+
+def _make_private_folder(folder: Path) -> None:
+    """Blocks reveal their prompts. A folder that exists keeps the permissions that it has."""
+    if not folder.parent.exists():
+        _make_private_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def _file_mode(folder: Path) -> int:
+    """Files are shared with those whom the folder is shared with, unless it is public like /tmp."""
+    mode = folder.stat().st_mode
+    if mode & stat.S_ISVTX and mode & stat.S_IWOTH:
+        return 0o600
+    return 0o600 | (mode & 0o066)
+
+
+def _remove_if_ours(path: Path) -> None:
+    """Other programs name files by a hash too, so the header decides."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        with path.open("rb") as file:
+            start = file.read(len(_MAGIC))
+        # A writer that was killed may have left an empty temporary file.
+        if start == _MAGIC or (not start and path.suffix == ".partial"):
+            path.unlink()

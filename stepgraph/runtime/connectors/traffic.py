@@ -60,7 +60,8 @@ class BlockTraffic(Feature):
         self._connector.drop_claims()
 
     def _keys(self, hashes: Sequence[bytes]) -> list[bytes]:
-        return [hashlib.sha256(self._model_key() + digest).digest() for digest in hashes]
+        model_key = self._model_key()
+        return [hashlib.sha256(model_key + digest).digest() for digest in hashes]
 
     def _save(self, offers: list[tuple[bytes, int]]) -> None:
         """Backwards, so that a prefix's tail is dropped before its head."""
