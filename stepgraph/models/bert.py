@@ -1,15 +1,15 @@
 """BERT and its relatives, as encoders of text. The heads that they were trained with are left."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
-from stepgraph import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.attention import FullAttention, split_heads
 from stepgraph.models.causal_lm import CUTTING, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers import Embedding, LayerNorm, activation
+from stepgraph.models.layers import Embedding, LayerNorm, activation, activation_name
 from stepgraph.models.linear import Linear, MergedLinear
 
 _HEADS = (
@@ -24,7 +24,7 @@ _CACHE_ARGUMENTS = ("kv_cache_dtype", "kv_cache_memory_bytes", "num_gpu_blocks_o
 
 
 def _norm(config: ModelConfig) -> LayerNorm:
-    return LayerNorm(config.hidden_size, config.get("layer_norm_eps", 1e-12))
+    return LayerNorm(config.hidden_size, config.layer_norm_eps)
 
 
 class EncoderLayer(nn.Module):
@@ -35,7 +35,7 @@ class EncoderLayer(nn.Module):
         self.attention = FullAttention(size // config.num_attention_heads)
         self.out_proj, self.attention_norm = Linear(size, size, bias=True), _norm(config)
         self.fc1, self.fc2 = Linear(size, inner, bias=True), Linear(inner, size, bias=True)
-        self.activation, self.mlp_norm = activation(config.get("hidden_act", "gelu")), _norm(config)
+        self.activation, self.mlp_norm = activation(config.hidden_act), _norm(config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv(x))
@@ -48,7 +48,25 @@ class Bert(CausalLM):
     lacks = (*CUTTING, *_CACHE_ARGUMENTS, "attention_backend", "batch_invariant")
     checkpoint_prefixes = ("bert.", "roberta.", "distilbert.", "embeddings.", "encoder.")
     ignored_weights = ("position_ids", "token_type_ids")
-    defaults: ClassVar = {"type_vocab_size": 2}
+    defaults: ClassVar[dict[str, Any]] = {
+        "vocab_size": 30522,
+        "hidden_size": 768,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "hidden_act": "gelu",
+        "max_position_embeddings": 512,
+        "type_vocab_size": 2,
+        "layer_norm_eps": 1e-12,
+        "tie_word_embeddings": True,
+    }
+    supported: ClassVar = {
+        "position_embedding_type": ("absolute",),
+        "is_decoder": (False,),
+        "is_causal": (False,),
+        "add_cross_attention": (False,),
+        "per_layer_config": ({},),
+    }
     renames: ClassVar = {
         "Norm.gamma": "Norm.weight",
         "Norm.beta": "Norm.bias",
@@ -63,9 +81,6 @@ class Bert(CausalLM):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        kind = config.get("position_embedding_type", "absolute")
-        checks.choice("position_embedding_type", kind, ["absolute"])
-        checks.choice("is_decoder", config.get("is_decoder", False), [False])
         size, types = config.hidden_size, config.type_vocab_size
         self.first_position = config.get("first_position", 0)
         positions = self.first_position + config.max_position_embeddings
@@ -80,11 +95,14 @@ class Bert(CausalLM):
         name = super().own_name(stored)
         return None if name is None or name.startswith(_HEADS) else name
 
+    def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return batch.positions
+
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.word_embeddings(tokens)
         if self.token_type_embeddings is not None:
             x = x + self.token_type_embeddings(tokens * 0)
-        x = self.norm(x + self.position_embeddings(batch.positions + self.first_position))
+        x = self.norm(x + self.position_embeddings(self.position_ids(tokens, batch)))
         for layer in self.layer:
             x = layer(x, batch)
         return x
@@ -93,15 +111,42 @@ class Bert(CausalLM):
 class Roberta(Bert):
     """Its positions start after the id of padding."""
 
+    defaults: ClassVar = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
+
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
-        first = config.get("pad_token_id", 1) + 1
+        config = super().read_config(config)
+        first = config.pad_token_id + 1
         usable = config.max_position_embeddings - first
         own = {"first_position": first, "max_position_embeddings": usable}
-        return super().read_config(ModelConfig(config.fields | own))
+        return ModelConfig(config.fields | own)
+
+    def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:
+        """A padding token inside a text has a position of its own, and is not counted."""
+        pad_token_id = self.first_position - 1
+        is_pad = tokens == pad_token_id
+        earlier_pads = is_pad.cumsum(0) - is_pad.long()
+        text_starts = torch.arange(tokens.shape[0], device=tokens.device) - batch.positions
+        counted = batch.positions - (earlier_pads - earlier_pads[text_starts])
+        return torch.where(is_pad, pad_token_id, counted + self.first_position)
 
 
 class DistilBert(Bert):
+    defaults: ClassVar = {
+        "vocab_size": 30522,
+        "dim": 768,
+        "hidden_dim": 3072,
+        "n_layers": 6,
+        "n_heads": 12,
+        "activation": "gelu",
+        "max_position_embeddings": 512,
+        "tie_word_embeddings": True,
+    }
+    aliases: ClassVar = {
+        "hidden_size": "dim",
+        "num_attention_heads": "n_heads",
+        "num_hidden_layers": "n_layers",
+    }
     renames: ClassVar = {
         "transformer.": "",
         "attention.q_lin": "query",
@@ -116,12 +161,14 @@ class DistilBert(Bert):
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
+        config = super().read_config(config)
         as_bert = {
             "hidden_size": config.dim,
             "intermediate_size": config.hidden_dim,
             "num_hidden_layers": config.n_layers,
             "num_attention_heads": config.n_heads,
-            "hidden_act": config.get("activation", "gelu"),
+            "hidden_act": activation_name(config.activation, "activation"),
             "type_vocab_size": 0,
+            "layer_norm_eps": 1e-12,  # transformers has no setting for it
         }
         return ModelConfig(config.fields | as_bert)

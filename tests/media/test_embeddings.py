@@ -7,16 +7,16 @@ import numpy as np
 import pytest
 import torch
 
-from stepgraph import LLM, PoolingParams
+from stepgraph import LLM, PoolingParams, compilation_counter
 from stepgraph.interrupts import no_collection
 from stepgraph.models.embedding_recipe import MODES
 from tests.checkpoints import TEXT, reference_model
-from tests.engines import DEVICE, metric, prompts_of, small_llm
+from tests.engines import metric, prompts_of, small_llm
 from tests.media.checkpoints import rewrite, save_embedder
 from tests.training.adapters import _with_adapter, save_adapter
 
 TEXTS = [TEXT[start : start + n] for start, n in enumerate((1, 40, 0, 170, 9, 300, 80, 2, 25, 60))]
-TEXTS = [text.strip() for text in TEXTS]
+TEXTS[4] = "One </s> two </s></s> three"  # the padding token, which RoBERTa's positions skip
 
 
 def embedder(folder, **arguments):
@@ -54,7 +54,14 @@ def shared(saved):
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("bert", 3), ("xlm-roberta", 0), ("distilbert", 0), ("qwen3", 0), ("olmo2", 0)],
+    [
+        ("bert", 0),
+        ("xlm-roberta", 0),
+        ("distilbert", 0),
+        ("qwen3", 0),
+        ("olmo2", 0),
+        pytest.param("xlm-roberta", 3, marks=pytest.mark.slow),
+    ],
 )
 def test_every_pooling_matches_sentence_transformers(saved, family, mode):
     """A decoder's prompts are cut into chunks."""
@@ -62,14 +69,16 @@ def test_every_pooling_matches_sentence_transformers(saved, family, mode):
     with embedder(folder, compilation_config=mode, max_num_batched_tokens=chunk) as llm:
         assert llm.max_model_len == 100
         assert_close(vectors(llm, TEXTS * 2), np.tile(expected(folder), (2, 1)))
-        assert DEVICE == "cpu" or llm._parts.engine.runner.graphs.recordings
         assert not metric(llm, "generation_tokens")
 
 
 @pytest.mark.gpu
-def test_fused_kernels_in_sixteen_bits_stay_close(saved):
-    with embedder(saved("bert"), compilation_config=3, dtype="auto") as llm:
-        assert_close(vectors(llm), expected(saved("bert")), 5e-3)
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_graphs_of_fused_kernels_in_sixteen_bits_stay_close(saved, family):
+    captured = compilation_counter.num_cudagraph_captured
+    with embedder(saved(family), compilation_config=3, dtype="auto") as llm:
+        assert_close(vectors(llm), expected(saved(family)), 5e-3)
+    assert compilation_counter.num_cudagraph_captured > captured
 
 
 def test_steps_hold_no_padding(shared, saved, monkeypatch):
@@ -132,17 +141,7 @@ def test_a_plain_decoder_with_and_without_an_adapter(checkpoint, tmp_path):
         assert_close(vector, last / last.norm())
 
 
-def test_older_files_and_a_pooling_of_ones_own(saved, tmp_path):
-    folder = shutil.copytree(saved("bert"), tmp_path / "older")
-    flags = {"word_embedding_dimension": 64, "pooling_mode_mean_tokens": True}
-    (folder / "1_Pooling/config.json").write_text(json.dumps(flags | {MODES["cls"]: True}))
-    with embedder(folder) as llm:
-        assert_close(vectors(llm), expected(folder))
-    with embedder(folder, pooler_config={"pooling_type": "MEAN"}, max_model_len=100) as llm:
-        assert_close(vectors(llm), expected(saved("bert")))
-
-
-def test_bad_input_is_refused(shared, saved, llm, tmp_path):
+def test_bad_input_is_refused(shared, saved, llm):
     calls = {
         "prompt 1: .* more than max_model_len=100.*truncate": lambda: shared.embed(["a", TEXT]),
         "truncate_prompt_tokens must be": lambda: shared.embed("a", truncate_prompt_tokens=101),
@@ -157,21 +156,144 @@ def test_bad_input_is_refused(shared, saved, llm, tmp_path):
     for message, call in calls.items():
         with pytest.raises(ValueError, match=message):
             call()
-    folder = shutil.copytree(saved("qwen3", "mean"), tmp_path / "other")
-    modules = json.loads((folder / "modules.json").read_text())
-    rewrite(folder / "sentence_bert_config.json", modality_config={"message": {}})
-    with pytest.raises(ValueError, match="through a chat template"):
+
+
+def edited(folder, destination, files):
+    """A copy, where each file gets the given fields. None deletes it, and a list replaces it."""
+    shutil.copytree(folder, destination)
+    for name, fields in files.items():
+        path = destination / name
+        if fields is None:
+            path.unlink()
+        elif isinstance(fields, dict) and path.exists():
+            rewrite(path, **fields)
+        else:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps(fields))
+    return destination
+
+
+def modules(transformer="", pooling="1_Pooling", package="sentence_transformers.models"):
+    entries = {
+        f"{package}.Transformer": transformer,
+        "sentence_transformers.models.Pooling": pooling,
+    }
+    return [{"name": kind[-7:], "type": kind, "path": path} for kind, path in entries.items()]
+
+
+TRANSFORMER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
+LAYOUTS = {
+    "max_seq_length under an older name": {
+        TRANSFORMER: None,
+        "sentence_xlm-roberta_config.json": {"max_seq_length": 12, "do_lower_case": False},
+    },
+    "the first of two files": {
+        TRANSFORMER: {"max_seq_length": 30},
+        "sentence_roberta_config.json": {"max_seq_length": 12},
+    },
+    "tokenizer_args before max_seq_length": {
+        TRANSFORMER: {
+            "max_seq_length": 30,
+            "tokenizer_args": {"model_max_length": 12},
+            "model_args": {"trust_remote_code": True},
+        },
+    },
+    "a tokenizer without a limit": {"tokenizer_config.json": {"model_max_length": int(1e30)}},
+    "a tokenizer that cuts on the left": {"tokenizer_config.json": {"truncation_side": "left"}},
+    "do_lower_case": {
+        TRANSFORMER: {"do_lower_case": True},
+        "tokenizer_config.json": {"sep_token": "[SEP]"},
+    },
+    "truncate_dim": {MODEL: {"truncate_dim": 20}},
+    "a null default prompt": {MODEL: {"prompts": {"query": None}, "default_prompt_name": "query"}},
+    "a prompt that the last token need not leave out": {
+        MODEL: {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
+        "1_Pooling/config.json": {"pooling_mode": "lasttoken", "include_prompt": False},
+    },
+    "pooling flags in another folder": {
+        "modules.json": modules(pooling="pool"),
+        "pool/config.json": {
+            "word_embedding_dimension": 64,
+            "pooling_mode_mean_tokens": True,
+            "pooling_mode_cls_token": True,
+            "pooling_mode_max_tokens": False,
+        },
+    },
+    "an encoder that says it is not causal": {"config.json": {"is_causal": False}},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_files_are_read_as_sentence_transformers_reads_them(saved, tmp_path, layout):
+    folder = edited(saved("bert"), tmp_path / "edited", LAYOUTS[layout])
+    texts = [TEXT * 3, " The Tide [SEP] ΟΔΟΣ "]
+    with embedder(folder, max_num_batched_tokens=256) as llm:
+        assert_close(vectors(llm, texts), expected(folder, texts))
+
+
+def test_a_request_overrides_truncate_dim(saved, tmp_path):
+    folder = edited(saved("bert"), tmp_path / "edited", LAYOUTS["truncate_dim"])
+    with embedder(folder) as llm:
+        unit = vectors(llm, pooling_params=PoolingParams(normalize=True))
+        longer = vectors(llm, pooling_params=PoolingParams(dimensions=30))
+    assert_close(unit, expected(folder, normalize_embeddings=True))
+    assert_close(longer, expected(folder, truncate_dim=30, normalize_embeddings=True))
+
+
+def test_a_pooling_of_ones_own_replaces_the_files(saved, tmp_path):
+    folder = edited(saved("bert"), tmp_path / "edited", {"modules.json": []})
+    with embedder(folder, pooler_config={"pooling_type": "MEAN"}, max_model_len=100) as llm:
+        assert_close(vectors(llm), expected(saved("bert")))
+
+
+HIDDEN_LAYER = {"text": {"method": "forward", "method_output_name": ["hidden_states", 1]}}
+REFUSED = {
+    "lists Transformer, Pooling, Dense": {
+        "modules.json": [*modules(), {"type": "sentence_transformers.models.Dense", "path": "2"}]
+    },
+    "lists custom_st.Transformer": {"modules.json": modules(package="custom_st")},
+    "subfolder 0_Transformer": {"modules.json": modules(transformer="0_Transformer")},
+    "inside the checkpoint": {"modules.json": modules(pooling="../1_Pooling")},
+    "lacks 1_Pooling/config.json": {"1_Pooling/config.json": None},
+    "pooling_mode_attention": {"1_Pooling/config.json": {"pooling_mode_attention": True}},
+    "module_input_name": {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}},
+    "model_type": {MODEL: {"model_type": "SparseEncoder"}},
+    "leaves out of the pooling": {
+        MODEL: {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
+        "1_Pooling/config.json": {"include_prompt": False},
+    },
+    "through a chat template": {TRANSFORMER: {"modality_config": {"message": {}}}},
+    "modality_config": {TRANSFORMER: {"modality_config": HIDDEN_LAYER}},
+    "transformer_task": {TRANSFORMER: {"transformer_task": "fill-mask"}},
+    "processing_kwargs": {TRANSFORMER: {"processing_kwargs": {"text": {"max_length": 9}}}},
+    "num_hidden_layers": {TRANSFORMER: {"config_args": {"num_hidden_layers": 1}}},
+    "add_eos_token": {TRANSFORMER: {"tokenizer_args": {"add_eos_token": True}}},
+    "tokenizer_name_or_path": {TRANSFORMER: {"tokenizer_name_or_path": "another"}},
+    "position_embedding_type": {"config.json": {"position_embedding_type": "relative_key"}},
+    "is_decoder": {"config.json": {"is_decoder": True}},
+    "is_causal": {"config.json": {"is_causal": True}},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_not_understood_is_refused(saved, tmp_path, message):
+    folder = edited(saved("bert"), tmp_path / "edited", REFUSED[message])
+    with pytest.raises(ValueError, match=message):
         embedder(folder)
-    (folder / "modules.json").write_text(json.dumps([*modules[:2], {"type": "models.Dense"}]))
-    with pytest.raises(ValueError, match="lists Transformer, Pooling, Dense"):
-        embedder(folder)
-    rewrite(folder / "config.json", is_causal=False)
+
+
+def test_a_decoder_that_attends_in_both_directions_is_refused(saved, tmp_path):
+    folder = edited(
+        saved("qwen3", "mean"), tmp_path / "edited", {"config.json": {"is_causal": False}}
+    )
     with pytest.raises(ValueError, match="attend in both directions"):
         embedder(folder)
 
 
+@pytest.mark.slow
 @pytest.mark.network
-def test_real_weights_match_sentence_transformers():
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", [*TEXTS, TEXT * 5, "Ünï 日本 🙂"]
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+def test_real_weights_match_sentence_transformers(name):
+    texts = [*TEXTS, TEXT * 9, "Ünï 日本 🙂"]
     with LLM(name, runner="pooling", dtype="float32", enforce_eager=True) as llm:
         assert_close(vectors(llm, texts), expected(name, texts), 1e-5)

@@ -13,9 +13,6 @@ from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.requests import Request
 from stepgraph.sampling_params import SamplingParams
 
-_MOST_CHARACTERS = 2**24
-"""Of a text that will be truncated."""
-
 
 class PoolingIntake(Intake):
     def __init__(self, recipe: Recipe, size: int, *arguments: Any) -> None:
@@ -23,17 +20,24 @@ class PoolingIntake(Intake):
         self._recipe, self._size = recipe, size
         self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
         self._tokenizing = threading.Lock()  # a tokenizer keeps its truncation as state
+        self._lowers_texts = False
+        if recipe.lower_case and self._tokenizer:
+            backend = getattr(self._tokenizer.wrapped, "backend_tokenizer", None)
+            if backend:
+                _add_lowercase_normalizer(backend)
+            else:
+                self._lowers_texts = True
 
     def _check_text(self, text: str, job: Job) -> None:
         """An empty text is its special tokens, as in sentence-transformers."""
-        if job.truncate and len(text) <= _MOST_CHARACTERS:
+        if job.truncate:
             text = text[:1]
         super()._check_text(text or " ", job)
 
     def _encode(self, texts: list[str], jobs: Many[Job]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
         texts = [self._recipe.prefix + text for text in texts]
-        texts = [text.lower() for text in texts] if self._recipe.lower_case else texts
+        texts = [text.lower() for text in texts] if self._lowers_texts else texts
         with self._tokenizing:
             return self._tokenizer.encode_in_bulk(texts, jobs[0].truncate)
 
@@ -41,8 +45,13 @@ class PoolingIntake(Intake):
         if not isinstance(given, PoolingParams):
             checks.refuse("pooling_params", "a PoolingParams, or a list of them", given)
         checks.integer("dimensions", given.dimensions or 1, 1, self._size)
-        follows = given.normalize is None
-        return replace(given, normalize=self._recipe.normalize) if follows else given
+        recipe = self._recipe
+        dimensions = given.dimensions or recipe.truncate_dim
+        if given.normalize is not None:
+            return replace(given, dimensions=dimensions)
+        if recipe.normalize_before_truncation and given.dimensions is None:
+            return replace(given, dimensions=dimensions)  # `Pooler` normalizes the whole vector
+        return replace(given, dimensions=dimensions, normalize=recipe.normalize)
 
     def _request(self, prompt: Prompt, params: Any, job: Job, arrival: float) -> Request:
         if job.truncate and hasattr(prompt.ids, "__getitem__") and not isinstance(prompt.ids, dict):
@@ -59,3 +68,16 @@ class PoolingIntake(Intake):
                 f"the prompt has {length} tokens, more than max_model_len={longest}; shorten it, "
                 "or pass truncate_prompt_tokens=-1"
             )
+
+
+def _add_lowercase_normalizer(backend: Any) -> None:
+    """Unlike `str.lower`, a normalizer leaves special tokens such as [SEP] whole."""
+    from tokenizers import normalizers  # an engine without a tokenizer does not pay this import
+
+    current = backend.normalizer
+    if isinstance(current, normalizers.Sequence):
+        steps = list(current)
+    else:
+        steps = [] if current is None else [current]
+    if not any(isinstance(step, normalizers.Lowercase) for step in steps):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *steps])

@@ -70,7 +70,12 @@ class Pooler(Feature):
 
         def deliver() -> None:
             for sequence, vector in zip(ended, vectors[step.draws], strict=True):
-                sequence.request.pooled = vector
+                request = sequence.request
+                assert request.pooling is not None
+                # Intake leaves it open only where the checkpoint normalizes and then truncates.
+                if request.pooling.normalize is None:
+                    vector = vector / max(np.linalg.norm(vector), 1e-12)
+                request.pooled = vector
                 self._finish(sequence, "stop")
 
         return deliver
