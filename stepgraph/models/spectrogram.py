@@ -36,7 +36,8 @@ def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_sampl
     """Refuse settings with which transformers' extractor would not give what `LogMel` gives."""
     # transformers 5 nests them in the processor's file, and reads that first.
     filename = "processor_config.json"
-    processor = checkpoint.read_json(filename) or {}
+    has_processor = checkpoint.find(filename, required_offline=False)
+    processor = checkpoint.read_json(filename) if has_processor else {}
     stated = processor.get("feature_extractor", processor.get("audio_processor"))
     if stated is None:
         filename = "preprocessor_config.json"

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.attention import Attention, CrossAttention, FullAttention, split_heads
-from stepgraph.models.causal_lm import CUTTING, CausalLM, output_head
+from stepgraph.models.causal_lm import CUTTING, PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers import Embedding, LayerNorm, activation
 from stepgraph.models.linear import Linear, MergedLinear
@@ -56,7 +56,7 @@ class Layer(nn.Module):
         self.encoder_attn_layer_norm = LayerNorm(size) if source else nn.Identity()
         self.encoder_attn, self.final_layer_norm = source, LayerNorm(size)
         self.fc1, self.fc2 = Linear(size, inner, bias=True), Linear(inner, size, bias=True)
-        self.activation = activation(config.get("activation_function", "gelu"))
+        self.activation = activation(config.activation_function, "activation_function")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.self_attn(self.self_attn_layer_norm(x), batch)
@@ -107,6 +107,32 @@ class Whisper(CausalLM):
         *CUTTING, "runner", "speculative_config", "enable_lora", "enable_prompt_embeds",
         "kv_transfer_config", "batch_invariant",
     )  # fmt: skip
+    defaults: ClassVar = {
+        "vocab_size": 51865,
+        "num_mel_bins": 80,
+        "d_model": 384,
+        "encoder_layers": 4,
+        "encoder_attention_heads": 6,
+        "encoder_ffn_dim": 1536,
+        "decoder_layers": 4,
+        "decoder_attention_heads": 6,
+        "decoder_ffn_dim": 1536,
+        "activation_function": "gelu",
+        "max_source_positions": 1500,
+        "max_target_positions": 448,
+        "decoder_start_token_id": 50257,
+        "suppress_tokens": None,
+        "begin_suppress_tokens": None,
+        "tie_word_embeddings": True,
+    }
+    aliases: ClassVar = {
+        "hidden_size": "d_model",
+        "num_hidden_layers": "encoder_layers",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_key_value_heads": "encoder_attention_heads",
+    }
+    # transformers never applies `scale_embedding`, so any value will do.
+    supported: ClassVar = PLAIN_DECODER
     checkpoint_prefixes = ("model.", "decoder.")
     renames: ClassVar = {"proj_out.": "lm_head."}
 
@@ -129,6 +155,7 @@ class Whisper(CausalLM):
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
+        config = super().read_config(config)
         return ModelConfig(config.fields | {"max_position_embeddings": config.max_target_positions})
 
     def own_tensors(self, stored: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
