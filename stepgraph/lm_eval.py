@@ -3,19 +3,21 @@
 python -m stepgraph.lm_eval --model stepgraph --model_args pretrained=MODEL --tasks TASK
 """
 
+import copy
 import itertools
 import logging
 from typing import Any
 
+import jinja2
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
-from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from stepgraph import checks
-from stepgraph.inputs import TokensPrompt
+from stepgraph.evaluation import Evaluator
 from stepgraph.llm import LLM
-from stepgraph.sampling_params import SamplingParams
+from stepgraph.outputs import CompletionOutput
 
 __all__ = ["StepgraphLM"]
 
@@ -26,7 +28,10 @@ _Scored = tuple[tuple[str, str] | None, list[int], list[int]]
 
 @register_model("stepgraph")
 class StepgraphLM(TemplateLM):
-    """`pretrained` is a name, a folder or an `LLM`. Arguments not named here go to `LLM`."""
+    """Owns an engine, and tokenizes the harness's requests for it as the `hf` model does.
+
+    `pretrained` is a name, a folder or an `LLM`. Arguments not named here go to `LLM`.
+    """
 
     def __init__(
         self,
@@ -38,6 +43,10 @@ class StepgraphLM(TemplateLM):
         batch_size: int | str | None = None,
         max_batch_size: int | None = None,
         device: str | None = None,
+        *,
+        prefix_token_id: int | None = None,
+        think_end_token: str | int | None = None,
+        chat_template_args: dict[str, Any] | None = None,
         **arguments: Any,
     ) -> None:
         super().__init__()
@@ -47,16 +56,29 @@ class StepgraphLM(TemplateLM):
             "device=%s are not used",
             *(batch_size, max_batch_size, device),
         )
-        if max_length is not None:
-            arguments["max_model_len"] = max_length
-        self._add_bos = add_bos_token is not False
-        self._template_options = (
-            {} if enable_thinking is None else {"enable_thinking": enable_thinking}
-        )
-        if isinstance(pretrained, LLM) and arguments:
-            raise ValueError(f"{', '.join(arguments)} cannot change an LLM that is already built")
-        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **arguments)
-        self.tokenizer, self.max_gen_toks = self.llm.get_tokenizer(), max_gen_toks
+        self.max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
+        if add_bos_token is not None:
+            checks.flag("add_bos_token", add_bos_token)
+        self._add_special_tokens = add_bos_token is not False
+        self._template_arguments = checks.mapping("chat_template_args", chat_template_args or {})
+        if enable_thinking is not None:
+            self._template_arguments["enable_thinking"] = enable_thinking
+
+        if isinstance(pretrained, LLM):
+            if arguments:
+                names = ", ".join(arguments)
+                raise ValueError(f"{names} cannot change an LLM that is already built")
+            self.llm = pretrained
+        else:
+            self.llm = LLM(pretrained, **{"max_model_len": max_length} | arguments)
+        self._evaluator = Evaluator(self.llm, max_length)
+
+        self.tokenizer = self.llm.get_tokenizer()
+        if add_bos_token:
+            self.tokenizer = copy.deepcopy(self.tokenizer)  # the engine may have other users
+            self.tokenizer.add_bos_token = True
+        self._prefix_token_id = self._choose_prefix_token(prefix_token_id)
+        self._think_end = self._think_end_text(think_end_token)
 
     @property
     def eot_token_id(self) -> int:
@@ -64,34 +86,38 @@ class StepgraphLM(TemplateLM):
 
     @property
     def prefix_token_id(self) -> int:
-        bos = self.tokenizer.bos_token_id
-        return self.eot_token_id if bos is None else bos
+        return self._prefix_token_id
 
     @property
     def max_length(self) -> int:
-        """A scored prompt holds one token more than this, and leaves room for one of output."""
-        return self.llm.max_model_len - 2
+        return self._evaluator.max_length
 
     @property
     def tokenizer_name(self) -> str:
         return self.tokenizer.name_or_path.replace("/", "__")
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
-        if add_special_tokens is None:  # a chat template has already written BOS
-            bos = self.tokenizer.bos_token
-            add_special_tokens = self._add_bos and not (bos and string.startswith(bos))
+        if add_special_tokens is None:
+            return self._encode(string, self.tokenizer.decode(self.prefix_token_id))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-            **self._template_options,
-        )
+        options = {
+            "tokenize": False,
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": not add_generation_prompt,
+            **self._template_arguments,
+        }
+        try:
+            return self.tokenizer.apply_chat_template(chat_history, **options)
+        except jinja2.TemplateError as error:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if len(others) == len(chat_history):
+                raise
+            logger.warning("like the hf model, leaving out the system message: %s", error)
+            return self.tokenizer.apply_chat_template(others, **options)
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         documents = [self._windows(request.args[0]) for request in requests]
@@ -102,39 +128,55 @@ class StepgraphLM(TemplateLM):
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
-        prompts, params = [], []
-        for context, options in (request.args for request in requests):
-            fields = normalize_gen_kwargs(options, self.max_gen_toks)
-            wanted = fields["max_gen_toks"]
-            room = self.llm.max_model_len - wanted
-            if room < 1:
-                raise ValueError(f"max_gen_toks={wanted} leaves no room for a prompt")
-            ids = self.tok_encode(context) or [self.prefix_token_id]
-            prompts.append(TokensPrompt(prompt_token_ids=ids[-room:]))
-            params.append(_sampling_params(**fields))
-        texts = [x.outputs[0].text for x in self._run(prompts, params, disable_tqdm)]
-        for request, text in zip(requests, texts, strict=True):
-            self.cache_hook.add_partial("generate_until", request.args, text)
+        engine_requests = []
+        untils = []
+        for request in requests:
+            context, gen_kwargs = request.args
+            gen_kwargs = dict(normalize_gen_kwargs(gen_kwargs, self.max_gen_toks))
+            until = [text for text in gen_kwargs.pop("until") if text]
+            untils.append(until)
+            ids = self._encode(context, self.tokenizer.bos_token) or [self.prefix_token_id]
+            # Stop strings such as a blank line are meant for the answer, not for the thinking.
+            engine_requests.append((ids, [] if self._think_end else until, gen_kwargs))
+
+        texts = []
+        completions = self._evaluator.generate(engine_requests, use_tqdm=not disable_tqdm)
+        for request, until, completion in zip(requests, untils, completions, strict=True):
+            texts.append(self._answer(completion, until))
+            self.cache_hook.add_partial("generate_until", request.args, texts[-1])
         return texts
 
     def _loglikelihood_tokens(
         self, requests: list[_Scored], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
-        if any(not 0 < len(continuation) <= self.max_length for _, _, continuation in requests):
-            raise ValueError(f"a continuation must have 1 to {self.max_length} tokens")
-        prompts = [
-            TokensPrompt(prompt_token_ids=(context + continuation)[-1 - self.max_length :])
-            for _, context, continuation in requests
-        ]
-        params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=0, detokenize=False)
-        outputs, results = self._run(prompts, params, disable_tqdm), []
-        for (key, _, continuation), output in zip(requests, outputs, strict=True):
-            scores, tail = output.prompt_logprobs, slice(-len(continuation), None)
-            total = float(scores.logprobs[tail, 0].sum(dtype=float))
-            results.append((total, bool((scores.ranks[tail, 0] == 1).all())))
+        pairs = [(context, continuation) for _, context, continuation in requests]
+        results = self._evaluator.score(pairs, use_tqdm=not disable_tqdm)
+        for (key, _, _), result in zip(requests, results, strict=True):
             if key is not None:
-                self.cache_hook.add_partial("loglikelihood", key, results[-1])
+                self.cache_hook.add_partial("loglikelihood", key, result)
         return results
+
+    def _choose_prefix_token(self, asked: int | None) -> int:
+        if asked is not None:
+            return checks.integer("prefix_token_id", asked, 0, len(self.tokenizer) - 1)
+        bos = self.tokenizer.bos_token_id
+        return self.eot_token_id if bos is None else bos
+
+    def _think_end_text(self, marker: str | int | None) -> str | None:
+        """The marker is text or a token id, which the command line may give as digits."""
+        if marker is None:
+            return None
+        if isinstance(marker, str):
+            if not marker.isdigit():
+                return marker
+            marker = int(marker)
+        token = checks.integer("think_end_token", marker, 0, len(self.tokenizer) - 1)
+        return self.tokenizer.decode(token)
+
+    def _encode(self, text: str, first_token: str | None) -> list[int]:
+        """A text that starts with `first_token`, as a chat's does, gets no second one."""
+        starts_with_it = bool(first_token and text.startswith(first_token))
+        return self.tok_encode(text, self._add_special_tokens and not starts_with_it)
 
     def _windows(self, text: str) -> list[_Scored]:
         windows = get_rolling_token_windows(
@@ -142,25 +184,15 @@ class StepgraphLM(TemplateLM):
         )
         return [(None, context, scored) for context, scored in map(make_disjoint_window, windows)]
 
-    def _run(self, prompts: list[TokensPrompt], params: Any, disable_tqdm: bool) -> list[Any]:
-        outputs = self.llm.generate(prompts, params, use_tqdm=not disable_tqdm)
-        for completion in (output.outputs[0] for output in outputs):
-            if completion.finish_reason == "error":  # it must not pass for a wrong answer
-                raise RuntimeError(f"a request failed: {completion.stop_reason}")
-        return outputs
-
-
-def _sampling_params(
-    max_gen_toks: int, until: list[str], do_sample: bool, num_beams: int = 1, **fields: Any
-) -> SamplingParams:
-    checks.choice("num_beams", num_beams, [1])
-    known = vars(SamplingParams())
-    for name in fields.keys() - known.keys():
-        raise ValueError(f"cannot generate with {name!r}; {checks.nearest(name, known)}")
-    fields.setdefault("temperature", float(do_sample))
-    params = SamplingParams(**fields, max_tokens=max_gen_toks)
-    params.stop = [*filter(None, until), *(params.stop or ())]
-    return params
+    def _answer(self, completion: CompletionOutput, until: list[str]) -> str:
+        if self._think_end:  # the marker may be a special token, which this text keeps
+            return postprocess_generated_text(completion.text, until, self._think_end)
+        # The hf model decodes the new tokens alone, which may drop a first space.
+        text = self.tokenizer.decode(completion.token_ids, skip_special_tokens=True)
+        endings = [*until, self.tokenizer.eos_token or ""]
+        if isinstance(completion.stop_reason, str):  # it may be one of `stop` in gen_kwargs
+            endings.append(completion.stop_reason)
+        return postprocess_generated_text(text, endings, None)
 
 
 if __name__ == "__main__":
