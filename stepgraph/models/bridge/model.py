@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.bridge.channel import IMPLEMENTATION, Channel, Paged
+from stepgraph.models.bridge.channel import IMPLEMENTATION, Channel, Paged, replace_own_causal_mask
 from stepgraph.models.bridge.rope import fix_rope_frequencies
 from stepgraph.models.bridge.survey import Survey
 from stepgraph.models.causal_lm import CausalLM
@@ -47,6 +48,9 @@ class TransformersModel(CausalLM):
             if type(head) is not nn.Linear:
                 raise ValueError("its head is not a linear layer")
             fix_rope_frequencies(self.wrapped, config.max_model_len)
+        replace_own_causal_mask(self.wrapped.base_model)
+        parameters = inspect.signature(self.wrapped.forward).parameters
+        self.takes_cache_position = "cache_position" in parameters
         self.wrapped.generation_config = None  # holds a salted hash, which would key the cache
         self.head_path = next(path for path, x in self.wrapped.named_modules() if x is head)
         conversions = get_model_conversion_mapping(self.wrapped)
@@ -104,7 +108,7 @@ class TransformersModel(CausalLM):
             hidden = self._run(tokens, positions, Survey(longest))
             logits = torch.empty_like(expected)
             self.logits(hidden, logits)
-            if not _close(logits, expected):
+            if not (_close(logits, expected) and self._only_scales_logits(tokens, positions)):
                 raise ValueError("it changes its logits after the head")
             backwards = self._run(tokens.flip(0), positions.flip(0), Survey(longest))
             if not _close(backwards.flip(0), hidden, exact=True):
@@ -116,6 +120,15 @@ class TransformersModel(CausalLM):
         for module, layer in survey.layers.items():
             module.paged_attention = layer
 
+    def _only_scales_logits(self, tokens: Tensor, positions: Tensor) -> bool:
+        """A cap that is far above these tokens' logits shows only on larger ones."""
+        outputs = []
+        for peak in (1.0, 1024.0):
+            self.wrapped.set_submodule(self.head_path, _Rescale(peak))
+            outputs.append(self._run(tokens, positions, Survey(self.config.max_model_len)) / peak)
+        self.wrapped.set_submodule(self.head_path, nn.Identity())
+        return _close(outputs[0], outputs[1].float())
+
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         return self._run(tokens, batch.positions, Paged(batch))
 
@@ -123,8 +136,21 @@ class TransformersModel(CausalLM):
         inputs = {"input_ids": tokens[None].long()}
         if positions is not None:
             inputs["position_ids"] = positions[None].long()
+            if self.takes_cache_position:  # or it counts a step's tokens from 0
+                inputs["cache_position"] = positions.long()
         output = self.wrapped(**inputs, attention_mask=channel, use_cache=False, return_dict=True)
         return output.logits[0].to(self.lm_head.weight.dtype)
+
+
+class _Rescale(nn.Module):
+    """Takes the head's place, and gives logits whose largest is `peak`."""
+
+    def __init__(self, peak: float) -> None:
+        super().__init__()
+        self.peak = peak
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x / x.abs().max() * self.peak
 
 
 class _AnyRank(Linear):
@@ -141,11 +167,15 @@ def _like(theirs: nn.Linear) -> Linear:
 
 
 def _architecture(config: ModelConfig) -> Any:
-    return getattr(transformers, next(filter(implements, config.architectures)))
+    name = next(filter(implements, config.architectures))
+    if name == "MistralForCausalLM" and config.get("layer_types"):
+        name = "MinistralForCausalLM"  # as AutoConfig decides: Mistral's code ignores the field
+    return getattr(transformers, name)
 
 
 def _their_config(config: ModelConfig) -> Any:
     fields = {k: v for k, v in config.fields.items() if k not in _OURS and not k.startswith("_")}
+    fields.pop("model_type", None)  # the class says it
     theirs = _architecture(config).config_class(**copy.deepcopy(fields))
     theirs._attn_implementation = IMPLEMENTATION
     return theirs
