@@ -1,0 +1,1 @@
+"""What the last release's docs promise. A change here needs an upgrade step in CHANGELOG.md."""
