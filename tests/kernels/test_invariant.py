@@ -29,7 +29,7 @@ def test_attention_matches_the_twin(rows, shape, options):
 @pytest.mark.parametrize("packing", [None, "float8 by line", "4-bit in another order"])
 def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
     on_card, dtype = DEVICE == "cuda", DTYPES[-1]
-    size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_card else (64, (20,))
+    size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_card else (64, (20, 1, 17))
     into = Projection(weight_of(packing, dtype, size, 2 * size), normal(size, dtype=dtype))
     onward = Projection(weight_of(packing, dtype, 6 * size, size), None, "silu", True)
     norm = Norm("rms", normal(size, dtype=dtype), None, 1e-6)
@@ -38,4 +38,5 @@ def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
     most, *fewer = (run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts)
     expected = twins().add_and_project(x, into, residual, norm, onward)[1]
     assert (most - expected).abs().mean() < TOLERANCE[dtype]
+    assert fewer
     assert all(torch.equal(y, most[-len(y) :]) for y in fewer)
