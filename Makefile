@@ -4,15 +4,25 @@ BIN := $(VENV)/bin
 
 # Compiling every installed module takes longer than installing it, and most are never imported.
 INSTALL := $(BIN)/pip install -q --no-compile -c constraints.txt
+PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test lint bench
+.PHONY: run test test-all test-bounds lint bench
 
 run: $(VENV)/.runtime
 	$(BIN)/python examples/quickstart.py
 
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(PYTEST)
+
+test-all: lint $(VENV)/.dev-all
+	$(PYTEST) -m ""
+
+# The quick tests again, on the oldest libraries that pyproject.toml admits.
+test-bounds: $(VENV)/.dev
+	rm -rf $(VENV)/oldest
+	$(BIN)/pip install -q --no-compile --no-deps --target $(VENV)/oldest -r tests/oldest.txt
+	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -28,6 +38,7 @@ $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(INSTALL) -e .
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.runtime
-	$(INSTALL) -e '.[dev]'
+$(VENV)/.dev $(VENV)/.dev-all: $(VENV)/.%: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e '.[$*]'
 	touch $@
