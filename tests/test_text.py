@@ -1,4 +1,4 @@
-"""Text out and in: detokenizing, stop strings, streams and chats."""
+"""Detokenizing, stop strings and streams."""
 
 import gc
 
@@ -12,8 +12,6 @@ from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.runtime.tokenizer import Tokenizer
 from tests.checkpoints import BOS, tokenizer
 from tests.engines import complete, greedy, metric, run, sampled, small_llm
-
-CHAT = [{"role": "user", "content": "When is the ferry?"}]
 
 
 def detokenized(text, **fields):
@@ -91,36 +89,29 @@ def test_dropping_a_stream_aborts_its_request(llm):
     assert metric(llm, "num_requests_running") == metric(llm, "kv_cache_usage_perc") == 0
 
 
-def test_a_chat_has_exactly_one_bos(llm):
-    one, other = llm.chat([CHAT, CHAT * 2], greedy(2), use_tqdm=False)
-    assert one.prompt == "<s>[user] When is the ferry?\n[assistant]"
-    assert one.prompt_token_ids.count(BOS) == other.prompt_token_ids.count(BOS) == 1
-    assert run(llm, "When", greedy(2))[0].prompt_token_ids.count(BOS) == 1
+@pytest.mark.parametrize(
+    ("stop", "keep", "text"),
+    [
+        ("<s>", False, "a"),
+        ("<s>c", False, "ab"),
+        ("<s>c", True, "ab<s>c"),
+        ("<s>x", False, "abcd"),
+        ("<s>x", True, "abcd"),
+        (["<s>x", "s", "bc"], False, "a"),
+    ],
+)
+def test_a_stop_string_may_spell_a_skipped_special_token(stop, keep, text):
+    source = "a<s>bc" if "bc" in stop else "a<s>b<s>cd<s>"
+    result, found, settled = detokenized(source, stop=stop, include_stop_str_in_output=keep)
+    assert result == text
+    assert (found is None) == (text == "abcd")
+    assert all(result.startswith(part) for part in settled)
 
 
-def test_chat_options_reach_the_template(llm):
-    template = "{{ mood }} {{ tools[0].name }} {{ messages[-1].content }}!"
-    (output,) = llm.chat(
-        CHAT,
-        greedy(1),
-        use_tqdm=False,
-        chat_template=template,
-        tools=[{"name": "clock"}],
-        chat_template_kwargs={"mood": "calm"},
-        add_generation_prompt=False,
-        continue_final_message=True,
-    )
-    assert output.prompt == "calm clock When is the ferry?"
-    with pytest.raises(ValueError, match="a message must be a dict with 'role'"):
-        llm.chat(["hello"])
-    with pytest.raises(ValueError, match="the text of a Jinja template"):
-        llm.chat(CHAT, chat_template="templates/chatml.jinja")
-
-
-def test_a_tool_calls_arguments_may_be_json_text(llm):
-    call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"hour": 4}'}}]}
-    template = "{{ messages[0].tool_calls[0].function.arguments.hour }}"
-    assert llm.chat([call], greedy(1), False, chat_template=template)[0].prompt == "4"
+def test_a_special_token_stops_a_request_by_its_text(llm):
+    params = greedy(9, logit_bias={BOS: 100}, stop="<s>", min_tokens=2)
+    completion = complete(llm, "a", params)
+    assert (completion.token_ids, completion.text, completion.stop_reason) == ([BOS] * 3, "", "<s>")
 
 
 def test_progress_goes_to_standard_error(llm, capsys):

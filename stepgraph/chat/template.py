@@ -99,18 +99,22 @@ class ChatTemplate:
     def _first_complete_format(
         self, messages: list[Message], tools: list[Any] | None
     ) -> MessageFormat:
-        """If there is none, raises what is wrong with the first."""
-        errors: list[ValueError] = []
+        """If there is none, the error is about the format that came closest."""
+        failures = []
+        losses_of_formats = []
         for form in candidate_formats(messages, self._content_format):
             try:
-                loss = next(self._losses(messages, form, tools), None)
+                losses = list(self._losses(messages, form, tools))
             except TemplateFailure as failure:
-                errors.append(failure)
+                failures.append(failure)
                 continue
-            if loss is None:
+            if not losses:
                 return form
-            errors.append(ValueError(f"the chat template would drop {loss}; {_ADVICE}"))
-        raise errors[0]
+            losses_of_formats.append(losses)
+        if not losses_of_formats:
+            raise failures[0]
+        first_loss = min(losses_of_formats, key=len)[0]
+        raise ValueError(f"the chat template would drop {first_loss}; {_ADVICE}")
 
     def _losses(
         self, messages: list[Message], form: MessageFormat, tools: list[Any] | None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from stepgraph import checks
 from stepgraph.models.causal_lm import CUTTING, CausalLM
+from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.llama import Llama
 from stepgraph.models.mistral import Mistral
@@ -17,7 +18,20 @@ from stepgraph.models.qwen import Qwen2, Qwen3
 
 _DECODERS = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
 _PILLOW_PROCESSOR = "transformers.models.idefics3.image_processing_pil_idefics3"
-_KEPT = ("architectures", "dtype", "torch_dtype", "quantization_config", "eos_token_id")
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+)
+_KEPT = (
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "compression_config",
+    "eos_token_id",
+)
 """Fields of the whole model that stand in for those of its text_config."""
 
 
@@ -56,10 +70,21 @@ class Seeing(CausalLM):
         text = theirs.text_config.to_dict()
         tied = text.get("tie_word_embeddings") or getattr(theirs, "tie_word_embeddings", False)
         kept = {name: x for name in _KEPT if (x := config.get(name)) is not None}
-        return ModelConfig(text | kept | {"tie_word_embeddings": tied, "whole": config.fields})
+        fields = text | kept | {"tie_word_embeddings": tied, "whole": config.fields}
+        return super().read_config(ModelConfig(fields))
 
     @classmethod
     def load_processor(cls, name: str, **options: Any) -> Any:
+        from huggingface_hub import constants
+
+        # transformers takes a file that it cannot fetch for one that does not exist.
+        checkpoint = Checkpoint(name, options.get("revision"))
+        for file in _PROCESSOR_FILES:
+            checkpoint.find(file, required_offline=not constants.HF_HUB_OFFLINE)
+        return cls._read_processor(name, **options)
+
+    @classmethod
+    def _read_processor(cls, name: str, **options: Any) -> Any:
         from transformers import AutoProcessor
 
         return AutoProcessor.from_pretrained(name, **options)
@@ -98,12 +123,12 @@ class Idefics3(Seeing):
     family, decoder_name = "Idefics3", "text_model"
 
     @classmethod
-    def load_processor(cls, name: str, **options: Any) -> Any:
+    def _read_processor(cls, name: str, **options: Any) -> Any:
         """Without torchvision, transformers 5.17 hides even the processor that runs on Pillow."""
         from transformers import AutoTokenizer, Idefics3Processor, utils
 
         if utils.is_torchvision_available():
-            return super().load_processor(name, **options)
+            return super()._read_processor(name, **options)
         on_pillow = importlib.import_module(_PILLOW_PROCESSOR)
         kinds = on_pillow.Idefics3ImageProcessorPil, AutoTokenizer
         parts = [kind.from_pretrained(name, **options) for kind in kinds]

@@ -11,7 +11,8 @@ from typing import Any
 
 from stepgraph.models.checkpoint import Checkpoint
 
-_SETTINGS_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_SPECIAL_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
+_OPTIONAL_FILES = (*_SPECIAL_TOKEN_FILES, "chat_template.jinja")
 _OTHER_VOCABULARY_FILES = (
     "tokenizer.model",
     "tekken.json",
@@ -45,16 +46,17 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
 
 
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from huggingface_hub import constants
     from transformers import AutoTokenizer  # takes seconds, so only when text is needed
 
     # transformers takes a file that it cannot fetch for one that does not exist, so fetch first.
     checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision)
-    settings = {file: checkpoint.read_json(file) or {} for file in _SETTINGS_FILES}
-    checkpoint.find("chat_template.jinja")
+    config = checkpoint.read_json("tokenizer_config.json") or {}
     tokenizer_file = checkpoint.find("tokenizer.json")
-    if tokenizer_file is None:
-        for file in _OTHER_VOCABULARY_FILES:
-            checkpoint.find(file)
+    other_files = _OPTIONAL_FILES if tokenizer_file else _OPTIONAL_FILES + _OTHER_VOCABULARY_FILES
+    # Few checkpoints have these, so a cache that is used offline need not know of each.
+    required = not constants.HF_HUB_OFFLINE
+    found = {file: checkpoint.find(file, required_offline=required) for file in other_files}
 
     options = {
         "revision": revision,
@@ -66,14 +68,14 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     if is_remote_code or not hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer
 
-    config = settings["tokenizer_config.json"]
     is_generic = type(tokenizer).__name__ == "TokenizersBackend"
     if tokenizer_file is None:
-        model_file = checkpoint.find("tokenizer.model")
+        model_file = found["tokenizer.model"]
         if model_file and (is_generic or type(tokenizer).__name__ == "LlamaTokenizer"):
             _follow_sentencepiece(tokenizer.backend_tokenizer, model_file, config)
     elif not is_generic:  # the generic class reads all of tokenizer.json
         description = _read_without_vocabulary(tokenizer_file)
+        settings = [config, *(checkpoint.read_json(f) for f in _SPECIAL_TOKEN_FILES if found[f])]
         if invented := _invented_special_tokens(tokenizer, description, settings):
             tokenizer = AutoTokenizer.from_pretrained(name, **options, **dict.fromkeys(invented))
         _follow_tokenizer_file(tokenizer.backend_tokenizer, tokenizer_file, description, config)
@@ -94,7 +96,7 @@ def _read_without_vocabulary(path: Path) -> dict[str, Any]:
 
 
 def _invented_special_tokens(
-    tokenizer: Any, description: dict[str, Any], settings: dict[str, Any]
+    tokenizer: Any, description: dict[str, Any], settings: list[dict[str, Any]]
 ) -> list[str]:
     """Names such as "unk_token" for which the class added a default that no file has."""
     in_files = {token["content"] for token in description.get("added_tokens", ())}
@@ -105,7 +107,7 @@ def _invented_special_tokens(
         if isinstance(token, str)
         and token not in in_files
         and model.token_to_id(token) is None
-        and not any(name in fields or token in fields for fields in settings.values())
+        and not any(name in fields or token in fields for fields in settings)
     ]
 
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors.torch import load_file
 
-from stepgraph import LLM, SamplingParams
+from stepgraph import LLM, SamplingParams, compilation_counter
 from stepgraph.media.images import ImageReader
 from tests.engines import DEVICE, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.media.checkpoints import picture, rewrite, save_vision, seen_error
@@ -47,17 +47,23 @@ def shared(seeing):
 
 @pytest.mark.parametrize(
     ("family", "mode"),
-    [("llava", 0), ("idefics3", 3), pytest.param("llava", 3, marks=pytest.mark.gpu)],
+    [
+        ("llava", 0),
+        ("idefics3", 0),
+        pytest.param("idefics3", 3, marks=pytest.mark.slow),
+        pytest.param("llava", 3, marks=pytest.mark.gpu),
+    ],
 )
 def test_it_matches_transformers_through_chunks_and_preemption(seeing, family, mode):
     wide, tall, dot = picture(200, 60, 1), picture(64, 90, 2), picture(1, 1, 3)
     cases = [[wide], [], [tall, wide], [dot], [picture(64, 90, 4)]]
     params = [sampled(40, seed=index, logprobs=3) for index in range(5)]
     options = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 14, "image_cache_bytes": 0}
+    captured = compilation_counter.num_cudagraph_captured
     with small_llm(seeing(family), compilation_config=mode, **options) as llm:
         outputs = run(llm, [shown(*images) for images in cases], params)
         assert metric(llm, "num_preemptions")
-        assert DEVICE == "cpu" or llm._parts.engine.runner.graphs.recordings
+        assert (compilation_counter.num_cudagraph_captured > captured) == (DEVICE == "cuda")
     for images, output in zip(cases, outputs, strict=True):
         assert seen_error(seeing(family), images, output) < 2e-3
     assert seen_error(seeing(family), [tall], outputs[4]) > 0.02
@@ -110,6 +116,29 @@ def test_chat_takes_images_in_every_form(shared, seeing, tmp_path):
     outputs = shared.chat(chats, SCORED, use_tqdm=False)
     assert outputs[0].prompt == "[system] Look. [user] <image>What? [assistant]"
     assert max(seen_error(seeing("llava"), [image], x) for x in outputs) < 2e-3
+
+
+def test_a_template_of_strings_gets_placeholders_before_the_text(shared, seeing):
+    image = picture(seed=21)
+    parts = [{"type": "text", "text": "What?"}, {"type": "image", "image": image}]
+    placed = [{"type": "text", "text": "Is <image> wet?"}, {"type": "image", "image": image}]
+    chats = [[{"role": "user", "content": content}] for content in (parts, placed)]
+    outputs = shared.chat(chats, SCORED, False, chat_template="Q: {{ messages[0].content }}")
+    assert [output.prompt for output in outputs] == ["Q: <image>\nWhat?", "Q: Is <image> wet?"]
+    assert max(seen_error(seeing("llava"), [image], output) for output in outputs) < 2e-3
+
+
+def test_chats_with_images_lose_nothing(shared):
+    content = [{"type": "image", "image": picture()}, {"type": "text", "text": "What?"}]
+    chat = [{"role": "developer", "content": "Look."}, {"role": "user", "content": content}]
+    (output,) = shared.chat(chat, greedy(1), use_tqdm=False)
+    assert output.prompt == "[system] Look. [user] <image>What? [assistant]"
+    blind = "{% for m in messages %}{% for part in m.content %}{{ part.text }}"
+    blind += "{% endfor %}{% endfor %}"
+    with pytest.raises(ValueError, match="would drop an image"):
+        shared.chat(chat, chat_template=blind)
+    with pytest.raises(ValueError, match="would drop the argument tools"):
+        shared.chat(chat, tools=[{"name": "clock"}])
 
 
 def test_rotated_grey_palette_and_transparent_images_become_upright_rgb():
@@ -200,6 +229,7 @@ def test_drafts_change_no_token(shared, seeing):
         assert tokens_of(run(llm, prompts, greedy())) == tokens_of(run(shared, prompts, greedy()))
 
 
+@pytest.mark.slow
 @pytest.mark.network
 def test_real_weights_match_transformers():
     name, options = "HuggingFaceTB/SmolVLM-256M-Instruct", {"do_image_splitting": False}
