@@ -295,12 +295,9 @@ class LLM:
     @functools.cached_property
     def _chats(self) -> ChatRenderer:
         facts = self._executor.facts
-        image_token = "<image>" if facts.modality == "image" else None
-        return ChatRenderer(self._tokenizer, facts.max_model_len, facts.chat_template, image_token)
-
-    def _render(self, messages: Any, options: dict[str, Any]) -> tuple[list[Any], bool]:
-        prompts = self._chats.render(messages, options)
-        return prompts, "prompt_token_ids" in prompts[0]
+        return ChatRenderer(
+            self._tokenizer, facts.max_model_len, facts.chat_template, facts.image_token
+        )
 
     def _requests(
         self,

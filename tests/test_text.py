@@ -62,11 +62,13 @@ def test_a_stop_string_ends_the_request(llm, keep):
 
 
 def test_a_request_ends_at_the_very_token_that_completes_its_stop_string(tiny):
+    allowed = tokenizer().encode("the tide told éèê", add_special_tokens=False)
     with small_llm(tiny) as llm:
         for seed, choose in enumerate([str.isalpha, str.isspace, lambda x: "\x7f" < x < "\ufffd"]):
-            free = complete(llm, "The tide", sampled(240, seed=seed))
-            stop = next(filter(choose, free.text[60:]))
-            ids = complete(llm, "The tide", sampled(240, seed=seed, stop=stop)).token_ids
+            fields = {"seed": seed, "allowed_token_ids": allowed, "temperature": 5}
+            free = complete(llm, "The tide", sampled(40, **fields))
+            stop = next(filter(choose, free.text[10:]))
+            ids = complete(llm, "The tide", sampled(40, stop=stop, **fields)).token_ids
             assert stop in tokenizer().decode(ids)
             assert stop not in tokenizer().decode(ids[:-1], skip_special_tokens=True)
 

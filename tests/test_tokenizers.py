@@ -262,12 +262,12 @@ def test_a_bad_word_is_banned_bare_and_after_a_space(fallback_llm, pieces):
 
 
 def test_a_bad_word_whose_forms_differ_in_length_is_banned(llm):
-    bare, spaced = tokenizer()(["ferry", " ferry"], add_special_tokens=False)["input_ids"]
+    bare, spaced = tokenizer()(["told", " told"], add_special_tokens=False)["input_ids"]
     assert len(bare) > len(spaced) == 1
     bias = {spaced[0]: 100}
-    assert complete(llm, "a", greedy(2, logit_bias=bias)).text == " ferry ferry"
+    assert complete(llm, "a", greedy(2, logit_bias=bias)).text == " told told"
     assert (
-        spaced[0] not in complete(llm, "a", greedy(logit_bias=bias, bad_words=["ferry"])).token_ids
+        spaced[0] not in complete(llm, "a", greedy(logit_bias=bias, bad_words=["told"])).token_ids
     )
 
 
@@ -321,7 +321,7 @@ def test_every_prompt_that_fits_is_accepted(tmp_path):
     backend = byte_level()
     backend.add_tokens(["=" * 1000])
     ours = load(save(tmp_path, backend, "PreTrainedTokenizerFast"))
-    for text in (("=" * 1000 + "é") * 300, " village" * 20_000):
+    for text in (("=" * 1000 + "é") * 1500, " village" * 20_000):
         length = len(backend.encode(text).ids)
         ours.check_length(text, length)
         with pytest.raises(ValueError, match="far more than"):

@@ -15,7 +15,7 @@ class MessageFormat(NamedTuple):
     """Which contents are lists of parts: "none", "user", "all" or "all but tool"."""
     arguments_as_text: bool
     null_content: bool
-    """Whether a turn of only tool calls has None as its content."""
+    """Whether an assistant's turn without text has None as its content."""
 
 
 def candidate_formats(messages: list[Message], content_format: str) -> Iterator[MessageFormat]:
@@ -45,8 +45,8 @@ def write_messages(
         entry = {"role": message.role, "content": content, **message.fields}
         if message.tool_calls:
             entry["tool_calls"] = [_write_call(call, form) for call in message.tool_calls]
-            if form.null_content and not message.images and not joined_text(message):
-                entry["content"] = None
+        if form.null_content and message.role == "assistant":
+            entry["content"] = content if message.images or joined_text(message) else None
         written.append(entry)
     return written
 

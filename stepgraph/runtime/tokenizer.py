@@ -21,7 +21,7 @@ _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _CHUNK = 2**16
 """The characters of a long text that are tokenized at a time, to count its tokens."""
 _OVERLAP = 2**10
-_CHUNK_ERROR = 2
+_CHUNK_ERROR = 8
 """Tokens that a chunk may count too many, where it starts inside a run such as digits."""
 _CUT_ERROR = 256
 """Tokens that may change when a text is cut: WordPiece takes words of up to 100 characters."""
@@ -100,7 +100,7 @@ class Tokenizer:
 
     def continuations(self, before: list[int], ids: list[int]) -> list[str]:
         """The text that each of `ids` would add after `before`, in whole characters."""
-        settled = self.decode(before, False).rstrip(REPLACEMENT)
+        settled = self.decode(before, False)
         texts = (self.decode([*before, token], False).rstrip(REPLACEMENT) for token in ids)
         return [text_after(settled, text) for text in texts]
 
@@ -187,14 +187,16 @@ class Tokenizer:
         """How many characters at one end surely hold more than `tokens`. None if all may not."""
         starts = range(0, len(text), chunk)
         most_characters = max(_MAX_CHARACTERS, tokens * _MAX_CHARACTERS_PER_TOKEN)
+        # A cut can also break an added token into its bytes.
+        longest_added = max((len(each.encode()) for each in self.added_tokens.values()), default=0)
         counted = 0
         for start in reversed(starts) if from_end else starts:
             # Counting what a chunk adds to the text before it cancels the effect of the cuts.
             before = text[max(0, start - _OVERLAP) : start]
             without, joined = self.encode([before, before + text[start : start + chunk]], False)
-            counted += max(0, len(joined) - len(without) - _CHUNK_ERROR)
+            counted += len(joined) - len(without) - _CHUNK_ERROR
             characters = len(text) - start if from_end else start + chunk
-            if counted > tokens + _CUT_ERROR:
+            if counted > tokens + _CUT_ERROR + longest_added:
                 return characters
             if min(characters, len(text)) > most_characters:
                 raise ValueError(
