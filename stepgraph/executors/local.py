@@ -111,7 +111,7 @@ class LocalExecutor(Executor):
         return [getattr(self.parts.controls, method)(*arguments, **keywords)]
 
     def close(self) -> None:
-        self.parts.engine.close(self._free)
+        self.parts.engine.lock.close(self._free)
 
     def _free(self) -> None:
         device = self.parts.plan.device

@@ -46,7 +46,7 @@ class Engine:
         self._flights: deque[_Flight] = deque()
         self._arrivals: deque[Request] = deque()
         self._aborts: deque[Request] = deque()
-        self._lock = ClosableLock()
+        self.lock = ClosableLock()
         self._torn = False
         """State is being changed, or was when an interrupt came: even a recovery can be cut off."""
         self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
@@ -59,20 +59,20 @@ class Engine:
     def abort(self, requests: Iterable[Request]) -> None:
         """Safe from any thread, and from a finalizer that interrupts a step."""
         self._aborts.extend(request for request in requests if not request.finished)
-        if self._aborts and self._lock.try_acquire():
+        if self._aborts and self.lock.try_acquire():
             try:
                 if not self._torn:  # or the aborts wait for the recovery
                     self._torn = True
                     self._take_mail()
                     self._torn = False
             finally:
-                self._lock.release()
+                self.lock.release()
 
     def run_until(self, done: Callable[[], object]) -> None:
         with self.exclusive():
             self.require_ready()
             while not done():
-                self._lock.require_open()
+                self.lock.require_open()
                 self._step()
             self._rest()
 
@@ -84,10 +84,6 @@ class Engine:
                 if not self._try_step() or (done() and not self._in_lockstep):
                     break
             self._rest()
-
-    def close(self, free: Callable[[], None]) -> None:
-        """End the calls of all threads with an error, and call `free` once no step is running."""
-        self._lock.close(free)
 
     def keep_company(self) -> None:
         """Serve the other ranks' steps until they too have come here."""
@@ -111,14 +107,14 @@ class Engine:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Drive the device. If anything interrupts, the engine is left ready to go on."""
-        with self._lock, self._device_scope():
+        with self.lock, self._device_scope():
             if self._torn:
                 self._recover()
             self._torn = True
             try:
                 yield
             except BaseException:
-                if not self._lock.closed:
+                if not self.lock.closed:
                     self._recover()
                 raise
             self._torn = False
