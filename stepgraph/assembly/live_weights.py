@@ -122,8 +122,9 @@ class LiveWeights(Feature):
         return Overwriter(self.model, packer_for(self._plan))
 
     def _require_same_model(self, other: ModelConfig, name: str) -> None:
+        differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
         # A quantizer also records how it was run, so the schemes are compared instead.
-        differing = differing_fields(self.model_config.fields, other.fields) - _QUANTIZATION_FIELDS
+        differing -= _QUANTIZATION_FIELDS
         if repr(find_scheme(other, self.source.quantization)) != repr(self._plan.quantization):
             differing.add("quantization_config")
         if self._has_same_positions(other):
@@ -136,7 +137,9 @@ class LiveWeights(Feature):
 
     def _has_same_positions(self, other: ModelConfig) -> bool:
         """Without RoPE scaling, max_position_embeddings is only a limit."""
-        is_scaled = other.rope["rope_type"] != "default"
+        rope = other.rope
+        by_layer_type = [x for x in rope.values() if isinstance(x, dict)]
+        is_scaled = any(x.get("rope_type") != "default" for x in [rope, *by_layer_type])
         limit = other.get("max_position_embeddings", 0)
         return not is_scaled and limit >= self._plan.limits.max_model_len
 

@@ -1,5 +1,6 @@
 """Checksums of the files that a model and its tokenizer are loaded from."""
 
+import functools
 import json
 import os
 import zlib
@@ -68,8 +69,10 @@ def _tokenizer_checksum(checkpoint: Checkpoint, config: EngineConfig) -> str:
 
 
 def _existing(checkpoint: Checkpoint, names: Iterable[str]) -> list[Path]:
+    # transformers also goes on without those that an offline cache knows nothing about.
+    find = functools.partial(checkpoint.find, required_offline=False)
     with ThreadPoolExecutor(_THREADS) as pool:  # on the hub, each name is a request
-        return [path for path in pool.map(checkpoint.find, names) if path]
+        return [path for path in pool.map(find, names) if path]
 
 
 def _files_checksum(paths: list[Path]) -> str:

@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.config_fields import is_read
+
 _LINE_WORDS, _LINES_AT_ONCE = 4096, 1024
 
 # Fields of config.json that do not change a forward pass at inference. Every other field counts.
+# Stored checksums depend on this list: changing it makes KV entries miss and stops --resume.
 _HARMLESS_FIELDS = frozenset({
     # Notes on how the checkpoint was made.
     "_commit_hash", "_name_or_path", "auto_map", "finetuning_task", "name_or_path",
@@ -53,11 +57,18 @@ def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def differing_fields(first: Mapping[str, Any], second: Mapping[str, Any]) -> set[str]:
-    """The `computation_fields` in which two configs differ, once transformers has read both.
+def differing_fields(
+    model_class: type[CausalLM], first: dict[str, Any], second: dict[str, Any]
+) -> set[str]:
+    """The fields that a model reads and two configs differ in, once transformers has read both.
 
     Saving a config again adds its defaults and moves fields, which makes no other model.
     """
+    changed = _unequal(computation_fields(first), computation_fields(second))
+    outer_names = {name.partition(".")[0] for name in changed}
+    unread = {name for name in outer_names if not is_read(name, model_class, first)}
+    first = {name: value for name, value in first.items() if name not in unread}
+    second = {name: value for name, value in second.items() if name not in unread}
     as_written = _unequal(computation_fields(first), computation_fields(second))
     if not as_written:
         return set()

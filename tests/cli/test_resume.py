@@ -205,6 +205,13 @@ def test_a_half_finished_file_of_version_1_is_resumed(command, tiny, tmp_path):
     assert output.read_bytes() == finished
 
 
+def test_the_settings_of_version_2_stay_the_same(command):
+    """If this fails, users' half-finished files will not resume: raise the format's version."""
+    options = '{"skip_tokenizer_init": true, "hf_overrides": {"max_position_embeddings": 99}}'
+    _, (record,), _ = command("a", "--engine", options, model=ROOT / "tests/packed/awq")
+    assert record["job"] == 1620610266
+
+
 @pytest.mark.slow
 def test_resuming_after_a_kill_loses_and_repeats_nothing(command, tiny, tmp_path):
     prompts, output = tmp_path / "in.txt", tmp_path / "out.jsonl"

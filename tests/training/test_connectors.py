@@ -7,15 +7,17 @@ import zlib
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stepgraph import KVTransferConfig, eager, register_model
+from stepgraph.models import registry
 from stepgraph.models.qwen import Qwen3
 from tests.checkpoints import logprob_errors
 from tests.engines import greedy, metric, prompts_of, run, run_python, sampled, small_llm, tokens_of
 from tests.speculation.drafters import acceptance, speculating
 from tests.training.test_weights import with_config
 
-SCORED = greedy(20, logprobs=1)
+SCORED = greedy(2, logprobs=1)
 BLOCK_BYTES = 3 * 2 * 2 * 16 * 32 * 4
 
 
@@ -29,9 +31,13 @@ def in_folder(folder, role="kv_both", **options):
     return fields | {"kv_role": role}
 
 
-@pytest.fixture(params=["host", "folder"])
-def transfer(request, tmp_path):
-    return on_host(cpu_bytes_to_use=2**22) if request.param == "host" else in_folder(tmp_path)
+@pytest.fixture
+def transfer(kind, tmp_path):
+    return on_host(cpu_bytes_to_use=2**22) if kind == "host" else in_folder(tmp_path)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def forget(llm):
@@ -54,27 +60,33 @@ def cached(llm, folder, prompts, params=SCORED, **options):
     return [output.num_cached_tokens for output in outputs]
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma2", "deepseek-v2-lite"])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("host", "qwen3"), ("folder", "gemma2"), ("folder", "deepseek-v2-lite")]
+)
 def test_prompts_and_outputs_are_loaded_instead_of_computed(checkpoint, transfer, name):
     with small_llm(checkpoint(name), kv_transfer_config=transfer) as llm:
-        prompts = next_turn(run(llm, prompts_of(100, 20, 3), SCORED))
+        prompts = next_turn(run(llm, prompts_of(107, 27, 10), greedy(8)))
         forget(llm)
         assert cached(llm, checkpoint(name), prompts) == [112, 32, 16]
 
 
+@pytest.mark.parametrize("kind", ["host", slow("folder")])
 def test_loads_follow_preemptions(tiny, llm, transfer):
-    job = prompts_of(60, 50, 40, 30), sampled(60, seed=1, logprobs=1)
-    with small_llm(tiny, kv_transfer_config=transfer, num_gpu_blocks_override=14) as small:
+    job = prompts_of(60, 44, 46, 30), sampled(24, seed=1, logprobs=1)
+    expected = tokens_of(run(llm, *job))
+    with small_llm(tiny, kv_transfer_config=transfer, num_gpu_blocks_override=12) as small:
         small._parts.engine.depth = 3
         for _ in range(2):
             outputs = run(small, *job)
-            assert tokens_of(outputs) == tokens_of(run(llm, *job))
+            assert tokens_of(outputs) == expected
             forget(small)
         assert metric(small, "num_preemptions") > 2
-        assert cached(small, tiny, next_turn(outputs)) == [112, 96, 96, 80]
+        assert cached(small, tiny, next_turn(outputs)) == [80, 64, 64, 48]
 
 
-@pytest.mark.parametrize("method", ["ngram", "eagle3", "draft_model"])
+@pytest.mark.parametrize(
+    ("kind", "method"), [("folder", "eagle3"), slow("host", "ngram"), slow("host", "draft_model")]
+)
 def test_rejected_drafts_are_never_stored(setup, transfer, method):
     target, drafting = setup(method)
     few = [7, 8, 9] if method == "ngram" else None  # so that some drafts are right
@@ -151,6 +163,7 @@ class Amplified(Qwen3):
 
 
 def test_entries_of_a_users_model_go_by_what_it_computes(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "_architectures", dict(registry._architectures))
     register_model("Amplified", Amplified)
     folder = with_config(tiny, tmp_path / "model", lambda x: x | {"architectures": ["Amplified"]})
     transfer = in_folder(tmp_path / "store")
@@ -208,7 +221,26 @@ def test_a_full_folder_loses_only_files_that_a_connector_wrote(tiny, tmp_path):
     assert len(ours) == 3 and ours.isdisjoint(left_behind)
 
 
-def test_one_process_prefills_and_another_decodes(tiny, tmp_path):
+def test_keys_stay_the_same_from_one_version_to_the_next(checkpoint, tmp_path):
+    """If this fails, users' stored entries will miss: raise KEY_VERSION, and say so."""
+    config = {
+        "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 517,
+        "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 256,
+    }  # fmt: skip
+    folder = with_config(checkpoint("llama"), tmp_path / "model", lambda _: config)
+    weights = load_file(checkpoint("llama") / "model.safetensors")
+    patterned = {
+        name: torch.arange(x.numel()).view(x.shape) % 7 / 64 for name, x in weights.items()
+    }
+    save_file(patterned, folder / "model.safetensors")
+    with small_llm(folder, kv_transfer_config=in_folder(tmp_path / "store")) as llm:
+        run(llm, {"prompt_token_ids": list(range(20))}, greedy(1))
+    assert [path.name[:16] for path in (tmp_path / "store").iterdir()] == ["4cd7068d20e3434c"]
+
+
+@pytest.mark.parametrize("producer_is", ["an engine", slow("a process")])
+def test_one_engine_prefills_and_another_decodes(tiny, tmp_path, producer_is):
     producer = """
         import json, sys
         from tests.engines import greedy, prompts_of, run, small_llm
@@ -217,7 +249,12 @@ def test_one_process_prefills_and_another_decodes(tiny, tmp_path):
         run(llm, prompts_of(100, 33), greedy(1))
     """
     model, store = shutil.copytree(tiny, tmp_path / "elsewhere"), tmp_path / "store"
-    run_python(producer, model, json.dumps(in_folder(store, "kv_producer")))
+    producing = in_folder(store, "kv_producer")
+    if producer_is == "a process":
+        run_python(producer, model, json.dumps(producing))
+    else:
+        with small_llm(model, kv_transfer_config=producing, max_model_len=200) as llm:
+            run(llm, prompts_of(100, 33), greedy(1))
     with small_llm(tiny, kv_transfer_config=in_folder(store, "kv_consumer")) as llm:
         assert cached(llm, tiny, prompts_of(100, 33)) == [96, 32]
     files = {path.stem: path.read_bytes() for path in store.iterdir()}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.checkpoints import logprob_errors
+from tests.checkpoints import VARIANTS, logprob_errors, save_checkpoint
 from tests.engines import greedy, metric, prompts_of, run, sampled, small_llm
 
 INVARIANT = {"batch_invariant": True, "compilation_config": 3}
@@ -47,7 +47,7 @@ def assert_invariant(llm, prompts, tokens, loras=None):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("mistral", {}),
+        pytest.param("mistral", {}, marks=pytest.mark.slow),
         pytest.param("qwen3", {"dtype": "bfloat16", "quantization": "fp8"}, marks=ON_A_CARD),
         pytest.param(
             "gemma2", {"dtype": "bfloat16", "num_gpu_blocks_override": 20}, marks=ON_A_CARD
@@ -63,6 +63,16 @@ def test_batches_chunks_preemption_and_prefix_hits_change_no_bit(checkpoint, nam
         outputs = assert_invariant(llm, prompts_of(70, 37, 1, 20, 9), 24)
     errors = logprob_errors(checkpoint(name), outputs[0])
     assert errors.mean() < (0.3 if "dtype" in options else 1e-4)
+
+
+def test_nor_do_they_in_a_model_of_one_layer_traced_as_one_piece(tmp_path):
+    family, fields = VARIANTS["mistral"]
+    folder = save_checkpoint((family, fields | {"num_hidden_layers": 1}), tmp_path)
+    options = {"compilation_config": 2, "num_gpu_blocks_override": 6, "max_logprobs": 40}
+    options |= {"max_model_len": 64, "max_num_batched_tokens": 32}
+    with small_llm(folder, **INVARIANT | options) as llm:
+        outputs = assert_invariant(llm, prompts_of(45, 29, 1, 14), 8)
+    assert logprob_errors(folder, outputs[0]).mean() < 1e-4
 
 
 @pytest.mark.gpu

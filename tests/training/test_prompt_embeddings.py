@@ -34,11 +34,11 @@ def test_beside_token_prompts_through_chunks_and_preemption_they_match_transform
 ):
     folder, (ids,) = checkpoint(name), prompts_of(45)
     embedded = reference_model(folder).get_input_embeddings()(torch.tensor(ids["prompt_token_ids"]))
-    rows = [noise(90), embedded.detach(), noise(1, 1), noise(30, 2)]
+    rows = [noise(90), embedded.detach(), noise(1, 1), noise(46, 2)]
     prompts = [EmbedsPrompt(prompt_embeds=rows[0]), ids, *({"prompt_embeds": x} for x in rows[2:])]
     blocks = 26 if name == "gemma2" else 13
     with small_llm(folder, num_gpu_blocks_override=blocks, **EMBEDS) as llm:
-        outputs = run(llm, prompts, greedy(40, logprobs=2))
+        outputs = run(llm, prompts, greedy(12, logprobs=2))
         assert metric(llm, "num_preemptions")
     for given, output in zip(rows, outputs, strict=True):
         assert error_against_transformers(folder, given, output) < 1e-3

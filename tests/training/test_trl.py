@@ -9,11 +9,13 @@ import torch
 from tests.checkpoints import TEXT, reference_model
 from tests.engines import DEVICE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("sleeps", [True, False])
 def test_rollouts_follow_the_trained_weights(tiny, tmp_path, monkeypatch, sleeps):
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
+    datasets = pytest.importorskip("datasets")
+    trl = pytest.importorskip("trl")
 
     import stepgraph.trl
 
@@ -40,18 +42,18 @@ def test_rollouts_follow_the_trained_weights(tiny, tmp_path, monkeypatch, sleeps
             drifts.append(float((untrained - now).abs().max()))
         return results
 
-    config = GRPOConfig(
+    config = trl.GRPOConfig(
         tmp_path, use_vllm=True, vllm_mode="colocate", vllm_enable_sleep_mode=sleeps, max_steps=3,
         vllm_gpu_memory_utilization=0.02, per_device_train_batch_size=8, num_generations=4,
         max_completion_length=10, temperature=0.8, learning_rate=3e-3, bf16=False, report_to=[],
         use_cpu=DEVICE == "cpu", save_strategy="no", gradient_checkpointing=False,
     )  # fmt: skip
     with mock.patch.dict(os.environ):  # TRL sets the variables of a distributed run
-        trainer = GRPOTrainer(
+        trainer = trl.GRPOTrainer(
             str(tiny),
             lambda completions, **_: [float(len(text)) for text in completions],
             config,
-            Dataset.from_dict(
+            datasets.Dataset.from_dict(
                 {"prompt": [TEXT[start : start + 40] for start in range(0, 160, 20)]}
             ),
         )

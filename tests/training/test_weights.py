@@ -11,6 +11,10 @@ from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, small_llm, toke
 
 JOB = prompts_of(40, 5), greedy(6, logprobs=1)
 NORM = "model.norm.weight"
+GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 2.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 200.0},
+}
 
 
 def assert_runs_as(llm, folder):
@@ -111,6 +115,7 @@ def test_a_fine_tune_that_differs_in_harmless_fields_is_reloaded(engine, retrain
         "_name_or_path": "runs/7",
         "transformers_version": "4.51.0",
         "dtype": "bfloat16",
+        "unsloth_version": "2025.9.1",
         "use_cache": False,
         "attention_dropout": 0.1,
         "pad_token_id": 3,
@@ -145,6 +150,7 @@ def test_a_checkpoint_that_transformers_saved_again_is_reloaded(checkpoint, tmp_
     [
         ("mixtral", "num_experts_per_tok", 3),
         ("gemma2", "hidden_activation", "relu"),
+        ("gemma3", "rope_parameters", GEMMA3_ROPE),
         ("gpt-neox", "hidden_act", "relu"),
         ("deepseek-v2", "topk_method", "greedy"),
     ],
