@@ -1,8 +1,9 @@
 """Closing an engine safely while a call is using it."""
 
+import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 CLOSED = "this LLM is closed"
 
@@ -15,37 +16,24 @@ class ClosableLock:
 
     def __init__(self) -> None:
         self.closed = False
-        self._lock = threading.Lock()
+        self.mutex = threading.Lock()
         self._process = os.getpid()
         self._holder: int | None = None
         self._free_on_release: Callable[[], None] | None = None
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        try:
-            self._holder = threading.get_ident()
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        # Only a `with` on the mutex itself releases it wherever Ctrl-C lands.
+        with self.mutex:
             self.require_open()
-        except BaseException:
-            self.release()
-            raise
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
-
-    def try_acquire(self) -> bool:
-        """Take the lock if it is open and free."""
-        if self.closed or not self._lock.acquire(blocking=False):
-            return False
-        self._holder = threading.get_ident()
-        return True
-
-    def release(self) -> None:
-        self._holder = None
-        free = self._free_on_release
-        self._free_on_release = None
-        self._lock.release()
-        if free:
-            free()
+            try:
+                self._holder = threading.get_ident()
+                yield
+            finally:
+                self._holder = None
+                if free := self._free_on_release:
+                    self._free_on_release = None
+                    free()
 
     def require_open(self) -> None:
         if self.closed:
@@ -58,6 +46,6 @@ class ClosableLock:
             self._free_on_release = free
             return
         if os.getpid() == self._process:  # a forked child lacks the thread that would let go
-            with self._lock:
+            with self.mutex:
                 pass
         free()

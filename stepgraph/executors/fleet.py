@@ -164,7 +164,7 @@ class Fleet(Executor):
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        with self._lock:
+        with self._lock.held():
             with uninterrupted():
                 while self._aborts:
                     if ticket := self._retire(self._aborts.popleft().key):

@@ -59,14 +59,14 @@ class Engine:
     def abort(self, requests: Iterable[Request]) -> None:
         """Safe from any thread, and from a finalizer that interrupts a step."""
         self._aborts.extend(request for request in requests if not request.finished)
-        if self._aborts and self.lock.try_acquire():
+        if self._aborts and self.lock.mutex.acquire(blocking=False):
             try:
                 if not self._torn:  # or the aborts wait for the recovery
                     self._torn = True
                     self._take_mail()
                     self._torn = False
             finally:
-                self.lock.release()
+                self.lock.mutex.release()
 
     def run_until(self, done: Callable[[], object]) -> None:
         with self.exclusive():
@@ -107,7 +107,7 @@ class Engine:
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
         """Drive the device. If anything interrupts, the engine is left ready to go on."""
-        with self.lock, self._device_scope():
+        with self.lock.held(), self._device_scope():
             if self._torn:
                 self._recover()
             self._torn = True
