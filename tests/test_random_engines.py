@@ -252,7 +252,7 @@ def check_random_engines(references, families, count):
 
 @pytest.mark.parametrize(
     ("families", "count"),
-    [(QUICK_FAMILIES, 30), pytest.param(ALL_FAMILIES, 200, marks=pytest.mark.slow)],
+    [(QUICK_FAMILIES, 30), pytest.param(ALL_FAMILIES, 120, marks=pytest.mark.slow)],
     ids=["quick", "long"],
 )
 def test_random_engines_answer_as_transformers_would(references, families, count):

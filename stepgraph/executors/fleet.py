@@ -13,7 +13,6 @@ import torch
 
 from stepgraph import checks
 from stepgraph.assembly.live_weights import checked_pairs
-from stepgraph.closable_lock import ClosableLock
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor
 from stepgraph.executors.processes import Processes, Worker, command
@@ -23,6 +22,7 @@ from stepgraph.kernels.platforms import registered_platforms
 from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.registry import registered_models
 from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.closable_lock import ClosableLock
 from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.tokenizer import Tokenizer
 

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 
 from stepgraph.assembly.build import Assembly, build
-from stepgraph.closable_lock import CLOSED
 from stepgraph.config import EngineConfig
 from stepgraph.executors.executor import Executor, Facts
 from stepgraph.explanation import explanation
 from stepgraph.interrupts import no_collection
+from stepgraph.runtime.closable_lock import CLOSED
 from stepgraph.runtime.jobs import Job
 from stepgraph.runtime.media.images import Images
 from stepgraph.runtime.requests import Request

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepgraph.closable_lock import ClosableLock
 from stepgraph.kernels.twins.speculation import REJECTED, UNDRAFTED
+from stepgraph.runtime.closable_lock import ClosableLock
 from stepgraph.runtime.features import Delivery, Feature
 from stepgraph.runtime.progress import Progress
 from stepgraph.runtime.requests import Request
