@@ -180,9 +180,16 @@ class LLM:
     @property
     def llm_engine(self) -> SimpleNamespace:
         """Where programs written for vLLM look for `model_config`."""
+        config = self._config
+        tokenizer_revision = config.tokenizer_revision
+        if tokenizer_revision is None and not config.tokenizer:
+            tokenizer_revision = config.revision
         model_config = SimpleNamespace(
+            tokenizer=config.tokenizer or config.model,
+            tokenizer_revision=tokenizer_revision,
+            trust_remote_code=config.trust_remote_code,
             max_model_len=self.max_model_len,
-            logprobs_mode=self._config.logprobs_mode,
+            logprobs_mode=config.logprobs_mode,
             get_diff_sampling_param=self._executor.facts.default_sampling.copy,
         )
         return SimpleNamespace(model_config=model_config)

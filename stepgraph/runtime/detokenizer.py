@@ -1,12 +1,20 @@
 """A sequence's text, built as its tokens come or all at once, and cut at its stop strings."""
 
+import itertools
+import operator
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from stepgraph.runtime.tokenizer import CONTEXT_TOKENS, REPLACEMENT, Tokenizer, text_after
 from stepgraph.sampling_params import SamplingParams
 
+if TYPE_CHECKING:  # loading a tokenizer needs torch, which the scheduler must not import
+    from stepgraph.runtime.tokenizer import Tokenizer
+
+REPLACEMENT = "\ufffd"
+CONTEXT_TOKENS = 6
+"""A token's text depends on those before it: a character has up to four bytes, a word a space."""
 _PARTIAL_CHARACTER = 3
 """The first bytes of a character decode to at most this many replacement characters."""
 _SHORT_WINDOW = 12
@@ -17,7 +25,9 @@ _LONG_WINDOW = 24
 class IncrementalDecoder:
     """Owns a window of a sequence's last tokens, and tells what new tokens add to its text."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: np.ndarray, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt: np.ndarray, skip_special_tokens: bool
+    ) -> None:
         self._tokenizer = tokenizer
         self._skip = skip_special_tokens
         self._window: list[int] = prompt[-CONTEXT_TOKENS:].tolist()
@@ -50,7 +60,7 @@ class IncrementalDecoder:
 class Detokenizer:
     """Owns a completion's text, and finds the stop string that ends it."""
 
-    def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt_length: int) -> None:
+    def __init__(self, tokenizer: "Tokenizer", params: SamplingParams, prompt_length: int) -> None:
         self._tokenizer = tokenizer
         self._params = params
         self._prompt_length = prompt_length
@@ -173,3 +183,10 @@ class Detokenizer:
         return any(
             span.start < index < span.stop for span in self._provisional for index in (start, end)
         )
+
+
+def text_after(start: str, text: str) -> str:
+    if text.startswith(start):
+        return text[len(start) :]
+    shared = itertools.takewhile(bool, map(operator.eq, start, text))
+    return text[sum(shared) :]

@@ -3,18 +3,16 @@
 import array
 import functools
 import itertools
-import operator
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from stepgraph.config import EngineConfig
+from stepgraph.runtime.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text_after
 from stepgraph.runtime.tokenizer_loading import load_tokenizer
 
-REPLACEMENT = "\ufffd"
-CONTEXT_TOKENS = 6
-"""A token's text depends on those before it: a character has up to four bytes, a word a space."""
+__all__ = ["CONTEXT_TOKENS", "Tokenizer"]
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 
@@ -203,10 +201,3 @@ class Tokenizer:
                     f"the prompt has {len(text)} characters; the limit is {most_characters}"
                 )
         return None
-
-
-def text_after(start: str, text: str) -> str:
-    if text.startswith(start):
-        return text[len(start) :]
-    shared = itertools.takewhile(bool, map(operator.eq, start, text))
-    return text[sum(shared) :]

@@ -4,6 +4,7 @@ transformers 5 takes only the vocabulary from a tokenizer's files, and the rest 
 from the class that `tokenizer_class` names. Many checkpoints name the class of another family.
 """
 
+import importlib
 import json
 import os
 from pathlib import Path
@@ -144,11 +145,11 @@ def _follow_tokenizer_file(
 def _follow_sentencepiece(backend: Any, path: Path, config: dict[str, Any]) -> None:
     """transformers' conversion leaves out the model's normalization and its leading space."""
     from google.protobuf.message import DecodeError
-    from sentencepiece import sentencepiece_model_pb2
     from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers
 
+    messages = importlib.import_module("sentencepiece.sentencepiece_model_pb2")  # has no types
     try:
-        proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+        proto = messages.ModelProto.FromString(path.read_bytes())
     except DecodeError:
         return  # a tiktoken file of the same name, which transformers has read as one
     trainer = proto.trainer_spec
@@ -159,7 +160,7 @@ def _follow_sentencepiece(backend: Any, path: Path, config: dict[str, Any]) -> N
         backend.model.unk_token = trainer.unk_piece
         backend.model.byte_fallback = trainer.byte_fallback
 
-    normalizing = []
+    normalizing: list[Any] = []
     if charsmap := proto.normalizer_spec.precompiled_charsmap:
         normalizing.append(normalizers.Precompiled(charsmap))
     if proto.normalizer_spec.remove_extra_whitespaces:
