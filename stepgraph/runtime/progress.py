@@ -8,6 +8,7 @@ import numpy as np
 
 from stepgraph.metrics import Metric, Totals
 from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.sampling.grammars.constraint import Constraint
 from stepgraph.runtime.scheduler import Admission, Scheduler
 from stepgraph.runtime.tokenizer import Tokenizer
 
@@ -67,7 +68,7 @@ class Progress:
         running = self._scheduler.running
         if len(tokens) and tokens.min() < 0:
             for slot in slots[tokens < 0].tolist():
-                self.fail(running[slot], _NO_TOKEN)
+                self._end_without_token(running[slot])
             slots, tokens = slots[tokens >= 0], tokens[tokens >= 0]
         self._scheduler.record(slots, tokens)
         self.totals.generation_tokens += len(tokens)
@@ -107,6 +108,17 @@ class Progress:
         drafts = scheduler.pacer.acceptance.report() if scheduler.pacer else []
         return self.totals.report(scheduler.num_preemptions, running, waiting, usage) + drafts
 
+    def _end_without_token(self, sequence: Sequence) -> None:
+        """A whole value needs no EOS, which `allowed_token_ids` or `logit_bias` may forbid."""
+        constraint = sequence.request.prepared.get(Constraint)
+        tokens = self._scheduler.tokens_of(sequence)
+        if constraint and constraint.is_exhausted(sequence.index, tokens):
+            if sequence.text:
+                sequence.text.close(tokens, drop_last=False)
+            self.finish(sequence, "stop")
+        else:
+            self.fail(sequence, _NO_TOKEN)
+
     def _retire(self, sequence: Sequence) -> None:
         request, metrics = sequence.request, sequence.request.metrics
         self.totals.finish_reasons[sequence.finish_reason or ""] += 1
@@ -128,7 +140,7 @@ class Progress:
         # A grammar allows EOS only where it is complete, and nothing may follow.
         if last in self._eos_ids and (params.structured_outputs or not params.ignore_eos):
             self.finish(sequence, "stop")
-        elif params.stop_token_ids and last in params.stop_token_ids:
+        elif params.stop_token_ids and last in params.stop_token_ids and _may_end(sequence, tokens):
             self.finish(sequence, "stop", last)
         elif text and (found := text.extend(tokens)):
             self.finish(sequence, "stop", found)
@@ -136,3 +148,9 @@ class Progress:
             self.finish(sequence, "length")
         elif sequence.slot >= 0:
             self._next_look[sequence.slot] = 0 if sequence.watched else sequence.limit
+
+
+def _may_end(sequence: Sequence, tokens: np.ndarray) -> bool:
+    """Whether the stop id that `tokens` end with ends the sequence."""
+    constraint = sequence.request.prepared.get(Constraint)
+    return constraint is None or constraint.ends_at_stop_id(sequence.index, tokens)

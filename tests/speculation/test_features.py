@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from stepgraph import NoRepeatNGram, SamplingParams
-from tests.checkpoints import logprob_errors
+from tests.checkpoints import logprob_errors, tokenizer
 from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
 from tests.sampling.test_stages import FEATURES, assert_follows_the_rules
 from tests.sampling.test_structured import SCHEMA, constrained, texts
@@ -89,16 +89,19 @@ def test_a_grammar_gives_the_same_whole_output(drafting, llm):
         constrained(regex="[a-z ]{30}"),
         sampled(40, seed=1),
         constrained(choice=["on", "off"]),
+        constrained({"stop_token_ids": list(range(66, 92)), "min_tokens": 6}, regex="[a-z]{3,}"),
         constrained(grammar='start: a b\na[stop="e"]: /[a-z ]+/\nb: /[0-9]{8}/'),
     ]
-    assert tokens_of(run(drafting, ["a"] * 4, mixed)) == tokens_of(run(llm, ["a"] * 4, mixed))
+    assert tokens_of(run(drafting, ["a"] * 5, mixed)) == tokens_of(run(llm, ["a"] * 5, mixed))
 
 
-def test_a_thinking_budget(setup, llm):
-    params = [sampled(14, seed=n, thinking_token_budget=n) for n in range(2, 8)]
-    with speculating(setup("ngram")[0], {"model": setup("ngram")[0]}) as drafting:
-        ours, plain = (tokens_of(run(x, ["<think>"] * 6, params)) for x in (drafting, llm))
+@pytest.mark.usefixtures("keeps_drafts")
+def test_a_thinking_budget(drafting, llm):
+    params = [sampled(14, seed=n, thinking_token_budget=n) for n in range(8)]
+    ours, plain = (tokens_of(run(x, ["<think>"] * 8, params)) for x in (drafting, llm))
     assert ours == plain
+    end = tokenizer().vocab["</think>"]
+    assert [tokens.index(end) for tokens in ours] == list(range(8))
 
 
 def test_a_draft_that_gives_nan_costs_no_token_before_it(checkpoint):

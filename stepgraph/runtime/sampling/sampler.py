@@ -27,13 +27,13 @@ class Sampler(Feature):
         self._platform, self.settings = platform, settings
         self._on_logits, self._on_scores = on_logits, on_scores
         self.stages = [*on_logits, *on_scores, *on_commit]
-        self.levels = sorted({lowest_level, *(stage.level for stage in self.stages)})
+        self.levels = sorted({lowest_level, *(max(lowest_level, x.level) for x in self.stages)})
         self._levels = np.zeros(settings.temperature.shape, np.int8)
 
     def admit(self, sequence: Sequence) -> None:
         self.settings.admit(sequence)
         levels = (stage.level for stage in self.stages if stage.wanted_by(sequence.request))
-        self._levels[sequence.slot] = max(levels, default=self.levels[0])
+        self._levels[sequence.slot] = max([self.levels[0], *levels])
 
     def level(self, slots: np.ndarray) -> int:
         return int(self._levels[slots].max())
@@ -44,7 +44,7 @@ class Sampler(Feature):
             _apply(self._on_logits, logits, draws, level)
             scores, cutoff = settings.scores[: len(logits)], settings.cutoff[: len(logits)]
             scores.copy_(logits)
-            _apply(self._on_scores, scores, draws, level)
+        _apply(self._on_scores, scores, draws, level)
         temperature, seed = settings.temperature.data, settings.seed.data
         self._platform.draw(scores, draws, temperature, seed, cutoff, sampled)
 

@@ -1,5 +1,6 @@
 """Structured output: masks that the host works out while the forward runs."""
 
+import collections
 import functools
 import heapq
 import logging
@@ -17,25 +18,31 @@ from stepgraph.runtime.features import Settle
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.packet import SequenceTables
 from stepgraph.runtime.requests import Request, Sequence
-from stepgraph.runtime.sampling.grammars import Grammar, GrammarCompiler
+from stepgraph.runtime.sampling.draft_tokens import DraftTokens
+from stepgraph.runtime.sampling.grammars.compiler import Grammar, GrammarCompiler
+from stepgraph.runtime.sampling.grammars.constraint import Constraint
+from stepgraph.runtime.sampling.markers import ThinkingMarkers
 from stepgraph.runtime.sampling.stage import Stage
 from stepgraph.runtime.scheduler import Scheduler, Step
 from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.transfer import Arrival, Ring, download, upload
+from stepgraph.runtime.transfer import Ring
 
 logger = logging.getLogger("stepgraph")
 
 
 @dataclass(slots=True)
 class _Cursor:
-    grammar: Grammar
+    """How far a running sequence has come in its thinking, and then in its grammar."""
+
+    constraint: Constraint
     matcher: Any
-    consumed: int  # the position of the first token that the matcher has not seen
+    consumed: int  # the position of the first token that it has not seen
     line: int  # of the masks
+    thinking: bool
 
 
 class StructuredOutput(Stage):
-    """Constrained sequences take the lowest free lines of the masks, and only those are sent."""
+    """Owns the masks. Constrained sequences take the lowest free lines, and only those are sent."""
 
     may_need_host = True
 
@@ -47,37 +54,57 @@ class StructuredOutput(Stage):
         limits: Limits,
         device: torch.device,
         grammars: GrammarCompiler,
+        markers: ThinkingMarkers | None,
         on_complete: Callable[[int], None],
     ) -> None:
         """`on_complete` hears of each slot whose grammar allows nothing but its end."""
-        self._platform, self._grammars, self._on_complete = platform, grammars, on_complete
-        self._tables, self._steps_in_flight = tables, limits.steps_in_flight
-        self._drafts: tuple[np.ndarray, Arrival] | None = None
-        shape = (limits.max_num_seqs * limits.width, -(-limits.vocab_size // 32))
+        self._platform = platform
+        self._grammars = grammars
+        self._vocabulary = grammars.vocabulary
+        self._markers = markers
+        self._on_complete = on_complete
+        self._steps_in_flight = limits.steps_in_flight
+        self._drafts = DraftTokens(tables)
+        shape = (limits.max_num_seqs * limits.width, self._vocabulary.mask_words)
         self._masks = torch.empty(shape, dtype=torch.int32, device=device)
         self._mask_of = memory.table()
         self._free_lines = list(range(limits.max_num_seqs))
         self._cursors: dict[int, _Cursor] = {}
+        self._running: collections.Counter[Grammar] = collections.Counter()
 
     def wanted_by(self, request: Request) -> bool:
         return request.params.structured_outputs is not None
 
     def check(self, request: Request) -> None:
-        if structure := request.params.structured_outputs:
-            request.prepared[self] = self._grammars.grammar(structure)
+        if not self.wanted_by(request):
+            return
+        grammar = self._grammars.grammar(request.params)
+        constraint = Constraint(grammar, self._vocabulary, self._markers, request)
+        request.prepared[Constraint] = constraint
+        for sequence in request.sequences:
+            if request.params.stop and sequence.text:
+                sequence.text.may_stop = functools.partial(constraint.is_complete, sequence.index)
 
     def admit(self, sequence: Sequence) -> None:
         line = -1
-        if self.wanted_by(sequence.request):
-            grammar = sequence.request.prepared[self]
-            matcher = grammar.matcher(self._free_lines[0])
+        if constraint := sequence.request.prepared.get(Constraint):
+            grammar = constraint.grammar
+            self._running[grammar] += 1
+            rows = self._running[grammar]
+            matcher = grammar.matcher(self._free_lines[0], rows, len(self._running))
             line = heapq.heappop(self._free_lines)
-            self._cursors[sequence.slot] = _Cursor(grammar, matcher, sequence.prompt_length, line)
+            self._cursors[sequence.slot] = _Cursor(
+                constraint, matcher, sequence.prompt_length, line, constraint.thinks_first
+            )
         self._mask_of.set(sequence.slot, line)
 
     def release(self, slot: int) -> None:
         if cursor := self._cursors.pop(slot, None):
             heapq.heappush(self._free_lines, cursor.line)
+            grammar = cursor.constraint.grammar
+            self._running[grammar] -= 1
+            if not self._running[grammar]:
+                del self._running[grammar]
 
     def needs_host(self, step: Step) -> bool:
         drawing = step.slots[step.draws].tolist() if self._cursors else ()
@@ -86,11 +113,7 @@ class StructuredOutput(Stage):
     def before_forward(self, step: Step, settle: Settle) -> None:
         """Each draft needs a mask too, so they are fetched while the forward is queued."""
         if step.width > 1 and self.needs_host(step):
-            state = self._tables.state
-            slots = upload(step.slots, state.tokens.device)[:, None]
-            places = state.length[slots] + torch.arange(step.width - 1, device=slots.device)
-            drafts = state.tokens[slots, places.clamp(max=state.tokens.shape[1] - 1)]
-            self._drafts = download(drafts), Arrival(slots.device)
+            self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
         drawing = (scheduler.still_running(step) & step.draws).nonzero()[0].tolist()
@@ -98,14 +121,22 @@ class StructuredOutput(Stage):
         cursors = {row: self._cursors[slots[row]] for row in drawing if slots[row] in self._cursors}
         if not cursors:
             return
-        for row, cursor in cursors.items():
-            end = int(scheduler.known[slots[row]])
-            new_tokens = scheduler.history[slots[row], cursor.consumed : end]
-            cursor.matcher.consume_tokens(new_tokens.tolist())
-            cursor.consumed = end
         masks = self._ring.advance()
-        self._fill(masks, cursors, step.width)
+        answering = {}
         for row, cursor in cursors.items():
+            tokens = scheduler.history[slots[row], : scheduler.known[slots[row]]]
+            if cursor.thinking:
+                self._follow_thinking(cursor, tokens)
+            if cursor.thinking:
+                self._fill_thinking(masks, cursor, tokens, self._drafts.wait(step)[row])
+                continue
+            cursor.matcher.consume_tokens(tokens[cursor.consumed :].tolist())
+            cursor.consumed = len(tokens)
+            answering[row] = cursor
+        self._fill(masks, answering, step)
+        for row, cursor in answering.items():
+            if cursor.constraint.stop_ids:
+                self._allow_stop_ids(masks, cursor, step.width)
             if not cursor.matcher.is_stopped():
                 continue
             self._on_complete(slots[row])
@@ -114,21 +145,56 @@ class StructuredOutput(Stage):
                 masks[cursor.line * step.width] = 0  # the draw fails this row alone
         self._ring.send((1 + max(cursor.line for cursor in cursors.values())) * step.width)
 
-    def _fill(self, masks: np.ndarray, cursors: dict[int, _Cursor], width: int) -> None:
+    def _follow_thinking(self, cursor: _Cursor, tokens: np.ndarray) -> None:
+        assert self._markers, "nothing thinks without them"
+        end = self._markers.first_end(tokens, cursor.consumed)
+        cursor.thinking = end is None
+        cursor.consumed = len(tokens) if end is None else end
+
+    def _fill_thinking(
+        self, masks: np.ndarray, cursor: _Cursor, known: np.ndarray, drafts: np.ndarray
+    ) -> None:
+        assert self._markers, "nothing thinks without them"
+        width = len(drafts) + 1
+        tokens = np.concatenate([known, drafts])
+        end = self._markers.first_end(tokens, len(known)) if len(drafts) else None
+        for place in range(width):
+            position = len(known) + place
+            mask = masks[cursor.line * width + place]
+            if position == end:
+                mask[:] = 0  # this draw fails, so the step keeps nothing past the marker
+                return
+            mask[:] = self._vocabulary.thinking_mask(self._markers.end, tokens[:position])
+            for token in cursor.constraint.stop_ids:
+                if self._vocabulary.is_special(token) and token not in self._markers.end_ids:
+                    mask.view(np.uint8)[token // 8] &= 255 ^ 1 << token % 8
+
+    def _fill(self, masks: np.ndarray, cursors: dict[int, _Cursor], step: Step) -> None:
         """Masks after a draft that the grammar forbids are left stale: that draft is never kept."""
         import llguidance.numpy as guidance
 
-        ahead = {row: x for row, x in cursors.items() if width > 1 and x.grammar.takes_back}
+        width = step.width
+        ahead = {
+            row: x for row, x in cursors.items() if width > 1 and x.constraint.grammar.takes_back
+        }
         if plain := [(x.matcher, x.line * width) for row, x in cursors.items() if row not in ahead]:
             guidance.fill_next_token_bitmask_par(self._threads, plain, masks)
             for _, line in plain if width > 1 else ():
                 masks[line + 1] = 0  # the draw after the first draft fails, so none is kept
         if ahead:
-            assert self._drafts, "before_forward has asked for them"
-            drafts, arrival = self._drafts
-            arrival.wait()
+            drafts = self._drafts.wait(step)
             jobs = [(x.matcher, x.line * width, drafts[row].tolist()) for row, x in ahead.items()]
             guidance.fill_next_token_bitmask_par_with_draft_tokens(self._threads, jobs, masks)
+
+    def _allow_stop_ids(self, masks: np.ndarray, cursor: _Cursor, width: int) -> None:
+        """Wherever EOS may end the value, so may they."""
+        eos = self._vocabulary.eos_ids[0]
+        for place in range(width):
+            mask = masks[cursor.line * width + place].view(np.uint8)
+            may_end = cursor.consumed + place >= cursor.constraint.min_length
+            if may_end and mask[eos // 8] >> eos % 8 & 1:
+                for token in cursor.constraint.stop_ids:
+                    mask[token // 8] |= 1 << token % 8
 
     def apply(self, scores: Tensor, draws: Draws) -> None:
         self._platform.mask_tokens(scores, draws, self._masks, self._mask_of.data)

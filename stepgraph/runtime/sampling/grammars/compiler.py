@@ -1,0 +1,165 @@
+"""From a `StructuredOutputsParams` to an llguidance matcher."""
+
+import functools
+import json
+import re
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from stepgraph import checks
+from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
+from stepgraph.sampling_params import SamplingParams
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
+"""Or fixed text may have only its usual tokens, which can be special ones, or banned."""
+_LIMITS = {
+    "max_items_in_row": 100_000,
+    "step_max_items": 5_000_000,
+    "initial_lexer_fuel": 20_000_000,
+    "step_lexer_fuel": 20_000_000,
+}
+"""llguidance's defaults suit a server, and would fail large grammars in the middle of a value."""
+_MOST_ORIGINALS = 32
+_SECONDS_FOR_ORIGINALS = 0.25
+
+
+class Grammar:
+    """Owns a grammar's fresh matchers, from which sequences copy theirs.
+
+    Copies share their original's tables and its lock, so rows that run together need several.
+    """
+
+    def __init__(self, build: Callable[[], Any]) -> None:
+        started = time.perf_counter()
+        self._build = build
+        self._originals = {0: build()}
+        affordable = _SECONDS_FOR_ORIGINALS / (time.perf_counter() - started)
+        self._most_originals = min(_MOST_ORIGINALS, int(affordable))
+
+    def matcher(self, row: int = 0, rows: int = 1, grammars: int = 1) -> Any:
+        """`rows` run this grammar, which is one of so many `grammars` that are running."""
+        original = row % max(1, min(rows, self._most_originals // grammars))
+        if original not in self._originals:
+            self._originals[original] = self._build()
+        return self._originals[original].deep_copy()
+
+    @functools.cached_property
+    def takes_back(self) -> bool:
+        """Whether a matcher can forget tokens. It cannot if a lexeme has `stop` or `max_tokens`."""
+        matcher = self.matcher()
+        allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+        return matcher.consume_token(allowed.bit_length() - 1) and matcher.rollback(1)
+
+
+class GrammarCompiler:
+    """Owns the cache of grammars: those that a request still uses, and the last 32."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self._in_use = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
+        self._recent = functools.lru_cache(32)(self._find_or_compile)
+        self._last: tuple[SamplingParams, Grammar] | None = None
+
+    def grammar(self, params: SamplingParams) -> Grammar:
+        """`params` is a snapshot that never changes, and that a call's prompts often share."""
+        last = self._last
+        if last and last[0] is params:
+            return last[1]
+        assert params.structured_outputs, "only such requests have a grammar"
+        kind, value = params.structured_outputs.constraint()
+        text = _source_text(kind, value, params.bad_words or [])
+        if len(text) > MAX_GRAMMAR_CHARACTERS:
+            raise ValueError(
+                f"structured_outputs.{kind} has {len(text)} characters; "
+                f"the limit is {MAX_GRAMMAR_CHARACTERS}"
+            )
+        grammar = self._recent(kind, text)
+        self._last = (params, grammar)
+        return grammar
+
+    def _find_or_compile(self, kind: str, text: str) -> Grammar:
+        grammar = self._in_use.get((kind, text)) or self._compile(kind, text)
+        self._in_use[kind, text] = grammar
+        return grammar
+
+    def _compile(self, kind: str, text: str) -> Grammar:
+        import llguidance
+
+        tokenizer = self.vocabulary.tokenizer
+        try:
+            source = _ANY_SPELLING + self._lark(kind, text)
+        except ValueError as error:
+            raise _unusable(kind, str(error)) from None
+        except RecursionError:
+            raise _unusable(kind, "it is nested too deeply") from None
+        limits = llguidance.LLParserLimits(verbose_errors=False, **_LIMITS)
+        grammar = Grammar(
+            lambda: llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
+        )
+        matcher = grammar.matcher()
+        matcher.compute_bitmask()  # finds the grammars that nothing satisfies
+        if matcher.is_error():
+            raise _unusable(kind, matcher.get_error())
+        return grammar
+
+    def _lark(self, kind: str, text: str) -> str:
+        # Imported late, so that engines without grammars start sooner.
+        import llguidance
+
+        from stepgraph.runtime.sampling.grammars import gbnf, gbnf_to_lark, schema
+
+        if kind in ("json", "json_object"):
+            return schema.schema_to_lark(text)
+        if kind == "choice":  # as one lexeme, since the parser would track each label apart
+            return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, json.loads(text)))}"
+        if kind == "regex":
+            converted = llguidance.LLMatcher.grammar_from_regex(text)
+            return json.loads(converted)["grammars"][0]["lark_grammar"]
+        if gbnf.is_gbnf(text):
+            return gbnf_to_lark.gbnf_to_lark(text, self.vocabulary.token_set)
+        return text
+
+
+def _unusable(kind: str, error: str) -> ValueError:
+    cause = error.replace("<non-verbose/>", "").strip()[:500]
+    cause = cause.replace("NoExtensionBias", "no text satisfies it")
+    if "coerce_one_of" in cause:  # that option would allow invalid output
+        cause = "a value could match two branches of a oneOf; use anyOf if it may"
+    return ValueError(f"structured_outputs.{kind} cannot be used: {cause}")
+
+
+def _source_text(kind: str, value: Any, bad_words: list[str]) -> str:
+    name = f"structured_outputs.{kind}"
+    if kind == "json_object":
+        checks.flag(name, value)
+        return '{"type": "object"}'
+    if kind == "choice":
+        labels = [checks.text(f"an entry of {name}", x) for x in checks.listed(name, value)]
+        if not labels:
+            raise ValueError(f"{name} is empty")
+        return json.dumps(_without_words(labels, bad_words), ensure_ascii=False)
+    if kind != "json" or isinstance(value, str):
+        return checks.text(name, value)
+    if hasattr(value, "model_json_schema"):
+        from stepgraph.runtime.sampling.grammars.pydantic_schemas import schema_of_class
+
+        value = schema_of_class(value)
+    try:
+        return json.dumps(value)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"{name} is not a JSON schema: {error}") from None
+
+
+def _without_words(labels: list[str], bad_words: list[str]) -> list[str]:
+    """A ban acts on a word's last token, too late to leave a label that has been begun."""
+    if not bad_words:
+        return labels
+    words = "|".join(re.escape(word.lstrip() or word) for word in bad_words)
+    banned = re.compile(rf"(?<!\w)(?:{words})(?!\w)")
+    kept = [label for label in labels if not banned.search(label)]
+    if not kept:
+        raise ValueError("every entry of structured_outputs.choice holds one of bad_words")
+    return kept

@@ -1,0 +1,101 @@
+"""A request's grammar: where it begins, and where a stop may end it."""
+
+from typing import Any
+
+import numpy as np
+
+from stepgraph.runtime.requests import Request
+from stepgraph.runtime.sampling.grammars.compiler import Grammar
+from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
+from stepgraph.runtime.sampling.markers import ThinkingMarkers
+
+
+class Constraint:
+    """Owns a matcher for each of a request's sequences that has met a stop.
+
+    These are apart from the matchers that compute masks, since a stop string can cut a token.
+    """
+
+    def __init__(
+        self,
+        grammar: Grammar,
+        vocabulary: Vocabulary,
+        markers: ThinkingMarkers | None,
+        request: Request,
+    ) -> None:
+        params = request.params
+        self.grammar = grammar
+        self.stop_ids = params.stop_token_ids or ()
+        self.min_length = len(request.prompt_ids) + params.min_tokens
+        self.thinks_first = markers is not None and _thinks_first(markers, request)
+        """The grammar begins after the end marker."""
+        self._vocabulary = vocabulary
+        self._markers = markers
+        self._prompt_length = len(request.prompt_ids)
+        self._starts: dict[int, int] = {}
+        self._matchers: dict[int, tuple[Any, int]] = {}
+
+    def ends_at_stop_id(self, index: int, tokens: np.ndarray) -> bool:
+        """Whether the last token, a stop id, ends sequence `index`. Else it is ordinary text."""
+        return len(tokens) > self.min_length and self.is_complete(index, tokens[:-1])
+
+    def is_complete(self, index: int, tokens: np.ndarray, cut_off: str = "") -> bool:
+        """Whether sequence `index` has a whole value, once its text loses the ending `cut_off`."""
+        start = self._start(index, tokens)
+        if start is None:
+            return False
+        ending = cut_off.encode()
+        end = len(tokens)
+        tail = b""
+        while ending not in tail:
+            if end == start:
+                return False
+            end -= 1
+            tail = self._vocabulary.tokenizer.decode_bytes([int(tokens[end])]) + tail
+        matcher = self._matcher_at(index, tokens, start, end)
+        if kept := tail[: tail.rindex(ending)]:
+            matcher = matcher.deep_copy()
+            matcher.consume_tokens(self._vocabulary.spell(kept))
+        return bool(matcher.is_accepting())
+
+    def is_exhausted(self, index: int, tokens: np.ndarray) -> bool:
+        """Whether the value is whole, and its grammar allows nothing but its end."""
+        start = self._start(index, tokens)
+        if start is None:
+            return False
+        matcher = self._matcher_at(index, tokens, start, len(tokens))
+        return bool(matcher.is_stopped() and matcher.is_accepting())
+
+    def _start(self, index: int, tokens: np.ndarray) -> int | None:
+        if not (self._markers and self.thinks_first):
+            return self._prompt_length
+        start = self._starts.get(index) or self._markers.first_end(tokens, self._prompt_length)
+        if start is None or start > len(tokens):
+            return None
+        self._starts[index] = start
+        return start
+
+    def _matcher_at(self, index: int, tokens: np.ndarray, start: int, end: int) -> Any:
+        matcher, consumed = self._matchers.pop(index, (None, start))
+        if matcher is None or consumed > end:
+            matcher = self.grammar.matcher()
+            consumed = start
+        if consumed < end:
+            matcher.consume_tokens(tokens[consumed:end].tolist())
+        self._matchers[index] = (matcher, end)
+        return matcher
+
+
+def _thinks_first(markers: ThinkingMarkers, request: Request) -> bool:
+    structure = request.params.structured_outputs
+    assert structure, "only such requests have a constraint"
+    if markers.opened_in_prompt(request.prompt_ids) is None:
+        return False
+    if markers.end not in (structure.grammar or structure.regex or ""):
+        return True
+    if request.params.thinking_token_budget is not None:
+        raise ValueError(
+            f"thinking_token_budget cannot go with a grammar that writes {markers.end!r} itself; "
+            "give only the answer's grammar, which then begins after that marker"
+        )
+    return False

@@ -1,0 +1,94 @@
+"""llguidance's view of a tokenizer."""
+
+import copy
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+from stepgraph.runtime.tokenizer import Tokenizer
+
+_TOKEN_IDS = re.compile(r"<\[([0-9,-]+)\]>")
+
+
+class Vocabulary:
+    """Owns llguidance's token trie, which is built when a request first needs it.
+
+    Masks cover the ids of both the model and the tokenizer, since either may have more.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
+        self._source = tokenizer
+        self._size = max(vocab_size, len(tokenizer.wrapped))
+        self.mask_words = -(-self._size // 32)
+        self.eos_ids = sorted(x for x in eos_ids if x < min(vocab_size, len(tokenizer.wrapped)))
+        self._thinking_masks: dict[tuple[bytes, bytes], np.ndarray] = {}
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        import llguidance
+
+        if not self.eos_ids:
+            raise ValueError("structured_outputs needs an EOS token, and this model names none")
+        try:
+            serialized = self._backend().to_str()
+            return llguidance.LLTokenizer(serialized, n_vocab=self._size, eos_token=self.eos_ids)
+        except ValueError as error:
+            cause = str(error)[:200]
+            raise ValueError(f"structured_outputs cannot use this tokenizer: {cause}") from None
+
+    def is_special(self, token: int) -> bool:
+        return bool(self.tokenizer.is_special_token(token))
+
+    def spell(self, text: bytes) -> list[int]:
+        """Some tokens whose bytes are `text`."""
+        return list(self.tokenizer.tokenize_bytes(text))
+
+    def token_set(self, source: str, negated: bool) -> str:
+        """The Lark for GBNF's `<name>` or `<[ids]>`, or for any token but those and EOS."""
+        if listed := _TOKEN_IDS.fullmatch(source):
+            ids = listed[1]
+        else:
+            token = self._source.wrapped.backend_tokenizer.token_to_id(source)
+            if token is None:
+                raise ValueError(f"{source} is not a token of this tokenizer")
+            ids = str(token)
+        return f"<[^{ids},{','.join(map(str, self.eos_ids))}]>" if negated else f"<[{ids}]>"
+
+    def thinking_mask(self, end_marker: str, tokens: np.ndarray) -> np.ndarray:
+        """What may follow `tokens` while a grammar waits for `end_marker`.
+
+        That is anything but EOS, and tokens that would complete the marker and go on past it.
+        """
+        marker = end_marker.encode()
+        tail = self.tokenizer.decode_bytes(tokens[-len(marker) :].tolist())
+        written = max(n for n in range(len(marker)) if tail.endswith(marker[:n]))
+        key = (marker, marker[:written])
+        if key not in self._thinking_masks:
+            allowed = np.zeros(self.mask_words * 32, bool)
+            allowed[: self._size] = [marker not in key[1] + x[:-1] for x in self._token_bytes]
+            allowed[self.eos_ids] = False
+            self._thinking_masks[key] = np.packbits(allowed, bitorder="little").view(np.int32)
+        return self._thinking_masks[key]
+
+    @functools.cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return [self.tokenizer.decode_bytes([token]) for token in range(self._size)]
+
+    def _backend(self) -> Any:
+        from tokenizers import decoders
+
+        backend = getattr(self._source.wrapped, "backend_tokenizer", None)
+        if backend is None:
+            raise ValueError("it is not built on the tokenizers library")
+        backend = copy.copy(backend)
+        backend.no_padding()
+        backend.no_truncation()
+        # Or llguidance would allow an EOS id as text, in the middle of a value.
+        ordinary = [x for x in self.eos_ids if x not in self._source.special_tokens]
+        backend.add_special_tokens([backend.id_to_token(token) for token in ordinary])
+        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows only this spelling
+            space = decoders.Replace(backend.decoder.replacement, " ")
+            backend.decoder = decoders.Sequence([space, decoders.ByteFallback()])
+        return backend
