@@ -94,7 +94,7 @@ class CompilationConfig:
 
 @dataclasses.dataclass(kw_only=True)
 class ReasoningConfig:
-    """The markers around a model's thinking, for `thinking_token_budget`."""
+    """The markers around a model's thinking, for `thinking_token_budget` and grammars."""
 
     reasoning_start_str: str = "<think>"
     reasoning_end_str: str = "</think>"

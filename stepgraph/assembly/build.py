@@ -150,7 +150,7 @@ def build(config: EngineConfig) -> Assembly:
         memory = SlotMemory(limits.max_num_seqs)
         tables = SequenceTables(memory, limits)
         sampler, logprobs, scratch = build_sampler(
-            config, plan, memory, tables, tokenizer, defaults.eos_ids
+            config, plan, memory, tables, tokenizer, defaults.eos_ids, defaults.suppression
         )
         memory.allocate(plan.device)
         cache = KVCache(layers, limits.block_size, plan.cache_dtype, plan.device)
