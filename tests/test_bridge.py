@@ -78,7 +78,7 @@ def test_families_that_build_their_mask_in_a_method_in_transformers_5_0(tmp_path
         ("bloom", {}, "does not use transformers' attention interface"),
         ("olmoe", SMALL | {"num_experts": 4, "num_experts_per_tok": 2}, "has experts"),
         ("roberta", {"is_decoder": True, "tie_word_embeddings": False}, "count from 0"),
-        ("diffllama", SMALL, "attends more than once"),
+        ("diffllama", SMALL, "attends more than once|attention interface"),  # by version
         ("electra", {"intermediate_size": 96, "is_decoder": False}, "not causal|mask"),
     ],
 )
