@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import json
 
 import torch
 
@@ -168,3 +169,12 @@ def logprob_errors(folder, output, **reference):
                 wanted = expected[first : first + len(ids)].gather(1, ids)
                 errors.append((torch.tensor(logprobs.logprobs) - wanted).abs().flatten())
     return torch.cat(errors)
+
+
+def edit_config(folder, without=(), **fields):
+    """Rewrites config.json, and makes sure that the next reference reads it again."""
+    path = folder / "config.json"
+    edited = json.loads(path.read_text()) | fields
+    path.write_text(json.dumps({name: x for name, x in edited.items() if name not in without}))
+    reference_model.cache_clear()
+    return folder

@@ -4,9 +4,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
-from stepgraph import LLM
-from tests.checkpoints import save_checkpoint
+from stepgraph import LLM, LoRARequest
+from tests.checkpoints import edit_config, logprob_errors, save_checkpoint
 from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
 
 NORM = "model.layers.1.input_layernorm.weight"
@@ -22,11 +23,6 @@ def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit_config(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
-
-
 def test_shards_load_like_one_file(tiny, tmp_path):
     sharded = save_checkpoint("qwen3", tmp_path, max_shard_size="100KB")
     shards = sorted(sharded.glob("model-*.safetensors"))
@@ -35,6 +31,46 @@ def test_shards_load_like_one_file(tiny, tmp_path):
     shards[1].unlink()
     with pytest.raises(ValueError, match=f"lacks its shard {shards[1].name}"):
         small_llm(sharded)
+
+
+def test_of_two_shards_with_one_tensor_the_indexed_one_counts(tiny, tmp_path):
+    sharded = save_checkpoint("qwen3", tmp_path, max_shard_size="100KB")
+    indexed = json.loads((sharded / "model.safetensors.index.json").read_text())["weight_map"][NORM]
+    for shard in sharded.glob("model-*.safetensors"):
+        if shard.name != indexed:
+            weights = {name: x.clone() for name, x in load_file(shard).items()}
+            save_file(weights | {NORM: torch.zeros(64)}, shard)
+    with small_llm(sharded) as llm:
+        (output,) = run(llm, prompts_of(9), greedy(2, logprobs=1))
+    assert logprob_errors(tiny, output).max() < 1e-3
+
+
+def test_the_file_of_weights_that_the_config_names(copy, tmp_path):
+    other = save_checkpoint("qwen3", tmp_path / "other", seed=1)
+    shutil.copy(other / "model.safetensors", copy / "tuned.safetensors")
+    with small_llm(edit_config(copy, transformers_weights="tuned.safetensors")) as llm:
+        (output,) = run(llm, prompts_of(9), greedy(2, logprobs=1))
+    assert logprob_errors(copy, output).max() < 1e-3
+
+
+def test_an_adapter_beside_the_weights_is_not_ignored(copy):
+    peft = pytest.importorskip("peft")
+    base = AutoModelForCausalLM.from_pretrained(copy)
+    config = peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, config).save_pretrained(copy)
+    with pytest.raises(ValueError, match=r"holds a PEFT adapter.*enable_lora=True"):
+        small_llm(copy)
+    with small_llm(copy, enable_lora=True) as llm:
+        adapter = LoRARequest("own", 1, str(copy))
+        (output,) = run(llm, prompts_of(9), greedy(2, logprobs=1), lora_request=adapter)
+    assert logprob_errors(copy, output).max() < 1e-3
+
+
+def test_a_broken_link_is_not_an_absent_file(copy):
+    (copy / "generation_config.json").unlink()
+    (copy / "generation_config.json").symlink_to(copy / "deleted")
+    with pytest.raises(ValueError, match=r"generation_config\.json is a broken link"):
+        small_llm(copy, skip_tokenizer_init=True)
 
 
 @pytest.mark.parametrize("zipped", [True, False])
@@ -111,6 +147,7 @@ def test_a_pickle_that_holds_code_is_not_run(copy, tmp_path):
     [
         ({NORM: None}, "lacks the weight layers.1.input_layernorm.weight"),
         ({"model.extra.weight": torch.ones(2)}, "unexpected weight model.extra.weight"),
+        ({NORM.removeprefix("model."): torch.ones(64)}, "layernorm.weight twice"),
         ({NORM: torch.ones(63)}, rf"{NORM} has shape \[63\], not \[64\]"),
         ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is quantized"),
     ],
@@ -155,7 +192,16 @@ def test_a_config_saved_on_windows(tiny, copy, encoding):
     [
         ({"architectures": ["NoSuchModel"]}, "'NoSuchModel' is not supported.*Llama"),
         ({"hidden_size": None}, "no 'hidden_size'"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "'longrope' is not supported"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
+        (
+            {
+                "rope_parameters": {"rope_theta": 1e6},
+                "rope_scaling": {"type": "linear", "factor": 2},
+            },
+            "both rope_scaling and rope_parameters",
+        ),
+        ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
+        ({"transformers_weights": "../other.safetensors"}, "must be a file of the checkpoint"),
         ({"intermediate_size": 2**31}, "weights take .* GiB.*smaller model"),
     ],
 )

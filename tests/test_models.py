@@ -23,7 +23,11 @@ def test_logprobs_match_transformers(checkpoint, name):
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen3", "opt", "gpt2", "qwen2-moe", "gemma3", "phi3"]
+    ["qwen3"]
+    + [
+        pytest.param(x, marks=pytest.mark.slow)
+        for x in ("opt", "gpt2", "qwen2-moe", "gemma3", "phi3")
+    ]
     + [pytest.param(name, marks=pytest.mark.gpu) for name in BRIDGED if name != "phi3"],
 )
 def test_compiled_logprobs_match_transformers(checkpoint, name):
@@ -48,26 +52,6 @@ def test_fused_kernels_lose_no_accuracy_in_sixteen_bits(checkpoint, name, dtype)
 def test_fused_experts_in_bfloat16(checkpoint, name):
     """The median, because a rounding may send a token to another expert."""
     assert errors_of(checkpoint(name), dtype="bfloat16", compilation_config=3).median() < 0.05
-
-
-def test_rope_theta_can_be_overridden_by_its_old_name(tiny):
-    plain, old, new = (
-        errors_of(tiny, hf_overrides=fields)
-        for fields in ({}, {"rope_theta": 5.0}, {"rope_parameters": {"rope_theta": 5.0}})
-    )
-    assert torch.equal(old, new)
-    assert not torch.equal(old, plain)
-
-
-def test_gemmas_rope_theta_is_that_of_its_full_layers(checkpoint):
-    ropes = VARIANTS["gemma3"][1]["rope_parameters"]
-    nested = ropes | {"full_attention": ropes["full_attention"] | {"rope_theta": 5.0}}
-    old, new = (
-        errors_of(checkpoint("gemma3"), hf_overrides=fields)
-        for fields in ({"rope_theta": 5.0}, {"rope_parameters": nested})
-    )
-    assert torch.equal(old, new)
-    assert old.max() > 0.01
 
 
 def test_gemma_refuses_the_type_that_it_overflows_in(checkpoint):

@@ -1,15 +1,17 @@
 """Checkpoints that each format's own library packed, against what that library unpacks."""
 
+import inspect
 import json
 import shutil
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import logprob_errors
-from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, small_llm, tokens_of
+from tests.engines import ROOT, greedy, prompts_of, run, small_llm, tokens_of
 
 PACKED = ROOT / "tests/packed"
 NAMES = sorted(path.parent.name for path in PACKED.glob("*/config.json"))
@@ -36,7 +38,14 @@ def test_each_format_gives_its_librarys_logprobs(name):
     assert errors_of(name).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", ["gptq-moe", "fp8-deepseek", *["awq"] * (DEVICE == "cuda")])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("gptq-moe", marks=pytest.mark.slow),
+        pytest.param("fp8-deepseek", marks=pytest.mark.slow),
+        pytest.param("awq", marks=pytest.mark.gpu),
+    ],
+)
 def test_compiled_and_fused_in_sixteen_bits(name):
     config = {"pass_config": dict.fromkeys(PASSES, True)}
     assert errors_of(name, dtype="float16", compilation_config=config).median() < 0.02
@@ -104,12 +113,15 @@ def test_quantizing_while_loading_equals_rounding_each_line(checkpoint, tmp_path
     )
 
 
+@pytest.mark.parametrize("mode", [0, pytest.param(3, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", ["gemma2", "deepseek-v2-lite"])
-def test_a_float8_cache_holds_twice_as_much_and_stays_close(checkpoint, name):
+def test_a_float8_cache_holds_twice_as_much_and_stays_close(checkpoint, name, mode):
     blocks, prompts = [], prompts_of(70, 9)
     for kind in ("auto", "fp8"):
         options = {"dtype": "bfloat16", "kv_cache_memory_bytes": 2**20, "kv_cache_dtype": kind}
-        with small_llm(checkpoint(name), compilation_config=3 * (kind == "fp8"), **options) as llm:
+        with small_llm(
+            checkpoint(name), compilation_config=mode * (kind == "fp8"), **options
+        ) as llm:
             outputs = run(llm, prompts, SCORED)
             blocks.append(llm._parts.engine.scheduler.pool.num_blocks)
     assert blocks[1] // 2 == blocks[0]
@@ -139,6 +151,11 @@ def int_weights(bits):
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format='marlin'"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 96}, "groups of 96"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "version='GEMV'"),
+        ({"quant_method": "awq", "bits": 4, "backend": "llm-awq"}, "backend='llm-awq'"),
+        (
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}}},
+            "dynamic.*bits=8",
+        ),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
         (int_weights(8), "compressed-tensors with int8"),
         (int_weights(4) | {"transform_config": {"config_groups": 1}}, "transform_config"),
@@ -174,6 +191,46 @@ def test_a_broken_layer_is_named(tmp_path, ending, change, message):
     save_file(kept, folder / "model.safetensors")
     with pytest.raises(ValueError, match=message):
         small_llm(folder, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "ending"),
+    [("ct-int4-asymmetric", "weight_zero_point"), ("ct-int4-act-order", "weight_g_idx")],
+)
+def test_tensors_that_the_config_promises_must_be_there(tmp_path, name, ending):
+    folder = shutil.copytree(PACKED / name, tmp_path / "model")
+    weights = load_file(folder / "model.safetensors")
+    kept = {key: x.clone() for key, x in weights.items() if not key.endswith(ending)}
+    save_file(kept, folder / "model.safetensors")
+    with pytest.raises(ValueError, match=f"lacks '{ending}'"):
+        small_llm(folder, **SMALL)
+
+
+CHECKED_FIELDS = {
+    *("quant_method", "bits", "group_size", "desc_act", "format", "zero_point", "backend"),
+    *("weight_block_size", "config_groups", "quantization_status"),
+}
+FIELDS_THAT_THE_TENSORS_SHOW = {
+    *("sym", "scale_fmt", "ignore", "modules_to_convert", "modules_to_not_convert"),
+    *("block_name_to_quantize", "modules_in_block_to_quantize"),
+}
+FIELDS_OF_CALIBRATION_OR_KERNELS = {
+    *("tokenizer", "dataset", "damp_percent", "act_group_aware", "true_sequential", "meta"),
+    *("model_seqlen", "module_name_preceding_first_block", "batch_size", "pad_token_id"),
+    *("max_input_length", "cache_block_outputs", "global_compression_ratio", "run_compressed"),
+    *("dequantize", "use_optimized_inference"),
+}
+FIELDS_OF_ACTIVATIONS_AND_CACHE = {"activation_scheme", "activation_scale_ub", "kv_cache_scheme"}
+"""Only weights are quantized."""
+
+
+@pytest.mark.parametrize(
+    "name", ["GPTQ", "Awq", "FineGrainedFP8", "FbgemmFp8", "CompressedTensors"]
+)
+def test_each_field_of_transformers_quantization_configs_is_known(name):
+    fields = inspect.signature(getattr(transformers, f"{name}Config").__init__).parameters
+    known = CHECKED_FIELDS | FIELDS_THAT_THE_TENSORS_SHOW | FIELDS_OF_CALIBRATION_OR_KERNELS
+    assert fields.keys() - known - FIELDS_OF_ACTIVATIONS_AND_CACHE <= {"self", "kwargs"}
 
 
 def test_packed_tensors_without_their_config_are_never_taken_for_plain_ones(tmp_path):

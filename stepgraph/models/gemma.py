@@ -150,7 +150,12 @@ class Gemma3(Gemma2):
         text = super().read_config(_text_config(config))
         stated = checks.mapping("rope_parameters", text.get("rope_parameters", {}))
         loose = {name: x for name, x in stated.items() if name not in (SLIDING, FULL)}
-        full = (stated.get(FULL) or {}) | loose | text.get("rope_scaling", {})
+        scaling = checks.mapping("rope_scaling", text.get("rope_scaling", {}))
+        if "type" in scaling and "rope_type" not in scaling:
+            raise ValueError(
+                "for Gemma 3, transformers ignores 'type' in rope_scaling; call it 'rope_type'"
+            )
+        full = (stated.get(FULL) or {}) | loose | scaling
         ropes = {
             FULL: {"rope_theta": text.rope_theta} | full,
             SLIDING: {"rope_theta": text.rope_local_base_freq} | (stated.get(SLIDING) or {}),

@@ -1,5 +1,6 @@
 """From a config's `architectures` to a model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -108,18 +109,28 @@ def architectures_of(fields: dict[str, Any]) -> list[str]:
     names = [str(name).removeprefix("FSDP") for name in stated]  # FSDP renames what it shards
     names = [spellings.get(name.lower(), name) for name in names]
     named_class = next((_architectures[name] for name in names if name in _architectures), None)
-    if names and named_class is None:
-        return names
-
     model_type = str(fields.get("model_type") or "")
-    by_type = _MODEL_TYPES.get(model_type)
-    if by_type is None and model_type and not fields.get("auto_map"):
-        from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    has_own_code = bool(fields.get("auto_map"))
 
-        by_type = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model_type)
+    if names and named_class is None:
+        if has_own_code or not names[0].endswith("ForCausalLM"):
+            return names
+        decoders = _transformers_decoders()
+        return [decoders.get(model_type, names[0])] if names[0] in decoders.values() else names
+
+    by_type = _MODEL_TYPES.get(model_type)
+    if by_type is None and model_type and not has_own_code:
+        by_type = _transformers_decoders().get(model_type)
     if by_type is None or (named_class and _architectures.get(by_type) is named_class):
         return names
     return [by_type]
+
+
+def _transformers_decoders() -> Mapping[str, str]:
+    """Architectures by `model_type`. The import takes seconds, which our own families never pay."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:

@@ -52,7 +52,8 @@ class Packer:
                     partly += [piece.name] * packable
         if partly:
             logger.warning(
-                "unpacking %s and %d more, which run as one product with unquantized layers",
+                "unpacking %s and %d more, which run as one product with unquantized layers; "
+                "results do not change, but they take more memory",
                 partly[0],
                 len(partly) - 1,
             )
