@@ -53,7 +53,7 @@ class _Recorder(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = resolve_name(function) or f"{function.__module__}.{function.__name__}"
+        name = resolve_name(function) or _qualified_name(function)
         if not name.startswith(_KNOWN_OPERATIONS):
             self.saw_custom_operation = True
         self.digest.update(repr((name, self._describe([args, sorted(kwargs.items())]))).encode())
@@ -77,6 +77,11 @@ class _Recorder(TorchFunctionMode):
     def _add(self, tensor: Tensor) -> None:
         self._numbers.setdefault(id(tensor), len(self._numbers))
         self._tensors.append(tensor)
+
+
+def _qualified_name(function: Callable[..., Any]) -> str:
+    module = getattr(function, "__module__", None) or "torch"  # a tensor's methods have none
+    return f"{module}.{function.__name__}"
 
 
 def _tensors_in(value: Any) -> Iterator[Tensor]:
