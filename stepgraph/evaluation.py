@@ -111,7 +111,7 @@ class Evaluator:
         checks.choice("num_return_sequences", gen_kwargs.get("num_return_sequences", 1), [1])
 
         # transformers takes what a call leaves open from the checkpoint, even for greedy decoding.
-        arguments = {"top_k": _TRANSFORMERS_TOP_K}
+        arguments: dict[str, Any] = {"top_k": _TRANSFORMERS_TOP_K}
         for name, value in self._checkpoint_sampling.items():
             if name not in gen_kwargs:
                 arguments[name] = value

@@ -6,6 +6,7 @@ python -m stepgraph.lm_eval --model stepgraph --model_args pretrained=MODEL --ta
 import copy
 import itertools
 import logging
+import os
 from typing import Any
 
 import jinja2
@@ -13,6 +14,7 @@ from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from transformers import AutoTokenizer
 
 from stepgraph import checks
 from stepgraph.evaluation import Evaluator
@@ -24,6 +26,7 @@ __all__ = ["StepgraphLM"]
 logger = logging.getLogger("stepgraph")
 
 _Scored = tuple[tuple[str, str] | None, list[int], list[int]]
+_SAMPLE_TEXT = "Hello there,\ncafé"
 
 
 @register_model("stepgraph")
@@ -73,10 +76,7 @@ class StepgraphLM(TemplateLM):
             self.llm = LLM(pretrained, **{"max_model_len": max_length} | arguments)
         self._evaluator = Evaluator(self.llm, max_length)
 
-        self.tokenizer = self.llm.get_tokenizer()
-        if add_bos_token:
-            self.tokenizer = copy.deepcopy(self.tokenizer)  # the engine may have other users
-            self.tokenizer.add_bos_token = True
+        self.tokenizer = _load_tokenizer(self.llm, add_bos_token)
         self._prefix_token_id = self._choose_prefix_token(prefix_token_id)
         self._think_end = self._think_end_text(think_end_token)
 
@@ -193,6 +193,37 @@ class StepgraphLM(TemplateLM):
         if isinstance(completion.stop_reason, str):  # it may be one of `stop` in gen_kwargs
             endings.append(completion.stop_reason)
         return postprocess_generated_text(text, endings, None)
+
+
+def _load_tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:
+    """The `hf` model's tokenizer. The engine's follows tokenizer.json, and can differ from it."""
+    own = llm.get_tokenizer()
+    config = llm.llm_engine.model_config
+    options = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+    tokenizer = AutoTokenizer.from_pretrained(
+        os.path.expanduser(config.tokenizer),
+        revision=config.tokenizer_revision,
+        trust_remote_code=config.trust_remote_code,
+        mistral_format=False,
+        **options,
+    )
+    if _keeps_text(tokenizer) or not _keeps_text(own):
+        tokenizer.chat_template = own.chat_template  # the caller may have set one
+        return tokenizer
+    logger.warning(
+        "transformers' %s garbles this checkpoint's text, so its tokenizer.json is used, and "
+        "scores will differ from the hf model's",
+        type(tokenizer).__name__,
+    )
+    if add_bos_token:
+        own = copy.deepcopy(own)  # the engine may have other users
+        own.add_bos_token = True
+    return own
+
+
+def _keeps_text(tokenizer: Any) -> bool:
+    ids = tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
+    return tokenizer.decode(ids) == _SAMPLE_TEXT
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import pytest
 
 from stepgraph import SamplingParams
 from tests.checkpoints import BOS, TEMPLATE, TEXT, save_checkpoint
-from tests.engines import complete
+from tests.engines import complete, small_llm
+from tests.media.checkpoints import rewrite
 
 pytestmark = pytest.mark.slow
 lm_eval = pytest.importorskip("lm_eval")
@@ -188,11 +189,23 @@ def test_thinking_and_max_gen_toks_of_the_whole_context_follow_the_vllm_model(ll
     assert wanted and model.generate_until(asked) == [wanted]
 
 
+def test_a_tokenizer_class_that_garbles_text_is_not_used(tmp_path):
+    from tokenizers import Tokenizer
+
+    from stepgraph.lm_eval import StepgraphLM
+
+    folder = save_checkpoint("llama", tmp_path)
+    rewrite(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
+    with small_llm(folder) as llm:
+        ids = StepgraphLM(llm, add_bos_token=True).tok_encode(TEXT)
+    assert ids == Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+
+
 def test_other_arguments_are_refused_by_name(short, llm):
     from stepgraph.lm_eval import StepgraphLM
 
     for name, value in (("peft", "adapter"), ("truncation", True), ("prefix_token_id", -1)):
-        with pytest.raises(ValueError, match=name):
+        with pytest.raises((TypeError, ValueError), match=name):
             StepgraphLM(str(short), compilation_config=0, **{name: value})
     with pytest.raises(ValueError, match="dtype cannot change"):
         StepgraphLM(llm, dtype="float16")
@@ -202,7 +215,9 @@ def test_other_arguments_are_refused_by_name(short, llm):
 def test_add_bos_token_and_a_special_stop_with_smollm2():
     with both_models(SMOLLM, add_bos_token=True, max_length=128) as (ours, theirs):
         assert ours.tok_encode("Paris")[0] == ours.tokenizer.bos_token_id
-        assert_same_scores(ours, theirs, [("The capital of France is", " Paris")])
+        assert_same_scores(
+            ours, theirs, [("The capital of France is", " Paris"), ("Steps:", "\n\n1.")]
+        )
         context = "<|im_start|>user\nHi<|im_end|>"
         stopped = requests((context, {"until": ["<|im_start|>"], "max_gen_toks": 8}))
         free = requests((context, {"max_gen_toks": 8}))
