@@ -1,3 +1,5 @@
+import json
+import shutil
 import sys
 import weakref
 from pathlib import Path
@@ -9,8 +11,17 @@ from safetensors.torch import load_file
 
 from stepgraph import LLM, SamplingParams, StructuredOutputsParams, compilation_counter
 from stepgraph.interrupts import no_collection
-from tests.engines import DEVICE, greedy, metric, run, sampled, small_llm, tokens_of
-from tests.media.checkpoints import RATE, START, heard_error, reference, save_whisper, sound
+from tests.checkpoints import VOCAB_SIZE
+from tests.engines import greedy, metric, run, sampled, small_llm, tokens_of
+from tests.media.checkpoints import (
+    RATE,
+    START,
+    heard_error,
+    reference,
+    rewrite,
+    save_whisper,
+    sound,
+)
 
 SCORED = greedy(8, logprobs=3)
 
@@ -49,8 +60,6 @@ def test_it_matches_transformers_through_chunks_and_preemption(whisper, mode):
         outputs = run(llm, prompts, params)
         assert metric(llm, "num_preemptions")
         assert llm._parts.engine.scheduler.pool.num_free == 27
-        graphs = llm._parts.engine.runner.graphs.recordings
-        assert DEVICE == "cpu" or any(key.decode and key.level is not None for key in graphs)
     for clip, output in zip(clips, outputs, strict=True):
         assert heard_error(whisper, clip, output) < 2e-3
     assert heard_error(whisper, clips[3], outputs[0]) > 0.02
@@ -64,6 +73,8 @@ def test_fused_kernels_in_sixteen_bits_stay_close(whisper, options):
         outputs = run(llm, [spoken(clip) for clip in clips], SCORED)
         with compilation_counter.expect(num_graphs_seen=0):
             run(llm, spoken(clips[0][:99]), SCORED)
+        graphs = llm._parts.engine.runner.graphs.recordings
+        assert any(key.decode and key.level is not None for key in graphs)
     errors = [heard_error(whisper, *pair) for pair in zip(clips, outputs, strict=True)]
     assert max(errors) < (0.8 if options else 0.05)
 
@@ -176,6 +187,108 @@ def test_with_a_grammar_sleep_and_new_weights(shared, whisper, tmp_path):
     assert heard_error(retrained, clip, output) < 2e-3
 
 
+LANGUAGES = {"<|en|>": 501, "<|de|>": 502, "<|fr|>": 503}
+TRANSCRIBE, TRANSLATE, NO_TIMESTAMPS = 505, 507, VOCAB_SIZE - 1
+ENGLISH_ONLY = {
+    "decoder_start_token_id": START,
+    "eos_token_id": 1,
+    "pad_token_id": 1,
+    "no_timestamps_token_id": NO_TIMESTAMPS,
+    "suppress_tokens": list(range(1, VOCAB_SIZE, 2)),  # as in published lists, the tasks too
+    "begin_suppress_tokens": [token for token in range(VOCAB_SIZE) if token % 10],
+}
+MULTILINGUAL = ENGLISH_ONLY | {
+    "is_multilingual": True,
+    "lang_to_id": LANGUAGES,
+    "task_to_id": {"transcribe": TRANSCRIBE, "translate": TRANSLATE},
+    "forced_decoder_ids": [[1, None], [2, TRANSCRIBE]],
+}
+
+
+def with_generation_config(folder, destination, fields):
+    shutil.copytree(folder, destination)
+    (destination / "generation_config.json").write_text(json.dumps(fields))
+    return destination
+
+
+def transcribed(folder, clip, length, **options):
+    """The first tokens of transformers' sequence, from its start token on."""
+    model, extractor = reference(folder)
+    features = extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features
+    result = model.generate(
+        features, max_new_tokens=length, return_dict_in_generate=True, **options
+    )
+    return result["sequences"][0, :length].tolist()
+
+
+def sequence_of(output):
+    return output.prompt_token_ids + output.outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        MULTILINGUAL,
+        MULTILINGUAL | {"language": "german", "task": "translate"},
+        MULTILINGUAL | {"forced_decoder_ids": None},
+        ENGLISH_ONLY | {"forced_decoder_ids": [[1, NO_TIMESTAMPS]]},
+    ],
+    ids=["detected language", "fine-tuned", "no task", "English only"],
+)
+def test_audio_alone_gives_transformers_tokens(whisper, tmp_path, fields):
+    folder = with_generation_config(whisper, tmp_path / "edited", fields)
+    clips = [sound(1, seed) for seed in range(2)]
+    with speech_llm(folder) as llm:
+        outputs = run(llm, [{"multi_modal_data": {"audio": clip}} for clip in clips], greedy(9))
+    for clip, output in zip(clips, outputs, strict=True):
+        assert sequence_of(output) == transcribed(folder, clip, 10)
+
+
+def test_suppression_with_each_prompt_logprobs_grammars_and_preemption(whisper, shared, tmp_path):
+    folder = with_generation_config(whisper, tmp_path / "edited", MULTILINGUAL)
+    clips = [sound(1, seed) for seed in range(3)]
+    whole = [START, LANGUAGES["<|de|>"], TRANSCRIBE, NO_TIMESTAMPS]
+    prompts = [spoken(clips[0], whole), spoken(clips[1], whole[:2]), spoken(clips[2], whole)]
+    choices = StructuredOutputsParams(choice=['"tar"', "{rope}"])
+    with speech_llm(folder, num_gpu_blocks_override=26) as llm:
+        outputs = run(llm, prompts, greedy(32))
+        assert metric(llm, "num_preemptions")
+        (scored,) = run(llm, prompts[0], SCORED)
+        (allowed,) = run(llm, prompts[0], greedy(2, allowed_token_ids=[TRANSLATE]))
+        (chosen,) = run(llm, prompts[0], SamplingParams(structured_outputs=choices))
+    for clip, output in zip(clips, outputs, strict=True):
+        ours = sequence_of(output)
+        assert ours == transcribed(folder, clip, len(ours), language="de")
+    assert tokens_of(outputs[:1]) != tokens_of(run(shared, prompts[0], greedy(32)))
+    assert scored.outputs[0].token_ids == outputs[0].outputs[0].token_ids[:8]
+    assert heard_error(folder, clips[0], scored) < 2e-3
+    assert allowed.outputs[0].token_ids == [TRANSLATE] * 2
+    assert chosen.outputs[0].text in choices.choice
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("chunk_length", 1), ("feature_size", 128), ("padding_value", 0.5), ("padding_side", "left")],
+)
+def test_another_feature_extractor_is_refused(whisper, tmp_path, name, value):
+    folder = shutil.copytree(whisper, tmp_path / "edited")
+    rewrite(folder / "preprocessor_config.json", **{name: value})
+    with pytest.raises(ValueError, match=f"{name} in preprocessor_config.json"):
+        speech_llm(folder)
+
+
+def test_the_extractor_in_a_processors_file_goes_first(whisper, tmp_path):
+    from transformers import WhisperFeatureExtractor
+
+    folder = shutil.copytree(whisper, tmp_path / "edited")
+    nested = {"feature_extractor": WhisperFeatureExtractor(chunk_length=2, n_fft=512).to_dict()}
+    (folder / "processor_config.json").write_text(json.dumps(nested))
+    assert WhisperFeatureExtractor.from_pretrained(folder).n_fft == 512
+    with pytest.raises(ValueError, match=r"n_fft in processor_config\.json"):
+        speech_llm(folder)
+
+
+@pytest.mark.slow
 @pytest.mark.network
 def test_real_weights_match_transformers():
     """The clip was made by eSpeak NG, at 22,050 Hz."""
@@ -185,6 +298,12 @@ def test_real_weights_match_transformers():
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=3)
     with LLM(name, dtype="float32", enforce_eager=True, max_num_seqs=2) as llm:
         (output,), (request,) = run(llm, prompt, params), llm._requests(prompt, params)
+        tone = 0.3 * np.sin(2 * np.pi * 440 * np.arange(3 * RATE) / RATE, dtype=np.float32)
+        data = {"multi_modal_data": {"audio": tone}}
+        prompted, bare = run(llm, [data | {"prompt": text}, data], params)
+    assert prompted.outputs[0].text == " You"
+    assert sequence_of(prompted) == transcribed(name, tone, 20, language="en")
+    assert sequence_of(bare) == transcribed(name, tone, 21)
     assert output.outputs[0].text.endswith(" nice today.")
     assert heard_error(name, request.media, output) < 2e-3
     model, extractor = reference(name)

@@ -76,7 +76,7 @@ def _add_lowercase_normalizer(backend: Any) -> None:
 
     current = backend.normalizer
     if isinstance(current, normalizers.Sequence):
-        steps = list(current)
+        steps = list(backend.normalizer)
     else:
         steps = [] if current is None else [current]
     if not any(isinstance(step, normalizers.Lowercase) for step in steps):
