@@ -1,25 +1,36 @@
 """The compile cache's folder and entries. It imports no torch, so the command line is quick.
 
 An entry is one zip file: renaming it into place is atomic, and its checksums reveal damage.
+The first half of its key is a digest of its factors, and the second of what its trace read.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import logging
 import os
-import shutil
+import re
+import stat
 import sys
 import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 logger = logging.getLogger("stepgraph")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READS = "reads.txt"
+"""The file in an entry that names what its trace read."""
 _MANIFEST = "manifest.json"
+
+_PARTIAL = ".stepgraph-partial-"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{32}\.zip")
+_ENTRY_START = re.compile(rb'PK\x03\x04.{26}manifest\.json{\n "version": \d+,\n "factors"', re.S)
+_KERNEL_NAME = re.compile(r"[0-9a-f]{16}\..+")
+_TRITON_KEY = re.compile(r"[A-Z2-7]{52}")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,9 +42,24 @@ class EntryInfo:
     modified: float
 
 
-def cache_key(factors: Mapping[str, Any]) -> str:
-    text = json.dumps([FORMAT_VERSION, factors], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+def factors_digest(factors: Mapping[str, Any]) -> str:
+    return checksum(json.dumps([FORMAT_VERSION, factors], sort_keys=True).encode())
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def publishing(path: Path) -> Iterator[IO[bytes]]:
+    """A private file, which appears at `path` only once it is whole."""
+    descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+        os.replace(partial, path)
+    finally:
+        Path(partial).unlink(missing_ok=True)
 
 
 def default_folder() -> Path:
@@ -44,6 +70,8 @@ def default_folder() -> Path:
 
 
 class CompileCache:
+    """Owns the entries and kernels in a folder, but not the folder, which may be the user's."""
+
     def __init__(self, folder: str | None = None) -> None:
         self.folder = Path(folder or default_folder()).expanduser().absolute()
         self._programs = self.folder / "programs"
@@ -63,29 +91,42 @@ class CompileCache:
                 return False
         return True
 
-    def read(self, key: str) -> tuple[dict[str, Any], dict[str, bytes]] | None:
-        """An entry's summary and files; None if it is absent. Raises if it is damaged."""
-        if not os.path.isfile(self.path(key)):
-            return None
+    def candidates(self, factors: Mapping[str, Any]) -> list[str]:
+        """The keys of the entries with these factors, newest first."""
+        modified = {}
+        for path in self._programs.glob(f"{factors_digest(factors)}*.zip"):
+            with contextlib.suppress(OSError):  # another process may be clearing the cache
+                modified[path.stem] = path.stat().st_mtime
+        return sorted(modified, key=lambda key: -modified[key])
+
+    def read_file(self, key: str, name: str) -> bytes:
+        """One file of an entry. Raises if it is damaged."""
+        with zipfile.ZipFile(self.path(key)) as archive:
+            return archive.read(name)
+
+    def read(self, key: str) -> tuple[dict[str, Any], dict[str, bytes]]:
+        """An entry's summary and files. Raises if it is damaged."""
         with zipfile.ZipFile(self.path(key)) as archive:
             files = {name: archive.read(name) for name in archive.namelist()}
         manifest = json.loads(files.pop(_MANIFEST))
-        if cache_key(manifest["factors"]) != key:
+        if not key.startswith(factors_digest(manifest["factors"])):
             raise ValueError("it belongs to another key")
         return manifest["summary"], files
 
     def write(
-        self, factors: Mapping[str, Any], summary: Mapping[str, Any], files: Mapping[str, bytes]
+        self,
+        factors: Mapping[str, Any],
+        reads_digest: str,
+        summary: Mapping[str, Any],
+        files: Mapping[str, bytes],
     ) -> bool:
         manifest = {"version": FORMAT_VERSION, "factors": factors, "summary": summary}
+        path = self.path(factors_digest(factors) + reads_digest)
         try:
-            with tempfile.TemporaryDirectory(dir=self._programs) as scratch:
-                partial = Path(scratch, "entry")
-                with zipfile.ZipFile(partial, "w") as archive:
-                    archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
-                    for name, data in files.items():
-                        archive.writestr(name, data)
-                partial.replace(self.path(cache_key(factors)))
+            with publishing(path) as file, zipfile.ZipFile(file, "w") as archive:
+                archive.writestr(_MANIFEST, json.dumps(manifest, indent=1))
+                for name, data in files.items():
+                    archive.writestr(name, data)
         except OSError as error:
             logger.warning("cannot write to the compile cache, so it stays cold: %s", error)
             return False
@@ -97,7 +138,7 @@ class CompileCache:
     def entries(self) -> list[EntryInfo]:
         """Those that can be read, newest first."""
         found = []
-        for path in self._programs.glob("*.zip"):
+        for path in filter(_is_entry, self._programs.glob("*.zip")):
             try:
                 with zipfile.ZipFile(path) as archive:
                     manifest, status = json.loads(archive.read(_MANIFEST)), path.stat()
@@ -118,8 +159,41 @@ class CompileCache:
         fewest = min(changes, key=len)
         return f"the nearest entry differs in {', '.join(fewest)}"
 
-    def clear(self) -> None:
-        """Only our own two folders go: the cache may have been pointed at one with other files."""
+    def clear(self) -> int:
+        """Remove the files that we wrote, and no others. Returns the number of entries."""
+        entries = [path for path in self._programs.glob("*.zip") if _is_entry(path)]
+        kernels = [path for path in self.kernels.glob("*/*") if _is_kernel(path)]
+        partial = [*self._programs.glob(f"{_PARTIAL}*"), *self.kernels.glob(f"*/{_PARTIAL}*")]
+        for path in (*entries, *kernels, *partial):
+            path.unlink(missing_ok=True)
+            if path.parent != self._programs:
+                _remove_if_empty(path.parent)
         for folder in (self._programs, self.kernels):
-            if folder.exists():
-                shutil.rmtree(folder)
+            if folder.is_dir() and stat.S_IMODE(folder.stat().st_mode) == 0o700:  # as `open` makes
+                _remove_if_empty(folder)
+        return len(entries)
+
+
+def _is_entry(path: Path) -> bool:
+    """Judged by its first bytes, so that one that was cut short is still known as ours."""
+    if not _ENTRY_NAME.fullmatch(path.name) or path.is_symlink():
+        return False
+    try:
+        with path.open("rb") as file:
+            return _ENTRY_START.match(file.read(100)) is not None
+    except OSError:
+        return False
+
+
+def _is_kernel(path: Path) -> bool:
+    """Its name starts with its checksum. A damaged one is known by its folder's name."""
+    if not _KERNEL_NAME.fullmatch(path.name) or path.is_symlink() or not path.is_file():
+        return False
+    if _TRITON_KEY.fullmatch(path.parent.name):
+        return True
+    return path.name.startswith(checksum(path.read_bytes()))
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()

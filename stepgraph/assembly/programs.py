@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from stepgraph.assembly.drafts import Draft
@@ -43,7 +44,7 @@ def compile_programs(
         batch = buffers.batch(1, 1, decode=False)
         if isinstance(model, DraftHead):
             batch = replace(batch, hidden=model.absorb(buffers.hidden[:1]))
-        dump = plan.compile.dump_path and plan.compile.dump_path / dump_folder
+        dump = plan.compile.dump_path and plan.compile.dump_path / _rank_folder() / dump_folder
         settings = replace(plan.compile, dump_path=dump)
         if isinstance(model, Encoder):
             batch = replace(batch, hidden=buffers.hidden[:1])
@@ -72,6 +73,12 @@ def compile_programs(
     if isinstance(model, Whisper):
         encoder = compiled(model.encoder, plan.model_config, "encoder")
     return Programs(variants, programs[0], adapters, learned, encoder)
+
+
+def _rank_folder() -> str:
+    """Ranks that dump into one folder would replace each other's files."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return f"rank_{rank}" if rank else ""
 
 
 def _head(model: CausalLM) -> Callable[[Tensor, Tensor], None]:

@@ -1,11 +1,12 @@
 """`stepgraph cache list`, `show` and `clear`."""
 
 import argparse
+import contextlib
 import json
 import time
 from typing import Any
 
-from stepgraph.cache import CompileCache
+from stepgraph.cache import READS, CompileCache
 
 
 def add_commands(commands: Any) -> None:
@@ -29,18 +30,21 @@ def _list(given: argparse.Namespace) -> None:
     for entry in entries:
         written = time.strftime("%Y-%m-%d %H:%M", time.localtime(entry.modified))
         about = (entry.factors.get(name) for name in ("model class", "dtype", "mode", "device"))
-        print(entry.key[:12], written, f"{entry.size / 2**20:6.1f} MiB", *about, sep="  ")
+        print(entry.key, written, f"{entry.size / 2**20:6.1f} MiB", *about, sep="  ")
 
 
 def _show(given: argparse.Namespace) -> None:
-    found = [x for x in CompileCache(given.cache_dir).entries() if x.key.startswith(given.key)]
+    cache = CompileCache(given.cache_dir)
+    found = [x for x in cache.entries() if x.key.startswith(given.key)]
     if len(found) != 1:
         raise ValueError(f"{len(found)} keys start with {given.key!r}; see `stepgraph cache list`")
-    print(json.dumps(vars(found[0]), indent=2))
+    shown = dict(vars(found[0]))
+    with contextlib.suppress(KeyError):  # an entry of format 1 has no such list
+        shown["reads"] = cache.read_file(found[0].key, READS).decode().splitlines()
+    print(json.dumps(shown, indent=2))
 
 
 def _clear(given: argparse.Namespace) -> None:
     cache = CompileCache(given.cache_dir)
-    count = len(cache.entries())
-    cache.clear()
+    count = cache.clear()
     print(f"Removed {count} entries from {cache.folder}")

@@ -1,7 +1,7 @@
 """Writing out each stage of a compilation, for people to read."""
 
 import contextlib
-import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,17 +10,15 @@ from typing import Any
 from torch import fx
 
 from stepgraph import torch_private
+from stepgraph.compile.dump_folder import TITLE, DumpFolder
 from stepgraph.compile.split import Split
-
-_FOLDERS = ("graphs", "pieces", "kernels", "depyf")
-_TITLE = "# How stepgraph compiled this model"
 
 
 class Dump:
     """With no folder, it does nothing."""
 
     def __init__(self, folder: Path | None) -> None:
-        self._folder = folder
+        self._folder = DumpFolder(folder) if folder else None
         self._written: dict[str, str] = {}
 
     @contextlib.contextmanager
@@ -28,18 +26,30 @@ class Dump:
         if self._folder is None:
             yield
             return
-        self._start(self._folder)
+        self._folder.start()
         with torch_private.generated_code() as sources:
             yield
         for index, source in enumerate(sources):
             self._write(
                 f"kernels/{index}.py", source, f"what Inductor generated in compile {index}"
             )
-        for path in sorted(self._folder.glob("depyf/full_code_*.py")):
-            self._written[f"depyf/{path.name}"] = "depyf's source for Dynamo's bytecode and guards"
 
-    def decompiling(self) -> contextlib.AbstractContextManager[None]:
-        return _decompiling(self._folder / "depyf") if self._folder else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def decompiling(self) -> Iterator[None]:
+        if self._folder is None:
+            yield
+            return
+        # depyf overwrites and deletes by name, so it gets a folder of its own.
+        with tempfile.TemporaryDirectory(prefix="stepgraph-") as scratch:
+            try:
+                with _decompiling(Path(scratch)):
+                    yield
+            finally:
+                for path in sorted(Path(scratch).iterdir()):
+                    self._folder.write(f"depyf/{path.name}", path.read_bytes())
+                    if path.name.startswith("full_code_"):
+                        note = "depyf's source for Dynamo's bytecode and guards"
+                        self._written[f"depyf/{path.name}"] = note
 
     def graph(self, stage: str, graph: fx.GraphModule, note: str) -> None:
         if self._folder:
@@ -63,28 +73,15 @@ class Dump:
 
     def index(self, summary: dict[str, Any]) -> None:
         if self._folder:
-            lines = [_TITLE, "", *(f"- {name}: {value}" for name, value in summary.items()), ""]
+            lines = [TITLE, "", *(f"- {name}: {value}" for name, value in summary.items()), ""]
             lines += ["| File | What it holds |", "|---|---|"]
             lines += [f"| [{name}]({name}) | {note} |" for name, note in self._written.items()]
-            (self._folder / "index.md").write_text("\n".join(lines) + "\n")
+            self._folder.write("index.md", ("\n".join(lines) + "\n").encode())
 
     def _write(self, name: str, text: str, note: str) -> None:
         assert self._folder
-        (self._folder / name).write_text(text + "\n")
+        self._folder.write(name, f"{text}\n".encode())
         self._written[name] = note
-
-    @staticmethod
-    def _start(folder: Path) -> None:
-        """Replace an earlier dump, and nothing else."""
-        index = folder / "index.md"
-        ours = index.is_file() and index.read_text().startswith(_TITLE)
-        for name in (*_FOLDERS, index.name):
-            if (folder / name).exists() and not ours:
-                raise ValueError(f"debug_dump_path {folder} already holds {name}; choose another")
-        for name in _FOLDERS:
-            shutil.rmtree(folder / name, ignore_errors=True)
-            (folder / name).mkdir(parents=True)
-        index.write_text(_TITLE)
 
 
 @contextlib.contextmanager

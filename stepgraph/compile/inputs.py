@@ -20,16 +20,11 @@ class Source(NamedTuple):
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
     """Parameters, buffers and tensors kept as plain attributes."""
-    return {
-        f"model.{path}.{name}" if path else f"model.{name}": value
-        for path, module in model.named_modules()
-        for name, value in (
-            *module.named_parameters(recurse=False),
-            *module.named_buffers(recurse=False),
-            *vars(module).items(),
-        )
-        if isinstance(value, Tensor)
-    }
+    tensors = {}
+    for path, module in model.named_modules(prefix="model"):
+        for name, value in torch_private.own_tensors(module):
+            tensors[f"{path}.{name}"] = value
+    return tensors
 
 
 def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:

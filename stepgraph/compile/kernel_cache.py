@@ -1,15 +1,14 @@
 """Triton's cache of our kernels, made to survive damaged files and a disk that takes no writes."""
 
 import functools
-import hashlib
 import json
 import logging
 import os
-import tempfile
 from pathlib import Path
 
 from triton.runtime.cache import CacheManager
 
+from stepgraph.cache import checksum, publishing
 from stepgraph.compile.folders import scratch_folder
 
 logger = logging.getLogger("stepgraph")
@@ -24,9 +23,9 @@ class CheckedKernelCache(CacheManager):
 
     def get_file(self, filename: str) -> str | None:
         for folder in self._folders:
-            for path in folder.glob(f"{'?' * 16}.{filename}"):
+            for path in folder.glob(f"{'[0-9a-f]' * 16}.{filename}"):
                 try:
-                    if path.name.startswith(_checksum(path.read_bytes())):
+                    if path.name.startswith(checksum(path.read_bytes())):
                         return str(path)
                     _warn_once(f"rebuilding damaged kernels in {self._root}")
                     path.unlink()
@@ -36,7 +35,7 @@ class CheckedKernelCache(CacheManager):
 
     def put(self, data: str | bytes, filename: str, binary: bool = True) -> str:
         content = data if isinstance(data, bytes) else str(data).encode()
-        name = f"{_checksum(content)}.{filename}"
+        name = f"{checksum(content)}.{filename}"
         try:
             return _publish(self._folders[0] / name, content)
         except OSError as error:
@@ -57,16 +56,10 @@ class CheckedKernelCache(CacheManager):
         return self.put(json.dumps(sorted(group)), f"{filename}.group")
 
 
-def _checksum(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:16]
-
-
 def _publish(path: Path, content: bytes) -> str:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        partial = Path(scratch, "partial")
-        partial.write_bytes(content)
-        partial.replace(path)
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with publishing(path) as file:
+        file.write(content)
     return str(path)
 
 

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from stepgraph import torch_private
+from stepgraph.compile.dependencies import Dependencies, record_dependencies
+from stepgraph.compile.fingerprints import Uncacheable
 from stepgraph.compile.inputs import Source, dynamic_example, model_tensors, step_tensors
 from stepgraph.counters import compilation_counter
 from stepgraph.kernels.batch import Batch
+from stepgraph.torch_private.observer import observing
 
 _Result = TypeVar("_Result")
 _PER_TOKEN = ("tokens", "positions", "owners", "hidden")
@@ -24,6 +27,7 @@ class Trace:
     graph: fx.GraphModule
     sources: list[Source]
     token_counts: list[torch.SymInt]
+    dependencies: Dependencies | Uncacheable
 
     def check_sizes(self, counts: Sequence[int], message: str) -> None:
         """Compiled pieces check nothing when they run, so what they assume must always hold."""
@@ -73,7 +77,13 @@ def trace_model(
 
     def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compilation_counter.num_graphs_seen += 1
-        trace = _name_inputs(graph, inputs, names)
+        sources, token_counts = _name_inputs(graph, inputs, names)
+        dependencies: Dependencies | Uncacheable
+        try:
+            dependencies = record_dependencies(watched.reads(), graph, model, tokens, batch)
+        except Uncacheable as reason:
+            dependencies = Uncacheable(str(reason))  # without the frames that hold the trace
+        trace = Trace(graph, sources, token_counts, dependencies)
         trace.check_sizes(
             range(1, max_tokens + 1),
             "the model depends on the token count at {place}: it was traced with {condition}, "
@@ -83,11 +93,14 @@ def trace_model(
         results.append(use(trace))
         return lambda *_: (tokens,)  # the example holds no values, so nothing is run
 
-    torch_private.trace(forward, backend, (tokens, batch), observer)
+    with observing() as watched:
+        torch_private.trace(forward, backend, (tokens, batch), observer)
     return results[0]
 
 
-def _name_inputs(graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]) -> Trace:
+def _name_inputs(
+    graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]
+) -> tuple[list[Source], list[torch.SymInt]]:
     (outputs,) = graph.graph.output_node().args
     if not isinstance(outputs, Sequence) or len(outputs) != 1:
         raise ValueError("a model's forward must return one tensor, and keep none for later")
@@ -112,4 +125,4 @@ def _name_inputs(graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]
         Source(names[id(given)]) if isinstance(x, Tensor) else sizes[torch_private.symbol_of(x)]
         for x, given in zip(examples, inputs, strict=True)
     ]
-    return Trace(graph, sources, token_counts)
+    return sources, token_counts

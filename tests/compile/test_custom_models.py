@@ -7,15 +7,12 @@ import torch
 from torch import Tensor
 
 import stepgraph
-from stepgraph.compile.factors import _foreign_source
 from stepgraph.models import registry
 from stepgraph.models.qwen import Qwen3
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, sampled, small_llm, tokens_of
 
 EAGER_CALLS = []
-OFFSET = 0.0
-ENDINGS = {"plain": [lambda x: x * 1]}
 
 
 @stepgraph.eager
@@ -29,7 +26,7 @@ class Detour(Qwen3):
         x = through_numpy(self.embed_tokens(tokens), factor=2.0) / 2
         for layer in self.layers:
             x = layer(x, self.rotary, batch)
-        return ENDINGS["plain"][0](through_numpy(self.norm(x))) + OFFSET
+        return through_numpy(self.norm(x))
 
 
 class BranchesAtOne(Qwen3):
@@ -56,6 +53,7 @@ def llm_of(model_class, folder, config):
     return small_llm(folder, hf_overrides=overrides, compilation_config=config)
 
 
+@pytest.mark.slow
 def test_the_example_matches_transformers(capsys, monkeypatch):
     monkeypatch.setattr(registry, "_architectures", dict(registry._architectures))
     runpy.run_path(str(ROOT / "examples/custom_model.py"), run_name="__main__")
@@ -78,22 +76,10 @@ def test_an_eager_function_runs_on_every_step(tiny, mode):
 
 
 @pytest.mark.parametrize("model_class", [BranchesAtOne, BranchesLater, ReadsValues])
-def test_what_would_compile_wrongly_is_refused_with_its_line(tiny, model_class):
+def test_what_would_compile_wrongly_is_refused_with_its_line(one_layer, model_class):
     line = model_class.forward.__code__.co_firstlineno + 2
     with pytest.raises(ValueError, match=rf"test_custom_models.py:{line}\b"):
-        llm_of(model_class, tiny, 3)
-
-
-@pytest.mark.parametrize(
-    ("name", "value"), [("OFFSET", 1.0), ("ENDINGS", {"plain": [lambda x: x * 2]})]
-)
-def test_what_a_users_model_reads_is_in_the_cache_key(tiny, monkeypatch, name, value):
-    with llm_of(Detour, tiny, 0) as llm:
-        before = _foreign_source(llm._parts.model)
-        run(llm, prompts_of(3), greedy(1))
-        assert _foreign_source(llm._parts.model) == before
-        monkeypatch.setitem(globals(), name, value)
-        assert _foreign_source(llm._parts.model) != before
+        llm_of(model_class, one_layer, 3)
 
 
 PLUGIN = """

@@ -23,8 +23,7 @@ def test_explain_and_then_inspect_on_the_warm_cache(tiny, tmp_path, capsys):
     ):
         assert part in explained
 
-    for _ in range(2):  # the second dump replaces the first
-        assert main(["inspect", *options, "-o", str(tmp_path)]) == 0
+    assert main(["inspect", *options, "-o", str(tmp_path)]) == 0
     listed = re.findall(r"\]\((.*?)\)", (tmp_path / "index.md").read_text())
     texts = {name: (tmp_path / name).read_text() for name in listed}
     assert "stepgraph.attention" in texts["graphs/0_traced.py"]
@@ -33,10 +32,49 @@ def test_explain_and_then_inspect_on_the_warm_cache(tiny, tmp_path, capsys):
     assert any("def __transformed_code" in x for name, x in texts.items() if "depyf/" in name)
 
 
+def dump(model, folder):
+    small_llm(model, compilation_config={"debug_dump_path": folder}).close()
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
 def test_a_dump_spares_what_is_not_a_dump(tiny, tmp_path):
     (tmp_path / "kernels").mkdir()
     with pytest.raises(ValueError, match="already holds kernels"):
-        small_llm(tiny, compilation_config={"debug_dump_path": tmp_path})
+        dump(tiny, tmp_path)
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_dump_replaces_only_what_a_dump_wrote(one_layer, tmp_path):
+    folder = tmp_path / "dump"
+    dump(one_layer, folder)
+    written = len(files_in(folder))
+    mine = [folder / "graphs/notes.txt", folder / "depyf/poetry.lock"]
+    for path in mine:
+        path.write_text("mine")
+    dump(one_layer, folder)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+    assert len(files_in(folder)) == written + len(mine)
+
+    (folder / "pieces/0.py").write_text("# with my comments")
+    before = files_in(folder)
+    with pytest.raises(ValueError, match=r"already holds pieces/0\.py"):
+        dump(one_layer, folder)
+    assert files_in(folder) == before
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_dump_without_a_listing_is_known_by_its_index(one_layer, tmp_path):
+    (tmp_path / "pieces").mkdir()
+    (tmp_path / "pieces/7.py").write_text("old")
+    (tmp_path / "pieces/notes.txt").write_text("mine")
+    index = "# How stepgraph compiled this model\n\n| [pieces/7.py](pieces/7.py) | piece 7 |\n"
+    (tmp_path / "index.md").write_text(index)
+    dump(one_layer, tmp_path)
+    assert not (tmp_path / "pieces/7.py").exists()
+    assert (tmp_path / "pieces/notes.txt").read_text() == "mine"
 
 
 def test_a_profile_names_the_hosts_phases(llm, tmp_path):
@@ -45,7 +83,7 @@ def test_a_profile_names_the_hosts_phases(llm, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     names = {event.get("name") for event in events}
     assert {f"stepgraph: {x}" for x in ("schedule", "launch", "wait for outputs")} <= names
-    assert DEVICE == "cpu" or "cudaGraphLaunch" in names
+    assert ("cudaGraphLaunch" in names) == (DEVICE == "cuda")
 
 
 def test_importing_and_help_do_not_import_torch():

@@ -5,7 +5,7 @@ import torch
 
 from stepgraph import CUDAGraphMode, compilation_counter
 from tests.checkpoints import logprob_errors
-from tests.engines import greedy, prompts_of, run, sampled, small_llm
+from tests.engines import DEVICE, greedy, prompts_of, run, sampled, small_llm
 
 SIZES = [1, 4, 16]
 LAYERS = 3
@@ -34,6 +34,10 @@ COUNTS = {
 NOTHING = dict.fromkeys(vars(compilation_counter), 0)
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def assert_right_around_each_size(llm, folder):
     """Prefills of 1 to 17 tokens and decodes of 1 to 5 rows."""
     jobs = [[length] for length in (1, 2, 3, 4, 5, 15, 16, 17)] + [[2] * n for n in (3, 4, 5)]
@@ -42,7 +46,7 @@ def assert_right_around_each_size(llm, folder):
             assert logprob_errors(folder, output).max() < 1e-3, lengths
 
 
-@pytest.mark.parametrize("mode", COUNTS)
+@pytest.mark.parametrize("mode", [0, slow(1), 2, 3])
 def test_each_compilation_mode(tiny, tmp_path, mode):
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES, "cache_dir": tmp_path}
     with compilation_counter.expect(**NOTHING | COUNTS[mode]):
@@ -61,15 +65,18 @@ def test_each_compilation_mode_with_each_graph_mode(tiny, mode, graphs):
         assert llm._parts.engine.runner.graphs.recordings
 
 
-def test_compile_sizes_add_a_copy_of_each_piece(tiny, tmp_path):
+@pytest.mark.parametrize(("model", "pieces"), [("one_layer", 2), slow("tiny", 3)])
+def test_compile_sizes_add_a_copy_of_each_piece(request, tmp_path, model, pieces):
+    folder = request.getfixturevalue(model)
     config = {"compile_sizes": [1], "cudagraph_capture_sizes": SIZES, "cache_dir": tmp_path}
-    for counts in ({"num_inductor_compiles": 6}, {"num_compiled_artifacts_loaded": 6}):
-        with compilation_counter.expect(**counts):
-            llm = small_llm(tiny, compilation_config=config)
+    for counter in ("num_inductor_compiles", "num_compiled_artifacts_loaded"):
+        with compilation_counter.expect(**{counter: 2 * pieces}):
+            llm = small_llm(folder, compilation_config=config)
         with llm:
-            assert_right_around_each_size(llm, tiny)
+            assert_right_around_each_size(llm, folder)
 
 
+@pytest.mark.usefixtures("without_inductor")
 def test_without_splitting_ops_the_model_is_one_piece(tiny, tmp_path):
     config = {"splitting_ops": [], "cache_dir": tmp_path}
     with compilation_counter.expect(num_piecewise_graphs_seen=1):
@@ -78,14 +85,15 @@ def test_without_splitting_ops_the_model_is_one_piece(tiny, tmp_path):
         assert_right_around_each_size(llm, tiny)
 
 
-@pytest.mark.parametrize(("name", "mode"), [("qwen3", 3), ("mistral", 0)])
+@pytest.mark.parametrize(("name", "mode"), [slow("qwen3", 3), ("mistral", 0)])
 def test_flex_attention(checkpoint, name, mode, monkeypatch):
     monkeypatch.setattr("stepgraph.kernels.flex._GATHERED_TOKENS", 300)
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES}
     with small_llm(checkpoint(name), attention_backend="flex", compilation_config=config) as llm:
         outputs = run(llm, prompts_of(1, 200, 7, 150, 33), greedy(6, logprobs=2, prompt_logprobs=0))
         recordings = llm._parts.engine.runner.graphs.recordings
-        assert {x.num_segments for key, x in recordings.items() if key.tokens} <= {LAYERS + 1}
+        segments = {x.num_segments for key, x in recordings.items() if key.tokens}
+        assert segments == ({LAYERS + 1} if DEVICE == "cuda" else set())
     assert max(logprob_errors(checkpoint(name), output).max() for output in outputs) < 1e-3
 
 
@@ -150,11 +158,15 @@ def test_after_warmup_nothing_compiles_or_captures(tiny, monkeypatch, graphs):
     assert not compiled
 
 
-def test_after_warmup_stock_compile_does_not_recompile(tiny):
-    with small_llm(tiny, compilation_config={"mode": 1, "cudagraph_mode": "NONE"}) as llm:
+def test_after_warmup_stock_compile_does_not_recompile(one_layer):
+    config = {"mode": 1, "cudagraph_mode": "NONE"}
+    with (
+        compilation_counter.expect(**NOTHING | COUNTS[1]),
+        small_llm(one_layer, compilation_config=config) as llm,
+    ):
         llm.warmup()
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert_right_around_each_size(llm, tiny)
+            assert_right_around_each_size(llm, one_layer)
 
 
 def test_expect_names_the_counter_that_moved():

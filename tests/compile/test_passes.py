@@ -12,31 +12,44 @@ from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 ALL = dict.fromkeys(PASSES.keys() - {"fuse_adapters"}, True)
 
 
+FUSED = [
+    ("qwen3", None, [3, 12, 6, 6, 0]),
+    ("llama-bias", None, [3, 12, 6, 6, 0]),
+    ("gpt2", None, [0, 12, 6, 6, 0]),
+    ("opt-350m", None, [0, 14, 1, 6, 0]),
+    ("granitemoe", None, [3, 9, 3, 3, 3]),
+    ("deepseek-v3", None, [0, 17, 7, 4, 2]),
+    ("qwen3", "fuse_rotation", [12, 6, 6, 0]),
+    ("qwen3", "fuse_projections", [3, 0, 0, 0]),
+    ("qwen3", "fuse_norms", [3, 12, 6, 0]),
+    ("qwen3", "fuse_residuals", [3, 12, 6, 0]),
+]
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize(("name", "off", "counts"), FUSED[1:])
+def test_fused_graphs_match_transformers(checkpoint, capsys, name, off, counts):
+    assert_fused_model_matches(checkpoint(name), capsys, off, counts)
+
+
 @pytest.mark.parametrize(
     ("name", "off", "counts"),
-    [
-        ("qwen3", None, [3, 12, 6, 6, 0]),
-        ("llama-bias", None, [3, 12, 6, 6, 0]),
-        ("gpt2", None, [0, 12, 6, 6, 0]),
-        ("opt-350m", None, [0, 14, 1, 6, 0]),
-        ("granitemoe", None, [3, 9, 3, 3, 3]),
-        ("deepseek-v3", None, [0, 17, 7, 4, 2]),
-        ("qwen3", "fuse_rotation", [12, 6, 6, 0]),
-        ("qwen3", "fuse_projections", [3, 0, 0, 0]),
-        ("qwen3", "fuse_norms", [3, 12, 6, 0]),
-        ("qwen3", "fuse_residuals", [3, 12, 6, 0]),
-    ],
+    [FUSED[0], *(pytest.param(*case, marks=pytest.mark.slow) for case in FUSED[1:])],
 )
 def test_fused_models_match_transformers(checkpoint, capsys, name, off, counts):
+    assert_fused_model_matches(checkpoint(name), capsys, off, counts)
+
+
+def assert_fused_model_matches(folder, capsys, off, counts):
     config = {"pass_config": ALL | ({off: False} if off else {})}
-    with small_llm(checkpoint(name), compilation_config=config) as llm:
+    with small_llm(folder, compilation_config=config) as llm:
         outputs = run(llm, prompts_of(1, 70, 9), [greedy(n, logprobs=2) for n in (9, 3, 6)])
         llm.explain()
     lines = capsys.readouterr().out.splitlines()
     assert [
         int(line.split()[-1]) for line in lines if "fusions by" in line and "adapt" not in line
     ] == counts
-    assert max(logprob_errors(checkpoint(name), output).max() for output in outputs) < 1e-3
+    assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
 
 def fusions(function):
@@ -212,8 +225,9 @@ def test_expert_sum_patterns(case):
     assert found == expected
 
 
-def test_passes_are_on_where_their_kernels_are(tiny, capsys):
-    with small_llm(tiny, compilation_config=None) as llm:
+@pytest.mark.usefixtures("without_inductor")
+def test_passes_are_on_where_their_kernels_are(one_layer, capsys):
+    with small_llm(one_layer, compilation_config=None) as llm:
         llm.explain()
     assert ("fusions by" in capsys.readouterr().out) == (DEVICE == "cuda")
 

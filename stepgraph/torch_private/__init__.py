@@ -1,4 +1,4 @@
-"""Every use of torch's private APIs. Tested under torch 2.11 and 2.13.
+"""Every use of torch's private APIs. Written for torch 2.11 to 2.14.
 
 The compiler's modules take seconds to import, so each function imports what it needs.
 """
@@ -32,6 +32,12 @@ def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
     return _pytree.tree_map(apply, tree, *others)
 
 
+def own_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
+    """Its parameters, buffers and tensor attributes, found faster than by the public methods."""
+    members = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
+    return [(name, value) for name, value in members if isinstance(value, Tensor)]
+
+
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     """Memory that something else owns."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
@@ -49,6 +55,11 @@ def op_name(target: object) -> str | None:
     """ "namespace::name", if `target` is a registered operation."""
     target = getattr(target, "_overloadpacket", target)
     return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
+
+
+def is_lazily_filled(value: object) -> bool:
+    """Whether it gains attributes as they are first asked for, as `torch.ops.aten.add` does."""
+    return isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OperatorBase)
 
 
 def op_may_mutate(target: object) -> bool:

@@ -1,0 +1,271 @@
+"""What a trace depended on, as a record that a later process checks without tracing.
+
+A record lists paths to objects, such as `pkg.ops.gain` or `model.norm.eps`, each with a
+fingerprint of what was there. An entry of the cache is used only if every fingerprint still holds.
+"""
+
+import collections
+import dataclasses
+import importlib
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx, nn
+
+from stepgraph.compile import custom_ops
+from stepgraph.compile.fingerprints import (
+    Fingerprinter,
+    Uncacheable,
+    digest,
+    functions_in,
+    has_identity,
+    is_library_file,
+)
+from stepgraph.compile.inputs import model_tensors, step_tensors
+from stepgraph.kernels.batch import Batch
+from stepgraph.torch_private import state
+from stepgraph.torch_private.observer import Depth, Path, Reads, Step
+
+_ROOT = -1
+_ABSENT = object()
+
+
+class Read(NamedTuple):
+    """An object that the trace read: one step from an earlier read, or from `_ROOT`."""
+
+    parent: int
+    step: Step
+    depth: Depth
+    fingerprint: object
+
+
+class Change(NamedTuple):
+    """Something that is no longer as the trace found it, and how many reads came after it."""
+
+    unchecked: int
+    name: str
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """The record of one trace."""
+
+    reads: list[Read]
+    names: list[str | bytes]
+    op_calls: list[custom_ops.OpCall]
+
+    def digest(self) -> str:
+        return digest(self)
+
+    def first_change(self, model: nn.Module, tokens: Tensor, batch: Batch) -> Change | None:
+        walk = _Walk(self.names, model, tokens, batch)
+        for index, (parent, step, depth, fingerprint) in enumerate(self.reads):
+            try:
+                changed = walk.visit(parent, step, depth) != fingerprint
+            except Uncacheable:
+                changed = True
+            if changed:
+                return Change(len(self.reads) - index, _name_of(self.reads, index))
+        op = custom_ops.first_change(self.op_calls)
+        return Change(0, op) if op else None
+
+    def read_names(self) -> list[str]:
+        names = [_name_of(self.reads, index) for index in range(len(self.reads))]
+        return sorted({*names, *(call.name for call in self.op_calls)})
+
+
+def record_dependencies(
+    observed: Reads, graph: fx.GraphModule, model: nn.Module, tokens: Tensor, batch: Batch
+) -> Dependencies:
+    """Raises `Uncacheable` if the record would miss something."""
+    if observed.unknown:
+        raise Uncacheable(f"the trace depends on {observed.unknown[0]}, which cannot be checked")
+    for function in observed.untraced_calls:
+        # transformers marks its tests for installed libraries so, and its version is in the key.
+        if (function.__module__ or "").partition(".")[0] not in ("torch", "transformers"):
+            raise Uncacheable(f"the result of {function.__qualname__} is assumed to be constant")
+    op_calls = custom_ops.record_calls(graph)
+
+    names = sorted(observed.names, key=repr)
+    walk = _Walk(names, model, tokens, batch)
+    paths = _with_scopes_resolved(observed, walk.locals)
+    reads: list[Read] = []
+    indices: dict[Path, int] = {(): _ROOT}
+    for path in paths:
+        for prefix in _prefixes(path):
+            if prefix in indices:
+                continue
+            indices[prefix] = len(reads)
+            read = Read(indices[prefix[:-1]], prefix[-1], paths.get(prefix, Depth.SHALLOW), None)
+            try:
+                fingerprint = walk.visit(read.parent, read.step, read.depth)
+            except Uncacheable as error:
+                raise Uncacheable(f"the trace reads {_path_name(prefix)}, and {error}") from None
+            reads.append(read._replace(fingerprint=fingerprint))
+
+    for code in observed.code[1:]:  # the first is our own wrapper around the model
+        if not walk.fingerprinter.covers(code) and not is_library_file(code.co_filename):
+            raise Uncacheable(f"no name leads to {code.co_qualname}, of {code.co_filename}")
+    return Dependencies(reads, names, op_calls)
+
+
+class _Walk:
+    """Follows a record's steps through this process, and owns the objects found so far."""
+
+    def __init__(
+        self, names: list[str | bytes], model: nn.Module, tokens: Tensor, batch: Batch
+    ) -> None:
+        tensors = model_tensors(model) | step_tensors(tokens, batch)
+        self.fingerprinter = Fingerprinter(names, {id(x): name for name, x in tensors.items()})
+        self.locals = {"model": model, "tokens": tokens, "batch": batch}
+        self._values: list[Any] = []
+        self._first_visits: dict[int, tuple[int, Depth]] = {}
+
+    def visit(self, parent: int, step: Step, depth: Depth) -> object:
+        value = _follow(self.locals if parent == _ROOT else self._values[parent], step)
+        index = len(self._values)
+        self._values.append(value)
+        if value is _ABSENT:
+            return None
+        if type(value) is collections.OrderedDict and not value:
+            return "{}"  # nearly half of a record is modules' empty tables of hooks
+        if not has_identity(value):
+            return self._describe(value, depth)
+        # The trace also depends on which paths lead to the same object, as with tied weights.
+        first, first_depth = self._first_visits.setdefault(id(value), (index, depth))
+        if first != index and depth <= first_depth:
+            return first
+        return first, self._describe(value, depth)
+
+    def _describe(self, value: Any, depth: Depth) -> object:
+        try:
+            return self.fingerprinter.describe(value, depth)
+        except Uncacheable:
+            raise
+        except Exception as error:  # a user's object may raise anything
+            raise Uncacheable(f"looking at it raised {error!r}") from error
+
+
+def _item(container: Any, key: Any) -> Any:
+    if isinstance(container, dict):  # without the side effects of a `defaultdict`
+        return dict.get(container, key, _ABSENT)
+    return container[key]
+
+
+def _nth(items: Any, index: int) -> Any:
+    return next(itertools.islice(items, index, None))
+
+
+def _module(name: str) -> Any:
+    """One that is not imported yet is one that `forward` imports itself."""
+    return sys.modules.get(name) or importlib.import_module(name)
+
+
+_STEPS: dict[str, Callable[[Any, Any], Any]] = {
+    "local": _item,
+    "module": lambda _, name: _module(name),
+    "function mode": lambda _, index: state.function_modes()[index],
+    "attr": getattr,
+    "generic attr": object.__getattribute__,
+    "item": _item,
+    "slice": lambda sequence, bounds: sequence[slice(*bounds)],
+    "nth key": lambda x, index: _nth(dict.keys(x) if isinstance(x, dict) else x, index),
+    "nth value": lambda mapping, index: _nth(dict.values(mapping), index),
+    "type": lambda value, _: type(value),
+    "call": lambda function, _: function(),
+    "fields": lambda value, _: dataclasses.fields(value),
+    "member": inspect.getattr_static,
+    "function": lambda member, index: functions_in(member)[index],
+}
+
+
+def _follow(value: Any, step: Step) -> Any:
+    if value is _ABSENT:
+        return _ABSENT
+    kind, argument = step
+    try:
+        return _STEPS[kind](value, argument)
+    except Exception:  # a user's property or module may raise anything
+        return _ABSENT
+
+
+def _prefixes(path: Path) -> Iterator[Path]:
+    return (path[:length] for length in range(1, len(path) + 1))
+
+
+def _with_scopes_resolved(observed: Reads, local: Mapping[str, Any]) -> dict[Path, Depth]:
+    """Globals that belong to no module are reached through a function that has them."""
+    resolved = {path: depth for path, depth in observed.paths.items() if path[0][0] != "scope"}
+    pending = {path: depth for path, depth in observed.paths.items() if path[0][0] == "scope"}
+    while pending:
+        routes: dict[int, Path] = {}
+        for path, function in _functions_on(list(resolved), local):
+            routes.setdefault(id(function.__globals__), (*path, ("attr", "__globals__")))
+        reachable = [path for path in pending if id(observed.scopes[path[0][1]]) in routes]
+        if not reachable:
+            scope = observed.scopes[next(iter(pending))[0][1]]
+            raise Uncacheable(f"no name leads to the globals of {scope.get('__name__', 'an exec')}")
+        for path in reachable:
+            route = routes[id(observed.scopes[path[0][1]])]
+            depth = pending.pop(path)
+            rooted = route + path[1:]
+            resolved[rooted] = max(depth, resolved.get(rooted, depth))
+    return resolved
+
+
+def _functions_on(paths: list[Path], local: Mapping[str, Any]) -> Iterator[tuple[Path, Any]]:
+    """The functions that paths lead to, and then the methods of the objects on the way."""
+    values: dict[Path, Any] = {(): local}
+    for path in paths:
+        for prefix in _prefixes(path):
+            if prefix not in values:
+                values[prefix] = _follow(values[prefix[:-1]], prefix[-1])
+    del values[()]
+
+    classes: dict[type, Path] = {}
+    for path, value in values.items():
+        for index, function in enumerate(functions_in(value)):
+            yield (*path, ("function", index)), function
+        if isinstance(value, type):
+            classes.setdefault(value, path)
+        else:
+            classes.setdefault(type(value), (*path, ("type", None)))
+    for cls, path in classes.items():
+        for position, base in enumerate(cls.__mro__):
+            base_path = (*path, ("attr", "__mro__"), ("item", position))
+            for name, member in vars(base).items():
+                for index, function in enumerate(functions_in(member)):
+                    yield (*base_path, ("member", name), ("function", index)), function
+
+
+def _name_of(reads: list[Read], index: int) -> str:
+    steps = []
+    while index != _ROOT:
+        steps.append(reads[index].step)
+        index = reads[index].parent
+    return _path_name(tuple(reversed(steps)))
+
+
+def _path_name(path: Path) -> str:
+    """Close to how a program would write it."""
+    name = ""
+    for kind, argument in path:
+        if kind in ("local", "module"):
+            name = argument
+        elif kind in ("attr", "generic attr", "member"):
+            name += f".{argument}"
+        elif kind == "item" and name.endswith(("._modules", "._parameters", "._buffers")):
+            name = f"{name.rpartition('.')[0]}.{argument}"
+        elif kind == "item":
+            name += f"[{argument!r}]"
+        elif kind == "call":
+            name += "()"
+        elif kind in ("type", "fields"):
+            name = f"{kind}({name})"
+        elif kind != "function":
+            name += f"[{kind} {argument}]"
+    return name

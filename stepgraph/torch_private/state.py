@@ -1,0 +1,89 @@
+"""torch's process-wide settings and registries, as far as they shape compiled code."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from stepgraph.torch_private import inductor_options
+
+_IDLE_PREFIXES = ("trace.", "compile_threads", "fx_graph_cache", "autotune_local_cache")
+_IDLE_WORDS = {"dir", "log", "logging", "progress", "quiesce", "remote", "timeout", "verbose"}
+_IDLE_WORDS |= {"worker"}
+"""Options with these in their names say how a compile is run or reported, not what it makes."""
+
+
+def compiler_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's and AOTAutograd's options, whether set by default, environment or code."""
+    import torch._functorch.config
+    import torch._inductor.config
+
+    inductor: Any = torch._inductor.config
+    autograd: Any = torch._functorch.config
+    options = inductor.get_config_copy() | inductor_options(overrides)
+    for name, value in autograd.get_config_copy().items():
+        if "cache" not in name:
+            options[f"functorch.{name}"] = value
+    return {name: value for name, value in sorted(options.items()) if not _is_idle(name)}
+
+
+def _is_idle(name: str) -> bool:
+    return name.startswith(_IDLE_PREFIXES) or not _IDLE_WORDS.isdisjoint(re.split("[._]", name))
+
+
+def function_modes() -> list[Any]:
+    """The active `TorchFunctionMode`s. `torch.set_default_device` makes one."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def fake_tensors() -> contextlib.AbstractContextManager[Any]:
+    """In it, new tensors hold no data, and custom operations run their fakes."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode()
+
+
+def hint_of(size: Any) -> Any:
+    """A symbolic number's value in the example that was traced, if it has one."""
+    return size.node.hint
+
+
+def is_higher_order(target: object) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def op_overloads(name: str) -> list[Any]:
+    namespace, _, op = name.partition("::")
+    packet = getattr(getattr(torch.ops, namespace), op)
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def op_schema(overload: Any) -> str:
+    return str(overload._schema)
+
+
+def op_fake(overload: Any) -> Any:
+    """The Python function that gives an operation's shapes, if it has one."""
+    custom = torch._library.custom_ops.OPDEFS.get(overload.name())
+    if custom is not None:
+        return custom._abstract_fn
+    kernel = torch._library.simple_registry.singleton.find(overload.name()).fake_impl.kernel
+    return kernel and kernel.func
+
+
+def is_opaque_to_compiler(overload: Any) -> bool:
+    """Whether compiled code calls the operation by name, rather than holding a copy of its body."""
+    from torch._inductor import decomposition, lowering
+
+    name = overload.name()
+    composite = torch._C.DispatchKey.CompositeImplicitAutograd
+    custom = torch._library.custom_ops.OPDEFS.get(name)
+    return not (
+        torch._C._dispatch_has_kernel_for_dispatch_key(name, composite)
+        or composite in overload.py_kernels
+        or (custom is not None and custom._torch_dispatch_fns)  # as `triton_op` has
+        or overload in decomposition.decompositions
+        or (overload in lowering.lowerings and overload not in lowering.fallbacks)
+    )
