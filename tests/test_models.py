@@ -21,13 +21,10 @@ def test_logprobs_match_transformers(checkpoint, name):
     assert errors_of(checkpoint(name)).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name",
-    ["qwen3"]
-    + [
-        pytest.param(x, marks=pytest.mark.slow)
-        for x in ("opt", "gpt2", "qwen2-moe", "gemma3", "phi3")
-    ]
+    ["qwen3", "opt", "gpt2", "qwen2-moe", "gemma3", "phi3"]
     + [pytest.param(name, marks=pytest.mark.gpu) for name in BRIDGED if name != "phi3"],
 )
 def test_compiled_logprobs_match_transformers(checkpoint, name):

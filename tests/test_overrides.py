@@ -4,9 +4,13 @@ import json
 import shutil
 
 import pytest
+import transformers
 
 import stepgraph
+from stepgraph.assembly.loading import read_model_config
+from stepgraph.config import EngineConfig
 from stepgraph.models import registry
+from stepgraph.models.checkpoint import Checkpoint
 from stepgraph.models.llama import Llama
 from tests.checkpoints import VARIANTS, edit_config, logprob_errors
 from tests.engines import greedy, prompts_of, run, small_llm
@@ -85,6 +89,31 @@ def test_a_decoders_field_goes_into_text_config(checkpoint, tmp_path):
     assert logprob_errors(meant, output).max() < 1e-3
     with pytest.raises(ValueError, match="'rope_thetha'"):
         output_of(nested, {"text_config": {"rope_thetha": 1}})
+
+
+def test_overrides_of_a_model_that_sees(tmp_path):
+    text = {"model_type": "mistral", "rope_parameters": THETA}
+    transformers.LlavaConfig(text_config=text).save_pretrained(tmp_path)
+
+    def read(**overrides):
+        config = EngineConfig(model=str(tmp_path), hf_overrides=overrides)
+        return transformers.LlavaConfig(
+            **read_model_config(Checkpoint(str(tmp_path)), config).fields
+        )
+
+    config = read(
+        rope_scaling=YARN,
+        vision_feature_layer=-1,
+        text_config={"sliding_window": 9},
+        vision_config={"hidden_act": "gelu"},
+    )
+    assert config.text_config.rope_parameters == THETA | YARN
+    assert config.text_config.sliding_window == 9
+    assert config.vision_feature_layer == -1
+    assert config.vision_config.hidden_act == "gelu"
+    assert config.vision_config.patch_size == 14
+    with pytest.raises(ValueError, match="'patch' in vision_config"):
+        read(vision_config={"patch": 7})
 
 
 @pytest.mark.parametrize(

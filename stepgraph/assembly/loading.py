@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgraph import checks
 from stepgraph.config import EngineConfig
 from stepgraph.models import registry, weights
 from stepgraph.models.causal_lm import CausalLM
@@ -16,9 +17,6 @@ from stepgraph.models.overrides import overridden
 from stepgraph.models.quantization.packing import Packer
 from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.plan import Plan
-
-_NO_ROPE = {"rope_parameters": None, "rope_scaling": None}
-"""Overrides are checked against the architecture's class before the two layouts are merged."""
 
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
@@ -34,10 +32,16 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
     names = overrides.get("architectures") or registry.architectures_of(fields | overrides)
     fields = fields | {"architectures": names}
     if overrides:
-        unchecked = ModelConfig(_for_runner(fields | overrides | _NO_ROPE, config))
-        model_class = registry.find_model_class(unchecked, config.model_impl)
-        fields = overridden(fields, overrides, model_class)
+        fields = overridden(fields, overrides, _class_for_overrides(fields, config))
     return ModelConfig(_for_runner(fields, config))
+
+
+def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[CausalLM]:
+    """The class whose fields may be overridden. Only its name and its decoder's matter here."""
+    texts = [source.get("text_config") or {} for source in (fields, config.hf_overrides)]
+    text = checks.mapping("text_config", texts[0]) | checks.mapping("text_config", texts[1])
+    names = _for_runner({"architectures": fields["architectures"], "text_config": text}, config)
+    return registry.find_model_class(ModelConfig(names), config.model_impl)
 
 
 def _for_runner(fields: dict[str, Any], config: EngineConfig) -> dict[str, Any]:

@@ -160,6 +160,8 @@ class Gemma3(Gemma2):
             FULL: {"rope_theta": text.rope_theta} | full,
             SLIDING: {"rope_theta": text.rope_local_base_freq} | (stated.get(SLIDING) or {}),
         }
+        if not all(rope.get("truncate", True) for rope in ropes.values()):
+            raise ValueError("for Gemma 3, transformers ignores 'truncate' in rope_parameters")
         # transformers reads none of these three for Gemma 3.
         unread = ("rope_scaling", "attn_logit_softcapping", "original_max_position_embeddings")
         return ModelConfig(text.fields | {"rope_parameters": ropes} | dict.fromkeys(unread))

@@ -140,7 +140,7 @@ def _rope_fields(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     is_nested = _is_nested(parameters)
 
     # A null is applied first, so that it cannot undo what the other name asks for.
-    names = [name for name in ("rope_scaling", "rope_parameters") if name in overrides]
+    names: list[str] = [name for name in ("rope_scaling", "rope_parameters") if name in overrides]
     for name in sorted(names, key=lambda name: bool(overrides[name])):
         given = checks.mapping(f"{name} in hf_overrides", overrides[name] or {})
         is_nested |= _is_nested(given)
