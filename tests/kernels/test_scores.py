@@ -122,3 +122,14 @@ def test_thinking(tokens, budget, forced):
         assert possible == (list(range(VOCAB)) if forced is None else [forced])
 
     assert changed_alike(force, positions=[len(tokens)] * 4)[0] == []
+
+
+def test_rows_may_share_one_history_of_thinking():
+    tables = (integers([[-2, 3, 4, 5]]), integers([0]), integers([-2]), integers([3, 4, 5]))
+
+    def force(platform, scores, _):
+        draws = Draws(integers([0, -1, 0, 0]), integers([1, 0, 2, 3]))
+        platform.end_thinking(scores, draws, *tables)
+        assert scores[[0, 2, 3]].isfinite().nonzero()[:, 1].tolist() == [3, 4, 5]
+
+    assert changed_alike(force)[1] == []

@@ -170,8 +170,15 @@ def test_random_grammars_have_exactly_their_language(seed):
         ("root ::= <missing>", "<missing> is not a token"),
         ("root ::= " + "(" * 10**5, "100 levels"),
         ('root ::= "a"' + "?" * 10**4, "nested too deeply"),
+        (
+            "root ::= r0\n"
+            + "".join(f'r{n} ::= "a" r{n + 1} | "b"\n' for n in range(900))
+            + 'r900 ::= "(" root ")"',
+            "1500 levels",
+        ),
+        ("start: r0\n" + "".join(f'r{n}: "a" r{n + 1}?\n' for n in range(4000)), "1500 levels"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_bad_grammar_is_refused_with_its_cause(source, message):
     with pytest.raises(ValueError, match=message):

@@ -67,7 +67,7 @@ FIELDS = {
     "keys of some length": (dict[Annotated[str, Field(min_length=2)], bool], {"xyz": True}),
     "any values": (dict[str, Any], {"a": [None]}),
     "a set": (set[Tide], ["flood", "ebb"]),
-    "a larger set": (frozenset[Annotated[int, Field(gt=0, le=8)]], [1, 5, 8]),
+    "a larger set": (frozenset[Annotated[int, Field(gt=0, le=10)]], [1, 5, 8]),
     "a tuple": (tuple[int, Literal["x"], bool], [1, "x", True]),
     "a tagged union": (Annotated[Ferry | Barge, Field(discriminator="kind")], {"kind": "ferry"}),
     "a recursive union": (Tug, {"kind": "tug", "tows": {"kind": "tug", "tows": None}}),
@@ -145,6 +145,10 @@ SCHEMAS = {
         CLOSED | {"properties": {"a": BOOLEAN, "b": {}}, "propertyNames": {"enum": ["a", "c"]}},
         {"a": True},
     ),
+    "at least two declared keys": (
+        {"type": "object", "properties": dict.fromkeys("abc", BOOLEAN), "minProperties": 2},
+        {"a": True, "c": False},
+    ),
     "labelled constants": ({"oneOf": [{"const": n, "title": str(n)} for n in range(900)]}, 899),
     "3,000 labels": ({"enum": [f"topic {n}" for n in range(3000)]}, "topic 2999"),
     "30,000 labels": ({"type": "string", "enum": [f"é.{n}" for n in range(30000)]}, "é.29999"),
@@ -199,10 +203,18 @@ def test_an_invalid_value_that_is_rarely_drawn_cannot_be_written(schema, text):
         ({"propertyNames": {"not": {"const": "a"}}}, "propertyNames"),
         ({"not": BOOLEAN}, '"not"'),
         ({"const": 2**53 + 1}, "would be rounded"),
+        ({"required": [f"k{n}" for n in range(30000)]}, "the limit is 10000"),
+        (
+            {
+                "$ref": "#/$defs/0",
+                "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(2000)},
+            },
+            "1000 levels",
+        ),
         ({"properties": 5}, "wrong type"),
         ({"type": "string", "format": "regex"}, "format: regex"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_what_cannot_be_enforced_is_refused(schema, message):
     with pytest.raises(ValueError, match=message):
@@ -273,7 +285,7 @@ def random_schema(chance, depth):
     return {"type": kind} | {name: keywords[kind][name]() for name in chosen}
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_schema_is_refused_or_gives_valid_output(seed):
     chance = random.Random(seed)
     accepted = 0

@@ -29,6 +29,9 @@ SCHEMA = {
 
 def constrained(fields=(), **structure):
     defaults = {"seed": 0, "n": 3, "max_tokens": 240}
+    if isinstance(structure.get("json"), dict | str):  # or most tokens would be whitespace
+        spaces = tokenizer().convert_tokens_to_ids(list("ĠĊĉč"))
+        defaults["logit_bias"] = dict.fromkeys(spaces, -3.0)
     structure = StructuredOutputsParams(**structure)
     return SamplingParams(**defaults | dict(fields), structured_outputs=structure)
 
@@ -200,9 +203,9 @@ def test_raw_logprobs_follow_the_mask(llm):
 
 def test_mixed_with_free_requests_through_preemption(llm, tiny):
     params = [constrained({"n": 1, "seed": seed, "top_k": 9}, json=SCHEMA) for seed in range(4)]
-    params[1:1] = [sampled(90, seed=7), sampled(9, seed=8, top_k=5)]
+    params[1:1] = [sampled(50, seed=7), sampled(9, seed=8, top_k=5)]
     alone = [complete(llm, "Notice:", x) for x in params]
-    with small_llm(tiny, block_size=4, num_gpu_blocks_override=40, max_num_seqs=4) as tight:
+    with small_llm(tiny, block_size=4, num_gpu_blocks_override=26, max_num_seqs=4) as tight:
         tight._parts.engine.depth = 3
         assert [x.outputs[0] for x in run(tight, ["Notice:"] * 6, params)] == alone
         assert metric(tight, "num_preemptions") > 0

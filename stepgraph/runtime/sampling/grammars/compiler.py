@@ -109,7 +109,7 @@ class GrammarCompiler:
         # Imported late, so that engines without grammars start sooner.
         import llguidance
 
-        from stepgraph.runtime.sampling.grammars import gbnf, gbnf_to_lark, schema
+        from stepgraph.runtime.sampling.grammars import gbnf, gbnf_to_lark, rule_depth, schema
 
         if kind in ("json", "json_object"):
             return schema.schema_to_lark(text)
@@ -119,7 +119,8 @@ class GrammarCompiler:
             converted = llguidance.LLMatcher.grammar_from_regex(text)
             return json.loads(converted)["grammars"][0]["lark_grammar"]
         if gbnf.is_gbnf(text):
-            return gbnf_to_lark.gbnf_to_lark(text, self.vocabulary.token_set)
+            text = gbnf_to_lark.gbnf_to_lark(text, self.vocabulary.token_set)
+        rule_depth.check_rule_depth(text)
         return text
 
 

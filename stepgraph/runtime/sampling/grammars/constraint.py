@@ -32,6 +32,7 @@ class Constraint:
         self._vocabulary = vocabulary
         self._markers = markers
         self._prompt_length = len(request.prompt_ids)
+        self._searched: dict[int, int] = {}  # how far, for the end marker
         self._starts: dict[int, int] = {}
         self._matchers: dict[int, tuple[Any, int]] = {}
 
@@ -67,13 +68,16 @@ class Constraint:
         return bool(matcher.is_stopped() and matcher.is_accepting())
 
     def _start(self, index: int, tokens: np.ndarray) -> int | None:
+        """Where the grammar begins. None while the sequence is thinking."""
         if not (self._markers and self.thinks_first):
             return self._prompt_length
-        start = self._starts.get(index) or self._markers.first_end(tokens, self._prompt_length)
-        if start is None or start > len(tokens):
-            return None
-        self._starts[index] = start
-        return start
+        searched = self._searched.get(index, self._prompt_length)
+        if index not in self._starts and searched < len(tokens):
+            self._searched[index] = len(tokens)
+            if found := self._markers.first_end(tokens, searched):
+                self._starts[index] = found
+        start = self._starts.get(index)
+        return start if start is not None and start <= len(tokens) else None
 
     def _matcher_at(self, index: int, tokens: np.ndarray, start: int, end: int) -> Any:
         matcher, consumed = self._matchers.pop(index, (None, start))

@@ -161,11 +161,16 @@ class _LexemeOrder:
         _, start = self._rule_first["root"]
         for index in _members(start):
             alongside[index] = start
+
+        @functools.cache
+        def expected_after(matched: int) -> int:
+            return _union(self.follow[x] for x in _members(matched))
+
         pending = set(range(len(self.follow)))
         while pending:
             index = pending.pop()
             matched = (alongside[index] & overlapping[index]) | 1 << index
-            expected = _union(self.follow[x] for x in _members(matched))
+            expected = expected_after(matched)
             for successor in _members(self.follow[index]):
                 added = expected & ~alongside[successor]
                 alongside[successor] |= added

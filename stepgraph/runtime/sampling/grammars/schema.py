@@ -20,6 +20,7 @@ from stepgraph.runtime.sampling.grammars.schema_document import Schema, SchemaDo
 from stepgraph.runtime.sampling.grammars.schema_objects import (
     MAX_ALTERNATIVES,
     add_constraint,
+    count_only_declared_keys,
     name_exhausted_patterns,
     pattern_of,
     rewrite_property_counts,
@@ -28,12 +29,15 @@ from stepgraph.runtime.sampling.grammars.schema_objects import (
 from stepgraph.runtime.sampling.grammars.schema_unions import tags_to_require
 
 MAX_SCHEMA_DEPTH = 100
+MAX_PROPERTIES = 10_000
+"""llguidance recurses over an object's properties, and 30,000 overflow its stack."""
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Enough to indent. With no bound, a model can fill its whole output with it."""
 _SHORT_ESCAPES = 'nrbtf\\"'
 """Without \\uXXXX, which llguidance lets a key use to repeat another one with any value."""
-_CONTROL_CHARACTER = re.compile(r"\\(?:u00|x\{?)(?:[01][0-9a-f]|7f)", re.IGNORECASE)
+_CONTROL_CHARACTER = re.compile(r"(?<!\\)\\u00(?:[01].|7f)")
+"""As `json.dumps` writes one. A constant that holds one needs \\uXXXX after all."""
 _ANNOTATIONS = ("contentSchema", "default", "deprecated", "discriminator", "examples")
 """llguidance refuses some of these, at least beside recursion, and others may hold infinity."""
 _DECIMAL_LOOKAHEAD = "^(?!^[-+.]*$)"
@@ -46,7 +50,7 @@ _LARGEST_BOUND = 10**18
 def schema_to_lark(text: str) -> str:
     schema = _parse(text)
     options = {"whitespace_pattern": _WHITESPACE}
-    if not _CONTROL_CHARACTER.search(text):
+    if not _CONTROL_CHARACTER.search(json.dumps(schema)):
         options["json_allowed_escapes"] = _SHORT_ESCAPES
     try:
         schema["x-guidance"] = options | schema.get("x-guidance", {})
@@ -79,6 +83,8 @@ def _rewrite(document: SchemaDocument) -> None:
     for schema in subschemas:
         if "propertyNames" in schema:
             rewrite_property_names(schema, document)
+        if "minProperties" in schema or "maxProperties" in schema:
+            count_only_declared_keys(schema)
         if schema.get("uniqueItems") is not None:
             _rewrite_unique_items(schema, document)
     for _, tags in unions:
@@ -93,6 +99,8 @@ def _rewrite(document: SchemaDocument) -> None:
             add_constraint(schema, {"anyOf": schema.pop("oneOf")})
 
     known_names = _known_names(subschemas)
+    if len(known_names) > MAX_PROPERTIES:
+        raise ValueError(f"it names {len(known_names)} properties; the limit is {MAX_PROPERTIES}")
     for schema in subschemas:
         if schema.get("patternProperties"):
             name_exhausted_patterns(schema, known_names, document)
@@ -167,11 +175,13 @@ def _rewrite_unique_items(schema: Schema, document: SchemaDocument) -> None:
     items = schema.get("items")
     values = None if "prefixItems" in schema else document.finite_values(items)
     if values is not None:
+        values = list(filter(document.validator(items), values))
         sizes = range(schema.get("minItems", 0), min(most, len(values)) + 1)
         for arrange in (itertools.permutations, itertools.combinations):
             arrays = (list(x) for size in sizes for x in arrange(values, size))
             listed: list[Any] = list(itertools.islice(arrays, MAX_ALTERNATIVES + 1))
             if len(listed) <= MAX_ALTERNATIVES:
+                schema["items"] = True  # or llguidance would check each listed item again
                 add_constraint(schema, {"enum": listed})
                 return
     raise ValueError(

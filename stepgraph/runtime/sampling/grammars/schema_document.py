@@ -9,6 +9,9 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
+MAX_REFERENCE_DEPTH = 1000
+"""In subschemas. At about twice this, llguidance overflows 8 MiB of stack."""
+
 _HOLD_SCHEMAS = (
     "additionalItems",
     "additionalProperties",
@@ -19,7 +22,7 @@ _HOLD_SCHEMAS = (
     "prefixItems",
     "propertyNames",
 )
-_HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _LARGEST_RANGE = 1024
 
 
@@ -74,22 +77,19 @@ class SchemaDocument:
                 values.setdefault(json_identity(value), value)
         return list(values.values())
 
-    def string_test(self, schema: Any) -> Callable[[str], bool]:
-        """Whether a string is valid under a subschema, as llguidance reads it."""
-        import llguidance
-
+    def validator(self, schema: Any) -> Callable[[Any], bool]:
+        """Whether llguidance allows a value under a subschema."""
         definitions = {key: self.root[key] for key in ("$defs", "definitions") if key in self.root}
-        whole = definitions | {"anyOf": [{"type": "null"}, schema]}  # null keeps it satisfiable
-        matcher = byte_matcher(f"start: %json {json.dumps(whole)}")
+        array = definitions | {"type": "array", "items": schema}  # satisfiable, if only when empty
+        matcher = byte_matcher(f"start: %json {json.dumps(array)}")
         if matcher.is_error():
             raise ValueError(matcher.get_error())
 
-        def test(text: str) -> bool:
-            copy: llguidance.LLMatcher = matcher.deep_copy()
-            quoted = json.dumps(text, ensure_ascii=False).encode()
-            return copy.consume_tokens(list(quoted)) and copy.is_accepting()
+        def allows(value: Any) -> bool:
+            text = json.dumps([value], ensure_ascii=False).encode()
+            return bool(matcher.deep_copy().consume_tokens(list(text)))
 
-        return test
+        return allows
 
     def _referenced(self, schema: Schema) -> Any:
         reference = schema.get("$ref")
@@ -106,21 +106,25 @@ class SchemaDocument:
         return found
 
     def _walk(self) -> Iterator[Schema]:
+        """Depth first, and definitions where they are first used, as llguidance goes."""
         seen = set()
-        pending: list[Any] = [self.root]
+        pending: list[tuple[Any, int]] = [(self.root, 0)]
         while pending:
-            schema = pending.pop()
+            schema, depth = pending.pop()
             if not isinstance(schema, dict) or id(schema) in seen:
                 continue
+            if depth > MAX_REFERENCE_DEPTH:
+                raise ValueError(f"its references go more than {MAX_REFERENCE_DEPTH} levels deep")
             seen.add(id(schema))
             yield schema
-            pending.append(self._referenced(schema))
+            inner = [self._referenced(schema)]
             for keyword in _HOLD_SCHEMAS:
                 held = schema.get(keyword)
-                pending += held if isinstance(held, list) else [held]
+                inner += held if isinstance(held, list) else [held]
             for keyword in _HOLD_NAMED_SCHEMAS:
                 if isinstance(schema.get(keyword), dict):
-                    pending += schema[keyword].values()
+                    inner += schema[keyword].values()
+            pending += [(subschema, depth + 1) for subschema in reversed(inner)]
 
 
 def json_identity(value: Any) -> Any:

@@ -24,7 +24,7 @@ def rewrite_property_names(schema: Schema, document: SchemaDocument) -> None:
     names = schema["propertyNames"]
     values = document.finite_values(names)
     if values is not None:
-        allows = document.string_test(names)
+        allows = document.validator(names)
         _keep_only(schema, [x for x in values if isinstance(x, str) and allows(x)], document)
         del schema["propertyNames"]
         return
@@ -58,7 +58,7 @@ def _value_schemas(schema: Schema, names: list[str], document: SchemaDocument) -
     declared = schema.get("properties", {})
     found = {name: [declared[name]] if name in declared else [] for name in names}
     for pattern, value in schema.get("patternProperties", {}).items():
-        for name in filter(document.string_test({"pattern": pattern}), names):
+        for name in filter(document.validator({"pattern": pattern}), names):
             found[name].append(value)
     for parts in found.values():
         if not parts:
@@ -84,7 +84,7 @@ def _restrict_keys(schema: Schema, names: Schema, document: SchemaDocument) -> b
     bounded = {_with_length(pattern, names): value for pattern, value in patterns.items()}
     if None in bounded:
         return False
-    allows = document.string_test(names)
+    allows = document.validator(names)
     schema["properties"] = {name: allows(name) and value for name, value in declared.items()}
     schema["patternProperties"] = bounded
     schema["additionalProperties"] = False
@@ -114,7 +114,7 @@ def name_exhausted_patterns(
     allows the comma before one, and the output can never be finished.
     """
     for pattern in list(schema["patternProperties"]):
-        names = list(filter(document.string_test({"pattern": pattern}), known_names))
+        names = list(filter(document.validator({"pattern": pattern}), known_names))
         if _matches_other_keys(pattern, names):
             continue
         schema["properties"] = schema.get("properties", {}) | _value_schemas(
@@ -132,6 +132,16 @@ def _matches_other_keys(pattern: str, names: list[str]) -> bool:
     }
     matcher = byte_matcher(f"start: %json {json.dumps(closed)}")
     return bool(matcher.consume_tokens(list(b'{"')))
+
+
+def count_only_declared_keys(schema: Schema) -> None:
+    """Close an object that says nothing of other keys, if its optional ones must be counted."""
+    declared = schema.get("properties", {}).keys()
+    required = set(schema.get("required", ()))
+    others = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+    is_counted = "maxProperties" in schema or schema["minProperties"] > len(required)
+    if is_counted and required < declared and schema.keys().isdisjoint(others):
+        schema["additionalProperties"] = False
 
 
 def rewrite_property_counts(schema: Schema) -> None:
