@@ -162,6 +162,16 @@ SCHEMAS = {
         {"anyOf": [{"type": "number"}, {"type": "string", "pattern": r"^(?!^[-+.]*$)\d*\.?\d*$"}]},
         1.5,
     ),
+    "a reference into a rewritten keyword": (
+        CLOSED
+        | {
+            "properties": {
+                "a": {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True},
+                "b": {"$ref": "#/properties/a/items"},
+            }
+        },
+        {"a": [2, 1], "b": 2},
+    ),
     "definitions elsewhere": (
         {"$ref": "#/components/a~1b", "components": {"a/b": {"type": "string", "format": "uuid4"}}},
         str(uuid.UUID(int=5, version=4)),

@@ -15,7 +15,7 @@ from stepgraph.sampling_params import SamplingParams
 MAX_GRAMMAR_CHARACTERS = 2**20
 _ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
 """Or fixed text may have only its usual tokens, which can be special ones, or banned."""
-_LIMITS = {
+_LIMITS: dict[str, Any] = {
     "max_items_in_row": 100_000,
     "step_max_items": 5_000_000,
     "initial_lexer_fuel": 20_000_000,

@@ -61,12 +61,13 @@ def _with_url_pattern(written: Schema, schema: Schema) -> Schema:
 
 def _digit_limits(schema: Schema) -> Schema:
     """Those of a `Decimal`, which is written as a number."""
-    digits = schema.get("max_digits")
+    digits: Any = schema.get("max_digits")
     places = schema.get("decimal_places")
     if digits is None and places is None:
         return {"exclusiveMinimum": -1e15, "exclusiveMaximum": 1e15}  # 1e999 would be infinity
+    counts = [places] if places is not None else range(min(digits, _MOST_PLACES) + 1)
     options = []
-    for count in range(min(digits, _MOST_PLACES) + 1) if places is None else [places]:
+    for count in counts:
         option = {"multipleOf": float(f"1e-{min(count, _MOST_PLACES)}")}
         if digits is not None:
             bound = 10 ** min(digits - count, 15)

@@ -74,6 +74,7 @@ def _parse(text: str) -> Schema:
 
 
 def _rewrite(document: SchemaDocument) -> None:
+    document.define_targets()
     subschemas = document.subschemas
     # Branches must be disjoint as the user wrote them, so this comes before any change.
     unions = [(x, tags_to_require(x, document)) for x in subschemas if "oneOf" in x]

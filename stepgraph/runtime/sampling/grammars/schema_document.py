@@ -1,8 +1,10 @@
 """Reading a JSON schema: its subschemas, its references, and what values they allow."""
 
 import functools
+import itertools
 import json
 import math
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -23,6 +25,7 @@ _HOLD_SCHEMAS = (
     "propertyNames",
 )
 _HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_DEFINITION = re.compile(r"#(?:/(?:\$defs|definitions)(?:/[^/]*)?)?")
 _LARGEST_RANGE = 1024
 
 
@@ -35,6 +38,20 @@ class SchemaDocument:
         self.subschemas = list(self._walk())
         # An inner `$id` changes what the references below it mean.
         self._has_one_base = not any("$id" in x or "id" in x for x in self.subschemas[1:])
+
+    def define_targets(self) -> None:
+        """Give each subschema that a `$ref` points into a definition, which no rewrite moves."""
+        names: dict[int, str] = {}
+        for schema in self.subschemas:
+            target = self._referenced(schema)
+            if target is None or _DEFINITION.fullmatch(schema["$ref"]):
+                continue
+            definitions = self.root.setdefault("$defs", {})
+            if id(target) not in names:
+                numbered = (f"target{n}" for n in itertools.count(len(definitions)))
+                names[id(target)] = next(name for name in numbered if name not in definitions)
+                definitions[names[id(target)]] = target
+            schema["$ref"] = f"#/$defs/{names[id(target)]}"
 
     def target(self, schema: Any) -> Any:
         """What its `$ref` leads to in the end, or itself. Either allows all that it allows."""
@@ -68,7 +85,7 @@ class SchemaDocument:
 
     def finite_values(self, schema: Any) -> list[Any] | None:
         """Distinct values among which are all that it allows. None if there may be no end."""
-        values = {}
+        values: dict[Any, Any] = {}
         for alternative in self.alternatives(schema):
             listed = _listed_values(alternative)
             if listed is None:
@@ -162,8 +179,8 @@ def _listed_values(schema: Any) -> list[Any] | None:
         return [False, True]
     if schema.get("type") == "null":
         return [None]
-    low = schema.get("minimum", schema.get("exclusiveMinimum"))
-    high = schema.get("maximum", schema.get("exclusiveMaximum"))
+    low: Any = schema.get("minimum", schema.get("exclusiveMinimum"))
+    high: Any = schema.get("maximum", schema.get("exclusiveMaximum"))
     bounded = isinstance(low, int | float) and isinstance(high, int | float)
     if schema.get("type") == "integer" and bounded and high - low <= _LARGEST_RANGE:
         return list(range(math.ceil(low), math.floor(high) + 1))
