@@ -51,6 +51,7 @@ def test_short_long_and_crossing_sequences_give_transformers_tokens_side_by_side
     assert "LongRoPE" not in caplog.text
     for output in outputs:
         assert_as_transformers(phi3, output)
+    # With its cache, transformers 5.17 forgets all but the last token once a sequence crosses.
     for output in outputs[:3]:
         prompt = torch.tensor([output.prompt_token_ids])
         theirs = reference_model(phi3).generate(
