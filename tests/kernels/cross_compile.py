@@ -1,15 +1,18 @@
-"""Run an engine whose kernels are compiled for a card that is not there, and never launched.
+"""Compile the kernels for a GPU that is not there, and never launch them.
 
-python -m tests.kernels.cross_compile CHECKPOINT CAPABILITY
+Each of the two entry points takes over Triton's driver, so it needs a process of its own.
 """
 
 import dataclasses
 import functools
 import json
-import sys
+import re
 
 import torch
+from triton import knobs
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptx_version_from_options
 from triton.runtime import JITFunction, driver
 
 empty = functools.partial(torch.zeros, dtype=torch.bfloat16)
@@ -40,6 +43,46 @@ def compile_instead_of_launching(capability):
     driver.set_active(AbsentCard(capability))
     JITFunction.run = compile_only
     return compiled
+
+
+def stop_after_allocation(backend, stages, options, language, capability):
+    """A kernel's memory is known before LLVM and ptxas run, which take most of the time."""
+
+    def allocate(module, metadata):
+        manager = ir.pass_manager(module.context)
+        ptx_version = get_ptx_version_from_options(options, capability)
+        passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+        passes.ttgpuir.add_allocate_warp_groups(manager)
+        passes.convert.add_scf_to_cf(manager)
+        nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, ptx_version)
+        nvidia.passes.ttnvgpuir.add_allocate_tensor_memory(manager)
+        manager.run(module, "allocate")
+        metadata["name"] = module.get_entry_func_name()
+        metadata["shared"] = module.get_int_attr("ttg.shared")
+        metadata["tmem_size"] = module.get_int_attr("ttg.tensor_memory_size")
+        return ""
+
+    stages["llir"] = allocate
+    stages["ptx"] = lambda *_: ""
+    stages["cubin"] = lambda *_: b""
+
+
+def allocation_hook(*arguments):
+    """Without arguments, Triton asks a hook for its part of the cache's key."""
+    if not arguments:
+        return "allocation", "allocation"
+    return stop_after_allocation(*arguments)
+
+
+def needs_of(kernel):
+    constants = {kernel.src.fn.arg_names[path[0]]: x for path, x in kernel.src.constants.items()}
+    return {
+        "kernel": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_columns": kernel.metadata.tmem_size or 0,
+        "stages": kernel.metadata.num_stages,
+        "constants": {name: x for name, x in constants.items() if name.isupper()},
+    }
 
 
 def products(kernels):
@@ -118,7 +161,8 @@ def training(kernels, invariant):
     invariant.store_and_attend(*heads, NO_ROTATION, *batch.caches, batch, Scoring(1.0, 9))
 
 
-def main(folder, capability):
+def every_kernel(folder, capability):
+    """Print the needs of each kernel, compiled to machine code at small shapes."""
     compiled = compile_instead_of_launching(int(capability))
 
     from stepgraph.graphs.keys import StepKey
@@ -134,9 +178,23 @@ def main(folder, capability):
     encoders(kernels)
     speculation(kernels)
     training(kernels, find_platform("triton" + INVARIANT))
-    shared = {name: max(x.metadata.shared for x in all.values()) for name, all in compiled.items()}
-    print(json.dumps(shared))
+    print(json.dumps([needs_of(x) for variants in compiled.values() for x in variants.values()]))
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def real_shapes(capability, pattern=""):
+    """Print the needs of each kernel that the cases which match `pattern` launch."""
+    compiled = compile_instead_of_launching(int(capability))
+    knobs.runtime.add_stages_inspection_hook = allocation_hook
+
+    from stepgraph.kernels.platforms import INVARIANT, find_platform
+    from tests.kernels.real_shapes import cases
+
+    platforms = find_platform("triton"), find_platform("triton" + INVARIANT)
+    needs = []
+    for label, call in cases(*platforms, has_fp8=int(capability) >= 89):
+        if re.search(pattern, label):
+            compiled.clear()
+            call()
+            kernels = [x for variants in compiled.values() for x in variants.values()]
+            needs += [needs_of(x) | {"case": label} for x in kernels]
+    print(json.dumps(needs))

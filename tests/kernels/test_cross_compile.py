@@ -1,3 +1,5 @@
+"""Every GPU that the docs claim can load the kernels."""
+
 import json
 import re
 
@@ -5,14 +7,49 @@ import pytest
 
 from tests.engines import ROOT, run_python
 
-SHARED_MEMORY = {80: 99 * 1024, 90: 227 * 1024}  # sm_86 and sm_89 run what sm_80 does, with less
+# The most that one block may use, from the CUDA programming guide's table of compute capabilities.
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY_COLUMNS = 512
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_every_kernel_compiles(tiny, tmp_path, capability):
-    code = "import sys, tests.kernels.cross_compile as it; it.main(*sys.argv[1:])"
-    hidden = {"TRITON_INTERPRET": None, "CUDA_VISIBLE_DEVICES": "", "TRITON_CACHE_DIR": tmp_path}
-    shared_memory = json.loads(run_python(code, tiny, capability, **hidden)[0])
-    source = "".join(x.read_text() for x in (ROOT / "stepgraph/kernels/triton").glob("*.py"))
-    assert set(shared_memory) == set(re.findall(r"^ +(_\w+)\[\(.*\)\]\(", source, re.MULTILINE))
-    assert max(shared_memory.values()) <= SHARED_MEMORY[capability]
+@pytest.fixture
+def cross_compile(pytestconfig, tmp_path):
+    """Triton's cache is keyed by the source, so it is kept between runs where pytest has one."""
+    cache = getattr(pytestconfig, "cache", None)
+    environment = {
+        "TRITON_INTERPRET": None,
+        "CUDA_VISIBLE_DEVICES": "",
+        "TRITON_CACHE_DIR": cache.mkdir("triton") if cache else tmp_path,
+    }
+
+    def call(function, *arguments):
+        code = f"import sys, tests.kernels.cross_compile as it; it.{function}(*sys.argv[1:])"
+        return json.loads(run_python(code, *arguments, **environment)[0])
+
+    return call
+
+
+def too_large(needs, capability):
+    assert needs
+    shared = SHARED_KIB[capability] * 1024
+    return [x for x in needs if x["shared"] > shared or x["tensor_columns"] > TENSOR_MEMORY_COLUMNS]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90, 100, 120])  # one for each of Triton's code paths
+def test_every_kernel_compiles(cross_compile, tiny, capability):
+    needs = cross_compile("every_kernel", tiny, capability)
+    source = "".join(x.read_text() for x in (ROOT / "stepgraph/kernels").rglob("*.py"))
+    launched = set(re.findall(r"^ +(_\w+)\[\(.*\)\]\(", source, re.MULTILINE))
+    assert {x["kernel"] for x in needs} == launched
+    assert too_large(needs, capability) == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_published_shapes_fit_in_shared_memory(cross_compile, capability):
+    assert too_large(cross_compile("real_shapes", capability), capability) == []
+
+
+def test_deepseek_fits_on_a_b200(cross_compile):
+    assert too_large(cross_compile("real_shapes", 100, "DeepSeek-V3"), 100) == []

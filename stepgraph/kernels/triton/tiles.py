@@ -166,7 +166,8 @@ def for_latent_decode(rows: int, itemsize: int) -> DecodeTiles:
 def for_latent_prefill(itemsize: int) -> PrefillTiles:
     if itemsize > 2:
         return PrefillTiles(16, 16, 8, 1)
-    return PrefillTiles(64, 64, 8, 2) if _has_large_shared_memory() else PrefillTiles(32, 32, 8, 2)
+    # Blackwell stages the products' operands in shared memory too, which the wide tile overflows.
+    return PrefillTiles(64, 64, 8, 2) if architecture() == 90 else PrefillTiles(32, 32, 8, 2)
 
 
 def _has_large_shared_memory() -> bool:
