@@ -23,6 +23,7 @@ def call(*command, **options):
     subprocess.run(command, check=True, capture_output=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.network
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_generates(tiny, llm, tmp_path, source):

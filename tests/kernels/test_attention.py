@@ -14,6 +14,7 @@ from tests.kernels.steps import (
     prepared_step,
     twins,
 )
+from tests.marks import grid, slow
 
 
 def attended(
@@ -53,25 +54,26 @@ def assert_matches_twin(rows, heads, kv_heads, size, dtype, **options):
     torch.testing.assert_close(ours[0], twin[0], rtol=0, atol=TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize(
+    ("kind", "dtype"), grid(STEPS, DTYPES, quick=[("decode", torch.float32)]), ids=str
+)
 def test_attention_matches_the_twin(kind, dtype):
     assert_matches_twin(STEPS[kind], 4, 2, 32, dtype)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(3, 1, 20), (2, 2, 80), (7, 1, 8), (1, 1, 256)]
+    ("heads", "kv_heads", "size"), [(3, 1, 20), slow(2, 2, 80), slow(7, 1, 8), slow(1, 1, 256)]
 )
 def test_shapes_that_are_not_powers_of_two(heads, kv_heads, size):
     assert_matches_twin(STEPS["mixed"], heads, kv_heads, size, torch.float16, block_size=12)
 
 
-@pytest.mark.parametrize("window", [1, 20, 100])
+@pytest.mark.parametrize("window", [slow(1), 20, slow(100)])
 def test_sliding_window(window):
     assert_matches_twin([(700, 1, 0), *STEPS["mixed"]], 2, 1, 16, torch.float32, window=window)
 
 
-@pytest.mark.parametrize("first", ["nothing", "rope", "norm and rope"])
+@pytest.mark.parametrize("first", [slow("nothing"), slow("rope"), "norm and rope"])
 @pytest.mark.parametrize(
     ("kind", "size", "window"), [("decode", 128, 0), ("decode", 20, 30), ("mixed", 20, 0)]
 )
@@ -84,7 +86,7 @@ def test_rotating_and_storing_inside_attention(kind, size, window, first):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window"), [(8, 2, 128, 0), (7, 1, 20, 0), (2, 2, 16, 70)]
+    ("heads", "kv_heads", "size", "window"), [slow(8, 2, 128, 0), (7, 1, 20, 0), slow(2, 2, 16, 70)]
 )
 def test_rows_with_drafts(heads, kv_heads, size, window):
     dtype, angles = DTYPES[-1], normal(800, size // 2)
@@ -93,7 +95,7 @@ def test_rows_with_drafts(heads, kv_heads, size, window):
     assert_matches_twin(SPANS, heads, kv_heads, size, dtype, window=window, width=3, **rotation)
 
 
-@pytest.mark.parametrize("kind", ["decode", "mixed"])
+@pytest.mark.parametrize("kind", ["decode", slow("mixed")])
 def test_capped_scores(kind):
     assert_matches_twin(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROTATION)
 
@@ -114,6 +116,7 @@ def test_drafts_in_a_float8_cache():
     assert_matches_twin(SPANS, 8, 2, 128, DTYPES[-1], **options)
 
 
+@pytest.mark.slow
 def test_more_tiles_than_programs():
     assert_matches_twin([(40, 300, 0), *[(3, 2, 0)] * 30], 2, 1, 16, torch.float16)
 

@@ -4,6 +4,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.engines import DEVICE
 from tests.kernels.steps import draws_for, floats, kernels, normal, twins
+from tests.marks import slow
 
 VOCAB = 151_936 if DEVICE == "cuda" else 9001
 SETTINGS = [
@@ -47,7 +48,7 @@ def assert_nearly_equal(ours, theirs):
     assert ((ours != theirs).sum(1) <= theirs.sum(1) // 2000).all(), (ours.sum(1), theirs.sum(1))
 
 
-@pytest.mark.parametrize("kind", ["flat", "peaked", "tied", "masked"])
+@pytest.mark.parametrize("kind", [slow("flat"), "peaked", slow("tied"), slow("masked")])
 def test_cutoffs_match_the_twin(kind):
     assert_nearly_equal(kept(kernels(), logits(kind)), kept(twins(), logits(kind)))
 
@@ -65,7 +66,7 @@ def test_the_twin_keeps_what_transformers_keeps(kind):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+@pytest.mark.parametrize("value", [torch.nan, slow(torch.inf), slow(-torch.inf)])
 @pytest.mark.parametrize("where", [slice(5, 6), slice(None)], ids=["one", "all"])
 def test_the_search_ends_on_a_broken_row(value, where):
     scores = normal(1, 300)

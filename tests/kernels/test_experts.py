@@ -14,6 +14,7 @@ from tests.kernels.steps import (
     weight_of,
     widened,
 )
+from tests.marks import slow
 
 ROUTINGS = {
     "softmax": (5, Routing(2)),
@@ -62,12 +63,12 @@ def assert_matches_twin(tokens, dtype, experts, top_k, size, inner, packing=None
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "real"), [(2, 1), (3, 0), (24, 17), (300, 300)])
+@pytest.mark.parametrize(("tokens", "real"), [(2, 1), (3, 0), (24, 17), slow(300, 300)])
 def test_mixing_matches_the_twin(tokens, real, dtype):
     assert_matches_twin(tokens, dtype, 5, 2, 72, 40, real=real)
 
 
-@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("tokens", [1, slow(20)])
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_packed_experts_match_the_twin(packing, tokens):
     assert_matches_twin(tokens, DTYPES[-1], 4, 3, 160, 64, packing)

@@ -7,13 +7,14 @@ from stepgraph.kernels.twins.projection import Norm, Projection
 from tests.engines import DEVICE
 from tests.kernels.steps import DTYPES, SPANS, STEPS, TOLERANCE, normal, twins, weight_of
 from tests.kernels.test_attention import attended
+from tests.marks import slow
 
 
 @pytest.mark.parametrize(
     ("rows", "shape", "options"),
     [
         (STEPS["mixed"], (3, 1, 20), {"block_size": 12}),
-        (STEPS["mixed"], (2, 2, 32), {"window": 20, "cap": 2.0}),
+        slow(STEPS["mixed"], (2, 2, 32), {"window": 20, "cap": 2.0}),
         (SPANS, (4, 2, 32), {"width": 3}),
     ],
     ids=["odd", "window", "drafts"],
@@ -26,7 +27,7 @@ def test_attention_matches_the_twin(rows, shape, options):
     torch.testing.assert_close(ours, twin, rtol=0, atol=TOLERANCE[DTYPES[-1]])
 
 
-@pytest.mark.parametrize("packing", [None, "float8 by line", "4-bit in another order"])
+@pytest.mark.parametrize("packing", [None, slow("float8 by line"), slow("4-bit in another order")])
 def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
     on_card, dtype = DEVICE == "cuda", DTYPES[-1]
     size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_card else (64, (20, 1, 17))

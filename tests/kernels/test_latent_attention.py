@@ -12,6 +12,7 @@ from tests.kernels.steps import (
     prepared_step,
     twins,
 )
+from tests.marks import grid
 
 
 def attended(platform, rows, dtype, heads, plain, rotated, rank, values, interleaved, cache_dtype):
@@ -38,8 +39,9 @@ def assert_matches_twin(rows, dtype, *sizes, interleaved=True, cache_dtype=None)
     torch.testing.assert_close(ours[0], twin[0], rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("kind", ["decode", "mixed"])
+@pytest.mark.parametrize(
+    ("kind", "dtype"), grid(["decode", "mixed"], DTYPES, quick=[("mixed", torch.float16)]), ids=str
+)
 def test_latent_attention_matches_the_twin(kind, dtype):
     assert_matches_twin(STEPS[kind], dtype, 3, 20, 6, 24, 10, interleaved=kind == "mixed")
 
@@ -48,6 +50,7 @@ def test_rows_with_drafts():
     assert_matches_twin(SPANS, DTYPES[-1], 7, 20, 6, 24, 10)
 
 
+@pytest.mark.slow
 def test_more_heads_than_a_team_and_more_rows_than_merge_alone():
     assert_matches_twin(
         [(300, 1, 0), *[(2, 1, 0)] * 32, (5, 4, 0)], torch.float16, 20, 16, 8, 32, 16

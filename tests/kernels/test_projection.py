@@ -12,6 +12,7 @@ from tests.kernels.steps import (
     weight_of,
     widened,
 )
+from tests.marks import grid, slow
 
 BLOCKS = {
     "llama": ("rms", False, "silu", True),
@@ -54,19 +55,21 @@ def assert_matches_twin(block, tokens, dtype, *sizes):
         torch.testing.assert_close(got.float(), wanted, rtol=tolerance, atol=2 * tolerance)
 
 
-@pytest.mark.parametrize("tokens", [1, 33, 260])
-@pytest.mark.parametrize("block", BLOCKS)
+@pytest.mark.parametrize(
+    ("block", "tokens"),
+    grid(BLOCKS, [1, 33, 260], quick=[*((x, 1) for x in BLOCKS), ("gpt2", 33), ("llama", 260)]),
+)
 def test_odd_sizes_match_the_twin(block, tokens):
     assert_matches_twin(block, tokens, torch.float16, 300, 72, 45)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("tokens", [2, 3, 130])
+@pytest.mark.parametrize("tokens", [2, slow(3), slow(130)])
 def test_even_sizes_match_the_twin(tokens, dtype):
     assert_matches_twin("llama", tokens, dtype, 1024, 256, 128)
 
 
-@pytest.mark.parametrize("tokens", [1, 20, 300])
+@pytest.mark.parametrize("tokens", [1, 20, slow(300)])
 @pytest.mark.parametrize("packing", PACKINGS)
 def test_packed_weights_match_the_twin(packing, tokens):
     block = "opt" if "line" in packing else "llama"
@@ -78,7 +81,7 @@ def test_packed_lines_in_several_rounds(monkeypatch):
     assert_matches_twin("biased-gate", 1, DTYPES[-1], 64, 160, 200, "4-bit with zeros")
 
 
-@pytest.mark.parametrize("tokens", [9, 40])
+@pytest.mark.parametrize("tokens", [9, slow(40)])
 def test_a_router_matches_the_twin(tokens):
     assert_matches_twin("plain", tokens, DTYPES[-1], 64, 256, 12)
 

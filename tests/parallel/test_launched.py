@@ -21,6 +21,12 @@ in_parts = pytest.mark.parametrize(
 """On a CPU, starting the ranks takes the time. On a card, each case's kernels do."""
 
 
+def test_each_kind_of_split(checkpoint):
+    pairs = zip(KINDS, (STAGES, EXPERTS, SPREAD), strict=True)
+    launch(2, *((checkpoint(name), split) for name, split in pairs))
+
+
+@pytest.mark.slow
 @in_parts
 @pytest.mark.parametrize("split", [TENSORS, STAGES], ids=["tensors", "stages"])
 def test_dense_sparse_and_latent_models(checkpoint, tmp_path, split, part):
@@ -33,16 +39,19 @@ def test_dense_sparse_and_latent_models(checkpoint, tmp_path, split, part):
     launch(2, *cases[part])
 
 
+@pytest.mark.slow
 def test_experts_spread_over_shards_and_over_replicas(checkpoint):
     launch(2, *((checkpoint(name), split) for name in KINDS[1:] for split in (SPREAD, EXPERTS)))
 
 
+@pytest.mark.slow
 def test_compiled(checkpoint):
-    """Each kind of model and of split. The slow test has every pair."""
+    """Each kind of model and of split. The test of four ranks has every pair."""
     pairs = zip(KINDS, (STAGES, EXPERTS, TENSORS), strict=True)
     launch(2, *((checkpoint(name), split | COMPILED) for name, split in pairs))
 
 
+@pytest.mark.slow
 @in_parts
 def test_quantized_weights(part):
     names = [
@@ -56,6 +65,7 @@ def test_quantized_weights(part):
     launch(2, *((ROOT / "tests/packed" / name, TENSORS) for name in names[part]))
 
 
+@pytest.mark.slow
 def test_adapters_drafts_and_new_weights(tiny, adapters, retrained, setup, tmp_path):
     trained = shutil.copytree(tiny, tmp_path / "trained")
     torch.save(reference_model(tiny).state_dict(), trained / "trainer.pt")

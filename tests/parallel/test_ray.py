@@ -1,9 +1,13 @@
 import json
 
+import pytest
+
 from tests.engines import greedy, prompts_of, run, run_python, tokens_of
 
 
+@pytest.mark.slow
 def test_killing_an_actor_loses_and_repeats_no_row(tiny, llm, tmp_path):
+    pytest.importorskip("ray")
     code = """
         import json, os, pathlib, signal, sys
         import ray, stepgraph, stepgraph.ray

@@ -23,6 +23,7 @@ from tests.engines import (
     start_python,
     tokens_of,
 )
+from tests.marks import slow
 from tests.parallel.ranks import EXPERTS, STAGES, TENSORS, assert_same, job
 from tests.training.test_weights import assert_runs_as
 
@@ -87,6 +88,7 @@ def ctrl_c_raises():
     signal.signal(signal.SIGINT, inherited)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_a_pipeline_streams_obeys_grammars_and_outlasts_ctrl_c(tiny, llm, retrained, tmp_path):
     with split_llm(tiny, STAGES, skip_tokenizer_init=False) as pipeline:
@@ -114,6 +116,7 @@ def test_a_pipeline_streams_obeys_grammars_and_outlasts_ctrl_c(tiny, llm, retrai
     assert "stepgraph: launch" in (tmp_path / "trace.json").read_text()
 
 
+@pytest.mark.slow
 def test_replicas_that_share_experts_serve_a_lone_request(checkpoint):
     folder, (prompts, params) = checkpoint("granitemoe"), job()
     with small_llm(folder) as whole, split_llm(folder, EXPERTS) as spread:
@@ -126,9 +129,9 @@ def test_replicas_that_share_experts_serve_a_lone_request(checkpoint):
     ("fault", "message"),
     [
         (signal.SIGKILL, r"rank 1 died \(Killed\)"),
-        (signal.SIGSTOP, "rank 1 hangs: it has stopped responding"),
-        (1000, r"^rank 1 hangs at \S*test_workers.py:\d+ \(distributed_timeout_seconds=2\)"),
-        ("no time", "rank 1 failed: TypeError"),
+        slow(signal.SIGSTOP, "rank 1 hangs: it has stopped responding"),
+        slow(1000, r"^rank 1 hangs at \S*test_workers.py:\d+ \(distributed_timeout_seconds=2\)"),
+        slow("no time", "rank 1 failed: TypeError"),
     ],
     ids=["killed", "frozen", "stuck", "raises"],
 )
@@ -153,6 +156,7 @@ def test_a_fault_becomes_an_error_that_names_the_rank(tiny, monkeypatch, fault, 
             run(llm, prompts_of(3), greedy())
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_its_workers_die_with_it(tiny):
     script = """
         import sys, time, stepgraph
@@ -177,6 +181,7 @@ def test_a_script_needs_no_guard_and_its_workers_die_with_it(tiny):
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in alive)
 
 
+@pytest.mark.slow
 def test_sizes_that_do_not_divide_the_model_are_refused_before_loading(checkpoint, tmp_path):
     (tmp_path / "config.json").write_text((checkpoint("mixtral") / "config.json").read_text())
     with pytest.raises(ValueError, match="2 ranks cannot share 5 experts evenly"):

@@ -6,6 +6,7 @@ import torch
 from stepgraph import compilation_counter
 from stepgraph.compile.passes import PASSES
 from tests.engines import greedy, metric, prompts_of, run, sampled, tokens_of
+from tests.marks import slow
 from tests.speculation.drafters import acceptance, reference_draft_logits, speculating
 
 
@@ -32,9 +33,10 @@ def watch_drafts(llm):
     ("name", "mode", "drafts"),
     [
         ("draft_model", 0, 3),
-        ("draft_model", 3, 1),
+        slow("draft_model", 3, 1),
         ("eagle", 0, 3),
-        ("eagle3", 3, 3),
+        ("eagle3", 0, 3),
+        slow("eagle3", 3, 3),
         ("eagle3-speculators", 0, 1),
         ("mtp", 0, 3),
     ],
@@ -95,6 +97,7 @@ def test_weights_that_are_the_targets_share_its_storage(setup, name, embedding, 
     assert (ours.lm_head.weight.data_ptr() == theirs.lm_head.weight.data_ptr()) == head
 
 
+@pytest.mark.slow
 def test_a_warm_start_compiles_neither_model(setup, capsys):
     options = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}, "block_size": 4}
     speculating(*setup("eagle3"), **options).close()
@@ -107,7 +110,7 @@ def test_a_warm_start_compiles_neither_model(setup, capsys):
     assert "method eagle3" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("name", ["eagle3", pytest.param("mtp", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", [slow("eagle3"), pytest.param("mtp", marks=pytest.mark.gpu)])
 def test_the_triton_kernels_draft_and_verify(setup, name):
     results = []
     for platform in ("triton", "torch"):

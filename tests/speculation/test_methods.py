@@ -16,6 +16,7 @@ from tests.engines import (
     small_llm,
     tokens_of,
 )
+from tests.marks import slow
 from tests.speculation.drafters import Repeat, acceptance, speculating
 from tests.statistics import assert_drawn_from
 
@@ -50,7 +51,7 @@ def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setu
         assert metric(llm, "kv_cache_usage_perc") == 0
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [x if x in ("ngram", "eagle3") else slow(x) for x in METHODS])
 def test_sampled_output_follows_the_targets_distribution(setup, method):
     """Of three tokens jointly, the last two of which a step with a draft gives."""
     target, drafting = setup(method)
@@ -70,9 +71,9 @@ def test_sampled_output_follows_the_targets_distribution(setup, method):
     ("name", "arguments"),
     [
         ("mistral", {"block_size": 4, "max_num_batched_tokens": 30, "num_gpu_blocks_override": 34}),
-        ("gemma2", {"block_size": 4}),
+        slow("gemma2", {"block_size": 4}),
         ("olmo2", {}),
-        ("qwen3", {"attention_backend": "flex"}),
+        slow("qwen3", {"attention_backend": "flex"}),
         ("qwen3", {"quantization": "fp8"}),
     ],
     ids=str,
