@@ -126,12 +126,16 @@ class _Walk:
         self._first_visits: dict[int, tuple[int, Depth]] = {}
 
     def visit(self, parent: int, step: Step, depth: Depth) -> object:
-        value = _follow(self.locals if parent == _ROOT else self._values[parent], step)
+        owner = self.locals if parent == _ROOT else self._values[parent]
+        value = _follow(owner, step)
+        is_ordered_dict = type(value) is collections.OrderedDict
+        if is_ordered_dict and value:
+            value = state.without_handle_ids(owner, step[1], value)
         index = len(self._values)
         self._values.append(value)
         if value is _ABSENT:
             return None
-        if type(value) is collections.OrderedDict and not value:
+        if is_ordered_dict and not value:
             return "{}"  # nearly half of a record is modules' empty tables of hooks
         if not has_identity(value):
             return self._describe(value, depth)

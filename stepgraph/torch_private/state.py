@@ -14,6 +14,14 @@ _IDLE_WORDS = {"dir", "log", "logging", "progress", "quiesce", "remote", "timeou
 _IDLE_WORDS |= {"worker"}
 """Options with these in their names say how a compile is run or reported, not what it makes."""
 
+_HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_hooks_always_called",
+    "_forward_hooks_with_kwargs",
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+)
+
 
 def compiler_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Inductor's and AOTAutograd's options, whether set by default, environment or code."""
@@ -36,6 +44,14 @@ def _is_idle(name: str) -> bool:
 def function_modes() -> list[Any]:
     """The active `TorchFunctionMode`s. `torch.set_default_device` makes one."""
     return torch.overrides._get_current_function_mode_stack()
+
+
+def without_handle_ids(owner: object, name: str, table: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """A module's table of hooks, numbered from 0. Handles count through the whole process."""
+    if not isinstance(owner, torch.nn.Module) or name not in _HOOK_TABLES:
+        return table
+    handles = sorted({handle for other in _HOOK_TABLES for handle in getattr(owner, other)})
+    return {handles.index(handle): hook for handle, hook in table.items()}
 
 
 def fake_tensors() -> contextlib.AbstractContextManager[Any]:

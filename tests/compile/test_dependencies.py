@@ -15,7 +15,7 @@ import stepgraph
 from stepgraph import compilation_counter
 from stepgraph.models import registry
 from stepgraph.models.qwen import Qwen3
-from tests.checkpoints import BRIDGED, VARIANTS, reference_logits
+from tests.checkpoints import reference_logits
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 
 pytestmark = pytest.mark.usefixtures("without_inductor")
@@ -155,9 +155,9 @@ EDITS = {
     "a method that raised": Edit("raise LookupError", "return 3.0", "STRICT"),
     "a new override": added("(Base):", "\n    inherited = lambda self, x: x * 3.0", "model"),
     "a class attribute": tripled("class_attribute = 1.0", "model"),
-    "a hook": added("HOOKS = [", "lambda module, inputs, x: x * 3.0", "model.last"),
 }
 FURTHER_EDITS = {
+    "a hook": added("HOOKS = [", "lambda module, inputs, x: x * 3.0", "model.last"),
     "a lambda in a table": tripled("[lambda x: x * 1.0]", "TABLE['plain'][0]"),
     "a set": added('FLAGS = {"other"', ', "loud"', "FLAGS"),
     "a longer list": added("STAGES = [1.0", ", 2.0", "STAGES"),
@@ -265,6 +265,12 @@ def test_what_the_trace_did_not_read_is_a_hit(package, start, monkeypatch):
             assert start(package.install(old, new)).startswith("hit")
 
 
+def test_a_hook_is_known_by_its_code_and_not_by_its_handle(package, start):
+    for gain, expected in ((2.0, "miss"), (2.0, "hit"), (4.0, "miss")):
+        model_class = package.install("HOOKS = [", f"HOOKS = [lambda *hooked: hooked[2] * {gain}")
+        assert start(model_class, gain).startswith(expected)
+
+
 def test_a_patched_class_of_torch_is_a_miss(package, start, monkeypatch):
     model_class = package.install()
     start(model_class)
@@ -356,15 +362,8 @@ def test_a_tensor_from_outside_the_model_is_refused(start):
         start(ending_with(lambda x: x * gain))
 
 
-QUICK = ("deepseek-v3",)
-
-
-@pytest.mark.parametrize(
-    "name",
-    [pytest.param(x, marks=() if x in QUICK else pytest.mark.slow) for x in VARIANTS | BRIDGED],
-)
-def test_every_family_is_a_hit(checkpoint, capsys, name):
+def test_a_model_with_experts_and_latent_attention_is_a_hit(checkpoint, capsys):
     for expected in ("miss", "hit"):
-        with small_llm(checkpoint(name), compilation_config=3, skip_tokenizer_init=True) as llm:
+        with small_llm(checkpoint("deepseek-v3"), compilation_config=3) as llm:
             llm.explain()
         assert outcome_in(capsys).startswith(expected)

@@ -1,0 +1,75 @@
+"""Each built-in kind of program that one process saves is a hit in another."""
+
+import json
+
+import pytest
+
+from tests.checkpoints import BRIDGED, VARIANTS
+from tests.engines import ROOT, run_python
+from tests.media.checkpoints import save_embedder, save_vision, save_whisper
+from tests.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
+
+pytestmark = pytest.mark.slow
+
+# Only the cache's verdict matters here, so Inductor is left out and no engine gets to run.
+OUTCOMES = """
+    import contextlib, json, sys
+    from stepgraph import torch_private
+    from stepgraph.assembly import build
+    from tests.engines import small_llm
+
+    class Compiled(Exception):
+        pass
+
+    def compile_and_stop(*arguments):
+        programs = compile_programs(*arguments)
+        compiled = [programs.compiled, programs.encoder, programs.learned and programs.learned[1]]
+        outcomes[name] = [x.cache_outcome for x in compiled if x]
+        raise Compiled
+
+    compile_programs = build.compile_programs
+    build.compile_programs = compile_and_stop
+    torch_private.compile_piece = lambda *_: (None, b"")
+    torch_private.load_piece = lambda *_: None
+    outcomes = {}
+    for name, arguments in json.loads(sys.argv[1]).items():
+        with contextlib.suppress(Compiled):
+            small_llm(**arguments, compilation_config={"cache_dir": sys.argv[2]})
+    from stepgraph import compilation_counter
+    print(json.dumps([outcomes, compilation_counter.num_graphs_seen]))
+"""
+
+
+def engines(checkpoint, new_folder):
+    """The arguments of each, by name."""
+    tiny = checkpoint("qwen3")
+    engines = {name: {"folder": checkpoint(name)} for name in VARIANTS | BRIDGED}
+    engines["lora"] = {"folder": tiny, "enable_lora": True}
+    engines["whisper"] = {"folder": save_whisper(new_folder()), "max_model_len": 96}
+    for family in ("llava", "idefics3"):
+        engines[family] = {"folder": save_vision(family, new_folder())}
+    for family in ("bert", "xlm-roberta", "distilbert"):
+        engines[family] = {"folder": save_embedder(family, new_folder()), "runner": "pooling"}
+        engines[family] |= {"max_model_len": None, "max_num_batched_tokens": 128}
+    for name in ("awq", "ct-int4-moe", "fp8-deepseek", "gptq-act-order"):
+        engines[name] = {"folder": ROOT / "tests/packed" / name, "skip_tokenizer_init": True}
+        engines[name] |= {"max_model_len": 64, "dtype": "float16"}
+    heads = {"eagle": save_eagle(tiny, new_folder()), "eagle3": save_eagle3(new_folder())}
+    for method, head in heads.items():
+        engines[method] = {"folder": tiny, "speculative_config": {"method": method, "model": head}}
+    engines["mtp"] = {"folder": save_with_prediction_layer(new_folder())}
+    engines["mtp"]["speculative_config"] = {"method": "mtp"}
+    return engines
+
+
+def test_every_family_is_a_hit_in_another_process(checkpoint, tmp_path_factory, tmp_path):
+    arguments = engines(checkpoint, lambda: tmp_path_factory.mktemp("family"))
+    # In the opposite order, so that nothing depends on what the process has seen before.
+    for seed, order in enumerate((arguments, dict(reversed(arguments.items())))):
+        job = json.dumps(order, default=str)
+        printed, _ = run_python(OUTCOMES, job, tmp_path, PYTHONHASHSEED=seed)
+        outcomes, traces = json.loads(printed.splitlines()[-1])
+    assert outcomes.keys() == arguments.keys()
+    missed = {name: x for name, x in outcomes.items() if not all(y.startswith("hit") for y in x)}
+    assert missed == {}
+    assert traces == 0
