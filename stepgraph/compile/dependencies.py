@@ -62,7 +62,7 @@ class Dependencies:
         return digest(self)
 
     def first_change(self, model: nn.Module, tokens: Tensor, batch: Batch) -> Change | None:
-        walk = _Walk(self.names, model, tokens, batch)
+        walk = _Walk(self.names, model, tokens, batch, state.function_modes())
         for index, (parent, step, depth, fingerprint) in enumerate(self.reads):
             try:
                 changed = walk.visit(parent, step, depth) != fingerprint
@@ -91,7 +91,7 @@ def record_dependencies(
     op_calls = custom_ops.record_calls(graph)
 
     names = sorted(observed.names, key=repr)
-    walk = _Walk(names, model, tokens, batch)
+    walk = _Walk(names, model, tokens, batch, observed.function_modes)
     paths = _with_scopes_resolved(observed, walk.locals)
     reads: list[Read] = []
     indices: dict[Path, int] = {(): _ROOT}
@@ -117,11 +117,16 @@ class _Walk:
     """Follows a record's steps through this process, and owns the objects found so far."""
 
     def __init__(
-        self, names: list[str | bytes], model: nn.Module, tokens: Tensor, batch: Batch
+        self,
+        names: list[str | bytes],
+        model: nn.Module,
+        tokens: Tensor,
+        batch: Batch,
+        modes: list[Any],
     ) -> None:
         tensors = model_tensors(model) | step_tensors(tokens, batch)
         self.fingerprinter = Fingerprinter(names, {id(x): name for name, x in tensors.items()})
-        self.locals = {"model": model, "tokens": tokens, "batch": batch}
+        self.locals = {"model": model, "tokens": tokens, "batch": batch, "function_modes": modes}
         self._values: list[Any] = []
         self._first_visits: dict[int, tuple[int, Depth]] = {}
 
@@ -172,7 +177,6 @@ def _module(name: str) -> Any:
 _STEPS: dict[str, Callable[[Any, Any], Any]] = {
     "local": _item,
     "module": lambda _, name: _module(name),
-    "function mode": lambda _, index: state.function_modes()[index],
     "attr": getattr,
     "generic attr": object.__getattribute__,
     "item": _item,

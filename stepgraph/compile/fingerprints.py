@@ -54,7 +54,7 @@ _BUILTIN_CALLABLES = (
     np.ufunc,
 )
 _MAPPINGS = (dict, types.MappingProxyType)
-_SETS = (set, frozenset, type({}.keys()))
+_SETS: tuple[type[Any], ...] = (set, frozenset, type({}.keys()))
 _SEQUENCES = (list, tuple, collections.deque)
 
 

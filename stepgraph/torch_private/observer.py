@@ -14,6 +14,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from unittest import mock
 
+import torch
+
+from stepgraph.torch_private import state
+
 Step = tuple[str, Any]
 Path = tuple[Step, ...]
 """How to reach an object: a root, such as ("module", "os"), then steps, such as ("attr", "sep")."""
@@ -37,6 +41,8 @@ class Reads:
     code: list[types.CodeType] = field(default_factory=list)
     scopes: list[dict[str, Any]] = field(default_factory=list)
     """Globals that belong to no module, as after `exec`. The root ("scope", i) is one of them."""
+    function_modes: list[Any] = field(default_factory=list)
+    """The `TorchFunctionMode`s that were active, which Dynamo suspends while it traces."""
     untraced_calls: list[Callable[..., Any]] = field(default_factory=list)
     """Functions that Dynamo ran without looking inside, to keep their results as constants."""
     unknown: list[str] = field(default_factory=list)
@@ -99,6 +105,7 @@ class Observer:
     def __init__(self) -> None:
         self.loads: list[tuple[Any, Any]] = []  # a frame, and a value that it pushed
         self.untraced_calls: list[Callable[..., Any]] = []
+        self._function_modes = state.function_modes()
 
     def reads(self) -> Reads:
         """Call this from the back end: Dynamo drops its guards when that returns."""
@@ -113,6 +120,7 @@ class Observer:
             collector.add_value(value)
         for guard in list(output.guards):
             collector.add_guard(guard)
+        collector.reads.function_modes += self._function_modes
         collector.reads.untraced_calls += self.untraced_calls
         if output.random_calls:
             collector.reads.unknown.append("Python's random numbers")
@@ -236,7 +244,7 @@ class _Collector:
         if "ImportSource" in kinds:
             return [(("module", source.module_name.partition(".")[0]),)]
         if "TorchFunctionModeStackSource" in kinds:
-            return [(("function mode", source.ind),)]
+            return [(("local", "function_modes"), ("item", source.ind))]
         steps = _steps(source, kinds)
         if steps is None:
             return []
@@ -307,8 +315,6 @@ def _steps(source: Any, kinds: list[str]) -> Path | None:
 
 
 def _is_literal(key: Any) -> bool:
-    import torch
-
     if type(key) is tuple:
         return all(map(_is_literal, key))
     return key is None or type(key) in (bool, int, float, str, bytes, torch.dtype, torch.device)

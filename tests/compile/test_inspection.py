@@ -77,13 +77,20 @@ def test_a_dump_without_a_listing_is_known_by_its_index(one_layer, tmp_path):
     assert (tmp_path / "pieces/notes.txt").read_text() == "mine"
 
 
-def test_a_profile_names_the_hosts_phases(llm, tmp_path):
-    with llm.profile(tmp_path / "trace.json"):
+def profiled_names(llm, path):
+    with llm.profile(path):
         run(llm, "The tide", greedy(3))
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    names = {event.get("name") for event in events}
+    return {event.get("name") for event in json.loads(path.read_text())["traceEvents"]}
+
+
+def test_a_profile_names_the_hosts_phases(llm, tmp_path):
+    names = profiled_names(llm, tmp_path / "trace.json")
     assert {f"stepgraph: {x}" for x in ("schedule", "launch", "wait for outputs")} <= names
-    assert ("cudaGraphLaunch" in names) == (DEVICE == "cuda")
+
+
+@pytest.mark.gpu
+def test_a_profile_shows_graph_launches(llm, tmp_path):
+    assert "cudaGraphLaunch" in profiled_names(llm, tmp_path / "trace.json")
 
 
 def test_importing_and_help_do_not_import_torch():

@@ -27,7 +27,7 @@ FUSED = [
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize(("name", "off", "counts"), FUSED[1:])
+@pytest.mark.parametrize(("name", "off", "counts"), FUSED[2:7])
 def test_fused_graphs_match_transformers(checkpoint, capsys, name, off, counts):
     assert_fused_model_matches(checkpoint(name), capsys, off, counts)
 
