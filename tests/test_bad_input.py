@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from stepgraph import LLM, SamplingParams
-from tests.checkpoints import VOCAB_SIZE
+from tests.checkpoints import VOCAB_SIZE, save_checkpoint
 from tests.engines import complete, greedy, metric, prompts_of, run, small_llm
 
 
@@ -105,6 +105,18 @@ def test_an_id_that_the_tokenizer_lacks_is_accepted(llm):
     assert len(llm.get_tokenizer()) < VOCAB_SIZE - 1
     prompt = {"prompt_token_ids": np.array([VOCAB_SIZE - 1])}
     assert len(complete(llm, prompt, greedy(3, logprobs=-1)).logprobs[0]) == VOCAB_SIZE
+
+
+@pytest.mark.parametrize(
+    ("head_size", "dtype", "most"),
+    [(512, "float32", 7), (384, "float32", 7), (512, "bfloat16", 15)],
+)
+def test_wide_heads_limit_the_drafts(tmp_path, head_size, dtype, most):
+    fields = {"head_dim": head_size, "num_key_value_heads": 2, "intermediate_size": 96}
+    folder = save_checkpoint(("llama", fields), tmp_path)
+    drafts = {"method": "ngram", "num_speculative_tokens": most + 1}
+    with pytest.raises(ValueError, match=f"num_speculative_tokens can be at most {most}$"):
+        small_llm(folder, dtype=dtype, speculative_config=drafts)
 
 
 def test_arguments(tiny):

@@ -102,7 +102,7 @@ def build(config: EngineConfig) -> Assembly:
     if recipe:
         model.leave_head_out()
     speculation, transfer = config.speculative_config, config.kv_transfer_config
-    check_width(plan.limits, model)
+    check_width(plan.limits, model, plan.dtype)
     if config.batch_invariant:
         _make_invariant(model, plan)
     draft, proposer = find_draft(config, checkpoint, plan, model), make_proposer(speculation)

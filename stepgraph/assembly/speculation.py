@@ -4,6 +4,8 @@ import importlib
 import logging
 from typing import Any
 
+import torch
+
 from stepgraph import checks
 from stepgraph.assembly.drafts import Draft
 from stepgraph.compile.compiler import CompiledModel
@@ -43,9 +45,13 @@ def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
     return kind()
 
 
-def check_width(limits: Limits, target: CausalLM) -> None:
+def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
     for layer in (x for x in target.modules() if isinstance(x, Attention)):
-        most = _MOST_QUERY_ELEMENTS * layer.kv_heads // (layer.heads * max(128, layer.head_size))
+        queries = _MOST_QUERY_ELEMENTS // max(128, layer.head_size)
+        if layer.head_size > 256 and dtype is torch.float32:
+            # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
+            queries = min(queries // 2, 16)
+        most = queries * layer.kv_heads // layer.heads
         if limits.width > max(1, most):
             raise ValueError(
                 f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
@@ -56,7 +62,8 @@ def check_width(limits: Limits, target: CausalLM) -> None:
 def make_pacer(
     asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
 ) -> Pacer:
-    check_width(limits, target)  # transformers' models have their attention only once loaded
+    # transformers' models have their attention only once loaded.
+    check_width(limits, target, target.lm_head.weight.dtype)
     if not asked.back_off:
         return Pacer(limits.width, [0.0] * limits.max_drafting_rows)
     drafter = draft.model if draft else None
