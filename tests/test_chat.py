@@ -139,6 +139,39 @@ def test_tool_calls_render_whatever_their_arguments_hold(llm, given, expected):
     assert ours == reference([*CHAT, calling(expected, content=""), result], CALLS)
 
 
+@pytest.mark.parametrize(
+    ("printed", "given", "expected"),
+    [
+        ("{{ x | tojson }}", "[1,2]", [1, 2]),
+        ("{{ x | tojson }}", '{"hour": ', '{"hour": '),
+        ("{{ x if x is string else x | tojson }}", '{"hour": ', '{"hour": '),
+        ("{{ x if x is string else x | tojson }}", 4, 4),
+        ("{{ x if x is string or x is mapping }}", "[1,2]", "[1,2]"),
+        ("{{ x if x is string or x is mapping }}", ["é"], '["é"]'),
+        ("{% for name in x %}{{ name }}={{ x[name] }}{% endfor %}", "four", {}),
+    ],
+    ids=range(7),
+)
+def test_arguments_that_are_no_object_are_kept_if_the_template_prints_them(
+    llm, caplog, printed, given, expected
+):
+    template = each_message(
+        "{{ m.content }}{% for call in m.tool_calls %}{% set x = call.function.arguments %}"
+        "{{ call.function.name }}(" + printed + "){% endfor %}"
+    )
+    ours = rendered(llm, [*CHAT, calling(given, '{"hour":4}')], template)
+    assert ours == reference([*CHAT, calling(expected, {"hour": 4}, content="")], template)
+    assert ("no JSON object" in caplog.text) == (expected == {})
+
+
+def test_a_data_sets_metadata_may_stay_in_its_messages(llm):
+    metadata = {"weight": 1, "language": "English", "toxic": False, "header": {"agent": "a"}}
+    chat = [message("user", "Hello", **metadata)]
+    assert rendered(llm, chat, STRINGS) == reference(chat, STRINGS)
+    with pytest.raises(ValueError, match="the key 'function_call'"):
+        rendered(llm, [chat[0] | {"function_call": {"name": "clock"}}], STRINGS)
+
+
 def test_a_template_may_need_arguments_as_text_and_no_content(llm):
     template = each_message(
         "{% if m.content is none %}{% for call in m.tool_calls %}"

@@ -15,12 +15,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers
 
-from stepgraph import LogitsProcessor, SamplingParams, StructuredOutputsParams
+from stepgraph import SamplingParams, StructuredOutputsParams
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.detokenizer import Detokenizer
 from stepgraph.runtime.tokenizer import Tokenizer
 from tests.checkpoints import TEXT, tokenizer
 from tests.engines import complete, greedy, run, sampled, small_llm
+from tests.sampling.script import Script
 
 SAMPLES = ["Hello there, café", " the  tide\n\n30 boats ", "🦩 ﬁne <unk> <|endoftext|>", "a</s> b"]
 
@@ -159,26 +160,6 @@ def test_a_file_that_cannot_be_fetched_is_an_error(tiny, monkeypatch, file):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(ValueError, match=f"cannot get {file}"):
         load("someone/tiny")
-
-
-class Script(LogitsProcessor):
-    """Prefers the tokens in `extra_args["script"]`, one for each position."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.scripts = {}
-
-    def wanted_by(self, params):
-        return "script" in (params.extra_args or {})
-
-    def admit(self, slot, params):
-        self.scripts[slot] = params.extra_args["script"]
-
-    def apply(self, scores, rows):
-        for row in rows.active.nonzero()[:, 0].tolist():
-            script = self.scripts[int(rows.slots[row])]
-            produced = int(rows.lengths[row] - rows.prompt_lengths[row])
-            scores[row, script[produced % len(script)]] += 1000
 
 
 def scripted(ids, **fields):

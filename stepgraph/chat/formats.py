@@ -1,7 +1,6 @@
 """The forms in which chat templates expect messages."""
 
 import itertools
-import json
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -58,8 +57,6 @@ def _takes_parts(message: Message, form: MessageFormat) -> bool:
 
 
 def _write_call(tool_call: ToolCall, form: MessageFormat) -> dict[str, Any]:
-    if not form.arguments_as_text:
-        return tool_call.call
-    function = tool_call.call["function"]
-    text = tool_call.arguments_text or json.dumps(function["arguments"], ensure_ascii=False)
-    return tool_call.call | {"function": function | {"arguments": text}}
+    if form.arguments_as_text:
+        return tool_call.with_function(arguments=tool_call.arguments_as_text()).call
+    return tool_call.call

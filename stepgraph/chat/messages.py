@@ -1,14 +1,10 @@
 """Reading chat messages in the forms that OpenAI's clients, vLLM and transformers write."""
 
 import json
-import logging
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepgraph import checks
-
-logger = logging.getLogger("stepgraph")
 
 _TEXT_KEYS = {
     "text": "text",
@@ -29,9 +25,21 @@ class ToolCall(NamedTuple):
     """A call in an earlier turn."""
 
     call: dict[str, Any]
-    """In OpenAI's form, with its arguments as a dict."""
+    """In OpenAI's form. Arguments that are no JSON object are an empty dict here."""
+    arguments: Any
+    """Parsed, if they were given as valid JSON text."""
     arguments_text: str | None
     """The arguments as they were given, if that was as text."""
+
+    def with_function(self, **changes: Any) -> "ToolCall":
+        """A copy in which `changes` replace keys of the call's function."""
+        call = self.call | {"function": self.call["function"] | changes}
+        # A call that came without "function" has these keys at its top as well.
+        call |= {key: value for key, value in changes.items() if key in self.call}
+        return self._replace(call=call)
+
+    def arguments_as_text(self) -> str:
+        return self.arguments_text or json.dumps(self.arguments, ensure_ascii=False, default=str)
 
 
 class Message(NamedTuple):
@@ -81,7 +89,7 @@ def joined_text(message: Message) -> str:
 
 
 def _read_message(given: Any, takes_images: bool) -> Message:
-    if not isinstance(given, dict | Mapping) or not isinstance(given.get("role"), str):
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         checks.refuse("a message", "a dict with 'role' and 'content'", given)
     role = given["role"]
     content = given.get("content")
@@ -157,27 +165,20 @@ def _read_call(given: Any) -> ToolCall:
         checks.refuse("the type of a tool call", "'function'", call["type"])
     is_flat = "function" not in call and "name" in call  # as some data sets have it
     function = checks.mapping("a tool call's function", call if is_flat else call.get("function"))
-    arguments = function.get("arguments")
-    function["arguments"] = _read_arguments(arguments)
+    given_arguments = function.get("arguments")
+    text = given_arguments if isinstance(given_arguments, str) else None
+    arguments = given_arguments if text is None else _parse_arguments(text)
+    if arguments is None or isinstance(arguments, Mapping):
+        arguments = dict(arguments or {})
+    function["arguments"] = arguments if isinstance(arguments, dict) else {}
     call |= function if is_flat else {}
     call["function"] = function
-    return ToolCall(call, arguments if isinstance(arguments, str) else None)
+    return ToolCall(call, arguments, text)
 
 
-def _read_arguments(given: Any) -> dict[str, Any]:
-    """Templates need a dict.
-
-    A model may have written anything, and a refusal would end the conversation for good, so what
-    is no JSON object becomes an empty one, as in vLLM.
-    """
-    arguments = given
-    if isinstance(given, str):
-        try:
-            arguments = json.loads(given) if given.strip() else None
-        except (ValueError, RecursionError):
-            arguments = given
-    if isinstance(arguments, Mapping):
-        return dict(arguments)
-    if arguments is not None:
-        logger.warning("a tool call's arguments are no JSON object: %s", reprlib.repr(given))
-    return {}
+def _parse_arguments(text: str) -> Any:
+    """A model may have written anything, and a refusal would end the conversation for good."""
+    try:
+        return json.loads(text) if text.strip() else None
+    except (ValueError, RecursionError):
+        return text

@@ -1,21 +1,27 @@
 """Rendering with one chat template, so that it drops nothing that the caller gave."""
 
+import contextlib
 import difflib
 import functools
+import logging
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sized
 from typing import Any
 
 from stepgraph.chat.formats import MessageFormat, candidate_formats, write_messages
-from stepgraph.chat.messages import Message, developer_as_system, text_part
+from stepgraph.chat.messages import Message, ToolCall, developer_as_system, text_part
 
-_OPTIONAL_FIELDS = frozenset(
-    {"name", "id", "tool_call_id", "reasoning", "reasoning_content", "thinking", "cache_control"}
+logger = logging.getLogger("stepgraph")
+
+_CONTENT_KEY = re.compile(
+    "(audio|attachment|content|document|file|function|function_call|image|image_url|part|refusal"
+    "|text|tool|tool_call|tool_response|tool_result|video)s?"
 )
-"""Keys of a message that a template may leave out. Many drop earlier reasoning on purpose."""
+"""Keys under which clients and data sets put input for the model. Any other is metadata."""
 _MARKER = "73556080{:04d}9{:04d}1"
 """Digits, which no filter for case, spaces or escaping changes."""
 _DUMP_MARKER = "7355608173556081"
+"""Shows that a template prints a value whole."""
 _MAX_SHAPES = 4096
 _ADVICE = "remove that, or pass a chat_template that renders it"
 
@@ -62,7 +68,36 @@ class ChatTemplate:
                 self._formats.clear()
             self._formats[shape] = form
         images = [image for message in messages for image in message.images]
+        if not form.arguments_as_text and (count := _count_non_objects(messages)):
+            return self._render_non_objects(messages, count, form, tools), images
         return self._apply(messages, form, tools), images
+
+    def _render_non_objects(
+        self, messages: list[Message], count: int, form: MessageFormat, tools: list[Any] | None
+    ) -> str:
+        """Render a conversation in which `count` calls have arguments that are no JSON object.
+
+        They go to the template parsed, or else as text. If it prints neither, they become `{}`,
+        as in vLLM.
+        """
+
+        def text_with(arguments: Callable[[ToolCall], Any]) -> str:
+            return self._apply(_replace_non_objects(messages, arguments), form, tools)
+
+        def marker_of_same_type(call: ToolCall) -> Any:
+            return _DUMP_MARKER if isinstance(call.arguments, str) else [_DUMP_MARKER]
+
+        with contextlib.suppress(TemplateFailure):
+            if text_with(marker_of_same_type).count(_DUMP_MARKER) >= count:
+                return text_with(lambda call: call.arguments)
+        with contextlib.suppress(TemplateFailure):
+            if _DUMP_MARKER in text_with(lambda call: _DUMP_MARKER):
+                return text_with(ToolCall.arguments_as_text)
+        logger.warning(
+            "the chat template cannot print a tool call's arguments that are no JSON object, "
+            "so they become {}"
+        )
+        return self._apply(messages, form, tools)
 
     def _check_options(self) -> None:
         """One set of options often serves many models, so one that is not read may be fine."""
@@ -134,13 +169,13 @@ class ChatTemplate:
                 if part["type"] == "text" and part["text"].strip() not in text:
                     yield f"the text of {name}"
             calls = message.tool_calls
-            for number, (call, _) in enumerate(calls):
-                function = call["function"].get("name")
+            for number, tool_call in enumerate(calls):
+                function = tool_call.call["function"].get("name")
                 if not (isinstance(function, str) and function in text) and has_no_effect(
                     index, tool_calls=[*calls[:number], *calls[number + 1 :]]
                 ):
                     yield f"a tool call of {name}"
-            for key in _unknown_fields(message):
+            for key in _content_keys(message):
                 rest = {other: value for other, value in message.fields.items() if other != key}
                 if key not in self._words and has_no_effect(index, fields=rest):
                     yield f"the key {key!r} of {name}"
@@ -178,7 +213,7 @@ def _shape(message: Message) -> Hashable:
     parts = tuple([(part["type"], _is_blank(part)) for part in message.parts])
     if not message.tool_calls and not message.fields:
         return message.role, parts
-    return message.role, parts, len(message.tool_calls), *_unknown_fields(message)
+    return message.role, parts, len(message.tool_calls), *_content_keys(message)
 
 
 def _is_blank(part: dict[str, Any]) -> bool:
@@ -191,12 +226,28 @@ def _prints_parts(text: str, messages: list[Message]) -> bool:
     )
 
 
-def _unknown_fields(message: Message) -> list[str]:
+def _content_keys(message: Message) -> list[str]:
     return [
         key
         for key, value in message.fields.items()
-        if key not in _OPTIONAL_FIELDS and not (hasattr(value, "__len__") and len(value) == 0)
+        if _CONTENT_KEY.fullmatch(str(key)) and not (isinstance(value, Sized) and len(value) == 0)
     ]
+
+
+def _count_non_objects(messages: list[Message]) -> int:
+    calls = (call for message in messages for call in message.tool_calls)
+    return sum(not isinstance(call.arguments, dict) for call in calls)
+
+
+def _replace_non_objects(
+    messages: list[Message], arguments: Callable[[ToolCall], Any]
+) -> list[Message]:
+    def replaced(call: ToolCall) -> ToolCall:
+        if isinstance(call.arguments, dict):
+            return call
+        return call.with_function(arguments=arguments(call))
+
+    return [each._replace(tool_calls=list(map(replaced, each.tool_calls))) for each in messages]
 
 
 def _with_markers(messages: list[Message]) -> list[Message]:
@@ -210,9 +261,9 @@ def _with_markers(messages: list[Message]) -> list[Message]:
         for number, part in enumerate(message.parts or [text_part("")]):
             text = {} if _is_blank(part) else {"text": _MARKER.format(index, number)}
             parts.append(part | text | {"unread": _DUMP_MARKER})
-        calls = []
-        for number, tool_call in enumerate(message.tool_calls, len(parts)):
-            function = tool_call.call["function"] | {"name": _MARKER.format(index, number)}
-            calls.append(tool_call._replace(call=tool_call.call | {"function": function}))
+        calls = [
+            tool_call.with_function(name=_MARKER.format(index, number))
+            for number, tool_call in enumerate(message.tool_calls, len(parts))
+        ]
         marked.append(message._replace(parts=parts, tool_calls=calls))
     return marked

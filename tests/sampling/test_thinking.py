@@ -7,32 +7,13 @@ import pytest
 import tokenizers
 import transformers
 
-from stepgraph import LogitsProcessor, ReasoningConfig
+from stepgraph import ReasoningConfig
 from tests.checkpoints import BOS, EOS, TEXT, tokenizer
 from tests.engines import complete, metric, run, sampled, small_llm, tokens_of
+from tests.sampling.script import Script
 from tests.speculation.drafters import acceptance, speculating
 
 YES_OR_NO = {"choice": ["yes", "no"]}
-
-
-class Script(LogitsProcessor):
-    """Prefers `extra_args["script"]`, token by token, wherever that is allowed."""
-
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
-        self.scripts = {}
-
-    def wanted_by(self, params):
-        return "script" in (params.extra_args or {})
-
-    def admit(self, slot, params):
-        self.scripts[slot] = params.extra_args["script"]
-
-    def apply(self, scores, rows):
-        for row in rows.active.nonzero()[:, 0].tolist():
-            produced = int(rows.lengths[row] - rows.prompt_lengths[row])
-            for token in self.scripts[int(rows.slots[row])][produced : produced + 1]:
-                scores[row, token] += 1000
 
 
 @pytest.fixture(scope="module")
@@ -155,9 +136,18 @@ def test_without_open_thinking_a_grammar_holds_at_once_and_a_budget_leaves_it_al
     assert complete(llm, prompt, params).text == "<think>abc"
 
 
-def test_a_grammar_may_write_the_end_marker_itself(llm):
-    structure = {"grammar": 'start: "so" </think> "yes"'}
-    assert complete(llm, "<think>", sampled(structured_outputs=structure)).text == "so</think>yes"
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"grammar": 'start: "so" </think> "yes"'},
+        {"grammar": f'root ::= "so" <[{tokenizer().vocab["</think>"]}]> "yes"'},
+        {"regex": r"so<\/think>yes"},
+    ],
+    ids=["token", "token id", "escaped"],
+)
+def test_a_grammar_may_write_the_end_marker_itself(llm, structure):
+    params = sampled(20, structured_outputs=structure)
+    assert complete(llm, "<think>", params).text == "so</think>yes"
     with pytest.raises(ValueError, match="writes '</think>' itself"):
         run(llm, "<think>", sampled(structured_outputs=structure, thinking_token_budget=1))
 

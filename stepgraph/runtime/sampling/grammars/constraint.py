@@ -95,7 +95,7 @@ def _thinks_first(markers: ThinkingMarkers, request: Request) -> bool:
     assert structure, "only such requests have a constraint"
     if markers.opened_in_prompt(request.prompt_ids) is None:
         return False
-    if markers.end not in (structure.grammar or structure.regex or ""):
+    if not _mentions_end(structure.grammar or structure.regex or "", markers):
         return True
     if request.params.thinking_token_budget is not None:
         raise ValueError(
@@ -103,3 +103,10 @@ def _thinks_first(markers: ThinkingMarkers, request: Request) -> bool:
             "give only the answer's grammar, which then begins after that marker"
         )
     return False
+
+
+def _mentions_end(source: str, markers: ThinkingMarkers) -> bool:
+    """Whether a grammar has the end marker: as text, with escapes, or by its token id."""
+    if markers.end in source or markers.end in source.replace("\\", ""):
+        return True
+    return len(markers.end_ids) == 1 and f"<[{markers.end_ids[0]}]>" in source
