@@ -17,9 +17,10 @@ CONTEXT_TOKENS = 6
 """A token's text depends on those before it: a character has up to four bytes, a word a space."""
 _PARTIAL_CHARACTER = 3
 """The first bytes of a character decode to at most this many replacement characters."""
-_SHORT_WINDOW = 12
-"""Enough tokens for that many replacement characters, of three bytes each, and one before."""
-_LONG_WINDOW = 24
+_WINDOW = 4
+"""The tokens that are kept after a whole character. Decoding time grows with the window."""
+_PARTIAL_WINDOW = 12
+"""Enough tokens for the replacement characters, of three bytes each, and one before."""
 
 
 class IncrementalDecoder:
@@ -44,12 +45,16 @@ class IncrementalDecoder:
         if final:
             return text_after(self._seen, text)
 
-        complete = max(len(text.rstrip(REPLACEMENT)), len(text) - _PARTIAL_CHARACTER)
-        new = text_after(self._seen, text[:complete])
-        seen = text[:complete] if new else self._seen
-        if len(window) > _LONG_WINDOW:
+        complete = text
+        kept = _WINDOW
+        if text.endswith(REPLACEMENT):
+            complete = text[: max(len(text.rstrip(REPLACEMENT)), len(text) - _PARTIAL_CHARACTER)]
+            kept = _PARTIAL_WINDOW
+        new = text_after(self._seen, complete)
+        seen = complete if new else self._seen
+        if len(window) > 3 * kept:
             held_back = len(text_after(seen, text))
-            window = self._tokenizer.with_text(window, self._skip)[-_SHORT_WINDOW:]
+            window = self._tokenizer.with_text(window, self._skip)[-kept:]
             text = self._tokenizer.decode(window, self._skip)
             seen = text[: len(text) - held_back]
         self._window = window
@@ -66,6 +71,10 @@ class Detokenizer:
         self._prompt_length = prompt_length
         self._stops = list(params.stop or ())
         self._longest_stop = max(map(len, self._stops), default=0)
+        self._deferred_until = prompt_length + params.min_tokens
+        self._joins_added_tokens = not (
+            params.skip_special_tokens or params.spaces_between_special_tokens
+        )
         self._decoder: IncrementalDecoder | None = None
         self._read = prompt_length
         self._closed = False
@@ -103,13 +112,9 @@ class Detokenizer:
         return self._start_of_partial_stop()
 
     def _take(self, tokens: np.ndarray, final: bool) -> str | None:
-        params = self._params
-        deferred_until = self._prompt_length + params.min_tokens
-        joins_added_tokens = not (
-            params.skip_special_tokens or params.spaces_between_special_tokens
-        )
+        deferred_until = self._deferred_until
         ends = [len(tokens)]
-        if self._stop_tokens or joins_added_tokens:  # these look at each token
+        if self._stop_tokens or self._joins_added_tokens:  # these look at each token
             ends = [*range(self._read + 1, len(tokens)), len(tokens)]
         elif self._stops and self._read < deferred_until < len(tokens):
             ends = [deferred_until, len(tokens)]
@@ -117,22 +122,23 @@ class Detokenizer:
         for end in ends:
             is_last = final and end == len(tokens)
             old_length = len(self.text)
-            self._append(tokens[:end], is_last, joins_added_tokens)
+            known = tokens if end == len(tokens) else tokens[:end]
+            self._append(known, is_last)
             stops_apply = self._stops and end > deferred_until
-            if stops_apply and (found := self._cut_at_stop(tokens[:end], old_length)):
+            if stops_apply and (found := self._cut_at_stop(known, old_length)):
                 return found
             if self._provisional:
                 self._drop_provisional(len(self.text) if is_last else self._start_of_partial_stop())
         return None
 
-    def _append(self, tokens: np.ndarray, final: bool, joins_added_tokens: bool) -> None:
+    def _append(self, tokens: np.ndarray, final: bool) -> None:
         if self._decoder is None:
             prompt = tokens[: self._prompt_length]
             skip = self._params.skip_special_tokens
             self._decoder = IncrementalDecoder(self._tokenizer, prompt, skip)
         ids = tokens[self._read :].tolist()
         new = self._decoder.decode(ids, final)
-        if ids and joins_added_tokens:
+        if ids and self._joins_added_tokens:
             added = self._tokenizer.added_tokens
             if ids[-1] in added and int(tokens[-2]) in added:
                 new = added[ids[-1]]
@@ -167,7 +173,8 @@ class Detokenizer:
             while start >= 0:
                 matches.append((start + len(stop), start, stop))
                 start = self.text.find(stop, start + 1)
-        for end, start, stop in sorted(matches):
+        matches.sort()
+        for end, start, stop in matches:
             cut = end if self._params.include_stop_str_in_output else start
             if self._splits_a_token(start, end):
                 continue
