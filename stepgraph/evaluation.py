@@ -15,6 +15,8 @@ from stepgraph.sampling_params import SamplingParams
 
 _TRANSFORMERS_TOP_K = 50
 """What transformers samples with if neither the call nor the checkpoint has a `top_k`."""
+_UNKNOWN_TO_TRANSFORMERS = ("presence_penalty", "frequency_penalty")
+"""A task may set them, but the `hf` model ignores them in a checkpoint."""
 
 _VLLM_GEN_KWARGS = (
     "seed",
@@ -113,7 +115,7 @@ class Evaluator:
         # transformers takes what a call leaves open from the checkpoint, even for greedy decoding.
         arguments: dict[str, Any] = {"top_k": _TRANSFORMERS_TOP_K}
         for name, value in self._checkpoint_sampling.items():
-            if name not in gen_kwargs:
+            if name not in gen_kwargs and name not in _UNKNOWN_TO_TRANSFORMERS:
                 arguments[name] = value
         arguments |= sampling_arguments(gen_kwargs)
         arguments |= {name: gen_kwargs[name] for name in _VLLM_GEN_KWARGS if name in gen_kwargs}

@@ -215,6 +215,10 @@ class _Planner:
         reason = "the model's"
         if self.recipe and self.recipe.longest and self.recipe.longest < usual:
             usual, reason = self.recipe.longest, "the checkpoint's max_seq_length"
+        override = config.hf_overrides.get("max_model_len")  # as in vLLM's example of YaRN
+        if override is not None:
+            usual = checks.integer("max_model_len in hf_overrides", override, 2)
+            reason = "hf_overrides has it"
         length = self._choose("max_model_len", config.max_model_len, usual, reason)
         if length > longest and self.model.rope["rope_type"] == "dynamic":
             raise ValueError(

@@ -43,7 +43,9 @@ def test_a_special_token_can_be_a_stop_string(llm):
 
 
 def test_gen_kwargs_go_before_the_checkpoints_defaults(tiny, tmp_path):
-    (tmp_path / "generation_config.json").write_text('{"repetition_penalty": 9, "num_beams": 2}')
+    # transformers ignores presence_penalty.
+    stated = '{"repetition_penalty": 9, "num_beams": 2, "presence_penalty": 2}'
+    (tmp_path / "generation_config.json").write_text(stated)
     usual = {"max_gen_toks": 20, "num_beams": 1}
     requests = [(IDS[:90], [], usual), (IDS[:90], [], usual | {"repetition_penalty": 0.5})]
     with small_llm(tiny, generation_config=tmp_path) as llm:

@@ -9,7 +9,7 @@ import torch
 from stepgraph import SamplingParams
 from stepgraph.models.generation import SAMPLING_FIELDS, UNSUPPORTED_FIELDS
 from tests.checkpoints import EOS, VOCAB_SIZE, reference_logits, reference_model
-from tests.engines import complete, greedy, prompts_of, run, small_llm, tokens_of
+from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
 
 (PROMPT,) = prompts_of(9)
 SUPPRESSING = {
@@ -90,6 +90,31 @@ def test_suppressed_tokens_hold_for_every_request(stating, arguments):
     with small_llm(folder, **arguments) as llm:
         ours = tokens_of(run(llm, prompts, greedy(12)))
     assert ours == [generated(folder, prompt, max_new_tokens=12) for prompt in prompts]
+
+
+def test_drafts_of_suppressed_tokens_are_rejected(stating, tiny):
+    """The drafter is the same model without the lists, so only they can reject a draft."""
+    folder = stating(**SUPPRESSING)
+    prompts = prompts_of(1, 65, 20)  # the first two end in a chunk of one token
+    drafting = {"model": str(tiny), "num_speculative_tokens": 3, "back_off": False}
+    with small_llm(folder, speculative_config=drafting) as llm:
+        ours = tokens_of(run(llm, prompts, greedy(12)))
+        accepted = metric(llm, "spec_decode_num_accepted_tokens")
+        assert 0 < accepted < metric(llm, "spec_decode_num_draft_tokens")
+    assert ours == [generated(folder, prompt, max_new_tokens=12) for prompt in prompts]
+
+
+@pytest.mark.slow
+def test_suppression_is_batch_invariant(stating):
+    """A neighbour that wants logprobs moves the masking from the logits to their copy."""
+    folder = stating(**SUPPRESSING)
+    params = sampled(12, seed=3)
+    with small_llm(folder, batch_invariant=True, compilation_config=3) as llm:
+        alone = complete(llm, PROMPT, params).token_ids
+        together = run(llm, [PROMPT, *prompts_of(70)], [params, greedy(12, logprobs=1)])
+    assert together[0].outputs[0].token_ids == alone
+    assert alone[0] % 10 == 0
+    assert set(alone).isdisjoint(SUPPRESSING["suppress_tokens"])
 
 
 def test_vllm_as_the_source_ignores_all_but_eos(stating, llm):

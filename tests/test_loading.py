@@ -45,6 +45,18 @@ def test_of_two_shards_with_one_tensor_the_indexed_one_counts(tiny, tmp_path):
     assert logprob_errors(tiny, output).max() < 1e-3
 
 
+def test_a_tensor_that_is_not_in_its_indexed_shard_is_found(tmp_path):
+    sharded = save_checkpoint("qwen3", tmp_path, max_shard_size="100KB")
+    path = sharded / "model.safetensors.index.json"
+    index = json.loads(path.read_text())
+    shards = index["weight_map"]
+    shards[NORM] = next(shard for shard in shards.values() if shard != shards[NORM])
+    path.write_text(json.dumps(index))
+    with small_llm(sharded) as llm:
+        (output,) = run(llm, prompts_of(9), greedy(2, logprobs=1))
+    assert logprob_errors(sharded, output).max() < 1e-3
+
+
 def test_the_file_of_weights_that_the_config_names(copy, tmp_path):
     other = save_checkpoint("qwen3", tmp_path / "other", seed=1)
     shutil.copy(other / "model.safetensors", copy / "tuned.safetensors")

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from typing import ClassVar
 
 import pytest
 import transformers
@@ -151,3 +152,26 @@ def test_a_registered_class_takes_the_fields_that_it_reads(checkpoint, monkeypat
     assert logprob_errors(checkpoint("llama"), output).max() > 0.01
     with pytest.raises(ValueError, match="'final_epsilon'"):
         output_of(checkpoint("llama"), {"final_epsilon": 10.0})
+
+
+def test_overrides_that_vllms_examples_use(tiny):
+    overrides = {"rope_parameters": YARN, "max_model_len": 200, "is_matryoshka": True}
+    for argument, length in ((None, 200), (100, 100)):
+        with small_llm(tiny, hf_overrides=overrides, max_model_len=argument) as llm:
+            assert llm.max_model_len == length
+
+
+class WithOwnDefault(Llama):
+    defaults: ClassVar = Llama.defaults | {"eos_token_id": 2}
+
+
+def test_a_registered_class_takes_a_field_of_another_type_than_its_default(checkpoint, monkeypatch):
+    monkeypatch.setattr(registry, "_architectures", dict(registry._architectures))
+    stepgraph.register_model("LlamaForCausalLM", WithOwnDefault)
+    output = output_of(checkpoint("llama"), {"eos_token_id": [2, 3]})
+    assert logprob_errors(checkpoint("llama"), output).max() < 1e-3
+
+
+def test_an_encoder_stays_one_whatever_its_model_type():
+    fields = {"architectures": ["RobertaModel"], "model_type": "camembert"}
+    assert registry.architectures_of(fields) == ["RobertaModel"]

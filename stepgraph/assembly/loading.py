@@ -28,7 +28,8 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
             "ignored. To apply it, pass enable_lora=True and a LoRARequest with this path. If "
             "the weights have it merged, or you want the base model, use a copy without that file"
         )
-    overrides = config.hf_overrides
+    overrides = dict(config.hf_overrides)
+    overrides.pop("max_model_len", None)  # the plan reads it
     names = overrides.get("architectures") or registry.architectures_of(fields | overrides)
     fields = fields | {"architectures": names}
     if overrides:

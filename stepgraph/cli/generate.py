@@ -63,23 +63,29 @@ def _generate(given: argparse.Namespace) -> int:
     flags = {name: getattr(given, name) for name in (*_SAMPLING_FLAGS, "stop")}
     sampling = given.sampling | {name: x for name, x in flags.items() if x is not None}
     _params({"max_tokens": None} | sampling)  # a bad option should not cost a model's loading
-    with _open_prompts(given) as lines, open_output(given.output, given.resume) as output:
+    with contextlib.ExitStack() as stack:
+        lines = stack.enter_context(_open_prompts(given))
+        output = stack.enter_context(open_output(given.output, given.resume))
+        resumes = given.resume and output.tell() > 0
         head = list(itertools.islice(lines, 1))  # the first line may decide the format
         if not head:
-            if given.resume and output.tell():
+            if resumes:
                 raise ValueError(f"cannot resume {given.output}: the input is shorter, and empty")
             return 0
+        # The settings' checksums download all the weights, so a new job loads first: the engine
+        # refuses a model that it cannot run from its config alone.
+        llm = None if resumes else stack.enter_context(load(config))
         results = ResultFile(output, job_settings(config, sampling, given.chat, head[0].is_json))
         pending: Iterator[Line] = itertools.chain(head, lines)
-        if given.resume:
+        if resumes:
             pending = results.resume(pending)
         if first := list(itertools.islice(pending, 1)):
-            with load(config) as llm:
-                job = _Job(llm, results, sampling, given.chat, config.seed)
-                job.run(itertools.chain(first, pending))
-        if results.failures:
-            print(f"stepgraph: {results.failures} of the prompts failed", file=sys.stderr)
-        return 1 if results.failures else 0
+            llm = llm or stack.enter_context(load(config))
+            job = _Job(llm, results, sampling, given.chat, config.seed)
+            job.run(itertools.chain(first, pending))
+    if results.failures:
+        print(f"stepgraph: {results.failures} of the prompts failed", file=sys.stderr)
+    return 1 if results.failures else 0
 
 
 @contextlib.contextmanager

@@ -98,4 +98,4 @@ class FullAttention(nn.Module):
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:
-    return x.unflatten(-1, (-1, head_size))
+    return torch.unflatten(x, -1, (-1, head_size))  # the method cannot be traced in a function mode

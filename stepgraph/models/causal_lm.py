@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.collectives import gather_columns
 from stepgraph.kernels.fused_ops import ProjectCall
-from stepgraph.models.config import ModelConfig, completed
+from stepgraph.models.config import ModelConfig, check_types, completed
 from stepgraph.models.experts import unstacked
 from stepgraph.models.layers import Embedding
 from stepgraph.models.linear import Linear
@@ -60,7 +60,10 @@ class CausalLM(nn.Module):
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """The config that the engine and the constructor will see."""
-        return ModelConfig(completed(config.fields, cls.defaults, cls.aliases, cls.supported))
+        fields = completed(config.fields, cls.defaults, cls.aliases, cls.supported)
+        if is_built_in(cls):  # a user's field may be a number by default, and a list in the file
+            check_types(fields, cls.defaults)
+        return ModelConfig(fields)
 
     def own_name(self, stored: str) -> str | None:
         """What the model calls one of the checkpoint's tensors, or None to skip it."""
@@ -123,3 +126,7 @@ def output_head(embedding: Embedding, tied: bool) -> Linear:
     if tied:
         head.weight = embedding.weight
     return head
+
+
+def is_built_in(model_class: type[CausalLM]) -> bool:
+    return model_class.__module__.startswith("stepgraph.")

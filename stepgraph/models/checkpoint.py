@@ -82,10 +82,17 @@ class Checkpoint:
     def tensors(self, load_format: str) -> Iterator[tuple[str, Tensor]]:
         """Of a tensor that several shards hold, the one that the index names."""
         paths, indexed = self._weights(load_format)
+        found = set()
+        misplaced = {}
         for path in paths:
             for name, tensor in read_weights(path):
                 if indexed.get(name, path) == path:
+                    found.add(name)
                     yield name, tensor
+                else:
+                    misplaced[name] = tensor
+        # Like transformers, take a tensor from any shard if the index is wrong about it.
+        yield from ((name, tensor) for name, tensor in misplaced.items() if name not in found)
 
     def _weights(self, load_format: str) -> tuple[list[Path], dict[str, Path]]:
         """The files, and the file of each tensor if there is an index."""

@@ -13,6 +13,15 @@ from stepgraph import checks
 FULL = "full_attention"
 SLIDING = "sliding_attention"
 USUAL_ROPE_THETA = 10000.0
+OUTER_FIELDS = (
+    "architectures",
+    "dtype",
+    "torch_dtype",
+    "quantization_config",
+    "compression_config",
+    "eos_token_id",
+)
+"""Fields of a model that sees images, which stand in for those of its text_config."""
 
 
 class ModelConfig:
@@ -84,9 +93,6 @@ def completed(
     for alias, name in aliases.items():
         if (value := fields.pop(alias, None)) is not None:
             fields[name] = value
-    for name, default in defaults.items():
-        if fields[name] is not None:
-            _check_type(name, fields[name], default)
     for name, values in supported.items():
         value = fields.get(name)
         if value is not None and value not in values:
@@ -97,13 +103,17 @@ def completed(
     return fields
 
 
-def _check_type(name: str, value: Any, default: Any) -> None:
-    """The string "false" would count as true."""
-    if isinstance(default, bool):
-        if value not in (True, False):
-            checks.refuse(f"{name} in config.json", "true or false", value)
-    elif isinstance(default, numbers.Real) and not isinstance(value, numbers.Real):
-        checks.refuse(f"{name} in config.json", "a number", value)
+def check_types(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """A flag or a number must be one, like its default. The string "false" would count as true."""
+    for name, default in defaults.items():
+        value = fields[name]
+        if value is None:
+            continue
+        if isinstance(default, bool):
+            if value not in (True, False):
+                checks.refuse(f"{name} in config.json", "true or false", value)
+        elif isinstance(default, numbers.Real) and not isinstance(value, numbers.Real):
+            checks.refuse(f"{name} in config.json", "a number", value)
 
 
 def layer_type(config: ModelConfig, layer: int, usual: str) -> str:

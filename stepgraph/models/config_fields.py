@@ -6,21 +6,11 @@ import sys
 from typing import Any
 
 from stepgraph.models import registry
-from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.causal_lm import CausalLM, is_built_in
+from stepgraph.models.config import OUTER_FIELDS, ModelConfig
 from stepgraph.models.gemma import Gemma3
 
-ENGINE_FIELDS = frozenset(
-    {
-        "architectures",
-        "model_type",
-        "dtype",
-        "torch_dtype",
-        "quantization_config",
-        "compression_config",
-        "eos_token_id",
-    }
-)
+ENGINE_FIELDS = frozenset({"model_type", *OUTER_FIELDS})
 """Read for every model."""
 ROPE_FIELDS = frozenset(
     {
@@ -32,24 +22,36 @@ ROPE_FIELDS = frozenset(
     }
 )
 
-_HARMLESS = {
-    "training": r""".*dropout(_prob)? .*_pdrop .*layerdrop initializer_range init_std pretraining_tp
-        router_aux_loss_coef router_jitter_noise gradient_checkpointing sinusoidal_pos_embds
-        apply_spec_augment mask_(time|feature)_.*""",
-    "other heads": r"""id2label label2id num_labels problem_type summary_.* classifier_proj_size
-        use_weighted_layer_sum median_filter_width""",
-    "how transformers runs it": r"""use_cache return_dict output_(attentions|hidden_states)
-        output_router_logits _?attn_implementation chunk_size_feed_forward reorder_and_upcast_attn
-        is_encoder_decoder cache_implementation""",
-    "tokens that the tokenizer gives": r"(bos|pad)_token_id",
-    "provenance": r"transformers_version _name_or_path auto_map",
-}
-_HARMLESS_NAME = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
+# Stored checksums leave these out, so a change here makes KV entries miss and stops --resume.
+_HARMLESS_FIELDS = frozenset({
+    # Notes on how the checkpoint was made.
+    "_commit_hash", "_name_or_path", "auto_map", "finetuning_task", "name_or_path",
+    "transformers.js_config", "transformers_version",
+    # How transformers runs it.
+    "_attn_implementation", "_attn_implementation_autoset", "attn_implementation",
+    "cache_implementation", "chunk_size_feed_forward", "is_encoder_decoder", "output_attentions",
+    "output_hidden_states", "output_router_logits", "pretraining_tp", "reorder_and_upcast_attn",
+    "return_dict", "use_cache",
+    # Training.
+    "apply_spec_augment", "aux_loss_alpha", "gradient_checkpointing", "init_std",
+    "initializer_factor", "initializer_range", "router_aux_loss_coef", "router_jitter_noise",
+    "seq_aux", "sinusoidal_pos_embds",
+    # Heads that are not loaded.
+    "classifier_proj_size", "id2label", "label2id", "median_filter_width", "num_labels",
+    "problem_type", "task_specific_params", "use_weighted_layer_sum",
+    # The tokenizer gives these.
+    "bos_token_id", "pad_token_id",
+    # vLLM needs these to allow an embedding's `dimensions`, which we always allow.
+    "is_matryoshka", "matryoshka_dimensions",
+})  # fmt: skip
+_HARMLESS_PATTERN = re.compile(
+    r".*(dropout(_prob|_rate)?|pdrop|layerdrop)|mask_(time|feature)_.*|summary_.*"
+)
 
 
 def is_harmless(name: str) -> bool:
     """Whether the field changes no logit, unless `is_read` says that a model reads it."""
-    return _HARMLESS_NAME.fullmatch(name) is not None
+    return name in _HARMLESS_FIELDS or _HARMLESS_PATTERN.fullmatch(name) is not None
 
 
 def is_read(name: str, model_class: type[CausalLM], fields: dict[str, Any]) -> bool:
@@ -60,7 +62,7 @@ def is_read(name: str, model_class: type[CausalLM], fields: dict[str, Any]) -> b
         return True
     if name in ROPE_FIELDS and "rope_theta" in model_class.defaults:
         return True
-    if not registry.is_built_in(model_class):
+    if not is_built_in(model_class):
         return _is_read_by_custom_class(name, model_class, fields)
     if name == "text_config":
         return has_text_config(model_class, fields)

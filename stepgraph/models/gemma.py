@@ -10,6 +10,7 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import (
     FULL,
+    OUTER_FIELDS,
     SLIDING,
     USUAL_ROPE_THETA,
     ModelConfig,
@@ -35,15 +36,6 @@ _DEFAULTS: dict[str, Any] = {
     "layer_types": None,
     "tie_word_embeddings": True,
 }
-_OUTER_FIELDS = (
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "quantization_config",
-    "compression_config",
-    "eos_token_id",
-)
-"""Fields of a model that sees images, which stand in for those of its text_config."""
 
 
 class OffsetNorm(RMSNorm):
@@ -191,7 +183,7 @@ def _text_config(config: ModelConfig) -> ModelConfig:
     if config.get("text_config") is None:
         return config
     text = checks.mapping("text_config", config.text_config)
-    outer = {name: x for name in _OUTER_FIELDS if (x := config.get(name)) is not None}
+    outer = {name: x for name in OUTER_FIELDS if (x := config.get(name)) is not None}
     # In transformers the head belongs to the outer model, which does not cap its logits.
     head = {
         "tie_word_embeddings": config.get("tie_word_embeddings", True),

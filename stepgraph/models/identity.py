@@ -3,7 +3,6 @@
 import copy
 import hashlib
 import json
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -12,29 +11,12 @@ import torch
 from torch import Tensor
 
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.config_fields import is_read
+from stepgraph.models.config_fields import is_harmless, is_read
 
 _LINE_WORDS, _LINES_AT_ONCE = 4096, 1024
 
-# Fields of config.json that do not change a forward pass at inference. Every other field counts.
-# Stored checksums depend on this list: changing it makes KV entries miss and stops --resume.
-_HARMLESS_FIELDS = frozenset({
-    # Notes on how the checkpoint was made.
-    "_commit_hash", "_name_or_path", "auto_map", "finetuning_task", "name_or_path",
-    "tokenizer_class", "transformers.js_config", "transformers_version",
-    # How transformers runs it. The engine's dtype is chosen once, and compared on its own.
-    "_attn_implementation", "_attn_implementation_autoset", "attn_implementation",
-    "cache_implementation", "chunk_size_feed_forward", "dtype", "output_attentions",
-    "output_hidden_states", "output_router_logits", "pretraining_tp", "return_dict", "torch_dtype",
-    "use_cache",
-    # Training.
-    "aux_loss_alpha", "gradient_checkpointing", "init_std", "initializer_factor",
-    "initializer_range", "router_aux_loss_coef", "router_jitter_noise", "seq_aux",
-    # Heads that are not loaded, and generation.
-    "id2label", "label2id", "problem_type", "task_specific_params",
-    "bos_token_id", "eos_token_id", "pad_token_id",
-})  # fmt: skip
-_DROPOUT_RATE = re.compile(r".*(dropout(_prob|_rate)?|pdrop|layerdrop)")
+# They change no forward pass. The engine's dtype is chosen once, and compared on its own.
+_READ_OUTSIDE_THE_MODEL = ("dtype", "torch_dtype", "eos_token_id", "tokenizer_class")
 
 
 def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -46,7 +28,7 @@ def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in fields.items():
         if name == "pad_token_id" and "roberta" in str(fields.get("model_type")):
             kept[name] = value  # its positions count from there
-        elif name in _HARMLESS_FIELDS or _DROPOUT_RATE.fullmatch(name):
+        elif is_harmless(name) or name in _READ_OUTSIDE_THE_MODEL:
             continue
         elif name == "architectures" and isinstance(value, list):
             kept[name] = [str(x).removeprefix("FSDP") for x in value]

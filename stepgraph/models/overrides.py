@@ -3,8 +3,7 @@
 from typing import Any
 
 from stepgraph import checks
-from stepgraph.models import registry
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.causal_lm import CausalLM, is_built_in
 from stepgraph.models.config import FULL, SLIDING
 from stepgraph.models.config_fields import (
     ENGINE_FIELDS,
@@ -46,7 +45,7 @@ def overridden(
         return _with_text_config(fields, overrides, model_class)
     merged = _merged(fields, overrides, model_class)
     for name, value in overrides.items():
-        if name in fields and not registry.is_built_in(model_class):
+        if name in fields and not is_built_in(model_class):
             continue  # a user's class may read it from a copy of the config
         if not is_read(name, model_class, merged):
             _require_no_effect(name, value, fields, model_class)

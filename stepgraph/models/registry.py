@@ -8,7 +8,7 @@ import torch
 from stepgraph import checks
 from stepgraph.models.attention import CachedLayer
 from stepgraph.models.bert import Bert, DistilBert, Roberta
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.causal_lm import CausalLM, is_built_in
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.deepseek import DeepSeekV2, DeepSeekV3
 from stepgraph.models.gemma import Gemma2, Gemma3
@@ -93,10 +93,6 @@ def registered_models() -> dict[str, type[CausalLM]]:
     return {name: kind for name, kind in _architectures.items() if not is_built_in(kind)}
 
 
-def is_built_in(model_class: type[CausalLM]) -> bool:
-    return model_class.__module__.startswith("stepgraph.")
-
-
 def architectures_of(fields: dict[str, Any]) -> list[str]:
     """What transformers would load a config.json as. It goes by `model_type`.
 
@@ -119,7 +115,8 @@ def architectures_of(fields: dict[str, Any]) -> list[str]:
         return [decoders.get(model_type, names[0])] if names[0] in decoders.values() else names
 
     by_type = _MODEL_TYPES.get(model_type)
-    if by_type is None and model_type and not has_own_code:
+    is_encoder = named_class is not None and named_class.is_encoder
+    if by_type is None and model_type and not (has_own_code or is_encoder):
         by_type = _transformers_decoders().get(model_type)
     if by_type is None or (named_class and _architectures.get(by_type) is named_class):
         return names

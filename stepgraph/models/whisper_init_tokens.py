@@ -86,10 +86,14 @@ def _forced_decoder_ids(
 
 def _language_token(language: Any, languages: dict[str, int]) -> int:
     """`language` is a token's text, a code or an English name."""
+    name = checks.text("the checkpoint's language", language).lower()
+    for text in (name, f"<|{name}|>"):
+        if text in languages:
+            return languages[text]
+
     from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE  # takes seconds
 
-    name = checks.text("the checkpoint's language", language).lower()
-    text = name if name in languages else f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
+    text = f"<|{TO_LANGUAGE_CODE.get(name)}|>"
     if text not in languages:
         raise ValueError(f"the checkpoint's language, {language!r}, is not in its lang_to_id")
     return languages[text]

@@ -230,3 +230,9 @@ def test_resuming_after_a_kill_loses_and_repeats_nothing(command, tiny, tmp_path
     output.write_bytes(output.read_bytes()[:-20])
     assert command(*options, "-i", prompts, "-o", output, "--resume")[0] == 0
     assert by_index(output.read_text()) == command(*options, "-i", prompts)[1]
+
+
+def test_a_new_job_checks_the_model_before_it_reads_the_weights(tmp_path, capfd):
+    (tmp_path / "config.json").write_text('{"architectures": ["UnheardOfModel"]}')
+    assert main(["generate", str(tmp_path), "boat"]) == 2
+    assert "'UnheardOfModel' is not supported" in capfd.readouterr().err

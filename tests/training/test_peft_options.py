@@ -87,7 +87,9 @@ def test_an_option_that_is_not_applied_is_refused_by_name(engine, edited, option
 
 def test_options_that_are_off_or_only_affect_training_are_accepted(engine, tiny, edited):
     older_and_newer = {"enable_lora": None, "merge_weights": True, "use_next_years_variant": False}
-    lora = edited(lora_dropout=0.5, fan_in_fan_out=True, task_type="CAUSAL_LM", **older_and_newer)
+    of_trainers = {"unsloth_training_method": "qlora", "lorap_emb_lr": 1e-6}
+    of_peft = {"lora_dropout": 0.5, "fan_in_fan_out": True, "task_type": "CAUSAL_LM"}
+    lora = edited(**of_peft, **older_and_newer, **of_trainers)
     assert_matches_peft(engine, tiny, lora)
 
 

@@ -22,6 +22,8 @@ HARMLESS_OPTIONS = frozenset({
     # They only act together with an option that is checked.
     "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config",
     "megatron_core", "qalora_group_size",
+    # Notes on training that Unsloth and ms-swift add.
+    "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "unsloth_training_method",
 })  # fmt: skip
 UNSUPPORTED_OPTIONS = frozenset({
     "alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "lora_bias",
