@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -30,8 +30,39 @@ class Logprob:
 Position = dict[int, Logprob]
 
 
-_UNBUILT: Any = ...
-"""Holds a position's place until its dict is read."""
+_UNBUILT_MESSAGE = (
+    "a library read these logprobs in C, before their dicts were built; "
+    "give it list(logprobs), or dataclasses.asdict(output)"
+)
+
+
+class _UnbuiltLogprobs:
+    """Holds a position's place in `Logprobs` until its dict is read.
+
+    Only C code that reads a list's storage, as orjson and pydantic do, can find it. Using it is an
+    error, so that it never passes for a value.
+    """
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise TypeError(_UNBUILT_MESSAGE)
+
+    __bool__ = __eq__ = __getitem__ = __iter__ = __len__ = __str__ = _refuse
+    get = items = keys = values = _refuse
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"<{_UNBUILT_MESSAGE}>"
+
+    def __reduce__(self) -> str:
+        return "_UNBUILT"
+
+    @property
+    def cycle(self) -> "_UnbuiltLogprobs":
+        """pandas' `to_json` writes an object's public attributes, and fails only on a cycle."""
+        return self
+
+
+_UNBUILT: Any = _UnbuiltLogprobs()
 
 
 def _after_building(method: Callable[..., Any]) -> Any:

@@ -6,6 +6,7 @@ import operator
 import pickle
 
 import numpy as np
+import pydantic
 import pytest
 import torch
 
@@ -76,7 +77,7 @@ LIST_USES = {
     "slice": lambda x: x[:0:-2],
     "reversed": lambda x: list(reversed(x)),
     "unpack": lambda x: (*x,),
-    "count": lambda x: (x.count(None), ... in x),
+    "count": lambda x: (x.count(None), {} in x),
     "repr": repr,
     "numpy": lambda x: np.array(x).tolist(),
     "json": lambda x: json.dumps(x, default=vars),
@@ -101,6 +102,25 @@ def test_unread_logprobs_do_what_a_plain_list_does(pickled_output, use):
     unread = pickle.loads(pickled_output).prompt_logprobs
     plain = list(pickle.loads(pickled_output).prompt_logprobs)
     assert LIST_USES[use](unread) == LIST_USES[use](plain)
+
+
+def test_unread_logprobs_never_pass_for_values_in_c(pickled_output):
+    unread = pickle.loads(pickled_output).prompt_logprobs
+    stored = pydantic.TypeAdapter(list).validate_python(unread)[1:]
+    uses = [bool, dict, len, str, lambda x: x[0], lambda x: x.items(), lambda x: x == {}]
+    for use in uses:
+        with pytest.raises(TypeError, match=r"give it list\(logprobs\)"):
+            use(stored[0])
+    assert pydantic.TypeAdapter(list).validate_python(list(unread)) == unread
+
+
+@pytest.mark.slow
+def test_pandas_writes_logprobs_or_fails(pickled_output):
+    pandas = pytest.importorskip("pandas")
+    unread = pickle.loads(pickled_output).prompt_logprobs
+    with pytest.raises((OverflowError, ValueError)):
+        pandas.Series([unread]).to_json()
+    assert "decoded_token" in pandas.Series([list(unread)]).to_json()
 
 
 def test_outputs_add_compare_and_become_json(pickled_output):
