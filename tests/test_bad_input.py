@@ -101,6 +101,15 @@ def test_a_list_that_outgrows_memory_is_refused_by_name(llm, tiny, huge):
             call()
 
 
+@pytest.mark.parametrize(
+    "library", ["numpy", "torch", pytest.param("pyarrow", marks=pytest.mark.slow)]
+)
+def test_token_ids_may_be_an_array(llm, library):
+    module = pytest.importorskip(library)
+    ids = module.tensor([5, 6, 7]) if library == "torch" else module.array([5, 6, 7])
+    assert run(llm, {"prompt_token_ids": ids}, greedy(1))[0].prompt_token_ids == [5, 6, 7]
+
+
 def test_an_id_that_the_tokenizer_lacks_is_accepted(llm):
     assert len(llm.get_tokenizer()) < VOCAB_SIZE - 1
     prompt = {"prompt_token_ids": np.array([VOCAB_SIZE - 1])}

@@ -204,7 +204,8 @@ class Intake:
             request.sequences.append(sequence)
 
     def _token_array(self, ids: Any, scores_only: bool) -> np.ndarray:
-        if isinstance(ids, str | bytes | Mapping) or not isinstance(ids, Collection):
+        is_list = isinstance(ids, Collection) or hasattr(ids, "tolist")  # as Arrow's arrays have
+        if isinstance(ids, str | bytes | Mapping) or not is_list:
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         limits = self._limits
         self._check_length(checks.length("prompt_token_ids", ids), scores_only)
