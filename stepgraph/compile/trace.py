@@ -121,8 +121,20 @@ def _name_inputs(
             if isinstance(size, torch.SymInt):
                 sizes[torch_private.symbol_of(size)] = Source(names[id(given)], dimension)
                 token_counts += [size] if names[id(given)] in _PER_TOKEN else []
-    sources = [
-        Source(names[id(given)]) if isinstance(x, Tensor) else sizes[torch_private.symbol_of(x)]
-        for x, given in zip(examples, inputs, strict=True)
-    ]
+
+    sources = []
+    for node, example, given in zip(placeholders, examples, inputs, strict=True):
+        if isinstance(example, Tensor):
+            sources.append(Source(names[id(given)]))
+        elif torch_private.symbol_of(example) in sizes:
+            sources.append(sizes[torch_private.symbol_of(example)])
+        elif torch_private.expression_of(example) in map(torch_private.expression_of, token_counts):
+            # The length of a tensor that is not read, such as the positions without attention.
+            sources.append(Source("tokens", 0))
+            token_counts.append(example)
+        else:
+            raise ValueError(
+                f"the model reads a size ({node.name}) of a tensor that it does not use; "
+                "call its Attention layers, or pass enforce_eager=True"
+            )
     return sources, token_counts

@@ -211,11 +211,17 @@ def test_every_config_field_that_shapes_the_code_is_a_miss(one_layer):
             small_llm(one_layer, compilation_config=3, hf_overrides=fields).close()
 
 
-def test_other_settings_are_a_hit_and_a_miss_names_its_cause(factors_of, tmp_path):
+@pytest.mark.usefixtures("without_inductor")
+def test_other_settings_are_a_hit(one_layer):
+    small_llm(one_layer, compilation_config=3).close()
+    config = {"inductor_compile_config": {"compile_threads": 4, "verbose_progress": True}}
+    others = {"seed": 4, "max_num_seqs": 3, "num_gpu_blocks_override": 50, "max_logprobs": 2}
+    with compilation_counter.expect(num_graphs_seen=0, num_models_seen=1):
+        small_llm(one_layer, compilation_config=config, **others).close()
+
+
+def test_a_miss_names_its_cause(factors_of, tmp_path):
     base = factors_of()
-    assert factors_of(seed=4, max_num_seqs=3, num_gpu_blocks_override=50, max_logprobs=2) == base
-    idle = {"compile_threads": 4, "verbose_progress": True}
-    assert factors_of(compilation_config={"inductor_compile_config": idle}) == base
     cache = CompileCache(tmp_path)
     assert cache.open()
     assert cache.write(base, "0" * 16, {}, {})

@@ -47,6 +47,16 @@ class ReadsValues(Qwen3):
         return x if x.sum() > 0 else -x
 
 
+class SkipsAttention(Qwen3):
+    def forward(self, tokens, batch):
+        return self.norm(self.embed_tokens(tokens))
+
+
+class CountsRows(SkipsAttention):
+    def forward(self, tokens, batch):
+        return super().forward(tokens, batch) * len(batch.rows)
+
+
 def llm_of(model_class, folder, config):
     stepgraph.register_model(model_class.__name__, model_class)
     overrides = {"architectures": [model_class.__name__]}
@@ -80,6 +90,27 @@ def test_what_would_compile_wrongly_is_refused_with_its_line(one_layer, model_cl
     line = model_class.forward.__code__.co_firstlineno + 2
     with pytest.raises(ValueError, match=rf"test_custom_models.py:{line}\b"):
         llm_of(model_class, one_layer, 3)
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_a_model_that_calls_no_attention(one_layer):
+    tokens = []
+    for mode in (0, 3):
+        with llm_of(SkipsAttention, one_layer, mode) as llm:
+            tokens.append(tokens_of(run(llm, prompts_of(3, 9), sampled(4, seed=1))))
+    assert tokens[0] == tokens[1]
+    with pytest.raises(ValueError, match="of a tensor that it does not use"):
+        llm_of(CountsRows, one_layer, 3)
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_transformers_code_compiles_under_a_default_device(one_layer):
+    with (
+        torch.device("cpu"),
+        small_llm(one_layer, model_impl="transformers", compilation_config=3) as llm,
+    ):
+        (output,) = run(llm, prompts_of(9), greedy(2, logprobs=1))
+    assert logprob_errors(one_layer, output).max() < 1e-3
 
 
 PLUGIN = """

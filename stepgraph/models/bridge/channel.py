@@ -7,6 +7,7 @@ model that uses its mask for anything else fails on it, rather than computing so
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
@@ -41,7 +42,7 @@ class Paged(Channel):
     ) -> Tensor:
         heads = (x[0].transpose(0, 1) for x in (query, key, value))
         output = module.paged_attention(*heads, self.batch)  # type: ignore[operator]
-        return output.unflatten(1, (query.shape[1], query.shape[3]))[None]
+        return torch.unflatten(output, 1, (query.shape[1], query.shape[3]))[None]
 
 
 def _attend(

@@ -51,7 +51,6 @@ class TransformersModel(CausalLM):
         replace_own_causal_mask(self.wrapped.base_model)
         parameters = inspect.signature(self.wrapped.forward).parameters
         self.takes_cache_position = "cache_position" in parameters
-        self.wrapped.generation_config = None  # holds a salted hash, which would key the cache
         self.head_path = next(path for path, x in self.wrapped.named_modules() if x is head)
         conversions = get_model_conversion_mapping(self.wrapped)
         self.renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
@@ -157,7 +156,8 @@ class _AnyRank(Linear):
     """Passes look for products of two dimensions."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.flatten(0, -2)).unflatten(0, x.shape[:-1])
+        # Under torch.set_default_device, Dynamo cannot trace the method of this name.
+        return torch.unflatten(super().forward(x.flatten(0, -2)), 0, x.shape[:-1])
 
 
 def _like(theirs: nn.Linear) -> Linear:
