@@ -1,9 +1,14 @@
 """Every family against transformers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from stepgraph import LLM
+from stepgraph.models import ModelConfig, registry
+from stepgraph.models.checkpoint import Checkpoint
 from tests.checkpoints import BRIDGED, TEXT, VARIANTS, logprob_errors, reference_model
 from tests.engines import greedy, prompts_of, run, sampled, small_llm
 
@@ -49,6 +54,25 @@ def test_fused_kernels_lose_no_accuracy_in_sixteen_bits(checkpoint, name, dtype)
 def test_fused_experts_in_bfloat16(checkpoint, name):
     """The median, because a rounding may send a token to another expert."""
     assert errors_of(checkpoint(name), dtype="bfloat16", compilation_config=3).median() < 0.05
+
+
+@pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "qwen3-moe"])
+def test_router_logits_have_the_type_that_transformers_gives_them(checkpoint, name):
+    theirs = AutoModelForCausalLM.from_pretrained(checkpoint(name), dtype=torch.bfloat16)
+    their_router = theirs.model.layers[-1].mlp.gate
+    x = torch.randn(9, theirs.config.hidden_size, generator=torch.Generator().manual_seed(0))
+    routed = their_router(x.bfloat16())
+    if not isinstance(routed, tuple):
+        pytest.skip("this version of transformers routes outside the router's module")
+
+    stated = ModelConfig(Checkpoint(str(checkpoint(name))).config())
+    model_class = registry.own_model_class(stated)
+    config = ModelConfig(model_class.read_config(stated).fields, max_model_len=8)
+    router = registry.build_model(model_class, config).layers[-1].mlp.gate
+    router.weight = their_router.weight
+    with torch.no_grad():
+        ours = router.logits(x.bfloat16(), SimpleNamespace(platform="torch"))
+    torch.testing.assert_close(ours, routed[0])
 
 
 def test_gemma_refuses_the_type_that_it_overflows_in(checkpoint):

@@ -62,6 +62,14 @@ def _add_and_project(
     return run(x.contiguous(), into, residual.contiguous(), Norm(norm, gain, shift, eps), onward)
 
 
+def _router_logits(x: Tensor, weight: Tensor, platform: str) -> Tensor:
+    return find_platform(platform).router_logits(x.contiguous(), weight)
+
+
+def _like_router_logits(x: Tensor, weight: Tensor, platform: str) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
 def _mix_experts(
     x: Tensor, logits: Tensor, bias: Tensor | None, owners: Tensor, top_k: int, scoring: str,
     normalize: bool, scale: float, groups: int, top_groups: int, group_leaders: int,
@@ -119,5 +127,6 @@ def _like_added_and_projected(*arguments: Any) -> tuple[Tensor, Tensor]:
 
 define_op(PROJECT, _project, _like_projected)
 define_op("stepgraph::add_and_project", _add_and_project, _like_added_and_projected)
+define_op("stepgraph::router_logits", _router_logits, _like_router_logits)
 define_op(MIX_EXPERTS, _mix_experts, lambda x, *_: x.new_empty(x.shape))
 define_op(ADAPT, _adapt, lambda x, y, *_: y.new_empty(y.shape))

@@ -51,6 +51,7 @@ class Platform:
     attend_latents: Callable[..., Tensor] = latent_attention.attend_latents
     attend_within: Callable[..., Tensor] = unmasked_attention.attend_within
     attend_to_source: Callable[..., Tensor] = unmasked_attention.attend_to_source
+    router_logits: Callable[..., Tensor] = experts.router_logits
     route: Callable[..., tuple[Tensor, Tensor]] = experts.route
     mix_experts: Callable[..., Tensor] = experts.mix_experts
     project: Callable[..., Tensor] = projection.project
@@ -142,6 +143,7 @@ def _triton_platform() -> Platform:
         attend_latents=latent.attend_latents,
         attend_within=unmasked_attention.attend_within,
         attend_to_source=unmasked_attention.attend_to_source,
+        router_logits=routing.router_logits,
         route=routing.route,
         mix_experts=experts.mix_experts,
         project=projection.project,

@@ -70,7 +70,8 @@ class WithSharedExperts(SparseMLP):
     def __init__(self, config: ModelConfig, bias: bool) -> None:
         inner, shared = config.moe_intermediate_size, config.get("n_shared_experts", 0)
         corrected = config.topk_method == "noaux_tc"
-        super().__init__(config, config.n_routed_experts, inner, _routing(config), corrected)
+        experts = config.n_routed_experts
+        super().__init__(config, experts, inner, _routing(config), corrected, float32_logits=True)
         self.shared_experts = GatedMLP(config, shared * inner, bias) if shared else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

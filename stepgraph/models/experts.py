@@ -16,15 +16,26 @@ MAX_TOP_K = 32
 
 
 class Router(Linear):
-    """Gives each expert a logit. It stays unquantized: a small error here changes the choice."""
+    """Gives each expert a logit. It stays unquantized: a small error here changes the choice.
+
+    With `float32`, the logits are not rounded to the model's type.
+    """
 
     e_score_correction_bias: Tensor | None
     adaptable = False
 
-    def __init__(self, size: int, experts: int, corrected: bool = False) -> None:
+    def __init__(
+        self, size: int, experts: int, corrected: bool = False, float32: bool = False
+    ) -> None:
         super().__init__(size, experts, packable=False)
+        self.float32 = float32
         bias = torch.empty(experts, dtype=torch.float32, device="meta") if corrected else None
         self.register_buffer("e_score_correction_bias", bias)
+
+    def logits(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.float32:
+            return torch.ops.stepgraph.router_logits(x, self.weight, batch.platform)
+        return self(x)
 
 
 class _ExpertMatrices(Matrix):
@@ -57,7 +68,12 @@ class Experts(nn.Module):
         self.down_proj = _ExpertMatrices(experts, inner, {"down_proj": size})
 
     def forward(self, x: Tensor, router: Router, batch: Batch) -> Tensor:
-        choice = router(x), router.e_score_correction_bias, batch.owners, *self.routing
+        choice = (
+            router.logits(x, batch),
+            router.e_score_correction_bias,
+            batch.owners,
+            *self.routing,
+        )
         weights = *self.gate_up_proj.tensors(), *self.down_proj.tensors()
         own = self.activation, batch.platform, self.down_proj.first, self.replicas
         y = torch.ops.stepgraph.mix_experts(x, *choice, *weights, *own, 1.0, None, None)

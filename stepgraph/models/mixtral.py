@@ -20,10 +20,11 @@ class SparseMLP(nn.Module):
         inner: int,
         routing: Routing,
         corrected: bool = False,
+        float32_logits: bool = False,
     ) -> None:
         super().__init__()
         size, activation = config.hidden_size, config.get("hidden_act", "silu")
-        self.gate = Router(size, experts, corrected)
+        self.gate = Router(size, experts, corrected, float32_logits)
         self.experts = Experts(experts, size, inner, routing, activation)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:

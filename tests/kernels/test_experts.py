@@ -24,6 +24,16 @@ ROUTINGS = {
 }
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 3, 40, 300])
+def test_router_logits_are_not_rounded(tokens, dtype):
+    x = normal(tokens, 256, dtype=dtype)
+    weight = weight_of(None, dtype, 16, 256).data
+    exact = (x.double() @ weight.double().t()).float()
+    for platform in (kernels(), twins()):
+        torch.testing.assert_close(platform.router_logits(x, weight), exact, atol=5e-5, rtol=0)
+
+
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routing_matches_the_twin(name):
     experts, routing = ROUTINGS[name]

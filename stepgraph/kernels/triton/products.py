@@ -20,13 +20,15 @@ _AHEAD = tl.constexpr(1024)
 _WHOLE_LINE = tl.constexpr(2**30)
 
 
-def by_dot(x: Tensor, projection: Projection, tiles: DotTiles) -> Tensor:
+def by_dot(
+    x: Tensor, projection: Projection, tiles: DotTiles, dtype: torch.dtype | None = None
+) -> Tensor:
     """[splits, tokens, outputs]. Only a bare product may be split, into float32 parts to sum.
 
     `x` has its columns in the weight's order.
     """
     (tokens, inputs), weight = x.shape, projection.weight
-    kind = x.dtype if tiles.splits == 1 else torch.float32
+    kind = dtype if tiles.splits == 1 else torch.float32
     output = x.new_empty((tiles.splits, tokens, projection.outputs), dtype=kind)
     span = triton.cdiv(inputs, tiles.splits * tiles.inputs) * tiles.inputs
     line_tiles = triton.cdiv(weight.lines, tiles.lines)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,12 +32,12 @@ def takes_norm(norm: Norm, projection: Projection) -> bool:
 
 def by_reduction(
     x: Tensor, norm: Norm | None, projection: Projection, residual: Tensor | None,
-    tiles: ReductionTiles, choices: Choices = _DENSE,
+    tiles: ReductionTiles, choices: Choices = _DENSE, dtype: torch.dtype | None = None,
 ) -> Tensor:  # fmt: skip
     weight, norm = projection.weight, norm or NO_NORM
     rows = len(x) if choices.experts is None else choices.experts.numel()
     together = rows if rows <= 2 and choices.experts is None else 1
-    output = x.new_empty((rows, projection.outputs))
+    output = x.new_empty((rows, projection.outputs), dtype=dtype)
     programs = triton.cdiv(weight.lines, tiles.lines * tiles.rounds)
     shared = (
         x,

@@ -5,9 +5,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.triton import tiles
 from stepgraph.kernels.triton.chain import admit_next, await_previous, chained
+from stepgraph.kernels.triton.products import by_dot
+from stepgraph.kernels.triton.reductions import by_reduction
 from stepgraph.kernels.triton.rowwise import load_or
+from stepgraph.kernels.twins import experts as reference
 from stepgraph.kernels.twins.experts import Routing
+from stepgraph.kernels.twins.projection import Projection
+from stepgraph.kernels.twins.weights import Weight
+
+
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """The kernels of `project`, which store their float32 sums without rounding them."""
+    projection = Projection(Weight(weight))
+    chosen = tiles.for_product(x, projection, may_split=False)
+    if isinstance(chosen, tiles.ReductionTiles):
+        return by_reduction(x, None, projection, None, chosen, dtype=torch.float32)
+    if chosen:
+        return by_dot(x, projection, chosen, torch.float32)[0]
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, weight.t(), out_dtype=torch.float32)
+    return reference.router_logits(x, weight)
 
 
 def route(

@@ -20,6 +20,11 @@ class Routing(NamedTuple):
     group_leaders: int = 1  # a group counts as the sum of its best one or two experts
 
 
+def router_logits(x: Tensor, weight: Tensor) -> Tensor:
+    """[tokens, experts] in float32, whatever the type of `x` and of the [experts, size] weight."""
+    return x.float() @ weight.float().t()
+
+
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, owners: Tensor
 ) -> tuple[Tensor, Tensor]:
