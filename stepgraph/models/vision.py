@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from stepgraph import checks
 from stepgraph.models.causal_lm import CUTTING, CausalLM
 from stepgraph.models.checkpoint import Checkpoint
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import OUTER_FIELDS, ModelConfig
 from stepgraph.models.llama import Llama
 from stepgraph.models.mistral import Mistral
 from stepgraph.models.on_meta import parameters_on_meta
@@ -24,15 +24,6 @@ _PROCESSOR_FILES = (
     "chat_template.json",
     "chat_template.jinja",
 )
-_KEPT = (
-    "architectures",
-    "dtype",
-    "torch_dtype",
-    "quantization_config",
-    "compression_config",
-    "eos_token_id",
-)
-"""Fields of the whole model that stand in for those of its text_config."""
 
 
 class Seeing(CausalLM):
@@ -69,7 +60,7 @@ class Seeing(CausalLM):
         theirs = cls._their_config(config.fields)
         text = theirs.text_config.to_dict()
         tied = text.get("tie_word_embeddings") or getattr(theirs, "tie_word_embeddings", False)
-        kept = {name: x for name in _KEPT if (x := config.get(name)) is not None}
+        kept = {name: x for name in OUTER_FIELDS if (x := config.get(name)) is not None}
         fields = text | kept | {"tie_word_embeddings": tied, "whole": config.fields}
         return super().read_config(ModelConfig(fields))
 
