@@ -11,7 +11,8 @@ def test_oldest_txt_pins_each_lower_bound():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     lines = (ROOT / "tests/oldest.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in lines if not line.startswith("#"))
-    required = map(Requirement, project["dependencies"] + project["optional-dependencies"]["audio"])
+    extras = project["optional-dependencies"]
+    required = map(Requirement, project["dependencies"] + extras["audio"] + extras["images"])
     bounds = {
         requirement.name: Version(specifier.version)
         for requirement in required

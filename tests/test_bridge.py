@@ -68,7 +68,7 @@ def test_queries_that_scale_with_their_position_go_by_their_own_sequence(tmp_pat
 
 
 @pytest.mark.parametrize("family", ["stablelm", "persimmon"])
-def test_families_that_build_their_mask_in_a_method_in_transformers_5_0(tmp_path, family):
+def test_families_with_partial_rope(tmp_path, family):
     assert largest_error(save_checkpoint((family, SMALL), tmp_path)) < 1e-3
 
 

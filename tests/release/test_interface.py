@@ -6,6 +6,7 @@ import inspect
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import stepgraph
@@ -80,8 +81,9 @@ def test_names_and_signatures(module_name):
         promised = RELEASE["names"].get(f"{module_name}.{name}", {})
         if "call" in promised:
             assert_takes(value, promised["call"])
+        holder = value(np.zeros(2)) if name == "EmbeddingOutput" else value  # `data` is set on init
         for field in promised.get("fields", []):
-            assert field in fields_of(value) or hasattr(value, field), f"{name}.{field} is gone"
+            assert field in fields_of(value) or hasattr(holder, field), f"{name}.{field} is gone"
         for method, written in promised.get("methods", {}).items():
             assert_takes(getattr(value, method), written, is_method=True)
 

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
-from transformers.masking_utils import causal_mask_function
 
 from stepgraph.kernels.batch import Batch
 
@@ -60,20 +59,6 @@ def _attend(
 
 def _mask(attention_mask: Any, mask_function: Callable[..., Tensor], **_: Any) -> Channel | None:
     return attention_mask.for_mask(mask_function) if isinstance(attention_mask, Channel) else None
-
-
-def replace_own_causal_mask(model: Any) -> None:
-    """In transformers 5.0 some families, StableLM among them, build their causal mask in a method.
-
-    One with a window keeps its method, which fails on a channel.
-    """
-    has_window = getattr(model.config, "sliding_window", None) is not None
-    if hasattr(model, "_update_causal_mask") and not has_window:
-        model._update_causal_mask = _causal_mask
-
-
-def _causal_mask(attention_mask: Channel, *arguments: Any, **keywords: Any) -> Channel:
-    return attention_mask.for_mask(causal_mask_function)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -14,7 +14,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.bridge.channel import IMPLEMENTATION, Channel, Paged, replace_own_causal_mask
+from stepgraph.models.bridge.channel import IMPLEMENTATION, Channel, Paged
 from stepgraph.models.bridge.rope import fix_rope_frequencies
 from stepgraph.models.bridge.survey import Survey
 from stepgraph.models.causal_lm import CausalLM
@@ -48,7 +48,6 @@ class TransformersModel(CausalLM):
             if type(head) is not nn.Linear:
                 raise ValueError("its head is not a linear layer")
             fix_rope_frequencies(self.wrapped, config.max_model_len)
-        replace_own_causal_mask(self.wrapped.base_model)
         parameters = inspect.signature(self.wrapped.forward).parameters
         self.takes_cache_position = "cache_position" in parameters
         self.head_path = next(path for path, x in self.wrapped.named_modules() if x is head)
