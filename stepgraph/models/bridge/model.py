@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import inspect
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -48,8 +47,6 @@ class TransformersModel(CausalLM):
             if type(head) is not nn.Linear:
                 raise ValueError("its head is not a linear layer")
             fix_rope_frequencies(self.wrapped, config.max_model_len)
-        parameters = inspect.signature(self.wrapped.forward).parameters
-        self.takes_cache_position = "cache_position" in parameters
         self.head_path = next(path for path, x in self.wrapped.named_modules() if x is head)
         conversions = get_model_conversion_mapping(self.wrapped)
         self.renamings = [x for x in conversions if isinstance(x, WeightRenaming)]
@@ -134,8 +131,6 @@ class TransformersModel(CausalLM):
         inputs = {"input_ids": tokens[None].long()}
         if positions is not None:
             inputs["position_ids"] = positions[None].long()
-            if self.takes_cache_position:  # or it counts a step's tokens from 0
-                inputs["cache_position"] = positions.long()
         output = self.wrapped(**inputs, attention_mask=channel, use_cache=False, return_dict=True)
         return output.logits[0].to(self.lm_head.weight.dtype)
 
