@@ -29,6 +29,7 @@ from stepgraph.compile.stock import stock_compiled
 from stepgraph.compile.trace import Trace, trace_model
 from stepgraph.config import CompilationMode
 from stepgraph.counters import compilation_counter
+from stepgraph.interrupts import no_collection
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import ModelConfig
 
@@ -87,7 +88,8 @@ def compile_model(
         if cache and settings.dump_path:
             outcome = "bypassed, because a dump needs a fresh trace"
         elif cache:
-            found = _find(cache, factors, model, example, settings)
+            with no_collection():  # a record is many small objects, and none is garbage yet
+                found = _find(cache, factors, model, example, settings)
             if isinstance(found, CompiledModel):
                 return found
             outcome = f"miss: {found}"

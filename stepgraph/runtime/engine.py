@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepgraph.interrupts import no_collection
 from stepgraph.kernels.twins.speculation import REJECTED, UNDRAFTED
 from stepgraph.runtime.closable_lock import ClosableLock
 from stepgraph.runtime.features import Delivery, Feature
@@ -120,7 +121,8 @@ class Engine:
             self._torn = False
 
     def warm_up(self) -> None:
-        with self.exclusive():
+        # So many new objects would set off collections of the whole heap, at 0.2 s each.
+        with self.exclusive(), no_collection():
             self.require_ready()
             self.runner.warm_up(any(feature.may_need_host for feature in self.features))
             for feature in self.features:
