@@ -232,10 +232,10 @@ def ending_after(prompt, params, tokens):
     return None
 
 
-def check_random_engines(references, families, count):
+def check_random_engines(references, families, count, random_seed=30):
     seen = collections.Counter()
 
-    @seed(count)
+    @seed(random_seed)
     @settings(
         max_examples=count,
         phases=[Phase.generate],  # a smaller seed is no smaller case
@@ -251,12 +251,14 @@ def check_random_engines(references, families, count):
 
 
 @pytest.mark.parametrize(
-    ("families", "count"),
-    [(QUICK_FAMILIES, 30), pytest.param(ALL_FAMILIES, 120, marks=pytest.mark.slow)],
-    ids=["quick", "long"],
+    ("families", "random_seed"),
+    [
+        pytest.param(QUICK_FAMILIES, 30, id="quick"),
+        *(pytest.param(ALL_FAMILIES, n, id=f"all-{n}", marks=pytest.mark.slow) for n in range(4)),
+    ],
 )
-def test_random_engines_answer_as_transformers_would(references, families, count):
-    seen = check_random_engines(references, families, count)
+def test_random_engines_answer_as_transformers_would(references, families, random_seed):
+    seen = check_random_engines(references, families, 30, random_seed)
     events = ["num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"]
     assert [name for name in [*events, "int", "str"] if not seen[name]] == []
 

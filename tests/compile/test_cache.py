@@ -15,7 +15,16 @@ from stepgraph.compile.folders import kernel_folder
 from stepgraph.compile.kernel_cache import CheckedKernelCache
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import logprob_errors, save_checkpoint
-from tests.engines import finish, greedy, prompts_of, run, run_python, small_llm, start_python
+from tests.engines import (
+    DEVICE,
+    finish,
+    greedy,
+    prompts_of,
+    run,
+    run_python,
+    small_llm,
+    start_python,
+)
 
 START = """
     import json, subprocess, sys
@@ -59,6 +68,8 @@ def test_another_process_traces_and_builds_nothing(tiny, tmp_path):
     folder = tmp_path / "cache"
     with cached_llm(tiny, folder) as llm:
         expected = run(llm, prompts_of(9), greedy())[0].outputs[0].token_ids
+    if DEVICE == "cuda":  # Triton does not store the kernels that this process had already loaded
+        run_python(START, tiny, folder)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
     idle = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "TORCHINDUCTOR_WORKER_START": "spawn"}

@@ -47,7 +47,9 @@ def program(provide, tiny, tmp_path):
         given = {name: getattr(stepgraph, name) for name in stepgraph.__all__}
         given |= {"stepgraph": stepgraph, "torch": torch, "model": str(tiny)}
         vars(module).update(given | {"prompts": PROMPTS, "params": GREEDY} | names)
-        exec(compile(source, module.__file__, "exec"), vars(module))
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(sys.modules, "__main__", module)  # Dynamo finds globals by this name
+            exec(compile(source, module.__file__, "exec"), vars(module))
         engines.extend(x for x in vars(module).values() if isinstance(x, stepgraph.LLM))
         return module
 
