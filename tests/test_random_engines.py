@@ -251,14 +251,18 @@ def check_random_engines(references, families, count, random_seed=30):
 
 
 @pytest.mark.parametrize(
-    ("families", "random_seed"),
+    ("families", "count", "random_seed"),
     [
-        pytest.param(QUICK_FAMILIES, 30, id="quick"),
-        *(pytest.param(ALL_FAMILIES, n, id=f"all-{n}", marks=pytest.mark.slow) for n in range(4)),
+        pytest.param(QUICK_FAMILIES, 30, 30, id="quick"),
+        # Short runs spread over the workers: on a GPU each engine compiles kernels for seconds.
+        *(
+            pytest.param(ALL_FAMILIES, 15, n, id=f"all-{n}", marks=pytest.mark.slow)
+            for n in range(8)
+        ),
     ],
 )
-def test_random_engines_answer_as_transformers_would(references, families, random_seed):
-    seen = check_random_engines(references, families, 30, random_seed)
+def test_random_engines_answer_as_transformers_would(references, families, count, random_seed):
+    seen = check_random_engines(references, families, count, random_seed)
     events = ["num_preemptions", "prefix_cache_hits", "spec_decode_num_accepted_tokens"]
     assert [name for name in [*events, "int", "str"] if not seen[name]] == []
 
