@@ -3,8 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 # Compiling every installed module takes longer than installing it, and most are never imported.
-INSTALL := $(BIN)/pip install -q --no-compile -c constraints.txt
-PYTEST := $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+INSTALL = $(BIN)/pip install -q --no-compile -c constraints.txt
+PYTEST = $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-all test-bounds lint bench
@@ -19,10 +19,13 @@ test-all: lint $(VENV)/.dev-all
 	$(PYTEST) -m ""
 
 # The quick tests again, on the oldest libraries that pyproject.toml admits.
-test-bounds: $(VENV)/.dev
-	rm -rf $(VENV)/oldest
-	$(BIN)/pip install -q --no-compile --no-deps --target $(VENV)/oldest -r tests/oldest.txt
-	PYTHONPATH=$(abspath $(VENV)/oldest) $(PYTEST)
+# They get their own environment, because what test-all installs needs newer ones.
+test-bounds: BIN := $(VENV)/oldest/bin
+test-bounds:
+	$(PYTHON) -m venv $(VENV)/oldest
+	$(INSTALL) -e '.[dev]'
+	$(BIN)/pip install -q --no-compile --no-deps -r tests/oldest.txt
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
