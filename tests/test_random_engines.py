@@ -254,7 +254,7 @@ def check_random_engines(references, families, count, random_seed=30):
     ("families", "count", "random_seed"),
     [
         pytest.param(QUICK_FAMILIES, 30, 30, id="quick"),
-        # Short runs spread over the workers: on a GPU each engine compiles kernels for seconds.
+        # Several short runs, so that xdist can spread them over its workers.
         *(
             pytest.param(ALL_FAMILIES, 15, n, id=f"all-{n}", marks=pytest.mark.slow)
             for n in range(8)
