@@ -69,7 +69,8 @@ def test_another_process_traces_and_builds_nothing(tiny, tmp_path):
     with cached_llm(tiny, folder) as llm:
         expected = run(llm, prompts_of(9), greedy())[0].outputs[0].token_ids
     if DEVICE == "cuda":  # Triton does not store the kernels that this process had already loaded
-        run_python(START, tiny, folder)
+        tokens, _, traces, counts = json.loads(run_python(START, tiny, folder)[0])
+        assert (tokens, traces, counts["num_inductor_compiles"]) == (expected, 0, 0)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
     idle = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "TORCHINDUCTOR_WORKER_START": "spawn"}
