@@ -4,6 +4,7 @@ The compiler's modules take seconds to import, so each function imports what it 
 """
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -108,13 +109,21 @@ def trace(
 
 
 @contextlib.contextmanager
-def compiled_apart(function: Any, **options: Any) -> Iterator[Callable[..., Any]]:
+def compiled_apart(function: Any, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
     """`torch.compile` on a copy of the code, so that engines share no guards and no limits."""
     import torch._dynamo
 
     function.__code__ = function.__code__.replace()
+    # Dynamo keeps every back end until the process ends, and this one may refer to the weights.
+    backend_reference = weakref.ref(backend)
+
+    def weak_backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:
+        live_backend = backend_reference()
+        assert live_backend is not None
+        return live_backend(graph, inputs)
+
     try:
-        yield torch.compile(function, fullgraph=True, **options)
+        yield torch.compile(function, fullgraph=True, backend=weak_backend)
     finally:
         torch._dynamo.eval_frame.reset_code(function.__code__)
 
