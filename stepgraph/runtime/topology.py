@@ -1,5 +1,6 @@
 """Where this process stands among the ranks, and what they settle together on the host."""
 
+import atexit
 import contextlib
 import datetime
 import os
@@ -142,6 +143,8 @@ def _group(
     """Each line is a group. With `cards`, it is for the model's tensors too."""
     own = None
     for ranks in map(tuple, lines.tolist()) if lines.shape[1] >= _LEAST_MEMBERS else ():
+        if not open_channels:
+            atexit.register(_destroy_gloo_groups)
         known = open_channels.get(ranks)
         _, host, card = known if known and known.world is dist.group.WORLD else (None,) * 3
         host = host or dist.new_group(ranks, timeout, "gloo")
@@ -150,3 +153,15 @@ def _group(
         open_channels[ranks] = Channels(dist.group.WORLD, host, card)
         own = Group(ranks, ranks.index(rank)) if rank in ranks else own
     return own
+
+
+def _destroy_gloo_groups() -> None:
+    """Gloo's threads abort the process if they free a tensor while Python shuts down.
+
+    Dropping the last reference to a group joins its threads. NCCL groups are left to torch,
+    because destroying one can hang while a CUDA graph still uses it.
+    """
+    while open_channels:
+        _, channels = open_channels.popitem()
+        if channels.world is dist.group.WORLD:  # or the user has destroyed every group
+            dist.destroy_process_group(channels.host)
