@@ -9,10 +9,14 @@ from tests.engines import finish, start_python
 
 RANK = """
     import atexit, os, sys, time
+    from pathlib import Path
     import torch.distributed as dist
 
     def threads():
         return set(os.listdir("/proc/self/task"))
+
+    def name_of(thread):
+        return Path("/proc/self/task", thread, "comm").read_text().strip()
 
     @atexit.register  # runs after the handlers that are registered later
     def report():
@@ -27,9 +31,10 @@ RANK = """
     launched = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
     before = threads()
     ranks = join_ranks(EngineConfig.from_arguments({"model": "unread"} | launched)).model
-    ours = threads() - before
-    assert ours
     assert ranks.largest([int(rank)]) == [1]
+    # By name, because other libraries, such as the CUDA driver, start threads too.
+    ours = {x for x in threads() - before if name_of(x) == "pt_gloo_runloop"}
+    assert ours
     if ending == "destroys":
         dist.destroy_process_group()
 """
