@@ -23,8 +23,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "graphs": {"cudagraph_mode": "NONE"},
 }
 PATCHES = {
-    "dependent_launch": ("stepgraph.kernels.triton.chain.architecture", lambda: 80),
-    "running_ahead": ("stepgraph.assembly.build.STEPS_IN_FLIGHT", 1),
+    "dependent_launch": ("stepgraph.kernels.pdl.architecture", lambda: 80),
+    "running_ahead": ("stepgraph.runtime.assembly.build.STEPS_IN_FLIGHT", 1),
 }
 
 

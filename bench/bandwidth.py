@@ -13,7 +13,7 @@ import torch
 
 from bench.checkpoints import shape_config, shape_names
 from bench.decoding import LAUNCHES, launched_as_in_a_step
-from bench.layer_chain import LayerChain
+from bench.tuning.layer_chain import LayerChain
 
 
 def terabytes_a_second(work: Callable[[], object], size: int) -> float:

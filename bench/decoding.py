@@ -9,7 +9,7 @@ import torch
 
 from bench.workloads import Timer
 from stepgraph import LLM, SamplingParams
-from stepgraph.runtime.engine import Engine
+from stepgraph.runtime.engine.core import Engine
 
 LAUNCHES = 20
 

@@ -14,8 +14,8 @@ import torch
 from bench.checkpoints import random_checkpoint, shape_names
 from bench.workloads import ENGINE_OPTIONS, GREEDY, Timer
 from stepgraph import LLM, SamplingParams
-from stepgraph.assembly.loading import stored_tensors
-from stepgraph.models.checkpoint import Checkpoint
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.runtime.weights.loading import stored_tensors
 
 
 def card_gib() -> float:

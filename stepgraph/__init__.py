@@ -6,6 +6,7 @@ Names load on first use, so importing the package does not import torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.config import (
     CompilationConfig,
     CompilationMode,
@@ -14,7 +15,6 @@ from stepgraph.config import (
     ReasoningConfig,
     SpeculativeConfig,
 )
-from stepgraph.counters import compilation_counter
 from stepgraph.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 from stepgraph.lora.request import LoRARequest
 from stepgraph.pooling_params import PoolingParams

@@ -15,22 +15,21 @@ from typing import Any, Self, TextIO
 from torch import Tensor
 from tqdm import tqdm
 
-from stepgraph import checks
-from stepgraph.assembly.build import Assembly
-from stepgraph.chat.renderer import ChatRenderer
-from stepgraph.config import EngineConfig
-from stepgraph.executors.executor import Executor, Ticket
-from stepgraph.executors.fleet import Fleet
-from stepgraph.executors.local import LocalExecutor
+from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.config import EngineConfig, checks
 from stepgraph.inputs import PromptType
-from stepgraph.interrupts import no_collection
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric, merged
-from stepgraph.models.generation import default_sampling_params
+from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
-from stepgraph.runtime.jobs import Job, make_jobs
-from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.runtime.assembly.build import Assembly
+from stepgraph.runtime.engine.raw_request import Job, make_jobs
+from stepgraph.runtime.executors.executor import Executor, Ticket
+from stepgraph.runtime.executors.multiproc import Fleet
+from stepgraph.runtime.executors.uniproc import LocalExecutor
+from stepgraph.runtime.text.chat.renderer import ChatRenderer
+from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]

@@ -16,8 +16,8 @@ from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_tex
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from transformers import AutoTokenizer
 
-from stepgraph import checks
-from stepgraph.evaluation import Evaluator
+from stepgraph.config import checks
+from stepgraph.evaluation.evaluator import Evaluator
 from stepgraph.llm import LLM
 from stepgraph.outputs import CompletionOutput
 

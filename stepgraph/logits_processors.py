@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LogitsProcessor", "NoRepeatNGram", "Rows"]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from stepgraph import checks
+from stepgraph.config import checks
 
 __all__ = ["PoolingParams"]
 

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph import checks
-from stepgraph.config import EngineConfig
+from stepgraph.config import EngineConfig, checks
 from stepgraph.llm import LLM
 from stepgraph.outputs import RequestOutput
 from stepgraph.sampling_params import SamplingParams

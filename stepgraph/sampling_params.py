@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepgraph import checks
+from stepgraph.config import checks
 
 __all__ = ["SamplingParams", "StructuredOutputsParams"]
 

@@ -3,9 +3,11 @@
 import copy
 import functools
 import json
+from pathlib import Path
 
 import torch
 
+PACKED = Path(__file__).parent / "models/quantization/packed"
 VOCAB_SIZE = 517
 BOS, EOS = 0, 1
 TEXT = (

@@ -9,7 +9,7 @@ import pytest
 from stepgraph import SamplingParams
 from tests.checkpoints import BOS, TEMPLATE, TEXT, save_checkpoint
 from tests.engines import complete, small_llm
-from tests.media.checkpoints import rewrite
+from tests.runtime.multimodal.checkpoints import rewrite
 
 pytestmark = pytest.mark.slow
 lm_eval = pytest.importorskip("lm_eval")

@@ -6,7 +6,7 @@ import json
 import time
 from typing import Any
 
-from stepgraph.cache import READS, CompileCache
+from stepgraph.compile.cache import READS, CompileCache
 
 
 def add_commands(commands: Any) -> None:

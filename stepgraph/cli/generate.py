@@ -13,11 +13,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepgraph import checks
 from stepgraph.cli.engine_options import add_engine_options, engine_config, json_object, load
 from stepgraph.cli.job_settings import job_settings
 from stepgraph.cli.prompt_file import Line, lines_of_arguments, read_lines
 from stepgraph.cli.result_file import ResultFile, describe, open_output
+from stepgraph.config import checks
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stepgraph.config import EngineConfig
-from stepgraph.models.checkpoint import Checkpoint
-from stepgraph.models.identity import computation_fields
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.identity import computation_fields
 from stepgraph.models.quantization.schemes import config_with_scheme
 
 _TOKENIZER_FILES = (

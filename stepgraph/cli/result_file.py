@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
 
-from stepgraph import checks
 from stepgraph.cli.job_settings import JobSettings
 from stepgraph.cli.prompt_file import Line, checksum_of
+from stepgraph.config import checks
 
 if TYPE_CHECKING:
     from stepgraph.outputs import Logprobs, RequestOutput

@@ -13,12 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph import torch_private
-from stepgraph.cache import READS, CompileCache
 from stepgraph.compile import folders
+from stepgraph.compile.cache import READS, CompileCache
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.dependencies import Dependencies
 from stepgraph.compile.dump import Dump
 from stepgraph.compile.factors import cache_factors
 from stepgraph.compile.fingerprints import Uncacheable, digest
+from stepgraph.compile.garbage_collection import no_collection
 from stepgraph.compile.inputs import dynamic_example
 from stepgraph.compile.passes import run_passes
 from stepgraph.compile.pieces import CompiledPiece, StaticPieces, compile_for_any_size
@@ -28,8 +30,6 @@ from stepgraph.compile.split import split_graph
 from stepgraph.compile.stock import stock_compiled
 from stepgraph.compile.trace import Trace, trace_model
 from stepgraph.config import CompilationMode
-from stepgraph.counters import compilation_counter
-from stepgraph.interrupts import no_collection
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import ModelConfig
 

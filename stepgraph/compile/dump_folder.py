@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from stepgraph.cache import checksum, publishing
+from stepgraph.compile.cache import checksum, publishing
 
 TITLE = "# How stepgraph compiled this model"
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepgraph.cache import checksum
+from stepgraph.compile.cache import checksum
 from stepgraph.compile.fingerprints import Uncacheable, digest
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.kernels.batch import Batch

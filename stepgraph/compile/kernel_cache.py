@@ -8,7 +8,7 @@ from pathlib import Path
 
 from triton.runtime.cache import CacheManager
 
-from stepgraph.cache import checksum, publishing
+from stepgraph.compile.cache import checksum, publishing
 from stepgraph.compile.folders import scratch_folder
 
 logger = logging.getLogger("stepgraph")

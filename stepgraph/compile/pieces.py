@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, fx
 
 from stepgraph import torch_private
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.program import PieceId
-from stepgraph.counters import compilation_counter
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from torch import Tensor, fx, nn
 
 from stepgraph import torch_private
 from stepgraph.compile import folders
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.inputs import step_tensors
 from stepgraph.compile.settings import CompileSettings
-from stepgraph.counters import compilation_counter
 from stepgraph.kernels.batch import Batch
 
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 
 from stepgraph import torch_private
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.dependencies import Dependencies, record_dependencies
 from stepgraph.compile.fingerprints import Uncacheable
 from stepgraph.compile.inputs import Source, dynamic_example, model_tensors, step_tensors
-from stepgraph.counters import compilation_counter
 from stepgraph.kernels.batch import Batch
 from stepgraph.torch_private.observer import observing
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_private
-from stepgraph.interrupts import no_collection
-from stepgraph.kernels.breaks import active_capture
+from stepgraph.compile.garbage_collection import no_collection
 from stepgraph.kernels.eager import is_eager_op
+from stepgraph.kernels.graph_breaks import active_capture
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import torch
 
-from stepgraph.counters import compilation_counter
+from stepgraph.compile.counters import compilation_counter
 from stepgraph.graphs.capture import Recording, record
 from stepgraph.graphs.keys import GraphPolicy, StepKey
 

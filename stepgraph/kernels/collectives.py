@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stepgraph.kernels.attention.ops import define_op
 from stepgraph.kernels.eager import outside_graphs
-from stepgraph.kernels.ops import define_op
 
 
 class Channels(NamedTuple):

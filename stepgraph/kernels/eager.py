@@ -8,8 +8,8 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from stepgraph.kernels.breaks import breakable
-from stepgraph.kernels.ops import define_op
+from stepgraph.kernels.attention.ops import define_op
+from stepgraph.kernels.graph_breaks import breakable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAMESPACE = "stepgraph_eager"

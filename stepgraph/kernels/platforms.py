@@ -7,22 +7,20 @@ from importlib import metadata
 
 from torch import Tensor
 
-from stepgraph.kernels.twins import (
-    adapters,
-    attention,
-    cutoff,
-    draw,
-    experts,
-    invariant,
-    latent_attention,
-    logprobs,
-    lookup,
-    projection,
-    scores,
-    speculation,
-    step,
-    unmasked_attention,
-)
+from stepgraph.kernels import batch_invariant_reference as invariant
+from stepgraph.kernels.attention import mla_reference as latent_attention
+from stepgraph.kernels.attention import non_causal_reference as unmasked_attention
+from stepgraph.kernels.attention import paged_reference as attention
+from stepgraph.kernels.linear import lora_reference as adapters
+from stepgraph.kernels.linear import projection_reference as projection
+from stepgraph.kernels.moe import reference as experts
+from stepgraph.kernels.sampling import gumbel_reference as draw
+from stepgraph.kernels.sampling import logit_ops_reference as scores
+from stepgraph.kernels.sampling import logprobs_reference as logprobs
+from stepgraph.kernels.sampling import top_k_top_p_reference as cutoff
+from stepgraph.kernels.step import inputs_reference as step
+from stepgraph.kernels.step import ngram_lookup_reference as lookup
+from stepgraph.kernels.step import speculation_reference as speculation
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
 INVARIANT = ", batch-invariant"
@@ -99,7 +97,7 @@ def find_platform(name: str) -> Platform:
 def _invariant_platform(name: str) -> Platform:
     usual, operations = find_platform(name), invariant
     if name == "triton":
-        from stepgraph.kernels.triton import invariant as operations  # type: ignore[no-redef]
+        from stepgraph.kernels import batch_invariant as operations  # type: ignore[no-redef]
     return dataclasses.replace(
         usual,
         project=operations.project,
@@ -112,22 +110,19 @@ def _invariant_platform(name: str) -> Platform:
 @functools.cache
 def _triton_platform() -> Platform:
     # Imported late: the twins must work where Triton is not installed.
-    from stepgraph.kernels.triton import (
-        adapters,
-        attention,
-        cutoff,
-        draw,
-        experts,
-        latent,
-        logprobs,
-        lookup,
-        projection,
-        routing,
-        scores,
-        speculation,
-        step,
-        unmasked_attention,
-    )
+    from stepgraph.kernels.attention import mla as latent
+    from stepgraph.kernels.attention import non_causal as unmasked_attention
+    from stepgraph.kernels.attention import paged as attention
+    from stepgraph.kernels.linear import lora as adapters
+    from stepgraph.kernels.linear import projection
+    from stepgraph.kernels.moe import experts, routing
+    from stepgraph.kernels.sampling import gumbel as draw
+    from stepgraph.kernels.sampling import logit_ops as scores
+    from stepgraph.kernels.sampling import logprobs
+    from stepgraph.kernels.sampling import top_k_top_p as cutoff
+    from stepgraph.kernels.step import inputs as step
+    from stepgraph.kernels.step import ngram_lookup as lookup
+    from stepgraph.kernels.step import speculation
 
     return Platform(
         capturable=True,

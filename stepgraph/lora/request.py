@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from stepgraph import checks
+from stepgraph.config import checks
 
 __all__ = ["LoRARequest"]
 

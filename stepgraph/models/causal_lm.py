@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.collectives import gather_columns
-from stepgraph.kernels.fused_ops import ProjectCall
+from stepgraph.kernels.linear.ops import ProjectCall
 from stepgraph.models.config import ModelConfig, check_types, completed
-from stepgraph.models.experts import unstacked
-from stepgraph.models.layers import Embedding
-from stepgraph.models.linear import Linear
-from stepgraph.models.portion import Portion
+from stepgraph.models.layers.basic import Embedding
+from stepgraph.models.layers.linear import Linear
+from stepgraph.models.layers.moe import unstacked
+from stepgraph.models.sharding.shard import Portion
 
 CUTTING = ("tensor_parallel_size", "pipeline_parallel_size")
 PLAIN_DECODER: Mapping[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}

@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from stepgraph import checks
+from stepgraph.config import checks
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"

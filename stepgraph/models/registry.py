@@ -5,23 +5,23 @@ from typing import Any
 
 import torch
 
-from stepgraph import checks
-from stepgraph.models.attention import CachedLayer
-from stepgraph.models.bert import Bert, DistilBert, Roberta
+from stepgraph.config import checks
 from stepgraph.models.causal_lm import CausalLM, is_built_in
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.deepseek import DeepSeekV2, DeepSeekV3
-from stepgraph.models.gemma import Gemma2, Gemma3
-from stepgraph.models.gpt2 import GPT2
-from stepgraph.models.granite import GraniteMoE
-from stepgraph.models.llama import Llama
-from stepgraph.models.mistral import Mistral
-from stepgraph.models.mixtral import Mixtral
-from stepgraph.models.opt import OPT
-from stepgraph.models.qwen import Qwen2, Qwen3
-from stepgraph.models.qwen_moe import Qwen2MoE, Qwen3MoE
-from stepgraph.models.vision import Idefics3, Llava, Seeing
-from stepgraph.models.whisper import Whisper
+from stepgraph.models.families.bert import Bert, DistilBert, Roberta
+from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
+from stepgraph.models.families.gemma import Gemma2, Gemma3
+from stepgraph.models.families.gpt2 import GPT2
+from stepgraph.models.families.granite import GraniteMoE
+from stepgraph.models.families.llama import Llama
+from stepgraph.models.families.mistral import Mistral
+from stepgraph.models.families.mixtral import Mixtral
+from stepgraph.models.families.opt import OPT
+from stepgraph.models.families.qwen import Qwen2, Qwen3
+from stepgraph.models.families.qwen_moe import Qwen2MoE, Qwen3MoE
+from stepgraph.models.families.vision_language import Idefics3, Llava, Seeing
+from stepgraph.models.families.whisper.model import Whisper
+from stepgraph.models.layers.attention import CachedLayer
 
 _ENCODERS: dict[str, type[CausalLM]] = {
     "Bert": Bert,
@@ -141,7 +141,7 @@ def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
     if own and not (model_impl == "auto" and _needs_transformers_rope(own, config)):
         return own
     if model_impl in ("auto", "transformers"):
-        from stepgraph.models.bridge.model import TransformersModel, implements
+        from stepgraph.models.families.bridge.model import TransformersModel, implements
 
         if any(map(implements, config.get("architectures", []))):
             return TransformersModel

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from stepgraph import compilation_counter
-from stepgraph.cache import CompileCache, factors_digest
 from stepgraph.cli.main import main
+from stepgraph.compile.cache import CompileCache, factors_digest
 from stepgraph.compile.folders import kernel_folder
 from stepgraph.compile.kernel_cache import CheckedKernelCache
 from stepgraph.compile.passes import PASSES

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import stepgraph
 from stepgraph.models import registry
-from stepgraph.models.qwen import Qwen3
+from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, sampled, small_llm, tokens_of
 

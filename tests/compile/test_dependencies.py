@@ -14,7 +14,7 @@ from torch import Tensor
 import stepgraph
 from stepgraph import compilation_counter
 from stepgraph.models import registry
-from stepgraph.models.qwen import Qwen3
+from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import reference_logits
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 
@@ -32,7 +32,7 @@ MODEL = '''
 import dataclasses, enum, functools, os
 import torch
 import pkg.ops
-from stepgraph.models.qwen import Qwen3
+from stepgraph.models.families.qwen import Qwen3
 
 GLOBAL = 1.0
 TABLE = {"plain": [lambda x: x * 1.0]}

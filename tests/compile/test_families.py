@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from tests.checkpoints import BRIDGED, VARIANTS
-from tests.engines import ROOT, run_python
-from tests.media.checkpoints import save_embedder, save_vision, save_whisper
-from tests.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
+from tests.checkpoints import BRIDGED, PACKED, VARIANTS
+from tests.engines import run_python
+from tests.runtime.multimodal.checkpoints import save_embedder, save_vision, save_whisper
+from tests.runtime.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
 
 pytestmark = pytest.mark.slow
 
@@ -52,7 +52,7 @@ def engines(checkpoint, new_folder):
         engines[family] = {"folder": save_embedder(family, new_folder()), "runner": "pooling"}
         engines[family] |= {"max_model_len": None, "max_num_batched_tokens": 128}
     for name in ("awq", "ct-int4-moe", "fp8-deepseek", "gptq-act-order"):
-        engines[name] = {"folder": ROOT / "tests/packed" / name, "skip_tokenizer_init": True}
+        engines[name] = {"folder": PACKED / name, "skip_tokenizer_init": True}
         engines[name] |= {"max_model_len": 64, "dtype": "float16"}
     heads = {"eagle": save_eagle(tiny, new_folder()), "eagle3": save_eagle3(new_folder())}
     for method, head in heads.items():

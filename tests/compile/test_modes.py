@@ -87,7 +87,7 @@ def test_without_splitting_ops_the_model_is_one_piece(tiny, tmp_path):
 
 @pytest.mark.parametrize(("name", "mode"), [slow("qwen3", 3), ("mistral", 0)])
 def test_flex_attention(checkpoint, name, mode, monkeypatch):
-    monkeypatch.setattr("stepgraph.kernels.flex._GATHERED_TOKENS", 300)
+    monkeypatch.setattr("stepgraph.kernels.attention.flex._GATHERED_TOKENS", 300)
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES}
     with small_llm(checkpoint(name), attention_backend="flex", compilation_config=config) as llm:
         outputs = run(llm, prompts_of(1, 200, 7, 150, 33), greedy(6, logprobs=2, prompt_logprobs=0))

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from stepgraph.compile.passes import PASSES
-from stepgraph.kernels.twins.experts import Routing
+from stepgraph.kernels.moe.reference import Routing
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 

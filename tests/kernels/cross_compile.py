@@ -86,8 +86,8 @@ def needs_of(kernel):
 
 
 def products(kernels):
-    from stepgraph.kernels.twins.experts import Routing
-    from stepgraph.kernels.twins.projection import Norm, Projection
+    from stepgraph.kernels.linear.projection_reference import Norm, Projection
+    from stepgraph.kernels.moe.reference import Routing
     from tests.kernels.steps import weight_of
 
     for packing, counts in ((None, (1, 32, 64, 1000)), ("4-bit with zeros", (1, 32, 1000))):
@@ -104,9 +104,9 @@ def products(kernels):
 
 
 def attention(kernels):
+    from stepgraph.kernels.attention.mla_reference import Latent
+    from stepgraph.kernels.attention.paged_reference import Rotation
     from stepgraph.kernels.batch import Scoring
-    from stepgraph.kernels.twins.attention import Rotation
-    from stepgraph.kernels.twins.latent_attention import Latent
     from tests.kernels.steps import SPANS, STEPS, prepared_step, twins
 
     for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], SPANS):
@@ -132,7 +132,7 @@ def encoders(kernels):
 
 
 def speculation(kernels):
-    from stepgraph.kernels.twins.lookup import Lookup
+    from stepgraph.kernels.step.ngram_lookup_reference import Lookup
     from tests.kernels.steps import SPANS, prepared_step
 
     step = prepared_step(kernels, SPANS, width=3)
@@ -144,12 +144,12 @@ def speculation(kernels):
 
 
 def training(kernels, invariant):
+    from stepgraph.kernels.attention.paged_reference import NO_ROTATION
     from stepgraph.kernels.batch import Scoring
-    from stepgraph.kernels.twins.attention import NO_ROTATION
-    from stepgraph.kernels.twins.projection import Projection
-    from stepgraph.kernels.twins.weights import Weight
+    from stepgraph.kernels.linear.projection_reference import Projection
+    from stepgraph.kernels.linear.weight import Weight
+    from tests.kernels.linear.test_lora import adapters_for
     from tests.kernels.steps import STEPS, prepared_step, twins
-    from tests.kernels.test_adapters import adapters_for
 
     adapters, y = adapters_for(9, 1024, [256, 64], torch.bfloat16), empty(9, 320)
     kernels.adapt(empty(9, 1024), y, adapters, y)

@@ -8,13 +8,13 @@ import functools
 
 import torch
 
+from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation
 from stepgraph.kernels.batch import Scoring
-from stepgraph.kernels.twins.adapters import Adapters
-from stepgraph.kernels.twins.attention import NO_ROTATION, Rotation
-from stepgraph.kernels.twins.experts import Routing
-from stepgraph.kernels.twins.latent_attention import Latent
-from stepgraph.kernels.twins.projection import Norm, Projection
-from stepgraph.kernels.twins.weights import Weight
+from stepgraph.kernels.linear.lora_reference import Adapters
+from stepgraph.kernels.linear.projection_reference import Norm, Projection
+from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels.moe.reference import Routing
 from tests.kernels.steps import STEPS, prepared_step, twins
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn

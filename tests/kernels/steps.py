@@ -6,9 +6,9 @@ import torch
 
 from stepgraph.kernels import batch as layout
 from stepgraph.kernels.batch import Batch, Draws, SlotState
+from stepgraph.kernels.linear.weight import Weight, pack_nibbles
 from stepgraph.kernels.platforms import find_platform
-from stepgraph.kernels.twins.speculation import Span
-from stepgraph.kernels.twins.weights import Weight, pack_nibbles
+from stepgraph.kernels.step.speculation_reference import Span
 from tests.engines import DEVICE
 
 # The interpreter's bfloat16 arithmetic is wrong, and it does not say so.

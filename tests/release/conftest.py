@@ -4,9 +4,15 @@ import shutil
 
 import pytest
 
-from tests.media.checkpoints import picture, save_embedder, save_vision, save_whisper, sound
-from tests.speculation.drafters import save_eagle3
-from tests.training.adapters import save_adapter
+from tests.runtime.lora.adapters import save_adapter
+from tests.runtime.multimodal.checkpoints import (
+    picture,
+    save_embedder,
+    save_vision,
+    save_whisper,
+    sound,
+)
+from tests.runtime.speculation.drafters import save_eagle3
 
 
 def write_clip(path):

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from torch import fx
 
 from stepgraph.compile.dump import Dump
-from stepgraph.compile.passes.adapters import fuse_adapters
-from stepgraph.compile.passes.experts import fuse_expert_sums
+from stepgraph.compile.passes.lora import fuse_adapters
+from stepgraph.compile.passes.moe import fuse_expert_sums
 from stepgraph.compile.passes.projections import fuse_norms, fuse_projections, fuse_residuals
-from stepgraph.compile.passes.rotation import fuse_rotation
+from stepgraph.compile.passes.rope import fuse_rotation
 
 PASSES: dict[str, Callable[[fx.Graph, str], int]] = {
     "fuse_rotation": fuse_rotation,

@@ -19,7 +19,7 @@ from stepgraph.compile.passes.matching import (
     nothing_mutates,
     only_user,
 )
-from stepgraph.kernels.fused_ops import PROJECT, ProjectCall
+from stepgraph.kernels.linear.ops import PROJECT, ProjectCall
 from stepgraph.kernels.platforms import INVARIANT
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.twins.weights import BUNDLE, SYMMETRIC_ZERO, Weight, pack_nibbles
+from stepgraph.kernels.linear.weight import BUNDLE, SYMMETRIC_ZERO, Weight, pack_nibbles
 
 FLOAT8 = torch.float8_e4m3fn
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.twins.weights import BUNDLE, SYMMETRIC_ZERO, Weight, unpack
+from stepgraph.kernels.linear.weight import BUNDLE, SYMMETRIC_ZERO, Weight, unpack
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.linear import Matrix, PackedWeight, Piece
+from stepgraph.models.layers.linear import Matrix, PackedWeight, Piece
 from stepgraph.models.quantization.formats import FLOAT8
 from stepgraph.models.quantization.schemes import Scheme
 

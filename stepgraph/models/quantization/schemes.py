@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from stepgraph import checks
-from stepgraph.kernels.twins.weights import BUNDLE, Weight
-from stepgraph.models.checkpoint import Checkpoint
+from stepgraph.config import checks
+from stepgraph.kernels.linear.weight import BUNDLE, Weight
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.quantization import formats
 
 _ALIASES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "fbgemm_fp8": "fp8"}

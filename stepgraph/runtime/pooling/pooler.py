@@ -9,13 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch, Draws
-from stepgraph.runtime.features import Delivery, Feature
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.engine.feature import Delivery, Feature
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.step_buffers import StepBuffers
+from stepgraph.runtime.runner.transfer import download
 from stepgraph.runtime.sampling.sampler import Sampler
 from stepgraph.runtime.sampling.stage import PLAIN
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.step_buffers import StepBuffers
-from stepgraph.runtime.transfer import download
+from stepgraph.runtime.scheduler.scheduler import Step
 
 _DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda length: length,

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.twins.scores import BanTables
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.kernels.sampling.logit_ops_reference import BanTables
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _ROW_WORDS = 32768
 _MOST_TOKENS = 15000

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.slot_memory import SlotMemory
 from stepgraph.sampling_params import MAX_LOGIT_BIASES
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.eager import outside_graphs
 from stepgraph.logits_processors import LogitsProcessor, Rows
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import CUSTOM, Stage
-from stepgraph.runtime.slot_memory import SlotMemory
 
 
 class CustomStage(Stage):

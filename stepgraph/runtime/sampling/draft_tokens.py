@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.transfer import Arrival, download, upload
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.transfer import Arrival, download, upload
+from stepgraph.runtime.scheduler.scheduler import Step
 
 
 class DraftTokens:

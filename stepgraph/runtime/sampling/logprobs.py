@@ -9,17 +9,17 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.twins import logprobs as twin
-from stepgraph.runtime.features import Delivery
+from stepgraph.kernels.sampling import logprobs_reference as twin
+from stepgraph.runtime.engine.feature import Delivery
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import LogprobLog, Request, Sequence
+from stepgraph.runtime.request import LogprobLog, Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.step_buffers import StepBuffers
+from stepgraph.runtime.runner.transfer import download
 from stepgraph.runtime.sampling.settings import DrawSettings
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.step_buffers import StepBuffers
-from stepgraph.runtime.transfer import download
+from stepgraph.runtime.scheduler.scheduler import Step
 from stepgraph.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 WIDEST_IN_KERNEL = 1 + 32

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.twins.scores import PenaltyTables
+from stepgraph.kernels.sampling.logit_ops_reference import PenaltyTables
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.step_buffers import vocabulary_rows
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.step_buffers import vocabulary_rows
 
 
 class Penalties(Stage):

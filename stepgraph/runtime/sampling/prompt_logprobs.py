@@ -10,14 +10,14 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.twins import logprobs as twin
-from stepgraph.runtime.features import Delivery, Feature
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.kernels.sampling import logprobs_reference as twin
+from stepgraph.runtime.engine.feature import Delivery, Feature
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.step_buffers import StepBuffers
+from stepgraph.runtime.runner.transfer import download, upload
+from stepgraph.runtime.runner.variants import Variant, variant_for
 from stepgraph.runtime.sampling.logprobs import WIDEST_IN_KERNEL, alternatives
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.step_buffers import StepBuffers
-from stepgraph.runtime.transfer import download, upload
-from stepgraph.runtime.variants import Variant, variant_for
+from stepgraph.runtime.scheduler.scheduler import Step
 
 _MOST_ENTRIES = 2**22
 """Of one turn: rows that want the whole vocabulary go a few at a time."""

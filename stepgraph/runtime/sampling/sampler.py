@@ -7,8 +7,8 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.features import Feature
-from stepgraph.runtime.requests import Sequence
+from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.sampling.settings import DrawSettings
 from stepgraph.runtime.sampling.stage import PLAIN, Stage
 

@@ -3,9 +3,9 @@
 import torch
 
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.requests import Sequence
-from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.step_buffers import vocabulary_rows
+from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.step_buffers import vocabulary_rows
 
 
 class DrawSettings:

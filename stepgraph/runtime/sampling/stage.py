@@ -5,8 +5,8 @@ import abc
 from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
-from stepgraph.runtime.features import Feature
-from stepgraph.runtime.requests import Request
+from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.request import Request
 
 PLAIN, BUILT_IN, CUSTOM = range(3)
 """A step runs the stages up to the highest level that one of its requests needs."""

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.features import Settle
+from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.transfer import Ring
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
 from stepgraph.runtime.sampling.grammars.compiler import Grammar, GrammarCompiler
 from stepgraph.runtime.sampling.grammars.constraint import Constraint
-from stepgraph.runtime.sampling.markers import ThinkingMarkers
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.scheduler import Scheduler, Step
-from stepgraph.runtime.slot_memory import SlotMemory
-from stepgraph.runtime.transfer import Ring
+from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
+from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 
 logger = logging.getLogger("stepgraph")
 

@@ -6,11 +6,11 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.models.generation import Suppression
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.models.loading.generation_config import Suppression
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import PLAIN, Stage
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.slot_memory import SlotMemory
+from stepgraph.runtime.scheduler.scheduler import Step
 
 _NO_MASK = -1
 _SUPPRESS_MASK = 0

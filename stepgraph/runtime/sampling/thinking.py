@@ -8,15 +8,15 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.features import Settle
+from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.packet import SequenceTables
-from stepgraph.runtime.requests import Request, Sequence
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
-from stepgraph.runtime.sampling.markers import ThinkingMarkers
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.scheduler import Scheduler, Step
-from stepgraph.runtime.transfer import upload
+from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
+from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 
 _NEVER = 2**62
 _NOT_FORCED = -1

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stepgraph.models.attention import CachedLayer
-from stepgraph.models.experts import Experts
-from stepgraph.models.linear import Matrix
+from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.linear import Matrix
+from stepgraph.models.layers.moe import Experts
 
 
 @dataclass(frozen=True)

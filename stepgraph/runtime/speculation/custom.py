@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.proposers import Proposer
-from stepgraph.runtime.features import Settle
-from stepgraph.runtime.scheduler import Step
+from stepgraph.runtime.engine.feature import Settle
+from stepgraph.runtime.runner.transfer import upload
+from stepgraph.runtime.scheduler.scheduler import Step
 from stepgraph.runtime.speculation.drafter import Drafter, Workbench
-from stepgraph.runtime.transfer import upload
 
 
 class CustomDrafter(Drafter):

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.twins.speculation import Span
-from stepgraph.models.eagle import DraftHead
-from stepgraph.runtime.scheduler import Step
+from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.models.families.eagle import DraftHead
+from stepgraph.runtime.scheduler.scheduler import Step
 from stepgraph.runtime.speculation.drafter import Workbench
 from stepgraph.runtime.speculation.learned import LearnedDrafter
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.twins.speculation import Span
+from stepgraph.kernels.step.speculation_reference import Span
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.runtime.features import Settle
-from stepgraph.runtime.requests import Sequence
-from stepgraph.runtime.scheduler import Scheduler, Step
+from stepgraph.runtime.engine.feature import Settle
+from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.runner.transfer import upload
+from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 from stepgraph.runtime.speculation.drafter import Workbench
 from stepgraph.runtime.speculation.learned import LearnedDrafter
-from stepgraph.runtime.transfer import upload
 
 _FIRST_WIDTH = 2
 """After drafts that were all kept, it has read neither the last of them nor the token after it."""

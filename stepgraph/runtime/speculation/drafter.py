@@ -7,13 +7,13 @@ from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import SlotState
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.features import Feature, Settle
+from stepgraph.runtime.engine.feature import Feature, Settle
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.pacer import Pacer
-from stepgraph.runtime.packet import Packet
+from stepgraph.runtime.runner.packet import Packet
+from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.sampling.settings import DrawSettings
-from stepgraph.runtime.scheduler import Step
-from stepgraph.runtime.step_buffers import StepBuffers
+from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.scheduler import Step
 
 
 @dataclass(frozen=True)

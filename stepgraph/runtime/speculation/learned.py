@@ -13,7 +13,7 @@ from torch import Tensor
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.twins.speculation import Span
+from stepgraph.kernels.step.speculation_reference import Span
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, Workbench
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 from stepgraph.sampling_params import SamplingParams
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.runtime.requests import Request
+from stepgraph.runtime.request import Request
 from stepgraph.runtime.sampling.grammars.compiler import Grammar
 from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
-from stepgraph.runtime.sampling.markers import ThinkingMarkers
+from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
 
 
 class Constraint:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.runtime.sampling.grammars.gbnf import (
     Alternation,
     CharacterClass,

@@ -10,7 +10,7 @@ import math
 import re
 from typing import Any
 
-from stepgraph import checks
+from stepgraph.config import checks
 from stepgraph.runtime.sampling.grammars.formats import (
     FORMAT_PATTERNS,
     NATIVE_FORMATS,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from stepgraph.runtime.tokenizer import Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _TOKEN_IDS = re.compile(r"<\[([0-9,-]+)\]>")
 

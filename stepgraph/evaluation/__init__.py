@@ -1,0 +1,1 @@
+"""Evaluation by the rules of lm-evaluation-harness, without importing it."""

@@ -1,0 +1,1 @@
+"""Attention: paged prefill, split-KV decode and verify, MLA, encoder and cross-attention."""

@@ -1,0 +1,1 @@
+"""Mixture of experts (MoE): routing, and the experts' grouped GEMMs."""

@@ -1,0 +1,1 @@
+"""From logits to tokens: penalties and masks, top-k and top-p, Gumbel-max sampling and logprobs."""

@@ -1,0 +1,1 @@
+"""The start and end of a step: building its inputs on the device, and committing its tokens."""

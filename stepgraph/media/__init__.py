@@ -1,1 +1,0 @@
-"""Reading images and sound, in the forms in which people have them."""

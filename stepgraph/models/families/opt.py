@@ -1,0 +1,93 @@
+"""OPT, including the 350M model with its narrow embeddings and norms after each block."""
+
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from stepgraph.kernels.batch import Batch
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.layers.attention import Attention, split_heads
+from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
+from stepgraph.models.layers.linear import Linear, MergedLinear
+
+_POSITION_OFFSET = 2
+
+
+def _norm(config: ModelConfig) -> LayerNorm:
+    return LayerNorm(config.hidden_size, affine=config.get("layer_norm_elementwise_affine", True))
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, config: ModelConfig, bias: bool) -> None:
+        super().__init__()
+        size, heads = config.hidden_size, config.num_attention_heads
+        self.qkv_proj = MergedLinear(size, {"q_proj": size, "k_proj": size, "v_proj": size}, bias)
+        self.attention = Attention(heads, heads, size // heads)
+        self.out_proj = Linear(size, size, bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
+        return self.out_proj(self.attention(query, key, value, batch))
+
+
+class DecoderLayer(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        bias = config.get("enable_bias", True)
+        self.norms_first = config.get("do_layer_norm_before", True)
+        self.self_attn_layer_norm = _norm(config)
+        self.self_attn = SelfAttention(config, bias)
+        self.final_layer_norm = _norm(config)
+        self.fc1 = Linear(config.hidden_size, config.ffn_dim, bias)
+        self.activation = activation(config.activation_function, "activation_function")
+        self.fc2 = Linear(config.ffn_dim, config.hidden_size, bias)
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        if self.norms_first:
+            x = x + self.self_attn(self.self_attn_layer_norm(x), batch)
+            return x + self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
+        x = self.self_attn_layer_norm(x + self.self_attn(x, batch))
+        return self.final_layer_norm(x + self.fc2(self.activation(self.fc1(x))))
+
+
+class OPT(CausalLM):
+    checkpoint_prefixes = ("model.", "decoder.")
+    ignored_weights = ("decoder.version",)
+    defaults: ClassVar = {
+        "vocab_size": 50272,
+        "hidden_size": 768,
+        "word_embed_proj_dim": None,
+        "ffn_dim": 3072,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 12,
+        "max_position_embeddings": 2048,
+        "activation_function": "relu",
+        "enable_bias": True,
+        "do_layer_norm_before": True,
+        "layer_norm_elementwise_affine": True,
+        "_remove_final_layer_norm": False,
+        "tie_word_embeddings": True,
+    }
+    supported = PLAIN_DECODER
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        size = config.hidden_size
+        word = config.get("word_embed_proj_dim", size)
+        self.embed_tokens = Embedding(config.vocab_size, word)
+        self.embed_positions = Embedding(config.max_position_embeddings + _POSITION_OFFSET, size)
+        self.project_in = Linear(word, size) if word != size else nn.Identity()
+        self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
+        removed = config.get("_remove_final_layer_norm", False)
+        ends_in_norm = config.get("do_layer_norm_before", True) and not removed
+        self.final_layer_norm = _norm(config) if ends_in_norm else nn.Identity()
+        self.project_out = Linear(size, word) if word != size else nn.Identity()
+        self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", True))
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        x = self.project_in(self.embed_tokens(tokens))
+        x = x + self.embed_positions(batch.positions + _POSITION_OFFSET)
+        for layer in self.layers:
+            x = layer(x, batch)
+        return self.project_out(self.final_layer_norm(x))

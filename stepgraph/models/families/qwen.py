@@ -1,0 +1,40 @@
+"""Qwen2 is Llama with biases on Q, K and V. Qwen3 normalizes each head's Q and K instead."""
+
+from typing import ClassVar
+
+from stepgraph.models.config import FULL, SLIDING, ModelConfig, layer_type, window_of
+from stepgraph.models.families.llama import SHARED_DEFAULTS, Llama, SelfAttention
+
+QWEN_DEFAULTS = SHARED_DEFAULTS | {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "use_sliding_window": False,
+    "sliding_window": 4096,
+}
+
+
+class Qwen2(Llama):
+    defaults: ClassVar = QWEN_DEFAULTS | {"max_window_layers": 28}
+
+    def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
+        return SelfAttention(config, qkv_bias=True, window=_window(config, layer))
+
+
+class Qwen3(Llama):
+    defaults: ClassVar = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
+
+    def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
+        bias, window = config.get("attention_bias", False), _window(config, layer)
+        return SelfAttention(config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
+
+
+def sliding_window(config: ModelConfig, layer: int, slides: bool) -> int | None:
+    """`slides` holds unless the config lists the kinds of its layers."""
+    kind = layer_type(config, layer, SLIDING if slides else FULL)
+    return window_of(config, kind) if config.get("use_sliding_window") else None
+
+
+def _window(config: ModelConfig, layer: int) -> int | None:
+    return sliding_window(config, layer, layer >= config.get("max_window_layers", 28))

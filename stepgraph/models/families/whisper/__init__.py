@@ -1,0 +1,1 @@
+"""Whisper: the model, its log-mel spectrogram and its decoder prompt."""

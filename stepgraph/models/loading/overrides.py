@@ -1,0 +1,199 @@
+"""`hf_overrides`: each one takes effect, whichever layout config.json has, or is refused."""
+
+from typing import Any
+
+from stepgraph.config import checks
+from stepgraph.models.causal_lm import CausalLM, is_built_in
+from stepgraph.models.config import FULL, SLIDING
+from stepgraph.models.loading.config_fields import (
+    ENGINE_FIELDS,
+    ROPE_FIELDS,
+    has_text_config,
+    is_harmless,
+    is_read,
+)
+
+_TRAINED_LENGTH = "original_max_position_embeddings"
+_UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
+"""They describe the trained model, so they outlive a change of RoPE's type."""
+_SCALING_KEYS = {
+    "default": (),
+    "dynamic": ("factor", _TRAINED_LENGTH),
+    "linear": ("factor", _TRAINED_LENGTH),
+    "llama3": ("factor", _TRAINED_LENGTH, "low_freq_factor", "high_freq_factor"),
+    "longrope": ("factor", _TRAINED_LENGTH, "attention_factor", "short_factor", "long_factor"),
+    "yarn": (
+        "factor",
+        _TRAINED_LENGTH,
+        "attention_factor",
+        "beta_fast",
+        "beta_slow",
+        "mscale",
+        "mscale_all_dim",
+        "truncate",
+    ),
+}
+
+
+def overridden(
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+) -> dict[str, Any]:
+    """The fields of config.json with the overrides, in the layout that the file has."""
+    for name in overrides:
+        checks.text("a key of hf_overrides", name)
+    if has_text_config(model_class, fields):
+        return _with_text_config(fields, overrides, model_class)
+    merged = _merged(fields, overrides, model_class)
+    for name, value in overrides.items():
+        if name in fields and not is_built_in(model_class):
+            continue  # a user's class may read it from a copy of the config
+        if not is_read(name, model_class, merged):
+            _require_no_effect(name, value, fields, model_class)
+    return merged
+
+
+def _with_text_config(
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+) -> dict[str, Any]:
+    """A decoder's field goes into text_config, even if it was given at the top."""
+    merged = dict(fields)
+    stated = checks.mapping("text_config", fields.get("text_config") or {})
+    text = checks.mapping("text_config in hf_overrides", overrides.get("text_config", {}))
+    for name, value in overrides.items():
+        if name == "text_config":
+            continue
+        if name == "tie_word_embeddings":  # both levels have it
+            merged[name] = text[name] = value
+        elif name in model_class.defaults or name in model_class.supported or name in ROPE_FIELDS:
+            text.setdefault(name, value)
+        elif name == "vision_config" and is_read(name, model_class, fields):
+            merged[name] = _vision_config(fields.get(name) or {}, value)
+        elif is_read(name, model_class, fields):
+            merged = _merged(merged, {name: value}, model_class)
+        else:
+            _require_no_effect(name, value, fields, model_class)
+    for name, value in text.items():
+        known = {*model_class.defaults, *model_class.supported, *ROPE_FIELDS, *ENGINE_FIELDS}
+        if name not in known:
+            _require_no_effect(name, value, stated, model_class)
+    return merged | {"text_config": _merged(stated, text, model_class)}
+
+
+def _vision_config(stated: dict[str, Any], overrides: Any) -> dict[str, Any]:
+    import transformers
+
+    overrides = checks.mapping("vision_config in hf_overrides", overrides)
+    model_type = (stated | overrides).get("model_type")
+    known = set(stated)
+    if model_type in transformers.CONFIG_MAPPING:
+        known |= transformers.CONFIG_MAPPING[model_type]().to_dict().keys()
+    for name in overrides:
+        if name not in known:
+            raise ValueError(
+                f"hf_overrides has {name!r} in vision_config, which this model does not read; "
+                f"{checks.nearest(name, known)}"
+            )
+    return stated | overrides
+
+
+def _require_no_effect(
+    name: str, value: Any, fields: dict[str, Any], model_class: type[CausalLM]
+) -> None:
+    """For a field that is not read: repeating or removing it asks for nothing."""
+    if is_harmless(name) or (name in fields and value in (None, fields[name])):
+        return
+    known = {*fields, *model_class.defaults, *ENGINE_FIELDS}
+    if "rope_theta" in model_class.defaults:
+        known |= ROPE_FIELDS
+    raise ValueError(
+        f"hf_overrides has {name!r}, which this model does not read; "
+        f"{checks.nearest(name, known - {name})}"
+    )
+
+
+def _merged(
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+) -> dict[str, Any]:
+    merged = dict(fields)
+    for alias, name in {"torch_dtype": "dtype", **model_class.aliases}.items():
+        if alias in overrides or name in overrides:  # the file's other spelling must not win
+            merged.pop(alias, None)
+            merged.pop(name, None)
+    merged |= overrides
+    if isinstance(text := overrides.get("text_config"), dict):
+        merged["text_config"] = (fields.get("text_config") or {}) | text
+    for name in overrides.keys() & {"dtype", "torch_dtype"}:
+        merged[name] = merged[name] and str(merged[name]).removeprefix("torch.")
+    if overrides.keys() & {*ROPE_FIELDS, "rope_local_base_freq"}:
+        merged |= _rope_fields(fields, overrides)
+    return merged
+
+
+def _rope_fields(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """Both layouts of RoPE, in the file or in the overrides, become one set of parameters."""
+    parameters = checks.mapping("rope_parameters", fields.get("rope_parameters") or {})
+    scaling = checks.mapping("rope_scaling", fields.get("rope_scaling") or {})
+    ropes = _by_layer_type(parameters)
+    if scaling:
+        ropes[FULL] = _unscaled(ropes.get(FULL, {})) | scaling
+    is_nested = _is_nested(parameters)
+
+    # A null is applied first, so that it cannot undo what the other name asks for.
+    names: list[str] = [name for name in ("rope_scaling", "rope_parameters") if name in overrides]
+    for name in sorted(names, key=lambda name: bool(overrides[name])):
+        given = checks.mapping(f"{name} in hf_overrides", overrides[name] or {})
+        is_nested |= _is_nested(given)
+        for kind, rope in _by_layer_type(given).items():
+            ropes[kind] = _changed_rope(name, ropes.get(kind, {}), rope)
+
+    top_level = {
+        "rope_theta": (FULL, "rope_theta"),
+        "rope_local_base_freq": (SLIDING, "rope_theta"),
+        "partial_rotary_factor": (FULL, "partial_rotary_factor"),
+    }
+    for name, (kind, key) in top_level.items():
+        if overrides.get(name) is not None and key in ropes.get(kind, {}):
+            ropes[kind] = ropes[kind] | {key: overrides[name]}
+
+    result: dict[str, Any] = {"rope_parameters": None, "rope_scaling": None}
+    if is_nested:
+        return result | {"rope_parameters": ropes}
+    rope = ropes[FULL]
+    if _TRAINED_LENGTH in fields and _TRAINED_LENGTH not in overrides:  # the top-level one wins
+        for name in names:
+            if _TRAINED_LENGTH in (overrides[name] or {}):
+                result[_TRAINED_LENGTH] = rope[_TRAINED_LENGTH]
+    return result | {"rope_parameters" if parameters else "rope_scaling": rope or None}
+
+
+def _is_nested(rope: dict[str, Any]) -> bool:
+    return FULL in rope or SLIDING in rope
+
+
+def _by_layer_type(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Where layer types have their own RoPE, a single set is that of full attention."""
+    if not _is_nested(rope):
+        return {FULL: rope}
+    return {kind: checks.mapping(f"{kind} in rope_parameters", x or {}) for kind, x in rope.items()}
+
+
+def _unscaled(rope: dict[str, Any]) -> dict[str, Any]:
+    return {key: rope[key] for key in _UNSCALED_KEYS if key in rope}
+
+
+def _changed_rope(name: str, stated: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Parameters with a type replace the scaling, and those without one adjust it."""
+    if not given:
+        return _unscaled(stated) | {"rope_type": "default"}
+    has_type = "rope_type" in given or "type" in given
+    rope = (_unscaled(stated) if has_type else stated) | given
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if str(rope_type) in _SCALING_KEYS:  # any other is refused, or is for transformers' code
+        known = {"rope_type", "type", *_UNSCALED_KEYS, *_SCALING_KEYS[rope_type]}
+        for key, value in given.items():
+            if key not in known and value != stated.get(key):
+                raise ValueError(
+                    f"hf_overrides has {key!r} in {name}, which RoPE of type {rope_type!r} does "
+                    f"not read; {checks.nearest(key, known)}"
+                )
+    return rope | {"rope_type": rope_type}

@@ -1,0 +1,1 @@
+"""The paged KV cache: its tensors, the block pool and each sequence's block tables."""

@@ -1,0 +1,35 @@
+"""The cache group of cross-attention: what an encoder made of a request, whole and unchanging."""
+
+import hashlib
+
+from stepgraph.runtime.cache.block_pool import BlockPool
+from stepgraph.runtime.request import Sequence
+
+
+class SourceBlocks:
+    """A request's salt covers its source, so sequences with one salt share these blocks."""
+
+    def __init__(self, pool: BlockPool, count: int) -> None:
+        self._pool, self._count = pool, count
+
+    def cost(self, sequence: Sequence) -> int:
+        return self._count - sum(map(bool, map(self._pool.holders, self._cached(sequence))))
+
+    def take(self, sequence: Sequence) -> None:
+        cached = self._cached(sequence)
+        self._pool.share(cached)
+        sequence.source_blocks = cached or self._pool.allocate(self._count)
+        sequence.source_is_new = not cached
+        if not cached and (keys := self._keys(sequence)):
+            self._pool.remember(sequence.source_blocks, keys)
+
+    def _cached(self, sequence: Sequence) -> list[int]:
+        """All of them, or none."""
+        found = [x for x in map(self._pool.find, self._keys(sequence)) if x is not None]
+        return found if len(found) == self._count else []
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        if (salt := sequence.request.salt) is None:
+            return []
+        digest = hashlib.sha256(b"source" + salt).digest()
+        return [digest + index.to_bytes(4) for index in range(self._count)]

@@ -1,0 +1,1 @@
+"""Running one engine over several ranks."""

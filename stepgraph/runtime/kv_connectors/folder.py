@@ -1,0 +1,159 @@
+"""Blocks as files, which processes share. docs/training.md gives the format."""
+
+import contextlib
+import logging
+import os
+import re
+import stat
+import struct
+import time
+import uuid
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from stepgraph.runtime.kv_connectors.connector import Connector
+
+logger = logging.getLogger("stepgraph")
+
+FORMAT_VERSION = 1
+_MAGIC = b"SGKV"
+_HEADER = struct.Struct("<4sI32sQI")
+_OURS = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
+_SURVEYS = 8
+"""While its whole size is written, the folder is listed so often, to see what others added."""
+
+
+class FolderConnector(Connector):
+    def __init__(self, folder: Path, max_bytes: int, block_bytes: int) -> None:
+        try:
+            _make_private_folder(folder)
+            self._file_mode = _file_mode(folder)
+        except OSError as error:
+            raise ValueError(f"shared_storage_path cannot be a folder: {error}") from error
+        self._folder, self._block_bytes = folder, block_bytes
+        self._file_bytes = _HEADER.size + block_bytes
+        self._max_files_bytes = max(max_bytes, self._file_bytes)
+        self._allowance = 0
+        self._claimed: dict[bytes, bytearray] = {}
+        self._warned: set[str] = set()
+
+    def claim(self, keys: Sequence[bytes]) -> int:
+        """Files are read now, so that one that vanishes or is damaged is a plain miss."""
+        for count, key in enumerate(keys):
+            if (data := self._claimed.get(key) or self._read(key)) is None:
+                return count
+            self._claimed[key] = data
+        return len(keys)
+
+    def refresh(self, key: bytes) -> bool:
+        try:
+            self._touch(self._path(key))
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)  # it may be another user's
+        return True
+
+    def load(self, keys: Sequence[bytes], blocks: Tensor) -> None:
+        for key, block in zip(keys, blocks, strict=True):
+            block.copy_(torch.frombuffer(self._claimed[key], dtype=torch.uint8))
+
+    def drop_claims(self) -> None:
+        self._claimed.clear()
+
+    def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
+        """It waits for the device and the disk: once a result is out, others can use its blocks."""
+        for key, block in zip(keys, blocks.cpu().numpy(), strict=True):
+            partial = self._folder / f"{key.hex()}.{uuid.uuid4().hex}.partial"
+            try:
+                self._make_room()
+                with open(partial, "xb", opener=self._create) as file:
+                    file.writelines([self._header(key, block.data), block.data])
+                self._touch(partial)
+                partial.replace(self._path(key))
+            except OSError as error:
+                self._warn_once("cannot save KV blocks", error)
+                with contextlib.suppress(OSError):
+                    partial.unlink()
+
+    def _create(self, path: str, flags: int) -> int:
+        return os.open(path, flags, self._file_mode)
+
+    def _read(self, key: bytes) -> bytearray | None:
+        path, data = self._path(key), bytearray(self._block_bytes)
+        try:
+            with path.open("rb") as file:
+                header, size = file.read(_HEADER.size), file.readinto(data)
+            if size == len(data) and header == self._header(key, data):
+                return data
+            self._warn_once("computing damaged KV blocks again", path)
+            path.unlink()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._warn_once("cannot use saved KV blocks", error)
+        return None
+
+    def _make_room(self) -> None:
+        if self._allowance < self._file_bytes:
+            allowance = max(self._max_files_bytes // _SURVEYS, self._file_bytes)
+            files = sorted(self._survey())
+            excess = sum(size for _, size, _ in files) + allowance - self._max_files_bytes
+            for _, size, path in files:
+                if excess <= 0:
+                    break
+                _remove_if_ours(Path(path))
+                excess -= size  # a file that is not ours does not count
+            self._allowance = allowance
+        self._allowance -= self._file_bytes
+
+    def _survey(self) -> list[tuple[int, int, str]]:
+        """Only files with our names count: the folder may hold others."""
+        files = []
+        for entry in (x for x in os.scandir(self._folder) if _OURS.fullmatch(x.name)):
+            with contextlib.suppress(FileNotFoundError):
+                status = entry.stat(follow_symlinks=False)
+                if stat.S_ISREG(status.st_mode):
+                    files.append((status.st_mtime_ns, status.st_size, entry.path))
+        return files
+
+    def _path(self, key: bytes) -> Path:
+        return self._folder / f"{key.hex()}.kv"
+
+    def _header(self, key: bytes, data: bytearray | memoryview) -> bytes:
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, key, len(data), zlib.crc32(data))
+
+    def _touch(self, path: Path) -> None:
+        os.utime(path, ns=(time.time_ns(),) * 2)  # finer than the file system's own clock
+
+    def _warn_once(self, problem: str, detail: object) -> None:
+        if problem not in self._warned:
+            self._warned.add(problem)
+            logger.warning("%s: %s", problem, detail)
+
+
+def _make_private_folder(folder: Path) -> None:
+    """Blocks reveal their prompts. A folder that exists keeps the permissions that it has."""
+    if not folder.parent.exists():
+        _make_private_folder(folder.parent)
+    folder.mkdir(mode=0o700, exist_ok=True)
+
+
+def _file_mode(folder: Path) -> int:
+    """Files are shared with those whom the folder is shared with, unless it is public like /tmp."""
+    mode = folder.stat().st_mode
+    if mode & stat.S_ISVTX and mode & stat.S_IWOTH:
+        return 0o600
+    return 0o600 | (mode & 0o066)
+
+
+def _remove_if_ours(path: Path) -> None:
+    """Other programs name files by a hash too, so the header decides."""
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        with path.open("rb") as file:
+            start = file.read(len(_MAGIC))
+        # A writer that was killed may have left an empty temporary file.
+        if start == _MAGIC or (not start and path.suffix == ".partial"):
+            path.unlink()

@@ -1,0 +1,1 @@
+"""LongRoPE: choosing the short or the long factors for each sequence."""

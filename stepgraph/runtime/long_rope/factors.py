@@ -1,0 +1,66 @@
+"""Choosing LongRoPE's factors for each sequence, as transformers does for one that runs alone.
+
+A sequence takes the short factors while the model reads at most `short_context` of its tokens.
+From then on all its tokens take the long ones, so it is computed again, as after a preemption.
+"""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.runner.transfer import upload
+from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
+
+_NO_CEILING = np.iinfo(np.int32).max
+
+
+class LongRopeScheduler(Scheduler):
+    """Owns each sequence's choice of factors, and requeues those that outgrow the short ones."""
+
+    def __init__(self, short_context: int, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._short_context = short_context
+        self._ceiling = np.full(self.limits.max_num_seqs, _NO_CEILING, np.int32)
+        """By slot, the length at which a sequence's last token needs the long factors."""
+
+    def add(self, sequence: Sequence) -> None:
+        if sequence.prefill_length > self._short_context and not sequence.long_rope:
+            sequence.block_hashes = []  # they name keys that have the short factors
+            sequence.long_rope = True
+        super().add(sequence)
+
+    def schedule(self) -> Step | None:
+        for slot in (self.known >= self._ceiling).nonzero()[0].tolist():
+            sequence = self.running.get(slot)
+            if sequence and not sequence.scores_only:
+                self.release(sequence)
+                self.add(sequence)
+        step = super().schedule()
+        if step:
+            for admission in step.admitted:
+                sequence = admission.sequence
+                ceiling = _NO_CEILING if sequence.long_rope else self._short_context + 1
+                self._ceiling[sequence.slot] = ceiling
+            # Neither steps that run ahead nor drafts go past a limit.
+            np.minimum(self._limit, self._ceiling, out=self._limit)
+        return step
+
+
+class LongRopeFlags(Feature):
+    """Owns the flags that tell the model which tokens of a step take the long factors."""
+
+    def __init__(self, token_is_long: Tensor, max_num_seqs: int) -> None:
+        self._token_is_long = token_is_long
+        self._slot_is_long = np.zeros(max_num_seqs, np.int32)
+
+    def admit(self, sequence: Sequence) -> None:
+        self._slot_is_long[sequence.slot] = sequence.long_rope
+
+    def before_step(self, step: Step) -> None:
+        # With drafts, every row is padded to the step's width.
+        query_lengths = step.counts if step.width == 1 else step.width
+        flags = self._slot_is_long[step.slots].repeat(query_lengths)
+        self._token_is_long[: len(flags)] = upload(flags, self._token_is_long.device)

@@ -1,0 +1,63 @@
+"""Adapters in host memory."""
+
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable
+from pathlib import Path
+
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.runtime.lora.files import Adapter, AdapterReader, adapter_files
+
+
+class AdapterCache:
+    """Owns the adapters that were used last, and finds any other that a request still holds.
+
+    So there is one copy of an adapter's weights, however many requests use it.
+    """
+
+    def __init__(self, reader: AdapterReader, capacity: int) -> None:
+        self._reader = reader
+        self._capacity = capacity
+        self._lock = threading.Lock()
+        self._alive = weakref.WeakValueDictionary[Hashable, Adapter]()
+        self._recent: OrderedDict[Hashable, Adapter] = OrderedDict()
+        self._hub_files: dict[str, tuple[Path, Path]] = {}
+
+    def get(self, name: str) -> Adapter:
+        """`name` is a folder, or a name on the Hugging Face Hub."""
+        files = self._files(name)
+        # A trainer may save to one folder again and again.
+        key = (files, *map(_file_version, files))
+        adapter = self._alive.get(key)
+        if adapter is None:
+            adapter = self._reader.read(*files)
+        with self._lock:
+            adapter = self._alive.setdefault(key, adapter)
+            self._recent[key] = adapter
+            self._recent.move_to_end(key)
+            if len(self._recent) > self._capacity:
+                self._recent.popitem(last=False)
+        return adapter
+
+    def forget_base_weights(self) -> None:
+        """An adapter's copies of base weights must be compared with the new ones."""
+        with self._lock:
+            for key, adapter in list(self._alive.items()):
+                if adapter.copies_base_weights:
+                    del self._alive[key]
+                    self._recent.pop(key, None)
+
+    def _files(self, name: str) -> tuple[Path, Path]:
+        checkpoint = Checkpoint(name)
+        if checkpoint.folder:
+            return adapter_files(checkpoint)
+        if name not in self._hub_files:
+            self._hub_files[name] = adapter_files(checkpoint)
+        return self._hub_files[name]
+
+
+def _file_version(path: Path) -> tuple[int, ...]:
+    status = os.stat(path)
+    return status.st_ino, status.st_ctime_ns, status.st_size

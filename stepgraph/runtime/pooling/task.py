@@ -1,0 +1,28 @@
+"""Whether an engine generates or embeds, and which arguments then have no meaning."""
+
+from stepgraph.config import EngineConfig
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.pooling_config import Recipe, read_recipe
+from stepgraph.models.registry import own_model_class
+
+_FOR_SAMPLING = (
+    "speculative_config", "logits_processors", "reasoning_config", "max_logprobs", "logprobs_mode",
+    "kv_transfer_config", "pipeline_parallel_size",
+)  # fmt: skip
+_FOR_IMAGES = ("mm_processor_kwargs", "image_cache_bytes")
+
+
+def choose_task(checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig) -> Recipe | None:
+    """None to generate."""
+    kind = own_model_class(model) or CausalLM
+    name = next(iter(model.get("architectures", [])), "this model")
+    config.refuse(kind.lacks + (() if kind.modality == "image" else _FOR_IMAGES), name)
+    if kind.is_encoder and config.runner == "generate":
+        raise ValueError(f'{name} is an encoder, which cannot generate; pass runner="pooling"')
+    if not (kind.is_encoder or config.runner == "pooling"):
+        config.refuse(["pooler_config"], "an engine that generates")
+        return None
+    config.refuse(_FOR_SAMPLING, 'runner="pooling"')
+    return read_recipe(checkpoint, kind.is_encoder, config.pooler_config or {})

@@ -1,0 +1,1 @@
+"""The model runner, and the state that it keeps on the device."""

@@ -1,0 +1,1 @@
+"""Choosing what each step computes. Nothing here imports torch."""

@@ -1,0 +1,92 @@
+"""Choosing and building an engine's drafter."""
+
+import importlib
+import logging
+from typing import Any
+
+import torch
+
+from stepgraph.compile.compiler import CompiledModel
+from stepgraph.config import SpeculativeConfig, checks
+from stepgraph.kernels.step.ngram_lookup_reference import Lookup
+from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.families.eagle import DraftHead
+from stepgraph.models.layers.attention import Attention
+from stepgraph.proposers import Proposer
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.speculation.costs import draft_costs
+from stepgraph.runtime.speculation.custom import CustomDrafter
+from stepgraph.runtime.speculation.draft_head import HeadDrafter
+from stepgraph.runtime.speculation.draft_loading import Draft
+from stepgraph.runtime.speculation.draft_model import ModelDrafter
+from stepgraph.runtime.speculation.drafter import Drafter, Workbench
+from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
+
+logger = logging.getLogger("stepgraph")
+
+_MOST_QUERY_ELEMENTS = 2**14
+"""Of one KV head's queries for all of a row's tokens, which attention holds at once."""
+
+
+def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
+    if asked is None or asked.method != "custom_class":
+        return None
+    kind: Any = asked.model
+    if isinstance(kind, str):
+        module, _, name = kind.rpartition(".")
+        try:
+            kind = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(f"cannot import the proposer {kind!r}: {error}") from error
+    if not (isinstance(kind, type) and issubclass(kind, Proposer)):
+        checks.refuse("the model of method 'custom_class'", "a subclass of Proposer", kind)
+    return kind()
+
+
+def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
+    for layer in (x for x in target.modules() if isinstance(x, Attention)):
+        queries = _MOST_QUERY_ELEMENTS // max(128, layer.head_size)
+        if layer.head_size > 256 and dtype is torch.float32:
+            # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
+            queries = min(queries // 2, 16)
+        most = queries * layer.kv_heads // layer.heads
+        if limits.width > max(1, most):
+            raise ValueError(
+                f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
+                f"can be at most {max(0, most - 1)}"
+            )
+
+
+def make_pacer(
+    asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
+) -> Pacer:
+    # transformers' models have their attention only once loaded.
+    check_width(limits, target, target.lm_head.weight.dtype)
+    if not asked.back_off:
+        return Pacer(limits.width, [0.0] * limits.max_drafting_rows)
+    drafter = draft.model if draft else None
+    costs = draft_costs(target, drafter, limits.width, limits.max_drafting_rows)
+    if min(costs) >= limits.width:
+        logger.warning(
+            "drafts would cost more than they could gain, so none will be made; "
+            'speculative_config["back_off"]=False forces them'
+        )
+    return Pacer(limits.width, costs)
+
+
+def make_drafter(
+    asked: SpeculativeConfig,
+    bench: Workbench,
+    proposer: Proposer | None,
+    learned: tuple[CausalLM, CompiledModel] | None,
+) -> Drafter:
+    if proposer:
+        return CustomDrafter(bench, proposer)
+    if learned:
+        model, compiled = learned
+        if isinstance(model, DraftHead):
+            return HeadDrafter(bench, model, compiled)
+        return ModelDrafter(bench, model, compiled)
+    lookup = Lookup(*asked.lookup_range, cautious=asked.method == "suffix")
+    return (SuffixDrafter if asked.method == "suffix" else NGramDrafter)(bench, lookup)

@@ -1,0 +1,199 @@
+"""A sequence's text, built as its tokens come or all at once, and cut at its stop strings."""
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:  # loading a tokenizer needs torch, which the scheduler must not import
+    from stepgraph.runtime.text.tokenizer import Tokenizer
+
+REPLACEMENT = "\ufffd"
+CONTEXT_TOKENS = 6
+"""A token's text depends on those before it: a character has up to four bytes, a word a space."""
+_PARTIAL_CHARACTER = 3
+"""The first bytes of a character decode to at most this many replacement characters."""
+_WINDOW = 4
+"""The tokens that are kept after a whole character. Decoding time grows with the window."""
+_PARTIAL_WINDOW = 12
+"""Enough tokens for the replacement characters, of three bytes each, and one before."""
+
+
+class IncrementalDecoder:
+    """Owns a window of a sequence's last tokens, and tells what new tokens add to its text."""
+
+    def __init__(
+        self, tokenizer: "Tokenizer", prompt: np.ndarray, skip_special_tokens: bool
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._skip = skip_special_tokens
+        self._window: list[int] = prompt[-CONTEXT_TOKENS:].tolist()
+        self._seen = tokenizer.decode(self._window, self._skip)
+        if not self._seen and len(prompt) > CONTEXT_TOKENS:
+            # With no text before it, a word would lose its leading space.
+            self._window = tokenizer.with_text(prompt.tolist(), self._skip)[-CONTEXT_TOKENS:]
+            self._seen = tokenizer.decode(self._window, self._skip)
+
+    def decode(self, ids: list[int], final: bool) -> str:
+        """Unless `final`, bytes that may yet become a character are held back."""
+        window = self._window + ids
+        text = self._tokenizer.decode(window, self._skip)
+        if final:
+            return text_after(self._seen, text)
+
+        complete = text
+        kept = _WINDOW
+        if text.endswith(REPLACEMENT):
+            complete = text[: max(len(text.rstrip(REPLACEMENT)), len(text) - _PARTIAL_CHARACTER)]
+            kept = _PARTIAL_WINDOW
+        new = text_after(self._seen, complete)
+        seen = complete if new else self._seen
+        if len(window) > 3 * kept:
+            held_back = len(text_after(seen, text))
+            window = self._tokenizer.with_text(window, self._skip)[-kept:]
+            text = self._tokenizer.decode(window, self._skip)
+            seen = text[: len(text) - held_back]
+        self._window = window
+        self._seen = seen
+        return new
+
+
+class Detokenizer:
+    """Owns a completion's text, and finds the stop string that ends it."""
+
+    def __init__(self, tokenizer: "Tokenizer", params: SamplingParams, prompt_length: int) -> None:
+        self._tokenizer = tokenizer
+        self._params = params
+        self._prompt_length = prompt_length
+        self._stops = list(params.stop or ())
+        self._longest_stop = max(map(len, self._stops), default=0)
+        self._deferred_until = prompt_length + params.min_tokens
+        self._joins_added_tokens = not (
+            params.skip_special_tokens or params.spaces_between_special_tokens
+        )
+        self._decoder: IncrementalDecoder | None = None
+        self._read = prompt_length
+        self._closed = False
+        self.text = ""
+        self.may_stop: Callable[[np.ndarray, str], bool] | None = None
+        """Given the tokens and the text that a stop string would cut off, whether it may."""
+
+        # A skipped special token that a stop string spells out stays in `text` for as long as
+        # it may become part of that string.
+        self._stop_tokens: dict[int, str] = {}
+        self._provisional: list[slice] = []
+        if self._stops and params.skip_special_tokens:
+            self._stop_tokens = tokenizer.special_tokens_in(self._stops)
+
+    def extend(self, tokens: np.ndarray) -> str | None:
+        """Take in the sequence's new tokens. Returns the stop string that they complete, if any."""
+        return self._take(tokens, final=False)
+
+    def close(self, tokens: np.ndarray, drop_last: bool) -> str | None:
+        """The sequence has ended. With `drop_last`, a stop token ended it."""
+        if self._closed:
+            return None
+        if drop_last and not self._params.include_stop_str_in_output:
+            tokens = tokens[:-1]
+        found = self._take(tokens, final=True)
+        self._closed = True
+        return found
+
+    def settled_length(self) -> int:
+        """How much of `text` is sure to stay: its end may be the start of a stop string."""
+        if self._closed:
+            return len(self.text)
+        if self._params.include_stop_str_in_output:
+            return self._provisional[0].start if self._provisional else len(self.text)
+        return self._start_of_partial_stop()
+
+    def _take(self, tokens: np.ndarray, final: bool) -> str | None:
+        deferred_until = self._deferred_until
+        ends = [len(tokens)]
+        if self._stop_tokens or self._joins_added_tokens:  # these look at each token
+            ends = [*range(self._read + 1, len(tokens)), len(tokens)]
+        elif self._stops and self._read < deferred_until < len(tokens):
+            ends = [deferred_until, len(tokens)]
+
+        for end in ends:
+            is_last = final and end == len(tokens)
+            old_length = len(self.text)
+            known = tokens if end == len(tokens) else tokens[:end]
+            self._append(known, is_last)
+            stops_apply = self._stops and end > deferred_until
+            if stops_apply and (found := self._cut_at_stop(known, old_length)):
+                return found
+            if self._provisional:
+                self._drop_provisional(len(self.text) if is_last else self._start_of_partial_stop())
+        return None
+
+    def _append(self, tokens: np.ndarray, final: bool) -> None:
+        if self._decoder is None:
+            prompt = tokens[: self._prompt_length]
+            skip = self._params.skip_special_tokens
+            self._decoder = IncrementalDecoder(self._tokenizer, prompt, skip)
+        ids = tokens[self._read :].tolist()
+        new = self._decoder.decode(ids, final)
+        if ids and self._joins_added_tokens:
+            added = self._tokenizer.added_tokens
+            if ids[-1] in added and int(tokens[-2]) in added:
+                new = added[ids[-1]]
+        self.text += new
+        if ids and ids[-1] in self._stop_tokens:
+            start = len(self.text)
+            self.text += self._stop_tokens[ids[-1]]
+            self._provisional.append(slice(start, len(self.text)))
+        self._read = len(tokens)
+
+    def _start_of_partial_stop(self) -> int:
+        for start in range(max(0, len(self.text) - self._longest_stop + 1), len(self.text)):
+            inside_token = any(span.start < start < span.stop for span in self._provisional)
+            tail = self.text[start:]
+            if not inside_token and any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(self.text)
+
+    def _drop_provisional(self, before: int) -> None:
+        """Remove the special tokens that start before this index of `text`."""
+        while self._provisional and self._provisional[0].start < before:
+            span, *later = self._provisional
+            length = span.stop - span.start
+            self.text = self.text[: span.start] + self.text[span.stop :]
+            self._provisional = [slice(each.start - length, each.stop - length) for each in later]
+            before -= length
+
+    def _cut_at_stop(self, tokens: np.ndarray, old_length: int) -> str | None:
+        matches = []
+        for stop in self._stops:
+            start = self.text.find(stop, max(0, old_length - len(stop) + 1))
+            while start >= 0:
+                matches.append((start + len(stop), start, stop))
+                start = self.text.find(stop, start + 1)
+        matches.sort()
+        for end, start, stop in matches:
+            cut = end if self._params.include_stop_str_in_output else start
+            if self._splits_a_token(start, end):
+                continue
+            if self.may_stop is None or self.may_stop(tokens, self.text[cut:]):
+                self.text = self.text[:cut]
+                self._drop_provisional(start)
+                self._closed = True
+                return stop
+        return None
+
+    def _splits_a_token(self, start: int, end: int) -> bool:
+        """A part of a skipped special token is no text, so it matches nothing."""
+        return any(
+            span.start < index < span.stop for span in self._provisional for index in (start, end)
+        )
+
+
+def text_after(start: str, text: str) -> str:
+    if text.startswith(start):
+        return text[len(start) :]
+    shared = itertools.takewhile(bool, map(operator.eq, start, text))
+    return text[sum(shared) :]

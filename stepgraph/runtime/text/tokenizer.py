@@ -1,0 +1,203 @@
+"""A Hugging Face tokenizer, and the few things that the engine asks of it."""
+
+import array
+import functools
+import itertools
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from stepgraph.config import EngineConfig
+from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text_after
+from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
+
+__all__ = ["CONTEXT_TOKENS", "Tokenizer"]
+
+_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+
+_CHUNK = 2**16
+"""The characters of a long text that are tokenized at a time, to count its tokens."""
+_OVERLAP = 2**10
+_CHUNK_ERROR = 8
+"""Tokens that a chunk may count too many, where it starts inside a run such as digits."""
+_CUT_ERROR = 256
+"""Tokens that may change when a text is cut: WordPiece takes words of up to 100 characters."""
+_USUAL_CHARACTERS_PER_TOKEN = 6
+_MAX_CHARACTERS_PER_TOKEN = 256
+_MAX_CHARACTERS = 2**24
+"""The larger of these two limits bounds a text that is nearly all dropped, such as spaces."""
+
+
+class Tokenizer:
+    """Wraps a tokenizer of transformers, and owns the tables derived from its vocabulary."""
+
+    def __init__(self, wrapped: Any) -> None:
+        self.wrapped = wrapped
+        self._size = len(wrapped)
+        backend = getattr(wrapped, "backend_tokenizer", None)
+        # Cleaning up spaces would change text that has already been streamed.
+        slow = functools.partial(wrapped.decode, clean_up_tokenization_spaces=False)
+        self._decode: Callable[..., str] = backend.decode if backend else slow
+        self._knows_every_id = backend is not None  # it skips ids that it lacks
+
+    @classmethod
+    def load(cls, config: EngineConfig) -> "Tokenizer":
+        name = os.path.expanduser(config.tokenizer or config.model)
+        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+        return cls(load_tokenizer(name, revision, config.trust_remote_code))
+
+    def check_length(self, text: str, max_model_len: int) -> None:
+        """Refuse a text that is far too long, without tokenizing all of it.
+
+        Tokenizing takes up to hundreds of bytes for each character. The exact check comes later.
+        """
+        if len(text) <= _CHUNK or len(text) <= max_model_len * _USUAL_CHARACTERS_PER_TOKEN:
+            return
+        if self._characters_holding(text, max_model_len, _CHUNK) is not None:
+            raise ValueError(
+                f"the prompt has {len(text)} characters, far more than "
+                f"max_model_len={max_model_len} tokens can hold; shorten it or raise max_model_len"
+            )
+
+    def encode(
+        self, texts: list[str], add_special_tokens: bool, most: int | None = None
+    ) -> list[list[int]]:
+        """Texts past `most` tokens are truncated, and keep their special tokens."""
+        if most:
+            texts = self._shortened(texts, most)
+        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        options |= {"truncation": True, "max_length": most} if most else {}  # type: ignore[dict-item]
+        return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
+
+    def encode_in_bulk(self, texts: list[str], most: int | None) -> Sequence[Sequence[int]]:
+        """With special tokens. It skips the offsets and strings that transformers always builds."""
+        if most:
+            texts = self._shortened(texts, most)
+        (first,) = self.encode(texts[:1], True, most)  # which also sets the backend's truncation
+        if backend := getattr(self.wrapped, "backend_tokenizer", None):
+            encoded = [array.array("I", x.ids) for x in backend.encode_batch_fast(texts)]
+            if encoded[0].tolist() == first:  # or the class adds something of its own
+                return encoded
+        return self.encode(texts, True, most)
+
+    def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
+        """Models pad their vocabulary, so an id may have no text."""
+        if not self._knows_every_id:
+            ids = [token for token in ids if token < self._size]
+        text = self._decode(ids, skip_special_tokens=skip_special_tokens)
+        if REPLACEMENT in text and self._byte_tokens:
+            ids = self._with_valid_bytes(self.with_text(ids, skip_special_tokens))
+            text = self._decode(ids, skip_special_tokens=skip_special_tokens)
+        return text
+
+    def with_text(self, ids: list[int], skip_special_tokens: bool) -> list[int]:
+        """Those of `ids` that `decode` does not skip."""
+        skipped = self.special_tokens if skip_special_tokens else ()
+        return [token for token in ids if token < self._size and token not in skipped]
+
+    def continuations(self, before: list[int], ids: list[int]) -> list[str]:
+        """The text that each of `ids` would add after `before`, in whole characters."""
+        settled = self.decode(before, False)
+        texts = (self.decode([*before, token], False).rstrip(REPLACEMENT) for token in ids)
+        return [text_after(settled, text) for text in texts]
+
+    def tokens_that_may_write(self, character: str) -> list[int]:
+        if character == " ":  # decoders add and drop spaces by context
+            return list(range(self._size))
+        signs = {character} if character.isascii() else {character, REPLACEMENT}
+        return [token for token, text in enumerate(self._texts) if not signs.isdisjoint(text)]
+
+    @functools.cached_property
+    def _texts(self) -> list[str]:
+        return [self.decode([token], False) for token in range(self._size)]
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, str]:
+        return {token: added.content for token, added in self.wrapped.added_tokens_decoder.items()}
+
+    @functools.cached_property
+    def special_tokens(self) -> dict[int, str]:
+        added_tokens = self.wrapped.added_tokens_decoder
+        return {token: added.content for token, added in added_tokens.items() if added.special}
+
+    def special_tokens_in(self, texts: Sequence[str]) -> dict[int, str]:
+        """The special tokens that any of `texts` spells out."""
+        return {
+            token: self.special_tokens[token]
+            for text in texts
+            for first in self._special_tokens_by_first_character.keys() & set(text)
+            for token in self._special_tokens_by_first_character[first]
+            if self.special_tokens[token] in text
+        }
+
+    @functools.cached_property
+    def _special_tokens_by_first_character(self) -> dict[str, list[int]]:
+        groups: dict[str, list[int]] = {}
+        for token, content in self.special_tokens.items():
+            groups.setdefault(content[:1], []).append(token)
+        return groups
+
+    @functools.cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """From token id to byte, if the tokenizer has byte fallback."""
+        names = [f"<0x{byte:02X}>" for byte in range(256)]
+        ids = self.wrapped.convert_tokens_to_ids(names)
+        missing = (None, self.wrapped.unk_token_id)
+        tokens = {token: byte for byte, token in enumerate(ids) if token not in missing}
+        return tokens if set(REPLACEMENT.encode()) <= set(tokens.values()) else {}
+
+    def _with_valid_bytes(self, ids: list[int]) -> list[int]:
+        """Spell U+FFFD in place of each byte token that is no part of a character.
+
+        Given one such byte, the byte fallback decoder replaces all the bytes around it too.
+        """
+        token_of_byte = {byte: token for token, byte in self._byte_tokens.items()}
+        valid: list[int] = []
+        for is_byte, run in itertools.groupby(ids, self._byte_tokens.__contains__):
+            if is_byte:
+                escaped = bytes(map(self._byte_tokens.__getitem__, run)).decode(
+                    errors="surrogateescape"
+                )
+                replaced = _ESCAPED_BYTE.sub(REPLACEMENT, escaped)
+                valid += [token_of_byte[byte] for byte in replaced.encode()]
+            else:
+                valid += run
+        return valid
+
+    def _shortened(self, texts: list[str], most: int) -> list[str]:
+        """Cut off the bulk of what truncation to `most` tokens would discard."""
+        if max(map(len, texts), default=0) <= _CHUNK:
+            return texts
+        from_end = self.wrapped.truncation_side == "left"
+        chunk = min(_CHUNK, (most + _CUT_ERROR) * _USUAL_CHARACTERS_PER_TOKEN)
+        shortened = []
+        for text in texts:
+            if len(text) > _CHUNK:
+                kept = self._characters_holding(text, most, chunk, from_end) or len(text)
+                text = text[-kept:] if from_end else text[:kept]
+            shortened.append(text)
+        return shortened
+
+    def _characters_holding(
+        self, text: str, tokens: int, chunk: int, from_end: bool = False
+    ) -> int | None:
+        """How many characters at one end surely hold more than `tokens`. None if all may not."""
+        starts = range(0, len(text), chunk)
+        most_characters = max(_MAX_CHARACTERS, tokens * _MAX_CHARACTERS_PER_TOKEN)
+        # A cut can also break an added token into its bytes.
+        longest_added = max((len(each.encode()) for each in self.added_tokens.values()), default=0)
+        counted = 0
+        for start in reversed(starts) if from_end else starts:
+            # Counting what a chunk adds to the text before it cancels the effect of the cuts.
+            before = text[max(0, start - _OVERLAP) : start]
+            without, joined = self.encode([before, before + text[start : start + chunk]], False)
+            counted += len(joined) - len(without) - _CHUNK_ERROR
+            characters = len(text) - start if from_end else start + chunk
+            if counted > tokens + _CUT_ERROR + longest_added:
+                return characters
+            if min(characters, len(text)) > most_characters:
+                raise ValueError(
+                    f"the prompt has {len(text)} characters; the limit is {most_characters}"
+                )
+        return None

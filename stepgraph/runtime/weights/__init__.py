@@ -1,0 +1,1 @@
+"""An engine's weights: loading them, updating them in place, and sleep mode."""

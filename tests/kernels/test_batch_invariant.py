@@ -1,0 +1,43 @@
+import pytest
+import torch
+
+from stepgraph.kernels.attention.paged_reference import NO_ROTATION
+from stepgraph.kernels.linear.projection_reference import Norm, Projection
+from stepgraph.kernels.platforms import INVARIANT, find_platform
+from tests.engines import DEVICE
+from tests.kernels.attention.test_paged import attended
+from tests.kernels.steps import DTYPES, SPANS, STEPS, TOLERANCE, normal, twins, weight_of
+from tests.marks import slow
+
+
+@pytest.mark.parametrize(
+    ("rows", "shape", "options"),
+    [
+        (STEPS["mixed"], (3, 1, 20), {"block_size": 12}),
+        slow(STEPS["mixed"], (2, 2, 32), {"window": 20, "cap": 2.0}),
+        (SPANS, (4, 2, 32), {"width": 3}),
+    ],
+    ids=["odd", "window", "drafts"],
+)
+def test_attention_matches_the_twin(rows, shape, options):
+    ours, twin = (
+        attended(platform, rows, *shape, DTYPES[-1], rotation=NO_ROTATION, **options)[0]
+        for platform in (find_platform("triton" + INVARIANT), twins())
+    )
+    torch.testing.assert_close(ours, twin, rtol=0, atol=TOLERANCE[DTYPES[-1]])
+
+
+@pytest.mark.parametrize("packing", [None, slow("float8 by line"), slow("4-bit in another order")])
+def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
+    on_card, dtype = DEVICE == "cuda", DTYPES[-1]
+    size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_card else (64, (20, 1, 17))
+    into = Projection(weight_of(packing, dtype, size, 2 * size), normal(size, dtype=dtype))
+    onward = Projection(weight_of(packing, dtype, 6 * size, size), None, "silu", True)
+    norm = Norm("rms", normal(size, dtype=dtype), None, 1e-6)
+    x, residual = (normal(counts[0], n, seed=n, dtype=dtype) for n in (2 * size, size))
+    run = find_platform("triton" + INVARIANT).add_and_project
+    most, *fewer = (run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts)
+    expected = twins().add_and_project(x, into, residual, norm, onward)[1]
+    assert (most - expected).abs().mean() < TOLERANCE[dtype]
+    assert fewer
+    assert all(torch.equal(y, most[-len(y) :]) for y in fewer)

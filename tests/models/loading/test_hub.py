@@ -1,0 +1,159 @@
+"""Models from a hub that runs in this process."""
+
+import hashlib
+import http.server
+import json
+import shutil
+import threading
+from urllib.parse import urlsplit
+
+import huggingface_hub
+import pytest
+import transformers
+from huggingface_hub import constants
+
+from stepgraph import SamplingParams
+from stepgraph.models.loading.checkpoint import Checkpoint
+from tests.checkpoints import save_checkpoint
+from tests.engines import complete, greedy, small_llm
+
+NAME = "someone/model"
+COMMIT = "c" * 40
+PROMPT = {"prompt_token_ids": [5, 6, 7]}
+
+
+class Hub(http.server.ThreadingHTTPServer):
+    """Serves one folder, and answers with `failures[name]` for those files."""
+
+    def __init__(self, folder):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.folder = folder
+        self.failures = {}
+        self.is_mirror = False
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def do_HEAD(self):
+        status, headers, body = self.answer(urlsplit(self.path).path)
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        return body
+
+    def answer(self, path):
+        hub = self.server
+        if path.startswith("/api/"):
+            files = [
+                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0"}
+                for file in hub.folder.iterdir()
+            ]
+            siblings = [{"rfilename": file["path"]} for file in files]
+            listing = (
+                files if "/tree/" in path else {"id": NAME, "sha": COMMIT, "siblings": siblings}
+            )
+            return 200, {}, json.dumps(listing).encode()
+        file = hub.folder / path.rpartition("/")[2]
+        if file.name in hub.failures:
+            return hub.failures[file.name], {}, b""
+        if not file.is_file():
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            return 404, {} if hub.is_mirror else headers, b""
+        body = file.read_bytes()
+        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    return save_checkpoint("qwen3", tmp_path_factory.mktemp("hub"), max_shard_size="300KB")
+
+
+@pytest.fixture
+def hub(sharded, tmp_path, monkeypatch):
+    server = Hub(shutil.copytree(sharded, tmp_path / "served"))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.fixture
+def go_offline(monkeypatch):
+    return lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+
+
+def answer(model):
+    with small_llm(model, skip_tokenizer_init=True) as llm:
+        return complete(llm, PROMPT, SamplingParams(temperature=0, max_tokens=8)).token_ids
+
+
+@pytest.mark.parametrize(
+    ("filename", "status"),
+    [
+        ("generation_config.json", 503),
+        ("generation_config.json", 429),
+        ("model.safetensors", 500),
+        ("adapter_config.json", 503),
+    ],
+)
+def test_a_file_that_cannot_be_fetched_is_not_absent(hub, filename, status):
+    hub.failures[filename] = status
+    with pytest.raises(ValueError, match=f"cannot get {filename} of '{NAME}'.*{status}"):
+        answer(NAME)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_offline_after_one_run_gives_the_same_result(hub, go_offline, llm, is_mirror):
+    hub.is_mirror = is_mirror
+    tokens = complete(llm, PROMPT, greedy(2)).token_ids
+    (hub.folder / "generation_config.json").write_text(json.dumps({"eos_token_id": tokens[1]}))
+    online = answer(NAME)
+    assert len(online) <= 2
+    assert Checkpoint(NAME).find("modules.json") is None
+
+    hub.failures = dict.fromkeys(["generation_config.json", "model.safetensors"], 503)
+    assert answer(NAME) == online
+    go_offline()
+    assert answer(NAME) == online
+    assert Checkpoint(NAME).find("modules.json") is None
+    with pytest.raises(ValueError, match=r"cannot get never_asked_for\.json"):
+        Checkpoint(NAME).find("never_asked_for.json")
+
+
+def cache_with_transformers():
+    transformers.AutoModelForCausalLM.from_pretrained(NAME)
+
+
+def cache_with_hf_download():
+    if not hasattr(huggingface_hub, "get_cached_repo_tree"):
+        pytest.skip("this huggingface_hub keeps no list of a repository's files")
+    huggingface_hub.snapshot_download(NAME, max_workers=1)
+
+
+@pytest.mark.parametrize("fill_cache", [cache_with_transformers, cache_with_hf_download])
+def test_a_model_that_another_tool_cached_runs_offline(hub, go_offline, fill_cache):
+    (hub.folder / "generation_config.json").unlink()
+    fill_cache()
+    go_offline()
+    assert answer(NAME) == answer(hub.folder)
+
+
+def test_offline_the_cached_form_of_the_weights_is_used(hub, go_offline):
+    for file in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download(NAME, file.name)
+    go_offline()
+    assert answer(NAME) == answer(hub.folder)

@@ -1,0 +1,108 @@
+"""Published configs, read by us and by transformers. Neither side has weights.
+
+published_configs.json has them without the longest lists of token ids, and some without the
+fields that change nothing.
+"""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+
+from stepgraph.models import ModelConfig, Rotary, registry
+from stepgraph.models.layers.attention import Attention, LatentAttention
+from stepgraph.models.quantization.schemes import find_scheme
+from tests.engines import ROOT
+
+PUBLISHED = json.loads((ROOT / "tests/models/loading/published_configs.json").read_text())
+for path in sorted(ROOT.glob("bench/shapes/*/config.json")):
+    PUBLISHED[path.parent.name] = json.loads(path.read_text())
+LAYERS = 6
+POSITIONS = 200
+DERIVED = {"head_dim", "num_key_value_heads", "word_embed_proj_dim", "layer_types", "n_inner"}
+"""Where these are null, the comparison of the built models covers them."""
+
+
+def shortened(fields):
+    fields = copy.deepcopy(fields)
+    text = fields.get("text_config", fields)
+    if text.get("num_hidden_layers", 0) > LAYERS:
+        text["num_hidden_layers"] = LAYERS
+        if "layer_types" in text:
+            del text["layer_types"][LAYERS:]
+    return fields
+
+
+def read_by_both(fields):
+    theirs = transformers.CONFIG_MAPPING[fields["model_type"]](**copy.deepcopy(fields))
+    stated = ModelConfig(fields | {"architectures": registry.architectures_of(fields)})
+    model_class = registry.own_model_class(stated)
+    ours = model_class.read_config(stated)
+    ours.max_model_len = POSITIONS
+    return model_class, ours, getattr(theirs, "text_config", theirs)
+
+
+def assert_same_fields(model_class, ours, theirs):
+    for name in model_class.defaults:
+        value = ours.fields[name]
+        if not hasattr(theirs, name) or (value is None and name in DERIVED):
+            continue
+        expected = getattr(theirs, name)
+        if name == "sliding_window" and ours.get("use_sliding_window") is False:
+            continue
+        if name == "max_position_embeddings":
+            value += ours.get("first_position", 0)
+        if name.endswith("suppress_tokens") and value is None:  # generation_config.json has them
+            continue
+        assert (value or None) == (expected or None), name
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_config_gives_transformers_model(name):
+    model_class, config, their_config = read_by_both(shortened(PUBLISHED[name]))
+    assert_same_fields(model_class, config, their_config)
+    assert (find_scheme(config, None) is not None) == ("quantization_config" in PUBLISHED[name])
+    ours = registry.build_model(model_class, config)
+    if "rope_theta" not in model_class.defaults:
+        return
+
+    with torch.device("meta"):
+        theirs = transformers.AutoModelForCausalLM.from_config(their_config)
+    assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()
+
+    layers = [x for x in ours.modules() if isinstance(x, Attention | LatentAttention)]
+    usual_window = getattr(their_config, "sliding_window", None)
+    for layer, their_layer in zip(layers, theirs.model.layers, strict=True):
+        assert layer.scale == pytest.approx(their_layer.self_attn.scaling)
+        assert layer.window == (getattr(their_layer.self_attn, "sliding_window", usual_window) or 0)
+
+    their_rotary = type(theirs.model.rotary_emb)(their_config)
+    for path, rotary in ours.named_modules():
+        if isinstance(rotary, Rotary):
+            is_nested = "full_attention" in their_config.rope_parameters
+            prefix = path.rpartition(".")[2] + "_" if is_nested else ""
+            angles = torch.arange(POSITIONS)[:, None] * getattr(their_rotary, prefix + "inv_freq")
+            scale = getattr(their_rotary, prefix + "attention_scaling")
+            expected = torch.cat([angles.cos(), angles.sin()], -1) * scale
+            torch.testing.assert_close(rotary.table, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    sorted({fields["model_type"] for fields in PUBLISHED.values()} | {"ministral"}),
+)
+def test_missing_fields_have_transformers_defaults(model_type):
+    fields = {"model_type": model_type}
+    if model_type == "xlm-roberta":  # we use RoBERTa's class, and no published one has either size
+        fields["vocab_size"] = 250002
+    model_class, ours, theirs = read_by_both(fields)
+    assert_same_fields(model_class, ours, theirs)
+    if "rope_theta" in model_class.defaults:
+        rope = ours.rope_parameters if "gemma3" in model_type else ours.rope
+        for name, expected in theirs.rope_parameters.items():
+            if isinstance(expected, dict):
+                assert rope[name]["rope_theta"] == expected["rope_theta"]
+            else:
+                assert rope[name] == expected

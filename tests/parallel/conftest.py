@@ -1,1 +1,0 @@
-from tests.training.conftest import adapters, retrained, setup  # noqa: F401

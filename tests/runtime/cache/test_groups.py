@@ -1,0 +1,64 @@
+"""Layers with a window give back the blocks that have left it."""
+
+import pytest
+
+from stepgraph.models import Attention
+from stepgraph.runtime.cache.groups import assign_groups
+from tests.checkpoints import logprob_errors
+from tests.engines import greedy, metric, prompts_of, run, small_llm, tokens_of
+
+
+@pytest.mark.parametrize(
+    ("sliding", "full", "windows", "tensors"),
+    [
+        (0, 28, (0,), 28),
+        (32, 0, (512,), 32),
+        (13, 13, (0, 512), 13),
+        (22, 4, (0, *[512] * 6), 4),
+        (52, 10, (0, *[512] * 4), 13),
+        (27, 1, (0, *[512] * 7), 4),
+    ],
+)
+def test_published_mixes_waste_little_room(sliding, full, windows, tensors):
+    layers = [Attention(1, 1, 8, window=x) for x in [512] * sliding + [None] * full]
+    assert assign_groups(layers, 4096) == windows
+    assert len({x.cache_index for x in layers}) == tensors
+    assert len({(x.group, x.cache_index) for x in layers}) == len(layers)
+    assert all(windows[x.group] == x.window for x in layers)
+    assert assign_groups(layers, 512) == (0,)
+
+
+@pytest.mark.parametrize("backend", ["paged", "flex"])
+def test_a_sequence_runs_in_less_than_all_layers_would_need(checkpoint, backend):
+    small = {"block_size": 4, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}
+    with small_llm(checkpoint("gemma3"), attention_backend=backend, **small) as llm:
+        for cache in llm._parts.cache.tensors:
+            cache.fill_(float("nan"))
+        (output,) = run(llm, prompts_of(200), greedy(30, logprobs=2, prompt_logprobs=1))
+        assert llm._parts.engine.scheduler.pool.num_free == 80
+    assert len(output.outputs[0].token_ids) == 30  # three groups of 58 blocks would be 174
+    assert logprob_errors(checkpoint("gemma3"), output).max() < 1e-3
+
+
+@pytest.mark.parametrize("name", ["gemma3", "mistral", "deepseek-v3"])
+def test_prefix_hits_and_preemptions_change_nothing(checkpoint, name):
+    (shared,), tails = prompts_of(50), prompts_of(3, 30, 11, 20, seed=1)
+    prompts = [{key: shared[key] + tail[key] for key in tail} for tail in tails]
+    with small_llm(checkpoint(name), enable_prefix_caching=False) as llm:
+        expected = tokens_of(run(llm, prompts, greedy(40)))
+    blocks = {"gemma3": 70, "mistral": 22, "deepseek-v3": 40}[name]
+    small = {"block_size": 4, "max_num_batched_tokens": 32, "num_gpu_blocks_override": blocks}
+    with small_llm(checkpoint(name), **small) as llm:
+        assert tokens_of(run(llm, prompts, greedy(40))) == expected
+        assert metric(llm, "num_preemptions") > 0 or name == "mistral"  # whose needs never grow
+        assert metric(llm, "prefix_cache_hits") > 0
+
+
+@pytest.mark.parametrize(("kept", "cached"), [(40, 128), (27, 116)])
+def test_the_next_turn_of_a_long_conversation_is_a_hit(checkpoint, kept, cached):
+    with small_llm(checkpoint("gemma2"), block_size=4) as llm:
+        (first,) = run(llm, prompts_of(90), greedy(40))
+        tokens = first.prompt_token_ids + first.outputs[0].token_ids[:kept] + [7, 8]
+        (second,) = run(llm, {"prompt_token_ids": tokens}, greedy(5, logprobs=1))
+    assert second.num_cached_tokens == cached
+    assert logprob_errors(checkpoint("gemma2"), second).max() < 1e-3

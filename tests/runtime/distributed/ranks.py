@@ -1,0 +1,114 @@
+"""Cases that every rank runs under torchrun, each against an engine of its own that is not split.
+
+Starting processes takes most of the time, so one launch runs several.
+"""
+
+import gc
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from stepgraph import LoRARequest
+from stepgraph.runtime.weights.updates import weights_of
+from tests.engines import DEVICE, ROOT, greedy, metric, prompts_of, run, sampled, small_llm
+
+TENSORS = {"tensor_parallel_size": 2}
+STAGES = {"pipeline_parallel_size": 2}
+EXPERTS = {"data_parallel_size": 2, "enable_expert_parallel": True}
+_SPLITTING = {*TENSORS, *STAGES, *EXPERTS}
+
+
+def launch(count, *cases):
+    """A case is a folder, and arguments of `LLM` beside those that `check` takes."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(count), "-m", __name__]
+    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    process = subprocess.run(
+        [*command, json.dumps(cases, default=str)],
+        cwd=ROOT, env=variables, capture_output=True, text=True, timeout=400,
+    )  # fmt: skip
+    errors = "\n".join(
+        line for line in process.stderr.splitlines() if "Loading weights" not in line
+    )
+    assert process.returncode == 0, errors[-9000:]
+    assert process.stdout.count("agrees") == count * len(cases)
+
+
+def assert_same(outputs, expected, tolerance=1e-3):
+    assert len(outputs) == len(expected)
+    for ours, theirs in zip(outputs, expected, strict=True):
+        (first,), (second,) = ours.outputs, theirs.outputs
+        assert first.token_ids == second.token_ids
+        for x, y in (
+            (first.logprobs, second.logprobs),
+            (ours.prompt_logprobs, theirs.prompt_logprobs),
+        ):
+            assert (x is None) == (y is None)
+            assert x is None or abs(x.logprobs - y.logprobs).max(initial=0) < tolerance
+
+
+def job(vocab_size=517, seed=0):
+    prompts = prompts_of(40, 9, 33, 1, 20, seed=seed)
+    prompts = [
+        {"prompt_token_ids": [x % vocab_size for x in p["prompt_token_ids"]]} for p in prompts
+    ]
+    return prompts, [
+        greedy(20, logprobs=2),
+        sampled(25, seed=1, top_p=0.9, repetition_penalty=1.3, logprobs=1),
+        greedy(24, prompt_logprobs=2),
+        greedy(3),
+        sampled(18, seed=2, temperature=30),
+    ]
+
+
+def check(folder, adapters=(), retrained=None, **options):
+    rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    config = json.loads(Path(folder, "config.json").read_text())
+    shared = {"skip_tokenizer_init": True, "max_model_len": 64, "max_num_batched_tokens": 32}
+    plain = {name: x for name, x in options.items() if name not in _SPLITTING} | shared
+    prompts, params = job(config["vocab_size"])
+    if replicas := options.get("data_parallel_size"):  # with uneven work, so that one stands by
+        mine = slice(1, 2) if rank >= world // replicas else slice(None)
+        prompts, params = prompts[mine], params[mine]
+    loras = [LoRARequest("a", 1, path) for path in adapters] + [None] * len(prompts)
+    loras = {"lora_request": loras[: len(prompts)]}
+
+    devices = [0] * world if DEVICE == "cuda" else None
+    launched = {"distributed_executor_backend": "external_launcher", "devices": devices}
+    with small_llm(folder, **{"num_gpu_blocks_override": 7} | options | shared | launched) as split:
+        unsplit = {
+            "compilation_config": 0,
+            "speculative_config": None,
+            "num_gpu_blocks_override": 99,
+        }
+        with small_llm(retrained or folder, **plain | unsplit) as whole:
+            expected, whole_bytes = run(whole, prompts, params, **loras), _bytes(whole)
+        if retrained:
+            run(split, prompts, params)
+            split.sleep(2), split.wake_up()
+            split.load_weights(torch.load(Path(retrained, "trainer.pt")))
+        assert_same(run(split, prompts, params, **loras), expected)
+        assert len(prompts) == 1 or metric(split, "num_preemptions")
+        assert not options.get("speculative_config") or metric(
+            split, "spec_decode_num_accepted_tokens"
+        )
+        assert _bytes(split) < 0.9 * whole_bytes
+
+
+def _bytes(llm):
+    return sum(tensor.nbytes for tensor in weights_of(llm._parts.model))
+
+
+if __name__ == "__main__":
+    for folder, options in json.loads(sys.argv[1]):
+        try:
+            check(folder, **options)
+        except BaseException as error:
+            error.add_note(f"in {folder} with {options}")
+            raise
+        print("agrees", flush=True)
+        gc.freeze()  # or closing each engine searches every imported module

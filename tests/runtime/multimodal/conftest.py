@@ -1,0 +1,23 @@
+import functools
+
+import pytest
+import torch
+
+from tests.runtime.multimodal.checkpoints import save_vision, save_whisper
+
+
+@pytest.fixture(autouse=True)
+def exact_convolutions():
+    """By default cuDNN rounds float32 to 10 bits, and a vision tower starts with a convolution."""
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
+@pytest.fixture(scope="session")
+def whisper(tmp_path_factory):
+    return save_whisper(tmp_path_factory.mktemp("whisper"))
+
+
+@pytest.fixture(scope="session")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda family: save_vision(family, tmp_path_factory.mktemp(family)))

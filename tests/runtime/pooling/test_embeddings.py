@@ -1,0 +1,299 @@
+import functools
+import gc
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from stepgraph import LLM, PoolingParams, compilation_counter
+from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.models.loading.pooling_config import MODES
+from tests.checkpoints import TEXT, reference_model
+from tests.engines import metric, prompts_of, small_llm
+from tests.runtime.lora.adapters import _with_adapter, save_adapter
+from tests.runtime.multimodal.checkpoints import rewrite, save_embedder
+
+TEXTS = [TEXT[start : start + n] for start, n in enumerate((1, 40, 0, 170, 9, 300, 80, 2, 25, 60))]
+TEXTS[4] = "One </s> two </s></s> three"  # the padding token, which RoBERTa's positions skip
+
+
+def embedder(folder, **arguments):
+    usual = {"runner": "pooling", "max_model_len": None, "max_num_batched_tokens": 128}
+    return small_llm(folder, **usual | arguments)
+
+
+def vectors(llm, prompts=TEXTS, **options):
+    outputs = llm.embed(prompts, use_tqdm=False, **{"truncate_prompt_tokens": -1} | options)
+    return np.array([output.outputs.embedding for output in outputs])
+
+
+def expected(folder, texts=TEXTS, **options):
+    from sentence_transformers import SentenceTransformer
+
+    return SentenceTransformer(str(folder), device="cpu").encode(texts, batch_size=1, **options)
+
+
+def assert_close(ours, theirs, tolerance=2e-4):
+    np.testing.assert_allclose(ours, theirs, rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    return functools.cache(
+        lambda family, *x: save_embedder(family, tmp_path_factory.mktemp("e"), *x)
+    )
+
+
+@pytest.fixture(scope="module")
+def shared(saved):
+    with embedder(saved("bert"), runner="auto") as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("family", "mode"),
+    [
+        ("bert", 0),
+        ("xlm-roberta", 0),
+        ("distilbert", 0),
+        ("qwen3", 0),
+        ("olmo2", 0),
+        pytest.param("xlm-roberta", 3, marks=pytest.mark.slow),
+    ],
+)
+def test_every_pooling_matches_sentence_transformers(saved, family, mode):
+    """A decoder's prompts are cut into chunks."""
+    folder, chunk = saved(family, tuple(MODES), False), 128 if "bert" in family else 24
+    with embedder(folder, compilation_config=mode, max_num_batched_tokens=chunk) as llm:
+        assert llm.max_model_len == 100
+        assert_close(vectors(llm, TEXTS * 2), np.tile(expected(folder), (2, 1)))
+        assert not metric(llm, "generation_tokens")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["bert", "xlm-roberta"])
+def test_graphs_of_fused_kernels_in_sixteen_bits_stay_close(saved, family):
+    captured = compilation_counter.num_cudagraph_captured
+    with embedder(saved(family), compilation_config=3, dtype="auto") as llm:
+        assert_close(vectors(llm), expected(saved(family)), 5e-3)
+    assert compilation_counter.num_cudagraph_captured > captured
+
+
+def test_steps_hold_no_padding(shared, saved, monkeypatch):
+    runner, steps = shared._parts.engine.runner, []
+    launch = runner.launch
+    monkeypatch.setattr(runner, "launch", lambda *x: steps.append(x[0].num_tokens) or launch(*x))
+    outputs = shared.embed(TEXTS, truncate_prompt_tokens=-1, use_tqdm=False)
+    assert sum(steps) == sum(len(x.prompt_token_ids) for x in outputs) and len(steps) <= 4
+    assert_close([x.outputs.data for x in outputs], expected(saved("bert")))
+
+
+def test_a_call_leaves_no_garbage_for_each_text(shared):
+    vectors(shared, TEXTS * 20)
+    gc.collect()
+    with no_collection():
+        vectors(shared, TEXTS * 20)
+        assert gc.collect() < 200
+    assert gc.isenabled()
+
+
+def test_an_interrupted_step_loses_no_vector(shared, saved, monkeypatch):
+    """Nothing decodes, so nothing is preempted: only a restart takes a running prompt's slot."""
+    engine, whole = shared._parts.engine, shared._executor.next_output
+
+    def restarting(finished):
+        with engine.exclusive():
+            engine._recover()
+        return whole(finished)
+
+    monkeypatch.setattr(shared._executor, "next_output", restarting)
+    assert_close(vectors(shared), expected(saved("bert")))
+
+
+def test_only_the_last_token_can_do_with_a_cached_prefix(saved):
+    for mode, cached in (("lasttoken", 96), ("mean", 0)):
+        with embedder(saved("qwen3", mode)) as llm:
+            outputs = llm.embed([TEXT] * 2, truncate_prompt_tokens=-1, use_tqdm=False)
+        assert outputs[1].num_cached_tokens == cached
+        assert_close(outputs[1].outputs.data, expected(saved("qwen3", mode), TEXT))
+
+
+def test_dimensions_normalizing_and_a_default_prompt(saved, tmp_path):
+    prompts = {"prompts": {"query": "Find: "}, "default_prompt_name": "query"}
+    folder = save_embedder("bert", tmp_path, "cls", False, **prompts)
+    with embedder(folder) as llm:
+        assert_close(vectors(llm), expected(folder))
+        short = vectors(llm, pooling_params=PoolingParams(dimensions=9, normalize=True))
+    assert_close(short, expected(folder, truncate_dim=9, normalize_embeddings=True))
+
+
+def test_a_plain_decoder_with_and_without_an_adapter(checkpoint, tmp_path):
+    folder, prompts = checkpoint("llama"), prompts_of(70, 70)
+    adapter = save_adapter(folder, tmp_path, target_modules=["q_proj", "up_proj"])
+    with embedder(folder, enable_lora=True) as llm:
+        ours = vectors(llm, prompts, lora_request=[None, adapter])
+    models = reference_model(folder), _with_adapter(folder, tmp_path)
+    for vector, prompt, model in zip(ours, prompts, models, strict=True):
+        states = model(torch.tensor([prompt["prompt_token_ids"]]), output_hidden_states=True)
+        last = states.hidden_states[-1][0, -1].detach()
+        assert_close(vector, last / last.norm())
+
+
+def test_bad_input_is_refused(shared, saved, llm):
+    calls = {
+        "prompt 1: .* more than max_model_len=100.*truncate": lambda: shared.embed(["a", TEXT]),
+        "truncate_prompt_tokens must be": lambda: shared.embed("a", truncate_prompt_tokens=101),
+        "from 1 to 64": lambda: shared.embed("a", pooling_params=PoolingParams(dimensions=65)),
+        "the prompt is empty": lambda: shared.embed({"prompt_token_ids": []}),
+        "cannot generate; call embed": lambda: shared.generate("a"),
+        "embed needs": lambda: llm.embed("a"),
+        "is an encoder": lambda: embedder(saved("bert"), runner="generate"),
+        "kv_cache_dtype cannot be used": lambda: embedder(saved("bert"), kv_cache_dtype="fp8"),
+        "a key of pooler_config": lambda: embedder(saved("bert"), pooler_config={"kind": 1}),
+    }
+    for message, call in calls.items():
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+def edited(folder, destination, files):
+    """A copy, where each file gets the given fields. None deletes it, and a list replaces it."""
+    shutil.copytree(folder, destination)
+    for name, fields in files.items():
+        path = destination / name
+        if fields is None:
+            path.unlink()
+        elif isinstance(fields, dict) and path.exists():
+            rewrite(path, **fields)
+        else:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(json.dumps(fields))
+    return destination
+
+
+def modules(transformer="", pooling="1_Pooling", package="sentence_transformers.models"):
+    entries = {
+        f"{package}.Transformer": transformer,
+        "sentence_transformers.models.Pooling": pooling,
+    }
+    return [{"name": kind[-7:], "type": kind, "path": path} for kind, path in entries.items()]
+
+
+TRANSFORMER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
+LAYOUTS = {
+    "max_seq_length under an older name": {
+        TRANSFORMER: None,
+        "sentence_xlm-roberta_config.json": {"max_seq_length": 12, "do_lower_case": False},
+    },
+    "the first of two files": {
+        TRANSFORMER: {"max_seq_length": 30},
+        "sentence_roberta_config.json": {"max_seq_length": 12},
+    },
+    "tokenizer_args before max_seq_length": {
+        TRANSFORMER: {
+            "max_seq_length": 30,
+            "tokenizer_args": {"model_max_length": 12},
+            "model_args": {"trust_remote_code": True},
+        },
+    },
+    "a tokenizer without a limit": {"tokenizer_config.json": {"model_max_length": int(1e30)}},
+    "a tokenizer that cuts on the left": {"tokenizer_config.json": {"truncation_side": "left"}},
+    "do_lower_case": {
+        TRANSFORMER: {"do_lower_case": True},
+        "tokenizer_config.json": {"sep_token": "[SEP]"},
+    },
+    "truncate_dim": {MODEL: {"truncate_dim": 20}},
+    "a null default prompt": {MODEL: {"prompts": {"query": None}, "default_prompt_name": "query"}},
+    "a prompt that the last token need not leave out": {
+        MODEL: {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
+        "1_Pooling/config.json": {"pooling_mode": "lasttoken", "include_prompt": False},
+    },
+    "pooling flags in another folder": {
+        "modules.json": modules(pooling="pool"),
+        "pool/config.json": {
+            "word_embedding_dimension": 64,
+            "pooling_mode_mean_tokens": True,
+            "pooling_mode_cls_token": True,
+            "pooling_mode_max_tokens": False,
+        },
+    },
+    "an encoder that says it is not causal": {"config.json": {"is_causal": False}},
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_files_are_read_as_sentence_transformers_reads_them(saved, tmp_path, layout):
+    folder = edited(saved("bert"), tmp_path / "edited", LAYOUTS[layout])
+    texts = [TEXT * 3, " The Tide [SEP] ΟΔΟΣ "]
+    with embedder(folder, max_num_batched_tokens=256) as llm:
+        assert_close(vectors(llm, texts), expected(folder, texts))
+
+
+def test_a_request_overrides_truncate_dim(saved, tmp_path):
+    folder = edited(saved("bert"), tmp_path / "edited", LAYOUTS["truncate_dim"])
+    with embedder(folder) as llm:
+        unit = vectors(llm, pooling_params=PoolingParams(normalize=True))
+        longer = vectors(llm, pooling_params=PoolingParams(dimensions=30))
+    assert_close(unit, expected(folder, normalize_embeddings=True))
+    assert_close(longer, expected(folder, truncate_dim=30, normalize_embeddings=True))
+
+
+def test_a_pooling_of_ones_own_replaces_the_files(saved, tmp_path):
+    folder = edited(saved("bert"), tmp_path / "edited", {"modules.json": []})
+    with embedder(folder, pooler_config={"pooling_type": "MEAN"}, max_model_len=100) as llm:
+        assert_close(vectors(llm), expected(saved("bert")))
+
+
+HIDDEN_LAYER = {"text": {"method": "forward", "method_output_name": ["hidden_states", 1]}}
+REFUSED = {
+    "lists Transformer, Pooling, Dense": {
+        "modules.json": [*modules(), {"type": "sentence_transformers.models.Dense", "path": "2"}]
+    },
+    "lists custom_st.Transformer": {"modules.json": modules(package="custom_st")},
+    "subfolder 0_Transformer": {"modules.json": modules(transformer="0_Transformer")},
+    "inside the checkpoint": {"modules.json": modules(pooling="../1_Pooling")},
+    "lacks 1_Pooling/config.json": {"1_Pooling/config.json": None},
+    "pooling_mode_attention": {"1_Pooling/config.json": {"pooling_mode_attention": True}},
+    "module_input_name": {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}},
+    "model_type": {MODEL: {"model_type": "SparseEncoder"}},
+    "leaves out of the pooling": {
+        MODEL: {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
+        "1_Pooling/config.json": {"include_prompt": False},
+    },
+    "through a chat template": {TRANSFORMER: {"modality_config": {"message": {}}}},
+    "modality_config": {TRANSFORMER: {"modality_config": HIDDEN_LAYER}},
+    "transformer_task": {TRANSFORMER: {"transformer_task": "fill-mask"}},
+    "processing_kwargs": {TRANSFORMER: {"processing_kwargs": {"text": {"max_length": 9}}}},
+    "num_hidden_layers": {TRANSFORMER: {"config_args": {"num_hidden_layers": 1}}},
+    "add_eos_token": {TRANSFORMER: {"tokenizer_args": {"add_eos_token": True}}},
+    "tokenizer_name_or_path": {TRANSFORMER: {"tokenizer_name_or_path": "another"}},
+    "position_embedding_type": {"config.json": {"position_embedding_type": "relative_key"}},
+    "is_decoder": {"config.json": {"is_decoder": True}},
+    "is_causal": {"config.json": {"is_causal": True}},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_not_understood_is_refused(saved, tmp_path, message):
+    folder = edited(saved("bert"), tmp_path / "edited", REFUSED[message])
+    with pytest.raises(ValueError, match=message):
+        embedder(folder)
+
+
+def test_a_decoder_that_attends_in_both_directions_is_refused(saved, tmp_path):
+    folder = edited(
+        saved("qwen3", "mean"), tmp_path / "edited", {"config.json": {"is_causal": False}}
+    )
+    with pytest.raises(ValueError, match="attend in both directions"):
+        embedder(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.network
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
+def test_real_weights_match_sentence_transformers(name):
+    texts = [*TEXTS, TEXT * 9, "Ünï 日本 🙂"]
+    with LLM(name, runner="pooling", dtype="float32", enforce_eager=True) as llm:
+        assert_close(vectors(llm, texts), expected(name, texts), 1e-5)

@@ -1,0 +1,153 @@
+"""The scheduler and the block pool, against a model of what the device would hold."""
+
+import collections
+
+import numpy as np
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from stepgraph import SamplingParams
+from stepgraph.outputs import RequestMetrics
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+
+BLOCK = 4
+WINDOWS = [(0,), (6,), (0, 5, 5)]
+
+
+def next_token(history):
+    return (sum(history) + len(history)) % 2
+
+
+class Scheduling(RuleBasedStateMachine):
+    """Each cell of the pretend cache holds the whole prefix whose keys were written there."""
+
+    @initialize(
+        chunked=st.booleans(), windows=st.sampled_from(WINDOWS), width=st.sampled_from([1, 4])
+    )
+    def start(self, chunked, windows, width):
+        self.limits = Limits(40, 4, 8 if chunked else 40, BLOCK, 2, chunked, windows, width)
+        self.num_blocks = self.limits.peak_blocks(40) + 2
+        pacer = Pacer(width, [0] * self.limits.max_drafting_rows) if width > 1 else None
+        self.scheduler = Scheduler(self.limits, self.num_blocks, pacer=pacer)
+        self.cells, self.tables, self.histories = {}, {}, {}
+        self.flights, self.unfinished, self.arrivals = collections.deque(), [], 0
+
+    @rule(
+        prompt=st.lists(st.integers(0, 1), min_size=1, max_size=22),
+        outputs=st.integers(1, 16),
+        priority=st.integers(0, 2),
+    )
+    def submit(self, prompt, outputs, priority):
+        self.arrivals += 1
+        tokens, order = np.array(prompt, np.int32), (priority, self.arrivals)
+        request = Request("", None, tokens, SamplingParams(), priority, b"", RequestMetrics(0))
+        self.unfinished.append(Sequence(request, 0, tokens, len(prompt) + outputs, order))
+        self.scheduler.add(self.unfinished[-1])
+
+    @rule(times=st.integers(1, 6))
+    def launch(self, times=1):
+        for _ in range(times):
+            if len(self.flights) == 3:
+                self.land()
+            if step := self.scheduler.schedule():
+                assert step.counts.sum() <= self.scheduler.limits.max_num_batched_tokens
+                self.flights.append((step, self.run_on_device(step)))
+
+    @precondition(lambda self: self.flights)
+    @rule()
+    def land(self):
+        step, sampled = self.flights.popleft()
+        kept = np.array(list(map(len, sampled)))
+        self.scheduler.land(step, kept, step.counts - 1)
+        for place in range(step.width):
+            rows = step.draws & self.scheduler.still_running(step) & (kept > place)
+            tokens = [sampled[row][place] for row in rows.nonzero()[0]]
+            self.scheduler.record(step.slots[rows], np.array(tokens))
+            for sequence in [self.scheduler.running[slot] for slot in step.slots[rows]]:
+                tokens = self.scheduler.tokens_of(sequence).tolist()
+                assert tokens[-1] == next_token(tokens[:-1])
+                if len(tokens) == sequence.limit:
+                    self.finish(sequence)
+                assert len(tokens) <= sequence.limit
+
+    @precondition(lambda self: self.unfinished)
+    @rule(index=st.integers(0, 99))
+    def abort(self, index):
+        self.finish(self.unfinished[index % len(self.unfinished)])
+
+    @rule()
+    def reset_prefixes(self):
+        self.scheduler.pool.forget_prefixes()
+
+    @invariant()
+    def every_block_is_free_or_held_as_often_as_the_pool_thinks(self):
+        pool, running = self.scheduler.pool, self.scheduler.running.values()
+        held = collections.Counter(
+            x for s in running for table in s.blocks for x in table if x >= 0
+        )
+        assert [pool.holders(block) for block in range(self.num_blocks)] == [
+            held[x] for x in range(self.num_blocks)
+        ]
+        assert pool.num_free == self.num_blocks - len(held)
+
+    def teardown(self):
+        if not hasattr(self, "scheduler"):
+            return
+        for _ in range(100 * len(self.unfinished)):
+            self.launch()
+            if self.flights:
+                self.land()
+        assert not self.unfinished
+        assert sorted(self.scheduler.pool.allocate(self.num_blocks)) == list(range(self.num_blocks))
+
+    def finish(self, sequence):
+        self.scheduler.release(sequence)
+        sequence.finish_reason = "stop"
+        self.unfinished.remove(sequence)
+
+    def run_on_device(self, step):
+        for sequence in (admission.sequence for admission in step.admitted):
+            self.tables[sequence.slot] = {}
+            self.histories[sequence.slot] = sequence.tokens.tolist()
+        for slot, column, block in zip(*step.new_blocks or ([], [], []), strict=True):
+            self.tables[slot][column] = block
+        rows = []
+        for row, (slot, start, count) in enumerate(
+            zip(step.slots, step.starts, step.counts, strict=True)
+        ):
+            history = self.histories[slot]
+            start = len(history) - 1 if row < step.num_decodes else start
+            for _ in range(count - 1 if step.width > 1 else 0):  # two drafts in three are right
+                history.append(next_token(history) ^ (sum(history) % 3 == 0))
+            rows.append((slot, start, start + count))
+            self.cells.update(self.cells_of(*rows[-1], seen=False))
+        sampled = []
+        for (slot, start, end), draws in zip(rows, step.draws, strict=True):
+            assert self.cells_of(slot, start, end, seen=True).items() <= self.cells.items()
+            history = self.histories[slot]
+            first = last = start + 1 if step.width > 1 else end
+            while last < end and history[last] == next_token(history[:last]):
+                last += 1
+            if draws:
+                history[last:] = [next_token(history[:last])]
+            sampled.append(history[first : last + 1])
+        return sampled
+
+    def cells_of(self, slot, start, end, seen):
+        """Those that these tokens write, or those that they read."""
+        table, history, cells = self.tables[slot], self.histories[slot], {}
+        for group, window in enumerate(self.limits.windows):
+            first = max(0, start + 1 - window) if window else 0
+            for x in range(first if seen else start, end):
+                block = table[group * self.limits.max_blocks + x // BLOCK]
+                assert (block, x % BLOCK) not in cells
+                cells[block, x % BLOCK] = group, history[: x + 1]
+        return cells
+
+
+TestScheduling = Scheduling.TestCase
+TestScheduling.settings = settings(max_examples=200, stateful_step_count=60)

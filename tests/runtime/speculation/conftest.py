@@ -1,0 +1,27 @@
+import functools
+
+import pytest
+
+from tests.runtime.speculation import drafters
+
+
+@pytest.fixture(scope="session")
+def setup(tiny, tmp_path_factory):
+    """A target's folder and a `speculative_config`, by name."""
+
+    @functools.cache
+    def make(name):
+        folder, method = tmp_path_factory.mktemp(name), name.removesuffix("-speculators")
+        if name == "mtp":
+            return drafters.save_with_prediction_layer(folder), {"method": name}
+        fields = {
+            "ngram": lambda: {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
+            "suffix": dict,
+            "custom_class": lambda: {"model": "tests.runtime.speculation.drafters.Repeat"},
+            "draft_model": lambda: {"model": drafters.save_relative(tiny, folder)},
+            "eagle": lambda: {"model": drafters.save_eagle(tiny, folder)},
+            "eagle3": lambda: {"model": drafters.save_eagle3(folder, speculators=name != method)},
+        }
+        return tiny, {"method": method} | fields[method]()
+
+    return make

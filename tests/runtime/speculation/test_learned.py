@@ -1,0 +1,121 @@
+"""A verifier hides a drafter that is wired wrongly, so these look at the drafts themselves."""
+
+import pytest
+import torch
+
+from stepgraph import compilation_counter
+from stepgraph.compile.passes import PASSES
+from tests.engines import greedy, metric, prompts_of, run, sampled, tokens_of
+from tests.marks import slow
+from tests.runtime.speculation.drafters import acceptance, reference_draft_logits, speculating
+
+
+def watch_drafts(llm):
+    """Collects the known tokens, the drafts, and the last draft's logits of each full row."""
+    engine, seen = llm._parts.engine, []
+    drafter, state = engine.features[1], engine.runner._state
+    draft, columns = drafter.before_forward, len(llm._parts.draft.model.lm_head.weight)
+
+    def watching(step, settle):
+        draft(step, settle)
+        for row, slot in enumerate(step.slots.tolist()):
+            if step.counts[row] == step.width > 1:
+                known = int(state.length[slot])
+                tokens = state.tokens[slot, : known + step.width - 1].tolist()
+                logits = engine.runner.buffers.logits[row, :columns].cpu().clone()
+                seen.append((tokens[:known], tokens[known:], logits))
+
+    drafter.before_forward = watching
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "drafts"),
+    [
+        ("draft_model", 0, 3),
+        slow("draft_model", 3, 1),
+        ("eagle", 0, 3),
+        ("eagle3", 0, 3),
+        slow("eagle3", 3, 3),
+        ("eagle3-speculators", 0, 1),
+        ("mtp", 0, 3),
+    ],
+)
+def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
+    """Through chunks, prefix hits that end in another token, preemption, and rests."""
+    target, drafting = setup(name)
+    (long,) = (x["prompt_token_ids"] for x in prompts_of(80))
+    prompts = [{"prompt_token_ids": x} for x in (long, [*long[:32], 5, 6], [3], long[:64])]
+    params = [
+        sampled(n, seed=n, temperature=heat) for n, heat in ((20, 9), (9, 0), (40, 4), (22, 1))
+    ]
+    compiling = {"mode": mode, "pass_config": dict.fromkeys(PASSES, mode > 0)}
+    options = {"compilation_config": compiling, "block_size": 4, "num_gpu_blocks_override": 34}
+    with speculating(target, drafting | {"num_speculative_tokens": drafts}, **options) as llm:
+        seen, pacer = watch_drafts(llm), llm._parts.engine.scheduler.pacer
+        steps, width_for = iter(range(1000)), pacer.width_for
+
+        def resting_at_times(*arguments):
+            pacer._rest = 5 if next(steps) % 12 == 7 else pacer._rest
+            return width_for(*arguments)
+
+        pacer.width_for = resting_at_times
+        for cache in llm._parts.cache.tensors:
+            cache.fill_(torch.nan)
+        run(llm, prompts, params)
+        assert metric(llm, "num_preemptions") * metric(llm, "prefix_cache_hits") > 0
+        assert acceptance(llm)[1][-1] > 0
+    assert len(seen) > 10
+    folder = drafting.get("model", target)
+    for known, drafted, logits in seen:
+        expected = reference_draft_logits(drafting["method"], target, folder, known, drafted[:-1])
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
+def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, name):
+    params = [greedy(30), sampled(50, seed=1), sampled(9, temperature=0.5)]
+    with speculating(checkpoint(name), {"model": checkpoint(name)}, max_num_seqs=2) as llm:
+        for _ in range(2):
+            run(llm, prompts_of(100, 1, 40), params)
+        drafted, kept = acceptance(llm)
+    assert drafted == sum(kept) > 100
+
+
+@pytest.mark.parametrize(
+    ("name", "embedding", "head"),
+    [("mtp", 1, 1), ("eagle", 1, 1), ("eagle3", 1, 0), ("eagle3-speculators", 0, 0)],
+)
+def test_weights_that_are_the_targets_share_its_storage(setup, name, embedding, head):
+    target, drafting = setup(name)
+    with speculating(target, drafting if name == "mtp" else {"model": drafting["model"]}) as llm:
+        ours, theirs = llm._parts.draft.model, llm._parts.model
+        assert llm._parts.draft.method == drafting["method"]
+    assert (
+        ours.embed_tokens.weight.data_ptr() == theirs.embed_tokens.weight.data_ptr()
+    ) == embedding
+    assert (ours.lm_head.weight.data_ptr() == theirs.lm_head.weight.data_ptr()) == head
+
+
+@pytest.mark.slow
+def test_a_warm_start_compiles_neither_model(setup, capsys):
+    options = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}, "block_size": 4}
+    speculating(*setup("eagle3"), **options).close()
+    with compilation_counter.expect(num_models_seen=2, num_graphs_seen=0):
+        llm = speculating(*setup("eagle3"), **options)
+    with llm:
+        run(llm, prompts_of(9), sampled(30, temperature=30))
+        assert acceptance(llm)[1][0] > 0
+        llm.explain()
+    assert "method eagle3" in " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("name", [slow("eagle3"), pytest.param("mtp", marks=pytest.mark.gpu)])
+def test_the_triton_kernels_draft_and_verify(setup, name):
+    results = []
+    for platform in ("triton", "torch"):
+        with speculating(*setup(name), platform=platform, depth=1) as llm:
+            tokens = tokens_of(run(llm, prompts_of(3), sampled(7, seed=0, temperature=30)))
+            results.append((tokens, acceptance(llm)))
+    assert results[0] == results[1]
+    assert results[0][1][1][0] > 0
