@@ -15,7 +15,7 @@ from typing import Any, Self, TextIO
 from torch import Tensor
 from tqdm import tqdm
 
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import EngineConfig, checks
 from stepgraph.inputs import PromptType
 from stepgraph.lora.request import LoRARequest
@@ -24,10 +24,10 @@ from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.assembly.build import Assembly
-from stepgraph.runtime.engine.raw_request import Job, make_jobs
+from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests
 from stepgraph.runtime.executors.executor import Executor, Ticket
-from stepgraph.runtime.executors.multiproc import Fleet
-from stepgraph.runtime.executors.uniproc import LocalExecutor
+from stepgraph.runtime.executors.multiproc import MultiprocExecutor
+from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
@@ -55,7 +55,7 @@ class LLM:
         self._config = config = EngineConfig.from_arguments({"model": model, **arguments})
         # The finalizer empties this list, so nothing else may keep the executor.
         self._held: list[Executor] = [
-            Fleet(config) if config.starts_workers else LocalExecutor(config)
+            MultiprocExecutor(config) if config.starts_workers else UniprocExecutor(config)
         ]
         self._finalizer = weakref.finalize(self, _close, self._held)
         self._finalizer.atexit = config.starts_workers
@@ -119,8 +119,8 @@ class LLM:
             checks.integer("truncate_prompt_tokens", most, 1, self.max_model_len)
         params = PoolingParams() if pooling_params is None else pooling_params
         # Requests this brief leave no garbage, and searching for it would take a third of the call.
-        with no_collection():
-            jobs = make_jobs(prompts, params, None, lora_request, pools=True, truncate=most)
+        with gc_disabled():
+            jobs = raw_requests(prompts, params, None, lora_request, pools=True, truncate=most)
             return self._complete(self._executor.prepare(jobs), use_tqdm)
 
     def stream(
@@ -131,7 +131,7 @@ class LLM:
         lora_request: LoRARequest | None = None,
     ) -> Iterator[str]:
         """Yield one completion's text as it comes. Dropping the iterator aborts the request."""
-        job = Job(prompt, self._or_default(sampling_params), lora=lora_request)
+        job = RawRequest(prompt, self._or_default(sampling_params), lora=lora_request)
         return self._stream(self._executor.prepare([job], streamed=True))
 
     def generate_unordered(
@@ -290,7 +290,7 @@ class LLM:
     @property
     def _parts(self) -> Assembly:
         """For tests and benchmarks that look inside an engine in this process."""
-        assert isinstance(self._executor, LocalExecutor)
+        assert isinstance(self._executor, UniprocExecutor)
         return self._executor.parts
 
     def _or_default(self, params: _Params) -> _Params:
@@ -313,7 +313,9 @@ class LLM:
         lora_request: object = None,
         special_tokens: bool = True,
     ) -> list[Any]:
-        jobs = make_jobs(prompts, self._or_default(params), priority, lora_request, special_tokens)
+        jobs = raw_requests(
+            prompts, self._or_default(params), priority, lora_request, special_tokens
+        )
         return self._executor.prepare(jobs)
 
     def _complete(self, tickets: list[Ticket], use_tqdm: _ProgressBar) -> list[Any]:

@@ -59,7 +59,7 @@ class LayerChain:
         cached, new = torch.tensor(rows, dtype=torch.int32, device=DEVICE).t().contiguous()
         state = SlotState(integers(count, columns * _BLOCK), cached + new, cached)
         planes, kv_heads, size = self.cached_shape
-        lines = 1 + count + layout.split_target(kv_heads)
+        lines = 1 + count + layout.target_num_splits(kv_heads)
         decodes = tokens <= 32 * count
         tiles = 0 if decodes else tokens // layout.PREFILL_TILE + count
         cache_shape = (count * columns, planes, kv_heads, _BLOCK, size)

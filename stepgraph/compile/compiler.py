@@ -20,7 +20,7 @@ from stepgraph.compile.dependencies import Dependencies
 from stepgraph.compile.dump import Dump
 from stepgraph.compile.factors import cache_factors
 from stepgraph.compile.fingerprints import Uncacheable, digest
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.compile.inputs import dynamic_example
 from stepgraph.compile.passes import run_passes
 from stepgraph.compile.pieces import CompiledPiece, StaticPieces, compile_for_any_size
@@ -88,7 +88,7 @@ def compile_model(
         if cache and settings.dump_path:
             outcome = "bypassed, because a dump needs a fresh trace"
         elif cache:
-            with no_collection():  # a record is many small objects, and none is garbage yet
+            with gc_disabled():  # a record is many small objects, and none is garbage yet
                 found = _find(cache, factors, model, example, settings)
             if isinstance(found, CompiledModel):
                 return found

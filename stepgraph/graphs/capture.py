@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_private
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.kernels.eager import is_eager_op
 from stepgraph.kernels.graph_breaks import active_capture
 
@@ -29,7 +29,7 @@ def record(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> 
     """
     recorder = _Recorder(pool, breaks)
     # Collecting another engine's graph or event in the middle of a capture would break it.
-    with no_collection(), _capturing(recorder):
+    with gc_disabled(), _capturing(recorder):
         try:
             recorder.open()
             function()

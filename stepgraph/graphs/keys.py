@@ -18,7 +18,7 @@ class StepKey(NamedTuple):
     decode: bool
     level: int | None  # how much of the sampler runs; None leaves it out
     graphed: bool
-    width: int = 1  # of a decode row, drafts included
+    decode_query_len: int = 1  # of a decode row, drafts included
     part: str = ""  # names a feature's own work on a step of this shape
     variant: int = 0  # of the model
 

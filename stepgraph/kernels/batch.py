@@ -51,7 +51,7 @@ class Batch:
     owners: Tensor  # [tokens] the slot of each token's request, or -1 for padding
     rows: Tensor  # [rows, 4] (slot, first token, tokens, context length); padding has no tokens
     block_tables: tuple[Tensor, ...]  # a cache group: [slots, max_blocks]
-    decode_work: Tensor  # [1 + rows + split_target, 8 + kv_heads]
+    decode_work: Tensor  # [1 + rows + target_num_splits, 8 + kv_heads]
     prefill_work: Tensor  # [1 + tiles, 4]; a decode step has room for no tile
     caches: tuple[Tensor, ...]  # [blocks, 2 or 1 (latent), kv_heads, block_size, head_size]
     platform: str  # whose kernels run the model's operations
@@ -86,6 +86,6 @@ class Scoring(NamedTuple):
     cap: float = 0.0  # if not 0, a score is cap * tanh(score / cap)
 
 
-def split_target(kv_heads: int) -> int:
+def target_num_splits(kv_heads: int) -> int:
     """Into how many stretches to cut a step's contexts, for about two programs a multiprocessor."""
     return max(4, 264 // kv_heads)

@@ -24,7 +24,7 @@ from stepgraph.kernels.linear.gemm import by_dot
 from stepgraph.kernels.linear.norm_activation import add_and_normalize
 from stepgraph.kernels.linear.projection import in_order
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
@@ -54,7 +54,7 @@ def store_and_attend(
         scoring.scale * LOG2_E, *query.stride()[:2], batch.block_table.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
         WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, QUERIES=max(16, queries), KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -66,7 +66,7 @@ def _attend_tokens(
     token_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one KV head's whole context, for a run of one row's tokens.
 
@@ -88,8 +88,8 @@ def _attend_tokens(
             begin = tl.maximum(first + 1 - WINDOW, 0)  # earlier blocks may be gone
         table, head_cache = block_table + owner * table_stride, cache + kv_head * BLOCK_SIZE * HEAD
         token, head = token.to(tl.int64)[:, None], (kv_head * SHARING + member % SHARING)[:, None]
-        await_previous(CHAINED)
-        admit_next(CHAINED)
+        pdl_wait(USE_PDL)
+        pdl_launch_dependents(USE_PDL)
 
         wanted = real[:, None] & (dim < HEAD)
         query = tl.load(queries + token * token_stride + head * head_stride + dim, wanted, 0.0)
@@ -113,4 +113,4 @@ def _attend_tokens(
         weight = tl.where(real, weight, 1.0)
         tl.store(output + (token * HEADS + head) * HEAD + dim, total / weight[:, None], wanted)
     if tl.program_id(0) == 0:  # even if the step is all padding
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)

@@ -14,7 +14,7 @@ from stepgraph.kernels.attention.ops import define_op
 from stepgraph.kernels.eager import outside_graphs
 
 
-class Channels(NamedTuple):
+class ProcessGroups(NamedTuple):
     world: Any
     """They last only as long as this default group."""
     host: Any
@@ -23,10 +23,10 @@ class Channels(NamedTuple):
     """An NCCL group. Without one, as for ranks that share a card, tensors go through the host."""
 
 
-open_channels: dict[tuple[int, ...], Channels] = {}
+open_channels: dict[tuple[int, ...], ProcessGroups] = {}
 
 
-def sum_over(x: Tensor, ranks: list[int]) -> Tensor:
+def all_reduce(x: Tensor, ranks: list[int]) -> Tensor:
     def run(own: Tensor, group: Any) -> Tensor:
         dist.all_reduce(total := own.clone(), group=group)
         return total
@@ -34,7 +34,7 @@ def sum_over(x: Tensor, ranks: list[int]) -> Tensor:
     return _communicate(run, x, ranks)
 
 
-def gather_rows(x: Tensor, ranks: list[int]) -> Tensor:
+def all_gather_rows(x: Tensor, ranks: list[int]) -> Tensor:
     def run(own: Tensor, group: Any) -> Tensor:
         whole = own.new_empty((len(ranks), *own.shape))
         dist.all_gather(list(whole), own, group)
@@ -43,12 +43,12 @@ def gather_rows(x: Tensor, ranks: list[int]) -> Tensor:
     return _communicate(run, x, ranks)
 
 
-def gather_columns(x: Tensor, ranks: list[int]) -> Tensor:
-    return torch.cat(gather_rows(x, ranks).chunk(len(ranks)), 1)
+def all_gather_columns(x: Tensor, ranks: list[int]) -> Tensor:
+    return torch.cat(all_gather_rows(x, ranks).chunk(len(ranks)), 1)
 
 
-def sum_own_rows(x: Tensor, ranks: list[int]) -> Tensor:
-    """The opposite of `gather_rows`."""
+def reduce_scatter_rows(x: Tensor, ranks: list[int]) -> Tensor:
+    """The opposite of `all_gather_rows`."""
 
     def run(whole: Tensor, group: Any) -> Tensor:
         parts = list(whole.chunk(len(ranks)))
@@ -65,19 +65,23 @@ def _communicate(run: Callable[[Tensor, Any], Tensor], x: Tensor, ranks: Sequenc
     return outside_graphs(lambda x: run(x.cpu(), channels.host).to(x.device))(x)
 
 
-def _hand_on(x: Tensor, outbox: Tensor) -> None:
-    outbox[: len(x)] = x
+def _send_to_next_stage(x: Tensor, send_buffer: Tensor) -> None:
+    send_buffer[: len(x)] = x
 
 
-def _take_over(like: Tensor, inbox: Tensor) -> Tensor:
-    return inbox[: len(like)].clone()
+def _recv_from_previous_stage(like: Tensor, recv_buffer: Tensor) -> Tensor:
+    return recv_buffer[: len(like)].clone()
 
 
 def _like_gathered(x: Tensor, ranks: list[int]) -> Tensor:
     return x.new_empty((x.shape[0], len(ranks) * x.shape[1]))
 
 
-define_op("stepgraph::sum_over", sum_over, lambda x, _: x.new_empty(x.shape))
-define_op("stepgraph::gather_columns", gather_columns, _like_gathered)
-define_op("stepgraph::hand_on", _hand_on, lambda *_: None, ("outbox",))
-define_op("stepgraph::take_over", _take_over, lambda x, _: x.new_empty(x.shape))
+define_op("stepgraph::all_reduce", all_reduce, lambda x, _: x.new_empty(x.shape))
+define_op("stepgraph::all_gather_columns", all_gather_columns, _like_gathered)
+define_op("stepgraph::send_to_next_stage", _send_to_next_stage, lambda *_: None, ("send_buffer",))
+define_op(
+    "stepgraph::recv_from_previous_stage",
+    _recv_from_previous_stage,
+    lambda x, _: x.new_empty(x.shape),
+)

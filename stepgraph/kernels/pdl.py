@@ -1,6 +1,6 @@
 """Programmatic dependent launch: a kernel starts while the one before it is still running.
 
-Until `await_previous` a program may read only what no kernel of the model writes: weights, and the
+Until `pdl_wait` a program may read only what no kernel of the model writes: weights, and the
 step's work lists. It may write nothing. A kernel that waits before it admits the next *vouches* to
 that one for all earlier kernels' results, which may then be read early too.
 
@@ -18,11 +18,11 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 """The interpreter runs no assembly."""
 
 
-def chained() -> dict[str, Any]:
-    """The launch options of a kernel that has a `CHAINED` parameter."""
+def pdl_options() -> dict[str, Any]:
+    """The launch options of a kernel that has a `USE_PDL` parameter."""
     if architecture() >= 90 and not triton.knobs.runtime.interpret:
-        return {"CHAINED": True, "launch_pdl": True}
-    return {"CHAINED": False}
+        return {"USE_PDL": True, "launch_pdl": True}
+    return {"USE_PDL": False}
 
 
 def architecture() -> int:
@@ -38,22 +38,22 @@ def _architecture(device: int) -> int:
 
 
 @triton.jit
-def admit_next(CHAINED: tl.constexpr) -> None:
-    if CHAINED:
+def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
+    if USE_PDL:
         gdc_launch_dependents()
 
 
 @triton.jit
-def await_previous(CHAINED: tl.constexpr) -> None:
+def pdl_wait(USE_PDL: tl.constexpr) -> None:
     """Some program of every chained kernel must call it, or the next could overtake the last."""
-    if CHAINED:
+    if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
-def prefetch(start: tl.tensor, count: tl.tensor, CHAINED: tl.constexpr) -> None:
+def prefetch(start: tl.tensor, count: tl.tensor, USE_PDL: tl.constexpr) -> None:
     """Ask the L2 cache for `count` elements from each `start`, in whole 16-byte pieces."""
-    if CHAINED:
+    if USE_PDL:
         size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0; "

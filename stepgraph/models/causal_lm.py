@@ -6,13 +6,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from stepgraph.kernels.collectives import gather_columns
+from stepgraph.kernels.collectives import all_gather_columns
 from stepgraph.kernels.linear.ops import ProjectCall
 from stepgraph.models.config import ModelConfig, check_types, completed
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.linear import Linear
 from stepgraph.models.layers.moe import unstacked
-from stepgraph.models.sharding.shard import Portion
+from stepgraph.models.sharding.shard import Shard
 
 CUTTING = ("tensor_parallel_size", "pipeline_parallel_size")
 PLAIN_DECODER: Mapping[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
@@ -55,7 +55,7 @@ class CausalLM(nn.Module):
 
     def __init__(self) -> None:
         super().__init__()
-        self.portion = Portion()
+        self.shard = Shard()
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -79,12 +79,12 @@ class CausalLM(nn.Module):
         """What the model holds of one of the checkpoint's tensors, by its own names."""
         if (name := self.own_name(stored)) is not None:
             for own, part in unstacked(name, tensor):
-                if self.portion.holds(own):
-                    yield own, self.portion.take(own, part)
+                if self.shard.holds(own):
+                    yield own, self.shard.take(own, part)
 
     def leave_head_out(self) -> None:
         """Before loading, for a model whose logits will not be asked for."""
-        self.portion.absent.add("lm_head")
+        self.shard.absent.add("lm_head")
         self.lm_head.bias = None
 
     def finish_loading(self) -> None:
@@ -94,7 +94,7 @@ class CausalLM(nn.Module):
         """Write the logits of `hidden` into `out` [rows, vocab_size]."""
         head = self.lm_head
         hidden = hidden[:, : head.shape[1]] if self.taps else hidden
-        own = out.new_empty((len(out), head.shape[0])) if head.gathers_from else out
+        own = out.new_empty((len(out), head.shape[0])) if head.all_gather_ranks else out
         if self.head_platform:
             call = ProjectCall(
                 hidden, data=head.weight, bias=head.bias, platform=self.head_platform
@@ -104,8 +104,8 @@ class CausalLM(nn.Module):
             self._multiply_head(hidden, own)
         if head.adapter is not None:
             head.adapter.add_into(hidden, own)
-        if head.gathers_from:
-            out.copy_(gather_columns(own, head.gathers_from)[:, : out.shape[1]])
+        if head.all_gather_ranks:
+            out.copy_(all_gather_columns(own, head.all_gather_ranks)[:, : out.shape[1]])
         if self.logit_softcap:
             out.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
 

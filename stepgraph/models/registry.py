@@ -19,7 +19,7 @@ from stepgraph.models.families.mixtral import Mixtral
 from stepgraph.models.families.opt import OPT
 from stepgraph.models.families.qwen import Qwen2, Qwen3
 from stepgraph.models.families.qwen_moe import Qwen2MoE, Qwen3MoE
-from stepgraph.models.families.vision_language import Idefics3, Llava, Seeing
+from stepgraph.models.families.vision_language import Idefics3, Llava, VisionLanguageModel
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.layers.attention import CachedLayer
 
@@ -133,7 +133,7 @@ def _transformers_decoders() -> Mapping[str, str]:
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
     names = checks.listed("architectures in config.json", config.get("architectures", []))
     found = next((_architectures[name] for name in names if name in _architectures), None)
-    return found.with_decoder(config) if found and issubclass(found, Seeing) else found
+    return found.with_decoder(config) if found and issubclass(found, VisionLanguageModel) else found
 
 
 def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:

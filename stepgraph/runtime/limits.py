@@ -18,13 +18,13 @@ class Limits:
     chunked_prefill: bool = True
     windows: tuple[int, ...] = (0,)
     """For each cache group, how many tokens its layers see. With 0 they see all."""
-    width: int = 1
+    verify_query_len: int = 1
     """Of a row that has drafts: its token, and those."""
     lookahead: int = 0
     """What the cache holds for a position depends on so many later tokens too."""
     stages: int = 1
     """Of a pipeline. Each works on a step of its own."""
-    source_tokens: int = 0
+    num_encoder_tokens: int = 0
     """What an encoder leaves in the cache for each request."""
     generates: bool = True
     keeps_keys: bool = True
@@ -36,12 +36,12 @@ class Limits:
 
     @property
     def max_drafting_rows(self) -> int:
-        fitting = min(_MOST_VERIFIED, self.max_num_batched_tokens) // self.width
-        return min(self.max_num_seqs, fitting) if self.width > 1 else 0
+        fitting = min(_MOST_VERIFIED, self.max_num_batched_tokens) // self.verify_query_len
+        return min(self.max_num_seqs, fitting) if self.verify_query_len > 1 else 0
 
     @property
     def max_draws(self) -> int:
-        return max(self.max_num_seqs, self.max_drafting_rows * self.width)
+        return max(self.max_num_seqs, self.max_drafting_rows * self.verify_query_len)
 
     @property
     def token_table_width(self) -> int:
@@ -57,8 +57,8 @@ class Limits:
         return self.blocks_for(self.max_model_len)
 
     @property
-    def source_blocks(self) -> int:
-        return self.blocks_for(self.source_tokens)
+    def cross_attention_blocks(self) -> int:
+        return self.blocks_for(self.num_encoder_tokens)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -67,13 +67,15 @@ class Limits:
         """How many of a sequence's `blocks` a group needs at once."""
         if not window:
             return blocks
-        reach = window - 1 + self.max_num_batched_tokens + STEPS_IN_FLIGHT * (self.width - 1)
+        reach = (
+            window - 1 + self.max_num_batched_tokens + STEPS_IN_FLIGHT * (self.verify_query_len - 1)
+        )
         return min(blocks, self.blocks_for(reach) + 1)
 
     def peak_blocks(self, tokens: int) -> int:
         """The most that a sequence of this length holds in all groups together."""
         own = sum(self.most_held(self.blocks_for(tokens), window) for window in self.windows)
-        return own + self.source_blocks
+        return own + self.cross_attention_blocks
 
     def longest_in(self, num_blocks: int) -> int:
         """The longest sequence that a cache of this size can hold."""

@@ -25,7 +25,7 @@ from stepgraph.kernels.platforms import INVARIANT, Platform, find_platform
 from stepgraph.models import registry
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.loading.pooling_config import Recipe
+from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.models.quantization.schemes import Scheme, find_scheme
 from stepgraph.runtime.limits import Limits
 
@@ -61,10 +61,10 @@ def make_plan(
     config: EngineConfig,
     model: ModelConfig,
     model_class: type[CausalLM] | None = None,
-    recipe: Recipe | None = None,
+    pooling: PoolingConfig | None = None,
 ) -> Plan:
-    """With a `recipe`, the engine embeds."""
-    return _Planner(config, model, recipe).plan(model_class)
+    """With a `pooling`, the engine embeds."""
+    return _Planner(config, model, pooling).plan(model_class)
 
 
 def _has_triton() -> bool:
@@ -72,17 +72,19 @@ def _has_triton() -> bool:
 
 
 class _Planner:
-    def __init__(self, config: EngineConfig, model: ModelConfig, recipe: Recipe | None) -> None:
-        self.recipe = recipe
+    def __init__(
+        self, config: EngineConfig, model: ModelConfig, pooling: PoolingConfig | None
+    ) -> None:
+        self.pooling = pooling
         self.config, self.model, self.asked = config, model, config.compilation_config
         self.choices: dict[str, tuple[str, str]] = {}
 
     def plan(self, model_class: type[CausalLM] | None) -> Plan:
         model_class = model_class or self._model_class()
         self.model = model_class.read_config(self.model)
-        if recipe := self.recipe:
-            normalized = ", normalized" * recipe.normalize
-            self._choose("pooling", None, " and ".join(recipe.modes) + normalized, recipe.reason)
+        if pooling := self.pooling:
+            normalized = ", normalized" * pooling.normalize
+            self._choose("pooling", None, " and ".join(pooling.modes) + normalized, pooling.reason)
         name = self._platform_name()
         platform = find_platform(name)
         device = self._device(name, platform)
@@ -213,8 +215,8 @@ class _Planner:
         config, longest = self.config, self.model.context_limit
         usual = longest
         reason = "the model's"
-        if self.recipe and self.recipe.longest and self.recipe.longest < usual:
-            usual, reason = self.recipe.longest, "the checkpoint's max_seq_length"
+        if self.pooling and self.pooling.longest and self.pooling.longest < usual:
+            usual, reason = self.pooling.longest, "the checkpoint's max_seq_length"
         override = config.hf_overrides.get("max_model_len")  # as in vLLM's example of YaRN
         if override is not None:
             usual = checks.integer("max_model_len in hf_overrides", override, 2)
@@ -257,8 +259,8 @@ class _Planner:
             raise ValueError(f"max_num_batched_tokens={tokens} has no room for {drafts} drafts")
         sizes = length, rows, tokens, config.block_size, vocab_size
         return Limits(
-            *sizes, chunked_prefill=not whole_prompts, width=1 + drafts,
-            generates=self.recipe is None, keeps_keys=not model_class.is_encoder,
+            *sizes, chunked_prefill=not whole_prompts, verify_query_len=1 + drafts,
+            generates=self.pooling is None, keeps_keys=not model_class.is_encoder,
         )  # fmt: skip
 
     def _splitting_ops(self) -> tuple[str, ...]:
@@ -359,7 +361,7 @@ class _Planner:
         mode = self._choose("cudagraph_mode", asked.cudagraph_mode, automatic, reason)
         # Without Triton only stock Dynamo minds the size, and only whether it is 1.
         samples = sample_sizes(min(limits.max_num_batched_tokens, 2**31 if capturable else 3))
-        max_rows = {limits.width: limits.max_drafting_rows, 1: limits.max_num_seqs}
+        max_rows = {limits.verify_query_len: limits.max_drafting_rows, 1: limits.max_num_seqs}
         return GraphPolicy(mode, self._capture_sizes(limits), max_rows, samples)
 
     def _capture_sizes(self, limits: Limits) -> list[int]:

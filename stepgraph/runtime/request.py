@@ -14,7 +14,7 @@ from stepgraph.runtime.text.detokenizer import Detokenizer
 from stepgraph.sampling_params import SamplingParams
 
 
-class StandIn(NamedTuple):
+class EmbeddingRange(NamedTuple):
     """Rows that the model reads in place of some tokens' embeddings."""
 
     position: int
@@ -48,18 +48,18 @@ class Request:
     """Starts the chain of its block hashes. With None it neither reads nor fills the cache."""
     metrics: RequestMetrics
     sequences: list["Sequence"] = field(default_factory=list)
-    prepared: dict[object, Any] = field(default_factory=dict)
+    feature_state: dict[object, Any] = field(default_factory=dict)
     """What each feature worked out on submission."""
     num_cached_tokens: int = 0
     prompt_logprobs: np.ndarray | None = None
-    salted: bool = False
+    has_cache_salt: bool = False
     """It has a `cache_salt`, so it shares nothing with requests that have another."""
     lora: LoRARequest | None = None
     embeddings: Any = None
     """A tensor that stands in for the prompt, whose ids are then zeros."""
     media: Any = None
     """What its modality made of `multi_modal_data`."""
-    stand_ins: list[StandIn] = field(default_factory=list)
+    input_embeddings: list[EmbeddingRange] = field(default_factory=list)
     pooling: PoolingParams | None = None
     pooled: np.ndarray | None = None
     block_contents: list[bytes] = field(default_factory=list)
@@ -77,16 +77,16 @@ class Sequence:
     index: int
     tokens: np.ndarray
     """The prompt and the output so far. Out of date while the sequence holds a slot."""
-    limit: int
+    max_length: int
     """The most tokens it may come to, prompt included."""
     order: tuple[int, int] = (0, 0)
     """(priority, arrival). The lowest is admitted first and preempted last."""
     seed: int = 0
-    reusable: int = 2**31
+    max_cached_tokens: int = 2**31
     """How many tokens may come from the prefix cache."""
-    watched: bool = False
+    is_streamed: bool = False
     """Its text is needed after every token, not only at the end."""
-    scores_only: bool = False
+    is_scoring: bool = False
     """It has `max_tokens=0`, and ends once its prompt is scored."""
     long_rope: bool = False
     """Its keys are rotated with LongRoPE's long factors."""
@@ -95,9 +95,9 @@ class Sequence:
     blocks: list[list[int]] = field(default_factory=list)
     """By cache group."""
     block_hashes: list[bytes] = field(default_factory=list)
-    source_blocks: Many[int] = ()
+    cross_attention_blocks: Many[int] = ()
     """For cross-attention."""
-    source_is_new: bool = False
+    needs_encoder: bool = False
     """They were empty when it was admitted."""
 
     text: Detokenizer | None = None
@@ -112,4 +112,4 @@ class Sequence:
     @property
     def prefill_length(self) -> int:
         """How many of `tokens` the model reads. To score a token, it reads only those before."""
-        return max(1, len(self.tokens) - 1) if self.scores_only else len(self.tokens)
+        return max(1, len(self.tokens) - 1) if self.is_scoring else len(self.tokens)

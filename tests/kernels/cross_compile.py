@@ -107,25 +107,25 @@ def attention(kernels):
     from stepgraph.kernels.attention.mla_reference import Latent
     from stepgraph.kernels.attention.paged_reference import Rotation
     from stepgraph.kernels.batch import Scoring
-    from tests.kernels.steps import SPANS, STEPS, prepared_step, twins
+    from tests.kernels.steps import SPANS, STEPS, prepared_step, references
 
     for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], SPANS):
         width = 32 if rows is SPANS else 1
-        batch = prepared_step(twins(), rows, 1, 128, torch.bfloat16, width=width).batch
+        batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, width=width).batch
         query, key, value = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
         rotation = Rotation(torch.zeros(9, 128), empty(128), empty(128), 1e-6)
         kernels.store_and_attend(query, key, value, rotation, *batch.caches, batch, Scoring(1.0))
-    batch = prepared_step(twins(), STEPS["mixed"], 1, 576, torch.bfloat16, planes=1).batch
+    batch = prepared_step(references(), STEPS["mixed"], 1, 576, torch.bfloat16, planes=1).batch
     query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
     latent = Latent(empty(512), 1e-6, torch.zeros(9, 64), True, empty(16 * 256, 512))
     kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
 
 
 def encoders(kernels):
-    from tests.kernels.steps import STEPS, prepared_step, twins
+    from tests.kernels.steps import STEPS, prepared_step, references
 
     for size, dtype in ((64, torch.bfloat16), (32, torch.float32)):
-        batch = prepared_step(twins(), STEPS["mixed"], 2, size, dtype).batch
+        batch = prepared_step(references(), STEPS["mixed"], 2, size, dtype).batch
         query, key, value = empty(len(batch.positions), 6, size, dtype=dtype).split(2, 1)
         kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
         kernels.attend_to_source(query, *batch.caches, batch.rows, batch.block_table, 1500, 1.0)
@@ -149,14 +149,14 @@ def training(kernels, invariant):
     from stepgraph.kernels.linear.projection_reference import Projection
     from stepgraph.kernels.linear.weight import Weight
     from tests.kernels.linear.test_lora import adapters_for
-    from tests.kernels.steps import STEPS, prepared_step, twins
+    from tests.kernels.steps import STEPS, prepared_step, references
 
     adapters, y = adapters_for(9, 1024, [256, 64], torch.bfloat16), empty(9, 320)
     kernels.adapt(empty(9, 1024), y, adapters, y)
     kernels.adapt(adapters.owners, y, adapters, empty(9, 320))
     for tokens in (1000, 3000):
         invariant.project(empty(tokens, 128), None, Projection(Weight(empty(1024, 128))))
-    batch = prepared_step(twins(), STEPS["mixed"], 1, 128, torch.bfloat16).batch
+    batch = prepared_step(references(), STEPS["mixed"], 1, 128, torch.bfloat16).batch
     heads = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
     invariant.store_and_attend(*heads, NO_ROTATION, *batch.caches, batch, Scoring(1.0, 9))
 
@@ -172,7 +172,7 @@ def every_kernel(folder, capability):
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
     register_platform("absent", kernels)
     with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
-        llm._parts.engine.runner.rehearse(StepKey(64, 8, False, 1, False))
+        llm._parts.engine.runner.dummy_run(StepKey(64, 8, False, 1, False))
     products(kernels)
     attention(kernels)
     encoders(kernels)

@@ -15,7 +15,7 @@ from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.moe.reference import Routing
-from tests.kernels.steps import STEPS, prepared_step, twins
+from tests.kernels.steps import STEPS, prepared_step, references
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
@@ -85,7 +85,7 @@ def batch_of(kind, kv_heads, width=1):
         "mixed": STEPS["mixed"],
         "drafts": [(1, width, 0)] * 6,
     }[kind]
-    batch = prepared_step(twins(), rows or [(1, 1, 0)], kv_heads, 1, width=width).batch
+    batch = prepared_step(references(), rows or [(1, 1, 0)], kv_heads, 1, width=width).batch
     if kind == "few":
         return dataclasses.replace(batch, rows=batch.rows[:1])
     return batch

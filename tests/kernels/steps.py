@@ -1,4 +1,4 @@
-"""Steps made by hand, for kernels and their twins to work on."""
+"""Steps made by hand, for kernels and their references to work on."""
 
 import dataclasses
 
@@ -20,7 +20,7 @@ def kernels():
     return find_platform("triton")
 
 
-def twins():
+def references():
     return find_platform("torch")
 
 
@@ -122,7 +122,7 @@ def prepared_step(
     tokens, padded_rows = sum(row[1] for row in rows) + 2, len(rows) + 2
     tokens = padded_rows * width if width > 1 else tokens
     tiles = 0 if all(row[1] <= width for row in rows) else tokens // 64 + padded_rows
-    lines = 1 + padded_rows + min(12, layout.split_target(kv_heads))
+    lines = 1 + padded_rows + min(12, layout.target_num_splits(kv_heads))
     batch = Batch(
         stale(tokens), stale(tokens), stale(padded_rows, 4), (integers(table.tolist()),),
         stale(lines, layout.DECODE_FIELDS + kv_heads).zero_(), stale(1 + tiles, 4).zero_(),

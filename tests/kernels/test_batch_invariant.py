@@ -6,7 +6,7 @@ from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.platforms import INVARIANT, find_platform
 from tests.engines import DEVICE
 from tests.kernels.attention.test_paged import attended
-from tests.kernels.steps import DTYPES, SPANS, STEPS, TOLERANCE, normal, twins, weight_of
+from tests.kernels.steps import DTYPES, SPANS, STEPS, TOLERANCE, normal, references, weight_of
 from tests.marks import slow
 
 
@@ -22,7 +22,7 @@ from tests.marks import slow
 def test_attention_matches_the_twin(rows, shape, options):
     ours, twin = (
         attended(platform, rows, *shape, DTYPES[-1], rotation=NO_ROTATION, **options)[0]
-        for platform in (find_platform("triton" + INVARIANT), twins())
+        for platform in (find_platform("triton" + INVARIANT), references())
     )
     torch.testing.assert_close(ours, twin, rtol=0, atol=TOLERANCE[DTYPES[-1]])
 
@@ -37,7 +37,7 @@ def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
     x, residual = (normal(counts[0], n, seed=n, dtype=dtype) for n in (2 * size, size))
     run = find_platform("triton" + INVARIANT).add_and_project
     most, *fewer = (run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts)
-    expected = twins().add_and_project(x, into, residual, norm, onward)[1]
+    expected = references().add_and_project(x, into, residual, norm, onward)[1]
     assert (most - expected).abs().mean() < TOLERANCE[dtype]
     assert fewer
     assert all(torch.equal(y, most[-len(y) :]) for y in fewer)

@@ -21,7 +21,7 @@ from stepgraph.kernels.attention.split_kv import (
     room_for_partials,
 )
 from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.pdl import admit_next, await_previous, chained, prefetch
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 
 _AHEAD = tl.constexpr(128)
 """Tokens of each stretch that are fetched early. More would push each other out of the L2 cache."""
@@ -45,7 +45,8 @@ def attend_decodes(
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
         WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, GROUP=group, QUERIES=max(16, group),
         MERGED=max(1, 512 * chosen.warps // (group * padded)), KEYS=chosen.keys,
-        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages,
+        **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -61,7 +62,7 @@ def _attend_decodes(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, GROUP: tl.constexpr,
     QUERIES: tl.constexpr, MERGED: tl.constexpr, KEYS: tl.constexpr, THREADS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one stretch of one KV head's context, for all the heads that share it.
 
@@ -85,12 +86,12 @@ def _attend_decodes(
         split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
         if WINDOW:
             begin = tl.maximum(begin, context - WINDOW)
-        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, CHAINED)
+        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, USE_PDL)
         query_turn = turn_at(angles, context - 1, query_gain, dim, HEAD)
         key_turn = turn_at(angles, context - 1, key_gain, dim, HEAD)
         last_block = tl.load(table + (context - 1) // BLOCK_SIZE).to(tl.int64)
-        await_previous(CHAINED)
-        admit_next(CHAINED)
+        pdl_wait(USE_PDL)
+        pdl_launch_dependents(USE_PDL)
 
         starts = queries + token * query_stride + head[:, None] * query_head_stride
         raw_query = load_heads(starts, real & (dim < HEAD), dim, HEAD, ROTATES)
@@ -129,13 +130,13 @@ def _attend_decodes(
         index += tl.num_programs(1)
         more = index < (count if keys is None else -(2**31))
     if tl.program_id(1) == 0:  # even if the step has no decode row
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)
 
 
 @triton.jit
 def prefetch_pages(
     head_cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PLANE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, THREADS: tl.constexpr, CHAINED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, THREADS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """A thread asks for one block's keys, or its values."""
     end, thread = tl.minimum(end, begin + _AHEAD), tl.arange(0, THREADS)
@@ -143,4 +144,4 @@ def prefetch_pages(
     wanted = column * BLOCK_SIZE < end
     plane = tl.load(table + column, wanted, 0).to(tl.int64) * 2 + thread % 2
     count = tl.where(wanted, min(BLOCK_SIZE, _AHEAD) * HEAD, 0)
-    prefetch(head_cache + plane * PLANE, count, CHAINED)
+    prefetch(head_cache + plane * PLANE, count, USE_PDL)

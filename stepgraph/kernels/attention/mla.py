@@ -10,7 +10,7 @@ from stepgraph.kernels.attention.online_softmax import as_cached, block_of, padd
 from stepgraph.kernels.attention.rope import turn_at
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.linear.norm_activation import load_or, standardized
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend_latents(
@@ -25,7 +25,7 @@ def attend_latents(
         *query.stride()[:2], compressed.stride(0), HEADS=heads, RANK=rank, ROTATED=rotated,
         INTERLEAVED=latent.interleaved, BLOCK_SIZE=cache.shape[3],
         PADDED_HEADS=triton.next_power_of_2(heads), PADDED_RANK=triton.next_power_of_2(rank),
-        PADDED_ROTATED=triton.next_power_of_2(rotated), **chained(),
+        PADDED_ROTATED=triton.next_power_of_2(rotated), **pdl_options(),
     )  # fmt: skip
     _project_each_head(query, to_keys.mT, absorbed)
     mixed = attend_absorbed(absorbed, rank, cache, batch, scale)
@@ -42,7 +42,7 @@ def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
     lines = min(128, max(16, room // (padded * x.itemsize)))
     _multiply_heads[(triton.cdiv(tokens, height) * triton.cdiv(outputs, lines), heads)](
         x, weight, output, tokens, *x.stride()[:2], *weight.stride(), *output.stride()[:2],
-        OUTPUTS=outputs, INPUTS=inputs, PADDED=padded, TOKENS=height, LINES=lines, **chained(),
+        OUTPUTS=outputs, INPUTS=inputs, PADDED=padded, TOKENS=height, LINES=lines, **pdl_options(),
     )  # fmt: skip
 
 
@@ -53,10 +53,10 @@ def _rotate_and_store_latent(
     cache: tl.tensor, table_stride: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
     compressed_stride: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr, ROTATED: tl.constexpr,
     INTERLEAVED: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED_HEADS: tl.constexpr,
-    PADDED_RANK: tl.constexpr, PADDED_ROTATED: tl.constexpr, CHAINED: tl.constexpr,
+    PADDED_RANK: tl.constexpr, PADDED_ROTATED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program stores one token's cache entry, and rotates the ends of its queries."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     block = block_of(tl.load(owners + token), position, block_table, table_stride, BLOCK_SIZE)
@@ -67,7 +67,7 @@ def _rotate_and_store_latent(
     if INTERLEAVED:
         own = dim % (ROTATED // 2) * 2 + dim // (ROTATED // 2) % 2
         partner = own ^ 1
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
     source, head = compressed + token * compressed_stride, tl.arange(0, PADDED_HEADS)[:, None]
     starts = queries + token * query_stride + head * head_stride
@@ -90,18 +90,18 @@ def _multiply_heads(
     x_stride: tl.tensor, x_head_stride: tl.tensor, weight_head_stride: tl.tensor,
     line_stride: tl.tensor, column_stride: tl.tensor, output_stride: tl.tensor,
     output_head_stride: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    PADDED: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr, CHAINED: tl.constexpr,
+    PADDED: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program multiplies a tile of tokens by a few whole lines of one head's weight."""
     TILES: tl.constexpr = (OUTPUTS + LINES - 1) // LINES
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     head, column = tl.program_id(1), tl.arange(0, PADDED)
     line = tl.program_id(0) % TILES * LINES + tl.arange(0, LINES)[None, :]
     cells = (
         weight + head * weight_head_stride + line * line_stride + column[:, None] * column_stride
     )
     lines = tl.load(cells, (line < OUTPUTS) & (column < INPUTS)[:, None], 0.0)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     token = (tl.program_id(0) // TILES * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
     cells = x + token * x_stride + head * x_head_stride + column[None, :]
     rows = tl.load(cells, (token < tokens) & (column < INPUTS)[None, :], 0.0)

@@ -20,7 +20,7 @@ from stepgraph.kernels.attention.split_kv import (
     store_partial,
 )
 from stepgraph.kernels.batch import PREFILL_TILE, Batch
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 _TEAM = tl.constexpr(16)
 """Heads of one token that a program serves: the fewest that fill a tensor-core tile."""
@@ -31,7 +31,7 @@ def attend_absorbed(query: Tensor, rank: int, cache: Tensor, batch: Batch, scale
     (tokens, heads, size), padded = query.shape, padded_head_size(rank)
     output = query.new_empty((tokens, heads, rank))
     shared = (query, cache, batch.block_table, batch.block_table.stride(0), output, scale * LOG2_E)
-    sizes = {"HEADS": heads, "RANK": rank, "PADDED": padded, **chained()}
+    sizes = {"HEADS": heads, "RANK": rank, "PADDED": padded, **pdl_options()}
     cached = {"SIZE": size, "END": padded_head_size(size - rank), "BLOCK_SIZE": cache.shape[3]}
 
     pairs = batch.width * heads  # a row's tokens lie side by side, as if they were more heads
@@ -63,14 +63,14 @@ def _attend_latent_decodes(
     output: tl.tensor, scale: tl.tensor, work: tl.tensor, work_stride: tl.tensor,
     partials: tl.tensor, merges: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr,
     PADDED: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one stretch of a context for a team of heads."""
     PAIRS: tl.constexpr = WIDTH * HEADS
     head, dim = tl.program_id(0) * _TEAM + tl.arange(0, _TEAM), tl.arange(0, PADDED)[None, :]
     count = tl.load(work)
-    await_previous(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
         line = work + (1 + index) * work_stride
         token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
@@ -97,14 +97,14 @@ def _attend_latent_decodes(
 def _merge_latents(
     rows: tl.tensor, merges: tl.tensor, partials: tl.tensor, output: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr,
-    GROUP: tl.constexpr, MERGED: tl.constexpr, CHAINED: tl.constexpr,
+    GROUP: tl.constexpr, MERGED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program merges a few heads of one row. All of them would be too much for one."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     row, head = rows + 4 * tl.program_id(0), tl.program_id(1) * GROUP
     token, count = tl.load(row + 1).to(tl.int64), tl.load(row + 2)
     decodes = (count >= 1) & (count <= WIDTH)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     splits = tl.load(merges + 2 * token, decodes, 1)
     first_partial = tl.load(merges + 2 * token + 1, decodes, 0)
     if splits > 1:
@@ -120,11 +120,11 @@ def _attend_latent_prefills(
     queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
     output: tl.tensor, scale: tl.tensor, work: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr,
     PADDED: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends for a run of a tile's (token, head) pairs: all heads of a few tokens."""
-    await_previous(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     skipped, dim = tl.program_id(0) * QUERIES, tl.arange(0, PADDED)[None, :]
     member = skipped + tl.arange(0, QUERIES)
     for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):

@@ -12,7 +12,7 @@ from stepgraph.kernels.attention.online_softmax import (
     nothing_seen,
     padded_head_size,
 )
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 _SCANNED = tl.constexpr(512)
 
@@ -27,7 +27,7 @@ def attend_within(
         query, key, value, positions, owners, output, scale * LOG2_E, tokens,
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
         HEADS=heads, HEAD=head_size, PADDED=padded, QUERIES=chosen.queries, KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -42,7 +42,7 @@ def attend_to_source(
         query, cache, rows, block_table, output, scale * LOG2_E, length, *query.stride()[:2],
         block_table.stride(0),
         HEADS=heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size, PADDED=padded, QUERIES=16,
-        KEYS=chosen.keys, num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        KEYS=chosen.keys, num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -54,14 +54,14 @@ def _attend_within(
     query_stride: tl.tensor, query_head_stride: tl.tensor, key_stride: tl.tensor,
     key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
     HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends for one head of a tile of tokens, one row after another.
 
     Rows share no product, so NaN in one cannot reach its neighbours.
     """
-    await_previous(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
     token, dim = (first + tl.arange(0, QUERIES)).to(tl.int64), tl.arange(0, PADDED)[None, :]
     last = tl.minimum(first + QUERIES, tokens)
@@ -106,11 +106,11 @@ def _attend_to_source(
     output: tl.tensor, scale: tl.tensor, length: tl.tensor, token_stride: tl.tensor,
     head_stride: tl.tensor, table_stride: tl.tensor,
     HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends for one head of one row, a tile of queries at a time."""
-    await_previous(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     head, row = tl.program_id(0), rows + 4 * tl.program_id(1)
     table, head_cache = block_table + tl.load(row) * table_stride, cache + head * BLOCK_SIZE * HEAD
     first = tl.load(row + 1)

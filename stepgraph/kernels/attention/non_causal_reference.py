@@ -32,7 +32,7 @@ def attend_to_source(
     return output
 
 
-def store_sources(entries: Tensor, cache: Tensor, blocks: Tensor) -> None:
+def store_encoder_kv(entries: Tensor, cache: Tensor, blocks: Tensor) -> None:
     """`entries` are [sources, length, 2, heads, head_size], and `blocks` [sources, blocks]."""
     block_size, place = cache.shape[3], torch.arange(entries.shape[1], device=cache.device)
     entries = narrowed(entries, cache.dtype)

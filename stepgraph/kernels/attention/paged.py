@@ -13,7 +13,7 @@ from stepgraph.kernels.attention.prefill import attend_prefills
 from stepgraph.kernels.attention.rope import load_heads, turn_at, turned
 from stepgraph.kernels.attention.verify import attend_spans
 from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
@@ -53,7 +53,7 @@ def rotate_and_store(
         *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size,
         PADDED_HEADS=triton.next_power_of_2(heads), PADDED_KV=triton.next_power_of_2(kv_heads),
-        PADDED=triton.next_power_of_2(head_size), **chained(),
+        PADDED=triton.next_power_of_2(head_size), **pdl_options(),
     )  # fmt: skip
     return rotated
 
@@ -68,13 +68,13 @@ def _rotate_and_store(
     key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED_HEADS: tl.constexpr, PADDED_KV: tl.constexpr, PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program rotates one token's queries and keys, and stores its keys and values."""
     PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
     ROTATES: tl.constexpr = table is not None
     NORMS: tl.constexpr = key_gain is not None
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
     block = block_of(tl.load(owners + token), position, block_table, table_stride, BLOCK_SIZE)
@@ -83,7 +83,7 @@ def _rotate_and_store(
     query_dim, kv_dim = dim + 0 * head, dim + 0 * kv_head
     query_turn = turn_at(table, position, query_gain, query_dim, HEAD)
     key_turn = turn_at(table, position, key_gain, kv_dim, HEAD)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
     stored = (kv_head < tl.where(block >= 0, KV_HEADS, 0)) & (dim < HEAD)
     value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, stored)

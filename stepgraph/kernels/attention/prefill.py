@@ -12,7 +12,7 @@ from stepgraph.kernels.attention.online_softmax import (
     padded_head_size,
 )
 from stepgraph.kernels.batch import PREFILL_TILE, Batch, Scoring
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 _SPARE_TILES = 16
 """Each row ends in a partial tile. Past this many of them, programs take several tiles."""
@@ -34,7 +34,7 @@ def attend_prefills(
         query.stride(0), query.stride(1), batch.block_table.stride(0),
         HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
         WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, QUERIES=chosen.queries, KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
     )  # fmt: skip
 
 
@@ -45,11 +45,11 @@ def _attend_prefills(
     token_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, CHAINED: tl.constexpr,
+    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program attends for one head of a tile of queries, or of a part if heads are wide."""
-    await_previous(CHAINED)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * QUERIES
     head_cache = cache + head // (HEADS // KV_HEADS) * BLOCK_SIZE * HEAD
     member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)

@@ -17,7 +17,7 @@ from stepgraph.kernels.attention.paged_reference import Rotation
 from stepgraph.kernels.attention.rope import load_heads, turn_at, turned
 from stepgraph.kernels.attention.split_kv import finish_stretch, room_for_partials
 from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend_spans(
@@ -39,7 +39,8 @@ def attend_spans(
         WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, WIDTH=width,
         PLACES=triton.next_power_of_2(width), GROUP=group, QUERIES=max(16, group),
         MERGED=min(16, max(1, 2048 * chosen.warps // (group * padded))), KEYS=chosen.keys,
-        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages, **chained(),
+        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages,
+        **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -55,7 +56,7 @@ def _attend_spans(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
     PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, WIDTH: tl.constexpr,
     PLACES: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr, MERGED: tl.constexpr,
-    KEYS: tl.constexpr, THREADS: tl.constexpr, CHAINED: tl.constexpr,
+    KEYS: tl.constexpr, THREADS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program reads one stretch of one KV head's context, for all of a row's tokens.
 
@@ -73,7 +74,7 @@ def _attend_spans(
         if WINDOW:
             begin = tl.maximum(begin, context - WINDOW)
         head_cache = cache + kv_head * BLOCK_SIZE * HEAD
-        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, CHAINED)
+        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, USE_PDL)
 
         member, place = tl.arange(0, QUERIES), tl.arange(0, PLACES)[:, None]
         offset, head = member // SHARING, kv_head * SHARING + member % SHARING
@@ -85,8 +86,8 @@ def _attend_spans(
         own_position = tl.where(owns, context - 1 + place, 0)
         key_turn = turn_at(angles, own_position, key_gain, own_dim, HEAD)
         block = tl.load(table + own_position // BLOCK_SIZE, owns, 0).to(tl.int64)
-        await_previous(CHAINED)
-        admit_next(CHAINED)
+        pdl_wait(USE_PDL)
+        pdl_launch_dependents(USE_PDL)
 
         starts = queries + ((token + offset) * query_stride + head * query_head_stride)[:, None]
         raw_query = load_heads(starts, (offset < WIDTH)[:, None] & (dim < HEAD), dim, HEAD, ROTATES)
@@ -112,4 +113,4 @@ def _attend_spans(
             splits, first_partial, kv_head, HEADS, SHARING, GROUP, HEAD, MERGED, WIDTH,
         )  # fmt: skip
     if tl.program_id(1) == 0:  # even if the step is all padding
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)

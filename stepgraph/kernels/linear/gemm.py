@@ -12,7 +12,7 @@ from stepgraph.kernels.linear.dequantize import tile_arguments, unpacked_tile
 from stepgraph.kernels.linear.epilogue import finished, line_at
 from stepgraph.kernels.linear.norm_activation import load_or
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.pdl import admit_next, await_previous, chained, prefetch
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.tiles import DotTiles
 
 _AHEAD = tl.constexpr(1024)
@@ -37,7 +37,7 @@ def by_dot(
         span, projection.factor, TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs,
         GROUP=_group(projection), THREADS=32 * tiles.warps, EVEN=span * tiles.splits == inputs,
         ACTIVATION=projection.activation, GATED=projection.gated, num_warps=tiles.warps,
-        num_stages=tiles.stages, **chained(),
+        num_stages=tiles.stages, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -58,7 +58,7 @@ def by_grouped_dot(
         REPEATS=len(output) // len(x), TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs,
         GROUP=_group(projection), EVEN=weight.inputs % tiles.inputs == 0,
         ACTIVATION=projection.activation, GATED=projection.gated, num_warps=tiles.warps,
-        num_stages=tiles.stages, **chained(),
+        num_stages=tiles.stages, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -75,23 +75,23 @@ def _multiply_tiles(
     output: tl.tensor, tokens: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, span: tl.tensor,
     factor: tl.tensor, TOKENS: tl.constexpr, LINES: tl.constexpr, INPUTS: tl.constexpr,
     GROUP: tl.constexpr, THREADS: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, CHAINED: tl.constexpr,
+    GATED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program multiplies a tile of lines by a tile of tokens, over one span of the inputs."""
     PACKING: tl.constexpr = 4 if data.dtype.element_ty == tl.int16 else 1
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     split, first_line = tl.program_id(1), tl.program_id(2) * LINES
     if tl.program_id(0) == 0:
         thread, share = tl.arange(0, THREADS), tl.minimum(span, _AHEAD) // (THREADS // LINES)
         begin = split * span + thread // LINES * share
         wanted = line_at(first_line + thread % LINES, outputs, GATED) * inputs + begin
-        prefetch(data + wanted // PACKING, tl.minimum(share, inputs - begin) // PACKING, CHAINED)
+        prefetch(data + wanted // PACKING, tl.minimum(share, inputs - begin) // PACKING, USE_PDL)
     line = line_at(first_line + tl.arange(0, LINES), outputs, GATED)[:, None]
     biases = load_or(bias, line, line >= 0, 0.0)
     token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
     if TOKENS >= 128:  # only these tiles meet thousands of tokens
         token = token.to(tl.int64)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
     total = _multiply_span(
         data, scales, zeros, None, line, x + token * inputs, token < tokens, split * span, span,
@@ -110,14 +110,14 @@ def _multiply_expert_tiles(
     inputs: tl.tensor, outputs: tl.tensor, factor: tl.tensor, EXPERTS: tl.constexpr,
     PADDED: tl.constexpr, REPEATS: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr,
     INPUTS: tl.constexpr, GROUP: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, CHAINED: tl.constexpr,
+    GATED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program multiplies a tile of one expert's lines by a tile of that expert's tokens.
 
     The first product must wait for the groups, and so vouches for them to the second.
     """
-    await_previous(CHAINED and shares is None)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL and shares is None)
+    pdl_launch_dependents(USE_PDL)
     lines = 2 * outputs if GATED else outputs
     tile = tl.program_id(0) // tl.cdiv(lines, LINES)
     line_tile = tl.program_id(0) % tl.cdiv(lines, LINES)
@@ -133,7 +133,7 @@ def _multiply_expert_tiles(
         line = line_at(line_tile * LINES + tl.arange(0, LINES), outputs, GATED)[:, None]
         if order is not None:
             order += expert * inputs
-        await_previous(CHAINED and shares is not None)
+        pdl_wait(USE_PDL and shares is not None)
         total = _multiply_span(
             data, scales, zeros, order, line + expert * lines, x + pair // REPEATS * inputs, real,
             0, inputs, inputs, GROUP, INPUTS, EVEN, "evict_first" if TOKENS <= 32 else "",
@@ -142,7 +142,7 @@ def _multiply_expert_tiles(
         place = line_tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
         tl.store(output + pair * outputs + place, y, real & (place < outputs))
     elif tl.program_id(0) == 0:  # a step of nothing but padding
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from stepgraph.kernels.linear.epilogue import finished, line_at
 from stepgraph.kernels.linear.gemv_quantized import hold_packed, load_inputs, reduce_packed
 from stepgraph.kernels.linear.norm_activation import load_or, standardized
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import ReductionTiles
 
 
@@ -53,7 +53,7 @@ def by_reduction(
         "TOKENS": together, "REPEATS": rows // len(x), "INPUTS": weight.inputs,
         "PADDED": triton.next_power_of_2(weight.inputs), "OUTPUTS": projection.outputs,
         "LINES": tiles.lines, "NORM": norm.kind, "ACTIVATION": projection.activation,
-        "GATED": projection.gated, "num_warps": tiles.warps, **chained(),
+        "GATED": projection.gated, "num_warps": tiles.warps, **pdl_options(),
     }  # fmt: skip
     if weight.scales is None:
         _reduce_lines[(programs, rows // together)](*shared, weight.data, norm.shift, **constants)
@@ -70,10 +70,10 @@ def _reduce_lines(
     shares: tl.tensor, output: tl.tensor, eps: tl.tensor, factor: tl.tensor, weight: tl.tensor,
     shift: tl.tensor, TOKENS: tl.constexpr, REPEATS: tl.constexpr, INPUTS: tl.constexpr,
     PADDED: tl.constexpr, OUTPUTS: tl.constexpr, LINES: tl.constexpr, NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program holds a few whole lines of the weight in registers before its input exists."""
-    expert, factor = _begin(chosen, shares, factor, CHAINED)
+    expert, factor = _begin(chosen, shares, factor, USE_PDL)
     line = line_at(tl.program_id(0) * LINES + tl.arange(0, LINES), OUTPUTS, GATED)[:, None]
     line += expert * (2 * OUTPUTS if GATED else OUTPUTS)
     column = tl.arange(0, PADDED)[None, :]
@@ -81,7 +81,7 @@ def _reduce_lines(
     lines = tl.load(weight + line * INPUTS + column, real, 0.0, eviction_policy="evict_first")
     gains, shifts = load_or(gain, column, real, 1.0), load_or(shift, column, real, 0.0)
     biases = load_or(bias, line, line >= 0, 0.0)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
     WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
     first = tl.program_id(1) * TOKENS
@@ -106,17 +106,17 @@ def _reduce_packed_lines(
     scales: tl.tensor, zeros: tl.tensor, order: tl.tensor, GROUP: tl.constexpr,
     ROUNDS: tl.constexpr, TOKENS: tl.constexpr, REPEATS: tl.constexpr, INPUTS: tl.constexpr,
     PADDED: tl.constexpr, OUTPUTS: tl.constexpr, LINES: tl.constexpr, NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program prepares its inputs once for several rounds of lines."""
     WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
-    expert, factor = _begin(chosen, shares, factor, CHAINED)
+    expert, factor = _begin(chosen, shares, factor, USE_PDL)
     skipped, member = expert * (2 * OUTPUTS if GATED else OUTPUTS), tl.arange(0, LINES)[None, :]
     line = line_at(tl.program_id(0) * LINES + member, OUTPUTS, GATED)
     coming = hold_packed(data, scales, zeros, skipped + line, True, INPUTS, PADDED, GROUP)
     if order is not None:
         order += expert * INPUTS
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
 
     first, rows = tl.program_id(1) * TOKENS, ()
     for token in tl.static_range(TOKENS):
@@ -139,14 +139,14 @@ def _reduce_packed_lines(
 
 @triton.jit
 def _begin(
-    chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor, CHAINED: tl.constexpr
+    chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor, USE_PDL: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The program's expert and factor.
 
     An expert's first product must wait for the choice, and so vouches for it to the second.
     """
-    await_previous(CHAINED and chosen is not None and shares is None)
-    admit_next(CHAINED)
+    pdl_wait(USE_PDL and chosen is not None and shares is None)
+    pdl_launch_dependents(USE_PDL)
     expert = tl.zeros((), tl.int64)
     if chosen is not None:
         expert = tl.maximum(tl.load(chosen + tl.program_id(1)), 0).to(tl.int64)

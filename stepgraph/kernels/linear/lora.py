@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.linear.lora_reference import Adapters
-from stepgraph.kernels.pdl import admit_next, await_previous, chained, prefetch
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 
 _TOKENS, _RANKS, _THREADS = tl.constexpr(16), tl.constexpr(16), tl.constexpr(128)
 _MOST_SPLITS = 8
@@ -25,7 +25,7 @@ def adapt(x: Tensor, y: Tensor, adapters: Adapters, output: Tensor) -> None:
     tiles = triton.cdiv(tokens, _TOKENS.value)
     turns = min(slots, _TOKENS.value) if tokens <= _FEW_TOKENS else 1
     shared = shrunk, adapters.ranks, adapters.owners, adapters.chosen, tokens, turns
-    sizes = {"PARTS": parts, "RANK": rank, "SPLITS": splits, **chained()}
+    sizes = {"PARTS": parts, "RANK": rank, "SPLITS": splits, **pdl_options()}
     _shrink[(tiles * turns, parts * triton.cdiv(rank, _RANKS.value), splits)](
         x, adapters.down, *shared, x.stride(0), INPUTS=inputs, WIDTH=width,
         SPAN=triton.cdiv(inputs, splits * width) * width, LOOKS_UP=looks_up, **sizes,
@@ -41,10 +41,10 @@ def _shrink(
     x: tl.tensor, down: tl.tensor, shrunk: tl.tensor, ranks: tl.tensor, owners: tl.tensor,
     chosen: tl.tensor, tokens: tl.tensor, turns: tl.tensor, x_stride: tl.tensor,
     INPUTS: tl.constexpr, WIDTH: tl.constexpr, SPAN: tl.constexpr, LOOKS_UP: tl.constexpr,
-    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    PARTS: tl.constexpr, RANK: tl.constexpr, SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program multiplies a tile of tokens by a few lines of `down`, over one span of inputs."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token, slots, turn_of = _tile(owners, chosen, tokens, turns)
     part, first, split = (
         tl.program_id(1) % PARTS,
@@ -58,15 +58,15 @@ def _shrink(
         if first < rank:
             lines = down + (slot * PARTS + part).to(tl.int64) * (RANK * INPUTS)
             if LOOKS_UP:
-                await_previous(CHAINED)
+                pdl_wait(USE_PDL)
                 ids = tl.load(x + token * x_stride, ours, 0)
                 total = tl.load(lines + line * INPUTS + ids, ours & (line < rank), 0.0)
             else:
                 SHARE: tl.constexpr = SPAN * _RANKS // _THREADS
                 ahead, begin = first + thread % _RANKS, split * SPAN + thread // _RANKS * SHARE
                 count = tl.where(ahead < rank, tl.minimum(SHARE, INPUTS - begin), 0)
-                prefetch(lines + ahead * INPUTS + begin, count, CHAINED)
-                await_previous(CHAINED)
+                prefetch(lines + ahead * INPUTS + begin, count, USE_PDL)
+                pdl_wait(USE_PDL)
                 total = tl.zeros((_TOKENS, _RANKS), tl.float32)
                 for start in range(0, SPAN, WIDTH):
                     column = split * SPAN + start + tl.arange(0, WIDTH)
@@ -80,7 +80,7 @@ def _shrink(
             cell = ((token * SPLITS + split) * PARTS + part) * RANK + line
             tl.store(shrunk + cell, total, ours & (line < rank))
     if tl.program_id(0) == 0:  # even if no token has an adapter
-        await_previous(CHAINED)
+        pdl_wait(USE_PDL)
 
 
 @triton.jit(do_not_specialize=["tokens", "turns"])
@@ -88,10 +88,10 @@ def _expand(
     y: tl.tensor, output: tl.tensor, up: tl.tensor, shrunk: tl.tensor, ranks: tl.tensor,
     owners: tl.tensor, chosen: tl.tensor, tokens: tl.tensor, turns: tl.tensor, y_stride: tl.tensor,
     output_stride: tl.tensor, BOUNDS: tl.constexpr, IN_PLACE: tl.constexpr, PARTS: tl.constexpr,
-    RANK: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    RANK: tl.constexpr, SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program finishes a tile of one part's outputs, for a tile of tokens."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token, slots, turn_of = _tile(owners, chosen, tokens, turns)
     part, line, real = _lines(BOUNDS, PARTS)
     source, result = y + token * y_stride + line[None, :], output + token * output_stride
@@ -100,8 +100,8 @@ def _expand(
         rank = tl.load(ranks + slot * PARTS + part)
         if rank >= IN_PLACE:
             lines = up + (slot.to(tl.int64) * BOUNDS[PARTS] + line) * RANK
-            prefetch(lines, tl.where(real, rank, 0), CHAINED)
-            await_previous(CHAINED)
+            prefetch(lines, tl.where(real, rank, 0), USE_PDL)
+            pdl_wait(USE_PDL)
             total = tl.load(source, ours & real[None, :], 0.0).to(tl.float32)
             for start in range(0, rank, _RANKS):
                 column = start + tl.arange(0, _RANKS)
@@ -116,11 +116,11 @@ def _expand(
             tl.store(result + line[None, :], total, ours & real[None, :])
     if tl.program_id(0) % turns == 0:
         if not IN_PLACE:
-            await_previous(CHAINED)
+            pdl_wait(USE_PDL)
             plain = (turn_of < 0)[:, None] & (token < tokens) & real[None, :]
             tl.store(result + line[None, :], tl.load(source, plain), plain)
         elif tl.program_id(1) == 0:
-            await_previous(CHAINED)
+            pdl_wait(USE_PDL)
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def add_and_normalize(
@@ -18,7 +18,7 @@ def add_and_normalize(
     _add_and_normalize[(tokens,)](
         parts, bias, residual, norm.gain, norm.shift, stream, normed, norm.eps, factor,
         SPLITS=splits, SIZE=size, PADDED=padded, NORM=norm.kind,
-        num_warps=min(max(padded // (128 if splits > 1 else 256), 1), 16), **chained(),
+        num_warps=min(max(padded // (128 if splits > 1 else 256), 1), 16), **pdl_options(),
     )  # fmt: skip
     return stream, normed
 
@@ -28,7 +28,7 @@ def activate(lines: Tensor, projection: Projection) -> Tensor:
     output = lines.new_empty((tokens, size))
     _activate[(tokens * triton.cdiv(size, 1024),)](
         lines, output, projection.factor, SIZE=size, ACTIVATION=projection.activation,
-        GATED=projection.gated, TILE=1024, **chained(),
+        GATED=projection.gated, TILE=1024, **pdl_options(),
     )  # fmt: skip
     return output
 
@@ -37,15 +37,15 @@ def activate(lines: Tensor, projection: Projection) -> Tensor:
 def _add_and_normalize(
     parts: tl.tensor, bias: tl.tensor, residual: tl.tensor, gain: tl.tensor, shift: tl.tensor,
     stream: tl.tensor, normed: tl.tensor, eps: tl.tensor, factor: tl.tensor, SPLITS: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, CHAINED: tl.constexpr,
+    SIZE: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program finishes one token."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     column = tl.arange(0, PADDED)
     real, cell = column < SIZE, tl.program_id(0).to(tl.int64) * SIZE + column
     gains, shifts = load_or(gain, column, real, 1.0), load_or(shift, column, real, 0.0)
     x = load_or(bias, column, real, 0.0)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     for split in tl.static_range(SPLITS):
         x += tl.load(parts + split * tl.num_programs(0) * SIZE + cell, real, 0.0).to(tl.float32)
     if residual is not None:
@@ -57,15 +57,15 @@ def _add_and_normalize(
 @triton.jit
 def _activate(
     lines: tl.tensor, output: tl.tensor, factor: tl.tensor, SIZE: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    ACTIVATION: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program activates one tile of one token."""
     TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token = (tl.program_id(0) // TILES).to(tl.int64)
     column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
     source = lines + token * (2 * SIZE if GATED else SIZE) + column
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     y = activated(tl.load(source, column < SIZE, 0.0).to(tl.float32), ACTIVATION)
     if GATED:
         y *= tl.load(source + SIZE, column < SIZE, 0.0)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.attention.ops import define_op
-from stepgraph.kernels.collectives import gather_rows, sum_own_rows
+from stepgraph.kernels.collectives import all_gather_rows, reduce_scatter_rows
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Weight
@@ -92,14 +92,14 @@ def _mix_experts(
         return operations.mix_experts(x, chosen, shares, up, down, addends)
     if replicas:  # one message of 32-bit words for the three
         parts = [y.view(torch.int32) for y in (x, chosen, shares)]
-        words = gather_rows(torch.cat(parts, 1), replicas).split([y.shape[1] for y in parts], 1)
+        words = all_gather_rows(torch.cat(parts, 1), replicas).split([y.shape[1] for y in parts], 1)
         x, chosen, shares = (
             y.contiguous().view(z.dtype) for y, z in zip(words, (x, chosen, shares), strict=True)
         )
     foreign = (chosen < first_expert) | (chosen >= first_expert + len(data))
     chosen = (chosen - first_expert).masked_fill(foreign, -1)
     y = operations.mix_experts(x, chosen, shares, up, down, (None, None))
-    y = sum_own_rows(y, replicas) if replicas else y
+    y = reduce_scatter_rows(y, replicas) if replicas else y
     return sum((addend for addend in addends if addend is not None), y)
 
 

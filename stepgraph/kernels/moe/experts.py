@@ -10,7 +10,7 @@ from stepgraph.kernels.linear.gemv import Choices, by_reduction
 from stepgraph.kernels.linear.norm_activation import load_or
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.routing import group_by_expert
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def mix_experts(
@@ -29,7 +29,7 @@ def mix_experts(
         parts = by_grouped_dot(inner, down, groups, top_k, shares, second)
     output = x.new_empty(x.shape)
     _sum_choices[(tokens, triton.cdiv(size, 1024))](
-        parts, chosen, *addends, output, TOP_K=top_k, SIZE=size, TILE=1024, **chained()
+        parts, chosen, *addends, output, TOP_K=top_k, SIZE=size, TILE=1024, **pdl_options()
     )
     return output
 
@@ -37,13 +37,13 @@ def mix_experts(
 @triton.jit
 def _sum_choices(
     parts: tl.tensor, chosen: tl.tensor, first: tl.tensor, second: tl.tensor, output: tl.tensor,
-    TOP_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program sums one tile of one token, always in the same order."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     real, cell = column < SIZE, token * SIZE + column
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     total = load_or(first, cell, real, 0.0) + load_or(second, cell, real, 0.0)
     for place in tl.static_range(TOP_K):
         part = tl.load(parts + (token * TOP_K + place) * SIZE + column, real).to(tl.float32)

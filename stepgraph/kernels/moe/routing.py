@@ -13,7 +13,7 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.moe import reference
 from stepgraph.kernels.moe.reference import Routing
-from stepgraph.kernels.pdl import admit_next, await_previous, chained
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def route(
         PADDED=triton.next_power_of_2(experts), TOP_K=routing.top_k, SCORING=routing.scoring,
         NORMALIZE=routing.normalize, GROUPS=routing.groups, TOP_GROUPS=routing.top_groups,
         LEADERS=routing.group_leaders, PADDED_GROUPS=triton.next_power_of_2(routing.groups),
-        num_warps=1, **chained(),
+        num_warps=1, **pdl_options(),
     )  # fmt: skip
     return chosen, shares
 
@@ -52,7 +52,7 @@ def group_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     few = tokens <= 128
     _group[(experts,)](
         chosen, counts, pairs, tokens, TOP_K=top_k, PADDED_K=triton.next_power_of_2(top_k),
-        TILE=128 if few else 1024, num_warps=4 if few else 16, **chained(),
+        TILE=128 if few else 1024, num_warps=4 if few else 16, **pdl_options(),
     )  # fmt: skip
     return counts, pairs
 
@@ -63,14 +63,14 @@ def _route(
     stride: tl.tensor, scale: tl.tensor, EXPERTS: tl.constexpr, PADDED: tl.constexpr,
     TOP_K: tl.constexpr, SCORING: tl.constexpr, NORMALIZE: tl.constexpr,
     GROUPS: tl.constexpr, PADDED_GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
-    LEADERS: tl.constexpr, CHAINED: tl.constexpr,
+    LEADERS: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One warp routes one token. Whatever its logits hold, it picks `TOP_K` different experts."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     real, is_padding = expert < EXPERTS, tl.load(owners + token) < 0
     biases = load_or(bias, expert, real, 0.0)
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     x = tl.load(logits + token * stride + expert, real, float("-inf")).to(tl.float32)
     if SCORING == "softmax":
         scores = tl.exp(x - tl.max(x))
@@ -122,12 +122,12 @@ def _in_best_groups(
 @triton.jit(do_not_specialize=["tokens"])
 def _group(
     chosen: tl.tensor, counts: tl.tensor, pairs: tl.tensor, tokens: tl.tensor,
-    TOP_K: tl.constexpr, PADDED_K: tl.constexpr, TILE: tl.constexpr, CHAINED: tl.constexpr,
+    TOP_K: tl.constexpr, PADDED_K: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program lists the (token, choice) pairs of one expert, in the tokens' order."""
-    admit_next(CHAINED)
+    pdl_launch_dependents(USE_PDL)
     expert, place, count = tl.program_id(0), tl.arange(0, PADDED_K)[None, :], 0
-    await_previous(CHAINED)
+    pdl_wait(USE_PDL)
     for start in range(0, tokens, TILE):
         token = start + tl.arange(0, TILE)[:, None]
         experts = tl.load(chosen + token * TOP_K + place, (token < tokens) & (place < TOP_K), -1)

@@ -46,13 +46,13 @@ def _apply_writes(memory: tl.tensor, writes: tl.tensor, TILE: tl.constexpr) -> N
         tl.store(memory + address, value, index < count)
 
 
-@triton.jit(do_not_specialize=["num_tokens", "split_target"])
+@triton.jit(do_not_specialize=["num_tokens", "target_num_splits"])
 def _prepare_inputs(
     schedule: tl.tensor, history: tl.tensor, length: tl.tensor, computed: tl.tensor,
     tokens: tl.tensor, positions: tl.tensor, owners: tl.tensor,
     rows: tl.tensor, decode_work: tl.tensor, prefill_work: tl.tensor, draw_slots: tl.tensor,
     draw_positions: tl.tensor, last: tl.tensor,
-    num_tokens: tl.tensor, split_target: tl.tensor, history_stride: tl.tensor,
+    num_tokens: tl.tensor, target_num_splits: tl.tensor, history_stride: tl.tensor,
     decode_stride: tl.tensor, QUERIES: tl.constexpr,
     SLOTS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -66,7 +66,7 @@ def _prepare_inputs(
     slots = tl.load(schedule + 2 + 2 * other, other < used, 0)
     counts = tl.load(schedule + 3 + 2 * other, other < used, 0)
     contexts = tl.load(computed + slots, other < used, 0) + counts
-    all_splits = count_stretches(tl.where(counts == 1, contexts, 0), split_target)
+    all_splits = count_stretches(tl.where(counts == 1, contexts, 0), target_num_splits)
     all_tiles = tl.where(counts > 1, tl.cdiv(counts, QUERIES), 0)
 
     before = other < row
@@ -121,9 +121,9 @@ def _prepare_inputs(
 
 
 @triton.jit
-def count_stretches(contexts: tl.tensor, split_target: tl.tensor) -> tl.tensor:
+def count_stretches(contexts: tl.tensor, target_num_splits: tl.tensor) -> tl.tensor:
     """Into how many each row's context is cut."""
-    share = tl.cdiv(tl.sum(contexts), split_target)
+    share = tl.cdiv(tl.sum(contexts), target_num_splits)
     return tl.cdiv(contexts, tl.cdiv(tl.maximum(share, 1), _MIN_SPLIT) * _MIN_SPLIT)
 
 

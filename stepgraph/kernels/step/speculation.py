@@ -31,12 +31,14 @@ def accept_drafts(
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["shift", "lookahead", "draft", "width", "drawn", "split_target"])
+@triton.jit(
+    do_not_specialize=["shift", "lookahead", "draft", "width", "drawn", "target_num_splits"]
+)
 def _prepare_spans(
     schedule: tl.tensor, history: tl.tensor, computed: tl.tensor, tokens: tl.tensor,
     positions: tl.tensor, owners: tl.tensor, rows: tl.tensor, decode_work: tl.tensor,
     draw_slots: tl.tensor, draw_positions: tl.tensor, shift: tl.tensor, lookahead: tl.tensor,
-    draft: tl.tensor, width: tl.tensor, drawn: tl.tensor, split_target: tl.tensor,
+    draft: tl.tensor, width: tl.tensor, drawn: tl.tensor, target_num_splits: tl.tensor,
     history_stride: tl.tensor, decode_stride: tl.tensor, SLOTS: tl.constexpr, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program writes one row's places and work lines."""
@@ -46,7 +48,7 @@ def _prepare_spans(
     counts = tl.load(schedule + 3 + 2 * other, listed, 0)
     counts = tl.where(draft < 0, counts, tl.where(counts > draft + 1, width, 0))
     contexts = tl.where(counts > 0, tl.load(computed + slots, listed, 0) + shift + 1, 0)
-    all_splits = count_stretches(contexts, split_target)
+    all_splits = count_stretches(contexts, target_num_splits)
     if row == 0:
         tl.store(decode_work, tl.sum(all_splits))
 

@@ -26,7 +26,7 @@ _PROCESSOR_FILES = (
 )
 
 
-class Seeing(CausalLM):
+class VisionLanguageModel(CausalLM):
     """`with_decoder` gives the class to build."""
 
     modality = "image"
@@ -110,7 +110,7 @@ class Seeing(CausalLM):
             raise ValueError(f"config.json does not describe a {cls.family}: {error}") from error
 
 
-class Idefics3(Seeing):
+class Idefics3(VisionLanguageModel):
     family, decoder_name = "Idefics3", "text_model"
 
     @classmethod
@@ -131,7 +131,7 @@ class Idefics3(Seeing):
         return self.vision.image_seq_len
 
 
-class Llava(Seeing):
+class Llava(VisionLanguageModel):
     family, decoder_name = "Llava", "language_model"
 
     @classmethod

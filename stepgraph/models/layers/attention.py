@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.attention import ops
 from stepgraph.kernels.attention.mla_reference import Latent
-from stepgraph.kernels.attention.non_causal_reference import store_sources
+from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
 from stepgraph.kernels.attention.paged_reference import NO_ROTATION
 from stepgraph.kernels.batch import Batch, Scoring
 
@@ -77,7 +77,7 @@ class CrossAttention(CachedLayer):
     def store(self, entries: Tensor, batch: Batch, blocks: Tensor) -> None:
         """`entries` has a line of keys and values for each token of each line of `blocks`."""
         entries = entries.view(len(blocks), self.length, *self.cached_shape)
-        store_sources(entries, batch.caches[self.cache_index], blocks)
+        store_encoder_kv(entries, batch.caches[self.cache_index], blocks)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
         step = batch.caches[self.cache_index], batch.rows, batch.block_tables[self.group]

@@ -29,23 +29,25 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight, self.embed_scale, self.entries = unloaded(entries, size), embed_scale, entries
         self.adapter: Any = None
-        self.first, self.sums_over = 0, list[int]()
+        self.first, self.all_reduce_ranks = 0, list[int]()
 
     def forward(self, ids: Tensor) -> Tensor:
-        own = (ids - self.first).clamp(0, self.weight.shape[0] - 1) if self.sums_over else ids
+        own = (
+            (ids - self.first).clamp(0, self.weight.shape[0] - 1) if self.all_reduce_ranks else ids
+        )
         x = F.embedding(own, self.weight)
         if self.embed_scale != 1:  # rounded to the model's type, as in training
             x = x * x.new_full((), self.embed_scale)
         if self.adapter is not None:
             x = self.adapter(own, x)
-        if not self.sums_over:
+        if not self.all_reduce_ranks:
             return x
         x = torch.where((own + self.first == ids)[:, None], x, 0)
-        return torch.ops.stepgraph.sum_over(x, self.sums_over)
+        return torch.ops.stepgraph.all_reduce(x, self.all_reduce_ranks)
 
     def keep(self, first: int, count: int, ranks: list[int]) -> None:
         """Hold only these entries. `ranks` hold the others."""
-        self.weight, self.first, self.sums_over = (
+        self.weight, self.first, self.all_reduce_ranks = (
             unloaded(count, self.weight.shape[1]),
             first,
             ranks,

@@ -7,7 +7,7 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.basic import Embedding
 
 
-class GivenEmbeddings(nn.Module):
+class InputEmbeddings(nn.Module):
     """Where `is_given` holds for a token of the step, the model reads its line of `rows`."""
 
     def __init__(self, model: CausalLM, vocab_size: int, max_tokens: int) -> None:

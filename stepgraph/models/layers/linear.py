@@ -15,7 +15,7 @@ def unloaded(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
-class Piece(NamedTuple):
+class WeightPart(NamedTuple):
     """One of the checkpoint's layers, and the lines of ours that it fills."""
 
     name: str
@@ -57,8 +57,8 @@ class Matrix(nn.Module):
         self.shape, self.weight = shape, unloaded(*shape)
         self.bias = None if self.bias is None else unloaded(*shape[:-1])
 
-    def pieces(self, path: str) -> Iterator[Piece]:
-        yield Piece(path, slice(0, self.shape[0]))
+    def pieces(self, path: str) -> Iterator[WeightPart]:
+        yield WeightPart(path, slice(0, self.shape[0]))
 
 
 class Linear(Matrix):
@@ -79,26 +79,28 @@ class Linear(Matrix):
         self.transposed, self.packable, self.adapter = transposed, packable, None
         self.outputs = outputs
         """Of the whole layer, if ranks share it."""
-        self.sums_over: list[int] = []
-        self.gathers_from: list[int] = []
+        self.all_reduce_ranks: list[int] = []
+        self.all_gather_ranks: list[int] = []
         """The ranks that hold its other inputs, or its other lines."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2 and (self.packed is not None or self.adapter is not None):
             return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
-        if self.gathers_from:
-            x = torch.ops.stepgraph.gather_columns(x, self.gathers_from)
+        if self.all_gather_ranks:
+            x = torch.ops.stepgraph.all_gather_columns(x, self.all_gather_ranks)
         y = self._product(x)
         if self.adapter is not None:
             y = self.adapter(x, y)
-        if self.gathers_from:
-            return torch.ops.stepgraph.gather_columns(y, self.gathers_from)
-        return torch.ops.stepgraph.sum_over(y, self.sums_over) if self.sums_over else y
+        if self.all_gather_ranks:
+            return torch.ops.stepgraph.all_gather_columns(y, self.all_gather_ranks)
+        return (
+            torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks) if self.all_reduce_ranks else y
+        )
 
     def keep(self, first: int, count: int, ranks: list[int]) -> None:
         """Of a head: hold only these lines."""
         self.resize(count, self.shape[1])
-        self.gathers_from = ranks
+        self.all_gather_ranks = ranks
 
     def _product(self, x: Tensor) -> Tensor:
         if self.packed is None:
@@ -124,8 +126,8 @@ class MergedLinear(Linear):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return super().forward(x).split(list(self.parts.values()), dim=-1)
 
-    def pieces(self, path: str) -> Iterator[Piece]:
-        return (Piece(beside(path, name), lines) for name, lines in spans(self.parts))
+    def pieces(self, path: str) -> Iterator[WeightPart]:
+        return (WeightPart(beside(path, name), lines) for name, lines in spans(self.parts))
 
 
 def beside(path: str, name: str) -> str:

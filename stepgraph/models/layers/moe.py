@@ -9,7 +9,7 @@ from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.layers.basic import activation_name
-from stepgraph.models.layers.linear import Linear, Matrix, Piece, beside, spans
+from stepgraph.models.layers.linear import Linear, Matrix, WeightPart, beside, spans
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
@@ -43,10 +43,10 @@ class _ExpertMatrices(Matrix):
         super().__init__(experts, sum(parts.values()), inputs)
         self.parts, self.first = dict(parts), 0
 
-    def pieces(self, path: str) -> Iterator[Piece]:
+    def pieces(self, path: str) -> Iterator[WeightPart]:
         for expert in range(self.shape[0]):
             for name, lines in spans(self.parts):
-                yield Piece(beside(path, f"{self.first + expert}.{name}"), lines, (expert,))
+                yield WeightPart(beside(path, f"{self.first + expert}.{name}"), lines, (expert,))
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return (self.weight, None, None, None) if self.packed is None else self.packed.tensors()
@@ -62,7 +62,7 @@ class Experts(nn.Module):
         _check(experts, routing)
         self.routing, self.activation = tuple(routing), activation_name(activation)
         self.top_k, self.count = routing.top_k, experts
-        self.sums_over: list[int] = []
+        self.all_reduce_ranks: list[int] = []
         self.replicas: list[int] = []
         self.gate_up_proj = _ExpertMatrices(experts, size, {"gate_proj": inner, "up_proj": inner})
         self.down_proj = _ExpertMatrices(experts, inner, {"down_proj": size})
@@ -77,7 +77,9 @@ class Experts(nn.Module):
         weights = *self.gate_up_proj.tensors(), *self.down_proj.tensors()
         own = self.activation, batch.platform, self.down_proj.first, self.replicas
         y = torch.ops.stepgraph.mix_experts(x, *choice, *weights, *own, 1.0, None, None)
-        return torch.ops.stepgraph.sum_over(y, self.sums_over) if self.sums_over else y
+        return (
+            torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks) if self.all_reduce_ranks else y
+        )
 
     def keep(self, first: int, count: int, replicas: list[int]) -> None:
         """Hold only these experts, and run them for the tokens of all `replicas`."""

@@ -75,7 +75,7 @@ _ADVICE = "to prepare texts and vectors yourself, pass a pooler_config with the 
 
 
 @dataclass(frozen=True)
-class Recipe:
+class PoolingConfig:
     """How texts are prepared for the model, and how its hidden states become a vector."""
 
     modes: tuple[str, ...]
@@ -89,15 +89,17 @@ class Recipe:
     """A Normalize module runs before `truncate_dim` applies, which leaves shorter vectors."""
 
 
-def read_recipe(checkpoint: Checkpoint, is_encoder: bool, asked: dict[str, Any]) -> Recipe:
+def read_pooling_config(
+    checkpoint: Checkpoint, is_encoder: bool, asked: dict[str, Any]
+) -> PoolingConfig:
     """`asked` is `pooler_config`. With a `pooling_type`, the files are not read."""
     for name in asked:
         checks.choice("a key of pooler_config", name, ["pooling_type", "normalize"])
     if (kind := asked.get("pooling_type")) is not None:
         mode = _POOLING_TYPES[checks.choice("pooling_type", kind, _POOLING_TYPES)]
-        recipe = Recipe((mode,), reason="asked for")
+        recipe = PoolingConfig((mode,), reason="asked for")
     else:
-        recipe = _stated(checkpoint) or Recipe(("cls" if is_encoder else "lasttoken",))
+        recipe = _stated(checkpoint) or PoolingConfig(("cls" if is_encoder else "lasttoken",))
     if (normalize := asked.get("normalize")) is not None:
         recipe = replace(
             recipe,
@@ -122,7 +124,7 @@ def as_embedder(fields: dict[str, Any]) -> dict[str, Any]:
     return fields | {"architectures": names, "tie_word_embeddings": True}
 
 
-def _stated(checkpoint: Checkpoint) -> Recipe | None:
+def _stated(checkpoint: Checkpoint) -> PoolingConfig | None:
     modules = checkpoint.read_json("modules.json", list)
     if modules is None:
         return None
@@ -150,7 +152,7 @@ def _stated(checkpoint: Checkpoint) -> Recipe | None:
         checks.integer(f"truncate_dim in {_MODEL_FILE}", truncate_dim, 1)
 
     transformer = _transformer_settings(checkpoint)
-    return Recipe(
+    return PoolingConfig(
         modes=modes,
         normalize=bool(normalize_files),
         prefix=prefix,

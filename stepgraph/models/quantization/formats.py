@@ -42,8 +42,8 @@ def read_compressed(tensors: Tensors, needed: Collection[str] = ()) -> Weight:
     if zeros is not None and zeros.dtype == torch.int32:
         zeros = _nibbles(zeros.t()).t()[: len(values)]
     elif zeros is not None:
-        zeros = by_line(zeros, len(values)) + SYMMETRIC_ZERO
-    scales = by_line(tensors["weight_scale"], len(values))
+        zeros = per_channel(zeros, len(values)) + SYMMETRIC_ZERO
+    scales = per_channel(tensors["weight_scale"], len(values))
     return _four_bits(values, scales, zeros, tensors.get("weight_g_idx"))
 
 
@@ -57,7 +57,7 @@ def read_float8(tensors: Tensors) -> Weight:
         raise ValueError(f"its scales are {scales.dtype}, not floating point (scale_fmt)")
     if zeros is not None and zeros.float().any():
         raise ValueError("float8 with zero points is not supported")
-    return Weight(data, by_line(scales.float(), len(data)))
+    return Weight(data, per_channel(scales.float(), len(data)))
 
 
 def quantize_to_float8(tensors: Tensors) -> Weight:
@@ -72,7 +72,7 @@ def _nibbles(words: Tensor) -> Tensor:
     return (words[..., None] >> shifts & 15).to(torch.uint8).flatten(1)
 
 
-def by_line(values: Tensor, lines: int) -> Tensor:
+def per_channel(values: Tensor, lines: int) -> Tensor:
     """[lines, groups], from a row for each block of lines."""
     values = values.reshape(len(values) if values.ndim else 1, -1)
     height = 1 << (-(-lines // len(values)) - 1).bit_length()

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepgraph.kernels.linear.weight import BUNDLE, SYMMETRIC_ZERO, Weight, unpack
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.linear import Matrix, PackedWeight, Piece
+from stepgraph.models.layers.linear import Matrix, PackedWeight, WeightPart
 from stepgraph.models.quantization.formats import FLOAT8
 from stepgraph.models.quantization.schemes import Scheme
 
@@ -60,7 +60,7 @@ class Packer:
         return _by_name(stored)
 
     def plan_writes(
-        self, pieces: Mapping[str, tuple[Matrix, Piece]], tensors: dict[str, Tensor]
+        self, pieces: Mapping[str, tuple[Matrix, WeightPart]], tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Callable[[], object]], dict[str, Tensor]]:
         """`pack`, for layers that are loaded: a write for each quantized one, and the rest.
 
@@ -78,7 +78,7 @@ class Packer:
                 )
         return writes, _by_name(stored)
 
-    def _overwrite(self, piece: Piece, matrix: Matrix, stored: dict[str, Tensor]) -> None:
+    def _overwrite(self, piece: WeightPart, matrix: Matrix, stored: dict[str, Tensor]) -> None:
         weight = self._read(piece, matrix, stored.copy())
         if matrix.packed:
             _copy_piece(weight, piece, matrix.packed.tensors())
@@ -107,7 +107,7 @@ class Packer:
         scales = data.new_empty(groups, dtype=torch.float16).normal_(0, 0.004, generator=generator)
         return Weight(data.random_(-(2**31), 2**31, generator=generator), scales, zeros)
 
-    def _read(self, piece: Piece, matrix: Matrix, stored: dict[str, Tensor]) -> Weight:
+    def _read(self, piece: WeightPart, matrix: Matrix, stored: dict[str, Tensor]) -> Weight:
         """Takes what it reads out of `stored`."""
         tensors = {name: stored.pop(name).to(self.device) for name in _READ & stored.keys()}
         if matrix.transposed and "weight" in tensors:
@@ -163,7 +163,7 @@ def _is_packable(matrix: Matrix, model: CausalLM) -> bool:
     return matrix.packable and matrix is not model.lm_head
 
 
-def _joined(pieces: Iterator[tuple[Piece, Weight]], shape: tuple[int, ...]) -> Weight:
+def _joined(pieces: Iterator[tuple[WeightPart, Weight]], shape: tuple[int, ...]) -> Weight:
     """Each piece is copied as it comes, so that no more than one is held twice."""
     first = next(pieces)
     data, scales, zeros = (
@@ -186,13 +186,13 @@ def _joined(pieces: Iterator[tuple[Piece, Weight]], shape: tuple[int, ...]) -> W
     return Weight(data, scales, zeros, torch.stack(list(orders.values())).view(*shape[:-2], -1))
 
 
-def _copy_piece(weight: Weight, piece: Piece, wholes: Sequence[Tensor | None]) -> None:
+def _copy_piece(weight: Weight, piece: WeightPart, wholes: Sequence[Tensor | None]) -> None:
     for whole, part in zip(wholes, weight[:3], strict=False):
         if whole is not None and part is not None:
             piece.of(whole).copy_(part)
 
 
-def _check_fit(weight: Weight, piece: Piece, matrix: Matrix) -> None:
+def _check_fit(weight: Weight, piece: WeightPart, matrix: Matrix) -> None:
     if matrix.packed is None:
         return
     held = Weight(*matrix.packed.tensors())

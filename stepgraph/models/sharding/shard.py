@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.models.quantization.formats import by_line
+from stepgraph.models.quantization.formats import per_channel
 
 LINES, INPUTS = 0, 1
 
@@ -15,7 +15,7 @@ _BY_INPUT_AND_LINE = ("qweight", "qzeros", "scales")
 
 
 @dataclass(frozen=True)
-class Cut:
+class LayerShard:
     """Of one of the checkpoint's layers, along its lines or its inputs."""
 
     axis: int
@@ -53,13 +53,13 @@ class Cut:
         if not known or tensor.shape[axis : axis + 1] in ((), (1,)):
             return tensor
         if ending.startswith("weight_scale") and self.axis == LINES:
-            tensor = by_line(tensor, self.whole)  # a block's lines may go to several ranks
+            tensor = per_channel(tensor, self.whole)  # a block's lines may go to several ranks
         return self.along(tensor, axis)
 
 
 @dataclass
-class Portion:
-    cuts: dict[str, Cut] = field(default_factory=dict)
+class Shard:
+    cuts: dict[str, LayerShard] = field(default_factory=dict)
     absent: set[str] = field(default_factory=set)
     """Layers and experts that other ranks hold."""
 

@@ -26,40 +26,45 @@ from stepgraph.models.registry import build_model, cached_layers
 from stepgraph.runtime.assembly.controls import Controls
 from stepgraph.runtime.assembly.memory_profile import count_cache_blocks
 from stepgraph.runtime.assembly.programs import compile_programs
-from stepgraph.runtime.cache.groups import assign_groups, source_length
+from stepgraph.runtime.cache.groups import assign_groups, encoder_length
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.distributed.pipeline import PipelineStage
 from stepgraph.runtime.distributed.sharding import keep_own_part
 from stepgraph.runtime.distributed.topology import Topology, join_ranks
-from stepgraph.runtime.engine.core import Engine
+from stepgraph.runtime.engine.core import EngineCore
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.engine.input_processor import Intake
-from stepgraph.runtime.engine.output_processor import Progress
-from stepgraph.runtime.kv_connectors.build import make_traffic
+from stepgraph.runtime.engine.input_processor import InputProcessor
+from stepgraph.runtime.engine.output_processor import OutputProcessor
+from stepgraph.runtime.kv_connectors.build import make_kv_transfer
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
 from stepgraph.runtime.long_rope.factors import LongRopeFlags, LongRopeScheduler
-from stepgraph.runtime.multimodal.build import make_modality, stand_in_features
+from stepgraph.runtime.multimodal.build import input_embedding_features, make_modality
 from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.plan import Plan, make_plan
-from stepgraph.runtime.pooling.input_processor import PoolingIntake
+from stepgraph.runtime.pooling.input_processor import PoolingInputProcessor
 from stepgraph.runtime.pooling.pooler import Pooler
 from stepgraph.runtime.pooling.task import choose_task
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.runner.packet import Packet, SequenceTables
-from stepgraph.runtime.runner.runner import Demand, Runner
+from stepgraph.runtime.runner.runner import BatchDescriptor, ModelRunner
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import Backend, StepBuffers
 from stepgraph.runtime.sampling.build import build_sampler
 from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
 from stepgraph.runtime.scheduler.scheduler import Scheduler
-from stepgraph.runtime.speculation.build import check_width, make_drafter, make_pacer, make_proposer
+from stepgraph.runtime.speculation.build import (
+    check_width,
+    make_draft_policy,
+    make_drafter,
+    make_proposer,
+)
 from stepgraph.runtime.speculation.draft_loading import Draft, find_draft
-from stepgraph.runtime.speculation.drafter import Workbench
+from stepgraph.runtime.speculation.drafter import DrafterContext
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.loading import load_model, read_model_config, stored_tensors
-from stepgraph.runtime.weights.sleep import KV_CACHE, Sleeper
-from stepgraph.runtime.weights.updates import LiveWeights, weights_of
+from stepgraph.runtime.weights.sleep import KV_CACHE, SleepMode
+from stepgraph.runtime.weights.updates import WeightUpdater, weights_of
 
 
 @dataclass(frozen=True)
@@ -68,8 +73,8 @@ class Assembly:
 
     config: EngineConfig
     plan: Plan
-    engine: Engine
-    intake: Intake
+    engine: EngineCore
+    intake: InputProcessor
     controls: Controls
     topology: Topology
     model: CausalLM
@@ -89,8 +94,8 @@ def build(config: EngineConfig) -> Assembly:
     topology = join_ranks(config)
     checkpoint = Checkpoint(config.model, config.revision)
     stated = read_model_config(checkpoint, config)
-    recipe = choose_task(checkpoint, config, stated)
-    plan = make_plan(config, stated, recipe=recipe)
+    pooling = choose_task(checkpoint, config, stated)
+    plan = make_plan(config, stated, pooling=pooling)
     topology.require_alike(
         config.seed,
         limits=plan.limits,
@@ -99,14 +104,14 @@ def build(config: EngineConfig) -> Assembly:
     )
     model_config, bits = plan.model_config, plan.quantization.bits if plan.quantization else None
     model = build_model(plan.model_class, model_config)
-    if recipe:
+    if pooling:
         model.leave_head_out()
     speculation, transfer = config.speculative_config, config.kv_transfer_config
     check_width(plan.limits, model, plan.dtype)
     if config.batch_invariant:
         _make_invariant(model, plan)
     draft, proposer = find_draft(config, checkpoint, plan, model), make_proposer(speculation)
-    boxes = keep_own_part(model, draft, config, plan, topology)
+    pipeline_buffers = keep_own_part(model, draft, config, plan, topology)
     budget = MemoryBudget.open(plan.device, config.gpu_memory_utilization, topology.free_bytes)
     budget.require_room_for_weights(weights.weight_bytes(model, plan.dtype, bits), plan.dtype)
     clock.lap("config and device")
@@ -136,17 +141,17 @@ def build(config: EngineConfig) -> Assembly:
 
         follows = isinstance(drafting, DraftHead)
         windows = assign_groups(
-            layers, plan.limits.max_model_len, keep_all=bool(draft or transfer or boxes)
+            layers, plan.limits.max_model_len, keep_all=bool(draft or transfer or pipeline_buffers)
         )
         limits = replace(
             plan.limits,
             windows=windows,
             lookahead=int(follows),
             stages=config.pipeline_parallel_size,
-            source_tokens=source_length(layers),
+            num_encoder_tokens=encoder_length(layers),
         )
         plan = replace(plan, limits=limits)
-        pacer = make_pacer(speculation, limits, model, draft) if speculation else None
+        draft_policy = make_draft_policy(speculation, limits, model, draft) if speculation else None
         memory = SlotMemory(limits.max_num_seqs)
         tables = SequenceTables(memory, limits)
         sampler, logprobs, scratch = build_sampler(
@@ -161,9 +166,9 @@ def build(config: EngineConfig) -> Assembly:
             logprobs.watch(buffers)
         packet = Packet(memory, tables, limits, platform)
         packet.apply()  # Triton builds its driver now, where the kernel cache keeps it
-        live = LiveWeights(model, stated, config, plan)
-        traffic = make_traffic(config, plan, live, draft, buffers, cache)
-        stand_ins = stand_in_features(model, config, plan)
+        live = WeightUpdater(model, stated, config, plan)
+        traffic = make_kv_transfer(config, plan, live, draft, buffers, cache)
+        input_embeddings = input_embedding_features(model, config, plan)
         make_scheduler, rope_flags = _scheduling_for(model, plan)
         budget.count("request state and sampler")
         clock.lap("buffers")
@@ -173,7 +178,7 @@ def build(config: EngineConfig) -> Assembly:
         adapters, variants = programs.adapters, programs.variants
         slots = adapters.tensors() if adapters else []
         budget.book("adapters' slots", sum(tensor.nbytes for tensor in slots))
-        sleeper = Sleeper(plan.device, cleanup) if config.enable_sleep_mode else None
+        sleeper = SleepMode(plan.device, cleanup) if config.enable_sleep_mode else None
         if sleeper:
             kept = [*slots, *(weights_of(drafting) if drafting else ())]
             with budget.unchanged():
@@ -181,7 +186,7 @@ def build(config: EngineConfig) -> Assembly:
         clock.lap("compile")
 
         graphs = GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks)
-        runner = Runner(
+        runner = ModelRunner(
             variants,
             sampler,
             platform,
@@ -192,11 +197,18 @@ def build(config: EngineConfig) -> Assembly:
             partial(_agree, topology),
         )
         drafters = []
-        if speculation and pacer:
-            bench = Workbench(
-                platform, limits, packet, tables.state, sampler.settings, buffers, graphs, pacer
+        if speculation and draft_policy:
+            context = DrafterContext(
+                platform,
+                limits,
+                packet,
+                tables.state,
+                sampler.settings,
+                buffers,
+                graphs,
+                draft_policy,
             )
-            drafters.append(make_drafter(speculation, bench, proposer, programs.learned))
+            drafters.append(make_drafter(speculation, context, proposer, programs.learned))
         modality = make_modality(model, checkpoint, config, plan, programs, buffers, budget)
         num_blocks = count_cache_blocks(cache, runner, drafters, budget, config, plan, topology)
         cache.allocate(num_blocks, sleeper.regions[KV_CACHE].empty if sleeper else None)
@@ -209,24 +221,37 @@ def build(config: EngineConfig) -> Assembly:
                 normalize=config.logprobs_mode.endswith("logprobs"),
                 finish=lambda sequence: progress.finish(sequence, "length"),
             )  # fmt: skip
-        if topology.stages and boxes:
-            stage = PipelineStage(topology.stages, boxes, tables, lambda: runner.arriving)
-        optional = (stage, modality, *stand_ins, rope_flags, adapters, sleeper, live, traffic)
+        if topology.stages and pipeline_buffers:
+            stage = PipelineStage(
+                topology.stages, pipeline_buffers, tables, lambda: runner.arriving
+            )
+        optional = (
+            stage,
+            modality,
+            *input_embeddings,
+            rope_flags,
+            adapters,
+            sleeper,
+            live,
+            traffic,
+        )
         features = [sampler, *drafters, *sampler.stages, *filter(None, (scoring, *optional))]
-        hooks = partial(_release, features), pacer, partial(_reserve, features), traffic
+        hooks = partial(_release, features), draft_policy, partial(_reserve, features), traffic
         scheduler = make_scheduler(limits, num_blocks, *hooks)
         seed = [config.seed, topology.replica] if topology.replica else config.seed
-        progress = Progress(scheduler, tokenizer, defaults.eos_ids, seed)
-        make_intake: Callable[..., Intake] = Intake
-        if recipe:
-            features.append(Pooler(recipe.modes, buffers, progress.finish))
-            make_intake = partial(PoolingIntake, recipe, len(recipe.modes) * len(hidden))
+        progress = OutputProcessor(scheduler, tokenizer, defaults.eos_ids, seed)
+        make_intake: Callable[..., InputProcessor] = InputProcessor
+        if pooling:
+            features.append(Pooler(pooling.modes, buffers, progress.finish))
+            make_intake = partial(PoolingInputProcessor, pooling, len(pooling.modes) * len(hidden))
         intake = make_intake(limits, num_blocks, tokenizer, features, config, modality)
         # Running ahead computes a token or two past a stop, which only pays on a device.
         depth = STEPS_IN_FLIGHT if platform.capturable else 1
         depth = limits.stages if stage else depth
         lockstep = topology.lockstep is not None
-        engine = Engine(scheduler, runner, progress, features, plan.device, depth, scope, lockstep)
+        engine = EngineCore(
+            scheduler, runner, progress, features, plan.device, depth, scope, lockstep
+        )
         return Assembly(
             config, plan, engine, intake, Controls(engine, live, sleeper, topology), topology,
             model, cache, tokenizer, defaults, programs.compiled, draft, modality, budget,
@@ -252,8 +277,8 @@ def _scheduling_for(
     return make_scheduler, LongRopeFlags(flags, plan.limits.max_num_seqs)
 
 
-def _agree(topology: Topology, demand: Demand) -> Demand:
-    return Demand(*topology.lockstep.largest(demand)) if topology.lockstep else demand
+def _agree(topology: Topology, demand: BatchDescriptor) -> BatchDescriptor:
+    return BatchDescriptor(*topology.lockstep.largest(demand)) if topology.lockstep else demand
 
 
 def _reserve(features: list[Feature], sequence: Sequence, slot: int) -> bool:

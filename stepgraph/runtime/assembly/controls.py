@@ -9,16 +9,20 @@ import torch
 from stepgraph.config import checks
 from stepgraph.metrics import Metric
 from stepgraph.runtime.distributed.topology import Topology
-from stepgraph.runtime.engine.core import Engine
-from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, Sleeper
-from stepgraph.runtime.weights.updates import LiveWeights
+from stepgraph.runtime.engine.core import EngineCore
+from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, SleepMode
+from stepgraph.runtime.weights.updates import WeightUpdater
 
 
 class Controls:
     """Each checks first, so that a refusal costs running requests and cached prefixes nothing."""
 
     def __init__(
-        self, engine: Engine, weights: LiveWeights, sleeper: Sleeper | None, topology: Topology
+        self,
+        engine: EngineCore,
+        weights: WeightUpdater,
+        sleeper: SleepMode | None,
+        topology: Topology,
     ) -> None:
         self._engine, self._weights, self._sleeper = engine, weights, sleeper
         self._topology = topology
@@ -32,7 +36,7 @@ class Controls:
 
     def reset_prefix_cache(self) -> None:
         with self._engine.exclusive():
-            self._engine.scheduler.pool.forget_prefixes()
+            self._engine.scheduler.pool.reset_prefix_cache()
 
     def start_profile(self) -> None:
         self._profiler = torch.profiler.profile(acc_events=True)
@@ -103,7 +107,7 @@ class Controls:
         if self._sleeper:
             self._sleeper.require_awake([WEIGHTS])
 
-    def _require_sleeper(self) -> Sleeper:
+    def _require_sleeper(self) -> SleepMode:
         if self._sleeper is None:
             raise ValueError("sleep and wake_up need LLM(enable_sleep_mode=True)")
         return self._sleeper

@@ -53,13 +53,16 @@ def _graphs(parts: Assembly) -> Iterable[tuple[str, ...]]:
 
 
 def _speculation(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    asked, pacer = parts.config.speculative_config, parts.engine.scheduler.pacer
-    if asked and pacer:
+    asked, policy = parts.config.speculative_config, parts.engine.scheduler.draft_policy
+    if asked and policy:
         yield "method", parts.draft.method if parts.draft else str(asked.method)
-        yield "drafts a step", f"{asked.num_speculative_tokens}, for up to {len(pacer.costs)} rows"
+        yield (
+            "drafts a step",
+            f"{asked.num_speculative_tokens}, for up to {len(policy.costs)} rows",
+        )
         if asked.back_off:
             costs = (
-                f"{pacer.costs[0]:.2f} for one row, {pacer.costs[-1]:.2f} for {len(pacer.costs)}"
+                f"{policy.costs[0]:.2f} for one row, {policy.costs[-1]:.2f} for {len(policy.costs)}"
             )
             yield "tokens a step to break even", costs
 

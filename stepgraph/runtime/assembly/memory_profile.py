@@ -10,7 +10,7 @@ from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
-from stepgraph.runtime.runner.runner import Runner
+from stepgraph.runtime.runner.runner import ModelRunner
 from stepgraph.runtime.sampling.stage import CUSTOM
 from stepgraph.runtime.speculation.drafter import Drafter
 
@@ -24,7 +24,7 @@ _SLACK_BYTES = 256 * 2**20
 
 def count_cache_blocks(
     cache: KVCache,
-    runner: Runner,
+    runner: ModelRunner,
     drafters: list[Drafter],
     budget: MemoryBudget,
     config: EngineConfig,
@@ -40,9 +40,9 @@ def count_cache_blocks(
         level = CUSTOM if CUSTOM in levels else None
         largest = StepKey(limits.max_num_batched_tokens, limits.max_num_seqs, False, level, False)
         largest = largest._replace(variant=len(runner.variants) - 1)
-        runner.rehearse(largest)
+        runner.dummy_run(largest)
         for drafter in drafters:
-            drafter.rehearse(largest)
+            drafter.dummy_run(largest)
         activations = budget.count("activations")
         if plan.graphs.sizes:
             share = 1 if level else plan.graphs.sizes[-1] / limits.max_num_batched_tokens

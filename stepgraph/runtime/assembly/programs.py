@@ -20,7 +20,7 @@ from stepgraph.runtime.lora.slots import AdapterSlots
 from stepgraph.runtime.multimodal.audio import CLIPS_AT_ONCE
 from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.runner.variants import Variant
+from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.speculation.draft_loading import Draft
 
 _USUAL_LORAS, _USUAL_RANK = 1, 16
@@ -28,7 +28,7 @@ _USUAL_LORAS, _USUAL_RANK = 1, 16
 
 @dataclass(frozen=True)
 class Programs:
-    variants: list[Variant]
+    variants: list[ModelVariant]
     compiled: CompiledModel
     """The first variant's."""
     adapters: AdapterSlots | None
@@ -55,7 +55,7 @@ def compile_programs(
     # Two programs round differently, so an invariant engine has only one.
     if not (config.enable_lora and config.batch_invariant):
         programs.append(compiled(model, plan.model_config, ""))
-        variants.append(Variant(programs[-1].forward, _head(model)))
+        variants.append(ModelVariant(programs[-1].forward, _head(model)))
     if config.enable_lora:
         slots = Slots(
             config.max_loras or _USUAL_LORAS, config.max_lora_rank or _USUAL_RANK,
@@ -65,7 +65,7 @@ def compile_programs(
         twin, targets = with_adapters(model, slots)
         adapters = AdapterSlots(slots, targets, AdapterReader(model, targets))
         programs.append(compiled(twin, plan.model_config, "adapters"))
-        variants.append(Variant(programs[-1].forward, _head(twin), adapters.needed_by))
+        variants.append(ModelVariant(programs[-1].forward, _head(twin), adapters.needed_by))
     learned = None
     if draft:
         learned = draft.model, compiled(draft.model, draft.plan.model_config, "drafter")
@@ -83,4 +83,4 @@ def _rank_folder() -> str:
 
 def _head(model: CausalLM) -> Callable[[Tensor, Tensor], None]:
     """In a pipeline, only the last stage has one. An engine that embeds has none."""
-    return model.logits if model.portion.holds("lm_head") else lambda hidden, logits: None
+    return model.logits if model.shard.holds("lm_head") else lambda hidden, logits: None

@@ -55,7 +55,7 @@ class BlockPool:
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
-    def forget_prefixes(self) -> None:
+    def reset_prefix_cache(self) -> None:
         self._empty += self._evictable
         for table in (self._evictable, self._block_of, self._hash_of):
             table.clear()

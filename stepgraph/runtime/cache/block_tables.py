@@ -8,7 +8,7 @@ from collections.abc import Sequence as Many
 import numpy as np
 
 from stepgraph.runtime.cache.block_pool import BlockPool, extend_hashes
-from stepgraph.runtime.cache.cross_attention import SourceBlocks
+from stepgraph.runtime.cache.cross_attention import CrossAttentionBlocks
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 
@@ -22,8 +22,8 @@ Cells = tuple[np.ndarray, np.ndarray, list[int]]
 class BlockTables:
     def __init__(self, limits: Limits, num_blocks: int) -> None:
         self._limits, self.pool = limits, BlockPool(num_blocks)
-        count = limits.source_blocks
-        self._sources = SourceBlocks(self.pool, count) if count else None
+        count = limits.cross_attention_blocks
+        self._sources = CrossAttentionBlocks(self.pool, count) if count else None
         self._slots: list[int] = []
         self._columns: list[int] = []
         self._blocks: list[int] = []
@@ -79,7 +79,10 @@ class BlockTables:
         if self._sources:
             self._sources.take(sequence)
             self._announce(
-                sequence, len(prefix), sequence.source_blocks, self._limits.source_blocks
+                sequence,
+                len(prefix),
+                sequence.cross_attention_blocks,
+                self._limits.cross_attention_blocks,
             )
         whole = self._limits.blocks_for(sequence.prefill_length)
         for group, window in enumerate(self._limits.windows):
@@ -127,8 +130,8 @@ class BlockTables:
     def release(self, sequence: Sequence) -> None:
         for table in sequence.blocks:
             self.pool.release(_kept(table))
-        self.pool.release(sequence.source_blocks)
-        sequence.blocks, sequence.source_blocks = [], ()
+        self.pool.release(sequence.cross_attention_blocks)
+        sequence.blocks, sequence.cross_attention_blocks = [], ()
 
     def take_changes(self) -> Cells | None:
         if not self._blocks:

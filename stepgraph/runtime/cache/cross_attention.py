@@ -6,7 +6,7 @@ from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.request import Sequence
 
 
-class SourceBlocks:
+class CrossAttentionBlocks:
     """A request's salt covers its source, so sequences with one salt share these blocks."""
 
     def __init__(self, pool: BlockPool, count: int) -> None:
@@ -18,10 +18,10 @@ class SourceBlocks:
     def take(self, sequence: Sequence) -> None:
         cached = self._cached(sequence)
         self._pool.share(cached)
-        sequence.source_blocks = cached or self._pool.allocate(self._count)
-        sequence.source_is_new = not cached
+        sequence.cross_attention_blocks = cached or self._pool.allocate(self._count)
+        sequence.needs_encoder = not cached
         if not cached and (keys := self._keys(sequence)):
-            self._pool.remember(sequence.source_blocks, keys)
+            self._pool.remember(sequence.cross_attention_blocks, keys)
 
     def _cached(self, sequence: Sequence) -> list[int]:
         """All of them, or none."""

@@ -28,7 +28,7 @@ def assign_groups(
     return windows
 
 
-def source_length(layers: Sequence[CachedLayer]) -> int:
+def encoder_length(layers: Sequence[CachedLayer]) -> int:
     return max((x.length for x in layers if isinstance(x, CrossAttention)), default=0)
 
 

@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepgraph.models.sharding.pipeline_parallel import Boxes
+from stepgraph.models.sharding.pipeline_parallel import PipelineBuffers
 from stepgraph.runtime.distributed.topology import Group
-from stepgraph.runtime.engine.feature import Delivery, Feature, Settle
+from stepgraph.runtime.engine.feature import Feature, OutputHandler, Settle
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.scheduler.scheduler import Step
 
@@ -27,33 +27,40 @@ class PipelineStage(Feature):
     def __init__(
         self,
         stages: Group,
-        boxes: Boxes,
+        pipeline_buffers: PipelineBuffers,
         tables: SequenceTables,
         arriving: Callable[[], np.ndarray],
     ) -> None:
         """`arriving` gives the array that the newest step's tokens will arrive in."""
-        self._stages, self._boxes, self._tables, self._arriving = stages, boxes, tables, arriving
+        self._stages, self._buffers, self._tables, self._arriving = (
+            stages,
+            pipeline_buffers,
+            tables,
+            arriving,
+        )
         self._newest = np.zeros(len(tables.state.length), np.int32)
         self._sends: deque[tuple[Any, Tensor]] = deque()
 
     def before_step(self, step: Step) -> None:
-        if self._boxes.outbox is not None and step.num_decodes:
-            slots, starts = step.slots[: step.num_decodes], step.starts[: step.num_decodes]
+        if self._buffers.send_buffer is not None and step.num_decodes:
+            slots, starts = step.slots[: step.num_decodes], step.start_positions[: step.num_decodes]
             self._tables.correct_tokens(slots, starts, self._newest[slots].tolist())
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if (inbox := self._boxes.inbox) is not None:
-            stages, rows = self._stages, inbox[: step.num_tokens]
+        if (recv_buffer := self._buffers.recv_buffer) is not None:
+            stages, rows = self._stages, recv_buffer[: step.num_tokens]
             source, (_, host, card) = stages.ranks[stages.index - 1], stages.channels
             received = rows if card or rows.is_cpu else torch.empty_like(rows, device="cpu")
             dist.recv(received, source, card or host, _STREAM)
             rows.copy_(received)
 
-    def after_step(self, step: Step) -> Delivery | None:
+    def after_step(self, step: Step) -> OutputHandler | None:
         stages, tokens = self._stages, torch.from_numpy(self._arriving())
-        if (outbox := self._boxes.outbox) is not None:
+        if (send_buffer := self._buffers.send_buffer) is not None:
             _, host, card = stages.channels
-            rows = outbox[: step.num_tokens].to(outbox.device if card else "cpu", copy=True)
+            rows = send_buffer[: step.num_tokens].to(
+                send_buffer.device if card else "cpu", copy=True
+            )
             self._send(rows, stages.ranks[stages.index + 1], card or host, _STREAM)
             return partial(self._receive_tokens, step, tokens)
         return partial(self._send_tokens, tokens)

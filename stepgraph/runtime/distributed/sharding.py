@@ -8,7 +8,7 @@ import torch
 from stepgraph.config import EngineConfig
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.moe import Experts
-from stepgraph.models.sharding.pipeline_parallel import Boxes, keep_stage
+from stepgraph.models.sharding.pipeline_parallel import PipelineBuffers, keep_stage
 from stepgraph.models.sharding.tensor_parallel import shard_blocks, shard_experts, shard_vocabulary
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.plan import Plan
@@ -17,18 +17,20 @@ from stepgraph.runtime.speculation.draft_loading import Draft
 
 def keep_own_part(
     model: CausalLM, draft: Draft | None, config: EngineConfig, plan: Plan, topology: Topology
-) -> Boxes | None:
+) -> PipelineBuffers | None:
     """Returns a pipeline stage's doors."""
     if config.enable_expert_parallel and not any(isinstance(x, Experts) for x in model.modules()):
         raise ValueError("enable_expert_parallel needs a model with experts")
-    boxes = None
+    pipeline_buffers = None
     with _blaming(config.model):
         if topology.model and not model.can_be_shared:
             raise ValueError("it runs on transformers' code; data_parallel_size works for it")
         if stages := topology.stages:
             shape = plan.limits.max_num_batched_tokens, plan.model_config.stream_size
             like = torch.empty(shape, dtype=plan.dtype, device=plan.device)
-            boxes = keep_stage(model, stages.index, stages.size, plan.limits.vocab_size, like)
+            pipeline_buffers = keep_stage(
+                model, stages.index, stages.size, plan.limits.vocab_size, like
+            )
         _shard(model, plan, topology)
     if draft and config.speculative_config and topology.tensor:
         with _blaming(draft.config.model):
@@ -38,7 +40,7 @@ def keep_own_part(
                 )  # it may borrow
             else:
                 _shard(draft.model, draft.plan, topology)
-    return boxes
+    return pipeline_buffers
 
 
 def _shard(model: CausalLM, plan: Plan, topology: Topology) -> None:

@@ -13,15 +13,15 @@ import torch
 import torch.distributed as dist
 
 from stepgraph.config import EngineConfig
-from stepgraph.kernels.collectives import Channels, open_channels
-from stepgraph.models.sharding.tensor_parallel import Share
+from stepgraph.kernels.collectives import ProcessGroups, open_channels
+from stepgraph.models.sharding.tensor_parallel import RankGroup
 
 _LEAST_MEMBERS = 2
 
 
-class Group(Share):
+class Group(RankGroup):
     @property
-    def channels(self) -> Channels:
+    def channels(self) -> ProcessGroups:
         return open_channels[self.ranks]
 
     def largest(self, values: Sequence[int]) -> list[int]:
@@ -45,7 +45,7 @@ class Topology:
     """All ranks of this replica. They run the same scheduler on the same requests."""
     lockstep: Group | None = None
     """This rank's peers in other replicas, if experts are spread over them."""
-    experts: Share | None = None
+    experts: RankGroup | None = None
     replica: int = 0
     free_bytes: int | None = None
     """This rank's part of what was free on a card that several share."""
@@ -121,7 +121,7 @@ def join_ranks(config: EngineConfig) -> Topology:
         along(1) if stages > 1 else None,
         _group(grid.reshape(len(grid), -1), rank, timeout, None),
         along(0) if spreads else None,
-        Share(tuple(owners), owners.index(rank)) if config.enable_expert_parallel else None,
+        RankGroup(tuple(owners), owners.index(rank)) if config.enable_expert_parallel else None,
         replica if config.data_parallel_size > 1 else 0,
         free_bytes,
     )
@@ -150,7 +150,7 @@ def _group(
         host = host or dist.new_group(ranks, timeout, "gloo")
         if cards and len({cards[member] for member in ranks}) == len(ranks):
             card = card or dist.new_group(ranks, timeout, "nccl")
-        open_channels[ranks] = Channels(dist.group.WORLD, host, card)
+        open_channels[ranks] = ProcessGroups(dist.group.WORLD, host, card)
         own = Group(ranks, ranks.index(rank)) if rank in ranks else own
     return own
 

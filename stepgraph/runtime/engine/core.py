@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED
 from stepgraph.runtime.engine.closable_lock import ClosableLock
-from stepgraph.runtime.engine.feature import Delivery, Feature
-from stepgraph.runtime.engine.output_processor import Progress
+from stepgraph.runtime.engine.feature import Feature, OutputHandler
+from stepgraph.runtime.engine.output_processor import OutputProcessor
 from stepgraph.runtime.request import Request
-from stepgraph.runtime.runner.runner import Runner
-from stepgraph.runtime.runner.transfer import Arrival
+from stepgraph.runtime.runner.runner import ModelRunner
+from stepgraph.runtime.runner.transfer import DeviceEvent
 from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 
 
@@ -25,16 +25,16 @@ from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 class _Flight:
     step: Step
     sampled: np.ndarray
-    deliveries: list[Delivery]
-    arrival: Arrival
+    deliveries: list[OutputHandler]
+    arrival: DeviceEvent
 
 
-class Engine:
+class EngineCore:
     def __init__(
         self,
         scheduler: Scheduler,
-        runner: Runner,
-        progress: Progress,
+        runner: ModelRunner,
+        progress: OutputProcessor,
         features: list[Feature],
         device: torch.device,
         depth: int,
@@ -54,7 +54,7 @@ class Engine:
         """Names a stretch of the host's work. A profiler puts its own marker here."""
 
     def submit(self, requests: Iterable[Request]) -> None:
-        """Queue requests that `Intake` has checked. Safe from any thread."""
+        """Queue requests that `InputProcessor` has checked. Safe from any thread."""
         self._arrivals.extend(requests)
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -101,9 +101,9 @@ class Engine:
         self.drain()
         if self.scheduler.running:
             self.progress.restart()
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.pool.reset_prefix_cache()
         for feature in self.features:
-            feature.forget_blocks()
+            feature.on_cache_reset()
 
     @contextlib.contextmanager
     def exclusive(self) -> Iterator[None]:
@@ -122,7 +122,7 @@ class Engine:
 
     def warm_up(self) -> None:
         # So many new objects would set off collections of the whole heap, at 0.2 s each.
-        with self.exclusive(), no_collection():
+        with self.exclusive(), gc_disabled():
             self.require_ready()
             self.runner.warm_up(any(feature.may_need_host for feature in self.features))
             for feature in self.features:
@@ -176,7 +176,7 @@ class Engine:
         host_work = partial(self._work_on_host, step, waiting) if waiting else None
         sampled = self.runner.launch(step, partial(self._before_forward, step), host_work)
         deliveries = [found for feature in self.features if (found := feature.after_step(step))]
-        self._flights.append(_Flight(step, sampled, deliveries, Arrival(self.device)))
+        self._flights.append(_Flight(step, sampled, deliveries, DeviceEvent(self.device)))
 
     def _before_forward(self, step: Step) -> None:
         for feature in self.features:
@@ -198,15 +198,17 @@ class Engine:
             flight.arrival.wait()
         with self.phase("stepgraph: record tokens"):
             step = flight.step
-            if self.scheduler.pacer:
-                places = flight.sampled.reshape(-1, step.width)
+            if self.scheduler.draft_policy:
+                places = flight.sampled.reshape(-1, step.decode_query_len)
                 drafted = (places > UNDRAFTED).sum(1) - 1
                 self.scheduler.land(step, (places > REJECTED).sum(1), drafted)
             for deliver in flight.deliveries:
                 deliver()
-            for place in range(step.width):  # in turn, since any token may end its sequence
-                tokens = flight.sampled[place :: step.width]
-                drew = step.draws if step.width == 1 else tokens > REJECTED
+            for place in range(
+                step.decode_query_len
+            ):  # in turn, since any token may end its sequence
+                tokens = flight.sampled[place :: step.decode_query_len]
+                drew = step.is_sampling if step.decode_query_len == 1 else tokens > REJECTED
                 rows = drew & self.scheduler.still_running(step)
                 self.progress.advance(step.slots[rows], tokens[rows])
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 
-Delivery = Callable[[], None]
+OutputHandler = Callable[[], None]
 """Called once a step's outputs have arrived, before its tokens are recorded."""
 Settle = Callable[[], Scheduler]
 """Waits for all earlier steps, and returns the scheduler, which then has all their tokens."""
@@ -45,7 +45,7 @@ class Feature:
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
         """The forward is running, and the scheduler has all earlier tokens."""
 
-    def after_step(self, step: Step) -> Delivery | None:
+    def after_step(self, step: Step) -> OutputHandler | None:
         """Queue more work or copies behind a step, without waiting for the device."""
         return None
 
@@ -56,5 +56,5 @@ class Feature:
     def on_idle(self, settle: Settle) -> None:
         """The last request has finished."""
 
-    def forget_blocks(self) -> None:
+    def on_cache_reset(self) -> None:
         """The KV cache has been emptied: after an interruption, for sleep, or for new weights."""

@@ -15,7 +15,7 @@ from stepgraph.config import EngineConfig, checks
 from stepgraph.lora.request import LoRARequest
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.request import Request, Sequence
@@ -36,7 +36,7 @@ class Prompt:
     media: list[Any]
 
 
-class Intake:
+class InputProcessor:
     def __init__(
         self,
         limits: Limits,
@@ -52,7 +52,7 @@ class Intake:
         self._caches_prefixes = config.enable_prefix_caching and limits.keeps_keys
         self._ids = itertools.count()
 
-    def requests(self, jobs: Many[Job]) -> list[Request]:
+    def requests(self, jobs: Many[RawRequest]) -> list[Request]:
         """All of them, or a `ValueError` that says which one is bad and why."""
         arrival, job = time.time(), None
         try:
@@ -75,7 +75,7 @@ class Intake:
             raise ValueError(f"prompt {job.number}: {error}") from None
         return requests
 
-    def _parse(self, job: Job) -> Prompt:
+    def _parse(self, job: RawRequest) -> Prompt:
         prompt = {"prompt": job.prompt} if isinstance(job.prompt, str) else job.prompt
         if not isinstance(prompt, Mapping):
             checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", prompt)
@@ -97,7 +97,7 @@ class Intake:
         salt = "" if salt is None else checks.text("cache_salt", salt)
         return Prompt(text, ids, salt, embeddings, [] if media is None else self._items(media))
 
-    def _check_text(self, text: str, job: Job) -> None:
+    def _check_text(self, text: str, job: RawRequest) -> None:
         if not text:
             raise ValueError("the prompt is empty")
         if self._tokenizer is None:
@@ -138,7 +138,7 @@ class Intake:
             raise ValueError("lora_request needs LLM(enable_lora=True)")
         return given
 
-    def _encode(self, texts: list[str], jobs: Many[Job]) -> Many[Many[int]]:
+    def _encode(self, texts: list[str], jobs: Many[RawRequest]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
         allowed = self._modality is None or self._modality.special_tokens
         return self._tokenizer.encode(texts, allowed and all(x.special_tokens for x in jobs))
@@ -155,14 +155,16 @@ class Intake:
                 raise ValueError(f"{name} needs a tokenizer, but skip_tokenizer_init is set")
         return params
 
-    def _request(self, prompt: Prompt, params: SamplingParams, job: Job, arrival: float) -> Request:
-        scores_only = params.max_tokens == 0
+    def _request(
+        self, prompt: Prompt, params: SamplingParams, job: RawRequest, arrival: float
+    ) -> Request:
+        is_scoring = params.max_tokens == 0
         lora = self._lora(job.lora)
-        tokens = self._token_array(prompt.ids, scores_only)
+        tokens = self._token_array(prompt.ids, is_scoring)
         media = None
         if self._modality:
             tokens, media = self._modality.attach(tokens, prompt.media)
-            self._check_length(len(tokens), scores_only)
+            self._check_length(len(tokens), is_scoring)
         request_id = str(next(self._ids))
         salt: bytes | None = b"shared:" + prompt.salt.encode()
         if not self._caches_prefixes:  # its own completions still share the prompt
@@ -176,14 +178,14 @@ class Intake:
             priority,
             salt,
             RequestMetrics(arrival),
-            salted=bool(prompt.salt),
+            has_cache_salt=bool(prompt.salt),
             lora=lora,
             embeddings=prompt.embeddings,
             media=media,
         )
 
-        if scores_only:  # one sequence stands for all of its empty completions
-            request.sequences.append(Sequence(request, 0, tokens, len(tokens), scores_only=True))
+        if is_scoring:  # one sequence stands for all of its empty completions
+            request.sequences.append(Sequence(request, 0, tokens, len(tokens), is_scoring=True))
         else:
             self._add_sequences(request)
         for feature in self._features:
@@ -202,12 +204,12 @@ class Intake:
                 sequence.text = Detokenizer(self._tokenizer, params, len(tokens))
             request.sequences.append(sequence)
 
-    def _token_array(self, ids: Any, scores_only: bool) -> np.ndarray:
+    def _token_array(self, ids: Any, is_scoring: bool) -> np.ndarray:
         is_list = isinstance(ids, Collection) or hasattr(ids, "tolist")  # as Arrow's arrays have
         if isinstance(ids, str | bytes | Mapping) or not is_list:
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         limits = self._limits
-        self._check_length(checks.length("prompt_token_ids", ids), scores_only)
+        self._check_length(checks.length("prompt_token_ids", ids), is_scoring)
         if getattr(ids, "ndim", 1) != 1:
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         if hasattr(ids, "tolist") and not isinstance(ids, array.array):
@@ -222,11 +224,11 @@ class Intake:
             checks.refuse("prompt_token_ids", "a list of integers", ids)
         return tokens.view(np.int32)
 
-    def _check_length(self, length: int, scores_only: bool) -> None:
+    def _check_length(self, length: int, is_scoring: bool) -> None:
         if not length:
             raise ValueError("the prompt is empty")
-        num_inputs = length - 1 if scores_only else length  # the last is scored, and never read
-        if not scores_only:
+        num_inputs = length - 1 if is_scoring else length  # the last is scored, and never read
+        if not is_scoring:
             self._check_room(length)
         elif num_inputs > self._limits.max_model_len:
             raise ValueError(

@@ -9,7 +9,7 @@ import numpy as np
 from stepgraph.metrics import Metric, Totals
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.sampling.grammars.constraint import Constraint
-from stepgraph.runtime.scheduler.scheduler import Admission, Scheduler
+from stepgraph.runtime.scheduler.scheduler import ScheduledSequence, Scheduler
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("stepgraph")
@@ -17,7 +17,7 @@ logger = logging.getLogger("stepgraph")
 _NO_TOKEN = "the logits held NaN or infinity, or the constraints left no token"
 
 
-class Progress:
+class OutputProcessor:
     """Tokens are recorded for all rows at once. Python looks only at rows that may have ended."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Progress:
                 self.unfinished[sequence] = None
                 self._scheduler.add(sequence)
 
-    def admit(self, admission: Admission) -> None:
+    def admit(self, admission: ScheduledSequence) -> None:
         sequence, request = admission.sequence, admission.sequence.request
         self._next_look[sequence.slot] = 0
         if request.metrics.first_scheduled_time is None:
@@ -72,7 +72,7 @@ class Progress:
             slots, tokens = slots[tokens >= 0], tokens[tokens >= 0]
         self._scheduler.record(slots, tokens)
         self.totals.generation_tokens += len(tokens)
-        due = (self._scheduler.known[slots] >= self._next_look[slots]) | self._may_stop[tokens]
+        due = (self._scheduler.lengths[slots] >= self._next_look[slots]) | self._may_stop[tokens]
         for slot in slots[due].tolist():
             self._look_at(running[slot])
 
@@ -105,12 +105,12 @@ class Progress:
         scheduler, running = self._scheduler, len(self._scheduler.running)
         usage = 1 - scheduler.pool.num_free / scheduler.pool.num_blocks
         waiting = len(self.unfinished) - running
-        drafts = scheduler.pacer.acceptance.report() if scheduler.pacer else []
+        drafts = scheduler.draft_policy.acceptance.report() if scheduler.draft_policy else []
         return self.totals.report(scheduler.num_preemptions, running, waiting, usage) + drafts
 
     def _end_without_token(self, sequence: Sequence) -> None:
         """A whole value needs no EOS, which `allowed_token_ids` or `logit_bias` may forbid."""
-        constraint = sequence.request.prepared.get(Constraint)
+        constraint = sequence.request.feature_state.get(Constraint)
         tokens = self._scheduler.tokens_of(sequence)
         if constraint and constraint.is_exhausted(sequence.index, tokens):
             if sequence.text:
@@ -133,7 +133,7 @@ class Progress:
     def _look_at(self, sequence: Sequence) -> None:
         params, metrics = sequence.request.params, sequence.request.metrics
         tokens = self._scheduler.tokens_of(sequence)
-        last, text = int(tokens[-1]), sequence.text if sequence.watched or params.stop else None
+        last, text = int(tokens[-1]), sequence.text if sequence.is_streamed or params.stop else None
         if metrics.first_token_time is None:
             metrics.first_token_time = time.time()
 
@@ -144,13 +144,13 @@ class Progress:
             self.finish(sequence, "stop", last)
         elif text and (found := text.extend(tokens)):
             self.finish(sequence, "stop", found)
-        elif len(tokens) >= sequence.limit:
+        elif len(tokens) >= sequence.max_length:
             self.finish(sequence, "length")
         elif sequence.slot >= 0:
-            self._next_look[sequence.slot] = 0 if sequence.watched else sequence.limit
+            self._next_look[sequence.slot] = 0 if sequence.is_streamed else sequence.max_length
 
 
 def _may_end(sequence: Sequence, tokens: np.ndarray) -> bool:
     """Whether the stop id that `tokens` end with ends the sequence."""
-    constraint = sequence.request.prepared.get(Constraint)
+    constraint = sequence.request.feature_state.get(Constraint)
     return constraint is None or constraint.ends_at_stop_id(sequence.index, tokens)

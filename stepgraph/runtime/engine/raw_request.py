@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from stepgraph.config import checks
 
 
-class Job(NamedTuple):
+class RawRequest(NamedTuple):
     """As the caller gave it, unchecked."""
 
     prompt: Any
@@ -20,10 +20,10 @@ class Job(NamedTuple):
     truncate: int | None = None
 
 
-def make_jobs(
+def raw_requests(
     prompts: Any, params: Any, priority: Any, lora: Any, special_tokens: bool = True,
     pools: bool = False, truncate: int | None = None,
-) -> list[Job]:  # fmt: skip
+) -> list[RawRequest]:  # fmt: skip
     single = isinstance(prompts, str | Mapping)
     prompts = [prompts] if single else checks.listed("prompts", prompts)
     params_name = "pooling_params" if pools else "sampling_params"
@@ -37,7 +37,7 @@ def make_jobs(
         itertools.repeat(truncate),
         strict=False,
     )
-    return list(map(Job._make, fields))
+    return list(map(RawRequest._make, fields))
 
 
 def _one_each(name: str, given: Any, count: int) -> list[Any]:

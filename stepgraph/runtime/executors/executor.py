@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.raw_request import RawRequest
 
 Ticket = Hashable
 """Stands for one request."""
@@ -30,7 +30,7 @@ class Executor(abc.ABC):
     facts: Facts
 
     @abc.abstractmethod
-    def prepare(self, jobs: Sequence[Job], streamed: bool = False) -> list[Any]:
+    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[Any]:
         """A ticket for each, or a `ValueError`. Nothing runs yet."""
 
     @abc.abstractmethod

@@ -17,7 +17,7 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.registry import registered_models
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import ClosableLock
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.executors.processes import Processes, Worker, command
 from stepgraph.runtime.executors.service import Start
@@ -60,7 +60,7 @@ class _Ticket:
     output: RequestOutput | None = None
 
 
-class Fleet(Executor):
+class MultiprocExecutor(Executor):
     def __init__(self, config: EngineConfig) -> None:
         self._config, devices, models = config, _devices(config), _own_models(config)
         self._lock, self._keys = ClosableLock(), itertools.count()
@@ -85,9 +85,11 @@ class Fleet(Executor):
         if not config.enable_expert_parallel:
             self._crews = [_Crew([replica]) for replica in self._replicas]
 
-    def prepare(self, jobs: Sequence[Job], streamed: bool = False) -> list[_Ticket]:
+    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[_Ticket]:
         with self._turn():
-            shares: dict[_Replica, dict[int, Job]] = {replica: {} for replica in self._replicas}
+            shares: dict[_Replica, dict[int, RawRequest]] = {
+                replica: {} for replica in self._replicas
+            }
             keys, loads = [next(self._keys) for _ in jobs], list(map(self._load, jobs))
             planned = {replica: replica.load for replica in self._replicas}
             try:
@@ -147,7 +149,7 @@ class Fleet(Executor):
     def _tokenizer(self) -> Tokenizer | None:
         return None if self._config.skip_tokenizer_init else Tokenizer.load(self._config)
 
-    def _load(self, job: Job) -> float:
+    def _load(self, job: RawRequest) -> float:
         """In tokens of output. It is a guess, from a job that has not been checked."""
         fields = job.prompt if isinstance(job.prompt, Mapping) else {"prompt": job.prompt}
         sizes = [

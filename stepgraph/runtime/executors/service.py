@@ -14,9 +14,9 @@ from stepgraph.config import EngineConfig
 from stepgraph.kernels.platforms import Platform, register_platform
 from stepgraph.models.registry import register_model
 from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import Facts
-from stepgraph.runtime.executors.uniproc import LocalExecutor
+from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.request import Request
 
 _STEPS_A_TURN = 16
@@ -41,7 +41,7 @@ class News:
 
 
 class Service:
-    _local: LocalExecutor
+    _local: UniprocExecutor
 
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
@@ -66,11 +66,11 @@ class Service:
         ranks = config.tensor_parallel_size * config.pipeline_parallel_size
         for seed in (random.seed, np.random.seed, torch.manual_seed):  # for the user's own code
             seed((config.seed + start.rank // ranks) % 2**32)
-        self._local = LocalExecutor(config)
+        self._local = UniprocExecutor(config)
         self._reports = start.rank % ranks == ranks - 1  # in the last stage
         return self._local.facts
 
-    def prepare(self, jobs: dict[int, Job], streamed: bool) -> None:
+    def prepare(self, jobs: dict[int, RawRequest], streamed: bool) -> None:
         requests = self._local.prepare(list(jobs.values()), streamed)
         self._requests.update(zip(jobs, requests, strict=True))
         self._keys.update(zip(requests, jobs, strict=True))
@@ -78,7 +78,9 @@ class Service:
     def run(self, submitted: list[int], aborted: list[int], steps: bool) -> News:
         engine = self._local.parts.engine
         self._local.submit([self._requests[key] for key in submitted], self._finished)
-        self._streamed |= {key: 0 for key in submitted if self._requests[key].sequences[0].watched}
+        self._streamed |= {
+            key: 0 for key in submitted if self._requests[key].sequences[0].is_streamed
+        }
         engine.abort([self._forget(key) for key in aborted if key in self._requests])
         if steps:
             engine.run_steps(_STEPS_A_TURN, lambda: self._finished or self._streamed)

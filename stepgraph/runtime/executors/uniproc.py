@@ -9,19 +9,19 @@ from typing import Any
 
 import torch
 
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.assembly.build import Assembly, build
 from stepgraph.runtime.assembly.explain import explanation
 from stepgraph.runtime.engine.closable_lock import CLOSED
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.engine.request_outputs import embedding_output, request_output
 from stepgraph.runtime.executors.executor import Executor, Facts
 from stepgraph.runtime.multimodal.images import Images
 from stepgraph.runtime.request import Request
 
 
-class LocalExecutor(Executor):
+class UniprocExecutor(Executor):
     def __init__(self, config: EngineConfig) -> None:
         self._held = [build(config)]  # closing empties it, so nothing else may keep the assembly
         limits, defaults = self.parts.plan.limits, self.parts.defaults
@@ -43,13 +43,13 @@ class LocalExecutor(Executor):
         except IndexError:
             raise RuntimeError(CLOSED) from None
 
-    def prepare(self, jobs: Sequence[Job], streamed: bool = False) -> list[Request]:
+    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[Request]:
         parts = self.parts
         parts.engine.require_ready()
         adapted = any(job.lora for job in jobs)  # all else, every rank judges alike
         together = parts.topology.refusing_together() if adapted else contextlib.nullcontext()
         # Many new requests would set off collections of the whole heap, and none is garbage.
-        with parts.engine.phase("stepgraph: check and tokenize"), together, no_collection():
+        with parts.engine.phase("stepgraph: check and tokenize"), together, gc_disabled():
             requests = parts.intake.requests(jobs)
         for request in requests if streamed else ():
             if request.params.n != 1:
@@ -58,7 +58,7 @@ class LocalExecutor(Executor):
                 raise ValueError("stream gives text, so max_tokens must be at least 1")
             if request.sequences[0].text is None:
                 raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
-            request.sequences[0].watched = True
+            request.sequences[0].is_streamed = True
         return requests
 
     def submit(self, tickets: Sequence[Request], finished: deque[Request]) -> None:

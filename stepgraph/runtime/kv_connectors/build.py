@@ -8,29 +8,29 @@ from stepgraph.runtime.kv_connectors.connector import Connector
 from stepgraph.runtime.kv_connectors.folder import FolderConnector
 from stepgraph.runtime.kv_connectors.host import HostConnector
 from stepgraph.runtime.kv_connectors.key import ConnectorKey
-from stepgraph.runtime.kv_connectors.transfer import BlockTraffic
+from stepgraph.runtime.kv_connectors.transfer import KVTransfer
 from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.memory_budget import gib, host_memory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.speculation.draft_loading import Draft
-from stepgraph.runtime.weights.updates import LiveWeights
+from stepgraph.runtime.weights.updates import WeightUpdater
 
 
-def make_traffic(
+def make_kv_transfer(
     config: EngineConfig,
     plan: Plan,
-    weights: LiveWeights,
+    weights: WeightUpdater,
     draft: Draft | None,
     buffers: StepBuffers,
     cache: KVCache,
-) -> BlockTraffic | None:
+) -> KVTransfer | None:
     """None for an engine without a connector."""
     asked = config.kv_transfer_config
     if asked is None:
         return None
     connector = _make_connector(asked, cache)
     key = ConnectorKey(config, plan, weights, draft, buffers)
-    return BlockTraffic(connector, cache, key.digest, asked.kv_role)
+    return KVTransfer(connector, cache, key.digest, asked.kv_role)
 
 
 def _make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:

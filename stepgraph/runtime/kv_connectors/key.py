@@ -14,7 +14,7 @@ from stepgraph.models.registry import registered_models
 from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.speculation.draft_loading import Draft
-from stepgraph.runtime.weights.updates import LiveWeights, checkpoint_tensors
+from stepgraph.runtime.weights.updates import WeightUpdater, checkpoint_tensors
 
 # Raise it when a checkpoint's keys and values change, in their numbers or in their layout.
 KEY_VERSION = 2
@@ -30,7 +30,7 @@ class ConnectorKey:
         self,
         config: EngineConfig,
         plan: Plan,
-        weights: LiveWeights,
+        weights: WeightUpdater,
         draft: Draft | None,
         buffers: StepBuffers,
     ) -> None:

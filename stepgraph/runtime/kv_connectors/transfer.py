@@ -16,7 +16,7 @@ from stepgraph.runtime.scheduler.scheduler import Step
 _BYTES_AT_ONCE = 2**25
 
 
-class BlockTraffic(Feature):
+class KVTransfer(Feature):
     """It is the last feature, so that a drafter has filled its part of a block before a save."""
 
     def __init__(
@@ -55,7 +55,7 @@ class BlockTraffic(Feature):
     def on_idle(self, settle: Settle) -> None:
         self._save(self._filled)
 
-    def forget_blocks(self) -> None:
+    def on_cache_reset(self) -> None:
         self._incoming, self._filled, self._filling = [], [], []
         self._connector.drop_claims()
 

@@ -33,9 +33,9 @@ class LongRopeScheduler(Scheduler):
         super().add(sequence)
 
     def schedule(self) -> Step | None:
-        for slot in (self.known >= self._ceiling).nonzero()[0].tolist():
+        for slot in (self.lengths >= self._ceiling).nonzero()[0].tolist():
             sequence = self.running.get(slot)
-            if sequence and not sequence.scores_only:
+            if sequence and not sequence.is_scoring:
                 self.release(sequence)
                 self.add(sequence)
         step = super().schedule()
@@ -61,6 +61,6 @@ class LongRopeFlags(Feature):
 
     def before_step(self, step: Step) -> None:
         # With drafts, every row is padded to the step's width.
-        query_lengths = step.counts if step.width == 1 else step.width
+        query_lengths = step.query_lens if step.decode_query_len == 1 else step.decode_query_len
         flags = self._slot_is_long[step.slots].repeat(query_lengths)
         self._token_is_long[: len(flags)] = upload(flags, self._token_is_long.device)

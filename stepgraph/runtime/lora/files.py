@@ -14,7 +14,7 @@ from torch import Tensor
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.checkpoint import Checkpoint, read_weights
 from stepgraph.models.loading.weights import weight_targets
-from stepgraph.models.sharding.shard import INPUTS, Cut
+from stepgraph.models.sharding.shard import INPUTS, LayerShard
 from stepgraph.runtime.lora.layers import Target
 from stepgraph.runtime.lora.peft_config import CONFIG_FILE, PeftConfig
 
@@ -56,7 +56,7 @@ class AdapterReader:
                 self._require_unchanged(name.replace(".base_layer.", "."), tensor)
                 copies_base_weights = True
         # Of the whole adapter, so that all ranks tell adapters apart alike.
-        matrices, digest, portion = {}, hashlib.sha256(), self._model.portion
+        matrices, digest, shard = {}, hashlib.sha256(), self._model.shard
         named = ((self._model.own_name(f"{key[0]}.weight"), key) for key in sorted(found))
         # A part without a name never runs here: a vision tower, say.
         names = {key: own.removesuffix(".weight") for own, key in named if own}
@@ -73,9 +73,9 @@ class AdapterReader:
             digest.update(repr(described).encode())
             for matrix in (down, up):
                 digest.update(matrix.float().flatten().numpy().data)
-            if cut := portion.cuts.get(name):
+            if cut := shard.cuts.get(name):
                 down, up = _own_part(cut, looks_up, down, up)
-            if portion.holds(name):
+            if shard.holds(name):
                 matrices[name] = self._matrices(
                     path, self._targets.get(name), looks_up, down, up, config
                 )
@@ -113,11 +113,11 @@ class AdapterReader:
 
     def _require_unchanged(self, name: str, tensor: Tensor) -> None:
         """PEFT saves a copy of an embedding or head that it adapts."""
-        if (own := self._model.own_name(name)) is None or not self._model.portion.holds(own):
+        if (own := self._model.own_name(name)) is None or not self._model.shard.holds(own):
             return
         base, tensor = (
             dict(weight_targets(self._model)).get(own),
-            self._model.portion.take(own, tensor),
+            self._model.shard.take(own, tensor),
         )
         fits = base is not None and base.shape == tensor.shape
         if base is None or not fits or not _same_but_for_rounding(base, tensor):
@@ -127,7 +127,7 @@ class AdapterReader:
             )
 
 
-def _own_part(cut: Cut, looks_up: bool, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+def _own_part(cut: LayerShard, looks_up: bool, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     cuts_down = looks_up or cut.axis == INPUTS
     if down.ndim != 2 or up.ndim != 2 or (down.shape[1] if cuts_down else len(up)) != cut.whole:
         raise ValueError("its matrices do not fit their layers; is it for another base model?")

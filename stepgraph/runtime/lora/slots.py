@@ -38,14 +38,16 @@ class AdapterSlots(Feature):
         if request.lora is None:
             return
         try:
-            request.prepared[self] = adapter = self._cache.get(os.fspath(request.lora.lora_path))
+            request.feature_state[self] = adapter = self._cache.get(
+                os.fspath(request.lora.lora_path)
+            )
         except (ValueError, OSError) as error:
             raise ValueError(f"cannot use the adapter {request.lora}: {error}") from None
         if request.salt is not None:
             request.salt = b"adapter:" + adapter.digest + request.salt
 
     def reserve(self, sequence: Sequence, slot: int) -> bool:
-        if (adapter := sequence.request.prepared.get(self)) is None:
+        if (adapter := sequence.request.feature_state.get(self)) is None:
             return True
         holding = [index for index, digest in self._assigned.items() if digest == adapter.digest]
         idle = (index for index in self._assigned if index not in self._in_use)
@@ -57,7 +59,7 @@ class AdapterSlots(Feature):
     def admit(self, sequence: Sequence) -> None:
         slot, index = sequence.slot, int(self._in_use[sequence.slot])
         if index >= 0 and self._loaded[index] != self._assigned[index]:
-            self._load(index, sequence.request.prepared[self])
+            self._load(index, sequence.request.feature_state[self])
         if self._on_device[slot] != index:
             self._on_device[slot] = -2  # unknown, should an interrupt come now
             self._chosen[slot].fill_(index)
@@ -72,7 +74,7 @@ class AdapterSlots(Feature):
             self._assigned.move_to_end(index)
         return index >= 0 and index not in self._in_use
 
-    def forget_blocks(self) -> None:
+    def on_cache_reset(self) -> None:
         self._cache.forget_base_weights()
 
     def _load(self, index: int, adapter: Adapter) -> None:

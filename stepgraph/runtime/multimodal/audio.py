@@ -40,13 +40,13 @@ class Audio(Modality):
         index = torch.arange(CLIPS_AT_ONCE * frames, device=buffers.tokens.device).int()
         self._positions, self._owners = index % frames, index // frames
 
-    def rehearse(self, clips: int = CLIPS_AT_ONCE) -> None:
+    def dummy_run(self, clips: int = CLIPS_AT_ONCE) -> None:
         """With no blocks to fill, it stores nothing."""
         self._encoded([np.zeros(1, np.float32)] * clips)
 
     def warm_up(self) -> None:
         for clips in range(1, 1 + (CLIPS_AT_ONCE if self._owners.is_cuda else 1)):
-            self.rehearse(clips)
+            self.dummy_run(clips)
 
     def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
         if "encoder_prompt" in prompt:
@@ -76,12 +76,12 @@ class Audio(Modality):
             request.salt = b"audio:" + hashlib.sha256(request.media.data).digest() + request.salt
 
     def before_step(self, step: Step) -> None:
-        new = [x.sequence for x in step.admitted if x.sequence.source_is_new]
+        new = [x.sequence for x in step.admitted if x.sequence.needs_encoder]
         for first in range(0, len(new), CLIPS_AT_ONCE):
             some = new[first : first + CLIPS_AT_ONCE]
             encoded = self._encoded([x.request.media for x in some])
-            blocks = upload(np.array([x.source_blocks for x in some]), encoded.device)
-            self._model.store_source(encoded, self._buffers.batch(1, 1, False), blocks)
+            blocks = upload(np.array([x.cross_attention_blocks for x in some]), encoded.device)
+            self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), blocks)
 
     def _encoded(self, clips: list[np.ndarray]) -> Tensor:
         encoder = self._model.encoder

@@ -7,11 +7,11 @@ import torch
 
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.families.vision_language import Seeing
+from stepgraph.models.families.vision_language import VisionLanguageModel
 from stepgraph.models.families.whisper.init_tokens import start_token
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.families.whisper.spectrogram import check_feature_extractor
-from stepgraph.models.layers.input_embeddings import GivenEmbeddings
+from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import read_generation_config
 from stepgraph.runtime.assembly.programs import Programs
@@ -19,7 +19,7 @@ from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.multimodal.audio import Audio
 from stepgraph.runtime.multimodal.image_reader import ImageReader
 from stepgraph.runtime.multimodal.images import Images
-from stepgraph.runtime.multimodal.input_embeddings import StandIns
+from stepgraph.runtime.multimodal.input_embeddings import InputEmbeddingWriter
 from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.multimodal.prompt_embeddings import PromptEmbeddings
 from stepgraph.runtime.plan import Plan
@@ -29,13 +29,13 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 _USUAL_IMAGE_CACHE = 2**29
 
 
-def stand_in_features(model: CausalLM, config: EngineConfig, plan: Plan) -> list[Feature]:
+def input_embedding_features(model: CausalLM, config: EngineConfig, plan: Plan) -> list[Feature]:
     """Before the model is compiled, since they add to it."""
-    if not (config.enable_prompt_embeds or isinstance(model, Seeing)):
+    if not (config.enable_prompt_embeds or isinstance(model, VisionLanguageModel)):
         return []
     limits = plan.limits
-    given = GivenEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
-    return [PromptEmbeddings(given, limits.block_size), StandIns(given)]
+    given = InputEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
+    return [PromptEmbeddings(given, limits.block_size), InputEmbeddingWriter(given)]
 
 
 def make_modality(
@@ -48,7 +48,7 @@ def make_modality(
         generation = read_generation_config(checkpoint, plan.model_config, config.generation_config)
         start = start_token(generation, plan.model_config)
         modality = Audio(model, programs.encoder.forward, buffers, start)
-    elif isinstance(model, Seeing):
+    elif isinstance(model, VisionLanguageModel):
         asked, options = config.image_cache_bytes, config.mm_processor_kwargs or {}
         size = min(_USUAL_IMAGE_CACHE, budget.left // 8) if asked is None else asked
         reader, processor = ImageReader(), _load_processor(model, config, options)
@@ -59,12 +59,14 @@ def make_modality(
     if plan.device.type == "cuda":
         torch.cuda.empty_cache()
         budget.count("compiler")
-        modality.rehearse()
+        modality.dummy_run()
         budget.count("the encoder's activations")
     return modality
 
 
-def _load_processor(model: Seeing, config: EngineConfig, options: dict[str, Any]) -> Any:
+def _load_processor(
+    model: VisionLanguageModel, config: EngineConfig, options: dict[str, Any]
+) -> Any:
     try:
         processor = model.load_processor(
             os.path.expanduser(config.model),

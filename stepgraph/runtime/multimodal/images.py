@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.models.families.vision_language import Seeing
+from stepgraph.models.families.vision_language import VisionLanguageModel
 from stepgraph.runtime.multimodal.image_reader import ImageReader, Picture
 from stepgraph.runtime.multimodal.modality import Modality
-from stepgraph.runtime.request import Request, StandIn
+from stepgraph.runtime.request import EmbeddingRange, Request
 
 _KEPT_PROCESSED = 8
 """An image of SmolVLM's takes up to 90 MB once it is processed."""
@@ -28,7 +28,8 @@ class Images(Modality):
     name = "image"
 
     def __init__(
-        self, model: Seeing, reader: ImageReader, processor: Any, options: dict[str, Any],
+        self, model: VisionLanguageModel, reader: ImageReader, processor: Any, options: dict[str,
+        Any],
         block_size: int, cache_bytes: int,
     ) -> None:  # fmt: skip
         """`options` go to the `processor`."""
@@ -44,7 +45,7 @@ class Images(Modality):
         self._features: OrderedDict[bytes, Tensor] = OrderedDict()
         self._cache_bytes = cache_bytes
 
-    def rehearse(self) -> None:
+    def dummy_run(self) -> None:
         """A square is cut into the most tiles."""
         square = self._reader.read(self._reader.pillow.new("RGB", (2048, 2048), "grey"))
         self._tokens_for(square)
@@ -73,12 +74,14 @@ class Images(Modality):
             offsets = [0, *((np.diff(positions) > 1).nonzero()[0] + 1).tolist()]
             for offset, end in zip(offsets, [*offsets[1:], len(positions)], strict=True):
                 rows = functools.partial(self._rows, picture, offset)
-                request.stand_ins.append(StandIn(int(positions[offset]), end - offset, rows))
+                request.input_embeddings.append(
+                    EmbeddingRange(int(positions[offset]), end - offset, rows)
+                )
             block = positions[0] // self._block_size  # later blocks' hashes cover this one's
             contents += [b""] * (block + 1 - len(contents))
             contents[block] += picture.digest + self._settings
 
-    def forget_blocks(self) -> None:
+    def on_cache_reset(self) -> None:
         self._features.clear()
 
     def _tokens_for(self, picture: Picture) -> np.ndarray:

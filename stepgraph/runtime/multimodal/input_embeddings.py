@@ -1,21 +1,21 @@
 """Handing the model the rows that stand in for some of a prompt's tokens."""
 
-from stepgraph.models.layers.input_embeddings import GivenEmbeddings
+from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.request import Sequence, StandIn
+from stepgraph.runtime.request import EmbeddingRange, Sequence
 from stepgraph.runtime.scheduler.scheduler import Step
 
 
-class StandIns(Feature):
+class InputEmbeddingWriter(Feature):
     """It asks only for those that a step computes, so a cached prefix costs nothing."""
 
-    def __init__(self, given: GivenEmbeddings) -> None:
+    def __init__(self, given: InputEmbeddings) -> None:
         self._given, self._marked = given, False
-        self._running: dict[int, list[StandIn]] = {}
+        self._running: dict[int, list[EmbeddingRange]] = {}
 
     def admit(self, sequence: Sequence) -> None:
-        if stand_ins := sequence.request.stand_ins:
-            self._running[sequence.slot] = stand_ins
+        if input_embeddings := sequence.request.input_embeddings:
+            self._running[sequence.slot] = input_embeddings
 
     def release(self, slot: int) -> None:
         self._running.pop(slot, None)

@@ -5,13 +5,13 @@ import hashlib
 import torch
 
 from stepgraph.config import checks
-from stepgraph.models.layers.input_embeddings import GivenEmbeddings
+from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.request import Request, StandIn
+from stepgraph.runtime.request import EmbeddingRange, Request
 
 
 class PromptEmbeddings(Feature):
-    def __init__(self, given: GivenEmbeddings, block_size: int) -> None:
+    def __init__(self, given: InputEmbeddings, block_size: int) -> None:
         self._given, self._block_size = given, block_size
 
     def check(self, request: Request) -> None:
@@ -27,7 +27,9 @@ class PromptEmbeddings(Feature):
         if not rows.isfinite().all():
             raise ValueError(f"prompt_embeds holds NaN, or values too large for {rows.dtype}")
         request.embeddings = own = rows = rows.contiguous()
-        request.stand_ins.append(StandIn(0, len(own), lambda begin, end: own[begin:end]))
+        request.input_embeddings.append(
+            EmbeddingRange(0, len(own), lambda begin, end: own[begin:end])
+        )
         if request.salt is not None:
             blocks = rows.view(torch.uint8).split(self._block_size)
             request.block_contents = [hashlib.sha256(x.numpy().data).digest() for x in blocks]

@@ -6,37 +6,37 @@ from dataclasses import replace
 from typing import Any
 
 from stepgraph.config import checks
-from stepgraph.models.loading.pooling_config import Recipe
+from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.pooling_params import PoolingParams
-from stepgraph.runtime.engine.input_processor import Intake, Prompt
-from stepgraph.runtime.engine.raw_request import Job
+from stepgraph.runtime.engine.input_processor import InputProcessor, Prompt
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.request import Request
 from stepgraph.sampling_params import SamplingParams
 
 
-class PoolingIntake(Intake):
-    def __init__(self, recipe: Recipe, size: int, *arguments: Any) -> None:
+class PoolingInputProcessor(InputProcessor):
+    def __init__(self, pooling: PoolingConfig, size: int, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._recipe, self._size = recipe, size
+        self._pooling, self._size = pooling, size
         self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
         self._tokenizing = threading.Lock()  # a tokenizer keeps its truncation as state
         self._lowers_texts = False
-        if recipe.lower_case and self._tokenizer:
+        if pooling.lower_case and self._tokenizer:
             backend = getattr(self._tokenizer.wrapped, "backend_tokenizer", None)
             if backend:
                 _add_lowercase_normalizer(backend)
             else:
                 self._lowers_texts = True
 
-    def _check_text(self, text: str, job: Job) -> None:
+    def _check_text(self, text: str, job: RawRequest) -> None:
         """An empty text is its special tokens, as in sentence-transformers."""
         if job.truncate:
             text = text[:1]
         super()._check_text(text or " ", job)
 
-    def _encode(self, texts: list[str], jobs: Many[Job]) -> Many[Many[int]]:
+    def _encode(self, texts: list[str], jobs: Many[RawRequest]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
-        texts = [self._recipe.prefix + text for text in texts]
+        texts = [self._pooling.prefix + text for text in texts]
         texts = [text.lower() for text in texts] if self._lowers_texts else texts
         with self._tokenizing:
             return self._tokenizer.encode_in_bulk(texts, jobs[0].truncate)
@@ -45,15 +45,15 @@ class PoolingIntake(Intake):
         if not isinstance(given, PoolingParams):
             checks.refuse("pooling_params", "a PoolingParams, or a list of them", given)
         checks.integer("dimensions", given.dimensions or 1, 1, self._size)
-        recipe = self._recipe
-        dimensions = given.dimensions or recipe.truncate_dim
+        pooling = self._pooling
+        dimensions = given.dimensions or pooling.truncate_dim
         if given.normalize is not None:
             return replace(given, dimensions=dimensions)
-        if recipe.normalize_before_truncation and given.dimensions is None:
+        if pooling.normalize_before_truncation and given.dimensions is None:
             return replace(given, dimensions=dimensions)  # `Pooler` normalizes the whole vector
-        return replace(given, dimensions=dimensions, normalize=recipe.normalize)
+        return replace(given, dimensions=dimensions, normalize=pooling.normalize)
 
-    def _request(self, prompt: Prompt, params: Any, job: Job, arrival: float) -> Request:
+    def _request(self, prompt: Prompt, params: Any, job: RawRequest, arrival: float) -> Request:
         if job.truncate and hasattr(prompt.ids, "__getitem__") and not isinstance(prompt.ids, dict):
             prompt.ids = prompt.ids[: job.truncate]
             if prompt.embeddings is not None:

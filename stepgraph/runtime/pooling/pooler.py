@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch, Draws
-from stepgraph.runtime.engine.feature import Delivery, Feature
+from stepgraph.runtime.engine.feature import Feature, OutputHandler
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
@@ -51,9 +51,9 @@ class Pooler(Feature):
 
     def check(self, request: Request) -> None:
         (sequence,) = request.sequences
-        sequence.limit = sequence.prompt_length
+        sequence.max_length = sequence.prompt_length
         if self._modes != ("lasttoken",):  # the cache does not hold what the others need
-            sequence.reusable = 0
+            sequence.max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
         self._running[sequence.slot] = sequence
@@ -61,18 +61,18 @@ class Pooler(Feature):
     def release(self, slot: int) -> None:
         self._running.pop(slot, None)
 
-    def after_step(self, step: Step) -> Delivery:
+    def after_step(self, step: Step) -> OutputHandler:
         batch = self._buffers.batch(step.num_tokens, len(step.slots), False)
         hidden = self._buffers.hidden[: step.num_tokens].float()
         parts = map(partial(_pool, hidden, batch), self._modes, self._so_far)
         vectors = download(torch.cat(list(parts), 1).view(torch.int32)).view(np.float32)
-        ended = [self._running[slot] for slot in step.slots[step.draws].tolist()]
+        ended = [self._running[slot] for slot in step.slots[step.is_sampling].tolist()]
 
         def deliver() -> None:
-            for sequence, vector in zip(ended, vectors[step.draws], strict=True):
+            for sequence, vector in zip(ended, vectors[step.is_sampling], strict=True):
                 request = sequence.request
                 assert request.pooling is not None
-                # Intake leaves it open only where the checkpoint normalizes and then truncates.
+                # It is None only where the checkpoint normalizes and then truncates.
                 if request.pooling.normalize is None:
                     vector = vector / max(np.linalg.norm(vector), 1e-12)
                 request.pooled = vector

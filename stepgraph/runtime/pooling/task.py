@@ -4,7 +4,7 @@ from stepgraph.config import EngineConfig
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.loading.pooling_config import Recipe, read_recipe
+from stepgraph.models.loading.pooling_config import PoolingConfig, read_pooling_config
 from stepgraph.models.registry import own_model_class
 
 _FOR_SAMPLING = (
@@ -14,7 +14,9 @@ _FOR_SAMPLING = (
 _FOR_IMAGES = ("mm_processor_kwargs", "image_cache_bytes")
 
 
-def choose_task(checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig) -> Recipe | None:
+def choose_task(
+    checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig
+) -> PoolingConfig | None:
     """None to generate."""
     kind = own_model_class(model) or CausalLM
     name = next(iter(model.get("architectures", [])), "this model")
@@ -25,4 +27,4 @@ def choose_task(checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig
         config.refuse(["pooler_config"], "an engine that generates")
         return None
     config.refuse(_FOR_SAMPLING, 'runner="pooling"')
-    return read_recipe(checkpoint, kind.is_encoder, config.pooler_config or {})
+    return read_pooling_config(checkpoint, kind.is_encoder, config.pooler_config or {})

@@ -7,7 +7,7 @@ from stepgraph.kernels.batch import History, SlotState
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.runner.transfer import Ring, upload
+from stepgraph.runtime.runner.transfer import PinnedRing, upload
 from stepgraph.runtime.scheduler.scheduler import Step
 
 
@@ -19,7 +19,7 @@ class SequenceTables:
         self._max_model_len = limits.max_model_len
         self._length, self._computed = memory.table(), memory.table()
         widths = [limits.max_blocks] * len(limits.windows)
-        widths += [limits.source_blocks] if limits.source_blocks else []
+        widths += [limits.cross_attention_blocks] if limits.cross_attention_blocks else []
         # The scheduler counts columns across all groups, but compiled code wants whole tensors.
         self._blocks = [memory.table(width) for width in widths]
         self._column_starts = np.concatenate([x.start + np.arange(x.width) for x in self._blocks])
@@ -68,14 +68,14 @@ class Packet:
         self._writes_at = -(-(1 + limits.max_num_seqs) // 2) * 2  # kernels want 16-byte alignment
         self._room = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
         buffer = memory.data.new_zeros((self._writes_at + 1 + self._room, 2))
-        self._ring = Ring(buffer, limits.steps_in_flight)
+        self._ring = PinnedRing(buffer, limits.steps_in_flight)
         self.schedule, self._writes = buffer[: self._writes_at], buffer[self._writes_at :]
 
     def send(self, step: Step) -> None:
         self._tables.update(step)
         staged, rows = self._ring.advance(), len(step.slots)
         staged[0, 0] = rows
-        staged[1 : 1 + rows, 0], staged[1 : 1 + rows, 1] = step.slots, step.counts
+        staged[1 : 1 + rows, 0], staged[1 : 1 + rows, 1] = step.slots, step.query_lens
         staged[self._writes_at, 0] = count = 0
         if writes := self._memory.take_writes():
             if len(writes[0]) <= self._room:

@@ -15,41 +15,44 @@ from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.step.speculation_reference import Span
 from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.runner.transfer import Arrival, Ring
-from stepgraph.runtime.runner.variants import Variant, variant_for
+from stepgraph.runtime.runner.transfer import DeviceEvent, PinnedRing
+from stepgraph.runtime.runner.variants import ModelVariant, variant_for
 from stepgraph.runtime.sampling.sampler import Sampler
 from stepgraph.runtime.scheduler.scheduler import Step
 
 
-class Demand(NamedTuple):
+class BatchDescriptor(NamedTuple):
     """What a step needs of its graphs. The largest of each field serves several ranks."""
 
     is_busy: int
     tokens: int = 0
     rows: int = 0
     prefills: int = 0
-    width: int = 1
+    decode_query_len: int = 1
     level: int = 0
     splits: int = 0
     variant: int = 0
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
-        variants: Sequence[Variant],
+        variants: Sequence[ModelVariant],
         sampler: Sampler,
         platform: Platform,
         packet: Packet,
         state: SlotState,
         buffers: StepBuffers,
         graphs: GraphDispatcher,
-        agree: Callable[[Demand], Demand] = lambda demand: demand,
+        agree: Callable[[BatchDescriptor], BatchDescriptor] = lambda demand: demand,
     ) -> None:
         """`agree` lets ranks that must run the same graphs settle on them."""
         self.variants, self.sampler, self._platform = variants, sampler, platform
         self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
-        self._outputs, self._agree = Ring(buffers.sampled, buffers.limits.steps_in_flight), agree
+        self._outputs, self._agree = (
+            PinnedRing(buffers.sampled, buffers.limits.steps_in_flight),
+            agree,
+        )
         self.arriving = np.zeros(0, np.int32)
 
     def launch(
@@ -62,7 +65,7 @@ class Runner:
         """
         (tokens, rows, decode, width), split = step.shape, host_work is not None
         level, variant = self.sampler.level(step.slots), variant_for(self.variants, step)
-        demand = Demand(True, tokens, rows, not decode, width, level, split, variant)
+        demand = BatchDescriptor(True, tokens, rows, not decode, width, level, split, variant)
         parts = self._parts(self._agree(demand))
         self._packet.send(step)
         before()
@@ -71,12 +74,12 @@ class Runner:
             host_work()
         for part in parts[1:]:
             part()
-        self.arriving = self._outputs.fetch(len(step.slots) * step.width)
+        self.arriving = self._outputs.fetch(len(step.slots) * step.decode_query_len)
         return self.arriving
 
     def stand_by(self, is_busy: bool) -> bool:
         """In place of a step: run padding if another rank has one. Returns whether any is busy."""
-        demand = self._agree(Demand(is_busy))
+        demand = self._agree(BatchDescriptor(is_busy))
         if demand.tokens:
             parts = self._parts(demand)
             self._pad_everything()
@@ -98,7 +101,7 @@ class Runner:
             self._platform.prepare_inputs(schedule, self._state, ids, batch, draws, last)
         return ids, batch
 
-    def rehearse(self, key: StepKey) -> None:
+    def dummy_run(self, key: StepKey) -> None:
         """Run a step of padding: the real path, with no effect but to load what it needs."""
         self._pad_everything()
         self._run(key)
@@ -115,10 +118,10 @@ class Runner:
     def abandon_step(self) -> None:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
-        Arrival(self.buffers.sampled.device).wait()
+        DeviceEvent(self.buffers.sampled.device).wait()
 
-    def _parts(self, demand: Demand) -> list[Callable[[], None]]:
-        shape = demand.tokens, demand.rows, not demand.prefills, demand.width
+    def _parts(self, demand: BatchDescriptor) -> list[Callable[[], None]]:
+        shape = demand.tokens, demand.rows, not demand.prefills, demand.decode_query_len
         keys = self.graphs.policy.keys_for(*shape, level=demand.level, split=bool(demand.splits))
         if demand.variant:
             keys = tuple(key._replace(variant=demand.variant) for key in keys)
@@ -141,16 +144,21 @@ class Runner:
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
         if key.tokens:
-            inputs = self.prepare_inputs(key.tokens, key.rows, key.decode, key.width)
+            inputs = self.prepare_inputs(key.tokens, key.rows, key.decode, key.decode_query_len)
             hidden = self.variants[key.variant].forward(*inputs)
             if key.level is None or buffers.keeps_hidden:
                 buffers.hidden[: key.tokens] = hidden
-        elif key.width > 1:
+        elif key.decode_query_len > 1:
             hidden = buffers.hidden
         else:
             hidden = torch.index_select(buffers.hidden, 0, buffers.last_tokens[: key.rows])
         if key.level is not None:
-            self._sample(hidden[: key.rows * key.width], key.width, key.level, key.variant)
+            self._sample(
+                hidden[: key.rows * key.decode_query_len],
+                key.decode_query_len,
+                key.level,
+                key.variant,
+            )
 
     def _sample(self, hidden: Tensor, width: int, level: int, variant: int) -> None:
         buffers, places = self.buffers, len(hidden)

@@ -35,11 +35,11 @@ class StepBuffers:
         self._block_tables, self._cache, self._backend = block_tables, cache, backend
         tokens, rows = limits.max_num_batched_tokens, limits.max_num_seqs
         integers = block_tables[0].new_zeros
-        self._split_target = layout.split_target(cache.kv_heads)
+        self._target_num_splits = layout.target_num_splits(cache.kv_heads)
         self.tokens, self._positions, self.owners = (integers(tokens) for _ in range(3))
         self.rows = integers((rows, layout.ROW_FIELDS))
         self._decode_work = integers(
-            (1 + rows + self._split_target, layout.DECODE_FIELDS + cache.kv_heads)
+            (1 + rows + self._target_num_splits, layout.DECODE_FIELDS + cache.kv_heads)
         )
         self._prefill_work = integers((_prefill_lines(tokens, rows), layout.PREFILL_FIELDS))
         logit_rows = max(limits.max_draws, min(tokens, _FEWEST_LOGIT_ROWS))
@@ -64,7 +64,7 @@ class StepBuffers:
             owners=self.owners[:tokens],
             rows=self.rows[:rows],
             block_tables=self._block_tables,
-            decode_work=self._decode_work[: 1 + rows + self._split_target],
+            decode_work=self._decode_work[: 1 + rows + self._target_num_splits],
             prefill_work=self._prefill_work[: 1 if decode else _prefill_lines(tokens, rows)],
             caches=self._cache.tensors,
             platform=self._backend.platform,

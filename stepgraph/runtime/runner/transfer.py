@@ -23,7 +23,7 @@ def download(tensor: Tensor) -> np.ndarray:
     return staged.copy_(tensor, non_blocking=tensor.is_cuda).numpy()
 
 
-class Ring:
+class PinnedRing:
     """Pinned mirrors of one device buffer, taken in turn: one more than steps in flight."""
 
     def __init__(self, buffer: Tensor, steps_in_flight: int) -> None:
@@ -46,7 +46,7 @@ class Ring:
         return array[:lines]
 
 
-class Arrival:
+class DeviceEvent:
     """Marks the end of the work queued so far."""
 
     def __init__(self, device: torch.device) -> None:

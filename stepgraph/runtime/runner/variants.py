@@ -10,13 +10,13 @@ from stepgraph.runtime.scheduler.scheduler import Step
 
 
 @dataclass(frozen=True)
-class Variant:
+class ModelVariant:
     forward: Callable[[Tensor, Batch], Tensor]
     head: Callable[[Tensor, Tensor], None]
     needed_by: Callable[[Step], bool] = lambda step: False
 
 
-def variant_for(variants: Sequence[Variant], step: Step) -> int:
+def variant_for(variants: Sequence[ModelVariant], step: Step) -> int:
     """The last one that the step needs, or else the first."""
     for index in range(len(variants) - 1, 0, -1):
         if variants[index].needed_by(step):

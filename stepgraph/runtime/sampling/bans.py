@@ -39,7 +39,7 @@ class Bans(Stage):
 
     def check(self, request: Request) -> None:
         if words := request.params.bad_words:
-            request.prepared[self] = self._forms(tuple(words))
+            request.feature_state[self] = self._forms(tuple(words))
 
     def admit(self, sequence: Sequence) -> None:
         slot, params = sequence.slot, sequence.request.params
@@ -50,9 +50,9 @@ class Bans(Stage):
         # Inside a grammar's value a stop id is ordinary text, which the value may need.
         if params.min_tokens and not params.structured_outputs:
             endings.update(params.stop_token_ids or ())
-        rules = [*([token] for token in endings), *sequence.request.prepared.get(self, ())]
+        rules = [*([token] for token in endings), *sequence.request.feature_state.get(self, ())]
         starts = itertools.accumulate(map(len, rules), initial=len(rules) + 1)
-        lapse_at = min(sequence.prompt_length + params.min_tokens, sequence.limit)
+        lapse_at = min(sequence.prompt_length + params.min_tokens, sequence.max_length)
         self._header.set_row(slot, [len(rules), len(endings), lapse_at])
         self._rules.set_row(slot, [*starts, *itertools.chain.from_iterable(rules)])
 

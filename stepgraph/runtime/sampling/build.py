@@ -16,7 +16,7 @@ from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 from stepgraph.runtime.sampling.logprobs import SampledLogprobs
 from stepgraph.runtime.sampling.penalties import Penalties
 from stepgraph.runtime.sampling.sampler import Sampler
-from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import BUILT_IN, PLAIN
 from stepgraph.runtime.sampling.structured import StructuredOutput
 from stepgraph.runtime.sampling.suppression import SuppressTokens
@@ -39,7 +39,7 @@ def build_sampler(
     platform, limits, device = plan.platform, plan.limits, plan.device
     if not limits.generates:
         return NoSampler(), None, []
-    settings = DrawSettings(memory, limits, device)
+    settings = SamplingState(memory, limits, device)
     bans = Bans(platform, memory, tables, tokenizer, eos_ids)
     penalties = Penalties(platform, memory, tables, limits, device)
     markers = find_markers(tokenizer, config.reasoning_config, eos_ids)

@@ -34,10 +34,10 @@ class CustomStage(Stage):
         self._tables, self._active = tables, memory.table()
 
     def wanted_by(self, request: Request) -> bool:
-        return request.prepared[self]
+        return request.feature_state[self]
 
     def check(self, request: Request) -> None:
-        request.prepared[self] = bool(self._processor.wanted_by(request.params))
+        request.feature_state[self] = bool(self._processor.wanted_by(request.params))
 
     def admit(self, sequence: Sequence) -> None:
         self._active.set(sequence.slot, self.wanted_by(sequence.request))

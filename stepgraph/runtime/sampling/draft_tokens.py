@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from stepgraph.runtime.runner.packet import SequenceTables
-from stepgraph.runtime.runner.transfer import Arrival, download, upload
+from stepgraph.runtime.runner.transfer import DeviceEvent, download, upload
 from stepgraph.runtime.scheduler.scheduler import Step
 
 
@@ -13,18 +13,20 @@ class DraftTokens:
 
     def __init__(self, tables: SequenceTables) -> None:
         self._tables = tables
-        self._copy: tuple[np.ndarray, Arrival] | None = None
+        self._copy: tuple[np.ndarray, DeviceEvent] | None = None
 
     def fetch(self, step: Step) -> None:
         state = self._tables.state
         slots = upload(step.slots, state.tokens.device)[:, None]
-        positions = state.length[slots] + torch.arange(step.width - 1, device=slots.device)
+        positions = state.length[slots] + torch.arange(
+            step.decode_query_len - 1, device=slots.device
+        )
         drafts = state.tokens[slots, positions.clamp(max=state.tokens.shape[1] - 1)]
-        self._copy = download(drafts), Arrival(slots.device)
+        self._copy = download(drafts), DeviceEvent(slots.device)
 
     def wait(self, step: Step) -> np.ndarray:
         """[rows, width - 1]. Past a row's count, the ids are valid but stale."""
-        if step.width == 1:
+        if step.decode_query_len == 1:
             return np.zeros((len(step.slots), 0), np.int32)
         assert self._copy, "fetch comes first"
         drafts, arrival = self._copy

@@ -9,15 +9,15 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.sampling import logprobs_reference as twin
-from stepgraph.runtime.engine.feature import Delivery
+from stepgraph.kernels.sampling import logprobs_reference as reference
+from stepgraph.runtime.engine.feature import OutputHandler
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import LogprobLog, Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
-from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import Stage
 from stepgraph.runtime.scheduler.scheduler import Step
 from stepgraph.sampling_params import MAX_LOGPROB_TOKEN_IDS
@@ -42,7 +42,7 @@ class SampledLogprobs(Stage):
         platform: Platform,
         memory: SlotMemory,
         tables: SequenceTables,
-        settings: DrawSettings,
+        settings: SamplingState,
         limits: Limits,
         max_logprobs: int,
         mode: str,
@@ -91,15 +91,15 @@ class SampledLogprobs(Stage):
         entries, tokens = self._entries[: len(logits)], self._tables.state.tokens
         self._platform.rank_tokens(values, draws, tokens, query, entries)
 
-    def after_step(self, step: Step) -> Delivery | None:
+    def after_step(self, step: Step) -> OutputHandler | None:
         if not self._sequences:
             return None
-        widths = self._widths[step.slots] * step.draws
+        widths = self._widths[step.slots] * step.is_sampling
         (rows,) = widths.nonzero()
         if not len(rows):
             return None
-        narrow = download(self._entries[: len(step.slots) * step.width])
-        narrow = narrow.reshape(len(step.slots), step.width, -1, 3)
+        narrow = download(self._entries[: len(step.slots) * step.decode_query_len])
+        narrow = narrow.reshape(len(step.slots), step.decode_query_len, -1, 3)
         wide = {
             row: self._rank_wide(step, row, int(widths[row]))
             for row in (widths > WIDEST_IN_KERNEL).nonzero()[0].tolist()
@@ -107,9 +107,9 @@ class SampledLogprobs(Stage):
         owners = [self._sequences[slot] for slot in step.slots[rows].tolist()]
         return partial(_deliver, step, dict(zip(rows.tolist(), owners, strict=True)), narrow, wide)
 
-    def _source(self, logits: Tensor) -> tuple[Tensor, twin.LogprobQuery]:
+    def _source(self, logits: Tensor) -> tuple[Tensor, reference.LogprobQuery]:
         normalize, settings = self._mode.endswith("logprobs"), self._settings
-        query = twin.LogprobQuery(self._count.data, self._listed.data, normalize=normalize)
+        query = reference.LogprobQuery(self._count.data, self._listed.data, normalize=normalize)
         if self._mode.startswith("raw"):
             return logits, query
         return settings.scores[: len(logits)], dataclasses.replace(
@@ -118,7 +118,7 @@ class SampledLogprobs(Stage):
 
     def _rank_wide(self, step: Step, row: int, width: int) -> np.ndarray:
         assert self._buffers is not None
-        places = slice(row * step.width, (row + 1) * step.width)
+        places = slice(row * step.decode_query_len, (row + 1) * step.decode_query_len)
         values, query = self._source(self._buffers.logits[: places.stop])
         every = self._buffers.draws(places.stop)
         draws = Draws(every.slots[places], every.positions[places])
@@ -126,15 +126,17 @@ class SampledLogprobs(Stage):
         listed = query.listed if params.logprob_token_ids else None
         cutoff = None if query.cutoff is None else query.cutoff[places]
         query = dataclasses.replace(query, listed=listed, cutoff=cutoff)
-        entries = self._entries.new_empty((step.width, width, 3))
-        twin.rank_tokens(values[places], draws, self._tables.state.tokens, query, entries)
+        entries = self._entries.new_empty((step.decode_query_len, width, 3))
+        reference.rank_tokens(values[places], draws, self._tables.state.tokens, query, entries)
         return download(entries)
 
 
 def _deliver(
     step: Step, owners: dict[int, Sequence], narrow: np.ndarray, wide: dict[int, np.ndarray]
 ) -> None:
-    positions = (step.starts + (step.counts if step.width == 1 else 1)).tolist()
+    positions = (
+        step.start_positions + (step.query_lens if step.decode_query_len == 1 else 1)
+    ).tolist()
     for row, sequence in owners.items():
         if sequence.logprobs and not sequence.finish_reason:
             entries = wide[row] if row in wide else narrow[row]

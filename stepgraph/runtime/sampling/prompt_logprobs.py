@@ -10,12 +10,12 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.sampling import logprobs_reference as twin
-from stepgraph.runtime.engine.feature import Delivery, Feature
+from stepgraph.kernels.sampling import logprobs_reference as reference
+from stepgraph.runtime.engine.feature import Feature, OutputHandler
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download, upload
-from stepgraph.runtime.runner.variants import Variant, variant_for
+from stepgraph.runtime.runner.variants import ModelVariant, variant_for
 from stepgraph.runtime.sampling.logprobs import WIDEST_IN_KERNEL, alternatives
 from stepgraph.runtime.scheduler.scheduler import Step
 
@@ -45,7 +45,7 @@ class PromptLogprobs(Feature):
     def __init__(
         self,
         platform: Platform,
-        variants: list[Variant],
+        variants: list[ModelVariant],
         buffers: StepBuffers,
         tokens: Tensor,
         max_logprobs: int,
@@ -58,7 +58,7 @@ class PromptLogprobs(Feature):
         self._variants, self._max_logprobs = variants, max_logprobs
         # The width of the entries is what limits a row here.
         everything = tokens.new_full((len(tokens),), buffers.logits.shape[1])
-        self._query = twin.LogprobQuery(everything, normalize=normalize)
+        self._query = reference.LogprobQuery(everything, normalize=normalize)
         self._scoring: dict[int, Sequence] = {}
 
     def warm_up(self) -> None:
@@ -74,16 +74,16 @@ class PromptLogprobs(Feature):
             if positions * width * 12 > _MOST_BYTES:
                 raise ValueError(f"prompt_logprobs={asked} would take over 16 GiB for this prompt")
             request.prompt_logprobs = np.empty((positions, width, 3), np.int32)
-            request.sequences[0].reusable = 0
+            request.sequences[0].max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
-        if sequence.scores_only or sequence.reusable < sequence.prompt_length - 1:
+        if sequence.is_scoring or sequence.max_cached_tokens < sequence.prompt_length - 1:
             self._scoring[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:
         self._scoring.pop(slot, None)
 
-    def after_step(self, step: Step) -> Delivery | None:
+    def after_step(self, step: Step) -> OutputHandler | None:
         if not self._scoring or step.num_decodes == len(step.slots):
             return None
         by_width: dict[int, list[_Span]] = {}
@@ -91,11 +91,11 @@ class PromptLogprobs(Feature):
         for slot, first_token, start, count in step.chunks():
             sequence = self._scoring.get(slot)
             if sequence and (scores := sequence.request.prompt_logprobs) is not None:
-                begin, end = max(start, sequence.reusable), min(start + count, len(scores))
+                begin, end = max(start, sequence.max_cached_tokens), min(start + count, len(scores))
                 if begin < end:
                     span = _Span(sequence, slot, first_token + begin - start, begin, end - begin)
                     by_width.setdefault(scores.shape[1], []).append(span)
-                if sequence.scores_only and start + count == sequence.prefill_length:
+                if sequence.is_scoring and start + count == sequence.prefill_length:
                     ending.append(sequence)
         head = self._variants[variant_for(self._variants, step)].head
         groups = [(spans, self._score(spans, width, head)) for width, spans in by_width.items()]
@@ -119,7 +119,7 @@ class PromptLogprobs(Feature):
             axis=1,
         )
         turn = max(1, min(len(buffers.logits), _MOST_ENTRIES // width))
-        rank = self._platform.rank_tokens if width <= WIDEST_IN_KERNEL else twin.rank_tokens
+        rank = self._platform.rank_tokens if width <= WIDEST_IN_KERNEL else reference.rank_tokens
         results = []
         for first in range(0, plan.shape[1], turn):
             lines = plan[:, first : first + turn]
@@ -140,4 +140,4 @@ def _store(groups: list[_Group]) -> None:
             scores, end = span.sequence.request.prompt_logprobs, span.start + span.count
             assert scores is not None
             scores[span.start : end], entries = entries[: span.count], entries[span.count :]
-            span.sequence.reusable = end if end < len(scores) else 2**31
+            span.sequence.max_cached_tokens = end if end < len(scores) else 2**31

@@ -9,7 +9,7 @@ from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Sequence
-from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import PLAIN, Stage
 
 
@@ -17,7 +17,7 @@ class Sampler(Feature):
     def __init__(
         self,
         platform: Platform,
-        settings: DrawSettings,
+        settings: SamplingState,
         on_logits: Many[Stage],
         on_scores: Many[Stage],
         on_commit: Many[Stage],

@@ -8,7 +8,7 @@ from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import vocabulary_rows
 
 
-class DrawSettings:
+class SamplingState:
     def __init__(self, memory: SlotMemory, limits: Limits, device: torch.device) -> None:
         rows = limits.max_draws
         self.temperature = memory.table(dtype=torch.float32)

@@ -19,7 +19,7 @@ from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.runner.transfer import Ring
+from stepgraph.runtime.runner.transfer import PinnedRing
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
 from stepgraph.runtime.sampling.grammars.compiler import Grammar, GrammarCompiler
 from stepgraph.runtime.sampling.grammars.constraint import Constraint
@@ -65,7 +65,7 @@ class StructuredOutput(Stage):
         self._on_complete = on_complete
         self._steps_in_flight = limits.steps_in_flight
         self._drafts = DraftTokens(tables)
-        shape = (limits.max_num_seqs * limits.width, self._vocabulary.mask_words)
+        shape = (limits.max_num_seqs * limits.verify_query_len, self._vocabulary.mask_words)
         self._masks = torch.empty(shape, dtype=torch.int32, device=device)
         self._mask_of = memory.table()
         self._free_lines = list(range(limits.max_num_seqs))
@@ -80,14 +80,14 @@ class StructuredOutput(Stage):
             return
         grammar = self._grammars.grammar(request.params)
         constraint = Constraint(grammar, self._vocabulary, self._markers, request)
-        request.prepared[Constraint] = constraint
+        request.feature_state[Constraint] = constraint
         for sequence in request.sequences:
             if request.params.stop and sequence.text:
                 sequence.text.may_stop = functools.partial(constraint.is_complete, sequence.index)
 
     def admit(self, sequence: Sequence) -> None:
         line = -1
-        if constraint := sequence.request.prepared.get(Constraint):
+        if constraint := sequence.request.feature_state.get(Constraint):
             grammar = constraint.grammar
             self._running[grammar] += 1
             rows = self._running[grammar]
@@ -107,16 +107,16 @@ class StructuredOutput(Stage):
                 del self._running[grammar]
 
     def needs_host(self, step: Step) -> bool:
-        drawing = step.slots[step.draws].tolist() if self._cursors else ()
+        drawing = step.slots[step.is_sampling].tolist() if self._cursors else ()
         return not self._cursors.keys().isdisjoint(drawing)
 
     def before_forward(self, step: Step, settle: Settle) -> None:
         """Each draft needs a mask too, so they are fetched while the forward is queued."""
-        if step.width > 1 and self.needs_host(step):
+        if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
-        drawing = (scheduler.still_running(step) & step.draws).nonzero()[0].tolist()
+        drawing = (scheduler.still_running(step) & step.is_sampling).nonzero()[0].tolist()
         slots = step.slots.tolist()
         cursors = {row: self._cursors[slots[row]] for row in drawing if slots[row] in self._cursors}
         if not cursors:
@@ -124,7 +124,7 @@ class StructuredOutput(Stage):
         masks = self._ring.advance()
         answering = {}
         for row, cursor in cursors.items():
-            tokens = scheduler.history[slots[row], : scheduler.known[slots[row]]]
+            tokens = scheduler.token_ids[slots[row], : scheduler.lengths[slots[row]]]
             if cursor.thinking:
                 self._follow_thinking(cursor, tokens)
             if cursor.thinking:
@@ -136,14 +136,16 @@ class StructuredOutput(Stage):
         self._fill(masks, answering, step)
         for row, cursor in answering.items():
             if cursor.constraint.stop_ids:
-                self._allow_stop_ids(masks, cursor, step.width)
+                self._allow_stop_ids(masks, cursor, step.decode_query_len)
             if not cursor.matcher.is_stopped():
                 continue
             self._on_complete(slots[row])
             if cursor.matcher.is_error():
                 logger.warning("a grammar failed: %s", cursor.matcher.get_error()[:500])
-                masks[cursor.line * step.width] = 0  # the draw fails this row alone
-        self._ring.send((1 + max(cursor.line for cursor in cursors.values())) * step.width)
+                masks[cursor.line * step.decode_query_len] = 0  # the draw fails this row alone
+        self._ring.send(
+            (1 + max(cursor.line for cursor in cursors.values())) * step.decode_query_len
+        )
 
     def _follow_thinking(self, cursor: _Cursor, tokens: np.ndarray) -> None:
         assert self._markers, "nothing thinks without them"
@@ -173,7 +175,7 @@ class StructuredOutput(Stage):
         """Masks after a draft that the grammar forbids are left stale: that draft is never kept."""
         import llguidance.numpy as guidance
 
-        width = step.width
+        width = step.decode_query_len
         ahead = {
             row: x for row, x in cursors.items() if width > 1 and x.constraint.grammar.takes_back
         }
@@ -200,8 +202,8 @@ class StructuredOutput(Stage):
         self._platform.mask_tokens(scores, draws, self._masks, self._mask_of.data)
 
     @functools.cached_property
-    def _ring(self) -> Ring:
-        return Ring(self._masks, self._steps_in_flight)
+    def _ring(self) -> PinnedRing:
+        return PinnedRing(self._masks, self._steps_in_flight)
 
     @functools.cached_property
     def _threads(self) -> Any:

@@ -66,7 +66,7 @@ class SuppressTokens(Stage):
     def before_step(self, step: Step) -> None:
         if not self._schedules:
             return
-        positions = step.starts + step.counts
+        positions = step.start_positions + step.query_lens
         for slot, position in zip(step.slots.tolist(), positions.tolist(), strict=True):
             if slot not in self._schedules:
                 continue

@@ -87,10 +87,10 @@ class ThinkingBudget(Stage):
         prompt = request.prompt_ids
         opened = self._markers.opened_in_prompt(prompt)
         may_reopen = request.params.structured_outputs is None
-        request.prepared[self] = _ThinkingState(budget, may_reopen, len(prompt), opened)
+        request.feature_state[self] = _ThinkingState(budget, may_reopen, len(prompt), opened)
 
     def admit(self, sequence: Sequence) -> None:
-        if state := sequence.request.prepared.get(self):
+        if state := sequence.request.feature_state.get(self):
             self._states[sequence.slot] = state
             self._deadlines[sequence.slot] = state.deadline
 
@@ -106,20 +106,20 @@ class ThinkingBudget(Stage):
         return bool(self._states) and bool(self._due(step).any())
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.width > 1 and self.needs_host(step):
+        if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
         assert self._markers and self._forcing, "no request has a budget without them"
-        written = np.full((len(step.slots), step.width), _NOT_FORCED, np.int32)
+        written = np.full((len(step.slots), step.decode_query_len), _NOT_FORCED, np.int32)
         for row in np.flatnonzero(self._due(step) & scheduler.still_running(step)).tolist():
             slot = int(step.slots[row])
-            known = scheduler.history[slot, : scheduler.known[slot]]
+            known = scheduler.token_ids[slot, : scheduler.lengths[slot]]
             state = self._states[slot].advanced(known, self._markers)
             self._states[slot] = state
             self._deadlines[slot] = state.deadline
             tokens = np.concatenate([known, self._drafts.wait(step)[row]])
-            for place in range(step.width):
+            for place in range(step.decode_query_len):
                 before = tokens[: len(known) + place]
                 if place:
                     state = state.advanced(before, self._markers)
@@ -132,8 +132,8 @@ class ThinkingBudget(Stage):
             self._forcing.apply(self._platform, scores)
 
     def _due(self, step: Step) -> np.ndarray:
-        last_positions = step.starts + step.counts
-        return step.draws & (last_positions >= self._deadlines[step.slots])
+        last_positions = step.start_positions + step.query_lens
+        return step.is_sampling & (last_positions >= self._deadlines[step.slots])
 
 
 class _Forcing:

@@ -7,14 +7,14 @@ from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.settings import DrawSettings
+from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import Stage
 
 _OFF = (0.0, 0, 1.0)
 
 
 class Truncation(Stage):
-    def __init__(self, platform: Platform, memory: SlotMemory, settings: DrawSettings) -> None:
+    def __init__(self, platform: Platform, memory: SlotMemory, settings: SamplingState) -> None:
         self._platform, self._settings = platform, settings
         self._limits = memory.table(3, torch.float32)
 

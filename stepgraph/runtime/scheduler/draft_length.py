@@ -16,7 +16,7 @@ _LEAST_PATIENCE, _MOST_PATIENCE = 8, 200
 """A rest lasts so many times as long as the trial before it lost. It doubles while trials fail."""
 
 
-class Pacer:
+class DraftLengthPolicy:
     def __init__(self, width: int, costs: Sequence[float]) -> None:
         """`costs[n]` is a step of n + 1 rows with drafts, in plain steps. More rows never draft."""
         self._width, self.costs = width, costs

@@ -17,11 +17,11 @@ from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.block_tables import BlockTables, Cells
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
-from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 
 
 @dataclass(frozen=True, slots=True)
-class Admission:
+class ScheduledSequence:
     sequence: Sequence
     cached_tokens: int
     restored_tokens: int  # those of them that come from the store
@@ -32,25 +32,34 @@ class Step:
     """Arrays go by row. Decode rows come first, longest first, and prompt chunks follow."""
 
     slots: np.ndarray
-    starts: np.ndarray  # the position of the row's first token; too high at worst, until landed
-    counts: np.ndarray  # with room for drafts
-    draws: np.ndarray  # whether the row samples a token
-    tickets: np.ndarray  # which admission to the slot the row belongs to
+    start_positions: (
+        np.ndarray
+    )  # the position of the row's first token; too high at worst, until landed
+    query_lens: np.ndarray  # with room for drafts
+    is_sampling: np.ndarray  # whether the row samples a token
+    admission_ids: np.ndarray  # which admission to the slot the row belongs to
     num_decodes: int
     num_tokens: int
-    admitted: list[Admission]
+    admitted: list[ScheduledSequence]
     new_blocks: Cells | None
-    width: int = 1  # above 1, all rows decode, and each has so many places for a token and drafts
+    decode_query_len: int = (
+        1  # above 1, all rows decode, and each has so many places for a token and drafts
+    )
 
     @property
     def shape(self) -> tuple[int, int, bool, int]:
         """Tokens, rows, whether all of them decode, and width."""
-        return self.num_tokens, len(self.slots), self.num_decodes == len(self.slots), self.width
+        return (
+            self.num_tokens,
+            len(self.slots),
+            self.num_decodes == len(self.slots),
+            self.decode_query_len,
+        )
 
     def chunks(self) -> Iterator[tuple[int, int, int, int]]:
         """Of each row that does not decode: slot, first token in the step, position and count."""
         first = self.num_decodes
-        columns = (x[first:].tolist() for x in (self.slots, self.starts, self.counts))
+        columns = (x[first:].tolist() for x in (self.slots, self.start_positions, self.query_lens))
         for slot, start, count in zip(*columns, strict=True):
             yield slot, first, start, count
             first += count
@@ -76,29 +85,29 @@ class Scheduler:
         limits: Limits,
         num_blocks: int,
         on_release: Callable[[int], bool] = lambda slot: False,
-        pacer: Pacer | None = None,
+        draft_policy: DraftLengthPolicy | None = None,
         reserve: Callable[[Sequence, int], bool] = lambda sequence, slot: True,
         store: BlockStore | None = None,
     ) -> None:
         """Sequences that `reserve` turns away wait until `on_release` returns True."""
-        self.limits, self._on_release, self.pacer = limits, on_release, pacer
+        self.limits, self._on_release, self.draft_policy = limits, on_release, draft_policy
         self._reserve, self._store = reserve, store
         self._slides = any(limits.windows)
         self.num_preemptions = self._num_admissions = 0
-        self.history = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
+        self.token_ids = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
         self._start_empty(num_blocks)
 
     def _start_empty(self, num_blocks: int) -> None:
         slots = self.limits.max_num_seqs
         self._tables = BlockTables(self.limits, num_blocks)
         self.running: dict[int, Sequence] = {}
-        self.known = np.zeros(slots, np.int32)  # tokens in `history`
+        self.lengths = np.zeros(slots, np.int32)  # tokens in `history`
         self._length = np.zeros(slots, np.int32)  # those, and the ones in flight
         self._limit = np.zeros(slots, np.int32)  # 0 while the slot is free or prefilling
         self._computed = np.zeros(slots, np.int32)
         self._unsure = np.zeros(slots, np.int32)  # drafts in flight
         self._capacity = np.zeros(slots, np.int32)  # tokens that its blocks hold
-        self._tickets = np.zeros(slots, np.int64)
+        self._admission_ids = np.zeros(slots, np.int64)
         self._free_slots = list(reversed(range(slots)))
         self._prefilling: list[int] = []
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
@@ -116,7 +125,7 @@ class Scheduler:
         slots = self._schedule_decodes()
         num_decodes = num_tokens = len(slots)
         counts = np.ones(num_decodes, np.int32)
-        admitted: list[Admission] = []
+        admitted: list[ScheduledSequence] = []
         if self._prefilling or self._waiting:
             may_admit = preemptions == self.num_preemptions
             budget = self.limits.max_num_batched_tokens - num_decodes
@@ -127,7 +136,9 @@ class Scheduler:
         if not num_tokens:
             return None
         width = (
-            self.pacer.width_for(len(self.running), num_decodes == len(slots)) if self.pacer else 1
+            self.draft_policy.width_for(len(self.running), num_decodes == len(slots))
+            if self.draft_policy
+            else 1
         )
         if width > 1:
             counts = self._make_room_for_drafts(slots, width)
@@ -138,13 +149,13 @@ class Scheduler:
         lengths = self._length[slots]
         draws = ends >= lengths
         self._length[slots] = np.maximum(lengths, ends + 1)
-        tickets, new_blocks = self._tickets[slots], self._tables.take_changes()
+        admission_ids, new_blocks = self._admission_ids[slots], self._tables.take_changes()
         return Step(
             slots,
             starts,
             counts,
             draws,
-            tickets,
+            admission_ids,
             num_decodes,
             num_tokens,
             admitted,
@@ -154,28 +165,28 @@ class Scheduler:
 
     def still_running(self, step: Step) -> np.ndarray:
         """Which of a step's rows have kept their slot since it was scheduled."""
-        return self._tickets[step.slots] == step.tickets
+        return self._admission_ids[step.slots] == step.admission_ids
 
     def land(self, step: Step, kept: np.ndarray, drafted: np.ndarray) -> None:
         """Learn how many of its places each row has `kept`, before their tokens are recorded."""
         live = self.still_running(step)
         decodes = live[: step.num_decodes].nonzero()[0]
-        step.starts[decodes] = self.known[step.slots[decodes]] - 1
-        if self.pacer and step.width > 1:
-            slots, counts = step.slots[live], step.counts[live]
+        step.start_positions[decodes] = self.lengths[step.slots[decodes]] - 1
+        if self.draft_policy and step.decode_query_len > 1:
+            slots, counts = step.slots[live], step.query_lens[live]
             self._length[slots] -= counts - kept[live]
             self._computed[slots] -= counts - kept[live]
             self._unsure[slots] -= counts - 1
-            self.pacer.observe(drafted[live], kept[live])
+            self.draft_policy.observe(drafted[live], kept[live])
 
     def record(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        known = self.known[slots]
-        self.history[slots, known] = tokens
-        self.known[slots] = known + 1
+        known = self.lengths[slots]
+        self.token_ids[slots, known] = tokens
+        self.lengths[slots] = known + 1
 
     def tokens_of(self, sequence: Sequence) -> np.ndarray:
         slot = sequence.slot
-        return sequence.tokens if slot < 0 else self.history[slot, : self.known[slot]]
+        return sequence.tokens if slot < 0 else self.token_ids[slot, : self.lengths[slot]]
 
     def release(self, sequence: Sequence) -> None:
         """Free what a sequence holds, keeping its prefix findable.
@@ -191,7 +202,7 @@ class Scheduler:
         self._tables.release(sequence)
         sequence.slot = -1
         del self.running[slot]
-        self._limit[slot] = self._tickets[slot] = self._unsure[slot] = 0
+        self._limit[slot] = self._admission_ids[slot] = self._unsure[slot] = 0
         self._free_slots.append(slot)
         if slot in self._prefilling:
             self._prefilling.remove(slot)
@@ -202,12 +213,12 @@ class Scheduler:
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Queue `sequences` anew, trusting nothing but their tokens: a step was cut short."""
         for slot, sequence in self.running.items():
-            sequence.tokens = self.history[slot, : self.known[slot]].copy()
+            sequence.tokens = self.token_ids[slot, : self.lengths[slot]].copy()
         for slot in range(self.limits.max_num_seqs):
             self._on_release(slot)
         self._start_empty(self.pool.num_blocks)
         for sequence in sequences:
-            sequence.slot, sequence.blocks, sequence.source_blocks = -1, [], ()
+            sequence.slot, sequence.blocks, sequence.cross_attention_blocks = -1, [], ()
             self.add(sequence)
 
     def _schedule_decodes(self) -> np.ndarray:
@@ -218,7 +229,7 @@ class Scheduler:
             (slots,) = (self._length < self._limit).nonzero()
             if self.limits.stages > 1:  # its token must have come back from the last stage
                 share = -(-len(self.running) // self.limits.stages)
-                slots = slots[self.known[slots] == self._length[slots]][:share]
+                slots = slots[self.lengths[slots] == self._length[slots]][:share]
             computed = self._computed[slots]
             full = slots[computed == self._capacity[slots]]
             growing = [self.running[slot] for slot in full.tolist()]
@@ -277,7 +288,7 @@ class Scheduler:
         sequence.request.metrics.num_preemptions += 1
 
     def _schedule_prefills(
-        self, budget: int, may_admit: bool, admitted: list[Admission]
+        self, budget: int, may_admit: bool, admitted: list[ScheduledSequence]
     ) -> dict[int, int]:
         """The number of tokens for each slot that gets a chunk."""
         chunks: dict[int, int] = {}
@@ -303,23 +314,23 @@ class Scheduler:
             self._tables.remember(sequence, sequence.tokens, start, start + count)
             self._offer(sequence, start, start + count, by_this_step=True)
             if count == remaining:
-                self._limit[self._prefilling.pop(0)] = sequence.limit
+                self._limit[self._prefilling.pop(0)] = sequence.max_length
         return chunks
 
-    def _admit_next(self, budget: int) -> Admission | None:
+    def _admit_next(self, budget: int) -> ScheduledSequence | None:
         while self._waiting and self._free_slots:
             sequence = self._waiting[0][1]
             if sequence.finish_reason:
                 heapq.heappop(self._waiting)
                 continue
             # The last token is always computed: its logits are needed.
-            reusable = min(sequence.prefill_length - 1, sequence.reusable)
-            prefix = self._tables.cached_prefix(sequence, reusable)
+            max_cached_tokens = min(sequence.prefill_length - 1, sequence.max_cached_tokens)
+            prefix = self._tables.cached_prefix(sequence, max_cached_tokens)
             if not self._fits(sequence, prefix, budget):
                 return None
             heapq.heappop(self._waiting)
             if self._reserve(sequence, self._free_slots[-1]):
-                return self._admit(sequence, prefix, reusable)
+                return self._admit(sequence, prefix, max_cached_tokens)
             self._set_aside.append(sequence)
         return None
 
@@ -330,22 +341,24 @@ class Scheduler:
         cached = len(prefix[0]) * self.limits.block_size
         return self.limits.chunked_prefill or sequence.prefill_length - cached <= budget
 
-    def _admit(self, sequence: Sequence, prefix: list[list[int]], reusable: int) -> Admission:
-        if self.pacer and not self.running:
-            self.pacer.start_afresh()
+    def _admit(
+        self, sequence: Sequence, prefix: list[list[int]], max_cached_tokens: int
+    ) -> ScheduledSequence:
+        if self.draft_policy and not self.running:
+            self.draft_policy.start_afresh()
         length, block_size, found = len(sequence.tokens), self.limits.block_size, len(prefix[0])
         slot, cached = self._free_slots.pop(), found * block_size
-        self.history[slot, :length] = sequence.tokens
-        self.known[slot] = self._length[slot] = length
+        self.token_ids[slot, :length] = sequence.tokens
+        self.lengths[slot] = self._length[slot] = length
         self._capacity[slot] = self.limits.blocks_for(length) * block_size
-        self._tickets[slot] = self._num_admissions = self._num_admissions + 1
+        self._admission_ids[slot] = self._num_admissions = self._num_admissions + 1
         self._prefilling.append(slot)
         sequence.slot, self.running[slot] = slot, sequence
         self._tables.admit(sequence, prefix)
         if self._store:
-            hashes = sequence.block_hashes[found : reusable // block_size]
+            hashes = sequence.block_hashes[found : max_cached_tokens // block_size]
             cached += self._store.restore(hashes, sequence.blocks[0][found:]) * block_size
             self._tables.remember(sequence, sequence.tokens, found * block_size, cached)
             self._offer(sequence, 0, cached, by_this_step=True)
         self._computed[slot] = cached
-        return Admission(sequence, cached, cached - found * block_size)
+        return ScheduledSequence(sequence, cached, cached - found * block_size)

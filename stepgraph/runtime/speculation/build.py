@@ -14,13 +14,13 @@ from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.layers.attention import Attention
 from stepgraph.proposers import Proposer
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.speculation.costs import draft_costs
 from stepgraph.runtime.speculation.custom import CustomDrafter
 from stepgraph.runtime.speculation.draft_head import HeadDrafter
 from stepgraph.runtime.speculation.draft_loading import Draft
 from stepgraph.runtime.speculation.draft_model import ModelDrafter
-from stepgraph.runtime.speculation.drafter import Drafter, Workbench
+from stepgraph.runtime.speculation.drafter import Drafter, DrafterContext
 from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
 
 logger = logging.getLogger("stepgraph")
@@ -51,42 +51,42 @@ def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
             # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
             queries = min(queries // 2, 16)
         most = queries * layer.kv_heads // layer.heads
-        if limits.width > max(1, most):
+        if limits.verify_query_len > max(1, most):
             raise ValueError(
                 f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
                 f"can be at most {max(0, most - 1)}"
             )
 
 
-def make_pacer(
+def make_draft_policy(
     asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
-) -> Pacer:
+) -> DraftLengthPolicy:
     # transformers' models have their attention only once loaded.
     check_width(limits, target, target.lm_head.weight.dtype)
     if not asked.back_off:
-        return Pacer(limits.width, [0.0] * limits.max_drafting_rows)
+        return DraftLengthPolicy(limits.verify_query_len, [0.0] * limits.max_drafting_rows)
     drafter = draft.model if draft else None
-    costs = draft_costs(target, drafter, limits.width, limits.max_drafting_rows)
-    if min(costs) >= limits.width:
+    costs = draft_costs(target, drafter, limits.verify_query_len, limits.max_drafting_rows)
+    if min(costs) >= limits.verify_query_len:
         logger.warning(
             "drafts would cost more than they could gain, so none will be made; "
             'speculative_config["back_off"]=False forces them'
         )
-    return Pacer(limits.width, costs)
+    return DraftLengthPolicy(limits.verify_query_len, costs)
 
 
 def make_drafter(
     asked: SpeculativeConfig,
-    bench: Workbench,
+    context: DrafterContext,
     proposer: Proposer | None,
     learned: tuple[CausalLM, CompiledModel] | None,
 ) -> Drafter:
     if proposer:
-        return CustomDrafter(bench, proposer)
+        return CustomDrafter(context, proposer)
     if learned:
         model, compiled = learned
         if isinstance(model, DraftHead):
-            return HeadDrafter(bench, model, compiled)
-        return ModelDrafter(bench, model, compiled)
+            return HeadDrafter(context, model, compiled)
+        return ModelDrafter(context, model, compiled)
     lookup = Lookup(*asked.lookup_range, cautious=asked.method == "suffix")
-    return (SuffixDrafter if asked.method == "suffix" else NGramDrafter)(bench, lookup)
+    return (SuffixDrafter if asked.method == "suffix" else NGramDrafter)(context, lookup)

@@ -7,31 +7,31 @@ from stepgraph.proposers import Proposer
 from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Step
-from stepgraph.runtime.speculation.drafter import Drafter, Workbench
+from stepgraph.runtime.speculation.drafter import Drafter, DrafterContext
 
 
 class CustomDrafter(Drafter):
-    def __init__(self, bench: Workbench, proposer: Proposer) -> None:
-        super().__init__(bench)
+    def __init__(self, context: DrafterContext, proposer: Proposer) -> None:
+        super().__init__(context)
         self._proposer = proposer
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.width == 1:
+        if step.decode_query_len == 1:
             return
-        scheduler, bench = settle(), self._bench
+        scheduler, context = settle(), self._context
         counts, cells = np.ones(len(step.slots), np.int32), []
-        for row in (scheduler.still_running(step) & (step.counts > 1)).nonzero()[0].tolist():
+        for row in (scheduler.still_running(step) & (step.query_lens > 1)).nonzero()[0].tolist():
             slot = int(step.slots[row])
             tokens = scheduler.tokens_of(scheduler.running[slot]).view()
             tokens.flags.writeable = False
-            drafts = self._drafts(tokens, int(step.counts[row]) - 1)
+            drafts = self._drafts(tokens, int(step.query_lens[row]) - 1)
             counts[row] += len(drafts)
             cells += [(slot, position, x) for position, x in enumerate(drafts, len(tokens))]
-        device = bench.state.tokens.device
-        bench.packet.schedule[1 : 1 + len(counts), 1] = upload(counts, device)
+        device = context.state.tokens.device
+        context.packet.schedule[1 : 1 + len(counts), 1] = upload(counts, device)
         if cells:
             slots, positions, ids = upload(np.array(cells).T, device)
-            bench.state.tokens[slots, positions] = ids
+            context.state.tokens[slots, positions] = ids
 
     def _drafts(self, tokens: np.ndarray, most: int) -> list[int]:
         name = f"what {type(self._proposer).__name__}.propose returns"
@@ -39,5 +39,5 @@ class CustomDrafter(Drafter):
         ids = checks.listed(
             name, proposed.tolist() if hasattr(proposed, "tolist") else proposed, most
         )
-        highest = self._bench.limits.vocab_size - 1
+        highest = self._context.limits.vocab_size - 1
         return [checks.integer(f"an id in {name}", token, 0, highest) for token in ids]

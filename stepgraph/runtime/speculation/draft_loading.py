@@ -43,7 +43,7 @@ class Draft:
         for name in _SHAREABLE if isinstance(self.model, DraftHead) else ():
             theirs = target.get_parameter(name)
             fits = theirs.shape == self.model.get_parameter(name).shape
-            stored = self.model.portion.take(name, self.tensors[own[name]]) if name in own else None
+            stored = self.model.shard.take(name, self.tensors[own[name]]) if name in own else None
             if fits and (stored is None or _same(stored, theirs)):
                 borrowed[name] = theirs
         with _blaming(self.method, self.config.model):

@@ -16,7 +16,7 @@ from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
-from stepgraph.runtime.speculation.drafter import Workbench
+from stepgraph.runtime.speculation.drafter import DrafterContext
 from stepgraph.runtime.speculation.learned import LearnedDrafter
 
 _FIRST_WIDTH = 2
@@ -27,29 +27,29 @@ _Chunk = tuple[int, int, int]
 
 
 class ModelDrafter(LearnedDrafter):
-    def __init__(self, bench: Workbench, model: CausalLM, compiled: CompiledModel) -> None:
-        super().__init__(bench, model, compiled)
-        self._missed = np.zeros(bench.limits.max_num_seqs, np.int64)
+    def __init__(self, context: DrafterContext, model: CausalLM, compiled: CompiledModel) -> None:
+        super().__init__(context, model, compiled)
+        self._missed = np.zeros(context.limits.max_num_seqs, np.int64)
         """Tokens of each slot that it has not read, before those that its first forward reads."""
-        self._schedule = bench.packet.schedule.new_zeros(bench.packet.schedule.shape)
+        self._schedule = context.packet.schedule.new_zeros(context.packet.schedule.shape)
 
     def admit(self, sequence: Sequence) -> None:
         self._missed[sequence.slot] = len(sequence.tokens)
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.width > 1 and self._missed[step.slots].any():
+        if step.decode_query_len > 1 and self._missed[step.slots].any():
             self._catch_up(step, settle())
-        self._missed[step.slots] += step.counts == 1
+        self._missed[step.slots] += step.query_lens == 1
         super().before_forward(step, settle)
 
     def warm_up(self) -> None:
         super().warm_up()
         self._schedule[0].zero_()
-        for key in self._bench.graphs.policy.forwards():
+        for key in self._context.graphs.policy.forwards():
             if not key.decode:
-                self._bench.graphs.play(key._replace(part="catch up"), self._read)
+                self._context.graphs.play(key._replace(part="catch up"), self._read)
 
-    def rehearse(self, largest: StepKey) -> None:
+    def dummy_run(self, largest: StepKey) -> None:
         self._read(largest)
 
     def _predict(self, rows: int, draft: int, previous: Tensor | None) -> Tensor:
@@ -59,13 +59,13 @@ class ModelDrafter(LearnedDrafter):
 
     def _catch_up(self, step: Step, scheduler: Scheduler) -> None:
         """Blocks that it has filled are marked, so that a cached prefix is one for it too."""
-        limits, filled = self._bench.limits, scheduler.pool.marked
+        limits, filled = self._context.limits, scheduler.pool.marked
         chunks: list[_Chunk] = []
         room = limits.max_num_batched_tokens
         for slot in step.slots[scheduler.still_running(step)].tolist():
             if not self._missed[slot]:
                 continue
-            end = int(scheduler.known[slot]) - _FIRST_WIDTH
+            end = int(scheduler.lengths[slot]) - _FIRST_WIDTH
             blocks = scheduler.running[slot].blocks[0][: end // limits.block_size]
             cached = sum(1 for _ in itertools.takewhile(filled.__contains__, blocks))
             start = max(end - int(self._missed[slot]), cached * limits.block_size)
@@ -82,7 +82,7 @@ class ModelDrafter(LearnedDrafter):
             self._launch(chunks)
 
     def _launch(self, chunks: list[_Chunk]) -> None:
-        graphs, device = self._bench.graphs, self._schedule.device
+        graphs, device = self._context.graphs, self._schedule.device
         lines = np.array([(len(chunks), 0, 0), *chunks])
         uploaded = upload(lines, device)
         self._schedule[: len(lines)] = uploaded[:, ::2]
@@ -91,8 +91,10 @@ class ModelDrafter(LearnedDrafter):
         graphs.play(key._replace(part="catch up"), self._read)
 
     def _read(self, key: StepKey) -> None:
-        buffers = self._bench.buffers
+        buffers = self._context.buffers
         tokens, batch = buffers.tokens[: key.tokens], buffers.batch(key.tokens, key.rows, False)
         unused = buffers.draws(key.rows), buffers.last_tokens[: key.rows]
-        self._bench.platform.prepare_inputs(self._schedule, self._own_state, tokens, batch, *unused)
+        self._context.platform.prepare_inputs(
+            self._schedule, self._own_state, tokens, batch, *unused
+        )
         self._compiled.fill_caches(tokens, batch)

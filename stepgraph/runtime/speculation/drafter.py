@@ -11,23 +11,23 @@ from stepgraph.runtime.engine.feature import Feature, Settle
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.sampling.settings import DrawSettings
-from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.sampling.settings import SamplingState
+from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.scheduler import Step
 
 
 @dataclass(frozen=True)
-class Workbench:
+class DrafterContext:
     """The parts of an engine that a drafter works with. Before a forward, the buffers are free."""
 
     platform: Platform
     limits: Limits
     packet: Packet
     state: SlotState
-    settings: DrawSettings
+    settings: SamplingState
     buffers: StepBuffers
     graphs: GraphDispatcher
-    pacer: Pacer
+    draft_policy: DraftLengthPolicy
 
 
 class Drafter(Feature):
@@ -36,10 +36,10 @@ class Drafter(Feature):
     The packet's schedule says how many tokens a row has room for. For fewer, it lowers the count.
     """
 
-    def __init__(self, bench: Workbench) -> None:
-        self._bench = bench
+    def __init__(self, context: DrafterContext) -> None:
+        self._context = context
 
-    def rehearse(self, largest: StepKey) -> None:
+    def dummy_run(self, largest: StepKey) -> None:
         """Take as much memory as its work on the largest step does. The packet is all padding."""
 
 
@@ -47,16 +47,16 @@ class DeviceDrafter(Drafter, abc.ABC):
     """Its work is graphs of its own, captured on a real step: running one twice does no harm."""
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.width > 1:
-            self._bench.graphs.play(self._forward_of(step)._replace(part="draft"), self._draft)
+        if step.decode_query_len > 1:
+            self._context.graphs.play(self._forward_of(step)._replace(part="draft"), self._draft)
 
     def warm_up(self) -> None:
-        for key in self._bench.graphs.policy.forwards():
-            if key.width > 1:
-                self._bench.graphs.play(key._replace(part="draft"), self._draft)
+        for key in self._context.graphs.policy.forwards():
+            if key.decode_query_len > 1:
+                self._context.graphs.play(key._replace(part="draft"), self._draft)
 
     @abc.abstractmethod
     def _draft(self, key: StepKey) -> None: ...
 
     def _forward_of(self, step: Step) -> StepKey:
-        return self._bench.graphs.policy.forward_key(*step.shape)
+        return self._context.graphs.policy.forward_key(*step.shape)

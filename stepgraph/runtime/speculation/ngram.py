@@ -9,20 +9,24 @@ from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Step
-from stepgraph.runtime.speculation.drafter import DeviceDrafter, Workbench
+from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
 
 CORPUS_TOKENS = 2**20
 
 
 class NGramDrafter(DeviceDrafter):
-    def __init__(self, bench: Workbench, lookup: Lookup, corpus: Tensor | None = None) -> None:
-        super().__init__(bench)
+    def __init__(
+        self, context: DrafterContext, lookup: Lookup, corpus: Tensor | None = None
+    ) -> None:
+        super().__init__(context)
         self._lookup, self._corpus = lookup, corpus
 
     def _draft(self, key: StepKey) -> None:
-        bench = self._bench
-        schedule = bench.packet.schedule
-        bench.platform.look_up_drafts(schedule, bench.state, self._corpus, self._lookup, key.rows)
+        context = self._context
+        schedule = context.packet.schedule
+        context.platform.look_up_drafts(
+            schedule, context.state, self._corpus, self._lookup, key.rows
+        )
 
 
 class SuffixDrafter(NGramDrafter):
@@ -30,14 +34,14 @@ class SuffixDrafter(NGramDrafter):
 
     _corpus: Tensor
 
-    def __init__(self, bench: Workbench, lookup: Lookup) -> None:
-        super().__init__(bench, lookup, bench.state.tokens.new_full((CORPUS_TOKENS,), -1))
+    def __init__(self, context: DrafterContext, lookup: Lookup) -> None:
+        super().__init__(context, lookup, context.state.tokens.new_full((CORPUS_TOKENS,), -1))
         self._end = 0
         self._running: dict[int, Sequence] = {}
         self._released: list[Sequence] = []
 
     def admit(self, sequence: Sequence) -> None:
-        if not sequence.request.salted:  # or others could time what it wrote
+        if not sequence.request.has_cache_salt:  # or others could time what it wrote
             self._running[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:

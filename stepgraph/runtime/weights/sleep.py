@@ -12,7 +12,7 @@ from stepgraph.runtime.weights.memory_regions import CardRegion, HostRegion, Reg
 WEIGHTS, KV_CACHE = TAGS = ("weights", "kv_cache")
 
 
-class Sleeper(Feature):
+class SleepMode(Feature):
     def __init__(self, device: torch.device, cleanup: contextlib.ExitStack) -> None:
         if device.type not in ("cuda", "cpu"):
             raise ValueError(f"enable_sleep_mode cannot work on {device.type}")

@@ -28,7 +28,7 @@ _SECTIONS = ("model_config", "load_config")
 _QUANTIZATION_FIELDS = {"quantization_config", "compression_config"}
 
 
-class LiveWeights(Feature):
+class WeightUpdater(Feature):
     """The `plan_` methods check and change nothing. `write` then does what they return."""
 
     def __init__(

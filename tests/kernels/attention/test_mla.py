@@ -10,7 +10,7 @@ from tests.kernels.steps import (
     kernels,
     normal,
     prepared_step,
-    twins,
+    references,
 )
 from tests.marks import grid
 
@@ -32,7 +32,8 @@ def attended(platform, rows, dtype, heads, plain, rotated, rank, values, interle
 
 def assert_matches_twin(rows, dtype, *sizes, interleaved=True, cache_dtype=None):
     ours, twin = (
-        attended(x, rows, dtype, *sizes, interleaved, cache_dtype) for x in (kernels(), twins())
+        attended(x, rows, dtype, *sizes, interleaved, cache_dtype)
+        for x in (kernels(), references())
     )
     tolerance = 0.13 if cache_dtype else TOLERANCE[dtype]  # a rounding may go either way
     torch.testing.assert_close(ours[1], twin[1], rtol=tolerance, atol=tolerance, equal_nan=True)

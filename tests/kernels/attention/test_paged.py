@@ -12,7 +12,7 @@ from tests.kernels.steps import (
     kernels,
     normal,
     prepared_step,
-    twins,
+    references,
 )
 from tests.marks import grid, slow
 
@@ -45,7 +45,7 @@ def attended(
 def assert_matches_twin(rows, heads, kv_heads, size, dtype, **options):
     ours, twin = (
         attended(platform, rows, heads, kv_heads, size, dtype, **options)
-        for platform in (kernels(), twins())
+        for platform in (kernels(), references())
     )
     stored = TOLERANCE[dtype] if "rotation" in options else 0
     torch.testing.assert_close(

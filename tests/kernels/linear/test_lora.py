@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from stepgraph.kernels.linear.lora_reference import Adapters
-from tests.kernels.steps import DTYPES, TOLERANCE, integers, kernels, normal, twins
+from tests.kernels.steps import DTYPES, TOLERANCE, integers, kernels, normal, references
 
 
 def adapters_for(tokens, inputs, sizes, dtype):
@@ -25,7 +25,7 @@ def adapters_for(tokens, inputs, sizes, dtype):
 )
 def test_adapters_match_the_twin(tokens, inputs, sizes, in_place, dtype):
     adapters, results = adapters_for(tokens, inputs, sizes, dtype), []
-    for platform in (kernels(), twins()):
+    for platform in (kernels(), references()):
         y = normal(tokens, sum(sizes) + 5, seed=3, dtype=dtype)[:, : sum(sizes)]
         results.append(y if in_place else torch.full_like(y, torch.nan))
         platform.adapt(normal(tokens, inputs, dtype=dtype), y, adapters, results[-1])
@@ -35,6 +35,6 @@ def test_adapters_match_the_twin(tokens, inputs, sizes, in_place, dtype):
 def test_an_embeddings_adapter_looks_its_ids_up():
     adapters, ids = adapters_for(7, 50, [40], torch.float32), integers([0, 49, 3, 3, 7, 8, 0])
     results = [torch.empty_like(normal(7, 40)) for _ in range(2)]
-    for platform, output in zip((kernels(), twins()), results, strict=True):
+    for platform, output in zip((kernels(), references()), results, strict=True):
         platform.adapt(ids, normal(7, 40), adapters, output)
     torch.testing.assert_close(*results, rtol=0, atol=1e-4)

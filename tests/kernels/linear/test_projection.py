@@ -8,7 +8,7 @@ from tests.kernels.steps import (
     TOLERANCE,
     kernels,
     normal,
-    twins,
+    references,
     weight_of,
     widened,
 )
@@ -48,7 +48,7 @@ def results(platform, block, tokens, dtype, inputs, size, outputs, packing=None)
 
 
 def assert_matches_twin(block, tokens, dtype, *sizes):
-    ours, exact = (results(x, block, tokens, dtype, *sizes) for x in (kernels(), twins()))
+    ours, exact = (results(x, block, tokens, dtype, *sizes) for x in (kernels(), references()))
     for got, wanted in zip(ours, exact, strict=True):
         assert got.dtype == dtype
         tolerance = TOLERANCE[dtype]

@@ -10,7 +10,7 @@ from tests.kernels.steps import (
     integers,
     kernels,
     normal,
-    twins,
+    references,
     weight_of,
     widened,
 )
@@ -30,7 +30,7 @@ def test_router_logits_are_not_rounded(tokens, dtype):
     x = normal(tokens, 256, dtype=dtype)
     weight = weight_of(None, dtype, 16, 256).data
     exact = (x.double() @ weight.double().t()).float()
-    for platform in (kernels(), twins()):
+    for platform in (kernels(), references()):
         torch.testing.assert_close(platform.router_logits(x, weight), exact, atol=5e-5, rtol=0)
 
 
@@ -40,7 +40,7 @@ def test_routing_matches_the_twin(name):
     logits, owners = normal(9, experts, dtype=torch.float16), integers([0] * 8 + [-1])
     logits[0] = 0.5  # of equal scores, the first wins
     bias = normal(experts, seed=1) - 1 if routing.scoring == "sigmoid" else None
-    ours, twin = (x.route(logits, bias, routing, owners) for x in (kernels(), twins()))
+    ours, twin = (x.route(logits, bias, routing, owners) for x in (kernels(), references()))
     assert ours[0].tolist() == twin[0].tolist()
     assert ours[0][-1].tolist() == [-1] * routing.top_k
     torch.testing.assert_close(ours[1], twin[1])
@@ -62,12 +62,12 @@ def assert_matches_twin(tokens, dtype, experts, top_k, size, inner, packing=None
     x, addend = normal(tokens, size, dtype=dtype), normal(tokens, size, seed=1, dtype=dtype)
     logits, owners = normal(tokens, experts, seed=2), integers([0] * real + [-1] * (tokens - real))
     x[real:], logits[:, 1] = torch.nan, logits[:, 1] + 3  # one expert is crowded
-    choice = twins().route(logits, None, Routing(top_k), owners)
+    choice = references().route(logits, None, Routing(top_k), owners)
     up = Projection(weight_of(packing, dtype, experts, 2 * inner, size), None, "silu", True)
     down = Projection(weight_of(packing, dtype, experts, size, inner), factor=0.6)
     ours = kernels().mix_experts(x, *choice, up, down, (addend, x))
     exact = (layer._replace(weight=widened(layer.weight)) for layer in (up, down))
-    twin = twins().mix_experts(x.float(), *choice, *exact, (addend, x))
+    twin = references().mix_experts(x.float(), *choice, *exact, (addend, x))
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(ours[:real].float(), twin[:real], rtol=tolerance, atol=tolerance)
 

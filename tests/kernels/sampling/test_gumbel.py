@@ -4,7 +4,7 @@ import torch
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.sampling.gumbel_reference import FAILED, gumbel_noise
 from tests.engines import DEVICE
-from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, twins
+from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, references
 from tests.statistics import assert_drawn_from
 
 
@@ -19,7 +19,7 @@ def draw_many(logits, count, temperature=1.0, first_position=0):
     """One seed at many positions. The interpreter is too slow for this, so a CPU uses the twin."""
     positions = torch.arange(count, dtype=torch.int32, device=DEVICE) + first_position
     draws, sampled = Draws(torch.zeros_like(positions), positions), torch.empty_like(positions)
-    platform = kernels() if DEVICE == "cuda" else twins()
+    platform = kernels() if DEVICE == "cuda" else references()
     seed = integers([[5, 0]])
     platform.draw(logits.expand(count, -1), draws, floats([temperature]), seed, None, sampled)
     return sampled
@@ -30,12 +30,12 @@ def test_draws_match_the_twin_on_logits_sliced_from_a_padded_vocabulary(dtype):
     padded = normal(6, 8256, dtype=dtype)
     padded[:, 8193:] = 1e4
     logits, heats = padded[:, :8193], [0, 1e-30, 0.3, 1, 4, 1e30]
-    assert draw(kernels(), logits, heats) == draw(twins(), logits.contiguous(), heats)
+    assert draw(kernels(), logits, heats) == draw(references(), logits.contiguous(), heats)
     cutoff = floats([3, 3, 2, 1, 3, -torch.inf])
-    assert draw(kernels(), logits, heats, cutoff) == draw(twins(), logits, heats, cutoff)
+    assert draw(kernels(), logits, heats, cutoff) == draw(references(), logits, heats, cutoff)
 
 
-@pytest.mark.parametrize("platform", [kernels, twins])
+@pytest.mark.parametrize("platform", [kernels, references])
 def test_a_broken_row_fails_alone(platform):
     logits = normal(5, 8193)
     logits[0], logits[1, 8192], logits[2, 5], logits[3] = (
@@ -49,7 +49,7 @@ def test_a_broken_row_fails_alone(platform):
         assert draw(platform(), logits, [heat] * 5) == [FAILED] * 4 + [8192]
 
 
-@pytest.mark.parametrize("platform", [kernels, twins])
+@pytest.mark.parametrize("platform", [kernels, references])
 def test_greedy_takes_the_lowest_of_tied_ids_and_padding_draws_nothing(platform):
     logits = torch.zeros(2, 5000, device=DEVICE)
     logits[:, [4500, 77, 78]] = 1

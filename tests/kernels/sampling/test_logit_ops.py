@@ -7,7 +7,7 @@ import torch
 from stepgraph.kernels.batch import Draws, History
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTables
 from tests.engines import DEVICE
-from tests.kernels.steps import DTYPES, floats, integers, kernels, normal, twins
+from tests.kernels.steps import DTYPES, floats, integers, kernels, normal, references
 
 VOCAB = 8193
 SLOTS = [2, -1, 0, 1]
@@ -17,7 +17,7 @@ def changed_alike(change, positions=(9, 9, 9, 9), dtype=torch.float32):
     """Runs `change(platform, scores, draws)` on both. Returns where it changed the scores."""
     before = normal(4, VOCAB + 63, dtype=dtype)
     ours, twin = before.clone(), before.clone()
-    for platform, scores in ((kernels(), ours), (twins(), twin)):
+    for platform, scores in ((kernels(), ours), (references(), twin)):
         change(platform, scores[:, :VOCAB], Draws(integers(SLOTS), integers(positions)))
     torch.testing.assert_close(ours, twin)
     return [row.nonzero()[:, 0].tolist() for row in ours != before]

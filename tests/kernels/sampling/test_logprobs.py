@@ -3,7 +3,7 @@ import torch
 
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 from tests.engines import DEVICE
-from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, twins
+from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, references
 
 VOCAB = 8193
 CHOSEN = [5, 8192, 4096, 0]
@@ -17,7 +17,7 @@ def ranked(platform, logits, query, width=6):
 
 
 def assert_matches_twin(logits, query):
-    ours, twin = ranked(kernels(), logits, query), ranked(twins(), logits, query)
+    ours, twin = ranked(kernels(), logits, query), ranked(references(), logits, query)
     for row, count in enumerate(query.count.tolist()):
         for got, wanted in zip(ours, twin, strict=True):
             torch.testing.assert_close(got[row, : 1 + count], wanted[row, : 1 + count])
@@ -40,7 +40,7 @@ def test_listed_tokens_temperature_and_cutoff_match_the_twin():
 
 def test_the_twin_agrees_with_log_softmax_and_a_stable_sort():
     logits = (normal(4, VOCAB) * 4).round()
-    ids, values, ranks = ranked(twins(), logits, LogprobQuery(integers([5] * 4)))
+    ids, values, ranks = ranked(references(), logits, LogprobQuery(integers([5] * 4)))
     order = logits.sort(dim=1, descending=True, stable=True).indices
     assert ids[:, 1:].tolist() == order[:, :5].tolist()
     assert ranks.tolist() == (order.argsort(1).gather(1, ids.long()) + 1).tolist()

@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.engines import DEVICE
-from tests.kernels.steps import draws_for, floats, kernels, normal, twins
+from tests.kernels.steps import draws_for, floats, kernels, normal, references
 from tests.marks import slow
 
 VOCAB = 151_936 if DEVICE == "cuda" else 9001
@@ -50,7 +50,7 @@ def assert_nearly_equal(ours, theirs):
 
 @pytest.mark.parametrize("kind", [slow("flat"), "peaked", slow("tied"), slow("masked")])
 def test_cutoffs_match_the_twin(kind):
-    assert_nearly_equal(kept(kernels(), logits(kind)), kept(twins(), logits(kind)))
+    assert_nearly_equal(kept(kernels(), logits(kind)), kept(references(), logits(kind)))
 
 
 @pytest.mark.parametrize("kind", ["flat", "peaked", "masked"])
@@ -62,7 +62,7 @@ def test_the_twin_keeps_what_transformers_keeps(kind):
         expected.append(
             TopPLogitsWarper(top_p)(None, scores).isfinite() if top_p < 1 else scores.isfinite()
         )
-    assert_nearly_equal(kept(twins(), logits(kind)), torch.cat(expected))
+    assert_nearly_equal(kept(references(), logits(kind)), torch.cat(expected))
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

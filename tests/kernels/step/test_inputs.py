@@ -1,17 +1,17 @@
 import pytest
 import torch
 
-from tests.kernels.steps import STEPS, integers, kernels, prepared_step, twins
+from tests.kernels.steps import STEPS, integers, kernels, prepared_step, references
 
 
 @pytest.mark.parametrize("rows", [*STEPS.values(), [(5, 1, 0), (30, 1200, 0)]])
 def test_inputs_and_commits_match_the_twin(rows):
-    steps = {platform: prepared_step(platform, rows) for platform in (kernels(), twins())}
-    assert steps[kernels()].values() == steps[twins()].values()
+    steps = {platform: prepared_step(platform, rows) for platform in (kernels(), references())}
+    assert steps[kernels()].values() == steps[references()].values()
     for platform, step in steps.items():
         sampled = integers([-1, *range(40, 39 + len(step.last))])
         platform.commit_step(step.state, step.batch.rows, step.draws, sampled)
-    assert steps[kernels()].values() == steps[twins()].values()
+    assert steps[kernels()].values() == steps[references()].values()
 
 
 def test_padding_writes_nowhere_and_unfinished_prompts_draw_nothing():
@@ -26,6 +26,6 @@ def test_only_the_listed_writes_are_applied(count):
     lines = integers([[count, 0], *([2 * index, index + 1] for index in range(9001))])
     memories = [integers([0] * 20000) for _ in range(2)]
     kernels().apply_writes(memories[0], lines)
-    twins().apply_writes(memories[1], lines)
+    references().apply_writes(memories[1], lines)
     assert torch.equal(*memories)
     assert memories[0].count_nonzero() == count

@@ -6,13 +6,15 @@ import torch
 from stepgraph.kernels.batch import Draws, SlotState
 from stepgraph.kernels.step.ngram_lookup_reference import Lookup
 from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, Span
-from tests.kernels.steps import SPANS, floats, integers, kernels, normal, prepared_step, twins
+from tests.kernels.steps import SPANS, floats, integers, kernels, normal, prepared_step, references
 
 
 def test_spans_and_what_is_kept_of_them():
-    ours, twin = (prepared_step(platform, SPANS * 2, width=3) for platform in (kernels(), twins()))
+    ours, twin = (
+        prepared_step(platform, SPANS * 2, width=3) for platform in (kernels(), references())
+    )
     assert ours.values() == twin.values()
-    for platform, step in ((kernels(), ours), (twins(), twin)):
+    for platform, step in ((kernels(), ours), (references(), twin)):
         sampled = step.tokens.roll(-1).view(-1, 3)  # every draft is right, but for these
         sampled[1, 1] = sampled[3, 0] = 501
         sampled[4, 2] = sampled[5, 0] = sampled[7, 0] = -1
@@ -25,8 +27,8 @@ def test_spans_and_what_is_kept_of_them():
 
 @pytest.mark.parametrize("span", [Span(-1, 0, 0), Span(0, 1, 1)])
 def test_a_drafters_spans(span):
-    ours, twin = (prepared_step(platform, SPANS, width=3) for platform in (kernels(), twins()))
-    for platform, step in ((kernels(), ours), (twins(), twin)):
+    ours, twin = (prepared_step(platform, SPANS, width=3) for platform in (kernels(), references()))
+    for platform, step in ((kernels(), ours), (references(), twin)):
         draws = Draws(step.draws.slots[:7], step.draws.positions[:7])
         platform.prepare_spans(step.schedule, step.state, span, step.tokens, step.batch, draws)
         assert (draws.slots[:5] >= 0).tolist() == [True, True, False, span.draft == 0, True]
@@ -45,7 +47,7 @@ def drafts_by(platform, histories, counts, lookup, corpus=None):
     ]
 
 
-@pytest.mark.parametrize("platform", [kernels, twins])
+@pytest.mark.parametrize("platform", [kernels, references])
 def test_lookup_by_hand(platform):
     histories = [
         [1, 2, 3, 4, 9, 2, 5, 1, 2],
@@ -67,7 +69,7 @@ def test_lookup_in_long_texts_matches_the_twin():
     corpus = chance.choices(range(-1, 6), k=9000)
     ours, twin = (
         drafts_by(platform, histories, [6] * 4, Lookup(2, 12, False), corpus)
-        for platform in (kernels(), twins())
+        for platform in (kernels(), references())
     )
     assert ours == twin
     assert all(ours)
@@ -86,5 +88,5 @@ def test_a_draw_among_some_tokens_has_their_noise_in_the_whole_vocabulary(heat):
     results = [integers([0] * 6) for _ in range(3)]
     kernels().draw(whole, *settings, results[0])
     kernels().draw(logits[:, names], *settings, results[1], names)
-    twins().draw(logits[:, names], *settings, results[2], names)
+    references().draw(logits[:, names], *settings, results[2], names)
     assert results[0].tolist() == results[1].tolist() == results[2].tolist()

@@ -8,7 +8,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.registry import build_model, own_model_class
 from stepgraph.models.sharding.pipeline_parallel import keep_stage
-from stepgraph.models.sharding.tensor_parallel import Share, shard_blocks
+from stepgraph.models.sharding.tensor_parallel import RankGroup, shard_blocks
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
@@ -24,7 +24,7 @@ def unloaded(folder):
 
 def test_a_ranks_shard_is_a_view_so_the_rest_of_the_file_is_never_read(tiny):
     model = unloaded(tiny)
-    shard_blocks(model, Share((0, 1, 2, 3), 3), 4, None)
+    shard_blocks(model, RankGroup((0, 1, 2, 3), 3), 4, None)
     for name, shape, first in [
         ("q", (128, 64), 96 * 64),
         ("k", (64, 64), 32 * 64),
@@ -37,7 +37,7 @@ def test_a_ranks_shard_is_a_view_so_the_rest_of_the_file_is_never_read(tiny):
 
 def test_too_many_ranks_are_refused(tiny):
     with pytest.raises(ValueError, match="3 ranks cannot share 4 attention heads"):
-        shard_blocks(unloaded(tiny), Share((0, 1, 2), 0), 4, None)
+        shard_blocks(unloaded(tiny), RankGroup((0, 1, 2), 0), 4, None)
     with pytest.raises(ValueError, match="3 layers, too few for 4 stages"):
         keep_stage(unloaded(tiny), 0, 4, 517, torch.zeros(1, 64))
 
@@ -88,12 +88,13 @@ def test_nccl_collectives_are_captured_and_replayed_in_a_group_of_one(checkpoint
         assert_same(run(llm, job()[0][:2], job()[1][:2]), expected[:2])
         assert not calls, "they are replayed"
         run(llm, prompts_of(*[2] * 8), greedy(2))
-        assert {"sum_over.<locals>.run", "gather_rows.<locals>.run"} <= set(calls), "and captured"
+        assert {"all_reduce.<locals>.run", "all_gather_rows.<locals>.run"} <= set(calls),
+        "and captured"
 
         x, graph = torch.ones(4, 8, device="cuda"), torch.cuda.CUDAGraph()
-        collectives.sum_own_rows(x, [0])
+        collectives.reduce_scatter_rows(x, [0])
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            y = collectives.sum_own_rows(x, [0])
+            y = collectives.reduce_scatter_rows(x, [0])
         x.fill_(3), graph.replay()
         assert y.eq(3).all()
         os._exit(0)

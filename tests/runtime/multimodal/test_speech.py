@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from stepgraph import LLM, SamplingParams, StructuredOutputsParams, compilation_counter
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from tests.checkpoints import VOCAB_SIZE
 from tests.engines import greedy, metric, run, sampled, small_llm, tokens_of
 from tests.runtime.multimodal.checkpoints import (
@@ -94,7 +94,7 @@ def test_a_prefix_is_reused_only_with_the_same_audio(shared, whisper):
 
 
 def test_a_finished_request_lets_go_of_its_audio_at_once(shared):
-    with no_collection():
+    with gc_disabled():
         requests = shared._requests(spoken(sound(1)), greedy(3))
         audio = weakref.ref(requests[0].media)
         shared._complete(requests, False)

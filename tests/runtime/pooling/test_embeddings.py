@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stepgraph import LLM, PoolingParams, compilation_counter
-from stepgraph.compile.garbage_collection import no_collection
+from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.models.loading.pooling_config import MODES
 from tests.checkpoints import TEXT, reference_model
 from tests.engines import metric, prompts_of, small_llm
@@ -93,7 +93,7 @@ def test_steps_hold_no_padding(shared, saved, monkeypatch):
 def test_a_call_leaves_no_garbage_for_each_text(shared):
     vectors(shared, TEXTS * 20)
     gc.collect()
-    with no_collection():
+    with gc_disabled():
         vectors(shared, TEXTS * 20)
         assert gc.collect() < 200
     assert gc.isenabled()

@@ -11,7 +11,7 @@ from stepgraph import SamplingParams
 from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
-from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 
 BLOCK = 4
@@ -31,8 +31,10 @@ class Scheduling(RuleBasedStateMachine):
     def start(self, chunked, windows, width):
         self.limits = Limits(40, 4, 8 if chunked else 40, BLOCK, 2, chunked, windows, width)
         self.num_blocks = self.limits.peak_blocks(40) + 2
-        pacer = Pacer(width, [0] * self.limits.max_drafting_rows) if width > 1 else None
-        self.scheduler = Scheduler(self.limits, self.num_blocks, pacer=pacer)
+        draft_policy = (
+            DraftLengthPolicy(width, [0] * self.limits.max_drafting_rows) if width > 1 else None
+        )
+        self.scheduler = Scheduler(self.limits, self.num_blocks, draft_policy=draft_policy)
         self.cells, self.tables, self.histories = {}, {}, {}
         self.flights, self.unfinished, self.arrivals = collections.deque(), [], 0
 
@@ -54,7 +56,7 @@ class Scheduling(RuleBasedStateMachine):
             if len(self.flights) == 3:
                 self.land()
             if step := self.scheduler.schedule():
-                assert step.counts.sum() <= self.scheduler.limits.max_num_batched_tokens
+                assert step.query_lens.sum() <= self.scheduler.limits.max_num_batched_tokens
                 self.flights.append((step, self.run_on_device(step)))
 
     @precondition(lambda self: self.flights)
@@ -62,17 +64,17 @@ class Scheduling(RuleBasedStateMachine):
     def land(self):
         step, sampled = self.flights.popleft()
         kept = np.array(list(map(len, sampled)))
-        self.scheduler.land(step, kept, step.counts - 1)
-        for place in range(step.width):
-            rows = step.draws & self.scheduler.still_running(step) & (kept > place)
+        self.scheduler.land(step, kept, step.query_lens - 1)
+        for place in range(step.decode_query_len):
+            rows = step.is_sampling & self.scheduler.still_running(step) & (kept > place)
             tokens = [sampled[row][place] for row in rows.nonzero()[0]]
             self.scheduler.record(step.slots[rows], np.array(tokens))
             for sequence in [self.scheduler.running[slot] for slot in step.slots[rows]]:
                 tokens = self.scheduler.tokens_of(sequence).tolist()
                 assert tokens[-1] == next_token(tokens[:-1])
-                if len(tokens) == sequence.limit:
+                if len(tokens) == sequence.max_length:
                     self.finish(sequence)
-                assert len(tokens) <= sequence.limit
+                assert len(tokens) <= sequence.max_length
 
     @precondition(lambda self: self.unfinished)
     @rule(index=st.integers(0, 99))
@@ -81,7 +83,7 @@ class Scheduling(RuleBasedStateMachine):
 
     @rule()
     def reset_prefixes(self):
-        self.scheduler.pool.forget_prefixes()
+        self.scheduler.pool.reset_prefix_cache()
 
     @invariant()
     def every_block_is_free_or_held_as_often_as_the_pool_thinks(self):
@@ -117,19 +119,21 @@ class Scheduling(RuleBasedStateMachine):
             self.tables[slot][column] = block
         rows = []
         for row, (slot, start, count) in enumerate(
-            zip(step.slots, step.starts, step.counts, strict=True)
+            zip(step.slots, step.start_positions, step.query_lens, strict=True)
         ):
             history = self.histories[slot]
             start = len(history) - 1 if row < step.num_decodes else start
-            for _ in range(count - 1 if step.width > 1 else 0):  # two drafts in three are right
+            for _ in range(
+                count - 1 if step.decode_query_len > 1 else 0
+            ):  # two drafts in three are right
                 history.append(next_token(history) ^ (sum(history) % 3 == 0))
             rows.append((slot, start, start + count))
             self.cells.update(self.cells_of(*rows[-1], seen=False))
         sampled = []
-        for (slot, start, end), draws in zip(rows, step.draws, strict=True):
+        for (slot, start, end), draws in zip(rows, step.is_sampling, strict=True):
             assert self.cells_of(slot, start, end, seen=True).items() <= self.cells.items()
             history = self.histories[slot]
-            first = last = start + 1 if step.width > 1 else end
+            first = last = start + 1 if step.decode_query_len > 1 else end
             while last < end and history[last] == next_token(history[:last]):
                 last += 1
             if draws:

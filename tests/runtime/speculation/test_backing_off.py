@@ -4,39 +4,42 @@ import numpy as np
 import pytest
 
 from stepgraph import Proposer
-from stepgraph.runtime.scheduler.draft_length import Pacer
+from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
 from tests.runtime.speculation.drafters import acceptance
 
 
-def time_for(pacer, kept_at, steps):
+def time_for(draft_policy, kept_at, steps):
     """Tokens and time, in plain steps, with three steps in flight."""
     flights, tokens, time = collections.deque(), 0, 0.0
     for step in range(steps):
-        drafts = pacer.width_for(1, only_decodes=True) > 1
+        drafts = draft_policy.width_for(1, only_decodes=True) > 1
         flights.append(kept_at(step) if drafts else None)
-        tokens, time = tokens + 1 + (flights[-1] or 0), time + (pacer.costs[0] if drafts else 1)
+        tokens, time = (
+            tokens + 1 + (flights[-1] or 0),
+            time + (draft_policy.costs[0] if drafts else 1),
+        )
         if len(flights) == 3 and (kept := flights.popleft()) is not None:
-            pacer.observe(np.array([3]), np.array([1 + kept]))
+            draft_policy.observe(np.array([3]), np.array([1 + kept]))
     return tokens, time
 
 
 @pytest.mark.parametrize("cost", [1.05, 1.25, 1.6])
 def test_drafts_that_are_never_kept_lose_little(cost):
-    tokens, time = time_for(Pacer(4, [cost]), lambda step: 0, 4000)
+    tokens, time = time_for(DraftLengthPolicy(4, [cost]), lambda step: 0, 4000)
     assert tokens < time < 1.015 * tokens
 
 
 def test_good_drafts_go_on_through_bad_luck_and_come_back_after_a_bad_stretch():
-    tokens, _ = time_for(Pacer(4, [1.25]), lambda step: 3 * (step % 10 < 3), 1000)
+    tokens, _ = time_for(DraftLengthPolicy(4, [1.25]), lambda step: 3 * (step % 10 < 3), 1000)
     assert tokens > 1890
-    tokens, _ = time_for(Pacer(4, [1.25]), lambda step: 3 * (step >= 2000), 3000)
+    tokens, _ = time_for(DraftLengthPolicy(4, [1.25]), lambda step: 3 * (step >= 2000), 3000)
     assert tokens > 3000 + 3 * 700
 
 
 def test_large_batches_and_hopeless_costs_get_no_drafts():
-    pacer = Pacer(4, [1.1, 4.2])
-    widths = [pacer.width_for(rows, only_decodes=True) for rows in (1, 1, 2, 2, 3, 3, 1, 1)]
+    draft_policy = DraftLengthPolicy(4, [1.1, 4.2])
+    widths = [draft_policy.width_for(rows, only_decodes=True) for rows in (1, 1, 2, 2, 3, 3, 1, 1)]
     assert widths == [1, 4, 1, 1, 1, 1, 1, 4]
 
 

@@ -19,9 +19,9 @@ def watch_drafts(llm):
     def watching(step, settle):
         draft(step, settle)
         for row, slot in enumerate(step.slots.tolist()):
-            if step.counts[row] == step.width > 1:
+            if step.query_lens[row] == step.decode_query_len > 1:
                 known = int(state.length[slot])
-                tokens = state.tokens[slot, : known + step.width - 1].tolist()
+                tokens = state.tokens[slot, : known + step.decode_query_len - 1].tolist()
                 logits = engine.runner.buffers.logits[row, :columns].cpu().clone()
                 seen.append((tokens[:known], tokens[known:], logits))
 
@@ -52,14 +52,14 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
     compiling = {"mode": mode, "pass_config": dict.fromkeys(PASSES, mode > 0)}
     options = {"compilation_config": compiling, "block_size": 4, "num_gpu_blocks_override": 34}
     with speculating(target, drafting | {"num_speculative_tokens": drafts}, **options) as llm:
-        seen, pacer = watch_drafts(llm), llm._parts.engine.scheduler.pacer
-        steps, width_for = iter(range(1000)), pacer.width_for
+        seen, draft_policy = watch_drafts(llm), llm._parts.engine.scheduler.draft_policy
+        steps, width_for = iter(range(1000)), draft_policy.width_for
 
         def resting_at_times(*arguments):
-            pacer._rest = 5 if next(steps) % 12 == 7 else pacer._rest
+            draft_policy._rest = 5 if next(steps) % 12 == 7 else draft_policy._rest
             return width_for(*arguments)
 
-        pacer.width_for = resting_at_times
+        draft_policy.width_for = resting_at_times
         for cache in llm._parts.cache.tensors:
             cache.fill_(torch.nan)
         run(llm, prompts, params)

@@ -164,7 +164,7 @@ class Whisper(CausalLM):
             if name.endswith("v_proj.bias"):  # keys have none, but share the product
                 yield name.replace("v_proj", "k_proj"), torch.zeros_like(own)
 
-    def store_source(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
+    def store_encoder_output(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
         """Put each clip's keys and values, for all layers, into its line of `blocks`."""
         for module in self.layers.modules():
             if isinstance(module, SourceAttention):
