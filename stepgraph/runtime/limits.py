@@ -4,12 +4,15 @@ import bisect
 from dataclasses import dataclass
 
 STEPS_IN_FLIGHT = 3
-_MOST_VERIFIED = 256
-"""Tokens of a step with drafts. Past this, arithmetic is what a step costs, and drafts lose."""
+"""How many steps the host may have launched without having processed their outputs."""
+_MAX_VERIFY_TOKENS = 256
+"""A larger verify step is compute-bound, so that drafts cost more than they gain."""
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The sizes that the scheduler and the model runner agree on, and those derived from them."""
+
     max_model_len: int
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -17,18 +20,19 @@ class Limits:
     vocab_size: int
     chunked_prefill: bool = True
     windows: tuple[int, ...] = (0,)
-    """For each cache group, how many tokens its layers see. With 0 they see all."""
+    """Each cache group's sliding window, in tokens. 0 means full attention."""
     verify_query_len: int = 1
-    """Of a row that has drafts: its token, and those."""
+    """The query length of a row in a verify step: its last token and its drafts."""
     lookahead: int = 0
-    """What the cache holds for a position depends on so many later tokens too."""
+    """How many later tokens a position's keys and values depend on. 1 with EAGLE and MTP."""
     stages: int = 1
-    """Of a pipeline. Each works on a step of its own."""
+    """The pipeline-parallel size. Each stage works on a different step."""
     num_encoder_tokens: int = 0
-    """What an encoder leaves in the cache for each request."""
+    """The length of each request's cross-attention cache."""
     generates: bool = True
+    """False for an engine that pools."""
     keeps_keys: bool = True
-    """If not, a sequence takes no blocks, and there is no prefix to find."""
+    """False for an encoder-only model: its sequences take no blocks, and have no prefix cache."""
 
     @property
     def steps_in_flight(self) -> int:
@@ -36,11 +40,15 @@ class Limits:
 
     @property
     def max_drafting_rows(self) -> int:
-        fitting = min(_MOST_VERIFIED, self.max_num_batched_tokens) // self.verify_query_len
-        return min(self.max_num_seqs, fitting) if self.verify_query_len > 1 else 0
+        """The most rows that a verify step can have."""
+        if self.verify_query_len <= 1:
+            return 0
+        max_tokens = min(_MAX_VERIFY_TOKENS, self.max_num_batched_tokens)
+        return min(self.max_num_seqs, max_tokens // self.verify_query_len)
 
     @property
     def max_draws(self) -> int:
+        """The most tokens that one step samples."""
         return max(self.max_num_seqs, self.max_drafting_rows * self.verify_query_len)
 
     @property
@@ -53,31 +61,31 @@ class Limits:
 
     @property
     def max_blocks(self) -> int:
-        """Of one sequence, in one cache group."""
+        """The length of one sequence's block table in one cache group."""
         return self.blocks_for(self.max_model_len)
 
     @property
     def cross_attention_blocks(self) -> int:
         return self.blocks_for(self.num_encoder_tokens)
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
 
-    def most_held(self, blocks: int, window: int) -> int:
-        """How many of a sequence's `blocks` a group needs at once."""
+    def max_blocks_held(self, num_blocks: int, window: int) -> int:
+        """How many of a sequence's `num_blocks` a cache group with this window holds at once."""
         if not window:
-            return blocks
-        reach = (
-            window - 1 + self.max_num_batched_tokens + STEPS_IN_FLIGHT * (self.verify_query_len - 1)
-        )
-        return min(blocks, self.blocks_for(reach) + 1)
+            return num_blocks
+        max_drafts_in_flight = STEPS_IN_FLIGHT * (self.verify_query_len - 1)
+        num_tokens = window - 1 + self.max_num_batched_tokens + max_drafts_in_flight
+        return min(num_blocks, self.blocks_for(num_tokens) + 1)
 
-    def peak_blocks(self, tokens: int) -> int:
-        """The most that a sequence of this length holds in all groups together."""
-        own = sum(self.most_held(self.blocks_for(tokens), window) for window in self.windows)
-        return own + self.cross_attention_blocks
+    def peak_blocks(self, num_tokens: int) -> int:
+        """The most blocks that a sequence of this length holds in all groups together."""
+        num_blocks = self.blocks_for(num_tokens)
+        self_attention = sum(self.max_blocks_held(num_blocks, window) for window in self.windows)
+        return self_attention + self.cross_attention_blocks
 
     def longest_in(self, num_blocks: int) -> int:
-        """The longest sequence that a cache of this size can hold."""
+        """The length of the longest sequence that a cache of this size can hold."""
         lengths = range(1, self.max_model_len + 1)
         return bisect.bisect_right(lengths, num_blocks, key=self.peak_blocks)

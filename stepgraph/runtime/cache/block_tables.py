@@ -1,6 +1,6 @@
 """Which blocks each sequence holds in each cache group, and the diffs that tell the device.
 
-All groups draw on one pool. A group with a window gives back the blocks that have left it.
+All groups allocate from one pool. A sliding-window group frees the blocks that leave its window.
 """
 
 from collections.abc import Sequence as Many
@@ -12,26 +12,28 @@ from stepgraph.runtime.cache.cross_attention import CrossAttentionBlocks
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 
-GONE = -1
-"""Stands for a block that no query will see again."""
+NULL_BLOCK = -1
+"""In a block table, a block that has left the sliding window and was freed."""
 
-Cells = tuple[np.ndarray, np.ndarray, list[int]]
-"""Slots, columns and blocks. Each group's columns follow those of the one before."""
+BlockTableUpdates = tuple[np.ndarray, np.ndarray, list[int]]
+"""New entries as (slots, columns, blocks). Columns count through all groups' tables in turn."""
 
 
 class BlockTables:
+    """Owns the block pool, and the block table entries that the device has yet to be sent."""
+
     def __init__(self, limits: Limits, num_blocks: int) -> None:
         self._limits, self.pool = limits, BlockPool(num_blocks)
         count = limits.cross_attention_blocks
-        self._sources = CrossAttentionBlocks(self.pool, count) if count else None
+        self._cross_attention = CrossAttentionBlocks(self.pool, count) if count else None
         self._slots: list[int] = []
         self._columns: list[int] = []
         self._blocks: list[int] = []
 
-    def cached_prefix(self, sequence: Sequence, most_tokens: int) -> list[list[int]]:
-        """Each group's blocks for the longest prefix from which all of them can go on."""
+    def cached_prefix(self, sequence: Sequence, max_tokens: int) -> list[list[int]]:
+        """Each group's blocks for the longest prefix that is a cache hit in every group."""
         limits, find = self._limits, self.pool.find
-        hashes = self._hashes(sequence, sequence.tokens)[: most_tokens // limits.block_size]
+        hashes = self._hashes(sequence, sequence.tokens)[: max_tokens // limits.block_size]
         if not hashes or (not limits.windows[0] and find(hashes[0]) is None):  # the usual miss
             return [[] for _ in limits.windows]
         keys, count, sliding = [], len(hashes), []
@@ -44,41 +46,47 @@ class BlockTables:
         # Backwards, until the windows before `count` are whole. A gap in one ends the prefix there.
         for index in reversed(range(count if sliding else 0)):
             end = count * limits.block_size
-            groups = [group for group, window in sliding if index >= self._first_seen(end, window)]
+            groups = [
+                group
+                for group, window in sliding
+                if index >= self._first_visible_block(end, window)
+            ]
             if not groups:
                 break
             if any(find(keys[group][index]) is None for group in groups):
                 count = index
         tables = []
         for group, window in enumerate(limits.windows):
-            gone = self._first_seen(count * limits.block_size, window)
+            gone = self._first_visible_block(count * limits.block_size, window)
             found = map(find, keys[group][gone:count])
-            tables.append([GONE] * gone + [block for block in found if block is not None])
+            tables.append([NULL_BLOCK] * gone + [block for block in found if block is not None])
         return tables
 
-    def cost(self, sequence: Sequence, prefix: list[list[int]]) -> int:
-        """How many free blocks its prompt will take at most."""
+    def num_blocks_needed(self, sequence: Sequence, prefix: list[list[int]]) -> int:
+        """The most free blocks that the sequence's prefill will take."""
         if not self._limits.keeps_keys:
             return 0
         whole, cost = self._limits.blocks_for(sequence.prefill_length), 0
         for table, window in zip(prefix, self._limits.windows, strict=True):
-            kept = _kept(table)
-            cost += self._limits.most_held(whole - len(table) + len(kept), window)
-            cost -= sum(map(bool, map(self.pool.holders, kept)))
-        return cost + (self._sources.cost(sequence) if self._sources else 0)
+            kept = _held_blocks(table)
+            cost += self._limits.max_blocks_held(whole - len(table) + len(kept), window)
+            cost -= sum(map(bool, map(self.pool.ref_count, kept)))
+        return cost + (
+            self._cross_attention.num_blocks_needed(sequence) if self._cross_attention else 0
+        )
 
     def admit(self, sequence: Sequence, prefix: list[list[int]]) -> None:
-        """Groups without a window take their room for the whole prompt at once."""
+        """Share the cached prefix. Full-attention groups allocate the whole prompt at once."""
         sequence.blocks = prefix
         if not self._limits.keeps_keys:
             return
         for group, table in enumerate(prefix):
-            if kept := _kept(table):
+            if kept := _held_blocks(table):
                 self.pool.share(kept)
-                self._announce(sequence, group, kept, len(table))
-        if self._sources:
-            self._sources.take(sequence)
-            self._announce(
+                self._queue_update(sequence, group, kept, len(table))
+        if self._cross_attention:
+            self._cross_attention.take(sequence)
+            self._queue_update(
                 sequence,
                 len(prefix),
                 sequence.cross_attention_blocks,
@@ -90,13 +98,13 @@ class BlockTables:
                 self._append(sequence, group, whole - len(prefix[group]))
 
     def slide(self, sequence: Sequence, position: int) -> None:
-        """Give back what queries from `position` on cannot see."""
+        """Free the blocks that are outside the window of every query from `position` on."""
         for table, window in zip(sequence.blocks, self._limits.windows, strict=True):
-            end = begin = self._first_seen(position, window)
-            while begin and table[begin - 1] != GONE:
+            end = begin = self._first_visible_block(position, window)
+            while begin and table[begin - 1] != NULL_BLOCK:
                 begin -= 1
             self.pool.release(table[begin:end])
-            table[begin:end] = [GONE] * (end - begin)
+            table[begin:end] = [NULL_BLOCK] * (end - begin)
 
     def grow(self, sequence: Sequence, tokens: int) -> bool:
         """Make room for so many tokens in every group, if the pool has it."""
@@ -109,7 +117,7 @@ class BlockTables:
                 self._append(sequence, group, count)
         return True
 
-    def add_a_block_each(self, sequences: list[Sequence]) -> None:
+    def append_block_to_each(self, sequences: list[Sequence]) -> None:
         """`grow`, for decoding sequences that have filled their last block."""
         for group in range(len(self._limits.windows)):
             blocks, first = self.pool.allocate(len(sequences)), group * self._limits.max_blocks
@@ -119,35 +127,37 @@ class BlockTables:
             for sequence, block in zip(sequences, blocks, strict=True):
                 sequence.blocks[group].append(block)
 
-    def remember(self, sequence: Sequence, tokens: np.ndarray, start: int, end: int) -> None:
-        """Make the blocks that its `tokens` fill from `start` to `end` findable."""
+    def cache_blocks(self, sequence: Sequence, tokens: np.ndarray, start: int, end: int) -> None:
+        """Add the blocks that the tokens from `start` to `end` complete to the prefix cache."""
         first, last = start // self._limits.block_size, end // self._limits.block_size
         if first < last and (hashes := self._hashes(sequence, tokens)[:last]):
             for group, table in enumerate(sequence.blocks):
-                kept = slice(max(first, table.count(GONE)), len(hashes))
-                self.pool.remember(table[kept], _keys(hashes[kept], group))
+                kept = slice(max(first, table.count(NULL_BLOCK)), len(hashes))
+                self.pool.cache_blocks(table[kept], _keys(hashes[kept], group))
 
     def release(self, sequence: Sequence) -> None:
         for table in sequence.blocks:
-            self.pool.release(_kept(table))
+            self.pool.release(_held_blocks(table))
         self.pool.release(sequence.cross_attention_blocks)
         sequence.blocks, sequence.cross_attention_blocks = [], ()
 
-    def take_changes(self) -> Cells | None:
+    def take_updates(self) -> BlockTableUpdates | None:
         if not self._blocks:
             return None
         changes = np.array(self._slots), np.array(self._columns), self._blocks
         self._slots, self._columns, self._blocks = [], [], []
         return changes
 
-    def _first_seen(self, position: int, window: int) -> int:
+    def _first_visible_block(self, position: int, window: int) -> int:
         return max(0, position + 1 - window) // self._limits.block_size if window else 0
 
     def _append(self, sequence: Sequence, group: int, count: int) -> None:
         sequence.blocks[group] += (blocks := self.pool.allocate(count))
-        self._announce(sequence, group, blocks, len(sequence.blocks[group]))
+        self._queue_update(sequence, group, blocks, len(sequence.blocks[group]))
 
-    def _announce(self, sequence: Sequence, group: int, last_blocks: Many[int], held: int) -> None:
+    def _queue_update(
+        self, sequence: Sequence, group: int, last_blocks: Many[int], held: int
+    ) -> None:
         end = group * self._limits.max_blocks + held
         self._slots += [sequence.slot] * len(last_blocks)
         self._columns += range(end - len(last_blocks), end)
@@ -163,8 +173,8 @@ class BlockTables:
         return sequence.block_hashes
 
 
-def _kept(table: list[int]) -> list[int]:
-    return table[table.count(GONE) :]
+def _held_blocks(table: list[int]) -> list[int]:
+    return table[table.count(NULL_BLOCK) :]
 
 
 def _keys(hashes: list[bytes], group: int) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""The cache group of cross-attention: what an encoder made of a request, whole and unchanging."""
+"""The cross-attention cache: keys and values of a request's encoder output, written once."""
 
 import hashlib
 
@@ -7,13 +7,13 @@ from stepgraph.runtime.request import Sequence
 
 
 class CrossAttentionBlocks:
-    """A request's salt covers its source, so sequences with one salt share these blocks."""
+    """A request's salt covers its encoder input, so sequences with one salt share these blocks."""
 
     def __init__(self, pool: BlockPool, count: int) -> None:
         self._pool, self._count = pool, count
 
-    def cost(self, sequence: Sequence) -> int:
-        return self._count - sum(map(bool, map(self._pool.holders, self._cached(sequence))))
+    def num_blocks_needed(self, sequence: Sequence) -> int:
+        return self._count - sum(map(bool, map(self._pool.ref_count, self._cached(sequence))))
 
     def take(self, sequence: Sequence) -> None:
         cached = self._cached(sequence)
@@ -21,10 +21,10 @@ class CrossAttentionBlocks:
         sequence.cross_attention_blocks = cached or self._pool.allocate(self._count)
         sequence.needs_encoder = not cached
         if not cached and (keys := self._keys(sequence)):
-            self._pool.remember(sequence.cross_attention_blocks, keys)
+            self._pool.cache_blocks(sequence.cross_attention_blocks, keys)
 
     def _cached(self, sequence: Sequence) -> list[int]:
-        """All of them, or none."""
+        """The sequence's blocks if all of them are in the prefix cache, and otherwise none."""
         found = [x for x in map(self._pool.find, self._keys(sequence)) if x is not None]
         return found if len(found) == self._count else []
 

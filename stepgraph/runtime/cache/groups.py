@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from stepgraph.models.layers.attention import CachedLayer, CrossAttention
 
-_MOST_GROUPS = 8
+_MAX_GROUPS = 8
 """Each costs the host a little time for every block."""
 
 
@@ -20,10 +20,10 @@ def assign_groups(
     With `keep_all` there is one group, which frees no block that has left a window.
     Cross-attention's group has no window, and comes after those that are returned.
     """
-    crossing = [layer for layer in layers if isinstance(layer, CrossAttention)]
-    own = [layer for layer in layers if layer not in crossing]
-    windows = _assign(own, max_model_len, keep_all) if own else (0,)
-    for index, layer in enumerate(crossing):
+    cross_attention = [layer for layer in layers if isinstance(layer, CrossAttention)]
+    self_attention = [layer for layer in layers if layer not in cross_attention]
+    windows = _assign(self_attention, max_model_len, keep_all) if self_attention else (0,)
+    for index, layer in enumerate(cross_attention):
         layer.group, layer.cache_index = len(windows), index
     return windows
 
@@ -36,14 +36,14 @@ def _assign(layers: Sequence[CachedLayer], max_model_len: int, keep_all: bool) -
     kinds: dict[int, list[CachedLayer]] = {}
     for layer in layers:
         kinds.setdefault(layer.window if layer.window < max_model_len else 0, []).append(layer)
-    if keep_all or len(kinds) > _MOST_GROUPS or len({layer.cached_shape for layer in layers}) > 1:
+    if keep_all or len(kinds) > _MAX_GROUPS or len({layer.cached_shape for layer in layers}) > 1:
         kinds = {0: list(layers)}
 
     def groups_at(size: int) -> int:
         return sum(-(-len(kind) // size) for kind in kinds.values())
 
-    sizes = (size for size in range(len(layers), 0, -1) if groups_at(size) <= _MOST_GROUPS)
-    size = min(sizes, key=lambda size: size * groups_at(size))  # the least room unused
+    sizes = (size for size in range(len(layers), 0, -1) if groups_at(size) <= _MAX_GROUPS)
+    size = min(sizes, key=lambda size: size * groups_at(size))  # the least padding
     windows: list[int] = []
     for window, kind in sorted(kinds.items()):
         for index, layer in enumerate(kind):

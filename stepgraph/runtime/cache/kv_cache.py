@@ -1,4 +1,4 @@
-"""The paged keys and values that a model's attention layers ask for."""
+"""The tensors of the paged KV cache."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,9 +10,13 @@ from stepgraph.models.layers.attention import CachedLayer
 
 
 class KVCache:
-    """Holds one block until `allocate`, which is enough to run steps of padding."""
+    """Owns one tensor for each `cache_index`, which layers of different cache groups share.
+
+    It has a single block until `allocate` is called, which is enough for dummy runs.
+    """
 
     tensors: tuple[Tensor, ...]
+    """Each is [num_blocks, 2 (1 for MLA), num_kv_heads, block_size, head_dim]."""
 
     def __init__(
         self,
@@ -21,14 +25,22 @@ class KVCache:
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        shapes = dict(sorted((layer.cache_index, layer.cached_shape) for layer in layers)).values()
-        self._shapes = [torch.Size((planes, heads, block_size, n)) for planes, heads, n in shapes]
-        self._dtype, self._device, self.num_layers = dtype, device, len(layers)
-        self.kv_heads = max((heads for _, heads, _ in shapes), default=1)
-        self.block_bytes = sum(shape.numel() for shape in self._shapes) * dtype.itemsize
+        shape_by_index = dict(sorted((layer.cache_index, layer.cached_shape) for layer in layers))
+        self._block_shapes = [
+            torch.Size((num_planes, num_kv_heads, block_size, head_dim))
+            for num_planes, num_kv_heads, head_dim in shape_by_index.values()
+        ]
+        self._dtype = dtype
+        self._device = device
+        self.num_layers = len(layers)
+        self.num_kv_heads = max((shape[1] for shape in self._block_shapes), default=1)
+        self.block_bytes = sum(shape.numel() for shape in self._block_shapes) * dtype.itemsize
         self.allocate(1)
 
     def allocate(self, num_blocks: int, empty: Callable[..., Tensor] | None = None) -> None:
+        """`empty` replaces `torch.empty`, for memory that sleep mode can release."""
         empty = empty or partial(torch.empty, device=self._device)
-        # Not views of one tensor: the compiler copies inputs that share storage to change them.
-        self.tensors = tuple(empty((num_blocks, *x), dtype=self._dtype) for x in self._shapes)
+        # Not views of one tensor: the compiler copies mutated inputs that share storage.
+        self.tensors = tuple(
+            empty((num_blocks, *shape), dtype=self._dtype) for shape in self._block_shapes
+        )

@@ -34,9 +34,11 @@ def make_kv_transfer(
 
 
 def _make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:
-    options, on_host = asked.kv_connector_extra_config, asked.kv_connector == HOST_CONNECTOR
+    options = asked.kv_connector_extra_config
+    on_host = asked.kv_connector == HOST_CONNECTOR
     name = "cpu_bytes_to_use" if on_host else "max_bytes"
-    if (size := options[name]) < 2 * cache.block_bytes:
+    size = options[name]
+    if size < 2 * cache.block_bytes:
         raise ValueError(f"{name} must be at least two blocks: {2 * cache.block_bytes}")
     if not on_host:
         folder = Path(options["shared_storage_path"]).expanduser().absolute()

@@ -1,4 +1,4 @@
-"""What a place that keeps blocks must offer."""
+"""The interface of a KV connector."""
 
 import abc
 from collections.abc import Sequence
@@ -7,28 +7,28 @@ from torch import Tensor
 
 
 class Connector(abc.ABC):
-    """A key stands for a block's tokens, all before them, and whatever else shapes its contents.
+    """Stores KV blocks by key. A key covers the model, the block's tokens and all before them.
 
-    The scheduler's side is asked while a step is planned. The step's side moves `blocks`, which
-    are [keys, block bytes] of uint8 on the device, in the order of the device's other work.
+    `claim` and `refresh` only look keys up. `load` and `save` copy `blocks`, a uint8 tensor of
+    [len(keys), block_bytes] on the device, in stream order with the device's other work.
     """
 
     @abc.abstractmethod
     def claim(self, keys: Sequence[bytes]) -> int:
-        """Scheduler's side: how many of the first `keys` it has whole. Those must then load."""
+        """How many leading `keys` are stored intact. They stay loadable until `drop_claims`."""
 
     @abc.abstractmethod
     def refresh(self, key: bytes) -> bool:
-        """Scheduler's side: whether it has the key, which then counts as just used."""
+        """Whether the key is stored. If so, it becomes the most recently used."""
 
     @abc.abstractmethod
     def load(self, keys: Sequence[bytes], blocks: Tensor) -> None:
-        """Step's side."""
+        """Copy the blocks of claimed keys into `blocks`."""
 
     @abc.abstractmethod
     def drop_claims(self) -> None:
-        """Step's side: all that was claimed has been loaded, or never will be."""
+        """Every claimed key has been loaded, or never will be."""
 
     @abc.abstractmethod
     def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
-        """Step's side. It makes room by dropping the blocks that were used longest ago."""
+        """Store `blocks`, evicting the least recently used to make room."""

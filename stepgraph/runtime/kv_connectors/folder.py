@@ -21,30 +21,34 @@ logger = logging.getLogger("stepgraph")
 
 FORMAT_VERSION = 1
 _MAGIC = b"SGKV"
-_HEADER = struct.Struct("<4sI32sQI")
-_OURS = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
-_SURVEYS = 8
-"""While its whole size is written, the folder is listed so often, to see what others added."""
+_HEADER = struct.Struct("<4sI32sQI")  # magic, version, key, payload bytes, payload's CRC-32
+_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
+_SCANS_PER_FILL = 8
+"""How often the folder is scanned for other processes' files while `max_bytes` are written."""
 
 
 class FolderConnector(Connector):
+    """Owns a folder with one file for each block. Modification times give the LRU order."""
+
     def __init__(self, folder: Path, max_bytes: int, block_bytes: int) -> None:
         try:
             _make_private_folder(folder)
             self._file_mode = _file_mode(folder)
         except OSError as error:
             raise ValueError(f"shared_storage_path cannot be a folder: {error}") from error
-        self._folder, self._block_bytes = folder, block_bytes
+        self._folder = folder
+        self._block_bytes = block_bytes
         self._file_bytes = _HEADER.size + block_bytes
-        self._max_files_bytes = max(max_bytes, self._file_bytes)
-        self._allowance = 0
+        self._max_bytes = max(max_bytes, self._file_bytes)
+        self._bytes_until_scan = 0
         self._claimed: dict[bytes, bytearray] = {}
         self._warned: set[str] = set()
 
     def claim(self, keys: Sequence[bytes]) -> int:
         """Files are read now, so that one that vanishes or is damaged is a plain miss."""
         for count, key in enumerate(keys):
-            if (data := self._claimed.get(key) or self._read(key)) is None:
+            data = self._claimed.get(key) or self._read(key)
+            if data is None:
                 return count
             self._claimed[key] = data
         return len(keys)
@@ -64,7 +68,7 @@ class FolderConnector(Connector):
         self._claimed.clear()
 
     def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
-        """It waits for the device and the disk: once a result is out, others can use its blocks."""
+        """Waits for the device and the disk, so a finished request's blocks are there to load."""
         for key, block in zip(keys, blocks.cpu().numpy(), strict=True):
             partial = self._folder / f"{key.hex()}.{uuid.uuid4().hex}.partial"
             try:
@@ -82,10 +86,12 @@ class FolderConnector(Connector):
         return os.open(path, flags, self._file_mode)
 
     def _read(self, key: bytes) -> bytearray | None:
-        path, data = self._path(key), bytearray(self._block_bytes)
+        path = self._path(key)
+        data = bytearray(self._block_bytes)
         try:
             with path.open("rb") as file:
-                header, size = file.read(_HEADER.size), file.readinto(data)
+                header = file.read(_HEADER.size)
+                size = file.readinto(data)
             if size == len(data) and header == self._header(key, data):
                 return data
             self._warn_once("computing damaged KV blocks again", path)
@@ -97,22 +103,25 @@ class FolderConnector(Connector):
         return None
 
     def _make_room(self) -> None:
-        if self._allowance < self._file_bytes:
-            allowance = max(self._max_files_bytes // _SURVEYS, self._file_bytes)
-            files = sorted(self._survey())
-            excess = sum(size for _, size, _ in files) + allowance - self._max_files_bytes
+        """Account for one more file. A scan evicts enough for all writes until the next scan."""
+        if self._bytes_until_scan < self._file_bytes:
+            headroom = max(self._max_bytes // _SCANS_PER_FILL, self._file_bytes)
+            files = sorted(self._scan())
+            excess = sum(size for _, size, _ in files) + headroom - self._max_bytes
             for _, size, path in files:
                 if excess <= 0:
                     break
                 _remove_if_ours(Path(path))
                 excess -= size  # a file that is not ours does not count
-            self._allowance = allowance
-        self._allowance -= self._file_bytes
+            self._bytes_until_scan = headroom
+        self._bytes_until_scan -= self._file_bytes
 
-    def _survey(self) -> list[tuple[int, int, str]]:
-        """Only files with our names count: the folder may hold others."""
+    def _scan(self) -> list[tuple[int, int, str]]:
+        """(modification time, size, path) of each file that is named like a connector's."""
         files = []
-        for entry in (x for x in os.scandir(self._folder) if _OURS.fullmatch(x.name)):
+        for entry in os.scandir(self._folder):
+            if not _FILE_NAME.fullmatch(entry.name):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 status = entry.stat(follow_symlinks=False)
                 if stat.S_ISREG(status.st_mode):
@@ -126,7 +135,8 @@ class FolderConnector(Connector):
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, key, len(data), zlib.crc32(data))
 
     def _touch(self, path: Path) -> None:
-        os.utime(path, ns=(time.time_ns(),) * 2)  # finer than the file system's own clock
+        now = time.time_ns()  # finer than the file system's own clock
+        os.utime(path, ns=(now, now))
 
     def _warn_once(self, problem: str, detail: object) -> None:
         if problem not in self._warned:

@@ -1,4 +1,4 @@
-"""Blocks in pinned host memory. The device copies them in its own order, so no one waits."""
+"""Offloading KV blocks to pinned host memory. Copies are asynchronous, in stream order."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -13,15 +13,20 @@ _SLAB_BYTES = 2**28
 
 
 class HostConnector(Connector):
+    """Owns an LRU cache of blocks in host memory. Claimed blocks are never evicted."""
+
     def __init__(self, max_bytes: int, block_bytes: int, device: torch.device) -> None:
-        self._unallocated, self._block_bytes = max_bytes // block_bytes, block_bytes
+        self._block_bytes = block_bytes
+        self._num_unallocated = max_bytes // block_bytes
         self._pinned = device.type == "cuda"
         self._free: list[Tensor] = []
         self._entries: OrderedDict[bytes, Tensor] = OrderedDict()  # least recently used first
         self._claimed: set[bytes] = set()
 
     def claim(self, keys: Sequence[bytes]) -> int:
-        count = next((i for i, key in enumerate(keys) if key not in self._entries), len(keys))
+        count = 0
+        while count < len(keys) and keys[count] in self._entries:
+            count += 1
         self._claimed.update(keys[:count])
         return count
 
@@ -40,13 +45,16 @@ class HostConnector(Connector):
 
     def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
         for key, block in zip(keys, blocks, strict=True):
-            if (room := self._room()) is not None:
-                self._entries[key] = room.copy_(block, non_blocking=True)
+            buffer = self._take_buffer()
+            if buffer is not None:
+                self._entries[key] = buffer.copy_(block, non_blocking=True)
 
-    def _room(self) -> Tensor | None:
-        if not self._free and self._unallocated:
-            count = min(self._unallocated, max(1, _SLAB_BYTES // self._block_bytes))
-            shape, self._unallocated = (count, self._block_bytes), self._unallocated - count
+    def _take_buffer(self) -> Tensor | None:
+        """Memory for one block, evicting if need be. None if every stored block is claimed."""
+        if not self._free and self._num_unallocated:
+            count = min(self._num_unallocated, max(1, _SLAB_BYTES // self._block_bytes))
+            self._num_unallocated -= count
+            shape = (count, self._block_bytes)
             slab = torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=self._pinned)
             self._free += slab.unbind()
         if self._free:

@@ -1,4 +1,4 @@
-"""The part of a KV connector's keys that stands for the model."""
+"""The part of a KV connector's keys that identifies the model."""
 
 import functools
 import hashlib
@@ -65,7 +65,7 @@ class ConnectorKey:
 
 
 def _describe_code(model: CausalLM, buffers: StepBuffers) -> dict[str, Any]:
-    """The code that computes the model, where KEY_VERSION does not stand for it."""
+    """Identifies model code that KEY_VERSION does not cover: transformers', or a user's."""
     described = {}
     if any(type(module).__module__.startswith("transformers.") for module in model.modules()):
         described["transformers"] = importlib.metadata.version("transformers")

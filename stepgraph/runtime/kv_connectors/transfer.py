@@ -11,80 +11,99 @@ from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.engine.feature import Feature, Settle
 from stepgraph.runtime.kv_connectors.connector import Connector
 from stepgraph.runtime.runner.transfer import upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
-_BYTES_AT_ONCE = 2**25
+_MAX_STAGING_BYTES = 2**25
+
+_Transfers = list[tuple[bytes, int]]
+"""Pairs of a connector's key and a block of the KV cache."""
 
 
 class KVTransfer(Feature):
-    """It is the last feature, so that a drafter has filled its part of a block before a save."""
+    """Owns the loads and saves that the scheduler has asked for, and runs them around each step.
+
+    It is the scheduler's `BlockStore`. It must be the last feature, so that a drafter has filled
+    its layers of a block before the block is saved.
+    """
 
     def __init__(
         self, connector: Connector, cache: KVCache, model_key: Callable[[], bytes], role: str
     ) -> None:
-        self._connector, self._cache, self._model_key = connector, cache, model_key
-        self._loads, self._saves = role != "kv_producer", role != "kv_consumer"
-        self._incoming: list[tuple[bytes, int]] = []
-        self._filled: list[tuple[bytes, int]] = []
-        self._filling: list[tuple[bytes, int]] = []
+        self._connector = connector
+        self._cache = cache
+        self._model_key = model_key
+        self._is_consumer = role != "kv_producer"
+        self._is_producer = role != "kv_consumer"
+        self._loads: _Transfers = []
+        self._saves_before_step: _Transfers = []
+        self._saves_after_step: _Transfers = []
 
-    def restore(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
-        keys = self._keys(hashes) if self._loads else []
-        count = self._connector.claim(keys)
-        self._incoming += zip(keys[:count], blocks, strict=False)
-        return count
+    def schedule_loads(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
+        keys = self._keys(hashes) if self._is_consumer else []
+        num_found = self._connector.claim(keys)
+        self._loads += zip(keys[:num_found], blocks, strict=False)
+        return num_found
 
-    def offer(self, hashes: Sequence[bytes], blocks: Sequence[int], by_this_step: bool) -> None:
-        if self._saves:
-            offers = self._filling if by_this_step else self._filled
-            offers += zip(self._keys(hashes), blocks, strict=False)
+    def schedule_saves(
+        self, hashes: Sequence[bytes], blocks: Sequence[int], after_step: bool
+    ) -> None:
+        if self._is_producer:
+            saves = self._saves_after_step if after_step else self._saves_before_step
+            saves.extend(zip(self._keys(hashes), blocks, strict=False))
 
     def before_step(self, step: Step) -> None:
-        """Blocks of sequences that have ended or were preempted may be this step's again."""
-        self._save(self._filled)
-        for keys, index, blocks in self._batches(self._incoming):
-            self._connector.load(keys, blocks)
-            for layer, part in self._layers(blocks):
-                layer[index] = part
-        self._incoming.clear()
+        # Save first: this step may reuse the blocks of finished or preempted sequences.
+        self._save(self._saves_before_step)
+        for keys, block_ids, staging in self._batches(self._loads):
+            self._connector.load(keys, staging)
+            for layer, staged in self._split_by_layer(staging):
+                layer[block_ids] = staged
+        self._loads.clear()
         self._connector.drop_claims()
 
     def after_step(self, step: Step) -> None:
-        self._save(self._filling)
+        self._save(self._saves_after_step)
 
     def on_idle(self, settle: Settle) -> None:
-        self._save(self._filled)
+        self._save(self._saves_before_step)
 
     def on_cache_reset(self) -> None:
-        self._incoming, self._filled, self._filling = [], [], []
+        self._loads = []
+        self._saves_before_step = []
+        self._saves_after_step = []
         self._connector.drop_claims()
 
     def _keys(self, hashes: Sequence[bytes]) -> list[bytes]:
         model_key = self._model_key()
-        return [hashlib.sha256(model_key + digest).digest() for digest in hashes]
+        return [hashlib.sha256(model_key + block_hash).digest() for block_hash in hashes]
 
-    def _save(self, offers: list[tuple[bytes, int]]) -> None:
-        """Backwards, so that a prefix's tail is dropped before its head."""
-        if not offers:
+    def _save(self, saves: _Transfers) -> None:
+        """Save the blocks that the connector lacks, and empty `saves`."""
+        if not saves:
             return
-        latest = dict(reversed(offers))
-        offers.clear()
-        missing = [pair for pair in latest.items() if not self._connector.refresh(pair[0])]
-        for keys, index, blocks in self._batches(missing):
-            for layer, part in self._layers(blocks):
-                part.copy_(layer[index])
-            self._connector.save(keys, blocks)
+        # In reverse, so that the connector evicts a prefix's tail before its head.
+        block_by_key = dict(reversed(saves))
+        saves.clear()
+        missing = [
+            (key, block) for key, block in block_by_key.items() if not self._connector.refresh(key)
+        ]
+        for keys, block_ids, staging in self._batches(missing):
+            for layer, staged in self._split_by_layer(staging):
+                staged.copy_(layer[block_ids])
+            self._connector.save(keys, staging)
 
-    def _batches(
-        self, pairs: list[tuple[bytes, int]]
-    ) -> Iterator[tuple[Sequence[bytes], Tensor, Tensor]]:
-        """Keys, their blocks' numbers, and room for their bytes."""
-        size, device = self._cache.block_bytes, self._cache.tensors[0].device
-        for first in range(0, len(pairs), count := max(1, _BYTES_AT_ONCE // size)):
-            keys, blocks = zip(*pairs[first : first + count], strict=True)
-            room = torch.empty((len(keys), size), dtype=torch.uint8, device=device)
-            yield keys, upload(np.array(blocks), device), room
+    def _batches(self, transfers: _Transfers) -> Iterator[tuple[Sequence[bytes], Tensor, Tensor]]:
+        """Yields keys, their block ids, and a staging buffer of [len(keys), block_bytes]."""
+        block_bytes = self._cache.block_bytes
+        device = self._cache.tensors[0].device
+        batch_size = max(1, _MAX_STAGING_BYTES // block_bytes)
+        for start in range(0, len(transfers), batch_size):
+            keys, blocks = zip(*transfers[start : start + batch_size], strict=True)
+            staging = torch.empty((len(keys), block_bytes), dtype=torch.uint8, device=device)
+            yield keys, upload(np.array(blocks), device), staging
 
-    def _layers(self, blocks: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def _split_by_layer(self, staging: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Pairs each cache tensor, as [num_blocks, bytes], with its columns of `staging`."""
         layers = [tensor.flatten(1).view(torch.uint8) for tensor in self._cache.tensors]
-        return zip(layers, blocks.split([x.shape[1] for x in layers], 1), strict=True)
+        layer_bytes = [layer.shape[1] for layer in layers]
+        return zip(layers, staging.split(layer_bytes, 1), strict=True)

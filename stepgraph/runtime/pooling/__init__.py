@@ -1,1 +1,1 @@
-"""Requests that end in a vector, where others go on to sample."""
+"""Pooling: requests whose result is an embedding instead of sampled tokens."""

@@ -1,4 +1,4 @@
-"""From what the caller passed to requests for embeddings."""
+"""Turning the caller's prompts and `PoolingParams` into pooling requests."""
 
 import threading
 from collections.abc import Sequence as Many
@@ -15,21 +15,24 @@ from stepgraph.sampling_params import SamplingParams
 
 
 class PoolingInputProcessor(InputProcessor):
-    def __init__(self, pooling: PoolingConfig, size: int, *arguments: Any) -> None:
+    """Tokenizes as sentence-transformers does, and fills in the pooling config's defaults."""
+
+    def __init__(self, pooling: PoolingConfig, embedding_size: int, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._pooling, self._size = pooling, size
+        self._pooling = pooling
+        self._embedding_size = embedding_size
         self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
-        self._tokenizing = threading.Lock()  # a tokenizer keeps its truncation as state
-        self._lowers_texts = False
+        self._tokenizer_lock = threading.Lock()  # a tokenizer keeps its truncation as state
+        self._lowercase_in_python = False
         if pooling.lower_case and self._tokenizer:
             backend = getattr(self._tokenizer.wrapped, "backend_tokenizer", None)
             if backend:
                 _add_lowercase_normalizer(backend)
             else:
-                self._lowers_texts = True
+                self._lowercase_in_python = True
 
     def _check_text(self, text: str, job: RawRequest) -> None:
-        """An empty text is its special tokens, as in sentence-transformers."""
+        """An empty text is allowed: as in sentence-transformers, it becomes the special tokens."""
         if job.truncate:
             text = text[:1]
         super()._check_text(text or " ", job)
@@ -37,14 +40,15 @@ class PoolingInputProcessor(InputProcessor):
     def _encode(self, texts: list[str], jobs: Many[RawRequest]) -> Many[Many[int]]:
         assert self._tokenizer, "the texts have been checked"
         texts = [self._pooling.prefix + text for text in texts]
-        texts = [text.lower() for text in texts] if self._lowers_texts else texts
-        with self._tokenizing:
+        if self._lowercase_in_python:
+            texts = [text.lower() for text in texts]
+        with self._tokenizer_lock:
             return self._tokenizer.encode_in_bulk(texts, jobs[0].truncate)
 
     def _snapshot(self, given: Any) -> PoolingParams:
         if not isinstance(given, PoolingParams):
             checks.refuse("pooling_params", "a PoolingParams, or a list of them", given)
-        checks.integer("dimensions", given.dimensions or 1, 1, self._size)
+        checks.integer("dimensions", given.dimensions or 1, 1, self._embedding_size)
         pooling = self._pooling
         dimensions = given.dimensions or pooling.truncate_dim
         if given.normalize is not None:
@@ -63,10 +67,11 @@ class PoolingInputProcessor(InputProcessor):
         return request
 
     def _check_room(self, length: int) -> None:
-        if length > (longest := self._limits.max_model_len):
+        max_model_len = self._limits.max_model_len
+        if length > max_model_len:
             raise ValueError(
-                f"the prompt has {length} tokens, more than max_model_len={longest}; shorten it, "
-                "or pass truncate_prompt_tokens=-1"
+                f"the prompt has {length} tokens, more than max_model_len={max_model_len}; "
+                "shorten it, or pass truncate_prompt_tokens=-1"
             )
 
 

@@ -1,7 +1,6 @@
-"""Folding each prompt's hidden states into one vector, a chunk at a time."""
+"""Pooling each prompt's hidden states into one vector, a prefill chunk at a time."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
 from stepgraph.runtime.sampling.sampler import Sampler
 from stepgraph.runtime.sampling.stage import PLAIN
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 _DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda length: length,
@@ -25,10 +24,11 @@ _DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class NoSampler(Sampler):
-    """It draws for no row, so the step appends no token."""
+    """The sampler of a pooling engine. It samples for no row, so a step appends no token."""
 
     def __init__(self) -> None:
-        self.stages, self.levels = [], [PLAIN]
+        self.stages = []
+        self.levels = [PLAIN]
 
     def admit(self, sequence: Sequence) -> None:
         pass
@@ -41,18 +41,27 @@ class NoSampler(Sampler):
 
 
 class Pooler(Feature):
+    """Owns each slot's running pooled state, and finishes a request with its prompt's last chunk.
+
+    With several modes, their vectors are concatenated.
+    """
+
     def __init__(
         self, modes: tuple[str, ...], buffers: StepBuffers, finish: Callable[[Sequence, str], None]
     ) -> None:
-        self._modes, self._buffers, self._finish = modes, buffers, finish
-        hidden, slots = buffers.hidden, buffers.limits.max_num_seqs
-        self._so_far = hidden.new_zeros((len(modes), slots, hidden.shape[1]), dtype=torch.float32)
+        self._modes = modes
+        self._buffers = buffers
+        self._finish = finish
+        hidden_size = buffers.hidden.shape[1]
+        shape = (len(modes), buffers.limits.max_num_seqs, hidden_size)
+        self._accumulators = buffers.hidden.new_zeros(shape, dtype=torch.float32)
         self._running: dict[int, Sequence] = {}
 
     def check(self, request: Request) -> None:
         (sequence,) = request.sequences
         sequence.max_length = sequence.prompt_length
-        if self._modes != ("lasttoken",):  # the cache does not hold what the others need
+        if self._modes != ("lasttoken",):
+            # The other modes need hidden states of earlier tokens, which a prefix cache hit skips.
             sequence.max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
@@ -62,38 +71,53 @@ class Pooler(Feature):
         self._running.pop(slot, None)
 
     def after_step(self, step: Step) -> OutputHandler:
-        batch = self._buffers.batch(step.num_tokens, len(step.slots), False)
+        batch = self._buffers.batch(step.num_tokens, len(step.slots), decode=False)
         hidden = self._buffers.hidden[: step.num_tokens].float()
-        parts = map(partial(_pool, hidden, batch), self._modes, self._so_far)
-        vectors = download(torch.cat(list(parts), 1).view(torch.int32)).view(np.float32)
-        ended = [self._running[slot] for slot in step.slots[step.is_sampling].tolist()]
+        pooled = [
+            _pool(hidden, batch, mode, accumulator)
+            for mode, accumulator in zip(self._modes, self._accumulators, strict=True)
+        ]
+        vectors = download(torch.cat(pooled, 1).view(torch.int32)).view(np.float32)
+        finished = [self._running[slot] for slot in step.slots[step.is_sampling].tolist()]
 
-        def deliver() -> None:
-            for sequence, vector in zip(ended, vectors[step.is_sampling], strict=True):
+        def finish_requests() -> None:
+            for sequence, vector in zip(finished, vectors[step.is_sampling], strict=True):
                 request = sequence.request
                 assert request.pooling is not None
-                # It is None only where the checkpoint normalizes and then truncates.
+                # `normalize` is None only where the checkpoint normalizes and then truncates.
                 if request.pooling.normalize is None:
                     vector = vector / max(np.linalg.norm(vector), 1e-12)
                 request.pooled = vector
                 self._finish(sequence, "stop")
 
-        return deliver
+        return finish_requests
 
 
-def _pool(hidden: Tensor, batch: Batch, mode: str, so_far: Tensor) -> Tensor:
-    """[rows, size] for the tokens up to this step's. `so_far` carries them on, by slot."""
-    slots, first, count, context = batch.rows.T.long().contiguous()
+def _pool(hidden: Tensor, batch: Batch, mode: str, accumulator: Tensor) -> Tensor:
+    """Pool each row's tokens so far, this step's included, into [num_rows, hidden_size].
+
+    `hidden` is [num_tokens, hidden_size]. `accumulator` is [max_num_seqs, hidden_size], and carries
+    the result from one chunk of a prompt to the next.
+    """
+    slots, first_tokens, query_lens, context_lens = batch.rows.T.long().contiguous()
     if mode == "lasttoken":
-        return hidden[first + count - 1]
-    earlier = so_far[slots]
+        return hidden[first_tokens + query_lens - 1]
+    earlier = accumulator[slots]
     if mode == "cls":
-        chunk, joined = hidden[first], earlier
+        chunk = hidden[first_tokens]
+        combined = earlier
     else:
-        every = torch.arange(len(hidden), device=hidden.device)
+        indices = torch.arange(len(hidden), device=hidden.device)
         weights = (batch.positions + 1).float() if mode == "weightedmean" else None
         reduction = "max" if mode == "max" else "sum"
-        chunk = F.embedding_bag(every, hidden, first, mode=reduction, per_sample_weights=weights)
-        joined = earlier.maximum(chunk) if mode == "max" else earlier + chunk
-    so_far[slots] = pooled = torch.where((count == context)[:, None], chunk, joined)
-    return pooled / _DIVISORS[mode](context.float())[:, None] if mode in _DIVISORS else pooled
+        # One bag for each row makes this a segmented reduction.
+        chunk = F.embedding_bag(
+            indices, hidden, first_tokens, mode=reduction, per_sample_weights=weights
+        )
+        combined = earlier.maximum(chunk) if mode == "max" else earlier + chunk
+    is_first_chunk = query_lens == context_lens
+    pooled = torch.where(is_first_chunk[:, None], chunk, combined)
+    accumulator[slots] = pooled
+    if mode in _DIVISORS:
+        return pooled / _DIVISORS[mode](context_lens.float())[:, None]
+    return pooled

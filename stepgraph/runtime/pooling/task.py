@@ -7,24 +7,32 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.pooling_config import PoolingConfig, read_pooling_config
 from stepgraph.models.registry import own_model_class
 
-_FOR_SAMPLING = (
-    "speculative_config", "logits_processors", "reasoning_config", "max_logprobs", "logprobs_mode",
-    "kv_transfer_config", "pipeline_parallel_size",
-)  # fmt: skip
-_FOR_IMAGES = ("mm_processor_kwargs", "image_cache_bytes")
+_GENERATION_ARGUMENTS = (
+    "speculative_config",
+    "logits_processors",
+    "reasoning_config",
+    "max_logprobs",
+    "logprobs_mode",
+    "kv_transfer_config",
+    "pipeline_parallel_size",
+)
+_IMAGE_ARGUMENTS = ("mm_processor_kwargs", "image_cache_bytes")
 
 
 def choose_task(
     checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig
 ) -> PoolingConfig | None:
-    """None to generate."""
-    kind = own_model_class(model) or CausalLM
+    """The pooling config, or None for an engine that generates."""
+    model_class = own_model_class(model) or CausalLM
     name = next(iter(model.get("architectures", [])), "this model")
-    config.refuse(kind.lacks + (() if kind.modality == "image" else _FOR_IMAGES), name)
-    if kind.is_encoder and config.runner == "generate":
+    unsupported = model_class.lacks
+    if model_class.modality != "image":
+        unsupported += _IMAGE_ARGUMENTS
+    config.refuse(unsupported, name)
+    if model_class.is_encoder and config.runner == "generate":
         raise ValueError(f'{name} is an encoder, which cannot generate; pass runner="pooling"')
-    if not (kind.is_encoder or config.runner == "pooling"):
+    if not (model_class.is_encoder or config.runner == "pooling"):
         config.refuse(["pooler_config"], "an engine that generates")
         return None
-    config.refuse(_FOR_SAMPLING, 'runner="pooling"')
-    return read_pooling_config(checkpoint, kind.is_encoder, config.pooler_config or {})
+    config.refuse(_GENERATION_ARGUMENTS, 'runner="pooling"')
+    return read_pooling_config(checkpoint, model_class.is_encoder, config.pooler_config or {})

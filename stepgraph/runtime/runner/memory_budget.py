@@ -1,4 +1,4 @@
-"""How a device's memory is shared out, and how much is left for the KV cache."""
+"""What takes a device's memory, and how much is left for the KV cache."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ import torch
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.limits import Limits
 
-_DEFAULT_SHARE = 0.9
+_DEFAULT_UTILIZATION = 0.9
 _CPU_CACHE_BYTES = 4 * 2**30
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -22,34 +22,41 @@ def gib(size: float) -> str:
 
 @dataclass
 class MemoryBudget:
-    """Counts only this engine's own use, so that neighbours on the card cannot skew it."""
+    """Owns the account of an engine's memory, in bytes.
+
+    It counts only this engine's own use, so that other processes on the GPU cannot skew it.
+    """
 
     device: torch.device
-    whole: int
+    device_bytes: int
     total: int
+    """What the engine may use."""
     shares: dict[str, int] = field(default_factory=dict)
-    _held: int = 0
+    """What it uses, by purpose."""
+    _accounted_bytes: int = 0
+    """How much of torch's reserved memory has been counted, or was there before the engine."""
 
     @classmethod
     def open(
-        cls, device: torch.device, utilization: float | None, own_part: int | None = None
+        cls, device: torch.device, utilization: float | None, rank_free_bytes: int | None = None
     ) -> "MemoryBudget":
-        """`own_part` stands for the free memory on a card that ranks share."""
+        """`rank_free_bytes` is this rank's part of the free memory, where ranks share a GPU."""
         if device.type != "cuda":
-            whole = host_memory()
-            return cls(device, whole, int(whole * (utilization or _DEFAULT_SHARE)))
+            host_bytes = host_memory()
+            return cls(device, host_bytes, int(host_bytes * (utilization or _DEFAULT_UTILIZATION)))
         torch.cuda.empty_cache()
-        free, whole = torch.cuda.mem_get_info(device)
-        # A share of what is free leaves room for a second engine, whoever comes first.
-        total = int(
-            _DEFAULT_SHARE * (own_part or free) if utilization is None else utilization * whole
-        )
+        free, device_bytes = torch.cuda.mem_get_info(device)
+        if utilization is None:
+            # A fraction of what is free leaves room for a second engine, whichever starts first.
+            total = int(_DEFAULT_UTILIZATION * (rank_free_bytes or free))
+        else:
+            total = int(utilization * device_bytes)
         if total > free:
             raise ValueError(
-                f"gpu_memory_utilization={utilization} asks for {gib(total)}, and the card has "
-                f"{gib(free)} free; lower it, leave it out, or close what else uses the card"
+                f"gpu_memory_utilization={utilization} asks for {gib(total)}, and the GPU has "
+                f"{gib(free)} free; lower it, leave it out, or close what else uses the GPU"
             )
-        return cls(device, whole, total, _held=torch.cuda.memory_reserved(device))
+        return cls(device, device_bytes, total, _accounted_bytes=torch.cuda.memory_reserved(device))
 
     @property
     def left(self) -> int:
@@ -64,62 +71,73 @@ class MemoryBudget:
                 "memory, or a higher gpu_memory_utilization"
             )
 
-    def count(self, name: str, unmeasured: int = 0) -> int:
-        """Book what torch has taken on the card since the last count. Elsewhere, `unmeasured`."""
-        size = unmeasured
+    def count(self, name: str, estimate: int = 0) -> int:
+        """Charge to `name` what torch has reserved on the GPU since the last measurement.
+
+        Other devices cannot be measured, and are charged `estimate`. Returns the charge.
+        """
+        size = estimate
         if self.device.type == "cuda":
-            held = torch.cuda.memory_reserved(self.device)
-            size, self._held = max(0, held - self._held), held
+            reserved = torch.cuda.memory_reserved(self.device)
+            size = max(0, reserved - self._accounted_bytes)
+            self._accounted_bytes = reserved
         if size:
             self.shares[name] = self.shares.get(name, 0) + size
         return size
 
     def book(self, name: str, size: int) -> None:
-        """A known part of what torch has taken since the last count."""
+        """Charge to `name` a known allocation, which the next measurement then leaves out."""
         if size:
-            self.shares[name], self._held = size, self._held + size
+            self.shares[name] = size
+            self._accounted_bytes += size
 
     @contextlib.contextmanager
     def unchanged(self) -> Iterator[None]:
-        """Around moving tensors that are counted into memory that torch does not know of."""
-        before = self._reserved()
+        """Keeps the account right while counted tensors move out of torch's allocator."""
+        before = self._reserved_bytes()
         yield
-        self._held -= before - self._reserved()
+        self._accounted_bytes -= before - self._reserved_bytes()
 
-    def _reserved(self) -> int:
+    def _reserved_bytes(self) -> int:
         if self.device.type != "cuda":
             return 0
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
     def cache_blocks(self, config: EngineConfig, limits: Limits, block_bytes: int) -> int:
-        # Twice what running requests can fill, so that finished prefixes have room too.
-        ample = 2 * limits.max_num_seqs * limits.peak_blocks(limits.max_model_len)
-        if not block_bytes:  # an encoder's hold nothing
-            return ample
-        if (
-            asked := (config.num_gpu_blocks_override or 0) * block_bytes
-            or config.kv_cache_memory_bytes
-        ):
-            if asked < block_bytes:
+        """The number of KV cache blocks: what the config asks for, or else what fits."""
+        # Twice what running requests can fill, so that the prefix cache has room too.
+        max_useful_blocks = 2 * limits.max_num_seqs * limits.peak_blocks(limits.max_model_len)
+        if not block_bytes:  # an encoder-only model caches nothing
+            return max_useful_blocks
+
+        override_bytes = (config.num_gpu_blocks_override or 0) * block_bytes
+        requested = override_bytes or config.kv_cache_memory_bytes
+        if requested:
+            if requested < block_bytes:
                 raise ValueError(f"kv_cache_memory_bytes must be at least a block: {block_bytes}")
-            if asked > self.whole:
+            if requested > self.device_bytes:
                 raise ValueError(
-                    f"the KV cache would take {gib(asked)}, and {self.device} has "
-                    f"{gib(self.whole)}; lower kv_cache_memory_bytes or num_gpu_blocks_override"
+                    f"the KV cache would take {gib(requested)}, and {self.device} has "
+                    f"{gib(self.device_bytes)}; lower kv_cache_memory_bytes or "
+                    "num_gpu_blocks_override"
                 )
-            return asked // block_bytes
-        room = self.left if self.device.type == "cuda" else min(self.left, _CPU_CACHE_BYTES)
-        if room < block_bytes:
+            return requested // block_bytes
+
+        available = self.left
+        if self.device.type != "cuda":
+            available = min(available, _CPU_CACHE_BYTES)
+        if available < block_bytes:
             used = ", ".join(f"{name} {gib(size)}" for name, size in self.shares.items())
             raise ValueError(
                 f"no memory is left for the KV cache in a budget of {gib(self.total)} ({used}); "
                 "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
             )
-        return min(room // block_bytes, ample)
+        return min(available // block_bytes, max_useful_blocks)
 
 
 def host_memory() -> int:
+    """The host's physical memory in bytes, or the container's limit if that is lower."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
     return min(physical, int(limit)) if limit.isdigit() else physical

@@ -1,4 +1,4 @@
-"""All that the host tells the device about a step, in one buffer whose address never changes."""
+"""The packet: all that the host tells the device about a step, in one fixed-address buffer."""
 
 import numpy as np
 from torch import Tensor
@@ -8,46 +8,57 @@ from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.transfer import PinnedRing, upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 
 class SequenceTables:
-    """The device's copy of each sequence, kept current by diffs."""
+    """Owns the device's copy of each slot's tokens, lengths and block tables.
+
+    The host writes only what an admission or a new block changes. Kernels append sampled tokens.
+    """
 
     def __init__(self, memory: SlotMemory, limits: Limits) -> None:
-        self._tokens = memory.table(limits.token_table_width)
+        self._memory = memory
         self._max_model_len = limits.max_model_len
-        self._length, self._computed = memory.table(), memory.table()
+        self._tokens = memory.table(limits.token_table_width)
+        self._lengths = memory.table()
+        self._num_computed = memory.table()
         widths = [limits.max_blocks] * len(limits.windows)
-        widths += [limits.cross_attention_blocks] if limits.cross_attention_blocks else []
-        # The scheduler counts columns across all groups, but compiled code wants whole tensors.
-        self._blocks = [memory.table(width) for width in widths]
-        self._column_starts = np.concatenate([x.start + np.arange(x.width) for x in self._blocks])
+        if limits.cross_attention_blocks:
+            widths.append(limits.cross_attention_blocks)
+        self._block_tables = [memory.table(width) for width in widths]
+        self._prompt_lengths = memory.table()
+        # Compiled code needs a tensor for each group, but the scheduler numbers columns across all
+        # groups. These give each such column's address in slot 0, and its stride between slots.
+        self._column_starts = np.concatenate(
+            [table.start + np.arange(table.width) for table in self._block_tables]
+        )
         self._column_strides = np.repeat(widths, widths)
-        self._prompt_length, self._memory = memory.table(), memory
 
     @property
     def history(self) -> History:
-        return History(self._tokens.data[:, : self._max_model_len], self._prompt_length.data)
+        return History(self._tokens.data[:, : self._max_model_len], self._prompt_lengths.data)
 
     @property
     def state(self) -> SlotState:
-        return SlotState(self._tokens.data, self._length.data, self._computed.data)
+        return SlotState(self._tokens.data, self._lengths.data, self._num_computed.data)
 
     @property
     def block_tables(self) -> tuple[Tensor, ...]:
-        return tuple(table.data for table in self._blocks)
+        return tuple(table.data for table in self._block_tables)
 
     def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
+        """Overwrite tokens, for a pipeline stage that does not sample them itself."""
         self._tokens.set_cells(slots, positions, tokens)
 
     def update(self, step: Step) -> None:
-        for admission in step.admitted:
-            sequence = admission.sequence
+        """Queue the writes for a step's admitted sequences and new blocks."""
+        for scheduled in step.admitted:
+            sequence = scheduled.sequence
             self._tokens.set_row(sequence.slot, sequence.tokens)
-            self._length.set(sequence.slot, len(sequence.tokens))
-            self._prompt_length.set(sequence.slot, sequence.prompt_length)
-            self._computed.set(sequence.slot, admission.cached_tokens)
+            self._lengths.set(sequence.slot, len(sequence.tokens))
+            self._prompt_lengths.set(sequence.slot, sequence.prompt_length)
+            self._num_computed.set(sequence.slot, scheduled.cached_tokens)
         if step.new_blocks:
             slots, columns, blocks = step.new_blocks
             addresses = self._column_starts[columns] + slots * self._column_strides[columns]
@@ -55,34 +66,48 @@ class SequenceTables:
 
 
 class Packet:
-    """Two lists of int32 pairs, each after a line with its length.
+    """Owns the buffer that takes a step to the device in one copy, where a CUDA graph reads it.
 
-    `schedule` has a (slot, token count) for each row, and `writes` an (address, value) for each
-    diff of the slot memory.
+    The buffer holds two lists of int32 pairs. Each starts with a header pair: (length, unused).
+
+    - `schedule`: (slot, query length) for each row of the step.
+    - The writes: (address, value) for each change to the slot memory.
     """
 
     def __init__(
         self, memory: SlotMemory, tables: SequenceTables, limits: Limits, platform: Platform
     ) -> None:
-        self._memory, self._tables, self._platform = memory, tables, platform
-        self._writes_at = -(-(1 + limits.max_num_seqs) // 2) * 2  # kernels want 16-byte alignment
-        self._room = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
-        buffer = memory.data.new_zeros((self._writes_at + 1 + self._room, 2))
+        self._memory = memory
+        self._tables = tables
+        self._platform = platform
+        # Rounded up to an even number of pairs, because kernels want 16-byte alignment.
+        self._writes_start = -(-(1 + limits.max_num_seqs) // 2) * 2
+        self._max_writes = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
+        buffer = memory.data.new_zeros((self._writes_start + 1 + self._max_writes, 2))
         self._ring = PinnedRing(buffer, limits.steps_in_flight)
-        self.schedule, self._writes = buffer[: self._writes_at], buffer[self._writes_at :]
+        self.schedule = buffer[: self._writes_start]
+        self._writes = buffer[self._writes_start :]
 
     def send(self, step: Step) -> None:
+        """Start copying a step's schedule, and all queued writes, to the device."""
         self._tables.update(step)
-        staged, rows = self._ring.advance(), len(step.slots)
-        staged[0, 0] = rows
-        staged[1 : 1 + rows, 0], staged[1 : 1 + rows, 1] = step.slots, step.query_lens
-        staged[self._writes_at, 0] = count = 0
-        if writes := self._memory.take_writes():
-            if len(writes[0]) <= self._room:
-                count = _list_writes(staged[self._writes_at :], *writes)
+        staged = self._ring.advance()
+        num_rows = len(step.slots)
+        staged[0, 0] = num_rows
+        staged[1 : 1 + num_rows, 0] = step.slots
+        staged[1 : 1 + num_rows, 1] = step.query_lens
+
+        num_writes = 0
+        staged[self._writes_start, 0] = 0
+        writes = self._memory.take_writes()
+        if writes:
+            addresses, values = writes
+            if len(addresses) <= self._max_writes:
+                num_writes = len(addresses)
+                _pack_writes(staged[self._writes_start :], addresses, values)
             else:
-                self._apply_ahead(*writes)
-        self._ring.send(self._writes_at + 1 + count)
+                self._apply_separately(addresses, values)
+        self._ring.send(self._writes_start + 1 + num_writes)
 
     def clear(self) -> None:
         """Make it a step of nothing but padding, which changes no state."""
@@ -93,16 +118,18 @@ class Packet:
         self._memory.take_writes()
 
     def apply(self) -> None:
+        """Launch the kernel that applies the packet's writes to the slot memory."""
         self._platform.apply_writes(self._memory.data, self._writes)
 
-    def _apply_ahead(self, addresses: np.ndarray, values: np.ndarray) -> None:
-        """Long cached prompts can bring more diffs than a packet holds."""
-        lines = np.zeros((1 + len(addresses), 2), np.int32)
-        _list_writes(lines, addresses, values)
-        self._platform.apply_writes(self._memory.data, upload(lines, self._memory.data.device))
+    def _apply_separately(self, addresses: np.ndarray, values: np.ndarray) -> None:
+        """For more writes than a packet holds, which long prompts can bring."""
+        pairs = np.zeros((1 + len(addresses), 2), np.int32)
+        _pack_writes(pairs, addresses, values)
+        self._platform.apply_writes(self._memory.data, upload(pairs, self._memory.data.device))
 
 
-def _list_writes(lines: np.ndarray, addresses: np.ndarray, values: np.ndarray) -> int:
-    lines[0, 0] = count = len(addresses)
-    lines[1 : 1 + count, 0], lines[1 : 1 + count, 1] = addresses, values
-    return count
+def _pack_writes(pairs: np.ndarray, addresses: np.ndarray, values: np.ndarray) -> None:
+    num_writes = len(addresses)
+    pairs[0, 0] = num_writes
+    pairs[1 : 1 + num_writes, 0] = addresses
+    pairs[1 : 1 + num_writes, 1] = values

@@ -1,7 +1,7 @@
-"""State that lives on the device by slot, and that the host changes only by sending diffs.
+"""State that lives on the device by slot, and that the host changes only by sending writes.
 
-All tables are views of one int32 tensor, so a diff is an (address, value) pair and one kernel
-applies the diffs of every feature.
+All tables are views of one int32 tensor, so a write is an (address, value) pair and one kernel
+applies the writes of every feature.
 """
 
 import struct
@@ -11,34 +11,38 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-_ALIGNMENT = 32
-_MAX_WORDS = 2**31
+_ALIGNMENT_WORDS = 32
+_MAX_WORDS = 2**31  # addresses are int32
 
 
 class SlotMemory:
-    data: Tensor
+    """Owns the tensor behind all tables, and the writes that the next packet will carry."""
+
+    data: Tensor  # [num_words] int32
 
     def __init__(self, num_slots: int) -> None:
-        self.num_slots, self.words = num_slots, 0
+        self.num_slots = num_slots
+        self._num_words = 0
         self._tables: list[Table] = []
         self._addresses: list[int] = []
         self._values: list[int] = []
-        self._runs: list[tuple[np.ndarray, ArrayLike]] = []
+        self._array_writes: list[tuple[np.ndarray, ArrayLike]] = []
 
     def table(self, width: int | None = None, dtype: torch.dtype = torch.int32) -> "Table":
-        """Declare a [slots] or [slots, width] table of int32 or float32, before `allocate`."""
-        table = Table(self, self.words, width, dtype)
+        """Declare a [num_slots] or [num_slots, width] int32 or float32 table, before `allocate`."""
+        table = Table(self, self._num_words, width, dtype)
         self._tables.append(table)
-        self.words += -(-self.num_slots * table.width // _ALIGNMENT) * _ALIGNMENT
-        if self.words > _MAX_WORDS:
+        table_words = self.num_slots * table.width
+        self._num_words += -(-table_words // _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
+        if self._num_words > _MAX_WORDS:
             raise ValueError("max_num_seqs * max_model_len is too large; lower one of them")
         return table
 
     def allocate(self, device: torch.device) -> None:
         if device.type == "cpu":  # NumPy's zeros take no memory until they are written
-            self.data = torch.from_numpy(np.zeros(self.words, np.int32))
+            self.data = torch.from_numpy(np.zeros(self._num_words, np.int32))
         else:
-            self.data = torch.zeros(self.words, dtype=torch.int32, device=device)
+            self.data = torch.zeros(self._num_words, dtype=torch.int32, device=device)
         for table in self._tables:
             words = self.data[table.start : table.start + self.num_slots * table.width]
             table.data = words.view(table.dtype).view(table.shape)
@@ -48,36 +52,46 @@ class SlotMemory:
         self._values.append(value)
 
     def write_many(self, addresses: np.ndarray, values: ArrayLike) -> None:
-        self._runs.append((addresses, values))
+        self._array_writes.append((addresses, values))
 
     def take_writes(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The addresses and values written since the last call. No address may occur twice."""
         if self._addresses:
-            self._runs.append((np.array(self._addresses), self._values))
-        runs, self._runs, self._addresses, self._values = self._runs, [], [], []
-        if not runs:
+            self._array_writes.append((np.array(self._addresses), self._values))
+            self._addresses = []
+            self._values = []
+        if not self._array_writes:
             return None
-        return np.concatenate([run[0] for run in runs]), np.concatenate([run[1] for run in runs])
+        pending = self._array_writes
+        self._array_writes = []
+        all_addresses = np.concatenate([addresses for addresses, _ in pending])
+        all_values = np.concatenate([values for _, values in pending])
+        return all_addresses, all_values
 
 
 class Table:
-    data: Tensor
+    """A view of the slot memory with a row for each slot. Its setters only queue writes."""
+
+    data: Tensor  # [num_slots] or [num_slots, width]
 
     def __init__(
         self, memory: SlotMemory, start: int, width: int | None, dtype: torch.dtype
     ) -> None:
-        self._memory, self.start, self.width, self.dtype = memory, start, width or 1, dtype
+        self._memory = memory
+        self.start = start
+        self.width = width or 1
+        self.dtype = dtype
         self.shape = (memory.num_slots,) if width is None else (memory.num_slots, width)
 
     def set(self, slot: int, value: float) -> None:
         if self.dtype is torch.float32:
-            (value,) = struct.unpack("i", struct.pack("f", value))
+            (value,) = struct.unpack("i", struct.pack("f", value))  # the same bits, as an int
         self._memory.write(self.start + slot * self.width, int(value))
 
     def set_row(self, slot: int, values: ArrayLike) -> None:
         """Write the start of a slot's row, and leave the rest."""
-        kind = np.float32 if self.dtype is torch.float32 else np.int32
-        words = np.asarray(values, kind).view(np.int32)
+        numpy_dtype = np.float32 if self.dtype is torch.float32 else np.int32
+        words = np.asarray(values, numpy_dtype).view(np.int32)
         if len(words) > self.width:
             raise IndexError(f"{len(words)} values do not fit in a row of {self.width}")
         first = self.start + slot * self.width

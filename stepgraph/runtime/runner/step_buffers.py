@@ -1,4 +1,4 @@
-"""The fixed-address tensors that steps are built in. A step of any size uses their first lines."""
+"""The fixed-address tensors that hold a step's inputs and outputs, as CUDA graphs require."""
 
 from dataclasses import dataclass
 
@@ -10,17 +10,21 @@ from stepgraph.kernels.batch import Batch, Draws
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 
-_FEWEST_LOGIT_ROWS = 256
-"""Scoring a prompt takes turns in the logits buffer, and fewer rows would waste the product."""
+_MIN_LOGITS_ROWS = 256
+"""Prompt logprobs pass through the logits buffer in chunks, and smaller ones make a slow GEMM."""
 
 
 @dataclass(frozen=True)
 class Backend:
+    """The names of the platform and the attention back end that run a model's operations."""
+
     platform: str
     attention: str
 
 
 class StepBuffers:
+    """Owns the tensors, each sized for the largest step. A smaller step uses their first rows."""
+
     def __init__(
         self,
         limits: Limits,
@@ -30,56 +34,81 @@ class StepBuffers:
         backend: Backend,
         keeps_hidden: bool,
     ) -> None:
-        """`hidden` is like one token's. With `keeps_hidden`, decode steps leave theirs here too."""
-        self.keeps_hidden, self.limits = keeps_hidden, limits
-        self._block_tables, self._cache, self._backend = block_tables, cache, backend
-        tokens, rows = limits.max_num_batched_tokens, limits.max_num_seqs
-        integers = block_tables[0].new_zeros
-        self._target_num_splits = layout.target_num_splits(cache.kv_heads)
-        self.tokens, self._positions, self.owners = (integers(tokens) for _ in range(3))
-        self.rows = integers((rows, layout.ROW_FIELDS))
-        self._decode_work = integers(
-            (1 + rows + self._target_num_splits, layout.DECODE_FIELDS + cache.kv_heads)
+        """`hidden` is an example of one token's hidden state, for its size, dtype and device."""
+        self.limits = limits
+        self.keeps_hidden = keeps_hidden
+        """Whether every step leaves its hidden states in `hidden`, for a draft head to read."""
+        self._block_tables = block_tables
+        self._cache = cache
+        self._backend = backend
+        self._target_num_splits = layout.target_num_splits(cache.num_kv_heads)
+        max_tokens = limits.max_num_batched_tokens
+        max_rows = limits.max_num_seqs
+        int32_zeros = block_tables[0].new_zeros
+
+        # The model's inputs. `Batch` describes their contents.
+        self.tokens = int32_zeros(max_tokens)
+        self._positions = int32_zeros(max_tokens)
+        self.owners = int32_zeros(max_tokens)
+        self.rows = int32_zeros((max_rows, layout.ROW_FIELDS))
+        self._decode_work = int32_zeros(
+            (1 + max_rows + self._target_num_splits, layout.DECODE_FIELDS + cache.num_kv_heads)
         )
-        self._prefill_work = integers((_prefill_lines(tokens, rows), layout.PREFILL_FIELDS))
-        logit_rows = max(limits.max_draws, min(tokens, _FEWEST_LOGIT_ROWS))
-        self.draw_slots, self._draw_positions, self.sampled = (
-            integers(logit_rows) for _ in range(3)
+        self._prefill_work = int32_zeros(
+            (_prefill_work_size(max_tokens, max_rows), layout.PREFILL_FIELDS)
         )
-        self.last_tokens, self.hidden = integers(rows), hidden.new_zeros((tokens, len(hidden)))
+
+        # For each row of logits: its slot, the position that it predicts, and the sampled token.
+        logits_rows = max(limits.max_draws, min(max_tokens, _MIN_LOGITS_ROWS))
+        self.draw_slots = int32_zeros(logits_rows)
+        self._sample_positions = int32_zeros(logits_rows)
+        self.sampled = int32_zeros(logits_rows)
+
+        self.last_tokens = int32_zeros(max_rows)
+        """The index in the step of each row's last token."""
+        self.hidden = hidden.new_zeros((max_tokens, len(hidden)))
         vocab_size = limits.vocab_size if limits.generates else 1
-        self.logits = vocabulary_rows(logit_rows, vocab_size, hidden.dtype, hidden.device)
+        self.logits = vocabulary_rows(logits_rows, vocab_size, hidden.dtype, hidden.device)
 
     def clear(self) -> None:
         """Leave a step of nothing but padding."""
-        for owners in (self.owners, self.draw_slots):
-            owners.fill_(-1)
-        work = self._decode_work[0], self._prefill_work[0]
-        for tensor in (self._positions, self.rows, self.last_tokens, *work):
-            tensor.zero_()
+        self.owners.fill_(-1)
+        self.draw_slots.fill_(-1)
+        self._positions.zero_()
+        self.rows.zero_()
+        self.last_tokens.zero_()
+        self._decode_work[0].zero_()
+        self._prefill_work[0].zero_()
 
-    def batch(self, tokens: int, rows: int, decode: bool) -> Batch:
+    def batch(self, num_tokens: int, num_rows: int, decode: bool) -> Batch:
+        """Views for a step of this size. With `decode`, it has no room for prefill work."""
+        prefill_work_size = 1 if decode else _prefill_work_size(num_tokens, num_rows)
         return Batch(
-            positions=self._positions[:tokens],
-            owners=self.owners[:tokens],
-            rows=self.rows[:rows],
+            positions=self._positions[:num_tokens],
+            owners=self.owners[:num_tokens],
+            rows=self.rows[:num_rows],
             block_tables=self._block_tables,
-            decode_work=self._decode_work[: 1 + rows + self._target_num_splits],
-            prefill_work=self._prefill_work[: 1 if decode else _prefill_lines(tokens, rows)],
+            decode_work=self._decode_work[: 1 + num_rows + self._target_num_splits],
+            prefill_work=self._prefill_work[:prefill_work_size],
             caches=self._cache.tensors,
             platform=self._backend.platform,
             attention_backend=self._backend.attention,
         )
 
-    def draws(self, rows: int, width: int = 1) -> Draws:
-        return Draws(self.draw_slots[: rows * width], self._draw_positions[: rows * width], width)
+    def draws(self, num_rows: int, query_len: int = 1) -> Draws:
+        """Views for sampling `query_len` tokens in each of `num_rows` rows."""
+        num_samples = num_rows * query_len
+        return Draws(self.draw_slots[:num_samples], self._sample_positions[:num_samples], query_len)
 
 
-def vocabulary_rows(rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """[rows, vocab_size] with aligned rows: an odd stride slows products and loads severalfold."""
-    padded = -(-vocab_size // 64) * 64
-    return torch.empty_strided((rows, vocab_size), (padded, 1), dtype=dtype, device=device)
+def vocabulary_rows(
+    num_rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """Uninitialized [num_rows, vocab_size] with aligned rows: odd strides slow GEMMs and loads."""
+    stride = -(-vocab_size // 64) * 64
+    return torch.empty_strided((num_rows, vocab_size), (stride, 1), dtype=dtype, device=device)
 
 
-def _prefill_lines(tokens: int, rows: int) -> int:
-    return 1 + tokens // layout.PREFILL_TILE + rows
+def _prefill_work_size(num_tokens: int, num_rows: int) -> int:
+    """A header, a work item for each full tile of queries, and one for each row's partial tile."""
+    return 1 + num_tokens // layout.PREFILL_TILE + num_rows

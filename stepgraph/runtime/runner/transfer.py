@@ -6,48 +6,56 @@ from torch import Tensor
 
 
 def host_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """int32 memory that `device` can copy to and from on its own."""
+    """Uninitialized int32 host memory, pinned if `device` is a GPU."""
     return torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """For occasional data. Torch keeps the pinned buffer until the copy is done."""
+    """An int32 device copy, for occasional data. Torch keeps the pinned buffer alive."""
     staged = host_tensor(array.shape, device)
     staged.numpy()[...] = array
     return staged.to(device, non_blocking=True)
 
 
 def download(tensor: Tensor) -> np.ndarray:
-    """Start a copy. The array is filled by the time the step's outputs have arrived."""
+    """Start an int32 copy to the host. It is done by the time the step's outputs arrive."""
     staged = host_tensor(tuple(tensor.shape), tensor.device)
     return staged.copy_(tensor, non_blocking=tensor.is_cuda).numpy()
 
 
 class PinnedRing:
-    """Pinned mirrors of one device buffer, taken in turn: one more than steps in flight."""
+    """Owns pinned host copies of one device buffer, which steps use in turn.
+
+    There is one more than there are steps in flight, so none is reused before its copy is done.
+    """
 
     def __init__(self, buffer: Tensor, steps_in_flight: int) -> None:
-        self.buffer, self._turn = buffer, 0
+        self.buffer = buffer
+        self._index = 0
         shape = tuple(buffer.shape)
         self._tensors = [host_tensor(shape, buffer.device) for _ in range(steps_in_flight + 1)]
         self._arrays = [tensor.numpy() for tensor in self._tensors]
 
     def advance(self) -> np.ndarray:
-        self._turn = (self._turn + 1) % len(self._arrays)
-        return self._arrays[self._turn]
+        """Move on to the next host copy, and return it."""
+        self._index = (self._index + 1) % len(self._arrays)
+        return self._arrays[self._index]
 
-    def send(self, lines: int) -> None:
-        """Copy the start of the mirror that `advance` returned."""
-        self.buffer[:lines].copy_(self._tensors[self._turn][:lines], self.buffer.is_cuda)
+    def send(self, num_rows: int) -> None:
+        """Start copying to the device the first rows of the array that `advance` returned."""
+        host = self._tensors[self._index]
+        self.buffer[:num_rows].copy_(host[:num_rows], non_blocking=self.buffer.is_cuda)
 
-    def fetch(self, lines: int) -> np.ndarray:
+    def fetch(self, num_rows: int) -> np.ndarray:
+        """Start copying the buffer's first rows to the host. Returns the array that they go to."""
         array = self.advance()
-        self._tensors[self._turn][:lines].copy_(self.buffer[:lines], self.buffer.is_cuda)
-        return array[:lines]
+        host = self._tensors[self._index]
+        host[:num_rows].copy_(self.buffer[:num_rows], non_blocking=self.buffer.is_cuda)
+        return array[:num_rows]
 
 
 class DeviceEvent:
-    """Marks the end of the work queued so far."""
+    """A CUDA event behind the work queued so far. On other devices, work is done when queued."""
 
     def __init__(self, device: torch.device) -> None:
         self._event = torch.cuda.Event() if device.type == "cuda" else None

@@ -1,6 +1,7 @@
 """Deciding which steps verify drafts, from what drafts have lately gained and what they cost.
 
-Costs are estimated, never timed, so the same job always takes the same steps.
+Costs are estimated, never timed, so the same requests always take the same steps.
+Costs and credit are in plain steps, which are decode steps without drafts.
 """
 
 from collections.abc import Sequence
@@ -10,45 +11,69 @@ import numpy as np
 from stepgraph.metrics import Acceptance
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
 
-_TRIAL, _FIRST_TRIAL, _MOST_CREDIT = 0.5, 2.0, 4.0
-"""In plain steps: how much time drafts may lose before they rest."""
-_LEAST_PATIENCE, _MOST_PATIENCE = 8, 200
-"""A rest lasts so many times as long as the trial before it lost. It doubles while trials fail."""
+_INITIAL_CREDIT = 2.0
+_CREDIT_AFTER_BACKOFF = 0.5
+_MAX_CREDIT = 4.0
+
+# A back-off lasts this many times the time that drafts lost. The factor doubles with each one.
+_MIN_BACKOFF_FACTOR = 8
+_MAX_BACKOFF_FACTOR = 200
 
 
 class DraftLengthPolicy:
-    def __init__(self, width: int, costs: Sequence[float]) -> None:
-        """`costs[n]` is a step of n + 1 rows with drafts, in plain steps. More rows never draft."""
-        self._width, self.costs = width, costs
-        self._credit, self._patience, self._rest = _FIRST_TRIAL, _LEAST_PATIENCE, 0
-        self.acceptance = Acceptance([0] * (width - 1))
-        self.ready = False
+    """Owns the choice between a verify step and a plain step, and the acceptance counters.
+
+    It keeps a credit: the time that drafts may still lose. Each verify step adds the tokens that
+    it gave a row on average, less its cost. When the credit runs out, drafting backs off for a
+    number of steps and is then tried again.
+    """
+
+    def __init__(self, verify_query_len: int, costs: Sequence[float]) -> None:
+        """`costs[n]` is the cost of a verify step of n + 1 rows. Larger batches never draft."""
+        self.costs = costs
+        self.acceptance = Acceptance([0] * (verify_query_len - 1))
+        self.may_draft_next = False
         """Whether the next step may have drafts, so that a drafter should prepare for it."""
+        self._verify_query_len = verify_query_len
+        self._credit = _INITIAL_CREDIT
+        self._backoff_factor = _MIN_BACKOFF_FACTOR
+        self._backoff_steps = 0
 
-    def width_for(self, rows: int, only_decodes: bool) -> int:
-        """Asked once for each step."""
-        was_ready, self._rest = self.ready, max(0, self._rest - 1)
-        self.ready = (
-            not self._rest and rows <= len(self.costs) and self.costs[rows - 1] < self._width
+    def next_query_len(self, num_rows: int, only_decodes: bool) -> int:
+        """The query length of the next step's decode rows. Call it once for each step."""
+        drafter_is_prepared = self.may_draft_next
+        self._backoff_steps = max(0, self._backoff_steps - 1)
+        self.may_draft_next = (
+            not self._backoff_steps
+            and num_rows <= len(self.costs)
+            and self.costs[num_rows - 1] < self._verify_query_len
         )
-        return self._width if was_ready and self.ready and only_decodes else 1
+        if drafter_is_prepared and self.may_draft_next and only_decodes:
+            return self._verify_query_len
+        return 1
 
-    def start_afresh(self) -> None:
-        """New work says nothing of the old, so it gets a trial at once."""
-        self._rest, self._patience = 0, _LEAST_PATIENCE
+    def reset_backoff(self) -> None:
+        """For an engine that was idle: earlier requests say nothing about the new ones."""
+        self._backoff_steps = 0
+        self._backoff_factor = _MIN_BACKOFF_FACTOR
 
-    def observe(self, drafted: np.ndarray, kept: np.ndarray) -> None:
-        """How many drafts each row of a step had, and how many tokens it gained."""
-        self.acceptance.count(drafted.tolist(), (kept - 1).tolist())
-        if not kept.all():  # a draw has failed, and a plain step shows whether a draft is to blame
-            self._rest = max(self._rest, 2)
-        if self._rest or not len(kept):
+    def observe(self, num_drafts: np.ndarray, num_sampled: np.ndarray) -> None:
+        """Take in a verify step: how many drafts each row had, and how many tokens it gained."""
+        self.acceptance.count(num_drafts.tolist(), (num_sampled - 1).tolist())
+        if not num_sampled.all():
+            # Sampling failed in some row. A plain step shows whether a draft was the cause.
+            self._backoff_steps = max(self._backoff_steps, 2)
+        num_rows = len(num_sampled)
+        if self._backoff_steps or not num_rows:
             return
-        cost = self.costs[len(kept) - 1]
-        self._credit += kept.sum() / len(kept) - cost
-        if self._credit >= _MOST_CREDIT:
-            self._credit, self._patience = _MOST_CREDIT, _LEAST_PATIENCE
+        cost = self.costs[num_rows - 1]
+        self._credit += num_sampled.sum() / num_rows - cost
+        if self._credit >= _MAX_CREDIT:
+            self._credit = _MAX_CREDIT
+            self._backoff_factor = _MIN_BACKOFF_FACTOR
         elif self._credit < 0:
-            lost = _TRIAL + STEPS_IN_FLIGHT * (cost - 1)  # those had drafts too
-            self._credit, self._rest = _TRIAL, int(self._patience * lost)
-            self._patience = min(2 * self._patience, _MOST_PATIENCE)
+            # The steps in flight have drafts too, and are counted as lost.
+            time_lost = _CREDIT_AFTER_BACKOFF + STEPS_IN_FLIGHT * (cost - 1)
+            self._credit = _CREDIT_AFTER_BACKOFF
+            self._backoff_steps = int(self._backoff_factor * time_lost)
+            self._backoff_factor = min(2 * self._backoff_factor, _MAX_BACKOFF_FACTOR)

@@ -1,85 +1,43 @@
-"""Deciding what each step computes, without waiting to see what earlier steps sampled.
-
-A sequence keeps one slot from admission until it finishes or is preempted. All state is in arrays
-by slot, so a decode step costs the same few NumPy calls whatever its size.
-
-While steps with drafts are in flight, lengths are those that they would reach if all were kept.
-"""
+"""Continuous batching: which sequences each step runs, and how many tokens of each."""
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Protocol
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from stepgraph.runtime.cache.block_pool import BlockPool
-from stepgraph.runtime.cache.block_tables import BlockTables, Cells
+from stepgraph.runtime.cache.block_tables import BlockTables
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.scheduler.block_store import BlockStore
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
+from stepgraph.runtime.scheduler.step import ScheduledSequence, Step
 
-
-@dataclass(frozen=True, slots=True)
-class ScheduledSequence:
-    sequence: Sequence
-    cached_tokens: int
-    restored_tokens: int  # those of them that come from the store
-
-
-@dataclass(frozen=True, slots=True)
-class Step:
-    """Arrays go by row. Decode rows come first, longest first, and prompt chunks follow."""
-
-    slots: np.ndarray
-    start_positions: (
-        np.ndarray
-    )  # the position of the row's first token; too high at worst, until landed
-    query_lens: np.ndarray  # with room for drafts
-    is_sampling: np.ndarray  # whether the row samples a token
-    admission_ids: np.ndarray  # which admission to the slot the row belongs to
-    num_decodes: int
-    num_tokens: int
-    admitted: list[ScheduledSequence]
-    new_blocks: Cells | None
-    decode_query_len: int = (
-        1  # above 1, all rows decode, and each has so many places for a token and drafts
-    )
-
-    @property
-    def shape(self) -> tuple[int, int, bool, int]:
-        """Tokens, rows, whether all of them decode, and width."""
-        return (
-            self.num_tokens,
-            len(self.slots),
-            self.num_decodes == len(self.slots),
-            self.decode_query_len,
-        )
-
-    def chunks(self) -> Iterator[tuple[int, int, int, int]]:
-        """Of each row that does not decode: slot, first token in the step, position and count."""
-        first = self.num_decodes
-        columns = (x[first:].tolist() for x in (self.slots, self.start_positions, self.query_lens))
-        for slot, start, count in zip(*columns, strict=True):
-            yield slot, first, start, count
-            first += count
-
-
-class BlockStore(Protocol):
-    """Keeps blocks outside the cache, which then has one group. `blocks` may be the longer list."""
-
-    def restore(self, hashes: list[bytes], blocks: list[int]) -> int:
-        """How many of the first blocks it will have filled before the step's forward."""
-
-    def offer(self, hashes: list[bytes], blocks: list[int], by_this_step: bool) -> None:
-        """They are whole: already, or once the step that is being scheduled has run."""
-
-
-_RESTORED_FOR_A_TOKEN = 8
-"""So many restored tokens count as one of a step's, which bounds what a step loads."""
+_RESTORED_TOKENS_PER_BUDGET_TOKEN = 8
+"""Tokens from a KV connector use up the token budget at this rate, which bounds a step's loads."""
 
 
 class Scheduler:
+    """Owns the waiting queue, the slots, the block tables and the host's copy of the tokens.
+
+    A sequence keeps one slot from admission until it finishes or is preempted. State is kept in
+    arrays indexed by slot, so a decode step costs the same few NumPy calls whatever its size.
+    Each step takes the decoding sequences first, and spends the rest of its token budget on
+    prefill chunks, in order of priority and then arrival.
+
+    Running ahead of the device. `schedule` does not wait for the outputs of earlier steps. It
+    needs only lengths, because the device keeps the tokens that it samples and feeds them to the
+    next step itself. So it assumes that every row in flight gains a token and that every draft is
+    accepted. When a step's outputs arrive, `rollback_rejected_drafts` corrects the lengths, and
+    `append_tokens` records the tokens. A sequence may by then have finished or been preempted
+    with rows still in flight: `active_row_mask` tells which outputs to discard.
+
+    Preemption. When the decoding sequences need more blocks than are free, the running sequence
+    with the lowest priority and latest arrival gives up its slot and blocks, and waits again.
+    Nothing is swapped out. On readmission its prompt and output are recomputed as one prefill,
+    except for what is still in the prefix cache. A step that preempts admits nothing.
+    """
+
     def __init__(
         self,
         limits: Limits,
@@ -89,29 +47,41 @@ class Scheduler:
         reserve: Callable[[Sequence, int], bool] = lambda sequence, slot: True,
         store: BlockStore | None = None,
     ) -> None:
-        """Sequences that `reserve` turns away wait until `on_release` returns True."""
-        self.limits, self._on_release, self.draft_policy = limits, on_release, draft_policy
-        self._reserve, self._store = reserve, store
-        self._slides = any(limits.windows)
-        self.num_preemptions = self._num_admissions = 0
+        """A sequence that `reserve` refuses is deferred until `on_release` returns True."""
+        self.limits = limits
+        self.draft_policy = draft_policy
+        self.num_preemptions = 0
         self.token_ids = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
-        self._start_empty(num_blocks)
+        self._on_release = on_release
+        self._reserve = reserve
+        self._store = store
+        self._has_sliding_window = any(limits.windows)
+        self._num_admissions = 0
+        self._reset(num_blocks)
 
-    def _start_empty(self, num_blocks: int) -> None:
-        slots = self.limits.max_num_seqs
+    def _reset(self, num_blocks: int) -> None:
+        num_slots = self.limits.max_num_seqs
         self._tables = BlockTables(self.limits, num_blocks)
         self.running: dict[int, Sequence] = {}
-        self.lengths = np.zeros(slots, np.int32)  # tokens in `history`
-        self._length = np.zeros(slots, np.int32)  # those, and the ones in flight
-        self._limit = np.zeros(slots, np.int32)  # 0 while the slot is free or prefilling
-        self._computed = np.zeros(slots, np.int32)
-        self._unsure = np.zeros(slots, np.int32)  # drafts in flight
-        self._capacity = np.zeros(slots, np.int32)  # tokens that its blocks hold
-        self._admission_ids = np.zeros(slots, np.int64)
-        self._free_slots = list(reversed(range(slots)))
-        self._prefilling: list[int] = []
+        """By slot."""
+        self.lengths = np.zeros(num_slots, np.int32)
+        """Tokens that the host has seen, which are those in `token_ids`."""
+        self._optimistic_lengths = np.zeros(num_slots, np.int32)
+        """`lengths`, plus the most tokens that the steps in flight can add."""
+        self._max_lengths = np.zeros(num_slots, np.int32)
+        """A slot decodes while it is shorter than this. 0 while it is free or prefilling."""
+        self._num_computed = np.zeros(num_slots, np.int32)
+        """Tokens in the KV cache once the steps in flight have run, if all drafts are accepted."""
+        self._num_drafts_in_flight = np.zeros(num_slots, np.int32)
+        self._capacity = np.zeros(num_slots, np.int32)
+        """Tokens that the slot's blocks have room for."""
+        self._admission_ids = np.zeros(num_slots, np.int64)
+        """Unique to each admission. 0 while the slot is free."""
+        self._free_slots = list(reversed(range(num_slots)))
+        self._prefilling_slots: list[int] = []
         self._waiting: list[tuple[tuple[int, int], Sequence]] = []
-        self._set_aside: list[Sequence] = []
+        """A heap by `Sequence.order`."""
+        self._deferred: list[Sequence] = []
 
     @property
     def pool(self) -> BlockPool:
@@ -121,165 +91,198 @@ class Scheduler:
         heapq.heappush(self._waiting, (sequence.order, sequence))
 
     def schedule(self) -> Step | None:
-        preemptions = self.num_preemptions
+        """The next step, or None if nothing can run now."""
+        preemptions_before = self.num_preemptions
         slots = self._schedule_decodes()
-        num_decodes = num_tokens = len(slots)
-        counts = np.ones(num_decodes, np.int32)
+        num_decodes = len(slots)
+        num_tokens = num_decodes
+        query_lens = np.ones(num_decodes, np.int32)
+
         admitted: list[ScheduledSequence] = []
-        if self._prefilling or self._waiting:
-            may_admit = preemptions == self.num_preemptions
-            budget = self.limits.max_num_batched_tokens - num_decodes
-            if chunks := self._schedule_prefills(budget, may_admit, admitted):
+        if self._prefilling_slots or self._waiting:
+            may_admit = self.num_preemptions == preemptions_before
+            token_budget = self.limits.max_num_batched_tokens - num_decodes
+            chunks, admitted = self._schedule_prefills(token_budget, may_admit)
+            if chunks:
                 slots = np.concatenate([slots, list(chunks)])
-                counts = np.concatenate([counts, list(chunks.values())], dtype=np.int32)
+                query_lens = np.concatenate([query_lens, list(chunks.values())], dtype=np.int32)
                 num_tokens += sum(chunks.values())
         if not num_tokens:
             return None
-        width = (
-            self.draft_policy.width_for(len(self.running), num_decodes == len(slots))
-            if self.draft_policy
-            else 1
-        )
-        if width > 1:
-            counts = self._make_room_for_drafts(slots, width)
-            num_tokens = int(counts.sum())
 
-        starts = self._computed[slots]
-        self._computed[slots] = ends = starts + counts
-        lengths = self._length[slots]
-        draws = ends >= lengths
-        self._length[slots] = np.maximum(lengths, ends + 1)
-        admission_ids, new_blocks = self._admission_ids[slots], self._tables.take_changes()
+        decode_query_len = 1
+        if self.draft_policy:
+            only_decodes = num_decodes == len(slots)
+            decode_query_len = self.draft_policy.next_query_len(len(self.running), only_decodes)
+        if decode_query_len > 1:
+            query_lens = self._schedule_drafts(slots, decode_query_len)
+            num_tokens = int(query_lens.sum())
+
+        # Advance as if the step had run. A row samples if it reaches its sequence's last token.
+        start_positions = self._num_computed[slots]
+        end_positions = start_positions + query_lens
+        lengths = self._optimistic_lengths[slots]
+        self._num_computed[slots] = end_positions
+        self._optimistic_lengths[slots] = np.maximum(lengths, end_positions + 1)
         return Step(
-            slots,
-            starts,
-            counts,
-            draws,
-            admission_ids,
-            num_decodes,
-            num_tokens,
-            admitted,
-            new_blocks,
-            width,
+            slots=slots,
+            start_positions=start_positions,
+            query_lens=query_lens,
+            is_sampling=end_positions >= lengths,
+            admission_ids=self._admission_ids[slots],
+            num_decodes=num_decodes,
+            num_tokens=num_tokens,
+            admitted=admitted,
+            new_blocks=self._tables.take_updates(),
+            decode_query_len=decode_query_len,
         )
 
     def still_running(self, step: Step) -> np.ndarray:
-        """Which of a step's rows have kept their slot since it was scheduled."""
+        """[num_rows] Whether the row's sequence has kept its slot since the step was scheduled."""
         return self._admission_ids[step.slots] == step.admission_ids
 
-    def land(self, step: Step, kept: np.ndarray, drafted: np.ndarray) -> None:
-        """Learn how many of its places each row has `kept`, before their tokens are recorded."""
-        live = self.still_running(step)
-        decodes = live[: step.num_decodes].nonzero()[0]
-        step.start_positions[decodes] = self.lengths[step.slots[decodes]] - 1
+    def land(self, step: Step, num_sampled: np.ndarray, num_drafts: np.ndarray) -> None:
+        """Correct the optimistic lengths, and the step's start positions, from its outputs.
+
+        Both arrays are [num_rows]. `num_sampled` counts a row's accepted drafts and the token
+        after them. Call this before the step's tokens are appended.
+        """
+        active = self.still_running(step)
+        decode_rows = active[: step.num_decodes].nonzero()[0]
+        step.start_positions[decode_rows] = self.lengths[step.slots[decode_rows]] - 1
         if self.draft_policy and step.decode_query_len > 1:
-            slots, counts = step.slots[live], step.query_lens[live]
-            self._length[slots] -= counts - kept[live]
-            self._computed[slots] -= counts - kept[live]
-            self._unsure[slots] -= counts - 1
-            self.draft_policy.observe(drafted[live], kept[live])
+            slots = step.slots[active]
+            query_lens = step.query_lens[active]
+            num_unused = query_lens - num_sampled[active]
+            self._optimistic_lengths[slots] -= num_unused
+            self._num_computed[slots] -= num_unused
+            self._num_drafts_in_flight[slots] -= query_lens - 1
+            self.draft_policy.observe(num_drafts[active], num_sampled[active])
 
     def record(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        known = self.lengths[slots]
-        self.token_ids[slots, known] = tokens
-        self.lengths[slots] = known + 1
+        """Append one sampled token to each of `slots`."""
+        lengths = self.lengths[slots]
+        self.token_ids[slots, lengths] = tokens
+        self.lengths[slots] = lengths + 1
 
     def tokens_of(self, sequence: Sequence) -> np.ndarray:
+        """The prompt and the output so far, whether or not the sequence holds a slot."""
         slot = sequence.slot
         return sequence.tokens if slot < 0 else self.token_ids[slot, : self.lengths[slot]]
 
     def release(self, sequence: Sequence) -> None:
-        """Free what a sequence holds, keeping its prefix findable.
+        """Free a sequence's slot and blocks. Its full blocks stay in the prefix cache.
 
-        Steps in flight may still write to its blocks. That is safe: the device runs steps in order,
-        and they write past the tokens that are known.
+        Steps in flight may still write to the blocks. That is safe: the device runs steps in order,
+        and they write only past the tokens that the host has seen.
         """
         slot = sequence.slot
         if slot < 0:
-            return  # once finished, it is skipped when it reaches the front of the queue
+            return  # a finished sequence is dropped when it reaches the front of the queue
         sequence.tokens = self.tokens_of(sequence).copy()
-        self._remember_output(sequence)
+        self._cache_output_blocks(sequence)
         self._tables.release(sequence)
         sequence.slot = -1
         del self.running[slot]
-        self._limit[slot] = self._admission_ids[slot] = self._unsure[slot] = 0
+        self._max_lengths[slot] = 0
+        self._admission_ids[slot] = 0
+        self._num_drafts_in_flight[slot] = 0
         self._free_slots.append(slot)
-        if slot in self._prefilling:
-            self._prefilling.remove(slot)
+        if slot in self._prefilling_slots:
+            self._prefilling_slots.remove(slot)
         if self._on_release(slot):
-            while self._set_aside:
-                self.add(self._set_aside.pop())
+            while self._deferred:
+                self.add(self._deferred.pop())
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
-        """Queue `sequences` anew, trusting nothing but their tokens: a step was cut short."""
+        """Drop all state but the tokens, and requeue `sequences`: a step may have been cut off."""
         for slot, sequence in self.running.items():
             sequence.tokens = self.token_ids[slot, : self.lengths[slot]].copy()
         for slot in range(self.limits.max_num_seqs):
             self._on_release(slot)
-        self._start_empty(self.pool.num_blocks)
+        self._reset(self.pool.num_blocks)
         for sequence in sequences:
-            sequence.slot, sequence.blocks, sequence.cross_attention_blocks = -1, [], ()
+            sequence.slot = -1
+            sequence.blocks = []
+            sequence.cross_attention_blocks = ()
             self.add(sequence)
 
     def _schedule_decodes(self) -> np.ndarray:
+        """The slots that decode. Each gets room for one more token, by preemption if need be."""
         if not self.running:
             return np.zeros(0, np.intp)
-        windows = self.limits.windows
+        num_groups = len(self.limits.windows)
+        num_stages = self.limits.stages
         while True:
-            (slots,) = (self._length < self._limit).nonzero()
-            if self.limits.stages > 1:  # its token must have come back from the last stage
-                share = -(-len(self.running) // self.limits.stages)
-                slots = slots[self.lengths[slots] == self._length[slots]][:share]
-            computed = self._computed[slots]
-            full = slots[computed == self._capacity[slots]]
-            growing = [self.running[slot] for slot in full.tolist()]
-            for sequence in growing if self._slides else ():
-                self._slide(sequence)
-            if len(full) * len(windows) <= self.pool.num_free:
+            (slots,) = (self._optimistic_lengths < self._max_lengths).nonzero()
+            if num_stages > 1:
+                # In a pipeline, a sequence waits for its token to come back from the last stage.
+                has_last_token = self.lengths[slots] == self._optimistic_lengths[slots]
+                microbatch_size = -(-len(self.running) // num_stages)
+                slots = slots[has_last_token][:microbatch_size]
+            num_computed = self._num_computed[slots]
+            full_slots = slots[num_computed == self._capacity[slots]]
+            growing = [self.running[slot] for slot in full_slots.tolist()]
+            if self._has_sliding_window:
+                for sequence in growing:
+                    self._slide_window(sequence)
+            if len(growing) * num_groups <= self.pool.num_free:
                 break
             self._preempt(max(self.running.values(), key=lambda sequence: sequence.order))
 
         if growing:
-            self._tables.add_a_block_each(growing)
-            self._capacity[full] += self.limits.block_size
-        # Attention starts rows in this order, and a long row that starts last would hold it up.
-        return slots[(-computed).argsort(kind="stable")]
+            self._tables.append_block_to_each(growing)
+            self._capacity[full_slots] += self.limits.block_size
+        # Longest first: attention starts rows in this order, and would wait for a late long one.
+        return slots[(-num_computed).argsort(kind="stable")]
 
-    def _make_room_for_drafts(self, slots: np.ndarray, width: int) -> np.ndarray:
-        """Each row's count. Drafts stop at a sequence's limit, and never cause a preemption."""
-        computed, block_size = self._computed[slots], self.limits.block_size
-        ends = computed + np.minimum(width, self._limit[slots] - self._length[slots])
+    def _schedule_drafts(self, slots: np.ndarray, decode_query_len: int) -> np.ndarray:
+        """Allocate room for drafts, and return each row's query length.
+
+        Drafts stop at a sequence's maximum length, and never cause a preemption.
+        """
+        block_size = self.limits.block_size
+        num_computed = self._num_computed[slots]
+        tokens_left = self._max_lengths[slots] - self._optimistic_lengths[slots]
+        ends = num_computed + np.minimum(decode_query_len, tokens_left)
         for row in (ends > self._capacity[slots]).nonzero()[0].tolist():
-            sequence, end = self.running[slots[row]], int(ends[row])
-            if self._slides:
-                self._slide(sequence)
+            sequence = self.running[slots[row]]
+            end = int(ends[row])
+            if self._has_sliding_window:
+                self._slide_window(sequence)
             if self._tables.grow(sequence, end):
                 self._capacity[sequence.slot] = self.limits.blocks_for(end) * block_size
-        counts = np.minimum(ends, self._capacity[slots]) - computed
-        self._unsure[slots] += counts - 1
-        return counts
+        query_lens = np.minimum(ends, self._capacity[slots]) - num_computed
+        self._num_drafts_in_flight[slots] += query_lens - 1
+        return query_lens
 
-    def _slide(self, sequence: Sequence) -> None:
-        self._remember_output(sequence)  # its blocks may be gone when the sequence ends
+    def _slide_window(self, sequence: Sequence) -> None:
+        """Free the blocks that are outside the window even if every draft in flight is rejected."""
+        self._cache_output_blocks(sequence)  # now, since they are gone when the sequence ends
         slot = sequence.slot
-        self._tables.slide(sequence, int(self._computed[slot] - self._unsure[slot]))
+        position = int(self._num_computed[slot] - self._num_drafts_in_flight[slot])
+        self._tables.slide(sequence, position)
 
-    def _remember_output(self, sequence: Sequence) -> None:
-        """The prompt's blocks were made findable as they were scheduled."""
+    def _cache_output_blocks(self, sequence: Sequence) -> None:
+        """Add the output's full blocks to the prefix cache. The prompt's were added in prefill."""
         if sequence.request.salt is None:
             return
-        tokens, computed = self.tokens_of(sequence), int(self._computed[sequence.slot])
-        hashed = len(sequence.block_hashes) * self.limits.block_size
-        settled = len(tokens) - bool(self._unsure[sequence.slot])  # drafts may yet spoil the last
-        end = min(computed, settled)
-        self._tables.remember(sequence, tokens[: end + self.limits.lookahead], hashed, end)
-        # The step for the last token may not have been queued yet.
-        self._offer(sequence, hashed, min(end, len(tokens) - 1), by_this_step=False)
+        tokens = self.tokens_of(sequence)
+        num_hashed = len(sequence.block_hashes) * self.limits.block_size
+        end = len(tokens)
+        if self._num_drafts_in_flight[sequence.slot]:
+            end -= 1  # a draft's NaN can still spread to the last token's keys and values
+        end = min(end, int(self._num_computed[sequence.slot]))
+        self._tables.cache_blocks(sequence, tokens[: end + self.limits.lookahead], num_hashed, end)
+        # The step that computes the last token may not have been launched yet.
+        self._save_to_store(sequence, num_hashed, min(end, len(tokens) - 1), after_step=False)
 
-    def _offer(self, sequence: Sequence, start: int, end: int, by_this_step: bool) -> None:
+    def _save_to_store(self, sequence: Sequence, start: int, end: int, after_step: bool) -> None:
+        """Offer the store the blocks that the tokens from `start` to `end` complete."""
         if self._store:
-            span = slice(start // self.limits.block_size, end // self.limits.block_size)
-            self._store.offer(sequence.block_hashes[span], sequence.blocks[0][span], by_this_step)
+            full = slice(start // self.limits.block_size, end // self.limits.block_size)
+            hashes = sequence.block_hashes[full]
+            self._store.schedule_saves(hashes, sequence.blocks[0][full], after_step)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)
@@ -288,77 +291,97 @@ class Scheduler:
         sequence.request.metrics.num_preemptions += 1
 
     def _schedule_prefills(
-        self, budget: int, may_admit: bool, admitted: list[ScheduledSequence]
-    ) -> dict[int, int]:
-        """The number of tokens for each slot that gets a chunk."""
+        self, token_budget: int, may_admit: bool
+    ) -> tuple[dict[int, int], list[ScheduledSequence]]:
+        """Chunked prefill. Returns each chunk's length by slot, and the sequences admitted."""
         chunks: dict[int, int] = {}
-        while budget:
-            if not self._prefilling:
-                admission = self._admit_next(budget) if may_admit else None
-                if admission is None:
+        admitted: list[ScheduledSequence] = []
+        while token_budget:
+            if not self._prefilling_slots:
+                scheduled = self._admit_next(token_budget) if may_admit else None
+                if scheduled is None:
                     break
-                admitted.append(admission)
-                needed = admission.sequence.prefill_length - admission.cached_tokens
-                charge = admission.restored_tokens // _RESTORED_FOR_A_TOKEN
-                budget = max(budget - charge, min(budget, needed))
-            slot = self._prefilling[0]
-            sequence, start = self.running[slot], int(self._computed[slot])
-            remaining = sequence.prefill_length - start
-            count = min(budget, remaining)
-            if self._slides:  # or its blocks were all taken on admission
-                self._tables.slide(sequence, start)
-                if not self._tables.grow(sequence, start + count):
-                    break  # until a decoding sequence ends, or preempts this one
-            chunks[slot], budget = count, budget - count
-            # Findable at once: a layer writes the whole step's keys before anything reads them.
-            self._tables.remember(sequence, sequence.tokens, start, start + count)
-            self._offer(sequence, start, start + count, by_this_step=True)
-            if count == remaining:
-                self._limit[self._prefilling.pop(0)] = sequence.max_length
-        return chunks
+                admitted.append(scheduled)
+                # Loading from the store takes budget, but none that this prompt itself needs.
+                num_uncached = scheduled.sequence.prefill_length - scheduled.cached_tokens
+                load_cost = scheduled.restored_tokens // _RESTORED_TOKENS_PER_BUDGET_TOKEN
+                token_budget = max(token_budget - load_cost, min(token_budget, num_uncached))
 
-    def _admit_next(self, budget: int) -> ScheduledSequence | None:
+            slot = self._prefilling_slots[0]
+            sequence = self.running[slot]
+            start = int(self._num_computed[slot])
+            end = min(start + token_budget, sequence.prefill_length)
+            if self._has_sliding_window:  # otherwise all blocks were allocated on admission
+                self._tables.slide(sequence, start)
+                if not self._tables.grow(sequence, end):
+                    break  # wait until a decoding sequence ends, or preempts this one
+            chunks[slot] = end - start
+            token_budget -= end - start
+            # Other rows of this step may share these blocks: a layer writes the keys and values of
+            # the whole step before it reads any.
+            self._tables.cache_blocks(sequence, sequence.tokens, start, end)
+            self._save_to_store(sequence, start, end, after_step=True)
+            if end == sequence.prefill_length:
+                self._prefilling_slots.pop(0)
+                self._max_lengths[slot] = sequence.max_length
+        return chunks, admitted
+
+    def _admit_next(self, token_budget: int) -> ScheduledSequence | None:
+        """Admit the first waiting sequence. If it does not fit, none behind it may go first."""
         while self._waiting and self._free_slots:
-            sequence = self._waiting[0][1]
+            _, sequence = self._waiting[0]
             if sequence.finish_reason:
                 heapq.heappop(self._waiting)
                 continue
             # The last token is always computed: its logits are needed.
             max_cached_tokens = min(sequence.prefill_length - 1, sequence.max_cached_tokens)
             prefix = self._tables.cached_prefix(sequence, max_cached_tokens)
-            if not self._fits(sequence, prefix, budget):
+            if not self._fits(sequence, prefix, token_budget):
                 return None
             heapq.heappop(self._waiting)
             if self._reserve(sequence, self._free_slots[-1]):
                 return self._admit(sequence, prefix, max_cached_tokens)
-            self._set_aside.append(sequence)
+            self._deferred.append(sequence)
         return None
 
-    def _fits(self, sequence: Sequence, prefix: list[list[int]], budget: int) -> bool:
-        headroom = len(self.running) // 4  # so that the next decode step need not preempt
-        if self._tables.cost(sequence, prefix) + headroom > self.pool.num_free:
+    def _fits(self, sequence: Sequence, prefix: list[list[int]], token_budget: int) -> bool:
+        watermark = len(self.running) // 4  # left free, so that the next step need not preempt
+        if self._tables.num_blocks_needed(sequence, prefix) + watermark > self.pool.num_free:
             return False
-        cached = len(prefix[0]) * self.limits.block_size
-        return self.limits.chunked_prefill or sequence.prefill_length - cached <= budget
+        num_cached = len(prefix[0]) * self.limits.block_size
+        return self.limits.chunked_prefill or sequence.prefill_length - num_cached <= token_budget
 
     def _admit(
         self, sequence: Sequence, prefix: list[list[int]], max_cached_tokens: int
     ) -> ScheduledSequence:
+        """Give a sequence its slot and blocks. `prefix` has each cache group's prefix cache hit."""
         if self.draft_policy and not self.running:
-            self.draft_policy.start_afresh()
-        length, block_size, found = len(sequence.tokens), self.limits.block_size, len(prefix[0])
-        slot, cached = self._free_slots.pop(), found * block_size
+            self.draft_policy.reset_backoff()
+        block_size = self.limits.block_size
+        length = len(sequence.tokens)
+        num_hit_blocks = len(prefix[0])
+        num_hit_tokens = num_hit_blocks * block_size
+
+        slot = self._free_slots.pop()
         self.token_ids[slot, :length] = sequence.tokens
-        self.lengths[slot] = self._length[slot] = length
+        self.lengths[slot] = length
+        self._optimistic_lengths[slot] = length
         self._capacity[slot] = self.limits.blocks_for(length) * block_size
-        self._admission_ids[slot] = self._num_admissions = self._num_admissions + 1
-        self._prefilling.append(slot)
-        sequence.slot, self.running[slot] = slot, sequence
+        self._num_admissions += 1
+        self._admission_ids[slot] = self._num_admissions
+        self._prefilling_slots.append(slot)
+        sequence.slot = slot
+        self.running[slot] = sequence
         self._tables.admit(sequence, prefix)
+
+        num_cached = num_hit_tokens
         if self._store:
-            hashes = sequence.block_hashes[found : max_cached_tokens // block_size]
-            cached += self._store.restore(hashes, sequence.blocks[0][found:]) * block_size
-            self._tables.remember(sequence, sequence.tokens, found * block_size, cached)
-            self._offer(sequence, 0, cached, by_this_step=True)
-        self._computed[slot] = cached
-        return ScheduledSequence(sequence, cached, cached - found * block_size)
+            hashes = sequence.block_hashes[num_hit_blocks : max_cached_tokens // block_size]
+            num_loaded = self._store.schedule_loads(hashes, sequence.blocks[0][num_hit_blocks:])
+            num_cached += num_loaded * block_size
+            self._tables.cache_blocks(sequence, sequence.tokens, num_hit_tokens, num_cached)
+            self._save_to_store(sequence, 0, num_cached, after_step=True)
+        self._num_computed[slot] = num_cached
+        return ScheduledSequence(
+            sequence, cached_tokens=num_cached, restored_tokens=num_cached - num_hit_tokens
+        )

@@ -1,1 +1,1 @@
-"""Drafters: what guesses the tokens that a step then verifies."""
+"""Speculative decoding: the drafters, which propose the tokens that a verify step checks."""

@@ -25,8 +25,8 @@ from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
 
 logger = logging.getLogger("stepgraph")
 
-_MOST_QUERY_ELEMENTS = 2**14
-"""Of one KV head's queries for all of a row's tokens, which attention holds at once."""
+_MAX_QUERY_ELEMENTS = 2**14
+"""Verify attention holds a row's queries for one KV head in one tile, of at most this size."""
 
 
 def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
@@ -45,16 +45,19 @@ def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
 
 
 def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
-    for layer in (x for x in target.modules() if isinstance(x, Attention)):
-        queries = _MOST_QUERY_ELEMENTS // max(128, layer.head_size)
+    """Refuse more drafts than the verify attention kernel has room for."""
+    for layer in target.modules():
+        if not isinstance(layer, Attention):
+            continue
+        queries = _MAX_QUERY_ELEMENTS // max(128, layer.head_size)
         if layer.head_size > 256 and dtype is torch.float32:
             # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
             queries = min(queries // 2, 16)
-        most = queries * layer.kv_heads // layer.heads
-        if limits.verify_query_len > max(1, most):
+        max_query_len = queries * layer.kv_heads // layer.heads
+        if limits.verify_query_len > max(1, max_query_len):
             raise ValueError(
                 f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
-                f"can be at most {max(0, most - 1)}"
+                f"can be at most {max(0, max_query_len - 1)}"
             )
 
 

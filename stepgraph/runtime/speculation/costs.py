@@ -1,6 +1,6 @@
-"""What drafts add to a step, estimated from the weights. Only the ratios matter.
+"""A roofline estimate of what drafts add to a step, from the weights. Only the ratios matter.
 
-Attention's reads are left out. Drafts share them, so on long contexts the estimate is too high.
+Reads of the KV cache are left out. Drafts share them, so on long contexts the estimate is too high.
 """
 
 import math
@@ -13,52 +13,82 @@ from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.linear import Matrix
 from stepgraph.models.layers.moe import Experts
 
+_MAX_GEMV_TOKENS = 2
+
 
 @dataclass(frozen=True)
-class _Machine:
-    bytes_a_second: float
-    flops: float
-    layer_seconds: tuple[float, float]  # of launches, for one or two tokens and for more
+class _Hardware:
+    bytes_per_second: float
+    flops_per_second: float
+    gemv_layer_seconds: float
+    """The launch overhead of one layer, for up to `_MAX_GEMV_TOKENS` tokens."""
+    gemm_layer_seconds: float
+    """The same, for more tokens."""
 
 
-_CARD = _Machine(3e12, 8e14, (12e-6, 20e-6))  # an H100
-_CPU = _Machine(2e10, 1e11, (4e-4, 6e-4))
+_H100 = _Hardware(
+    bytes_per_second=3e12, flops_per_second=8e14, gemv_layer_seconds=12e-6, gemm_layer_seconds=20e-6
+)
+_CPU = _Hardware(
+    bytes_per_second=2e10, flops_per_second=1e11, gemv_layer_seconds=4e-4, gemm_layer_seconds=6e-4
+)
 
 
-def draft_costs(target: nn.Module, drafter: nn.Module | None, width: int, rows: int) -> list[float]:
-    """For 1 to `rows` rows, a step with drafts as a multiple of a step without."""
-    verifying, drafting = _Forward(target), _Forward(drafter) if drafter else lambda tokens: 0
-    return [
-        (verifying(count * width) + (width - 1) * drafting(count)) / verifying(count)
-        for count in range(1, rows + 1)
-    ]
+def draft_costs(
+    target: nn.Module, drafter: nn.Module | None, verify_query_len: int, max_rows: int
+) -> list[float]:
+    """For 1 to `max_rows` rows, the time to draft and verify as a multiple of a plain step's."""
+    target_cost = _ForwardCost(target)
+    drafter_cost = _ForwardCost(drafter) if drafter else None
+    costs = []
+    for num_rows in range(1, max_rows + 1):
+        seconds = target_cost.seconds(num_rows * verify_query_len)
+        if drafter_cost:
+            seconds += (verify_query_len - 1) * drafter_cost.seconds(num_rows)
+        costs.append(seconds / target_cost.seconds(num_rows))
+    return costs
 
 
-class _Forward:
+class _ForwardCost:
+    """Estimates the time of one model's forward pass."""
+
     def __init__(self, model: nn.Module) -> None:
-        example = next(model.parameters())
-        self._machine, self._itemsize = _CPU if example.is_cpu else _CARD, example.itemsize
-        self._layers = sum(isinstance(module, CachedLayer) for module in model.modules())
-        shares = {
-            matrix: module.top_k / module.count
-            for module in model.modules()
-            if isinstance(module, Experts)
-            for matrix in module.children()
-        }
-        # Elements, by the share of them that a token uses and by their bytes.
-        self._weights: dict[tuple[float, float], int] = {}
-        for matrix in (module for module in model.modules() if isinstance(module, Matrix)):
-            elements = torch.Size(matrix.shape).numel()
-            size = matrix.packed.tensors()[0].nbytes / elements if matrix.packed else self._itemsize
-            kind = shares.get(matrix, 1.0), size
-            self._weights[kind] = self._weights.get(kind, 0) + elements
+        parameter = next(model.parameters())
+        self._hardware = _CPU if parameter.is_cpu else _H100
+        self._itemsize = parameter.itemsize
+        self._num_layers = sum(isinstance(module, CachedLayer) for module in model.modules())
 
-    def __call__(self, tokens: int) -> float:
-        read = flops = 0.0
-        for (share, size), elements in self._weights.items():
-            size = size if tokens <= 2 else self._itemsize  # unpacking for tiles takes as long
-            read += elements * size * (1 - (1 - share) ** tokens)
-            flops += 2 * elements * share * tokens
-        machine = self._machine
-        work = math.hypot(read / machine.bytes_a_second, flops / machine.flops)
-        return work + self._layers * machine.layer_seconds[tokens > 2]
+        active_fractions: dict[nn.Module, float] = {}
+        for module in model.modules():
+            if isinstance(module, Experts):
+                for child in module.children():
+                    active_fractions[child] = module.top_k / module.count
+
+        self._num_weights: dict[tuple[float, float], int] = {}
+        """Keyed by (the fraction of them that one token uses, bytes per weight)."""
+        for matrix in model.modules():
+            if not isinstance(matrix, Matrix):
+                continue
+            num_weights = torch.Size(matrix.shape).numel()
+            bytes_per_weight: float = self._itemsize
+            if matrix.packed:
+                bytes_per_weight = matrix.packed.tensors()[0].nbytes / num_weights
+            key = active_fractions.get(matrix, 1.0), bytes_per_weight
+            self._num_weights[key] = self._num_weights.get(key, 0) + num_weights
+
+    def seconds(self, num_tokens: int) -> float:
+        hardware = self._hardware
+        is_gemv = num_tokens <= _MAX_GEMV_TOKENS
+        bytes_read = 0.0
+        flops = 0.0
+        for (active_fraction, bytes_per_weight), num_weights in self._num_weights.items():
+            if not is_gemv:
+                # Dequantizing for a GEMM takes as long as reading unquantized weights.
+                bytes_per_weight = self._itemsize
+            fraction_read = 1 - (1 - active_fraction) ** num_tokens
+            bytes_read += num_weights * bytes_per_weight * fraction_read
+            flops += 2 * num_weights * active_fraction * num_tokens
+        memory_seconds = bytes_read / hardware.bytes_per_second
+        compute_seconds = flops / hardware.flops_per_second
+        layer_seconds = hardware.gemv_layer_seconds if is_gemv else hardware.gemm_layer_seconds
+        return math.hypot(memory_seconds, compute_seconds) + self._num_layers * layer_seconds

@@ -6,11 +6,13 @@ from stepgraph.config import checks
 from stepgraph.proposers import Proposer
 from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.runner.transfer import upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import Drafter, DrafterContext
 
 
 class CustomDrafter(Drafter):
+    """Waits for all steps in flight before a verify step, since a proposer reads their tokens."""
+
     def __init__(self, context: DrafterContext, proposer: Proposer) -> None:
         super().__init__(context)
         self._proposer = proposer
@@ -18,26 +20,33 @@ class CustomDrafter(Drafter):
     def before_forward(self, step: Step, settle: Settle) -> None:
         if step.decode_query_len == 1:
             return
-        scheduler, context = settle(), self._context
-        counts, cells = np.ones(len(step.slots), np.int32), []
-        for row in (scheduler.still_running(step) & (step.query_lens > 1)).nonzero()[0].tolist():
+        scheduler = settle()
+        num_rows = len(step.slots)
+        query_lens = np.ones(num_rows, np.int32)
+        writes: list[tuple[int, int, int]] = []  # (slot, position, token id)
+        wants_drafts = scheduler.still_running(step) & (step.query_lens > 1)
+        for row in wants_drafts.nonzero()[0].tolist():
             slot = int(step.slots[row])
             tokens = scheduler.tokens_of(scheduler.running[slot]).view()
             tokens.flags.writeable = False
-            drafts = self._drafts(tokens, int(step.query_lens[row]) - 1)
-            counts[row] += len(drafts)
-            cells += [(slot, position, x) for position, x in enumerate(drafts, len(tokens))]
-        device = context.state.tokens.device
-        context.packet.schedule[1 : 1 + len(counts), 1] = upload(counts, device)
-        if cells:
-            slots, positions, ids = upload(np.array(cells).T, device)
-            context.state.tokens[slots, positions] = ids
+            drafts = self._propose(tokens, max_drafts=int(step.query_lens[row]) - 1)
+            query_lens[row] += len(drafts)
+            for position, draft in enumerate(drafts, start=len(tokens)):
+                writes.append((slot, position, draft))
 
-    def _drafts(self, tokens: np.ndarray, most: int) -> list[int]:
+        context = self._context
+        device = context.state.tokens.device
+        context.packet.schedule[1 : 1 + num_rows, 1] = upload(query_lens, device)
+        if writes:
+            slots, positions, token_ids = upload(np.array(writes).T, device)
+            context.state.tokens[slots, positions] = token_ids
+
+    def _propose(self, tokens: np.ndarray, max_drafts: int) -> list[int]:
+        """Call the proposer, and check what it returns."""
         name = f"what {type(self._proposer).__name__}.propose returns"
-        proposed = self._proposer.propose(tokens, most)
-        ids = checks.listed(
-            name, proposed.tolist() if hasattr(proposed, "tolist") else proposed, most
-        )
-        highest = self._context.limits.vocab_size - 1
-        return [checks.integer(f"an id in {name}", token, 0, highest) for token in ids]
+        proposed = self._proposer.propose(tokens, max_drafts)
+        if hasattr(proposed, "tolist"):
+            proposed = proposed.tolist()
+        token_ids = checks.listed(name, proposed, max_drafts)
+        max_id = self._context.limits.vocab_size - 1
+        return [checks.integer(f"an id in {name}", token, 0, max_id) for token in token_ids]

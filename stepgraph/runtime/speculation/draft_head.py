@@ -1,7 +1,7 @@
 """`eagle`, `eagle3` and `mtp`: a head that drafts from the target's hidden states.
 
-At each position it reads the target's state there, and the token after it. The states are not
-kept, so it follows every step over the same batch.
+At each position the head reads the target's hidden state there, and the next token. Hidden states
+last only one step, so the head runs after every step of the target, over the same batch.
 """
 
 from dataclasses import replace
@@ -13,52 +13,65 @@ from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.step.speculation_reference import Span
 from stepgraph.models.families.eagle import DraftHead
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DrafterContext
 from stepgraph.runtime.speculation.learned import LearnedDrafter
 
-_FOLLOW, _FILL = "follow", "fill cache"
+# The two graphs that can follow a step. The second is for when no drafts are wanted next.
+_FULL_FORWARD = "follow"
+_KV_ONLY = "fill cache"
 
 
 class HeadDrafter(LearnedDrafter):
+    """Owns the head's output at each slot's last token, from which the first draft is sampled."""
+
     _model: DraftHead
 
     def __init__(self, context: DrafterContext, model: DraftHead, compiled: CompiledModel) -> None:
         super().__init__(context, model, compiled, model.token_ids)
-        head = model.lm_head.weight
-        self._newest = head.new_zeros((context.limits.max_num_seqs + 1, head.shape[1]))
-        """Its output at each slot's newest token, for the first draft. Padding writes the last."""
+        weight = model.lm_head.weight
+        self._last_hidden = weight.new_zeros((context.limits.max_num_seqs + 1, weight.shape[1]))
+        """[max_num_seqs + 1, hidden_size] Padding rows write to the extra row."""
 
     def after_step(self, step: Step) -> None:
-        part = _FOLLOW if self._context.draft_policy.ready else _FILL
-        self._context.graphs.play(self._forward_of(step)._replace(part=part), self._follow)
+        part = _FULL_FORWARD if self._context.draft_policy.may_draft_next else _KV_ONLY
+        self._context.graphs.play(self._forward_key(step)._replace(part=part), self._run_head)
 
     def warm_up(self) -> None:
         super().warm_up()
         context = self._context
         context.buffers.clear()
         for key in context.graphs.policy.forwards():
-            for part in (_FOLLOW, _FILL) if key.decode_query_len == 1 else (_FOLLOW,):
-                context.graphs.play(key._replace(part=part), self._follow)
+            context.graphs.play(key._replace(part=_FULL_FORWARD), self._run_head)
+            if key.decode_query_len == 1:
+                context.graphs.play(key._replace(part=_KV_ONLY), self._run_head)
 
     def dummy_run(self, largest: StepKey) -> None:
-        self._follow(largest._replace(part=_FOLLOW))
+        self._run_head(largest._replace(part=_FULL_FORWARD))
 
-    def _predict(self, rows: int, draft: int, previous: Tensor | None) -> Tensor:
-        tokens, batch = self._lay_out(rows, 1, Span(draft - 1, 1, draft))
+    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+        shift = draft_position - 1
+        lookahead = 1
+        span = Span(shift, lookahead, draft_position)
+        tokens, batch = self._prepare_inputs(num_rows, 1, span)
         if previous is None:
-            return torch.index_select(self._newest, 0, batch.rows[:, 0])
+            slots = batch.rows[:, 0]
+            return torch.index_select(self._last_hidden, 0, slots)
         return self._compiled.forward(tokens, replace(batch, hidden=previous))
 
-    def _follow(self, key: StepKey) -> None:
-        """Places after a wrong draft get wrong keys, which the next step writes over."""
+    def _run_head(self, key: StepKey) -> None:
+        """Run the head over the batch that the target has just run.
+
+        Positions after a rejected draft get wrong keys and values, which the next step overwrites.
+        """
         buffers = self._context.buffers
         batch = buffers.batch(key.tokens, key.rows, key.decode)
-        tokens = self._context.state.tokens[:, 1:][batch.owners, batch.positions]
+        next_tokens = self._context.state.tokens[:, 1:][batch.owners, batch.positions]
         batch = replace(batch, hidden=self._model.absorb(buffers.hidden[: key.tokens]))
-        if key.part == _FILL:
-            self._compiled.fill_caches(tokens, batch)
+        if key.part == _KV_ONLY:
+            self._compiled.fill_caches(next_tokens, batch)
             return
-        hidden = self._compiled.forward(tokens, batch)
-        slots = torch.where(batch.rows[:, 2] > 0, batch.rows[:, 0], -1)
-        self._newest[slots] = torch.index_select(hidden, 0, buffers.last_tokens[: key.rows])
+        hidden = self._compiled.forward(next_tokens, batch)
+        query_lens = batch.rows[:, 2]
+        slots = torch.where(query_lens > 0, batch.rows[:, 0], -1)
+        self._last_hidden[slots] = torch.index_select(hidden, 0, buffers.last_tokens[: key.rows])

@@ -22,12 +22,14 @@ from stepgraph.models.registry import architectures_of, build_model
 from stepgraph.runtime.plan import Plan, make_plan
 from stepgraph.runtime.weights.loading import load_model, stored_tensors
 
-_SHAREABLE = ("embed_tokens.weight", "lm_head.weight")
-_COMPARED_LINES = 4096
+_SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
+_ROWS_PER_COMPARISON = 4096
 
 
 @dataclass(frozen=True)
 class Draft:
+    """A draft model or draft head, with the config, plan and tensors that it is loaded from."""
+
     method: str
     model: CausalLM
     config: EngineConfig
@@ -35,104 +37,147 @@ class Draft:
     config_fields: dict[str, Any]
     """Its config.json, before any defaults."""
     tensors: dict[str, Tensor]
-    """Mapped from the checkpoint, until `load` takes them."""
+    """Memory-mapped from the checkpoint. `load` empties it."""
 
     def load(self, target: CausalLM) -> None:
-        """A head's embedding and output weights are the target's, if it has none or the same."""
-        borrowed, own = {}, {self.model.own_name(stored): stored for stored in self.tensors}
-        for name in _SHAREABLE if isinstance(self.model, DraftHead) else ():
-            theirs = target.get_parameter(name)
-            fits = theirs.shape == self.model.get_parameter(name).shape
-            stored = self.model.shard.take(name, self.tensors[own[name]]) if name in own else None
-            if fits and (stored is None or _same(stored, theirs)):
-                borrowed[name] = theirs
-        with _blaming(self.method, self.config.model):
-            load_model(self.model, self.tensors.items(), self.config, self.plan, borrowed)
+        shared = self._weights_shared_with(target) if isinstance(self.model, DraftHead) else {}
+        with _naming_draft_in_errors(self.method, self.config.model):
+            load_model(self.model, self.tensors.items(), self.config, self.plan, shared)
         self.tensors.clear()
+
+    def _weights_shared_with(self, target: CausalLM) -> dict[str, nn.Parameter]:
+        """The target's embedding and LM head, where the head's checkpoint has none or the same."""
+        stored_names = {self.model.own_name(stored): stored for stored in self.tensors}
+        shared = {}
+        for name in _SHAREABLE_WEIGHTS:
+            target_weight = target.get_parameter(name)
+            same_shape = target_weight.shape == self.model.get_parameter(name).shape
+            stored = None
+            if name in stored_names:
+                stored = self.model.shard.take(name, self.tensors[stored_names[name]])
+            if same_shape and (stored is None or _equal_weights(stored, target_weight)):
+                shared[name] = target_weight
+        return shared
 
 
 def find_draft(
     config: EngineConfig, checkpoint: Checkpoint, plan: Plan, target: CausalLM
 ) -> Draft | None:
     """None if no model drafts. One that does not fit `target` is refused before either loads."""
-    asked = config.speculative_config
-    if asked is None or not asked.has_model:
+    speculative = config.speculative_config
+    if speculative is None or not speculative.has_model:
         return None
-    name = asked.model or config.model
-    with _blaming(asked.method or "draft", name):
-        if asked.method == "mtp" and name != config.model:
-            raise ValueError("mtp reads the target's own checkpoint, so leave `model` out")
-        source = checkpoint if asked.method == "mtp" else Checkpoint(name, asked.revision)
-        own = replace(
-            config, model=name, model_impl="auto", speculative_config=None, batch_invariant=False,
-            quantization=config.quantization if asked.method == "mtp" else asked.quantization,
-            dtype=str(plan.dtype), max_model_len=plan.limits.max_model_len,
-        )  # fmt: skip
-        fields = stated = config_with_scheme(source, own.quantization)
-        tensors = dict(stored_tensors(source, config.load_format))
-        method = asked.method or _method_of(fields, tensors)
+    name = speculative.model or config.model
+    with _naming_draft_in_errors(speculative.method or "draft", name):
+        if speculative.method == "mtp":
+            if name != config.model:
+                raise ValueError("mtp reads the target's own checkpoint, so leave `model` out")
+            draft_checkpoint = checkpoint
+            quantization = config.quantization
+        else:
+            draft_checkpoint = Checkpoint(name, speculative.revision)
+            quantization = speculative.quantization
+        draft_config = replace(
+            config,
+            model=name,
+            model_impl="auto",
+            speculative_config=None,
+            batch_invariant=False,
+            quantization=quantization,
+            dtype=str(plan.dtype),
+            max_model_len=plan.limits.max_model_len,
+        )
+        stored_fields = config_with_scheme(draft_checkpoint, draft_config.quantization)
+        tensors = dict(stored_tensors(draft_checkpoint, config.load_format))
+        method = speculative.method or _infer_method(stored_fields, tensors)
+
         model_class: type[CausalLM] | None = None
         if method == "mtp":
-            model_class, fields = _prediction_layer(target), plan.model_config.fields
-        elif method != "draft_model":
-            model_class = Eagle3 if method == "eagle3" else Eagle
-            fields = eagle_fields(fields, tensors, plan.model_config)
+            model_class = _mtp_class(target)
+            fields = plan.model_config.fields
+        elif method == "draft_model":
+            fields = stored_fields | {"architectures": architectures_of(stored_fields)}
         else:
-            fields = fields | {"architectures": architectures_of(fields)}
-        own_plan = make_plan(own, ModelConfig(fields), model_class)
-        _check_vocabulary(own_plan, plan, source, checkpoint)
-        model = build_model(own_plan.model_class, own_plan.model_config)
+            model_class = Eagle3 if method == "eagle3" else Eagle
+            fields = eagle_fields(stored_fields, tensors, plan.model_config)
+        draft_plan = make_plan(draft_config, ModelConfig(fields), model_class)
+        _check_vocabulary(draft_plan, plan, draft_checkpoint, checkpoint)
+        model = build_model(draft_plan.model_class, draft_plan.model_config)
         if isinstance(model, DraftHead):
-            _attach(model, own_plan.model_config, target)
-    return Draft(method, model, own, own_plan, stated, tensors)
+            _attach_head(model, draft_plan.model_config, target)
+    return Draft(
+        method=method,
+        model=model,
+        config=draft_config,
+        plan=draft_plan,
+        config_fields=stored_fields,
+        tensors=tensors,
+    )
 
 
-def _method_of(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
-    named = f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
-    if "eagle3" in named or "draft_vocab_size" in fields:
+def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    names = f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
+    if "eagle3" in names or "draft_vocab_size" in fields:
         return "eagle3"
-    return "eagle" if "eagle" in named or "fc.weight" in tensors else "draft_model"
+    if "eagle" in names or "fc.weight" in tensors:
+        return "eagle"
+    return "draft_model"
 
 
-def _prediction_layer(target: CausalLM) -> type[CausalLM]:
+def _mtp_class(target: CausalLM) -> type[CausalLM]:
     if not isinstance(target, DeepSeekV2) or not target.prediction_layers:
         raise ValueError("it has no layer for that (DeepSeek-V3's num_nextn_predict_layers)")
     return PredictionLayer
 
 
-def _check_vocabulary(own: Plan, plan: Plan, source: Checkpoint, checkpoint: Checkpoint) -> None:
-    if (size := own.limits.vocab_size) != plan.limits.vocab_size:
+def _check_vocabulary(
+    draft_plan: Plan, target_plan: Plan, draft_checkpoint: Checkpoint, target_checkpoint: Checkpoint
+) -> None:
+    draft_size = draft_plan.limits.vocab_size
+    target_size = target_plan.limits.vocab_size
+    if draft_size != target_size:
         raise ValueError(
-            f"its vocabulary has {size} tokens, and the target's has {plan.limits.vocab_size}"
+            f"its vocabulary has {draft_size} tokens, and the target's has {target_size}"
         )
-    if issubclass(own.model_class, DraftHead):
+    if issubclass(draft_plan.model_class, DraftHead):
         return
-    paths = [x.find("tokenizer.json") for x in (source, checkpoint)]
-    files = {path.read_bytes() for path in paths if path}
-    if len(files) > 1:
-        first, second = (json.loads(file).get("model", {}).get("vocab") for file in files)
-        if first != second:
+    paths = [draft_checkpoint.find("tokenizer.json"), target_checkpoint.find("tokenizer.json")]
+    distinct_files = {path.read_bytes() for path in paths if path}
+    if len(distinct_files) > 1:
+        vocabs = [json.loads(file).get("model", {}).get("vocab") for file in distinct_files]
+        if vocabs[0] != vocabs[1]:
             raise ValueError("its tokenizer.json has another vocabulary than the target's")
 
 
-def _attach(head: DraftHead, config: ModelConfig, target: CausalLM) -> None:
+def _attach_head(head: DraftHead, config: ModelConfig, target: CausalLM) -> None:
+    """Check that the head fits the target, and have the target output the layers that it reads."""
     if not isinstance(target, Llama) or type(target).forward is not Llama.forward:
         raise ValueError(f"it cannot read the hidden states of {type(target).__name__}")
-    needed, size = config.get("target_hidden_size", config.hidden_size), target.norm.size
-    if needed != size:
-        raise ValueError(f"it reads hidden states of size {needed}, and the target's are {size}")
+    expected_size = config.get("target_hidden_size", config.hidden_size)
+    target_size = target.norm.size
+    if expected_size != target_size:
+        raise ValueError(
+            f"it reads hidden states of size {expected_size}, and the target's are {target_size}"
+        )
     for index in head.target_taps:
         checks.integer("a layer that it reads from the target", index, 0, len(target.layers))
     target.taps = head.target_taps
 
 
-def _same(stored: Tensor, loaded: nn.Parameter) -> bool:
-    pairs = zip(stored.split(_COMPARED_LINES), loaded.split(_COMPARED_LINES), strict=False)
-    return stored.shape == loaded.shape and all(torch.equal(x.to(y), y) for x, y in pairs)
+def _equal_weights(stored: Tensor, loaded: nn.Parameter) -> bool:
+    """Compares in chunks, so that `stored` is never on the device whole."""
+    if stored.shape != loaded.shape:
+        return False
+    stored_chunks = stored.split(_ROWS_PER_COMPARISON)
+    loaded_chunks = loaded.split(_ROWS_PER_COMPARISON)
+    return all(
+        torch.equal(stored_chunk.to(loaded_chunk), loaded_chunk)
+        for stored_chunk, loaded_chunk in zip(stored_chunks, loaded_chunks, strict=True)
+    )
 
 
 @contextlib.contextmanager
-def _blaming(method: str, name: str) -> Iterator[None]:
+def _naming_draft_in_errors(method: str, name: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

@@ -1,9 +1,8 @@
 """`draft_model`: a smaller model of the same vocabulary.
 
-It runs only before steps with drafts, and then first reads whatever it has missed, prompts too.
+It runs only before verify steps. It first catches up: it prefills the tokens that the target has
+computed without it, prompts included.
 """
-
-import itertools
 
 import numpy as np
 from torch import Tensor
@@ -15,31 +14,36 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
-from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DrafterContext
 from stepgraph.runtime.speculation.learned import LearnedDrafter
 
-_FIRST_WIDTH = 2
-"""After drafts that were all kept, it has read neither the last of them nor the token after it."""
+_FIRST_QUERY_LEN = 2
+"""The first forward pass reads two tokens: if all drafts were accepted, the draft model has read
+neither the last of them nor the bonus token after it."""
 
 _Chunk = tuple[int, int, int]
-"""Slot, first position and tokens."""
+"""(slot, start position, number of tokens)"""
 
 
 class ModelDrafter(LearnedDrafter):
+    """Owns the count of how far the draft model's KV cache is behind the target's in each slot."""
+
     def __init__(self, context: DrafterContext, model: CausalLM, compiled: CompiledModel) -> None:
         super().__init__(context, model, compiled)
-        self._missed = np.zeros(context.limits.max_num_seqs, np.int64)
-        """Tokens of each slot that it has not read, before those that its first forward reads."""
+        self._num_missed = np.zeros(context.limits.max_num_seqs, np.int64)
+        """By slot, the unread tokens before those that the first forward pass reads."""
         self._schedule = context.packet.schedule.new_zeros(context.packet.schedule.shape)
+        """Like the packet's schedule, for catching up."""
 
     def admit(self, sequence: Sequence) -> None:
-        self._missed[sequence.slot] = len(sequence.tokens)
+        self._num_missed[sequence.slot] = len(sequence.tokens)
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.decode_query_len > 1 and self._missed[step.slots].any():
+        if step.decode_query_len > 1 and self._num_missed[step.slots].any():
             self._catch_up(step, settle())
-        self._missed[step.slots] += step.query_lens == 1
+        self._num_missed[step.slots] += step.query_lens == 1  # rows without drafts fall behind
         super().before_forward(step, settle)
 
     def warm_up(self) -> None:
@@ -47,54 +51,78 @@ class ModelDrafter(LearnedDrafter):
         self._schedule[0].zero_()
         for key in self._context.graphs.policy.forwards():
             if not key.decode:
-                self._context.graphs.play(key._replace(part="catch up"), self._read)
+                self._context.graphs.play(key._replace(part="catch up"), self._prefill)
 
     def dummy_run(self, largest: StepKey) -> None:
-        self._read(largest)
+        self._prefill(largest)
 
-    def _predict(self, rows: int, draft: int, previous: Tensor | None) -> Tensor:
-        width = 1 if draft else _FIRST_WIDTH
-        tokens, batch = self._lay_out(rows, width, Span(draft + 1 - width, 0, draft))
-        return self._compiled.forward(tokens, batch)[width - 1 :: width]
+    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+        query_len = _FIRST_QUERY_LEN if draft_position == 0 else 1
+        shift = draft_position + 1 - query_len
+        lookahead = 0
+        span = Span(shift, lookahead, draft_position)
+        tokens, batch = self._prepare_inputs(num_rows, query_len, span)
+        hidden = self._compiled.forward(tokens, batch)
+        return hidden[query_len - 1 :: query_len]  # each row's last token
 
     def _catch_up(self, step: Step, scheduler: Scheduler) -> None:
-        """Blocks that it has filled are marked, so that a cached prefix is one for it too."""
-        limits, filled = self._context.limits, scheduler.pool.marked
+        """Prefill the missed tokens of the step's rows, in batches within the token budget.
+
+        The pool records which blocks are filled, so a prefix cache hit serves the draft model too.
+        """
+        limits = self._context.limits
+        filled_blocks = scheduler.pool.blocks_with_draft_kv
         chunks: list[_Chunk] = []
-        room = limits.max_num_batched_tokens
+        token_budget = limits.max_num_batched_tokens
         for slot in step.slots[scheduler.still_running(step)].tolist():
-            if not self._missed[slot]:
+            if not self._num_missed[slot]:
                 continue
-            end = int(scheduler.lengths[slot]) - _FIRST_WIDTH
+            end = int(scheduler.lengths[slot]) - _FIRST_QUERY_LEN
             blocks = scheduler.running[slot].blocks[0][: end // limits.block_size]
-            cached = sum(1 for _ in itertools.takewhile(filled.__contains__, blocks))
-            start = max(end - int(self._missed[slot]), cached * limits.block_size)
+            num_cached = 0
+            for block in blocks:
+                if block not in filled_blocks:
+                    break
+                num_cached += limits.block_size
+            start = max(end - int(self._num_missed[slot]), num_cached)
             while start < end:
-                count = min(room, end - start)
-                chunks.append((slot, start, count))
-                start, room = start + count, room - count
-                if not room:
-                    self._launch(chunks)
-                    chunks, room = [], limits.max_num_batched_tokens
-            filled.update(blocks)
-            self._missed[slot] = 0
+                num_tokens = min(token_budget, end - start)
+                chunks.append((slot, start, num_tokens))
+                start += num_tokens
+                token_budget -= num_tokens
+                if not token_budget:
+                    self._launch_prefill(chunks)
+                    chunks = []
+                    token_budget = limits.max_num_batched_tokens
+            filled_blocks.update(blocks)
+            self._num_missed[slot] = 0
         if chunks:
-            self._launch(chunks)
+            self._launch_prefill(chunks)
 
-    def _launch(self, chunks: list[_Chunk]) -> None:
-        graphs, device = self._context.graphs, self._schedule.device
-        lines = np.array([(len(chunks), 0, 0), *chunks])
-        uploaded = upload(lines, device)
-        self._schedule[: len(lines)] = uploaded[:, ::2]
-        self._own_state.computed[uploaded[1:, 0]] = uploaded[1:, 1]
-        key = graphs.policy.forward_key(int(lines[:, 2].sum()), len(chunks), decode=False)
-        graphs.play(key._replace(part="catch up"), self._read)
+    def _launch_prefill(self, chunks: list[_Chunk]) -> None:
+        graphs = self._context.graphs
+        header = (len(chunks), 0, 0)
+        table = np.array([header, *chunks])
+        uploaded = upload(table, self._schedule.device)
+        self._schedule[: len(table)] = uploaded[:, ::2]  # (slot, number of tokens)
+        slots = uploaded[1:, 0]
+        start_positions = uploaded[1:, 1]
+        self._draft_state.computed[slots] = start_positions
+        num_tokens = int(table[:, 2].sum())
+        key = graphs.policy.forward_key(num_tokens, len(chunks), decode=False)
+        graphs.play(key._replace(part="catch up"), self._prefill)
 
-    def _read(self, key: StepKey) -> None:
+    def _prefill(self, key: StepKey) -> None:
+        """Fill the draft model's KV cache for the chunks in `_schedule`. Nothing is sampled."""
         buffers = self._context.buffers
-        tokens, batch = buffers.tokens[: key.tokens], buffers.batch(key.tokens, key.rows, False)
-        unused = buffers.draws(key.rows), buffers.last_tokens[: key.rows]
+        tokens = buffers.tokens[: key.tokens]
+        batch = buffers.batch(key.tokens, key.rows, decode=False)
         self._context.platform.prepare_inputs(
-            self._schedule, self._own_state, tokens, batch, *unused
+            self._schedule,
+            self._draft_state,
+            tokens,
+            batch,
+            buffers.draws(key.rows),
+            buffers.last_tokens[: key.rows],
         )
         self._compiled.fill_caches(tokens, batch)

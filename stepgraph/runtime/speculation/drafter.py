@@ -1,4 +1,4 @@
-"""What all ways of drafting share."""
+"""The base classes of all drafters."""
 
 import abc
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 
 @dataclass(frozen=True)
 class DrafterContext:
-    """The parts of an engine that a drafter works with. Before a forward, the buffers are free."""
+    """The parts of an engine that a drafter uses. It may overwrite `buffers` before a forward."""
 
     platform: Platform
     limits: Limits
@@ -31,24 +31,29 @@ class DrafterContext:
 
 
 class Drafter(Feature):
-    """Before a step that is wider than 1, it writes drafts behind each row's tokens in the state.
+    """Before a verify step, writes drafts after each row's last token in `state.tokens`.
 
-    The packet's schedule says how many tokens a row has room for. For fewer, it lowers the count.
+    The packet's schedule has the query length that each row has room for. A drafter with fewer
+    drafts lowers it.
     """
 
     def __init__(self, context: DrafterContext) -> None:
         self._context = context
 
     def dummy_run(self, largest: StepKey) -> None:
-        """Take as much memory as its work on the largest step does. The packet is all padding."""
+        """For memory profiling: do the work of the largest step. The packet is all padding."""
 
 
 class DeviceDrafter(Drafter, abc.ABC):
-    """Its work is graphs of its own, captured on a real step: running one twice does no harm."""
+    """Drafts on the device, in CUDA graphs of its own.
+
+    A graph may be captured during a real step, so running `_draft` twice must do no harm.
+    """
 
     def before_forward(self, step: Step, settle: Settle) -> None:
         if step.decode_query_len > 1:
-            self._context.graphs.play(self._forward_of(step)._replace(part="draft"), self._draft)
+            key = self._forward_key(step)._replace(part="draft")
+            self._context.graphs.play(key, self._draft)
 
     def warm_up(self) -> None:
         for key in self._context.graphs.policy.forwards():
@@ -56,7 +61,8 @@ class DeviceDrafter(Drafter, abc.ABC):
                 self._context.graphs.play(key._replace(part="draft"), self._draft)
 
     @abc.abstractmethod
-    def _draft(self, key: StepKey) -> None: ...
+    def _draft(self, key: StepKey) -> None:
+        """Queue the work that writes the drafts for a verify step of this shape."""
 
-    def _forward_of(self, step: Step) -> StepKey:
+    def _forward_key(self, step: Step) -> StepKey:
         return self._context.graphs.policy.forward_key(*step.shape)

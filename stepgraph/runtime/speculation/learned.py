@@ -1,7 +1,8 @@
-"""What drafters with a model share: a chain of forwards, each of which draws one draft.
+"""The base of drafters that run a model: a chain of forward passes, each sampling one draft.
 
-A draft is drawn with the temperature and the noise that the target will use at its position. So
-the two agree wherever their distributions do, and verifying needs no draft probabilities.
+A draft is sampled with the temperature and the noise that the target will use at its position, so
+the two agree wherever their distributions do. This takes the place of rejection sampling: a draft
+is accepted if it equals the target's sample, and no draft probabilities are needed.
 """
 
 import abc
@@ -19,45 +20,61 @@ from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
 
 
 class LearnedDrafter(DeviceDrafter):
-    """Its layers keep their keys and values in the target's blocks, beside the target's."""
+    """Owns a drafting model. Its layers' keys and values go in the target's blocks."""
 
     def __init__(
         self,
         context: DrafterContext,
         model: CausalLM,
         compiled: CompiledModel,
-        names: Tensor | None = None,
+        draft_to_target_ids: Tensor | None = None,
     ) -> None:
-        """`names` are the ids of the model's logits, if it has them for only some tokens."""
+        """`draft_to_target_ids` is [draft_vocab_size], for a model with a reduced vocabulary."""
         super().__init__(context)
-        self._model, self._compiled, self._names = model, compiled, names
-        length, computed = (
-            torch.zeros_like(context.state.length),
-            torch.zeros_like(context.state.length),
+        self._model = model
+        self._compiled = compiled
+        self._draft_to_target_ids = draft_to_target_ids
+        self._draft_state = replace(
+            context.state,
+            length=torch.zeros_like(context.state.length),
+            computed=torch.zeros_like(context.state.length),
         )
-        self._own_state = replace(context.state, length=length, computed=computed)
+        """Shares the target's tokens, so that drafts are written there, but not its lengths."""
 
     @abc.abstractmethod
-    def _predict(self, rows: int, draft: int, previous: Tensor | None) -> Tensor:
-        """Lay out the step for this draft, and return each row's hidden state for it."""
+    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+        """Prepare the inputs for one draft position, and return [num_rows, hidden_size] for it.
+
+        `previous` is the result for the position before, or None at position 0.
+        """
 
     def _draft(self, key: StepKey) -> None:
-        context, buffers, hidden = self._context, self._context.buffers, None
+        context = self._context
+        buffers = context.buffers
         logits = buffers.logits[: key.rows, : self._model.lm_head.outputs]
-        draws, sampled = buffers.draws(key.rows), buffers.sampled[: key.rows]
-        temperature, seed = context.settings.temperature.data, context.settings.seed.data
-        context.packet.apply()  # the drafts' blocks may be new
-        for draft in range(key.decode_query_len - 1):
-            hidden = self._predict(key.rows, draft, hidden)
+        sample_rows = buffers.draws(key.rows)
+        sampled = buffers.sampled[: key.rows]
+        rows = buffers.rows[: key.rows]
+        temperature = context.settings.temperature.data
+        seed = context.settings.seed.data
+        context.packet.apply()  # the blocks for the drafts may be new
+        hidden = None
+        for draft_position in range(key.decode_query_len - 1):
+            hidden = self._draft_hidden(key.rows, draft_position, hidden)
             self._model.logits(hidden, logits)
-            context.platform.draw(logits, draws, temperature, seed, None, sampled, self._names)
-            context.platform.commit_step(self._own_state, buffers.rows[: key.rows], draws, sampled)
+            context.platform.draw(
+                logits, sample_rows, temperature, seed, None, sampled, self._draft_to_target_ids
+            )
+            context.platform.commit_step(self._draft_state, rows, sample_rows, sampled)
 
-    def _lay_out(self, rows: int, width: int, span: Span) -> tuple[Tensor, Batch]:
-        context, buffers = self._context, self._context.buffers
-        tokens, batch = buffers.tokens[: rows * width], buffers.batch(rows * width, rows, True)
-        draws = buffers.draws(rows)
+    def _prepare_inputs(self, num_rows: int, query_len: int, span: Span) -> tuple[Tensor, Batch]:
+        """The token ids and batch of a decode step over the tokens that `span` selects."""
+        context = self._context
+        buffers = context.buffers
+        num_tokens = num_rows * query_len
+        tokens = buffers.tokens[:num_tokens]
+        batch = buffers.batch(num_tokens, num_rows, decode=True)
         context.platform.prepare_spans(
-            context.packet.schedule, context.state, span, tokens, batch, draws
+            context.packet.schedule, context.state, span, tokens, batch, buffers.draws(num_rows)
         )
         return tokens, batch

@@ -8,18 +8,22 @@ from stepgraph.kernels.step.ngram_lookup_reference import Lookup
 from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
 
 CORPUS_TOKENS = 2**20
+_SEPARATOR = -1
 
 
 class NGramDrafter(DeviceDrafter):
+    """Prompt lookup: drafts what followed an earlier match of a sequence's last tokens."""
+
     def __init__(
         self, context: DrafterContext, lookup: Lookup, corpus: Tensor | None = None
     ) -> None:
         super().__init__(context)
-        self._lookup, self._corpus = lookup, corpus
+        self._lookup = lookup
+        self._corpus = corpus
 
     def _draft(self, key: StepKey) -> None:
         context = self._context
@@ -30,36 +34,44 @@ class NGramDrafter(DeviceDrafter):
 
 
 class SuffixDrafter(NGramDrafter):
-    """It also searches the latest finished outputs, which it keeps in a ring on the device."""
+    """Also searches the corpus: a ring buffer on the device with the latest finished outputs."""
 
-    _corpus: Tensor
+    _corpus: Tensor  # [CORPUS_TOKENS] with a separator before and after each output
 
     def __init__(self, context: DrafterContext, lookup: Lookup) -> None:
-        super().__init__(context, lookup, context.state.tokens.new_full((CORPUS_TOKENS,), -1))
-        self._end = 0
+        corpus = context.state.tokens.new_full((CORPUS_TOKENS,), _SEPARATOR)
+        super().__init__(context, lookup, corpus)
+        self._write_position = 0
         self._running: dict[int, Sequence] = {}
         self._released: list[Sequence] = []
 
     def admit(self, sequence: Sequence) -> None:
-        if not sequence.request.has_cache_salt:  # or others could time what it wrote
+        # A salted request stays out of the corpus, or timing would reveal its output to others.
+        if not sequence.request.has_cache_salt:
             self._running[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:
-        if sequence := self._running.pop(slot, None):
+        sequence = self._running.pop(slot, None)
+        if sequence:
             self._released.append(sequence)
 
     def before_forward(self, step: Step, settle: Settle) -> None:
         if self._released:
-            released, self._released = self._released, []
-            self._keep([x for x in released if x.finish_reason in ("stop", "length")])
+            finished = [x for x in self._released if x.finish_reason in ("stop", "length")]
+            self._released = []
+            self._add_to_corpus(finished)
         super().before_forward(step, settle)
 
-    def _keep(self, sequences: list[Sequence]) -> None:
-        """With the end of its prompt, so that an output's first tokens can be found too."""
-        lead, gap = self._lookup.longest, np.array([-1], np.int32)
-        texts = (x.tokens[max(0, x.prompt_length - lead) :] for x in sequences)
-        joined = np.concatenate([gap, *(part for text in texts for part in (text, gap))])
-        joined = joined[-len(self._corpus) :]
-        start = self._end if self._end + len(joined) <= len(self._corpus) else 0
-        self._corpus[start : start + len(joined)] = upload(joined, self._corpus.device)
-        self._end = start + len(joined) - 1
+    def _add_to_corpus(self, sequences: list[Sequence]) -> None:
+        separator = np.array([_SEPARATOR], np.int32)
+        parts = [separator]
+        for sequence in sequences:
+            # Include the end of the prompt, so that the output's first tokens can be drafted too.
+            first = max(0, sequence.prompt_length - self._lookup.longest)
+            parts += [sequence.tokens[first:], separator]
+        tokens = np.concatenate(parts)[-len(self._corpus) :]
+        start = self._write_position
+        if start + len(tokens) > len(self._corpus):
+            start = 0
+        self._corpus[start : start + len(tokens)] = upload(tokens, self._corpus.device)
+        self._write_position = start + len(tokens) - 1  # the next write shares the last separator

@@ -1,4 +1,4 @@
-"""Layers with a window give back the blocks that have left it."""
+"""Sliding-window layers free the blocks that have left the window."""
 
 import pytest
 

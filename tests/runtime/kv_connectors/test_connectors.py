@@ -40,7 +40,7 @@ def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
 
-def forget(llm):
+def clear_kv_cache(llm):
     """So that whatever is found must have been loaded."""
     llm.reset_prefix_cache()
     for tensor in llm._parts.cache.tensors:
@@ -66,7 +66,7 @@ def cached(llm, folder, prompts, params=SCORED, **options):
 def test_prompts_and_outputs_are_loaded_instead_of_computed(checkpoint, transfer, name):
     with small_llm(checkpoint(name), kv_transfer_config=transfer) as llm:
         prompts = next_turn(run(llm, prompts_of(107, 27, 10), greedy(8)))
-        forget(llm)
+        clear_kv_cache(llm)
         assert cached(llm, checkpoint(name), prompts) == [112, 32, 16]
 
 
@@ -79,7 +79,7 @@ def test_loads_follow_preemptions(tiny, llm, transfer):
         for _ in range(2):
             outputs = run(small, *job)
             assert tokens_of(outputs) == expected
-            forget(small)
+            clear_kv_cache(small)
         assert metric(small, "num_preemptions") > 2
         assert cached(small, tiny, next_turn(outputs)) == [80, 64, 64, 48]
 
@@ -97,7 +97,7 @@ def test_rejected_drafts_are_never_stored(setup, transfer, method):
         prompts = next_turn(run(llm, prompts_of(30, 9, 20, 41), params))
         drafted, kept = acceptance(llm)
         assert 0 < sum(kept) < drafted and metric(llm, "num_preemptions")
-        forget(llm)
+        clear_kv_cache(llm)
         assert cached(llm, target, prompts) == [64, 48, 64, 80]
 
 
@@ -277,7 +277,7 @@ def test_a_missing_or_damaged_entry_is_computed_again(tiny, tmp_path, damage):
             flipped, newer = data[:-1] + bytes([data[-1] ^ 1]), b"SGKV\2" + data[5:]
             second.write_bytes({"cut": data[:-9], "flipped": flipped, "newer": newer}[damage])
         for expected in (16, 32):
-            forget(llm)
+            clear_kv_cache(llm)
             assert cached(llm, tiny, prompts_of(40)) == [expected]
 
 
@@ -292,7 +292,7 @@ def test_a_full_store_drops_what_was_used_longest_ago(tiny, tmp_path, kind):
         found = []
         for seed in (0, 1, 0, 2, 0, 3, 1):
             found += cached(llm, tiny, prompts_of(50, seed=seed), greedy(1, logprobs=0))
-            forget(llm)
+            clear_kv_cache(llm)
             assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= size
     assert found == [0, 0, 48, 0, 48, 0, 0] and notes.exists()
 

@@ -14,7 +14,7 @@ from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 
-BLOCK = 4
+BLOCK_SIZE = 4
 WINDOWS = [(0,), (6,), (0, 5, 5)]
 
 
@@ -23,20 +23,24 @@ def next_token(history):
 
 
 class Scheduling(RuleBasedStateMachine):
-    """Each cell of the pretend cache holds the whole prefix whose keys were written there."""
+    """Each cell of the simulated KV cache holds the whole prefix whose keys were written there."""
 
     @initialize(
-        chunked=st.booleans(), windows=st.sampled_from(WINDOWS), width=st.sampled_from([1, 4])
+        chunked=st.booleans(), windows=st.sampled_from(WINDOWS), query_len=st.sampled_from([1, 4])
     )
-    def start(self, chunked, windows, width):
-        self.limits = Limits(40, 4, 8 if chunked else 40, BLOCK, 2, chunked, windows, width)
+    def start(self, chunked, windows, query_len):
+        self.limits = Limits(
+            40, 4, 8 if chunked else 40, BLOCK_SIZE, 2, chunked, windows, query_len
+        )
         self.num_blocks = self.limits.peak_blocks(40) + 2
         draft_policy = (
-            DraftLengthPolicy(width, [0] * self.limits.max_drafting_rows) if width > 1 else None
+            DraftLengthPolicy(query_len, [0] * self.limits.max_drafting_rows)
+            if query_len > 1
+            else None
         )
         self.scheduler = Scheduler(self.limits, self.num_blocks, draft_policy=draft_policy)
         self.cells, self.tables, self.histories = {}, {}, {}
-        self.flights, self.unfinished, self.arrivals = collections.deque(), [], 0
+        self.in_flight, self.unfinished, self.arrivals = collections.deque(), [], 0
 
     @rule(
         prompt=st.lists(st.integers(0, 1), min_size=1, max_size=22),
@@ -53,21 +57,21 @@ class Scheduling(RuleBasedStateMachine):
     @rule(times=st.integers(1, 6))
     def launch(self, times=1):
         for _ in range(times):
-            if len(self.flights) == 3:
-                self.land()
+            if len(self.in_flight) == 3:
+                self.process_outputs()
             if step := self.scheduler.schedule():
                 assert step.query_lens.sum() <= self.scheduler.limits.max_num_batched_tokens
-                self.flights.append((step, self.run_on_device(step)))
+                self.in_flight.append((step, self.run_on_device(step)))
 
-    @precondition(lambda self: self.flights)
+    @precondition(lambda self: self.in_flight)
     @rule()
-    def land(self):
-        step, sampled = self.flights.popleft()
-        kept = np.array(list(map(len, sampled)))
-        self.scheduler.land(step, kept, step.query_lens - 1)
-        for place in range(step.decode_query_len):
-            rows = step.is_sampling & self.scheduler.still_running(step) & (kept > place)
-            tokens = [sampled[row][place] for row in rows.nonzero()[0]]
+    def process_outputs(self):
+        step, sampled = self.in_flight.popleft()
+        num_sampled = np.array(list(map(len, sampled)))
+        self.scheduler.land(step, num_sampled, step.query_lens - 1)
+        for position in range(step.decode_query_len):
+            rows = step.is_sampling & self.scheduler.still_running(step) & (num_sampled > position)
+            tokens = [sampled[row][position] for row in rows.nonzero()[0]]
             self.scheduler.record(step.slots[rows], np.array(tokens))
             for sequence in [self.scheduler.running[slot] for slot in step.slots[rows]]:
                 tokens = self.scheduler.tokens_of(sequence).tolist()
@@ -86,12 +90,12 @@ class Scheduling(RuleBasedStateMachine):
         self.scheduler.pool.reset_prefix_cache()
 
     @invariant()
-    def every_block_is_free_or_held_as_often_as_the_pool_thinks(self):
+    def reference_counts_match_the_block_tables(self):
         pool, running = self.scheduler.pool, self.scheduler.running.values()
         held = collections.Counter(
             x for s in running for table in s.blocks for x in table if x >= 0
         )
-        assert [pool.holders(block) for block in range(self.num_blocks)] == [
+        assert [pool.ref_count(block) for block in range(self.num_blocks)] == [
             held[x] for x in range(self.num_blocks)
         ]
         assert pool.num_free == self.num_blocks - len(held)
@@ -101,8 +105,8 @@ class Scheduling(RuleBasedStateMachine):
             return
         for _ in range(100 * len(self.unfinished)):
             self.launch()
-            if self.flights:
-                self.land()
+            if self.in_flight:
+                self.process_outputs()
         assert not self.unfinished
         assert sorted(self.scheduler.pool.allocate(self.num_blocks)) == list(range(self.num_blocks))
 
@@ -112,7 +116,7 @@ class Scheduling(RuleBasedStateMachine):
         self.unfinished.remove(sequence)
 
     def run_on_device(self, step):
-        for sequence in (admission.sequence for admission in step.admitted):
+        for sequence in (scheduled.sequence for scheduled in step.admitted):
             self.tables[sequence.slot] = {}
             self.histories[sequence.slot] = sequence.tokens.tolist()
         for slot, column, block in zip(*step.new_blocks or ([], [], []), strict=True):
@@ -123,33 +127,32 @@ class Scheduling(RuleBasedStateMachine):
         ):
             history = self.histories[slot]
             start = len(history) - 1 if row < step.num_decodes else start
-            for _ in range(
-                count - 1 if step.decode_query_len > 1 else 0
-            ):  # two drafts in three are right
+            num_drafts = count - 1 if step.decode_query_len > 1 else 0
+            for _ in range(num_drafts):  # two drafts in three are right
                 history.append(next_token(history) ^ (sum(history) % 3 == 0))
             rows.append((slot, start, start + count))
-            self.cells.update(self.cells_of(*rows[-1], seen=False))
+            self.cells.update(self.cells_of(*rows[-1], read=False))
         sampled = []
-        for (slot, start, end), draws in zip(rows, step.is_sampling, strict=True):
-            assert self.cells_of(slot, start, end, seen=True).items() <= self.cells.items()
+        for (slot, start, end), is_sampling in zip(rows, step.is_sampling, strict=True):
+            assert self.cells_of(slot, start, end, read=True).items() <= self.cells.items()
             history = self.histories[slot]
             first = last = start + 1 if step.decode_query_len > 1 else end
             while last < end and history[last] == next_token(history[:last]):
                 last += 1
-            if draws:
+            if is_sampling:
                 history[last:] = [next_token(history[:last])]
             sampled.append(history[first : last + 1])
         return sampled
 
-    def cells_of(self, slot, start, end, seen):
-        """Those that these tokens write, or those that they read."""
+    def cells_of(self, slot, start, end, read):
+        """The cells that these tokens write, or with `read` those that they attend to."""
         table, history, cells = self.tables[slot], self.histories[slot], {}
         for group, window in enumerate(self.limits.windows):
             first = max(0, start + 1 - window) if window else 0
-            for x in range(first if seen else start, end):
-                block = table[group * self.limits.max_blocks + x // BLOCK]
-                assert (block, x % BLOCK) not in cells
-                cells[block, x % BLOCK] = group, history[: x + 1]
+            for x in range(first if read else start, end):
+                block = table[group * self.limits.max_blocks + x // BLOCK_SIZE]
+                assert (block, x % BLOCK_SIZE) not in cells
+                cells[block, x % BLOCK_SIZE] = group, history[: x + 1]
         return cells
 
 

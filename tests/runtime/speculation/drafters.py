@@ -14,16 +14,16 @@ from stepgraph.graphs.keys import default_capture_sizes
 from tests.checkpoints import VARIANTS, VOCAB_SIZE, reference_model, save_checkpoint
 from tests.engines import DEVICE, small_llm
 
-SIZE, HEADS, KV_HEADS, HEAD, EPS, THETA = 64, 4, 2, 32, 1e-5, 500.0
+HIDDEN_SIZE, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, EPS, THETA = 64, 4, 2, 32, 1e-5, 500.0
 _HEAD_CONFIG = {
     "model_type": "llama",
     "vocab_size": VOCAB_SIZE,
-    "hidden_size": SIZE,
+    "hidden_size": HIDDEN_SIZE,
     "intermediate_size": 96,
     "num_hidden_layers": 1,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "head_dim": HEAD,
+    "num_attention_heads": NUM_HEADS,
+    "num_key_value_heads": NUM_KV_HEADS,
+    "head_dim": HEAD_DIM,
     "rms_norm_eps": EPS,
     "rope_theta": THETA,
     "max_position_embeddings": 32,
@@ -31,7 +31,7 @@ _HEAD_CONFIG = {
 
 
 def speculating(folder, drafting, depth=3, **arguments):
-    """It drafts whatever that costs. On a CPU it runs ahead and pads its steps, as on a card."""
+    """It drafts whatever that costs. On a CPU it runs ahead and pads its steps, as on a GPU."""
     llm = small_llm(folder, speculative_config={"back_off": False} | drafting, **arguments)
     llm._parts.engine.depth = depth
     if DEVICE == "cpu":
@@ -47,7 +47,7 @@ def speculating(folder, drafting, depth=3, **arguments):
 
 
 def acceptance(llm):
-    """Draft tokens, and how often each position's was kept."""
+    """Draft tokens, and how often each position's was accepted."""
     metrics = {x.name.removeprefix("stepgraph:spec_decode_num_"): x for x in llm.get_metrics()}
     assert metrics["accepted_tokens"].value == sum(metrics["accepted_tokens_per_pos"].values)
     return metrics["draft_tokens"].value, metrics["accepted_tokens_per_pos"].values
@@ -78,21 +78,24 @@ def _random(shapes):
 
 def _layer_shapes(prefix, inputs):
     shapes = {
-        "self_attn.q_proj": (HEADS * HEAD, inputs),
-        "self_attn.k_proj": (KV_HEADS * HEAD, inputs),
-        "self_attn.v_proj": (KV_HEADS * HEAD, inputs),
-        "self_attn.o_proj": (SIZE, HEADS * HEAD),
-        "post_attention_layernorm": (SIZE,),
-        "mlp.gate_proj": (96, SIZE),
-        "mlp.up_proj": (96, SIZE),
-        "mlp.down_proj": (SIZE, 96),
+        "self_attn.q_proj": (NUM_HEADS * HEAD_DIM, inputs),
+        "self_attn.k_proj": (NUM_KV_HEADS * HEAD_DIM, inputs),
+        "self_attn.v_proj": (NUM_KV_HEADS * HEAD_DIM, inputs),
+        "self_attn.o_proj": (HIDDEN_SIZE, NUM_HEADS * HEAD_DIM),
+        "post_attention_layernorm": (HIDDEN_SIZE,),
+        "mlp.gate_proj": (96, HIDDEN_SIZE),
+        "mlp.up_proj": (96, HIDDEN_SIZE),
+        "mlp.down_proj": (HIDDEN_SIZE, 96),
     }
     return {f"{prefix}.{name}.weight": shape for name, shape in shapes.items()}
 
 
 def save_eagle(target, folder):
     """As the authors publish it: a pickle, with a copy of the embedding and no head."""
-    shapes = _layer_shapes("layers.0", SIZE) | {"fc.weight": (SIZE, 2 * SIZE), "fc.bias": (SIZE,)}
+    shapes = _layer_shapes("layers.0", HIDDEN_SIZE) | {
+        "fc.weight": (HIDDEN_SIZE, 2 * HIDDEN_SIZE),
+        "fc.bias": (HIDDEN_SIZE,),
+    }
     embedding = load_file(target / "model.safetensors")["model.embed_tokens.weight"]
     torch.save(_random(shapes) | {"embed_tokens.weight": embedding}, folder / "pytorch_model.bin")
     config = _HEAD_CONFIG | {"architectures": ["LlamaForCausalLM"]}
@@ -103,17 +106,17 @@ def save_eagle(target, folder):
 def save_eagle3(folder, speculators=False):
     """With a small vocabulary. The authors leave the embedding out, and speculators does not."""
     layer, drafted = "layers.0" if speculators else "midlayer", 300
-    shapes = _layer_shapes(layer, 2 * SIZE) | {
-        "fc.weight": (SIZE, 3 * SIZE),
-        "lm_head.weight": (drafted, SIZE),
+    shapes = _layer_shapes(layer, 2 * HIDDEN_SIZE) | {
+        "fc.weight": (HIDDEN_SIZE, 3 * HIDDEN_SIZE),
+        "lm_head.weight": (drafted, HIDDEN_SIZE),
         **{
-            f"{x}.weight": (SIZE,)
+            f"{x}.weight": (HIDDEN_SIZE,)
             for x in (f"{layer}.hidden_norm", f"{layer}.input_layernorm", "norm")
         },
     }
     config = _HEAD_CONFIG | {"architectures": ["LlamaForCausalLMEagle3"]}
     if speculators:
-        shapes["embed_tokens.weight"] = (VOCAB_SIZE, SIZE)
+        shapes["embed_tokens.weight"] = (VOCAB_SIZE, HIDDEN_SIZE)
         config = {
             "architectures": ["Eagle3Speculator"],
             "speculators_model_type": "eagle3",
@@ -134,8 +137,8 @@ def save_with_prediction_layer(folder):
     whole = save_checkpoint((family, fields | {"num_hidden_layers": 4}), folder / "whole")
     shutil.copytree(whole, folder, dirs_exist_ok=True)
     weights = load_file(whole / "model.safetensors")
-    norms = {f"{name}.weight": (SIZE,) for name in ("enorm", "hnorm", "shared_head.norm")}
-    extra = _random(norms | {"eh_proj.weight": (SIZE, 2 * SIZE)}) | {
+    norms = {f"{name}.weight": (HIDDEN_SIZE,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    extra = _random(norms | {"eh_proj.weight": (HIDDEN_SIZE, 2 * HIDDEN_SIZE)}) | {
         "embed_tokens.weight": weights["model.embed_tokens.weight"].clone(),
         "shared_head.head.weight": weights["lm_head.weight"].clone(),
     }
@@ -147,19 +150,25 @@ def save_with_prediction_layer(folder):
     return folder
 
 
-def _norm(x, gain):
-    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * gain
+def _norm(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
 
 
 def _finish_layer(weights, prefix, attended_from, residual):
     def linear(name, x):
         return x @ weights[f"{prefix}.{name}.weight"].T
 
-    angles = torch.arange(len(residual))[:, None] * THETA ** (-torch.arange(0, HEAD, 2) / HEAD)
+    angles = torch.arange(len(residual))[:, None] * THETA ** (
+        -torch.arange(0, HEAD_DIM, 2) / HEAD_DIM
+    )
     turn = torch.polar(torch.ones_like(angles), angles)
 
     def heads(name, rotated):
-        x = linear(f"self_attn.{name}_proj", attended_from).unflatten(1, (-1, HEAD)).transpose(0, 1)
+        x = (
+            linear(f"self_attn.{name}_proj", attended_from)
+            .unflatten(1, (-1, HEAD_DIM))
+            .transpose(0, 1)
+        )
         pairs = torch.complex(*x.chunk(2, -1)) * turn
         return torch.cat([pairs.real, pairs.imag], -1) if rotated else x
 

@@ -9,28 +9,28 @@ from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
 from tests.runtime.speculation.drafters import acceptance
 
 
-def time_for(draft_policy, kept_at, steps):
+def time_for(draft_policy, accepted_at, steps):
     """Tokens and time, in plain steps, with three steps in flight."""
-    flights, tokens, time = collections.deque(), 0, 0.0
+    in_flight, tokens, time = collections.deque(), 0, 0.0
     for step in range(steps):
-        drafts = draft_policy.width_for(1, only_decodes=True) > 1
-        flights.append(kept_at(step) if drafts else None)
+        drafts = draft_policy.next_query_len(1, only_decodes=True) > 1
+        in_flight.append(accepted_at(step) if drafts else None)
         tokens, time = (
-            tokens + 1 + (flights[-1] or 0),
+            tokens + 1 + (in_flight[-1] or 0),
             time + (draft_policy.costs[0] if drafts else 1),
         )
-        if len(flights) == 3 and (kept := flights.popleft()) is not None:
-            draft_policy.observe(np.array([3]), np.array([1 + kept]))
+        if len(in_flight) == 3 and (accepted := in_flight.popleft()) is not None:
+            draft_policy.observe(np.array([3]), np.array([1 + accepted]))
     return tokens, time
 
 
 @pytest.mark.parametrize("cost", [1.05, 1.25, 1.6])
-def test_drafts_that_are_never_kept_lose_little(cost):
+def test_drafts_that_are_never_accepted_lose_little(cost):
     tokens, time = time_for(DraftLengthPolicy(4, [cost]), lambda step: 0, 4000)
     assert tokens < time < 1.015 * tokens
 
 
-def test_good_drafts_go_on_through_bad_luck_and_come_back_after_a_bad_stretch():
+def test_good_drafts_go_on_through_bad_luck_and_come_back_after_many_rejections():
     tokens, _ = time_for(DraftLengthPolicy(4, [1.25]), lambda step: 3 * (step % 10 < 3), 1000)
     assert tokens > 1890
     tokens, _ = time_for(DraftLengthPolicy(4, [1.25]), lambda step: 3 * (step >= 2000), 3000)
@@ -39,8 +39,10 @@ def test_good_drafts_go_on_through_bad_luck_and_come_back_after_a_bad_stretch():
 
 def test_large_batches_and_hopeless_costs_get_no_drafts():
     draft_policy = DraftLengthPolicy(4, [1.1, 4.2])
-    widths = [draft_policy.width_for(rows, only_decodes=True) for rows in (1, 1, 2, 2, 3, 3, 1, 1)]
-    assert widths == [1, 4, 1, 1, 1, 1, 1, 4]
+    query_lens = [
+        draft_policy.next_query_len(rows, only_decodes=True) for rows in (1, 1, 2, 2, 3, 3, 1, 1)
+    ]
+    assert query_lens == [1, 4, 1, 1, 1, 1, 1, 4]
 
 
 class Wrong(Proposer):

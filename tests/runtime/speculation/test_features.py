@@ -1,4 +1,4 @@
-"""The sampler's features and the ways to stop, when several tokens land at once."""
+"""The sampler's features and the ways to stop, when a step gives several tokens."""
 
 import json
 
@@ -21,7 +21,7 @@ def drafting(setup):
 
 
 @pytest.fixture
-def keeps_drafts(drafting):
+def accepts_drafts(drafting):
     before = acceptance(drafting)[1]
     yield
     assert acceptance(drafting)[1][1] > before[1]
@@ -40,7 +40,7 @@ def test_each_stage_sees_the_drafts_before_its_position(setup):
         assert_follows_the_rules(target, output, given)
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_logprobs_and_prompt_logprobs(drafting, tiny):
     params = [greedy(30, logprobs=3), sampled(25, logprobs=0, prompt_logprobs=2), greedy(9)]
     outputs = run(drafting, prompts_of(5, 90, 7), params)
@@ -48,7 +48,7 @@ def test_logprobs_and_prompt_logprobs(drafting, tiny):
     assert max(logprob_errors(tiny, output).max() for output in outputs[:2]) < 1e-3
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_a_sequence_ends_at_the_very_token_that_stops_it(drafting, llm):
     free = complete(llm, "The tide", sampled(30, seed=5))
     stops = [{"max_tokens": count} for count in range(1, 9)]
@@ -61,7 +61,7 @@ def test_a_sequence_ends_at_the_very_token_that_stops_it(drafting, llm):
     assert "".join(drafting.stream("The tide", sampled(30, seed=5))) == free.text
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_the_end_of_the_context(drafting, llm):
     prompts = prompts_of(255, 254, 253, 252, 251, 230)
     ours, plain = (tokens_of(run(x, prompts, greedy(None))) for x in (drafting, llm))
@@ -69,7 +69,7 @@ def test_the_end_of_the_context(drafting, llm):
     assert list(map(len, ours)) == [1, 2, 3, 4, 5, 26]
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_generated_blocks_serve_the_next_turn(drafting, tiny):
     (first,) = run(drafting, prompts_of(10, seed=9), greedy(55))
     whole = first.prompt_token_ids + first.outputs[0].token_ids
@@ -78,7 +78,7 @@ def test_generated_blocks_serve_the_next_turn(drafting, tiny):
     assert logprob_errors(tiny, second).max() < 1e-3
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_a_grammar_gives_the_same_whole_output(drafting, llm):
     for fields in ({"temperature": 0.4}, {"logprobs": 1, "min_tokens": 200}):
         results = texts(drafting, constrained(fields, json=SCHEMA))
@@ -95,7 +95,7 @@ def test_a_grammar_gives_the_same_whole_output(drafting, llm):
     assert tokens_of(run(drafting, ["a"] * 5, mixed)) == tokens_of(run(llm, ["a"] * 5, mixed))
 
 
-@pytest.mark.usefixtures("keeps_drafts")
+@pytest.mark.usefixtures("accepts_drafts")
 def test_a_thinking_budget(drafting, llm):
     params = [sampled(14, seed=n, thinking_token_budget=n) for n in range(8)]
     ours, plain = (tokens_of(run(x, ["<think>"] * 8, params)) for x in (drafting, llm))

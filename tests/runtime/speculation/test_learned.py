@@ -42,24 +42,27 @@ def watch_drafts(llm):
     ],
 )
 def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
-    """Through chunks, prefix hits that end in another token, preemption, and rests."""
+    """Through chunks, prefix hits that end in another token, preemption, and back-offs."""
     target, drafting = setup(name)
     (long,) = (x["prompt_token_ids"] for x in prompts_of(80))
     prompts = [{"prompt_token_ids": x} for x in (long, [*long[:32], 5, 6], [3], long[:64])]
     params = [
-        sampled(n, seed=n, temperature=heat) for n, heat in ((20, 9), (9, 0), (40, 4), (22, 1))
+        sampled(n, seed=n, temperature=temperature)
+        for n, temperature in ((20, 9), (9, 0), (40, 4), (22, 1))
     ]
     compiling = {"mode": mode, "pass_config": dict.fromkeys(PASSES, mode > 0)}
     options = {"compilation_config": compiling, "block_size": 4, "num_gpu_blocks_override": 34}
     with speculating(target, drafting | {"num_speculative_tokens": drafts}, **options) as llm:
         seen, draft_policy = watch_drafts(llm), llm._parts.engine.scheduler.draft_policy
-        steps, width_for = iter(range(1000)), draft_policy.width_for
+        steps, next_query_len = iter(range(1000)), draft_policy.next_query_len
 
-        def resting_at_times(*arguments):
-            draft_policy._rest = 5 if next(steps) % 12 == 7 else draft_policy._rest
-            return width_for(*arguments)
+        def backing_off_at_times(*arguments):
+            draft_policy._backoff_steps = (
+                5 if next(steps) % 12 == 7 else draft_policy._backoff_steps
+            )
+            return next_query_len(*arguments)
 
-        draft_policy.width_for = resting_at_times
+        draft_policy.next_query_len = backing_off_at_times
         for cache in llm._parts.cache.tensors:
             cache.fill_(torch.nan)
         run(llm, prompts, params)
@@ -78,8 +81,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, name):
     with speculating(checkpoint(name), {"model": checkpoint(name)}, max_num_seqs=2) as llm:
         for _ in range(2):
             run(llm, prompts_of(100, 1, 40), params)
-        drafted, kept = acceptance(llm)
-    assert drafted == sum(kept) > 100
+        drafted, accepted = acceptance(llm)
+    assert drafted == sum(accepted) > 100
 
 
 @pytest.mark.parametrize(

@@ -45,8 +45,8 @@ def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setu
         for cache in llm._parts.cache.tensors:
             cache.fill_(torch.nan)
         assert tokens_of(run(llm, PROMPTS, MIX)) == without_drafts(target)
-        drafted, kept = acceptance(llm)
-        assert drafted > sum(kept) > kept[0] >= kept[1] >= kept[2] > 0
+        drafted, accepted = acceptance(llm)
+        assert drafted > sum(accepted) > accepted[0] >= accepted[1] >= accepted[2] > 0
         assert metric(llm, "num_preemptions") > 0
         assert metric(llm, "kv_cache_usage_perc") == 0
 
@@ -55,16 +55,18 @@ def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setu
 def test_sampled_output_follows_the_targets_distribution(setup, method):
     """Of three tokens jointly, the last two of which a step with a draft gives."""
     target, drafting = setup(method)
-    prompt, heat = [7, 8, 9, 9, 8, 7, 7], 2.0
-    params = sampled(3, n=300, seed=0, temperature=heat, allowed_token_ids=FEW, detokenize=False)
+    prompt, temperature = [7, 8, 9, 9, 8, 7, 7], 2.0
+    params = sampled(
+        3, n=300, seed=0, temperature=temperature, allowed_token_ids=FEW, detokenize=False
+    )
     with speculating(target, drafting, max_num_seqs=16, max_num_batched_tokens=128) as llm:
-        drawn = torch.tensor(tokens_of(run(llm, {"prompt_token_ids": prompt}, params)))
+        samples = torch.tensor(tokens_of(run(llm, {"prompt_token_ids": prompt}, params)))
         assert acceptance(llm)[0] > 100
     expected = []
     for tokens in torch.cartesian_prod(*[torch.tensor(FEW)] * 3):
         logits = reference_logits(target, prompt + tokens.tolist())[-4:-1, FEW]
-        expected.append((logits / heat).softmax(1)[range(3), tokens - FEW[0]].prod())
-    assert_drawn_from((drawn - FEW[0]) @ torch.tensor([9, 3, 1]), torch.stack(expected))
+        expected.append((logits / temperature).softmax(1)[range(3), tokens - FEW[0]].prod())
+    assert_drawn_from((samples - FEW[0]) @ torch.tensor([9, 3, 1]), torch.stack(expected))
 
 
 @pytest.mark.parametrize(
@@ -99,19 +101,19 @@ def test_a_windowed_target_keeps_its_blocks_for_a_drafting_model(checkpoint, tin
         assert acceptance(llm)[1][2] > 0
 
 
-def test_suffix_draws_on_earlier_requests_unless_they_are_salted(tiny):
+def test_suffix_drafts_from_earlier_requests_unless_they_are_salted(tiny):
     first, salted = prompts_of(20, 21)
     params = sampled(41, seed=0, temperature=30)
 
-    def kept_on_repeating(prompt):
+    def accepted_on_repeating(prompt):
         assert complete(llm, prompt, params)
         before = sum(acceptance(llm)[1])
         assert complete(llm, prompt, params)
         return sum(acceptance(llm)[1]) - before
 
     with speculating(tiny, {"method": "suffix"}) as llm:
-        assert kept_on_repeating(salted | {"cache_salt": "mine"}) < 3
-        assert kept_on_repeating(first) == 30
+        assert accepted_on_repeating(salted | {"cache_salt": "mine"}) < 3
+        assert accepted_on_repeating(first) == 30
 
 
 def test_a_proposers_bad_id_is_named_and_the_engine_goes_on(tiny, llm, monkeypatch):
@@ -138,8 +140,10 @@ def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
         engine.run_until(lambda: totals.generation_tokens >= goal)
         with runtime_calls() as calls:
             engine.run_until(lambda: totals.generation_tokens >= goal + 100)
-    graphs_a_step = 3 if method == "eagle3" else 2
-    assert calls.count("cudaGraphLaunch") == graphs_a_step * calls.count("cudaEventSynchronize") > 0
+    graphs_per_step = 3 if method == "eagle3" else 2
+    assert (
+        calls.count("cudaGraphLaunch") == graphs_per_step * calls.count("cudaEventSynchronize") > 0
+    )
     assert not [x for x in calls if "LaunchKernel" in x or x == "cudaStreamSynchronize"]
 
 

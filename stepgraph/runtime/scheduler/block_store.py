@@ -1,0 +1,16 @@
+"""The scheduler's view of a KV connector."""
+
+from typing import Protocol
+
+
+class BlockStore(Protocol):
+    """Keeps KV blocks outside the cache. With a store, the cache has a single group.
+
+    `hashes[i]` is the hash of `blocks[i]`. `blocks` may be the longer list.
+    """
+
+    def schedule_loads(self, hashes: list[bytes], blocks: list[int]) -> int:
+        """Returns how many leading blocks the store will fill before the next forward pass."""
+
+    def schedule_saves(self, hashes: list[bytes], blocks: list[int], after_step: bool) -> None:
+        """Offer full blocks. With `after_step`, the step being scheduled has yet to fill them."""
