@@ -32,7 +32,8 @@ def _measure(shape: str, without: str) -> str:
     options = {"compilation_config": CONFIGS[without], "kv_cache_memory_bytes": 2**31}
     patch = mock.patch(*PATCHES[without]) if without in PATCHES else contextlib.nullcontext()
     with patch, dummy_llm(shape, **options) as llm:
-        timer, steps = Timer(llm, SamplingParams), 16 if without == "graphs" else 256
+        timer = Timer(llm, SamplingParams)
+        steps = 16 if without == "graphs" else 256
         figures = [timer.step_ms(batch, steps=steps, **GREEDY) for batch in (1, 32)]
         return "".join(f"{x:12.3f}" for x in (*figures, timer.first_token_ms(2000)))
 
@@ -41,10 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--without", nargs="+", choices=list(CONFIGS), default=list(CONFIGS))
-    given = parser.parse_args()
+    args = parser.parse_args()
     print(f"{'ms, without':20}{'batch 1':>12}{'batch 32':>12}{'2,000 in':>12}")
-    for name in given.without:
-        print(f"{name:20}{_measure(given.shape, name)}", flush=True)
+    for name in args.without:
+        print(f"{name:20}{_measure(args.shape, name)}", flush=True)
 
 
 if __name__ == "__main__":

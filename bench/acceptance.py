@@ -1,4 +1,4 @@
-"""How often drafts are kept on real weights. Three are made at every step, whatever that costs.
+"""How often draft tokens are accepted on real weights, with three drafted at every step.
 
 python -m bench.acceptance
 """
@@ -11,7 +11,8 @@ from typing import Any
 from stepgraph import LLM, SamplingParams
 from stepgraph.metrics import Counter, Vector
 
-TARGET, DRAFT = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("360M", "135M"))
+TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a short story about a lighthouse keeper.",
@@ -48,12 +49,11 @@ def main() -> None:
             llm.chat(chats, SamplingParams(temperature=temperature, max_tokens=128), use_tqdm=False)
             metrics = llm.get_metrics()
         totals = {x.name.partition(":")[2]: x.value for x in metrics if isinstance(x, Counter)}
-        (kept,) = (x.values for x in metrics if isinstance(x, Vector))
-        shares = ", ".join(f"{count / totals['spec_decode_num_drafts']:.0%}" for count in kept)
+        (accepted,) = (x.values for x in metrics if isinstance(x, Vector))
+        rates = ", ".join(f"{count / totals['spec_decode_num_drafts']:.0%}" for count in accepted)
         tokens = totals["generation_tokens"]
-        print(
-            f"{name}: kept {shares}; {tokens / (tokens - sum(kept)):.2f} tokens a step", flush=True
-        )
+        tokens_per_step = tokens / (tokens - sum(accepted))
+        print(f"{name}: accepted {rates}; {tokens_per_step:.2f} tokens a step", flush=True)
 
 
 if __name__ == "__main__":

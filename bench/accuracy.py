@@ -20,7 +20,7 @@ from transformers import AutoModelForCausalLM
 
 from stepgraph import LLM, RequestOutput, SamplingParams, StructuredOutputsParams
 
-TOLERATED = 1.5
+MAX_ERROR_RATIO = 1.5
 TOP_K = 5
 REFERENCE_BATCH = 16
 REQUESTS = [
@@ -126,7 +126,7 @@ def check(name: str, count: int, max_tokens: int, **engine: Any) -> bool:
         theirs = their_errors[statistic]
         print(f"{statistic:>6}: {error:.4f}, its bfloat16 {theirs:.4f}, ratio {error / theirs:.2f}")
     print(f"{valid} of {len(records)} JSON answers are valid")
-    close = all(our_errors[x] <= TOLERATED * their_errors[x] for x in ("mean", "99.9%"))
+    close = all(our_errors[x] <= MAX_ERROR_RATIO * their_errors[x] for x in ("mean", "99.9%"))
     return close and valid == len(records)
 
 
@@ -136,8 +136,8 @@ def main() -> int:
     parser.add_argument("--chats", type=int, default=1000, help="at most 1,000")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--engine", type=json.loads, default={}, help="other arguments of LLM")
-    given = parser.parse_args()
-    return 0 if check(given.model, given.chats, given.max_tokens, **given.engine) else 1
+    args = parser.parse_args()
+    return 0 if check(args.model, args.chats, args.max_tokens, **args.engine) else 1
 
 
 if __name__ == "__main__":

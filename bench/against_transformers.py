@@ -31,8 +31,8 @@ def main() -> None:
         lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         tokenizer.batch_decode(model.generate(**batch, **lengths, do_sample=False))
 
-    for job in (with_stepgraph, with_transformers):
-        print(f"{job.__name__}: {median_seconds(job):.2f} s")
+    for run in (with_stepgraph, with_transformers):
+        print(f"{run.__name__}: {median_seconds(run):.2f} s")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Time stepgraph and vLLM one after the other on this card, and print how they compare.
+"""Time stepgraph and vLLM one after the other on this GPU, and print how they compare.
 
 python -m bench.against_vllm qwen3-0.6b --vllm-python path/to/its/environment/bin/python
 """
@@ -42,16 +42,16 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
     parser.add_argument("--options", default="{}", help="JSON arguments of both engines")
     parser.add_argument("--save", type=Path, help="append both results to this JSON Lines file")
-    given = parser.parse_args()
-    theirs = _measure(given.vllm_python, "vllm", given.shape, given.only, given.options)
-    ours = _measure(sys.executable, "stepgraph", given.shape, given.only, given.options)
-    if given.save:
-        with given.save.open("a") as file:
+    args = parser.parse_args()
+    theirs = _measure(args.vllm_python, "vllm", args.shape, args.only, args.options)
+    ours = _measure(sys.executable, "stepgraph", args.shape, args.only, args.options)
+    if args.save:
+        with args.save.open("a") as file:
             file.writelines(json.dumps(result) + "\n" for result in (theirs, ours))
 
-    print(f"{given.shape} on {ours['device']}")
+    print(f"{args.shape} on {ours['device']}")
     print(f"{'':24}{'stepgraph':>12}{'vLLM ' + theirs['version']:>16}{'speed-up':>10}")
-    for name in ("start_s", "ready_s", *given.only):
+    for name in ("start_s", "ready_s", *args.only):
         ratio = speedup(name, ours[name], theirs[name])
         print(f"{name:24}{ours[name]:12,.2f}{theirs[name]:16,.2f}{ratio:10.2f}")
 

@@ -1,4 +1,4 @@
-"""How fast decode attention reads the cache, beside a plain copy on the same card.
+"""How fast decode attention reads the cache, beside a plain copy on the same GPU.
 
 python -m bench.bandwidth qwen3-0.6b
 """
@@ -16,7 +16,7 @@ from bench.decoding import LAUNCHES, launched_as_in_a_step
 from bench.tuning.layer_chain import LayerChain
 
 
-def terabytes_a_second(work: Callable[[], object], size: int) -> float:
+def terabytes_per_second(work: Callable[[], object], size: int) -> float:
     seconds = min(timeit.repeat(launched_as_in_a_step(work), number=1, repeat=5))
     return size * LAUNCHES / seconds / 1e12
 
@@ -24,16 +24,18 @@ def terabytes_a_second(work: Callable[[], object], size: int) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=shape_names())
-    chain, chance = LayerChain(shape_config(parser.parse_args().shape), layers=2), random.Random(0)
+    args = parser.parse_args()
+    chain = LayerChain(shape_config(args.shape), layers=2)
+    rng = random.Random(0)
     source, target = torch.zeros((2, 2**28), dtype=torch.int32, device="cuda")
     # In a graph, `copy_` goes to the copy engine, which is slower than a kernel.
-    copy = terabytes_a_second(partial(torch.neg, source, out=target), 2 * source.nbytes)
+    copy = terabytes_per_second(partial(torch.neg, source, out=target), 2 * source.nbytes)
     print(f"a copy, reads and writes: {copy:.2f} TB/s")
     for batch in (64, 256, 1024):
-        contexts = sorted((chance.randint(200, 2000) for _ in range(batch)), reverse=True)
+        contexts = sorted((rng.randint(200, 2000) for _ in range(batch)), reverse=True)
         chain.prepare([(context - 1, 1) for context in contexts])
         size = len(chain.layers) * sum(contexts) * 2 * chain.kv_heads * chain.head_size * 2
-        speed = terabytes_a_second(chain.attend_only, size)
+        speed = terabytes_per_second(chain.attend_only, size)
         print(f"{batch} rows of 200 to 2,000 tokens: {speed:.2f} TB/s, {speed / copy:.0%}")
 
 

@@ -32,10 +32,11 @@ def main() -> None:
     results = {(x["engine"], x["model"]): x for x in map(json.loads, lines)}
     figure, axes = plt.subplots(figsize=(8.5, 3.4), layout="constrained")
     for index, ((model, label), color) in enumerate(zip(MODELS.items(), COLORS, strict=True)):
-        ours, theirs = results["stepgraph", model], results["vllm", model]
+        ours = results["stepgraph", model]
+        theirs = results["vllm", model]
         ratios = [speedup(name, ours[name], theirs[name]) for name in WORKLOADS]
-        places = [place + 0.18 * (index - 2) for place in range(len(WORKLOADS))]
-        bars = axes.bar(places, ratios, 0.17, label=label, color=color)
+        positions = [position + 0.18 * (index - 2) for position in range(len(WORKLOADS))]
+        bars = axes.bar(positions, ratios, 0.17, label=label, color=color)
         axes.bar_label(bars, fmt="%.2f", fontsize=8)
     axes.axhline(1, color="gray", linestyle="--", linewidth=1, zorder=0)
     axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS.values()))

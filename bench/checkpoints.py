@@ -19,7 +19,7 @@ def shape_config(shape: str) -> dict:
 
 
 def random_checkpoint(shape: str) -> Path:
-    """Another process writes it: importing torch here would flatter a start-up time."""
+    """A subprocess writes it, so that importing torch still counts in the caller's start-up."""
     folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}")
     if not folder.exists():
         subprocess.run([sys.executable, "-P", __file__, SHAPES / shape, folder], check=True)
@@ -27,7 +27,7 @@ def random_checkpoint(shape: str) -> Path:
 
 
 def random_adapters(shape: str, count: int, rank: int) -> list[Path]:
-    """PEFT's, on every linear layer of the blocks."""
+    """LoRA adapters saved by PEFT, on every linear layer of the decoder blocks."""
     folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}-{count}-adapters-{rank}")
     if not folder.exists():
         from peft import LoraConfig, get_peft_model
@@ -39,8 +39,9 @@ def random_adapters(shape: str, count: int, rank: int) -> list[Path]:
         )
         unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
         for index in range(count):
-            for weight in (x for x in model.parameters() if x.requires_grad):
-                weight.data.normal_(0, 0.01)
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data.normal_(0, 0.01)
             model.save_pretrained(unfinished / str(index))
         unfinished.rename(folder)
     return sorted(folder.iterdir())

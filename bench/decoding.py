@@ -16,7 +16,8 @@ LAUNCHES = 20
 
 @contextlib.contextmanager
 def decoding(llm: LLM, batch: int, context: int = 128, **sampling: Any) -> Iterator[Engine]:
-    engine, timer = llm._parts.engine, Timer(llm, SamplingParams)
+    engine = llm._parts.engine
+    timer = Timer(llm, SamplingParams)
     params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
     requests = llm._requests([timer.prompt(context) for _ in range(batch)], params)
     engine.submit(requests)
@@ -35,7 +36,10 @@ def advance(engine: Engine, steps: int) -> None:
 
 
 def launched_as_in_a_step(work: Callable[[], None]) -> Callable[[], None]:
-    """Runs `work` `LAUNCHES` times and waits: from a graph on a GPU, where Python would hide it."""
+    """A function that runs `work` `LAUNCHES` times and waits for it.
+
+    On a GPU it replays a CUDA graph, so that Python's launch overhead is not timed.
+    """
 
     def repeat() -> None:
         for _ in range(LAUNCHES):

@@ -19,17 +19,18 @@ from stepgraph import LLM
 def mixed_texts(count: int) -> list[str]:
     """From a phrase to a paragraph, of English that every Python has."""
     words = [word for word in " ".join(topics.values()).split() if word.isalpha()]
-    chance = random.Random(0)
-    starts = (chance.randrange(len(words) - 200) for _ in range(count))
-    return [" ".join(words[start : start + chance.randint(3, 150)]) for start in starts]
+    rng = random.Random(0)
+    starts = (rng.randrange(len(words) - 200) for _ in range(count))
+    return [" ".join(words[start : start + rng.randint(3, 150)]) for start in starts]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--texts", type=int, default=10000)
-    given = parser.parse_args()
-    texts, llm = mixed_texts(given.texts), LLM(given.model, runner="pooling")
+    args = parser.parse_args()
+    texts = mixed_texts(args.texts)
+    llm = LLM(args.model, runner="pooling")
 
     def embed() -> np.ndarray:
         outputs = llm.embed(texts, truncate_prompt_tokens=-1, use_tqdm=False)
@@ -37,10 +38,11 @@ def main() -> None:
 
     ours = median_seconds(embed)
     print(f"stepgraph: {ours:.3f} s", flush=True)
-    theirs, narrow = SentenceTransformer(given.model), torch.cuda.is_available()
+    theirs = SentenceTransformer(args.model)
     print(f"largest difference: {np.abs(embed()[:256] - theirs.encode(texts[:256])).max():.1e}")
     for size in (32, 512):  # its defaults, and then at its best
-        theirs = theirs.half() if size > 32 and narrow else theirs
+        if size > 32 and torch.cuda.is_available():
+            theirs = theirs.half()
         seconds = median_seconds(functools.partial(theirs.encode, texts, batch_size=size))
         name = f"sentence-transformers, {theirs.dtype}, batches of {size}"
         print(f"{name}: {seconds:.3f} s, {seconds / ours:.2f} times", flush=True)

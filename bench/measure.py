@@ -21,9 +21,8 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
     engine = importlib.import_module(name)
     request = importlib.import_module(f"{name}.lora.request").LoRARequest
     loras = [request(path.name, 1 + index, str(path)) for index, path in enumerate(adapters)]
-    timer = Timer(
-        engine.LLM(model=folder, **ENGINE_OPTIONS | options), engine.SamplingParams, loras
-    )
+    llm = engine.LLM(model=folder, **ENGINE_OPTIONS | options)
+    timer = Timer(llm, engine.SamplingParams, loras)
     timer.once([(16, 2)], **GREEDY)
     figures = {"start_s": time.perf_counter() - started}
     if name == "stepgraph":  # vLLM captures all its graphs before its first output
@@ -51,8 +50,8 @@ def main() -> None:
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
-    given = parser.parse_args()
-    print(json.dumps(measure(given.engine, given.shape, given.only, given.options)))
+    args = parser.parse_args()
+    print(json.dumps(measure(args.engine, args.shape, args.only, args.options)))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,9 @@ from typing import Any
 
 from stepgraph import LLM, SamplingParams
 
-WINDOW, WINDOWS, GROUP = 512, 32, 32
+WINDOW = 512
+NUM_WINDOWS = 32
+GROUP_SIZE = 32
 
 
 def perplexity(model: str, tokenizer: str, **options: Any) -> float:
@@ -23,11 +25,14 @@ def perplexity(model: str, tokenizer: str, **options: Any) -> float:
     ) as llm:
         text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
         ids = llm.get_tokenizer()(text, verbose=False)["input_ids"]
-        starts = range(0, len(ids) - WINDOW, len(ids) // WINDOWS)[:WINDOWS]
+        starts = range(0, len(ids) - WINDOW, len(ids) // NUM_WINDOWS)[:NUM_WINDOWS]
         prompts = [{"prompt_token_ids": ids[start : start + WINDOW]} for start in starts]
         outputs = llm.generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    pairs = (zip(x.prompt_token_ids[1:], x.prompt_logprobs[1:], strict=True) for x in outputs)
-    return math.exp(-statistics.fmean(found[token].logprob for x in pairs for token, found in x))
+    logprobs = []
+    for output in outputs:
+        positions = zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+        logprobs += [position[token].logprob for token, position in positions]
+    return math.exp(-statistics.fmean(logprobs))
 
 
 def save_in_four_bits(name: str, folder: str) -> None:
@@ -37,12 +42,12 @@ def save_in_four_bits(name: str, folder: str) -> None:
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
-    weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP}
+    weights = {"num_bits": 4, "symmetric": False, "strategy": "group", "group_size": GROUP_SIZE}
     groups = {"all": {"targets": ["Linear"], "weights": weights}}
     apply_quantization_config(model, QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
     for layer in model.modules():
         if hasattr(layer, "quantization_scheme"):
-            extremes = layer.weight.unflatten(1, (-1, GROUP)).aminmax(dim=2)
+            extremes = layer.weight.unflatten(1, (-1, GROUP_SIZE)).aminmax(dim=2)
             scale, zero = calculate_qparams(*extremes, layer.quantization_scheme.weights)
             layer.weight_scale.data.copy_(scale)
             layer.weight_zero_point.data.copy_(zero)
@@ -60,7 +65,7 @@ def main() -> None:
         print(f"{options or 'as published'}: {perplexity(name, name, **options):.2f}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         save_in_four_bits(name, folder)
-        print(f"4 bits in groups of {GROUP}: {perplexity(folder, name):.2f}")
+        print(f"4 bits in groups of {GROUP_SIZE}: {perplexity(folder, name):.2f}")
 
 
 if __name__ == "__main__":

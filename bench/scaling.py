@@ -19,15 +19,15 @@ def main() -> None:
     parser.add_argument("--gpus", type=int, required=True)
     parser.add_argument("--experts", action="store_true", help="also with expert parallelism")
     parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=_SHOWN)
-    given = parser.parse_args()
-    splits = [{f"{kind}_parallel_size": given.gpus} for kind in ("tensor", "pipeline", "data")]
-    if given.experts:
+    args = parser.parse_args()
+    splits = [{f"{kind}_parallel_size": args.gpus} for kind in ("tensor", "pipeline", "data")]
+    if args.experts:
         splits += [split | {"enable_expert_parallel": True} for split in splits[::2]]
     for split in [{}, *splits]:
-        with dummy_llm(given.shape, **split) as llm:
+        with dummy_llm(args.shape, **split) as llm:
             llm.warmup()
             timer = Timer(llm, SamplingParams)
-            figures = {name: round(WORKLOADS[name](timer), 2) for name in given.only}
+            figures = {name: round(WORKLOADS[name](timer), 2) for name in args.only}
         print(split or "one GPU", figures, flush=True)
 
 

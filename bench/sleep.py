@@ -1,4 +1,4 @@
-"""A trainer's cycle on a card: level-2 sleep, waking, a push of every weight, and a first token.
+"""A trainer's cycle on a GPU: level-2 sleep, waking, a push of every weight, and a first token.
 
 python -m bench.sleep qwen3-0.6b
 """
@@ -18,14 +18,15 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.runtime.weights.loading import stored_tensors
 
 
-def card_gib() -> float:
-    """What the driver says is in use, so no other process may be on the card."""
-    free, whole = torch.cuda.mem_get_info()
-    return (whole - free) / 2**30
+def gpu_memory_gib() -> float:
+    """What the driver says is in use, so no other process may be on the GPU."""
+    free, total = torch.cuda.mem_get_info()
+    return (total - free) / 2**30
 
 
 def cycle(timer: Timer, weights: dict[str, torch.Tensor]) -> dict[str, float]:
-    llm, seconds = timer.llm, {}
+    llm = timer.llm
+    seconds = {}
     phases = {
         "sleep": lambda: llm.sleep(2),
         "wake weights": lambda: llm.wake_up(["weights"]),
@@ -45,26 +46,29 @@ def main() -> None:
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--cycles", type=int, default=50)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
-    given = parser.parse_args()
-    folder = random_checkpoint(given.shape)
+    args = parser.parse_args()
+    folder = random_checkpoint(args.shape)
     weights = {name: x.cuda() for name, x in stored_tensors(Checkpoint(str(folder)), "auto")}
-    before = card_gib()
-    llm = LLM(folder, enable_sleep_mode=True, **ENGINE_OPTIONS | given.options)
+    before = gpu_memory_gib()
+    llm = LLM(folder, enable_sleep_mode=True, **ENGINE_OPTIONS | args.options)
     llm.warmup()
-    awake, timer = card_gib() - before, Timer(llm, SamplingParams)
+    awake = gpu_memory_gib() - before
+    timer = Timer(llm, SamplingParams)
     llm.sleep(2)
-    asleep = card_gib() - before
+    asleep = gpu_memory_gib() - before
     print(f"{awake:.2f} GiB awake, {asleep:.2f} asleep: {1 - asleep / awake:.1%} freed", flush=True)
 
-    cycles, held = [], []
-    for _ in range(1 + given.cycles):
+    cycles = []
+    memory_mib = []  # after each cycle: on the GPU, and on the host
+    for _ in range(1 + args.cycles):
         cycles.append(cycle(timer, weights))
-        held.append((1024 * card_gib(), psutil.Process().memory_info().rss / 2**20))
+        memory_mib.append((1024 * gpu_memory_gib(), psutil.Process().memory_info().rss / 2**20))
     for name in cycles[0]:
         times = [seconds[name] for seconds in cycles[1:]]
         print(f"{name}: {statistics.median(times):.3f} s, at most {max(times):.3f}")
-    card, host = (last - first for first, last in zip(held[0], held[-1], strict=True))
-    print(f"{given.cycles} cycles added {card:.1f} MiB on the card and {host:.1f} on the host")
+    gpu = memory_mib[-1][0] - memory_mib[0][0]
+    host = memory_mib[-1][1] - memory_mib[0][1]
+    print(f"{args.cycles} cycles added {gpu:.1f} MiB on the GPU and {host:.1f} on the host")
 
 
 if __name__ == "__main__":

@@ -13,19 +13,30 @@ from transformers import WhisperConfig, WhisperFeatureExtractor, WhisperForCondi
 from bench.workloads import median_seconds
 from stepgraph import LLM, SamplingParams
 
-RATE, NEW_TOKENS = 16000, 100
+SAMPLING_RATE = 16000
+NEW_TOKENS = 100
 PROMPT = [50258, 50259, 50360, 50364]
 """Start, English, transcribe, no timestamps."""
 
 
 def large_v3(layers: int) -> WhisperConfig:
-    stack = {"layers": layers, "attention_heads": 20, "ffn_dim": 5120}
     return WhisperConfig(
-        vocab_size=51866, num_mel_bins=128, d_model=1280, decoder_start_token_id=PROMPT[0],
-        bos_token_id=50257, eos_token_id=50257, pad_token_id=50256, begin_suppress_tokens=None,
+        vocab_size=51866,
+        num_mel_bins=128,
+        d_model=1280,
+        decoder_start_token_id=PROMPT[0],
+        bos_token_id=50257,
+        eos_token_id=50257,
+        pad_token_id=50256,
+        begin_suppress_tokens=None,
         architectures=["WhisperForConditionalGeneration"],
-        **{f"{side}_{name}": x for side in ("encoder", "decoder") for name, x in stack.items()},
-    )  # fmt: skip
+        encoder_layers=layers,
+        encoder_attention_heads=20,
+        encoder_ffn_dim=5120,
+        decoder_layers=layers,
+        decoder_attention_heads=20,
+        decoder_ffn_dim=5120,
+    )
 
 
 def with_stepgraph(config: WhisperConfig, clips: list[np.ndarray]) -> float:
@@ -45,7 +56,8 @@ def with_stepgraph(config: WhisperConfig, clips: list[np.ndarray]) -> float:
 
 
 def with_transformers(config: WhisperConfig, clips: list[np.ndarray]) -> float:
-    device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    dtype = torch.float16 if device == "cuda" else torch.float32
     with torch.device(device):
         model = WhisperForConditionalGeneration(config).to(dtype).eval()
     extractor = WhisperFeatureExtractor(config.num_mel_bins)
@@ -53,7 +65,7 @@ def with_transformers(config: WhisperConfig, clips: list[np.ndarray]) -> float:
     lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
 
     def transcribe() -> None:
-        inputs = extractor(clips, sampling_rate=RATE, return_tensors="pt", device=device)
+        inputs = extractor(clips, sampling_rate=SAMPLING_RATE, return_tensors="pt", device=device)
         features = inputs.input_features.to(device, dtype)
         once = {"decoder_input_ids": prompts, "force_unique_generate_call": True}
         assert model.generate(features, **once, **lengths).cpu().shape[1] >= NEW_TOKENS
@@ -65,11 +77,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clips", type=int, default=32)
     parser.add_argument("--layers", type=int, default=32, help="fewer, to try it on a CPU")
-    given = parser.parse_args()
-    clips = list(np.random.default_rng(0).normal(0, 0.1, (given.clips, 30 * RATE)).astype("f4"))
-    ours = with_stepgraph(large_v3(given.layers), clips)
+    args = parser.parse_args()
+    shape = (args.clips, 30 * SAMPLING_RATE)
+    clips = list(np.random.default_rng(0).normal(0, 0.1, shape).astype("f4"))
+    ours = with_stepgraph(large_v3(args.layers), clips)
     print(f"stepgraph: {ours:.3f} s", flush=True)
-    theirs = with_transformers(large_v3(given.layers), clips)
+    theirs = with_transformers(large_v3(args.layers), clips)
     print(f"transformers: {theirs:.3f} s, {theirs / ours:.2f} times")
 
 

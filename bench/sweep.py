@@ -20,18 +20,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["stepgraph", "vllm"])
     parser.add_argument("shape", choices=shape_names())
-    given = parser.parse_args()
-    engine, folder = importlib.import_module(given.engine), str(random_checkpoint(given.shape))
+    args = parser.parse_args()
+    engine = importlib.import_module(args.engine)
+    folder = str(random_checkpoint(args.shape))
     llm = engine.LLM(model=folder, skip_tokenizer_init=True, max_model_len=33024)
-    if given.engine == "stepgraph":
+    if args.engine == "stepgraph":
         llm.warmup()
-    timer, figures = Timer(llm, engine.SamplingParams), {}
+    timer = Timer(llm, engine.SamplingParams)
+    figures = {}
     for length in PROMPTS:
         figures[f"first token {length}"] = 1e3 * timer.typical([(length, 1)], **GREEDY)
     for batch, context in DECODES:
-        figures[f"step {batch}x{context}"] = timer.step_ms(batch, context, _STEPS, 1, **GREEDY)
+        figures[f"step {batch}x{context}"] = timer.step_ms(
+            batch, context, steps=_STEPS, repeats=1, **GREEDY
+        )
     milliseconds = {name: round(value, 3) for name, value in figures.items()}
-    print(json.dumps({"engine": given.engine, "model": given.shape, "ms": milliseconds}))
+    print(json.dumps({"engine": args.engine, "model": args.shape, "ms": milliseconds}))
 
 
 if __name__ == "__main__":

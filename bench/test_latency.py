@@ -24,7 +24,8 @@ def test_ten_decode_steps(benchmark, llm, batch):
 
 @pytest.mark.parametrize("length", [128, 2000])
 def test_first_token(benchmark, llm, length):
-    timer, params = Timer(llm, SamplingParams), SamplingParams(max_tokens=1, **GREEDY)
+    timer = Timer(llm, SamplingParams)
+    params = SamplingParams(max_tokens=1, **GREEDY)
 
     def fresh_arguments():
         return (timer.prompt(length), params), {"use_tqdm": False}
@@ -44,8 +45,10 @@ def test_twenty_input_preparations(benchmark, llm, batch):
 def test_twenty_samplings_of_32_rows(benchmark, llm, sampling, logits):
     with decoding(llm, 32, context=16, **SAMPLING[sampling]) as engine, engine.exclusive():
         engine.drain()
-        buffers, sampler = engine.runner.buffers, engine.runner.sampler
-        values, draws = buffers.logits[:32], buffers.draws(32)
+        buffers = engine.runner.buffers
+        sampler = engine.runner.sampler
+        values = buffers.logits[:32]
+        draws = buffers.draws(32)
         if logits == "flat":  # as random weights give
             values.normal_(0, 0.7)
         else:  # Zipf's law, as trained models roughly follow

@@ -37,11 +37,12 @@ def save_padded_tokenizer(name: str, vocab_size: int, folder: Path) -> None:
     """A real tokenizer, filled up with pairs of its own words, so that every id has text."""
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
     content = json.loads((folder / "tokenizer.json").read_bytes())
-    vocabulary, chance = content["model"]["vocab"], random.Random(0)
+    vocabulary = content["model"]["vocab"]
+    rng = random.Random(0)
     endings = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) < 4]
     words = [word for word in vocabulary if word.isalpha()]
     while len(vocabulary) < vocab_size:
-        vocabulary.setdefault(chance.choice(words) + chance.choice(endings), len(vocabulary))
+        vocabulary.setdefault(rng.choice(words) + rng.choice(endings), len(vocabulary))
     (folder / "tokenizer.json").write_text(json.dumps(content))
 
 
@@ -50,14 +51,14 @@ def main() -> None:
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--only", choices=["schema", "detokenize"])
-    given = parser.parse_args()
-    vocab_size = json.loads((SHAPES / given.shape / "config.json").read_text())["vocab_size"]
+    args = parser.parse_args()
+    vocab_size = json.loads((SHAPES / args.shape / "config.json").read_text())["vocab_size"]
     with tempfile.TemporaryDirectory() as folder:
-        save_padded_tokenizer(given.tokenizer, vocab_size, Path(folder))
-        llm = dummy_llm(given.shape, tokenizer=folder, skip_tokenizer_init=False)
+        save_padded_tokenizer(args.tokenizer, vocab_size, Path(folder))
+        llm = dummy_llm(args.shape, tokenizer=folder, skip_tokenizer_init=False)
     timer = Timer(llm, SamplingParams)
 
-    if given.only != "detokenize":
+    if args.only != "detokenize":
         # Random weights would never end a string. This ends one in about ten tokens.
         closing = {llm.get_tokenizer().convert_tokens_to_ids('"'): 0.7 * math.log(vocab_size / 6)}
         for name, record in (
@@ -66,19 +67,19 @@ def main() -> None:
             ("schema with maxLength", BOUNDED),
         ):
             schema = {"type": "array", "items": record, "minItems": 100}
-            fields = (
-                {"structured_outputs": {"json": schema}, "logit_bias": closing} if record else {}
-            )
+            fields = {}
+            if record:
+                fields = {"structured_outputs": {"json": schema}, "logit_bias": closing}
             step = timer.step_ms(32, temperature=0.7, **fields)
             print(f"step of 32 rows, {name}: {step:.3f} ms")
-    if given.only != "schema":
-        job = [(32, 256)] * 1024
+    if args.only != "schema":
+        lengths = [(32, 256)] * 1024
         for name, sampling in {
             "no text": {},
             "text": {"detokenize": True},
             "text and a stop string": {"detokenize": True, "stop": ["\nQuestion:"]},
         }.items():
-            seconds = timer.typical(job, repeats=1, temperature=0.7, **sampling)
+            seconds = timer.typical(lengths, repeats=1, temperature=0.7, **sampling)
             print(f"1,024 requests, {name}: {1024 * 256 / seconds:,.0f} tokens/s")
 
 

@@ -12,63 +12,71 @@ GREEDY = {"temperature": 0.0}
 NUCLEUS = {"temperature": 0.7, "top_k": 50, "top_p": 0.9}
 EVERYTHING = NUCLEUS | {"seed": 1, "logprobs": 5, "repetition_penalty": 1.1}
 
-Job = list[tuple[int, int]]
+RequestLengths = list[tuple[int, int]]
 """The lengths of each request's prompt and output."""
 
 
-def median_seconds(job: Callable[[], object]) -> float:
-    """Of three runs, after one that warms up. Garbage is collected, as it is for users."""
-    _warm_up, *times = timeit.repeat(job, "import gc; gc.enable()", number=1, repeat=4)
+def median_seconds(run: Callable[[], object]) -> float:
+    """The median of three runs, after a warm-up. Garbage collection stays on, as for users."""
+    _warm_up, *times = timeit.repeat(run, "import gc; gc.enable()", number=1, repeat=4)
     return statistics.median(times)
 
 
 class Timer:
+    """Times `generate` on a stepgraph or vLLM engine. Owns the generator of its random prompts."""
+
     def __init__(self, llm: Any, params: Callable[..., Any], loras: Sequence[Any] = ()) -> None:
-        self.llm, self._params, self._chance = llm, params, random.Random(0)
+        self.llm = llm
+        self._params = params
+        self._rng = random.Random(0)
         self._loras = loras
 
     def prompt(self, length: int) -> dict[str, list[int]]:
         """Never the same twice, so that no prefix cache helps."""
-        return {"prompt_token_ids": self._chance.choices(range(10, 30000), k=length)}
+        return {"prompt_token_ids": self._rng.choices(range(10, 30000), k=length)}
 
-    def once(self, job: Job, adapted: bool = False, **sampling: Any) -> float:
-        loras = [self._loras[i % len(self._loras)] for i in range(len(job))] if adapted else None
+    def once(self, lengths: RequestLengths, with_lora: bool = False, **sampling: Any) -> float:
+        """The seconds that one call takes. With `with_lora`, requests take the adapters in turn."""
+        loras = None
+        if with_lora:
+            loras = [self._loras[i % len(self._loras)] for i in range(len(lengths))]
         fixed = {"ignore_eos": True, "detokenize": False} | sampling
-        prompts = [self.prompt(length) for length, _ in job]
-        params = [self._params(max_tokens=length, **fixed) for _, length in job]
+        prompts = [self.prompt(length) for length, _ in lengths]
+        params = [self._params(max_tokens=length, **fixed) for _, length in lengths]
         started = time.perf_counter()
         outputs = self.llm.generate(prompts, params, use_tqdm=False, lora_request=loras)
         seconds = time.perf_counter() - started
-        for output, (_, length) in zip(outputs, job, strict=True):
-            if (got := len(output.outputs[0].token_ids)) != length:
+        for output, (_, length) in zip(outputs, lengths, strict=True):
+            got = len(output.outputs[0].token_ids)
+            if got != length:
                 raise RuntimeError(f"asked for {length} tokens and got {got}")
         return seconds
 
-    def typical(self, job: Job, repeats: int = 3, **sampling: Any) -> float:
-        _warm_up, *times = (self.once(job, **sampling) for _ in range(1 + repeats))
-        return statistics.median(times)
+    def typical(self, lengths: RequestLengths, repeats: int = 3, **sampling: Any) -> float:
+        """The median seconds of `repeats` calls, after a warm-up."""
+        self.once(lengths, **sampling)
+        return statistics.median([self.once(lengths, **sampling) for _ in range(repeats)])
 
     def step_ms(
         self, batch: int, context: int = 128, steps: int = 256, repeats: int = 3, **sampling: Any
     ) -> float:
-        """A job with `steps` more tokens less the same job without them: prefill cancels out."""
-        brief, full = (
-            self.typical([(context, n)] * batch, repeats, **sampling) for n in (16, 16 + steps)
-        )
-        return 1e3 * (full - brief) / steps
+        """A decode step's time, from two runs that differ by `steps` tokens: prefill cancels."""
+        short = self.typical([(context, 16)] * batch, repeats, **sampling)
+        long = self.typical([(context, 16 + steps)] * batch, repeats, **sampling)
+        return 1e3 * (long - short) / steps
 
-    def first_token_ms(self, length: int, adapted: bool = False) -> float:
-        return 1e3 * self.typical([(length, 1)], repeats=9, adapted=adapted, **GREEDY)
+    def first_token_ms(self, length: int, with_lora: bool = False) -> float:
+        return 1e3 * self.typical([(length, 1)], repeats=9, with_lora=with_lora, **GREEDY)
 
     def offline_tokens_per_s(self) -> float:
-        chance = random.Random(1)
-        job = [(chance.randint(100, 1024), chance.randint(100, 1024)) for _ in range(256)]
-        self.once([(prompt, 4) for prompt, _ in job], temperature=0.6)
-        return sum(output for _, output in job) / self.once(job, temperature=0.6)
+        rng = random.Random(1)
+        lengths = [(rng.randint(100, 1024), rng.randint(100, 1024)) for _ in range(256)]
+        self.once([(prompt, 4) for prompt, _ in lengths], temperature=0.6)
+        return sum(output for _, output in lengths) / self.once(lengths, temperature=0.6)
 
     def score_tokens_per_s(self) -> float:
-        job = [(1024, 1)] * 64
-        return 1024 * 64 / self.typical(job, repeats=1, prompt_logprobs=1, **GREEDY)
+        lengths = [(1024, 1)] * 64
+        return 1024 * 64 / self.typical(lengths, repeats=1, prompt_logprobs=1, **GREEDY)
 
 
 WORKLOADS: dict[str, Callable[[Timer], float]] = {
@@ -84,7 +92,7 @@ WORKLOADS: dict[str, Callable[[Timer], float]] = {
 USUAL = list(WORKLOADS)
 WORKLOADS |= {
     "token_b1_repeating_ms": lambda timer: timer.step_ms(1, allowed_token_ids=[7], **GREEDY),
-    "step_b32_adapters_ms": lambda timer: timer.step_ms(32, adapted=True, **GREEDY),
-    "first_token_2000_adapter_ms": lambda timer: timer.first_token_ms(2000, adapted=True),
+    "step_b32_adapters_ms": lambda timer: timer.step_ms(32, with_lora=True, **GREEDY),
+    "first_token_2000_adapter_ms": lambda timer: timer.first_token_ms(2000, with_lora=True),
 }
 """These are for engines with a feature switched on."""

@@ -29,7 +29,7 @@ class TokensPrompt(TypedDict):
 
 class EmbedsPrompt(TypedDict):
     prompt_embeds: Any
-    """A tensor [tokens, size], as transformers takes for `inputs_embeds`."""
+    """A tensor [num_tokens, hidden_size], as transformers takes for `inputs_embeds`."""
     prompt: NotRequired[str]
     cache_salt: NotRequired[str]
 

@@ -25,7 +25,8 @@ __all__ = ["StepgraphLM"]
 
 logger = logging.getLogger("stepgraph")
 
-_Scored = tuple[tuple[str, str] | None, list[int], list[int]]
+_LoglikelihoodRequest = tuple[tuple[str, str] | None, list[int], list[int]]
+"""The harness's cache key, the context's tokens and the continuation's."""
 _SAMPLE_TEXT = "Hello there,\ncafé"
 
 
@@ -57,7 +58,9 @@ class StepgraphLM(TemplateLM):
         logger.info(
             "the engine batches and places itself: batch_size=%s, max_batch_size=%s and "
             "device=%s are not used",
-            *(batch_size, max_batch_size, device),
+            batch_size,
+            max_batch_size,
+            device,
         )
         self.max_gen_toks = checks.integer("max_gen_toks", max_gen_toks, 1)
         if add_bos_token is not None:
@@ -121,8 +124,12 @@ class StepgraphLM(TemplateLM):
 
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         documents = [self._windows(request.args[0]) for request in requests]
-        scores = iter(self._loglikelihood_tokens([*itertools.chain(*documents)], disable_tqdm))
-        totals = [sum(next(scores)[0] for _ in windows) for windows in documents]
+        all_windows = list(itertools.chain.from_iterable(documents))
+        results = iter(self._loglikelihood_tokens(all_windows, disable_tqdm))
+        totals = []
+        for windows in documents:
+            window_results = itertools.islice(results, len(windows))
+            totals.append(sum(logprob for logprob, _ in window_results))
         for request, total in zip(requests, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
@@ -147,7 +154,7 @@ class StepgraphLM(TemplateLM):
         return texts
 
     def _loglikelihood_tokens(
-        self, requests: list[_Scored], disable_tqdm: bool = False
+        self, requests: list[_LoglikelihoodRequest], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
         pairs = [(context, continuation) for _, context, continuation in requests]
         results = self._evaluator.score(pairs, use_tqdm=not disable_tqdm)
@@ -178,7 +185,7 @@ class StepgraphLM(TemplateLM):
         starts_with_it = bool(first_token and text.startswith(first_token))
         return self.tok_encode(text, self._add_special_tokens and not starts_with_it)
 
-    def _windows(self, text: str) -> list[_Scored]:
+    def _windows(self, text: str) -> list[_LoglikelihoodRequest]:
         windows = get_rolling_token_windows(
             self.tok_encode(text), self.prefix_token_id, self.max_length, context_len=1
         )
@@ -197,7 +204,7 @@ class StepgraphLM(TemplateLM):
 
 def _load_tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:
     """The `hf` model's tokenizer. The engine's follows tokenizer.json, and can differ from it."""
-    own = llm.get_tokenizer()
+    engine_tokenizer = llm.get_tokenizer()
     config = llm.llm_engine.model_config
     options = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
     tokenizer = AutoTokenizer.from_pretrained(
@@ -207,8 +214,8 @@ def _load_tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:
         mistral_format=False,
         **options,
     )
-    if _keeps_text(tokenizer) or not _keeps_text(own):
-        tokenizer.chat_template = own.chat_template  # the caller may have set one
+    if _round_trips(tokenizer) or not _round_trips(engine_tokenizer):
+        tokenizer.chat_template = engine_tokenizer.chat_template  # the caller may have set one
         return tokenizer
     logger.warning(
         "transformers' %s garbles this checkpoint's text, so its tokenizer.json is used, and "
@@ -216,12 +223,12 @@ def _load_tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:
         type(tokenizer).__name__,
     )
     if add_bos_token:
-        own = copy.deepcopy(own)  # the engine may have other users
-        own.add_bos_token = True
-    return own
+        engine_tokenizer = copy.deepcopy(engine_tokenizer)  # the engine may have other users
+        engine_tokenizer.add_bos_token = True
+    return engine_tokenizer
 
 
-def _keeps_text(tokenizer: Any) -> bool:
+def _round_trips(tokenizer: Any) -> bool:
     ids = tokenizer.encode(_SAMPLE_TEXT, add_special_tokens=False)
     return tokenizer.decode(ids) == _SAMPLE_TEXT
 

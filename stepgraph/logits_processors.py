@@ -1,4 +1,4 @@
-"""Changing scores with your own code: pass a subclass in `LLM(logits_processors=[...])`."""
+"""Changing logits with your own code: pass a subclass in `LLM(logits_processors=[...])`."""
 
 import abc
 from dataclasses import dataclass
@@ -15,23 +15,28 @@ __all__ = ["LogitsProcessor", "NoRepeatNGram", "Rows"]
 
 @dataclass(frozen=True)
 class Rows:
-    """Whose scores each row holds. All tensors are on the device."""
+    """Which request each row of the logits belongs to. All tensors are on the device."""
 
     slots: Tensor  # [rows] always a valid index
-    active: Tensor  # [rows] False where the scores must be left alone
+    active: Tensor  # [rows] False where the logits must be left alone
     lengths: Tensor  # [rows] tokens so far, prompt included
     prompt_lengths: Tensor  # [rows]
     tokens: Tensor  # [slots, max_model_len] by slot, and stale past a row's length
 
 
 class LogitsProcessor(abc.ABC):
-    """A request keeps one slot while it runs, so settings can simply be kept by slot."""
+    """Changes the logits before sampling. A subclass owns the settings of its requests.
+
+    A request keeps one slot while it runs, so settings can simply be kept by slot.
+    """
 
     capturable: ClassVar[bool] = False
     """True puts `apply` in the CUDA graph: it may read only tensors, and never wait for one."""
 
     def __init__(self, num_slots: int, vocab_size: int, device: torch.device) -> None:
-        self.num_slots, self.vocab_size, self.device = num_slots, vocab_size, device
+        self.num_slots = num_slots
+        self.vocab_size = vocab_size
+        self.device = device
 
     @abc.abstractmethod
     def wanted_by(self, params: SamplingParams) -> bool:
@@ -43,7 +48,7 @@ class LogitsProcessor(abc.ABC):
 
     @abc.abstractmethod
     def apply(self, scores: Tensor, rows: Rows) -> None:
-        """Change the active rows of `scores` [rows, vocab_size], which are float32, in place."""
+        """Change the active rows of `scores`, the float32 logits [rows, vocab_size], in place."""
 
 
 class NoRepeatNGram(LogitsProcessor):
@@ -63,8 +68,11 @@ class NoRepeatNGram(LogitsProcessor):
         self._sizes[slot].fill_(self._size(params))
 
     def apply(self, scores: Tensor, rows: Rows) -> None:
-        tokens, size = rows.tokens[rows.slots], self._sizes[rows.slots, None]
-        length, position = rows.lengths[:, None], torch.arange(tokens.shape[1], device=self.device)
+        tokens = rows.tokens[rows.slots]  # [rows, max_model_len]
+        size = self._sizes[rows.slots, None]  # [rows, 1]
+        length = rows.lengths[:, None]  # [rows, 1]
+        position = torch.arange(tokens.shape[1], device=self.device)
+        # Ban each token whose n - 1 predecessors equal the row's last n - 1 tokens.
         repeats = rows.active[:, None] & (position >= size - 1) & (position < length)
         for back in range(1, self.largest):
             recent = tokens.gather(1, (length - back).clamp(min=0).long())

@@ -3,7 +3,6 @@
 import bisect
 import collections
 import itertools
-import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +10,24 @@ from stepgraph.outputs import RequestMetrics
 
 __all__ = ["Counter", "Gauge", "Histogram", "Metric", "Vector"]
 
-_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_BUCKET_SECONDS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    30,
+    60,
+    300,
+)
 
 
 @dataclass(frozen=True)
@@ -43,32 +59,38 @@ class Histogram(Metric):
     """How many values were at most each bound."""
 
 
-class _Durations:
+class _DurationHistogram:
+    """Owns a count for each bucket of durations. The last bucket has no upper bound."""
+
     def __init__(self) -> None:
-        self._counts, self._sum = [0] * (len(_SECONDS) + 1), 0.0
+        self._counts = [0] * (len(_BUCKET_SECONDS) + 1)
+        self._sum = 0.0
 
     def add(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_SECONDS, seconds)] += 1
+        self._counts[bisect.bisect_left(_BUCKET_SECONDS, seconds)] += 1
         self._sum += seconds
 
     def histogram(self, name: str) -> Histogram:
-        bounds = ("+Inf" if bound == math.inf else str(bound) for bound in (*_SECONDS, math.inf))
+        bounds = [*map(str, _BUCKET_SECONDS), "+Inf"]
         buckets = dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
-        return Histogram(name, {}, sum(self._counts), self._sum, buckets)
+        return Histogram(name, labels={}, count=sum(self._counts), sum=self._sum, buckets=buckets)
 
 
 @dataclass
 class Acceptance:
+    """Owns the counters of speculative decoding."""
+
     by_position: list[int]
-    """How often the first draft was kept, the second too, and so on."""
+    """For each draft position, how often its token was accepted."""
     drafts: int = 0
     draft_tokens: int = 0
 
     def count(self, drafted: list[int], accepted: list[int]) -> None:
+        """Count one verify step. Each list has a number of tokens for each sequence."""
         self.drafts += len(drafted) - drafted.count(0)
         self.draft_tokens += sum(drafted)
-        for kept in accepted:
-            for position in range(kept):
+        for num_accepted in accepted:
+            for position in range(num_accepted):
                 self.by_position[position] += 1
 
     def report(self) -> list[Metric]:
@@ -83,12 +105,14 @@ class Acceptance:
 
 @dataclass
 class Totals:
+    """Owns an engine's token counters, finish reasons and latency histograms."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generation_tokens: int = 0
     finish_reasons: collections.Counter[str] = field(default_factory=collections.Counter)
-    first_token: _Durations = field(default_factory=_Durations)
-    latency: _Durations = field(default_factory=_Durations)
+    first_token: _DurationHistogram = field(default_factory=_DurationHistogram)
+    latency: _DurationHistogram = field(default_factory=_DurationHistogram)
 
     def count_prompt(self, tokens: int, cached: int) -> None:
         self.prompt_tokens += tokens
@@ -100,16 +124,20 @@ class Totals:
             self.latency.add(metrics.finished_time - metrics.arrival_time)
 
     def report(self, preemptions: int, running: int, waiting: int, usage: float) -> list[Metric]:
+        finished = [
+            Counter(
+                "stepgraph:request_success",
+                labels={"finished_reason": reason},
+                value=self.finish_reasons[reason],
+            )
+            for reason in ("stop", "length", "abort", "error")
+        ]
         return [
             Counter("stepgraph:prompt_tokens", {}, self.prompt_tokens),
             Counter("stepgraph:generation_tokens", {}, self.generation_tokens),
             Counter("stepgraph:prefix_cache_hits", {}, self.cached_tokens),
             Counter("stepgraph:num_preemptions", {}, preemptions),
-            *(
-                Counter("stepgraph:request_success", {"finished_reason": why}, count)
-                for why in ("stop", "length", "abort", "error")
-                for count in [self.finish_reasons[why]]
-            ),
+            *finished,
             Gauge("stepgraph:num_requests_running", {}, running),
             Gauge("stepgraph:num_requests_waiting", {}, waiting),
             Gauge("stepgraph:kv_cache_usage_perc", {}, usage),
@@ -119,20 +147,24 @@ class Totals:
 
 
 def merged(reports: list[list[Metric]]) -> list[Metric]:
-    """Of several replicas: shares are averaged, and all else is added."""
+    """Combine the reports of data-parallel replicas: average the fractions, and add the rest."""
     if len(reports) == 1:
         return reports[0]
-    return [_merge(same) for same in zip(*reports, strict=True)]
+    return [_merge(metrics) for metrics in zip(*reports, strict=True)]
 
 
-def _merge(same: tuple[Metric, ...]) -> Metric:
+def _merge(metrics: tuple[Metric, ...]) -> Metric:
+    """`metrics` holds the same metric from each replica."""
+    first = metrics[0]
     totals: dict[str, Any] = {}
-    for name in vars(same[0]).keys() - {"name", "labels"}:
-        values = [getattr(metric, name) for metric in same]
+    for name in vars(first).keys() - {"name", "labels"}:
+        values = [getattr(metric, name) for metric in metrics]
         if isinstance(values[0], dict):
-            totals[name] = {key: sum(x[key] for x in values) for key in values[0]}
+            totals[name] = {key: sum(buckets[key] for buckets in values) for key in values[0]}
         elif isinstance(values[0], list):
             totals[name] = [sum(column) for column in zip(*values, strict=True)]
+        elif first.name.endswith("perc"):
+            totals[name] = sum(values) / len(metrics)
         else:
-            totals[name] = sum(values) / len(same) if same[0].name.endswith("perc") else sum(values)
-    return replace(same[0], **totals)
+            totals[name] = sum(values)
+    return replace(first, **totals)

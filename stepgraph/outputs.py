@@ -37,7 +37,7 @@ _UNBUILT_MESSAGE = (
 
 
 class _UnbuiltLogprobs:
-    """Holds a position's place in `Logprobs` until its dict is read.
+    """The placeholder for a position in `Logprobs` whose dict has not been built yet.
 
     Only C code that reads a list's storage, as orjson and pydantic do, can find it. Using it is an
     error, so that it never passes for a value.
@@ -66,7 +66,7 @@ _UNBUILT: Any = _UnbuiltLogprobs()
 
 
 def _after_building(method: Callable[..., Any]) -> Any:
-    """A method of `list`, which reads the items of its operands without asking them."""
+    """Wrap a method of `list` so that it builds all dicts first: it bypasses `__getitem__`."""
 
     @functools.wraps(method)
     def built_first(*operands: Any, **options: Any) -> Any:
@@ -96,14 +96,15 @@ class Logprobs(list[Position | None]):
         decode: Callable[[int, list[int]], list[str]] | None,
         starts_with_none: bool = False,
     ) -> None:
+        """`entries` is [positions, 1 + alternatives, 3]: token id, logprob's bits, and rank."""
         self._entries = entries
         self._decode = decode
-        self._skipped = int(starts_with_none)
+        self._first_row_position = int(starts_with_none)
         self._is_built = False
         self.token_ids: np.ndarray = entries[:, :, 0]
         self.logprobs: np.ndarray = entries[:, :, 1].view(np.float32)
         self.ranks: np.ndarray = entries[:, :, 2]
-        super().__init__([None] * self._skipped + [_UNBUILT] * len(entries))
+        super().__init__([None] * self._first_row_position + [_UNBUILT] * len(entries))
 
     def __getitem__(self, index: Any) -> Any:
         items = super().__getitem__(index)
@@ -145,11 +146,11 @@ class Logprobs(list[Position | None]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         texts = None
-        if self._decode and not self._is_built:  # the texts travel instead of the tokenizer
+        if self._decode and not self._is_built:  # pickle the texts, not the tokenizer
             rows = enumerate(self.token_ids.tolist())
             texts = _Decoded([self._decode(row, ids) for row, ids in rows])
         state = (list.copy(self), self._is_built)
-        return Logprobs, (self._entries, texts, bool(self._skipped)), state
+        return Logprobs, (self._entries, texts, bool(self._first_row_position)), state
 
     def __setstate__(self, state: tuple[list[Any], bool]) -> None:
         items, self._is_built = state
@@ -164,7 +165,7 @@ class Logprobs(list[Position | None]):
     def _build(self, position: int) -> Position | None:
         item = super().__getitem__(position)
         if item is _UNBUILT:
-            row = position - self._skipped
+            row = position - self._first_row_position
             ids = self.token_ids[row].tolist()
             texts = self._decode(row, ids) if self._decode else [None] * len(ids)
             values = map(Logprob, self.logprobs[row].tolist(), self.ranks[row].tolist(), texts)
@@ -175,6 +176,8 @@ class Logprobs(list[Position | None]):
 
 @dataclass(frozen=True)
 class _Decoded:
+    """Replaces the tokenizer's decode function in a pickled `Logprobs`."""
+
     texts: list[list[str]]
 
     def __call__(self, row: int, ids: list[int]) -> list[str]:
@@ -183,6 +186,8 @@ class _Decoded:
 
 @dataclass
 class CompletionOutput:
+    """One of a request's `n` completions."""
+
     index: int
     text: str
     token_ids: list[int]
@@ -215,6 +220,8 @@ class RequestMetrics:
 
 @dataclass
 class RequestOutput:
+    """What `generate` returns for one prompt."""
+
     request_id: str
     prompt: str | None
     prompt_token_ids: list[int]
@@ -245,6 +252,8 @@ class EmbeddingOutput:
 
 @dataclass
 class EmbeddingRequestOutput:
+    """What `embed` returns for one prompt."""
+
     request_id: str
     outputs: EmbeddingOutput
     prompt_token_ids: list[int]

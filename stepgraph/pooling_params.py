@@ -10,7 +10,7 @@ __all__ = ["PoolingParams"]
 @dataclass(frozen=True, kw_only=True)
 class PoolingParams:
     dimensions: int | None = None
-    """Keep only so many, before normalizing: for models that were trained for it."""
+    """Truncate the embedding to this size before normalizing it, for Matryoshka models."""
     normalize: bool | None = None
     """None follows the checkpoint."""
 

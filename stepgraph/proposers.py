@@ -9,8 +9,8 @@ __all__ = ["Proposer"]
 
 
 class Proposer(abc.ABC):
-    """Guesses how sequences go on. A wrong guess costs time, and never changes the output."""
+    """Proposes draft tokens. A rejected draft costs time, and never changes the output."""
 
     @abc.abstractmethod
     def propose(self, tokens: np.ndarray, most: int) -> Sequence[int]:
-        """Up to `most` ids that may follow `tokens`: a read-only view of the prompt and output."""
+        """Up to `most` draft tokens to follow `tokens`, a read-only view of prompt and output."""

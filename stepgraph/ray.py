@@ -11,7 +11,7 @@ from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["generate"]
 
-_ADDED = ("generated_text", "generated_token_ids", "finish_reason", "error")
+_RESULT_COLUMNS = ("generated_text", "generated_token_ids", "finish_reason", "error")
 
 
 def generate(
@@ -38,7 +38,8 @@ def generate(
     if gpus_per_engine is None:
         has_gpus = ray.is_initialized() and ray.cluster_resources().get("GPU")
         gpus_per_engine = config.world_size if has_gpus else 0
-    if 0 < checks.number("gpus_per_engine", gpus_per_engine, 0) < 1:  # they start together
+    if 0 < checks.number("gpus_per_engine", gpus_per_engine, 0) < 1:
+        # Engines that share a GPU start at once, so each needs a fixed part of its memory.
         config.gpu_memory_utilization = config.gpu_memory_utilization or 0.8 * gpus_per_engine
     return dataset.map_batches(
         _Stage,
@@ -53,8 +54,12 @@ def generate(
 
 
 class _Stage:
+    """A Ray actor that owns one engine, and appends the result columns to each batch."""
+
     def __init__(self, config: EngineConfig, params: SamplingParams | None, column: str) -> None:
-        self._llm, self._params, self._column = LLM(**vars(config)), params, column
+        self._llm = LLM(**vars(config))
+        self._params = params
+        self._column = column
 
     def __call__(self, table: Any) -> Any:
         import pyarrow as pa
@@ -62,14 +67,16 @@ class _Stage:
         if self._column not in table.column_names:
             known = checks.nearest(self._column, table.column_names)
             raise ValueError(f"the data set has no column {self._column!r}; {known}")
-        for name in set(_ADDED) & set(table.column_names):
-            raise ValueError(f"the data set has a column {name!r} already; rename it")
-        jobs = ((_prompt(value), self._params) for value in table[self._column].to_pylist())
-        results = dict(self._llm.generate_unordered(jobs))
+        clashing = [name for name in _RESULT_COLUMNS if name in table.column_names]
+        if clashing:
+            raise ValueError(f"the data set has a column {clashing[0]!r} already; rename it")
+        requests = ((_prompt(value), self._params) for value in table[self._column].to_pylist())
+        results = dict(self._llm.generate_unordered(requests))
         rows = [_row(results[index]) for index in range(len(table))]
-        kinds = pa.string(), pa.list_(pa.int32()), pa.string(), pa.string()
-        for index, (name, kind) in enumerate(zip(_ADDED, kinds, strict=True)):
-            table = table.append_column(name, pa.array([row[index] for row in rows], kind))
+        types = (pa.string(), pa.list_(pa.int32()), pa.string(), pa.string())
+        for index, (name, column_type) in enumerate(zip(_RESULT_COLUMNS, types, strict=True)):
+            values = [row[index] for row in rows]
+            table = table.append_column(name, pa.array(values, column_type))
         return table
 
 
@@ -78,7 +85,7 @@ def _prompt(value: Any) -> Any:
 
 
 def _row(result: RequestOutput | ValueError) -> tuple[str, list[int], str, str | None]:
-    """A row that is refused keeps its place, with the reason."""
+    """One row's result columns. A refused prompt keeps its row, with the reason in `error`."""
     if isinstance(result, ValueError):
         return "", [], "error", str(result)
     (output,) = result.outputs

@@ -81,7 +81,8 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
-            value, default = getattr(self, name), getattr(SamplingParams, name)
+            value = getattr(self, name)
+            default = getattr(SamplingParams, name)
             if value is not None and value is not default:
                 setattr(self, name, check(name, value))
             elif name != "max_tokens":
@@ -100,10 +101,11 @@ class SamplingParams:
 
     def snapshot(self) -> "SamplingParams":
         """A checked copy that later changes to this object do not reach."""
-        for name in vars(self).keys() - _CHECKS.keys():
-            raise ValueError(
-                f"SamplingParams has no field {name!r}; {checks.nearest(name, _CHECKS)}"
-            )
+        unknown = vars(self).keys() - _CHECKS.keys()
+        if unknown:
+            name = unknown.pop()
+            nearest = checks.nearest(name, _CHECKS)
+            raise ValueError(f"SamplingParams has no field {name!r}; {nearest}")
         return SamplingParams(**vars(self))
 
 
@@ -112,8 +114,8 @@ def _seed(name: str, value: Any) -> int | None:
     return None if seed == -1 else seed
 
 
-def _token_ids(name: str, value: Any, most: int) -> list[int]:
-    ids = checks.listed(name, value, most)
+def _token_ids(name: str, value: Any, max_length: int) -> list[int]:
+    ids = checks.listed(name, value, max_length)
     return list(dict.fromkeys(checks.integer(f"an id in {name}", token, 0) for token in ids))
 
 
@@ -129,18 +131,22 @@ def _biases(name: str, value: Any) -> dict[int, float]:
     for key, bias in checks.listed(name, checks.mapping(name, value).items(), MAX_LOGIT_BIASES):
         token = int(key) if isinstance(key, str) and key.isdecimal() else key  # as JSON has it
         token = checks.integer(f"an id in {name}", token, 0)
-        bans = isinstance(bias, float) and bias == float("-inf")
-        biases[token] = bias if bans else checks.number(f"{name}[{token}]", bias, -1e30, 1e30)
+        if isinstance(bias, float) and bias == float("-inf"):  # bans the token
+            biases[token] = bias
+        else:
+            biases[token] = checks.number(f"{name}[{token}]", bias, -1e30, 1e30)
     return biases
 
 
-def _structure(name: str, value: Any) -> StructuredOutputsParams:
+def _structured_outputs(name: str, value: Any) -> StructuredOutputsParams:
     if isinstance(value, StructuredOutputsParams):
         value = vars(value)
     if not isinstance(value, Mapping):
         checks.refuse(name, "a StructuredOutputsParams", value)
     known = [field.name for field in dataclasses.fields(StructuredOutputsParams)]
-    for key in value.keys() - set(known):
+    unknown = value.keys() - set(known)
+    if unknown:
+        key = unknown.pop()
         raise ValueError(f"{name} has no field {key!r}; {checks.nearest(key, known)}")
     return StructuredOutputsParams(**value)
 
@@ -158,19 +164,19 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "max_tokens": functools.partial(checks.integer, low=0, high=2**63 - 1),
     "min_tokens": functools.partial(checks.integer, low=0),
     "stop": _strings,
-    "stop_token_ids": functools.partial(_token_ids, most=MAX_STOP_TOKEN_IDS),
+    "stop_token_ids": functools.partial(_token_ids, max_length=MAX_STOP_TOKEN_IDS),
     "ignore_eos": checks.flag,
     "include_stop_str_in_output": checks.flag,
     "bad_words": _strings,
     "logit_bias": _biases,
-    "allowed_token_ids": functools.partial(_token_ids, most=MAX_ALLOWED_TOKEN_IDS),
+    "allowed_token_ids": functools.partial(_token_ids, max_length=MAX_ALLOWED_TOKEN_IDS),
     "logprobs": functools.partial(checks.integer, low=-1),
     "prompt_logprobs": functools.partial(checks.integer, low=-1),
-    "logprob_token_ids": functools.partial(_token_ids, most=MAX_LOGPROB_TOKEN_IDS),
+    "logprob_token_ids": functools.partial(_token_ids, max_length=MAX_LOGPROB_TOKEN_IDS),
     "detokenize": checks.flag,
     "skip_special_tokens": checks.flag,
     "spaces_between_special_tokens": checks.flag,
     "thinking_token_budget": functools.partial(checks.integer, low=0),
-    "structured_outputs": _structure,
+    "structured_outputs": _structured_outputs,
     "extra_args": checks.mapping,
 }

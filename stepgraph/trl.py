@@ -27,6 +27,8 @@ def _is_available(min_version: str | None = None) -> bool:
 
 
 class _ColocatedLLM(LLM):
+    """An `LLM` with the chain of vLLM attributes through which TRL reaches `load_weights`."""
+
     def __init__(self, model: str, **arguments: Any) -> None:
         super().__init__(model, **arguments)
         self.warmup()  # later, the trainer may hold the memory that graphs need

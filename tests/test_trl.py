@@ -29,8 +29,8 @@ def test_rollouts_follow_the_trained_weights(tiny, tmp_path, monkeypatch, sleeps
     @torch.no_grad()
     def logprobs(model, prompt, completion):
         tokens = torch.tensor([prompt + completion], device=model.device)
-        scores = (model(tokens).logits[0, len(prompt) - 1 : -1] / 0.8).log_softmax(-1).cpu()
-        return scores[range(len(completion)), completion]
+        all_logprobs = (model(tokens).logits[0, len(prompt) - 1 : -1] / 0.8).log_softmax(-1).cpu()
+        return all_logprobs[range(len(completion)), completion]
 
     def checked_generate(**arguments):
         results = generate(**arguments)

@@ -23,8 +23,8 @@ def add_commands(commands: Any) -> None:
     actions.choices["show"].add_argument("key", metavar="KEY", help="a key, or its start")
 
 
-def _list(given: argparse.Namespace) -> None:
-    cache = CompileCache(given.cache_dir)
+def _list(args: argparse.Namespace) -> None:
+    cache = CompileCache(args.cache_dir)
     entries = cache.entries()
     print(f"{cache.folder}: {len(entries)} entries")
     for entry in entries:
@@ -33,18 +33,18 @@ def _list(given: argparse.Namespace) -> None:
         print(entry.key, written, f"{entry.size / 2**20:6.1f} MiB", *about, sep="  ")
 
 
-def _show(given: argparse.Namespace) -> None:
-    cache = CompileCache(given.cache_dir)
-    found = [x for x in cache.entries() if x.key.startswith(given.key)]
+def _show(args: argparse.Namespace) -> None:
+    cache = CompileCache(args.cache_dir)
+    found = [entry for entry in cache.entries() if entry.key.startswith(args.key)]
     if len(found) != 1:
-        raise ValueError(f"{len(found)} keys start with {given.key!r}; see `stepgraph cache list`")
+        raise ValueError(f"{len(found)} keys start with {args.key!r}; see `stepgraph cache list`")
     shown = dict(vars(found[0]))
     with contextlib.suppress(KeyError):  # an entry of format 1 has no such list
         shown["reads"] = cache.read_file(found[0].key, READS).decode().splitlines()
     print(json.dumps(shown, indent=2))
 
 
-def _clear(given: argparse.Namespace) -> None:
-    cache = CompileCache(given.cache_dir)
+def _clear(args: argparse.Namespace) -> None:
+    cache = CompileCache(args.cache_dir)
     count = cache.clear()
     print(f"Removed {count} entries from {cache.folder}")

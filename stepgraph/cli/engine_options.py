@@ -44,12 +44,11 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def engine_config(given: argparse.Namespace) -> EngineConfig:
-    flags = {name: getattr(given, name) for name in ("model", *_FLAGS)}
+def engine_config(args: argparse.Namespace) -> EngineConfig:
+    flags = {name: getattr(args, name) for name in ("model", *_FLAGS)}
+    set_flags = {name: value for name, value in flags.items() if value is not None}
     try:
-        return EngineConfig.from_arguments(
-            given.engine | {name: x for name, x in flags.items() if x is not None}
-        )
+        return EngineConfig.from_arguments(args.engine | set_flags)
     except TypeError as error:
         raise ValueError(f"--engine: {error}") from None
 

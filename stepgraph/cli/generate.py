@@ -58,74 +58,87 @@ def add_commands(commands: Any) -> None:
     parser.set_defaults(run=_generate)
 
 
-def _generate(given: argparse.Namespace) -> int:
-    config = engine_config(given)
-    flags = {name: getattr(given, name) for name in (*_SAMPLING_FLAGS, "stop")}
-    sampling = given.sampling | {name: x for name, x in flags.items() if x is not None}
-    _params({"max_tokens": None} | sampling)  # a bad option should not cost a model's loading
+def _generate(args: argparse.Namespace) -> int:
+    config = engine_config(args)
+    flags = {name: getattr(args, name) for name in (*_SAMPLING_FLAGS, "stop")}
+    set_flags = {name: value for name, value in flags.items() if value is not None}
+    sampling = args.sampling | set_flags
+    _sampling_params({"max_tokens": None} | sampling)  # refuse a bad option before the model loads
     with contextlib.ExitStack() as stack:
-        lines = stack.enter_context(_open_prompts(given))
-        output = stack.enter_context(open_output(given.output, given.resume))
-        resumes = given.resume and output.tell() > 0
+        lines = stack.enter_context(_open_prompts(args))
+        output = stack.enter_context(open_output(args.output, args.resume))
+        resumes = args.resume and output.tell() > 0
         head = list(itertools.islice(lines, 1))  # the first line may decide the format
         if not head:
             if resumes:
-                raise ValueError(f"cannot resume {given.output}: the input is shorter, and empty")
+                raise ValueError(f"cannot resume {args.output}: the input is shorter, and empty")
             return 0
         # The settings' checksums download all the weights, so a new job loads first: the engine
         # refuses a model that it cannot run from its config alone.
         llm = None if resumes else stack.enter_context(load(config))
-        results = ResultFile(output, job_settings(config, sampling, given.chat, head[0].is_json))
+        settings = job_settings(config, sampling, chat=args.chat, is_json=head[0].is_json)
+        results = ResultFile(output, settings)
         pending: Iterator[Line] = itertools.chain(head, lines)
         if resumes:
             pending = results.resume(pending)
-        if first := list(itertools.islice(pending, 1)):
+        first_pending = next(pending, None)
+        if first_pending is not None:
             llm = llm or stack.enter_context(load(config))
-            job = _Job(llm, results, sampling, given.chat, config.seed)
-            job.run(itertools.chain(first, pending))
+            job = _Job(llm, results, sampling, chat=args.chat, seed=config.seed)
+            job.run(itertools.chain([first_pending], pending))
     if results.failures:
         print(f"stepgraph: {results.failures} of the prompts failed", file=sys.stderr)
     return 1 if results.failures else 0
 
 
 @contextlib.contextmanager
-def _open_prompts(given: argparse.Namespace) -> Iterator[Iterator[Line]]:
-    if given.prompts:
-        if given.input or given.format or given.encoding:
+def _open_prompts(args: argparse.Namespace) -> Iterator[Iterator[Line]]:
+    if args.prompts:
+        if args.input or args.format or args.encoding:
             raise ValueError("prompts as arguments cannot go with --input, --format or --encoding")
-        for name in filter(os.path.isfile, given.prompts):
+        for name in filter(os.path.isfile, args.prompts):
             print(
                 f"stepgraph: {name!r} is taken as a prompt; --input reads a file", file=sys.stderr
             )
-        yield lines_of_arguments(given.prompts)
+        yield lines_of_arguments(args.prompts)
         return
-    piped = given.input in (None, Path("-"))
-    if given.input is None and sys.stdin.isatty():
+    piped = args.input in (None, Path("-"))
+    if args.input is None and sys.stdin.isatty():
         raise ValueError("give prompts as arguments, with --input, or on standard input")
-    if not piped and given.output and given.output.resolve() == given.input.resolve():
+    if not piped and args.output and args.output.resolve() == args.input.resolve():
         raise ValueError("--input and --output are the same file")
     try:
-        "".encode(given.encoding or "utf-8")
+        "".encode(args.encoding or "utf-8")
     except LookupError as error:
         raise ValueError(f"--encoding: {error}") from None
-    kind = given.format or (None if piped else _SUFFIXES.get(given.input.suffix.lower()))
-    with open(sys.stdin.fileno() if piped else given.input, "rb", closefd=not piped) as file:
-        yield read_lines(file, kind == "jsonl" if kind else None, given.encoding)
+    input_format = args.format
+    if not input_format and not piped:
+        input_format = _SUFFIXES.get(args.input.suffix.lower())
+    is_json = (input_format == "jsonl") if input_format else None
+    source = sys.stdin.fileno() if piped else args.input
+    with open(source, "rb", closefd=not piped) as file:
+        yield read_lines(file, is_json, args.encoding)
 
 
 class _Job:
+    """Feeds a batch job's lines to the engine. Owns the lines that have no result yet."""
+
     def __init__(
         self, llm: "LLM", results: ResultFile, sampling: dict[str, Any], chat: bool, seed: int
     ) -> None:
-        self._llm, self._results, self._chat, self._seed = llm, results, chat, seed
+        self._llm = llm
+        self._results = results
+        self._chat = chat
+        self._seed = seed
         self._sampling = vars(llm.get_default_sampling_params()) | sampling
-        _params(self._sampling)
+        _sampling_params(self._sampling)  # check the options together with the model's defaults
         self._running: dict[int, tuple[Line, dict[str, Any]]] = {}
+        """By order of submission: the line, and the "id" and "extra" that its result repeats."""
 
     def run(self, lines: Iterable[Line]) -> None:
         from tqdm import tqdm
 
-        with tqdm(desc="Generating", unit=" prompts") as self._bar:
+        with tqdm(desc="Generating", unit=" prompts") as self._progress_bar:
             for position, output in self._llm.generate_unordered(self._requests(lines)):
                 line, label = self._running.pop(position)
                 if isinstance(output, ValueError):
@@ -140,8 +153,9 @@ class _Job:
             try:
                 fields = line.fields()
                 label = {"id": fields.pop("id")} if "id" in fields else {}
-                if extra := {name: fields.pop(name) for name in list(fields) if _is_extra(name)}:
-                    label["extra"] = extra
+                user_columns = [name for name in fields if _is_user_column(name)]
+                if user_columns:
+                    label["extra"] = {name: fields.pop(name) for name in user_columns}
                 request = self._request(fields, line.index)
             except ValueError as error:
                 self._report(line, label | {"error": str(error)})
@@ -152,16 +166,17 @@ class _Job:
     def _request(self, fields: dict[str, Any], index: int) -> tuple[Any, SamplingParams]:
         # A table's empty cell is null, and its column of whole numbers then holds floats.
         fields = {
-            name: int(x) if isinstance(x, float) and x.is_integer() else x
-            for name, x in fields.items()
-            if x is not None
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in fields.items()
+            if value is not None
         }
         prompt = {key: fields.pop(key) for key in _PROMPT_KEYS if key in fields}
-        salt, tools = fields.pop("cache_salt", None), fields.pop("tools", None)
+        salt = fields.pop("cache_salt", None)
+        tools = fields.pop("tools", None)
         if len(prompt) != 1:
             raise ValueError(f"it needs exactly one of {', '.join(_PROMPT_KEYS)}")
-        params = _params(self._sampling | fields)
-        if params.seed is None:  # by index, so that a resumed job draws as a whole one does
+        params = _sampling_params(self._sampling | fields)
+        if params.seed is None:  # by index, so that resuming does not change what is sampled
             digest = hashlib.sha256(f"{self._seed} {index}".encode()).digest()
             params.seed = int.from_bytes(digest[:7])
         if self._chat and "prompt" in prompt:
@@ -174,19 +189,21 @@ class _Job:
 
     def _report(self, line: Line, fields: dict[str, Any]) -> None:
         if "error" in fields:
-            self._bar.write(f"line {line.number}: {fields['error']}", file=sys.stderr)
+            self._progress_bar.write(f"line {line.number}: {fields['error']}", file=sys.stderr)
         self._results.write(line, fields)
-        self._bar.update()
+        self._progress_bar.update()
 
 
 @functools.lru_cache(256)
-def _is_extra(name: str) -> bool:
-    """A column of the user's own, unless it is one of our fields or a slip of the pen for one."""
+def _is_user_column(name: str) -> bool:
+    """Whether a key is the user's own: neither one of our fields nor a likely typo of one."""
     return not difflib.get_close_matches(name, _LINE_KEYS, cutoff=0.82)
 
 
-def _params(fields: dict[str, Any]) -> SamplingParams:
-    for name in fields.keys() - set(_FIELDS):
+def _sampling_params(fields: dict[str, Any]) -> SamplingParams:
+    unknown = fields.keys() - set(_FIELDS)
+    if unknown:
+        name = unknown.pop()
         known = checks.nearest(name, _LINE_KEYS)
         raise ValueError(f"{name!r} is not a field; {known}")
     return SamplingParams(**fields)

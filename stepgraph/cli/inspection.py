@@ -18,14 +18,14 @@ def add_commands(commands: Any) -> None:
     inspect.set_defaults(run=_inspect)
 
 
-def _explain(given: argparse.Namespace) -> None:
-    with load(engine_config(given)) as llm:
+def _explain(args: argparse.Namespace) -> None:
+    with load(engine_config(args)) as llm:
         llm.warmup()
         llm.explain()
 
 
-def _inspect(given: argparse.Namespace) -> None:
-    config = engine_config(given)
-    config.compilation_config.debug_dump_path = given.output
+def _inspect(args: argparse.Namespace) -> None:
+    config = engine_config(args)
+    config.compilation_config.debug_dump_path = args.output
     load(config).close()
-    print(f"Start at {Path(given.output, 'index.md')}")
+    print(f"Start at {Path(args.output, 'index.md')}")

@@ -1,4 +1,4 @@
-"""All that shapes a batch job's results, in the form that its result file records."""
+"""The settings that affect a batch job's results, in the form that its result file records."""
 
 import dataclasses
 import json
@@ -12,21 +12,45 @@ from stepgraph.config import EngineConfig
 
 # Arguments of LLM that change speed, memory or limits, and a result by rounding at most.
 # Every other argument is recorded, so a new one stops a resume until it is listed here.
-_SHAPE_NOTHING = frozenset({
-    "attention_backend", "block_size", "compilation_config", "data_parallel_size", "devices",
-    "disable_log_stats", "distributed_executor_backend", "distributed_timeout_seconds",
-    "enable_chunked_prefill", "enable_expert_parallel", "enable_lora", "enable_prefix_caching",
-    "enable_prompt_embeds", "enable_sleep_mode", "enforce_eager", "gpu_memory_utilization",
-    "image_cache_bytes", "kv_cache_memory_bytes", "kv_transfer_config", "limit_mm_per_prompt",
-    "max_logprobs", "max_lora_rank", "max_loras", "max_num_batched_tokens", "max_num_seqs",
-    "num_gpu_blocks_override", "pipeline_parallel_size", "platform", "speculative_config",
-    "tensor_parallel_size",
-})  # fmt: skip
+_RESULT_NEUTRAL_ARGUMENTS = frozenset(
+    {
+        "attention_backend",
+        "block_size",
+        "compilation_config",
+        "data_parallel_size",
+        "devices",
+        "disable_log_stats",
+        "distributed_executor_backend",
+        "distributed_timeout_seconds",
+        "enable_chunked_prefill",
+        "enable_expert_parallel",
+        "enable_lora",
+        "enable_prefix_caching",
+        "enable_prompt_embeds",
+        "enable_sleep_mode",
+        "enforce_eager",
+        "gpu_memory_utilization",
+        "image_cache_bytes",
+        "kv_cache_memory_bytes",
+        "kv_transfer_config",
+        "limit_mm_per_prompt",
+        "max_logprobs",
+        "max_lora_rank",
+        "max_loras",
+        "max_num_batched_tokens",
+        "max_num_seqs",
+        "num_gpu_blocks_override",
+        "pipeline_parallel_size",
+        "platform",
+        "speculative_config",
+        "tensor_parallel_size",
+    }
+)
 # These choose files, and the files' checksums stand for them.
-_CHOOSE_FILES = frozenset({
-    "model", "revision", "tokenizer", "tokenizer_revision", "trust_remote_code",
-})  # fmt: skip
-_FILES = {
+_FILE_ARGUMENTS = frozenset(
+    {"model", "revision", "tokenizer", "tokenizer_revision", "trust_remote_code"}
+)
+_FILE_DESCRIPTIONS = {
     "weights": "the model's weights",
     "config": "the model's config.json",
     "generation_config": "the model's generation_config.json",
@@ -34,7 +58,7 @@ _FILES = {
     "processor": "the image processor",
 }
 _FORMAT = "--format"
-_LONGEST_SHOWN = 24
+_MAX_RECORDED_CHARACTERS = 24
 
 
 @dataclass(frozen=True)
@@ -59,11 +83,11 @@ class JobSettings:
         """How the `values` of an earlier job differ, for an error message."""
         names = earlier.keys() | self.values.keys()
         changed = [name for name in sorted(names) if earlier.get(name) != self.values.get(name)]
-        options = [name for name in changed if name not in _FILES]
-        files = [name for name in changed if name in _FILES]
+        options = [name for name in changed if name not in _FILE_DESCRIPTIONS]
+        files = [name for name in changed if name in _FILE_DESCRIPTIONS]
         if options:  # such as dummy weights, which explain why a checksum is missing
             files = [name for name in files if name in earlier and name in self.values]
-        phrases = [f"{_FILES[name]} changed" for name in files]
+        phrases = [f"{_FILE_DESCRIPTIONS[name]} changed" for name in files]
         for name in options:
             before = earlier.get(name, "not set")
             now = self.values.get(name, "not set")
@@ -81,20 +105,20 @@ def job_settings(
     if chat:
         values["--chat"] = "set"
     for name, value in _engine_options(config).items():
-        values[f"engine.{name}"] = _shown(value)
+        values[f"engine.{name}"] = _recorded_value(value)
     for name, value in sorted(sampling.items()):
-        values[f"sampling.{name}"] = _shown(value)
+        values[f"sampling.{name}"] = _recorded_value(value)
     version_1 = _crc([Path(config.model).name, config.seed, chat, sampling])
     return JobSettings(values, version_1, chat)
 
 
 def _engine_options(config: EngineConfig) -> dict[str, Any]:
-    """Those that can change a result, and are not at their defaults."""
+    """The engine arguments that can change a result, and are not at their defaults."""
     defaults = EngineConfig(model=config.model)
     options = {}
     for name, value in vars(config).items():
         is_default = value in (getattr(defaults, name), [], {})
-        if not (is_default or name in _SHAPE_NOTHING or name in _CHOOSE_FILES):
+        if not (is_default or name in _RESULT_NEUTRAL_ARGUMENTS or name in _FILE_ARGUMENTS):
             options[name] = value
     if config.load_format != "dummy":
         options.pop("load_format", None)
@@ -103,13 +127,14 @@ def _engine_options(config: EngineConfig) -> dict[str, Any]:
     return options
 
 
-def _shown(value: Any) -> str:
+def _recorded_value(value: Any) -> str:
+    """A short value as JSON, and a long one as its checksum."""
     if dataclasses.is_dataclass(value):
         value = vars(value)
     if isinstance(value, float) and value.is_integer():
         value = int(value)  # a flag gives 0.0 where JSON gives 0
     text = json.dumps(value, sort_keys=True)
-    return text.strip('"') if len(text) <= _LONGEST_SHOWN else f"#{_crc(value):08x}"
+    return text.strip('"') if len(text) <= _MAX_RECORDED_CHARACTERS else f"#{_crc(value):08x}"
 
 
 def _crc(value: Any) -> int:

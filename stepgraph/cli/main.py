@@ -15,19 +15,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, inspection, cache):
         module.add_commands(commands)
-    given, rest = parser.parse_known_args(arguments)
-    # argparse gives up on a list of positionals once an option has come before it.
-    dashes = rest.index("--") if "--" in rest else len(rest)
-    unknown, rest = (
-        [x for x in rest[:dashes] if x.startswith("-")],
-        rest[:dashes] + rest[dashes + 1 :],
-    )
-    if unknown or (rest and not hasattr(given, "prompts")):
-        parser.error(f"unrecognized arguments: {' '.join(unknown or rest)}")
-    if rest:
-        given.prompts += rest
+    args = _parse(parser, arguments)
     try:
-        return given.run(given) or 0
+        return args.run(args) or 0
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader has seen enough, as `head` does
@@ -36,3 +26,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"stepgraph: {error}", file=sys.stderr)
         return 2
+
+
+def _parse(parser: argparse.ArgumentParser, arguments: Sequence[str] | None) -> argparse.Namespace:
+    """Parse the arguments, and collect the prompts that follow an option.
+
+    argparse stops filling a list of positionals once an option has come before it.
+    `parse_intermixed_args` would not do: in Python 3.11 it drops a `--` that precedes MODEL.
+    """
+    args, leftover = parser.parse_known_args(arguments)
+    separator = leftover.index("--") if "--" in leftover else len(leftover)
+    unknown_options = [word for word in leftover[:separator] if word.startswith("-")]
+    positionals = leftover[:separator] + leftover[separator + 1 :]
+    if unknown_options or (positionals and not hasattr(args, "prompts")):
+        parser.error(f"unrecognized arguments: {' '.join(unknown_options or positionals)}")
+    if positionals:
+        args.prompts += positionals
+    return args

@@ -15,9 +15,12 @@ from stepgraph.models.loading.identity import computation_fields
 from stepgraph.models.quantization.schemes import config_with_scheme
 
 _TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
-)  # fmt: skip
+)
 _VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "vocab.json", "merges.txt", "vocab.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _CHUNK_BYTES = 2**24
@@ -25,7 +28,7 @@ _THREADS = 16
 
 
 def model_checksums(config: EngineConfig) -> dict[str, str]:
-    """They go by content, so a model that has only moved keeps them."""
+    """Checksums of the files' contents, so moving a model's folder does not change them."""
     checkpoint = Checkpoint(config.model, config.revision)
     fields = config_with_scheme(checkpoint, config.quantization)
     # These two do not change a forward pass, but the engine takes its defaults from them.
@@ -62,10 +65,10 @@ def _tokenizer_checksum(checkpoint: Checkpoint, config: EngineConfig) -> str:
     paths = list(files.values())
     if checkpoint.folder:
         paths += sorted(checkpoint.folder.glob("additional_chat_templates/*.jinja"))
-    own_code = None
+    remote_code = None
     if config.trust_remote_code:
-        own_code = (checkpoint.read_json("tokenizer_config.json") or {}).get("auto_map")
-    return _json_checksum([_files_checksum(paths), own_code])
+        remote_code = (checkpoint.read_json("tokenizer_config.json") or {}).get("auto_map")
+    return _json_checksum([_files_checksum(paths), remote_code])
 
 
 def _existing(checkpoint: Checkpoint, names: Iterable[str]) -> list[Path]:
@@ -77,7 +80,9 @@ def _existing(checkpoint: Checkpoint, names: Iterable[str]) -> list[Path]:
 
 def _files_checksum(paths: list[Path]) -> str:
     """Every byte counts, since a fine-tune may change a single row. Threads share the reading."""
-    chunks = [(x, start) for x in paths for start in range(0, x.stat().st_size, _CHUNK_BYTES)]
+    chunks = []
+    for path in paths:
+        chunks += [(path, start) for start in range(0, path.stat().st_size, _CHUNK_BYTES)]
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
         return _json_checksum(list(pool.map(_chunk_checksum, chunks)))
 

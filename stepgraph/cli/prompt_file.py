@@ -10,7 +10,7 @@ from typing import Any
 
 MAX_LINE_CHARACTERS = 2**24
 
-_MARKS = {
+_BYTE_ORDER_MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's, which it starts with
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -28,9 +28,12 @@ codecs.register_error("stepgraph.mark", _mark_undecoded)
 
 @dataclass(frozen=True)
 class Line:
+    """A line of the input that is not blank, and so holds one prompt."""
+
     index: int
     """Counts prompts from 0, so blank lines do not move it."""
     number: int
+    """Counts all lines from 1, for error messages."""
     text: str
     is_json: bool
 
@@ -47,9 +50,8 @@ class Line:
         if not self.is_json:
             return {"prompt": self.text}
         try:
-            value = json.loads(
-                self.text, parse_constant=lambda _: None
-            )  # pandas writes NaN for null
+            # pandas writes NaN for null.
+            value = json.loads(self.text, parse_constant=lambda _: None)
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON: {error.msg}, at character {error.colno}") from None
         except RecursionError:
@@ -64,49 +66,56 @@ def checksum_of(text: str) -> int:
 
 
 def lines_of_arguments(prompts: Iterable[str]) -> Iterator[Line]:
-    return (Line(index, index + 1, text, False) for index, text in enumerate(prompts))
+    for index, text in enumerate(prompts):
+        yield Line(index=index, number=index + 1, text=text, is_json=False)
 
 
 def read_lines(
     file: io.BufferedReader, is_json: bool | None, encoding: str | None
 ) -> Iterator[Line]:
     """With `is_json` unknown, it is JSON Lines if the first line starts like a JSON object."""
-    text = io.TextIOWrapper(file, encoding or _encoding(file.peek(64)), "stepgraph.mark")
-    index = number = 0
+    encoding = encoding or _detect_encoding(file.peek(64))
+    text = io.TextIOWrapper(file, encoding, errors="stepgraph.mark")
+    index = 0
+    number = 0
     while line := text.readline(MAX_LINE_CHARACTERS + 1):
-        number, rest = number + 1, line
+        number += 1
+        # Skip the rest of an overlong line. `Line.fields` refuses it.
+        rest = line
         while len(rest) > MAX_LINE_CHARACTERS and not rest.endswith("\n"):
             rest = text.readline(MAX_LINE_CHARACTERS + 1)
         line = line.removesuffix("\n").removeprefix("\ufeff")  # joined files have a BOM in each
-        if line.strip():
-            if not index and _opens_json_document(line, is_json):
-                raise ValueError(
-                    "the input is one JSON document; JSON Lines has a prompt on each line"
-                    " (--format text takes each line as it is)"
-                )
-            if is_json is None:
-                is_json = _squeezed_start(line).startswith('{"')
-            yield Line(index, number, line, is_json)
-            index += 1
+        if not line.strip():
+            continue
+        if index == 0 and _opens_json_document(line, is_json):
+            raise ValueError(
+                "the input is one JSON document; JSON Lines has a prompt on each line"
+                " (--format text takes each line as it is)"
+            )
+        if is_json is None:
+            is_json = _start_without_spaces(line).startswith('{"')
+        yield Line(index, number, line, is_json)
+        index += 1
 
 
 def _opens_json_document(line: str, is_json: bool | None) -> bool:
-    start = _squeezed_start(line)
+    start = _start_without_spaces(line)
     if start in ("[", "{", "[{"):
         return is_json is not False
     # In known JSON Lines an array on one line is a bad line like any other, and the rest run.
     return is_json is None and start.startswith(('[{"', '["')) and line.rstrip().endswith("]")
 
 
-def _squeezed_start(line: str) -> str:
+def _start_without_spaces(line: str) -> str:
     return "".join(line[:256].split())
 
 
-def _encoding(head: bytes) -> str:
-    for mark, name in _MARKS.items():
+def _detect_encoding(head: bytes) -> str:
+    for mark, name in _BYTE_ORDER_MARKS.items():
         if head.startswith(mark):
             return name
-    even, odd = head[0:64:2].count(0), head[1:64:2].count(0)
-    if even + odd > len(head[:64]) // 16:  # text in UTF-8 has a zero byte only by accident
-        return "utf-16-le" if odd > even else "utf-16-be"
+    even_zeros = head[0:64:2].count(0)
+    odd_zeros = head[1:64:2].count(0)
+    if even_zeros + odd_zeros > len(head[:64]) // 16:  # UTF-8 text has hardly any zero bytes
+        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
     return "utf-8"

@@ -17,11 +17,11 @@ from stepgraph.cli.prompt_file import Line, checksum_of
 from stepgraph.config import checks
 
 if TYPE_CHECKING:
-    from stepgraph.outputs import Logprobs, RequestOutput
+    from stepgraph.outputs import Logprob, Logprobs, RequestOutput
 
 FORMAT_VERSION = 2
 _ABSENT = -1
-_MOST_PROMPTS = 10**8
+_MAX_PROMPTS = 10**8
 
 
 class ResultFile:
@@ -30,21 +30,23 @@ class ResultFile:
     def __init__(self, file: BinaryIO, settings: JobSettings) -> None:
         self._file = file
         self._settings = settings
-        self._jobs = {1: settings.version_1_checksum, FORMAT_VERSION: settings.checksum}
-        self._checksums = array.array("q")  # by index: eight bytes are all a prompt leaves behind
+        self._job_checksums = {1: settings.version_1_checksum, FORMAT_VERSION: settings.checksum}
+        """By format version."""
+        self._prompt_checksums = array.array("q")
+        """By prompt index, or `_ABSENT` without a result. Eight bytes each, for huge jobs."""
         self.failures = 0
 
     def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
         """The lines that have no result yet. The file changes only once every check has passed."""
         self._file.seek(0)
         last = b""
-        is_cut_short = False
+        is_truncated = False
         for number, last in enumerate(self._file, 1):
-            is_cut_short = self._is_cut_short(last)
-            if last.strip() and not is_cut_short:
-                self._remember(last, number)
+            is_truncated = self._is_truncated(last)
+            if last.strip() and not is_truncated:
+                self._read_result(last, number)
         gaps = self._check_input(lines)
-        if is_cut_short:
+        if is_truncated:
             self._file.truncate(self._file.tell() - len(last))
         elif last and not last.endswith(b"\n"):
             self._file.write(b"\n")
@@ -54,7 +56,7 @@ class ResultFile:
     def write(self, line: Line, fields: dict[str, Any]) -> None:
         record = {
             "version": FORMAT_VERSION,
-            "job": self._jobs[FORMAT_VERSION],
+            "job": self._job_checksums[FORMAT_VERSION],
             "index": line.index,
             "checksum": line.checksum,
             **fields,
@@ -65,22 +67,22 @@ class ResultFile:
         self._file.write(text.encode(errors="backslashreplace"))
         self._file.flush()
 
-    def _is_cut_short(self, line: bytes) -> bool:
-        """Whether it is the start of one of this very job's results, as a kill leaves it."""
+    def _is_truncated(self, line: bytes) -> bool:
+        """Whether `line` is a partly written result of this job, as a killed process leaves."""
         if line.endswith(b"\n") or _parsed(line) is not None:
             return False
-        for version, job in self._jobs.items():
+        for version, job in self._job_checksums.items():
             start = f'{{"version": {version}, "job": {job}, "index": '.encode()
             if start.startswith(line[: len(start)]):
                 return True
         return False
 
-    def _remember(self, line: bytes, number: int) -> None:
+    def _read_result(self, line: bytes, number: int) -> None:
         record = _parsed(line)
         try:
-            index = checks.integer("index", record["index"], 0, _MOST_PROMPTS)
+            index = checks.integer("index", record["index"], 0, _MAX_PROMPTS)
             checksum = checks.integer("checksum", record["checksum"], 0, 2**32 - 1)
-            is_same_job = record["job"] == self._jobs[record["version"]]
+            is_same_job = record["job"] == self._job_checksums[record["version"]]
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"cannot resume: line {number} of {self._file.name} is not a result of this job, "
@@ -90,13 +92,16 @@ class ResultFile:
             self._refuse_other_job(record)
         if record["version"] == 1:
             self._check_version_1_format(record)
-        self._checksums.extend(itertools.repeat(_ABSENT, 1 + index - len(self._checksums)))
-        self._checksums[index] = checksum
+        self._prompt_checksums.extend(
+            itertools.repeat(_ABSENT, 1 + index - len(self._prompt_checksums))
+        )
+        self._prompt_checksums[index] = checksum
         self.failures += "error" in record
 
     def _refuse_other_job(self, record: dict[str, Any]) -> NoReturn:
         earlier = record.get("settings")
-        if isinstance(earlier, dict) and (differences := self._settings.differences(earlier)):
+        differences = self._settings.differences(earlier) if isinstance(earlier, dict) else []
+        if differences:
             raise ValueError(f"cannot resume {self._file.name}: {'; '.join(differences)}")
         raise ValueError(
             f"cannot resume: {self._file.name} was written with another model, seed, --chat or "
@@ -119,12 +124,13 @@ class ResultFile:
     def _check_input(self, lines: Iterator[Line]) -> list[Line]:
         """Read `lines` up to the last one that has a result, and return those that have none."""
         gaps = []
-        for index, checksum in enumerate(self._checksums):
+        for index, checksum in enumerate(self._prompt_checksums):
             line = next(lines, None)
             if line is None:
                 raise ValueError(
                     f"cannot resume: the input is shorter than before. It has {index} prompts, and "
-                    f"{self._file.name} has a result for prompt number {len(self._checksums)}"
+                    f"{self._file.name} has a result for prompt number "
+                    f"{len(self._prompt_checksums)}"
                 )
             if checksum == _ABSENT:
                 gaps.append(line)
@@ -166,24 +172,41 @@ def _parsed(line: bytes) -> Any:
 
 
 def describe(output: "RequestOutput") -> dict[str, Any]:
-    completions = [
-        {name: getattr(x, name) for name in ("text", "token_ids", "finish_reason", "stop_reason")}
-        | _logprobs("logprobs", x.logprobs)
-        for x in output.outputs
-    ]
+    """The fields of a result that come from the engine's output."""
+    completions = []
+    for completion in output.outputs:
+        entry: dict[str, Any] = {
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+        if completion.logprobs is not None:
+            entry["logprobs"] = _describe_logprobs(completion.logprobs)
+        completions.append(entry)
+
     fields: dict[str, Any] = {"prompt": output.prompt, "outputs": completions}
-    if causes := [x.stop_reason for x in output.outputs if x.finish_reason == "error"]:
-        fields["error"] = causes[0]
-    return fields | _logprobs("prompt_logprobs", output.prompt_logprobs)
+    failed = [completion for completion in output.outputs if completion.finish_reason == "error"]
+    if failed:
+        fields["error"] = failed[0].stop_reason
+    if output.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = _describe_logprobs(output.prompt_logprobs)
+    return fields
 
 
-def _logprobs(name: str, logprobs: "Logprobs | None") -> dict[str, Any]:
-    """JSON has no infinity, so an impossible token's logprob is null."""
+def _describe_logprobs(logprobs: "Logprobs") -> list[Any]:
+    positions: list[Any] = []
+    for position in logprobs:
+        if position is None:  # a prompt's first token
+            positions.append(None)
+        else:
+            positions.append([_describe_logprob(*item) for item in position.items()])
+    return positions
 
-    def entry(token: int, value: Any) -> dict[str, Any]:
-        impossible = {} if value.logprob > float("-inf") else {"logprob": None}
-        return {"token_id": token} | dataclasses.asdict(value) | impossible
 
-    if logprobs is None:
-        return {}
-    return {name: [x and [entry(*item) for item in x.items()] for x in logprobs]}
+def _describe_logprob(token_id: int, value: "Logprob") -> dict[str, Any]:
+    entry: dict[str, Any] = {"token_id": token_id, **dataclasses.asdict(value)}
+    is_possible = value.logprob > float("-inf")
+    if not is_possible:  # JSON has no infinity or NaN
+        entry["logprob"] = None
+    return entry

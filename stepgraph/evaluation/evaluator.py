@@ -70,7 +70,7 @@ class Evaluator:
                     f"a continuation must have 1 to {self.max_length} tokens, "
                     f"not {len(continuation)}"
                 )
-            # The last token is scored but never read, so it needs no position.
+            # The last token is only scored, never an input, so it does not count in max_length.
             ids = (context + continuation)[-(self.max_length + 1) :]
             prompts.append(TokensPrompt(prompt_token_ids=ids))
         params = SamplingParams(max_tokens=0, prompt_logprobs=0, detokenize=False)
@@ -102,10 +102,10 @@ class Evaluator:
         return [output.outputs[0] for output in self._run(prompts, params, use_tqdm)]
 
     def _truncate(self, context: list[int], max_gen_toks: int) -> list[int]:
-        room = self.max_length - checks.integer("max_gen_toks", max_gen_toks, 1)
-        if room < 1:  # the task wants all that the context can hold, and must keep its question
-            room = max(self.max_length - 1, 1)
-        return context[-room:]
+        max_prompt_length = self.max_length - checks.integer("max_gen_toks", max_gen_toks, 1)
+        if max_prompt_length < 1:  # max_gen_toks fills the context, but the prompt must stay
+            max_prompt_length = max(self.max_length - 1, 1)
+        return context[-max_prompt_length:]
 
     def _sampling_params(
         self, prompt_length: int, until: list[str], gen_kwargs: Mapping[str, Any]
@@ -156,6 +156,6 @@ class Evaluator:
         outputs = self._llm.generate(prompts, params, use_tqdm=use_tqdm)
         for output in outputs:
             completion = output.outputs[0]
-            if completion.finish_reason == "error":  # it must not pass for a wrong answer
+            if completion.finish_reason == "error":  # or it would be graded as a wrong answer
                 raise RuntimeError(f"a request failed: {completion.stop_reason}")
         return outputs

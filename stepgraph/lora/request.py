@@ -1,4 +1,4 @@
-"""Which adapter a request uses."""
+"""Which LoRA adapter a request uses."""
 
 import os
 from dataclasses import dataclass

@@ -120,7 +120,7 @@ def test_another_chat_template_is_noticed(job):
     assert "chat template changed" in job.refusal()
 
 
-def test_what_shapes_nothing_does_not_stop_a_resume(job):
+def test_settings_that_do_not_affect_results_do_not_stop_a_resume(job):
     job.model = job.model.rename(job.model.with_name("moved"))
     job.edit("config.json", transformers_version="9.0.0", use_cache=False)
     job.input.write_bytes("\n".join(PROMPTS).encode("utf-16"))

@@ -39,12 +39,14 @@ class Tokenizer:
         # Cleaning up spaces would change text that has already been streamed.
         slow = functools.partial(wrapped.decode, clean_up_tokenization_spaces=False)
         self._decode: Callable[..., str] = backend.decode if backend else slow
-        self._knows_every_id = backend is not None  # it skips ids that it lacks
+        self._skips_unknown_ids = backend is not None
 
     @classmethod
     def load(cls, config: EngineConfig) -> "Tokenizer":
         name = os.path.expanduser(config.tokenizer or config.model)
-        revision = config.tokenizer_revision or (None if config.tokenizer else config.revision)
+        revision = config.tokenizer_revision or None
+        if revision is None and not config.tokenizer:
+            revision = config.revision
         return cls(load_tokenizer(name, revision, config.trust_remote_code))
 
     def check_length(self, text: str, max_model_len: int) -> None:
@@ -54,36 +56,42 @@ class Tokenizer:
         """
         if len(text) <= _CHUNK or len(text) <= max_model_len * _USUAL_CHARACTERS_PER_TOKEN:
             return
-        if self._characters_holding(text, max_model_len, _CHUNK) is not None:
+        if self._characters_exceeding(text, max_model_len, _CHUNK) is not None:
             raise ValueError(
                 f"the prompt has {len(text)} characters, far more than "
                 f"max_model_len={max_model_len} tokens can hold; shorten it or raise max_model_len"
             )
 
     def encode(
-        self, texts: list[str], add_special_tokens: bool, most: int | None = None
+        self, texts: list[str], add_special_tokens: bool, max_tokens: int | None = None
     ) -> list[list[int]]:
-        """Texts past `most` tokens are truncated, and keep their special tokens."""
-        if most:
-            texts = self._shortened(texts, most)
-        options = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-        options |= {"truncation": True, "max_length": most} if most else {}  # type: ignore[dict-item]
+        """Texts past `max_tokens` tokens are truncated, and keep their special tokens."""
+        if max_tokens:
+            texts = self._shortened(texts, max_tokens)
+        options: dict[str, Any] = {
+            "return_attention_mask": False,
+            "return_token_type_ids": False,
+            "verbose": False,
+        }
+        if max_tokens:
+            options |= {"truncation": True, "max_length": max_tokens}
         return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
-    def encode_in_bulk(self, texts: list[str], most: int | None) -> Sequence[Sequence[int]]:
+    def encode_in_bulk(self, texts: list[str], max_tokens: int | None) -> Sequence[Sequence[int]]:
         """With special tokens. It skips the offsets and strings that transformers always builds."""
-        if most:
-            texts = self._shortened(texts, most)
-        (first,) = self.encode(texts[:1], True, most)  # which also sets the backend's truncation
+        if max_tokens:
+            texts = self._shortened(texts, max_tokens)
+        # This call also sets the backend's truncation.
+        (first,) = self.encode(texts[:1], True, max_tokens)
         if backend := getattr(self.wrapped, "backend_tokenizer", None):
-            encoded = [array.array("I", x.ids) for x in backend.encode_batch_fast(texts)]
-            if encoded[0].tolist() == first:  # or the class adds something of its own
+            encoded = [array.array("I", each.ids) for each in backend.encode_batch_fast(texts)]
+            if encoded[0].tolist() == first:  # they differ if the class adds tokens itself
                 return encoded
-        return self.encode(texts, True, most)
+        return self.encode(texts, True, max_tokens)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         """Models pad their vocabulary, so an id may have no text."""
-        if not self._knows_every_id:
+        if not self._skips_unknown_ids:
             ids = [token for token in ids if token < self._size]
         text = self._decode(ids, skip_special_tokens=skip_special_tokens)
         if REPLACEMENT in text and self._byte_tokens:
@@ -103,6 +111,7 @@ class Tokenizer:
         return [text_after(settled, text) for text in texts]
 
     def tokens_that_may_write(self, character: str) -> list[int]:
+        """A superset of the tokens whose text can contain `character`."""
         if character == " ":  # decoders add and drop spaces by context
             return list(range(self._size))
         signs = {character} if character.isascii() else {character, REPLACEMENT}
@@ -156,39 +165,43 @@ class Tokenizer:
         valid: list[int] = []
         for is_byte, run in itertools.groupby(ids, self._byte_tokens.__contains__):
             if is_byte:
-                escaped = bytes(map(self._byte_tokens.__getitem__, run)).decode(
-                    errors="surrogateescape"
-                )
+                run_bytes = bytes([self._byte_tokens[token] for token in run])
+                escaped = run_bytes.decode(errors="surrogateescape")
                 replaced = _ESCAPED_BYTE.sub(REPLACEMENT, escaped)
                 valid += [token_of_byte[byte] for byte in replaced.encode()]
             else:
                 valid += run
         return valid
 
-    def _shortened(self, texts: list[str], most: int) -> list[str]:
-        """Cut off the bulk of what truncation to `most` tokens would discard."""
+    def _shortened(self, texts: list[str], max_tokens: int) -> list[str]:
+        """Cut off the bulk of what truncation to `max_tokens` tokens would discard."""
         if max(map(len, texts), default=0) <= _CHUNK:
             return texts
         from_end = self.wrapped.truncation_side == "left"
-        chunk = min(_CHUNK, (most + _CUT_ERROR) * _USUAL_CHARACTERS_PER_TOKEN)
+        chunk = min(_CHUNK, (max_tokens + _CUT_ERROR) * _USUAL_CHARACTERS_PER_TOKEN)
         shortened = []
         for text in texts:
             if len(text) > _CHUNK:
-                kept = self._characters_holding(text, most, chunk, from_end) or len(text)
+                kept = self._characters_exceeding(text, max_tokens, chunk, from_end) or len(text)
                 text = text[-kept:] if from_end else text[:kept]
             shortened.append(text)
         return shortened
 
-    def _characters_holding(
+    def _characters_exceeding(
         self, text: str, tokens: int, chunk: int, from_end: bool = False
     ) -> int | None:
-        """How many characters at one end surely hold more than `tokens`. None if all may not."""
+        """A number of characters at one end of `text` that surely make more than `tokens` tokens.
+
+        None if the whole text may fit. The text is tokenized `chunk` characters at a time.
+        """
         starts = range(0, len(text), chunk)
-        most_characters = max(_MAX_CHARACTERS, tokens * _MAX_CHARACTERS_PER_TOKEN)
+        max_characters = max(_MAX_CHARACTERS, tokens * _MAX_CHARACTERS_PER_TOKEN)
         # A cut can also break an added token into its bytes.
         longest_added = max((len(each.encode()) for each in self.added_tokens.values()), default=0)
         counted = 0
-        for start in reversed(starts) if from_end else starts:
+        if from_end:
+            starts = starts[::-1]
+        for start in starts:
             # Counting what a chunk adds to the text before it cancels the effect of the cuts.
             before = text[max(0, start - _OVERLAP) : start]
             without, joined = self.encode([before, before + text[start : start + chunk]], False)
@@ -196,8 +209,8 @@ class Tokenizer:
             characters = len(text) - start if from_end else start + chunk
             if counted > tokens + _CUT_ERROR + longest_added:
                 return characters
-            if min(characters, len(text)) > most_characters:
+            if min(characters, len(text)) > max_characters:
                 raise ValueError(
-                    f"the prompt has {len(text)} characters; the limit is {most_characters}"
+                    f"the prompt has {len(text)} characters; the limit is {max_characters}"
                 )
         return None

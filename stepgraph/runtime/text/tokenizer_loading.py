@@ -76,7 +76,8 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
             _follow_sentencepiece(tokenizer.backend_tokenizer, model_file, config)
     elif not is_generic:  # the generic class reads all of tokenizer.json
         description = _read_without_vocabulary(tokenizer_file)
-        settings = [config, *(checkpoint.read_json(f) for f in _SPECIAL_TOKEN_FILES if found[f])]
+        present = [file for file in _SPECIAL_TOKEN_FILES if found[file]]
+        settings = [config, *map(checkpoint.read_json, present)]
         if invented := _invented_special_tokens(tokenizer, description, settings):
             tokenizer = AutoTokenizer.from_pretrained(name, **options, **dict.fromkeys(invented))
         _follow_tokenizer_file(tokenizer.backend_tokenizer, tokenizer_file, description, config)
@@ -124,10 +125,11 @@ def _follow_tokenizer_file(
         # The classes of BERT, XLM-R and T5 serve one family each. They apply settings such as
         # do_lower_case, and sentence-transformers uses them as they are.
         return
-    if not same_kind or any(
-        (model.get(option) or None) != (getattr(backend.model, option) or None)
+    same_model = same_kind and all(
+        (model.get(option) or None) == (getattr(backend.model, option) or None)
         for option in _BPE_OPTIONS
-    ):
+    )
+    if not same_model:
         backend.model = tokenizers.Tokenizer.from_file(str(path)).model
 
     stages = {stage: description.get(stage) for stage in _PIPELINE}

@@ -47,14 +47,14 @@ def _weights():
 
 def samples(grammar, count, max_tokens=300):
     """The texts of random walks. Those that run past `max_tokens` are left out."""
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     texts = []
     for _ in range(count):
         matcher = grammar.matcher()
         tokens = []
         while len(tokens) < max_tokens:
             totals = (_weights() * allowed_tokens(matcher)).cumsum()
-            token = int(totals.searchsorted(chance.random() * totals[-1], "right"))
+            token = int(totals.searchsorted(rng.random() * totals[-1], "right"))
             if token == EOS:
                 texts.append(tokenizer().backend_tokenizer.decode(tokens, False))
                 break

@@ -100,37 +100,37 @@ def test_tokens_by_name_and_by_id():
     assert matcher.is_accepting()
 
 
-def random_expression(chance, depth, rules):
+def random_expression(rng, depth, rules):
     """As GBNF and as a pattern. A rule is used only after a character, for `regex`'s sake."""
-    kind = chance.choice(["text", "class", "rule"] + ["and", "or", "repeat"] * depth)
+    kind = rng.choice(["text", "class", "rule"] + ["and", "or", "repeat"] * depth)
     if kind == "text":
-        text = "".join(chance.choices("abc", k=chance.randint(0, 3)))
+        text = "".join(rng.choices("abc", k=rng.randint(0, 3)))
         return f'"{text}"', text
     if kind == "class":
-        characters = f"[{''.join(chance.sample('abc', chance.randint(1, 2)))}]"
+        characters = f"[{''.join(rng.sample('abc', rng.randint(1, 2)))}]"
         return characters, characters
     if kind == "rule":
-        character = chance.choice("abc")
-        rule = chance.choice(rules)
+        character = rng.choice("abc")
+        rule = rng.choice(rules)
         return f'("{character}" {rule})', f"{character}(?&{rule})"
     if kind == "repeat":
-        source, pattern = random_expression(chance, depth - 1, rules)
-        counts = chance.choice(["*", "+", "?", "?", "{2}", "{1,2}"])
+        source, pattern = random_expression(rng, depth - 1, rules)
+        counts = rng.choice(["*", "+", "?", "?", "{2}", "{1,2}"])
         return f"({source}){counts}", f"(?:{pattern}){counts}"
-    parts = [random_expression(chance, depth - 1, rules) for _ in range(chance.randint(2, 3))]
+    parts = [random_expression(rng, depth - 1, rules) for _ in range(rng.randint(2, 3))]
     sources, patterns = zip(*parts, strict=True)
     if kind == "and":
         return " ".join(sources), "".join(patterns)
     return f"({' | '.join(sources)})", f"(?:{'|'.join(patterns)})"
 
 
-def random_grammar(chance):
+def random_grammar(rng):
     rules = ["root", "second", "third"]
     source = ""
     definitions = ""
     for rule in rules:
-        body, pattern = random_expression(chance, chance.randint(1, 3), rules)
-        ending = chance.choice(["a", "bc", "cab", ""])
+        body, pattern = random_expression(rng, rng.randint(1, 3), rules)
+        ending = rng.choice(["a", "bc", "cab", ""])
         source += f'{rule} ::= {body} | "{ending}"\n'
         definitions += f"(?P<{rule}>{pattern}|{ending})"
     return source, regex.compile(f"(?(DEFINE){definitions})(?&root)")
@@ -151,9 +151,9 @@ def assert_same_language(matcher, pattern, text, length):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_random_grammars_have_exactly_their_language(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     for _ in range(30):
-        source, pattern = random_grammar(chance)
+        source, pattern = random_grammar(rng)
         assert_same_language(grammar_of(grammar=source).matcher(), pattern, "", 5)
 
 

@@ -199,7 +199,7 @@ def test_a_rewritten_schema_gives_valid_output(schema, example):
     ],
     ids=range(8),
 )
-def test_an_invalid_value_that_is_rarely_drawn_cannot_be_written(schema, text):
+def test_an_invalid_value_that_is_rarely_sampled_cannot_be_written(schema, text):
     assert not validator_of(schema).is_valid(json.loads(text))
     assert not accepts(grammar_of(json=schema), text)
 
@@ -237,70 +237,70 @@ CONSTANTS = [0, 1, 1.5, -2, True, None, "a", "b", "", '"', [1], {"a": 1}]
 NUMBERS = [-100, -7, -1.5, -0.25, 0, 0.05, 0.5, 1, 2, 9.75, 10, 99, 1000]
 
 
-def random_schema(chance, depth):
+def random_schema(rng, depth):
     def inner():
-        return random_schema(chance, depth - 1)
+        return random_schema(rng, depth - 1)
 
-    def some(values, most):
-        return chance.sample(values, chance.randint(1, most))
+    def some(values, max_count):
+        return rng.sample(values, rng.randint(1, max_count))
 
     keywords = {
         "number": {
-            "minimum": lambda: chance.choice(NUMBERS),
-            "maximum": lambda: chance.choice(NUMBERS),
-            "exclusiveMinimum": lambda: chance.choice(NUMBERS),
-            "exclusiveMaximum": lambda: chance.choice(NUMBERS),
+            "minimum": lambda: rng.choice(NUMBERS),
+            "maximum": lambda: rng.choice(NUMBERS),
+            "exclusiveMinimum": lambda: rng.choice(NUMBERS),
+            "exclusiveMaximum": lambda: rng.choice(NUMBERS),
         },
         "integer": {
-            "minimum": lambda: chance.choice(NUMBERS),
-            "maximum": lambda: chance.choice(NUMBERS),
-            "multipleOf": lambda: chance.choice([2, 7]),
+            "minimum": lambda: rng.choice(NUMBERS),
+            "maximum": lambda: rng.choice(NUMBERS),
+            "multipleOf": lambda: rng.choice([2, 7]),
         },
         "string": {
-            "minLength": lambda: chance.randint(0, 2),
-            "maxLength": lambda: chance.randint(1, 12),
-            "pattern": lambda: chance.choice(PATTERNS),
-            "format": lambda: chance.choice(["date", "ipv4", "path"]),
+            "minLength": lambda: rng.randint(0, 2),
+            "maxLength": lambda: rng.randint(1, 12),
+            "pattern": lambda: rng.choice(PATTERNS),
+            "format": lambda: rng.choice(["date", "ipv4", "path"]),
         },
         "boolean": {},
         "array": {
             "items": inner,
             "prefixItems": lambda: [inner()],
-            "minItems": lambda: chance.randint(0, 2),
-            "maxItems": lambda: chance.randint(0, 3),
+            "minItems": lambda: rng.randint(0, 2),
+            "maxItems": lambda: rng.randint(0, 3),
             "uniqueItems": lambda: True,
         },
         "object": {
             "properties": lambda: {key: inner() for key in some(KEYS, 3)},
             "required": lambda: some(KEYS, 2),
-            "additionalProperties": lambda: chance.choice([False, False, inner()]),
-            "patternProperties": lambda: {chance.choice(PATTERNS): inner()},
-            "propertyNames": lambda: chance.choice(
-                [{"enum": some(KEYS, 4)}, {"pattern": chance.choice(PATTERNS)}, {"maxLength": 1}]
+            "additionalProperties": lambda: rng.choice([False, False, inner()]),
+            "patternProperties": lambda: {rng.choice(PATTERNS): inner()},
+            "propertyNames": lambda: rng.choice(
+                [{"enum": some(KEYS, 4)}, {"pattern": rng.choice(PATTERNS)}, {"maxLength": 1}]
             ),
-            chance.choice(["minProperties", "maxProperties"]): lambda: chance.randint(1, 3),
+            rng.choice(["minProperties", "maxProperties"]): lambda: rng.randint(1, 3),
         },
     }
     kinds = ["number", "integer", "string", "boolean", "enum", "false"]
     if depth > 0:
         kinds += ["array", "object", "object", "union"] * 2 * depth
-    kind = chance.choice(kinds)
+    kind = rng.choice(kinds)
     if kind == "false":
-        return chance.choice([False, {}])
+        return rng.choice([False, {}])
     if kind == "enum":
         return {"enum": some(CONSTANTS, 4)}
     if kind == "union":
-        return {chance.choice(["anyOf", "oneOf", "allOf"]): [inner(), inner()]}
-    chosen = [name for name in keywords[kind] if chance.random() < 0.4]
+        return {rng.choice(["anyOf", "oneOf", "allOf"]): [inner(), inner()]}
+    chosen = [name for name in keywords[kind] if rng.random() < 0.4]
     return {"type": kind} | {name: keywords[kind][name]() for name in chosen}
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_a_random_schema_is_refused_or_gives_valid_output(seed):
-    chance = random.Random(seed)
+    rng = random.Random(seed)
     accepted = 0
     for _ in range(100):
-        schema = random_schema(chance, 2) or {}
+        schema = random_schema(rng, 2) or {}
         try:
             grammar_of(json=schema)
         except ValueError:

@@ -13,8 +13,8 @@ from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 from stepgraph.sampling_params import SamplingParams
 
 MAX_GRAMMAR_CHARACTERS = 2**20
-_ANY_SPELLING = '%llguidance {"no_forcing": true}\n'
-"""Or fixed text may have only its usual tokens, which can be special ones, or banned."""
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
+"""Allows any tokenization of fixed text. Its canonical tokens may be special, or banned."""
 _LIMITS: dict[str, Any] = {
     "max_items_in_row": 100_000,
     "step_max_items": 5_000_000,
@@ -22,33 +22,37 @@ _LIMITS: dict[str, Any] = {
     "step_lexer_fuel": 20_000_000,
 }
 """llguidance's defaults suit a server, and would fail large grammars in the middle of a value."""
-_MOST_ORIGINALS = 32
-_SECONDS_FOR_ORIGINALS = 0.25
+_MAX_BASE_MATCHERS = 32
+_BASE_MATCHER_BUDGET_SECONDS = 0.25
 
 
 class Grammar:
-    """Owns a grammar's fresh matchers, from which sequences copy theirs.
+    """Owns a grammar's base matchers, which stay at its start. Each sequence copies one.
 
-    Copies share their original's tables and its lock, so rows that run together need several.
+    Copies share their base matcher's tables and lock, so computing masks in parallel needs several.
     """
 
     def __init__(self, build: Callable[[], Any]) -> None:
         started = time.perf_counter()
         self._build = build
-        self._originals = {0: build()}
-        affordable = _SECONDS_FOR_ORIGINALS / (time.perf_counter() - started)
-        self._most_originals = min(_MOST_ORIGINALS, int(affordable))
+        self._base_matchers = {0: build()}
+        affordable = _BASE_MATCHER_BUDGET_SECONDS / (time.perf_counter() - started)
+        self._max_base_matchers = min(_MAX_BASE_MATCHERS, int(affordable))
 
-    def matcher(self, row: int = 0, rows: int = 1, grammars: int = 1) -> Any:
-        """`rows` run this grammar, which is one of so many `grammars` that are running."""
-        original = row % max(1, min(rows, self._most_originals // grammars))
-        if original not in self._originals:
-            self._originals[original] = self._build()
-        return self._originals[original].deep_copy()
+    def matcher(self, row: int = 0, num_rows: int = 1, num_grammars: int = 1) -> Any:
+        """A new matcher for one of the `num_rows` rows that use this grammar.
+
+        The limit on base matchers is divided among the `num_grammars` grammars that are running.
+        """
+        num_bases = max(1, min(num_rows, self._max_base_matchers // num_grammars))
+        base = row % num_bases
+        if base not in self._base_matchers:
+            self._base_matchers[base] = self._build()
+        return self._base_matchers[base].deep_copy()
 
     @functools.cached_property
     def takes_back(self) -> bool:
-        """Whether a matcher can forget tokens. It cannot if a lexeme has `stop` or `max_tokens`."""
+        """Whether matchers can roll back tokens: not if a lexeme has `stop` or `max_tokens`."""
         matcher = self.matcher()
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")
         return matcher.consume_token(allowed.bit_length() - 1) and matcher.rollback(1)
@@ -90,7 +94,7 @@ class GrammarCompiler:
 
         tokenizer = self.vocabulary.tokenizer
         try:
-            source = _ANY_SPELLING + self._lark(kind, text)
+            source = _NO_FORCING + self._lark(kind, text)
         except ValueError as error:
             raise _unusable(kind, str(error)) from None
         except RecursionError:
@@ -155,7 +159,7 @@ def _source_text(kind: str, value: Any, bad_words: list[str]) -> str:
 
 
 def _without_words(labels: list[str], bad_words: list[str]) -> list[str]:
-    """A ban acts on a word's last token, too late to leave a label that has been begun."""
+    """Drop labels with a bad word: banning its last token would be a dead end inside the label."""
     if not bad_words:
         return labels
     words = "|".join(re.escape(word.lstrip() or word) for word in bad_words)

@@ -11,9 +11,10 @@ from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
 
 
 class Constraint:
-    """Owns a matcher for each of a request's sequences that has met a stop.
+    """Decides whether a stop id or stop string may end a sequence that follows a grammar.
 
-    These are apart from the matchers that compute masks, since a stop string can cut a token.
+    It owns a matcher for each of the request's sequences that has reached a stop. They are separate
+    from the matchers that compute masks, since a stop string can start inside a token.
     """
 
     def __init__(
@@ -32,9 +33,10 @@ class Constraint:
         self._vocabulary = vocabulary
         self._markers = markers
         self._prompt_length = len(request.prompt_ids)
-        self._searched: dict[int, int] = {}  # how far, for the end marker
-        self._starts: dict[int, int] = {}
-        self._matchers: dict[int, tuple[Any, int]] = {}
+        # These three are keyed by the sequence's index in the request.
+        self._searched: dict[int, int] = {}  # how many tokens were searched for the end marker
+        self._starts: dict[int, int] = {}  # the position at which the grammar begins
+        self._matchers: dict[int, tuple[Any, int]] = {}  # a matcher, and the position it is at
 
     def ends_at_stop_id(self, index: int, tokens: np.ndarray) -> bool:
         """Whether the last token, a stop id, ends sequence `index`. Else it is ordinary text."""
@@ -45,6 +47,7 @@ class Constraint:
         start = self._start(index, tokens)
         if start is None:
             return False
+        # Step back over the tokens that `cut_off` touches, then feed the bytes that stay.
         ending = cut_off.encode()
         end = len(tokens)
         tail = b""

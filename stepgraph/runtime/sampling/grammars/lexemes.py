@@ -98,19 +98,27 @@ class _Splitter:
         return map_children(inner, Lexeme)
 
     def _unsafe(self, lexemes: list[Lexeme]) -> list[Lexeme]:
-        """Those that can swallow the start of what follows them, or outlast a rival."""
+        """The lexemes that a greedy lexer may get wrong.
+
+        Such a lexeme can continue with the first character of one that follows it, or has a
+        rival: a different lexeme that can begin at the same position with the same character.
+        """
         summaries = [self._summary(lexeme.expression) for lexeme in lexemes]
         order = _LexemeOrder(self._parser_rules, lexemes, summaries)
-        starting_with = [0] * (_NON_ASCII + 1)
+        starting_with = [0] * (_NON_ASCII + 1)  # by character, the lexemes that can begin with it
         for index, summary in enumerate(summaries):
             for character in _members(summary.first):
                 starting_with[character] |= 1 << index
-        overlapping = [_union(starting_with[x] for x in _members(y.first)) for y in summaries]
+
+        def starting_with_any(characters: int) -> int:
+            return _union(starting_with[character] for character in _members(characters))
+
+        overlapping = [starting_with_any(summary.first) for summary in summaries]
         rivals = order.rivals(overlapping)
 
         unsafe = []
         for index, lexeme in enumerate(lexemes):
-            swallowed = _union(starting_with[x] for x in _members(summaries[index].continuing))
+            swallowed = starting_with_any(summaries[index].continuing)
             # Equal expressions advance and end together.
             others = (lexemes[x].expression for x in _members(rivals[index]))
             if swallowed & order.follow[index] or any(x != lexeme.expression for x in others):
@@ -125,13 +133,13 @@ class _Splitter:
             return self._summaries[name]
         if isinstance(expression, Literal):
             bits = [1 << min(ord(character), _NON_ASCII) for character in expression.text]
-            return _Summary(not bits, _union(bits[:1]), 0, _union(bits))
+            return _Summary(nullable=not bits, first=_union(bits[:1]), used=_union(bits))
         if isinstance(expression, CharacterClass):
             characters = _union(
                 (2 << min(high, _NON_ASCII)) - (1 << min(low, _NON_ASCII))
                 for low, high in expression.ranges
             )
-            return _Summary(False, characters, 0, characters)
+            return _Summary(nullable=False, first=characters, used=characters)
         parts = [self._summary(part) for part in children(expression)]
         if isinstance(expression, Repetition):
             return _repeated(parts[0], expression)
@@ -156,7 +164,7 @@ class _LexemeOrder:
                 self._add_follow(body, self._rule_follow[name])
 
     def rivals(self, overlapping: list[int]) -> list[int]:
-        """For each lexeme, those that may begin at the same place with the same character."""
+        """For each lexeme, those that may begin at the same position with the same character."""
         alongside = [0] * len(self.follow)
         _, start = self._rule_first["root"]
         for index in _members(start):
@@ -186,7 +194,8 @@ class _LexemeOrder:
         if isinstance(expression, Reference):
             return self._rule_first[expression.name]
         if isinstance(expression, Token):
-            return True, 0  # what follows two tokens that match at once then counts as rivals
+            # Treated as empty, so that the lexemes after two tokens that both match are rivals.
+            return True, 0
         if isinstance(expression, Repetition):
             nullable, first = self._first(expression.part)
             return nullable or expression.low == 0, first
@@ -220,7 +229,7 @@ class _LexemeOrder:
 
 
 def _regular_rules(rules: Rules) -> set[str]:
-    """Those that reach neither a token nor a recursive rule."""
+    """The rules that reach neither a token nor a recursive rule."""
     regular: set[str] = set()
     count = -1
     while count != len(regular):

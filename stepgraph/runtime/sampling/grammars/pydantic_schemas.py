@@ -8,7 +8,7 @@ from typing import Any
 from stepgraph.runtime.sampling.grammars.formats import URL_AFTER_SCHEME, URL_SCHEME
 from stepgraph.runtime.sampling.grammars.schema_document import Schema
 
-_MOST_PLACES = 8
+_MAX_DECIMAL_PLACES = 8
 _KEY_PATTERNS = {
     "int": "^(?:0|-?[1-9][0-9]*)$",
     "float": r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?$",
@@ -60,15 +60,15 @@ def _with_url_pattern(written: Schema, schema: Schema) -> Schema:
 
 
 def _digit_limits(schema: Schema) -> Schema:
-    """Those of a `Decimal`, which is written as a number."""
+    """A `Decimal`'s `max_digits` and `decimal_places`, as constraints on a JSON number."""
     digits: Any = schema.get("max_digits")
     places = schema.get("decimal_places")
     if digits is None and places is None:
         return {"exclusiveMinimum": -1e15, "exclusiveMaximum": 1e15}  # 1e999 would be infinity
-    counts = [places] if places is not None else range(min(digits, _MOST_PLACES) + 1)
+    counts = [places] if places is not None else range(min(digits, _MAX_DECIMAL_PLACES) + 1)
     options = []
     for count in counts:
-        option = {"multipleOf": float(f"1e-{min(count, _MOST_PLACES)}")}
+        option = {"multipleOf": float(f"1e-{min(count, _MAX_DECIMAL_PLACES)}")}
         if digits is not None:
             bound = 10 ** min(digits - count, 15)
             option |= {"exclusiveMinimum": -bound, "exclusiveMaximum": bound}

@@ -64,8 +64,13 @@ def _parse(text: str) -> Schema:
     schema = json.loads(text.removeprefix("\ufeff"))
     level = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
-        nests = (list(x.values()) if isinstance(x, dict) else x for x in level)
-        level = [inner for nest in nests if isinstance(nest, list) for inner in nest]
+        next_level: list[Any] = []
+        for value in level:
+            if isinstance(value, dict):
+                next_level += value.values()
+            elif isinstance(value, list):
+                next_level += value
+        level = next_level
     if level:
         raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
     if schema is not True and not isinstance(schema, dict):
@@ -130,7 +135,7 @@ def _rewrite_scalars(schema: Schema) -> None:
                 schema["anyOf"].remove(branch)
     name = schema.get("format")
     if isinstance(name, str) and name not in NATIVE_FORMATS | UNSUPPORTED_FORMATS:
-        del schema["format"]  # JSON Schema makes one that it does not define an annotation
+        del schema["format"]  # in JSON Schema, an unknown format is only an annotation
         if name in FORMAT_PATTERNS:
             add_constraint(schema, {"pattern": FORMAT_PATTERNS[name]})
     _rewrite_bound(schema, "minimum", "exclusiveMinimum", outwards=-1)
@@ -151,7 +156,7 @@ def _rewrite_bound(schema: Schema, inclusive: str, exclusive: str, outwards: int
         elif abs(bound) >= _LARGEST_EXACT_INTEGER:  # it is read as a double
             schema[keyword] = int(math.nextafter(bound, -outwards * math.inf))
 
-    # It allows 0 above an exclusive 0 if the other bound is under 1, and likewise for any integer.
+    # llguidance allows an exclusive integer bound itself if the other bound is less than 1 away.
     bound = schema.get(exclusive)
     if bound is None or isinstance(bound, bool) or schema.get("type") == "integer":
         return
@@ -170,14 +175,14 @@ def _check_constants(schema: Schema) -> None:
 def _rewrite_unique_items(schema: Schema, document: SchemaDocument) -> None:
     """List the arrays without repeats: in any order if they are few, and else in one order."""
     unique = schema.pop("uniqueItems")
-    most = schema.get("maxItems", math.inf)
-    if not unique or most <= 1:
+    max_items = schema.get("maxItems", math.inf)
+    if not unique or max_items <= 1:
         return
     items = schema.get("items")
     values = None if "prefixItems" in schema else document.finite_values(items)
     if values is not None:
         values = list(filter(document.validator(items), values))
-        sizes = range(schema.get("minItems", 0), min(most, len(values)) + 1)
+        sizes = range(schema.get("minItems", 0), min(max_items, len(values)) + 1)
         for arrange in (itertools.permutations, itertools.combinations):
             arrays = (list(x) for size in sizes for x in arrange(values, size))
             listed: list[Any] = list(itertools.islice(arrays, MAX_ALTERNATIVES + 1))

@@ -54,7 +54,7 @@ class SchemaDocument:
             schema["$ref"] = f"#/$defs/{names[id(target)]}"
 
     def target(self, schema: Any) -> Any:
-        """What its `$ref` leads to in the end, or itself. Either allows all that it allows."""
+        """Follow `$ref`s to the end. The result allows every value that `schema` allows."""
         seen = set()
         while isinstance(schema, dict) and id(schema) not in seen:
             seen.add(id(schema))
@@ -65,7 +65,7 @@ class SchemaDocument:
         return schema
 
     def alternatives(self, schema: Any) -> list[Any]:
-        """Subschemas that together allow all that it allows, with unions taken apart."""
+        """Flatten unions into subschemas that together allow every value that `schema` allows."""
         found = []
         seen = set()
         pending = [schema]
@@ -84,7 +84,7 @@ class SchemaDocument:
         return found
 
     def finite_values(self, schema: Any) -> list[Any] | None:
-        """Distinct values among which are all that it allows. None if there may be no end."""
+        """A superset of the values that `schema` allows. None if they cannot be listed."""
         values: dict[Any, Any] = {}
         for alternative in self.alternatives(schema):
             listed = _listed_values(alternative)

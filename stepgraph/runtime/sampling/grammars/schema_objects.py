@@ -12,15 +12,15 @@ from stepgraph.runtime.sampling.grammars.schema_document import (
 )
 
 MAX_ALTERNATIVES = 1024
-"""Of a union that lists the subsets of some keys or items."""
-_MOST_NAMED_KEYS = 64
+"""The size limit of a union that lists the subsets of some keys or items."""
+_MAX_NAMED_KEYS = 64
 """More become a pattern: each optional property slows the masks of those before it."""
 _ANNOTATIONS = frozenset({"$comment", "description", "title", "type"})
 _REPEATED_CLASS = re.compile(r"\^(\[[^\]]+\]|\\[dws]|[\w.])([+*])\$")
 
 
 def rewrite_property_names(schema: Schema, document: SchemaDocument) -> None:
-    """Say the same with `properties` and `patternProperties`. Else llguidance refuses it."""
+    """Express `propertyNames`, which llguidance refuses, as `properties` and their patterns."""
     names = schema["propertyNames"]
     values = document.finite_values(names)
     if values is not None:
@@ -41,7 +41,7 @@ def rewrite_property_names(schema: Schema, document: SchemaDocument) -> None:
 
 def _keep_only(schema: Schema, names: list[str], document: SchemaDocument) -> None:
     is_plain = schema.keys().isdisjoint(("properties", "patternProperties", "minProperties"))
-    if is_plain and len(names) > _MOST_NAMED_KEYS:
+    if is_plain and len(names) > _MAX_NAMED_KEYS:
         others = schema.get("additionalProperties", True)
         schema["patternProperties"] = {pattern_of(names): others}
     else:
@@ -117,9 +117,8 @@ def name_exhausted_patterns(
         names = list(filter(document.validator({"pattern": pattern}), known_names))
         if _matches_other_keys(pattern, names):
             continue
-        schema["properties"] = schema.get("properties", {}) | _value_schemas(
-            schema, names, document
-        )
+        named = _value_schemas(schema, names, document)
+        schema["properties"] = schema.get("properties", {}) | named
         del schema["patternProperties"][pattern]
 
 
@@ -147,9 +146,9 @@ def count_only_declared_keys(schema: Schema) -> None:
 def rewrite_property_counts(schema: Schema) -> None:
     """llguidance counts a repeated key twice, and does not count optional properties."""
     required = set(schema.get("required", ()))
-    fewest = schema.get("minProperties", 0) - len(required)
+    min_optional = schema.get("minProperties", 0) - len(required)
     if schema.get("additionalProperties") is not False or schema.get("patternProperties"):
-        if fewest > 1:
+        if min_optional > 1:
             raise ValueError(
                 f"minProperties={schema['minProperties']} cannot be enforced on keys that are not "
                 "listed, since one could repeat; name them in required or propertyNames"
@@ -158,12 +157,12 @@ def rewrite_property_counts(schema: Schema) -> None:
 
     properties = schema.get("properties", {})
     optional = [name for name, value in properties.items() if name not in required]
-    most = schema.get("maxProperties", len(required) + len(optional)) - len(required)
-    if most >= len(optional):
+    max_optional = schema.get("maxProperties", len(required) + len(optional)) - len(required)
+    if max_optional >= len(optional):
         schema.pop("maxProperties", None)
-    if fewest <= 1 and (most == 1 or most >= len(optional)):
+    if min_optional <= 1 and (max_optional == 1 or max_optional >= len(optional)):
         return
-    sizes = range(max(fewest, 0), min(most, len(optional)) + 1)
+    sizes = range(max(min_optional, 0), min(max_optional, len(optional)) + 1)
     subsets = itertools.chain.from_iterable(itertools.combinations(optional, n) for n in sizes)
     listed = list(itertools.islice(subsets, MAX_ALTERNATIVES + 1))
     if len(listed) > MAX_ALTERNATIVES:
@@ -185,8 +184,10 @@ def add_constraint(schema: Schema, constraint: Schema) -> None:
 
 
 def pattern_of(strings: list[Any]) -> str:
-    """It matches these and nothing else."""
-    escaped = (
-        "".join(x if x.isalnum() else f"\\x{{{ord(x):x}}}" for x in string) for string in strings
-    )
+    """A pattern that matches `strings` and nothing else."""
+
+    def escape(string: str) -> str:
+        return "".join(char if char.isalnum() else f"\\x{{{ord(char):x}}}" for char in string)
+
+    escaped = map(escape, strings)
     return f"^(?:{'|'.join(escaped)})$"

@@ -10,8 +10,8 @@ from stepgraph.runtime.sampling.grammars.schema_document import (
     json_identity,
 )
 
-_MOST_COMPARED = 500
-"""Alternatives that are compared in pairs."""
+_MAX_COMPARED = 500
+"""The limit on a union's alternatives, since they are compared in pairs."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def tags_to_require(union: Schema, document: SchemaDocument) -> list[tuple[Schem
         for index, branch in enumerate(branches)
         for schema in document.alternatives(branch)
     ]
-    if len(alternatives) > _MOST_COMPARED:
+    if len(alternatives) > _MAX_COMPARED:
         return None
     discriminator = union.get("discriminator")
     named = discriminator.get("propertyName") if isinstance(discriminator, dict) else None

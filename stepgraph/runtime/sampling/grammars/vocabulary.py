@@ -63,11 +63,14 @@ class Vocabulary:
         """
         marker = end_marker.encode()
         tail = self.tokenizer.decode_bytes(tokens[-len(marker) :].tolist())
-        written = max(n for n in range(len(marker)) if tail.endswith(marker[:n]))
-        key = (marker, marker[:written])
+        num_written = max(n for n in range(len(marker)) if tail.endswith(marker[:n]))
+        written = marker[:num_written]  # the start of the marker that `tokens` end with
+        key = (marker, written)
         if key not in self._thinking_masks:
             allowed = np.zeros(self.mask_words * 32, bool)
-            allowed[: self._size] = [marker not in key[1] + x[:-1] for x in self._token_bytes]
+            allowed[: self._size] = [
+                marker not in written + token[:-1] for token in self._token_bytes
+            ]
             allowed[self.eos_ids] = False
             self._thinking_masks[key] = np.packbits(allowed, bitorder="little").view(np.int32)
         return self._thinking_masks[key]
@@ -88,7 +91,7 @@ class Vocabulary:
         # Or llguidance would allow an EOS id as text, in the middle of a value.
         ordinary = [x for x in self.eos_ids if x not in self._source.special_tokens]
         backend.add_special_tokens([backend.id_to_token(token) for token in ordinary])
-        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance knows only this spelling
+        if isinstance(backend.decoder, decoders.Metaspace):  # llguidance needs it as a Replace
             space = decoders.Replace(backend.decoder.replacement, " ")
             backend.decoder = decoders.Sequence([space, decoders.ByteFallback()])
         return backend

@@ -26,7 +26,9 @@ def candidate_formats(messages: list[Message], content_format: str) -> Iterator[
         "prefer openai": ["all but tool", "user", "none", "all"],
     }[content_format]
     call_options = [False, True] if any(message.tool_calls for message in messages) else [False]
-    return itertools.starmap(MessageFormat, itertools.product(contents, call_options, call_options))
+    combinations = itertools.product(contents, call_options, call_options)
+    for content, arguments_as_text, null_content in combinations:
+        yield MessageFormat(content, arguments_as_text, null_content)
 
 
 def write_messages(
@@ -40,7 +42,10 @@ def write_messages(
             if message.images and image_token:
                 # As in vLLM, an image whose placeholder the text lacks goes before the text.
                 missing = len(message.images) - content.count(image_token)
-                content = "\n".join(filter(None, [*[image_token] * missing, content]))
+                lines = [image_token] * missing
+                if content:
+                    lines.append(content)
+                content = "\n".join(lines)
         entry = {"role": message.role, "content": content, **message.fields}
         if message.tool_calls:
             entry["tool_calls"] = [_write_call(call, form) for call in message.tool_calls]
@@ -53,7 +58,9 @@ def write_messages(
 def _takes_parts(message: Message, form: MessageFormat) -> bool:
     if form.content == "all but tool":
         return message.role != "tool" or bool(message.images)
-    return form.content == "all" or form.content == message.role == "user"
+    if form.content == "user":
+        return message.role == "user"
+    return form.content == "all"
 
 
 def _write_call(tool_call: ToolCall, form: MessageFormat) -> dict[str, Any]:

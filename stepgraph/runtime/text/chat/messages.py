@@ -106,7 +106,9 @@ def _read_message(given: Any, takes_images: bool) -> Message:
         fields["reasoning_content"] = reasoning
 
     calls = given.get("tool_calls")
-    tool_calls = [] if calls is None else list(map(_read_call, checks.listed("tool_calls", calls)))
+    tool_calls = []
+    if calls is not None:
+        tool_calls = [_read_call(call) for call in checks.listed("tool_calls", calls)]
     if content is None:
         may_be_empty = "content" in given and role in ("assistant", "tool")
         if not (may_be_empty or tool_calls or reasoning):
@@ -171,13 +173,14 @@ def _read_call(given: Any) -> ToolCall:
     if arguments is None or isinstance(arguments, Mapping):
         arguments = dict(arguments or {})
     function["arguments"] = arguments if isinstance(arguments, dict) else {}
-    call |= function if is_flat else {}
+    if is_flat:
+        call |= function
     call["function"] = function
     return ToolCall(call, arguments, text)
 
 
 def _parse_arguments(text: str) -> Any:
-    """A model may have written anything, and a refusal would end the conversation for good."""
+    """Invalid JSON stays text: a model wrote it, and an error would fail every later turn."""
     try:
         return json.loads(text) if text.strip() else None
     except (ValueError, RecursionError):

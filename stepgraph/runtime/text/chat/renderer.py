@@ -118,5 +118,6 @@ class ChatRenderer:
         if template is None:
             if len(self._templates) >= _MAX_TEMPLATES:
                 self._templates.clear()
-            template = self._templates[key] = build()
+            template = build()
+            self._templates[key] = template
         return template

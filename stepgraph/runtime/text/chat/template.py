@@ -68,7 +68,8 @@ class ChatTemplate:
                 self._formats.clear()
             self._formats[shape] = form
         images = [image for message in messages for image in message.images]
-        if not form.arguments_as_text and (count := _count_non_objects(messages)):
+        count = 0 if form.arguments_as_text else _count_non_objects(messages)
+        if count:
             return self._render_non_objects(messages, count, form, tools), images
         return self._apply(messages, form, tools), images
 
@@ -100,7 +101,7 @@ class ChatTemplate:
         return self._apply(messages, form, tools)
 
     def _check_options(self) -> None:
-        """One set of options often serves many models, so one that is not read may be fine."""
+        """Refuse unread documents and likely typos. Other unread options may suit other models."""
         if self._options.get("documents") and "documents" not in self._words:
             raise ValueError("the chat template does not read documents; put them in a message")
         unread = self._options.keys() - self._words
@@ -113,7 +114,8 @@ class ChatTemplate:
         if self._given_format != "auto":
             return self._given_format
         probe = _with_markers([Message("user", [text_part("one"), text_part("two")])])
-        written = write_messages(probe, MessageFormat("all", False, False), None)
+        form = MessageFormat(content="all", arguments_as_text=False, null_content=False)
+        written = write_messages(probe, form, image_token=None)
         options = self._options | {"continue_final_message": False}
         try:
             text = self._tokenizer.apply_chat_template(
@@ -134,24 +136,24 @@ class ChatTemplate:
     def _first_complete_format(
         self, messages: list[Message], tools: list[Any] | None
     ) -> MessageFormat:
-        """If there is none, the error is about the format that came closest."""
+        """The first format that drops nothing. Otherwise, report the one that drops the least."""
         failures = []
-        losses_of_formats = []
+        dropped_by_format = []
         for form in candidate_formats(messages, self._content_format):
             try:
-                losses = list(self._losses(messages, form, tools))
+                dropped = list(self._dropped_content(messages, form, tools))
             except TemplateFailure as failure:
                 failures.append(failure)
                 continue
-            if not losses:
+            if not dropped:
                 return form
-            losses_of_formats.append(losses)
-        if not losses_of_formats:
+            dropped_by_format.append(dropped)
+        if not dropped_by_format:
             raise failures[0]
-        first_loss = min(losses_of_formats, key=len)[0]
-        raise ValueError(f"the chat template would drop {first_loss}; {_ADVICE}")
+        first_dropped = min(dropped_by_format, key=len)[0]
+        raise ValueError(f"the chat template would drop {first_dropped}; {_ADVICE}")
 
-    def _losses(
+    def _dropped_content(
         self, messages: list[Message], form: MessageFormat, tools: list[Any] | None
     ) -> Iterator[str]:
         """Names what is missing from the text that `messages` give."""
@@ -160,20 +162,22 @@ class ChatTemplate:
         def has_no_effect(index: int, **changes: Any) -> bool:
             changed = messages.copy()
             changed[index] = messages[index]._replace(**changes)
-            return self._gives(text, changed, form, tools)
+            return self._renders_as(text, changed, form, tools)
 
         for index, message in enumerate(messages):
             name = f"a message with the role {message.role!r}"
             # Formats such as Llama 3's have no place for text beside tool calls.
-            for part in () if message.tool_calls else message.parts:
-                if part["type"] == "text" and part["text"].strip() not in text:
-                    yield f"the text of {name}"
+            if not message.tool_calls:
+                for part in message.parts:
+                    if part["type"] == "text" and part["text"].strip() not in text:
+                        yield f"the text of {name}"
             calls = message.tool_calls
             for number, tool_call in enumerate(calls):
                 function = tool_call.call["function"].get("name")
-                if not (isinstance(function, str) and function in text) and has_no_effect(
-                    index, tool_calls=[*calls[:number], *calls[number + 1 :]]
-                ):
+                if isinstance(function, str) and function in text:
+                    continue
+                other_calls = [*calls[:number], *calls[number + 1 :]]
+                if has_no_effect(index, tool_calls=other_calls):
                     yield f"a tool call of {name}"
             for key in _content_keys(message):
                 rest = {other: value for other, value in message.fields.items() if other != key}
@@ -185,10 +189,10 @@ class ChatTemplate:
         images = sum(len(message.images) for message in messages)
         if images and self._image_token and text.count(self._image_token) < images:
             yield "an image"
-        if tools and self._gives(text, messages, form, None):
+        if tools and self._renders_as(text, messages, form, None):
             yield "the argument tools"
 
-    def _gives(
+    def _renders_as(
         self, text: str, messages: list[Message], form: MessageFormat, tools: list[Any] | None
     ) -> bool:
         try:
@@ -210,6 +214,7 @@ class ChatTemplate:
 
 
 def _shape(message: Message) -> Hashable:
+    """A message's structure without its texts, as part of the key of the format cache."""
     parts = tuple([(part["type"], _is_blank(part)) for part in message.parts])
     if not message.tool_calls and not message.fields:
         return message.role, parts
