@@ -5,11 +5,12 @@ from types import SimpleNamespace
 
 import stepgraph.trl
 from stepgraph import SamplingParams, StructuredOutputsParams
-from tests.checkpoints import reference_model
+from tests.checkpoints import reference_model, save_checkpoint
 from tests.runtime.weights.test_updates import assert_runs_as
 
 
-def test_the_installed_engine_takes_a_trainers_weights(tiny, retrained, monkeypatch):
+def test_the_installed_engine_takes_a_trainers_weights(tiny, tmp_path, monkeypatch):
+    retrained = save_checkpoint("qwen3", tmp_path, seed=1)
     generation = SimpleNamespace()
     trainer = SimpleNamespace()
     monkeypatch.setitem(sys.modules, "trl.generation", SimpleNamespace(vllm_generation=generation))
