@@ -3,22 +3,48 @@
 import functools
 import json
 import logging
-import os
 from pathlib import Path
+from typing import Any
 
+from triton import knobs
 from triton.runtime.cache import CacheManager
 
 from stepgraph.compile.cache import checksum, publishing
-from stepgraph.compile.folders import scratch_folder
+from stepgraph.compile.folders import active_kernel_folder, scratch_folder
 
 logger = logging.getLogger("stepgraph")
 
 
+def install() -> None:
+    """Have Triton use `CheckedKernelCache` in any thread that is inside `kernel_folder`.
+
+    Triton reads `knobs.cache.manager_class` at each cache lookup. A value assigned to that knob
+    would hold for every thread and hide the user's own, so its descriptor is replaced instead.
+    """
+    knob = _ManagerClassKnob("TRITON_CACHE_MANAGER", "CacheManager")
+    knob.__set_name__(knobs.cache_knobs, "manager_class")
+    knobs.cache_knobs.manager_class = knob
+
+
+class _ManagerClassKnob(knobs.env_class):
+    """Outside `kernel_folder`, it is read and set exactly as Triton's own knob is."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if active_kernel_folder.get() is not None:
+            return CheckedKernelCache
+        return super().__get__(instance, owner)
+
+
 class CheckedKernelCache(CacheManager):
-    """A file's name starts with its checksum, so one rename publishes both."""
+    """Owns the cached files of one Triton kernel, in the active kernel folder.
+
+    A file's name starts with its checksum, so one rename publishes both.
+    """
 
     def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
-        self._root = Path(os.environ["TRITON_CACHE_DIR"])
+        root = active_kernel_folder.get()
+        assert root is not None
+        self._root = root
         self._folders = (self._root / key, scratch_folder() / "kernels" / key)
 
     def get_file(self, filename: str) -> str | None:

@@ -22,18 +22,19 @@ def stock_compiled(
     options = torch_private.inductor_options(settings.inductor_options)
 
     def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        return torch_private.inductor_backend()(graph, inputs, config_patches=options)
+        with folders.inductor_folders():
+            return torch_private.inductor_backend()(graph, inputs, config_patches=options)
 
     def forward(tokens: Tensor, batch: Batch) -> Tensor:
         return model(tokens, batch)
 
     def run(tokens: Tensor, batch: Batch) -> Tensor:
-        with folders.inductor_folders(), torch_private.stock_settings():
+        with torch_private.stock_settings():
             for tensor in step_tensors(tokens, batch).values():
                 torch_private.mark_dynamic(tensor, 0)
             return compiled(tokens, batch)
 
     with contextlib.ExitStack() as stack:
-        with folders.inductor_folders():
+        with folders.inductor_folders():  # importing Dynamo creates Inductor's folder
             compiled = stack.enter_context(torch_private.compiled_apart(forward, backend=backend))
         yield run

@@ -4,6 +4,7 @@ The compiler's modules take seconds to import, so each function imports what it 
 """
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -139,15 +140,28 @@ def stock_settings() -> Iterator[None]:
 
 @contextlib.contextmanager
 def independent_sizes() -> Iterator[None]:
-    """Sizes that happen to be equal in a first call are not taken to be equal in all."""
+    """Settings for calling a compiled FlexAttention, which may recompile on any call."""
     import torch._dynamo
     from torch.fx.experimental import _config as shape_config
 
     with (
+        # Sizes that happen to be equal in the first call must not be assumed equal in all.
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(recompile_limit=64, specialize_float=True),
+        _restoring_triton_cache_dir(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _restoring_triton_cache_dir() -> Iterator[None]:
+    """Inductor sets TRITON_CACHE_DIR when it compiles, which would move the user's Triton cache."""
+    was_set = "TRITON_CACHE_DIR" in os.environ
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop("TRITON_CACHE_DIR", None)
 
 
 @contextlib.contextmanager
