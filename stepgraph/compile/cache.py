@@ -1,7 +1,8 @@
 """The compile cache's folder and entries. It imports no torch, so the command line is quick.
 
 An entry is one zip file: renaming it into place is atomic, and its checksums reveal damage.
-The first half of its key is a digest of its factors, and the second of what its trace read.
+The first half of its key is a digest of its factors (see factors.py). The second half is a digest
+of what its trace read (see dependencies.py).
 """
 
 import contextlib
@@ -35,11 +36,13 @@ _TRITON_KEY = re.compile(r"[A-Z2-7]{52}")
 
 @dataclasses.dataclass(frozen=True)
 class EntryInfo:
+    """What `stepgraph cache` shows of an entry."""
+
     key: str
     factors: dict[str, Any]
     summary: dict[str, Any]
-    size: int
-    modified: float
+    size: int  # in bytes
+    modified: float  # a Unix time
 
 
 def factors_digest(factors: Mapping[str, Any]) -> str:
@@ -52,7 +55,7 @@ def checksum(content: bytes) -> str:
 
 @contextlib.contextmanager
 def publishing(path: Path) -> Iterator[IO[bytes]]:
-    """A private file, which appears at `path` only once it is whole."""
+    """Write a file atomically: it appears at `path` only once it is complete."""
     descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:
@@ -65,8 +68,8 @@ def publishing(path: Path) -> Iterator[IO[bytes]]:
 def default_folder() -> Path:
     if chosen := os.environ.get("STEPGRAPH_CACHE_DIR"):
         return Path(chosen)
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(os.environ.get("XDG_CACHE_HOME") or usual, "stepgraph")
+    cache_home = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.environ.get("XDG_CACHE_HOME") or cache_home, "stepgraph")
 
 
 class CompileCache:
@@ -78,15 +81,15 @@ class CompileCache:
         self.kernels = self.folder / "kernels"
 
     def open(self) -> bool:
-        """Create it, private to this user. False if others could have put code in it."""
+        """Create the folders, private to this user. False if others could put code in them."""
         for folder in (self.folder, self._programs, self.kernels):
             try:
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 status = folder.stat()
             except OSError:
                 continue  # reported if and when there is something to write
-            foreign = status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022
-            if foreign and folder != self.folder:
+            others_can_write = status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022
+            if others_can_write and folder != self.folder:
                 logger.warning("not using the compile cache: other users can write to %s", folder)
                 return False
         return True
@@ -120,6 +123,7 @@ class CompileCache:
         summary: Mapping[str, Any],
         files: Mapping[str, bytes],
     ) -> bool:
+        """Store an entry. If that fails, log a warning and return False."""
         manifest = {"version": FORMAT_VERSION, "factors": factors, "summary": summary}
         path = self.path(factors_digest(factors) + reads_digest)
         try:
@@ -136,24 +140,26 @@ class CompileCache:
         return self._programs / f"{key}.zip"
 
     def entries(self) -> list[EntryInfo]:
-        """Those that can be read, newest first."""
+        """The readable entries, newest first."""
         found = []
         for path in filter(_is_entry, self._programs.glob("*.zip")):
             try:
                 with zipfile.ZipFile(path) as archive:
-                    manifest, status = json.loads(archive.read(_MANIFEST)), path.stat()
-                factors, summary = manifest["factors"], manifest["summary"]
+                    manifest = json.loads(archive.read(_MANIFEST))
+                status = path.stat()
+                factors = manifest["factors"]
+                summary = manifest["summary"]
             except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile):
                 continue
             found.append(EntryInfo(path.stem, factors, summary, status.st_size, status.st_mtime))
         return sorted(found, key=lambda entry: -entry.modified)
 
     def why_missing(self, factors: Mapping[str, Any]) -> str:
-        """How the most similar entry differs."""
-        changes = [
-            [name for name in {**old, **factors} if old.get(name) != factors.get(name)]
-            for old in (entry.factors for entry in self.entries())
-        ]
+        """Explain a cache miss by the factors in which the most similar entry differs."""
+        changes = []
+        for entry in self.entries():
+            names = {**entry.factors, **factors}
+            changes.append([name for name in names if entry.factors.get(name) != factors.get(name)])
         if not changes:
             return "the cache is empty"
         fewest = min(changes, key=len)
@@ -169,13 +175,14 @@ class CompileCache:
             if path.parent != self._programs:
                 _remove_if_empty(path.parent)
         for folder in (self._programs, self.kernels):
-            if folder.is_dir() and stat.S_IMODE(folder.stat().st_mode) == 0o700:  # as `open` makes
+            # A folder with other permissions than `open` gives was made by the user.
+            if folder.is_dir() and stat.S_IMODE(folder.stat().st_mode) == 0o700:
                 _remove_if_empty(folder)
         return len(entries)
 
 
 def _is_entry(path: Path) -> bool:
-    """Judged by its first bytes, so that one that was cut short is still known as ours."""
+    """Looks only at the name and the first bytes, so that a truncated entry is recognized too."""
     if not _ENTRY_NAME.fullmatch(path.name) or path.is_symlink():
         return False
     try:
@@ -186,7 +193,10 @@ def _is_entry(path: Path) -> bool:
 
 
 def _is_kernel(path: Path) -> bool:
-    """Its name starts with its checksum. A damaged one is known by its folder's name."""
+    """Whether `CheckedKernelCache` wrote this file.
+
+    Its name starts with its checksum. A damaged file is recognized by its folder's name.
+    """
     if not _KERNEL_NAME.fullmatch(path.name) or path.is_symlink() or not path.is_file():
         return False
     if _TRITON_KEY.fullmatch(path.parent.name):

@@ -1,4 +1,4 @@
-"""The way from a model to the function that runs it: from the cache, or through the compiler."""
+"""Turning a model into the function that runs it, by loading it from the cache or compiling it."""
 
 import collections
 import contextlib
@@ -24,7 +24,7 @@ from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.compile.inputs import dynamic_example
 from stepgraph.compile.passes import run_passes
 from stepgraph.compile.pieces import CompiledPiece, StaticPieces, compile_for_any_size
-from stepgraph.compile.program import PieceId, Program, Wiring
+from stepgraph.compile.program import CallPlan, PieceId, Program
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.compile.split import split_graph
 from stepgraph.compile.stock import stock_compiled
@@ -41,13 +41,15 @@ _DEPENDENCIES = "dependencies.pickle"
 
 @dataclass(frozen=True)
 class CompiledModel:
+    """Owns a model's forward function in any compilation mode, and how it was obtained."""
+
     forward: Callable[[Tensor, Batch], Tensor]
     cache_outcome: str = "not used"
     summary: dict[str, Any] = field(default_factory=dict)
     """The pieces, the splits and the fusions, as the cache entry lists them."""
 
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:
-        """A forward whose result is not needed. In pieces, it leaves out the last ones."""
+        """Run a forward only to write the KV cache. A `Program` skips what follows the writes."""
         getattr(self.forward, "fill_caches", self.forward)(tokens, batch)
 
 
@@ -55,7 +57,7 @@ class CompiledModel:
 class _Compilation:
     """What the compiler made of a model, and what that depends on."""
 
-    wiring: Wiring
+    plan: CallPlan
     pieces: dict[PieceId, CompiledPiece]
     summary: dict[str, Any]
     dependencies: Dependencies | Uncacheable
@@ -69,6 +71,7 @@ def compile_model(
     cache: CompileCache | None,
     cleanup: contextlib.ExitStack,
 ) -> CompiledModel:
+    """`example` is one step's inputs. `cleanup` must stay open while the result is in use."""
     if settings.mode is CompilationMode.NONE:
         return CompiledModel(model)
     if settings.mode is CompilationMode.STOCK_TORCH_COMPILE:
@@ -76,9 +79,10 @@ def compile_model(
 
     compilation_counter.num_models_seen += 1
     device = example[0].device
-    cards = [device] if device.type == "cuda" else []
+    gpus = [device] if device.type == "cuda" else []
     outcome = "not used"
-    with folders.inductor_folders(), torch.random.fork_rng(cards):  # Inductor draws example inputs
+    # Inductor makes random example inputs, which must not advance the caller's generators.
+    with folders.inductor_folders(), torch.random.fork_rng(gpus):
         try:
             factors = cache_factors(model, config, example[1], settings)
         except Uncacheable as reason:
@@ -88,8 +92,8 @@ def compile_model(
         if cache and settings.dump_path:
             outcome = "bypassed, because a dump needs a fresh trace"
         elif cache:
-            with gc_disabled():  # a record is many small objects, and none is garbage yet
-                found = _find(cache, factors, model, example, settings)
+            with gc_disabled():  # loading creates many small objects, and none is garbage yet
+                found = _load_from_cache(cache, factors, model, example, settings)
             if isinstance(found, CompiledModel):
                 return found
             outcome = f"miss: {found}"
@@ -100,13 +104,13 @@ def compile_model(
         outcome = f"not used, because {compilation.dependencies}"
         logger.info("the compile cache is %s", outcome)
     elif cache:
-        _save(cache, factors, compilation)
+        _save_to_cache(cache, factors, compilation)
     functions = {name: piece.function for name, piece in compilation.pieces.items()}
-    program = Program(compilation.wiring, functions, model)
+    program = Program(compilation.plan, functions, model)
     return CompiledModel(program, outcome, compilation.summary)
 
 
-def _find(
+def _load_from_cache(
     cache: CompileCache,
     factors: dict[str, Any],
     model: nn.Module,
@@ -124,8 +128,8 @@ def _find(
                 changes.append(change)
                 continue
             summary, files = cache.read(key)
-            return CompiledModel(_load(files, model, settings), f"hit, {key}", summary)
-        except Exception as error:  # whatever is wrong with it, a rebuild mends
+            return CompiledModel(_load_program(files, model, settings), f"hit, {key}", summary)
+        except Exception as error:  # whatever is wrong with the entry, recompiling replaces it
             logger.warning("rebuilding the damaged %s (%r)", cache.path(key), error)
             damaged = True
     if damaged:
@@ -135,72 +139,84 @@ def _find(
     return cache.why_missing(factors)
 
 
-def _save(cache: CompileCache, factors: dict[str, Any], compilation: _Compilation) -> None:
+def _save_to_cache(cache: CompileCache, factors: dict[str, Any], compilation: _Compilation) -> None:
     dependencies = compilation.dependencies
     assert isinstance(dependencies, Dependencies)
     artifacts = {name: piece.artifact for name, piece in compilation.pieces.items()}
     files = {
         _DEPENDENCIES: pickle.dumps(dependencies),
         READS: "\n".join(dependencies.read_names()).encode(),
-        _PROGRAM: pickle.dumps((compilation.wiring, artifacts)),
+        _PROGRAM: pickle.dumps((compilation.plan, artifacts)),
         **folders.pack_libraries(),
     }
     if cache.write(factors, dependencies.digest(), compilation.summary, files):
         compilation_counter.num_compiled_artifacts_saved += len(artifacts)
 
 
-def _load(files: dict[str, bytes], model: nn.Module, settings: CompileSettings) -> Program:
+def _load_program(files: dict[str, bytes], model: nn.Module, settings: CompileSettings) -> Program:
     folders.unpack_libraries(files)
-    wiring, artifacts = pickle.loads(files[_PROGRAM])
+    plan, artifacts = pickle.loads(files[_PROGRAM])
     functions = {
         name: torch_private.load_piece(artifact, settings.inductor_options)
         for name, artifact in artifacts.items()
     }
     compilation_counter.num_compiled_artifacts_loaded += len(functions)
-    return Program(wiring, functions, model)
+    return Program(plan, functions, model)
 
 
 def _compile(
     model: nn.Module, example: tuple[Tensor, Batch], settings: CompileSettings
 ) -> _Compilation:
-    options, dump = settings.inductor_options, Dump(settings.dump_path)
+    """Trace the model, run the fusion passes, split the graph and compile the pieces."""
+    options = settings.inductor_options
+    dump = Dump(settings.dump_path)
+    _, batch = example
 
     def lower(trace: Trace) -> tuple[_Compilation, StaticPieces]:
-        fusions = run_passes(trace.graph, settings.passes, example[1].platform, dump)
+        fusions = run_passes(trace.graph, settings.passes, batch.platform, dump)
         split = split_graph(trace, settings.splitting_ops)
         dump.pieces(split)
-        with _apart_in_inductors_caches(trace.dependencies):
-            general = compile_for_any_size(split.pieces, options)
+        with _inductor_cache_tag(trace.dependencies):
+            dynamic_pieces = compile_for_any_size(split.pieces, options)
         trace.check_sizes(
             [settings.max_tokens],
             "the compiled model assumes {condition}; lower max_num_batched_tokens={count}",
         )
         static = StaticPieces(split.pieces, trace.token_counts[0], settings.compile_sizes)
-        return _Compilation(split.wiring, general, {"fusions": fusions}, trace.dependencies), static
+        dynamic = _Compilation(
+            plan=split.plan,
+            pieces=dynamic_pieces,
+            summary={"fusions": fusions},
+            dependencies=trace.dependencies,
+        )
+        return dynamic, static
 
     with dump.recording():
-        compilation, static = trace_model(
+        dynamic, static = trace_model(
             model, example, settings.max_tokens, lower, dump.decompiling()
         )
-        with _apart_in_inductors_caches(compilation.dependencies):
-            pieces = compilation.pieces | static.compile(options)
+        with _inductor_cache_tag(dynamic.dependencies):
+            pieces = dynamic.pieces | static.compile(options)
 
-    wiring = compilation.wiring
-    uses = collections.Counter(call.target for call in wiring.calls)
+    plan = dynamic.plan
+    uses = collections.Counter(call.target for call in plan.calls)
     piece_uses = [count for target, count in uses.items() if isinstance(target, int)]
-    compilation_counter.num_piecewise_graphs_seen += len(wiring.calls)
+    splits = {target: count for target, count in uses.items() if isinstance(target, str)}
+    compilation_counter.num_piecewise_graphs_seen += len(plan.calls)
     compilation_counter.num_piecewise_capturable_graphs_seen += sum(piece_uses)
     compilation_counter.num_backend_compilations += sum(piece_uses) * len(pieces) // len(piece_uses)
-    splits = {target: count for target, count in uses.items() if isinstance(target, str)}
-    summary = {"piece_uses": piece_uses, "splits": splits, **compilation.summary}
+    summary = {"piece_uses": piece_uses, "splits": splits, **dynamic.summary}
     dump.index(summary)
-    return _Compilation(wiring, pieces, summary, compilation.dependencies)
+    return _Compilation(plan, pieces, summary, dynamic.dependencies)
 
 
-def _apart_in_inductors_caches(
+def _inductor_cache_tag(
     dependencies: Dependencies | Uncacheable,
 ) -> contextlib.AbstractContextManager[None]:
-    """They last as long as the process, and would not notice that an operation was redefined."""
+    """Add the custom operations' fingerprints to the keys of Inductor's own caches.
+
+    Those caches last as long as the process, and would not notice a redefined operation.
+    """
     if isinstance(dependencies, Uncacheable):
         tag = uuid.uuid4().hex
     else:

@@ -11,6 +11,8 @@ __all__ = ["compilation_counter"]
 
 @dataclasses.dataclass
 class CompilationCounter:
+    """Process-wide counts, which tests use to check what a start or a step compiled."""
+
     num_models_seen: int = 0
     num_graphs_seen: int = 0
     num_piecewise_graphs_seen: int = 0
@@ -30,14 +32,15 @@ class CompilationCounter:
     def expect(self, **deltas: int) -> Iterator[None]:
         """Assert that the block moves each named counter by exactly this much."""
         before = dataclasses.asdict(self)
-        for name in deltas.keys() - before.keys():
-            raise TypeError(f"unknown counter {name!r}; {checks.nearest(name, before)}")
+        unknown = [name for name in deltas if name not in before]
+        if unknown:
+            raise TypeError(f"unknown counter {unknown[0]!r}; {checks.nearest(unknown[0], before)}")
         yield
-        wrong = [
-            f"{name} moved by {moved}, not {delta}"
-            for name, delta in deltas.items()
-            if (moved := getattr(self, name) - before[name]) != delta
-        ]
+        wrong = []
+        for name, delta in deltas.items():
+            moved = getattr(self, name) - before[name]
+            if moved != delta:
+                wrong.append(f"{name} moved by {moved}, not {delta}")
         if wrong:
             raise AssertionError("; ".join(wrong))
 

@@ -1,7 +1,8 @@
 """The calls in a traced graph that Dynamo did not look into.
 
-Compiled code calls a custom operation by name, so its body may change. But it holds the shapes
-that the operation's fake gave, so a warm start calls the fake again and compares.
+Compiled code calls a custom operation by name, so the operation's body may change. The code does
+depend on the shapes from the operation's fake (meta) function, so a warm start calls the fake
+again and compares them.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from stepgraph.torch_private import state
 from stepgraph.torch_private.observer import Depth
 
 _VERSIONED_NAMESPACES = ("aten", "prims", "stepgraph")
-"""torch's version and our own source are in the key."""
+"""Their operations need no check: torch's version and our own source are in the cache key."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ def record_calls(graph: fx.GraphModule) -> list[OpCall]:
 
 
 def first_change(calls: list[OpCall]) -> str | None:
+    """The name of the first operation that is no longer as it was recorded, if any."""
     for call in calls:
         try:
             fingerprint = _fingerprint(call.name, call.arguments, call.keywords)
@@ -87,15 +89,15 @@ def _record_call(name: str, node: fx.Node) -> OpCall:
 
 def _fingerprint(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> str:
     fingerprinter = Fingerprinter((), {})
-    definitions = [
-        (state.op_schema(x), x.tags, fingerprinter.describe(state.op_fake(x), Depth.SHALLOW))
-        for x in state.op_overloads(name)
-    ]
+    definitions = []
+    for overload in state.op_overloads(name):
+        fake = fingerprinter.describe(state.op_fake(overload), Depth.SHALLOW)
+        definitions.append((state.op_schema(overload), overload.tags, fake))
     with state.fake_tensors():
         arguments, keywords = _map(_with_tensors, (arguments, keywords))
         try:
             results = _map(_without_values, find_op(name)(*arguments, **keywords))
-        except Exception as error:  # as does a fake whose sizes depend on values
+        except Exception as error:  # a fake whose sizes depend on values raises
             results = type(error).__name__
     return repr((definitions, results))
 

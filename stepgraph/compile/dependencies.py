@@ -1,6 +1,6 @@
 """What a trace depended on, as a record that a later process checks without tracing.
 
-A record lists paths to objects, such as `pkg.ops.gain` or `model.norm.eps`, each with a
+A record lists paths to objects, such as `pkg.ops.scale` or `model.norm.eps`, each with a
 fingerprint of what was there. An entry of the cache is used only if every fingerprint still holds.
 """
 
@@ -44,24 +44,25 @@ class Read(NamedTuple):
 
 
 class Change(NamedTuple):
-    """Something that is no longer as the trace found it, and how many reads came after it."""
+    """A read whose fingerprint no longer matches. The smallest `Change` is the nearest miss."""
 
-    unchecked: int
+    num_unchecked: int  # this read and those after it
     name: str
 
 
 @dataclass(frozen=True)
 class Dependencies:
-    """The record of one trace."""
+    """Everything that one trace read, with fingerprints. It is pickled into the cache entry."""
 
     reads: list[Read]
-    names: list[str | bytes]
+    names: list[str | bytes]  # strings that the trace may have used as attributes or keys
     op_calls: list[custom_ops.OpCall]
 
     def digest(self) -> str:
         return digest(self)
 
     def first_change(self, model: nn.Module, tokens: Tensor, batch: Batch) -> Change | None:
+        """The first dependency that differs in this process, or None if the entry is valid."""
         walk = _Walk(self.names, model, tokens, batch, state.function_modes())
         for index, (parent, step, depth, fingerprint) in enumerate(self.reads):
             try:
@@ -85,7 +86,7 @@ def record_dependencies(
     if observed.unknown:
         raise Uncacheable(f"the trace depends on {observed.unknown[0]}, which cannot be checked")
     for function in observed.untraced_calls:
-        # transformers marks its tests for installed libraries so, and its version is in the key.
+        # transformers marks its `is_*_available` functions as constant. Its version is in the key.
         if (function.__module__ or "").partition(".")[0] not in ("torch", "transformers"):
             raise Uncacheable(f"the result of {function.__qualname__} is assumed to be constant")
     op_calls = custom_ops.record_calls(graph)
@@ -100,12 +101,14 @@ def record_dependencies(
             if prefix in indices:
                 continue
             indices[prefix] = len(reads)
-            read = Read(indices[prefix[:-1]], prefix[-1], paths.get(prefix, Depth.SHALLOW), None)
+            parent = indices[prefix[:-1]]
+            step = prefix[-1]
+            depth = paths.get(prefix, Depth.SHALLOW)
             try:
-                fingerprint = walk.visit(read.parent, read.step, read.depth)
+                fingerprint = walk.visit(parent, step, depth)
             except Uncacheable as error:
                 raise Uncacheable(f"the trace reads {_path_name(prefix)}, and {error}") from None
-            reads.append(read._replace(fingerprint=fingerprint))
+            reads.append(Read(parent, step, depth, fingerprint))
 
     for code in observed.code[1:]:  # the first is our own wrapper around the model
         if not walk.fingerprinter.covers(code) and not is_library_file(code.co_filename):
@@ -131,6 +134,7 @@ class _Walk:
         self._first_visits: dict[int, tuple[int, Depth]] = {}
 
     def visit(self, parent: int, step: Step, depth: Depth) -> object:
+        """Take `step` from the object of read number `parent`, and fingerprint what it reaches."""
         owner = self.locals if parent == _ROOT else self._values[parent]
         value = _follow(owner, step)
         is_ordered_dict = type(value) is collections.OrderedDict
@@ -170,7 +174,7 @@ def _nth(items: Any, index: int) -> Any:
 
 
 def _module(name: str) -> Any:
-    """One that is not imported yet is one that `forward` imports itself."""
+    """Import it if needed: `forward` may import a module itself, which a warm start skips."""
     return sys.modules.get(name) or importlib.import_module(name)
 
 
@@ -192,6 +196,7 @@ _STEPS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 def _follow(value: Any, step: Step) -> Any:
+    """The object one step from `value`, or `_ABSENT` if there is none."""
     if value is _ABSENT:
         return _ABSENT
     kind, argument = step
@@ -206,7 +211,11 @@ def _prefixes(path: Path) -> Iterator[Path]:
 
 
 def _with_scopes_resolved(observed: Reads, local: Mapping[str, Any]) -> dict[Path, Depth]:
-    """Globals that belong to no module are reached through a function that has them."""
+    """The observed paths, with each ("scope", i) root replaced by a path from a real root.
+
+    Globals that belong to no module are reached through the `__globals__` of one of their
+    functions.
+    """
     resolved = {path: depth for path, depth in observed.paths.items() if path[0][0] != "scope"}
     pending = {path: depth for path, depth in observed.paths.items() if path[0][0] == "scope"}
     while pending:
@@ -259,7 +268,7 @@ def _name_of(reads: list[Read], index: int) -> str:
 
 
 def _path_name(path: Path) -> str:
-    """Close to how a program would write it."""
+    """A path for messages, spelled roughly as a Python expression."""
     name = ""
     for kind, argument in path:
         if kind in ("local", "module"):

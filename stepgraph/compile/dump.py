@@ -15,14 +15,15 @@ from stepgraph.compile.split import Split
 
 
 class Dump:
-    """With no folder, it does nothing."""
+    """Owns the debug dump of one compilation. With no folder, every method does nothing."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = DumpFolder(folder) if folder else None
-        self._written: dict[str, str] = {}
+        self._written: dict[str, str] = {}  # each file's name, and its note in the index
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
+        """Start the dump, and write the code that Inductor generates inside the block."""
         if self._folder is None:
             yield
             return
@@ -36,6 +37,7 @@ class Dump:
 
     @contextlib.contextmanager
     def decompiling(self) -> Iterator[None]:
+        """Write depyf's decompilation of what Dynamo traces inside the block."""
         if self._folder is None:
             yield
             return
@@ -59,13 +61,13 @@ class Dump:
     def pieces(self, split: Split) -> None:
         if not self._folder:
             return
-        calls = [
-            f"{call.results} = {target}{call.arguments}"
-            for call in split.wiring.calls
-            for target in [f"piece_{call.target}" if isinstance(call.target, int) else call.target]
-        ]
-        names = [f"{place} = {source.name}" for place, source in split.wiring.sources.items()]
-        self._write("pieces/order.txt", "\n".join(calls + names), "the calls of one forward")
+        lines = []
+        for call in split.plan.calls:
+            target = f"piece_{call.target}" if isinstance(call.target, int) else call.target
+            lines.append(f"{call.results} = {target}{call.arguments}")
+        for index, source in split.plan.sources.items():
+            lines.append(f"{index} = {source.name}")
+        self._write("pieces/order.txt", "\n".join(lines), "the calls of one forward")
         for index, piece in enumerate(split.pieces):
             self._write(
                 f"pieces/{index}.py", piece.print_readable(False), f"distinct piece {index}"

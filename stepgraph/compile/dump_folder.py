@@ -29,9 +29,9 @@ class DumpFolder:
         """Remove an earlier dump's files. If one of the user's is in the way, touch nothing."""
         try:
             earlier = self._earlier_files()
-            for name in self._present():
+            for name in self._existing_names():
                 if name not in earlier and _OUR_NAMES.fullmatch(name):
-                    raise self._in_the_way(name)
+                    raise self._conflict_error(name)
             for name in earlier:
                 (self._path / name).unlink()
             self._path.mkdir(parents=True, exist_ok=True)
@@ -46,31 +46,37 @@ class DumpFolder:
             with path.open("xb") as file:
                 file.write(content)
         except FileExistsError:
-            raise self._in_the_way(name) from None
+            raise self._conflict_error(name) from None
         self._checksums[name] = checksum(content)
         self._write_listing()
 
-    def _present(self) -> list[str]:
+    def _existing_names(self) -> list[str]:
         paths = [path for folder in _FOLDERS for path in self._path.glob(f"{folder}/*")]
         paths += self._path.glob(_INDEX)
         return [path.relative_to(self._path).as_posix() for path in paths]
 
     def _earlier_files(self) -> list[str]:
-        """Those that are still as a dump wrote them."""
-        files = [name for name in self._present() if (self._path / name).is_file()]
+        """The files that an earlier dump wrote and nobody has changed since."""
+        files = [name for name in self._existing_names() if (self._path / name).is_file()]
         if (self._path / _LISTING).exists():
             listed = self._read_listing()
-            files = [name for name in files if name in listed]
-            return [x for x in files if checksum((self._path / x).read_bytes()) == listed[x]]
+            return [
+                name
+                for name in files
+                if name in listed and checksum((self._path / name).read_bytes()) == listed[name]
+            ]
 
+        # A dump of version 0.1 kept no listing. Its index links to all but itself and depyf/.
         index = (self._path / _INDEX).read_bytes() if _INDEX in files else b""
-        if index.startswith(TITLE.encode()):  # a dump of version 0.1, which kept no listing
+        if index.startswith(TITLE.encode()):
             ours = [name for name in files if _OUR_NAMES.fullmatch(name)]
             unlinked = (_INDEX, "depyf/")
-            return [x for x in ours if x.startswith(unlinked) or f"]({x})".encode() in index]
+            return [
+                name for name in ours if name.startswith(unlinked) or f"]({name})".encode() in index
+            ]
         for name in (*_FOLDERS, _INDEX):
             if (self._path / name).exists():
-                raise self._in_the_way(name)
+                raise self._conflict_error(name)
         return []
 
     def _read_listing(self) -> dict[str, str]:
@@ -80,14 +86,14 @@ class DumpFolder:
                 return dict(listing["files"])
         except (ValueError, KeyError, TypeError):
             pass
-        raise self._in_the_way(_LISTING)
+        raise self._conflict_error(_LISTING)
 
     def _write_listing(self) -> None:
         listing = {"version": _LISTING_VERSION, "files": self._checksums}
         with publishing(self._path / _LISTING) as file:
             file.write(json.dumps(listing, indent=1).encode())
 
-    def _in_the_way(self, name: str) -> ValueError:
+    def _conflict_error(self, name: str) -> ValueError:
         return ValueError(
             f"debug_dump_path {self._path} already holds {name}, which is not as a dump wrote it; "
             "move it, or choose another folder"

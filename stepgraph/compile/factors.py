@@ -54,7 +54,7 @@ def cache_factors(
         "triton": metadata.version("triton") if device.type == "cuda" else None,
         "device": _describe_device(device),
     }
-    return json.loads(json.dumps(factors))  # as it will read back
+    return json.loads(json.dumps(factors))  # with lists for tuples, as in a stored entry
 
 
 def _torch_settings() -> dict[str, Any]:
@@ -81,6 +81,7 @@ def _torch_settings() -> dict[str, Any]:
 
 
 def _describe_option(name: str, value: Any) -> object:
+    """An Inductor option as plain data that is the same in every process."""
     if isinstance(value, str | int | float | torch.dtype | None):
         return value
     if isinstance(value, dict):
@@ -101,17 +102,18 @@ def _runs_transformers(model: nn.Module) -> bool:
 
 @functools.cache
 def _own_source() -> str:
+    """A digest of stepgraph's source, so that any edit to it invalidates the cache."""
     return digest(sorted(checksum(path.read_bytes()) for path in _PACKAGE.rglob("*.py")))
 
 
 def _describe_device(device: torch.device) -> str:
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
+        gpu = torch.cuda.get_device_properties(device)
         # Inductor writes the device's index into its code.
-        return f"{card.name} sm_{card.major}{card.minor} as {device}"
+        return f"{gpu.name} sm_{gpu.major}{gpu.minor} as {device}"
     if device.type != "cpu":
         return device.type
-    # C++ kernels are built for this very processor and thread count.
+    # C++ kernels are built for this exact processor and thread count.
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else [platform.processor()]
     features = sorted({x for x in lines if x.startswith(("flags", "Features"))} or lines)

@@ -67,14 +67,14 @@ def digest(value: object) -> str:
 
 
 def is_library_file(filename: str) -> bool:
-    """Whether torch's or Python's version says what the file holds."""
+    """Whether the file is part of torch or Python, whose versions are in the cache key."""
     if filename.startswith((_TORCH, "<frozen ")):
         return True
     return filename.startswith(_STDLIB) and "-packages/" not in filename[len(_STDLIB) :]
 
 
 def has_identity(value: object) -> bool:
-    """Whether `is` means something. Python shares equal constants in some processes only."""
+    """Whether `is` gives the same answer in every process. Python may intern equal constants."""
     return type(value) not in _SCALARS and not isinstance(value, tuple | frozenset | types.CodeType)
 
 
@@ -108,9 +108,10 @@ class Fingerprinter:
         return code in self._code
 
     def describe(self, value: Any, depth: Depth, nesting: int = 0) -> object:
+        """The fingerprint of `value`. Raises `Uncacheable` if it can have none."""
         if type(value) in _SCALARS:
             return repr(value)
-        if type(value) is dict and depth is Depth.SHALLOW:  # the commonest, so kept quick
+        if type(value) is dict and depth is Depth.SHALLOW:  # a fast path for the usual case
             keys = self._keys(value, depth)
             return bool(value), [self.describe(key, depth, nesting + 1) for key in keys]
         if nesting > _MAX_NESTING:
@@ -127,6 +128,8 @@ class Fingerprinter:
         return self._class(type(value)), self._attributes(value), content
 
     def _content(self, value: Any, depth: Depth, nesting: int) -> object:
+        """What an instance holds, apart from its class and the names of its attributes."""
+
         def whole(part: Any) -> object:
             return self.describe(part, Depth.VALUE, nesting)
 
@@ -186,7 +189,8 @@ class Fingerprinter:
         return sorted(self._names.intersection(attributes))  # type: ignore[arg-type]
 
     def _receiver(self, method: Any, depth: Depth, nesting: int) -> object:
-        if getattr(method, "__module__", None):  # a module's function, and so no method
+        """The object that a built-in method is bound to."""
+        if getattr(method, "__module__", None):  # a built-in function, not a method
             return None
         return self.describe(getattr(method, "__self__", None), depth, nesting)
 
@@ -219,7 +223,7 @@ class Fingerprinter:
         return self._classes[cls]
 
     def _members(self, cls: type) -> list[object]:
-        """The methods and constants that the trace may have found in it."""
+        """The class's own methods and constants that the trace may have used."""
         in_library = _is_library_module(sys.modules.get(cls.__module__))
         members: list[object] = []
         for name, member in sorted(vars(cls).items()):
@@ -239,7 +243,11 @@ class Fingerprinter:
         return members
 
     def _function(self, function: types.FunctionType, callers: tuple[Any, ...]) -> object:
-        """What it captured has paths if the trace read it. Decorators' functions may have none."""
+        """A function's code, defaults and closure.
+
+        A captured value that the trace read has a path of its own, so its type is enough here.
+        Captured functions are described in full: one that a decorator wraps may have no path.
+        """
         if function in callers:
             return callers.index(function)
         captured = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -260,12 +268,12 @@ class Fingerprinter:
         return digest((scope, in_module, code, described, self._attributes(function)))
 
     def _code_digest(self, code: types.CodeType) -> str:
-        """Without its file and line numbers, so that a notebook's cell can run again."""
+        """Leaves out the file and line numbers, so that rerunning a notebook cell is a hit."""
         if code not in self._code:
-            signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-            names = code.co_name, code.co_names, code.co_varnames, code.co_freevars
+            signature = (code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount)
+            names = (code.co_name, code.co_names, code.co_varnames, code.co_freevars)
             constants = self.describe(code.co_consts, Depth.VALUE)
-            body = code.co_code, code.co_exceptiontable, code.co_flags, constants
+            body = (code.co_code, code.co_exceptiontable, code.co_flags, constants)
             self._code[code] = digest((signature, names, body))
         return self._code[code]
 
@@ -287,7 +295,7 @@ def _is_library_module(module: types.ModuleType | None) -> bool:
 
 
 def _has_only_attributes(value: object) -> bool:
-    """Whether its `__dict__` is all that there is to it: no slots, and no state in C."""
+    """Whether `__dict__` holds all of an object's state: it has no slots and no state in C."""
     plain = type("Plain", (), {})
     if isinstance(value, nn.Module) or not hasattr(value, "__dict__"):
         return False

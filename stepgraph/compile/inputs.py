@@ -9,6 +9,7 @@ from stepgraph import torch_private
 from stepgraph.kernels.batch import Batch
 
 _TOKEN_HINT = 256
+"""The token count of the traced example. Inductor tunes its kernels for it."""
 
 
 class Source(NamedTuple):
@@ -28,6 +29,7 @@ def model_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 
 def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
+    """The tensors that one step passes to the model, by name."""
     fields = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
     caches = {f"caches.{index}": cache for index, cache in enumerate(batch.caches)}
     tables = {f"block_tables.{index}": table for index, table in enumerate(batch.block_tables)}
@@ -35,9 +37,13 @@ def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
 
 
 def dynamic_example(tokens: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
-    """Unwritten tensors like a step's, in which every size that varies is marked so."""
+    """Uninitialized inputs to trace with, whose sizes that vary by step are marked dynamic.
+
+    Unrelated sizes get different values, so that Dynamo does not take them to be equal.
+    """
 
     def like(tensor: Tensor, *leading: int) -> Tensor:
+        """`tensor`, with its leading dimensions resized and made dynamic."""
         example = tensor.new_empty((*leading, *tensor.shape[len(leading) :]))
         torch_private.mark_dynamic(example, *range(len(leading)))
         return example

@@ -1,4 +1,4 @@
-"""Triton's cache of our kernels, made to survive damaged files and a disk that takes no writes."""
+"""Triton's cache of our kernels, which survives damaged files and an unwritable disk."""
 
 import functools
 import json
@@ -45,10 +45,11 @@ class CheckedKernelCache(CacheManager):
         root = active_kernel_folder.get()
         assert root is not None
         self._root = root
-        self._folders = (self._root / key, scratch_folder() / "kernels" / key)
+        self._folder = root / key
+        self._fallback_folder = scratch_folder() / "kernels" / key  # for when writing fails
 
     def get_file(self, filename: str) -> str | None:
-        for folder in self._folders:
+        for folder in (self._folder, self._fallback_folder):
             for path in folder.glob(f"{'[0-9a-f]' * 16}.{filename}"):
                 try:
                     if path.name.startswith(checksum(path.read_bytes())):
@@ -63,20 +64,21 @@ class CheckedKernelCache(CacheManager):
         content = data if isinstance(data, bytes) else str(data).encode()
         name = f"{checksum(content)}.{filename}"
         try:
-            return _publish(self._folders[0] / name, content)
+            return _publish(self._folder / name, content)
         except OSError as error:
             _warn_once(
                 f"cannot write kernels to {self._root} ({error.strerror}), so they stay cold"
             )
-            return _publish(self._folders[1] / name, content)
+            return _publish(self._fallback_folder / name, content)
 
     def get_group(self, filename: str) -> dict[str, str] | None:
+        """The paths of all of a kernel's files, or None if any is missing or damaged."""
         listing = self.get_file(f"{filename}.group")
         if listing is None:
             return None
         paths = {name: self.get_file(name) for name in json.loads(Path(listing).read_text())}
-        whole = {name: path for name, path in paths.items() if path}
-        return whole if len(whole) == len(paths) else None
+        found = {name: path for name, path in paths.items() if path}
+        return found if len(found) == len(paths) else None
 
     def put_group(self, filename: str, group: dict[str, str]) -> str:
         return self.put(json.dumps(sorted(group)), f"{filename}.group")

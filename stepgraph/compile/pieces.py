@@ -14,6 +14,8 @@ from stepgraph.compile.program import PieceId
 
 @dataclass(frozen=True)
 class CompiledPiece:
+    """A piece as a callable, and serialized for the compile cache."""
+
     function: Callable[..., Any]
     artifact: bytes
 
@@ -21,6 +23,7 @@ class CompiledPiece:
 def compile_for_any_size(
     pieces: Sequence[fx.GraphModule], options: Mapping[str, Any]
 ) -> dict[PieceId, CompiledPiece]:
+    """Compile with a symbolic token count. Call it while the trace is still active."""
     return {
         (index, None): _compile(piece, _examples(piece), options, static=False)
         for index, piece in enumerate(pieces)
@@ -28,13 +31,13 @@ def compile_for_any_size(
 
 
 class StaticPieces:
-    """Copies of the pieces with one token count filled in, to compile once the trace has ended."""
+    """Owns a copy of each piece for each of `compile_sizes`, to compile after the trace ends."""
 
     def __init__(
-        self, pieces: Sequence[fx.GraphModule], tokens: torch.SymInt, sizes: Sequence[int]
+        self, pieces: Sequence[fx.GraphModule], num_tokens: torch.SymInt, sizes: Sequence[int]
     ) -> None:
-        symbol = torch_private.expression_of(tokens)
-        self._jobs = {
+        symbol = torch_private.expression_of(num_tokens)
+        self._uncompiled = {
             (index, size): (_without_examples(piece), _examples_at(piece, {symbol: size}))
             for index, piece in enumerate(pieces)
             for size in sizes
@@ -43,7 +46,7 @@ class StaticPieces:
     def compile(self, options: Mapping[str, Any]) -> dict[PieceId, CompiledPiece]:
         return {
             name: _compile(piece, examples, options, static=True)
-            for name, (piece, examples) in self._jobs.items()
+            for name, (piece, examples) in self._uncompiled.items()
         }
 
 
@@ -59,6 +62,8 @@ def _examples(piece: fx.GraphModule) -> list[Any]:
 
 
 def _examples_at(piece: fx.GraphModule, values: dict[Any, int]) -> list[Any]:
+    """Real example inputs for a piece, with `values` substituted for the symbolic sizes."""
+
     def fixed(size: Any) -> int:
         value = torch_private.expression_of(size).xreplace(values)
         if getattr(value, "free_symbols", None):
@@ -68,13 +73,15 @@ def _examples_at(piece: fx.GraphModule, values: dict[Any, int]) -> list[Any]:
     def example(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return fixed(x)
-        shape, strides = list(map(fixed, x.shape)), list(map(fixed, x.stride()))
+        shape = [fixed(size) for size in x.shape]
+        strides = [fixed(stride) for stride in x.stride()]
         return torch.empty_strided(shape, strides, dtype=x.dtype, device=x.device)
 
     return [example(x) for x in _examples(piece)]
 
 
 def _without_examples(piece: fx.GraphModule) -> fx.GraphModule:
+    """A copy of a piece that holds none of the trace's fake tensors."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(piece.graph, {}))
     for node in graph.nodes:

@@ -16,17 +16,19 @@ PieceId = tuple[int, int | None]
 
 @dataclass(frozen=True)
 class Call:
-    """Its arguments and results are indices into one list of values."""
+    """One call of a piece or a splitting operation. It names values by their `CallPlan` index."""
 
-    target: int | str  # a distinct piece, or an operation's name
+    target: int | str  # a distinct piece's index, or an operation's name
     arguments: tuple[int, ...]
-    results: tuple[int | None, ...] | int  # a tuple unpacks what the target returns
-    last_uses: tuple[int, ...] = ()
+    results: tuple[int | None, ...] | int  # a tuple unpacks the result; None drops an element
+    last_uses: tuple[int, ...] = ()  # values that can be freed after this call
 
 
 @dataclass(frozen=True)
-class Wiring:
-    sources: dict[int, Source]
+class CallPlan:
+    """The calls of one forward, which read and write one list of `num_values` values."""
+
+    sources: dict[int, Source]  # the values that are weights or step inputs
     constants: dict[int, Any]
     calls: list[Call]
     output: int
@@ -34,58 +36,67 @@ class Wiring:
 
 
 class Program:
+    """Owns a model's compiled pieces, and runs a `CallPlan` over them and the model's weights."""
+
     def __init__(
-        self, wiring: Wiring, pieces: Mapping[PieceId, Callable[..., Any]], model: nn.Module
+        self, plan: CallPlan, pieces: Mapping[PieceId, Callable[..., Any]], model: nn.Module
     ) -> None:
-        self._wiring = wiring
+        self._plan = plan
         weights = model_tensors(model)
-        self._values = [wiring.constants.get(index) for index in range(wiring.num_values)]
-        self._per_step: list[tuple[int, Source]] = []
-        for index, source in wiring.sources.items():
+        self._initial_values = [plan.constants.get(index) for index in range(plan.num_values)]
+        self._step_inputs: list[tuple[int, Source]] = []
+        for index, source in plan.sources.items():
             if source.name in weights:
-                self._values[index] = weights[source.name]
+                self._initial_values[index] = weights[source.name]
             else:
-                self._per_step.append((index, source))
-        self._functions = {
-            size: [
+                self._step_inputs.append((index, source))
+
+        # The function of each call, by token count. None stands for every other count.
+        self._functions: dict[int | None, list[Callable[..., Any]]] = {}
+        sizes = {size for _, size in pieces} | {None}
+        for size in sizes:
+            self._functions[size] = [
                 pieces[call.target, size] if isinstance(call.target, int) else find_op(call.target)
-                for call in wiring.calls
+                for call in plan.calls
             ]
-            for size in {size for _, size in pieces} | {None}
-        }
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._run(tokens, batch, self._wiring.calls)[self._wiring.output]
+        values = self._run(tokens, batch, self._plan.calls)
+        return values[self._plan.output]
 
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:
-        """Stop after the last call that has a cache."""
-        calls, sources = self._wiring.calls.copy(), self._wiring.sources
+        """Run the forward only up to the last call that takes a KV cache."""
+        sources = self._plan.sources
         caches = {index for index, source in sources.items() if source.name.startswith("caches.")}
+        calls = self._plan.calls.copy()
         while caches.isdisjoint(calls[-1].arguments):
             calls.pop()
         self._run(tokens, batch, calls)
 
     def _run(self, tokens: Tensor, batch: Batch, calls: list[Call]) -> list[Any]:
-        values, tensors = self._values.copy(), step_tensors(tokens, batch)
-        for index, (name, dimension) in self._per_step:
+        values = self._initial_values.copy()
+        tensors = step_tensors(tokens, batch)
+        for index, (name, dimension) in self._step_inputs:
             values[index] = tensors[name] if dimension is None else tensors[name].shape[dimension]
         functions = self._functions.get(len(tokens)) or self._functions[None]
         for call, function in zip(calls, functions, strict=False):
+            # Local names for the arguments or the result would keep them past their last use.
             _store(values, call.results, function(*[values[index] for index in call.arguments]))
             for index in call.last_uses:
                 values[index] = None
         return values
 
 
-def _store(values: list[Any], places: tuple[int | None, ...] | int, returned: Any) -> None:
-    if isinstance(places, int):
-        values[places] = returned
+def _store(values: list[Any], indices: tuple[int | None, ...] | int, returned: Any) -> None:
+    if isinstance(indices, int):
+        values[indices] = returned
         return
-    for place, value in zip(places, returned, strict=False):
-        if place is not None:
-            values[place] = value
+    for index, value in zip(indices, returned, strict=False):
+        if index is not None:
+            values[index] = value
 
 
 def find_op(name: str) -> Callable[..., Any]:
+    """The registered operation "namespace::name". Raises `AttributeError` if there is none."""
     namespace, _, op = name.partition("::")
     return getattr(getattr(torch.ops, namespace), op)

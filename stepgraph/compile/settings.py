@@ -9,10 +9,12 @@ from stepgraph.config import CompilationMode
 
 @dataclass(frozen=True)
 class CompileSettings:
+    """The resolved form of `CompilationConfig` that `compile_model` takes."""
+
     mode: CompilationMode
     splitting_ops: tuple[str, ...]
     passes: tuple[str, ...]
     compile_sizes: tuple[int, ...]
     inductor_options: dict[str, Any]
-    max_tokens: int
+    max_tokens: int  # the most tokens in one step
     dump_path: Path | None

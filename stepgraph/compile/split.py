@@ -11,57 +11,61 @@ from torch import Tensor, fx
 
 from stepgraph import torch_private
 from stepgraph.compile.inputs import Source
-from stepgraph.compile.program import Call, Wiring
+from stepgraph.compile.program import Call, CallPlan
 from stepgraph.compile.trace import Trace
 from stepgraph.kernels.eager import is_eager_op
 
 
 @dataclass(frozen=True)
 class Split:
-    wiring: Wiring
+    """A traced graph as pieces to compile, and the order in which to call them."""
+
+    plan: CallPlan
     pieces: list[fx.GraphModule]
-    """The distinct ones. Weights are inputs, so all the middle layers of a model are one piece."""
+    """Without duplicates. Weights are inputs, so all the middle layers of a model share a piece."""
 
 
 def split_graph(trace: Trace, splitting_ops: Collection[str]) -> Split:
     graph = trace.graph.graph
-    wiring = _WiringBuilder(graph.find_nodes(op="placeholder"), trace.sources)
+    builder = _CallPlanBuilder(graph.find_nodes(op="placeholder"), trace.sources)
     pieces: dict[str, fx.GraphModule] = {}
-    run: list[fx.Node] = []
+    pending: list[fx.Node] = []  # the nodes since the last splitting operation
 
     def end_piece() -> None:
-        piece, inputs, outputs = _extract(trace.graph, run, wiring.sizes)
-        if outputs or any(_may_mutate(node) for node in run):
+        piece, inputs, outputs = _extract(trace.graph, pending, builder.sizes)
+        if outputs or any(_may_mutate(node) for node in pending):
             signature = _signature(piece)
             pieces.setdefault(signature, piece)
-            wiring.call(list(pieces).index(signature), inputs, outputs)
-        run.clear()
+            builder.add_call(list(pieces).index(signature), inputs, outputs)
+        pending.clear()
 
     for node in graph.nodes:
-        if node.op == "placeholder" or wiring.has(node):
+        if node.op == "placeholder" or builder.has(node):
             continue
         name = torch_private.op_name(node.target)
         if node.op == "output":
             end_piece()
         elif name is not None and (name in splitting_ops or is_eager_op(name)):
             end_piece()
-            wiring.call(name, _positional(node), _unpacked(node))
+            builder.add_call(name, _positional_arguments(node), _result_nodes(node))
         else:
-            run.append(node)
-    return Split(wiring.finish(graph.output_node().all_input_nodes[0]), list(pieces.values()))
+            pending.append(node)
+    output = graph.output_node().all_input_nodes[0]
+    return Split(builder.finish(output), list(pieces.values()))
 
 
 def _extract(
     root: fx.GraphModule, nodes: list[fx.Node], sizes: dict[Any, fx.Node]
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    """A module of `nodes`, with the nodes that it takes in and those it hands on."""
+    """Copy `nodes` into a module. Also returns its inputs and outputs, as nodes of `root`."""
     inside = set(nodes)
     outputs = [x for x in nodes if _is_tensor(x) and any(user not in inside for user in x.users)]
+    # Both are ordered sets.
     body: dict[fx.Node, None] = {}
     inputs: dict[fx.Node, None] = {}
 
     def include(node: fx.Node) -> None:
-        # Sizes and tuples cannot cross between pieces, so each piece works them out again.
+        # Sizes and tuples cannot cross between pieces, so each piece recomputes them.
         if node not in inside and (node.op == "placeholder" or _is_tensor(node)):
             inputs[node] = None
         elif node not in body:
@@ -71,13 +75,15 @@ def _extract(
 
     for node in nodes:
         include(node)
+    # Inductor needs every symbolic size of an input tensor as an input too.
     for node in filter(_is_tensor, list(inputs)):
         for size in node.meta["example_value"].shape:
             symbols = sorted(torch_private.expression_of(size).free_symbols, key=str)
             inputs.update((sizes[symbol], None) for symbol in symbols)
 
-    graph, copies = fx.Graph(), {}
-    ordered = sorted(inputs, key=_is_tensor)
+    graph = fx.Graph()
+    copies = {}
+    ordered = sorted(inputs, key=_is_tensor)  # sizes first
     for node in ordered:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta["example_value"] = node.meta["example_value"]
@@ -88,14 +94,16 @@ def _extract(
 
 
 def _signature(piece: fx.GraphModule) -> str:
-    """Its operations and the layouts of its inputs, without names."""
+    """A piece's operations and input layouts, without names. Equal pieces are compiled once."""
     numbers = {node: f"%{index}" for index, node in enumerate(piece.graph.nodes)}
     lines = []
     for node in piece.graph.nodes:
         if node.op == "placeholder":
             x = node.meta["example_value"]
-            tensor = isinstance(x, Tensor)
-            lines.append(repr((x.shape, x.stride(), x.storage_offset(), x.dtype) if tensor else x))
+            if isinstance(x, Tensor):
+                lines.append(repr((x.shape, x.stride(), x.storage_offset(), x.dtype)))
+            else:
+                lines.append(repr(x))
         else:
             arguments = fx.map_arg((node.args, node.kwargs), numbers.__getitem__)
             lines.append(repr((node.op, node.target, arguments)))
@@ -107,12 +115,12 @@ def _is_tensor(node: fx.Node) -> bool:
 
 
 def _may_mutate(node: fx.Node) -> bool:
-    """A run of nothing but size arithmetic is not worth a piece."""
+    """False for size arithmetic, which needs no piece of its own."""
     example = node.meta.get("example_value")
     return _is_tensor(node) or (example is None and any(map(_is_tensor, node.all_input_nodes)))
 
 
-def _positional(node: fx.Node) -> Sequence[Any]:
+def _positional_arguments(node: fx.Node) -> Sequence[Any]:
     nested = any(x not in node.args for x in node.all_input_nodes)
     computed = any(x.op != "placeholder" and not _is_tensor(x) for x in node.all_input_nodes)
     if node.kwargs or nested or computed:
@@ -123,19 +131,23 @@ def _positional(node: fx.Node) -> Sequence[Any]:
     return node.args
 
 
-def _unpacked(node: fx.Node) -> list[fx.Node | None] | fx.Node:
+def _result_nodes(node: fx.Node) -> list[fx.Node | None] | fx.Node:
+    """The node itself or, if it returns a tuple, the node that takes each element, if any."""
     if not isinstance(node.meta.get("example_value"), tuple | list):
         return node
     items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
     return [items.get(index) for index in range(len(node.meta["example_value"]))]
 
 
-class _WiringBuilder:
+class _CallPlanBuilder:
+    """Owns a `CallPlan` under construction: gives each node and constant a value index."""
+
     def __init__(self, placeholders: list[fx.Node], sources: list[Source]) -> None:
-        self._places: dict[object, int] = {node: index for index, node in enumerate(placeholders)}
+        self._indices: dict[object, int] = {node: index for index, node in enumerate(placeholders)}
         self._sources = dict(enumerate(sources))
         self._constants: dict[int, Any] = {}
         self._calls: list[Call] = []
+        # The first input that holds each symbolic size.
         self.sizes = {
             torch_private.expression_of(node.meta["example_value"]): node
             for node in reversed(placeholders)
@@ -143,38 +155,43 @@ class _WiringBuilder:
         }
 
     def has(self, node: fx.Node) -> bool:
-        return node in self._places
+        return node in self._indices
 
-    def call(
+    def add_call(
         self,
         target: int | str,
         arguments: Sequence[Any],
         results: Sequence[fx.Node | None] | fx.Node,
     ) -> None:
-        places = tuple(map(self._argument, arguments))
+        indices = tuple(map(self._argument_index, arguments))
         if isinstance(results, fx.Node):
-            self._calls.append(Call(target, places, self._new(results)))
+            self._calls.append(Call(target, indices, self._add_value(results)))
         else:
-            unpacked = tuple(None if node is None else self._new(node) for node in results)
-            self._calls.append(Call(target, places, unpacked))
+            unpacked = tuple(None if node is None else self._add_value(node) for node in results)
+            self._calls.append(Call(target, indices, unpacked))
 
-    def finish(self, output: fx.Node) -> Wiring:
-        needed_later = {self._places[output], *self._sources, *self._constants}
+    def finish(self, output: fx.Node) -> CallPlan:
+        """Find each value's last use, so that activations are freed as early as possible."""
+        needed_later = {self._indices[output], *self._sources, *self._constants}
         calls = []
         for call in reversed(self._calls):
             last_uses = tuple(sorted(set(call.arguments) - needed_later))
             needed_later.update(last_uses)
             calls.append(dataclasses.replace(call, last_uses=last_uses))
-        return Wiring(
-            self._sources, self._constants, calls[::-1], self._places[output], len(self._places)
+        return CallPlan(
+            sources=self._sources,
+            constants=self._constants,
+            calls=calls[::-1],
+            output=self._indices[output],
+            num_values=len(self._indices),
         )
 
-    def _argument(self, argument: Any) -> int:
+    def _argument_index(self, argument: Any) -> int:
         if isinstance(argument, fx.Node):
-            return self._places[argument]
-        place = self._new(object())
-        self._constants[place] = list(argument) if isinstance(argument, list) else argument
-        return place
+            return self._indices[argument]
+        index = self._add_value(object())
+        self._constants[index] = list(argument) if isinstance(argument, list) else argument
+        return index
 
-    def _new(self, key: object) -> int:
-        return self._places.setdefault(key, len(self._places))
+    def _add_value(self, key: object) -> int:
+        return self._indices.setdefault(key, len(self._indices))

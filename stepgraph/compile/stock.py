@@ -1,4 +1,4 @@
-"""Plain `torch.compile`, guards and recompilations included, as a baseline and a way out."""
+"""Plain `torch.compile`, guards and recompilations included, as a baseline and a fallback."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -18,6 +18,7 @@ from stepgraph.kernels.batch import Batch
 def stock_compiled(
     model: nn.Module, settings: CompileSettings
 ) -> Iterator[Callable[[Tensor, Batch], Tensor]]:
+    """Yields the forward function. It compiles on its first call, and again when a guard fails."""
     compilation_counter.stock_torch_compile_count += 1
     options = torch_private.inductor_options(settings.inductor_options)
 

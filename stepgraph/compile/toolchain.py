@@ -15,7 +15,7 @@ def missing_for_cpu() -> str | None:
 
 
 def missing_for_triton() -> str | None:
-    """Triton compiles a small Python extension in C before it can launch a kernel."""
+    """What Triton lacks to build its kernel launchers, which are C extensions; None if nothing."""
     compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
     problems = []
     if not any(map(shutil.which, compilers)):

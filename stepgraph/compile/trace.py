@@ -25,24 +25,28 @@ class Trace:
     """A graph with one output. Its nodes carry an `example_value` with symbolic sizes."""
 
     graph: fx.GraphModule
-    sources: list[Source]
-    token_counts: list[torch.SymInt]
+    sources: list[Source]  # one for each input of the graph
+    token_counts: list[torch.SymInt]  # the symbolic sizes that all stand for the token count
     dependencies: Dependencies | Uncacheable
 
     def check_sizes(self, counts: Sequence[int], message: str) -> None:
-        """Compiled pieces check nothing when they run, so what they assume must always hold."""
+        """Raise `message` if the trace assumes something that is false for one of the counts.
+
+        Compiled pieces run without guards, so what they assume must always hold.
+        """
         import sympy
 
         symbols = {torch_private.symbol_of(count) for count in self.token_counts}
-        n = sympy.Symbol("tokens")
+        num_tokens = sympy.Symbol("tokens")
         for assumption in torch_private.size_assumptions(self.token_counts[0]):
-            condition = assumption.condition.xreplace(dict.fromkeys(symbols, n))
-            if condition.free_symbols <= {n}:
-                broken = _first_false(condition, n, counts)
-                if broken is not None:
-                    raise ValueError(
-                        message.format(place=assumption.place, condition=condition, count=broken)
-                    )
+            condition = assumption.condition.xreplace(dict.fromkeys(symbols, num_tokens))
+            if not condition.free_symbols <= {num_tokens}:
+                continue
+            count = _first_false(condition, num_tokens, counts)
+            if count is not None:
+                raise ValueError(
+                    message.format(location=assumption.location, condition=condition, count=count)
+                )
 
 
 def _first_false(condition: Any, symbol: Any, values: Sequence[int]) -> int | None:
@@ -51,7 +55,7 @@ def _first_false(condition: Any, symbol: Any, values: Sequence[int]) -> int | No
     holds = sympy.lambdify(symbol, condition, "math")  # far faster than substituting
     try:
         return next((x for x in values if not holds(x)), None)
-    except NameError:  # one of torch's own SymPy functions
+    except NameError:  # lambdify does not know torch's own SymPy functions
         return next((x for x in values if not condition.subs(symbol, x)), None)
 
 
@@ -60,9 +64,12 @@ def trace_model(
     example: tuple[Tensor, Batch],
     max_tokens: int,
     use: Callable[[Trace], _Result],
-    observer: AbstractContextManager[None],
+    decompiler: AbstractContextManager[None],
 ) -> _Result:
-    """Return `use(trace)`. It is called while the trace's shapes can still be reasoned about."""
+    """Trace the model with Dynamo, and return `use(trace)`.
+
+    `use` is a callback because symbolic shapes are valid only inside Dynamo's back end.
+    """
     tokens, batch = dynamic_example(*example)
     named = model_tensors(model) | step_tensors(tokens, batch)
     names = {id(tensor): name for name, tensor in named.items()}
@@ -80,27 +87,28 @@ def trace_model(
         sources, token_counts = _name_inputs(graph, inputs, names)
         dependencies: Dependencies | Uncacheable
         try:
-            dependencies = record_dependencies(watched.reads(), graph, model, tokens, batch)
+            dependencies = record_dependencies(observer.reads(), graph, model, tokens, batch)
         except Uncacheable as reason:
             dependencies = Uncacheable(str(reason))  # without the frames that hold the trace
         trace = Trace(graph, sources, token_counts, dependencies)
         trace.check_sizes(
             range(1, max_tokens + 1),
-            "the model depends on the token count at {place}: it was traced with {condition}, "
+            "the model depends on the token count at {location}: it was traced with {condition}, "
             "which is false for {count} tokens. Write that line so that it works for every count, "
             "move it into a @stepgraph.eager function, or pass enforce_eager=True",
         )
         results.append(use(trace))
         return lambda *_: (tokens,)  # the example holds no values, so nothing is run
 
-    with observing() as watched:
-        torch_private.trace(forward, backend, (tokens, batch), observer)
+    with observing() as observer:
+        torch_private.trace(forward, backend, (tokens, batch), decompiler)
     return results[0]
 
 
 def _name_inputs(
     graph: fx.GraphModule, inputs: list[Any], names: dict[int, str]
 ) -> tuple[list[Source], list[torch.SymInt]]:
+    """The source of each input of the graph, and the sizes that are the token count."""
     (outputs,) = graph.graph.output_node().args
     if not isinstance(outputs, Sequence) or len(outputs) != 1:
         raise ValueError("a model's forward must return one tensor, and keep none for later")
@@ -117,10 +125,12 @@ def _name_inputs(
                 f"the model reads a tensor that is not its own ({node.name}); "
                 "make it a parameter or a buffer"
             )
+        name = names[id(given)]
         for dimension, size in enumerate(example.shape):
             if isinstance(size, torch.SymInt):
-                sizes[torch_private.symbol_of(size)] = Source(names[id(given)], dimension)
-                token_counts += [size] if names[id(given)] in _PER_TOKEN else []
+                sizes[torch_private.symbol_of(size)] = Source(name, dimension)
+                if name in _PER_TOKEN:
+                    token_counts.append(size)
 
     sources = []
     for node, example, given in zip(placeholders, examples, inputs, strict=True):

@@ -1,4 +1,4 @@
-"""Recording a function as CUDA graph segments, with eager calls between them where it breaks."""
+"""Capturing a function as CUDA graph segments, with an eager call at each graph break."""
 
 import contextlib
 import warnings
@@ -17,67 +17,78 @@ from stepgraph.kernels.graph_breaks import active_capture
 
 @dataclass(frozen=True)
 class Recording:
+    """Owns the CUDA graphs of one function: a single graph, or segments around eager calls."""
+
     replay: Callable[[], None]
     num_segments: int
 
 
-def record(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> Recording:
+def capture_graph(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> Recording:
     """Capture on the current stream. `@eager` functions and the operations in `breaks` stay out.
 
     `function` must be safe to repeat: up to each break it is also run, so that the eager call
     sees real values.
     """
-    recorder = _Recorder(pool, breaks)
+    capture = _SegmentedCapture(pool, breaks)
     # Collecting another engine's graph or event in the middle of a capture would break it.
-    with gc_disabled(), _capturing(recorder):
+    with gc_disabled(), _capturing(capture):
         try:
-            recorder.open()
+            capture.begin_segment()
             function()
-            recorder.close()
+            capture.end_segment()
         except BaseException:
             with contextlib.suppress(RuntimeError):  # the first error is the one to report
-                recorder.close()
+                capture.end_segment()
             raise
 
-    actions = recorder.actions
+    actions = capture.actions
 
     def replay() -> None:
         for action in actions:
             action()
 
-    return Recording(actions[0] if len(actions) == 1 else replay, (len(actions) + 1) // 2)
+    if len(actions) == 1:
+        return Recording(replay=actions[0], num_segments=1)
+    return Recording(replay=replay, num_segments=(len(actions) + 1) // 2)
 
 
-class _Recorder:
+class _SegmentedCapture:
+    """Owns a capture in progress: the open segment, and everything that a replay will call."""
+
     def __init__(self, pool: Any, breaks: Collection[str]) -> None:
-        self._pool, self._breaks = pool, breaks
+        self._pool = pool
+        self._breaks = breaks
         self._graph: torch.cuda.CUDAGraph | None = None
         self.actions: list[Callable[[], None]] = []
+        """Alternately a segment's replay and an eager call."""
 
-    def open(self) -> None:
+    def begin_segment(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
         self._graph.capture_begin(self._pool, capture_error_mode="thread_local")
 
-    def close(self) -> None:
-        if (graph := self._graph) is not None:
-            with warnings.catch_warnings():  # two breaks in a row leave a segment empty
-                warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-                graph.capture_end()
-            self._graph = None
-            self.actions.append(graph.replay)
+    def end_segment(self) -> None:
+        graph = self._graph
+        if graph is None:
+            return
+        with warnings.catch_warnings():  # two breaks in a row leave a segment empty
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            graph.capture_end()
+        self._graph = None
+        self.actions.append(graph.replay)
 
     def call(self, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         if name not in self._breaks and not is_eager_op(name):
             return function(*arguments)
-        self.close()
+        self.end_segment()
+        # Capturing runs nothing. Run the previous eager call and this segment to get real inputs.
         for action in self.actions[-2:]:
             action()
         with _capturing(None):
             example = function(*arguments)
-        self.open()
+        self.begin_segment()
         # The next segment reads the result from a fixed address in the pool.
         result = torch_private.map_tensors(torch.empty_like, example)
-        # Views that own nothing let other graphs reuse this memory, as they do any activation's.
+        # Non-owning views let other graphs in the pool reuse this memory, like any activation.
         inputs, outputs = torch_private.map_tensors(torch_private.unowned, (arguments, result))
 
         def call_eagerly() -> None:
@@ -89,8 +100,8 @@ class _Recorder:
 
 
 @contextlib.contextmanager
-def _capturing(recorder: _Recorder | None) -> Iterator[None]:
-    token = active_capture.set(recorder)
+def _capturing(capture: _SegmentedCapture | None) -> Iterator[None]:
+    token = active_capture.set(capture)
     try:
         yield
     finally:

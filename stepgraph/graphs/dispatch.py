@@ -7,47 +7,64 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from stepgraph.compile.counters import compilation_counter
-from stepgraph.graphs.capture import Recording, record
+from stepgraph.graphs.capture import Recording, capture_graph
 from stepgraph.graphs.keys import GraphPolicy, StepKey
 
 
 class GraphDispatcher:
-    """All graphs share one memory pool: no two run at once, and results go to fixed buffers."""
+    """Owns an engine's captured CUDA graphs, by `StepKey`, and their memory pool.
+
+    All graphs can share one pool because no two run at once and results go to fixed buffers.
+    """
 
     def __init__(
         self, policy: GraphPolicy, device: torch.device, splitting_ops: Collection[str]
     ) -> None:
-        self.policy, self._device = policy, device
+        self.policy = policy
+        self._device = device
         self._splitting_ops = splitting_ops
+        self._pool: object = None
         self.recordings: dict[StepKey, Recording] = {}
         self.pool_bytes = 0
-        """Taken in one piece at first, which later graphs split whatever order they come in."""
-        self._pool: object = None
-        self.seconds, self.bytes_taken = 0.0, 0
-        """Spent on captures so far. The bytes are the card's, so the driver's share counts too."""
+        """The first capture allocates this as one block, so capture order causes no growth."""
+        self.seconds = 0.0
+        """Time spent capturing so far."""
+        self.bytes_taken = 0
+        """GPU memory that captures have used so far, the driver's own allocations included."""
 
     def find(self, key: StepKey) -> Callable[[], None] | None:
+        """The function that replays this key's graph, if it has been captured."""
         recording = self.recordings.get(key)
         return recording.replay if recording else None
 
     def play(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
-        """For work that may be repeated, and so can be captured on a real step."""
-        if key.graphed:
-            (self.find(key) or self.prepare_all([key], run)[0])()
-        else:
+        """Replay the key's graph, capturing it first if needed. A key without one runs eagerly.
+
+        Capturing calls `run` extra times on a real step's inputs, so it must be idempotent.
+        """
+        if not key.graphed:
             run(key)
+            return
+        replay = self.find(key) or self.prepare_all([key], run)[0]
+        replay()
 
     def prepare_all(
         self, keys: Sequence[StepKey], run: Callable[[StepKey], None]
     ) -> list[Callable[[], None]]:
-        """Capture those that are missing. `run` must have no effect on any request."""
-        if missing := [key for key in keys if key not in self.recordings]:
+        """Capture the missing graphs, and return each key's replay function.
+
+        `run` must have no effect on any request.
+        """
+        missing = [key for key in keys if key not in self.recordings]
+        if missing:
             compilation_counter.num_gpu_runner_capture_triggers += 1
-            started, (free, _) = time.perf_counter(), torch.cuda.mem_get_info(self._device)
+            started = time.perf_counter()
+            free_before, _ = torch.cuda.mem_get_info(self._device)
             for key in missing:
                 self._capture(key, run)
             self.seconds += time.perf_counter() - started
-            self.bytes_taken += max(0, free - torch.cuda.mem_get_info(self._device)[0])
+            free_after, _ = torch.cuda.mem_get_info(self._device)
+            self.bytes_taken += max(0, free_before - free_after)
         return [self.recordings[key].replay for key in keys]
 
     def _capture(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
@@ -55,27 +72,29 @@ class GraphDispatcher:
         pool = self._pool or torch.cuda.graph_pool_handle()
 
         def step() -> None:
-            if self._pool is None:
+            if self._pool is None:  # freed at once, but the pool keeps the block
                 torch.empty(self.pool_bytes, dtype=torch.uint8, device=self._device)
             run(key)
 
-        piecewise = self._splitting_ops if self.policy.is_piecewise(key) else ()
-        caller, stream = torch.cuda.current_stream(), _capture_stream(self._device)
-        stream.wait_stream(caller)
+        breaks = self._splitting_ops if self.policy.is_piecewise(key) else ()
+        caller_stream = torch.cuda.current_stream()
+        stream = _capture_stream(self._device)
+        stream.wait_stream(caller_stream)
         try:
             with torch.cuda.stream(stream):
-                self.recordings[key] = record(step, pool, piecewise)
+                self.recordings[key] = capture_graph(step, pool, breaks)
         finally:
-            caller.wait_stream(stream)
+            caller_stream.wait_stream(stream)
         self._pool = pool
         compilation_counter.num_cudagraph_captured += self.recordings[key].num_segments
 
 
 @functools.cache
 def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for good on each stream it meets."""
+    """One stream per device, because cuBLAS never frees the workspace of a stream it has used."""
     stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream):  # have it taken now, and not from some graph's pool
+    # Make cuBLAS allocate its workspace now, outside any graph's pool.
+    with torch.cuda.stream(stream):
         square = torch.zeros((16, 16), device=device, dtype=torch.float16)
         torch.mm(square, square)
         torch.addmm(square[0], square, square)

@@ -1,4 +1,4 @@
-"""Which graphs a step replays."""
+"""Which CUDA graphs a step replays, and how far it is padded to fit them."""
 
 import bisect
 from collections.abc import Mapping, Sequence
@@ -6,59 +6,112 @@ from typing import NamedTuple
 
 from stepgraph.config import CUDAGraphMode
 
-_MOST_PADDING = 256
-"""A step that would need so many tokens of padding runs without a graph."""
+_PADDING_LIMIT = 256
+"""A step that would need this many tokens of padding, or more, runs without a graph."""
 
 
 class StepKey(NamedTuple):
-    """A whole step, or its forward or its sampler alone."""
+    """The padded shape of a whole step, or of its forward or sampler alone. It names one graph."""
 
     tokens: int  # 0 leaves the forward out
+    rows: int  # batch rows, one per request
+    decode: bool  # whether every row is a decode row
+    level: int | None  # how much of the sampler runs; None leaves it out
+    graphed: bool  # False if this shape runs without a graph
+    decode_query_len: int = 1  # of a decode row, draft tokens included
+    part: str = ""  # names a feature's own graph for a step of this shape, such as a drafter's
+    variant: int = 0  # which variant of the model runs, such as the LoRA variant
+
+
+class _StepShape(NamedTuple):
+    """An unpadded step, and whether its sampler runs apart from its forward."""
+
+    tokens: int
     rows: int
     decode: bool
-    level: int | None  # how much of the sampler runs; None leaves it out
-    graphed: bool
-    decode_query_len: int = 1  # of a decode row, drafts included
-    part: str = ""  # names a feature's own work on a step of this shape
-    variant: int = 0  # of the model
+    decode_query_len: int = 1
+    split: bool = False
 
 
 class GraphPolicy:
-    """A decode step is one graph. Any other is two, so that token and row counts pad separately."""
+    """Owns the capture sizes, and maps a step's shape to the keys of the graphs that run it.
+
+    A decode step is one graph. Any other step is two, the forward and the sampler, so that token
+    and row counts are padded separately.
+    """
 
     def __init__(
         self,
         mode: CUDAGraphMode,
         sizes: Sequence[int],
         max_rows: Mapping[int, int],
-        samples: Sequence[int] = (),
+        warmup_sizes: Sequence[int] = (),
     ) -> None:
-        """`max_rows` goes by width. Steps of the sizes in `samples` meet every kernel variant."""
-        self.mode, self._max_rows, self._samples = mode, max_rows, samples
-        self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
+        """`max_rows` maps each decode query length to the most rows that a step can have.
 
-    def forward_key(self, tokens: int, rows: int, decode: bool, width: int = 1) -> StepKey:
-        most = self._max_rows[width]
+        Between them, steps of `warmup_sizes` tokens use every variant of every kernel.
+        """
+        self.mode = mode
+        self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
+        self._max_rows = max_rows
+        self._warmup_sizes = warmup_sizes
+
+    def forward_key(
+        self, num_tokens: int, num_rows: int, decode: bool, decode_query_len: int = 1
+    ) -> StepKey:
+        """The key of a step's forward alone."""
+        max_rows = self._max_rows[decode_query_len]
         if decode:
-            padded = self._pad(rows)
-            rows = min(padded or rows, most)
-            return StepKey(rows * width, rows, True, None, padded is not None, width)
-        if padded := self._pad(tokens) if self._captures_mixed else None:
-            return StepKey(padded, min(padded, most), False, None, True)
-        return StepKey(tokens, min(self._pad(rows) or rows, most), False, None, False)
+            padded_rows = self._pad(num_rows)
+            num_rows = min(padded_rows or num_rows, max_rows)
+            return StepKey(
+                tokens=num_rows * decode_query_len,
+                rows=num_rows,
+                decode=True,
+                level=None,
+                graphed=padded_rows is not None,
+                decode_query_len=decode_query_len,
+            )
+
+        if self.mode is not CUDAGraphMode.FULL_DECODE_ONLY:
+            padded_tokens = self._pad(num_tokens)
+            if padded_tokens:
+                num_rows = min(padded_tokens, max_rows)
+                return StepKey(padded_tokens, num_rows, decode=False, level=None, graphed=True)
+
+        num_rows = min(self._pad(num_rows) or num_rows, max_rows)
+        return StepKey(num_tokens, num_rows, decode=False, level=None, graphed=False)
 
     def keys_for(
-        self, tokens: int, rows: int, decode: bool, width: int = 1, *, level: int, split: bool
+        self,
+        num_tokens: int,
+        num_rows: int,
+        decode: bool,
+        decode_query_len: int = 1,
+        *,
+        level: int,
+        split: bool,
     ) -> tuple[StepKey, ...]:
-        forward = self.forward_key(tokens, rows, decode, width)
+        """The keys of a step, in the order they run.
+
+        `split` separates even a decode step's forward from its sampler, for host work in between.
+        """
+        forward = self.forward_key(num_tokens, num_rows, decode, decode_query_len)
         if decode and not split:
             return (forward._replace(level=level),)
-        padded = self._pad(rows)
-        rows = min(padded or rows, self._max_rows[width])
-        return forward, StepKey(0, rows, False, level, padded is not None, width)
+        padded_rows = self._pad(num_rows)
+        sampler = StepKey(
+            tokens=0,
+            rows=min(padded_rows or num_rows, self._max_rows[decode_query_len]),
+            decode=False,
+            level=level,
+            graphed=padded_rows is not None,
+            decode_query_len=decode_query_len,
+        )
+        return forward, sampler
 
     def forwards(self) -> list[StepKey]:
-        """Every forward that has a graph, and samples of those that have none."""
+        """The key of every forward that has a graph, and warm-up keys for those that have none."""
         keys = self.all_keys([0], split=True) + self.ungraphed_samples([0])
         return [key for key in keys if key.level is None]
 
@@ -67,10 +120,11 @@ class GraphPolicy:
         return [key for key in self._keys_at(self.sizes, levels, split) if key.graphed]
 
     def ungraphed_samples(self, levels: Sequence[int]) -> list[StepKey]:
-        """Between them, they run every kernel that a step without a graph could."""
-        edges = [size - _MOST_PADDING for size in self.sizes if size > _MOST_PADDING]
-        sizes = [*self._samples, *edges]
-        return [key for key in self._keys_at(sizes, levels, True) if not key.graphed]
+        """Keys that, between them, run every kernel that a step without a graph could."""
+        # The largest step below each capture size that is too small to be padded up to it.
+        unpadded = [size - _PADDING_LIMIT for size in self.sizes if size > _PADDING_LIMIT]
+        sizes = [*self._warmup_sizes, *unpadded]
+        return [key for key in self._keys_at(sizes, levels, split=True) if not key.graphed]
 
     def is_piecewise(self, key: StepKey) -> bool:
         """Whether the splitting operations stay out of this key's graph."""
@@ -78,40 +132,52 @@ class GraphPolicy:
             return not key.decode
         return self.mode is CUDAGraphMode.PIECEWISE
 
-    @property
-    def _captures_mixed(self) -> bool:
-        return self.mode is not CUDAGraphMode.FULL_DECODE_ONLY
-
     def _keys_at(self, sizes: Sequence[int], levels: Sequence[int], split: bool) -> list[StepKey]:
-        splits = (False, True) if split else (False,)
-        shapes = [(size, 1, False, 1, False) for size in sizes]
-        for width, most in self._max_rows.items():
-            for rows in {min(size, most) for size in sizes}:
-                shapes += [(rows * width, rows, True, width, apart) for apart in splits]
-                shapes += [(rows, rows, False, 1, False)] * (width == 1)
-        keys = dict.fromkeys(
-            key
-            for tokens, rows, decode, width, apart in sorted(shapes, reverse=True)
-            for level in levels
-            for key in self.keys_for(tokens, rows, decode, width, level=level, split=apart)
-        )
-        return list(keys)
+        """The distinct keys of steps with each of `sizes` tokens or rows, largest first."""
+        shapes = [_StepShape(size, rows=1, decode=False) for size in sizes]
+        for query_len, max_rows in self._max_rows.items():
+            for num_rows in {min(size, max_rows) for size in sizes}:
+                decode_shape = _StepShape(
+                    num_rows * query_len, num_rows, decode=True, decode_query_len=query_len
+                )
+                shapes.append(decode_shape)
+                if split:
+                    shapes.append(decode_shape._replace(split=True))
+                if query_len == 1:
+                    shapes.append(_StepShape(num_rows, num_rows, decode=False))
+
+        keys: list[StepKey] = []
+        for num_tokens, num_rows, decode, query_len, is_split in sorted(shapes, reverse=True):
+            for level in levels:
+                keys += self.keys_for(
+                    num_tokens, num_rows, decode, query_len, level=level, split=is_split
+                )
+        return list(dict.fromkeys(keys))
 
     def _pad(self, count: int) -> int | None:
+        """The smallest capture size that holds `count`, or None if there is none near enough."""
         index = bisect.bisect_left(self.sizes, count)
-        near = index < len(self.sizes) and self.sizes[index] - count < _MOST_PADDING
-        return self.sizes[index] if near else None
+        if index < len(self.sizes) and self.sizes[index] - count < _PADDING_LIMIT:
+            return self.sizes[index]
+        return None
 
 
 def default_capture_sizes(largest: int) -> list[int]:
-    """Past 64 tokens, where padding starts to cost time, it is under a fifth of a step."""
+    """Sizes spaced so that padding is under a fifth of any step of more than 64 tokens.
+
+    In smaller steps, padding costs no time.
+    """
     sizes = [1, 2, 4, 8, 16, 24, 32, 48, 64]
     while sizes[-1] < largest:
-        sizes.append(sizes[-1] + (16 if sizes[-1] < 256 else 1 << sizes[-1].bit_length() - 3))
+        last = sizes[-1]
+        # From 256 on, there are four sizes for each power of two.
+        spacing = 16 if last < 256 else 1 << (last.bit_length() - 3)
+        sizes.append(last + spacing)
     return [size for size in sizes if size < largest] + [largest]
 
 
 def sample_sizes(largest: int) -> list[int]:
-    """Kernels change their tiles only at these sizes. Past 256 they do so at powers of two."""
-    sizes = [1, 2, 3, 4, 8, *range(16, 257, 16), *(2**n for n in range(9, largest.bit_length()))]
+    """The token counts at which a kernel may change its tile sizes, which warm-up must run."""
+    powers_of_two = [2**n for n in range(9, largest.bit_length())]
+    sizes = [1, 2, 3, 4, 8, *range(16, 257, 16), *powers_of_two]
     return [size for size in sizes if size < largest] + [largest]

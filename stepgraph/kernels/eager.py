@@ -20,7 +20,7 @@ def is_eager_op(name: str) -> bool:
 
 
 def outside_graphs(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`eager`, for code that is captured but never compiled."""
+    """Keep a function out of CUDA graphs. Unlike `eager`, it is for code that is never compiled."""
     return breakable(f"{_NAMESPACE}::{function.__name__}", function)
 
 
@@ -44,7 +44,7 @@ def eager(
 
     signature = inspect.signature(function)
     name = re.sub(r"\W", "_", f"f_{function.__module__}_{function.__qualname__}")
-    while hasattr(getattr(torch.ops, _NAMESPACE), name):  # a notebook's cell has run again
+    while hasattr(getattr(torch.ops, _NAMESPACE), name):  # already defined, as when a cell reruns
         name += "_"
     returns_nothing = signature.return_annotation in (None, "None")
     if returns_nothing and not mutates:
@@ -54,16 +54,22 @@ def eager(
         return None if returns_nothing else first.new_empty(first.shape)
 
     @functools.wraps(function)
-    def in_promised_layout(*arguments: Any) -> Any:
+    def with_contiguous_results(*arguments: Any) -> Any:
+        # Compiled code assumes the strides of the fake's results.
         return _contiguous(function(*arguments))
 
-    define_op(f"{_NAMESPACE}::{name}", in_promised_layout, fake or like_first, tuple(mutates))
+    define_op(f"{_NAMESPACE}::{name}", with_contiguous_results, fake or like_first, tuple(mutates))
     op = getattr(getattr(torch.ops, _NAMESPACE), name)
     names = tuple(signature.parameters)
-    defaults = {k: x.default for k, x in signature.parameters.items() if x.default is not x.empty}
+    defaults = {
+        parameter.name: parameter.default
+        for parameter in signature.parameters.values()
+        if parameter.default is not parameter.empty
+    }
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
+        # An operation that splits the graph takes only positional arguments.
         given = defaults | keywords
         return op(*arguments, *[given[name] for name in names[len(arguments) :]])
 

@@ -1,4 +1,4 @@
-"""How an operation steps out of a CUDA graph that is being captured around it.
+"""Graph breaks: how an operation stays out of the CUDA graph that is being captured around it.
 
 Compiled code calls operations by name and can hand them nothing but tensors and constants. So,
 like the stream's own capture state, the capture in progress is looked up rather than passed.
@@ -11,6 +11,8 @@ from typing import Any, Protocol
 
 
 class Capture(Protocol):
+    """A CUDA graph capture in progress. graphs/capture.py implements it."""
+
     def call(self, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """Run the operation `name`: inside the graph, or between two segments of it."""
 
@@ -19,6 +21,8 @@ active_capture: ContextVar[Capture | None] = ContextVar("active_capture", defaul
 
 
 def breakable(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap `function` so that a capture in progress decides whether it goes in the graph."""
+
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         capture = active_capture.get()

@@ -35,13 +35,13 @@ def map_tensors(function: Callable[..., Any], tree: Any, *others: Any) -> Any:
 
 
 def own_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
-    """Its parameters, buffers and tensor attributes, found faster than by the public methods."""
+    """A module's own parameters, buffers and tensor attributes. The public methods are slower."""
     members = (*module._parameters.items(), *module._buffers.items(), *vars(module).items())
     return [(name, value) for name, value in members if isinstance(value, Tensor)]
 
 
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
-    """Memory that something else owns."""
+    """A storage over `size` bytes at `address`, which it does not own or free."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]
 
 
@@ -54,7 +54,7 @@ def unowned(tensor: Tensor) -> Tensor:
 
 
 def op_name(target: object) -> str | None:
-    """ "namespace::name", if `target` is a registered operation."""
+    """The "namespace::name" of `target`, if it is a registered operation."""
     target = getattr(target, "_overloadpacket", target)
     return target._qualified_op_name if isinstance(target, torch._ops.OpOverloadPacket) else None
 
@@ -74,7 +74,7 @@ def op_may_mutate(target: object) -> bool:
 
 
 def require_equal(size: int, other: int) -> None:
-    """Tell the tracer that two dynamic sizes are one."""
+    """Tell the tracer that two dynamic sizes are equal."""
     torch._check(size == other)
 
 
@@ -89,11 +89,11 @@ def trace(
     function: Callable[..., Any],
     backend: Callable[..., Any],
     arguments: Sequence[Any],
-    observer: contextlib.AbstractContextManager[None],
+    decompiler: contextlib.AbstractContextManager[None],
 ) -> Any:
     """Call `function` under Dynamo as one graph. What the trace cannot follow is a `ValueError`.
 
-    `observer` is left while Dynamo still holds what it made.
+    `decompiler` exits before Dynamo's compiled code is discarded, so it can still read that code.
     """
     import torch._dynamo
     from torch.fx.experimental import _config as shape_config
@@ -104,14 +104,14 @@ def trace(
         torch._dynamo.config.patch(automatic_dynamic_shapes=False, specialize_float=True),
         _untraceable_as_value_error(),
         compiled_apart(function, backend=backend) as compiled,
-        observer,
+        decompiler,
     ):
         return compiled(*arguments)
 
 
 @contextlib.contextmanager
 def compiled_apart(function: Any, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
-    """`torch.compile` on a copy of the code, so that engines share no guards and no limits."""
+    """`torch.compile` on a copy of the code, so engines share no guards or recompile limits."""
     import torch._dynamo
 
     function.__code__ = function.__code__.replace()
@@ -131,7 +131,7 @@ def compiled_apart(function: Any, backend: Callable[..., Any]) -> Iterator[Calla
 
 @contextlib.contextmanager
 def stock_settings() -> Iterator[None]:
-    """Sizes of 1 each cost stock Dynamo a recompilation, and a step has several that can be 1."""
+    """Allow more recompilations: Dynamo specializes on sizes of 1, and a step has several sizes."""
     import torch._dynamo
 
     with torch._dynamo.config.patch(recompile_limit=32), _untraceable_as_value_error():
@@ -174,10 +174,12 @@ def _untraceable_as_value_error() -> Iterator[None]:
         raise error.inner_exception from None
     except exc.TorchDynamoException as error:
         frames = getattr(error, "real_stack", None)
-        place = f"{frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else "?"
+        location = (
+            f"{frames[-1].filename}:{frames[-1].lineno} ({frames[-1].line})" if frames else "?"
+        )
         cause = str(error).strip().splitlines()[0]
         raise ValueError(
-            f"the model cannot be traced as one graph at {place}: {cause}. Change that line, "
+            f"the model cannot be traced as one graph at {location}: {cause}. Change that line, "
             "move it into a @stepgraph.eager function, or pass enforce_eager=True"
         ) from error
 
@@ -187,11 +189,11 @@ class SizeAssumption:
     """Something that compiled code takes for granted about dynamic sizes."""
 
     condition: Any  # a SymPy expression
-    place: str
+    location: str  # the source line that made the assumption
 
 
 def size_assumptions(size: torch.SymInt) -> list[SizeAssumption]:
-    """All those made so far by the trace that `size` belongs to."""
+    """The assumptions made so far by the trace that `size` belongs to."""
     return [
         SizeAssumption(guard.expr, str(guard.sloc.maybe_user_loc or guard.sloc.framework_loc))
         for guard in size.node.shape_env.guards
@@ -199,19 +201,15 @@ def size_assumptions(size: torch.SymInt) -> list[SizeAssumption]:
 
 
 def symbol_of(size: torch.SymInt) -> Any:
-    """The size as it was first named, even if the trace has since learned its value."""
+    """A size's original SymPy symbol, even if the trace has since replaced it."""
     return size.node._expr
 
 
 def expression_of(size: int | torch.SymInt) -> Any:
+    """A size as a SymPy expression, after the replacements that the trace has made."""
     import sympy
 
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def fake_mode_of(example: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """In it, operations on the trace's example values work out only shapes."""
-    return example.fake_mode  # type: ignore[attr-defined]
 
 
 def inductor_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
@@ -274,6 +272,7 @@ def generated_code() -> Iterator[list[str]]:
 
 
 def code_loader() -> Any:
+    """The function with which Inductor loads a generated module. depyf replaces it."""
     from torch._inductor.codecache import PyCodeCache
 
     return PyCodeCache.load_by_key_path

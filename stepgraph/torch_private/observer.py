@@ -1,7 +1,7 @@
 """What Dynamo reads while it traces: its guards, the code that it runs and the values it loads.
 
 Guards alone are not enough. Dynamo sets none on a method, or on a key that a dict lacks, as in
-`os.environ.get("GAIN", "1")`. Each of those passes over its value stack, so that is watched too.
+`os.environ.get("SCALE", "1")`. Such values do go through its stack, so the stack is watched too.
 """
 
 import builtins
@@ -26,9 +26,9 @@ Path = tuple[Step, ...]
 class Depth(enum.IntEnum):
     """How much of an object the trace depends on, beyond the parts that have paths of their own."""
 
-    SHALLOW = 0
-    KEYS = 1
-    VALUE = 2
+    SHALLOW = 0  # its type, its length, and which of the looked-up names it has
+    KEYS = 1  # all of its keys too
+    VALUE = 2  # its whole contents
 
 
 @dataclass
@@ -70,7 +70,7 @@ _SHALLOW_GUARDS = {
 """Any other guard, a future one included, is taken to depend on the whole value."""
 
 _STATE_SOURCES = {"CurrentStreamSource", "GlobalStateSource", "ShapeEnvSource"}
-"""The key's factors cover torch's global state, and `check_sizes` the sizes."""
+"""Their guards are skipped: the cache key covers torch's global state, `check_sizes` the sizes."""
 _DERIVED_SOURCES = {
     "CallMethodItemSource",
     "ConvertIntSource",
@@ -129,6 +129,7 @@ class Observer:
 
 @contextlib.contextmanager
 def observing() -> Iterator[Observer]:
+    """Patch Dynamo to report the values that it loads and the functions that it does not trace."""
     from torch._dynamo.symbolic_convert import InstructionTranslatorBase
     from torch._dynamo.variables import functions
 
@@ -186,7 +187,7 @@ class _Collector:
         tracker = tracker.unwrap()
         if issubclass(type(tracker), variables.ConstantVariable):
             self._add_name(tracker.value)
-        # Such as `get_rank`, whose result becomes a constant with no guard.
+        # Dynamo folds the result of a function such as `get_rank` to a constant, with no guard.
         is_function = issubclass(type(tracker), variables.TorchInGraphFunctionVariable)
         if is_function and tracker.value in variables.torch.constant_fold_functions:
             for path in paths:
@@ -228,7 +229,7 @@ class _Collector:
             self.reads.names.add(value)
 
     def _paths_to(self, source: Any) -> list[Path]:
-        """Empty if there is no way to it, and several if namespaces share a module's name."""
+        """The paths of a Dynamo source: none if unreachable, several if scopes share a name."""
         if source is None:
             return []
         if id(source) not in self._paths:
@@ -288,7 +289,7 @@ class _Collector:
 
 
 def _steps(source: Any, kinds: list[str]) -> Path | None:
-    """From a source's base to the source. None for a kind that we cannot follow."""
+    """The steps from a source's base to the source. None for a kind that we cannot follow."""
     if _DERIVED_SOURCES.intersection(kinds):
         return ()
     for kind in kinds:

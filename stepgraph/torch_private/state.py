@@ -9,10 +9,19 @@ import torch
 
 from stepgraph.torch_private import inductor_options
 
-_IDLE_PREFIXES = ("trace.", "compile_threads", "fx_graph_cache", "autotune_local_cache")
-_IDLE_WORDS = {"dir", "log", "logging", "progress", "quiesce", "remote", "timeout", "verbose"}
-_IDLE_WORDS |= {"worker"}
-"""Options with these in their names say how a compile is run or reported, not what it makes."""
+# Options with these prefixes or words say how a compile is run or reported, not what it generates.
+_IGNORED_PREFIXES = ("trace.", "compile_threads", "fx_graph_cache", "autotune_local_cache")
+_IGNORED_WORDS = {
+    "dir",
+    "log",
+    "logging",
+    "progress",
+    "quiesce",
+    "remote",
+    "timeout",
+    "verbose",
+    "worker",
+}
 
 _HOOK_TABLES = (
     "_forward_hooks",
@@ -34,11 +43,13 @@ def compiler_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in autograd.get_config_copy().items():
         if "cache" not in name:
             options[f"functorch.{name}"] = value
-    return {name: value for name, value in sorted(options.items()) if not _is_idle(name)}
+    return {name: value for name, value in sorted(options.items()) if not _is_ignored(name)}
 
 
-def _is_idle(name: str) -> bool:
-    return name.startswith(_IDLE_PREFIXES) or not _IDLE_WORDS.isdisjoint(re.split("[._]", name))
+def _is_ignored(name: str) -> bool:
+    return name.startswith(_IGNORED_PREFIXES) or not _IGNORED_WORDS.isdisjoint(
+        re.split("[._]", name)
+    )
 
 
 def function_modes() -> list[Any]:
@@ -47,7 +58,7 @@ def function_modes() -> list[Any]:
 
 
 def without_handle_ids(owner: object, name: str, table: Mapping[Any, Any]) -> Mapping[Any, Any]:
-    """A module's table of hooks, numbered from 0. Handles count through the whole process."""
+    """Renumber a module's hooks from 0. Their real ids come from a process-wide counter."""
     if not isinstance(owner, torch.nn.Module) or name not in _HOOK_TABLES:
         return table
     handles = sorted({handle for other in _HOOK_TABLES for handle in getattr(owner, other)})

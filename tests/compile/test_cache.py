@@ -73,8 +73,8 @@ def test_another_process_traces_and_builds_nothing(tiny, tmp_path):
         assert (tokens, traces, counts["num_inductor_compiles"]) == (expected, 0, 0)
     assert stat.S_IMODE(folder.stat().st_mode) == 0o700
 
-    idle = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "TORCHINDUCTOR_WORKER_START": "spawn"}
-    tokens, builds, traces, counts = json.loads(run_python(START, tiny, folder, **idle)[0])
+    ignored = {"TORCHINDUCTOR_COMPILE_THREADS": "3", "TORCHINDUCTOR_WORKER_START": "spawn"}
+    tokens, builds, traces, counts = json.loads(run_python(START, tiny, folder, **ignored)[0])
     assert (tokens, builds, traces) == (expected, [], 0)
     assert (counts["num_inductor_compiles"], counts["num_compiled_artifacts_loaded"]) == (0, 3)
 

@@ -138,9 +138,9 @@ def test_another_package_registers_a_platform(tiny, llm, tmp_path, monkeypatch):
     (about / "METADATA").write_text("Name: abacus\nVersion: 1\n")
     (about / "entry_points.txt").write_text("[stepgraph.platforms]\nabacus = abacus:PLATFORM\n")
     monkeypatch.syspath_prepend(tmp_path)
-    job = prompts_of(5, 9), sampled(4, seed=1, top_k=9, repetition_penalty=1.2)
+    workload = prompts_of(5, 9), sampled(4, seed=1, top_k=9, repetition_penalty=1.2)
     with small_llm(tiny, platform="abacus") as other:
-        assert tokens_of(run(other, *job)) == tokens_of(run(llm, *job))
+        assert tokens_of(run(other, *workload)) == tokens_of(run(llm, *workload))
     assert len(__import__("abacus").rows_written) == 3 * (14 + 2 * 3)
     with pytest.raises(ValueError, match="choose from abacus"):
         small_llm(tiny, platform="slide rule")

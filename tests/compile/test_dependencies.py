@@ -21,7 +21,7 @@ from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 pytestmark = pytest.mark.usefixtures("without_inductor")
 
 OPS = """
-def gain(x):
+def rescale(x):
     return x * 1.0
 
 def unused(x):
@@ -115,10 +115,10 @@ class Scaled(Base):
     def forward(self, tokens, batch):
         from pkg.late import LATE_FACTOR
 
-        x = pkg.ops.gain(super().forward(tokens, batch))
-        x = x * float(os.environ.get("UNSET_GAIN", "1")) * float(os.environ["SET_GAIN"])
+        x = pkg.ops.rescale(super().forward(tokens, batch))
+        x = x * float(os.environ.get("UNSET_SCALE", "1")) * float(os.environ["SET_SCALE"])
         x = TABLE["plain"][0](x) * GLOBAL * LATE_FACTOR * LEVEL.value * SETTINGS.field
-        x = x * OPTIONS.get("gain", 1.0) * (3.0 if "loud" in FLAGS else 1.0) * sum(STAGES)
+        x = x * OPTIONS.get("multiplier", 1.0) * (3.0 if "loud" in FLAGS else 1.0) * sum(STAGES)
         x = from_exec(partial(closure(x))) * abs(1.0) * getattr(SETTINGS, "extra", 1.0)
         x = self.last(self.inherited(self.method(Helper().apply(from_copy(x)))))
         try:
@@ -146,10 +146,10 @@ def added(text, more, name):
 
 
 EDITS = {
-    "a function of another module": tripled("gain(x):\n    return x * 1.0", "pkg.ops.gain"),
+    "a function of another module": tripled("rescale(x):\n    return x * 1.0", "pkg.ops.rescale"),
     "a module that forward imports": tripled("LATE_FACTOR = 1.0", "pkg.late"),
     "a global": tripled("GLOBAL = 1.0", "pkg.model.GLOBAL"),
-    "a key that was missing": added('{"other": 5', ', "gain": 3.0', "OPTIONS"),
+    "a key that was missing": added('{"other": 5', ', "multiplier": 3.0', "OPTIONS"),
     "a closure": tripled("closure = scaler(1.0)", "closure"),
     "a global of an exec": tripled("SCOPED = 1.0", "SCOPED"),
     "a method that raised": Edit("raise LookupError", "return 3.0", "STRICT"),
@@ -201,7 +201,7 @@ def package(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         patch.setattr(sys, "dont_write_bytecode", True)
-        patch.setenv("SET_GAIN", "1")
+        patch.setenv("SET_SCALE", "1")
         yield Package(folder)
     for name in [name for name in sys.modules if name.partition(".")[0] == "pkg"]:
         del sys.modules[name]
@@ -209,10 +209,10 @@ def package(tmp_path_factory):
 
 @pytest.fixture
 def start(one_layer, package, capsys, monkeypatch):
-    """Checks that a model's logits are transformers' times `gain`. Returns the cache's outcome."""
+    """Checks that the logits are transformers' times `multiplier`. Returns the cache's outcome."""
     monkeypatch.setattr(registry, "_architectures", dict(registry._architectures))
 
-    def start(model_class=None, gain=1.0, **arguments):
+    def start(model_class=None, multiplier=1.0, **arguments):
         if model_class:
             stepgraph.register_model("Mine", model_class)
             arguments["hf_overrides"] = {"architectures": ["Mine"]}
@@ -221,7 +221,9 @@ def start(one_layer, package, capsys, monkeypatch):
         with small_llm(one_layer, **arguments) as llm:
             (output,) = run(llm, prompts_of(9), greedy(1, logprobs=5))
             llm.explain()
-        expected = (gain * reference_logits(one_layer, output.prompt_token_ids)[-1]).log_softmax(-1)
+        expected = (
+            multiplier * reference_logits(one_layer, output.prompt_token_ids)[-1]
+        ).log_softmax(-1)
         for token, found in output.outputs[0].logprobs[0].items():
             assert found.logprob == pytest.approx(expected[token].item(), abs=2e-3)
         return outcome_in(capsys)
@@ -240,19 +242,19 @@ def test_an_edit_to_what_the_trace_read_is_a_miss(package, start, case):
     old, new, name = (EDITS | FURTHER_EDITS)[case]
     if not list(package.folder.parent.glob("cache/programs/*")):
         start(package.install())
-    outcome = start(package.install(old, new), gain=3.0)
+    outcome = start(package.install(old, new), multiplier=3.0)
     assert outcome.startswith("miss: the nearest entry differs in")
     assert name in outcome
 
 
-@pytest.mark.parametrize("variable", ["SET_GAIN", "UNSET_GAIN"])
+@pytest.mark.parametrize("variable", ["SET_SCALE", "UNSET_SCALE"])
 def test_the_environment_that_forward_reads_is_checked(package, start, monkeypatch, variable):
     model_class = package.install()
     start(model_class)
     with monkeypatch.context() as patch:
         patch.setenv(variable, "3")
-        assert "os.environ" in start(model_class, gain=3.0)
-        assert start(model_class, gain=3.0).startswith("hit")
+        assert "os.environ" in start(model_class, multiplier=3.0)
+        assert start(model_class, multiplier=3.0).startswith("hit")
     assert start(model_class).startswith("hit")
 
 
@@ -266,16 +268,18 @@ def test_what_the_trace_did_not_read_is_a_hit(package, start, monkeypatch):
 
 
 def test_a_hook_is_known_by_its_code_and_not_by_its_handle(package, start):
-    for gain, expected in ((2.0, "miss"), (2.0, "hit"), (4.0, "miss")):
-        model_class = package.install("HOOKS = [", f"HOOKS = [lambda *hooked: hooked[2] * {gain}")
-        assert start(model_class, gain).startswith(expected)
+    for multiplier, expected in ((2.0, "miss"), (2.0, "hit"), (4.0, "miss")):
+        model_class = package.install(
+            "HOOKS = [", f"HOOKS = [lambda *hooked: hooked[2] * {multiplier}"
+        )
+        assert start(model_class, multiplier).startswith(expected)
 
 
 def test_a_patched_class_of_torch_is_a_miss(package, start, monkeypatch):
     model_class = package.install()
     start(model_class)
     monkeypatch.setattr(torch.nn.Identity, "forward", lambda self, x: x * 3.0)
-    assert start(model_class, gain=3.0).startswith("miss")
+    assert start(model_class, multiplier=3.0).startswith("miss")
 
 
 def test_a_patch_to_transformers_is_a_miss_under_the_bridge(start, monkeypatch):
@@ -308,7 +312,7 @@ def test_a_notebooks_cell_is_a_hit_until_it_changes(start, monkeypatch):
 
     start(run_cell(1, 1.0))
     assert start(run_cell(2, 1.0)).startswith("hit")
-    assert "FACTOR" in start(run_cell(3, 3.0), gain=3.0)
+    assert "FACTOR" in start(run_cell(3, 3.0), multiplier=3.0)
 
 
 def ending_with(function):
@@ -320,33 +324,33 @@ def ending_with(function):
 
 
 def test_a_custom_operations_body_may_change_but_not_its_fake(start):
-    settings = types.SimpleNamespace(gain=1.0, dtype=torch.float32)
+    settings = types.SimpleNamespace(multiplier=1.0, dtype=torch.float32)
 
     @torch.library.custom_op("stepgraph_tests::scale", mutates_args=())
     def scale(x: Tensor) -> Tensor:
-        return (x * settings.gain).to(settings.dtype)
+        return (x * settings.multiplier).to(settings.dtype)
 
     scale.register_fake(lambda x: x.new_empty(x.shape, dtype=settings.dtype))
     model_class = ending_with(lambda x: scale(x).float())
     start(model_class)
-    settings.gain = 3.0
-    assert start(model_class, gain=3.0).startswith("hit")
+    settings.multiplier = 3.0
+    assert start(model_class, multiplier=3.0).startswith("hit")
     settings.dtype = torch.float64
-    assert start(model_class, gain=3.0).endswith("differs in stepgraph_tests::scale")
+    assert start(model_class, multiplier=3.0).endswith("differs in stepgraph_tests::scale")
 
 
 def test_what_runs_unseen_by_the_trace_is_not_cached(start, monkeypatch):
-    settings = types.SimpleNamespace(gain=1.0)
+    settings = types.SimpleNamespace(multiplier=1.0)
 
     @torch.compiler.assume_constant_result
-    def read_gain():
-        return settings.gain
+    def read_scale():
+        return settings.multiplier
 
     library = torch.library.Library("stepgraph_tests", "FRAGMENT")
     library.define("composite(Tensor x) -> Tensor")
-    library.impl("composite", lambda x: x * settings.gain, "CompositeImplicitAutograd")
+    library.impl("composite", lambda x: x * settings.multiplier, "CompositeImplicitAutograd")
     cases = {
-        "read_gain is assumed to be constant": lambda x: x * read_gain(),
+        "read_scale is assumed to be constant": lambda x: x * read_scale(),
         "the body of stepgraph_tests::composite": lambda x: torch.ops.stepgraph_tests.composite(x),
     }
     for reason, function in cases.items():
@@ -357,12 +361,12 @@ def test_what_runs_unseen_by_the_trace_is_not_cached(start, monkeypatch):
 
 
 def test_a_tensor_from_outside_the_model_is_refused(start):
-    gain = torch.ones((), device=DEVICE)
+    multiplier = torch.ones((), device=DEVICE)
     with pytest.raises(ValueError, match="reads a tensor that is not its own"):
-        start(ending_with(lambda x: x * gain))
+        start(ending_with(lambda x: x * multiplier))
 
 
-def test_a_model_with_experts_and_latent_attention_is_a_hit(checkpoint, capsys):
+def test_a_model_with_moe_and_mla_is_a_hit(checkpoint, capsys):
     for expected in ("miss", "hit"):
         with small_llm(checkpoint("deepseek-v3"), compilation_config=3) as llm:
             llm.explain()

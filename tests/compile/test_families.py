@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 OUTCOMES = """
     import contextlib, json, sys
     from stepgraph import torch_private
-    from stepgraph.assembly import build
+    from stepgraph.runtime.assembly import build
     from tests.engines import small_llm
 
     class Compiled(Exception):
@@ -66,8 +66,8 @@ def test_every_family_is_a_hit_in_another_process(checkpoint, tmp_path_factory, 
     arguments = engines(checkpoint, lambda: tmp_path_factory.mktemp("family"))
     # In the opposite order, so that nothing depends on what the process has seen before.
     for seed, order in enumerate((arguments, dict(reversed(arguments.items())))):
-        job = json.dumps(order, default=str)
-        printed, _ = run_python(OUTCOMES, job, tmp_path, PYTHONHASHSEED=seed)
+        serialized = json.dumps(order, default=str)
+        printed, _ = run_python(OUTCOMES, serialized, tmp_path, PYTHONHASHSEED=seed)
         outcomes, traces = json.loads(printed.splitlines()[-1])
     assert outcomes.keys() == arguments.keys()
     missed = {name: x for name, x in outcomes.items() if not all(y.startswith("hit") for y in x)}

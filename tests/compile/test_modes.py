@@ -40,8 +40,8 @@ def slow(*values):
 
 def assert_right_around_each_size(llm, folder):
     """Prefills of 1 to 17 tokens and decodes of 1 to 5 rows."""
-    jobs = [[length] for length in (1, 2, 3, 4, 5, 15, 16, 17)] + [[2] * n for n in (3, 4, 5)]
-    for seed, lengths in enumerate(jobs):
+    batches = [[length] for length in (1, 2, 3, 4, 5, 15, 16, 17)] + [[2] * n for n in (3, 4, 5)]
+    for seed, lengths in enumerate(batches):
         for output in run(llm, prompts_of(*lengths, seed=seed), greedy(3, logprobs=2)):
             assert logprob_errors(folder, output).max() < 1e-3, lengths
 

@@ -53,7 +53,7 @@ def assert_fused_model_matches(folder, capsys, off, counts):
 
 
 def fusions(function):
-    """What the projection passes count in `function(x, weight, gain)`, whose result must hold."""
+    """What the projection passes count in `function(x, weight, norm_weight)`. Checks its result."""
     counts = []
 
     def backend(graph, inputs):
@@ -72,8 +72,8 @@ def fusions(function):
     return counts
 
 
-def norm(x, gain):
-    return F.rms_norm(x, (8,), gain, 1e-6)
+def norm(x, norm_weight):
+    return F.rms_norm(x, (8,), norm_weight, 1e-6)
 
 
 def gate_on_the_second_half(x, w, g):
@@ -122,7 +122,7 @@ def gated_into_a_buffer(x, w, g):
     return buffer
 
 
-def stream_read_before_its_norm(x, w, g):
+def residual_read_before_its_norm(x, w, g):
     x = F.linear(x, w) + x
     return x.sum() * F.linear(norm(x, g), w)
 
@@ -131,13 +131,13 @@ CASES = {
     "whole block": (lambda x, w, g: F.gelu(F.linear(norm(x + F.linear(x, w), g), w)), [2, 1, 1]),
     "computed weight": (lambda x, w, g: F.linear(x, w * 2), [0, 0, 0]),
     "three dimensions": (lambda x, w, g: F.linear(x[None], w), [0, 0, 0]),
-    "computed gain": (lambda x, w, g: F.linear(norm(x, g + 1), w), [1, 0, 0]),
+    "computed norm weight": (lambda x, w, g: F.linear(norm(x, g + 1), w), [1, 0, 0]),
     "norm of all": (lambda x, w, g: F.linear(F.layer_norm(x, (8, 8)), w), [1, 0, 0]),
     "broadcast addition": (lambda x, w, g: norm(g + F.linear(x, w), g), [1, 0, 0]),
     "scaled addition": (lambda x, w, g: norm(torch.add(x, F.linear(x, w), alpha=2), g), [1, 0, 0]),
     "activated addend": (lambda x, w, g: norm(x + F.linear(x, w).relu(), g), [1, 0, 0]),
-    "damped addend": (lambda x, w, g: norm(x + 0.3 * F.linear(x, w), g), [1, 0, 1]),
-    "damped by a tensor": (lambda x, w, g: norm(x + F.linear(x, w) * g, g), [1, 0, 0]),
+    "scaled addend": (lambda x, w, g: norm(x + 0.3 * F.linear(x, w), g), [1, 0, 1]),
+    "scaled by a tensor": (lambda x, w, g: norm(x + F.linear(x, w) * g, g), [1, 0, 0]),
     "gate on the second half": (gate_on_the_second_half, [1, 0, 0]),
     "halves of the tokens": (halves_of_the_tokens, [1, 0, 0]),
     "activated and kept": (activated_and_kept, [1, 0, 0]),
@@ -146,7 +146,7 @@ CASES = {
     "input changed before the addition": (input_changed_before_the_addition, [1, 0, 0]),
     "input changed out of sight": (input_changed_out_of_sight, [1, 0, 0]),
     "gated into a buffer": (gated_into_a_buffer, [1, 0, 0]),
-    "stream read before its norm": (stream_read_before_its_norm, [2, 1, 1]),
+    "residual read before its norm": (residual_read_before_its_norm, [2, 1, 1]),
 }
 
 
@@ -167,11 +167,13 @@ def test_projection_patterns(case):
         ("queries read again", False, False),
     ],
 )
-def test_rotation_patterns(change, rotated, normed):
-    def attend(heads, gain, tables, positions, cache):
+def test_rope_patterns(change, rotated, normed):
+    def attend(heads, norm_weight, tables, positions, cache):
         at = positions + 1 if "shifted" in change else positions
-        query = torch.ops.stepgraph.rotate(norm(heads, gain), tables[0], at)
-        key = F.rms_norm(heads, (8,), gain, 0.5 if change == "another eps for keys" else 1e-6)
+        query = torch.ops.stepgraph.rotate(norm(heads, norm_weight), tables[0], at)
+        key = F.rms_norm(
+            heads, (8,), norm_weight, 0.5 if change == "another eps for keys" else 1e-6
+        )
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
         rest = (cache, *[at if "too" in change else positions] * 6, "torch", "paged", 1.0, 0, 0.0)
         output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
@@ -202,7 +204,7 @@ SUMS = {
 
 
 @pytest.mark.parametrize("case", SUMS)
-def test_expert_sum_patterns(case):
+def test_moe_sum_patterns(case):
     after, expected = SUMS[case]
     up, down, owners = torch.randn(3, 8, 8) / 3, torch.randn(3, 8, 4), torch.zeros(5).int()
     found, routing = [], tuple(Routing(2))
@@ -237,7 +239,7 @@ def test_passes_are_on_where_their_kernels_are(one_layer, capsys):
     [(lambda y, x: x + y, 1), (lambda y, x: x + y + y, 0), (lambda y, x: x + 2 * y, 0)],
     ids=["added", "read twice", "scaled"],
 )
-def test_adapter_patterns(after, count):
+def test_lora_patterns(after, count):
     weight, down, up = torch.randn(8, 8), torch.randn(1, 1, 2, 8), torch.randn(1, 8, 2)
     tables, found = (torch.tensor([[2]]), torch.tensor([0, -1, 0]), torch.tensor([0])), []
 

@@ -1,4 +1,4 @@
-"""What only a card can show."""
+"""Tests of CUDA graphs, kernels and memory that need a GPU."""
 
 import gc
 
@@ -118,20 +118,16 @@ def test_a_thousand_replays_of_a_step_give_the_same_bits(full_size, rows, prompt
         assert len(set(torch.stack(results).tolist())) == 1
 
 
-def test_experts_and_latents_repeat_to_the_bit_and_are_all_loaded_by_warmup(
-    checkpoint, monkeypatch
-):
+def test_moe_and_mla_repeat_to_the_bit_and_are_all_loaded_by_warmup(checkpoint, monkeypatch):
     from triton import knobs
 
     options = {"dtype": "bfloat16", "compilation_config": 3, "enable_prefix_caching": False}
     with small_llm(checkpoint("deepseek-v3"), **options) as llm:
         llm.warmup()
-        compiled, job = (
-            [],
-            (prompts_of(150, 3, 40, 9, 70), [greedy(n, logprobs=1) for n in (60, 50, 40, 30, 20)]),
-        )
+        compiled = []
+        batch = prompts_of(150, 3, 40, 9, 70), [greedy(n, logprobs=1) for n in (60, 50, 40, 30, 20)]
         monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"]))
-        sums = {tuple(x.outputs[0].cumulative_logprob for x in run(llm, *job)) for _ in range(20)}
+        sums = {tuple(x.outputs[0].cumulative_logprob for x in run(llm, *batch)) for _ in range(20)}
     assert (len(sums), compiled) == (1, [])
 
 
@@ -149,23 +145,23 @@ def test_closing_returns_all_memory(tiny):
     assert (torch.cuda.memory_allocated(), torch.cuda.memory_reserved()) == before
 
 
-def test_two_engines_take_turns_on_one_card(tiny, llm):
+def test_two_engines_take_turns_on_one_gpu(tiny, llm):
     prompts = prompts_of(5, 70)
     with small_llm(tiny, compilation_config=None) as other:
         results = [tokens_of(run(engine, prompts, greedy())) for engine in (llm, other) * 2]
     assert results == [results[0]] * 4
 
 
-def test_the_largest_step_and_a_long_scored_prompt_stay_in_the_budget(full_size):
+def test_the_largest_step_and_a_long_prompt_with_logprobs_stay_in_the_budget(full_size):
     torch.cuda.empty_cache()
     before, share = torch.cuda.memory_reserved(), 0.08
     torch.cuda.reset_peak_memory_stats()
     limits = {"max_model_len": 8200, "max_num_seqs": 64, "gpu_memory_utilization": share}
     with LLM(full_size, skip_tokenizer_init=True, **limits) as llm:
-        (scored,) = run(llm, prompts_of(8192), greedy(1, prompt_logprobs=5))
+        (output,) = run(llm, prompts_of(8192), greedy(1, prompt_logprobs=5))
         for length in (3, 12, 30):
             run(llm, prompts_of(*[length] * 64), sampled(4, top_k=9, logprobs=20))
-    assert len(scored.prompt_logprobs) == 8192
+    assert len(output.prompt_logprobs) == 8192
     assert torch.cuda.max_memory_reserved() - before < share * torch.cuda.mem_get_info()[1]
 
 

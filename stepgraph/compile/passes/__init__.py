@@ -18,7 +18,7 @@ PASSES: dict[str, Callable[[fx.Graph, str], int]] = {
     "fuse_residuals": fuse_residuals,
     "fuse_expert_sums": fuse_expert_sums,
 }
-"""In the order they run. Each takes the platform's name, and returns how many places it rewrote."""
+"""In the order they run. Each takes the platform's name, and returns how many rewrites it made."""
 
 
 def run_passes(

@@ -1,4 +1,4 @@
-"""Moving an adapter's term out of the way of `fuse_residuals`."""
+"""Reordering a LoRA term's addition, so that `fuse_residuals` can still fuse the projection."""
 
 from torch import fx
 
@@ -13,12 +13,14 @@ def fuse_adapters(graph: fx.Graph, platform: str) -> int:
 
 def _fuse(adapted: fx.Node) -> bool:
     addition = only_user(adapted)
-    if not (addition and (terms := like_terms(addition)) and nothing_mutates(adapted, addition)):
+    terms = like_terms(addition)
+    if not (addition and terms and nothing_mutates(adapted, addition)):
         return False
+    residual = terms[1] if terms[0] is adapted else terms[0]
     x, projection, *rest = adapted.args
     with adapted.graph.inserting_before(addition):
         moved = adapted.graph.node_copy(adapted)
-    moved.args = (x, terms[terms[0] is adapted], *rest)
+    moved.args = (x, residual, *rest)
     addition.args = (moved, projection)
     erase(adapted)
     return True

@@ -1,4 +1,4 @@
-"""What passes ask about nodes."""
+"""Matching patterns of nodes in a traced graph, for the fusion passes."""
 
 import operator
 from collections.abc import Sequence
@@ -13,16 +13,16 @@ from stepgraph import torch_private
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED.split())}
-_WIDEST_NORM = 32768
+_MAX_NORM_SIZE = 32768
 
 
 class NormCall(NamedTuple):
-    """In the order in which the fused operations take them."""
+    """A norm's arguments, in the order in which the fused operations take them."""
 
     x: fx.Node
     kind: str
-    gain: fx.Node | None
-    shift: fx.Node | None
+    weight: fx.Node | None
+    bias: fx.Node | None
     eps: float
 
 
@@ -31,7 +31,7 @@ def example(node: Any) -> Any:
 
 
 def calls(node: Any, *targets: Any) -> bool:
-    """A target is a function, a method's name, or a registered operation's."""
+    """Whether `node` calls one of `targets`: functions, or names of methods or operations."""
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
         return False
     return node.target in targets or torch_private.op_name(node.target) in targets
@@ -48,7 +48,10 @@ def only_user(node: fx.Node) -> fx.Node | None:
 
 
 def are_weights(nodes: Sequence[Any], like: fx.Node) -> bool:
-    """Kernels read weights before the kernel ahead of them has ended, so none may be computed."""
+    """Whether all are absent or are weights of `like`'s dtype.
+
+    With PDL a kernel reads its weights before the previous kernel ends, so none may be computed.
+    """
     dtype = example(like).dtype
     return dtype in _FLOATS and all(
         node is None or (is_weight(node) and example(node).dtype == dtype) for node in nodes
@@ -62,22 +65,22 @@ def is_weight(node: fx.Node) -> bool:
 
 
 def norm_call(node: Any) -> NormCall | None:
-    """If `node` is a norm over the last dimension."""
+    """The arguments of `node`, if it is a norm over the last dimension that a kernel can fuse."""
     if calls(node, F.rms_norm, torch.rms_norm):
-        x, shape, gain, eps = arguments(
+        x, shape, weight, eps = arguments(
             node, input=None, normalized_shape=(), weight=None, eps=None
         )
-        call = NormCall(x, "rms", gain, None, eps)
+        call = NormCall(x, "rms", weight, None, eps)
     elif calls(node, F.layer_norm, torch.layer_norm):
-        x, shape, gain, shift, eps = arguments(
+        x, shape, weight, bias, eps = arguments(
             node, input=None, normalized_shape=(), weight=None, bias=None, eps=1e-5
         )
-        call = NormCall(x, "layer", gain, shift, eps)
+        call = NormCall(x, "layer", weight, bias, eps)
     else:
         return None
     one_size = isinstance(shape, Sequence) and len(shape) == 1 and isinstance(shape[0], int)
-    plain = one_size and shape[0] <= _WIDEST_NORM and isinstance(eps, float)
-    return call if plain and are_weights([call.gain, call.shift], x) else None
+    plain = one_size and shape[0] <= _MAX_NORM_SIZE and isinstance(eps, float)
+    return call if plain and are_weights([call.weight, call.bias], x) else None
 
 
 def like_terms(node: Any) -> list[fx.Node]:
@@ -93,7 +96,7 @@ def like_terms(node: Any) -> list[fx.Node]:
 
 
 def constant_factor(node: fx.Node) -> tuple[fx.Node, float] | None:
-    """Its only user and the number, if that multiplies it by one."""
+    """If the node's only user multiplies it by a constant: that user and the constant."""
     user = only_user(node)
     if user and calls(user, operator.mul, torch.mul, "mul") and not user.kwargs:
         numbers = [x for x in user.args if isinstance(x, int | float)]
@@ -124,6 +127,6 @@ def may_mutate(node: fx.Node) -> bool:
 
 
 def erase(*nodes: fx.Node) -> None:
-    """Users first."""
+    """Remove nodes from their graph. List each node after its users."""
     for node in nodes:
         node.graph.erase_node(node)

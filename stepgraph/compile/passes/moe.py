@@ -1,4 +1,4 @@
-"""Moving what follows a mixture of experts into the kernel that sums its results."""
+"""Moving what follows an MoE layer into the kernel that sums the experts' results."""
 
 from torch import fx
 
@@ -19,18 +19,24 @@ def fuse_expert_sums(graph: fx.Graph, platform: str) -> int:
 
 
 def _fuse(mixture: fx.Node) -> bool:
-    factor, addends, fused = 1.0, list[fx.Node](), False
-    if scaling := constant_factor(mixture):
-        _absorb(mixture, scaling[0])
-        factor, fused = scaling[1], True
-    while len(addends) < 2 and (user := only_user(mixture)) and (terms := like_terms(user)):
-        if not nothing_mutates(mixture, user):
+    factor = 1.0
+    scaling = constant_factor(mixture)
+    if scaling:
+        product, factor = scaling
+        _absorb(mixture, product)
+
+    addends: list[fx.Node] = []
+    while len(addends) < 2:
+        user = only_user(mixture)
+        terms = like_terms(user)
+        if not (user and terms and nothing_mutates(mixture, user)):
             break
-        addends.append(terms[terms[0] is mixture])
+        addends.append(terms[1] if terms[0] is mixture else terms[0])
         user.prepend(mixture)
         _absorb(mixture, user)
-    mixture.args = (*mixture.args[:-3], factor, *[*addends, None, None][:2])
-    return fused or bool(addends)
+    unused = [None] * (2 - len(addends))
+    mixture.args = (*mixture.args[:-3], factor, *addends, *unused)
+    return bool(scaling or addends)
 
 
 def _absorb(mixture: fx.Node, user: fx.Node) -> None:

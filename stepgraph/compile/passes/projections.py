@@ -24,14 +24,15 @@ from stepgraph.kernels.platforms import INVARIANT
 
 
 def fuse_projections(graph: fx.Graph, platform: str) -> int:
-    """A linear layer, plain or packed, with the activation, gate or constant factor after it."""
+    """A linear layer, plain or quantized, with the activation, gate or constant factor after it."""
     count = 0
     for node in list(graph.nodes):
         if call := _linear_call(node, platform):
             activation, gated, after = _ending(node)
             factor = 1.0
             if not after and (scaling := constant_factor(node)):
-                factor, after = scaling[1], [scaling[0]]
+                product, factor = scaling
+                after = [product]
             call = call._replace(activation=activation, gated=gated, factor=factor)
             with graph.inserting_before(node):
                 fused = graph.call_function(torch.ops.stepgraph.project, tuple(call))
@@ -94,14 +95,13 @@ def fuse_residuals(graph: fx.Graph, platform: str) -> int:
 def _fuse_residual(addition: fx.Node, platform: str) -> bool:
     terms = like_terms(addition)
     into = max(filter(_is_bare_projection, terms), default=None)
-    readers = (
-        (user, form) for user in sorted(addition.users) if (form := _reading(user, platform))
-    )
-    reader, reading = next(readers, (None, None))
+    reader = min((user for user in addition.users if _reading(user, platform)), default=None)
+    reading = _reading(reader, platform) if reader else None
     if not (into and reader and reading) or not nothing_mutates(into, reader):
         return False
 
-    graph, residual = addition.graph, terms[terms[0] is into]
+    graph = addition.graph
+    residual = terms[1] if terms[0] is into else terms[0]
     with graph.inserting_before(addition):
         call = _call(into)
         weight = call.data, call.scales, call.zeros, call.order

@@ -27,10 +27,13 @@ def _fuse(attention: fx.Node) -> bool:
     sources = [rotation.all_input_nodes[0] for rotation in rotations]
     first, second = (_own_rms_norm(source) for source in sources)
     if first and second and first.eps == second.eps:
-        fused, heads = [*rotations, *sources], (first.x, second.x)
-        norms = (first.gain, second.gain, first.eps)
+        fused = [*rotations, *sources]
+        heads = (first.x, second.x)
+        norms = (first.weight, second.weight, first.eps)
     else:
-        fused, heads, norms = rotations, (sources[0], sources[1]), (None, None, 0.0)
+        fused = rotations
+        heads = (sources[0], sources[1])
+        norms = (None, None, 0.0)
     if not matching.nothing_mutates(min(fused), attention):
         return False
     attention.args = (*heads, value, table, *norms, cache, positions, *rest)
@@ -39,7 +42,7 @@ def _fuse(attention: fx.Node) -> bool:
 
 
 def _are_untouched(positions: object) -> bool:
-    """The decode kernel takes a token's position from its context's length."""
+    """Whether these are the step's own positions: the decode kernel derives them from lengths."""
     if not isinstance(positions, fx.Node) or positions.op != "placeholder":
         return False
     others = (user for user in positions.users if not matching.calls(user, ATTENTION))
@@ -58,4 +61,4 @@ def _is_rotation(node: object, positions: object) -> bool:
 
 def _own_rms_norm(node: fx.Node) -> matching.NormCall | None:
     call = matching.norm_call(node) if matching.only_user(node) else None
-    return call if call and call.kind == "rms" and call.gain else None
+    return call if call and call.kind == "rms" and call.weight else None
