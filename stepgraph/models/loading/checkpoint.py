@@ -11,14 +11,15 @@ import torch
 from torch import Tensor
 
 _WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
-_INDEX = ".index.json"
+_INDEX_SUFFIX = ".index.json"
 
 
 class Checkpoint:
-    """Finds and reads a model's files."""
+    """Finds and reads the files of one model, in a local folder or through the hub's cache."""
 
     def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name, self.revision = name, revision
+        self.name = name
+        self.revision = revision
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else None
         if folder.is_file():
@@ -26,17 +27,16 @@ class Checkpoint:
         if self.folder and revision:
             raise ValueError(f"revision={revision!r} is for hub models, and {name!r} is a folder")
         if not self.folder:
-            from stepgraph.models.loading.hub import (
-                HubRepository,  # a folder does not pay this import
-            )
+            # Imported here, so that a local folder does not pay for importing huggingface_hub.
+            from stepgraph.models.loading.hub import HubRepository
 
             self._hub = HubRepository(name, revision)
 
     def find(self, filename: str, required_offline: bool = True) -> Path | None:
         """The file on this machine, downloaded if need be; None if the checkpoint has none.
 
-        A file that cannot be fetched is an error. Only without `required_offline`, and without a
-        connection, does a file that the cache knows nothing about count as absent.
+        A file that cannot be fetched is an error. The exception is `required_offline=False`:
+        offline, a file that the cache knows nothing about then counts as absent.
         """
         if not self.folder:
             return self._hub.find(filename, required_offline)
@@ -46,11 +46,12 @@ class Checkpoint:
         return path if path.is_file() else None
 
     def read_json(self, filename: str, kind: type = dict) -> Any:
+        """The parsed file, which must be a `kind`, or None if the checkpoint has none."""
         path = self.find(filename)
         if path is None:
             return None
         try:
-            # From bytes, BOMs and UTF-16 are detected.
+            # Given bytes, json detects a BOM and UTF-16.
             fields = json.loads(path.read_bytes(), object_hook=_decode_float)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
@@ -75,60 +76,70 @@ class Checkpoint:
         return fields
 
     def has_adapter(self) -> bool:
-        """transformers asks the hub for this file only if peft is installed."""
+        """Whether it holds a PEFT adapter. A cache that transformers filled may not know."""
         return self.find("adapter_config.json", required_offline=False) is not None
 
     def weight_files(self, load_format: str) -> list[Path]:
-        return self._weights(load_format)[0]
+        paths, _ = self._find_weight_files(load_format)
+        return paths
 
     def tensors(self, load_format: str) -> Iterator[tuple[str, Tensor]]:
-        """Of a tensor that several shards hold, the one that the index names."""
-        paths, indexed = self._weights(load_format)
+        """Each tensor by name. If several shard files hold one, the index says which counts."""
+        paths, file_of_tensor = self._find_weight_files(load_format)
         found = set()
         misplaced = {}
         for path in paths:
             for name, tensor in read_weights(path):
-                if indexed.get(name, path) == path:
+                if file_of_tensor.get(name, path) == path:
                     found.add(name)
                     yield name, tensor
                 else:
                     misplaced[name] = tensor
         # Like transformers, take a tensor from any shard if the index is wrong about it.
-        yield from ((name, tensor) for name, tensor in misplaced.items() if name not in found)
+        for name, tensor in misplaced.items():
+            if name not in found:
+                yield name, tensor
 
-    def _weights(self, load_format: str) -> tuple[list[Path], dict[str, Path]]:
+    def _find_weight_files(self, load_format: str) -> tuple[list[Path], dict[str, Path]]:
         """The files, and the file of each tensor if there is an index."""
         wanted = [name for kind, name in _WEIGHT_FILES.items() if load_format in ("auto", kind)]
-        candidates = [name + ending for name in wanted for ending in ("", _INDEX)]
-        if named := (self.read_json("config.json") or {}).get("transformers_weights"):
-            wanted = candidates = [_inner_path("transformers_weights in config.json", named)]
+        candidates = [name + suffix for name in wanted for suffix in ("", _INDEX_SUFFIX)]
+        config = self.read_json("config.json") or {}
+        if named := config.get("transformers_weights"):
+            wanted = [_checked_relative_path("transformers_weights in config.json", named)]
+            candidates = wanted
         # Offline, whichever form of the weights was cached will do. If none was, the second
         # round says which file could not be fetched.
         for required_offline in (False, True):
             for filename in candidates:
                 if path := self.find(filename, required_offline):
-                    return self._shards(filename) if filename.endswith(_INDEX) else ([path], {})
+                    return (
+                        self._find_shard_files(filename)
+                        if filename.endswith(_INDEX_SUFFIX)
+                        else ([path], {})
+                    )
         raise ValueError(
             f"{self.name!r} has no {' or '.join(wanted)}, whole or sharded; "
             'to run on random weights, pass load_format="dummy"'
         )
 
-    def _shards(self, index: str) -> tuple[list[Path], dict[str, Path]]:
+    def _find_shard_files(self, index: str) -> tuple[list[Path], dict[str, Path]]:
         weight_map = self.read_json(index).get("weight_map")
         if not weight_map or not isinstance(weight_map, dict):
             raise ValueError(f"{index} of {self.name!r} has no weight_map; download it again")
         shards = {}
         for filename in sorted(set(map(str, weight_map.values()))):
-            path = self.find(_inner_path(f"a shard in {index}", filename))
+            path = self.find(_checked_relative_path(f"a shard in {index}", filename))
             if path is None:
                 raise ValueError(
                     f"{self.name!r} lacks its shard {filename}; download or copy it again"
                 )
             shards[filename] = path
-        return list(shards.values()), {name: shards[str(x)] for name, x in weight_map.items()}
+        file_of_tensor = {name: shards[str(filename)] for name, filename in weight_map.items()}
+        return list(shards.values()), file_of_tensor
 
 
-def _inner_path(what: str, filename: Any) -> str:
+def _checked_relative_path(what: str, filename: Any) -> str:
     path = PurePosixPath(str(filename))
     if path.is_absolute() or ".." in path.parts:
         raise ValueError(f"{what} must be a file of the checkpoint, not {filename!r}")
@@ -143,14 +154,15 @@ def _decode_float(fields: dict[str, Any]) -> Any:
 
 
 def read_weights(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The file's tensors, mapped rather than read, so that they go straight to the device."""
+    """The file's tensors, memory-mapped, so that they are copied straight to the device."""
     try:
         if path.suffix == ".safetensors":
             with safetensors.safe_open(path, framework="pt") as file:
-                yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+                for name in file.offset_keys():
+                    yield name, file.get_tensor(name)
         else:
-            with path.open("rb") as head:
-                zipped = head.read(2) == b"PK"  # files from before torch 1.6 cannot be mapped
+            with path.open("rb") as raw_file:
+                zipped = raw_file.read(2) == b"PK"  # files from before torch 1.6 cannot be mapped
             yield from torch.load(path, "cpu", weights_only=True, mmap=zipped).items()
     except pickle.UnpicklingError as error:
         raise ValueError(

@@ -66,7 +66,7 @@ def is_read(name: str, model_class: type[CausalLM], fields: dict[str, Any]) -> b
         return _is_read_by_custom_class(name, model_class, fields)
     if name == "text_config":
         return has_text_config(model_class, fields)
-    # The bridge and the vision towers run transformers' code.
+    # The transformers backend and the vision towers run transformers' code.
     if model_class.modality == "image" or not model_class.defaults:
         return _is_read_by_transformers(name, fields)
     return False
@@ -80,7 +80,7 @@ def has_text_config(model_class: type[CausalLM], fields: dict[str, Any]) -> bool
 
 
 def _is_read_by_transformers(name: str, fields: dict[str, Any]) -> bool:
-    """Its models also read fields that their configs do not declare, so the source is searched."""
+    """Searches the source too, since transformers' models read fields that no config declares."""
     import transformers
 
     for architecture in fields["architectures"]:
@@ -88,20 +88,22 @@ def _is_read_by_transformers(name: str, fields: dict[str, Any]) -> bool:
         if model_class is None:
             continue
         config_class = model_class.config_class
-        modules = [sys.modules[kind.__module__] for kind in (model_class, config_class)]
+        modules = [sys.modules[cls.__module__] for cls in (model_class, config_class)]
         source = "".join(map(inspect.getsource, modules))
         if name in ROPE_FIELDS and "rope_parameters" in source:
             return True
-        word = re.escape(name)
-        use = rf'config\.{word}\b|(config, |kwargs\.get\(|kwargs\.pop\()"{word}"'
+        escaped = re.escape(name)
+        usage = rf'config\.{escaped}\b|(config, |kwargs\.get\(|kwargs\.pop\()"{escaped}"'
         declared = hasattr(config_class, name) or name in config_class.attribute_map
-        if declared or name in inspect.signature(config_class).parameters or re.search(use, source):
+        if declared or name in inspect.signature(config_class).parameters:
+            return True
+        if re.search(usage, source):
             return True
     return False
 
 
 class _RecordingFields(dict[str, Any]):
-    """A config's fields, which note the names that are looked up."""
+    """A config's fields, which record in `names` each name that is looked up."""
 
     def __init__(self, fields: dict[str, Any], names: set[str]) -> None:
         super().__init__(fields)
@@ -123,7 +125,10 @@ class _RecordingFields(dict[str, Any]):
 def _is_read_by_custom_class(
     name: str, model_class: type[CausalLM], fields: dict[str, Any]
 ) -> bool:
-    """Builds it without weights. A model that keeps its config may read any field later."""
+    """Build a user's model class without weights, and record which fields it looks up.
+
+    A model that keeps its config may read any field later, so all count as read.
+    """
     names: set[str] = set()
     stated = ModelConfig({})
     stated.fields = _RecordingFields(fields, names)

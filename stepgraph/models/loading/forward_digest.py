@@ -20,21 +20,21 @@ _LIBRARIES = {"stepgraph", "torch", "transformers"}
 def forward_digest(
     model: nn.Module, weights: Iterable[Tensor], tokens: Tensor, batch: Batch
 ) -> bytes:
-    """It covers the operations, their wiring and their constants, but not the weights' values.
+    """Hash the operations, their data flow and their constants, but not the weights' values.
 
     A model is traced once, so every step calls the same operations.
     """
     inputs = [*weights, tokens, *_tensors_in(list(vars(batch).values()))]
     with _Recorder(inputs) as recorder:
         model(tokens, batch)
-    if recorder.saw_custom_operation:  # its inside is hidden, so the source stands for it
+    if recorder.saw_custom_operation:  # it is opaque, so hash the source files too
         for path in _source_files(model):
             recorder.digest.update(path.read_bytes())
     return recorder.digest.digest()
 
 
 class _Recorder(TorchFunctionMode):
-    """Owns the digest of the calls so far, in which a tensor is a number in order of first use."""
+    """Owns the digest of the calls so far. Tensors appear in it as numbers, by first use."""
 
     def __init__(self, inputs: list[Tensor]) -> None:
         super().__init__()
@@ -93,7 +93,7 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def _source_files(model: nn.Module) -> list[Path]:
-    """Of the imported modules in the packages that define the model's classes."""
+    """The files of all imported modules of the user's packages that define the model's classes."""
     packages = {type(module).__module__.partition(".")[0] for module in model.modules()}
     packages -= _LIBRARIES
     files = []

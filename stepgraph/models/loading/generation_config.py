@@ -38,7 +38,7 @@ SAMPLING_FIELDS = {
     "stop_strings": "stop",
     "num_return_sequences": "n",
 }
-"""The file's names, and those of `SamplingParams`."""
+"""From the file's names to those of `SamplingParams`."""
 
 UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "num_beams": (1,),
@@ -65,16 +65,16 @@ UNSUPPORTED_FIELDS: dict[str, tuple[Any, ...]] = {
     "min_length": (0, 1),  # it counts the prompt, which has a token
     "max_time": (),
 }
-"""With the values, besides null, that turn each off."""
+"""Each with the values, besides null, that turn it off."""
 
 
 @dataclass(frozen=True)
 class Suppression:
-    """The tokens that a checkpoint never wants sampled, and those that it forces first."""
+    """The tokens that a checkpoint bans from sampling, and Whisper's forced initial tokens."""
 
     suppress_tokens: frozenset[int]
     begin_suppress_tokens: frozenset[int]
-    """Banned at the first position of the text."""
+    """Banned only as the first token of the generated text."""
     init_tokens: InitTokens | None
 
 
@@ -113,8 +113,12 @@ def read_generation_defaults(
     eos_ids = _token_ids("eos_token_id", stated_eos, config.vocab_size)
     eos_ids |= _token_ids("eos_token_id", tokenizer_eos, config.vocab_size)
     if source == "vllm":
-        return GenerationDefaults(eos_ids, {}, None)
-    return GenerationDefaults(eos_ids, _sampling(fields, eos_ids), _suppression(fields, config))
+        return GenerationDefaults(eos_ids=eos_ids, sampling={}, suppression=None)
+    return GenerationDefaults(
+        eos_ids=eos_ids,
+        sampling=_sampling_defaults(fields, eos_ids),
+        suppression=_read_suppression(fields, config),
+    )
 
 
 def sampling_arguments(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -141,16 +145,17 @@ def default_sampling_params(arguments: Mapping[str, Any]) -> SamplingParams:
         raise ValueError(f"in {_FILE}, {error}; {advice}") from None
 
 
-def _sampling(fields: dict[str, Any], eos_ids: frozenset[int]) -> dict[str, Any]:
+def _sampling_defaults(fields: dict[str, Any], eos_ids: frozenset[int]) -> dict[str, Any]:
     arguments = sampling_arguments(fields)
     min_tokens = arguments.get("min_tokens")
     if isinstance(min_tokens, int) and min_tokens > (SamplingParams.max_tokens or 0):
         arguments.setdefault("max_tokens", min_tokens)
-    words = arguments.get("bad_words_ids")
-    if isinstance(words, list) and all(_is_one_token(word) for word in words):
+    bad_words = arguments.get("bad_words_ids")
+    if isinstance(bad_words, list) and all(_is_one_token(word) for word in bad_words):
         del arguments["bad_words_ids"]
         # transformers never bans EOS this way.
-        arguments["logit_bias"] = {token: -math.inf for (token,) in words if token not in eos_ids}
+        banned = [token for (token,) in bad_words if token not in eos_ids]
+        arguments["logit_bias"] = dict.fromkeys(banned, -math.inf)
     return arguments
 
 
@@ -158,7 +163,7 @@ def _is_one_token(word: Any) -> bool:
     return isinstance(word, list) and len(word) == 1 and isinstance(word[0], int)
 
 
-def _suppression(fields: dict[str, Any], config: ModelConfig) -> Suppression | None:
+def _read_suppression(fields: dict[str, Any], config: ModelConfig) -> Suppression | None:
     vocab_size = config.vocab_size
     always = _token_ids("suppress_tokens", fields.get("suppress_tokens"), vocab_size)
     first = _token_ids("begin_suppress_tokens", fields.get("begin_suppress_tokens"), vocab_size)

@@ -11,8 +11,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
-_MIRROR_ABSENCES = ".stepgraph_no_exist"
-"""In the repository's cache folder, laid out as huggingface_hub's `.no_exist`."""
+_NO_EXIST_FOLDER = ".stepgraph_no_exist"
+"""Our markers of absent files, in the repository's cache folder, laid out like `.no_exist`."""
 _NO_CONNECTION = (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout)
 
 
@@ -46,11 +46,12 @@ class HubRepository:
                 return None
             if not required_offline and isinstance(cause, _NO_CONNECTION):
                 return None
-            raise self._failure(filename, cause or error) from error
+            raise self._fetch_error(filename, cause or error) from error
         except errors.EntryNotFoundError:
             return None
         except (OSError, httpx.HTTPError, errors.HFValidationError) as error:
-            raise self._failure(filename, error) from error
+            raise self._fetch_error(filename, error) from error
+        # The path is snapshots/<commit>/<filename>.
         self._commit = path.parents[filename.count("/")].name
         return path
 
@@ -58,7 +59,7 @@ class HubRepository:
         cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
         if cached is not None:
             return not isinstance(cached, str)
-        marker = self._marker(filename)
+        marker = self._absence_marker(filename)
         if marker and marker.is_file():
             return True
         # Newer versions of `hf download` keep a list of the repository's files.
@@ -72,23 +73,23 @@ class HubRepository:
 
     def _remember_absence(self, filename: str) -> None:
         """huggingface_hub records a 404 only if it has the hub's headers, which mirrors omit."""
-        if marker := self._marker(filename):
+        if marker := self._absence_marker(filename):
             with contextlib.suppress(OSError):  # the cache may be read-only
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
 
-    def _marker(self, filename: str) -> Path | None:
+    def _absence_marker(self, filename: str) -> Path | None:
         folder = Path(
             constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model")
         )
         revision = self.revision or "main"
-        reference = folder / "refs" / revision
-        commit = reference.read_text() if reference.is_file() else revision
+        ref_file = folder / "refs" / revision
+        commit = ref_file.read_text() if ref_file.is_file() else revision
         if not (folder / "snapshots" / commit).is_dir():
             return None
-        return folder / _MIRROR_ABSENCES / commit / filename
+        return folder / _NO_EXIST_FOLDER / commit / filename
 
-    def _failure(self, filename: str, cause: BaseException) -> ValueError:
+    def _fetch_error(self, filename: str, cause: BaseException) -> ValueError:
         reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
         if self._commit:
             return ValueError(

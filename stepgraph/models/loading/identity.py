@@ -1,4 +1,4 @@
-"""What makes two models the same one: the fields of their configs, and their weights' bits."""
+"""Telling whether two models are the same: by their config fields, and by a weight digest."""
 
 import copy
 import hashlib
@@ -13,7 +13,8 @@ from torch import Tensor
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.config_fields import is_harmless, is_read
 
-_LINE_WORDS, _LINES_AT_ONCE = 4096, 1024
+_WORDS_PER_CHUNK = 4096  # of 32 bits
+_CHUNKS_PER_BATCH = 1024  # bounds the size of the int64 temporary
 
 # They change no forward pass. The engine's dtype is chosen once, and compared on its own.
 _READ_OUTSIDE_THE_MODEL = ("dtype", "torch_dtype", "eos_token_id", "tokenizer_class")
@@ -27,13 +28,14 @@ def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     kept = {}
     for name, value in fields.items():
         if name == "pad_token_id" and "roberta" in str(fields.get("model_type")):
-            kept[name] = value  # its positions count from there
+            kept[name] = value  # RoBERTa's position ids start after it
         elif is_harmless(name) or name in _READ_OUTSIDE_THE_MODEL:
             continue
         elif name == "architectures" and isinstance(value, list):
-            kept[name] = [str(x).removeprefix("FSDP") for x in value]
+            kept[name] = [str(architecture).removeprefix("FSDP") for architecture in value]
         elif isinstance(value, Mapping) and "model_type" in value:
-            kept |= {f"{name}.{inner}": x for inner, x in computation_fields(value).items()}
+            for inner_name, inner_value in computation_fields(value).items():
+                kept[f"{name}.{inner_name}"] = inner_value
         else:
             kept[name] = value
     return kept
@@ -44,29 +46,30 @@ def differing_fields(
 ) -> set[str]:
     """The fields that a model reads and two configs differ in, once transformers has read both.
 
-    Saving a config again adds its defaults and moves fields, which makes no other model.
+    Saving a config again adds defaults and moves fields, and that must not count as a difference.
     """
-    changed = _unequal(computation_fields(first), computation_fields(second))
+    changed = _unequal_keys(computation_fields(first), computation_fields(second))
     outer_names = {name.partition(".")[0] for name in changed}
     unread = {name for name in outer_names if not is_read(name, model_class, first)}
     first = {name: value for name, value in first.items() if name not in unread}
     second = {name: value for name, value in second.items() if name not in unread}
-    as_written = _unequal(computation_fields(first), computation_fields(second))
+    as_written = _unequal_keys(computation_fields(first), computation_fields(second))
     if not as_written:
         return set()
-    first_read = _read_by_transformers(first)
-    second_read = _read_by_transformers(second)
-    if first_read is None or second_read is None:
+    first_normalized = _normalized_by_transformers(first)
+    second_normalized = _normalized_by_transformers(second)
+    if first_normalized is None or second_normalized is None:
         return as_written
-    return _unequal(first_read, second_read)
+    return _unequal_keys(first_normalized, second_normalized)
 
 
-def _unequal(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
+def _unequal_keys(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
     in_only_one = first.keys() ^ second.keys()
-    return in_only_one | {x for x in first.keys() & second.keys() if first[x] != second[x]}
+    in_both = first.keys() & second.keys()
+    return in_only_one | {name for name in in_both if first[name] != second[name]}
 
 
-def _read_by_transformers(fields: Mapping[str, Any]) -> dict[str, Any] | None:
+def _normalized_by_transformers(fields: Mapping[str, Any]) -> dict[str, Any] | None:
     """None if transformers has no class for the config, or refuses it."""
     from transformers import AutoConfig  # takes seconds, so only for configs that differ
 
@@ -80,16 +83,21 @@ def _read_by_transformers(fields: Mapping[str, Any]) -> dict[str, Any] | None:
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:
-    """The device folds each 16 KiB into 64 bits, since hashing gigabytes on the host is slow."""
-    factors = np.frombuffer(hashlib.shake_128(b"stepgraph").digest(8 * _LINE_WORDS), "<i8") | 1
-    digest, on_device = hashlib.sha256(), torch.from_numpy(factors)
+    """A digest of the tensors' shapes, dtypes and bits.
+
+    Hashing gigabytes on the host is slow. So the device first reduces each 16 KiB chunk to 64 bits,
+    by a dot product with fixed odd multipliers, and the host hashes those sums and the remainder.
+    """
+    random_bytes = hashlib.shake_128(b"stepgraph").digest(8 * _WORDS_PER_CHUNK)
+    multipliers = torch.from_numpy(np.frombuffer(random_bytes, "<i8") | 1)
+    digest = hashlib.sha256()
     for tensor in tensors:
-        data, on_device = tensor.flatten().view(torch.uint8), on_device.to(tensor.device)
-        whole = len(data) - len(data) % (4 * _LINE_WORDS)
-        lines = data[:whole].view(torch.int32).view(-1, _LINE_WORDS)
-        sums = [(part * on_device).sum(1) for part in lines.split(_LINES_AT_ONCE)]
+        multipliers = multipliers.to(tensor.device)
+        data = tensor.flatten().view(torch.uint8)
+        chunked_bytes = len(data) - len(data) % (4 * _WORDS_PER_CHUNK)
+        chunks = data[:chunked_bytes].view(torch.int32).view(-1, _WORDS_PER_CHUNK)
+        sums = [(batch * multipliers).sum(1) for batch in chunks.split(_CHUNKS_PER_BATCH)]
+        reduced = torch.cat([torch.cat(sums).view(torch.uint8), data[chunked_bytes:]])
         digest.update(repr((tuple(tensor.shape), tensor.dtype)).encode())
-        digest.update(
-            torch.cat([torch.cat(sums).view(torch.uint8), data[whole:]]).cpu().numpy().data
-        )
+        digest.update(reduced.cpu().numpy().data)
     return digest.digest()

@@ -13,18 +13,24 @@ from stepgraph.models.loading.config_fields import (
     is_read,
 )
 
-_TRAINED_LENGTH = "original_max_position_embeddings"
+_ORIGINAL_MAX_POSITIONS = "original_max_position_embeddings"
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
-"""They describe the trained model, so they outlive a change of RoPE's type."""
+"""They describe the trained model, so they are kept when the RoPE type changes."""
 _SCALING_KEYS = {
     "default": (),
-    "dynamic": ("factor", _TRAINED_LENGTH),
-    "linear": ("factor", _TRAINED_LENGTH),
-    "llama3": ("factor", _TRAINED_LENGTH, "low_freq_factor", "high_freq_factor"),
-    "longrope": ("factor", _TRAINED_LENGTH, "attention_factor", "short_factor", "long_factor"),
+    "dynamic": ("factor", _ORIGINAL_MAX_POSITIONS),
+    "linear": ("factor", _ORIGINAL_MAX_POSITIONS),
+    "llama3": ("factor", _ORIGINAL_MAX_POSITIONS, "low_freq_factor", "high_freq_factor"),
+    "longrope": (
+        "factor",
+        _ORIGINAL_MAX_POSITIONS,
+        "attention_factor",
+        "short_factor",
+        "long_factor",
+    ),
     "yarn": (
         "factor",
-        _TRAINED_LENGTH,
+        _ORIGINAL_MAX_POSITIONS,
         "attention_factor",
         "beta_fast",
         "beta_slow",
@@ -35,15 +41,15 @@ _SCALING_KEYS = {
 }
 
 
-def overridden(
+def apply_hf_overrides(
     fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
 ) -> dict[str, Any]:
     """The fields of config.json with the overrides, in the layout that the file has."""
     for name in overrides:
         checks.text("a key of hf_overrides", name)
     if has_text_config(model_class, fields):
-        return _with_text_config(fields, overrides, model_class)
-    merged = _merged(fields, overrides, model_class)
+        return _apply_with_text_config(fields, overrides, model_class)
+    merged = _merge(fields, overrides, model_class)
     for name, value in overrides.items():
         if name in fields and not is_built_in(model_class):
             continue  # a user's class may read it from a copy of the config
@@ -52,7 +58,7 @@ def overridden(
     return merged
 
 
-def _with_text_config(
+def _apply_with_text_config(
     fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
 ) -> dict[str, Any]:
     """A decoder's field goes into text_config, even if it was given at the top."""
@@ -63,23 +69,24 @@ def _with_text_config(
         if name == "text_config":
             continue
         if name == "tie_word_embeddings":  # both levels have it
-            merged[name] = text[name] = value
+            merged[name] = value
+            text[name] = value
         elif name in model_class.defaults or name in model_class.supported or name in ROPE_FIELDS:
             text.setdefault(name, value)
         elif name == "vision_config" and is_read(name, model_class, fields):
-            merged[name] = _vision_config(fields.get(name) or {}, value)
+            merged[name] = _merge_vision_config(fields.get(name) or {}, value)
         elif is_read(name, model_class, fields):
-            merged = _merged(merged, {name: value}, model_class)
+            merged = _merge(merged, {name: value}, model_class)
         else:
             _require_no_effect(name, value, fields, model_class)
+    known = {*model_class.defaults, *model_class.supported, *ROPE_FIELDS, *ENGINE_FIELDS}
     for name, value in text.items():
-        known = {*model_class.defaults, *model_class.supported, *ROPE_FIELDS, *ENGINE_FIELDS}
         if name not in known:
             _require_no_effect(name, value, stated, model_class)
-    return merged | {"text_config": _merged(stated, text, model_class)}
+    return merged | {"text_config": _merge(stated, text, model_class)}
 
 
-def _vision_config(stated: dict[str, Any], overrides: Any) -> dict[str, Any]:
+def _merge_vision_config(stated: dict[str, Any], overrides: Any) -> dict[str, Any]:
     import transformers
 
     overrides = checks.mapping("vision_config in hf_overrides", overrides)
@@ -99,7 +106,7 @@ def _vision_config(stated: dict[str, Any], overrides: Any) -> dict[str, Any]:
 def _require_no_effect(
     name: str, value: Any, fields: dict[str, Any], model_class: type[CausalLM]
 ) -> None:
-    """For a field that is not read: repeating or removing it asks for nothing."""
+    """Refuse an override of an unread field, unless it is harmless or repeats or removes it."""
     if is_harmless(name) or (name in fields and value in (None, fields[name])):
         return
     known = {*fields, *model_class.defaults, *ENGINE_FIELDS}
@@ -111,7 +118,7 @@ def _require_no_effect(
     )
 
 
-def _merged(
+def _merge(
     fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
 ) -> dict[str, Any]:
     merged = dict(fields)
@@ -120,17 +127,23 @@ def _merged(
             merged.pop(alias, None)
             merged.pop(name, None)
     merged |= overrides
-    if isinstance(text := overrides.get("text_config"), dict):
+    text = overrides.get("text_config")
+    if isinstance(text, dict):
         merged["text_config"] = (fields.get("text_config") or {}) | text
     for name in overrides.keys() & {"dtype", "torch_dtype"}:
-        merged[name] = merged[name] and str(merged[name]).removeprefix("torch.")
+        if merged[name]:
+            merged[name] = str(merged[name]).removeprefix("torch.")
     if overrides.keys() & {*ROPE_FIELDS, "rope_local_base_freq"}:
-        merged |= _rope_fields(fields, overrides)
+        merged |= _merge_rope(fields, overrides)
     return merged
 
 
-def _rope_fields(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """Both layouts of RoPE, in the file or in the overrides, become one set of parameters."""
+def _merge_rope(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE fields of the merged config.
+
+    The file and the overrides may each use `rope_parameters` (transformers 5) or `rope_scaling`
+    with `rope_theta` (transformers 4).
+    """
     parameters = checks.mapping("rope_parameters", fields.get("rope_parameters") or {})
     scaling = checks.mapping("rope_scaling", fields.get("rope_scaling") or {})
     ropes = _by_layer_type(parameters)
@@ -143,27 +156,29 @@ def _rope_fields(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str,
     for name in sorted(names, key=lambda name: bool(overrides[name])):
         given = checks.mapping(f"{name} in hf_overrides", overrides[name] or {})
         is_nested |= _is_nested(given)
-        for kind, rope in _by_layer_type(given).items():
-            ropes[kind] = _changed_rope(name, ropes.get(kind, {}), rope)
+        for layer_type, rope in _by_layer_type(given).items():
+            ropes[layer_type] = _override_rope(name, ropes.get(layer_type, {}), rope)
 
     top_level = {
         "rope_theta": (FULL, "rope_theta"),
         "rope_local_base_freq": (SLIDING, "rope_theta"),
         "partial_rotary_factor": (FULL, "partial_rotary_factor"),
     }
-    for name, (kind, key) in top_level.items():
-        if overrides.get(name) is not None and key in ropes.get(kind, {}):
-            ropes[kind] = ropes[kind] | {key: overrides[name]}
+    for name, (layer_type, key) in top_level.items():
+        if overrides.get(name) is not None and key in ropes.get(layer_type, {}):
+            ropes[layer_type] = ropes[layer_type] | {key: overrides[name]}
 
     result: dict[str, Any] = {"rope_parameters": None, "rope_scaling": None}
     if is_nested:
         return result | {"rope_parameters": ropes}
     rope = ropes[FULL]
-    if _TRAINED_LENGTH in fields and _TRAINED_LENGTH not in overrides:  # the top-level one wins
+    if _ORIGINAL_MAX_POSITIONS in fields and _ORIGINAL_MAX_POSITIONS not in overrides:
+        # The file's top-level value would take precedence, so it must follow the override.
         for name in names:
-            if _TRAINED_LENGTH in (overrides[name] or {}):
-                result[_TRAINED_LENGTH] = rope[_TRAINED_LENGTH]
-    return result | {"rope_parameters" if parameters else "rope_scaling": rope or None}
+            if _ORIGINAL_MAX_POSITIONS in (overrides[name] or {}):
+                result[_ORIGINAL_MAX_POSITIONS] = rope[_ORIGINAL_MAX_POSITIONS]
+    layout = "rope_parameters" if parameters else "rope_scaling"
+    return result | {layout: rope or None}
 
 
 def _is_nested(rope: dict[str, Any]) -> bool:
@@ -171,24 +186,27 @@ def _is_nested(rope: dict[str, Any]) -> bool:
 
 
 def _by_layer_type(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Where layer types have their own RoPE, a single set is that of full attention."""
+    """RoPE parameters by layer type. A set that is not nested counts as full attention's."""
     if not _is_nested(rope):
         return {FULL: rope}
-    return {kind: checks.mapping(f"{kind} in rope_parameters", x or {}) for kind, x in rope.items()}
+    return {
+        layer_type: checks.mapping(f"{layer_type} in rope_parameters", parameters or {})
+        for layer_type, parameters in rope.items()
+    }
 
 
 def _unscaled(rope: dict[str, Any]) -> dict[str, Any]:
     return {key: rope[key] for key in _UNSCALED_KEYS if key in rope}
 
 
-def _changed_rope(name: str, stated: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+def _override_rope(name: str, stated: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Parameters with a type replace the scaling, and those without one adjust it."""
     if not given:
         return _unscaled(stated) | {"rope_type": "default"}
     has_type = "rope_type" in given or "type" in given
     rope = (_unscaled(stated) if has_type else stated) | given
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
-    if str(rope_type) in _SCALING_KEYS:  # any other is refused, or is for transformers' code
+    if str(rope_type) in _SCALING_KEYS:  # other types are refused later, or run in transformers
         known = {"rope_type", "type", *_UNSCALED_KEYS, *_SCALING_KEYS[rope_type]}
         for key, value in given.items():
             if key not in known and value != stated.get(key):

@@ -8,48 +8,62 @@ from torch import Tensor
 
 from stepgraph.config import checks
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.linear import Matrix
+from stepgraph.models.layers.linear import Matrix, WeightPart
 from stepgraph.models.loading.weights import check_weight, weight_targets
-from stepgraph.models.quantization.packing import Packer
+from stepgraph.models.quantization.loader import QuantizedLoader
 
-Writes = dict[str, Callable[[], object]]
-"""By the weight that each fills. Tied weights go by their first name."""
+WeightWrites = dict[str, Callable[[], object]]
+"""Deferred copies, by the name of the weight that each fills. Tied weights use their first name."""
 
 
-class Overwriter:
-    def __init__(self, model: CausalLM, packer: Packer | None) -> None:
-        self._model, self._packer, self._targets = model, packer, dict(weight_targets(model))
-        first: dict[int, str] = {}
-        named = model.named_parameters(remove_duplicate=False)
-        self._place = {name: first.setdefault(id(x), name) for name, x in named}
-        self._pieces = {
-            piece.name: (module, piece)
-            for path, module in model.named_modules()
-            if isinstance(module, Matrix)
-            for piece in module.pieces(path)
+class WeightOverwriter:
+    """Owns the map from checkpoint names to views of a loaded model's weights."""
+
+    def __init__(self, model: CausalLM, quantized_loader: QuantizedLoader | None) -> None:
+        self._model = model
+        self._quantized_loader = quantized_loader
+        self._targets = dict(weight_targets(model))
+
+        self._canonical_names: dict[str, str] = {}
+        """Tied parameters all map to the first of their names."""
+        first_names: dict[int, str] = {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            self._canonical_names[name] = first_names.setdefault(id(parameter), name)
+
+        self._layers: dict[str, tuple[Matrix, WeightPart]] = {}
+        """Where each of the checkpoint's linear layers lies in the model."""
+        for path, module in model.named_modules():
+            if isinstance(module, Matrix):
+                for piece in module.pieces(path):
+                    self._layers[piece.name] = (module, piece)
+
+        unquantized = {self._canonical_names.get(name, name) for name in self._targets}
+        unquantized -= {name for name, _ in model.named_buffers()}
+        quantized = {
+            f"{name}.weight" for name, (matrix, _) in self._layers.items() if matrix.packed
         }
-        packed = {f"{name}.weight" for name, (matrix, _) in self._pieces.items() if matrix.packed}
-        self.buffers = frozenset(name for name, _ in model.named_buffers()) & self._targets.keys()
-        self.weights = (
-            frozenset(self._place.get(x, x) for x in self._targets) - self.buffers | packed
-        )
-        """All that a trainer has as parameters."""
+        self.parameter_names = frozenset(unquantized | quantized)
+        """What a full update must cover: all that a trainer has as parameters, so no buffers."""
 
-    def plan(self, pairs: Iterable[tuple[str, Tensor]]) -> Writes:
-        """Check everything, and write nothing yet."""
-        tensors = dict(own for pair in pairs for own in self._model.own_tensors(*pair))
-        writes: Writes = {}
-        if self._packer:
-            writes, tensors = self._packer.plan_writes(self._pieces, tensors)
-        sources: dict[str, Tensor] = {}
+    def plan(self, pairs: Iterable[tuple[str, Tensor]]) -> WeightWrites:
+        """Check every tensor, and return the writes without running them."""
+        tensors: dict[str, Tensor] = {}
+        for checkpoint_name, tensor in pairs:
+            tensors.update(self._model.own_tensors(checkpoint_name, tensor))
+        writes: WeightWrites = {}
+        if self._quantized_loader:
+            writes, tensors = self._quantized_loader.plan_writes(self._layers, tensors)
+        first_given: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             if name not in self._targets:
-                known = checks.nearest(name, self._targets)
-                raise ValueError(f"the model has no weight {name}; {known}")
+                hint = checks.nearest(name, self._targets)
+                raise ValueError(f"the model has no weight {name}; {hint}")
             check_weight(name, tensor, self._targets[name])
-            place = self._place.get(name, name)
-            tied = sources.setdefault(place, tensor)
+            canonical_name = self._canonical_names.get(name, name)
+            tied = first_given.setdefault(canonical_name, tensor)
             if tied is not tensor and not torch.equal(tied, tensor.to(tied)):
-                raise ValueError(f"{name} differs from {place}, and this model ties the two")
-            writes[place] = partial(self._targets[name].copy_, tensor)
+                raise ValueError(
+                    f"{name} differs from {canonical_name}, and this model ties the two"
+                )
+            writes[canonical_name] = partial(self._targets[name].copy_, tensor)
         return writes

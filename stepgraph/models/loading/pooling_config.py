@@ -1,4 +1,4 @@
-"""How a checkpoint makes one vector of a text, as sentence-transformers' files say."""
+"""An embedding model's pooling config, read from its sentence-transformers files."""
 
 import math
 import reprlib
@@ -19,8 +19,10 @@ MODES = {
     "weightedmean": "pooling_mode_weightedmean_tokens",
     "lasttoken": "pooling_mode_lasttoken",
 }
-"""With the flag for each in older files. Several are joined in this order."""
+"""Each pooling mode, with its flag in older files. Several are concatenated in this order."""
 _POOLING_TYPES = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
+_CAUSAL_LM_NAMES = {"GPT2Model": "GPT2LMHeadModel", "Gemma3TextModel": "Gemma3ForCausalLM"}
+"""For the headless architectures whose causal LM is not named `...ForCausalLM`."""
 
 _MODEL_FILE = "config_sentence_transformers.json"
 _TRANSFORMER_FILES = (
@@ -32,7 +34,7 @@ _TRANSFORMER_FILES = (
     "sentence_xlm-roberta_config.json",
     "sentence_xlnet_config.json",
 )
-"""The first that is not empty counts."""
+"""The first of these that is not empty is used."""
 
 # A module's settings are arguments of its class. Each table has those that we understand, with
 # the one value that we support, or with _ANY.
@@ -79,14 +81,18 @@ class PoolingConfig:
     """How texts are prepared for the model, and how its hidden states become a vector."""
 
     modes: tuple[str, ...]
+    """Keys of `MODES`."""
     normalize: bool = True
     prefix: str = ""
+    """The default prompt, which goes before every text."""
     lower_case: bool = False
     longest: int | None = None
+    """sentence-transformers' limit on a text's tokens."""
     reason: str = "there is no modules.json"
+    """Where these settings came from, for the log."""
     truncate_dim: int | None = None
     normalize_before_truncation: bool = False
-    """A Normalize module runs before `truncate_dim` applies, which leaves shorter vectors."""
+    """A Normalize module runs before `truncate_dim` applies, so the result's norm is below 1."""
 
 
 def read_pooling_config(
@@ -95,36 +101,42 @@ def read_pooling_config(
     """`asked` is `pooler_config`. With a `pooling_type`, the files are not read."""
     for name in asked:
         checks.choice("a key of pooler_config", name, ["pooling_type", "normalize"])
-    if (kind := asked.get("pooling_type")) is not None:
-        mode = _POOLING_TYPES[checks.choice("pooling_type", kind, _POOLING_TYPES)]
-        recipe = PoolingConfig((mode,), reason="asked for")
+    pooling_type = asked.get("pooling_type")
+    if pooling_type is not None:
+        mode = _POOLING_TYPES[checks.choice("pooling_type", pooling_type, _POOLING_TYPES)]
+        config = PoolingConfig((mode,), reason="asked for")
     else:
-        recipe = _stated(checkpoint) or PoolingConfig(("cls" if is_encoder else "lasttoken",))
-    if (normalize := asked.get("normalize")) is not None:
-        recipe = replace(
-            recipe,
+        default = PoolingConfig(("cls" if is_encoder else "lasttoken",))
+        config = _read_sentence_transformers_files(checkpoint) or default
+    normalize = asked.get("normalize")
+    if normalize is not None:
+        config = replace(
+            config,
             normalize=checks.flag("normalize", normalize),
             normalize_before_truncation=False,
             reason="asked for",
         )
-    return recipe
+    return config
 
 
-def as_embedder(fields: dict[str, Any]) -> dict[str, Any]:
-    """A decoder's config, whether or not it was saved with a head. Tied, that takes no room."""
+def as_embedding_config(fields: dict[str, Any]) -> dict[str, Any]:
+    """config.json's fields, changed so that a decoder loads with or without a saved LM head.
+
+    A headless architecture gets its causal LM's name too. The head is tied, so it takes no memory.
+    """
     model_class = own_model_class(ModelConfig(fields))
     if model_class and model_class.is_encoder:
         return fields
     if fields.get("is_causal") is False or fields.get("use_bidirectional_attention"):
         raise ValueError("decoders that attend in both directions are not supported")
     names = checks.listed("architectures in config.json", fields.get("architectures") or [])
-    heads = {"GPT2Model": "GPT2LMHeadModel", "Gemma3TextModel": "Gemma3ForCausalLM"}
-    bare = (str(x) for x in names if str(x).endswith("Model"))
-    names += [heads.get(x, x.removesuffix("Model") + "ForCausalLM") for x in bare]
+    for name in list(map(str, names)):
+        if name.endswith("Model"):
+            names.append(_CAUSAL_LM_NAMES.get(name, name.removesuffix("Model") + "ForCausalLM"))
     return fields | {"architectures": names, "tie_word_embeddings": True}
 
 
-def _stated(checkpoint: Checkpoint) -> PoolingConfig | None:
+def _read_sentence_transformers_files(checkpoint: Checkpoint) -> PoolingConfig | None:
     modules = checkpoint.read_json("modules.json", list)
     if modules is None:
         return None
@@ -140,7 +152,7 @@ def _stated(checkpoint: Checkpoint) -> PoolingConfig | None:
     for file in normalize_files:
         if checkpoint.find(file, required_offline=False):  # older versions never asked for it
             _check_settings(file, checkpoint.read_json(file), _NORMALIZE_SETTINGS)
-    modes = _modes(pooling)
+    modes = _pooling_modes(pooling)
 
     prefix = _default_prompt(model)
     if prefix and not pooling.get("include_prompt", True) and modes != ("lasttoken",):
@@ -222,7 +234,7 @@ def _check_settings(where: str, settings: dict[str, Any], supported: dict[str, A
 
 
 def _max_seq_length(checkpoint: Checkpoint, transformer: dict[str, Any]) -> int | None:
-    """None leaves it to the model's positions."""
+    """None means that only the model's own maximum length applies."""
     length = (transformer.get("processor_kwargs") or {}).get("model_max_length")
     if length is None:
         length = transformer.get("max_seq_length")
@@ -234,7 +246,7 @@ def _max_seq_length(checkpoint: Checkpoint, transformer: dict[str, Any]) -> int 
     return int(checks.number("max_seq_length", length, 2))
 
 
-def _modes(pooling: dict[str, Any]) -> tuple[str, ...]:
+def _pooling_modes(pooling: dict[str, Any]) -> tuple[str, ...]:
     flagged = [mode for mode, flag in MODES.items() if pooling.get(flag)]
     stated = pooling.get("pooling_mode") or flagged or "mean"
     modes = [stated] if isinstance(stated, str) else checks.listed("pooling_mode", stated)
@@ -242,7 +254,8 @@ def _modes(pooling: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _default_prompt(config: dict[str, Any]) -> str:
-    if (name := config.get("default_prompt_name")) is None:
+    name = config.get("default_prompt_name")
+    if name is None:
         return ""
     prompts = {"query": "", "document": ""} | checks.mapping("prompts", config.get("prompts", {}))
     checks.choice("default_prompt_name", name, prompts)

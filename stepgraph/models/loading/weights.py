@@ -1,6 +1,7 @@
-"""Giving a model its weights."""
+"""Allocating a model's weights, and filling them from a checkpoint or with random values."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,20 +9,26 @@ from tqdm import tqdm
 
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.linear import Matrix
-from stepgraph.models.quantization.packing import Packer, packable_elements
+from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
 
-_HEAD = "lm_head.weight"
-
-_Named = tuple[str, str, Tensor]
-"""The checkpoint's name, the model's, and the tensor."""
+_LM_HEAD = "lm_head.weight"
+_MAX_NAMES_SHOWN = 5
 
 
-def weight_bytes(model: CausalLM, dtype: torch.dtype, packed_bits: int | None = None) -> int:
-    """With `packed_bits`, the least that it will take once it is packed."""
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    size = parameters * dtype.itemsize + sum(buffer.nbytes for buffer in model.buffers())
-    saved = packable_elements(model) * (8 * dtype.itemsize - packed_bits) if packed_bits else 0
-    return size - saved // 8
+class _LoadedTensor(NamedTuple):
+    checkpoint_name: str
+    model_name: str
+    tensor: Tensor
+
+
+def weight_bytes(model: CausalLM, dtype: torch.dtype, quantized_bits: int | None = None) -> int:
+    """The size of the weights. With `quantized_bits`, a lower bound on their quantized size."""
+    num_elements = sum(parameter.numel() for parameter in model.parameters())
+    size = num_elements * dtype.itemsize + sum(buffer.nbytes for buffer in model.buffers())
+    if quantized_bits:
+        saved_bits = count_quantizable_elements(model) * (8 * dtype.itemsize - quantized_bits)
+        size -= saved_bits // 8
+    return size
 
 
 def randomize_weights(
@@ -29,17 +36,18 @@ def randomize_weights(
     seed: int,
     device: torch.device,
     dtype: torch.dtype,
-    packer: Packer | None,
+    quantized_loader: QuantizedLoader | None,
     borrowed: Mapping[str, nn.Parameter],
 ) -> None:
+    """`load_weights` for `load_format="dummy"`."""
     generator = torch.Generator(device).manual_seed(seed)
-    if packer:
-        packer.randomize(model, generator)
+    if quantized_loader:
+        quantized_loader.randomize(model, generator)
     _allocate(model, device, dtype, borrowed)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight")
+        is_norm_weight = parameter.ndim == 1 and name.endswith("weight")
         if name not in borrowed:
-            parameter.normal_(1.0 if is_gain else 0.0, 0.02, generator=generator)
+            parameter.normal_(1.0 if is_norm_weight else 0.0, 0.02, generator=generator)
 
 
 def load_weights(
@@ -47,105 +55,149 @@ def load_weights(
     tensors: Iterable[tuple[str, Tensor]],
     device: torch.device,
     dtype: torch.dtype,
-    packer: Packer | None,
+    quantized_loader: QuantizedLoader | None,
     borrowed: Mapping[str, nn.Parameter],
 ) -> None:
-    """Move the model to `device`, and fill it from a checkpoint's (name, tensor) pairs."""
-    named: Iterable[_Named] = (
-        (stored, *pair)
-        for stored, tensor in tensors
-        for pair in model.own_tensors(stored, tensor)
-        if pair[0] not in borrowed
-    )
-    if packer:
-        plain = packer.pack(model, {name: tensor for _, name, tensor in named})
-        named = ((name, name, tensor) for name, tensor in plain.items())
+    """Move the model to `device`, and fill it from a checkpoint's (name, tensor) pairs.
+
+    `borrowed` are another model's parameters, which this one shares and does not load.
+    """
+    loaded = _tensors_to_load(model, tensors, borrowed.keys())
+    if quantized_loader:
+        by_name = {item.model_name: item.tensor for item in loaded}
+        unquantized = quantized_loader.load(model, by_name)
+        loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
     _allocate(model, device, dtype, borrowed)
-    _fill(model, named, borrowed.keys())
+    _fill(model, loaded, borrowed.keys())
+
+
+def _tensors_to_load(
+    model: CausalLM, tensors: Iterable[tuple[str, Tensor]], borrowed: Collection[str]
+) -> Iterator[_LoadedTensor]:
+    """The checkpoint's tensors, renamed for the model and sharded for this rank."""
+    for checkpoint_name, full_tensor in tensors:
+        for model_name, tensor in model.own_tensors(checkpoint_name, full_tensor):
+            if model_name not in borrowed:
+                yield _LoadedTensor(checkpoint_name, model_name, tensor)
 
 
 def _allocate(
     model: CausalLM, device: torch.device, dtype: torch.dtype, borrowed: Mapping[str, nn.Parameter]
 ) -> None:
-    """Parameters are left unwritten, and ties between them are kept."""
-    allocated = {
-        parameter: nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device=device), False)
-        for name, parameter in model.named_parameters()
-        if name not in borrowed
-    } | {model.get_parameter(name): theirs for name, theirs in borrowed.items()}
+    """Replace meta parameters with uninitialized ones on `device`. Tied parameters stay tied."""
+    replacements = {}
+    for name, parameter in model.named_parameters():
+        if name not in borrowed:
+            empty = torch.empty(parameter.shape, dtype=dtype, device=device)
+            replacements[parameter] = nn.Parameter(empty, requires_grad=False)
+    for name, parameter in borrowed.items():
+        replacements[model.get_parameter(name)] = parameter
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
-            setattr(module, name, allocated[parameter])
+            setattr(module, name, replacements[parameter])
         for name, buffer in list(module.named_buffers(recurse=False)):
             if buffer.is_meta:
                 setattr(module, name, torch.zeros_like(buffer, device=device))
     model.to(device)
 
 
-def _fill(model: CausalLM, tensors: Iterable[_Named], borrowed: Collection[str]) -> None:
+def _fill(model: CausalLM, tensors: Iterable[_LoadedTensor], borrowed: Collection[str]) -> None:
+    """Copy the tensors into the allocated model, and raise if any weight is left unfilled."""
     targets = {name: target for name, target in weight_targets(model) if name not in borrowed}
-    tied_to = next((name for name, x in targets.items() if x is model.lm_head.weight), _HEAD)
+    # The first name of the LM head's weight is the embedding's, if the two are tied.
+    head_names = (name for name, target in targets.items() if target is model.lm_head.weight)
+    tied_to = next(head_names, _LM_HEAD)
+    head_is_tied = tied_to != _LM_HEAD
     missing = set(targets)
-    head: Tensor | None = None
+    stored_head: Tensor | None = None
     total = sum(parameter.nbytes for parameter in model.parameters())
     with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as bar:
-        for stored_name, name, tensor in tensors:
-            check_weight(stored_name, tensor, targets.get(name))
-            if name == _HEAD and tied_to != _HEAD:
-                head = tensor
-            elif name not in missing and not torch.equal(tensor.to(targets[name]), targets[name]):
-                raise ValueError(f"the checkpoint holds {stored_name} twice, with different values")
+        for checkpoint_name, name, tensor in tensors:
+            check_weight(checkpoint_name, tensor, targets.get(name))
+            target = targets[name]
+            if name == _LM_HEAD and head_is_tied:
+                stored_head = tensor
+            elif name not in missing and not torch.equal(tensor.to(target), target):
+                raise ValueError(
+                    f"the checkpoint holds {checkpoint_name} twice, with different values"
+                )
             else:
-                bar.update(targets[name].copy_(tensor).nbytes)
+                target.copy_(tensor)
+                bar.update(target.nbytes)
             missing.discard(name)
 
-    if tied_to != _HEAD:
-        missing.discard(_HEAD)
-    if head is not None:
-        _load_tied_head(model, head, embedding_loaded=tied_to not in missing)
+    if head_is_tied:
+        missing.discard(_LM_HEAD)
+    if stored_head is not None:
+        _load_tied_head(model, stored_head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
     if missing:
         missing -= _tied_to_loaded(targets, missing)
-    if missing == {_HEAD}:
+    if missing == {_LM_HEAD}:
         raise ValueError(
-            f"the checkpoint lacks the weight {_HEAD}; if the embedding is the head too, set "
+            f"the checkpoint lacks the weight {_LM_HEAD}; if the embedding is the head too, set "
             "tie_word_embeddings in config.json or hf_overrides"
         )
     if missing:
         raise ValueError(
-            f"the checkpoint lacks the weight {some_of(missing)}; "
+            f"the checkpoint lacks the weight {format_names(missing)}; "
             "check that config.json belongs to it and that the download is whole"
         )
 
 
+def _load_tied_head(model: CausalLM, stored_head: Tensor, embedding_loaded: bool) -> None:
+    """Handle a checkpoint that stores an LM head although its config ties it to the embedding.
+
+    If the embedding is missing, the head fills both. If the two differ, they are untied.
+    """
+    tied_weight = model.lm_head.weight
+    if not embedding_loaded:
+        tied_weight.copy_(stored_head)
+        return
+    stored_head = stored_head.to(tied_weight)
+    if not torch.equal(stored_head, tied_weight):
+        model.lm_head.weight = nn.Parameter(stored_head.clone(), requires_grad=False)
+
+
 def _tied_to_loaded(targets: Mapping[str, Tensor], missing: set[str]) -> set[str]:
-    """A checkpoint holds tied parameters only once, as with BERT's two names for one bias."""
+    """The missing names whose memory was filled under another name, as with BERT's tied bias."""
     memory = {name: (target.data_ptr(), target.shape) for name, target in targets.items()}
-    loaded = {memory[name] for name in targets.keys() - missing - {_HEAD}}
+    loaded = {memory[name] for name in targets.keys() - missing - {_LM_HEAD}}
     return {name for name in missing if memory[name] in loaded}
 
 
-def some_of(names: Collection[str]) -> str:
-    more = f" and {len(names) - 5} more" if len(names) > 5 else ""
-    return ", ".join(sorted(names)[:5]) + more
+def format_names(names: Collection[str]) -> str:
+    """The first few names, for an error message."""
+    text = ", ".join(sorted(names)[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        text += f" and {len(names) - _MAX_NAMES_SHOWN} more"
+    return text
 
 
 def weight_targets(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
-    """Each name that a checkpoint holds, with the view that its tensor goes into."""
+    """The name of each tensor that a checkpoint holds, with the view that it is copied into."""
     for path, module in model.named_modules():
-        parameters = dict(module.named_parameters(recurse=False))
-        buffers = dict(module.named_buffers(recurse=False))
-        saved = buffers.keys() & module.state_dict().keys() if buffers else ()
-        for name, tensor in (parameters | {name: buffers[name] for name in saved}).items():
-            if isinstance(module, Matrix) and name in parameters:
+        for name, parameter in module.named_parameters(recurse=False):
+            if isinstance(module, Matrix):  # it may merge several of the checkpoint's layers
                 for piece in module.pieces(path):
-                    view = piece.of(tensor)
+                    view = piece.of(parameter)
                     yield f"{piece.name}.{name}", view.t() if module.transposed else view
             else:
-                yield f"{path}.{name}".lstrip("."), tensor
+                yield f"{path}.{name}".lstrip("."), parameter
+        for name, buffer in _persistent_buffers(module).items():
+            yield f"{path}.{name}".lstrip("."), buffer
+
+
+def _persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    buffers = dict(module.named_buffers(recurse=False))
+    if not buffers:  # skip the cost of state_dict()
+        return {}
+    saved = module.state_dict()
+    return {name: buffer for name, buffer in buffers.items() if name in saved}
 
 
 def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
+    """Raise a `ValueError` unless `tensor` can be copied into `target`."""
     advice = "check that config.json belongs to this checkpoint"
     if name.endswith(".qweight"):
         advice = 'if it is quantized, pass quantization="gptq" or "awq"'
@@ -159,12 +211,3 @@ def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
         raise ValueError(
             f"weight {name} is quantized ({tensor.dtype}) in a way that config.json does not name"
         )
-
-
-def _load_tied_head(model: CausalLM, head: Tensor, embedding_loaded: bool) -> None:
-    """A head saved in spite of the tie stands in for the embedding, or wins where it differs."""
-    shared = model.lm_head.weight
-    if not embedding_loaded:
-        shared.copy_(head)
-    elif not torch.equal(head := head.to(shared), shared):
-        model.lm_head.weight = nn.Parameter(head.clone(), requires_grad=False)

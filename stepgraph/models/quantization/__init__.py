@@ -1,1 +1,1 @@
-"""Quantized checkpoints: which scheme a config names, reading its tensors, and packing layers."""
+"""Quantized checkpoints: which scheme a config names, and loading its tensors into layers."""

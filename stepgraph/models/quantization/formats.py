@@ -11,25 +11,23 @@ FLOAT8 = torch.float8_e4m3fn
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 Tensors = Mapping[str, Tensor]
-"""By the last part of their names."""
+"""One layer's tensors, by the last part of their names."""
 
 
 def read_awq(tensors: Tensors) -> Weight:
     def columns(words: Tensor) -> Tensor:
-        return _nibbles(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).t()
+        return _unpack_int4(words).unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).t()
 
-    return _four_bits(
+    return _int4_weight(
         columns(tensors["qweight"]), tensors["scales"].t(), columns(tensors["qzeros"])
     )
 
 
 def read_gptq(tensors: Tensors, zero_offset: int) -> Weight:
-    """The first version of the format stores each zero less one."""
-    values, zeros = (
-        _nibbles(tensors["qweight"].t()),
-        (_nibbles(tensors["qzeros"]) + zero_offset) % 16,
-    )
-    return _four_bits(values, tensors["scales"].t(), zeros.t(), tensors.get("g_idx"))
+    """The first version of the format stores each zero point minus one."""
+    values = _unpack_int4(tensors["qweight"].t())
+    zeros = (_unpack_int4(tensors["qzeros"]) + zero_offset) % 16
+    return _int4_weight(values, tensors["scales"].t(), zeros.t(), tensors.get("g_idx"))
 
 
 def read_compressed(tensors: Tensors, needed: Collection[str] = ()) -> Weight:
@@ -38,18 +36,20 @@ def read_compressed(tensors: Tensors, needed: Collection[str] = ()) -> Weight:
         return read_float8(tensors)
     if lacking := sorted(set(needed) - tensors.keys()):
         raise ValueError(f"it lacks {lacking[0]!r}, which 'symmetric' or 'actorder' calls for")
-    values, zeros = _nibbles(tensors["weight_packed"]), tensors.get("weight_zero_point")
+    values = _unpack_int4(tensors["weight_packed"])
+    zeros = tensors.get("weight_zero_point")
     if zeros is not None and zeros.dtype == torch.int32:
-        zeros = _nibbles(zeros.t()).t()[: len(values)]
+        zeros = _unpack_int4(zeros.t()).t()[: len(values)]
     elif zeros is not None:
         zeros = per_channel(zeros, len(values)) + SYMMETRIC_ZERO
     scales = per_channel(tensors["weight_scale"], len(values))
-    return _four_bits(values, scales, zeros, tensors.get("weight_g_idx"))
+    return _int4_weight(values, scales, zeros, tensors.get("weight_g_idx"))
 
 
 def read_float8(tensors: Tensors) -> Weight:
-    """One scale for the tensor, for each line or for each block. Both names are of multipliers."""
-    data, zeros = tensors["weight"], tensors.get("weight_zero_point")
+    """Per-tensor, per-channel or per-block scales. `weight_scale_inv` is a multiplier too."""
+    data = tensors["weight"]
+    zeros = tensors.get("weight_zero_point")
     scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
     if data.dtype != FLOAT8:
         raise ValueError(f"it holds {data.dtype}, not {FLOAT8}")
@@ -61,27 +61,28 @@ def read_float8(tensors: Tensors) -> Weight:
 
 
 def quantize_to_float8(tensors: Tensors) -> Weight:
-    values, largest = tensors["weight"].float(), torch.finfo(FLOAT8).max
-    scales = values.abs().amax(1, keepdim=True).clamp(min=1e-12) / largest
-    return Weight((values / scales).clamp(-largest, largest).to(FLOAT8), scales)
+    values = tensors["weight"].float()
+    fp8_max = torch.finfo(FLOAT8).max
+    scales = values.abs().amax(1, keepdim=True).clamp(min=1e-12) / fp8_max
+    return Weight((values / scales).clamp(-fp8_max, fp8_max).to(FLOAT8), scales)
 
 
-def _nibbles(words: Tensor) -> Tensor:
-    """Along the second dimension, lowest first."""
+def _unpack_int4(words: Tensor) -> Tensor:
+    """Expand int32 words along the second dimension to 8 values each, lowest nibble first."""
     shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=words.device)
     return (words[..., None] >> shifts & 15).to(torch.uint8).flatten(1)
 
 
-def per_channel(values: Tensor, lines: int) -> Tensor:
-    """[lines, groups], from a row for each block of lines."""
+def per_channel(values: Tensor, num_rows: int) -> Tensor:
+    """Expand scales or zeros from [row blocks, groups] to [num_rows, groups]."""
     values = values.reshape(len(values) if values.ndim else 1, -1)
-    height = 1 << (-(-lines // len(values)) - 1).bit_length()
-    if -(-lines // height) != len(values):
-        raise ValueError(f"{len(values)} rows of scales do not fit {lines} outputs")
-    return values[torch.arange(lines, device=values.device) // height]
+    block_height = 1 << (-(-num_rows // len(values)) - 1).bit_length()
+    if -(-num_rows // block_height) != len(values):
+        raise ValueError(f"{len(values)} rows of scales do not fit {num_rows} outputs")
+    return values[torch.arange(num_rows, device=values.device) // block_height]
 
 
-def _four_bits(
+def _int4_weight(
     values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None = None
 ) -> Weight:
     """`groups` has the group of each input. Sorting by it puts each group's columns together."""
@@ -90,7 +91,8 @@ def _four_bits(
     order = None
     if groups is not None and (groups.diff() < 0).any():
         groups, order = groups.sort(stable=True)
-        values, order = values[:, order], order.int()
+        values = values[:, order]
+        order = order.int()
     weight = Weight(pack_nibbles(values), scales, None if zeros is None else zeros.byte(), order)
     if groups is not None and scales.shape[1] > 1:
         regular = torch.arange(weight.inputs, device=groups.device) // weight.group_size

@@ -1,4 +1,4 @@
-"""Which scheme a config names. One that the kernels cannot run is refused before any loading."""
+"""The quantization scheme that a config names. An unsupported one is refused before loading."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -18,16 +18,21 @@ _Fields = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Scheme:
-    """The checkpoint's tensors say which layers it covers. Its sizes serve for dummy weights."""
+    """A weight quantization format, and the function that reads a layer stored in it.
+
+    The checkpoint's tensors decide which layers are quantized. `bits`, `group_size` and `zeros`
+    serve where there are no tensors yet: for dummy weights, sharding and memory estimates.
+    """
 
     name: str
     read: Callable[[formats.Tensors], Weight]
     bits: int
     group_size: int | None = None
     zeros: bool = False
-    on_load: bool = False
-    reorders: bool = False
-    """A group's inputs need not be neighbours."""
+    quantize_on_load: bool = False
+    """The checkpoint is unquantized, and `read` quantizes it."""
+    act_order: bool = False
+    """Activation order (`desc_act`): a group's inputs need not be adjacent."""
 
     def __str__(self) -> str:
         return f"{self.name}, {self.bits}-bit weights"
@@ -42,9 +47,9 @@ def config_with_scheme(checkpoint: Checkpoint, asked: str | None) -> dict[str, A
     if fields.get("quantization_config") or not (checkpoint.folder or asked):
         return fields
     for method, filename in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
-        if side := checkpoint.read_json(filename):
-            old = {"bits": side.get("w_bit"), "group_size": side.get("q_group_size")}
-            return fields | {"quantization_config": {"quant_method": method} | old | side}
+        if file_fields := checkpoint.read_json(filename):
+            old = {"bits": file_fields.get("w_bit"), "group_size": file_fields.get("q_group_size")}
+            return fields | {"quantization_config": {"quant_method": method} | old | file_fields}
     return fields
 
 
@@ -57,7 +62,9 @@ def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:
                 f"quantization={asked!r} needs a checkpoint that is quantized so; only "
                 '"fp8" can be applied while loading'
             )
-        return Scheme("fp8", formats.quantize_to_float8, 8, on_load=True) if asked else None
+        return (
+            Scheme("fp8", formats.quantize_to_float8, 8, quantize_on_load=True) if asked else None
+        )
     if not isinstance(fields, dict) or "quant_method" not in fields:
         checks.refuse("quantization_config in config.json", "a dict with 'quant_method'", fields)
     method = str(fields["quant_method"]).lower()
@@ -80,7 +87,9 @@ def _awq(fields: _Fields) -> Scheme:
     if fields.get("backend") == "llm-awq":
         raise ValueError("awq with backend='llm-awq', which packs differently, is not supported")
     _require_same_bits("awq", fields)
-    return Scheme("awq", formats.read_awq, 4, _group("awq", fields.get("group_size")), zeros=True)
+    return Scheme(
+        "awq", formats.read_awq, 4, _group_size("awq", fields.get("group_size")), zeros=True
+    )
 
 
 def _gptq(fields: _Fields) -> Scheme:
@@ -91,19 +100,22 @@ def _gptq(fields: _Fields) -> Scheme:
     _require_same_bits("gptq", fields)
     first_version = "gptq_v2" not in (fields.get("checkpoint_format"), fields.get("format"))
     read = partial(formats.read_gptq, zero_offset=int(first_version))
-    size = _group("gptq", fields.get("group_size"))
-    return Scheme("gptq", read, 4, size, zeros=True, reorders=bool(fields.get("desc_act")))
+    size = _group_size("gptq", fields.get("group_size"))
+    return Scheme("gptq", read, 4, size, zeros=True, act_order=bool(fields.get("desc_act")))
 
 
 def _fp8(fields: _Fields) -> Scheme:
     _require("fp8", fields, fmt=("e4m3", None))
-    return Scheme("fp8", formats.read_float8, 8, _block("fp8", fields.get("weight_block_size")))
+    return Scheme(
+        "fp8", formats.read_float8, 8, _block_width("fp8", fields.get("weight_block_size"))
+    )
 
 
 def _compressed_tensors(fields: _Fields) -> Scheme:
-    name, schemes = "compressed-tensors", []
-    packings = ("pack-quantized", "float-quantized", "naive-quantized", None)
-    _require(name, fields, format=(*packings, "mixed-precision"), transform_config=(None, {}))
+    name = "compressed-tensors"
+    schemes = []
+    known_formats = ("pack-quantized", "float-quantized", "naive-quantized", None)
+    _require(name, fields, format=(*known_formats, "mixed-precision"), transform_config=(None, {}))
     _require(name, fields, quantization_status=("compressed", "frozen", None))
     _require(f"{name} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
     needed: list[set[str]] = []
@@ -111,19 +123,22 @@ def _compressed_tensors(fields: _Fields) -> Scheme:
         if not isinstance(group, dict):
             checks.refuse(f"each of {name}' config_groups", "a dict with 'weights'", group)
         weights = group.get("weights") or {}
-        _require(name, group, format=packings)
+        _require(name, group, format=known_formats)
         _require(name, weights, strategy=("tensor", "channel", "group", "block"))
-        kind, bits = weights.get("type"), weights.get("num_bits", 0)
+        kind = weights.get("type")
+        bits = weights.get("num_bits", 0)
         if (kind, bits) not in (("int", 4), ("float", 8)):
             raise ValueError(f"{name} with {kind}{bits} is not supported; known: int4, float8")
-        size = _group(name, weights.get("group_size")) or _block(
+        size = _group_size(name, weights.get("group_size")) or _block_width(
             name, weights.get("block_structure")
         )
         zeros = not weights.get("symmetric", True)
-        reorders = weights.get("actorder") in ("group", "dynamic", True)
-        needs = {"weight_zero_point": zeros, "weight_g_idx": reorders}
+        act_order = weights.get("actorder") in ("group", "dynamic", True)
+        needs = {"weight_zero_point": zeros, "weight_g_idx": act_order}
         needed.append({tensor for tensor in needs if needs[tensor] and bits == 4})
-        schemes.append(Scheme(name, formats.read_compressed, bits, size, zeros, reorders=reorders))
+        schemes.append(
+            Scheme(name, formats.read_compressed, bits, size, zeros, act_order=act_order)
+        )
     if not schemes:
         raise ValueError(f"{name} without quantized weights (config_groups) is not supported")
     read = partial(formats.read_compressed, needed=set.intersection(*needed))
@@ -146,7 +161,7 @@ def _require_same_bits(name: str, fields: _Fields) -> None:
                 _require(f"{name} whose {field} has {layers!r}", settings, bits=(4, 16, 32, None))
 
 
-def _group(name: str, size: Any) -> int | None:
+def _group_size(name: str, size: Any) -> int | None:
     if size in (None, -1):
         return None
     if not isinstance(size, int) or size < BUNDLE or size & (size - 1):
@@ -156,11 +171,11 @@ def _group(name: str, size: Any) -> int | None:
     return size
 
 
-def _block(name: str, sides: Any) -> int | None:
-    """Its width."""
+def _block_width(name: str, sides: Any) -> int | None:
+    """The group size along the inputs, from a scale block's [height, width]."""
     height, width = sides if isinstance(sides, list) and len(sides) == 2 else (1, sides)
-    _group(name, None if height == 1 else height)
-    return _group(name, width)
+    _group_size(name, None if height == 1 else height)
+    return _group_size(name, width)
 
 
 _SCHEMES = {"awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8, "gptq": _gptq}

@@ -1,1 +1,1 @@
-"""Making a model that has no weights yet into one rank's part of it. Model files know nothing."""
+"""Sharding a model for one rank before its weights are loaded. Model files take no part in it."""

@@ -12,43 +12,46 @@ from stepgraph.models.layers.basic import Embedding
 
 
 class PipelineBuffers(NamedTuple):
-    """[max tokens, size] for the residual stream, where the stage has such a neighbour."""
+    """Hold the residual stream on its way between stages."""
 
-    recv_buffer: Tensor | None
-    send_buffer: Tensor | None
+    recv_buffer: Tensor | None  # [max tokens, hidden size], or None on the first stage
+    send_buffer: Tensor | None  # [max tokens, hidden size], or None on the last stage
 
 
-class _Elsewhere(nn.Module):
-    """Those next to the stage's own layers are its doors."""
+class _MissingLayer(nn.Module):
+    """Replaces a decoder layer that another stage holds, as vLLM's `PPMissingLayer` does.
+
+    The one just before this stage's layers receives the residual stream, and the one just after
+    them sends it. The others pass their input through.
+    """
 
     def __init__(
         self, layer: nn.Module, recv_buffer: Tensor | None, send_buffer: Tensor | None
     ) -> None:
         super().__init__()
-        # The loop over the layers may ask one for its kind.
-        vars(self).update(
-            {k: x for k, x in vars(layer).items() if isinstance(x, str | int | float)}
-        )
-        self.recv_buffer, self.send_buffer = recv_buffer, send_buffer
+        # The model's loop over its layers may read their plain attributes, such as a layer type.
+        for name, value in vars(layer).items():
+            if isinstance(value, str | int | float):
+                vars(self)[name] = value
+        self.recv_buffer = recv_buffer
+        self.send_buffer = send_buffer
 
     def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
         if self.send_buffer is not None:
             torch.ops.stepgraph.send_to_next_stage(x, self.send_buffer)
-        return (
-            x
-            if self.recv_buffer is None
-            else torch.ops.stepgraph.recv_from_previous_stage(x, self.recv_buffer)
-        )
+        if self.recv_buffer is not None:
+            return torch.ops.stepgraph.recv_from_previous_stage(x, self.recv_buffer)
+        return x
 
 
-class _Unused(Embedding):
-    """For an embedding or a head whose result the stage has no use for."""
+class _MissingEmbedding(Embedding):
+    """Replaces a token embedding or LM head that this stage does not need. It returns zeros."""
 
     def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
         super().__init__(*like.shape)
         del self.weight
-        line = torch.zeros((1, like.shape[1]), dtype=dtype, device="cpu")
-        self.register_buffer("weight", line, persistent=False)
+        row = torch.zeros((1, like.shape[1]), dtype=dtype, device="cpu")
+        self.register_buffer("weight", row, persistent=False)
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.weight.new_zeros((ids.shape[0], self.weight.shape[1]))
@@ -57,34 +60,62 @@ class _Unused(Embedding):
 def keep_stage(
     model: CausalLM, stage: int, stages: int, vocab_size: int, like: Tensor
 ) -> PipelineBuffers:
-    """`like` has the pipeline_buffers' shape, type and device."""
-    stacks = ((path, x) for path, x in model.named_modules() if isinstance(x, nn.ModuleList))
-    path, layers = next(((path, x) for path, x in stacks if all(map(_attends, x))), ("", None))
+    """Remove from `model` what the other pipeline stages hold.
+
+    `stages` is their total number. `like` has the shape, dtype and device for the buffers.
+    """
+    path, layers = _find_decoder_layers(model)
     if layers is None or len(layers) < stages:
-        count = f"{len(layers)} layers" if layers else "no nn.ModuleList of its layers"
-        raise ValueError(f"it has {count}, too few for {stages} stages")
-    first, end = (index * len(layers) // stages for index in (stage, stage + 1))
-    is_first, is_last = stage == 0, stage == stages - 1
-    pipeline_buffers = PipelineBuffers(
-        *(None if edge else torch.zeros_like(like) for edge in (is_first, is_last))
+        found = f"{len(layers)} layers" if layers else "no nn.ModuleList of its layers"
+        raise ValueError(f"it has {found}, too few for {stages} stages")
+    start = stage * len(layers) // stages
+    end = (stage + 1) * len(layers) // stages
+    is_first = stage == 0
+    is_last = stage == stages - 1
+    buffers = PipelineBuffers(
+        recv_buffer=None if is_first else torch.zeros_like(like),
+        send_buffer=None if is_last else torch.zeros_like(like),
     )
-    for index in (*range(first), *range(end, len(layers))):
-        recv_buffer, send_buffer = (
-            pipeline_buffers.recv_buffer if index == first - 1 else None,
-            pipeline_buffers.send_buffer if index == end else None,
+    for index in range(len(layers)):
+        if start <= index < end:
+            continue
+        layers[index] = _MissingLayer(
+            layers[index],
+            recv_buffer=buffers.recv_buffer if index == start - 1 else None,
+            send_buffer=buffers.send_buffer if index == end else None,
         )
-        layers[index] = _Elsewhere(layers[index], recv_buffer, send_buffer)
         model.shard.absent.add(f"{path}.{index}")
 
-    head = model.lm_head.weight
-    tables = [(name, x) for name, x in model.named_modules() if isinstance(x, Embedding)]
-    unused = {name: x.weight for name, x in tables if x.entries == vocab_size and not is_first}
-    unused = {name: x for name, x in unused.items() if not (is_last and x is head)}
-    for name, weight in (unused if is_last else unused | {"lm_head": head}).items():
-        model.set_submodule(name, _Unused(weight, like.dtype))
+    for name, weight in _unused_vocabulary_weights(model, vocab_size, is_first, is_last).items():
+        model.set_submodule(name, _MissingEmbedding(weight, like.dtype))
         model.shard.absent.add(name)
-    return pipeline_buffers
+    return buffers
 
 
-def _attends(layer: nn.Module) -> bool:
+def _find_decoder_layers(model: CausalLM) -> tuple[str, nn.ModuleList | None]:
+    """The first `nn.ModuleList` whose members all contain attention, and its path."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and all(_has_attention(layer) for layer in module):
+            return path, module
+    return "", None
+
+
+def _has_attention(layer: nn.Module) -> bool:
     return any(isinstance(module, CachedLayer) for module in layer.modules())
+
+
+def _unused_vocabulary_weights(
+    model: CausalLM, vocab_size: int, is_first: bool, is_last: bool
+) -> dict[str, Tensor]:
+    """By module name. Only the first stage embeds tokens, and only the last computes logits."""
+    head_weight = model.lm_head.weight
+    unused: dict[str, Tensor] = {}
+    if not is_first:
+        for name, module in model.named_modules():
+            if isinstance(module, Embedding) and module.entries == vocab_size:
+                needed_by_tied_head = is_last and module.weight is head_weight
+                if not needed_by_tied_head:
+                    unused[name] = module.weight
+    if not is_last:
+        unused["lm_head"] = head_weight
+    return unused

@@ -1,7 +1,8 @@
 """Tensor and expert parallelism, as rules on the names that checkpoints give their layers.
 
-In a block, the layers that widen keep some of their lines, the one that narrows keeps the matching
-inputs, and the ranks sum its results. A block with other names stays whole on every rank.
+It follows Megatron-LM. In an attention or MLP block, a column-parallel layer keeps some of its
+output channels, the row-parallel layer keeps the matching inputs, and an all-reduce sums that
+layer's results. A block whose layers have other names is replicated on every rank.
 """
 
 from dataclasses import dataclass
@@ -14,17 +15,27 @@ from stepgraph.models.layers.basic import Embedding, LayerNorm, RMSNorm
 from stepgraph.models.layers.linear import Linear, Matrix
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.quantization.schemes import Scheme
-from stepgraph.models.sharding.shard import INPUTS, LINES, LayerShard
+from stepgraph.models.sharding.shard import INPUT_AXIS, OUTPUT_AXIS, LayerShard
 
-_WIDENING = {
-    "q_proj", "k_proj", "v_proj", "c_attn", "q_b_proj", "kv_b_proj", "gate_proj", "up_proj", "c_fc",
+_COLUMN_PARALLEL = {
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "c_attn",
+    "q_b_proj",
+    "kv_b_proj",
+    "gate_proj",
+    "up_proj",
+    "c_fc",
     "fc1",
-}  # fmt: skip
-_NARROWING = {"o_proj", "out_proj", "down_proj", "c_proj", "fc2"}
+}
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "c_proj", "fc2"}
 
 
 @dataclass(frozen=True)
 class RankGroup:
+    """Ranks that shard something among them, and this rank's index in `ranks`."""
+
     ranks: tuple[int, ...]
     index: int
 
@@ -32,128 +43,181 @@ class RankGroup:
     def size(self) -> int:
         return len(self.ranks)
 
-    def span(self, whole: int, what: str) -> tuple[int, int]:
-        if whole % self.size:
-            raise ValueError(f"{self.size} ranks cannot share {whole} {what} evenly")
-        return self.index * whole // self.size, (self.index + 1) * whole // self.size
+    def local_range(self, total: int, what: str) -> tuple[int, int]:
+        """This rank's (start, end) among `total` items. `what` names them for the error."""
+        if total % self.size:
+            raise ValueError(f"{self.size} ranks cannot share {total} {what} evenly")
+        per_rank = total // self.size
+        return self.index * per_rank, (self.index + 1) * per_rank
 
 
-def shard_vocabulary(model: CausalLM, share: RankGroup, vocab_size: int) -> None:
-    """The embedding and the head. Each rank gets the same number of lines, padded at the end."""
-    layers = [(path, x) for path, x in model.named_modules() if isinstance(x, Embedding)]
-    embeddings = [(path, x) for path, x in layers if x.entries == vocab_size][:1]
-    tied = any(x.weight is model.lm_head.weight for _, x in embeddings)
-    for path, layer in [*embeddings, ("lm_head", model.lm_head)]:
-        if model.shard.holds(path):
-            whole = layer.get_parameter("weight").shape[0]
-            count = -(-whole // (8 * share.size)) * 8
-            first = share.index * count
-            model.shard.cuts[path] = LayerShard(LINES, whole, ((first, first + count),))
-            layer.keep(first, count, list(share.ranks))  # type: ignore[operator]
-    if tied:
-        model.lm_head.weight = embeddings[0][1].weight
+def shard_vocabulary(model: CausalLM, tp_group: RankGroup, vocab_size: int) -> None:
+    """Shard the token embedding and the LM head by rows.
+
+    Every rank gets the same number of rows, a multiple of 8, so the last ones are padding.
+    """
+    layers: dict[str, Embedding | Linear] = {}
+    tied_embedding = None
+    for path, module in model.named_modules():
+        if isinstance(module, Embedding) and module.entries == vocab_size:
+            layers[path] = module
+            if module.weight is model.lm_head.weight:
+                tied_embedding = module
+            break
+    layers["lm_head"] = model.lm_head
+
+    for path, layer in layers.items():
+        if not model.shard.holds(path):
+            continue
+        num_rows = layer.get_parameter("weight").shape[0]
+        rows_per_rank = -(-num_rows // (8 * tp_group.size)) * 8
+        start = tp_group.index * rows_per_rank
+        ranges = ((start, start + rows_per_rank),)
+        model.shard.layer_shards[path] = LayerShard(OUTPUT_AXIS, num_rows, ranges)
+        layer.keep(start, rows_per_rank, list(tp_group.ranks))
+    if tied_embedding is not None:
+        model.lm_head.weight = tied_embedding.weight
 
 
 def shard_blocks(
-    model: CausalLM, share: RankGroup, heads: int | None, scheme: Scheme | None
+    model: CausalLM, tp_group: RankGroup, num_heads: int | None, scheme: Scheme | None
 ) -> None:
-    for path, block in list(model.named_modules()):
+    """Shard every module that has both a column-parallel and a row-parallel linear layer."""
+    for block_path, block in list(model.named_modules()):
         layers = {
-            f"{path}.{name}": x for name, x in block.named_children() if isinstance(x, Linear)
+            f"{block_path}.{name}": child
+            for name, child in block.named_children()
+            if isinstance(child, Linear)
         }
-        names = {_last(piece.name) for name, x in layers.items() for piece in x.pieces(name)}
-        if not (names & _WIDENING and names & _NARROWING):
+        checkpoint_names: set[str] = set()
+        for path, layer in layers.items():
+            checkpoint_names.update(_base_name(piece.name) for piece in layer.pieces(path))
+        if not (checkpoint_names & _COLUMN_PARALLEL and checkpoint_names & _ROW_PARALLEL):
             continue
-        key_share = _shard_attention(block, share, heads)
-        for name, layer in layers.items():
-            if _last(name) not in _NARROWING:
-                _keep_lines(model, name, layer, share, key_share)
-            elif _can_cut_inputs(layer, share, scheme):
-                _keep_inputs(model, name, layer, share)
-                layer.all_reduce_ranks = list(share.ranks)
+        kv_group = _shard_attention_heads(block, tp_group, num_heads)
+        for path, layer in layers.items():
+            if _base_name(path) not in _ROW_PARALLEL:
+                _shard_outputs(model, path, layer, tp_group, kv_group)
+            elif _can_shard_inputs(layer, tp_group, scheme):
+                _shard_inputs(model, path, layer, tp_group)
+                layer.all_reduce_ranks = list(tp_group.ranks)
             else:
-                first, end = share.span(layer.shape[0], f"outputs of {name}")
-                model.shard.cuts[name] = LayerShard(
-                    LINES, layer.shape[0], ((first, end),), layer.transposed
-                )
-                layer.resize(end - first, layer.shape[1])
-                layer.all_gather_ranks = list(share.ranks)
+                _shard_outputs_and_gather(model, path, layer, tp_group)
 
 
 def shard_experts(
-    model: CausalLM, share: RankGroup | None, spread: RankGroup | None, replicas: RankGroup | None,
+    model: CausalLM,
+    tp_group: RankGroup | None,
+    ep_group: RankGroup | None,
+    dp_group: RankGroup | None,
     scheme: Scheme | None,
-) -> None:  # fmt: skip
-    """Each expert is cut among `share`, unless `spread` has whole ones for each of its ranks."""
-    for path, layer in [(path, x) for path, x in model.named_modules() if isinstance(x, Experts)]:
-        count, owners = layer.down_proj.shape[0], spread
-        if share and not (spread or _can_cut_inputs(layer.down_proj, share, scheme)):
-            owners = share
-        if owners:
-            first, end = owners.span(count, "experts")
-            model.shard.absent |= {f"{path}.{x}" for x in range(count) if not first <= x < end}
-            layer.keep(first, end - first, list(replicas.ranks) if replicas else [])
-        elif share:
-            _keep_lines(model, f"{path}.gate_up_proj", layer.gate_up_proj, share, share)
-            _keep_inputs(model, f"{path}.down_proj", layer.down_proj, share)
-        layer.all_reduce_ranks = list(share.ranks) if share else []
+) -> None:
+    """Give each rank of `ep_group` whole experts. Without one, shard each expert over `tp_group`.
+
+    `dp_group` has this rank's peers in other replicas, if experts are spread over replicas.
+    """
+    for path, layer in list(model.named_modules()):
+        if not isinstance(layer, Experts):
+            continue
+        expert_group = ep_group
+        if tp_group and not ep_group and not _can_shard_inputs(layer.down_proj, tp_group, scheme):
+            expert_group = tp_group  # fall back to whole experts
+        if expert_group:
+            num_experts = layer.down_proj.shape[0]
+            start, end = expert_group.local_range(num_experts, "experts")
+            for expert in range(num_experts):
+                if not start <= expert < end:
+                    model.shard.absent.add(f"{path}.{expert}")
+            layer.keep(start, end - start, list(dp_group.ranks) if dp_group else [])
+        elif tp_group:
+            _shard_outputs(model, f"{path}.gate_up_proj", layer.gate_up_proj, tp_group, tp_group)
+            _shard_inputs(model, f"{path}.down_proj", layer.down_proj, tp_group)
+        layer.all_reduce_ranks = list(tp_group.ranks) if tp_group else []
 
 
-def _shard_attention(block: nn.Module, share: RankGroup, heads: int | None) -> RankGroup:
-    """Returns the share of the keys and values: with few KV heads, several ranks hold each."""
-    layer = next((x for x in block.children() if isinstance(x, CachedLayer)), None)
-    if not isinstance(layer, Attention):
-        if layer and heads:
-            share.span(heads, "attention heads")
-        return share
-    norms = (x for x in block.children() if isinstance(x, RMSNorm | LayerNorm))
+def _shard_attention_heads(
+    block: nn.Module, tp_group: RankGroup, num_heads: int | None
+) -> RankGroup:
+    """Set the block's local head counts, and return the group that shards its K and V projections.
+
+    That group is smaller than `tp_group` when KV heads are replicated, as there are too few.
+    """
+    layer = next((child for child in block.children() if isinstance(child, CachedLayer)), None)
+    if not isinstance(layer, Attention):  # an MLP, or MLA, whose latent every rank caches
+        if layer and num_heads:
+            tp_group.local_range(num_heads, "attention heads")  # raises unless they divide evenly
+        return tp_group
+    norms = [child for child in block.children() if isinstance(child, RMSNorm | LayerNorm)]
     if any(norm.size != layer.head_size for norm in norms):
         raise ValueError("its attention has a norm across heads, which ranks cannot share")
-    first, end = share.span(layer.heads, "attention heads")
-    keys = share
-    if share.size % layer.kv_heads == 0:
-        keys = RankGroup(share.ranks[: layer.kv_heads], share.index * layer.kv_heads // share.size)
-    first_key, end_key = keys.span(layer.kv_heads, "KV heads")
-    layer.heads, layer.kv_heads = end - first, end_key - first_key
+    start, end = tp_group.local_range(layer.heads, "attention heads")
+    kv_group = tp_group
+    if tp_group.size % layer.kv_heads == 0:
+        kv_head = tp_group.index * layer.kv_heads // tp_group.size
+        kv_group = RankGroup(tp_group.ranks[: layer.kv_heads], kv_head)
+    kv_start, kv_end = kv_group.local_range(layer.kv_heads, "KV heads")
+    layer.heads = end - start
+    layer.kv_heads = kv_end - kv_start
     layer.cached_shape = (2, layer.kv_heads, layer.head_size)
-    return keys
+    return kv_group
 
 
-def _keep_lines(
-    model: CausalLM, path: str, layer: Matrix, share: RankGroup, key_share: RankGroup
+def _shard_outputs(
+    model: CausalLM, path: str, layer: Matrix, tp_group: RankGroup, kv_group: RankGroup
 ) -> None:
-    sizes = {}
+    """Column parallelism. Of a merged layer, parts with other names are replicated."""
+    local_sizes = {}
     for piece in layer.pieces(path):
-        name, whole = _last(piece.name), piece.lines.stop - piece.lines.start
-        sizes[name] = whole
-        if name in _WIDENING:
-            count = 3 if name == "c_attn" else 1  # queries, keys and values in one
-            own = key_share if name in ("k_proj", "v_proj") else share
-            first, end = own.span(whole // count, f"outputs of {piece.name}")
-            spans = tuple((x + first, x + end) for x in range(0, whole, whole // count))
-            model.shard.cuts[piece.name] = LayerShard(LINES, whole, spans, layer.transposed)
-            sizes[name] = count * (end - first)
-    if hasattr(layer, "parts"):
-        layer.parts = sizes  # type: ignore[assignment]
-    layer.resize(*layer.shape[:-2], sum(sizes.values()), layer.shape[-1])
-
-
-def _keep_inputs(model: CausalLM, path: str, layer: Matrix, share: RankGroup) -> None:
-    first, end = share.span(layer.shape[-1], f"inputs of {path}")
-    for piece in layer.pieces(path):
-        model.shard.cuts[piece.name] = LayerShard(
-            INPUTS, layer.shape[-1], ((first, end),), layer.transposed
+        name = _base_name(piece.name)
+        num_rows = piece.lines.stop - piece.lines.start
+        if name not in _COLUMN_PARALLEL:
+            local_sizes[name] = num_rows
+            continue
+        num_sections = 3 if name == "c_attn" else 1  # GPT-2 stores Q, K and V as one layer
+        section_size = num_rows // num_sections
+        group = kv_group if name in ("k_proj", "v_proj") else tp_group
+        start, end = group.local_range(section_size, f"outputs of {piece.name}")
+        offsets = range(0, num_rows, section_size)
+        ranges = tuple((offset + start, offset + end) for offset in offsets)
+        model.shard.layer_shards[piece.name] = LayerShard(
+            OUTPUT_AXIS, num_rows, ranges, layer.transposed
         )
-    layer.resize(*layer.shape[:-1], end - first)
+        local_sizes[name] = num_sections * (end - start)
+    if hasattr(layer, "parts"):
+        layer.parts = local_sizes  # type: ignore[assignment]
+    layer.resize(*layer.shape[:-2], sum(local_sizes.values()), layer.shape[-1])
 
 
-def _can_cut_inputs(layer: Matrix, share: RankGroup, scheme: Scheme | None) -> bool:
-    """Not through a group of quantized inputs, nor if the groups are scattered."""
+def _shard_inputs(model: CausalLM, path: str, layer: Matrix, tp_group: RankGroup) -> None:
+    """Row parallelism."""
+    num_inputs = layer.shape[-1]
+    start, end = tp_group.local_range(num_inputs, f"inputs of {path}")
+    layer_shard = LayerShard(INPUT_AXIS, num_inputs, ((start, end),), layer.transposed)
+    for piece in layer.pieces(path):
+        model.shard.layer_shards[piece.name] = layer_shard
+    layer.resize(*layer.shape[:-1], end - start)
+
+
+def _shard_outputs_and_gather(
+    model: CausalLM, path: str, layer: Linear, tp_group: RankGroup
+) -> None:
+    """For a row-parallel layer whose inputs cannot be sharded: all-gather its input and output."""
+    num_rows, num_inputs = layer.shape
+    start, end = tp_group.local_range(num_rows, f"outputs of {path}")
+    model.shard.layer_shards[path] = LayerShard(
+        OUTPUT_AXIS, num_rows, ((start, end),), layer.transposed
+    )
+    layer.resize(end - start, num_inputs)
+    layer.all_gather_ranks = list(tp_group.ranks)
+
+
+def _can_shard_inputs(layer: Matrix, tp_group: RankGroup, scheme: Scheme | None) -> bool:
+    """False if that would split a quantization group, or if activation order scatters groups."""
     if scheme is None:
         return True
-    unit = max(scheme.group_size or 1, 128 // scheme.bits)
-    return not scheme.reorders and layer.shape[-1] % (share.size * unit) == 0
+    alignment = max(scheme.group_size or 1, 128 // scheme.bits)
+    return not scheme.act_order and layer.shape[-1] % (tp_group.size * alignment) == 0
 
 
-def _last(name: str) -> str:
-    return name.rpartition(".")[2]
+def _base_name(path: str) -> str:
+    return path.rpartition(".")[2]

@@ -1,1 +1,1 @@
-"""LoRA: reading PEFT's adapters, and a twin of the model whose layers apply them."""
+"""LoRA: reading PEFT adapters, and the LoRA variant of the model, whose layers apply them."""

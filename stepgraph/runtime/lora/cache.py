@@ -1,4 +1,4 @@
-"""Adapters in host memory."""
+"""An LRU cache of LoRA adapters in host memory."""
 
 import os
 import threading
@@ -12,7 +12,7 @@ from stepgraph.runtime.lora.files import Adapter, AdapterReader, adapter_files
 
 
 class AdapterCache:
-    """Owns the adapters that were used last, and finds any other that a request still holds.
+    """Owns the most recently used adapters, and weak references to any that requests hold.
 
     So there is one copy of an adapter's weights, however many requests use it.
     """
@@ -28,7 +28,7 @@ class AdapterCache:
     def get(self, name: str) -> Adapter:
         """`name` is a folder, or a name on the Hugging Face Hub."""
         files = self._files(name)
-        # A trainer may save to one folder again and again.
+        # A trainer may overwrite the files, so their versions are part of the key.
         key = (files, *map(_file_version, files))
         adapter = self._alive.get(key)
         if adapter is None:
@@ -41,8 +41,8 @@ class AdapterCache:
                 self._recent.popitem(last=False)
         return adapter
 
-    def forget_base_weights(self) -> None:
-        """An adapter's copies of base weights must be compared with the new ones."""
+    def evict_base_weight_copies(self) -> None:
+        """Evict adapters that copy base weights, so that they are checked against the new ones."""
         with self._lock:
             for key, adapter in list(self._alive.items()):
                 if adapter.copies_base_weights:

@@ -1,4 +1,4 @@
-"""Reading an adapter that PEFT has saved. One that would not run as it does there is refused."""
+"""Reading a LoRA adapter that PEFT saved. One that would not give PEFT's results is refused."""
 
 import collections
 import hashlib
@@ -14,128 +14,173 @@ from torch import Tensor
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.checkpoint import Checkpoint, read_weights
 from stepgraph.models.loading.weights import weight_targets
-from stepgraph.models.sharding.shard import INPUTS, LayerShard
-from stepgraph.runtime.lora.layers import Target
+from stepgraph.models.sharding.shard import INPUT_AXIS, LayerShard
+from stepgraph.runtime.lora.layers import LoRATarget
 from stepgraph.runtime.lora.peft_config import CONFIG_FILE, PeftConfig
 
-_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-_MATRIX = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.default)?(?:\.weight)?")
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_LORA_MATRIX_NAME = re.compile(
+    r"(?P<path>.+)\.lora_(?P<embedding>embedding_)?(?P<matrix>[AB])(?:\.default)?(?:\.weight)?"
+)
+_ROWS_PER_COMPARISON = 4096
 
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
+    """One LoRA adapter in host memory, sharded for this rank."""
+
     digest: bytes
+    """Of the unsharded adapter, so it is the same on every rank."""
     matrices: dict[str, tuple[Tensor, Tensor]]
-    """`down` and `up` by the name of their target, on the host, with all scaling in `up`."""
+    """By target name: A [rank, inputs] and B [outputs, rank]. All scaling is folded into B."""
     copies_base_weights: bool
     """Its file also holds weights of the base model, which were equal when it was read."""
 
 
+@dataclass(frozen=True, order=True)
+class _StoredLayer:
+    """A layer that the adapter's file has matrices for."""
+
+    path: str
+    """The file's name for it."""
+    is_embedding: bool
+
+
 def adapter_files(checkpoint: Checkpoint) -> tuple[Path, Path]:
-    config = checkpoint.find(CONFIG_FILE)
-    weights = config and next(filter(None, map(checkpoint.find, _WEIGHTS)), None)
-    if not (config and weights):
-        missing = " or ".join(_WEIGHTS) if config else CONFIG_FILE
-        raise ValueError(f"no {missing} is there; pass the folder or hub name of a PEFT adapter")
-    return config, weights
+    """The config file and the weights file."""
+    advice = "pass the folder or hub name of a PEFT adapter"
+    config_file = checkpoint.find(CONFIG_FILE)
+    if config_file is None:
+        raise ValueError(f"no {CONFIG_FILE} is there; {advice}")
+    for filename in _WEIGHT_FILES:
+        if weights_file := checkpoint.find(filename):
+            return config_file, weights_file
+    raise ValueError(f"no {' or '.join(_WEIGHT_FILES)} is there; {advice}")
 
 
 class AdapterReader:
-    def __init__(self, model: CausalLM, targets: Mapping[str, Target]) -> None:
-        self._model, self._targets = model, targets
+    """Reads adapters for one base model, and checks them against its layers and weights."""
+
+    def __init__(self, model: CausalLM, targets: Mapping[str, LoRATarget]) -> None:
+        self._model = model
+        self._targets = targets
 
     def read(self, config_file: Path, weights_file: Path) -> Adapter:
-        config = PeftConfig(Checkpoint(str(config_file.parent)).read_json(config_file.name) or {})
-        copies_base_weights = False
-        found: dict[tuple[str, bool], dict[str, Tensor]] = collections.defaultdict(dict)
-        for stored, tensor in read_weights(weights_file):
-            name = stored.removeprefix("base_model.model.")
-            if match := _MATRIX.fullmatch(name):
-                found[match[1], bool(match[2])][match[3]] = tensor
-            else:
-                self._require_unchanged(name.replace(".base_layer.", "."), tensor)
-                copies_base_weights = True
-        # Of the whole adapter, so that all ranks tell adapters apart alike.
-        matrices, digest, shard = {}, hashlib.sha256(), self._model.shard
-        named = ((self._model.own_name(f"{key[0]}.weight"), key) for key in sorted(found))
-        # A part without a name never runs here: a vision tower, say.
-        names = {key: own.removesuffix(".weight") for own, key in named if own}
-        if not names:
+        options = Checkpoint(str(config_file.parent)).read_json(config_file.name)
+        config = PeftConfig(options or {})
+        stored, copies_base_weights = self._read_matrices(weights_file)
+
+        model_names = {}
+        for layer in sorted(stored):
+            # A layer without a name in the model never runs here: a vision tower, say.
+            if weight_name := self._model.own_name(f"{layer.path}.weight"):
+                model_names[layer] = weight_name.removesuffix(".weight")
+        if not model_names:
             raise ValueError(f"{weights_file.name} holds no LoRA matrix for this model")
-        for (path, looks_up), name in names.items():
-            pair = found[path, looks_up]
+
+        matrices = {}
+        digest = hashlib.sha256()
+        shard = self._model.shard
+        for layer, name in model_names.items():
+            pair = stored[layer]
             if len(pair) < 2:
-                raise ValueError(f"{path} has only lora_{next(iter(pair))}")
-            down, up = pair["A"], pair["B"]
-            config.require_targeted(path)
-            # The file's name for the layer, since the digest is part of a KV connector's keys.
-            described = (path, list(down.shape), config.alpha(path), config.use_rslora)
-            digest.update(repr(described).encode())
-            for matrix in (down, up):
+                raise ValueError(f"{layer.path} has only lora_{next(iter(pair))}")
+            lora_a = pair["A"]
+            lora_b = pair["B"]
+            config.require_targeted(layer.path)
+
+            # The digest is part of stored KV connector keys, so it uses the file's name, not ours.
+            alpha = config.alpha(layer.path)
+            digest.update(repr((layer.path, list(lora_a.shape), alpha, config.use_rslora)).encode())
+            for matrix in (lora_a, lora_b):
                 digest.update(matrix.float().flatten().numpy().data)
-            if cut := shard.cuts.get(name):
-                down, up = _own_part(cut, looks_up, down, up)
+
+            if layer_shard := shard.layer_shards.get(name):
+                lora_a, lora_b = _shard_matrices(layer_shard, layer.is_embedding, lora_a, lora_b)
             if shard.holds(name):
-                matrices[name] = self._matrices(
-                    path, self._targets.get(name), looks_up, down, up, config
-                )
+                target = self._targets.get(name)
+                matrices[name] = _check_and_scale(layer, target, lora_a, lora_b, config)
         return Adapter(digest.digest(), matrices, copies_base_weights)
 
-    def _matrices(
-        self,
-        path: str,
-        target: Target | None,
-        looks_up: bool,
-        down: Tensor,
-        up: Tensor,
-        config: PeftConfig,
-    ) -> tuple[Tensor, Tensor]:
-        if target is None or target.looks_up != looks_up:
-            raise ValueError(
-                f"it adapts {path}, and this model has no such layer, or none that takes an "
-                "adapter: experts, routers, vision towers and kv_b_proj do not"
-            )
-        *_, most, inputs = target.layer.down.shape
-        rank, outputs = down.numel() // inputs, target.lines.stop - target.lines.start
-        if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
-            raise ValueError(
-                f"{path} has matrices {list(down.shape)} and {list(up.shape)}, and the layer has "
-                f"{inputs} inputs and {outputs} outputs; is it for another base model?"
-            )
-        if rank > most:
-            raise ValueError(f"{path} has rank {rank}, and max_lora_rank is {most}; raise that")
-        scale = config.alpha(path) / (math.sqrt(rank) if config.use_rslora else rank)
-        dtype = target.layer.down.dtype
-        down, up = down.to(dtype, copy=True), (up.float() * (scale * target.factor)).to(dtype)
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise ValueError(f"{path} holds NaN, or values too large for {dtype}")
-        return down.contiguous(), up.contiguous()
+    def _read_matrices(self, file: Path) -> tuple[dict[_StoredLayer, dict[str, Tensor]], bool]:
+        """Each layer's matrices under "A" and "B", and whether the file also has base weights."""
+        stored: dict[_StoredLayer, dict[str, Tensor]] = collections.defaultdict(dict)
+        copies_base_weights = False
+        for stored_name, tensor in read_weights(file):
+            name = stored_name.removeprefix("base_model.model.")
+            if match := _LORA_MATRIX_NAME.fullmatch(name):
+                layer = _StoredLayer(match["path"], is_embedding=bool(match["embedding"]))
+                stored[layer][match["matrix"]] = tensor
+            else:
+                self._require_equal_to_base(name.replace(".base_layer.", "."), tensor)
+                copies_base_weights = True
+        return stored, copies_base_weights
 
-    def _require_unchanged(self, name: str, tensor: Tensor) -> None:
-        """PEFT saves a copy of an embedding or head that it adapts."""
-        if (own := self._model.own_name(name)) is None or not self._model.shard.holds(own):
+    def _require_equal_to_base(self, name: str, tensor: Tensor) -> None:
+        """PEFT saves a copy of an embedding or head that it adapts. A changed one is refused."""
+        model_name = self._model.own_name(name)
+        if model_name is None or not self._model.shard.holds(model_name):
             return
-        base, tensor = (
-            dict(weight_targets(self._model)).get(own),
-            self._model.shard.take(own, tensor),
-        )
-        fits = base is not None and base.shape == tensor.shape
-        if base is None or not fits or not _same_but_for_rounding(base, tensor):
+        base = dict(weight_targets(self._model)).get(model_name)
+        tensor = self._model.shard.take(model_name, tensor)
+        if base is None or base.shape != tensor.shape or not _equal_up_to_dtype(base, tensor):
             raise ValueError(
                 f"it brings its own {name} (modules_to_save, a bias or added tokens), which "
                 "differs from the model's; merge it into the base model"
             )
 
 
-def _own_part(cut: LayerShard, looks_up: bool, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
-    cuts_down = looks_up or cut.axis == INPUTS
-    if down.ndim != 2 or up.ndim != 2 or (down.shape[1] if cuts_down else len(up)) != cut.whole:
-        raise ValueError("its matrices do not fit their layers; is it for another base model?")
-    return (cut.along(down, 1), up) if cuts_down else (down, cut.along(up, 0))
+def _check_and_scale(
+    stored: _StoredLayer,
+    target: LoRATarget | None,
+    lora_a: Tensor,
+    lora_b: Tensor,
+    config: PeftConfig,
+) -> tuple[Tensor, Tensor]:
+    """A and B in the model's dtype, with the adapter's scaling folded into B."""
+    path = stored.path
+    if target is None or target.is_embedding != stored.is_embedding:
+        raise ValueError(
+            f"it adapts {path}, and this model has no such layer, or none that takes an "
+            "adapter: experts, routers, vision towers and kv_b_proj do not"
+        )
+    *_, max_rank, num_inputs = target.layer.lora_a.shape
+    num_outputs = target.rows.stop - target.rows.start
+    rank = lora_a.numel() // num_inputs
+    if not rank or lora_a.shape != (rank, num_inputs) or lora_b.shape != (num_outputs, rank):
+        raise ValueError(
+            f"{path} has matrices {list(lora_a.shape)} and {list(lora_b.shape)}, and the layer has "
+            f"{num_inputs} inputs and {num_outputs} outputs; is it for another base model?"
+        )
+    if rank > max_rank:
+        raise ValueError(f"{path} has rank {rank}, and max_lora_rank is {max_rank}; raise that")
+    scale = config.alpha(path) / (math.sqrt(rank) if config.use_rslora else rank)
+    dtype = target.layer.lora_a.dtype
+    lora_a = lora_a.to(dtype, copy=True)
+    lora_b = (lora_b.float() * (scale * target.output_scale)).to(dtype)
+    if not (lora_a.isfinite().all() and lora_b.isfinite().all()):
+        raise ValueError(f"{path} holds NaN, or values too large for {dtype}")
+    return lora_a.contiguous(), lora_b.contiguous()
 
 
-def _same_but_for_rounding(base: Tensor, stored: Tensor) -> bool:
-    lines = zip(base.split(4096), stored.split(4096), strict=True)
+def _shard_matrices(
+    layer_shard: LayerShard, is_embedding: bool, lora_a: Tensor, lora_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Slice A for a row-parallel layer or an embedding, and B for a column-parallel layer."""
+    shards_a = is_embedding or layer_shard.axis == INPUT_AXIS
+    if lora_a.ndim == 2 and lora_b.ndim == 2:
+        if shards_a and lora_a.shape[1] == layer_shard.full_size:
+            return layer_shard.slice_along(lora_a, 1), lora_b
+        if not shards_a and lora_b.shape[0] == layer_shard.full_size:
+            return lora_a, layer_shard.slice_along(lora_b, 0)
+    raise ValueError("its matrices do not fit their layers; is it for another base model?")
+
+
+def _equal_up_to_dtype(base: Tensor, stored: Tensor) -> bool:
+    """Whether either, rounded to the other's dtype, equals it. Chunks bound the memory needed."""
+    chunks = zip(base.split(_ROWS_PER_COMPARISON), stored.split(_ROWS_PER_COMPARISON), strict=True)
     return all(
-        torch.equal(x, y.to(x)) or torch.equal(x.to(y.dtype), y.to(x.device)) for x, y in lines
+        torch.equal(ours, theirs.to(ours))
+        or torch.equal(ours.to(theirs.dtype), theirs.to(ours.device))
+        for ours, theirs in chunks
     )

@@ -1,4 +1,4 @@
-"""A second module tree over the same weights, with slots for adapters on every layer."""
+"""The LoRA variant of a model: a second module tree over the same weights, with LoRA layers."""
 
 import copy
 from collections.abc import Iterator
@@ -17,87 +17,139 @@ from stepgraph.models.layers.linear import Linear
 
 @dataclass(frozen=True)
 class Slots:
-    """How much room layers have for adapters, and where they see which one a token uses."""
+    """The size of the layers' adapter slots, and the tensors that map tokens to adapters."""
 
-    count: int
-    rank: int
-    chosen: Tensor  # [request slots]
-    token_owners: Tensor
-    logit_owners: Tensor
+    count: int  # of adapter slots: max_loras
+    rank: int  # max_lora_rank
+    chosen: Tensor  # [request slots] each request's adapter slot, or -1 for none
+    token_owners: Tensor  # [max tokens] each token's request slot
+    logit_owners: Tensor  # [max logits rows] each row's request slot, for the LM head
     platform: str
 
 
-class LowRank(nn.Module):
-    down: Tensor
-    up: Tensor
-    ranks: Tensor
+class LoRALayer(nn.Module):
+    """Owns the LoRA matrices of one base layer, stacked by adapter slot.
+
+    A base layer that merges several of the checkpoint's, such as QKV, has a part for each.
+    """
+
+    lora_a: Tensor  # [adapter slots, parts, max rank, inputs]
+    lora_b: Tensor  # [adapter slots, outputs, max rank]
+    ranks: Tensor  # [adapter slots, parts] 0 where the adapter leaves the part alone
 
     def __init__(
-        self, inputs: int, sizes: list[int], slots: Slots, owners: Tensor, like: Tensor
+        self,
+        num_inputs: int,
+        part_sizes: list[int],
+        slots: Slots,
+        request_slots: Tensor,
+        like: Tensor,
     ) -> None:
+        """`request_slots` has one for each input row. `like` gives the dtype and the device."""
         super().__init__()
-        self.sizes, self.platform = sizes, slots.platform
-        self.owners, self.chosen = owners, slots.chosen
+        self.part_sizes = part_sizes
+        self.platform = slots.platform
+        self.request_slots = request_slots
+        self.adapter_slots = slots.chosen
+        num_parts = len(part_sizes)
         buffers = {
-            "down": like.new_zeros((slots.count, len(sizes), slots.rank, inputs)),
-            "up": like.new_zeros((slots.count, sum(sizes), slots.rank)),
-            "ranks": owners.new_zeros((slots.count, len(sizes))),
+            "lora_a": like.new_zeros((slots.count, num_parts, slots.rank, num_inputs)),
+            "lora_b": like.new_zeros((slots.count, sum(part_sizes), slots.rank)),
+            "ranks": request_slots.new_zeros((slots.count, num_parts)),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
-        tensors = self.down, self.up, self.ranks, self.owners, self.chosen
-        return torch.ops.stepgraph.adapt(x, y, *tensors, self.sizes, self.platform)
+        """The base layer's output `y`, plus `B @ A @ x` with each token's own adapter."""
+        return torch.ops.stepgraph.adapt(
+            x,
+            y,
+            self.lora_a,
+            self.lora_b,
+            self.ranks,
+            self.request_slots,
+            self.adapter_slots,
+            self.part_sizes,
+            self.platform,
+        )
 
     def add_into(self, x: Tensor, y: Tensor) -> None:
-        adapters = Adapters(self.down, self.up, self.ranks, self.owners, self.chosen, self.sizes)
+        """`forward` in place, for the LM head, which runs outside the compiled model."""
+        adapters = Adapters(
+            down=self.lora_a,
+            up=self.lora_b,
+            ranks=self.ranks,
+            owners=self.request_slots,
+            chosen=self.adapter_slots,
+            sizes=self.part_sizes,
+        )
         find_platform(self.platform).adapt(x, y, adapters, y)
 
 
-class Target(NamedTuple):
-    """One of a checkpoint's layers."""
+class LoRATarget(NamedTuple):
+    """Where an adapter's matrices for one of the checkpoint's layers go."""
 
-    layer: LowRank
+    layer: LoRALayer
     part: int
-    lines: slice
-    looks_up: bool = False
-    factor: float = 1.0  # of an embedding, which covers the adapter's term too
+    rows: slice  # of `lora_b`
+    is_embedding: bool = False
+    output_scale: float = 1.0  # an embedding's `embed_scale`, which applies to the LoRA term too
 
-    def hold(self, slot: int, down: Tensor, up: Tensor) -> None:
-        self.layer.down[slot, self.part, : len(down)] = down
-        self.layer.up[slot, self.lines, : len(down)] = up
-        self.layer.ranks[slot, self.part].fill_(len(down))
+    def load(self, adapter_slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
+        rank = len(lora_a)
+        self.layer.lora_a[adapter_slot, self.part, :rank] = lora_a
+        self.layer.lora_b[adapter_slot, self.rows, :rank] = lora_b
+        self.layer.ranks[adapter_slot, self.part].fill_(rank)
 
 
-def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, Target]]:
-    """`model` stays as it is, so that steps without an adapter pay nothing."""
-    twin = copy.deepcopy(model, {id(tensor): tensor for tensor in _tensors(model)})
-    like, targets = model.lm_head.weight, dict[str, Target]()
-    for path, module in list(twin.named_modules()):
-        owners = slots.logit_owners if module is twin.lm_head else slots.token_owners
+def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, LoRATarget]]:
+    """The model's LoRA variant, and its targets by layer name.
+
+    `model` stays as it is, so that steps without an adapter pay nothing.
+    """
+    # Tensors that are in deepcopy's memo are shared, not copied.
+    variant = copy.deepcopy(model, {id(tensor): tensor for tensor in _all_tensors(model)})
+    like = model.lm_head.weight
+    targets: dict[str, LoRATarget] = {}
+    for path, module in list(variant.named_modules()):
         if not getattr(module, "adaptable", True):
             continue
+        request_slots = slots.logit_owners if module is variant.lm_head else slots.token_owners
         if isinstance(module, Linear):
             pieces = list(module.pieces(path))
-            sizes = [piece.lines.stop - piece.lines.start for piece in pieces]
-            module.adapter = layer = LowRank(module.shape[1], sizes, slots, owners, like)
-            targets |= {x.name: Target(layer, part, x.lines) for part, x in enumerate(pieces)}
+            part_sizes = [piece.lines.stop - piece.lines.start for piece in pieces]
+            layer = LoRALayer(module.shape[1], part_sizes, slots, request_slots, like)
+            module.adapter = layer
+            for part, piece in enumerate(pieces):
+                targets[piece.name] = LoRATarget(layer, part, piece.lines)
         elif isinstance(module, Embedding | nn.Embedding):
-            entries, size = module.weight.shape
-            module.adapter = layer = LowRank(entries, [size], slots, owners, like)
+            num_embeddings, embedding_dim = module.weight.shape
+            layer = LoRALayer(num_embeddings, [embedding_dim], slots, request_slots, like)
+            module.adapter = layer
             if isinstance(module, nn.Embedding):
-                module.register_forward_hook(_adapt_embedding, prepend=True)
-            factor = float(getattr(module, "embed_scale", 1))
-            targets[path] = Target(layer, 0, slice(0, size), True, factor)
-    return twin, targets
+                module.register_forward_hook(_add_embedding_lora, prepend=True)
+            targets[path] = LoRATarget(
+                layer,
+                part=0,
+                rows=slice(0, embedding_dim),
+                is_embedding=True,
+                output_scale=float(getattr(module, "embed_scale", 1)),
+            )
+    return variant, targets
 
 
-def _adapt_embedding(module: nn.Module, arguments: tuple[Tensor, ...], x: Tensor) -> Tensor:
-    return module.adapter(arguments[0].flatten(), x.flatten(0, -2)).view(x.shape)  # type: ignore[operator]
+def _add_embedding_lora(module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """A forward hook for `nn.Embedding`, which does not call `adapter` itself."""
+    token_ids = arguments[0].flatten()
+    adapted = module.adapter(token_ids, output.flatten(0, -2))  # type: ignore[operator]
+    return adapted.view(output.shape)
 
 
-def _tensors(model: nn.Module) -> Iterator[Tensor]:
-    yield from (*model.parameters(), *model.buffers())
+def _all_tensors(model: nn.Module) -> Iterator[Tensor]:
+    yield from model.parameters()
+    yield from model.buffers()
     for module in model.modules():
-        yield from (x for x in vars(module).values() if isinstance(x, Tensor))
+        for value in vars(module).values():
+            if isinstance(value, Tensor):
+                yield value

@@ -1,4 +1,4 @@
-"""Which adapters are on the device, and which one each request uses."""
+"""Which LoRA adapters are on the device, and which one each request uses."""
 
 import os
 from collections import OrderedDict
@@ -10,26 +10,38 @@ from torch import Tensor
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.cache import AdapterCache
 from stepgraph.runtime.lora.files import Adapter, AdapterReader
-from stepgraph.runtime.lora.layers import Slots, Target
+from stepgraph.runtime.lora.layers import LoRATarget, Slots
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.scheduler.scheduler import Step
 
-_KEPT_ON_HOST = 16
-"""Beyond those in the device's slots and those that requests hold."""
+_EXTRA_CACHED_ADAPTERS = 16
+"""Kept in host memory, beyond one for each adapter slot and those that requests hold."""
+_NO_ADAPTER = -1
+_UNKNOWN = -2
 
 
 class AdapterSlots(Feature):
-    """A slot is overwritten behind the steps in flight, so only running requests hold it."""
+    """Owns the device's adapter slots, and the map from request slots to them.
 
-    def __init__(self, slots: Slots, targets: Mapping[str, Target], reader: AdapterReader) -> None:
-        self._chosen, self._targets = slots.chosen, targets
-        self._layers = list({target.layer: None for target in targets.values()})
-        self._cache = AdapterCache(reader, slots.count + _KEPT_ON_HOST)
+    An adapter slot is free once no running request uses it. Steps in flight need not finish
+    first, because the copy that overwrites it is queued behind them.
+    """
+
+    def __init__(
+        self, slots: Slots, targets: Mapping[str, LoRATarget], reader: AdapterReader
+    ) -> None:
+        self._targets = targets
+        self._layers = list(dict.fromkeys(target.layer for target in targets.values()))
+        self._cache = AdapterCache(reader, slots.count + _EXTRA_CACHED_ADAPTERS)
         self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(range(slots.count))
-        """Each slot's adapter, the least recently used first."""
+        """The digest of the adapter that each adapter slot is for, least recently used first."""
         self._loaded: list[bytes | None] = [None] * slots.count
-        self._in_use = np.full(len(slots.chosen), -1)
-        self._on_device = self._in_use.copy()
+        """The digest of the adapter whose weights each adapter slot holds now."""
+        self._mapping = np.full(len(slots.chosen), _NO_ADAPTER)
+        """[request slots] the adapter slot of each running request."""
+        self._device_mapping = slots.chosen
+        self._last_written = self._mapping.copy()
+        """What `_device_mapping` holds, so that unchanged entries are not written again."""
 
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self._layers for tensor in layer.buffers()]
@@ -38,49 +50,65 @@ class AdapterSlots(Feature):
         if request.lora is None:
             return
         try:
-            request.feature_state[self] = adapter = self._cache.get(
-                os.fspath(request.lora.lora_path)
-            )
+            adapter = self._cache.get(os.fspath(request.lora.lora_path))
         except (ValueError, OSError) as error:
             raise ValueError(f"cannot use the adapter {request.lora}: {error}") from None
-        if request.salt is not None:
+        request.feature_state[self] = adapter
+        if request.salt is not None:  # adapters must not share prefix cache entries
             request.salt = b"adapter:" + adapter.digest + request.salt
 
     def reserve(self, sequence: Sequence, slot: int) -> bool:
-        if (adapter := sequence.request.feature_state.get(self)) is None:
+        adapter = sequence.request.feature_state.get(self)
+        if adapter is None:
             return True
-        holding = [index for index, digest in self._assigned.items() if digest == adapter.digest]
-        idle = (index for index in self._assigned if index not in self._in_use)
-        if (index := holding[0] if holding else next(idle, None)) is None:
+        adapter_slot = self._find_adapter_slot(adapter)
+        if adapter_slot is None:
             return False
-        self._assigned[index], self._in_use[slot] = adapter.digest, index
+        self._assigned[adapter_slot] = adapter.digest
+        self._mapping[slot] = adapter_slot
         return True
 
     def admit(self, sequence: Sequence) -> None:
-        slot, index = sequence.slot, int(self._in_use[sequence.slot])
-        if index >= 0 and self._loaded[index] != self._assigned[index]:
-            self._load(index, sequence.request.feature_state[self])
-        if self._on_device[slot] != index:
-            self._on_device[slot] = -2  # unknown, should an interrupt come now
-            self._chosen[slot].fill_(index)
-            self._on_device[slot] = index
+        slot = sequence.slot
+        adapter_slot = int(self._mapping[slot])
+        has_adapter = adapter_slot != _NO_ADAPTER
+        if has_adapter and self._loaded[adapter_slot] != self._assigned[adapter_slot]:
+            self._load(adapter_slot, sequence.request.feature_state[self])
+        if self._last_written[slot] != adapter_slot:
+            self._last_written[slot] = _UNKNOWN  # in case an interrupt comes during the write
+            self._device_mapping[slot].fill_(adapter_slot)
+            self._last_written[slot] = adapter_slot
 
     def needed_by(self, step: Step) -> bool:
-        return bool(self._in_use[step.slots].max() >= 0)
+        """Whether any request of the step has an adapter, so that the LoRA variant must run."""
+        return bool(self._mapping[step.slots].max() != _NO_ADAPTER)
 
     def release(self, slot: int) -> bool:
-        index, self._in_use[slot] = int(self._in_use[slot]), -1
-        if index >= 0:
-            self._assigned.move_to_end(index)
-        return index >= 0 and index not in self._in_use
+        """Returns whether an adapter slot became free."""
+        adapter_slot = int(self._mapping[slot])
+        self._mapping[slot] = _NO_ADAPTER
+        if adapter_slot == _NO_ADAPTER:
+            return False
+        self._assigned.move_to_end(adapter_slot)
+        return adapter_slot not in self._mapping
 
     def on_cache_reset(self) -> None:
-        self._cache.forget_base_weights()
+        self._cache.evict_base_weight_copies()
 
-    def _load(self, index: int, adapter: Adapter) -> None:
-        self._loaded[index] = None
+    def _find_adapter_slot(self, adapter: Adapter) -> int | None:
+        """The adapter's own slot, or else the least recently used free one."""
+        for adapter_slot, digest in self._assigned.items():
+            if digest == adapter.digest:
+                return adapter_slot
+        for adapter_slot in self._assigned:
+            if adapter_slot not in self._mapping:
+                return adapter_slot
+        return None
+
+    def _load(self, adapter_slot: int, adapter: Adapter) -> None:
+        self._loaded[adapter_slot] = None  # in case an interrupt comes during the copies
         for layer in self._layers:
-            layer.ranks[index].zero_()
-        for name, matrices in adapter.matrices.items():
-            self._targets[name].hold(index, *matrices)
-        self._loaded[index] = adapter.digest
+            layer.ranks[adapter_slot].zero_()
+        for name, (lora_a, lora_b) in adapter.matrices.items():
+            self._targets[name].load(adapter_slot, lora_a, lora_b)
+        self._loaded[adapter_slot] = adapter.digest

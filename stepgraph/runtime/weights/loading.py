@@ -1,4 +1,4 @@
-"""Giving a planned model its weights."""
+"""Reading the model's config and loading its weights, as an engine's settings ask."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -12,9 +12,9 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading import weights
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.loading.overrides import overridden
-from stepgraph.models.loading.pooling_config import as_embedder
-from stepgraph.models.quantization.packing import Packer
+from stepgraph.models.loading.overrides import apply_hf_overrides
+from stepgraph.models.loading.pooling_config import as_embedding_config
+from stepgraph.models.quantization.loader import QuantizedLoader
 from stepgraph.models.quantization.schemes import config_with_scheme
 from stepgraph.runtime.plan import Plan
 
@@ -33,25 +33,26 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
     names = overrides.get("architectures") or registry.architectures_of(fields | overrides)
     fields = fields | {"architectures": names}
     if overrides:
-        fields = overridden(fields, overrides, _class_for_overrides(fields, config))
+        fields = apply_hf_overrides(fields, overrides, _class_for_overrides(fields, config))
     return ModelConfig(_for_runner(fields, config))
 
 
 def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[CausalLM]:
-    """The class whose fields may be overridden. Only its name and its decoder's matter here."""
-    texts = [source.get("text_config") or {} for source in (fields, config.hf_overrides)]
-    text = checks.mapping("text_config", texts[0]) | checks.mapping("text_config", texts[1])
-    names = _for_runner({"architectures": fields["architectures"], "text_config": text}, config)
-    return registry.find_model_class(ModelConfig(names), config.model_impl)
+    """The class whose fields may be overridden. It is found from architectures and text_config."""
+    stated = checks.mapping("text_config", fields.get("text_config") or {})
+    overrides = checks.mapping("text_config", config.hf_overrides.get("text_config") or {})
+    identifying = {"architectures": fields["architectures"], "text_config": stated | overrides}
+    model_config = ModelConfig(_for_runner(identifying, config))
+    return registry.find_model_class(model_config, config.model_impl)
 
 
 def _for_runner(fields: dict[str, Any], config: EngineConfig) -> dict[str, Any]:
-    return as_embedder(fields) if config.runner == "pooling" else fields
+    return as_embedding_config(fields) if config.runner == "pooling" else fields
 
 
-def packer_for(plan: Plan) -> Packer | None:
+def quantized_loader_for(plan: Plan) -> QuantizedLoader | None:
     scheme = plan.quantization
-    return Packer(scheme, plan.device, plan.platform_name) if scheme else None
+    return QuantizedLoader(scheme, plan.device, plan.platform_name) if scheme else None
 
 
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[str, Tensor]]:
@@ -66,12 +67,15 @@ def load_model(
     plan: Plan,
     borrowed: Mapping[str, nn.Parameter],
 ) -> None:
-    """`borrowed` are another model's parameters, which stand in for those of the same names."""
-    packer, device = packer_for(plan), plan.device
+    """`borrowed` are another model's parameters, which this one shares and does not load."""
+    quantized_loader = quantized_loader_for(plan)
+    device = plan.device
     if config.load_format == "dummy":
-        weights.randomize_weights(model, config.seed, device, plan.dtype, packer, borrowed)
+        weights.randomize_weights(
+            model, config.seed, device, plan.dtype, quantized_loader, borrowed
+        )
     else:
-        weights.load_weights(model, tensors, device, plan.dtype, packer, borrowed)
+        weights.load_weights(model, tensors, device, plan.dtype, quantized_loader, borrowed)
     model.finish_loading()
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # what packing needed on the way
+        torch.cuda.empty_cache()  # free the temporaries of quantized loading

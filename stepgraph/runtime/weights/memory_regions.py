@@ -1,4 +1,4 @@
-"""Memory that can be given back, and later taken again behind the same tensors."""
+"""Memory that sleep mode can free, and later allocate again behind the same tensors."""
 
 import abc
 import functools
@@ -14,7 +14,9 @@ from stepgraph.runtime.interrupts import uninterrupted
 _ALIGNMENT = 512
 
 
-class Region(abc.ABC):
+class MemoryRegion(abc.ABC):
+    """Owns the memory of a set of tensors, which is released and restored as a whole."""
+
     @abc.abstractmethod
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         """Move the tensors here. Views that were taken of them before do not follow."""
@@ -24,7 +26,7 @@ class Region(abc.ABC):
 
     @abc.abstractmethod
     def release(self) -> None:
-        """Its tensors must not be touched until `restore`, after which they hold anything."""
+        """Its tensors must not be touched until `restore`, which leaves them uninitialized."""
 
     @abc.abstractmethod
     def restore(self) -> None: ...
@@ -33,17 +35,20 @@ class Region(abc.ABC):
         self.release()
 
 
-class HostRegion(Region):
-    """No graph holds addresses here, so they may change."""
+class HostRegion(MemoryRegion):
+    """For the CPU. It resizes storages, since no CUDA graph depends on their addresses."""
 
     def __init__(self) -> None:
         self._storages: list[tuple[torch.UntypedStorage, int]] = []
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
-        self._storages += [(x, x.nbytes()) for x in map(Tensor.untyped_storage, tensors)]
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            self._storages.append((storage, storage.nbytes()))
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        self.adopt([tensor := torch.empty(shape, dtype=dtype, device="cpu")])
+        tensor = torch.empty(shape, dtype=dtype, device="cpu")
+        self.adopt([tensor])
         return tensor
 
     def release(self) -> None:
@@ -55,72 +60,79 @@ class HostRegion(Region):
             storage.resize_(size)
 
 
-class CardRegion(Region):
-    """A range of virtual addresses that stays reserved, so that captured graphs stay valid."""
+class CudaRegion(MemoryRegion):
+    """A bump allocator on CUDA's virtual memory API, like vLLM's `CuMemAllocator`.
+
+    `release` unmaps the physical memory. The addresses stay reserved, so CUDA graphs stay valid.
+    """
 
     def __init__(self, device: torch.device) -> None:
         from cuda.bindings import driver
 
-        self._driver, self._device = driver, device
-        self._kind, self._access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
-        self._kind.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._driver = driver
+        self._device = device
+        self._properties = driver.CUmemAllocationProp()
+        self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        self._access = driver.CUmemAccessDesc()
         self._access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-        for location in (self._kind.location, self._access.location):
+        for location in (self._properties.location, self._access.location):
             location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
             location.id = device.index
-        least = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._page = self._call("cuMemGetAllocationGranularity", self._kind, least)
-        self._span = _round_up(torch.cuda.mem_get_info(device)[1], self._page)
-        self._base = int(self._call("cuMemAddressReserve", self._span, 0, 0, 0))
-        self._used = 0
-        self._mapped: list[int] = []
-        """The sizes of the mappings, which lie end to end."""
+        minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+        self._granularity = self._call("cuMemGetAllocationGranularity", self._properties, minimum)
+        _, total_bytes = torch.cuda.mem_get_info(device)
+        self._reserved_bytes = _round_up(total_bytes, self._granularity)
+        self._base = int(self._call("cuMemAddressReserve", self._reserved_bytes, 0, 0, 0))
+        self._used_bytes = 0
+        self._mapping_sizes: list[int] = []
+        """The sizes of the mappings, which lie end to end from `_base`."""
 
     def adopt(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:
             old = tensor.untyped_storage()
-            new = self._take(old.nbytes()).copy_(old)
+            new = self._allocate(old.nbytes()).copy_(old)
             tensor.set_(new, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         like = torch.empty(shape, dtype=dtype, device="meta")
         tensor = torch.empty(0, dtype=dtype, device=self._device)
-        return tensor.set_(self._take(like.nbytes), 0, shape, like.stride())
+        return tensor.set_(self._allocate(like.nbytes), 0, shape, like.stride())
 
     @uninterrupted()
     def release(self) -> None:
         torch.cuda.synchronize(self._device)
-        while self._mapped:
-            size = self._mapped.pop()
-            self._call("cuMemUnmap", self._base + sum(self._mapped), size)
+        while self._mapping_sizes:
+            size = self._mapping_sizes.pop()
+            self._call("cuMemUnmap", self._base + sum(self._mapping_sizes), size)
 
     def restore(self) -> None:
-        self._map_up_to(self._used)
+        self._map_up_to(self._used_bytes)
 
     def close(self) -> None:
         self.release()
-        self._call("cuMemAddressFree", self._base, self._span)
+        self._call("cuMemAddressFree", self._base, self._reserved_bytes)
 
-    def _take(self, size: int) -> torch.UntypedStorage:
-        start = _round_up(self._used, _ALIGNMENT)
+    def _allocate(self, size: int) -> torch.UntypedStorage:
+        start = _round_up(self._used_bytes, _ALIGNMENT)
         self._map_up_to(start + size)
-        self._used = start + size
+        self._used_bytes = start + size
         return torch_private.storage_at(self._base + start, size, self._device)
 
     @uninterrupted()
     def _map_up_to(self, end: int) -> None:
-        mapped = sum(self._mapped)
-        if (size := _round_up(end, self._page) - mapped) <= 0:
+        mapped = sum(self._mapping_sizes)
+        size = _round_up(end, self._granularity) - mapped
+        if size <= 0:
             return
-        create = functools.partial(self._call, "cuMemCreate", size, self._kind, 0)
+        create = functools.partial(self._call, "cuMemCreate", size, self._properties, 0)
         try:
             handle = create()
         except torch.OutOfMemoryError:
-            torch.cuda.empty_cache()  # what torch holds unused, a trainer's too
+            torch.cuda.empty_cache()  # free torch's cached blocks, including a trainer's
             handle = create()
         try:
             self._call("cuMemMap", self._base + mapped, size, 0, handle, 0)
-            self._mapped.append(size)
+            self._mapping_sizes.append(size)
         finally:
             self._call("cuMemRelease", handle)  # the memory now lasts as long as the mapping
         self._call("cuMemSetAccess", self._base + mapped, size, [self._access], 1)
@@ -128,7 +140,7 @@ class CardRegion(Region):
     def _call(self, name: str, *arguments: Any) -> Any:
         status, *results = getattr(self._driver, name)(*arguments)
         if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError("the card has too little free memory for the engine")
+            raise torch.OutOfMemoryError("the GPU has too little free memory for the engine")
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"{name} failed with {status.name}")
         return results[0] if results else None

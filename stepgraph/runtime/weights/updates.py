@@ -1,4 +1,4 @@
-"""An engine's weights over its life: where they come from, which it lacks, and replacing them."""
+"""Updating an engine's weights in place: `load_weights`, `reload_weights` and `update_config`."""
 
 import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -14,22 +14,30 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.linear import PackedWeight
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import differing_fields, digest_of
-from stepgraph.models.loading.overwriting import Overwriter, Writes
-from stepgraph.models.loading.weights import some_of
+from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
+from stepgraph.models.loading.weights import format_names
 from stepgraph.models.quantization.schemes import find_scheme
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.request import Request
-from stepgraph.runtime.weights.loading import packer_for, read_model_config, stored_tensors
+from stepgraph.runtime.weights.loading import (
+    quantized_loader_for,
+    read_model_config,
+    stored_tensors,
+)
 
-_CHANGEABLE = ("model", "revision", "load_format")
-_SECTIONS = ("model_config", "load_config")
-"""Under which vLLM has those fields."""
+_CHANGEABLE_FIELDS = ("model", "revision", "load_format")
+_VLLM_SECTIONS = ("model_config", "load_config")
+"""vLLM's `update_config` nests those fields under these keys."""
 _QUANTIZATION_FIELDS = {"quantization_config", "compression_config"}
 
 
 class WeightUpdater(Feature):
-    """The `plan_` methods check and change nothing. `write` then does what they return."""
+    """Owns the source of the model's weights, the record of missing ones, and their digest.
+
+    An update has two phases, so that a refused one changes nothing: a `plan_` method checks the
+    tensors and returns the writes, and `write` runs them.
+    """
 
     def __init__(
         self, model: CausalLM, model_config: ModelConfig, config: EngineConfig, plan: Plan
@@ -39,36 +47,46 @@ class WeightUpdater(Feature):
         self.model_config = model_config
         self._plan = plan
         self.source = config
+        """Its model, revision and load format say what `reload_weights` reads."""
         self._missing: set[str] = set()
         self._pushed: set[str] | None = None
-        """Since a level-2 sleep, until the next reload, request or change of source."""
+        """Weights that `load_weights` wrote since a level-2 sleep, which a reload leaves alone.
+
+        The next reload, request or change of source resets it to None.
+        """
         self._digest: bytes | None = None
 
     def before_sleep(self, level: int) -> None:
-        names = self._overwriter.weights  # it takes its views while there is memory
+        names = self._overwriter.parameter_names  # builds its views before memory is freed
         if level == 2:
-            self._missing, self._pushed = set(names), set()
+            self._missing = set(names)
+            self._pushed = set()
 
     def require_ready(self) -> None:
         if self._missing:
             raise RuntimeError(
-                f"the engine lacks the weight {some_of(self._missing)}; pass what is missing to "
+                f"the engine lacks the weight {format_names(self._missing)}; pass what is missing to "
                 "load_weights, or call reload_weights"
             )
 
     def check(self, request: Request) -> None:
         self._pushed = None
 
-    def plan_push(self, pairs: Any) -> Writes:
+    def plan_push(self, pairs: Any) -> WeightWrites:
+        """The writes for a caller's (name, tensor) pairs."""
         checked = checked_pairs(pairs)
-        return self._overwriter.plan(
-            checked if isinstance(pairs, Collection) else _lasting(checked)
-        )
+        if not isinstance(pairs, Collection):
+            checked = _require_unmodified(checked)
+        return self._overwriter.plan(checked)
 
-    def plan_reload(self, path: Any) -> tuple[Writes, EngineConfig]:
-        """Also returns the source that later reloads will read."""
-        source = self.source if path is None else replace(self.source, model=path, revision=None)
-        kept = (self._pushed or set()) if path is None else set()
+    def plan_reload(self, path: Any) -> tuple[WeightWrites, EngineConfig]:
+        """The writes for the checkpoint at `path` or the current source, and the new source."""
+        if path is None:
+            source = self.source
+            kept = self._pushed or set()
+        else:
+            source = replace(self.source, model=path, revision=None)
+            kept = set()
         if kept and not self._missing:
             return {}, source
         if source.load_format == "dummy":
@@ -79,28 +97,31 @@ class WeightUpdater(Feature):
         checkpoint = Checkpoint(source.model, source.revision)
         self._require_same_model(read_model_config(checkpoint, source), source.model)
         writes = self._overwriter.plan(stored_tensors(checkpoint, source.load_format))
-        if lacking := self._overwriter.weights - writes.keys():
-            raise ValueError(f"{source.model!r} lacks the weight {some_of(lacking)}")
+        lacking = self._overwriter.parameter_names - writes.keys()
+        if lacking:
+            raise ValueError(f"{source.model!r} lacks the weight {format_names(lacking)}")
         return {name: write for name, write in writes.items() if name not in kept}, source
 
-    def write(self, writes: Writes, reloaded_from: EngineConfig | None = None) -> None:
+    def write(self, writes: WeightWrites, reloaded_from: EngineConfig | None = None) -> None:
         self._digest = None
-        self._missing.update(writes)  # an interrupt must not leave a mixture that runs
+        self._missing.update(writes)  # so that a half-written model refuses to run
         for write in writes.values():
             write()
         self._missing.difference_update(writes)
         if reloaded_from:
-            self.source, self._pushed = reloaded_from, None
+            self.source = reloaded_from
+            self._pushed = None
         elif self._pushed is not None:
             self._pushed.update(writes)
 
     def update_source(self, overrides: Any) -> None:
         fields = checks.mapping("overrides", overrides)
-        for section in _SECTIONS:
+        for section in _VLLM_SECTIONS:
             fields |= checks.mapping(section, fields.pop(section, {}))
-        for name in fields.keys() - set(_CHANGEABLE):
+        fixed = [name for name in fields if name not in _CHANGEABLE_FIELDS]
+        if fixed:
             raise ValueError(
-                f"{name!r} cannot change in a built engine; {', '.join(_CHANGEABLE)} can"
+                f"{fixed[0]!r} cannot change in a built engine; {', '.join(_CHANGEABLE_FIELDS)} can"
             )
         if None in (fields.get("model", ""), fields.get("load_format", "")):
             raise ValueError("model and load_format cannot be None")
@@ -117,8 +138,8 @@ class WeightUpdater(Feature):
         return self._digest
 
     @functools.cached_property
-    def _overwriter(self) -> Overwriter:
-        return Overwriter(self.model, packer_for(self._plan))
+    def _overwriter(self) -> WeightOverwriter:
+        return WeightOverwriter(self.model, quantized_loader_for(self._plan))
 
     def _require_same_model(self, other: ModelConfig, name: str) -> None:
         differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
@@ -126,27 +147,31 @@ class WeightUpdater(Feature):
         differing -= _QUANTIZATION_FIELDS
         if repr(find_scheme(other, self.source.quantization)) != repr(self._plan.quantization):
             differing.add("quantization_config")
-        if self._has_same_positions(other):
+        if self._can_ignore_max_positions(other):
             differing.discard("max_position_embeddings")
         if differing:
             raise ValueError(
-                f"the config of {name!r} gives another {some_of(differing)}, and only "
+                f"the config of {name!r} gives another {format_names(differing)}, and only "
                 "weights can change; build a new LLM for it"
             )
 
-    def _has_same_positions(self, other: ModelConfig) -> bool:
+    def _can_ignore_max_positions(self, other: ModelConfig) -> bool:
         """Without RoPE scaling, max_position_embeddings is only a limit."""
         rope = other.rope
-        by_layer_type = [x for x in rope.values() if isinstance(x, dict)]
-        is_scaled = any(x.get("rope_type") != "default" for x in [rope, *by_layer_type])
+        by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+        is_scaled = any(params.get("rope_type") != "default" for params in [rope, *by_layer_type])
         limit = other.get("max_position_embeddings", 0)
         return not is_scaled and limit >= self._plan.limits.max_model_len
 
 
 def weights_of(model: CausalLM) -> list[Tensor]:
-    """The tensors that writing all of its weights fills."""
-    packed = (x.tensors()[:3] for x in model.modules() if isinstance(x, PackedWeight))
-    return [*model.parameters(), *(x for some in packed for x in some if x is not None)]
+    """The tensors that a full weight update overwrites."""
+    tensors: list[Tensor] = list(model.parameters())
+    for module in model.modules():
+        if isinstance(module, PackedWeight):
+            data, scales, zeros, _ = module.tensors()
+            tensors += [tensor for tensor in (data, scales, zeros) if tensor is not None]
+    return tensors
 
 
 def checkpoint_tensors(model: CausalLM) -> list[Tensor]:
@@ -156,15 +181,21 @@ def checkpoint_tensors(model: CausalLM) -> list[Tensor]:
     tensors += [buffer for name, buffer in model.named_buffers() if name in saved]
     for module in model.modules():
         if isinstance(module, PackedWeight):
-            tensors += [x for x in module.tensors()[3:] if x is not None]  # the activation order
+            *_, activation_order = module.tensors()
+            if activation_order is not None:
+                tensors.append(activation_order)
     return tensors
 
 
 def checked_pairs(pairs: Any) -> Iterator[tuple[str, Tensor]]:
+    """Validate a caller's weights: a mapping, or an iterable of (name, tensor) pairs."""
     if not isinstance(pairs, Iterable) or isinstance(pairs, str | Tensor):
         checks.refuse("the weights", "(name, tensor) pairs", pairs)
-    for pair in pairs.items() if isinstance(pairs, Mapping) else pairs:
-        name, tensor = pair if isinstance(pair, tuple | list) and len(pair) == 2 else (None, None)
+    if isinstance(pairs, Mapping):
+        pairs = pairs.items()
+    for pair in pairs:
+        is_pair = isinstance(pair, tuple | list) and len(pair) == 2
+        name, tensor = pair if is_pair else (None, None)
         if not isinstance(name, str) or not isinstance(tensor, Tensor):
             checks.refuse("each weight", "a (name, tensor) pair", pair)
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
@@ -172,9 +203,16 @@ def checked_pairs(pairs: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, tensor.detach()
 
 
-def _lasting(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-    """A generator may reuse a buffer, or undo a merge when it ends. Copies might not fit."""
-    seen = [(name, x, x.untyped_storage().nbytes(), _checksum(x)) for name, x in pairs]
+def _require_unmodified(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """Exhaust a generator, and raise if it changed a tensor after yielding it.
+
+    A trainer's may reuse a buffer, or unmerge an adapter when it ends. Checksums detect that,
+    where copies might not fit in memory.
+    """
+    seen = [
+        (name, tensor, tensor.untyped_storage().nbytes(), _checksum(tensor))
+        for name, tensor in pairs
+    ]
     for name, tensor, size, checksum in seen:
         if tensor.untyped_storage().nbytes() < size or _checksum(tensor) != checksum:
             raise ValueError(
@@ -185,5 +223,5 @@ def _lasting(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]
 
 
 def _checksum(tensor: Tensor) -> int:
-    kind = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
-    return int(tensor.view(kind).sum(dtype=kind))
+    int_dtype = {2: torch.int16, 4: torch.int32}.get(tensor.itemsize, torch.uint8)
+    return int(tensor.view(int_dtype).sum(dtype=int_dtype))

@@ -69,7 +69,7 @@ def test_the_other_defaults_nulls_and_harmless_fields(stating):
         assert llm.get_default_sampling_params() == SamplingParams(stop=["\n"], n=2)
 
 
-def test_config_json_stands_in_for_a_missing_file(stating):
+def test_config_json_replaces_a_missing_file(stating):
     folder = stating()
     (folder / "generation_config.json").unlink()
     fields = {"do_sample": True, "top_k": 1, "repetition_penalty": 1.5} | SUPPRESSING
@@ -106,7 +106,7 @@ def test_drafts_of_suppressed_tokens_are_rejected(stating, tiny):
 
 @pytest.mark.slow
 def test_suppression_is_batch_invariant(stating):
-    """A neighbour that wants logprobs moves the masking from the logits to their copy."""
+    """Another request that wants logprobs moves the masking from the logits to their copy."""
     folder = stating(**SUPPRESSING)
     params = sampled(12, seed=3)
     with small_llm(folder, batch_invariant=True, compilation_config=3) as llm:

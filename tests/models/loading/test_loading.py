@@ -128,7 +128,7 @@ def test_deepseek_v3_as_published(checkpoint, tmp_path):
     assert answer(folder) == answer(checkpoint("deepseek-v3"))
 
 
-def test_the_language_model_of_a_gemma_that_sees(checkpoint, tmp_path):
+def test_the_language_model_of_a_vision_language_gemma(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("gemma3"), tmp_path / "model")
     text = json.loads((folder / "config.json").read_text())
     del text["rope_parameters"], text["layer_types"], text["architectures"]

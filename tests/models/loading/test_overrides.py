@@ -92,7 +92,7 @@ def test_a_decoders_field_goes_into_text_config(checkpoint, tmp_path):
         output_of(nested, {"text_config": {"rope_thetha": 1}})
 
 
-def test_overrides_of_a_model_that_sees(tmp_path):
+def test_overrides_of_a_vision_language_model(tmp_path):
     text = {"model_type": "mistral", "rope_parameters": THETA}
     transformers.LlavaConfig(text_config=text).save_pretrained(tmp_path)
 

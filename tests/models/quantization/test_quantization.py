@@ -1,4 +1,4 @@
-"""Checkpoints that each format's own library packed, against what that library unpacks."""
+"""Checkpoints that each format's own library quantized, against what that library dequantizes."""
 
 import inspect
 import json
@@ -16,7 +16,7 @@ from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
 NAMES = sorted(path.parent.name for path in PACKED.glob("*/config.json"))
 SMALL = {"max_model_len": 64, "skip_tokenizer_init": True, "max_logprobs": -1}
 LAYER = "model.layers.0.self_attn.k_proj"
-SCORED = greedy(8, logprobs=3, prompt_logprobs=2)
+WITH_LOGPROBS = greedy(8, logprobs=3, prompt_logprobs=2)
 
 
 def errors_of(name, **arguments):
@@ -62,14 +62,14 @@ def test_a_scheme_in_a_file_of_its_own(tmp_path):
     assert errors_of(folder).max() < 1e-3
 
 
-def test_one_unquantized_part_of_a_product(tmp_path, caplog):
+def test_one_unquantized_part_of_a_merged_layer(tmp_path, caplog):
     folder = shutil.copytree(PACKED / "ct-fp8-channel", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     scale = weights.pop(f"{LAYER}.weight_scale").float()
     weights[f"{LAYER}.weight"] = weights[f"{LAYER}.weight"].float() * scale
     save_file({name: x.clone() for name, x in weights.items()}, folder / "model.safetensors")
     assert errors_of(folder).max() < 1e-3
-    assert "unpacking layers.0.self_attn.q_proj and 1 more" in caplog.text
+    assert "dequantizing layers.0.self_attn.q_proj and 1 more" in caplog.text
 
 
 def weight_bytes(llm):
@@ -78,24 +78,24 @@ def weight_bytes(llm):
 
 
 @pytest.mark.parametrize(
-    ("scheme", "share"),
+    ("scheme", "fraction"),
     [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 0.53),
         ({"quant_method": "awq", "bits": 4, "group_size": 128}, 0.27),
     ],
 )
-def test_weights_stay_packed(tiny, scheme, share):
+def test_weights_stay_quantized(tiny, scheme, fraction):
     sizes = []
     for fields in ({}, {"quantization_config": scheme}):
         wide = {"hidden_size": 256, "intermediate_size": 512} | fields
         with small_llm(tiny, load_format="dummy", dtype="float16", hf_overrides=wide) as llm:
             assert run(llm, prompts_of(5), greedy(2))[0].outputs[0].finish_reason == "length"
             sizes.append(weight_bytes(llm))
-    assert sizes[1] < share * sizes[0]
+    assert sizes[1] < fraction * sizes[0]
 
 
 @pytest.mark.parametrize("name", ["gpt2", "granitemoe", "gpt-neox"])
-def test_quantizing_while_loading_equals_rounding_each_line(checkpoint, tmp_path, name):
+def test_quantizing_while_loading_equals_rounding_each_row(checkpoint, tmp_path, name):
     rounded = shutil.copytree(checkpoint(name), tmp_path / name)
     weights = load_file(rounded / "model.safetensors")
     for key, x in weights.items():
@@ -104,7 +104,7 @@ def test_quantizing_while_loading_equals_rounding_each_line(checkpoint, tmp_path
             weights[key] = (x / scale).to(torch.float8_e4m3fn).float() * scale
     save_file(weights, rounded / "model.safetensors", {"format": "pt"})
     with small_llm(checkpoint(name), quantization="fp8") as llm:
-        (output,) = run(llm, prompts_of(30), SCORED)
+        (output,) = run(llm, prompts_of(30), WITH_LOGPROBS)
     assert (
         logprob_errors(rounded, output).max()
         < 0.02
@@ -121,7 +121,7 @@ def test_a_float8_cache_holds_twice_as_much_and_stays_close(checkpoint, name, mo
         with small_llm(
             checkpoint(name), compilation_config=mode * (kind == "fp8"), **options
         ) as llm:
-            outputs = run(llm, prompts, SCORED)
+            outputs = run(llm, prompts, WITH_LOGPROBS)
             blocks.append(llm._parts.engine.scheduler.pool.num_blocks)
     assert blocks[1] // 2 == blocks[0]
     assert max(logprob_errors(checkpoint(name), x).median() for x in outputs) < 0.1
@@ -169,7 +169,7 @@ def test_an_unsupported_scheme_is_refused_by_name(tiny, scheme, message):
 
 
 @pytest.mark.parametrize(
-    ("ending", "change", "message"),
+    ("suffix", "change", "message"),
     [
         ("scales", lambda x: None, "k_proj as gptq, 4-bit weights: it lacks 'scales'"),
         ("qweight", lambda x: x[:, :8], r"k_proj.*shape \[8, 64\], not \[32, 64\]"),
@@ -178,10 +178,10 @@ def test_an_unsupported_scheme_is_refused_by_name(tiny, scheme, message):
         ("bias", lambda x: x + 1, "unexpected weight layers.0.self_attn.k_proj.bias"),
     ],
 )
-def test_a_broken_layer_is_named(tmp_path, ending, change, message):
+def test_a_broken_layer_is_named(tmp_path, suffix, change, message):
     folder = shutil.copytree(PACKED / "gptq-act-order", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
-    weights[f"{LAYER}.{ending}"] = change(weights[f"{LAYER}.{ending}"])
+    weights[f"{LAYER}.{suffix}"] = change(weights[f"{LAYER}.{suffix}"])
     kept = {
         name: x.clone(memory_format=torch.contiguous_format)
         for name, x in weights.items()
@@ -193,15 +193,15 @@ def test_a_broken_layer_is_named(tmp_path, ending, change, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "ending"),
+    ("name", "suffix"),
     [("ct-int4-asymmetric", "weight_zero_point"), ("ct-int4-act-order", "weight_g_idx")],
 )
-def test_tensors_that_the_config_promises_must_be_there(tmp_path, name, ending):
+def test_tensors_that_the_config_promises_must_be_there(tmp_path, name, suffix):
     folder = shutil.copytree(PACKED / name, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
-    kept = {key: x.clone() for key, x in weights.items() if not key.endswith(ending)}
+    kept = {key: x.clone() for key, x in weights.items() if not key.endswith(suffix)}
     save_file(kept, folder / "model.safetensors")
-    with pytest.raises(ValueError, match=f"lacks '{ending}'"):
+    with pytest.raises(ValueError, match=f"lacks '{suffix}'"):
         small_llm(folder, **SMALL)
 
 
@@ -232,7 +232,7 @@ def test_each_field_of_transformers_quantization_configs_is_known(name):
     assert fields.keys() - known - FIELDS_OF_ACTIVATIONS_AND_CACHE <= {"self", "kwargs"}
 
 
-def test_packed_tensors_without_their_config_are_never_taken_for_plain_ones(tmp_path):
+def test_quantized_tensors_without_their_config_are_never_taken_for_plain_ones(tmp_path):
     folder = shutil.copytree(PACKED / "fp8-block", tmp_path / "model")
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(fields | {"quantization_config": None}))

@@ -15,7 +15,7 @@ from tests.runtime.lora.adapters import BLOCKS, KINDS, error_against_peft, save_
 from tests.runtime.speculation.drafters import acceptance, speculating
 
 LORA = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 20}
-SCORED = greedy(8, logprobs=2, prompt_logprobs=2)
+WITH_LOGPROBS = greedy(8, logprobs=2, prompt_logprobs=2)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def engine(tiny):
 def assert_a_mixed_batch_matches_peft(llm, base, adapters):
     loras = [*adapters.values(), None, *adapters.values()]
     prompts = prompts_of(5, 70, 1, 33, 20, 9, 2, 40, 17)
-    outputs = run(llm, prompts, SCORED, lora_request=loras)
+    outputs = run(llm, prompts, WITH_LOGPROBS, lora_request=loras)
     assert [output.lora_request for output in outputs] == loras
     assert max(error_against_peft(base, output) for output in outputs) < 1e-3
 
@@ -68,13 +68,13 @@ def test_other_families_match_peft(checkpoint, tmp_path, name, targets):
     base = checkpoint(name)
     lora = save_adapter(base, tmp_path, r=4, target_modules=targets)
     with small_llm(base, enable_lora=True) as llm:
-        outputs = run(llm, prompts_of(40, 7), SCORED, lora_request=[lora, None])
+        outputs = run(llm, prompts_of(40, 7), WITH_LOGPROBS, lora_request=[lora, None])
     assert max(error_against_peft(base, output) for output in outputs) < 1e-3
 
 
 def test_over_a_quantized_base_it_matches_peft_over_the_same_values(tiny, adapters, tmp_path):
     rounded = shutil.copytree(tiny, tmp_path / "rounded")
-    weights = load_file(tiny / "model.safetensors", DEVICE)  # a card divides in its own way
+    weights = load_file(tiny / "model.safetensors", DEVICE)  # a GPU rounds division differently
     for name in (name for name in weights if name.split(".")[-2] in BLOCKS):
         scale = weights[name].abs().amax(1, keepdim=True) / 448
         weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn).float() * scale
@@ -92,10 +92,10 @@ def test_over_four_bits_an_adapter_applies_to_its_own_requests_alone(tmp_path):
     weights = {f"{layer}.lora_{name}.weight": x for name, x in matrices.items()}
     save_file(weights, tmp_path / "adapter_model.safetensors")
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}', encoding="utf-8-sig")
-    job = [{"prompt_token_ids": [3, 4, 5]}] * 2, greedy(logprobs=0)
+    requests = [{"prompt_token_ids": [3, 4, 5]}] * 2, greedy(logprobs=0)
     with small_llm(base, skip_tokenizer_init=True, max_model_len=32, enable_lora=True) as llm:
-        plain = run(llm, *job)[0]
-        mixed = run(llm, *job, lora_request=[None, LoRARequest("a", 1, tmp_path)])
+        plain = run(llm, *requests)[0]
+        mixed = run(llm, *requests, lora_request=[None, LoRARequest("a", 1, tmp_path)])
     sums = [x.outputs[0].cumulative_logprob for x in (plain, *mixed)]
     assert sums[0] == pytest.approx(sums[1], abs=1e-3) != sums[2]
 
@@ -119,7 +119,7 @@ def test_the_least_recently_used_slot_is_overwritten(engine, adapters, monkeypat
     assert loads == ["ends", "sparse"]
 
 
-def test_cached_prefixes_follow_the_weights_and_not_the_name(engine, tiny, tmp_path):
+def test_the_prefix_cache_follows_the_weights_and_not_the_name(engine, tiny, tmp_path):
     def attempt(lora):
         (output,) = run(engine, prompts_of(50, seed=9), greedy(logprobs=1), lora_request=lora)
         return output.num_cached_tokens, output
@@ -156,8 +156,8 @@ def test_requests_that_cycle_over_many_adapters_share_one_copy_of_each(tiny, ada
     with small_llm(tiny, enable_lora=True, max_loras=2) as llm:
         gc.collect()
         counts = [count_copies()]
-        job = prompts_of(*[3] * 120), greedy(1, logprobs=1)
-        outputs = llm.generate(*job, lora_request=loras * 6, use_tqdm=bar_that_counts)
+        requests = prompts_of(*[3] * 120), greedy(1, logprobs=1)
+        outputs = llm.generate(*requests, lora_request=loras * 6, use_tqdm=bar_that_counts)
     assert counts[1] - counts[0] == 20
     assert max(error_against_peft(tiny, outputs[n]) for n in (0, 59, 119)) < 1e-3
 
@@ -170,14 +170,14 @@ def test_an_adapters_copy_of_the_embedding_is_compared_with_new_weights(tiny, re
             run(llm, prompts_of(3), greedy(1), lora_request=adapters["ends"])
 
 
-def test_adapters_hold_through_preemption_and_drafts(engine, tiny, adapters):
-    job = prompts_of(30, 40, 20, 35), greedy(40, repetition_penalty=0.7)
+def test_adapters_hold_through_preemption_and_speculation(engine, tiny, adapters):
+    requests = prompts_of(30, 40, 20, 35), greedy(40, repetition_penalty=0.7)
     loras = [adapters["ends"], None, adapters["blocks"], adapters["patterned"]]
     drafting = {"method": "ngram", "prompt_lookup_min": 1}
     with speculating(tiny, drafting, num_gpu_blocks_override=11, **LORA) as llm:
-        outputs = run(llm, *job, lora_request=loras)
+        outputs = run(llm, *requests, lora_request=loras)
         assert metric(llm, "num_preemptions") and acceptance(llm)[1][0]
-    assert tokens_of(outputs) == tokens_of(run(engine, *job, lora_request=loras))
+    assert tokens_of(outputs) == tokens_of(run(engine, *requests, lora_request=loras))
 
 
 @pytest.mark.parametrize(

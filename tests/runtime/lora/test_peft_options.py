@@ -13,7 +13,7 @@ from stepgraph.runtime.lora import peft_config
 from tests.engines import greedy, prompts_of, run, small_llm
 from tests.runtime.lora.adapters import error_against_peft, save_adapter
 
-JOB = prompts_of(9), greedy(2, logprobs=2, prompt_logprobs=2)
+REQUESTS = prompts_of(9), greedy(2, logprobs=2, prompt_logprobs=2)
 REWRITE_THE_BASE = ("olora", "pissa", "corda", "astra", "loftq", "lora_ga")
 
 
@@ -43,7 +43,7 @@ def initializations():
 
 
 def assert_matches_peft(engine, base, lora):
-    (output,) = run(engine, *JOB, lora_request=lora)
+    (output,) = run(engine, *REQUESTS, lora_request=lora)
     assert error_against_peft(base, output) < 1e-3
 
 
@@ -59,7 +59,7 @@ def test_an_initialization_matches_peft_unless_it_rewrote_the_base(engine, tiny,
     lora = edited(init_lora_weights=method)
     if str(method).startswith(REWRITE_THE_BASE):
         with pytest.raises(ValueError, match=f"init_lora_weights='{method}'"):
-            run(engine, *JOB, lora_request=lora)
+            run(engine, *REQUESTS, lora_request=lora)
     else:
         assert_matches_peft(engine, tiny, lora)
 
@@ -82,7 +82,7 @@ def test_an_initialization_matches_peft_unless_it_rewrote_the_base(engine, tiny,
 def test_an_option_that_is_not_applied_is_refused_by_name(engine, edited, option):
     (name,) = option
     with pytest.raises(ValueError, match=f"cannot use the adapter.*{name}"):
-        run(engine, *JOB, lora_request=edited(**option))
+        run(engine, *REQUESTS, lora_request=edited(**option))
 
 
 def test_options_that_are_off_or_only_affect_training_are_accepted(engine, tiny, edited):

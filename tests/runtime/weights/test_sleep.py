@@ -7,7 +7,7 @@ from tests.engines import greedy, prompts_of, run, sampled, small_llm, tokens_of
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.weights.test_updates import assert_runs_as
 
-JOB = prompts_of(40, 5), [greedy(), sampled(seed=1, repetition_penalty=1.3, logprobs=2)]
+REQUESTS = prompts_of(40, 5), [greedy(), sampled(seed=1, repetition_penalty=1.3, logprobs=2)]
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def engine(tiny):
 
 
 def completions(llm):
-    return [output.outputs for output in run(llm, *JOB)]
+    return [output.outputs for output in run(llm, *REQUESTS)]
 
 
 @pytest.mark.parametrize("levels", [[1], [2], [1, 2], [2, 1], [1, 1]], ids=str)
@@ -78,12 +78,12 @@ def test_a_stream_goes_on_after_sleep_and_fails_during_it(engine):
     assert start + "".join(patient) == whole
 
 
-def test_a_drafter_survives_a_deep_sleep(setup):
-    job = prompts_of(30, 9), sampled(30, seed=1, temperature=30)
+def test_a_drafter_survives_a_level_2_sleep(setup):
+    requests = prompts_of(30, 9), sampled(30, seed=1, temperature=30)
     with speculating(*setup("eagle"), enable_sleep_mode=True) as llm:
-        expected, (_, kept) = tokens_of(run(llm, *job)), acceptance(llm)
+        expected, (_, kept) = tokens_of(run(llm, *requests)), acceptance(llm)
         llm.sleep(2), llm.wake_up(), llm.reload_weights()
-        assert tokens_of(run(llm, *job)) == expected
+        assert tokens_of(run(llm, *requests)) == expected
         assert acceptance(llm)[1][0] >= 2 * kept[0] - 2 > 0
 
 

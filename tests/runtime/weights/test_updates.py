@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from tests.checkpoints import PACKED, logprob_errors, randomized, reference_model, save_checkpoint
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm, tokens_of
 
-JOB = prompts_of(40, 5), greedy(6, logprobs=1)
+REQUESTS = prompts_of(40, 5), greedy(6, logprobs=1)
 NORM = "model.norm.weight"
 GEMMA3_ROPE = {
     "full_attention": {"rope_type": "linear", "rope_theta": 1e5, "factor": 2.0},
@@ -18,7 +18,7 @@ GEMMA3_ROPE = {
 
 
 def assert_runs_as(llm, folder):
-    assert max(logprob_errors(folder, output).max() for output in run(llm, *JOB)) < 1e-3
+    assert max(logprob_errors(folder, output).max() for output in run(llm, *REQUESTS)) < 1e-3
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def engine(tiny):
 def test_a_trainers_tensors_pushed_one_at_a_time_become_the_model(checkpoint, tmp_path, name):
     other = save_checkpoint(name, tmp_path, seed=1)
     with small_llm(checkpoint(name)) as llm:
-        run(llm, *JOB)  # leaves prefixes and graphs
+        run(llm, *REQUESTS)  # leaves prefixes and graphs
         for pair in reference_model(other).state_dict().items():
             llm.load_weights([(pair[0], pair[1].to(DEVICE))])
         assert_runs_as(llm, other)
@@ -62,7 +62,7 @@ def test_an_engine_can_start_on_dummy_weights_and_read_real_ones_later(tiny):
 
 
 def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
-    run(engine, *JOB)
+    run(engine, *REQUESTS)
     good, buffer = (NORM, torch.zeros(64)), torch.zeros(64)
     reused = ((f"model.layers.{n}.input_layernorm.weight", buffer.fill_(0.3 + n)) for n in range(2))
     for pairs, message in [
@@ -98,7 +98,7 @@ def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
     with pytest.raises(ValueError, match="method must be one of"):
         engine.collective_rpc("close")
 
-    assert run(engine, *JOB)[0].num_cached_tokens == 32
+    assert run(engine, *REQUESTS)[0].num_cached_tokens == 32
     assert_runs_as(engine, tiny)
 
 
@@ -163,7 +163,7 @@ def test_a_reload_names_the_field_that_makes_another_model(
         llm.reload_weights(other)
 
 
-def test_a_reload_compares_how_weights_are_packed_and_not_the_quantizers_notes(tmp_path):
+def test_a_reload_compares_how_weights_are_quantized_and_not_the_quantizers_notes(tmp_path):
     folder = PACKED / "gptq"
 
     def quantized(name, **fields):
@@ -198,28 +198,29 @@ def test_a_running_request_goes_on_under_the_new_weights(engine, retrained):
 
 def test_an_engine_that_quantized_on_loading_quantizes_what_is_pushed(tiny, retrained):
     with small_llm(retrained, quantization="fp8") as llm:
-        expected = run(llm, *JOB)
+        expected = run(llm, *REQUESTS)
     with small_llm(tiny, quantization="fp8") as llm:
         for pair in reference_model(retrained).named_parameters():
             llm.load_weights([pair])
-        assert [x.outputs for x in run(llm, *JOB)] == [x.outputs for x in expected]
+        assert [x.outputs for x in run(llm, *REQUESTS)] == [x.outputs for x in expected]
 
 
 @pytest.mark.parametrize("name", ["gptq-act-order", "awq-moe", "fp8-deepseek"])
-def test_packed_checkpoints_come_back_after_a_deep_sleep(name):
-    folder, job = PACKED / name, ({"prompt_token_ids": [3, 4, 5]}, JOB[1])
+def test_quantized_checkpoints_come_back_after_a_level_2_sleep(name):
+    folder = PACKED / name
+    requests = ({"prompt_token_ids": [3, 4, 5]}, REQUESTS[1])
     with small_llm(
         folder, skip_tokenizer_init=True, max_model_len=32, enable_sleep_mode=True
     ) as llm:
-        expected = run(llm, *job)[0].outputs
+        expected = run(llm, *requests)[0].outputs
         llm.sleep(2), llm.wake_up()
-        with pytest.raises(ValueError, match="all its packed tensors"):
+        with pytest.raises(ValueError, match="all its quantized tensors"):
             llm.load_weights({"model.layers.0.self_attn.o_proj.weight": torch.zeros(64, 64)})
         llm.reload_weights()
-        assert run(llm, *job)[0].outputs == expected
+        assert run(llm, *requests)[0].outputs == expected
 
 
-def test_a_reload_after_a_deep_sleep_brings_saved_buffers_and_obeys_the_config(
+def test_a_reload_after_a_level_2_sleep_brings_saved_buffers_and_obeys_the_config(
     checkpoint, tmp_path
 ):
     first, other = checkpoint("deepseek-v3"), save_checkpoint("deepseek-v3", tmp_path, seed=1)

@@ -1,4 +1,4 @@
-"""The random models that get packed, and the logits expected of a packed checkpoint."""
+"""The random models that get quantized, and the logits expected of a quantized checkpoint."""
 
 import json
 import tempfile
@@ -66,7 +66,7 @@ def random_matrix(shape):
 
 
 def random_model(name, family, dtype):
-    """Seeds torch from the fixture's name and draws a model."""
+    """Seeds torch from the fixture's name and makes a random model."""
     torch.set_grad_enabled(False)
     config = AutoConfig.for_model(family, **SIZES | FAMILIES[family])
     model = AutoModelForCausalLM.from_config(config, torch_dtype=dtype).eval()
