@@ -19,11 +19,11 @@ from stepgraph.models.layers.linear import Linear
 class Slots:
     """The size of the layers' adapter slots, and the tensors that map tokens to adapters."""
 
-    count: int  # of adapter slots: max_loras
-    rank: int  # max_lora_rank
-    chosen: Tensor  # [request slots] each request's adapter slot, or -1 for none
-    token_owners: Tensor  # [max tokens] each token's request slot
-    logit_owners: Tensor  # [max logits rows] each row's request slot, for the LM head
+    max_loras: int  # the number of adapter slots
+    max_rank: int
+    adapter_slots: Tensor  # [request slots] each request's adapter slot, or -1 for none
+    token_slots: Tensor  # [max tokens] each token's request slot
+    sample_slots: Tensor  # [max samples] each logits row's request slot, for the LM head
     platform: str
 
 
@@ -50,12 +50,12 @@ class LoRALayer(nn.Module):
         self.part_sizes = part_sizes
         self.platform = slots.platform
         self.request_slots = request_slots
-        self.adapter_slots = slots.chosen
+        self.adapter_slots = slots.adapter_slots
         num_parts = len(part_sizes)
         buffers = {
-            "lora_a": like.new_zeros((slots.count, num_parts, slots.rank, num_inputs)),
-            "lora_b": like.new_zeros((slots.count, sum(part_sizes), slots.rank)),
-            "ranks": request_slots.new_zeros((slots.count, num_parts)),
+            "lora_a": like.new_zeros((slots.max_loras, num_parts, slots.max_rank, num_inputs)),
+            "lora_b": like.new_zeros((slots.max_loras, sum(part_sizes), slots.max_rank)),
+            "ranks": request_slots.new_zeros((slots.max_loras, num_parts)),
         }
         for name, tensor in buffers.items():
             self.register_buffer(name, tensor, persistent=False)
@@ -115,7 +115,7 @@ def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, Lo
     for path, module in list(variant.named_modules()):
         if not getattr(module, "adaptable", True):
             continue
-        request_slots = slots.logit_owners if module is variant.lm_head else slots.token_owners
+        request_slots = slots.sample_slots if module is variant.lm_head else slots.token_slots
         if isinstance(module, Linear):
             pieces = list(module.pieces(path))
             part_sizes = [piece.lines.stop - piece.lines.start for piece in pieces]

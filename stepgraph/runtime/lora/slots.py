@@ -32,14 +32,16 @@ class AdapterSlots(Feature):
     ) -> None:
         self._targets = targets
         self._layers = list(dict.fromkeys(target.layer for target in targets.values()))
-        self._cache = AdapterCache(reader, slots.count + _EXTRA_CACHED_ADAPTERS)
-        self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(range(slots.count))
+        self._cache = AdapterCache(reader, slots.max_loras + _EXTRA_CACHED_ADAPTERS)
+        self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(
+            range(slots.max_loras)
+        )
         """The digest of the adapter that each adapter slot is for, least recently used first."""
-        self._loaded: list[bytes | None] = [None] * slots.count
+        self._loaded: list[bytes | None] = [None] * slots.max_loras
         """The digest of the adapter whose weights each adapter slot holds now."""
-        self._mapping = np.full(len(slots.chosen), _NO_ADAPTER)
+        self._mapping = np.full(len(slots.adapter_slots), _NO_ADAPTER)
         """[request slots] the adapter slot of each running request."""
-        self._device_mapping = slots.chosen
+        self._device_mapping = slots.adapter_slots
         self._last_written = self._mapping.copy()
         """What `_device_mapping` holds, so that unchanged entries are not written again."""
 

@@ -65,8 +65,8 @@ class WeightUpdater(Feature):
     def require_ready(self) -> None:
         if self._missing:
             raise RuntimeError(
-                f"the engine lacks the weight {format_names(self._missing)}; pass what is missing to "
-                "load_weights, or call reload_weights"
+                f"the engine lacks the weight {format_names(self._missing)}; pass what is "
+                "missing to load_weights, or call reload_weights"
             )
 
     def check(self, request: Request) -> None:
