@@ -13,28 +13,32 @@ from stepgraph import models
 class SelfAttention(nn.Module):
     def __init__(self, config: models.ModelConfig) -> None:
         super().__init__()
-        size, heads = config.hidden_size, config.num_attention_heads
-        kv_size = size // heads * config.num_key_value_heads
+        size = config.hidden_size
+        num_heads = config.num_attention_heads
+        num_kv_heads = config.num_key_value_heads
+        self.head_dim = size // num_heads
+        kv_size = num_kv_heads * self.head_dim
         parts = {"q_proj": size, "k_proj": kv_size, "v_proj": kv_size}
         self.qkv_proj = models.MergedLinear(size, parts)
         self.q_norm = models.RMSNorm(size, config.rms_norm_eps)
         self.k_norm = models.RMSNorm(kv_size, config.rms_norm_eps)
-        self.attention = models.Attention(heads, config.num_key_value_heads, size // heads)
+        self.attention = models.Attention(num_heads, num_kv_heads, self.head_dim)
         self.o_proj = models.Linear(size, size)
 
     def forward(self, x: Tensor, rotary: models.Rotary, batch: models.Batch) -> Tensor:
         query, key, value = self.qkv_proj(x)
-        head_size = self.attention.head_size
-        query = rotary(models.split_heads(self.q_norm(query), head_size), batch.positions)
-        key = rotary(models.split_heads(self.k_norm(key), head_size), batch.positions)
-        return self.o_proj(self.attention(query, key, models.split_heads(value, head_size), batch))
+        query = rotary(models.split_heads(self.q_norm(query), self.head_dim), batch.positions)
+        key = rotary(models.split_heads(self.k_norm(key), self.head_dim), batch.positions)
+        value = models.split_heads(value, self.head_dim)
+        return self.o_proj(self.attention(query, key, value, batch))
 
 
 class MLP(nn.Module):
-    def __init__(self, size: int, inner: int) -> None:
+    def __init__(self, size: int, intermediate_size: int) -> None:
         super().__init__()
-        self.gate_up_proj = models.MergedLinear(size, {"gate_proj": inner, "up_proj": inner})
-        self.down_proj = models.Linear(inner, size)
+        parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+        self.gate_up_proj = models.MergedLinear(size, parts)
+        self.down_proj = models.Linear(intermediate_size, size)
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up_proj(x)

@@ -31,7 +31,7 @@ _COMMON = {
     "eos_token_id": EOS,
 }
 _GATED = {"intermediate_size": 96, "num_key_value_heads": 2}
-_STRETCHED = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
+_SCALED_ROPE = {"rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}
 _GRANITE = {
@@ -55,7 +55,7 @@ _DEEPSEEK = {
     "qk_nope_head_dim": 16,
     "qk_rope_head_dim": 8,
     "v_head_dim": 24,
-    "rope_parameters": _STRETCHED | {"rope_type": "yarn", "mscale": 0.9, "mscale_all_dim": 0.7},
+    "rope_parameters": _SCALED_ROPE | {"rope_type": "yarn", "mscale": 0.9, "mscale_all_dim": 0.7},
 }
 _GROUPED = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
 _GEMMA = _GATED | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 20}
@@ -74,8 +74,8 @@ VARIANTS = {
     "llama": ("llama", _GATED),
     "llama-bias": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True}),
     "llama-odd": ("llama", _GATED | {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20}),
-    "llama-llama3": ("llama", _GATED | {"rope_parameters": _STRETCHED | _LLAMA3}),
-    "llama-yarn": ("llama", _GATED | {"rope_parameters": _STRETCHED | {"rope_type": "yarn"}}),
+    "llama-llama3": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | _LLAMA3}),
+    "llama-yarn": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"}}),
     "llama-linear": (
         "llama",
         _GATED | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
@@ -119,9 +119,9 @@ def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     corrections = [pair for pair in model.named_buffers() if "correction_bias" in pair[0]]
     for path, weight in [*model.named_parameters(), *corrections]:
-        # The usual start, with gains of one, no biases and tiny weights, would hide wrong wiring.
-        is_gain = weight.ndim == 1 and path.endswith("weight")
-        weight.data.normal_(float(is_gain), 0.15, generator=generator)
+        # The default init (norm weights of one, zero biases, tiny weights) would hide wrong wiring.
+        is_norm_weight = weight.ndim == 1 and path.endswith("weight")
+        weight.data.normal_(float(is_norm_weight), 0.15, generator=generator)
     return model
 
 

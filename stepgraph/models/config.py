@@ -12,7 +12,7 @@ from stepgraph.config import checks
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-USUAL_ROPE_THETA = 10000.0
+DEFAULT_ROPE_THETA = 10000.0
 OUTER_FIELDS = (
     "architectures",
     "dtype",
@@ -21,7 +21,7 @@ OUTER_FIELDS = (
     "compression_config",
     "eos_token_id",
 )
-"""Fields of a model that sees images, which stand in for those of its text_config."""
+"""Top-level fields of a vision-language model's config, which override its text_config's."""
 
 
 class ModelConfig:
@@ -47,12 +47,13 @@ class ModelConfig:
         """RoPE's parameters, from the layout of either transformers 4 or 5."""
         parameters = checks.mapping("rope_parameters", self.get("rope_parameters", {}))
         scaling = checks.mapping("rope_scaling", self.get("rope_scaling", {}))
-        stated = {name: x for name, x in (scaling or parameters).items() if x is not None}
+        given = scaling or parameters
+        stated = {name: value for name, value in given.items() if value is not None}
         rope = {
             "rope_type": stated.get("type", "default"),
-            "rope_theta": self.get("rope_theta", USUAL_ROPE_THETA),
+            "rope_theta": self.get("rope_theta", DEFAULT_ROPE_THETA),
         } | stated
-        if (parameters.get("rope_theta") or rope["rope_theta"]) != rope["rope_theta"]:
+        if parameters.get("rope_theta") and parameters["rope_theta"] != rope["rope_theta"]:
             raise ValueError(
                 "config.json has both rope_scaling and rope_parameters, and transformers would "
                 f"drop the latter's rope_theta of {parameters['rope_theta']}; move the fields of "
@@ -67,6 +68,7 @@ class ModelConfig:
 
     @property
     def stream_size(self) -> int:
+        """The hidden size of the residual stream."""
         return self.get("hidden_size") or self.n_embd
 
     @property
@@ -76,22 +78,28 @@ class ModelConfig:
         limit = limit or self.max_position_embeddings
         rope = self.rope
         if rope["rope_type"] in ("linear", "yarn"):
-            trained = rope.get("original_max_position_embeddings") or limit
+            original_length = rope.get("original_max_position_embeddings") or limit
             factor = checks.number("RoPE's factor", rope.get("factor", 1), 0, above=True)
-            limit = max(limit, int(trained * factor))
+            limit = max(limit, int(original_length * factor))
         return int(limit)
 
 
-def completed(
+def outer_fields(config: ModelConfig) -> dict[str, Any]:
+    """Those of `OUTER_FIELDS` that the config sets."""
+    return {name: config.get(name) for name in OUTER_FIELDS if config.get(name) is not None}
+
+
+def resolve_fields(
     stated: Mapping[str, Any],
     defaults: Mapping[str, Any],
     aliases: Mapping[str, str],
     supported: Mapping[str, tuple[Any, ...]],
 ) -> dict[str, Any]:
-    """A family's view of config.json. `CausalLM` describes the three tables."""
+    """Apply a family's three tables, which `CausalLM` describes, to config.json's fields."""
     fields = {**defaults, **stated}
     for alias, name in aliases.items():
-        if (value := fields.pop(alias, None)) is not None:
+        value = fields.pop(alias, None)
+        if value is not None:
             fields[name] = value
     for name, values in supported.items():
         value = fields.get(name)
@@ -104,7 +112,7 @@ def completed(
 
 
 def check_types(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
-    """A flag or a number must be one, like its default. The string "false" would count as true."""
+    """Check that flags are booleans and numbers are numbers: the string "false" would be true."""
     for name, default in defaults.items():
         value = fields[name]
         if value is None:
@@ -116,32 +124,33 @@ def check_types(fields: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
             checks.refuse(f"{name} in config.json", "a number", value)
 
 
-def layer_type(config: ModelConfig, layer: int, usual: str) -> str:
-    """The layer's entry in `layer_types`, or `usual` if the config has no such list."""
+def layer_type(config: ModelConfig, layer: int, default: str) -> str:
+    """The layer's entry in `layer_types`, or `default` if the config has no such list."""
     if config.get("layer_types") is None:
-        return usual
+        return default
     types = checks.listed("layer_types", config.layer_types)
     if len(types) <= layer or types[layer] not in (FULL, SLIDING):
         raise ValueError(f"layer_types must have {SLIDING!r} or {FULL!r} for each layer")
     return types[layer]
 
 
-def window_of(config: ModelConfig, kind: str) -> int | None:
+def window_of(config: ModelConfig, attention_type: str) -> int | None:
     """The sliding window of a layer of this type, if it has one."""
-    if kind == FULL or config.get("sliding_window") is None:
+    if attention_type == FULL or config.get("sliding_window") is None:
         return None
     return checks.integer("sliding_window", config.sliding_window, 1)
 
 
-def uniform_window(config: ModelConfig, layer: int, kind: str) -> int | None:
-    """For families whose layers all have one type, whatever `layer_types` says."""
-    window = window_of(config, kind)
-    if window_of(config, layer_type(config, layer, kind)) != window:
+def uniform_window(config: ModelConfig, layer: int, attention_type: str) -> int | None:
+    """The window in a family whose layers all have one type. `layer_types` must agree."""
+    window = window_of(config, attention_type)
+    if window_of(config, layer_type(config, layer, attention_type)) != window:
         raise ValueError(
-            f"layer_types is not supported for this architecture, whose layers all have {kind}"
+            "layer_types is not supported for this architecture, whose layers all have "
+            f"{attention_type}"
         )
     return window
 
 
 class MissingField(AttributeError, ValueError):
-    """Bad input to the user, and an absent attribute to `getattr` and `copy`."""
+    """A ValueError for the user, and an AttributeError so that `getattr` and `copy` work."""

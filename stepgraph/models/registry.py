@@ -1,4 +1,4 @@
-"""From a config's `architectures` to a model."""
+"""The model registry: finds the model class for a config's `architectures`, and builds it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -89,63 +89,83 @@ def register_model(architecture: str, model_class: type[CausalLM]) -> None:
 
 
 def registered_models() -> dict[str, type[CausalLM]]:
-    """Those that are not our own."""
-    return {name: kind for name, kind in _architectures.items() if not is_built_in(kind)}
+    """The classes that users have registered, by architecture."""
+    return {name: cls for name, cls in _architectures.items() if not is_built_in(cls)}
 
 
 def architectures_of(fields: dict[str, Any]) -> list[str]:
-    """What transformers would load a config.json as. It goes by `model_type`.
+    """The architectures that transformers would load this config as, going by `model_type`.
 
-    A name that we do not know stays, since it may stand for another head or for other code.
+    An unknown name is kept, since it may mean another head or the checkpoint's own code.
     """
     stated = checks.listed("architectures in config.json", fields.get("architectures") or [])
     if any(str(name) in registered_models() for name in stated):
         return stated
-    spellings = {name.lower(): name for name in _architectures}  # "LLaMAForCausalLM"
-    names = [str(name).removeprefix("FSDP") for name in stated]  # FSDP renames what it shards
-    names = [spellings.get(name.lower(), name) for name in names]
-    named_class = next((_architectures[name] for name in names if name in _architectures), None)
+    names = [_canonical_name(str(name)) for name in stated]
+    named_class = _first_known_class(names)
     model_type = str(fields.get("model_type") or "")
-    has_own_code = bool(fields.get("auto_map"))
+    has_remote_code = bool(fields.get("auto_map"))
 
     if names and named_class is None:
-        if has_own_code or not names[0].endswith("ForCausalLM"):
+        if has_remote_code or not names[0].endswith("ForCausalLM"):
             return names
         decoders = _transformers_decoders()
-        return [decoders.get(model_type, names[0])] if names[0] in decoders.values() else names
+        if names[0] not in decoders.values():
+            return names
+        return [decoders.get(model_type, names[0])]
 
-    by_type = _MODEL_TYPES.get(model_type)
+    name_from_type = _MODEL_TYPES.get(model_type)
     is_encoder = named_class is not None and named_class.is_encoder
-    if by_type is None and model_type and not (has_own_code or is_encoder):
-        by_type = _transformers_decoders().get(model_type)
-    if by_type is None or (named_class and _architectures.get(by_type) is named_class):
+    if name_from_type is None and model_type and not (has_remote_code or is_encoder):
+        name_from_type = _transformers_decoders().get(model_type)
+    if name_from_type is None:
         return names
-    return [by_type]
+    if named_class and _architectures.get(name_from_type) is named_class:
+        return names
+    return [name_from_type]
+
+
+def _canonical_name(architecture: str) -> str:
+    """Drop the prefix that FSDP adds, and correct the case, as in "LLaMAForCausalLM"."""
+    architecture = architecture.removeprefix("FSDP")
+    spellings = {name.lower(): name for name in _architectures}
+    return spellings.get(architecture.lower(), architecture)
+
+
+def _first_known_class(architectures: list[str]) -> type[CausalLM] | None:
+    for name in architectures:
+        if name in _architectures:
+            return _architectures[name]
+    return None
 
 
 def _transformers_decoders() -> Mapping[str, str]:
-    """Architectures by `model_type`. The import takes seconds, which our own families never pay."""
+    """Architectures by `model_type`. The import takes seconds, so built-in families avoid it."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
+    """The built-in or registered class for this config, if there is one."""
     names = checks.listed("architectures in config.json", config.get("architectures", []))
-    found = next((_architectures[name] for name in names if name in _architectures), None)
-    return found.with_decoder(config) if found and issubclass(found, VisionLanguageModel) else found
+    model_class = _first_known_class(names)
+    if model_class and issubclass(model_class, VisionLanguageModel):
+        return model_class.with_decoder(config)
+    return model_class
 
 
 def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
-    own = None if model_impl == "transformers" else own_model_class(config)
-    if own and not (model_impl == "auto" and _needs_transformers_rope(own, config)):
-        return own
+    """The class to run: a native one, or else the bridge to transformers' code."""
+    native = None if model_impl == "transformers" else own_model_class(config)
+    if native and not (model_impl == "auto" and _needs_transformers_rope(native, config)):
+        return native
     if model_impl in ("auto", "transformers"):
         from stepgraph.models.families.bridge.model import TransformersModel, implements
 
         if any(map(implements, config.get("architectures", []))):
             return TransformersModel
-    raise _unsupported(config, model_impl)
+    raise _unsupported_error(config, model_impl)
 
 
 def _needs_transformers_rope(model_class: type[CausalLM], config: ModelConfig) -> bool:
@@ -153,24 +173,25 @@ def _needs_transformers_rope(model_class: type[CausalLM], config: ModelConfig) -
     return is_dense and config.rope["rope_type"] in ("longrope", "proportional")
 
 
-def _unsupported(config: ModelConfig, model_impl: str) -> ValueError:
+def _unsupported_error(config: ModelConfig, model_impl: str) -> ValueError:
     names = config.get("architectures", [])
-    found = f"architecture {names[0]!r} is not supported" if names else "no architecture is named"
-    under = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"
+    problem = f"architecture {names[0]!r} is not supported" if names else "no architecture is named"
+    condition = "" if model_impl == "auto" else f" with model_impl={model_impl!r}"
     return ValueError(
-        f"{found}{under} (config.json, 'architectures'). Use a checkpoint of "
+        f"{problem}{condition} (config.json, 'architectures'). Use a checkpoint of "
         f"{', '.join(sorted(_architectures))} or of a dense decoder in transformers, or add a "
         "class with stepgraph.register_model"
     )
 
 
 def build_model(model_class: type[CausalLM], config: ModelConfig) -> CausalLM:
-    """The model without its weights."""
-    with torch.random.fork_rng(devices=[]):  # torch's own layers draw initial weights
+    """Build the model without loading its weights."""
+    with torch.random.fork_rng(devices=[]):  # torch's layers use the RNG to initialize weights
         return model_class(config).eval().requires_grad_(False)  # type: ignore[call-arg]
 
 
 def cached_layers(model: CausalLM) -> list[CachedLayer]:
+    """The model's layers that use the KV cache."""
     layers = [module for module in model.modules() if isinstance(module, CachedLayer)]
     if not (layers or model.is_encoder):
         raise ValueError(f"{type(model).__name__} has no stepgraph Attention layer")

@@ -1,4 +1,4 @@
-"""BERT and its relatives, as encoders of text. The heads that they were trained with are left."""
+"""BERT, RoBERTa and DistilBERT as text encoders. Their training heads are not loaded."""
 
 from typing import Any, ClassVar
 
@@ -6,13 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.causal_lm import CUTTING, CausalLM, output_head
+from stepgraph.models.causal_lm import MODEL_PARALLEL_ARGUMENTS, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import FullAttention, split_heads
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation, activation_name
 from stepgraph.models.layers.linear import Linear, MergedLinear
 
-_HEADS = (
+_TRAINING_HEADS = (
     "pooler.",
     "cls.",
     "lm_head.",
@@ -30,12 +30,15 @@ def _norm(config: ModelConfig) -> LayerNorm:
 class EncoderLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, inner = config.hidden_size, config.intermediate_size
+        size = config.hidden_size
         self.qkv = MergedLinear(size, {"query": size, "key": size, "value": size}, bias=True)
         self.attention = FullAttention(size // config.num_attention_heads)
-        self.out_proj, self.attention_norm = Linear(size, size, bias=True), _norm(config)
-        self.fc1, self.fc2 = Linear(size, inner, bias=True), Linear(inner, size, bias=True)
-        self.activation, self.mlp_norm = activation(config.hidden_act), _norm(config)
+        self.out_proj = Linear(size, size, bias=True)
+        self.attention_norm = _norm(config)
+        self.fc1 = Linear(size, config.intermediate_size, bias=True)
+        self.fc2 = Linear(config.intermediate_size, size, bias=True)
+        self.activation = activation(config.hidden_act)
+        self.mlp_norm = _norm(config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv(x))
@@ -45,7 +48,7 @@ class EncoderLayer(nn.Module):
 
 class Bert(CausalLM):
     is_encoder = True
-    lacks = (*CUTTING, *_CACHE_ARGUMENTS, "attention_backend", "batch_invariant")
+    lacks = (*MODEL_PARALLEL_ARGUMENTS, *_CACHE_ARGUMENTS, "attention_backend", "batch_invariant")
     checkpoint_prefixes = ("bert.", "roberta.", "distilbert.", "embeddings.", "encoder.")
     ignored_weights = ("position_ids", "token_type_ids")
     defaults: ClassVar[dict[str, Any]] = {
@@ -81,19 +84,20 @@ class Bert(CausalLM):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, types = config.hidden_size, config.type_vocab_size
+        size = config.hidden_size
+        num_types = config.type_vocab_size
         self.first_position = config.get("first_position", 0)
-        positions = self.first_position + config.max_position_embeddings
+        num_positions = self.first_position + config.max_position_embeddings
         self.word_embeddings = Embedding(config.vocab_size, size)
-        self.position_embeddings = Embedding(positions, size)
-        self.token_type_embeddings = Embedding(types, size) if types else None
+        self.position_embeddings = Embedding(num_positions, size)
+        self.token_type_embeddings = Embedding(num_types, size) if num_types else None
         self.norm = _norm(config)
         self.layer = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_hidden_layers))
         self.lm_head = output_head(self.word_embeddings, tied=True)
 
-    def own_name(self, stored: str) -> str | None:
-        name = super().own_name(stored)
-        return None if name is None or name.startswith(_HEADS) else name
+    def own_name(self, checkpoint_name: str) -> str | None:
+        name = super().own_name(checkpoint_name)
+        return None if name is None or name.startswith(_TRAINING_HEADS) else name
 
     def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:
         return batch.positions
@@ -109,25 +113,27 @@ class Bert(CausalLM):
 
 
 class Roberta(Bert):
-    """Its positions start after the id of padding."""
+    """BERT whose position ids start at pad_token_id + 1."""
 
     defaults: ClassVar = Bert.defaults | {"vocab_size": 50265, "pad_token_id": 1}
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         config = super().read_config(config)
-        first = config.pad_token_id + 1
-        usable = config.max_position_embeddings - first
-        own = {"first_position": first, "max_position_embeddings": usable}
-        return ModelConfig(config.fields | own)
+        first_position = config.pad_token_id + 1
+        overrides = {
+            "first_position": first_position,
+            "max_position_embeddings": config.max_position_embeddings - first_position,
+        }
+        return ModelConfig(config.fields | overrides)
 
     def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:
-        """A padding token inside a text has a position of its own, and is not counted."""
+        """A pad token in a prompt gets position pad_token_id, and does not advance the count."""
         pad_token_id = self.first_position - 1
         is_pad = tokens == pad_token_id
         earlier_pads = is_pad.cumsum(0) - is_pad.long()
-        text_starts = torch.arange(tokens.shape[0], device=tokens.device) - batch.positions
-        counted = batch.positions - (earlier_pads - earlier_pads[text_starts])
+        prompt_starts = torch.arange(tokens.shape[0], device=tokens.device) - batch.positions
+        counted = batch.positions - (earlier_pads - earlier_pads[prompt_starts])
         return torch.where(is_pad, pad_token_id, counted + self.first_position)
 
 

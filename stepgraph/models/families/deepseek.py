@@ -1,6 +1,5 @@
-"""DeepSeek-V2 and V3: latent attention, and experts in groups beside shared ones."""
+"""DeepSeek-V2 and V3: MLA, and MoE with grouped routing and shared experts."""
 
-import math
 import re
 from typing import ClassVar
 
@@ -12,13 +11,14 @@ from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.causal_lm import PLAIN_DECODER
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.llama import SHARED_DEFAULTS, GatedMLP, Llama
-from stepgraph.models.families.mixtral import SparseMLP
+from stepgraph.models.families.mixtral import MoE
 from stepgraph.models.layers.attention import LatentAttention, split_heads
 from stepgraph.models.layers.basic import RMSNorm
 from stepgraph.models.layers.linear import Linear, MergedLinear
-from stepgraph.models.layers.rotary import Rotary
+from stepgraph.models.layers.rotary import Rotary, yarn_mscale
 
-_INNER_EPS = 1e-6
+_LATENT_NORM_EPS = 1e-6
+# By topk_method: how many of a group's best experts make up its score. 0 means no groups.
 _GROUP_LEADERS = {"greedy": 0, "group_limited_greedy": 1, "noaux_tc": 2}
 _DEFAULTS = {
     **{name: x for name, x in SHARED_DEFAULTS.items() if name not in ("head_dim", "layer_types")},
@@ -30,49 +30,63 @@ _DEFAULTS = {
     "rope_interleave": True,
 }
 # DeepSeek's own code reads moe_layer_freq, scoring_func and topk_method, and transformers takes
-# them from the architecture. Only values on which the two agree are run.
+# them from the architecture. Only values on which the two agree are supported.
 _SUPPORTED = {**PLAIN_DECODER, "attention_bias": (False,), "moe_layer_freq": (1,)}
 
 
 class SelfAttention(nn.Module):
+    """MLA's projections. The attention op applies `kv_a_layernorm`, RoPE and `kv_b_proj`."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        heads, rank, rotated = (
-            config.num_attention_heads,
-            config.kv_lora_rank,
-            config.qk_rope_head_dim,
-        )
-        plain, value_size = config.qk_nope_head_dim, config.v_head_dim
-        self.head_size, self.interleaved = plain + rotated, bool(config.rope_interleave)
+        num_heads = config.num_attention_heads
+        q_rank = config.get("q_lora_rank")
+        kv_rank = config.kv_lora_rank
+        rope_dim = config.qk_rope_head_dim
+        nope_dim = config.qk_nope_head_dim
+        self.head_dim = nope_dim + rope_dim
+        self.interleaved = bool(config.rope_interleave)
 
-        query_rank, query_size = config.get("q_lora_rank"), heads * self.head_size
-        parts = {"q_a_proj": query_rank} if query_rank else {"q_proj": query_size}
-        self.in_proj = MergedLinear(
-            config.hidden_size, parts | {"kv_a_proj_with_mqa": rank + rotated}
-        )
-        self.q_a_layernorm = RMSNorm(query_rank, _INNER_EPS) if query_rank else nn.Identity()
-        self.q_b_proj = Linear(query_rank, query_size) if query_rank else nn.Identity()
-        self.kv_a_layernorm = RMSNorm(rank, _INNER_EPS)
-        self.kv_b_proj = Linear(rank, heads * (plain + value_size), packable=False)
+        q_size = num_heads * self.head_dim
+        parts = {"q_a_proj": q_rank} if q_rank else {"q_proj": q_size}
+        parts["kv_a_proj_with_mqa"] = kv_rank + rope_dim
+        self.in_proj = MergedLinear(config.hidden_size, parts)
+        self.q_a_layernorm = RMSNorm(q_rank, _LATENT_NORM_EPS) if q_rank else nn.Identity()
+        self.q_b_proj = Linear(q_rank, q_size) if q_rank else nn.Identity()
+        self.kv_a_layernorm = RMSNorm(kv_rank, _LATENT_NORM_EPS)
+        self.kv_b_proj = Linear(kv_rank, num_heads * (nope_dim + config.v_head_dim), packable=False)
         self.kv_b_proj.adaptable = False
-        self.attention = LatentAttention(rank, rotated, self.head_size**-0.5 * _sharpening(config))
-        self.o_proj = Linear(heads * value_size, config.hidden_size)
+        scale = self.head_dim**-0.5 * _yarn_score_scale(config)
+        self.attention = LatentAttention(kv_rank, rope_dim, scale)
+        self.o_proj = Linear(num_heads * config.v_head_dim, config.hidden_size)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
-        query, compressed = self.in_proj(x)
-        query = split_heads(self.q_b_proj(self.q_a_layernorm(query)), self.head_size)
-        gain, expansion = self.kv_a_layernorm.weight, self.kv_b_proj.weight
-        latent = Latent(gain, _INNER_EPS, rotary.table, self.interleaved, expansion)
-        return self.o_proj(self.attention(query, compressed, latent, batch))
+        query, compressed_kv = self.in_proj(x)
+        query = split_heads(self.q_b_proj(self.q_a_layernorm(query)), self.head_dim)
+        latent = Latent(
+            gain=self.kv_a_layernorm.weight,
+            eps=_LATENT_NORM_EPS,
+            table=rotary.table,
+            interleaved=self.interleaved,
+            expansion=self.kv_b_proj.weight,
+        )
+        return self.o_proj(self.attention(query, compressed_kv, latent, batch))
 
 
-class WithSharedExperts(SparseMLP):
+class DeepSeekMoE(MoE):
+    """Routed experts, plus shared experts that every token goes through."""
+
     def __init__(self, config: ModelConfig, bias: bool) -> None:
-        inner, shared = config.moe_intermediate_size, config.get("n_shared_experts", 0)
-        corrected = config.topk_method == "noaux_tc"
-        experts = config.n_routed_experts
-        super().__init__(config, experts, inner, _routing(config), corrected, float32_logits=True)
-        self.shared_experts = GatedMLP(config, shared * inner, bias) if shared else None
+        super().__init__(
+            config,
+            num_experts=config.n_routed_experts,
+            intermediate_size=config.moe_intermediate_size,
+            routing=_routing(config),
+            correction_bias=config.topk_method == "noaux_tc",
+            float32_logits=True,
+        )
+        shared_size = config.get("n_shared_experts", 0) * config.moe_intermediate_size
+        self.shared_experts = GatedMLP(config, shared_size, bias) if shared_size else None
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         routed = super().forward(x, batch)
@@ -109,8 +123,8 @@ class DeepSeekV2(Llama):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        count = config.get("num_mtp_layers", 0)
-        self.prediction_layers = list(range(len(self.layers), len(self.layers) + count))
+        num_mtp_layers = config.get("num_mtp_layers", 0)
+        self.prediction_layers = list(range(len(self.layers), len(self.layers) + num_mtp_layers))
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -125,13 +139,14 @@ class DeepSeekV2(Llama):
         bias = self.has_mlp_bias(config)
         if layer < config.get("first_k_dense_replace", 0):
             return GatedMLP(config, bias=bias)
-        return WithSharedExperts(config, bias)
+        return DeepSeekMoE(config, bias)
 
-    def own_name(self, stored: str) -> str | None:
-        """Layers past the last predict further tokens, which plain decoding does not need."""
-        found = re.match(r"model\.layers\.(\d+)\.", stored)
-        spare = found and int(found[1]) in self.prediction_layers
-        return None if spare else super().own_name(stored)
+    def own_name(self, checkpoint_name: str) -> str | None:
+        """Skip the MTP layers, which follow the last decoder layer. Only drafting uses them."""
+        match = re.match(r"model\.layers\.(\d+)\.", checkpoint_name)
+        if match and int(match[1]) in self.prediction_layers:
+            return None
+        return super().own_name(checkpoint_name)
 
 
 class DeepSeekV3(DeepSeekV2):
@@ -167,15 +182,17 @@ def _routing(config: ModelConfig) -> Routing:
     normalize = bool(config.get("norm_topk_prob"))
     scale = float(config.get("routed_scaling_factor", 1))
     routing = Routing(config.num_experts_per_tok, config.scoring_func, normalize, scale)
-    if not (leaders := _GROUP_LEADERS[config.topk_method]):
+    leaders = _GROUP_LEADERS[config.topk_method]
+    if not leaders:
         return routing
     return routing._replace(
         groups=config.n_group, top_groups=config.topk_group, group_leaders=leaders
     )
 
 
-def _sharpening(config: ModelConfig) -> float:
-    """YaRN's factor on the scores, which covers the elements that are not rotated too."""
+def _yarn_score_scale(config: ModelConfig) -> float:
+    """YaRN's factor on attention scores. Unlike the RoPE table's, it covers the NoPE part too."""
     rope = config.rope
-    strength = rope.get("mscale_all_dim") if rope["rope_type"] != "default" else 0
-    return (1 + 0.1 * strength * math.log(max(rope["factor"], 1))) ** 2 if strength else 1.0
+    if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
+        return 1.0
+    return yarn_mscale(rope["factor"], rope["mscale_all_dim"]) ** 2

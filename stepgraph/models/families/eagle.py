@@ -13,55 +13,68 @@ from stepgraph.models.families.llama import DecoderLayer, Llama, SelfAttention, 
 from stepgraph.models.layers.linear import Linear
 from stepgraph.models.layers.rotary import Rotary
 
-_TAPS = "eagle_aux_hidden_state_layer_ids"
+_AUX_LAYERS_FIELD = "eagle_aux_hidden_state_layer_ids"
 
 
 class DraftHead(Llama):
-    """Its forward reads `batch.hidden`: what `absorb` made, or its own last result."""
+    """A drafter that runs on the target model's hidden states.
+
+    Its forward reads `batch.hidden`: the result of `absorb`, or its own previous output.
+    """
 
     token_ids: Tensor | None = None
-    """Of its logits, if it has them for only some of the target's tokens."""
+    """[draft_vocab_size] the target's token id for each logit, if the vocabularies differ."""
     target_taps: tuple[int, ...] = ()
-    """The target's layers whose inputs it needs."""
+    """The target's layers whose inputs it needs, as auxiliary hidden states."""
 
     def absorb(self, states: Tensor) -> Tensor:
-        """From what the target's forward returns."""
+        """From the output of the target's forward to this model's `batch.hidden`."""
         return states
 
 
 def eagle_fields(
-    stated: Mapping[str, Any], names: Collection[str], target: ModelConfig
+    stated: Mapping[str, Any], weight_names: Collection[str], target: ModelConfig
 ) -> dict[str, Any]:
-    """One layout from the configs that are published, which leave some things to the weights."""
-    fields = {name: x for name, x in stated.items() if x is not None}
-    if layer := fields.get("transformer_layer_config"):  # the speculators library's
-        fields = {"norm_before_residual": True} | fields | layer
-    if (extra := fields.get("eagle_config") or {}).get(_TAPS):  # it counts outputs, not inputs
-        outputs = checks.listed(_TAPS, extra[_TAPS])
-        extra = extra | {_TAPS: [1 + checks.integer(_TAPS, index, 0) for index in outputs]}
-    layers, longest = target.num_hidden_layers, fields.get("max_position_embeddings", 0)
+    """Normalize the published layouts of EAGLE configs. Some fields show only in the weights."""
+    fields = {name: value for name, value in stated.items() if value is not None}
+    layer_config = fields.get("transformer_layer_config")
+    if layer_config:  # the speculators library's layout
+        fields = {"norm_before_residual": True} | fields | layer_config
 
-    def has(ending: str) -> bool:
-        return any(name.endswith(ending) for name in names)
+    eagle_config = fields.get("eagle_config") or {}
+    if eagle_config.get(_AUX_LAYERS_FIELD):
+        # This layout names the layers whose outputs it reads. Those are the next layers' inputs.
+        layers = checks.listed(_AUX_LAYERS_FIELD, eagle_config[_AUX_LAYERS_FIELD])
+        next_layers = [1 + checks.integer(_AUX_LAYERS_FIELD, index, 0) for index in layers]
+        eagle_config = eagle_config | {_AUX_LAYERS_FIELD: next_layers}
 
-    found = {
-        "fc_bias": has("fc.bias"),
-        "qkv_bias": has("q_proj.bias"),
-        "output_bias": has("o_proj.bias"),
-        "qk_norm": has("q_norm.weight"),
-        "maps_tokens": has("d2t"),
+    def has_weight(suffix: str) -> bool:
+        return any(name.endswith(suffix) for name in weight_names)
+
+    num_layers = target.num_hidden_layers
+    defaults = {_AUX_LAYERS_FIELD: [2, num_layers // 2, num_layers - 3]}
+    # The stated limit is often just the length that it was trained at.
+    max_positions = max(fields.get("max_position_embeddings", 0), target.max_model_len)
+    inferred = {
+        "fc_bias": has_weight("fc.bias"),
+        "qkv_bias": has_weight("q_proj.bias"),
+        "output_bias": has_weight("o_proj.bias"),
+        "qk_norm": has_weight("q_norm.weight"),
+        "maps_tokens": has_weight("d2t"),
         "tie_word_embeddings": False,
-        "max_position_embeddings": max(longest, target.max_model_len),  # often a training length
+        "max_position_embeddings": max_positions,
     }
-    return {_TAPS: [2, layers // 2, layers - 3]} | extra | fields | found
+    return defaults | eagle_config | fields | inferred
 
 
-def _attention(config: ModelConfig, inputs: int) -> SelfAttention:
+def _attention(config: ModelConfig, input_size: int) -> SelfAttention:
     options = {name: config.fields[name] for name in ("qkv_bias", "output_bias", "qk_norm")}
-    return SelfAttention(config, inputs=inputs, **options)
+    return SelfAttention(config, input_size=input_size, **options)
 
 
 class Eagle(DraftHead):
+    """EAGLE: `fc` merges a token's embedding with the target's last hidden state."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.fc = Linear(2 * config.hidden_size, config.hidden_size, config.fc_bias)
@@ -80,23 +93,25 @@ class Eagle(DraftHead):
 
 
 class _FirstLayer(DecoderLayer):
-    """Attends from the token and the hidden state, side by side."""
+    """EAGLE-3's first layer, whose attention reads the embedding and hidden state concatenated."""
 
-    def __init__(self, config: ModelConfig, plain: DecoderLayer) -> None:
-        super().__init__(config, _attention(config, 2 * config.hidden_size), plain.mlp)
+    def __init__(self, config: ModelConfig, llama_layer: DecoderLayer) -> None:
+        super().__init__(config, _attention(config, 2 * config.hidden_size), llama_layer.mlp)
         self.hidden_norm = norm(config, config.hidden_size)
         self.norm_before_residual = config.get("norm_before_residual", False)
 
     def forward(self, embedded: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         normed = self.hidden_norm(batch.hidden)
-        both = torch.cat([self.input_layernorm(embedded), normed], -1)
+        concatenated = torch.cat([self.input_layernorm(embedded), normed], -1)
         x = normed if self.norm_before_residual else batch.hidden
-        x = x + self.self_attn(both, rotary, batch)
+        x = x + self.self_attn(concatenated, rotary, batch)
         return x + self.mlp(self.post_attention_layernorm(x), batch)
 
 
 class Eagle3(DraftHead):
-    d2t: Tensor | None  # from each logit's index to its token's id
+    """EAGLE-3: `fc` merges several of the target's layers, and the vocabulary may be smaller."""
+
+    d2t: Tensor | None  # [draft_vocab_size] added to a draft token id, gives the target's token id
 
     renames: ClassVar = {"midlayer.": "layers.0."}
     ignored_weights = (*Llama.ignored_weights, "t2d")
@@ -105,20 +120,26 @@ class Eagle3(DraftHead):
         super().__init__(config)
         if config.get("use_aux_hidden_state") is False:
             raise ValueError("an EAGLE-3 head with use_aux_hidden_state=false is not supported")
-        self.target_taps = tuple(checks.listed(_TAPS, config.get(_TAPS), 16))
+        self.target_taps = tuple(
+            checks.listed(_AUX_LAYERS_FIELD, config.get(_AUX_LAYERS_FIELD), 16)
+        )
         self.target_size = config.get("target_hidden_size", config.hidden_size)
-        joined = self.target_size * len(self.target_taps)
-        self.input_norm = norm(config, joined) if config.get("norm_before_fc") else nn.Identity()
-        apart = [norm(config, self.target_size) for _ in self.target_taps if config.get("fc_norm")]
-        self.fc_norm, self.fc = nn.ModuleList(apart), Linear(joined, config.hidden_size)
+        aux_size = self.target_size * len(self.target_taps)
+        self.input_norm = norm(config, aux_size) if config.get("norm_before_fc") else nn.Identity()
+        self.fc_norm = nn.ModuleList()
+        if config.get("fc_norm"):
+            self.fc_norm.extend(norm(config, self.target_size) for _ in self.target_taps)
+        self.fc = Linear(aux_size, config.hidden_size)
         self.layers[0] = _FirstLayer(config, self.layers[0])  # type: ignore[arg-type]
         self.norm_output = config.get("norm_output", False)
 
-        size = config.get("draft_vocab_size", config.vocab_size)
-        checks.integer("draft_vocab_size", size, 1, config.vocab_size)
-        self.lm_head = Linear(config.hidden_size, size)
-        maps = config.maps_tokens or size < config.vocab_size
-        self.register_buffer("d2t", torch.empty(size, device="meta").long() if maps else None)
+        draft_vocab_size = config.get("draft_vocab_size", config.vocab_size)
+        checks.integer("draft_vocab_size", draft_vocab_size, 1, config.vocab_size)
+        self.lm_head = Linear(config.hidden_size, draft_vocab_size)
+        d2t = None
+        if config.maps_tokens or draft_vocab_size < config.vocab_size:
+            d2t = torch.empty(draft_vocab_size, device="meta").long()
+        self.register_buffer("d2t", d2t)
 
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         return _attention(config, config.hidden_size)
@@ -131,6 +152,7 @@ class Eagle3(DraftHead):
             self.token_ids = ids.int()
 
     def absorb(self, states: Tensor) -> Tensor:
+        # The target's final hidden state comes first, and is not used.
         x = self.input_norm(states[:, self.target_size :])
         if self.fc_norm:
             parts = zip(self.fc_norm, x.split(self.target_size, -1), strict=True)

@@ -1,4 +1,4 @@
-"""Gemma 2 and 3: norms on both sides of each block, and layers that see only a window."""
+"""Gemma 2 and 3: norms before and after each block, and a mix of sliding and full attention."""
 
 from typing import Any, ClassVar
 
@@ -9,12 +9,12 @@ from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import (
+    DEFAULT_ROPE_THETA,
     FULL,
-    OUTER_FIELDS,
     SLIDING,
-    USUAL_ROPE_THETA,
     ModelConfig,
     layer_type,
+    outer_fields,
     window_of,
 )
 from stepgraph.models.families.llama import GatedMLP, SelfAttention
@@ -38,22 +38,25 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class OffsetNorm(RMSNorm):
-    """Its weight is the gain less one."""
+class GemmaRMSNorm(RMSNorm):
+    """An RMSNorm that multiplies by 1 + weight, in float32."""
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x.float(), (self.size,), 1 + self.weight.float(), self.eps).to(x.dtype)
 
 
 class DecoderLayer(nn.Module):
-    def __init__(self, config: ModelConfig, self_attn: SelfAttention, kind: str) -> None:
+    def __init__(self, config: ModelConfig, self_attn: SelfAttention, attention_type: str) -> None:
         super().__init__()
-        size, eps = config.hidden_size, config.rms_norm_eps
-        self.kind, self.self_attn, self.mlp = kind, self_attn, GatedMLP(config)
-        self.input_layernorm = OffsetNorm(size, eps)
-        self.post_attention_layernorm = OffsetNorm(size, eps)
-        self.pre_feedforward_layernorm = OffsetNorm(size, eps)
-        self.post_feedforward_layernorm = OffsetNorm(size, eps)
+        size = config.hidden_size
+        eps = config.rms_norm_eps
+        self.attention_type = attention_type
+        self.self_attn = self_attn
+        self.mlp = GatedMLP(config)
+        self.input_layernorm = GemmaRMSNorm(size, eps)
+        self.post_attention_layernorm = GemmaRMSNorm(size, eps)
+        self.pre_feedforward_layernorm = GemmaRMSNorm(size, eps)
+        self.post_feedforward_layernorm = GemmaRMSNorm(size, eps)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         y = self.self_attn(self.input_layernorm(x), rotary, batch)
@@ -67,7 +70,7 @@ class Gemma2(CausalLM):
     defaults: ClassVar[dict[str, Any]] = _DEFAULTS | {
         "vocab_size": 256000,
         "max_position_embeddings": 8192,
-        "rope_theta": USUAL_ROPE_THETA,
+        "rope_theta": DEFAULT_ROPE_THETA,
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
@@ -76,19 +79,19 @@ class Gemma2(CausalLM):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         period = self.full_attention_period(config)
-        kinds = [
+        attention_types = [
             layer_type(config, index, SLIDING if (index + 1) % period else FULL)
             for index in range(config.num_hidden_layers)
         ]
         self.embed_tokens = Embedding(
-            config.vocab_size, config.hidden_size, config.hidden_size**0.5
+            config.vocab_size, config.hidden_size, embed_scale=config.hidden_size**0.5
         )
-        self.rotaries = nn.ModuleDict(self.rotaries_by_kind(config))
+        self.rotaries = nn.ModuleDict(self.rotaries_by_type(config))
         self.layers = nn.ModuleList(
-            DecoderLayer(config, self.self_attention(config, kinds[index]), kinds[index])
-            for index in range(config.num_hidden_layers)
+            DecoderLayer(config, self.self_attention(config, attention_type), attention_type)
+            for attention_type in attention_types
         )
-        self.norm = OffsetNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", True))
         self.logit_softcap = config.get("final_logit_softcapping")
 
@@ -102,52 +105,52 @@ class Gemma2(CausalLM):
     def full_attention_period(self, config: ModelConfig) -> int:
         return 2
 
-    def rotaries_by_kind(self, config: ModelConfig) -> dict[str, Rotary]:
+    def rotaries_by_type(self, config: ModelConfig) -> dict[str, Rotary]:
         return dict.fromkeys((SLIDING, FULL), Rotary(config, config.head_dim))
 
-    def self_attention(self, config: ModelConfig, kind: str) -> SelfAttention:
+    def self_attention(self, config: ModelConfig, attention_type: str) -> SelfAttention:
         bias = config.get("attention_bias", False)
         return SelfAttention(
             config,
             qkv_bias=bias,
             output_bias=bias,
             scale=config.query_pre_attn_scalar**-0.5,
-            window=window_of(config, kind),
+            window=window_of(config, attention_type),
             softcap=config.get("attn_logit_softcapping"),
         )
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embed_tokens(tokens)
         for layer in self.layers:
-            x = layer(x, self.rotaries[str(layer.kind)], batch)
+            x = layer(x, self.rotaries[str(layer.attention_type)], batch)
         return self.norm(x)
 
 
 class Gemma3(Gemma2):
-    """Of a checkpoint that also sees images, it runs the language model."""
+    """Text only: of a vision-language checkpoint, it loads just the language model."""
 
     checkpoint_prefixes = ("model.", "language_model.", "model.")
     defaults: ClassVar = _DEFAULTS | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
         "rope_theta": 1e6,
-        "rope_local_base_freq": USUAL_ROPE_THETA,
+        "rope_local_base_freq": DEFAULT_ROPE_THETA,
         "sliding_window_pattern": 6,
         "final_logit_softcapping": None,
     }
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
-        """Moves RoPE's fields to where transformers 5 has them: one set for each kind of layer."""
+        """Convert RoPE's fields to transformers 5's layout: one set for each type of layer."""
         text = super().read_config(_text_config(config))
         stated = checks.mapping("rope_parameters", text.get("rope_parameters", {}))
-        loose = {name: x for name, x in stated.items() if name not in (SLIDING, FULL)}
+        untyped = {name: x for name, x in stated.items() if name not in (SLIDING, FULL)}
         scaling = checks.mapping("rope_scaling", text.get("rope_scaling", {}))
         if "type" in scaling and "rope_type" not in scaling:
             raise ValueError(
                 "for Gemma 3, transformers ignores 'type' in rope_scaling; call it 'rope_type'"
             )
-        full = (stated.get(FULL) or {}) | loose | scaling
+        full = (stated.get(FULL) or {}) | untyped | scaling
         ropes = {
             FULL: {"rope_theta": text.rope_theta} | full,
             SLIDING: {"rope_theta": text.rope_local_base_freq} | (stated.get(SLIDING) or {}),
@@ -161,29 +164,30 @@ class Gemma3(Gemma2):
     def full_attention_period(self, config: ModelConfig) -> int:
         return checks.integer("sliding_window_pattern", config.get("sliding_window_pattern", 6), 1)
 
-    def rotaries_by_kind(self, config: ModelConfig) -> dict[str, Rotary]:
-        def rotary(kind: str) -> Rotary:
-            fields = config.fields | {"rope_parameters": config.rope_parameters[kind]}
+    def rotaries_by_type(self, config: ModelConfig) -> dict[str, Rotary]:
+        def rotary(attention_type: str) -> Rotary:
+            fields = config.fields | {"rope_parameters": config.rope_parameters[attention_type]}
             return Rotary(ModelConfig(fields, config.max_model_len), config.head_dim)
 
-        return {kind: rotary(kind) for kind in (SLIDING, FULL)}
+        return {attention_type: rotary(attention_type) for attention_type in (SLIDING, FULL)}
 
-    def self_attention(self, config: ModelConfig, kind: str) -> SelfAttention:
-        block = super().self_attention(config, kind)
-        block.q_norm = OffsetNorm(config.head_dim, config.rms_norm_eps)
-        block.k_norm = OffsetNorm(config.head_dim, config.rms_norm_eps)
+    def self_attention(self, config: ModelConfig, attention_type: str) -> SelfAttention:
+        block = super().self_attention(config, attention_type)
+        block.q_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
+        block.k_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
         return block
 
-    def own_name(self, stored: str) -> str | None:
-        sees = "vision_tower." in stored or "multi_modal_projector." in stored
-        return None if sees else super().own_name(stored)
+    def own_name(self, checkpoint_name: str) -> str | None:
+        if "vision_tower." in checkpoint_name or "multi_modal_projector." in checkpoint_name:
+            return None
+        return super().own_name(checkpoint_name)
 
 
 def _text_config(config: ModelConfig) -> ModelConfig:
     if config.get("text_config") is None:
         return config
     text = checks.mapping("text_config", config.text_config)
-    outer = {name: x for name in OUTER_FIELDS if (x := config.get(name)) is not None}
+    outer = outer_fields(config)
     # In transformers the head belongs to the outer model, which does not cap its logits.
     head = {
         "tie_word_embeddings": config.get("tie_word_embeddings", True),

@@ -23,12 +23,13 @@ def _norm(config: ModelConfig) -> LayerNorm:
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        size, head_size = config.n_embd, config.n_embd // config.n_head
-        scale = head_size**-0.5 if config.get("scale_attn_weights", True) else 1.0
+        size = config.n_embd
+        head_dim = size // config.n_head
+        scale = head_dim**-0.5 if config.get("scale_attn_weights", True) else 1.0
         if config.get("scale_attn_by_inverse_layer_idx", False):
             scale /= layer + 1
         self.c_attn = _projection(size, 3 * size)
-        self.attention = Attention(config.n_head, config.n_head, head_size, scale)
+        self.attention = Attention(config.n_head, config.n_head, head_dim, scale)
         self.c_proj = _projection(size, size)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -40,10 +41,10 @@ class SelfAttention(nn.Module):
 class MLP(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        inner = config.get("n_inner", 4 * config.n_embd)
-        self.c_fc = _projection(config.n_embd, inner)
+        intermediate_size = config.get("n_inner", 4 * config.n_embd)
+        self.c_fc = _projection(config.n_embd, intermediate_size)
         self.activation = activation(config.activation_function, "activation_function")
-        self.c_proj = _projection(inner, config.n_embd)
+        self.c_proj = _projection(intermediate_size, config.n_embd)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.c_proj(self.activation(self.c_fc(x)))
@@ -52,8 +53,10 @@ class MLP(nn.Module):
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.ln_1, self.attn = _norm(config), SelfAttention(config, layer)
-        self.ln_2, self.mlp = _norm(config), MLP(config)
+        self.ln_1 = _norm(config)
+        self.attn = SelfAttention(config, layer)
+        self.ln_2 = _norm(config)
+        self.mlp = MLP(config)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         x = x + self.attn(self.ln_1(x), batch)

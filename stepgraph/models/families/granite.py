@@ -1,4 +1,4 @@
-"""GraniteMoE: Mixtral's blocks, with constant factors on embeddings, scores, blocks and logits."""
+"""GraniteMoE: Mixtral with multipliers on embeddings, attention scores, blocks and logits."""
 
 from typing import ClassVar
 
@@ -11,18 +11,18 @@ from stepgraph.models.families.mixtral import Mixtral
 from stepgraph.models.layers.rotary import Rotary
 
 
-class DampedLayer(DecoderLayer):
+class GraniteDecoderLayer(DecoderLayer):
     def __init__(self, config: ModelConfig, self_attn: nn.Module, mlp: nn.Module) -> None:
         super().__init__(config, self_attn, mlp)
-        self.factor = config.get("residual_multiplier", 1.0)
+        self.multiplier = config.get("residual_multiplier", 1.0)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotary, batch) * self.factor
-        return x + self.mlp(self.post_attention_layernorm(x), batch) * self.factor
+        x = x + self.self_attn(self.input_layernorm(x), rotary, batch) * self.multiplier
+        return x + self.mlp(self.post_attention_layernorm(x), batch) * self.multiplier
 
 
 class GraniteMoE(Mixtral):
-    layer_class = DampedLayer
+    layer_class = GraniteDecoderLayer
     defaults: ClassVar = SHARED_DEFAULTS | {
         "attention_bias": False,
         "num_local_experts": 8,
@@ -43,16 +43,17 @@ class GraniteMoE(Mixtral):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
-        self.embedding_factor = config.get("embedding_multiplier", 1.0)
-        self.logit_divisor = config.get("logits_scaling", 1.0)
+        self.embedding_multiplier = config.get("embedding_multiplier", 1.0)
+        self.logits_scaling = config.get("logits_scaling", 1.0)
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
-        bias, scale = config.get("attention_bias", False), config.get("attention_multiplier", 1.0)
+        bias = config.get("attention_bias", False)
+        scale = config.get("attention_multiplier", 1.0)
         window = uniform_window(config, layer, FULL)
         return SelfAttention(config, qkv_bias=bias, output_bias=bias, scale=scale, window=window)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x = self.embed_tokens(tokens) * self.embedding_factor
+        x = self.embed_tokens(tokens) * self.embedding_multiplier
         for layer in self.layers:
             x = layer(x, self.rotary, batch)
-        return self.norm(x) / self.logit_divisor
+        return self.norm(x) / self.logits_scaling

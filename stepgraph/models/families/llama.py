@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
-from stepgraph.models.config import FULL, USUAL_ROPE_THETA, ModelConfig, uniform_window
+from stepgraph.models.config import DEFAULT_ROPE_THETA, FULL, ModelConfig, uniform_window
 from stepgraph.models.layers.attention import Attention, split_heads
 from stepgraph.models.layers.basic import Embedding, RMSNorm, activation
 from stepgraph.models.layers.linear import Linear, MergedLinear
@@ -24,14 +24,14 @@ SHARED_DEFAULTS: dict[str, Any] = {
     "hidden_act": "silu",
     "max_position_embeddings": 2048,
     "rms_norm_eps": 1e-6,
-    "rope_theta": USUAL_ROPE_THETA,
+    "rope_theta": DEFAULT_ROPE_THETA,
     "layer_types": None,
     "tie_word_embeddings": False,
 }
 """The fields that Llama and all its relatives read."""
 
 
-def head_size_of(config: ModelConfig) -> int:
+def head_dim_of(config: ModelConfig) -> int:
     return config.get("head_dim", config.hidden_size // config.num_attention_heads)
 
 
@@ -40,6 +40,8 @@ def norm(config: ModelConfig, size: int) -> RMSNorm:
 
 
 class SelfAttention(nn.Module):
+    """Grouped-query attention with RoPE, and its projections."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -50,17 +52,22 @@ class SelfAttention(nn.Module):
         scale: float | None = None,
         window: int | None = None,
         softcap: float | None = None,
-        inputs: int | None = None,
+        input_size: int | None = None,
     ) -> None:
         super().__init__()
-        heads, size = config.num_attention_heads, head_size_of(config)
-        kv_heads = config.get("num_key_value_heads", heads)
-        parts = {"q_proj": heads * size, "k_proj": kv_heads * size, "v_proj": kv_heads * size}
-        self.qkv_proj = MergedLinear(inputs or config.hidden_size, parts, qkv_bias)
-        self.q_norm = norm(config, size) if qk_norm else nn.Identity()
-        self.k_norm = norm(config, size) if qk_norm else nn.Identity()
-        self.attention = Attention(heads, kv_heads, size, scale, window, softcap)
-        self.o_proj = Linear(heads * size, config.hidden_size, output_bias)
+        num_heads = config.num_attention_heads
+        num_kv_heads = config.get("num_key_value_heads", num_heads)
+        head_dim = head_dim_of(config)
+        q_size = num_heads * head_dim
+        kv_size = num_kv_heads * head_dim
+        parts = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
+        self.qkv_proj = MergedLinear(input_size or config.hidden_size, parts, bias=qkv_bias)
+        self.q_norm = norm(config, head_dim) if qk_norm else nn.Identity()
+        self.k_norm = norm(config, head_dim) if qk_norm else nn.Identity()
+        self.attention = Attention(
+            num_heads, num_kv_heads, head_dim, scale=scale, window=window, softcap=softcap
+        )
+        self.o_proj = Linear(q_size, config.hidden_size, bias=output_bias)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
@@ -70,12 +77,17 @@ class SelfAttention(nn.Module):
 
 
 class GatedMLP(nn.Module):
-    def __init__(self, config: ModelConfig, inner: int | None = None, bias: bool = False) -> None:
+    """SwiGLU, or its like with the config's activation."""
+
+    def __init__(
+        self, config: ModelConfig, intermediate_size: int | None = None, bias: bool = False
+    ) -> None:
         super().__init__()
-        hidden, inner = config.hidden_size, inner or config.intermediate_size
-        self.gate_up_proj = MergedLinear(hidden, {"gate_proj": inner, "up_proj": inner}, bias)
+        intermediate_size = intermediate_size or config.intermediate_size
+        parts = {"gate_proj": intermediate_size, "up_proj": intermediate_size}
+        self.gate_up_proj = MergedLinear(config.hidden_size, parts, bias=bias)
         self.activation = activation(config.get("hidden_act", "silu"))
-        self.down_proj = Linear(inner, hidden, bias)
+        self.down_proj = Linear(intermediate_size, config.hidden_size, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         gate, up = self.gate_up_proj(x)
@@ -96,6 +108,8 @@ class DecoderLayer(nn.Module):
 
 
 class Llama(CausalLM):
+    """A relative overrides `self_attention`, `mlp` or `layer_class` to change its layers."""
+
     layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
     ignored_weights: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
     defaults: ClassVar[dict[str, Any]] = SHARED_DEFAULTS | {
@@ -107,7 +121,7 @@ class Llama(CausalLM):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(config, head_size_of(config))
+        self.rotary = Rotary(config, head_dim_of(config))
         self.layers = nn.ModuleList(
             self.layer_class(config, self.self_attention(config, index), self.mlp(config, index))
             for index in range(config.num_hidden_layers)
@@ -128,11 +142,14 @@ class Llama(CausalLM):
         return "mlp_bias" in self.defaults and config.get("mlp_bias", False)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x, tapped = self.embed_tokens(tokens), {}
+        x = self.embed_tokens(tokens)
+        layer_inputs = {}
         for index, layer in enumerate(self.layers):
             if index in self.taps:
-                tapped[index] = x
+                layer_inputs[index] = x
             x = layer(x, self.rotary, batch)
         if not self.taps:
             return self.norm(x)
-        return torch.cat([self.norm(x), *(tapped.get(index, x) for index in self.taps)], -1)
+        # An index past the last layer means that layer's output.
+        aux_hidden_states = [layer_inputs.get(index, x) for index in self.taps]
+        return torch.cat([self.norm(x), *aux_hidden_states], -1)

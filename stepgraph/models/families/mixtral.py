@@ -1,4 +1,4 @@
-"""Mixtral: Mistral with a mixture of experts for each MLP."""
+"""Mixtral: Mistral with an MoE layer in place of each MLP."""
 
 from typing import ClassVar
 
@@ -12,20 +12,23 @@ from stepgraph.models.families.mistral import Mistral
 from stepgraph.models.layers.moe import Experts, Router
 
 
-class SparseMLP(nn.Module):
+class MoE(nn.Module):
+    """A router and its experts."""
+
     def __init__(
         self,
         config: ModelConfig,
-        experts: int,
-        inner: int,
+        num_experts: int,
+        intermediate_size: int,
         routing: Routing,
-        corrected: bool = False,
+        correction_bias: bool = False,
         float32_logits: bool = False,
     ) -> None:
         super().__init__()
-        size, activation = config.hidden_size, config.get("hidden_act", "silu")
-        self.gate = Router(size, experts, corrected, float32_logits)
-        self.experts = Experts(experts, size, inner, routing, activation)
+        size = config.hidden_size
+        activation = config.get("hidden_act", "silu")
+        self.gate = Router(size, num_experts, corrected=correction_bias, float32=float32_logits)
+        self.experts = Experts(num_experts, size, intermediate_size, routing, activation)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         return self.experts(x, self.gate, batch)
@@ -52,4 +55,4 @@ class Mixtral(Mistral):
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         routing = Routing(config.num_experts_per_tok)
-        return SparseMLP(config, config.num_local_experts, config.intermediate_size, routing)
+        return MoE(config, config.num_local_experts, config.intermediate_size, routing)

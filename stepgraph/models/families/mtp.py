@@ -1,4 +1,4 @@
-"""DeepSeek-V3's multi-token prediction: the layer that a checkpoint holds after its last one."""
+"""DeepSeek-V3's multi-token prediction (MTP): a drafter stored after the last layer."""
 
 from typing import ClassVar
 
@@ -12,37 +12,45 @@ from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.families.llama import norm
 from stepgraph.models.layers.linear import Linear
 
-_BESIDE_THE_LAYER = ("embed_tokens.", "enorm.", "hnorm.", "eh_proj.", "shared_head.")
+# A checkpoint stores these under the MTP layer's name. Here they are outside the decoder layer.
+_TOP_LEVEL_MODULES = ("embed_tokens.", "enorm.", "hnorm.", "eh_proj.", "shared_head.")
 
 
 class PredictionLayer(DraftHead, DeepSeekV2):
-    """Of several such layers it takes the first, and uses that for every draft."""
+    """The checkpoint's first MTP layer, which is used for every draft position."""
 
     renames: ClassVar = {"shared_head.norm.": "norm.", "shared_head.head.": "lm_head."}
 
     def __init__(self, config: ModelConfig) -> None:
-        alone = {"num_hidden_layers": 1, "tie_word_embeddings": False}
-        fields = config.fields | alone | {"layer_index": config.num_hidden_layers}
-        super().__init__(ModelConfig(fields, config.max_model_len))
-        size, self.prefix = config.hidden_size, f"model.layers.{config.num_hidden_layers}."
-        self.enorm, self.hnorm = norm(config, size), norm(config, size)
+        overrides = {
+            "num_hidden_layers": 1,
+            "tie_word_embeddings": False,
+            "layer_index": config.num_hidden_layers,
+        }
+        super().__init__(ModelConfig(config.fields | overrides, config.max_model_len))
+        size = config.hidden_size
+        self.prefix = f"model.layers.{config.num_hidden_layers}."
+        self.enorm = norm(config, size)
+        self.hnorm = norm(config, size)
         self.eh_proj = Linear(2 * size, size)
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
-        """It is given the target's config, which the target's class has read."""
+        """The config is the target's, which the target's class has already resolved."""
         return ModelConfig(config.fields)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return super().mlp(config, config.layer_index)
 
-    def own_name(self, stored: str) -> str | None:
-        if not stored.startswith(self.prefix):
+    def own_name(self, checkpoint_name: str) -> str | None:
+        if not checkpoint_name.startswith(self.prefix):
             return None
-        name = stored.removeprefix(self.prefix)
-        return super().own_name(name if name.startswith(_BESIDE_THE_LAYER) else f"layers.0.{name}")
+        name = checkpoint_name.removeprefix(self.prefix)
+        if not name.startswith(_TOP_LEVEL_MODULES):
+            name = f"layers.0.{name}"
+        return super().own_name(name)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        both = [self.enorm(self.embed_tokens(tokens)), self.hnorm(batch.hidden)]
-        x = self.eh_proj(torch.cat(both, -1))
+        inputs = [self.enorm(self.embed_tokens(tokens)), self.hnorm(batch.hidden)]
+        x = self.eh_proj(torch.cat(inputs, -1))
         return self.norm(self.layers[0](x, self.rotary, batch))

@@ -11,7 +11,10 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 @contextlib.contextmanager
 def parameters_on_meta() -> Iterator[None]:
-    """Under `torch.device("meta")` the buffers, such as RoPE's frequencies, would be lost too."""
+    """Move this thread's new parameters to the meta device.
+
+    `torch.device("meta")` would also discard buffers, such as RoPE's frequencies.
+    """
     thread = threading.get_ident()
 
     def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:

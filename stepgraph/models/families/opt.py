@@ -21,9 +21,10 @@ def _norm(config: ModelConfig) -> LayerNorm:
 class SelfAttention(nn.Module):
     def __init__(self, config: ModelConfig, bias: bool) -> None:
         super().__init__()
-        size, heads = config.hidden_size, config.num_attention_heads
+        size = config.hidden_size
+        num_heads = config.num_attention_heads
         self.qkv_proj = MergedLinear(size, {"q_proj": size, "k_proj": size, "v_proj": size}, bias)
-        self.attention = Attention(heads, heads, size // heads)
+        self.attention = Attention(num_heads, num_heads, size // num_heads)
         self.out_proj = Linear(size, size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -35,7 +36,7 @@ class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         bias = config.get("enable_bias", True)
-        self.norms_first = config.get("do_layer_norm_before", True)
+        self.pre_norm = config.get("do_layer_norm_before", True)
         self.self_attn_layer_norm = _norm(config)
         self.self_attn = SelfAttention(config, bias)
         self.final_layer_norm = _norm(config)
@@ -44,7 +45,7 @@ class DecoderLayer(nn.Module):
         self.fc2 = Linear(config.ffn_dim, config.hidden_size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        if self.norms_first:
+        if self.pre_norm:
             x = x + self.self_attn(self.self_attn_layer_norm(x), batch)
             return x + self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
         x = self.self_attn_layer_norm(x + self.self_attn(x, batch))
@@ -74,15 +75,15 @@ class OPT(CausalLM):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         size = config.hidden_size
-        word = config.get("word_embed_proj_dim", size)
-        self.embed_tokens = Embedding(config.vocab_size, word)
+        embed_dim = config.get("word_embed_proj_dim", size)
+        self.embed_tokens = Embedding(config.vocab_size, embed_dim)
         self.embed_positions = Embedding(config.max_position_embeddings + _POSITION_OFFSET, size)
-        self.project_in = Linear(word, size) if word != size else nn.Identity()
+        self.project_in = Linear(embed_dim, size) if embed_dim != size else nn.Identity()
         self.layers = nn.ModuleList(DecoderLayer(config) for _ in range(config.num_hidden_layers))
         removed = config.get("_remove_final_layer_norm", False)
-        ends_in_norm = config.get("do_layer_norm_before", True) and not removed
-        self.final_layer_norm = _norm(config) if ends_in_norm else nn.Identity()
-        self.project_out = Linear(size, word) if word != size else nn.Identity()
+        has_final_norm = config.get("do_layer_norm_before", True) and not removed
+        self.final_layer_norm = _norm(config) if has_final_norm else nn.Identity()
+        self.project_out = Linear(size, embed_dim) if embed_dim != size else nn.Identity()
         self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", True))
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:

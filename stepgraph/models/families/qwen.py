@@ -26,14 +26,15 @@ class Qwen3(Llama):
     defaults: ClassVar = Qwen2.defaults | {"head_dim": 128, "attention_bias": False}
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
-        bias, window = config.get("attention_bias", False), _window(config, layer)
+        bias = config.get("attention_bias", False)
+        window = _window(config, layer)
         return SelfAttention(config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
 
 
-def sliding_window(config: ModelConfig, layer: int, slides: bool) -> int | None:
-    """`slides` holds unless the config lists the kinds of its layers."""
-    kind = layer_type(config, layer, SLIDING if slides else FULL)
-    return window_of(config, kind) if config.get("use_sliding_window") else None
+def sliding_window(config: ModelConfig, layer: int, is_sliding: bool) -> int | None:
+    """The layer's window. `is_sliding` decides, unless the config has `layer_types`."""
+    attention_type = layer_type(config, layer, SLIDING if is_sliding else FULL)
+    return window_of(config, attention_type) if config.get("use_sliding_window") else None
 
 
 def _window(config: ModelConfig, layer: int) -> int | None:

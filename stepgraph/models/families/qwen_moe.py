@@ -9,11 +9,11 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.config import SLIDING, ModelConfig, uniform_window
 from stepgraph.models.families.llama import GatedMLP, Llama, SelfAttention
-from stepgraph.models.families.mixtral import SparseMLP
+from stepgraph.models.families.mixtral import MoE
 from stepgraph.models.families.qwen import QWEN_DEFAULTS, sliding_window
 from stepgraph.models.layers.linear import Linear
 
-_SPARSE_DEFAULTS = QWEN_DEFAULTS | {
+_MOE_DEFAULTS = QWEN_DEFAULTS | {
     "hidden_size": 2048,
     "num_hidden_layers": 24,
     "decoder_sparse_step": 1,
@@ -22,13 +22,13 @@ _SPARSE_DEFAULTS = QWEN_DEFAULTS | {
 }
 
 
-class QwenSparseMLP(SparseMLP):
+class RoutedMoE(MoE):
     def __init__(self, config: ModelConfig) -> None:
         routing = Routing(config.num_experts_per_tok, normalize=config.get("norm_topk_prob", False))
         super().__init__(config, config.num_experts, config.moe_intermediate_size, routing)
 
 
-class WithSharedExpert(QwenSparseMLP):
+class SharedExpertMoE(RoutedMoE):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.shared_expert = GatedMLP(config, config.shared_expert_intermediate_size)
@@ -40,7 +40,7 @@ class WithSharedExpert(QwenSparseMLP):
 
 
 class Qwen2MoE(Llama):
-    defaults: ClassVar = _SPARSE_DEFAULTS | {
+    defaults: ClassVar = _MOE_DEFAULTS | {
         "intermediate_size": 5632,
         "num_attention_heads": 16,
         "num_key_value_heads": 16,
@@ -53,16 +53,16 @@ class Qwen2MoE(Llama):
     }
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
-        slides = layer % 2 == 0 and layer < config.get("max_window_layers", 28)
-        window = sliding_window(config, layer, slides)
+        is_sliding = layer % 2 == 0 and layer < config.get("max_window_layers", 28)
+        window = sliding_window(config, layer, is_sliding)
         return SelfAttention(config, qkv_bias=config.get("qkv_bias", True), window=window)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        return WithSharedExpert(config) if _is_sparse(config, layer) else GatedMLP(config)
+        return SharedExpertMoE(config) if _is_moe_layer(config, layer) else GatedMLP(config)
 
 
 class Qwen3MoE(Llama):
-    defaults: ClassVar = _SPARSE_DEFAULTS | {
+    defaults: ClassVar = _MOE_DEFAULTS | {
         "intermediate_size": 6144,
         "num_key_value_heads": 4,
         "attention_bias": False,
@@ -74,15 +74,16 @@ class Qwen3MoE(Llama):
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         bias = config.get("attention_bias", False)
-        slides = config.get("use_sliding_window")
-        window = uniform_window(config, layer, SLIDING) if slides else None
+        is_sliding = config.get("use_sliding_window")
+        window = uniform_window(config, layer, SLIDING) if is_sliding else None
         return SelfAttention(config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        return QwenSparseMLP(config) if _is_sparse(config, layer) else GatedMLP(config)
+        return RoutedMoE(config) if _is_moe_layer(config, layer) else GatedMLP(config)
 
 
-def _is_sparse(config: ModelConfig, layer: int) -> bool:
+def _is_moe_layer(config: ModelConfig, layer: int) -> bool:
     step = checks.integer("decoder_sparse_step", config.get("decoder_sparse_step", 1), 1)
-    due = (layer + 1) % step == 0
-    return due and layer not in config.get("mlp_only_layers", ()) and config.num_experts > 0
+    if (layer + 1) % step or layer in config.get("mlp_only_layers", ()):
+        return False
+    return config.num_experts > 0

@@ -1,4 +1,4 @@
-"""Idefics3 (SmolVLM) and LLaVA: one of our decoders, with transformers' vision tower beside it."""
+"""Idefics3 (SmolVLM) and LLaVA: a native decoder with transformers' vision tower."""
 
 import copy
 import functools
@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from stepgraph.config import checks
-from stepgraph.models.causal_lm import CUTTING, CausalLM
-from stepgraph.models.config import OUTER_FIELDS, ModelConfig
+from stepgraph.models.causal_lm import MODEL_PARALLEL_ARGUMENTS, CausalLM
+from stepgraph.models.config import ModelConfig, outer_fields
 from stepgraph.models.families.llama import Llama
 from stepgraph.models.families.mistral import Mistral
 from stepgraph.models.families.on_meta import parameters_on_meta
@@ -27,48 +27,52 @@ _PROCESSOR_FILES = (
 
 
 class VisionLanguageModel(CausalLM):
-    """`with_decoder` gives the class to build."""
+    """A mixin that owns the vision tower and projector. `with_decoder` adds a decoder class."""
 
     modality = "image"
-    lacks = (*CUTTING, "runner")
+    lacks = (*MODEL_PARALLEL_ARGUMENTS, "runner")
     family: ClassVar[str]
-    """transformers' classes for it start so."""
+    """The prefix of transformers' class names for this model."""
     decoder_name: ClassVar[str]
+    """The decoder's attribute in transformers' model, and so its prefix in checkpoints."""
 
     def __init__(self, config: ModelConfig) -> None:
         import transformers
 
         super().__init__(config)  # type: ignore[call-arg]
-        theirs = self._their_config(config.whole)
-        self.image_token: int = theirs.image_token_id
+        hf_config = self._hf_config(config.whole)
+        self.image_token: int = hf_config.image_token_id
         with parameters_on_meta():
-            self.vision: Any = getattr(transformers, f"{self.family}Model")(theirs)
+            self.vision: Any = getattr(transformers, f"{self.family}Model")(hf_config)
         delattr(self.vision, self.decoder_name)
         for module in self.vision.modules():
             module.adaptable = False
 
     @classmethod
     def with_decoder(cls, config: ModelConfig) -> type[CausalLM]:
-        text = checks.mapping("text_config", config.get("text_config", {}))
-        kind = text.get("model_type", "llama")
-        decoder = _DECODERS[checks.choice("model_type in text_config", kind, _DECODERS)]
-        return _joined(cls, decoder)  # type: ignore[arg-type]
+        """The class to build: this one, combined with the decoder that `text_config` names."""
+        text_config = checks.mapping("text_config", config.get("text_config", {}))
+        model_type = text_config.get("model_type", "llama")
+        decoder = _DECODERS[checks.choice("model_type in text_config", model_type, _DECODERS)]
+        return _combined_class(cls, decoder)  # type: ignore[arg-type]
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
-        """Published configs leave out whatever is a default in transformers."""
-        theirs = cls._their_config(config.fields)
-        text = theirs.text_config.to_dict()
-        tied = text.get("tie_word_embeddings") or getattr(theirs, "tie_word_embeddings", False)
-        kept = {name: x for name in OUTER_FIELDS if (x := config.get(name)) is not None}
-        fields = text | kept | {"tie_word_embeddings": tied, "whole": config.fields}
+        """The decoder's config, with the original under `whole`.
+
+        transformers parses it, because published configs omit transformers' defaults.
+        """
+        hf_config = cls._hf_config(config.fields)
+        text = hf_config.text_config.to_dict()
+        tied = text.get("tie_word_embeddings") or getattr(hf_config, "tie_word_embeddings", False)
+        fields = text | outer_fields(config) | {"tie_word_embeddings": tied, "whole": config.fields}
         return super().read_config(ModelConfig(fields))
 
     @classmethod
     def load_processor(cls, name: str, **options: Any) -> Any:
         from huggingface_hub import constants
 
-        # transformers takes a file that it cannot fetch for one that does not exist.
+        # Fetch the files first: transformers treats a failed download as a file that is absent.
         checkpoint = Checkpoint(name, options.get("revision"))
         for file in _PROCESSOR_FILES:
             checkpoint.find(file, required_offline=not constants.HF_HUB_OFFLINE)
@@ -81,37 +85,51 @@ class VisionLanguageModel(CausalLM):
         return AutoProcessor.from_pretrained(name, **options)
 
     @property
-    def rows_a_tile(self) -> int:
+    def tokens_per_tile(self) -> int:
+        """How many image tokens the vision tower produces for one tile."""
         raise NotImplementedError
 
-    def see(self, inputs: dict[str, Tensor]) -> Tensor:
-        """From what the processor makes of one image, to [rows, size]."""
+    def encode_image(self, inputs: dict[str, Tensor]) -> Tensor:
+        """From the processor's output for one image to [num_image_tokens, hidden_size]."""
         features = self.vision.get_image_features(**inputs, return_dict=True).pooler_output
-        return (features if isinstance(features, Tensor) else features[0]).flatten(0, -2)
+        if not isinstance(features, Tensor):
+            features = features[0]
+        return features.flatten(0, -2)
 
-    def own_name(self, stored: str) -> str | None:
-        part, _, rest = (name := stored.removeprefix("model.")).partition(".")
-        if part in (self.decoder_name, "lm_head"):
-            return super().own_name(rest if part == self.decoder_name else name)
-        if part == "vision_tower":  # some versions of transformers have a level more
-            level = "vision_model." * hasattr(self.vision.vision_tower, "vision_model")
-            name = f"{part}.{level}{rest.removeprefix('vision_model.')}"
+    def own_name(self, checkpoint_name: str) -> str | None:
+        name = checkpoint_name.removeprefix("model.")
+        module, _, rest = name.partition(".")
+        if module == self.decoder_name:
+            return super().own_name(rest)
+        if module == "lm_head":
+            return super().own_name(name)
+        if module == "vision_tower":
+            # Only some versions of transformers nest the tower's layers under `vision_model`.
+            rest = rest.removeprefix("vision_model.")
+            if hasattr(self.vision.vision_tower, "vision_model"):
+                rest = f"vision_model.{rest}"
+            name = f"{module}.{rest}"
         return None if name.endswith("position_ids") else f"vision.{name}"
 
     @classmethod
-    def _their_config(cls, fields: dict[str, Any]) -> Any:
+    def _hf_config(cls, fields: dict[str, Any]) -> Any:
         import transformers
 
-        ours = ("quantization_config", "auto_map", "attn_implementation")
-        given = {k: x for k, x in fields.items() if k not in ours and not k.startswith("_")}
+        hidden_from_hf = ("quantization_config", "auto_map", "attn_implementation")
+        given = {
+            name: value
+            for name, value in fields.items()
+            if name not in hidden_from_hf and not name.startswith("_")
+        }
         try:
             return getattr(transformers, f"{cls.family}Config")(**copy.deepcopy(given))
-        except Exception as error:  # its checks raise several kinds
+        except Exception as error:  # its validation raises several types
             raise ValueError(f"config.json does not describe a {cls.family}: {error}") from error
 
 
 class Idefics3(VisionLanguageModel):
-    family, decoder_name = "Idefics3", "text_model"
+    family = "Idefics3"
+    decoder_name = "text_model"
 
     @classmethod
     def _read_processor(cls, name: str, **options: Any) -> Any:
@@ -120,34 +138,35 @@ class Idefics3(VisionLanguageModel):
 
         if utils.is_torchvision_available():
             return super()._read_processor(name, **options)
-        on_pillow = importlib.import_module(_PILLOW_PROCESSOR)
-        kinds = on_pillow.Idefics3ImageProcessorPil, AutoTokenizer
-        parts = [kind.from_pretrained(name, **options) for kind in kinds]
+        processor_class = importlib.import_module(_PILLOW_PROCESSOR).Idefics3ImageProcessorPil
+        image_processor = processor_class.from_pretrained(name, **options)
+        tokenizer = AutoTokenizer.from_pretrained(name, **options)
         settings, _ = Idefics3Processor.get_processor_dict(name, **options)
-        return Idefics3Processor.from_args_and_dict(parts, settings)
+        return Idefics3Processor.from_args_and_dict([image_processor, tokenizer], settings)
 
     @property
-    def rows_a_tile(self) -> int:
+    def tokens_per_tile(self) -> int:
         return self.vision.image_seq_len
 
 
 class Llava(VisionLanguageModel):
-    family, decoder_name = "Llava", "language_model"
+    family = "Llava"
+    decoder_name = "language_model"
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
-        tower = cls._their_config(config.fields).vision_config.model_type
+        tower = cls._hf_config(config.fields).vision_config.model_type
         checks.choice("the vision tower", tower, ["clip_vision_model", "siglip_vision_model"])
         return super().read_config(config)
 
     @property
-    def rows_a_tile(self) -> int:
-        (positions,) = (x for x in self.vision.modules() if isinstance(x, nn.Embedding))
-        drops_first = self.vision.config.vision_feature_select_strategy == "default"
-        return len(positions.weight) - drops_first
+    def tokens_per_tile(self) -> int:
+        (position_embedding,) = (x for x in self.vision.modules() if isinstance(x, nn.Embedding))
+        drops_cls_token = self.vision.config.vision_feature_select_strategy == "default"
+        return len(position_embedding.weight) - drops_cls_token
 
 
 @functools.cache
-def _joined(tower: type, decoder: type) -> type[CausalLM]:
+def _combined_class(tower: type, decoder: type) -> type[CausalLM]:
     name = f"{tower.__name__}With{decoder.__name__}"
     return type(name, (tower, decoder), {"__module__": __name__})

@@ -1,4 +1,4 @@
-"""The kinds of attention, and what each keeps in the paged cache."""
+"""Attention layers: causal, MLA, cross-attention and non-causal."""
 
 import math
 
@@ -11,20 +11,31 @@ from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
 from stepgraph.kernels.attention.paged_reference import NO_ROTATION
 from stepgraph.kernels.batch import Batch, Scoring
 
-MAX_HEAD_SIZE = 512
+MAX_HEAD_DIM = 512
 
 
 class CachedLayer(nn.Module):
-    """Tells the engine what cache it needs: `cached_shape` a token, for `window` tokens or all."""
+    """A layer that uses the KV cache, and tells the engine what it needs there.
 
-    def __init__(self, planes: int, heads: int, size: int, window: int = 0) -> None:
+    It caches `cached_shape` for each token: (planes, num_kv_heads, head_dim), where the planes are
+    K and V, or MLA's single latent. `window` is its sliding window, or 0 if it has none.
+    """
+
+    def __init__(self, num_planes: int, num_kv_heads: int, head_dim: int, window: int = 0) -> None:
         super().__init__()
-        self.cached_shape, self.window = (planes, heads, size), window
-        self.cache_index = self.group = -1  # set when the engine is built
+        self.cached_shape = (num_planes, num_kv_heads, head_dim)
+        self.window = window
+        # Both are set when the engine is built.
+        self.cache_index = -1
+        self.group = -1
 
 
 class Attention(CachedLayer):
-    """Causal attention. With `softcap`, a score is softcap * tanh(score / softcap)."""
+    """Causal attention over the paged KV cache.
+
+    `heads`, `kv_heads` and `head_size` are num_heads, num_kv_heads and head_dim. `window` is a
+    sliding window. With `softcap`, an attention score becomes softcap * tanh(score / softcap).
+    """
 
     def __init__(
         self,
@@ -38,27 +49,29 @@ class Attention(CachedLayer):
         super().__init__(2, kv_heads, head_size, window or 0)
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
-        if head_size > MAX_HEAD_SIZE:
-            raise ValueError(f"head size {head_size} is above the limit of {MAX_HEAD_SIZE}")
-        self.heads, self.kv_heads, self.head_size = heads, kv_heads, head_size
+        if head_size > MAX_HEAD_DIM:
+            raise ValueError(f"head size {head_size} is above the limit of {MAX_HEAD_DIM}")
+        self.heads = heads
+        self.kv_heads = kv_heads
+        self.head_size = head_size
         self.scale = float(head_size**-0.5 if scale is None else scale)
         self.softcap = 0.0 if softcap in (None, math.inf) else float(softcap or 0)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        """[tokens, heads, head_size] each, to [tokens, heads * head_size]."""
+        """From [num_tokens, num_(kv_)heads, head_dim] to [num_tokens, num_heads * head_dim]."""
         step = ops.layer_arguments(batch, self.cache_index, self.group)
         scoring = Scoring(self.scale, self.window, self.softcap)
-        attend = torch.ops.stepgraph.attention  # a compiler pass may move a rotation into it
+        attend = torch.ops.stepgraph.attention  # a compiler pass may fuse RoPE into it
         return attend(query, key, value, *NO_ROTATION, *step, *scoring).flatten(1)
 
 
 class LatentAttention(CachedLayer):
-    """Causal attention whose cache holds one compressed vector a token, and its rotated end."""
+    """MLA: causal attention that caches one compressed KV vector and one RoPE key per token."""
 
-    def __init__(self, rank: int, rotated_size: int, scale: float) -> None:
-        super().__init__(1, 1, rank + rotated_size)
-        if rank > MAX_HEAD_SIZE:
-            raise ValueError(f"kv_lora_rank {rank} is above the limit of {MAX_HEAD_SIZE}")
+    def __init__(self, kv_lora_rank: int, rope_dim: int, scale: float) -> None:
+        super().__init__(1, 1, kv_lora_rank + rope_dim)
+        if kv_lora_rank > MAX_HEAD_DIM:
+            raise ValueError(f"kv_lora_rank {kv_lora_rank} is above the limit of {MAX_HEAD_DIM}")
         self.scale = scale
 
     def forward(self, query: Tensor, compressed: Tensor, latent: Latent, batch: Batch) -> Tensor:
@@ -68,16 +81,18 @@ class LatentAttention(CachedLayer):
 
 
 class CrossAttention(CachedLayer):
-    """From a decoder to the `length` entries that `store` has kept for its request."""
+    """Attends to a request's `length` encoder tokens, which are in the cross-attention cache."""
 
-    def __init__(self, heads: int, head_size: int, length: int) -> None:
-        super().__init__(2, heads, head_size)
-        self.head_size, self.length, self.scale = head_size, length, head_size**-0.5
+    def __init__(self, num_heads: int, head_dim: int, length: int) -> None:
+        super().__init__(2, num_heads, head_dim)
+        self.head_size = head_dim
+        self.length = length
+        self.scale = head_dim**-0.5
 
-    def store(self, entries: Tensor, batch: Batch, blocks: Tensor) -> None:
-        """`entries` has a line of keys and values for each token of each line of `blocks`."""
-        entries = entries.view(len(blocks), self.length, *self.cached_shape)
-        store_encoder_kv(entries, batch.caches[self.cache_index], blocks)
+    def store(self, kv: Tensor, batch: Batch, blocks: Tensor) -> None:
+        """Write `kv` [num_requests * length, 2 * hidden_size] to each request's row of `blocks`."""
+        kv = kv.view(len(blocks), self.length, *self.cached_shape)
+        store_encoder_kv(kv, batch.caches[self.cache_index], blocks)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
         step = batch.caches[self.cache_index], batch.rows, batch.block_tables[self.group]
@@ -86,11 +101,12 @@ class CrossAttention(CachedLayer):
 
 
 class FullAttention(nn.Module):
-    """An encoder's: each token sees all of its row, which is whole in one step."""
+    """Non-causal attention, for encoders. A sequence runs in one step, so nothing is cached."""
 
-    def __init__(self, head_size: int) -> None:
+    def __init__(self, head_dim: int) -> None:
         super().__init__()
-        self.head_size, self.scale = head_size, head_size**-0.5
+        self.head_size = head_dim
+        self.scale = head_dim**-0.5
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         step = batch.positions, batch.owners, batch.platform
@@ -98,4 +114,6 @@ class FullAttention(nn.Module):
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:
-    return torch.unflatten(x, -1, (-1, head_size))  # the method cannot be traced in a function mode
+    """From [..., num_heads * head_dim] to [..., num_heads, head_dim]. `head_size` is head_dim."""
+    # Dynamo cannot trace the `unflatten` method under a torch function mode.
+    return torch.unflatten(x, -1, (-1, head_size))

@@ -1,6 +1,6 @@
 """Embeddings, norms and activations. Weights start on the meta device, and loading fills them.
 
-Activations have no batch dimension: the tokens of all requests lie end to end.
+Activations have no batch dimension: the tokens of all requests are concatenated.
 """
 
 from collections.abc import Callable
@@ -25,40 +25,46 @@ _ALIASES = {
 
 
 class Embedding(nn.Module):
+    """An embedding table of `entries` rows, or this rank's shard of the rows."""
+
     def __init__(self, entries: int, size: int, embed_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight, self.embed_scale, self.entries = unloaded(entries, size), embed_scale, entries
+        self.weight = unloaded(entries, size)
+        self.embed_scale = embed_scale
+        self.entries = entries  # of the whole table, also when it is sharded
         self.adapter: Any = None
-        self.first, self.all_reduce_ranks = 0, list[int]()
+        self.first_row = 0
+        self.all_reduce_ranks: list[int] = []
 
     def forward(self, ids: Tensor) -> Tensor:
-        own = (
-            (ids - self.first).clamp(0, self.weight.shape[0] - 1) if self.all_reduce_ranks else ids
-        )
-        x = F.embedding(own, self.weight)
-        if self.embed_scale != 1:  # rounded to the model's type, as in training
+        local_ids = ids
+        if self.all_reduce_ranks:
+            local_ids = (ids - self.first_row).clamp(0, self.weight.shape[0] - 1)
+        x = F.embedding(local_ids, self.weight)
+        if self.embed_scale != 1:
+            # The scale is rounded to the model's dtype, as it was in training.
             x = x * x.new_full((), self.embed_scale)
         if self.adapter is not None:
-            x = self.adapter(own, x)
+            x = self.adapter(local_ids, x)
         if not self.all_reduce_ranks:
             return x
-        x = torch.where((own + self.first == ids)[:, None], x, 0)
+        is_local = local_ids + self.first_row == ids
+        x = torch.where(is_local[:, None], x, 0)
         return torch.ops.stepgraph.all_reduce(x, self.all_reduce_ranks)
 
     def keep(self, first: int, count: int, ranks: list[int]) -> None:
-        """Hold only these entries. `ranks` hold the others."""
-        self.weight, self.first, self.all_reduce_ranks = (
-            unloaded(count, self.weight.shape[1]),
-            first,
-            ranks,
-        )
+        """Hold only `count` rows, from `first` on. The table is sharded across `ranks`."""
+        self.weight = unloaded(count, self.weight.shape[1])
+        self.first_row = first
+        self.all_reduce_ranks = ranks
 
 
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
         self.weight = unloaded(size)
-        self.size, self.eps = size, eps
+        self.size = size
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, (self.size,), self.weight, self.eps)
@@ -69,15 +75,17 @@ class LayerNorm(nn.Module):
         super().__init__()
         self.weight = unloaded(size) if affine else None
         self.bias = unloaded(size) if affine else None
-        self.size, self.eps = size, eps
+        self.size = size
+        self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
         return F.layer_norm(x, (self.size,), self.weight, self.bias, self.eps)
 
 
 def activation_name(name: str, field: str = "hidden_act") -> str:
-    """From the name in a config's `field` to the kernels'."""
-    if name not in (known := [*ACTIVATIONS, *_ALIASES]):
+    """The kernels' name for an activation. `field` is the config field, for the error message."""
+    known = [*ACTIVATIONS, *_ALIASES]
+    if name not in known:
         raise ValueError(
             f"activation {name!r} ({field}) is not supported; known: {', '.join(known)}"
         )

@@ -1,4 +1,4 @@
-"""Letting rows that the engine provides stand in for some tokens' embeddings."""
+"""Input embeddings: vectors from the engine that replace the embeddings of some tokens."""
 
 import torch
 from torch import Tensor, nn
@@ -8,31 +8,44 @@ from stepgraph.models.layers.basic import Embedding
 
 
 class InputEmbeddings(nn.Module):
-    """Where `is_given` holds for a token of the step, the model reads its line of `rows`."""
+    """Owns a step's input embeddings, and hooks the model's token embedding to substitute them."""
+
+    embeddings: Tensor  # [max_tokens, hidden_size]
+    mask: Tensor  # [max_tokens, 1]: whether a token of the step takes its row of `embeddings`
 
     def __init__(self, model: CausalLM, vocab_size: int, max_tokens: int) -> None:
         super().__init__()
-        tables = (x for x in model.modules() if isinstance(x, Embedding | nn.Embedding))
-        embedding = next(
-            (x for x in tables if getattr(x, "entries", len(x.weight)) >= vocab_size), None
-        )
-        if embedding is None:
-            raise ValueError(f"{type(model).__name__} has no Embedding layer for its tokens")
-        self.rows = embedding.weight.new_zeros((max_tokens, embedding.weight.shape[1]))
-        self.is_given = self.rows.new_zeros((max_tokens, 1), dtype=torch.bool)
-        embedding.given = self
-        embedding.register_forward_hook(_stand_in)
+        layer = _find_token_embedding(model, vocab_size)
+        self.embeddings = layer.weight.new_zeros((max_tokens, layer.weight.shape[1]))
+        self.mask = self.embeddings.new_zeros((max_tokens, 1), dtype=torch.bool)
+        layer.input_embeddings = self
+        layer.register_forward_hook(_substitute_input_embeddings)
 
-    def put(self, first: int, rows: Tensor) -> None:
-        lines, crosses = slice(first, first + len(rows)), self.rows.is_cuda and not rows.is_cuda
-        self.rows[lines].copy_(rows.pin_memory() if crosses else rows, non_blocking=True)
-        self.is_given[lines].fill_(True)
+    def write(self, first_token: int, embeddings: Tensor) -> None:
+        """Use `embeddings` [num_tokens, hidden_size] for the step's tokens from `first_token`."""
+        tokens = slice(first_token, first_token + len(embeddings))
+        if self.embeddings.is_cuda and not embeddings.is_cuda:
+            embeddings = embeddings.pin_memory()
+        self.embeddings[tokens].copy_(embeddings, non_blocking=True)
+        self.mask[tokens].fill_(True)
 
     def forward(self, x: Tensor) -> Tensor:
-        # A slice would tie the trace to a size, and Inductor tries its kernels on more tokens.
-        line = torch.arange(x.shape[-2], device=x.device).clamp(max=len(self.rows) - 1)
-        return torch.where(self.is_given[line], self.rows[line], x)
+        # Index with a clamp: a slice would specialize the trace on the buffer's size, and
+        # Inductor autotunes with more tokens than the buffer has.
+        tokens = torch.arange(x.shape[-2], device=x.device).clamp(max=len(self.embeddings) - 1)
+        return torch.where(self.mask[tokens], self.embeddings[tokens], x)
 
 
-def _stand_in(module: nn.Module, arguments: tuple[Tensor, ...], x: Tensor) -> Tensor:
-    return module.given(x)  # type: ignore[operator]
+def _find_token_embedding(model: CausalLM, vocab_size: int) -> Embedding | nn.Embedding:
+    for module in model.modules():
+        if isinstance(module, Embedding) and module.entries >= vocab_size:
+            return module
+        if isinstance(module, nn.Embedding) and len(module.weight) >= vocab_size:
+            return module
+    raise ValueError(f"{type(model).__name__} has no Embedding layer for its tokens")
+
+
+def _substitute_input_embeddings(
+    module: nn.Module, arguments: tuple[Tensor, ...], output: Tensor
+) -> Tensor:
+    return module.input_embeddings(output)  # type: ignore[operator]

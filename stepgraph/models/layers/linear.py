@@ -1,4 +1,4 @@
-"""Layers that hold a matrix. Loading a quantized checkpoint replaces `weight` with `packed`."""
+"""Linear layers. Loading a quantized checkpoint replaces `weight` with `packed`."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -12,11 +12,12 @@ from stepgraph.kernels.linear.weight import Weight
 
 
 def unloaded(*shape: int) -> nn.Parameter:
+    """A parameter on the meta device, which loading replaces."""
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
 class WeightPart(NamedTuple):
-    """One of the checkpoint's layers, and the lines of ours that it fills."""
+    """One of the checkpoint's layers, and the rows of our weight that it fills."""
 
     name: str
     lines: slice
@@ -27,6 +28,8 @@ class WeightPart(NamedTuple):
 
 
 class PackedWeight(nn.Module):
+    """Owns a quantized weight's tensors: data, scales, zero points and activation order."""
+
     def __init__(self, weight: Weight, platform: str) -> None:
         super().__init__()
         self.platform = platform
@@ -38,6 +41,8 @@ class PackedWeight(nn.Module):
 
 
 class Matrix(nn.Module):
+    """Owns a weight [..., outputs, inputs], quantized or not, and its bias."""
+
     weight: Tensor
     packed: PackedWeight | None
     bias: Tensor | None
@@ -45,16 +50,19 @@ class Matrix(nn.Module):
     transposed = False
     """Whether the checkpoint holds the weight as [inputs, outputs]."""
     packable = True
-    """If not, it is never quantized, and is unpacked if the checkpoint has it so."""
+    """If not, it is never quantized, and is dequantized on loading if the checkpoint's is."""
 
     def __init__(self, *shape: int, bias: bool = False) -> None:
         super().__init__()
-        self.shape, self.weight, self.packed = shape, unloaded(*shape), None
+        self.shape = shape
+        self.weight = unloaded(*shape)
+        self.packed = None
         self.bias = unloaded(*shape[:-1]) if bias else None
 
     def resize(self, *shape: int) -> None:
-        """Before loading."""
-        self.shape, self.weight = shape, unloaded(*shape)
+        """Change the shape to that of this rank's shard. Call it before loading."""
+        self.shape = shape
+        self.weight = unloaded(*shape)
         self.bias = None if self.bias is None else unloaded(*shape[:-1])
 
     def pieces(self, path: str) -> Iterator[WeightPart]:
@@ -62,10 +70,12 @@ class Matrix(nn.Module):
 
 
 class Linear(Matrix):
+    """A linear layer. `packable` says whether its weight may be quantized."""
+
     adapter: Any
-    """Adds LoRA's term, in the model's twin that has one."""
+    """Adds the LoRA term. It is set only in the model's LoRA variant."""
     adaptable = True
-    """If not, something reads its weight, or needs its result to be exact."""
+    """Whether LoRA may target it. False if its weight is read directly, or it must be exact."""
 
     def __init__(
         self,
@@ -76,47 +86,55 @@ class Linear(Matrix):
         packable: bool = True,
     ) -> None:
         super().__init__(outputs, inputs, bias=bias)
-        self.transposed, self.packable, self.adapter = transposed, packable, None
+        self.transposed = transposed
+        self.packable = packable
+        self.adapter = None
         self.outputs = outputs
-        """Of the whole layer, if ranks share it."""
+        """The whole layer's output size, also when it is sharded."""
         self.all_reduce_ranks: list[int] = []
+        """The ranks across which its input channels are sharded."""
         self.all_gather_ranks: list[int] = []
-        """The ranks that hold its other inputs, or its other lines."""
+        """The ranks across which its output channels are sharded, if it gathers them."""
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2 and (self.packed is not None or self.adapter is not None):
             return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
         if self.all_gather_ranks:
             x = torch.ops.stepgraph.all_gather_columns(x, self.all_gather_ranks)
-        y = self._product(x)
+        y = self._matmul(x)
         if self.adapter is not None:
             y = self.adapter(x, y)
         if self.all_gather_ranks:
             return torch.ops.stepgraph.all_gather_columns(y, self.all_gather_ranks)
-        return (
-            torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks) if self.all_reduce_ranks else y
-        )
+        if self.all_reduce_ranks:
+            return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
+        return y
 
     def keep(self, first: int, count: int, ranks: list[int]) -> None:
-        """Of a head: hold only these lines."""
+        """For `lm_head`: hold only `count` rows. The vocabulary is sharded across `ranks`."""
         self.resize(count, self.shape[1])
         self.all_gather_ranks = ranks
 
-    def _product(self, x: Tensor) -> Tensor:
+    def _matmul(self, x: Tensor) -> Tensor:
         if self.packed is None:
             return F.linear(x, self.weight, self.bias)
         data, scales, zeros, order = self.packed.tensors()
         call = ProjectCall(
-            x, data=data, scales=scales, zeros=zeros, order=order, bias=self.bias,
+            x,
+            data=data,
+            scales=scales,
+            zeros=zeros,
+            order=order,
+            bias=self.bias,
             platform=self.packed.platform,
-        )  # fmt: skip
+        )
         return torch.ops.stepgraph.project(*call)
 
 
 class MergedLinear(Linear):
-    """Several of the checkpoint's projections of one input, run as one product.
+    """Several of the checkpoint's projections of one input, run as one GEMM.
 
-    `parts` maps their names, which stand beside this layer's own, to their output sizes.
+    `parts` maps their names, which are siblings of this layer's name, to their output sizes.
     """
 
     def __init__(self, inputs: int, parts: Mapping[str, int], bias: bool = False) -> None:
@@ -127,14 +145,18 @@ class MergedLinear(Linear):
         return super().forward(x).split(list(self.parts.values()), dim=-1)
 
     def pieces(self, path: str) -> Iterator[WeightPart]:
-        return (WeightPart(beside(path, name), lines) for name, lines in spans(self.parts))
+        for name, rows in row_ranges(self.parts):
+            yield WeightPart(sibling_path(path, name), rows)
 
 
-def beside(path: str, name: str) -> str:
+def sibling_path(path: str, name: str) -> str:
+    """`path` with its last component replaced by `name`."""
     return path[: path.rfind(".") + 1] + name
 
 
-def spans(parts: Mapping[str, int]) -> Iterator[tuple[str, slice]]:
+def row_ranges(parts: Mapping[str, int]) -> Iterator[tuple[str, slice]]:
+    """Each part's name, and its rows in the merged weight."""
     start = 0
     for name, size in parts.items():
-        yield name, slice(start, start := start + size)
+        yield name, slice(start, start + size)
+        start += size

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 class LongRopeSwitch(nn.Module):
     """Owns the flags that say which tokens of a step take the long factors.
 
-    Until `allocate` is called, all do. A draft model stays so: its factors change no result.
+    Until `allocate` is called, all tokens do. A draft model never calls it, because its choice of
+    factors cannot change the output.
     """
 
     def __init__(self, short_context: int) -> None:
@@ -22,10 +23,11 @@ class LongRopeSwitch(nn.Module):
         return self.is_long
 
     def forward(self, short: Tensor, long: Tensor) -> Tensor:
-        """Each token's row of `short` or of `long`, which are [..., tokens, size]."""
+        """Each token's row of `short` or of `long`, which are [..., num_tokens, rope_dim]."""
         if self.is_long is None:
             return long
-        # A slice would tie the trace to a size, and Inductor tries its kernels on more tokens.
+        # Index with a clamp: a slice would specialize the trace on the buffer's size, and
+        # Inductor autotunes with more tokens than the buffer has.
         tokens = torch.arange(short.shape[-2], device=short.device)
         is_long = self.is_long[tokens.clamp(max=len(self.is_long) - 1)]
         return torch.where(is_long[:, None] != 0, long, short)

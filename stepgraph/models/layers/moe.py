@@ -1,4 +1,4 @@
-"""The mixture-of-experts layer that all sparse models share."""
+"""The MoE (mixture of experts) layers that all MoE models share."""
 
 from collections.abc import Iterator, Mapping
 
@@ -9,16 +9,17 @@ from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.layers.basic import activation_name
-from stepgraph.models.layers.linear import Linear, Matrix, WeightPart, beside, spans
+from stepgraph.models.layers.linear import Linear, Matrix, WeightPart, row_ranges, sibling_path
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
 
 
 class Router(Linear):
-    """Gives each expert a logit. It stays unquantized: a small error here changes the choice.
+    """Gives each expert a logit. It stays unquantized: a small error here picks other experts.
 
-    With `float32`, the logits are not rounded to the model's type.
+    With `corrected`, it has DeepSeek-V3's `e_score_correction_bias`. With `float32`, the logits
+    are not rounded to the model's dtype.
     """
 
     e_score_correction_bias: Tensor | None
@@ -39,14 +40,19 @@ class Router(Linear):
 
 
 class _ExpertMatrices(Matrix):
+    """One projection of this rank's experts, stacked as [num_experts, outputs, inputs]."""
+
     def __init__(self, experts: int, inputs: int, parts: Mapping[str, int]) -> None:
         super().__init__(experts, sum(parts.values()), inputs)
-        self.parts, self.first = dict(parts), 0
+        self.parts = dict(parts)
+        self.first = 0  # the global index of this rank's first expert
 
     def pieces(self, path: str) -> Iterator[WeightPart]:
         for expert in range(self.shape[0]):
-            for name, lines in spans(self.parts):
-                yield WeightPart(beside(path, f"{self.first + expert}.{name}"), lines, (expert,))
+            for name, rows in row_ranges(self.parts):
+                yield WeightPart(
+                    sibling_path(path, f"{self.first + expert}.{name}"), rows, (expert,)
+                )
 
     def tensors(self) -> tuple[Tensor | None, ...]:
         return (self.weight, None, None, None) if self.packed is None else self.packed.tensors()
@@ -59,27 +65,29 @@ class Experts(nn.Module):
         self, experts: int, size: int, inner: int, routing: Routing, activation: str = "silu"
     ) -> None:
         super().__init__()
-        _check(experts, routing)
-        self.routing, self.activation = tuple(routing), activation_name(activation)
-        self.top_k, self.count = routing.top_k, experts
+        _check_routing(experts, routing)
+        self.routing = tuple(routing)
+        self.activation = activation_name(activation)
+        self.top_k = routing.top_k
+        self.count = experts
         self.all_reduce_ranks: list[int] = []
         self.replicas: list[int] = []
         self.gate_up_proj = _ExpertMatrices(experts, size, {"gate_proj": inner, "up_proj": inner})
         self.down_proj = _ExpertMatrices(experts, inner, {"down_proj": size})
 
     def forward(self, x: Tensor, router: Router, batch: Batch) -> Tensor:
-        choice = (
+        routing = (
             router.logits(x, batch),
             router.e_score_correction_bias,
             batch.owners,
             *self.routing,
         )
         weights = *self.gate_up_proj.tensors(), *self.down_proj.tensors()
-        own = self.activation, batch.platform, self.down_proj.first, self.replicas
-        y = torch.ops.stepgraph.mix_experts(x, *choice, *weights, *own, 1.0, None, None)
-        return (
-            torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks) if self.all_reduce_ranks else y
-        )
+        settings = self.activation, batch.platform, self.down_proj.first, self.replicas
+        y = torch.ops.stepgraph.mix_experts(x, *routing, *weights, *settings, 1.0, None, None)
+        if self.all_reduce_ranks:
+            return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
+        return y
 
     def keep(self, first: int, count: int, replicas: list[int]) -> None:
         """Hold only these experts, and run them for the tokens of all `replicas`."""
@@ -89,28 +97,30 @@ class Experts(nn.Module):
             matrices.resize(count, *matrices.shape[1:])
 
 
-def unstacked(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Some checkpoints hold all experts of a layer in one tensor."""
+def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+    """Split a tensor that stacks all experts of a layer, as some checkpoints do. Others pass."""
     if tensor.ndim != 3 or not name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
         yield name, tensor
         return
     parts = ["gate_proj", "up_proj"] if name.endswith("gate_up_proj") else ["down_proj"]
     for expert, matrix in enumerate(tensor):
-        for part, lines in zip(parts, matrix.tensor_split(len(parts)), strict=True):
-            yield beside(name, f"{expert}.{part}.weight"), lines
+        for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
+            yield sibling_path(name, f"{expert}.{part}.weight"), rows
 
 
-def _check(experts: int, routing: Routing) -> None:
+def _check_routing(experts: int, routing: Routing) -> None:
     if experts > MAX_EXPERTS:
         raise ValueError(f"{experts} experts a layer are above the limit of {MAX_EXPERTS}")
     if routing.scoring not in ("softmax", "sigmoid"):
         raise ValueError(
             f"routing by {routing.scoring!r} is not supported; known: softmax, sigmoid"
         )
-    size, rest = divmod(experts, checks.integer("the number of expert groups", routing.groups, 1))
-    if rest or size < routing.group_leaders or not 1 <= routing.top_groups <= routing.groups:
+    num_groups = checks.integer("the number of expert groups", routing.groups, 1)
+    group_size, remainder = divmod(experts, num_groups)
+    if remainder or group_size < routing.group_leaders or not 1 <= routing.top_groups <= num_groups:
         raise ValueError(
             f"{experts} experts cannot form {routing.groups} groups to keep {routing.top_groups} of"
         )
-    if not 1 <= routing.top_k <= (most := min(size * routing.top_groups, MAX_TOP_K)):
-        raise ValueError(f"a token can go to 1 to {most} experts, not {routing.top_k}")
+    max_top_k = min(group_size * routing.top_groups, MAX_TOP_K)
+    if not 1 <= routing.top_k <= max_top_k:
+        raise ValueError(f"a token can go to 1 to {max_top_k} experts, not {routing.top_k}")

@@ -1,4 +1,4 @@
-"""Rotary position embeddings, and the ways that checkpoints stretch them."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
 
 import math
 from typing import Any
@@ -12,31 +12,36 @@ from stepgraph.models.config import FULL, SLIDING, ModelConfig
 
 
 class Rotary(nn.Module):
-    """Rotates each head's two halves by position. Build one, and share it between layers."""
+    """Owns RoPE's cos/sin table. Build one, and share it between layers.
 
-    table: Tensor  # [max_model_len, head_size] cosines, then sines, always in float32
+    It rotates the two halves of each head (NeoX style). `head_size` is head_dim.
+    """
+
+    table: Tensor  # [max_model_len, head_dim] cosines, then sines, always in float32
 
     def __init__(self, config: ModelConfig, head_size: int) -> None:
         super().__init__()
         rope = config.rope
-        _check(rope, config)
+        _check_rope(rope, config)
         exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
+        inv_freq = 1 / rope["rope_theta"] ** exponents
         try:
-            speeds, gain = _SCALINGS[rope["rope_type"]](1 / rope["rope_theta"] ** exponents, rope)
+            inv_freq, mscale = _SCALINGS[rope["rope_type"]](inv_freq, rope)
         except KeyError as missing:
             raise ValueError(
                 f"{rope['rope_type']} RoPE scaling needs {missing} in rope_parameters"
             ) from None
         positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
-        angles = positions[:, None] * speeds
-        table = torch.cat([angles.cos(), angles.sin()], -1) * gain
+        angles = positions[:, None] * inv_freq
+        table = torch.cat([angles.cos(), angles.sin()], -1) * mscale
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
+        """`heads` is [num_tokens, num_heads, head_dim], and `positions` is [num_tokens]."""
         return torch.ops.stepgraph.rotate(heads, self.table, positions)
 
 
-def _check(rope: dict[str, Any], config: ModelConfig) -> None:
+def _check_rope(rope: dict[str, Any], config: ModelConfig) -> None:
     if FULL in rope or SLIDING in rope:
         raise ValueError("this architecture has no rope_parameters for each type of layer")
     if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
@@ -49,44 +54,52 @@ def _check(rope: dict[str, Any], config: ModelConfig) -> None:
     checks.number("rope_theta", rope["rope_theta"], 0, above=True)
 
 
-def _llama3(speeds: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
-    """Pairs that turn often within the trained context keep their speed; slow ones stretch."""
-    turns = rope["original_max_position_embeddings"] * speeds / math.tau
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = ((turns - low) / max(high - low, 1e-9)).clamp(0, 1)
-    return torch.lerp(speeds / rope["factor"], speeds, kept), 1.0
+def _llama3(inv_freq: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    """Keep high frequencies, divide low ones by `factor`, and interpolate between the two."""
+    num_rotations = rope["original_max_position_embeddings"] * inv_freq / math.tau
+    low = rope["low_freq_factor"]
+    high = rope["high_freq_factor"]
+    smooth = ((num_rotations - low) / max(high - low, 1e-9)).clamp(0, 1)
+    return torch.lerp(inv_freq / rope["factor"], inv_freq, smooth), 1.0
 
 
-def _yarn(speeds: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
-    """As llama3, but blended by pair index, and with sharper attention to make up for it."""
-    pairs, factor = len(speeds), rope["factor"]
+def _yarn(inv_freq: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    """Like llama3, but the ramp is linear in the pair's index, and attention scores are scaled."""
+    num_pairs = len(inv_freq)
+    factor = rope["factor"]
 
-    def pair_that_turns(times: float) -> float:
-        trained = rope["original_max_position_embeddings"]
-        return pairs * math.log(trained / (times * math.tau), rope["rope_theta"])
+    def correction_dim(num_rotations: float) -> float:
+        """The index of the pair that rotates this often over the original context."""
+        length = rope["original_max_position_embeddings"]
+        return num_pairs * math.log(length / (num_rotations * math.tau), rope["rope_theta"])
 
-    def sharpening(strength: float) -> float:
-        return 1 + 0.1 * strength * math.log(max(factor, 1))
-
-    first = pair_that_turns(rope.get("beta_fast") or 32)
-    last = pair_that_turns(rope.get("beta_slow") or 1)
+    low = correction_dim(rope.get("beta_fast") or 32)
+    high = correction_dim(rope.get("beta_slow") or 1)
     if rope.get("truncate", True):
-        first, last = math.floor(first), math.ceil(last)
-    first, last = max(first, 0), min(last, 2 * pairs - 1)
-    index = torch.arange(pairs, dtype=torch.float32, device="cpu")
-    stretched = ((index - first) / (last - first or 0.001)).clamp(0, 1)
+        low = math.floor(low)
+        high = math.ceil(high)
+    low = max(low, 0)
+    high = min(high, 2 * num_pairs - 1)
+    index = torch.arange(num_pairs, dtype=torch.float32, device="cpu")
+    ramp = ((index - low) / (high - low or 0.001)).clamp(0, 1)
 
-    gain = sharpening(1)
+    mscale = yarn_mscale(factor, 1)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = sharpening(rope["mscale"]) / sharpening(rope["mscale_all_dim"])
-    return torch.lerp(speeds, speeds / factor, stretched), rope.get("attention_factor", gain)
+        mscale = yarn_mscale(factor, rope["mscale"]) / yarn_mscale(factor, rope["mscale_all_dim"])
+    return torch.lerp(inv_freq, inv_freq / factor, ramp), rope.get("attention_factor", mscale)
 
 
+def yarn_mscale(factor: float, coefficient: float) -> float:
+    """YaRN's multiplier for queries and keys, in a context that is `factor` times as long."""
+    return 1 + 0.1 * coefficient * math.log(max(factor, 1))
+
+
+# Each returns the scaled inverse frequencies, and a multiplier for the cos/sin table.
 _SCALINGS = {
-    "default": lambda speeds, rope: (speeds, 1.0),
-    # It changes only past max_position_embeddings, which is where the context ends.
-    "dynamic": lambda speeds, rope: (speeds, 1.0),
-    "linear": lambda speeds, rope: (speeds / rope["factor"], 1.0),
+    "default": lambda inv_freq, rope: (inv_freq, 1.0),
+    # Dynamic NTK differs only past max_position_embeddings, which is where the context ends.
+    "dynamic": lambda inv_freq, rope: (inv_freq, 1.0),
+    "linear": lambda inv_freq, rope: (inv_freq / rope["factor"], 1.0),
     "llama3": _llama3,
     "yarn": _yarn,
 }

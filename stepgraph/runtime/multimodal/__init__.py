@@ -1,1 +1,1 @@
-"""Prompts that bring more than text."""
+"""Multimodal prompts: images, audio and prompt embeddings."""

@@ -1,4 +1,4 @@
-"""Sound for an encoder-decoder. The encoder fills a request's source blocks as it is admitted."""
+"""Audio prompts for Whisper. The encoder fills a request's cross-attention cache on admission."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -21,78 +21,95 @@ from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Step
 
 CLIPS_AT_ONCE = 8
-"""Enough to fill a card. More would only take memory from the cache."""
+"""Enough to saturate a GPU. More would only take memory from the KV cache."""
 
 
 class Audio(Modality):
+    """Reads each prompt's clip, and runs the encoder on batches of newly admitted clips."""
+
     name = "audio"
     special_tokens = False
 
     def __init__(
         self,
         model: Whisper,
-        encode: Callable[[Tensor, Batch], Tensor],
+        encoder_forward: Callable[[Tensor, Batch], Tensor],
         buffers: StepBuffers,
         start_token: int,
     ) -> None:
-        self._model, self._encode, self._buffers = model, encode, buffers
-        self._start_token, frames = start_token, model.encoder.frames
-        index = torch.arange(CLIPS_AT_ONCE * frames, device=buffers.tokens.device).int()
-        self._positions, self._owners = index % frames, index // frames
+        self._model = model
+        self._encoder_forward = encoder_forward
+        self._buffers = buffers
+        self._start_token = start_token
+        # For each frame of a full batch: its position in its clip, and the index of its clip.
+        num_frames = model.encoder.frames
+        index = torch.arange(CLIPS_AT_ONCE * num_frames, device=buffers.tokens.device).int()
+        self._positions = index % num_frames
+        self._clip_indices = index // num_frames
 
-    def dummy_run(self, clips: int = CLIPS_AT_ONCE) -> None:
-        """With no blocks to fill, it stores nothing."""
-        self._encoded([np.zeros(1, np.float32)] * clips)
+    def dummy_run(self, num_clips: int = CLIPS_AT_ONCE) -> None:
+        """Run the encoder on silence, and store nothing."""
+        self._encode([np.zeros(1, np.float32)] * num_clips)
 
     def warm_up(self) -> None:
-        for clips in range(1, 1 + (CLIPS_AT_ONCE if self._owners.is_cuda else 1)):
-            self.dummy_run(clips)
+        max_clips = CLIPS_AT_ONCE if self._positions.is_cuda else 1
+        for num_clips in range(1, max_clips + 1):
+            self.dummy_run(num_clips)
 
     def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Merge `encoder_prompt` and `decoder_prompt`. An empty text becomes the start token."""
         if "encoder_prompt" in prompt:
             rest = dict(prompt)
-            source = checks.mapping("encoder_prompt", rest.pop("encoder_prompt"))
-            if source.pop("prompt", None) or source.pop("prompt_token_ids", None):
+            encoder_prompt = checks.mapping("encoder_prompt", rest.pop("encoder_prompt"))
+            if encoder_prompt.pop("prompt", None) or encoder_prompt.pop("prompt_token_ids", None):
                 raise ValueError("this encoder takes only audio; put the text in decoder_prompt")
-            text = rest.pop("decoder_prompt", None) or ""
-            own = {"prompt": text} if isinstance(text, str) else text
-            prompt = rest | source | checks.mapping("decoder_prompt", own)
+            decoder_prompt = rest.pop("decoder_prompt", None) or ""
+            if isinstance(decoder_prompt, str):
+                decoder_prompt = {"prompt": decoder_prompt}
+            prompt = rest | encoder_prompt | checks.mapping("decoder_prompt", decoder_prompt)
         if prompt.get("prompt") in (None, "") and prompt.get("prompt_token_ids") is None:
             return {**prompt, "prompt_token_ids": [self._start_token]}
         return prompt
 
-    def attach(self, tokens: np.ndarray, given: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        if len(given) != 1:
+    def attach(self, tokens: np.ndarray, items: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+        if len(items) != 1:
             raise ValueError(
-                f"this model needs one clip a prompt, not {len(given)}; "
+                f"this model needs one clip a prompt, not {len(items)}; "
                 'pass "multi_modal_data": {"audio": (samples, rate)}'
             )
         if self._start_token not in tokens:
             tokens = np.insert(tokens, 0, self._start_token)
-        return tokens, read_audio(given[0], RATE, self._model.encoder.samples)
+        return tokens, read_audio(items[0], RATE, self._model.encoder.num_samples)
 
     def check(self, request: Request) -> None:
+        """Make the prefix cache's block hashes depend on the audio."""
         if request.salt is not None:
             request.salt = b"audio:" + hashlib.sha256(request.media.data).digest() + request.salt
 
     def before_step(self, step: Step) -> None:
-        new = [x.sequence for x in step.admitted if x.sequence.needs_encoder]
-        for first in range(0, len(new), CLIPS_AT_ONCE):
-            some = new[first : first + CLIPS_AT_ONCE]
-            encoded = self._encoded([x.request.media for x in some])
-            blocks = upload(np.array([x.cross_attention_blocks for x in some]), encoded.device)
+        waiting = [x.sequence for x in step.admitted if x.sequence.needs_encoder]
+        for first in range(0, len(waiting), CLIPS_AT_ONCE):
+            sequences = waiting[first : first + CLIPS_AT_ONCE]
+            encoded = self._encode([sequence.request.media for sequence in sequences])
+            block_ids = np.array([sequence.cross_attention_blocks for sequence in sequences])
+            blocks = upload(block_ids, encoded.device)
             self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), blocks)
 
-    def _encoded(self, clips: list[np.ndarray]) -> Tensor:
+    def _encode(self, clips: list[np.ndarray]) -> Tensor:
+        """The encoder's output, [num_clips * num_frames, d_model]."""
         encoder = self._model.encoder
-        padded = np.zeros((len(clips), encoder.samples), np.float32)
-        for line, clip in zip(padded, clips, strict=True):
-            line[: len(clip)] = clip
-        frames = encoder.embed(
-            upload(padded.view(np.int32), self._owners.device).view(torch.float32)
+        padded = np.zeros((len(clips), encoder.num_samples), np.float32)
+        for row, clip in zip(padded, clips, strict=True):
+            row[: len(clip)] = clip
+        # `upload` takes int32, so the floats travel as their bits.
+        samples = upload(padded.view(np.int32), self._positions.device).view(torch.float32)
+        frames = encoder.embed(samples)
+        clip_indices = self._clip_indices[: len(frames)]
+        batch = replace(
+            self._buffers.batch(1, 1, False),
+            positions=self._positions[: len(frames)],
+            owners=clip_indices,
+            hidden=frames,
         )
-        positions, owners = self._positions[: len(frames)], self._owners[: len(frames)]
-        batch = self._buffers.batch(1, 1, False)
-        return self._encode(
-            owners, replace(batch, positions=positions, owners=owners, hidden=frames)
-        )
+        # The encoder ignores the values of its first argument, which gives the number of tokens.
+        return self._encoder_forward(clip_indices, batch)

@@ -1,4 +1,4 @@
-"""Putting together what a model needs for prompts that bring more than token ids."""
+"""Building the features that multimodal prompts need."""
 
 import os
 from typing import Any
@@ -26,34 +26,52 @@ from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 
-_USUAL_IMAGE_CACHE = 2**29
+_DEFAULT_IMAGE_CACHE_BYTES = 2**29
 
 
 def input_embedding_features(model: CausalLM, config: EngineConfig, plan: Plan) -> list[Feature]:
-    """Before the model is compiled, since they add to it."""
+    """Call it before the model is compiled, because it adds a hook to the embedding layer."""
     if not (config.enable_prompt_embeds or isinstance(model, VisionLanguageModel)):
         return []
     limits = plan.limits
-    given = InputEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
-    return [PromptEmbeddings(given, limits.block_size), InputEmbeddingWriter(given)]
+    input_embeddings = InputEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
+    return [
+        PromptEmbeddings(input_embeddings, limits.block_size),
+        InputEmbeddingWriter(input_embeddings),
+    ]
 
 
 def make_modality(
-    model: CausalLM, checkpoint: Checkpoint, config: EngineConfig, plan: Plan, programs: Programs,
-    buffers: StepBuffers, budget: MemoryBudget,
-) -> Modality | None:  # fmt: skip
+    model: CausalLM,
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    plan: Plan,
+    programs: Programs,
+    buffers: StepBuffers,
+    budget: MemoryBudget,
+) -> Modality | None:
     modality: Audio | Images
     if isinstance(model, Whisper) and programs.encoder:
-        check_feature_extractor(checkpoint, plan.model_config.num_mel_bins, model.encoder.samples)
+        check_feature_extractor(
+            checkpoint, plan.model_config.num_mel_bins, model.encoder.num_samples
+        )
         generation = read_generation_config(checkpoint, plan.model_config, config.generation_config)
         start = start_token(generation, plan.model_config)
         modality = Audio(model, programs.encoder.forward, buffers, start)
     elif isinstance(model, VisionLanguageModel):
-        asked, options = config.image_cache_bytes, config.mm_processor_kwargs or {}
-        size = min(_USUAL_IMAGE_CACHE, budget.left // 8) if asked is None else asked
-        reader, processor = ImageReader(), _load_processor(model, config, options)
-        modality = Images(model, reader, processor, options, plan.limits.block_size, size)
-        budget.shares["image features"] = size
+        cache_bytes = config.image_cache_bytes
+        if cache_bytes is None:
+            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, budget.left // 8)
+        options = config.mm_processor_kwargs or {}
+        modality = Images(
+            model,
+            reader=ImageReader(),
+            processor=_load_processor(model, config, options),
+            processor_options=options,
+            block_size=plan.limits.block_size,
+            cache_bytes=cache_bytes,
+        )
+        budget.shares["image features"] = cache_bytes
     else:
         return None
     if plan.device.type == "cuda":
@@ -74,8 +92,10 @@ def _load_processor(
             trust_remote_code=config.trust_remote_code,
         )
         known = processor.image_processor.to_dict()
-    except Exception as error:  # as many kinds as it has files
+    except Exception as error:  # each of its files fails with another type
         raise ValueError(f"cannot load the image processor of {config.model!r}: {error}") from error
-    for name in options.keys() - known.keys():
+    unknown = options.keys() - known.keys()
+    if unknown:
+        name = min(unknown)
         raise ValueError(f"mm_processor_kwargs has no {name!r}; {checks.nearest(name, known)}")
     return processor

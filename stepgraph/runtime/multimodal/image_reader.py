@@ -1,4 +1,4 @@
-"""From an image in any usual form to upright RGB."""
+"""Converting a Pillow image, an array or an image file to upright RGB."""
 
 import contextlib
 import hashlib
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stepgraph.config import checks
-from stepgraph.runtime.multimodal.sources import encoded, is_encoded, optional
+from stepgraph.runtime.multimodal.sources import import_optional, is_encoded, read_encoded
 
 MAX_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -20,39 +20,45 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
 
 @dataclass(frozen=True, eq=False)
-class Picture:
+class ImageItem:
+    """One validated image of a prompt. `digest` is its hash, and `size` is (width, height)."""
+
     digest: bytes
     size: tuple[int, int]
     content: Any
-    """A file's bytes, which are far smaller than its pixels, or else an image of our own."""
+    """A file's bytes, which are far smaller than its pixels, or else a copy of the image."""
 
 
 class ImageReader:
-    """While a picture is in use, reading the same again gives the same object."""
+    """Validates and decodes images. Equal images share one `ImageItem` while it is in use."""
 
     def __init__(self) -> None:
-        self.pillow = optional("PIL.Image", "images", "a model that takes images")
-        self._operations = optional("PIL.ImageOps", "images", "a model that takes images")
-        self._pictures = weakref.WeakValueDictionary[bytes, Picture]()
+        self.pillow = import_optional("PIL.Image", "images", "a model that takes images")
+        self._image_ops = import_optional("PIL.ImageOps", "images", "a model that takes images")
+        self._items = weakref.WeakValueDictionary[bytes, ImageItem]()
 
-    def read(self, given: Any) -> Picture:
-        if not is_encoded(given):
-            with _blaming("the image"):
-                image = self._upright_rgb(self._as_image(given))
+    def read(self, source: Any) -> ImageItem:
+        if not is_encoded(source):
+            with _errors_naming("the image"):
+                image = self._upright_rgb(self._as_image(source))
             digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
-            return self._pictures.setdefault(digest, Picture(digest, image.size, image))
-        data, name = encoded(given)
+            return self._items.setdefault(digest, ImageItem(digest, image.size, image))
+        data, name = read_encoded(source)
         digest = hashlib.sha256(b"file" + data).digest()
-        if (picture := self._pictures.get(digest)) is None:
-            with _blaming(name):
-                picture = self._pictures[digest] = Picture(digest, self._decoded(data).size, data)
-        return picture
+        item = self._items.get(digest)
+        if item is None:
+            with _errors_naming(name):
+                item = ImageItem(digest, self._decode_file(data).size, data)
+            self._items[digest] = item
+        return item
 
-    def pixels(self, picture: Picture) -> Any:
-        is_file = isinstance(picture.content, bytes)
-        return self._decoded(picture.content) if is_file else picture.content
+    def pixels(self, item: ImageItem) -> Any:
+        """The image as a Pillow image in RGB."""
+        if isinstance(item.content, bytes):
+            return self._decode_file(item.content)
+        return item.content
 
-    def _decoded(self, data: bytes) -> Any:
+    def _decode_file(self, data: bytes) -> Any:
         self.pillow.init()
         formats = [name for name in _FORMATS if name in self.pillow.OPEN]
         try:
@@ -62,24 +68,27 @@ class ImageReader:
         except self.pillow.DecompressionBombError:
             raise ValueError(f"it has far more pixels than the limit of {MAX_PIXELS:,}") from None
 
-    def _as_image(self, given: Any) -> Any:
-        if isinstance(given, self.pillow.Image):
-            return given
-        array = given.numpy(force=True) if isinstance(given, torch.Tensor) else given
+    def _as_image(self, source: Any) -> Any:
+        if isinstance(source, self.pillow.Image):
+            return source
+        array = source.numpy(force=True) if isinstance(source, torch.Tensor) else source
         if not isinstance(array, np.ndarray):
-            checks.refuse("it", "a Pillow image, an array, a path, bytes or a data URL", given)
+            checks.refuse("it", "a Pillow image, an array, a path, bytes or a data URL", source)
         if array.ndim == 3 and array.shape[2] > 4:
-            array = array.transpose(1, 2, 0)
-        if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] > (4,) or array.ndim > 3:
-            found = f"{array.dtype} {list(given.shape)}"
+            array = array.transpose(1, 2, 0)  # it has channels first
+        has_image_shape = array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4)
+        if array.dtype != np.uint8 or not has_image_shape:
+            found = f"{array.dtype} {list(source.shape)}"
             raise ValueError(f"an array must be uint8 with 1 to 4 channels, not {found}")
-        _check_size(*array.shape[1::-1])
-        return self.pillow.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+        _check_size(width=array.shape[1], height=array.shape[0])
+        if array.shape[2:] == (1,):
+            array = array[..., 0]
+        return self.pillow.fromarray(array)
 
     def _upright_rgb(self, image: Any) -> Any:
-        """A new image. What is transparent shows white."""
+        """A copy in RGB, rotated by its EXIF orientation. Transparent pixels become white."""
         _check_size(*image.size)
-        image = self._operations.exif_transpose(image)
+        image = self._image_ops.exif_transpose(image)
         if image.mode.startswith("I;16"):  # converting would clip it
             image = self.pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode in ("I", "F"):
@@ -96,8 +105,8 @@ def _check_size(width: int, height: int) -> None:
 
 
 @contextlib.contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _errors_naming(name: str) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # decoders raise many kinds on a broken file
+    except Exception as error:  # decoders raise many types on a broken file
         raise ValueError(f"cannot use {name}: {error}") from None

@@ -1,4 +1,4 @@
-"""Handing the model the rows that stand in for some of a prompt's tokens."""
+"""Copying each step's input embeddings into the model's buffer."""
 
 from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.runtime.engine.feature import Feature
@@ -7,26 +7,36 @@ from stepgraph.runtime.scheduler.scheduler import Step
 
 
 class InputEmbeddingWriter(Feature):
-    """It asks only for those that a step computes, so a cached prefix costs nothing."""
+    """Owns the running sequences' embedding ranges, and writes those that a step computes.
 
-    def __init__(self, given: InputEmbeddings) -> None:
-        self._given, self._marked = given, False
-        self._running: dict[int, list[EmbeddingRange]] = {}
+    Nothing is fetched for tokens in the prefix cache, so their images are never encoded.
+    """
+
+    def __init__(self, buffer: InputEmbeddings) -> None:
+        self._buffer = buffer
+        self._mask_is_dirty = False
+        self._ranges_by_slot: dict[int, list[EmbeddingRange]] = {}
 
     def admit(self, sequence: Sequence) -> None:
-        if input_embeddings := sequence.request.input_embeddings:
-            self._running[sequence.slot] = input_embeddings
+        ranges = sequence.request.input_embeddings
+        if ranges:
+            self._ranges_by_slot[sequence.slot] = ranges
 
     def release(self, slot: int) -> None:
-        self._running.pop(slot, None)
+        self._ranges_by_slot.pop(slot, None)
 
     def before_step(self, step: Step) -> None:
-        if self._marked:
-            self._given.is_given.zero_()
-            self._marked = False
-        for slot, first, start, count in step.chunks() if self._running else ():
-            for position, length, fetch in self._running.get(slot, ()):
-                begin, end = max(start, position), min(start + count, position + length)
+        if self._mask_is_dirty:
+            self._buffer.mask.zero_()
+            self._mask_is_dirty = False
+        if not self._ranges_by_slot:
+            return
+        for slot, first_token, chunk_start, query_len in step.chunks():
+            for range_start, range_length, fetch in self._ranges_by_slot.get(slot, ()):
+                # The positions that are both in this prefill chunk and in the range.
+                begin = max(chunk_start, range_start)
+                end = min(chunk_start + query_len, range_start + range_length)
                 if begin < end:
-                    self._marked = True
-                    self._given.put(first + begin - start, fetch(begin - position, end - position))
+                    self._mask_is_dirty = True
+                    embeddings = fetch(begin - range_start, end - range_start)
+                    self._buffer.write(first_token + begin - chunk_start, embeddings)

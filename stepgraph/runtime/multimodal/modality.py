@@ -1,4 +1,4 @@
-"""How a kind of media enters a request."""
+"""The interface between input processing and a modality, such as images or audio."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,17 +9,19 @@ from stepgraph.runtime.engine.feature import Feature
 
 
 class Modality(Feature):
+    """A feature that turns a prompt's `multi_modal_data` into token ids and `Request.media`."""
+
     name: str
     """Its key in `multi_modal_data`."""
     special_tokens = True
-    """Whether the tokenizer may add its own to a prompt."""
+    """Whether the tokenizer may add special tokens to a prompt."""
     chat_template: str | None = None
-    """One that takes a message as a list of parts."""
+    """The processor's chat template, which takes a message's content as a list of parts."""
 
     def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
-        """From a form of prompt that only this modality has to the usual one."""
+        """Convert a form of prompt that only this modality has to the standard form."""
         return prompt
 
-    def attach(self, tokens: np.ndarray, given: list[Any]) -> tuple[np.ndarray, Any]:
-        """The prompt that will run and the request's `media`, or a `ValueError`."""
+    def attach(self, tokens: np.ndarray, items: list[Any]) -> tuple[np.ndarray, Any]:
+        """Return the final token ids and the request's `media`. Bad input is a `ValueError`."""
         raise NotImplementedError

@@ -11,25 +11,34 @@ from stepgraph.runtime.request import EmbeddingRange, Request
 
 
 class PromptEmbeddings(Feature):
-    def __init__(self, given: InputEmbeddings, block_size: int) -> None:
-        self._given, self._block_size = given, block_size
+    """Validates and copies a request's `prompt_embeds`, and hashes them for the prefix cache."""
+
+    def __init__(self, buffer: InputEmbeddings, block_size: int) -> None:
+        self._hidden_size = buffer.embeddings.shape[1]
+        self._dtype = buffer.embeddings.dtype
+        self._block_size = block_size
 
     def check(self, request: Request) -> None:
-        if (rows := request.embeddings) is None:
+        given = request.embeddings
+        if given is None:
             return
-        if not isinstance(rows, torch.Tensor) or not rows.is_floating_point() or rows.is_meta:
-            checks.refuse("prompt_embeds", "a torch tensor of floats", rows)
-        if rows.shape[-1] != (size := self._given.rows.shape[1]):
-            raise ValueError(f"prompt_embeds has rows of {rows.shape[-1]}, and the model of {size}")
+        if not isinstance(given, torch.Tensor) or not given.is_floating_point() or given.is_meta:
+            checks.refuse("prompt_embeds", "a torch tensor of floats", given)
+        if given.shape[-1] != self._hidden_size:
+            raise ValueError(
+                f"prompt_embeds has rows of {given.shape[-1]}, and the model of {self._hidden_size}"
+            )
         if request.params.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs needs token ids, and prompt_embeds has none")
-        rows = rows.detach().reshape(-1, size).to("cpu", self._given.rows.dtype, copy=True)
-        if not rows.isfinite().all():
-            raise ValueError(f"prompt_embeds holds NaN, or values too large for {rows.dtype}")
-        request.embeddings = own = rows = rows.contiguous()
+
+        embeddings = given.detach().reshape(-1, self._hidden_size)
+        embeddings = embeddings.to("cpu", self._dtype, copy=True).contiguous()
+        if not embeddings.isfinite().all():
+            raise ValueError(f"prompt_embeds holds NaN, or values too large for {self._dtype}")
+        request.embeddings = embeddings
         request.input_embeddings.append(
-            EmbeddingRange(0, len(own), lambda begin, end: own[begin:end])
+            EmbeddingRange(0, len(embeddings), lambda begin, end: embeddings[begin:end])
         )
         if request.salt is not None:
-            blocks = rows.view(torch.uint8).split(self._block_size)
+            blocks = embeddings.view(torch.uint8).split(self._block_size)
             request.block_contents = [hashlib.sha256(x.numpy().data).digest() for x in blocks]

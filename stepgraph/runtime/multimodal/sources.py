@@ -1,4 +1,4 @@
-"""Where media come from, and the optional libraries that read them. Nothing is ever fetched."""
+"""Reading media files from bytes, paths and data URLs. Nothing is fetched from the network."""
 
 import base64
 import importlib
@@ -12,7 +12,8 @@ from urllib.parse import unquote, unquote_to_bytes
 MAX_FILE_BYTES = 2**29
 
 
-def optional(module: str, extra: str, purpose: str) -> Any:
+def import_optional(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except (ImportError, OSError) as error:
@@ -22,26 +23,28 @@ def optional(module: str, extra: str, purpose: str) -> Any:
         ) from None
 
 
-def is_encoded(given: object) -> bool:
-    return isinstance(given, bytes | bytearray | str | os.PathLike)
+def is_encoded(source: object) -> bool:
+    """Whether it is a file's bytes or location, rather than decoded pixels or samples."""
+    return isinstance(source, bytes | bytearray | str | os.PathLike)
 
 
-def encoded(given: Any) -> tuple[bytes, str]:
-    """A file's bytes, from those, a path or a URL of `data:` or `file:`; and a name for errors."""
-    if isinstance(given, bytes | bytearray):
-        return bytes(_within_limit(given)), "the bytes"
-    if isinstance(given, str):
-        if given[:5].lower() == "data:":
-            return _data_of(_within_limit(given)), "the data URL"
-        if given.startswith("file://"):
-            given = unquote(given.removeprefix("file://").removeprefix("localhost"))
-        elif re.match(r"\w+://", given):
+def read_encoded(source: Any) -> tuple[bytes, str]:
+    """Read bytes, a path, or a `data:` or `file:` URL. Returns the bytes and a name for errors."""
+    if isinstance(source, bytes | bytearray):
+        return bytes(_within_limit(source)), "the bytes"
+    if isinstance(source, str):
+        if source[:5].lower() == "data:":
+            return _decode_data_url(_within_limit(source)), "the data URL"
+        if source.startswith("file://"):
+            source = unquote(source.removeprefix("file://").removeprefix("localhost"))
+        elif re.match(r"\w+://", source):
             raise ValueError(
-                f"{given[:80]!r} is not fetched; download it, and pass a path, bytes or a data URL"
+                f"{source[:80]!r} is not fetched; download it, and pass a path, bytes or a data URL"
             )
-    name = repr(os.fspath(given)[:200])
+    name = repr(os.fspath(source)[:200])
     try:
-        status = (path := Path(given).expanduser()).stat()
+        path = Path(source).expanduser()
+        status = path.stat()
         if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
             raise ValueError(f"it must be a file of at most {MAX_FILE_BYTES >> 20} MiB")
         return path.read_bytes(), name
@@ -49,19 +52,19 @@ def encoded(given: Any) -> tuple[bytes, str]:
         raise ValueError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
 
 
-def _within_limit(given: Any) -> Any:
-    if len(given) > MAX_FILE_BYTES:
-        raise ValueError(f"it has {len(given) >> 20} MiB; the limit is {MAX_FILE_BYTES >> 20}")
-    return given
+def _within_limit(source: Any) -> Any:
+    if len(source) > MAX_FILE_BYTES:
+        raise ValueError(f"it has {len(source) >> 20} MiB; the limit is {MAX_FILE_BYTES >> 20}")
+    return source
 
 
-def _data_of(url: str) -> bytes:
+def _decode_data_url(url: str) -> bytes:
     header, _, text = url.partition(",")
     data = unquote_to_bytes(text)
     if not header.lower().endswith(";base64"):
         return data
     try:  # encoders differ in their line breaks, alphabets and padding
-        bare = b"".join(data.split()).rstrip(b"=")
-        return base64.b64decode(bare + b"=" * (-len(bare) % 4), b"-_", validate=True)
+        unpadded = b"".join(data.split()).rstrip(b"=")
+        return base64.b64decode(unpadded + b"=" * (-len(unpadded) % 4), b"-_", validate=True)
     except ValueError as error:
         raise ValueError(f"the data URL is not base64: {error}") from None

@@ -19,9 +19,9 @@ def test_it_is_chosen_where_we_have_no_class_and_can_be_asked_for(checkpoint, ll
     with small_llm(checkpoint("phi3")) as bridged:
         assert "transformers (stepgraph has no class" in explained(bridged, capsys, "model_impl")
     assert "stepgraph (stepgraph has a class" in explained(llm, capsys, "model_impl")
-    job = prompts_of(5, 90), greedy()
+    arguments = prompts_of(5, 90), greedy()
     with small_llm(tiny, model_impl="transformers") as bridged:
-        assert tokens_of(run(bridged, *job)) == tokens_of(run(llm, *job))
+        assert tokens_of(run(bridged, *arguments)) == tokens_of(run(llm, *arguments))
     with pytest.raises(ValueError, match="'Phi3ForCausalLM' is not supported with model_impl"):
         small_llm(checkpoint("phi3"), model_impl="stepgraph")
 
@@ -99,11 +99,13 @@ def test_what_cannot_work_is_refused_with_the_reason(tmp_path, family, fields, r
         ),
     ],
 )
-def test_code_that_would_run_wrongly_is_found_out(checkpoint, monkeypatch, part, change, reason):
+def test_code_that_would_run_wrongly_is_detected(checkpoint, monkeypatch, part, change, reason):
     from transformers.models.olmo2 import modeling_olmo2
 
-    folder, kind = checkpoint("olmo2"), getattr(modeling_olmo2, part)
-    forward = kind.forward
-    monkeypatch.setattr(kind, "forward", lambda *args, **kwargs: change(forward(*args, **kwargs)))
+    folder, module_class = checkpoint("olmo2"), getattr(modeling_olmo2, part)
+    forward = module_class.forward
+    monkeypatch.setattr(
+        module_class, "forward", lambda *args, **kwargs: change(forward(*args, **kwargs))
+    )
     with pytest.raises(ValueError, match=reason):
         small_llm(folder)

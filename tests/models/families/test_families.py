@@ -12,12 +12,12 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from tests.checkpoints import BRIDGED, TEXT, VARIANTS, logprob_errors, reference_model
 from tests.engines import greedy, prompts_of, run, sampled, small_llm
 
-SCORED = greedy(10, logprobs=3, prompt_logprobs=2)
+WITH_LOGPROBS = greedy(10, logprobs=3, prompt_logprobs=2)
 
 
 def errors_of(folder, **arguments):
     with small_llm(folder, **arguments) as llm:
-        outputs = run(llm, prompts_of(1, 7, 150, 33), SCORED)
+        outputs = run(llm, prompts_of(1, 7, 150, 33), WITH_LOGPROBS)
     return torch.cat([logprob_errors(folder, output) for output in outputs])
 
 
@@ -38,13 +38,13 @@ def test_compiled_logprobs_match_transformers(checkpoint, name):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.01), ("bfloat16", 0.08)])
 @pytest.mark.parametrize("name", ["llama-odd", "opt", "phi3"])
-def test_sixteen_bits(checkpoint, name, dtype, tolerance):
+def test_half_precision(checkpoint, name, dtype, tolerance):
     assert 0 < errors_of(checkpoint(name), dtype=dtype).mean() < tolerance
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("name", "dtype"), [("opt", "float16"), ("llama-odd", "bfloat16")])
-def test_fused_kernels_lose_no_accuracy_in_sixteen_bits(checkpoint, name, dtype):
+def test_fused_kernels_lose_no_accuracy_in_half_precision(checkpoint, name, dtype):
     plain, fused = (errors_of(checkpoint(name), dtype=dtype, compilation_config=x) for x in (0, 3))
     assert fused.mean() < 1.2 * plain.mean()
 
@@ -91,7 +91,7 @@ def test_the_triton_kernels_run_a_whole_engine(tiny):
 def test_real_weights_match_transformers(name):
     small = {"max_model_len": 256, "max_num_seqs": 4, "max_num_batched_tokens": 48}
     with LLM(name, dtype="float32", enforce_eager=True, **small) as llm:
-        outputs = run(llm, ["The capital of France is", TEXT], SCORED)
+        outputs = run(llm, ["The capital of France is", TEXT], WITH_LOGPROBS)
         tokenizer = llm.get_tokenizer()
     for output in outputs:
         assert logprob_errors(name, output).max() < 2e-3
@@ -105,9 +105,9 @@ def test_real_weights_match_transformers(name):
 
 @pytest.mark.slow
 @pytest.mark.network
-def test_real_experts_match_transformers():
+def test_real_moe_weights_match_transformers():
     name = "ibm-granite/granite-3.1-1b-a400m-instruct"
     with LLM(name, dtype="float32", max_model_len=256, max_num_batched_tokens=48) as llm:
-        outputs = run(llm, ["The capital of France is", TEXT], SCORED)
+        outputs = run(llm, ["The capital of France is", TEXT], WITH_LOGPROBS)
     assert "Paris" in outputs[0].outputs[0].text
     assert max(logprob_errors(name, output).max() for output in outputs) < 2e-3

@@ -48,12 +48,12 @@ def save_vision(family, folder, seed=0):
     import transformers as library
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-    words, text = copy.deepcopy(tokenizer()), _TEXT | {"num_key_value_heads": 2}
+    text_tokenizer, text = copy.deepcopy(tokenizer()), _TEXT | {"num_key_value_heads": 2}
     if family == "llava":
-        words.add_tokens(["<image>"], special_tokens=True)
+        text_tokenizer.add_tokens(["<image>"], special_tokens=True)
         images = library.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48)
         processor = library.LlavaProcessor(
-            images, words, 8, "default", _TEMPLATE, num_additional_image_tokens=1
+            images, text_tokenizer, 8, "default", _TEMPLATE, num_additional_image_tokens=1
         )
         config = library.LlavaConfig(
             text_config=text | {"model_type": "qwen2"}, vision_config=dict(_TOWER),
@@ -61,12 +61,12 @@ def save_vision(family, folder, seed=0):
         )  # fmt: skip
         model = library.LlavaForConditionalGeneration(config)
     else:
-        places = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
-        words.add_tokens(["<global-img>", *places], special_tokens=True)
+        tile_tokens = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+        text_tokenizer.add_tokens(["<global-img>", *tile_tokens], special_tokens=True)
         images = Idefics3ImageProcessorPil(
             size={"longest_edge": 96}, max_image_size={"longest_edge": 48}
         )
-        processor = library.Idefics3Processor(images, words, 9, _TEMPLATE)
+        processor = library.Idefics3Processor(images, text_tokenizer, 9, _TEMPLATE)
         config = library.Idefics3Config(
             text_config=text, vision_config=dict(_TOWER), image_token_id=processor.image_token_id,
             pad_token_id=EOS,
@@ -88,9 +88,9 @@ def save_embedder(family, folder, modes="mean", normalize=True, seed=0, **saving
         "olmo2": {"num_key_value_heads": 2},
     }
     config = AutoConfig.for_model(family, **_TEXT | own.get(family, {}))
-    words = copy.deepcopy(tokenizer())
-    words.pad_token, words.chat_template = words.eos_token, None
-    for part in (randomized(AutoModel.from_config(config), seed), words):
+    text_tokenizer = copy.deepcopy(tokenizer())
+    text_tokenizer.pad_token, text_tokenizer.chat_template = text_tokenizer.eos_token, None
+    for part in (randomized(AutoModel.from_config(config), seed), text_tokenizer):
         part.save_pretrained(folder / "bare")
     modules = [Transformer(str(folder / "bare"), max_seq_length=100), Pooling(64, modes)]
     model = SentenceTransformer(modules=modules + [Normalize()] * normalize, device="cpu", **saving)
@@ -130,14 +130,14 @@ def reference(folder):
 
 
 @torch.no_grad()
-def heard_error(folder, samples, output):
+def audio_logprob_error(folder, samples, output):
     model, extractor = reference(folder)
     features = extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
     return _error(output, lambda ids: model(features, decoder_input_ids=ids).logits)
 
 
 @torch.no_grad()
-def seen_error(folder, images, output, model=None, **options):
+def image_logprob_error(folder, images, output, model=None, **options):
     plain, processor = reference(folder)
     inputs = processor(text=output.prompt, images=images or None, return_tensors="pt", **options)
     assert inputs.input_ids[0].tolist() == output.prompt_token_ids

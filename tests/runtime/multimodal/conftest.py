@@ -19,5 +19,5 @@ def whisper(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeing(tmp_path_factory):
+def vision_checkpoint(tmp_path_factory):
     return functools.cache(lambda family: save_vision(family, tmp_path_factory.mktemp(family)))

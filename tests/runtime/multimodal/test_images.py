@@ -13,12 +13,12 @@ from stepgraph import LLM, SamplingParams, compilation_counter
 from stepgraph.runtime.multimodal.image_reader import ImageReader
 from tests.engines import DEVICE, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
-from tests.runtime.multimodal.checkpoints import picture, rewrite, save_vision, seen_error
+from tests.runtime.multimodal.checkpoints import image_logprob_error, picture, rewrite, save_vision
 
-SCORED = greedy(8, logprobs=3)
+WITH_LOGPROBS = greedy(8, logprobs=3)
 
 
-def shown(*images, before="The tide"):
+def image_prompt(*images, before="The tide"):
     text = before + "".join(f" <image> went out {index}" for index in range(len(images)))
     return {"prompt": text, "multi_modal_data": {"image": list(images)}}
 
@@ -32,16 +32,18 @@ def data_url(image):
     return "data:image/png;base64," + base64.b64encode(saved(image)).decode()
 
 
-def count_sights(llm, monkeypatch):
-    sights, see = [], llm._parts.model.see
-    monkeypatch.setattr(llm._parts.model, "see", lambda inputs: sights.append(1) or see(inputs))
-    return sights
+def record_encoder_calls(llm, monkeypatch):
+    calls, encode_image = [], llm._parts.model.encode_image
+    monkeypatch.setattr(
+        llm._parts.model, "encode_image", lambda inputs: calls.append(1) or encode_image(inputs)
+    )
+    return calls
 
 
 @pytest.fixture(scope="module")
-def shared(seeing):
+def shared(vision_checkpoint):
     options = {"enable_lora": True, "enable_sleep_mode": True, "limit_mm_per_prompt": {"image": 3}}
-    with small_llm(seeing("llava"), **options) as llm:
+    with small_llm(vision_checkpoint("llava"), **options) as llm:
         yield llm
 
 
@@ -54,53 +56,55 @@ def shared(seeing):
         pytest.param("llava", 3, marks=pytest.mark.gpu),
     ],
 )
-def test_it_matches_transformers_through_chunks_and_preemption(seeing, family, mode):
+def test_it_matches_transformers_through_chunks_and_preemption(vision_checkpoint, family, mode):
     wide, tall, dot = picture(200, 60, 1), picture(64, 90, 2), picture(1, 1, 3)
     cases = [[wide], [], [tall, wide], [dot], [picture(64, 90, 4)]]
     params = [sampled(40, seed=index, logprobs=3) for index in range(5)]
     options = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 14, "image_cache_bytes": 0}
     captured = compilation_counter.num_cudagraph_captured
-    with small_llm(seeing(family), compilation_config=mode, **options) as llm:
-        outputs = run(llm, [shown(*images) for images in cases], params)
+    with small_llm(vision_checkpoint(family), compilation_config=mode, **options) as llm:
+        outputs = run(llm, [image_prompt(*images) for images in cases], params)
         assert metric(llm, "num_preemptions")
         assert (compilation_counter.num_cudagraph_captured > captured) == (DEVICE == "cuda")
     for images, output in zip(cases, outputs, strict=True):
-        assert seen_error(seeing(family), images, output) < 2e-3
-    assert seen_error(seeing(family), [tall], outputs[4]) > 0.02
+        assert image_logprob_error(vision_checkpoint(family), images, output) < 2e-3
+    assert image_logprob_error(vision_checkpoint(family), [tall], outputs[4]) > 0.02
 
 
 @pytest.mark.gpu
-def test_fused_kernels_in_sixteen_bits_stay_close(seeing):
+def test_fused_kernels_in_half_precision_stay_close(vision_checkpoint):
     """Not with Idefics3, whose tower rounds the positions of six patches a side in 16 bits."""
-    with small_llm(seeing("llava"), compilation_config=3, dtype="auto") as llm:
-        (output,) = run(llm, shown(picture()), SCORED)
-    assert seen_error(seeing("llava"), [picture()], output) < 0.4
+    with small_llm(vision_checkpoint("llava"), compilation_config=3, dtype="auto") as llm:
+        (output,) = run(llm, image_prompt(picture()), WITH_LOGPROBS)
+    assert image_logprob_error(vision_checkpoint("llava"), [picture()], output) < 0.4
 
 
-def test_prefixes_follow_the_images_content(shared, seeing):
+def test_the_prefix_cache_is_keyed_by_image_content(shared, vision_checkpoint):
     first, second, other = (picture(seed=seed) for seed in (10, 11, 12))
     cases = [[first, second], [first.copy(), second.copy()], [first, other], [other, second]]
-    outputs = [run(shared, shown(*x, before="On market days " * 5), SCORED)[0] for x in cases]
+    outputs = [
+        run(shared, image_prompt(*x, before="On market days " * 5), WITH_LOGPROBS)[0] for x in cases
+    ]
     ids = np.array(outputs[0].prompt_token_ids)
     starts = (ids == shared._parts.model.image_token).nonzero()[0][[36, 0]]
     assert starts[1] >= 16
     expected = [0, *(x // 16 * 16 for x in (len(ids) - 1, *starts))]
     assert [x.num_cached_tokens for x in outputs] == expected
     for images, output in zip(cases, outputs, strict=True):
-        assert seen_error(seeing("llava"), images, output) < 2e-3
+        assert image_logprob_error(vision_checkpoint("llava"), images, output) < 2e-3
 
 
-def test_features_are_cached_under_their_budget(seeing, monkeypatch):
+def test_features_are_cached_under_their_budget(vision_checkpoint, monkeypatch):
     options = {"enable_prefix_caching": False, "max_num_batched_tokens": 8}
-    with small_llm(seeing("llava"), image_cache_bytes=2 * 36 * 64 * 4, **options) as llm:
-        sights, counts = count_sights(llm, monkeypatch), []
+    with small_llm(vision_checkpoint("llava"), image_cache_bytes=2 * 36 * 64 * 4, **options) as llm:
+        calls, counts = record_encoder_calls(llm, monkeypatch), []
         for seed in (0, 1, 0, 2, 0, 1):
-            run(llm, shown(picture(seed=seed)), greedy(1))
-            counts.append(len(sights))
+            run(llm, image_prompt(picture(seed=seed)), greedy(1))
+            counts.append(len(calls))
     assert counts == [1, 2, 2, 3, 3, 4]
 
 
-def test_chat_takes_images_in_every_form(shared, seeing, tmp_path):
+def test_chat_takes_images_in_every_form(shared, vision_checkpoint, tmp_path):
     image, path = picture(seed=20), tmp_path / "a b.png"
     image.save(path)
     parts = [
@@ -113,19 +117,22 @@ def test_chat_takes_images_in_every_form(shared, seeing, tmp_path):
     ]
     question, rules = {"type": "text", "text": "What?"}, {"role": "system", "content": "Look."}
     chats = [[rules, {"role": "user", "content": [part, question]}] for part in parts]
-    outputs = shared.chat(chats, SCORED, use_tqdm=False)
+    outputs = shared.chat(chats, WITH_LOGPROBS, use_tqdm=False)
     assert outputs[0].prompt == "[system] Look. [user] <image>What? [assistant]"
-    assert max(seen_error(seeing("llava"), [image], x) for x in outputs) < 2e-3
+    assert max(image_logprob_error(vision_checkpoint("llava"), [image], x) for x in outputs) < 2e-3
 
 
-def test_a_template_of_strings_gets_placeholders_before_the_text(shared, seeing):
+def test_a_template_of_strings_gets_placeholders_before_the_text(shared, vision_checkpoint):
     image = picture(seed=21)
     parts = [{"type": "text", "text": "What?"}, {"type": "image", "image": image}]
     placed = [{"type": "text", "text": "Is <image> wet?"}, {"type": "image", "image": image}]
     chats = [[{"role": "user", "content": content}] for content in (parts, placed)]
-    outputs = shared.chat(chats, SCORED, False, chat_template="Q: {{ messages[0].content }}")
+    outputs = shared.chat(chats, WITH_LOGPROBS, False, chat_template="Q: {{ messages[0].content }}")
     assert [output.prompt for output in outputs] == ["Q: <image>\nWhat?", "Q: Is <image> wet?"]
-    assert max(seen_error(seeing("llava"), [image], output) for output in outputs) < 2e-3
+    assert (
+        max(image_logprob_error(vision_checkpoint("llava"), [image], output) for output in outputs)
+        < 2e-3
+    )
 
 
 def test_chats_with_images_lose_nothing(shared):
@@ -164,68 +171,77 @@ def test_rotated_grey_palette_and_transparent_images_become_upright_rgb():
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        (shown(picture()) | {"prompt": "None"}, "0 of the placeholder <image>.* 1 images"),
+        (image_prompt(picture()) | {"prompt": "None"}, "0 of the placeholder <image>.* 1 images"),
         ("One <image>", "1 of the placeholder <image>.* 0 images"),
-        (shown(*[picture()] * 4), "limit_mm_per_prompt is 3"),
-        (shown(picture(), before="tar " * 240), "no room for output"),
-        (shown(saved(picture())[:300]), "cannot use the bytes: .*truncated"),
-        (shown(b"%!PS-Adobe-3.0 EPSF-3.0"), "none of JPEG, PNG"),
-        (shown(b"P5 9000 9000 255 "), "9000 by 9000 pixels"),
-        (shown(b"P5 90000 90000 255 "), "limit of 80,000,000"),
-        (shown(np.zeros((9, 9, 3))), "must be uint8"),
-        (shown("data:image/png;base64,$$$"), "not base64"),
-        (shown("http://example.invalid/a.png"), "is not fetched"),
-        (shown("."), "must be a file"),
-        (shown({}), "must be a Pillow image"),
+        (image_prompt(*[picture()] * 4), "limit_mm_per_prompt is 3"),
+        (image_prompt(picture(), before="tar " * 240), "no room for output"),
+        (image_prompt(saved(picture())[:300]), "cannot use the bytes: .*truncated"),
+        (image_prompt(b"%!PS-Adobe-3.0 EPSF-3.0"), "none of JPEG, PNG"),
+        (image_prompt(b"P5 9000 9000 255 "), "9000 by 9000 pixels"),
+        (image_prompt(b"P5 90000 90000 255 "), "limit of 80,000,000"),
+        (image_prompt(np.zeros((9, 9, 3))), "must be uint8"),
+        (image_prompt("data:image/png;base64,$$$"), "not base64"),
+        (image_prompt("http://example.invalid/a.png"), "is not fetched"),
+        (image_prompt("."), "must be a file"),
+        (image_prompt({}), "must be a Pillow image"),
     ],
     ids=lambda x: x if isinstance(x, str) else "",
 )
 def test_bad_images_are_refused_before_any_work(shared, monkeypatch, prompt, message):
-    sights = count_sights(shared, monkeypatch)
+    calls = record_encoder_calls(shared, monkeypatch)
     with pytest.raises(ValueError, match=f"prompt 1: .*{message}"):
-        run(shared, [shown(picture(seed=30)), prompt], SCORED)
-    assert not sights
+        run(shared, [image_prompt(picture(seed=30)), prompt], WITH_LOGPROBS)
+    assert not calls
 
 
-def test_what_cannot_work_is_refused(seeing, llm, tmp_path, monkeypatch):
+def test_what_cannot_work_is_refused(vision_checkpoint, llm, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="of type 'text' for this model"):
         llm.chat([{"role": "user", "content": [{"type": "image_pil", "image_pil": picture()}]}])
     with pytest.raises(ValueError, match="has no 'do_resized'"):
-        small_llm(seeing("llava"), mm_processor_kwargs={"do_resized": False})
-    folder = shutil.copytree(seeing("llava"), tmp_path / "older")
+        small_llm(vision_checkpoint("llava"), mm_processor_kwargs={"do_resized": False})
+    folder = shutil.copytree(vision_checkpoint("llava"), tmp_path / "older")
     rewrite(folder / "processor_config.json", num_additional_image_tokens=0)
     with pytest.raises(ValueError, match="35 tokens, and the model sees 36"):
-        run(small_llm(folder), shown(picture()), SCORED)
+        run(small_llm(folder), image_prompt(picture()), WITH_LOGPROBS)
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     with pytest.raises(ValueError, match=r"needs PIL.*images extra"):
-        small_llm(seeing("llava"))
+        small_llm(vision_checkpoint("llava"))
 
 
-def test_an_adapter_of_the_language_part_matches_peft(shared, seeing, tmp_path):
-    folder, image = seeing("llava"), picture(seed=40)
+def test_an_adapter_of_the_language_part_matches_peft(shared, vision_checkpoint, tmp_path):
+    folder, image = vision_checkpoint("llava"), picture(seed=40)
     ours = save_adapter(folder, tmp_path / "a", target_modules=r".*language_model.*(q|down)_proj")
-    adapted, plain = run(shared, [shown(image)] * 2, SCORED, lora_request=[ours, None])
-    assert seen_error(folder, [image], adapted, _with_adapter(folder, ours.lora_path)) < 2e-3
-    assert seen_error(folder, [image], plain) < 2e-3 < 0.02 < seen_error(folder, [image], adapted)
+    adapted, plain = run(
+        shared, [image_prompt(image)] * 2, WITH_LOGPROBS, lora_request=[ours, None]
+    )
+    assert (
+        image_logprob_error(folder, [image], adapted, _with_adapter(folder, ours.lora_path)) < 2e-3
+    )
+    assert (
+        image_logprob_error(folder, [image], plain)
+        < 2e-3
+        < 0.02
+        < image_logprob_error(folder, [image], adapted)
+    )
     both = save_adapter(folder, tmp_path / "b", target_modules=["q_proj"])
     with pytest.raises(ValueError, match=r"adapts model\.vision_tower.*vision towers"):
-        run(shared, shown(image), SCORED, lora_request=both)
+        run(shared, image_prompt(image), WITH_LOGPROBS, lora_request=both)
 
 
-def test_new_weights_drop_cached_features(shared, seeing, tmp_path):
-    retrained, prompt = save_vision("llava", tmp_path, seed=1), shown(picture())
-    run(shared, prompt, SCORED)
+def test_new_weights_drop_cached_features(shared, vision_checkpoint, tmp_path):
+    retrained, prompt = save_vision("llava", tmp_path, seed=1), image_prompt(picture())
+    run(shared, prompt, WITH_LOGPROBS)
     shared.sleep(2), shared.wake_up()
     shared.load_weights(load_file(retrained / "model.safetensors"))
-    (output,) = run(shared, prompt, SCORED)
-    shared.reload_weights(seeing("llava"))
-    assert seen_error(retrained, [picture()], output) < 2e-3
+    (output,) = run(shared, prompt, WITH_LOGPROBS)
+    shared.reload_weights(vision_checkpoint("llava"))
+    assert image_logprob_error(retrained, [picture()], output) < 2e-3
 
 
-def test_drafts_change_no_token(shared, seeing):
+def test_drafts_change_no_token(shared, vision_checkpoint):
     drafts = {"method": "ngram", "prompt_lookup_min": 1, "back_off": False}
-    prompts = [shown(picture()), shown(picture(seed=1), picture())]
-    with small_llm(seeing("llava"), speculative_config=drafts) as llm:
+    prompts = [image_prompt(picture()), image_prompt(picture(seed=1), picture())]
+    with small_llm(vision_checkpoint("llava"), speculative_config=drafts) as llm:
         assert tokens_of(run(llm, prompts, greedy())) == tokens_of(run(shared, prompts, greedy()))
 
 
@@ -242,4 +258,4 @@ def test_real_weights_match_transformers():
     ) as llm:
         (output,) = llm.chat([{"role": "user", "content": parts}], params, use_tqdm=False)
     assert "red" in output.outputs[0].text.lower()
-    assert seen_error(name, [image], output, **options) < 2e-3
+    assert image_logprob_error(name, [image], output, **options) < 2e-3

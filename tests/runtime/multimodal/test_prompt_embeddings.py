@@ -44,7 +44,7 @@ def test_beside_token_prompts_through_chunks_and_preemption_they_match_transform
         assert error_against_transformers(folder, given, output) < 1e-3
 
 
-def test_cached_prefixes_go_by_the_values(engine, tiny):
+def test_the_prefix_cache_is_keyed_by_the_embeddings(engine, tiny):
     def cached(prompt):
         (output,) = run(engine, prompt, greedy(3, logprobs=0))
         if "prompt_embeds" in prompt:
@@ -63,9 +63,9 @@ def test_the_placeholders_are_not_penalized(engine):
 
 
 def test_drafts_leave_the_output_alone(engine, setup):
-    job = [{"prompt_embeds": noise(70)}, {"prompt_embeds": noise(3, 1)}], greedy(20)
+    arguments = [{"prompt_embeds": noise(70)}, {"prompt_embeds": noise(3, 1)}], greedy(20)
     with speculating(*setup("eagle3"), **EMBEDS) as llm:
-        assert tokens_of(run(llm, *job)) == tokens_of(run(engine, *job))
+        assert tokens_of(run(llm, *arguments)) == tokens_of(run(engine, *arguments))
 
 
 def test_bad_embeddings_are_refused(engine, llm):

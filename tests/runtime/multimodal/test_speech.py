@@ -16,17 +16,17 @@ from tests.engines import greedy, metric, run, sampled, small_llm, tokens_of
 from tests.runtime.multimodal.checkpoints import (
     RATE,
     START,
-    heard_error,
+    audio_logprob_error,
     reference,
     rewrite,
     save_whisper,
     sound,
 )
 
-SCORED = greedy(8, logprobs=3)
+WITH_LOGPROBS = greedy(8, logprobs=3)
 
 
-def spoken(audio, ids=(START, 9)):
+def audio_prompt(audio, ids=(START, 9)):
     return {"prompt_token_ids": list(ids), "multi_modal_data": {"audio": audio}}
 
 
@@ -54,33 +54,33 @@ def encoded(shared, monkeypatch):
 def test_it_matches_transformers_through_chunks_and_preemption(whisper, mode):
     clips = [sound(seconds, seed) for seed, seconds in enumerate((2, 0.01, 1.3, 2, 0.7))]
     texts = [[START, *range(10, 10 + count)] for count in (0, 3, 45, 15, 1)]
-    prompts = [spoken((clip, RATE), ids) for clip, ids in zip(clips, texts, strict=True)]
+    prompts = [audio_prompt((clip, RATE), ids) for clip, ids in zip(clips, texts, strict=True)]
     params = [sampled(45, seed=index, logprobs=3, n=1 + index % 2) for index in range(5)]
     with speech_llm(whisper, compilation_config=mode, num_gpu_blocks_override=27) as llm:
         outputs = run(llm, prompts, params)
         assert metric(llm, "num_preemptions")
         assert llm._parts.engine.scheduler.pool.num_free == 27
     for clip, output in zip(clips, outputs, strict=True):
-        assert heard_error(whisper, clip, output) < 2e-3
-    assert heard_error(whisper, clips[3], outputs[0]) > 0.02
+        assert audio_logprob_error(whisper, clip, output) < 2e-3
+    assert audio_logprob_error(whisper, clips[3], outputs[0]) > 0.02
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", [{}, {"quantization": "fp8", "kv_cache_dtype": "fp8"}], ids=str)
-def test_fused_kernels_in_sixteen_bits_stay_close(whisper, options):
+def test_fused_kernels_in_half_precision_stay_close(whisper, options):
     clips = [sound(2, seed) for seed in range(9)]
     with speech_llm(whisper, compilation_config=3, dtype="auto", **options) as llm:
-        outputs = run(llm, [spoken(clip) for clip in clips], SCORED)
+        outputs = run(llm, [audio_prompt(clip) for clip in clips], WITH_LOGPROBS)
         with compilation_counter.expect(num_graphs_seen=0):
-            run(llm, spoken(clips[0][:99]), SCORED)
+            run(llm, audio_prompt(clips[0][:99]), WITH_LOGPROBS)
         graphs = llm._parts.engine.runner.graphs.recordings
         assert any(key.decode and key.level is not None for key in graphs)
-    errors = [heard_error(whisper, *pair) for pair in zip(clips, outputs, strict=True)]
+    errors = [audio_logprob_error(whisper, *pair) for pair in zip(clips, outputs, strict=True)]
     assert max(errors) < (0.8 if options else 0.05)
 
 
 def test_the_encoder_runs_once_a_clip_and_in_batches(shared, encoded):
-    prompts = [spoken(sound(1, seed), [START, *range(10, 12)]) for seed in (0, 1, 2, 0)]
+    prompts = [audio_prompt(sound(1, seed), [START, *range(10, 12)]) for seed in (0, 1, 2, 0)]
     run(shared, prompts, sampled(3, n=2))
     assert encoded == [3]
     assert tokens_of(run(shared, prompts[1], greedy(3))) and encoded == [3]
@@ -88,14 +88,14 @@ def test_the_encoder_runs_once_a_clip_and_in_batches(shared, encoded):
 
 def test_a_prefix_is_reused_only_with_the_same_audio(shared, whisper):
     ids, clips = [START, *range(10, 50)], [sound(1, 7), sound(1, 8), sound(1, 7)]
-    outputs = [run(shared, spoken(clip, ids), SCORED)[0] for clip in clips]
+    outputs = [run(shared, audio_prompt(clip, ids), WITH_LOGPROBS)[0] for clip in clips]
     assert [x.num_cached_tokens for x in outputs] == [0, 0, 32]
-    assert heard_error(whisper, clips[2], outputs[2]) < 2e-3
+    assert audio_logprob_error(whisper, clips[2], outputs[2]) < 2e-3
 
 
-def test_a_finished_request_lets_go_of_its_audio_at_once(shared):
+def test_a_finished_request_frees_its_audio_at_once(shared):
     with gc_disabled():
-        requests = shared._requests(spoken(sound(1)), greedy(3))
+        requests = shared._requests(audio_prompt(sound(1)), greedy(3))
         audio = weakref.ref(requests[0].media)
         shared._complete(requests, False)
         del requests
@@ -129,24 +129,24 @@ def test_rates_channels_types_and_files_are_converted(shared, tmp_path):
         ((clip * 32768).astype(np.int16), RATE), clip.astype(np.float64), tmp_path / "a b.flac",
         (tmp_path / "a b.flac").read_bytes(), (tmp_path / "a b.flac").as_uri(),
     ]  # fmt: skip
-    for request in shared._requests([spoken(form) for form in forms], SCORED):
+    for request in shared._requests([audio_prompt(form) for form in forms], WITH_LOGPROBS):
         assert np.abs(request.media - clip)[50:-50].max() < 1e-3
 
 
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        (spoken(sound(2.5)), "lasts 2.5 s, and the model hears 2 s"),
-        (spoken((np.zeros(16001), 8000)), r"lasts 2\.000125 s"),
-        (spoken(np.zeros(0)), "is empty"),
-        (spoken(np.array([0, np.nan])), "NaN"),
-        (spoken((sound(1), 0)), "sample rate"),
-        (spoken(np.zeros((20, 20))), "number of channels"),
-        (spoken({"array": 1}), "the audio must be"),
-        (spoken([sound(1), sound(1)]), "one clip a prompt, not 2"),
-        (spoken(b"RIFF and no more"), "cannot read the bytes"),
-        (spoken("no/such.wav"), "No such file"),
-        (spoken("https://example.invalid/a.wav"), "is not fetched"),
+        (audio_prompt(sound(2.5)), "lasts 2.5 s, and the model hears 2 s"),
+        (audio_prompt((np.zeros(16001), 8000)), r"lasts 2\.000125 s"),
+        (audio_prompt(np.zeros(0)), "is empty"),
+        (audio_prompt(np.array([0, np.nan])), "NaN"),
+        (audio_prompt((sound(1), 0)), "sample rate"),
+        (audio_prompt(np.zeros((20, 20))), "number of channels"),
+        (audio_prompt({"array": 1}), "the audio must be"),
+        (audio_prompt([sound(1), sound(1)]), "one clip a prompt, not 2"),
+        (audio_prompt(b"RIFF and no more"), "cannot read the bytes"),
+        (audio_prompt("no/such.wav"), "No such file"),
+        (audio_prompt("https://example.invalid/a.wav"), "is not fetched"),
         ("Only text", "one clip a prompt, not 0"),
         ({"prompt": "a", "multi_modal_data": {"image": 1}}, "this model takes 'audio'"),
         ({"encoder_prompt": {"prompt": "a"}, "decoder_prompt": "b"}, "takes only audio"),
@@ -155,7 +155,7 @@ def test_rates_channels_types_and_files_are_converted(shared, tmp_path):
 )
 def test_bad_audio_is_refused_before_any_work(shared, encoded, prompt, message):
     with pytest.raises(ValueError, match=f"prompt 1: .*{message}"):
-        run(shared, [spoken(sound(1)), prompt], SCORED)
+        run(shared, [audio_prompt(sound(1)), prompt], WITH_LOGPROBS)
     assert not encoded
 
 
@@ -163,8 +163,8 @@ def test_a_missing_library_is_named_only_where_it_is_needed(shared, monkeypatch)
     for module, audio in (("soxr", (sound(1), 22050)), ("soundfile", b"RIFF")):
         monkeypatch.setitem(sys.modules, module, None)
         with pytest.raises(ValueError, match=f"needs {module}.*audio extra"):
-            run(shared, spoken(audio), SCORED)
-    assert run(shared, spoken(sound(1)), SCORED)[0].finished
+            run(shared, audio_prompt(audio), WITH_LOGPROBS)
+    assert run(shared, audio_prompt(sound(1)), WITH_LOGPROBS)[0].finished
 
 
 def test_arguments_that_cannot_work_are_refused(whisper, llm):
@@ -172,19 +172,19 @@ def test_arguments_that_cannot_work_are_refused(whisper, llm):
         with pytest.raises(ValueError, match=f"{name} cannot be used with Whisper"):
             speech_llm(whisper, **{name: value})
     with pytest.raises(ValueError, match="this model takes only text"):
-        run(llm, spoken(sound(1)), SCORED)
+        run(llm, audio_prompt(sound(1)), WITH_LOGPROBS)
 
 
 def test_with_a_grammar_sleep_and_new_weights(shared, whisper, tmp_path):
     choices, clip = StructuredOutputsParams(choice=["tar", "rope"]), sound(1)
-    (output,) = run(shared, spoken(clip), SamplingParams(structured_outputs=choices))
+    (output,) = run(shared, audio_prompt(clip), SamplingParams(structured_outputs=choices))
     assert output.outputs[0].text in ("tar", "rope")
     retrained = save_whisper(tmp_path, seed=1)
     shared.sleep(2), shared.wake_up()
     shared.load_weights(load_file(retrained / "model.safetensors"))
-    (output,) = run(shared, spoken(clip), SCORED)
+    (output,) = run(shared, audio_prompt(clip), WITH_LOGPROBS)
     shared.reload_weights(whisper)
-    assert heard_error(retrained, clip, output) < 2e-3
+    assert audio_logprob_error(retrained, clip, output) < 2e-3
 
 
 LANGUAGES = {"<|en|>": 501, "<|de|>": 502, "<|fr|>": 503}
@@ -248,12 +248,16 @@ def test_suppression_with_each_prompt_logprobs_grammars_and_preemption(whisper, 
     folder = with_generation_config(whisper, tmp_path / "edited", MULTILINGUAL)
     clips = [sound(1, seed) for seed in range(3)]
     whole = [START, LANGUAGES["<|de|>"], TRANSCRIBE, NO_TIMESTAMPS]
-    prompts = [spoken(clips[0], whole), spoken(clips[1], whole[:2]), spoken(clips[2], whole)]
+    prompts = [
+        audio_prompt(clips[0], whole),
+        audio_prompt(clips[1], whole[:2]),
+        audio_prompt(clips[2], whole),
+    ]
     choices = StructuredOutputsParams(choice=['"tar"', "{rope}"])
     with speech_llm(folder, num_gpu_blocks_override=26) as llm:
         outputs = run(llm, prompts, greedy(32))
         assert metric(llm, "num_preemptions")
-        (scored,) = run(llm, prompts[0], SCORED)
+        (scored,) = run(llm, prompts[0], WITH_LOGPROBS)
         (allowed,) = run(llm, prompts[0], greedy(2, allowed_token_ids=[TRANSLATE]))
         (chosen,) = run(llm, prompts[0], SamplingParams(structured_outputs=choices))
     for clip, output in zip(clips, outputs, strict=True):
@@ -261,7 +265,7 @@ def test_suppression_with_each_prompt_logprobs_grammars_and_preemption(whisper, 
         assert ours == transcribed(folder, clip, len(ours), language="de")
     assert tokens_of(outputs[:1]) != tokens_of(run(shared, prompts[0], greedy(32)))
     assert scored.outputs[0].token_ids == outputs[0].outputs[0].token_ids[:8]
-    assert heard_error(folder, clips[0], scored) < 2e-3
+    assert audio_logprob_error(folder, clips[0], scored) < 2e-3
     assert allowed.outputs[0].token_ids == [TRANSLATE] * 2
     assert chosen.outputs[0].text in choices.choice
 
@@ -305,7 +309,7 @@ def test_real_weights_match_transformers():
     assert sequence_of(prompted) == transcribed(name, tone, 20, language="en")
     assert sequence_of(bare) == transcribed(name, tone, 21)
     assert output.outputs[0].text.endswith(" nice today.")
-    assert heard_error(name, request.media, output) < 2e-3
+    assert audio_logprob_error(name, request.media, output) < 2e-3
     model, extractor = reference(name)
     features = extractor(request.media, sampling_rate=RATE, return_tensors="pt").input_features
     assert model.generate(features, language="en")[0].tolist() == output.outputs[0].token_ids[:-1]

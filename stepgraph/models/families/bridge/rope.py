@@ -14,7 +14,10 @@ from stepgraph.models.layers.long_rope import LongRopeSwitch
 
 
 def fix_rope_frequencies(model: nn.Module, max_model_len: int) -> None:
-    """Dynamic RoPE changes only past the model's positions, which no sequence reaches."""
+    """Freeze dynamic RoPE, and make LongRoPE choose its factors for each token.
+
+    Dynamic RoPE would change only past max_position_embeddings, which no sequence reaches.
+    """
     short_contexts = set()
     for module in list(model.modules()):
         rope_types = _rope_types(module)

@@ -13,7 +13,7 @@ Choices = tuple[frozenset[int], ...]
 
 @dataclass(frozen=True)
 class InitTokens:
-    """What transformers puts before the text, for prompts that stop short of it."""
+    """The tokens that transformers puts before the text, for prompts that omit them."""
 
     start_token: int
     language_tokens: frozenset[int]
@@ -21,7 +21,10 @@ class InitTokens:
     after_language: Choices
 
     def missing_from(self, prompt: Sequence[int]) -> Choices:
-        """A prompt that names its task is complete: without no-timestamps, it asks for them."""
+        """The tokens to force after `prompt`.
+
+        A prompt that names its task is complete. If it omits no-timestamps, it wants timestamps.
+        """
         if prompt[-1] == self.start_token:
             return self.after_start
         if prompt[-1] in self.language_tokens:
@@ -30,7 +33,7 @@ class InitTokens:
 
 
 def start_token(fields: dict[str, Any], config: ModelConfig) -> int:
-    """`fields` are those of the generation config, which goes before config.json."""
+    """`fields` are those of the generation config, which takes precedence over config.json."""
     stated = fields.get("decoder_start_token_id", config.get("decoder_start_token_id"))
     return _token("decoder_start_token_id", stated, config)
 
@@ -63,7 +66,10 @@ def read_init_tokens(fields: dict[str, Any], config: ModelConfig) -> InitTokens 
     if not (after_start or ending):
         return None
     return InitTokens(
-        start_token(fields, config), any_language, (*after_start, *ending), (*task, *ending)
+        start_token=start_token(fields, config),
+        language_tokens=any_language,
+        after_start=(*after_start, *ending),
+        after_language=(*task, *ending),
     )
 
 

@@ -1,4 +1,4 @@
-"""Whisper: an encoder of one window of sound, and a decoder of text that attends to it."""
+"""Whisper: an encoder for one window of audio, and a text decoder with cross-attention to it."""
 
 from collections.abc import Iterator
 from typing import ClassVar
@@ -8,9 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.causal_lm import CUTTING, PLAIN_DECODER, CausalLM, output_head
+from stepgraph.models.causal_lm import (
+    MODEL_PARALLEL_ARGUMENTS,
+    PLAIN_DECODER,
+    CausalLM,
+    output_head,
+)
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.families.whisper.spectrogram import HOP, LogMel
+from stepgraph.models.families.whisper.spectrogram import HOP_LENGTH, LogMel
 from stepgraph.models.layers.attention import Attention, CrossAttention, FullAttention, split_heads
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
 from stepgraph.models.layers.linear import Linear, MergedLinear
@@ -19,22 +24,28 @@ from stepgraph.models.layers.linear import Linear, MergedLinear
 class SelfAttention(nn.Module):
     def __init__(self, size: int, attention: Attention | FullAttention) -> None:
         super().__init__()
-        self.qkv_proj = MergedLinear(size, {"q_proj": size, "k_proj": size, "v_proj": size}, True)
-        self.attention, self.out_proj = attention, Linear(size, size, bias=True)
+        parts = {"q_proj": size, "k_proj": size, "v_proj": size}
+        self.qkv_proj = MergedLinear(size, parts, bias=True)
+        self.attention = attention
+        self.out_proj = Linear(size, size, bias=True)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
         return self.out_proj(self.attention(query, key, value, batch))
 
 
-class SourceAttention(nn.Module):
-    def __init__(self, size: int, heads: int, length: int) -> None:
+class EncoderDecoderAttention(nn.Module):
+    """Cross-attention and its projections. `store` computes keys and values once for each clip."""
+
+    def __init__(self, size: int, num_heads: int, encoder_length: int) -> None:
         super().__init__()
-        self.q_proj, self.out_proj = Linear(size, size, bias=True), Linear(size, size, bias=True)
+        self.q_proj = Linear(size, size, bias=True)
+        self.out_proj = Linear(size, size, bias=True)
         self.kv_proj = MergedLinear(size, {"k_proj": size, "v_proj": size}, bias=True)
-        self.attention = CrossAttention(heads, size // heads, length)
+        self.attention = CrossAttention(num_heads, size // num_heads, encoder_length)
 
     def store(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
+        # `Linear.forward` leaves keys and values in one tensor, which `MergedLinear` would split.
         self.attention.store(Linear.forward(self.kv_proj, encoded), batch, blocks)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -43,19 +54,24 @@ class SourceAttention(nn.Module):
 
 
 class Layer(nn.Module):
+    """A layer of the encoder, or with `encoder_attn` one of the decoder."""
+
     def __init__(
         self,
         config: ModelConfig,
-        inner: int,
+        ffn_dim: int,
         attention: Attention | FullAttention,
-        source: SourceAttention | None = None,
+        encoder_attn: EncoderDecoderAttention | None = None,
     ) -> None:
         super().__init__()
         size = config.d_model
-        self.self_attn_layer_norm, self.self_attn = LayerNorm(size), SelfAttention(size, attention)
-        self.encoder_attn_layer_norm = LayerNorm(size) if source else nn.Identity()
-        self.encoder_attn, self.final_layer_norm = source, LayerNorm(size)
-        self.fc1, self.fc2 = Linear(size, inner, bias=True), Linear(inner, size, bias=True)
+        self.self_attn_layer_norm = LayerNorm(size)
+        self.self_attn = SelfAttention(size, attention)
+        self.encoder_attn_layer_norm = LayerNorm(size) if encoder_attn else nn.Identity()
+        self.encoder_attn = encoder_attn
+        self.final_layer_norm = LayerNorm(size)
+        self.fc1 = Linear(size, ffn_dim, bias=True)
+        self.fc2 = Linear(ffn_dim, size, bias=True)
         self.activation = activation(config.activation_function, "activation_function")
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
@@ -66,24 +82,29 @@ class Layer(nn.Module):
 
 
 class Encoder(nn.Module):
-    """It is compiled as a model of its own, whose tokens are frames, given in `batch.hidden`."""
+    """The audio encoder. It is compiled as a model of its own, whose tokens are frames.
+
+    `forward` reads the result of `embed` from `batch.hidden`.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, self.frames = config.d_model, config.max_source_positions
-        self.samples, self.spectrogram = 2 * HOP * self.frames, LogMel(config.num_mel_bins)
+        size = config.d_model
+        self.frames = config.max_source_positions
+        self.num_samples = 2 * HOP_LENGTH * self.frames  # conv2 has a stride of 2
+        self.spectrogram = LogMel(config.num_mel_bins)
         self.conv1 = nn.Conv1d(config.num_mel_bins, size, 3, device="meta")
         self.conv2 = nn.Conv1d(size, size, 3, stride=2, device="meta")
         self.embed_positions = Embedding(self.frames, size)
-        head_size = size // config.encoder_attention_heads
+        head_dim = size // config.encoder_attention_heads
         self.layers = nn.ModuleList(
-            Layer(config, config.encoder_ffn_dim, FullAttention(head_size))
+            Layer(config, config.encoder_ffn_dim, FullAttention(head_dim))
             for _ in range(config.encoder_layers)
         )
         self.layer_norm = LayerNorm(size)
 
     def embed(self, clips: Tensor) -> Tensor:
-        """[clips, samples] to [clips * frames, size]."""
+        """[num_clips, num_samples] to [num_clips * num_frames, d_model]."""
         x = self.spectrogram(clips).to(self.conv1.weight.dtype)
         x = F.gelu(_convolve(self.conv2, F.gelu(_convolve(self.conv1, x))))
         return (x + self.embed_positions.weight).flatten(0, 1)
@@ -96,17 +117,24 @@ class Encoder(nn.Module):
 
 
 def _convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:
-    """As a product, which needs no cuDNN and keeps the layout: [clips, time, channels]."""
+    """Conv1d as a GEMM, which needs no cuDNN and keeps the layout [num_clips, time, channels]."""
     windows = F.pad(x, (0, 0, 1, 1)).unfold(1, 3, layer.stride[0]).flatten(2)
     return F.linear(windows, layer.weight.flatten(1), layer.bias)
 
 
 class Whisper(CausalLM):
+    """The decoder. It also owns `encoder`, which runs before a request's first step."""
+
     modality = "audio"
     lacks = (
-        *CUTTING, "runner", "speculative_config", "enable_lora", "enable_prompt_embeds",
-        "kv_transfer_config", "batch_invariant",
-    )  # fmt: skip
+        *MODEL_PARALLEL_ARGUMENTS,
+        "runner",
+        "speculative_config",
+        "enable_lora",
+        "enable_prompt_embeds",
+        "kv_transfer_config",
+        "batch_invariant",
+    )
     defaults: ClassVar = {
         "vocab_size": 51865,
         "num_mel_bins": 80,
@@ -138,19 +166,21 @@ class Whisper(CausalLM):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        size, heads = config.d_model, config.decoder_attention_heads
+        size = config.d_model
+        num_heads = config.decoder_attention_heads
         self.embed_tokens = Embedding(config.vocab_size, size)
         self.embed_positions = Embedding(config.max_target_positions, size)
         self.layers = nn.ModuleList(
             Layer(
                 config,
                 config.decoder_ffn_dim,
-                Attention(heads, heads, size // heads),
-                SourceAttention(size, heads, config.max_source_positions),
+                Attention(num_heads, num_heads, size // num_heads),
+                EncoderDecoderAttention(size, num_heads, config.max_source_positions),
             )
             for _ in range(config.decoder_layers)
         )
-        self.layer_norm, self.encoder = LayerNorm(size), Encoder(config)
+        self.layer_norm = LayerNorm(size)
+        self.encoder = Encoder(config)
         self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", True))
 
     @classmethod
@@ -158,16 +188,17 @@ class Whisper(CausalLM):
         config = super().read_config(config)
         return ModelConfig(config.fields | {"max_position_embeddings": config.max_target_positions})
 
-    def own_tensors(self, stored: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for name, own in super().own_tensors(stored, tensor):
-            yield name, own
-            if name.endswith("v_proj.bias"):  # keys have none, but share the product
-                yield name.replace("v_proj", "k_proj"), torch.zeros_like(own)
+    def own_tensors(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in super().own_tensors(checkpoint_name, tensor):
+            yield name, weight
+            if name.endswith("v_proj.bias"):
+                # k_proj has no bias, but is merged with v_proj, so it gets one of zeros.
+                yield name.replace("v_proj", "k_proj"), torch.zeros_like(weight)
 
     def store_encoder_output(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
-        """Put each clip's keys and values, for all layers, into its line of `blocks`."""
+        """Fill every layer's cross-attention cache. `blocks` has a row of block ids per clip."""
         for module in self.layers.modules():
-            if isinstance(module, SourceAttention):
+            if isinstance(module, EncoderDecoderAttention):
                 module.store(encoded, batch, blocks)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -1,4 +1,4 @@
-"""What Whisper hears. transformers' extractor gives the same, but by way of the host."""
+"""Whisper's log-mel spectrogram: what transformers' feature extractor computes, on the device."""
 
 import torch
 from torch import Tensor, nn
@@ -6,30 +6,42 @@ from torch import Tensor, nn
 from stepgraph.config import checks
 from stepgraph.models.loading.checkpoint import Checkpoint
 
-RATE, FFT_SIZE, HOP = 16000, 400, 160
-_DECADES = 8.0
-"""Kept below a clip's loudest point."""
+RATE = 16000
+FFT_SIZE = 400
+HOP_LENGTH = 160
+_DYNAMIC_RANGE = 8.0
+"""In log10 of power. Anything further below a clip's loudest point is clamped."""
 
 
 class LogMel(nn.Module):
-    filters: Tensor
-    window: Tensor
+    """Owns the mel filter bank and the STFT window."""
 
-    def __init__(self, bins: int) -> None:
+    filters: Tensor  # [1 + FFT_SIZE // 2, num_mel_bins]
+    window: Tensor  # [FFT_SIZE]
+
+    def __init__(self, num_mel_bins: int) -> None:
         from transformers.audio_utils import mel_filter_bank  # takes seconds
 
         super().__init__()
-        filters = mel_filter_bank(1 + FFT_SIZE // 2, bins, 0.0, RATE / 2, RATE, "slaney", "slaney")
+        filters = mel_filter_bank(
+            num_frequency_bins=1 + FFT_SIZE // 2,
+            num_mel_filters=num_mel_bins,
+            min_frequency=0.0,
+            max_frequency=RATE / 2,
+            sampling_rate=RATE,
+            norm="slaney",
+            mel_scale="slaney",
+        )
         self.register_buffer("filters", torch.from_numpy(filters).float(), persistent=False)
         window = torch.hann_window(FFT_SIZE, dtype=torch.float32)
         self.register_buffer("window", window, persistent=False)
 
     def forward(self, clips: Tensor) -> Tensor:
-        """[clips, samples] to [clips, samples / HOP, bins], in float32."""
-        spectra = torch.stft(clips, FFT_SIZE, HOP, window=self.window, return_complex=True)
+        """[num_clips, num_samples] to float32 [num_clips, num_frames, num_mel_bins]."""
+        spectra = torch.stft(clips, FFT_SIZE, HOP_LENGTH, window=self.window, return_complex=True)
         power = torch.view_as_real(spectra.mT[:, :-1]).square().sum(-1)
         levels = (power @ self.filters).clamp(min=1e-10).log10()
-        return levels.maximum(levels.amax((1, 2), keepdim=True) - _DECADES) / 4 + 1
+        return levels.maximum(levels.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) / 4 + 1
 
 
 def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_samples: int) -> None:
@@ -49,7 +61,7 @@ def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_sampl
         "chunk_length": num_samples / RATE,
         "sampling_rate": RATE,
         "n_fft": FFT_SIZE,
-        "hop_length": HOP,
+        "hop_length": HOP_LENGTH,
         "dither": 0,
         "padding_value": 0,
         "padding_side": "right",
