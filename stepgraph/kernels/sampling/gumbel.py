@@ -1,4 +1,10 @@
-"""Drawing a token by the Gumbel-max trick, with noise that is a pure function of its key."""
+"""Sampling by the Gumbel-max trick: argmax(logits / temperature + Gumbel noise).
+
+That argmax is distributed as softmax(logits / temperature), so no softmax or cumulative sum is
+needed. The noise is a hash of (seed, position, token id): there is no generator state, and a
+request's tokens do not depend on its batch. The first kernel takes the argmax of each tile of the
+vocabulary, and the second reduces the tiles of each row.
+"""
 
 import torch
 import triton
@@ -8,7 +14,7 @@ from torch import Tensor
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.pdl import INTERPRETED
 
-_TILE = 2048
+_BLOCK_SIZE = 2048
 
 
 def draw(
@@ -20,90 +26,140 @@ def draw(
     sampled: Tensor,
     names: Tensor | None = None,
 ) -> None:
-    rows, vocab_size = logits.shape
-    tiles = triton.cdiv(vocab_size, _TILE)
-    scores = logits.new_empty((rows, tiles), dtype=torch.float32)
-    tokens = torch.empty_like(scores, dtype=torch.int32)
-    _draw_in_tile[(rows, tiles)](
-        logits, draws.slots, draws.positions, temperature, seed, cutoff, names, scores, tokens,
-        logits.stride(0), VOCAB=vocab_size, TILE=_TILE,
-    )  # fmt: skip
-    _pick_winner[(rows,)](
-        scores, tokens, draws.slots, sampled,
-        TILES=tiles, PADDED=triton.next_power_of_2(tiles), num_warps=1,
-    )  # fmt: skip
+    """Sample a token for each row. `gumbel_reference.draw` is the specification."""
+    num_rows, vocab_size = logits.shape
+    num_tiles = triton.cdiv(vocab_size, _BLOCK_SIZE)
+    tile_max = logits.new_empty((num_rows, num_tiles), dtype=torch.float32)
+    tile_argmax = torch.empty_like(tile_max, dtype=torch.int32)
+    _gumbel_argmax_tile[(num_rows, num_tiles)](
+        logits_ptr=logits,
+        slots_ptr=draws.slots,
+        positions_ptr=draws.positions,
+        temperature_ptr=temperature,
+        seed_ptr=seed,
+        cutoff_ptr=cutoff,
+        token_ids_ptr=names,
+        tile_max_ptr=tile_max,
+        tile_argmax_ptr=tile_argmax,
+        logits_stride=logits.stride(0),
+        VOCAB_SIZE=vocab_size,
+        BLOCK_SIZE=_BLOCK_SIZE,
+    )
+    _reduce_tile_argmax[(num_rows,)](
+        tile_max_ptr=tile_max,
+        tile_argmax_ptr=tile_argmax,
+        slots_ptr=draws.slots,
+        sampled_ptr=sampled,
+        NUM_TILES=num_tiles,
+        PADDED_TILES=triton.next_power_of_2(num_tiles),
+        num_warps=1,
+    )
 
 
 @triton.jit
-def _draw_in_tile(
-    logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, temperature: tl.tensor,
-    seed: tl.tensor, cutoff: tl.tensor, names: tl.tensor, best_scores: tl.tensor,
-    best_tokens: tl.tensor, row_stride: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finds the winner of one tile of one row. A broken tile reports +inf."""
-    row, tile = tl.program_id(0), tl.program_id(1)
-    slot = tl.load(slots + row)
+def _gumbel_argmax_tile(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    seed_ptr: tl.tensor,
+    cutoff_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    tile_max_ptr: tl.tensor,
+    tile_argmax_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program adds noise to one tile of one row and takes its argmax. Grid: (rows, tiles).
+
+    A tile that holds NaN or +inf reports a maximum of +inf, which fails its row.
+    """
+    row = tl.program_id(0)
+    tile = tl.program_id(1)
+    slot = tl.load(slots_ptr + row)
     if slot >= 0:
-        ids = tile * TILE + tl.arange(0, TILE)
-        score = tl.load(logits + row.to(tl.int64) * row_stride + ids, ids < VOCAB, float("-inf"))
-        score = score.to(tl.float32)
-        score = tl.where(score < float("inf"), score, float("inf"))
-        heat = tl.load(temperature + slot)
-        noisy = heat > 0
-        if cutoff is not None:
-            score = tl.where(score < tl.load(cutoff + row), float("-inf"), score)
-            noisy &= tl.max(score) > float("-inf")  # truncation empties most tiles
-        if noisy:
-            low, high = tl.load(seed + 2 * slot), tl.load(seed + 2 * slot + 1)
-            noise = _gumbel_noise(low, high, tl.load(positions + row), _named(names, ids, VOCAB))
-            score = score * (1 / tl.maximum(heat, 1.0)) + noise * tl.minimum(heat, 1.0)
-        best, index = tl.max(score, 0, return_indices=True)
-        tl.store(best_scores + row * tl.num_programs(1) + tile, best)
-        token = _named(names, tile * TILE + index, VOCAB)
-        tl.store(best_tokens + row * tl.num_programs(1) + tile, token)
+        offs = tile * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        logit_ptrs = logits_ptr + row.to(tl.int64) * logits_stride + offs
+        logits = tl.load(logit_ptrs, offs < VOCAB_SIZE, float("-inf")).to(tl.float32)
+        logits = tl.where(logits < float("inf"), logits, float("inf"))  # NaN becomes +inf
+        temperature = tl.load(temperature_ptr + slot)
+        needs_noise = temperature > 0
+        if cutoff_ptr is not None:
+            logits = tl.where(logits < tl.load(cutoff_ptr + row), float("-inf"), logits)
+            needs_noise &= tl.max(logits) > float("-inf")  # the cutoff empties most tiles
+        if needs_noise:
+            seed_low = tl.load(seed_ptr + 2 * slot)
+            seed_high = tl.load(seed_ptr + 2 * slot + 1)
+            position = tl.load(positions_ptr + row)
+            token_ids = _column_to_token_id(token_ids_ptr, offs, VOCAB_SIZE)
+            noise = _gumbel_noise(seed_low, seed_high, position, token_ids)
+            # Same argmax as logits / T + noise. Only scaling down keeps an extreme T finite.
+            logits = logits * (1 / tl.maximum(temperature, 1.0))
+            logits += noise * tl.minimum(temperature, 1.0)
+        tile_max, index = tl.max(logits, 0, return_indices=True)
+        tl.store(tile_max_ptr + row * tl.num_programs(1) + tile, tile_max)
+        token_id = _column_to_token_id(token_ids_ptr, tile * BLOCK_SIZE + index, VOCAB_SIZE)
+        tl.store(tile_argmax_ptr + row * tl.num_programs(1) + tile, token_id)
 
 
 @triton.jit
-def _named(names: tl.tensor, columns: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
-    if names is not None:
-        columns = tl.load(names + columns, columns < VOCAB, 0)
+def _column_to_token_id(
+    token_ids_ptr: tl.tensor, columns: tl.tensor, VOCAB_SIZE: tl.constexpr
+) -> tl.tensor:
+    """The two differ when the logits cover only part of the vocabulary, as a drafter's may."""
+    if token_ids_ptr is not None:
+        columns = tl.load(token_ids_ptr + columns, columns < VOCAB_SIZE, 0)
     return columns
 
 
 @triton.jit
-def _pick_winner(
-    scores: tl.tensor, tokens: tl.tensor, slots: tl.tensor, sampled: tl.tensor,
-    TILES: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program takes the best of one row's tiles."""
-    row, tile = tl.program_id(0), tl.arange(0, PADDED)
-    if tl.load(slots + row) >= 0:
-        score = tl.load(scores + row * TILES + tile, tile < TILES, float("-inf"))
-        token = tl.load(tokens + row * TILES + tile, tile < TILES, 0x7FFFFFFF)
-        best = tl.max(score)
-        winner = tl.min(tl.where(score == best, token, 0x7FFFFFFF))
-        tl.store(sampled + row, tl.where(tl.abs(best) < float("inf"), winner, -1))
+def _reduce_tile_argmax(
+    tile_max_ptr: tl.tensor,
+    tile_argmax_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    sampled_ptr: tl.tensor,
+    NUM_TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+) -> None:
+    """One program takes the argmax over one row's tiles. Grid: (rows,).
+
+    Ties go to the lowest token id. A row whose maximum is not finite samples -1.
+    """
+    row = tl.program_id(0)
+    tiles = tl.arange(0, PADDED_TILES)
+    if tl.load(slots_ptr + row) >= 0:
+        tile_max = tl.load(tile_max_ptr + row * NUM_TILES + tiles, tiles < NUM_TILES, float("-inf"))
+        argmax = tl.load(tile_argmax_ptr + row * NUM_TILES + tiles, tiles < NUM_TILES, 0x7FFFFFFF)
+        row_max = tl.max(tile_max)
+        token_id = tl.min(tl.where(tile_max == row_max, argmax, 0x7FFFFFFF))
+        tl.store(sampled_ptr + row, tl.where(tl.abs(row_max) < float("inf"), token_id, -1))
 
 
 @triton.jit
 def _gumbel_noise(
-    low: tl.tensor, high: tl.tensor, position: tl.tensor, ids: tl.tensor
+    seed_low: tl.tensor, seed_high: tl.tensor, position: tl.tensor, token_ids: tl.tensor
 ) -> tl.tensor:
-    low, high, position = low.to(tl.uint32), high.to(tl.uint32), position.to(tl.uint32)
-    inner_key = _mix(_mix(_mix(low + 0x3C6EF372) ^ position) + high)
-    outer_key = _mix(_mix(_mix(high + 0x510E527F) + position) ^ low)
-    fine = _mix(ids.to(tl.uint32) * 0x2545F491 + inner_key)
-    coarse = _mix(fine ^ outer_key)
-    fraction = ((fine & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31
-    u = tl.minimum(((coarse & 0x7FFFFFFF).to(tl.float32) + fraction) * 2.0**-31, 1 - 2.0**-24)
-    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))  # -log1p(-u), which Triton lacks
-    return -_log(tl.where(u < 1 / 32, series, -_log(1 - u)))
+    """-log(-log(1 - u)), where u is uniform in (0, 1) and hashed from the arguments."""
+    seed_low = seed_low.to(tl.uint32)
+    seed_high = seed_high.to(tl.uint32)
+    position = position.to(tl.uint32)
+    inner_key = _hash32(_hash32(_hash32(seed_low + 0x3C6EF372) ^ position) + seed_high)
+    outer_key = _hash32(_hash32(_hash32(seed_high + 0x510E527F) + position) ^ seed_low)
+    low_bits = _hash32(token_ids.to(tl.uint32) * 0x2545F491 + inner_key)
+    high_bits = _hash32(low_bits ^ outer_key)
+    # The largest noise comes from u near 0, where floats are dense. Two words resolve 2^-62.
+    fraction = ((low_bits & 0x7FFFFFFF).to(tl.float32) + 0.5) * 2.0**-31
+    u = tl.minimum(((high_bits & 0x7FFFFFFF).to(tl.float32) + fraction) * 2.0**-31, 1 - 2.0**-24)
+    # Triton has no log1p, so a small u takes the Taylor series of -log(1 - u).
+    series = u * (1 + u * (1 / 2 + u * (1 / 3 + u * (1 / 4))))
+    return -_fast_log(tl.where(u < 1 / 32, series, -_fast_log(1 - u)))
 
 
 @triton.jit
-def _log(x: tl.tensor) -> tl.tensor:
-    """One instruction, good to 2^-22, where `tl.log` takes many. The interpreter lacks it."""
-    if INTERPRETED:
+def _fast_log(x: tl.tensor) -> tl.tensor:
+    """The hardware's approximate log: one instruction, accurate to 2^-22. `tl.log` takes many."""
+    if INTERPRETED:  # the interpreter cannot run inline PTX
         return tl.log(x)
     else:
         log2 = tl.inline_asm_elementwise(
@@ -113,7 +169,8 @@ def _log(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mix(word: tl.tensor) -> tl.tensor:
+def _hash32(word: tl.tensor) -> tl.tensor:
+    """An avalanching bijection of 32-bit words."""
     word = (word ^ (word >> 16)) * 0x21F0AAAD
     word = (word ^ (word >> 15)) * 0x735A2D97
     return word ^ (word >> 15)

@@ -1,4 +1,9 @@
-"""Changing rows of scores in place. A program whose row wants no change ends at once."""
+"""The built-in logits processors: token bitmasks, logit bias, penalties, bans, thinking budget.
+
+Each kernel changes rows of logits in place. It looks up the row's slot (-1 for a row that samples
+nothing) and that slot's settings, and exits at once if they ask for no change. So one CUDA graph
+serves any mix of requests. `logit_ops_reference` is the specification; `scores` are the logits.
+"""
 
 import triton
 import triton.language as tl
@@ -7,208 +12,339 @@ from torch import Tensor
 from stepgraph.kernels.batch import Draws, History
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTables
 
-_TILE = 8192
+_MASK_BLOCK_SIZE = 8192
+_PENALTY_BLOCK_SIZE = 4096
 
 
 def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) -> None:
-    rows, vocab_size = scores.shape
-    _mask_tokens[(rows, triton.cdiv(vocab_size, _TILE))](
-        scores, draws.slots, masks, mask_of, scores.stride(0), masks.stride(0),
-        WIDTH=draws.width, VOCAB=vocab_size, TILE=_TILE, num_warps=8,
-    )  # fmt: skip
-
-
-def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: Tensor) -> None:
-    _add_bias[(len(scores),)](
-        scores, draws.slots, count, ids, biases, scores.stride(0), ids.stride(0), TILE=512
+    num_rows, vocab_size = scores.shape
+    _apply_token_bitmask[(num_rows, triton.cdiv(vocab_size, _MASK_BLOCK_SIZE))](
+        logits_ptr=scores,
+        slots_ptr=draws.slots,
+        bitmasks_ptr=masks,
+        mask_index_ptr=mask_of,
+        logits_stride=scores.stride(0),
+        bitmask_stride=masks.stride(0),
+        QUERY_LEN=draws.width,
+        VOCAB_SIZE=vocab_size,
+        BLOCK_SIZE=_MASK_BLOCK_SIZE,
+        num_warps=8,
     )
 
 
+@triton.jit
+def _apply_token_bitmask(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    bitmasks_ptr: tl.tensor,
+    mask_index_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    bitmask_stride: tl.tensor,
+    QUERY_LEN: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program sets disallowed logits in one tile of one row to -inf. Grid: (rows, tiles)."""
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row)
+    mask_index = tl.load(mask_index_ptr + slot, slot >= 0, -1)
+    if mask_index >= 0:
+        offs = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        bitmask_ptr = bitmasks_ptr + (mask_index * QUERY_LEN + row % QUERY_LEN) * bitmask_stride
+        # Past the vocabulary all bits read as set, so nothing is stored there.
+        words = tl.load(bitmask_ptr + offs // 32, offs < VOCAB_SIZE, -1)
+        logit_ptrs = logits_ptr + row * logits_stride + offs
+        is_allowed = (words >> (offs % 32)) & 1
+        tl.store(logit_ptrs, float("-inf"), is_allowed == 0)
+
+
+def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: Tensor) -> None:
+    _add_logit_bias[(len(scores),)](
+        logits_ptr=scores,
+        slots_ptr=draws.slots,
+        num_biases_ptr=count,
+        token_ids_ptr=ids,
+        biases_ptr=biases,
+        logits_stride=scores.stride(0),
+        slot_stride=ids.stride(0),
+        BLOCK_SIZE=512,
+    )
+
+
+@triton.jit
+def _add_logit_bias(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    num_biases_ptr: tl.tensor,
+    token_ids_ptr: tl.tensor,
+    biases_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    slot_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program adds one row's biases to its logits. Grid: (rows,)."""
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row)
+    num_biases = tl.load(num_biases_ptr + slot, slot >= 0, 0)
+    for start in range(0, num_biases, BLOCK_SIZE):
+        offs = start + tl.arange(0, BLOCK_SIZE)
+        row_ptr = logits_ptr + row * logits_stride
+        logit_ptrs = row_ptr + tl.load(token_ids_ptr + slot * slot_stride + offs, offs < num_biases)
+        biases = tl.load(biases_ptr + slot * slot_stride + offs, offs < num_biases)
+        tl.store(logit_ptrs, tl.load(logit_ptrs, offs < num_biases) + biases, offs < num_biases)
+
+
 def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTables) -> None:
-    rows, vocab_size = scores.shape
-    _penalize[(rows, triton.cdiv(vocab_size, _TILE // 2))](
-        scores, draws.slots, draws.positions, history.tokens, history.prompt_length,
-        tables.strengths, tables.first_draw, tables.counts,
-        scores.stride(0), history.tokens.stride(0), tables.counts.stride(0),
-        WIDTH=draws.width, VOCAB=vocab_size, TILE=_TILE // 2, num_warps=8,
-    )  # fmt: skip
+    num_rows, vocab_size = scores.shape
+    _apply_penalties[(num_rows, triton.cdiv(vocab_size, _PENALTY_BLOCK_SIZE))](
+        logits_ptr=scores,
+        slots_ptr=draws.slots,
+        positions_ptr=draws.positions,
+        tokens_ptr=history.tokens,
+        prompt_len_ptr=history.prompt_length,
+        penalties_ptr=tables.strengths,
+        first_position_ptr=tables.first_draw,
+        counts_ptr=tables.counts,
+        logits_stride=scores.stride(0),
+        tokens_stride=history.tokens.stride(0),
+        counts_stride=tables.counts.stride(0),
+        QUERY_LEN=draws.width,
+        VOCAB_SIZE=vocab_size,
+        BLOCK_SIZE=_PENALTY_BLOCK_SIZE,
+        num_warps=8,
+    )
+
+
+@triton.jit
+def _apply_penalties(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    prompt_len_ptr: tl.tensor,
+    penalties_ptr: tl.tensor,
+    first_position_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    tokens_stride: tl.tensor,
+    counts_stride: tl.tensor,
+    QUERY_LEN: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program applies the three penalties to one tile of one row. Grid: (rows, tiles).
+
+    At a slot's first sample it rebuilds the tile's counts from the sequence's tokens. After that,
+    `_count_sampled_tokens` keeps them current.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    first_position = tl.load(first_position_ptr + slot, slot >= 0, 0)
+    if first_position > 0:
+        position = tl.load(positions_ptr + row)
+        offs = tl.program_id(1) * BLOCK_SIZE + tl.arange(0, BLOCK_SIZE)
+        tokens_ptr += slot * tokens_stride
+        counts_ptr += slot * counts_stride
+        if position == first_position:
+            tl.store(counts_ptr + offs, 0, offs < VOCAB_SIZE)
+            tl.debug_barrier()
+            prompt_len = tl.load(prompt_len_ptr + slot)
+            has_ids = tl.load(penalties_ptr + slot * 4 + 3).to(tl.int32)
+            for start in range(0, position, BLOCK_SIZE):
+                index = start + tl.arange(0, BLOCK_SIZE)
+                token = tl.load(tokens_ptr + index, index < position, 0)
+                mask = (index < position) & (token // BLOCK_SIZE == tl.program_id(1))
+                tl.atomic_or(
+                    counts_ptr + token, has_ids, mask & (index < prompt_len), sem="relaxed"
+                )
+                tl.atomic_add(counts_ptr + token, 2, mask & (index >= prompt_len), sem="relaxed")
+            tl.debug_barrier()
+        # ".cg" bypasses L1, which does not see the atomics above.
+        counts = tl.load(counts_ptr + offs, offs < VOCAB_SIZE, 0, cache_modifier=".cg")
+        # The draft tokens before this row count too, but are not stored: they may be rejected.
+        for distance in tl.static_range(1, QUERY_LEN):
+            draft = tl.load(tokens_ptr + position - distance, distance <= row % QUERY_LEN, -1)
+            counts += tl.where(offs == draft, 2, 0)
+
+        logit_ptrs = logits_ptr + row * logits_stride + offs
+        output_counts = (counts >> 1).to(tl.float32)
+        logits = tl.load(logit_ptrs, counts > 0, 0.0)
+        slot_penalties_ptr = penalties_ptr + slot * 4
+        repetition = tl.load(slot_penalties_ptr)
+        logits *= tl.where(logits > 0, 1 / repetition, repetition)
+        logits -= tl.load(slot_penalties_ptr + 1) * output_counts
+        logits -= tl.load(slot_penalties_ptr + 2) * tl.minimum(output_counts, 1.0)
+        tl.store(logit_ptrs, logits, counts > 0)
 
 
 def count_tokens(draws: Draws, history: History, tables: PenaltyTables) -> None:
-    _count_tokens[(len(draws.slots),)](
-        draws.slots, draws.positions, history.tokens, tables.first_draw, tables.counts,
-        history.tokens.stride(0), tables.counts.stride(0), num_warps=1,
-    )  # fmt: skip
+    _count_sampled_tokens[(len(draws.slots),)](
+        slots_ptr=draws.slots,
+        positions_ptr=draws.positions,
+        tokens_ptr=history.tokens,
+        first_position_ptr=tables.first_draw,
+        counts_ptr=tables.counts,
+        tokens_stride=history.tokens.stride(0),
+        counts_stride=tables.counts.stride(0),
+        num_warps=1,
+    )
+
+
+@triton.jit
+def _count_sampled_tokens(
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    first_position_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    tokens_stride: tl.tensor,
+    counts_stride: tl.tensor,
+) -> None:
+    """One program adds one row's sampled token to its slot's counts. Grid: (rows,)."""
+    row = tl.program_id(0)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    if tl.load(first_position_ptr + slot, slot >= 0, 0) > 0:
+        token = tl.load(tokens_ptr + slot * tokens_stride + tl.load(positions_ptr + row))
+        tl.atomic_add(counts_ptr + slot * counts_stride + token, 2, sem="relaxed")
 
 
 def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables) -> None:
     _ban_tokens[(len(scores),)](
-        scores, draws.slots, draws.positions, history.tokens, history.prompt_length, tables.header,
-        tables.rules, scores.stride(0), history.tokens.stride(0), tables.rules.stride(0), TILE=512,
-    )  # fmt: skip
+        logits_ptr=scores,
+        slots_ptr=draws.slots,
+        positions_ptr=draws.positions,
+        tokens_ptr=history.tokens,
+        prompt_len_ptr=history.prompt_length,
+        header_ptr=tables.header,
+        rules_ptr=tables.rules,
+        logits_stride=scores.stride(0),
+        tokens_stride=history.tokens.stride(0),
+        rules_stride=tables.rules.stride(0),
+        BLOCK_SIZE=512,
+    )
+
+
+@triton.jit
+def _ban_tokens(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    prompt_len_ptr: tl.tensor,
+    header_ptr: tl.tensor,
+    rules_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    tokens_stride: tl.tensor,
+    rules_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program applies all of one row's ban rules. Grid: (rows,).
+
+    A rule is a token sequence, such as a bad word. Its last token is banned if the output ends
+    with the tokens before it. The first rules, those of `min_tokens`, expire at a position.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row)
+    slot_header_ptr = header_ptr + slot * 3
+    num_rules = tl.load(slot_header_ptr, slot >= 0, 0)
+    if num_rules > 0:
+        position = tl.load(positions_ptr + row)
+        output_len = position - tl.load(prompt_len_ptr + slot)
+        num_expired = tl.load(
+            slot_header_ptr + 1,
+            position >= tl.load(slot_header_ptr + 2),
+            0,
+        )
+        rules_ptr += slot * rules_stride
+        for start in range(num_expired, num_rules, BLOCK_SIZE):
+            rule = start + tl.arange(0, BLOCK_SIZE)
+            last_offs = tl.load(rules_ptr + rule + 1, rule < num_rules, 1) - 1
+            prefix_len = last_offs - tl.load(rules_ptr + rule, rule < num_rules, 0)
+            matches = (rule < num_rules) & (prefix_len <= output_len)
+            # Compare the prefixes with the output, from the end backwards.
+            for distance in range(1, 1 + tl.max(tl.where(matches, prefix_len, 0))):
+                actual = tl.load(tokens_ptr + slot * tokens_stride + position - distance)
+                expected_ptrs = rules_ptr + last_offs - distance
+                expected = tl.load(expected_ptrs, matches & (prefix_len >= distance), 0)
+                matches &= (prefix_len < distance) | (expected == actual)
+            banned = tl.load(rules_ptr + last_offs, matches, 0)
+            tl.store(logits_ptr + row * logits_stride + banned, float("-inf"), matches)
 
 
 def end_thinking(
     scores: Tensor, draws: Draws, tokens: Tensor, budget: Tensor, opening: Tensor, closing: Tensor
 ) -> None:
     _end_thinking[(len(scores),)](
-        scores, draws.slots, draws.positions, tokens, budget, opening, closing,
-        scores.stride(0), tokens.stride(0),
-        OPENING=len(opening), CLOSING=len(closing), VOCAB=scores.shape[1], TILE=2048,
-    )  # fmt: skip
-
-
-@triton.jit
-def _mask_tokens(
-    scores: tl.tensor, slots: tl.tensor, masks: tl.tensor, mask_of: tl.tensor,
-    row_stride: tl.tensor, mask_stride: tl.tensor, WIDTH: tl.constexpr, VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program masks one tile of one row."""
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    line = tl.load(mask_of + slot, slot >= 0, -1)
-    if line >= 0:
-        ids = tl.program_id(1) * TILE + tl.arange(0, TILE)
-        mask = masks + (line * WIDTH + row % WIDTH) * mask_stride
-        word = tl.load(mask + ids // 32, ids < VOCAB, -1)
-        tl.store(scores + row * row_stride + ids, float("-inf"), (word >> ids % 32 & 1) == 0)
-
-
-@triton.jit
-def _add_bias(
-    scores: tl.tensor, slots: tl.tensor, counts: tl.tensor, ids: tl.tensor, biases: tl.tensor,
-    row_stride: tl.tensor, slot_stride: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program adds one row's biases."""
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    count = tl.load(counts + slot, slot >= 0, 0)
-    for start in range(0, count, TILE):
-        index = start + tl.arange(0, TILE)
-        cell = scores + row * row_stride + tl.load(ids + slot * slot_stride + index, index < count)
-        bias = tl.load(biases + slot * slot_stride + index, index < count)
-        tl.store(cell, tl.load(cell, index < count) + bias, index < count)
-
-
-@triton.jit
-def _penalize(
-    scores: tl.tensor, slots: tl.tensor, positions: tl.tensor, history: tl.tensor,
-    prompt_length: tl.tensor, strengths: tl.tensor, first_draw: tl.tensor, counts: tl.tensor,
-    row_stride: tl.tensor, history_stride: tl.tensor, counts_stride: tl.tensor,
-    WIDTH: tl.constexpr, VOCAB: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program applies the counts of one tile of one row's vocabulary."""
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row).to(tl.int64)
-    first = tl.load(first_draw + slot, slot >= 0, 0)
-    if first > 0:
-        position, ids = tl.load(positions + row), tl.program_id(1) * TILE + tl.arange(0, TILE)
-        history += slot * history_stride
-        counts += slot * counts_stride
-        if position == first:
-            tl.store(counts + ids, 0, ids < VOCAB)
-            tl.debug_barrier()
-            prompt = tl.load(prompt_length + slot)
-            has_ids = tl.load(strengths + 4 * slot + 3).to(tl.int32)
-            for start in range(0, position, TILE):
-                index = start + tl.arange(0, TILE)
-                token = tl.load(history + index, index < position, 0)
-                ours = (index < position) & (token // TILE == tl.program_id(1))
-                tl.atomic_or(counts + token, has_ids, ours & (index < prompt), sem="relaxed")
-                tl.atomic_add(counts + token, 2, ours & (index >= prompt), sem="relaxed")
-            tl.debug_barrier()
-        count = tl.load(counts + ids, ids < VOCAB, 0, cache_modifier=".cg")
-        for back in tl.static_range(1, WIDTH):
-            draft = tl.load(history + position - back, back <= row % WIDTH, -1)
-            count += tl.where(ids == draft, 2, 0)
-
-        cell, times = scores + row * row_stride + ids, (count >> 1).to(tl.float32)
-        score, repetition = tl.load(cell, count > 0, 0.0), tl.load(strengths + 4 * slot)
-        score *= tl.where(score > 0, 1 / repetition, repetition)
-        score -= tl.load(strengths + 4 * slot + 1) * times
-        score -= tl.load(strengths + 4 * slot + 2) * tl.minimum(times, 1.0)
-        tl.store(cell, score, count > 0)
-
-
-@triton.jit
-def _count_tokens(
-    slots: tl.tensor, positions: tl.tensor, history: tl.tensor, first_draw: tl.tensor,
-    counts: tl.tensor, history_stride: tl.tensor, counts_stride: tl.tensor,
-) -> None:  # fmt: skip
-    """One program counts one row's token."""
-    row = tl.program_id(0)
-    slot = tl.load(slots + row).to(tl.int64)
-    if tl.load(first_draw + slot, slot >= 0, 0) > 0:
-        token = tl.load(history + slot * history_stride + tl.load(positions + row))
-        tl.atomic_add(counts + slot * counts_stride + token, 2, sem="relaxed")
-
-
-@triton.jit
-def _ban_tokens(
-    scores: tl.tensor, slots: tl.tensor, positions: tl.tensor, history: tl.tensor,
-    prompt_length: tl.tensor, header: tl.tensor, rules: tl.tensor,
-    row_stride: tl.tensor, history_stride: tl.tensor, rules_stride: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program holds all of one row's rules against the end of its output."""
-    row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    count = tl.load(header + 3 * slot, slot >= 0, 0)
-    if count > 0:
-        position = tl.load(positions + row)
-        produced = position - tl.load(prompt_length + slot)
-        lapsed = tl.load(header + 3 * slot + 1, position >= tl.load(header + 3 * slot + 2), 0)
-        rules += slot * rules_stride
-        for start in range(lapsed, count, TILE):
-            rule = start + tl.arange(0, TILE)
-            last = tl.load(rules + rule + 1, rule < count, 1) - 1
-            before = last - tl.load(rules + rule, rule < count, 0)
-            holds = (rule < count) & (before <= produced)
-            for back in range(1, 1 + tl.max(tl.where(holds, before, 0))):
-                seen = tl.load(history + slot * history_stride + position - back)
-                wanted = tl.load(rules + last - back, holds & (before >= back), 0)
-                holds &= (before < back) | (wanted == seen)
-            token = tl.load(rules + last, holds, 0)
-            tl.store(scores + row * row_stride + token, float("-inf"), holds)
+        logits_ptr=scores,
+        slots_ptr=draws.slots,
+        positions_ptr=draws.positions,
+        tokens_ptr=tokens,
+        budget_ptr=budget,
+        start_marker_ptr=opening,
+        end_marker_ptr=closing,
+        logits_stride=scores.stride(0),
+        tokens_stride=tokens.stride(0),
+        START_LEN=len(opening),
+        END_LEN=len(closing),
+        VOCAB_SIZE=scores.shape[1],
+        BLOCK_SIZE=2048,
+    )
 
 
 @triton.jit
 def _end_thinking(
-    scores: tl.tensor, slots: tl.tensor, positions: tl.tensor, history: tl.tensor,
-    budgets: tl.tensor, opening: tl.tensor, closing: tl.tensor, row_stride: tl.tensor,
-    history_stride: tl.tensor, OPENING: tl.constexpr, CLOSING: tl.constexpr, VOCAB: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program reads one row's history backwards, as far as its last marker."""
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    budget_ptr: tl.tensor,
+    start_marker_ptr: tl.tensor,
+    end_marker_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    tokens_stride: tl.tensor,
+    START_LEN: tl.constexpr,
+    END_LEN: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """One program forces the end marker's next token on a row over its budget. Grid: (rows,)."""
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    budget = tl.load(budgets + slot, slot >= 0, -1)
+    slot = tl.load(slots_ptr + row)
+    budget = tl.load(budget_ptr + slot, slot >= 0, -1)
     if budget >= 0:
-        position = tl.load(positions + row)
-        history += slot * history_stride
-        opened, closed, end = 0, 0, position
-        while (end > 0) & (opened + closed == 0):
-            ends = end - tl.arange(0, TILE)
-            opened = tl.max(tl.where(_ends_with(history, ends, opening, OPENING), ends, 0))
-            closed = tl.max(tl.where(_ends_with(history, ends, closing, CLOSING), ends, 0))
-            end -= TILE
-        if (opened > closed) & (position - opened >= budget):
-            written = 0
-            for length in tl.static_range(1, CLOSING):
-                begun = _ends_with(history + opened, position - opened, closing, length)
-                written = tl.where(begun, length, written)
-            forced = tl.load(closing + written)
-            for start in range(0, VOCAB, TILE):
-                ids = start + tl.arange(0, TILE)
-                score = tl.where(ids == forced, 0.0, float("-inf"))
-                tl.store(scores + row * row_stride + ids, score, ids < VOCAB)
+        position = tl.load(positions_ptr + row)
+        tokens_ptr += slot * tokens_stride
+        # Scan backwards for the position after the last marker of each kind. 0 means none.
+        opened_at = 0
+        closed_at = 0
+        scan_end = position
+        while (scan_end > 0) & (opened_at + closed_at == 0):
+            ends = scan_end - tl.arange(0, BLOCK_SIZE)
+            opens = _ends_with(tokens_ptr, ends, start_marker_ptr, START_LEN)
+            opened_at = tl.max(tl.where(opens, ends, 0))
+            closes = _ends_with(tokens_ptr, ends, end_marker_ptr, END_LEN)
+            closed_at = tl.max(tl.where(closes, ends, 0))
+            scan_end -= BLOCK_SIZE
+        if (opened_at > closed_at) & (position - opened_at >= budget):
+            num_written = 0  # tokens of the end marker that the sequence already ends with
+            for length in tl.static_range(1, END_LEN):
+                thinking_ptr = tokens_ptr + opened_at
+                has_prefix = _ends_with(thinking_ptr, position - opened_at, end_marker_ptr, length)
+                num_written = tl.where(has_prefix, length, num_written)
+            forced_token = tl.load(end_marker_ptr + num_written)
+            for start in range(0, VOCAB_SIZE, BLOCK_SIZE):
+                offs = start + tl.arange(0, BLOCK_SIZE)
+                logits = tl.where(offs == forced_token, 0.0, float("-inf"))
+                tl.store(logits_ptr + row * logits_stride + offs, logits, offs < VOCAB_SIZE)
 
 
 @triton.jit
 def _ends_with(
-    tokens: tl.tensor, end: tl.tensor, marker: tl.tensor, LENGTH: tl.constexpr
+    tokens_ptr: tl.tensor, end: tl.tensor, marker_ptr: tl.tensor, LENGTH: tl.constexpr
 ) -> tl.tensor:
+    """Whether `tokens[:end]` ends with `marker[:LENGTH]`, for each element of `end`."""
     matches = end >= LENGTH
     for index in tl.static_range(LENGTH):
-        matches &= tl.load(tokens + end - LENGTH + index, matches, -1) == tl.load(marker + index)
+        token = tl.load(tokens_ptr + end - LENGTH + index, matches, -1)
+        matches &= token == tl.load(marker_ptr + index)
     return matches

@@ -1,4 +1,7 @@
-"""Changing rows of scores in place, each by the settings of its slot."""
+"""PyTorch references for the built-in logits processors.
+
+Each changes `scores`, the logits [rows, vocab], in place, by the settings of each row's slot.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,102 +14,129 @@ from stepgraph.kernels.batch import Draws, History
 
 @dataclass(frozen=True)
 class PenaltyTables:
-    strengths: Tensor  # [slots, 4] repetition, frequency, presence; 0 if the prompt has no ids
-    first_draw: Tensor  # [slots] where counts are rebuilt, after admission; 0 for no penalties
-    counts: Tensor  # [slots, vocab] twice a token's count in the output, + 1 if the prompt has it
+    """Each slot's repetition, frequency and presence penalties, and its token counts."""
+
+    strengths: Tensor
+    """[slots, 4] The three penalties, then 1 if the prompt has token ids and 0 for embeddings."""
+    first_draw: Tensor
+    """[slots] Position of the first sample since admission. 0 turns the penalties off."""
+    counts: Tensor
+    """[slots, vocab] 2 * (the token's count in the output) + (1 if it is in the prompt)."""
 
 
 @dataclass(frozen=True)
 class BanTables:
-    """A rule is a run of tokens. Its last is banned while the output ends with the others."""
+    """Each slot's ban rules.
 
-    header: Tensor  # [slots, 3] rules; how many of the first ones lapse; the position they lapse at
-    rules: Tensor  # [slots, words] each rule's start in this row, the last one's end, then tokens
+    A rule is a token sequence. Its last token is banned if the output ends with those before it.
+    """
+
+    header: Tensor
+    """[slots, 3] The number of rules, how many of the first ones expire, and at what position."""
+    rules: Tensor
+    """[slots, words] num_rules + 1 offsets into this row, then the tokens that they delimit."""
 
 
 def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) -> None:
-    """Keep the tokens whose bit is set in line `mask_of[slot]` of `masks`. Line -1 keeps all.
+    """Apply token bitmasks: a logit whose bit is clear becomes -inf.
 
-    With a `draws.width` above 1, a line is so many masks, one for each of a request's rows.
+    `mask_of` [slots] is each slot's mask index, or -1 for none. `masks` is
+    [indices * query length, ceil(vocab / 32)]: an index has a bitmask for each of a request's
+    `draws.width` rows.
     """
+    query_len = draws.width
     bits = torch.arange(32, dtype=torch.int32, device=scores.device)
-    for row, slot, _ in rows_where(draws, mask_of >= 0):
-        line = int(mask_of[slot]) * draws.width + row % draws.width
-        kept = (masks[line, :, None] >> bits & 1).flatten()[: scores.shape[1]]
-        scores[row].masked_fill_(kept == 0, -torch.inf)
+    for row, slot, _ in active_rows(draws, mask_of >= 0):
+        bitmask = masks[int(mask_of[slot]) * query_len + row % query_len]
+        allowed = ((bitmask[:, None] >> bits) & 1).flatten()[: scores.shape[1]]
+        scores[row].masked_fill_(allowed == 0, -torch.inf)
 
 
 def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: Tensor) -> None:
-    """Add the first `count[slot]` of a slot's `biases` to its `ids`, which are distinct."""
-    for row, slot, _ in rows_where(draws, count > 0):
+    """Logit bias: add a slot's first `count[slot]` `biases` at its token `ids`, all distinct."""
+    for row, slot, _ in active_rows(draws, count > 0):
         scores[row, ids[slot, : count[slot]]] += biases[slot, : count[slot]]
 
 
 def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTables) -> None:
-    """Apply the penalties, to a row's drafts too. At a slot's first draw, count its tokens."""
-    for row, slot, position in rows_where(draws, tables.first_draw > 0):
-        counts, tokens = tables.counts[slot], history.tokens[slot, :position]
+    """Apply the repetition, frequency and presence penalties.
+
+    A slot's first sample rebuilds its counts. The draft tokens before a row count as output.
+    """
+    vocab_size = tables.counts.shape[1]
+    for row, slot, position in active_rows(draws, tables.first_draw > 0):
+        repetition, frequency, presence, prompt_has_ids = tables.strengths[slot]
+        counts = tables.counts[slot]
+        tokens = history.tokens[slot, :position]
         if position == tables.first_draw[slot]:
             prompt, output = tokens.tensor_split([int(history.prompt_length[slot])])
-            counts[:] = 2 * output.bincount(minlength=len(counts))
-            counts[prompt] |= int(tables.strengths[slot, 3])
-        if drafts := row % draws.width:
-            counts = counts + 2 * tokens[-drafts:].bincount(minlength=len(counts))
-        repetition, frequency, presence, _ = tables.strengths[slot]
+            counts[:] = 2 * output.bincount(minlength=vocab_size)
+            counts[prompt] |= int(prompt_has_ids)
+        num_drafts = row % draws.width
+        if num_drafts:
+            counts = counts + 2 * tokens[-num_drafts:].bincount(minlength=vocab_size)
         seen = counts.nonzero()[:, 0]
-        score, times = scores[row, seen], counts[seen] >> 1
-        score = torch.where(score > 0, score / repetition, score * repetition)
-        scores[row, seen] = score - frequency * times - presence * (times > 0)
+        output_counts = counts[seen] >> 1
+        logits = scores[row, seen]
+        logits = torch.where(logits > 0, logits / repetition, logits * repetition)
+        scores[row, seen] = logits - frequency * output_counts - presence * (output_counts > 0)
 
 
 def count_tokens(draws: Draws, history: History, tables: PenaltyTables) -> None:
-    """Add the tokens that were drawn and kept to the penalties' counts."""
-    for _, slot, position in rows_where(draws, tables.first_draw > 0):
+    """Add the tokens that were sampled and accepted to the penalties' counts."""
+    for _, slot, position in active_rows(draws, tables.first_draw > 0):
         tables.counts[slot, history.tokens[slot, position]] += 2
 
 
 def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables) -> None:
-    for row, slot, position in rows_where(draws, tables.header[:, 0] > 0):
-        count, lapsing, lapse_at = tables.header[slot].tolist()
-        words = tables.rules[slot, : tables.rules[slot, count]].tolist()
+    """`bad_words` and `min_tokens`: set the last token of each matching rule to -inf."""
+    for row, slot, position in active_rows(draws, tables.header[:, 0] > 0):
+        num_rules, num_expiring, expiry_position = tables.header[slot].tolist()
+        num_expired = num_expiring if position >= expiry_position else 0
+        words = tables.rules[slot, : tables.rules[slot, num_rules]].tolist()
         output = history.tokens[slot, history.prompt_length[slot] : position].tolist()
-        rules = (words[words[i] : words[i + 1]] for i in range(count))
-        banned = [
-            last
-            for index, (*before, last) in enumerate(rules)
-            if (index >= lapsing or position < lapse_at) and _ends_with(output, before)
-        ]
+        banned = []
+        for rule in range(num_expired, num_rules):
+            *prefix, last = words[words[rule] : words[rule + 1]]
+            if _ends_with(output, prefix):
+                banned.append(last)
         scores[row, banned] = -torch.inf
 
 
 def end_thinking(
     scores: Tensor, draws: Draws, tokens: Tensor, budget: Tensor, opening: Tensor, closing: Tensor
 ) -> None:
-    """Force `closing`, once `budget[slot]` tokens follow an unclosed `opening`. -1 is no limit."""
-    end = closing.tolist()
-    for row, slot, position in rows_where(draws, budget >= 0):
-        known = tokens[slot, :position]
-        opened = _last_end(known, opening)
-        if opened > _last_end(known, closing) and position - opened >= budget[slot]:
-            tail = known[max(opened, position - len(end)) :].tolist()
-            written = max(n for n in range(len(end)) if _ends_with(tail, end[:n]))
+    """Thinking budget: force the end marker `closing`, one token a call.
+
+    It applies once `budget[slot]` tokens follow a start marker `opening` that has not been closed.
+    A budget of -1 is no limit.
+    """
+    end_marker = closing.tolist()
+    for row, slot, position in active_rows(draws, budget >= 0):
+        sequence = tokens[slot, :position]
+        opened_at = _position_after_last(sequence, opening)
+        closed_at = _position_after_last(sequence, closing)
+        if opened_at > closed_at and position - opened_at >= budget[slot]:
+            tail = sequence[max(opened_at, position - len(end_marker)) :].tolist()
+            num_written = max(n for n in range(len(end_marker)) if _ends_with(tail, end_marker[:n]))
             scores[row] = -torch.inf
-            scores[row, end[written]] = 0
+            scores[row, end_marker[num_written]] = 0
 
 
-def rows_where(draws: Draws, wanted: Tensor) -> Iterator[tuple[int, int, int]]:
-    """(row, slot, position) of the rows that draw for a slot that is `wanted`."""
-    rows = ((draws.slots >= 0) & wanted[draws.slots]).nonzero()[:, 0]
-    columns = (rows, draws.slots[rows], draws.positions[rows])
-    return zip(*(column.tolist() for column in columns), strict=True)
+def active_rows(draws: Draws, enabled: Tensor) -> Iterator[tuple[int, int, int]]:
+    """(row, slot, position) of each row that samples for a slot that is `enabled` [slots]."""
+    rows = ((draws.slots >= 0) & enabled[draws.slots]).nonzero()[:, 0]
+    slots = draws.slots[rows]
+    positions = draws.positions[rows]
+    return zip(rows.tolist(), slots.tolist(), positions.tolist(), strict=True)
 
 
-def _ends_with(tokens: list[int], ending: list[int]) -> bool:
-    return not ending or tokens[-len(ending) :] == ending
+def _ends_with(tokens: list[int], suffix: list[int]) -> bool:
+    return not suffix or tokens[-len(suffix) :] == suffix
 
 
-def _last_end(tokens: Tensor, marker: Tensor) -> int:
-    """The position after the last `marker`, or 0."""
+def _position_after_last(tokens: Tensor, marker: Tensor) -> int:
+    """The position after the last occurrence of `marker`, or 0 if there is none."""
     if len(tokens) < len(marker):
         return 0
     starts = (tokens.unfold(0, len(marker), 1) == marker).all(1).nonzero()

@@ -1,4 +1,12 @@
-"""Logprobs and ranks in one pass over the logits, without a log-softmax of the vocabulary."""
+"""Logprobs, ranks and top-k alternatives in one pass over the logits, with no log-softmax or sort.
+
+The first kernel reads each tile of the vocabulary once. It leaves the tile's softmax statistics,
+the maximum of each group of `GROUP_SIZE` adjacent tokens, and how many tokens outrank each
+*target*: the sampled token, and any tokens that the request lists.
+
+The second kernel merges the statistics into the row's LSE and sums the counts into ranks. It then
+extracts the top tokens one by one: the highest group maximum names the only group to read again.
+"""
 
 import torch
 import triton
@@ -8,158 +16,245 @@ from torch import Tensor
 from stepgraph.kernels.batch import Draws
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 
-_TILE = 4096
-_GROUP = 128
+_BLOCK_SIZE = 4096
+_GROUP_SIZE = 128
 
 
 def rank_tokens(
     logits: Tensor, draws: Draws, tokens: Tensor, query: LogprobQuery, entries: Tensor
 ) -> None:
-    rows, vocab_size = logits.shape
-    width, tiles = entries.shape[1], triton.cdiv(vocab_size, _TILE)
-    peaks = logits.new_empty((rows, tiles * _TILE // _GROUP), dtype=torch.float32)
-    masses = peaks.new_empty((rows, tiles, 2))
-    ahead = entries.new_empty((rows, 1 if query.listed is None else width, tiles))
-    shared = (
-        logits, draws.slots, draws.positions, tokens, query.count, query.listed,
-        query.temperature, query.cutoff, peaks, masses, ahead, width, ahead.stride(0),
-        logits.stride(0), tokens.stride(0), 0 if query.listed is None else query.listed.stride(0),
-    )  # fmt: skip
-    _summarize_tile[(rows, tiles)](*shared, VOCAB=vocab_size, TILE=_TILE, GROUP=_GROUP)
-    _write_entries[(rows,)](
-        *shared, entries, VOCAB=vocab_size, TILE=_TILE, GROUP=_GROUP,
-        PADDED_TILES=triton.next_power_of_2(tiles), NORMALIZE=query.normalize,
-    )  # fmt: skip
+    """Write each row's logprob entries. `logprobs_reference.rank_tokens` is the specification."""
+    num_rows, vocab_size = logits.shape
+    num_entries = entries.shape[1]
+    num_tiles = triton.cdiv(vocab_size, _BLOCK_SIZE)
+    num_groups = num_tiles * _BLOCK_SIZE // _GROUP_SIZE
+    max_targets = 1 if query.listed is None else num_entries
+    group_max = logits.new_empty((num_rows, num_groups), dtype=torch.float32)
+    tile_stats = group_max.new_empty((num_rows, num_tiles, 2))
+    rank_counts = entries.new_empty((num_rows, max_targets, num_tiles))
+    common_arguments = {
+        "logits_ptr": logits,
+        "slots_ptr": draws.slots,
+        "positions_ptr": draws.positions,
+        "tokens_ptr": tokens,
+        "num_logprobs_ptr": query.count,
+        "listed_ptr": query.listed,
+        "temperature_ptr": query.temperature,
+        "cutoff_ptr": query.cutoff,
+        "group_max_ptr": group_max,
+        "tile_stats_ptr": tile_stats,
+        "rank_counts_ptr": rank_counts,
+        "num_entries": num_entries,
+        "rank_counts_stride": rank_counts.stride(0),
+        "logits_stride": logits.stride(0),
+        "tokens_stride": tokens.stride(0),
+        "listed_stride": 0 if query.listed is None else query.listed.stride(0),
+        "VOCAB_SIZE": vocab_size,
+        "BLOCK_SIZE": _BLOCK_SIZE,
+        "GROUP_SIZE": _GROUP_SIZE,
+    }
+    _logprob_tile_stats[(num_rows, num_tiles)](**common_arguments)
+    _write_logprobs[(num_rows,)](
+        **common_arguments,
+        entries_ptr=entries,
+        PADDED_TILES=triton.next_power_of_2(num_tiles),
+        NORMALIZE=query.normalize,
+    )
 
 
-@triton.jit(do_not_specialize=["width", "ahead_stride"])
-def _summarize_tile(
-    logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, history: tl.tensor,
-    counts: tl.tensor, listed: tl.tensor, temperature: tl.tensor, cutoff: tl.tensor,
-    peaks: tl.tensor, masses: tl.tensor, ahead: tl.tensor, width: tl.tensor,
-    ahead_stride: tl.tensor, row_stride: tl.tensor, history_stride: tl.tensor,
-    listed_stride: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program sums up one tile: its groups' peaks, its mass, and who beats each named token."""
-    row, tile, tiles = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    slot = tl.load(slots + row)
-    count = tl.minimum(tl.load(counts + slot, slot >= 0, -1), width - 1)
-    if count >= 0:
-        logits += row.to(tl.int64) * row_stride
-        floor, heat = _floor_and_heat(cutoff, temperature, row, slot)
-        group = tile * (TILE // GROUP) + tl.arange(0, TILE // GROUP)
-        ids = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-        score = _load_scores(logits, ids, floor, VOCAB)
-        group_peak = tl.max(score, 1)
-        tl.store(peaks + row * tiles * (TILE // GROUP) + group, group_peak)
-        peak = tl.maximum(tl.max(group_peak), -3e38)
-        tl.store(masses + (row * tiles + tile) * 2, peak)
-        tl.store(masses + (row * tiles + tile) * 2 + 1, tl.sum(tl.exp((score - peak) * (1 / heat))))
-
-        chosen = tl.load(history + slot * history_stride + tl.load(positions + row))
-        for entry in range(1 + _listed_count(listed, slot, listed_stride, count)):
-            token = _named_token(chosen, listed, slot, listed_stride, entry)
-            own = _load_scores(logits, token, floor, VOCAB)
-            beats = (score > own) | ((score == own) & (ids < token))
-            tl.store(ahead + row * ahead_stride + entry * tiles + tile, tl.sum(beats.to(tl.int32)))
-
-
-@triton.jit(do_not_specialize=["width", "ahead_stride"])
-def _write_entries(
-    logits: tl.tensor, slots: tl.tensor, positions: tl.tensor, history: tl.tensor,
-    counts: tl.tensor, listed: tl.tensor, temperature: tl.tensor, cutoff: tl.tensor,
-    peaks: tl.tensor, masses: tl.tensor, ahead: tl.tensor, width: tl.tensor,
-    ahead_stride: tl.tensor, row_stride: tl.tensor, history_stride: tl.tensor,
-    listed_stride: tl.tensor, entries: tl.tensor,
-    VOCAB: tl.constexpr, TILE: tl.constexpr, GROUP: tl.constexpr, PADDED_TILES: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finishes one row. Each next-best token costs a look at one group."""
-    TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
-    GROUPS: tl.constexpr = (VOCAB + GROUP - 1) // GROUP
+@triton.jit(do_not_specialize=["num_entries", "rank_counts_stride"])
+def _logprob_tile_stats(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    num_logprobs_ptr: tl.tensor,
+    listed_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    cutoff_ptr: tl.tensor,
+    group_max_ptr: tl.tensor,
+    tile_stats_ptr: tl.tensor,
+    rank_counts_ptr: tl.tensor,
+    num_entries: tl.tensor,
+    rank_counts_stride: tl.tensor,
+    logits_stride: tl.tensor,
+    tokens_stride: tl.tensor,
+    listed_stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+) -> None:
+    """One program computes the partial results of one tile of one row. Grid: (rows, tiles)."""
+    GROUPS_PER_TILE: tl.constexpr = BLOCK_SIZE // GROUP_SIZE
     row = tl.program_id(0)
-    slot = tl.load(slots + row)
-    count = tl.minimum(tl.load(counts + slot, slot >= 0, -1), width - 1)
-    if count >= 0:
-        logits += row.to(tl.int64) * row_stride
-        entries += row.to(tl.int64) * width * 3
-        floor, heat = _floor_and_heat(cutoff, temperature, row, slot)
-        tile = tl.arange(0, PADDED_TILES)
-        top, log_mass = 0.0, 0.0
+    tile = tl.program_id(1)
+    num_tiles = tl.num_programs(1)
+    slot = tl.load(slots_ptr + row)
+    num_logprobs = tl.minimum(tl.load(num_logprobs_ptr + slot, slot >= 0, -1), num_entries - 1)
+    if num_logprobs >= 0:
+        logits_ptr += row.to(tl.int64) * logits_stride
+        cutoff, temperature = _load_cutoff_and_temperature(cutoff_ptr, temperature_ptr, row, slot)
+        groups = tile * GROUPS_PER_TILE + tl.arange(0, GROUPS_PER_TILE)
+        offs = groups[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+        logits = _load_logits(logits_ptr, offs, cutoff, VOCAB_SIZE)
+        group_max = tl.max(logits, 1)
+        tl.store(group_max_ptr + row * num_tiles * GROUPS_PER_TILE + groups, group_max)
+        tile_max = tl.maximum(tl.max(group_max), -3e38)  # finite, since -inf - -inf is NaN
+        stats_ptr = tile_stats_ptr + (row * num_tiles + tile) * 2
+        tl.store(stats_ptr, tile_max)
+        tl.store(stats_ptr + 1, tl.sum(tl.exp((logits - tile_max) * (1 / temperature))))
+
+        sampled = tl.load(tokens_ptr + slot * tokens_stride + tl.load(positions_ptr + row))
+        for entry in range(1 + _num_listed(listed_ptr, slot, listed_stride, num_logprobs)):
+            target = _target_token(sampled, listed_ptr, slot, listed_stride, entry)
+            target_logit = _load_logits(logits_ptr, target, cutoff, VOCAB_SIZE)
+            outranks = (logits > target_logit) | ((logits == target_logit) & (offs < target))
+            count_ptr = rank_counts_ptr + row * rank_counts_stride + entry * num_tiles + tile
+            tl.store(count_ptr, tl.sum(outranks.to(tl.int32)))
+
+
+@triton.jit(do_not_specialize=["num_entries", "rank_counts_stride"])
+def _write_logprobs(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    tokens_ptr: tl.tensor,
+    num_logprobs_ptr: tl.tensor,
+    listed_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    cutoff_ptr: tl.tensor,
+    group_max_ptr: tl.tensor,
+    tile_stats_ptr: tl.tensor,
+    rank_counts_ptr: tl.tensor,
+    num_entries: tl.tensor,
+    rank_counts_stride: tl.tensor,
+    logits_stride: tl.tensor,
+    tokens_stride: tl.tensor,
+    listed_stride: tl.tensor,
+    entries_ptr: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:
+    """One program merges one row's tiles and writes its entries. Grid: (rows,)."""
+    NUM_TILES: tl.constexpr = (VOCAB_SIZE + BLOCK_SIZE - 1) // BLOCK_SIZE
+    NUM_GROUPS: tl.constexpr = (VOCAB_SIZE + GROUP_SIZE - 1) // GROUP_SIZE
+    GROUPS_PER_TILE: tl.constexpr = BLOCK_SIZE // GROUP_SIZE
+    row = tl.program_id(0)
+    slot = tl.load(slots_ptr + row)
+    num_logprobs = tl.minimum(tl.load(num_logprobs_ptr + slot, slot >= 0, -1), num_entries - 1)
+    if num_logprobs >= 0:
+        logits_ptr += row.to(tl.int64) * logits_stride
+        entries_ptr += row.to(tl.int64) * num_entries * 3
+        cutoff, temperature = _load_cutoff_and_temperature(cutoff_ptr, temperature_ptr, row, slot)
+        tiles = tl.arange(0, PADDED_TILES)
+
+        # The LSE, in two parts: logprob = (logit - row_max) / temperature - log_row_sum.
+        row_max = 0.0
+        log_row_sum = 0.0
         if NORMALIZE:
-            tile_peak = tl.load(masses + (row * TILES + tile) * 2, tile < TILES, -3e38)
-            tile_mass = tl.load(masses + (row * TILES + tile) * 2 + 1, tile < TILES, 0.0)
-            top = tl.max(tile_peak)
-            log_mass = tl.log(tl.sum(tile_mass * tl.exp((tile_peak - top) / heat)))
+            stats_ptrs = tile_stats_ptr + (row * NUM_TILES + tiles) * 2
+            tile_max = tl.load(stats_ptrs, tiles < NUM_TILES, -3e38)
+            tile_sum = tl.load(stats_ptrs + 1, tiles < NUM_TILES, 0.0)
+            row_max = tl.max(tile_max)
+            rescale = tl.exp((tile_max - row_max) / temperature)
+            log_row_sum = tl.log(tl.sum(tile_sum * rescale))
 
-        chosen = tl.load(history + slot * history_stride + tl.load(positions + row))
-        named = _listed_count(listed, slot, listed_stride, count)
-        for entry in range(1 + named):
-            token = _named_token(chosen, listed, slot, listed_stride, entry)
-            beaten_by = tl.load(ahead + row * ahead_stride + entry * TILES + tile, tile < TILES, 0)
-            own = (_load_scores(logits, token, floor, VOCAB) - top) / heat - log_mass
-            _store_entry(entries + 3 * entry, token, own, 1 + tl.sum(beaten_by))
+        # The sampled token and the listed ones.
+        sampled = tl.load(tokens_ptr + slot * tokens_stride + tl.load(positions_ptr + row))
+        num_listed = _num_listed(listed_ptr, slot, listed_stride, num_logprobs)
+        for entry in range(1 + num_listed):
+            target = _target_token(sampled, listed_ptr, slot, listed_stride, entry)
+            count_ptrs = rank_counts_ptr + row * rank_counts_stride + entry * NUM_TILES + tiles
+            counts = tl.load(count_ptrs, tiles < NUM_TILES, 0)
+            target_logit = _load_logits(logits_ptr, target, cutoff, VOCAB_SIZE)
+            logprob = (target_logit - row_max) / temperature - log_row_sum
+            _store_entry(entries_ptr + entry * 3, target, logprob, 1 + tl.sum(counts))
 
-        group = tl.arange(0, PADDED_TILES * (TILE // GROUP))
-        remains = group < GROUPS
-        peak = tl.load(peaks + row * TILES * (TILE // GROUP) + group, remains, float("-inf"))
-        previous, previous_id = float("inf"), -1
-        for rank in range(1, 1 + count - named):
-            best = tl.max(peak)
-            home = tl.min(tl.where(remains & (peak == best), group, GROUPS - 1))
-            ids = home * GROUP + tl.arange(0, GROUP)
-            score = _load_scores(logits, ids, floor, VOCAB)
-            unseen = ids > tl.where(best < previous, -1, previous_id)
-            previous_id = tl.min(tl.where(unseen & (score == best), ids, VOCAB - 1))
-            previous = best
-            _store_entry(entries + 3 * rank, previous_id, (best - top) / heat - log_mass, rank)
-            later = ((score < best) | ((score == best) & (ids > previous_id))) & (ids < VOCAB)
-            peak = tl.where(group == home, tl.max(tl.where(later, score, float("-inf"))), peak)
-            remains &= group != tl.where(tl.max(later.to(tl.int32)) > 0, -1, home)
+        # The top tokens, by falling logit and then by rising id.
+        groups = tl.arange(0, PADDED_TILES * GROUPS_PER_TILE)
+        has_tokens_left = groups < NUM_GROUPS
+        group_max_ptrs = group_max_ptr + row * NUM_TILES * GROUPS_PER_TILE + groups
+        group_max = tl.load(group_max_ptrs, has_tokens_left, float("-inf"))
+        previous_logit = float("inf")
+        token = -1
+        for rank in range(1, 1 + num_logprobs - num_listed):
+            logit = tl.max(group_max)
+            group = tl.min(tl.where(has_tokens_left & (group_max == logit), groups, NUM_GROUPS - 1))
+            offs = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)
+            logits = _load_logits(logits_ptr, offs, cutoff, VOCAB_SIZE)
+            # In a tie with the previous token, the ids up to that one are already written.
+            unwritten = offs > tl.where(logit < previous_logit, -1, token)
+            token = tl.min(tl.where(unwritten & (logits == logit), offs, VOCAB_SIZE - 1))
+            previous_logit = logit
+            entry_ptr = entries_ptr + rank * 3
+            _store_entry(entry_ptr, token, (logit - row_max) / temperature - log_row_sum, rank)
+            # Lower the group's maximum to that of the tokens that it has left.
+            is_left = (logits < logit) | ((logits == logit) & (offs > token))
+            is_left &= offs < VOCAB_SIZE
+            group_max = tl.where(
+                groups == group, tl.max(tl.where(is_left, logits, float("-inf"))), group_max
+            )
+            emptied_group = tl.where(tl.max(is_left.to(tl.int32)) > 0, -1, group)
+            has_tokens_left &= groups != emptied_group
 
 
 @triton.jit
-def _floor_and_heat(
-    cutoff: tl.tensor, temperature: tl.tensor, row: tl.tensor, slot: tl.tensor
+def _load_cutoff_and_temperature(
+    cutoff_ptr: tl.tensor, temperature_ptr: tl.tensor, row: tl.tensor, slot: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    floor, heat = float("-inf"), 1.0
-    if cutoff is not None:
-        floor = tl.load(cutoff + row)
-    if temperature is not None:
-        heat = tl.load(temperature + slot)
-        heat = tl.where(heat > 0, heat, 1.0)
-    return floor, heat
+    """They default to -inf and 1. A greedy request's temperature counts as 1."""
+    cutoff = float("-inf")
+    temperature = 1.0
+    if cutoff_ptr is not None:
+        cutoff = tl.load(cutoff_ptr + row)
+    if temperature_ptr is not None:
+        temperature = tl.load(temperature_ptr + slot)
+        temperature = tl.where(temperature > 0, temperature, 1.0)
+    return cutoff, temperature
 
 
 @triton.jit
-def _load_scores(
-    logits: tl.tensor, ids: tl.tensor, floor: tl.tensor, VOCAB: tl.constexpr
+def _load_logits(
+    logits_ptr: tl.tensor, offs: tl.tensor, cutoff: tl.tensor, VOCAB_SIZE: tl.constexpr
 ) -> tl.tensor:
-    score = tl.load(logits + ids, ids < VOCAB, float("-inf")).to(tl.float32)
-    return tl.where(score < floor, float("-inf"), score)
+    """As float32, with -inf below the cutoff and past the vocabulary."""
+    logits = tl.load(logits_ptr + offs, offs < VOCAB_SIZE, float("-inf")).to(tl.float32)
+    return tl.where(logits < cutoff, float("-inf"), logits)
 
 
 @triton.jit
-def _listed_count(
-    listed: tl.tensor, slot: tl.tensor, stride: tl.tensor, count: tl.tensor
+def _num_listed(
+    listed_ptr: tl.tensor, slot: tl.tensor, listed_stride: tl.tensor, num_logprobs: tl.tensor
 ) -> tl.tensor:
-    named = 0
-    if listed is not None:
-        named = tl.where(tl.load(listed + slot * stride) >= 0, count, 0)
-    return named
+    """`num_logprobs` if the slot lists its alternatives, and 0 if it wants the top ones."""
+    num_listed = 0
+    if listed_ptr is not None:
+        num_listed = tl.where(tl.load(listed_ptr + slot * listed_stride) >= 0, num_logprobs, 0)
+    return num_listed
 
 
 @triton.jit
-def _named_token(
-    chosen: tl.tensor, listed: tl.tensor, slot: tl.tensor, stride: tl.tensor, entry: tl.tensor
+def _target_token(
+    sampled: tl.tensor,
+    listed_ptr: tl.tensor,
+    slot: tl.tensor,
+    listed_stride: tl.tensor,
+    entry: tl.tensor,
 ) -> tl.tensor:
-    if listed is not None:
-        chosen = tl.load(listed + slot * stride + entry - 1, entry > 0, chosen)
-    return chosen
+    """Entry 0 is the sampled token, and the listed tokens follow."""
+    target = sampled
+    if listed_ptr is not None:
+        target = tl.load(listed_ptr + slot * listed_stride + entry - 1, entry > 0, sampled)
+    return target
 
 
 @triton.jit
-def _store_entry(entry: tl.tensor, token: tl.tensor, value: tl.tensor, rank: tl.tensor) -> None:
-    tl.store(entry, token)
-    tl.store(entry + 1, value.to(tl.int32, bitcast=True))
-    tl.store(entry + 2, rank)
+def _store_entry(
+    entry_ptr: tl.tensor, token: tl.tensor, logprob: tl.tensor, rank: tl.tensor
+) -> None:
+    tl.store(entry_ptr, token)
+    tl.store(entry_ptr + 1, logprob.to(tl.int32, bitcast=True))
+    tl.store(entry_ptr + 2, rank)

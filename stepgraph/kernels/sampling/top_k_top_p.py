@@ -1,7 +1,13 @@
-"""Min-p, top-k and top-p without a sort.
+"""Min-p, top-k and top-p without a sort. The result is a cutoff: the lowest logit that is kept.
 
-Tokens are dealt into groups. The groups' peaks give a score that the cutoff cannot be below, and
-the few tokens at or above it are searched. A flat row leaves too many, and is searched whole.
+Top-k and top-p are one problem: find the highest threshold with at least a target *mass* at or
+above it. A token's mass is exp((logit - row_max) / temperature) for top-p, and 1 for top-k.
+Bisection solves it, but reads its values many times, so they are narrowed down first:
+
+1. Split the vocabulary into groups, and compute each group's maximum and sum of exponentials.
+2. Solve the problem on the group maxima alone. That is a lower bound on the cutoff.
+3. Gather the *candidates*, the logits at or above that bound, and solve it on those. A flat
+   distribution leaves too many, and then the whole row is searched.
 """
 
 import torch
@@ -11,180 +17,291 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
 
-_GROUPS = 2048
-_COLUMNS = 128
-_MOST_GROUPS = 512
-_MOST_CANDIDATES = 4096
-_LOWEST = tl.constexpr(-3e38)
+_NUM_GROUPS = 2048
+_BLOCK_GROUPS = 128
+_MAX_KEPT_GROUPS = 512
+_MAX_CANDIDATES = 4096
+_FINITE_MIN = tl.constexpr(-3e38)
+"""Stands in for -inf where a subtraction would give NaN."""
 
 
 def find_cutoffs(
     scores: Tensor, draws: Draws, temperature: Tensor, truncation: Tensor, cutoff: Tensor
 ) -> None:
-    rows, vocab_size = scores.shape
-    peaks, masses = scores.new_empty((rows, _GROUPS)), scores.new_empty((rows, _GROUPS))
-    chosen = scores.new_empty((rows, _MOST_GROUPS), dtype=torch.int32)
-    candidates = scores.new_empty((rows, _MOST_CANDIDATES))
-    shared = (scores, draws.slots, temperature, truncation, peaks, masses, scores.stride(0))
-    _sum_up_groups[(rows, _GROUPS // _COLUMNS)](
-        *shared, VOCAB=vocab_size, GROUPS=_GROUPS, COLUMNS=_COLUMNS, DEPTH=32, num_warps=8
+    """Write each row's cutoff. `top_k_top_p_reference.find_cutoffs` is the specification."""
+    num_rows, vocab_size = scores.shape
+    group_size = triton.cdiv(vocab_size, _NUM_GROUPS)
+    group_max = scores.new_empty((num_rows, _NUM_GROUPS))
+    group_sum = scores.new_empty((num_rows, _NUM_GROUPS))
+    kept_groups = scores.new_empty((num_rows, _MAX_KEPT_GROUPS), dtype=torch.int32)
+    candidates = scores.new_empty((num_rows, _MAX_CANDIDATES))
+    common_arguments = {
+        "logits_ptr": scores,
+        "slots_ptr": draws.slots,
+        "temperature_ptr": temperature,
+        "truncation_ptr": truncation,
+        "group_max_ptr": group_max,
+        "group_sum_ptr": group_sum,
+        "logits_stride": scores.stride(0),
+        "VOCAB_SIZE": vocab_size,
+        "NUM_GROUPS": _NUM_GROUPS,
+    }
+    _group_softmax_stats[(num_rows, _NUM_GROUPS // _BLOCK_GROUPS)](
+        **common_arguments,
+        BLOCK_GROUPS=_BLOCK_GROUPS,
+        BLOCK_TOKENS=32,
+        num_warps=8,
     )
-    _search_row[(rows,)](
-        *shared, chosen, candidates, cutoff, VOCAB=vocab_size, GROUPS=_GROUPS,
-        DEPTH=min(128, triton.next_power_of_2(triton.cdiv(vocab_size, _GROUPS))),
-        MOST_GROUPS=_MOST_GROUPS, MOST_CANDIDATES=_MOST_CANDIDATES, num_warps=8,
-    )  # fmt: skip
+    _find_cutoff[(num_rows,)](
+        **common_arguments,
+        kept_groups_ptr=kept_groups,
+        candidates_ptr=candidates,
+        cutoff_ptr=cutoff,
+        BLOCK_TOKENS=min(128, triton.next_power_of_2(group_size)),
+        MAX_KEPT_GROUPS=_MAX_KEPT_GROUPS,
+        MAX_CANDIDATES=_MAX_CANDIDATES,
+        num_warps=8,
+    )
 
 
 @triton.jit
-def _sum_up_groups(
-    scores: tl.tensor, slots: tl.tensor, temperature: tl.tensor, truncation: tl.tensor,
-    peaks: tl.tensor, masses: tl.tensor, row_stride: tl.tensor,
-    VOCAB: tl.constexpr, GROUPS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finds the peak and the mass of some of one row's groups.
+def _group_softmax_stats(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    truncation_ptr: tl.tensor,
+    group_max_ptr: tl.tensor,
+    group_sum_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    """One program runs an online softmax over each of `BLOCK_GROUPS` groups of one row.
 
-    A token's group is its id modulo `GROUPS`, since likely tokens crowd among the low ids.
+    Grid: (rows, NUM_GROUPS / BLOCK_GROUPS). A token's group is its id modulo `NUM_GROUPS`, which
+    spreads out the likely tokens: they crowd among the low ids.
     """
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    min_p, top_k, top_p = _settings(truncation, slot)
+    slot = tl.load(slots_ptr + row)
+    min_p, top_k, top_p = _load_truncation(truncation_ptr, slot)
     if (min_p > 0) | (top_k > 0) | (top_p < 1):
-        group = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-        cold = 1 / tl.load(temperature + slot)
-        peak, mass = tl.full((COLUMNS,), _LOWEST, tl.float32), tl.zeros((COLUMNS,), tl.float32)
-        for start in tl.static_range(0, VOCAB, DEPTH * GROUPS):
-            ids = start + tl.arange(0, DEPTH)[:, None] * GROUPS + group[None, :]
-            score = tl.load(scores + row * row_stride + ids, ids < VOCAB, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(score, 0))
-            mass *= tl.exp((peak - new_peak) * cold)
-            mass += tl.sum(tl.exp((score - new_peak[None, :]) * cold), 0)
-            peak = new_peak
-        tl.store(peaks + row * GROUPS + group, peak)
-        tl.store(masses + row * GROUPS + group, mass)
+        groups = tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS)
+        scale = 1 / tl.load(temperature_ptr + slot)
+        group_max = tl.full((BLOCK_GROUPS,), _FINITE_MIN, tl.float32)
+        group_sum = tl.zeros((BLOCK_GROUPS,), tl.float32)
+        for start in tl.static_range(0, VOCAB_SIZE, BLOCK_TOKENS * NUM_GROUPS):
+            offs = start + tl.arange(0, BLOCK_TOKENS)[:, None] * NUM_GROUPS + groups[None, :]
+            logit_ptrs = logits_ptr + row * logits_stride + offs
+            logits = tl.load(logit_ptrs, offs < VOCAB_SIZE, float("-inf"))
+            new_max = tl.maximum(group_max, tl.max(logits, 0))
+            rescale = tl.exp((group_max - new_max) * scale)
+            group_sum *= rescale
+            group_sum += tl.sum(tl.exp((logits - new_max[None, :]) * scale), 0)
+            group_max = new_max
+        tl.store(group_max_ptr + row * NUM_GROUPS + groups, group_max)
+        tl.store(group_sum_ptr + row * NUM_GROUPS + groups, group_sum)
 
 
 @triton.jit
-def _search_row(
-    scores: tl.tensor, slots: tl.tensor, temperature: tl.tensor, truncation: tl.tensor,
-    peaks: tl.tensor, masses: tl.tensor, row_stride: tl.tensor, chosen: tl.tensor,
-    candidates: tl.tensor, cutoffs: tl.tensor, VOCAB: tl.constexpr, GROUPS: tl.constexpr,
-    DEPTH: tl.constexpr, MOST_GROUPS: tl.constexpr, MOST_CANDIDATES: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finds one row's cutoff."""
+def _find_cutoff(
+    logits_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    truncation_ptr: tl.tensor,
+    group_max_ptr: tl.tensor,
+    group_sum_ptr: tl.tensor,
+    logits_stride: tl.tensor,
+    kept_groups_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    cutoff_ptr: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    MAX_KEPT_GROUPS: tl.constexpr,
+    MAX_CANDIDATES: tl.constexpr,
+) -> None:
+    """One program finds one row's cutoff: min-p, then top-k, then top-p. Grid: (rows,)."""
     row = tl.program_id(0).to(tl.int64)
-    slot = tl.load(slots + row)
-    min_p, top_k, top_p = _settings(truncation, slot)
+    slot = tl.load(slots_ptr + row)
+    min_p, top_k, top_p = _load_truncation(truncation_ptr, slot)
     cutoff = float("-inf")
     if (min_p > 0) | (top_k > 0) | (top_p < 1):
-        scores += row * row_stride
-        peaks += row * GROUPS
-        peak, heat = tl.load(peaks + tl.arange(0, GROUPS)), tl.load(temperature + slot)
-        top, cold = tl.max(peak), 1 / heat
-        cutoff = tl.maximum(top + heat * tl.log(tl.maximum(min_p, 1e-37)), _LOWEST / 2)
-        cutoff = tl.where(min_p > 0, cutoff, _LOWEST / 2)
+        logits_ptr += row * logits_stride
+        group_max_ptr += row * NUM_GROUPS
+        group_max = tl.load(group_max_ptr + tl.arange(0, NUM_GROUPS))
+        temperature = tl.load(temperature_ptr + slot)
+        row_max = tl.max(group_max)
+        scale = 1 / temperature
+        # Min-p has a closed form. Staying above `_FINITE_MIN` excludes groups that are all -inf.
+        min_p_cutoff = row_max + temperature * tl.log(tl.maximum(min_p, 1e-37))
+        cutoff = tl.maximum(min_p_cutoff, _FINITE_MIN / 2)
+        cutoff = tl.where(min_p > 0, cutoff, _FINITE_MIN / 2)
         if (top_k > 0) | (top_p < 1):
-            mass = tl.load(masses + row * GROUPS + tl.arange(0, GROUPS))
-            total = tl.sum(mass * tl.exp((peak - top) * cold))
+            group_sum = tl.load(group_sum_ptr + row * NUM_GROUPS + tl.arange(0, NUM_GROUPS))
+            row_sum = tl.sum(group_sum * tl.exp((group_max - row_max) * scale))
+            # The lower bound. Top-p after min-p has none: the mass that min-p leaves is unknown.
             if (top_k > 0) | (min_p == 0):
-                weighs = tl.where(top_k > 0, 0.0, cold)
-                target = tl.where(top_k > 0, top_k, top_p * total)
-                cutoff = _threshold(peaks, GROUPS, cutoff, top, weighs, target, 0.0, GROUPS)
+                bound_scale = tl.where(top_k > 0, 0.0, scale)
+                target = tl.where(top_k > 0, top_k, top_p * row_sum)
+                cutoff = _bisect_threshold(
+                    group_max_ptr, NUM_GROUPS, cutoff, row_max, bound_scale, target, 0.0, NUM_GROUPS
+                )
 
-            candidates += row * MOST_CANDIDATES
-            count = _gather(
-                scores, peak >= cutoff, cutoff, chosen + row * MOST_GROUPS, candidates,
-                VOCAB, DEPTH, MOST_GROUPS, MOST_CANDIDATES,
-            )  # fmt: skip
-            total = tl.where((top_k > 0) | (min_p > 0), 0.0, total)
-            if count <= MOST_CANDIDATES:
-                cutoff = _truncate(candidates, count, cutoff, top, cold, top_k, top_p, total, 256)
+            candidates_ptr += row * MAX_CANDIDATES
+            count = _gather_candidates(
+                logits_ptr,
+                group_max >= cutoff,
+                cutoff,
+                kept_groups_ptr + row * MAX_KEPT_GROUPS,
+                candidates_ptr,
+                VOCAB_SIZE,
+                BLOCK_TOKENS,
+                MAX_KEPT_GROUPS,
+                MAX_CANDIDATES,
+            )
+            # After top-k or min-p, top-p is a fraction of what they leave, not of the whole row.
+            row_sum = tl.where((top_k > 0) | (min_p > 0), 0.0, row_sum)
+            if count <= MAX_CANDIDATES:
+                cutoff = _top_k_top_p_cutoff(
+                    candidates_ptr, count, cutoff, row_max, scale, top_k, top_p, row_sum, 256
+                )
             else:
-                cutoff = _truncate(scores, VOCAB, cutoff, top, cold, top_k, top_p, total, 8192)
-    tl.store(cutoffs + row, cutoff)
+                cutoff = _top_k_top_p_cutoff(
+                    logits_ptr, VOCAB_SIZE, cutoff, row_max, scale, top_k, top_p, row_sum, 8192
+                )
+    tl.store(cutoff_ptr + row, cutoff)
 
 
 @triton.jit
-def _settings(truncation: tl.tensor, slot: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    line, real = truncation + 3 * slot, slot >= 0
-    return tl.load(line, real, 0.0), tl.load(line + 1, real, 0.0), tl.load(line + 2, real, 1.0)
+def _load_truncation(
+    truncation_ptr: tl.tensor, slot: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The slot's (min_p, top_k, top_p). Slot -1 has all three turned off."""
+    slot_ptr = truncation_ptr + slot * 3
+    has_slot = slot >= 0
+    min_p = tl.load(slot_ptr, has_slot, 0.0)
+    top_k = tl.load(slot_ptr + 1, has_slot, 0.0)
+    top_p = tl.load(slot_ptr + 2, has_slot, 1.0)
+    return min_p, top_k, top_p
 
 
 @triton.jit
-def _gather(
-    scores: tl.tensor, promising: tl.tensor, floor: tl.tensor, chosen: tl.tensor,
-    candidates: tl.tensor, VOCAB: tl.constexpr, DEPTH: tl.constexpr, MOST_GROUPS: tl.constexpr,
-    MOST_CANDIDATES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """List the scores at or above `floor`, and count them. Too many give a count that says so."""
-    GROUPS: tl.constexpr = promising.shape[0]
-    AT_ONCE: tl.constexpr = 32
-    groups, count = tl.sum(promising.to(tl.int32)), MOST_CANDIDATES + 1
-    if groups <= MOST_GROUPS:
-        tl.store(chosen + tl.cumsum(promising.to(tl.int32)) - 1, tl.arange(0, GROUPS), promising)
+def _gather_candidates(
+    logits_ptr: tl.tensor,
+    is_kept: tl.tensor,
+    lower_bound: tl.tensor,
+    kept_groups_ptr: tl.tensor,
+    candidates_ptr: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    MAX_KEPT_GROUPS: tl.constexpr,
+    MAX_CANDIDATES: tl.constexpr,
+) -> tl.tensor:
+    """Copy the logits at or above `lower_bound` from the groups that `is_kept` marks.
+
+    Returns their count, which exceeds `MAX_CANDIDATES` if they or their groups did not fit.
+    """
+    NUM_GROUPS: tl.constexpr = is_kept.shape[0]
+    BLOCK_GROUPS: tl.constexpr = 32
+    num_kept = tl.sum(is_kept.to(tl.int32))
+    count = MAX_CANDIDATES + 1
+    if num_kept <= MAX_KEPT_GROUPS:
+        kept_ptrs = kept_groups_ptr + tl.cumsum(is_kept.to(tl.int32)) - 1
+        tl.store(kept_ptrs, tl.arange(0, NUM_GROUPS), is_kept)
         tl.debug_barrier()
-        count, cell = 0, tl.arange(0, AT_ONCE * DEPTH)
-        for first in range(0, groups, AT_ONCE):
-            index = first + cell // DEPTH
-            group = tl.load(chosen + index, index < groups, VOCAB)
-            for start in tl.static_range(0, VOCAB, DEPTH * GROUPS):
-                ids = start + cell % DEPTH * GROUPS + group
-                score = tl.load(scores + ids, ids < VOCAB, float("-inf"))
-                found = (score >= floor).to(tl.int32)
-                place = count + tl.cumsum(found) - 1
-                tl.store(candidates + place, score, (found > 0) & (place < MOST_CANDIDATES))
+        count = 0
+        lanes = tl.arange(0, BLOCK_GROUPS * BLOCK_TOKENS)  # flat, so that one cumsum compacts it
+        for first_kept in range(0, num_kept, BLOCK_GROUPS):
+            kept_index = first_kept + lanes // BLOCK_TOKENS
+            groups = tl.load(kept_groups_ptr + kept_index, kept_index < num_kept, VOCAB_SIZE)
+            for start in tl.static_range(0, VOCAB_SIZE, BLOCK_TOKENS * NUM_GROUPS):
+                offs = start + lanes % BLOCK_TOKENS * NUM_GROUPS + groups
+                logits = tl.load(logits_ptr + offs, offs < VOCAB_SIZE, float("-inf"))
+                found = (logits >= lower_bound).to(tl.int32)
+                dest = count + tl.cumsum(found) - 1
+                tl.store(candidates_ptr + dest, logits, (found > 0) & (dest < MAX_CANDIDATES))
                 count += tl.sum(found)
         tl.debug_barrier()
     return count
 
 
 @triton.jit
-def _truncate(
-    values: tl.tensor, count: tl.tensor, floor: tl.tensor, top: tl.tensor, cold: tl.tensor,
-    top_k: tl.tensor, top_p: tl.tensor, total: tl.tensor, TILE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """`total` is the mass that top-p takes its share of, or 0 for that of the values still left."""
+def _top_k_top_p_cutoff(
+    values_ptr: tl.tensor,
+    count: tl.tensor,
+    cutoff: tl.tensor,
+    row_max: tl.tensor,
+    scale: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    row_sum: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Raise `cutoff` by top-k and then by top-p, over `count` logits.
+
+    Top-p is a fraction of `row_sum`, or if that is 0, of the mass at or above the cutoff so far.
+    """
     if top_k > 0:
-        floor = _threshold(values, count, floor, top, 0.0, top_k, 0.0, TILE)
+        cutoff = _bisect_threshold(values_ptr, count, cutoff, row_max, 0.0, top_k, 0.0, BLOCK_SIZE)
     if top_p < 1:
-        share = tl.where(total > 0, 0.0, top_p)
-        floor = _threshold(values, count, floor, top, cold, top_p * total, share, TILE)
-    return floor
+        fraction = tl.where(row_sum > 0, 0.0, top_p)
+        cutoff = _bisect_threshold(
+            values_ptr, count, cutoff, row_max, scale, top_p * row_sum, fraction, BLOCK_SIZE
+        )
+    return cutoff
 
 
 @triton.jit
-def _threshold(
-    values: tl.tensor, count: tl.tensor, floor: tl.tensor, top: tl.tensor, cold: tl.tensor,
-    target: tl.tensor, share: tl.tensor, TILE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """The highest value with `target` + `share` of all the mass at or above it; else `floor`.
+def _bisect_threshold(
+    values_ptr: tl.tensor,
+    count: tl.tensor,
+    lower_bound: tl.tensor,
+    row_max: tl.tensor,
+    scale: tl.tensor,
+    target: tl.tensor,
+    fraction: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The highest value with a mass of `target` + `fraction` * (total mass) at or above it.
 
-    Values below `floor` do not count. With `cold` at 0, each value weighs 1.
+    Values below `lower_bound` do not count, and it is returned if the rest fall short. `scale` is
+    1 / temperature, or 0 to give each value a mass of 1. Both ends of the interval move to values
+    that occur, so the search ends exactly.
     """
-    mass, low, _ = _weigh(values, count, floor, top, cold, TILE)
-    target += share * mass
-    high = tl.where(mass >= target, top, float("-inf"))
+    total, low, _ = _mass_above(values_ptr, count, lower_bound, row_max, scale, BLOCK_SIZE)
+    target += fraction * total
+    high = tl.where(total >= target, row_max, float("-inf"))
     while low < high:
         pivot = low / 2 + high / 2
-        pivot = tl.where(pivot > low, pivot, high)
-        above, lowest_above, highest_below = _weigh(values, count, pivot, top, cold, TILE)
-        low = tl.where(above >= target, lowest_above, low)
-        high = tl.where(above >= target, high, highest_below)
-    return tl.where(mass >= target, low, floor)
+        pivot = tl.where(pivot > low, pivot, high)  # adjacent floats have no midpoint
+        mass, min_above, max_below = _mass_above(
+            values_ptr, count, pivot, row_max, scale, BLOCK_SIZE
+        )
+        low = tl.where(mass >= target, min_above, low)
+        high = tl.where(mass >= target, high, max_below)
+    return tl.where(total >= target, low, lower_bound)
 
 
 @triton.jit
-def _weigh(
-    values: tl.tensor, count: tl.tensor, pivot: tl.tensor, top: tl.tensor, cold: tl.tensor,
-    TILE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The mass at or above `pivot`, and the values nearest to it on that side and the other."""
-    mass = tl.zeros((TILE,), tl.float32)
-    lowest, highest = mass + float("inf"), mass - float("inf")
-    for start in range(0, count, TILE):
-        index = start + tl.arange(0, TILE)
-        value = tl.load(values + index, index < count, float("-inf"))
-        mass += tl.where(value >= pivot, tl.exp((tl.maximum(value, pivot) - top) * cold), 0.0)
-        lowest = tl.minimum(lowest, tl.where(value >= pivot, value, float("inf")))
-        highest = tl.maximum(highest, tl.where(value < pivot, value, float("-inf")))
-    return tl.sum(mass), tl.min(lowest), tl.max(highest)
+def _mass_above(
+    values_ptr: tl.tensor,
+    count: tl.tensor,
+    pivot: tl.tensor,
+    row_max: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The mass at or above `pivot`, the lowest value there, and the highest value below it."""
+    mass = tl.zeros((BLOCK_SIZE,), tl.float32)
+    min_above = mass + float("inf")
+    max_below = mass - float("inf")
+    for start in range(0, count, BLOCK_SIZE):
+        offs = start + tl.arange(0, BLOCK_SIZE)
+        values = tl.load(values_ptr + offs, offs < count, float("-inf"))
+        is_above = values >= pivot
+        mass += tl.where(is_above, tl.exp((tl.maximum(values, pivot) - row_max) * scale), 0.0)
+        min_above = tl.minimum(min_above, tl.where(is_above, values, float("inf")))
+        max_below = tl.maximum(max_below, tl.where(values < pivot, values, float("-inf")))
+    return tl.sum(mass), tl.min(min_above), tl.max(max_below)

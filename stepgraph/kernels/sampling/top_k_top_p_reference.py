@@ -1,39 +1,44 @@
-"""Min-p, top-k and top-p as one number a row: the lowest score that may still be drawn."""
+"""PyTorch reference for min-p, top-k and top-p as a cutoff: the lowest logit that is kept."""
 
 import torch
 from torch import Tensor
 
 from stepgraph.kernels.batch import Draws
-from stepgraph.kernels.sampling.logit_ops_reference import rows_where
+from stepgraph.kernels.sampling.logit_ops_reference import active_rows
 
 
 def find_cutoffs(
     scores: Tensor, draws: Draws, temperature: Tensor, truncation: Tensor, cutoff: Tensor
 ) -> None:
-    """`truncation` is [slots, 3]: min_p, top_k and top_p, which 0, 0 and 1 turn off.
+    """Write `cutoff` [rows] for the logits `scores` [rows, vocab].
 
-    Each works on what the one before has left, and tokens with equal scores share one fate.
+    `truncation` is [slots, 3]: min_p, top_k and top_p, which 0, 0 and 1 turn off. Each filters what
+    the one before has kept. Tokens with equal logits are kept or dropped together.
     """
     cutoff.fill_(-torch.inf)
     truncates = (truncation[:, 0] > 0) | (truncation[:, 1] > 0) | (truncation[:, 2] < 1)
-    for row, slot, _ in rows_where(draws, truncates):
-        (min_p, top_k, top_p), heat = truncation[slot], temperature[slot]
-        left, top = scores[row], scores[row].max()
-        if not top.isfinite():
-            continue  # the draw fails it
+    for row, slot, _ in active_rows(draws, truncates):
+        min_p, top_k, top_p = truncation[slot]
+        kept = scores[row]
+        row_max = kept.max()
+        if not row_max.isfinite():
+            continue  # sampling fails this row
         if min_p > 0:
-            left = left[left >= top + heat * min_p.log()]
-        if 0 < top_k < len(left):
-            left = left[left >= left.topk(int(top_k)).values[-1]]
+            kept = kept[kept >= row_max + temperature[slot] * min_p.log()]
+        if 0 < top_k < len(kept):
+            kept = kept[kept >= kept.topk(int(top_k)).values[-1]]
         if top_p < 1:
-            left = _nucleus(left, top, heat, top_p)
-        cutoff[row] = left.min()
+            kept = _nucleus(kept, row_max, temperature[slot], top_p)
+        cutoff[row] = kept.min()
 
 
-def _nucleus(scores: Tensor, top: Tensor, heat: Tensor, top_p: Tensor) -> Tensor:
-    masses = ((scores - top) / heat).double().exp()
-    total = masses.sum()
-    # All the tokens below this bound together weigh less than what is cut off.
-    heavy = masses >= (1 - top_p) * total / len(scores)
-    ordered, order = scores[heavy].sort(descending=True)
-    return ordered[: 1 + int((masses[heavy][order].cumsum(0) < top_p * total).sum())]
+def _nucleus(logits: Tensor, row_max: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
+    """The fewest highest logits whose probabilities add up to `top_p`."""
+    probs = ((logits - row_max) / temperature).double().exp()  # not normalized
+    row_sum = probs.sum()
+    # Tokens below this bound add up to less than 1 - top_p, so they need no sorting.
+    is_candidate = probs >= (1 - top_p) * row_sum / len(logits)
+    sorted_logits, order = logits[is_candidate].sort(descending=True)
+    cumulative = probs[is_candidate][order].cumsum(0)
+    num_kept = 1 + int((cumulative < top_p * row_sum).sum())
+    return sorted_logits[:num_kept]

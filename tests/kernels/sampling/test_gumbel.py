@@ -8,15 +8,15 @@ from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, no
 from tests.statistics import assert_drawn_from
 
 
-def draw(platform, logits, temperatures, cutoff=None, draws=None):
+def sample(platform, logits, temperatures, cutoff=None, draws=None):
     rows = len(logits)
     sampled, seeds = integers([-7] * rows), integers([[row, -row] for row in range(rows)])
     platform.draw(logits, draws or draws_for(rows), floats(temperatures), seeds, cutoff, sampled)
     return sampled.tolist()
 
 
-def draw_many(logits, count, temperature=1.0, first_position=0):
-    """One seed at many positions. The interpreter is too slow for this, so a CPU uses the twin."""
+def sample_many(logits, count, temperature=1.0, first_position=0):
+    """One seed at many positions. A CPU uses the reference: the interpreter is too slow."""
     positions = torch.arange(count, dtype=torch.int32, device=DEVICE) + first_position
     draws, sampled = Draws(torch.zeros_like(positions), positions), torch.empty_like(positions)
     platform = kernels() if DEVICE == "cuda" else references()
@@ -26,17 +26,21 @@ def draw_many(logits, count, temperature=1.0, first_position=0):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_draws_match_the_twin_on_logits_sliced_from_a_padded_vocabulary(dtype):
+def test_samples_match_the_reference_on_logits_sliced_from_a_padded_vocabulary(dtype):
     padded = normal(6, 8256, dtype=dtype)
     padded[:, 8193:] = 1e4
-    logits, heats = padded[:, :8193], [0, 1e-30, 0.3, 1, 4, 1e30]
-    assert draw(kernels(), logits, heats) == draw(references(), logits.contiguous(), heats)
+    logits, temperatures = padded[:, :8193], [0, 1e-30, 0.3, 1, 4, 1e30]
+    assert sample(kernels(), logits, temperatures) == sample(
+        references(), logits.contiguous(), temperatures
+    )
     cutoff = floats([3, 3, 2, 1, 3, -torch.inf])
-    assert draw(kernels(), logits, heats, cutoff) == draw(references(), logits, heats, cutoff)
+    assert sample(kernels(), logits, temperatures, cutoff) == sample(
+        references(), logits, temperatures, cutoff
+    )
 
 
 @pytest.mark.parametrize("platform", [kernels, references])
-def test_a_broken_row_fails_alone(platform):
+def test_a_non_finite_row_fails_alone(platform):
     logits = normal(5, 8193)
     logits[0], logits[1, 8192], logits[2, 5], logits[3] = (
         -torch.inf,
@@ -45,32 +49,32 @@ def test_a_broken_row_fails_alone(platform):
         torch.nan,
     )
     logits[4, 8192] = 100
-    for heat in (0, 1):
-        assert draw(platform(), logits, [heat] * 5) == [FAILED] * 4 + [8192]
+    for temperature in (0, 1):
+        assert sample(platform(), logits, [temperature] * 5) == [FAILED] * 4 + [8192]
 
 
 @pytest.mark.parametrize("platform", [kernels, references])
-def test_greedy_takes_the_lowest_of_tied_ids_and_padding_draws_nothing(platform):
+def test_greedy_takes_the_lowest_of_tied_ids_and_padding_samples_nothing(platform):
     logits = torch.zeros(2, 5000, device=DEVICE)
     logits[:, [4500, 77, 78]] = 1
     draws = Draws(integers([-1, 0]), integers([0, 0]))
-    assert draw(platform(), logits, [0, 0], draws=draws) == [-7, 77]
+    assert sample(platform(), logits, [0, 0], draws=draws) == [-7, 77]
 
 
 @pytest.mark.parametrize("temperature", [0.5, 1, 3])
-def test_draws_follow_the_softmax(temperature):
+def test_samples_follow_the_softmax(temperature):
     logits = normal(1, 60)
-    tokens = draw_many(logits, 50_000, temperature)
+    tokens = sample_many(logits, 50_000, temperature)
     assert_drawn_from(tokens, (logits[0] / temperature).softmax(0))
 
 
-def test_the_only_allowed_token_is_always_drawn():
+def test_the_only_allowed_token_is_always_sampled():
     logits = torch.full((1, 16), -torch.inf, device=DEVICE)
     logits[0, 5] = -1e4
-    assert draw_many(logits, 500_000).unique().tolist() == [5]
+    assert sample_many(logits, 500_000).unique().tolist() == [5]
 
 
-def test_noise_reaches_as_far_as_its_distribution_says():
+def test_noise_has_the_tail_of_a_gumbel_distribution():
     noise = gumbel_noise(
         integers([[1, 2]] * 64), integers(list(range(64))), integers(range(262_144))
     )
@@ -82,7 +86,9 @@ def test_noise_reaches_as_far_as_its_distribution_says():
 def test_a_far_tail_is_hit_as_often_as_it_should_be():
     logits = torch.full((1, 262_144), -20.5, device=DEVICE)
     logits[0, 0] = 0
-    hits = sum(draw_many(logits, 10_000, 1, 10_000 * turn).count_nonzero() for turn in range(10))
+    hits = sum(
+        sample_many(logits, 10_000, 1, 10_000 * batch).count_nonzero() for batch in range(10)
+    )
     assert 15 < hits < 55
 
 
@@ -91,4 +97,4 @@ def test_rows_past_two_billion_logits():
     logits = torch.zeros((15_408, 151_936), dtype=torch.bfloat16, device=DEVICE)
     rows = torch.arange(len(logits), device=DEVICE)
     logits[rows, rows] = 1
-    assert draw(kernels(), logits, [0] * len(logits)) == rows.tolist()
+    assert sample(kernels(), logits, [0] * len(logits)) == rows.tolist()
