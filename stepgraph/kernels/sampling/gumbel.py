@@ -58,16 +58,20 @@ def draw(
 
 @triton.jit
 def _gumbel_argmax_tile(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    seed_ptr: tl.tensor,
-    cutoff_ptr: tl.tensor,
-    token_ids_ptr: tl.tensor,
-    tile_max_ptr: tl.tensor,
-    tile_argmax_ptr: tl.tensor,
+    # Inputs
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows] -1 skips the row
+    positions_ptr: tl.tensor,  # [rows] position of the token to sample
+    temperature_ptr: tl.tensor,  # [slots] 0 is greedy
+    seed_ptr: tl.tensor,  # [slots, 2] low and high word
+    cutoff_ptr: tl.tensor,  # [rows] lowest logit that top-k, top-p and min-p keep; or None
+    token_ids_ptr: tl.tensor,  # [VOCAB_SIZE] token id of each column; None if they are equal
+    # Outputs
+    tile_max_ptr: tl.tensor,  # [rows, tiles] highest noisy logit
+    tile_argmax_ptr: tl.tensor,  # [rows, tiles] its token id
+    # Strides
     logits_stride: tl.tensor,
+    # Constants
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -115,12 +119,15 @@ def _column_to_token_id(
 
 @triton.jit
 def _reduce_tile_argmax(
-    tile_max_ptr: tl.tensor,
-    tile_argmax_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    sampled_ptr: tl.tensor,
+    # Inputs
+    tile_max_ptr: tl.tensor,  # [rows, NUM_TILES] highest noisy logit
+    tile_argmax_ptr: tl.tensor,  # [rows, NUM_TILES] its token id
+    slots_ptr: tl.tensor,  # [rows] -1 skips the row
+    # Outputs
+    sampled_ptr: tl.tensor,  # [rows]
+    # Constants
     NUM_TILES: tl.constexpr,
-    PADDED_TILES: tl.constexpr,
+    PADDED_TILES: tl.constexpr,  # NUM_TILES rounded up to a power of two
 ) -> None:
     """One program takes the argmax over one row's tiles. Grid: (rows,).
 

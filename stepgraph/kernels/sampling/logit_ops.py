@@ -15,6 +15,19 @@ from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTab
 _MASK_BLOCK_SIZE = 8192
 _PENALTY_BLOCK_SIZE = 4096
 
+# Columns of `PenaltyTables.strengths`.
+_REPETITION = tl.constexpr(0)
+_FREQUENCY = tl.constexpr(1)
+_PRESENCE = tl.constexpr(2)
+_PROMPT_HAS_IDS = tl.constexpr(3)
+_PENALTY_FIELDS = tl.constexpr(4)
+
+# Columns of `BanTables.header`.
+_NUM_RULES = tl.constexpr(0)
+_NUM_EXPIRING = tl.constexpr(1)
+_EXPIRY_POSITION = tl.constexpr(2)
+_HEADER_FIELDS = tl.constexpr(3)
+
 
 def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) -> None:
     num_rows, vocab_size = scores.shape
@@ -34,13 +47,16 @@ def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) ->
 
 @triton.jit
 def _apply_token_bitmask(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    bitmasks_ptr: tl.tensor,
-    mask_index_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows]
+    bitmasks_ptr: tl.tensor,  # [masks * QUERY_LEN, ceil(VOCAB_SIZE / 32)] a set bit allows a token
+    mask_index_ptr: tl.tensor,  # [slots] which mask the slot uses; -1 for none
+    # Strides
     logits_stride: tl.tensor,
     bitmask_stride: tl.tensor,
-    QUERY_LEN: tl.constexpr,
+    # Constants
+    QUERY_LEN: tl.constexpr,  # consecutive rows of one request: 1 + its draft tokens
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -73,13 +89,16 @@ def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: T
 
 @triton.jit
 def _add_logit_bias(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    num_biases_ptr: tl.tensor,
-    token_ids_ptr: tl.tensor,
-    biases_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [rows, vocab]
+    slots_ptr: tl.tensor,  # [rows]
+    num_biases_ptr: tl.tensor,  # [slots]
+    token_ids_ptr: tl.tensor,  # [slots, max_biases] distinct within a slot
+    biases_ptr: tl.tensor,  # [slots, max_biases]
+    # Strides
     logits_stride: tl.tensor,
-    slot_stride: tl.tensor,
+    slot_stride: tl.tensor,  # of token ids and of biases
+    # Constants
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     """One program adds one row's biases to its logits. Grid: (rows,)."""
@@ -117,18 +136,21 @@ def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTabl
 
 @triton.jit
 def _apply_penalties(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    prompt_len_ptr: tl.tensor,
-    penalties_ptr: tl.tensor,
-    first_position_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows]
+    positions_ptr: tl.tensor,  # [rows] position of the token to sample
+    tokens_ptr: tl.tensor,  # [slots, max_model_len] prompt, output and draft tokens
+    prompt_len_ptr: tl.tensor,  # [slots]
+    penalties_ptr: tl.tensor,  # [slots, _PENALTY_FIELDS]
+    first_position_ptr: tl.tensor,  # [slots] of the first sample since admission; 0: no penalties
+    counts_ptr: tl.tensor,  # [slots, VOCAB_SIZE] 2 * (count in the output) + (1 if in the prompt)
+    # Strides
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
     counts_stride: tl.tensor,
-    QUERY_LEN: tl.constexpr,
+    # Constants
+    QUERY_LEN: tl.constexpr,  # consecutive rows of one request: 1 + its draft tokens
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -149,7 +171,7 @@ def _apply_penalties(
             tl.store(counts_ptr + offs, 0, offs < VOCAB_SIZE)
             tl.debug_barrier()
             prompt_len = tl.load(prompt_len_ptr + slot)
-            has_ids = tl.load(penalties_ptr + slot * 4 + 3).to(tl.int32)
+            has_ids = tl.load(penalties_ptr + slot * _PENALTY_FIELDS + _PROMPT_HAS_IDS).to(tl.int32)
             for start in range(0, position, BLOCK_SIZE):
                 index = start + tl.arange(0, BLOCK_SIZE)
                 token = tl.load(tokens_ptr + index, index < position, 0)
@@ -169,11 +191,11 @@ def _apply_penalties(
         logit_ptrs = logits_ptr + row * logits_stride + offs
         output_counts = (counts >> 1).to(tl.float32)
         logits = tl.load(logit_ptrs, counts > 0, 0.0)
-        slot_penalties_ptr = penalties_ptr + slot * 4
-        repetition = tl.load(slot_penalties_ptr)
+        slot_penalties_ptr = penalties_ptr + slot * _PENALTY_FIELDS
+        repetition = tl.load(slot_penalties_ptr + _REPETITION)
         logits *= tl.where(logits > 0, 1 / repetition, repetition)
-        logits -= tl.load(slot_penalties_ptr + 1) * output_counts
-        logits -= tl.load(slot_penalties_ptr + 2) * tl.minimum(output_counts, 1.0)
+        logits -= tl.load(slot_penalties_ptr + _FREQUENCY) * output_counts
+        logits -= tl.load(slot_penalties_ptr + _PRESENCE) * tl.minimum(output_counts, 1.0)
         tl.store(logit_ptrs, logits, counts > 0)
 
 
@@ -192,11 +214,13 @@ def count_tokens(draws: Draws, history: History, tables: PenaltyTables) -> None:
 
 @triton.jit
 def _count_sampled_tokens(
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    first_position_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    # Pointers
+    slots_ptr: tl.tensor,  # [rows] -1 for a row whose token was not accepted
+    positions_ptr: tl.tensor,  # [rows] position of the sampled token
+    tokens_ptr: tl.tensor,  # [slots, max_model_len]
+    first_position_ptr: tl.tensor,  # [slots] 0: no penalties
+    counts_ptr: tl.tensor,  # [slots, vocab] 2 * (count in the output) + (1 if in the prompt)
+    # Strides
     tokens_stride: tl.tensor,
     counts_stride: tl.tensor,
 ) -> None:
@@ -226,17 +250,20 @@ def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables
 
 @triton.jit
 def _ban_tokens(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    prompt_len_ptr: tl.tensor,
-    header_ptr: tl.tensor,
-    rules_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [rows, vocab]
+    slots_ptr: tl.tensor,  # [rows]
+    positions_ptr: tl.tensor,  # [rows] position of the token to sample
+    tokens_ptr: tl.tensor,  # [slots, max_model_len]
+    prompt_len_ptr: tl.tensor,  # [slots]
+    header_ptr: tl.tensor,  # [slots, _HEADER_FIELDS]
+    rules_ptr: tl.tensor,  # [slots, words] num_rules + 1 offsets into this row, then the tokens
+    # Strides
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
     rules_stride: tl.tensor,
-    BLOCK_SIZE: tl.constexpr,
+    # Constants
+    BLOCK_SIZE: tl.constexpr,  # rules matched at once
 ) -> None:
     """One program applies all of one row's ban rules. Grid: (rows,).
 
@@ -245,14 +272,14 @@ def _ban_tokens(
     """
     row = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots_ptr + row)
-    slot_header_ptr = header_ptr + slot * 3
-    num_rules = tl.load(slot_header_ptr, slot >= 0, 0)
+    slot_header_ptr = header_ptr + slot * _HEADER_FIELDS
+    num_rules = tl.load(slot_header_ptr + _NUM_RULES, slot >= 0, 0)
     if num_rules > 0:
         position = tl.load(positions_ptr + row)
         output_len = position - tl.load(prompt_len_ptr + slot)
         num_expired = tl.load(
-            slot_header_ptr + 1,
-            position >= tl.load(slot_header_ptr + 2),
+            slot_header_ptr + _NUM_EXPIRING,
+            position >= tl.load(slot_header_ptr + _EXPIRY_POSITION),
             0,
         )
         rules_ptr += slot * rules_stride
@@ -293,15 +320,18 @@ def end_thinking(
 
 @triton.jit
 def _end_thinking(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    budget_ptr: tl.tensor,
-    start_marker_ptr: tl.tensor,
-    end_marker_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows]
+    positions_ptr: tl.tensor,  # [rows] position of the token to sample
+    tokens_ptr: tl.tensor,  # [slots, length]
+    budget_ptr: tl.tensor,  # [slots] thinking tokens allowed; -1 for no limit
+    start_marker_ptr: tl.tensor,  # [START_LEN] token ids, such as those of "<think>"
+    end_marker_ptr: tl.tensor,  # [END_LEN] token ids, such as those of "</think>"
+    # Strides
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
+    # Constants
     START_LEN: tl.constexpr,
     END_LEN: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,

@@ -19,6 +19,17 @@ from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 _BLOCK_SIZE = 4096
 _GROUP_SIZE = 128
 
+# Softmax statistics of a tile.
+_TILE_MAX = tl.constexpr(0)
+_TILE_SUM = tl.constexpr(1)
+_STAT_FIELDS = tl.constexpr(2)
+
+# An entry of the output.
+_ENTRY_TOKEN_ID = tl.constexpr(0)
+_ENTRY_LOGPROB = tl.constexpr(1)
+_ENTRY_RANK = tl.constexpr(2)
+_ENTRY_FIELDS = tl.constexpr(3)
+
 
 def rank_tokens(
     logits: Tensor, draws: Draws, tokens: Tensor, query: LogprobQuery, entries: Tensor
@@ -64,22 +75,27 @@ def rank_tokens(
 
 @triton.jit(do_not_specialize=["num_entries", "rank_counts_stride"])
 def _logprob_tile_stats(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    num_logprobs_ptr: tl.tensor,
-    listed_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    cutoff_ptr: tl.tensor,
-    group_max_ptr: tl.tensor,
-    tile_stats_ptr: tl.tensor,
-    rank_counts_ptr: tl.tensor,
-    num_entries: tl.tensor,
+    # Inputs
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows] -1 skips the row
+    positions_ptr: tl.tensor,  # [rows] position of the sampled token
+    tokens_ptr: tl.tensor,  # [slots, max_model_len]
+    num_logprobs_ptr: tl.tensor,  # [slots] alternatives to report; -1 skips the slot
+    listed_ptr: tl.tensor,  # [slots, limit] their ids, or -1 first for the top ones; or None
+    temperature_ptr: tl.tensor,  # [slots] or None
+    cutoff_ptr: tl.tensor,  # [rows] lower logits count as -inf; or None
+    # Outputs
+    group_max_ptr: tl.tensor,  # [rows, groups]
+    tile_stats_ptr: tl.tensor,  # [rows, tiles, _STAT_FIELDS] max, and sum of exp(logit - max)
+    rank_counts_ptr: tl.tensor,  # [rows, targets, tiles] tokens that outrank the target
+    # Scalars
+    num_entries: tl.tensor,  # room in a row of the output: the sampled token and alternatives
+    # Strides
     rank_counts_stride: tl.tensor,
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
     listed_stride: tl.tensor,
+    # Constants
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -100,9 +116,9 @@ def _logprob_tile_stats(
         group_max = tl.max(logits, 1)
         tl.store(group_max_ptr + row * num_tiles * GROUPS_PER_TILE + groups, group_max)
         tile_max = tl.maximum(tl.max(group_max), -3e38)  # finite, since -inf - -inf is NaN
-        stats_ptr = tile_stats_ptr + (row * num_tiles + tile) * 2
-        tl.store(stats_ptr, tile_max)
-        tl.store(stats_ptr + 1, tl.sum(tl.exp((logits - tile_max) * (1 / temperature))))
+        stats_ptr = tile_stats_ptr + (row * num_tiles + tile) * _STAT_FIELDS
+        tl.store(stats_ptr + _TILE_MAX, tile_max)
+        tl.store(stats_ptr + _TILE_SUM, tl.sum(tl.exp((logits - tile_max) * (1 / temperature))))
 
         sampled = tl.load(tokens_ptr + slot * tokens_stride + tl.load(positions_ptr + row))
         for entry in range(1 + _num_listed(listed_ptr, slot, listed_stride, num_logprobs)):
@@ -115,28 +131,34 @@ def _logprob_tile_stats(
 
 @triton.jit(do_not_specialize=["num_entries", "rank_counts_stride"])
 def _write_logprobs(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    tokens_ptr: tl.tensor,
-    num_logprobs_ptr: tl.tensor,
-    listed_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    cutoff_ptr: tl.tensor,
-    group_max_ptr: tl.tensor,
-    tile_stats_ptr: tl.tensor,
-    rank_counts_ptr: tl.tensor,
+    # Inputs, as in `_logprob_tile_stats`
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE]
+    slots_ptr: tl.tensor,  # [rows]
+    positions_ptr: tl.tensor,  # [rows]
+    tokens_ptr: tl.tensor,  # [slots, max_model_len]
+    num_logprobs_ptr: tl.tensor,  # [slots]
+    listed_ptr: tl.tensor,  # [slots, limit] or None
+    temperature_ptr: tl.tensor,  # [slots] or None
+    cutoff_ptr: tl.tensor,  # [rows] or None
+    # Partial results from `_logprob_tile_stats`
+    group_max_ptr: tl.tensor,  # [rows, groups]
+    tile_stats_ptr: tl.tensor,  # [rows, tiles, _STAT_FIELDS]
+    rank_counts_ptr: tl.tensor,  # [rows, targets, tiles]
+    # Scalars
     num_entries: tl.tensor,
+    # Strides
     rank_counts_stride: tl.tensor,
     logits_stride: tl.tensor,
     tokens_stride: tl.tensor,
     listed_stride: tl.tensor,
-    entries_ptr: tl.tensor,
+    # Output
+    entries_ptr: tl.tensor,  # [rows, num_entries, _ENTRY_FIELDS] int32; the sampled token first
+    # Constants
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
-    PADDED_TILES: tl.constexpr,
-    NORMALIZE: tl.constexpr,
+    PADDED_TILES: tl.constexpr,  # the number of tiles rounded up to a power of two
+    NORMALIZE: tl.constexpr,  # False reports logits in place of logprobs
 ) -> None:
     """One program merges one row's tiles and writes its entries. Grid: (rows,)."""
     NUM_TILES: tl.constexpr = (VOCAB_SIZE + BLOCK_SIZE - 1) // BLOCK_SIZE
@@ -147,7 +169,7 @@ def _write_logprobs(
     num_logprobs = tl.minimum(tl.load(num_logprobs_ptr + slot, slot >= 0, -1), num_entries - 1)
     if num_logprobs >= 0:
         logits_ptr += row.to(tl.int64) * logits_stride
-        entries_ptr += row.to(tl.int64) * num_entries * 3
+        entries_ptr += row.to(tl.int64) * num_entries * _ENTRY_FIELDS
         cutoff, temperature = _load_cutoff_and_temperature(cutoff_ptr, temperature_ptr, row, slot)
         tiles = tl.arange(0, PADDED_TILES)
 
@@ -155,9 +177,9 @@ def _write_logprobs(
         row_max = 0.0
         log_row_sum = 0.0
         if NORMALIZE:
-            stats_ptrs = tile_stats_ptr + (row * NUM_TILES + tiles) * 2
-            tile_max = tl.load(stats_ptrs, tiles < NUM_TILES, -3e38)
-            tile_sum = tl.load(stats_ptrs + 1, tiles < NUM_TILES, 0.0)
+            stats_ptrs = tile_stats_ptr + (row * NUM_TILES + tiles) * _STAT_FIELDS
+            tile_max = tl.load(stats_ptrs + _TILE_MAX, tiles < NUM_TILES, -3e38)
+            tile_sum = tl.load(stats_ptrs + _TILE_SUM, tiles < NUM_TILES, 0.0)
             row_max = tl.max(tile_max)
             rescale = tl.exp((tile_max - row_max) / temperature)
             log_row_sum = tl.log(tl.sum(tile_sum * rescale))
@@ -171,7 +193,7 @@ def _write_logprobs(
             counts = tl.load(count_ptrs, tiles < NUM_TILES, 0)
             target_logit = _load_logits(logits_ptr, target, cutoff, VOCAB_SIZE)
             logprob = (target_logit - row_max) / temperature - log_row_sum
-            _store_entry(entries_ptr + entry * 3, target, logprob, 1 + tl.sum(counts))
+            _store_entry(entries_ptr + entry * _ENTRY_FIELDS, target, logprob, 1 + tl.sum(counts))
 
         # The top tokens, by falling logit and then by rising id.
         groups = tl.arange(0, PADDED_TILES * GROUPS_PER_TILE)
@@ -189,7 +211,7 @@ def _write_logprobs(
             unwritten = offs > tl.where(logit < previous_logit, -1, token)
             token = tl.min(tl.where(unwritten & (logits == logit), offs, VOCAB_SIZE - 1))
             previous_logit = logit
-            entry_ptr = entries_ptr + rank * 3
+            entry_ptr = entries_ptr + rank * _ENTRY_FIELDS
             _store_entry(entry_ptr, token, (logit - row_max) / temperature - log_row_sum, rank)
             # Lower the group's maximum to that of the tokens that it has left.
             is_left = (logits < logit) | ((logits == logit) & (offs > token))
@@ -255,6 +277,6 @@ def _target_token(
 def _store_entry(
     entry_ptr: tl.tensor, token: tl.tensor, logprob: tl.tensor, rank: tl.tensor
 ) -> None:
-    tl.store(entry_ptr, token)
-    tl.store(entry_ptr + 1, logprob.to(tl.int32, bitcast=True))
-    tl.store(entry_ptr + 2, rank)
+    tl.store(entry_ptr + _ENTRY_TOKEN_ID, token)
+    tl.store(entry_ptr + _ENTRY_LOGPROB, logprob.to(tl.int32, bitcast=True))
+    tl.store(entry_ptr + _ENTRY_RANK, rank)

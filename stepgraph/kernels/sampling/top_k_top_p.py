@@ -24,6 +24,12 @@ _MAX_CANDIDATES = 4096
 _FINITE_MIN = tl.constexpr(-3e38)
 """Stands in for -inf where a subtraction would give NaN."""
 
+# Columns of `truncation`.
+_MIN_P = tl.constexpr(0)
+_TOP_K = tl.constexpr(1)
+_TOP_P = tl.constexpr(2)
+_TRUNCATION_FIELDS = tl.constexpr(3)
+
 
 def find_cutoffs(
     scores: Tensor, draws: Draws, temperature: Tensor, truncation: Tensor, cutoff: Tensor
@@ -66,17 +72,21 @@ def find_cutoffs(
 
 @triton.jit
 def _group_softmax_stats(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    truncation_ptr: tl.tensor,
-    group_max_ptr: tl.tensor,
-    group_sum_ptr: tl.tensor,
+    # Inputs
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE] float32
+    slots_ptr: tl.tensor,  # [rows] -1 skips the row
+    temperature_ptr: tl.tensor,  # [slots]
+    truncation_ptr: tl.tensor,  # [slots, _TRUNCATION_FIELDS]
+    # Outputs
+    group_max_ptr: tl.tensor,  # [rows, NUM_GROUPS]
+    group_sum_ptr: tl.tensor,  # [rows, NUM_GROUPS] sum of exp((logit - group_max) / temperature)
+    # Strides
     logits_stride: tl.tensor,
+    # Constants
     VOCAB_SIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,  # groups of one program
+    BLOCK_TOKENS: tl.constexpr,  # tokens of each group loaded at once
 ) -> None:
     """One program runs an online softmax over each of `BLOCK_GROUPS` groups of one row.
 
@@ -106,19 +116,24 @@ def _group_softmax_stats(
 
 @triton.jit
 def _find_cutoff(
-    logits_ptr: tl.tensor,
-    slots_ptr: tl.tensor,
-    temperature_ptr: tl.tensor,
-    truncation_ptr: tl.tensor,
-    group_max_ptr: tl.tensor,
-    group_sum_ptr: tl.tensor,
+    # Inputs
+    logits_ptr: tl.tensor,  # [rows, VOCAB_SIZE] float32
+    slots_ptr: tl.tensor,  # [rows] -1 skips the row
+    temperature_ptr: tl.tensor,  # [slots]
+    truncation_ptr: tl.tensor,  # [slots, _TRUNCATION_FIELDS]
+    group_max_ptr: tl.tensor,  # [rows, NUM_GROUPS] from `_group_softmax_stats`
+    group_sum_ptr: tl.tensor,  # [rows, NUM_GROUPS] likewise
+    # Strides
     logits_stride: tl.tensor,
-    kept_groups_ptr: tl.tensor,
-    candidates_ptr: tl.tensor,
-    cutoff_ptr: tl.tensor,
+    # Scratch
+    kept_groups_ptr: tl.tensor,  # [rows, MAX_KEPT_GROUPS] the groups that hold candidates
+    candidates_ptr: tl.tensor,  # [rows, MAX_CANDIDATES] the candidates' logits
+    # Output
+    cutoff_ptr: tl.tensor,  # [rows] -inf for a row that keeps every token
+    # Constants
     VOCAB_SIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
-    BLOCK_TOKENS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,  # tokens of each group loaded at once
     MAX_KEPT_GROUPS: tl.constexpr,
     MAX_CANDIDATES: tl.constexpr,
 ) -> None:
@@ -179,11 +194,11 @@ def _load_truncation(
     truncation_ptr: tl.tensor, slot: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The slot's (min_p, top_k, top_p). Slot -1 has all three turned off."""
-    slot_ptr = truncation_ptr + slot * 3
+    slot_ptr = truncation_ptr + slot * _TRUNCATION_FIELDS
     has_slot = slot >= 0
-    min_p = tl.load(slot_ptr, has_slot, 0.0)
-    top_k = tl.load(slot_ptr + 1, has_slot, 0.0)
-    top_p = tl.load(slot_ptr + 2, has_slot, 1.0)
+    min_p = tl.load(slot_ptr + _MIN_P, has_slot, 0.0)
+    top_k = tl.load(slot_ptr + _TOP_K, has_slot, 0.0)
+    top_p = tl.load(slot_ptr + _TOP_P, has_slot, 1.0)
     return min_p, top_k, top_p
 
 
