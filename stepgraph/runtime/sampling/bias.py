@@ -1,4 +1,4 @@
-"""`allowed_token_ids` and `logit_bias`: what a request says about single tokens."""
+"""The sampler stages for `allowed_token_ids` and `logit_bias`."""
 
 import numpy as np
 import torch
@@ -13,41 +13,53 @@ from stepgraph.sampling_params import MAX_LOGIT_BIASES
 
 
 class AllowedTokens(Stage):
+    """Owns a token bitmask for each slot, made from `allowed_token_ids`."""
+
     def __init__(self, platform: Platform, memory: SlotMemory, vocab_size: int) -> None:
         self._platform = platform
-        self._masks, self._mask_of = memory.table(-(-vocab_size // 32)), memory.table()
+        self._bitmasks = memory.table((vocab_size + 31) // 32)  # [slots, words]
+        self._mask_index = memory.table()  # [slots] the slot itself, or -1 for no mask
 
     def wanted_by(self, request: Request) -> bool:
         return request.params.allowed_token_ids is not None
 
     def admit(self, sequence: Sequence) -> None:
-        slot, ids = sequence.slot, sequence.request.params.allowed_token_ids
-        self._mask_of.set(slot, slot if ids else -1)
-        if ids:
-            allowed = np.zeros(32 * self._masks.width, bool)
-            allowed[ids] = True
-            self._masks.set_row(slot, np.packbits(allowed, bitorder="little").view(np.int32))
+        slot = sequence.slot
+        token_ids = sequence.request.params.allowed_token_ids
+        self._mask_index.set(slot, slot if token_ids else -1)
+        if token_ids:
+            allowed = np.zeros(32 * self._bitmasks.width, bool)
+            allowed[token_ids] = True
+            self._bitmasks.set_row(slot, np.packbits(allowed, bitorder="little").view(np.int32))
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        draws = Draws(draws.slots, draws.positions)  # one mask serves all of a request's rows
-        self._platform.mask_tokens(scores, draws, self._masks.data, self._mask_of.data)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        # With a query length of 1, all of a request's draft positions read the same bitmask.
+        draws = Draws(draws.slots, draws.positions)
+        self._platform.mask_tokens(logits, draws, self._bitmasks.data, self._mask_index.data)
 
 
 class LogitBias(Stage):
+    """Owns each slot's `logit_bias`, as a list of token ids and a list of biases."""
+
     def __init__(self, platform: Platform, memory: SlotMemory, vocab_size: int) -> None:
-        self._platform, width = platform, min(vocab_size, MAX_LOGIT_BIASES)
-        self._count, self._ids = memory.table(), memory.table(width)
-        self._biases = memory.table(width, torch.float32)
+        max_biases = min(vocab_size, MAX_LOGIT_BIASES)
+        self._platform = platform
+        self._num_biases = memory.table()  # [slots]
+        self._token_ids = memory.table(max_biases)  # [slots, max_biases]
+        self._biases = memory.table(max_biases, torch.float32)  # [slots, max_biases]
 
     def wanted_by(self, request: Request) -> bool:
         return bool(request.params.logit_bias)
 
     def admit(self, sequence: Sequence) -> None:
-        slot, biases = sequence.slot, sequence.request.params.logit_bias or {}
-        self._count.set(slot, len(biases))
+        slot = sequence.slot
+        biases = sequence.request.params.logit_bias or {}
+        self._num_biases.set(slot, len(biases))
         if biases:
-            self._ids.set_row(slot, list(biases))
+            self._token_ids.set_row(slot, list(biases))
             self._biases.set_row(slot, list(biases.values()))
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        self._platform.add_bias(scores, draws, self._count.data, self._ids.data, self._biases.data)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        self._platform.add_bias(
+            logits, draws, self._num_biases.data, self._token_ids.data, self._biases.data
+        )

@@ -35,23 +35,25 @@ def build_sampler(
     eos_ids: frozenset[int],
     suppression: Suppression | None = None,
 ) -> tuple[Sampler, SampledLogprobs | None, list[torch.Tensor]]:
-    """The stages, in the order in which they run. Also returns their large scratch tensors."""
-    platform, limits, device = plan.platform, plan.limits, plan.device
+    """Returns the sampler, its logprobs stage, and the stages' large scratch tensors."""
+    platform = plan.platform
+    limits = plan.limits
+    device = plan.device
     if not limits.generates:
         return NoSampler(), None, []
     settings = SamplingState(memory, limits, device)
     bans = Bans(platform, memory, tables, tokenizer, eos_ids)
     penalties = Penalties(platform, memory, tables, limits, device)
     markers = find_markers(tokenizer, config.reasoning_config, eos_ids)
-    on_logits = []
+    raw_stages = []
     if tokenizer:
         grammars = GrammarCompiler(Vocabulary(tokenizer, limits.vocab_size, eos_ids))
-        on_logits.append(
+        raw_stages.append(
             StructuredOutput(
                 platform, memory, tables, limits, device, grammars, markers, bans.waive_min_tokens
             )
         )
-    on_scores = [
+    float32_stages = [
         AllowedTokens(platform, memory, limits.vocab_size),
         LogitBias(platform, memory, limits.vocab_size),
         penalties,
@@ -61,13 +63,13 @@ def build_sampler(
         Truncation(platform, memory, settings),
     ]
     if suppression:
-        on_scores.insert(
+        float32_stages.insert(
             0, SuppressTokens(platform, memory, suppression, limits.vocab_size, device)
         )
     logprobs = SampledLogprobs(
         platform, memory, tables, settings, limits, config.max_logprobs, config.logprobs_mode
     )
-    # A step's level must not decide which kernels a row meets.
-    lowest = BUILT_IN if config.batch_invariant else PLAIN
-    sampler = Sampler(platform, settings, on_logits, on_scores, [logprobs], lowest)
-    return sampler, logprobs, [settings.scores, penalties.counts]
+    # For batch invariance, a row must run through the same kernels whatever else is in its step.
+    min_level = BUILT_IN if config.batch_invariant else PLAIN
+    sampler = Sampler(platform, settings, raw_stages, float32_stages, [logprobs], min_level)
+    return sampler, logprobs, [settings.processed_logits, penalties.counts]

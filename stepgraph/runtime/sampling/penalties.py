@@ -13,8 +13,12 @@ from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import vocabulary_rows
 from stepgraph.runtime.sampling.stage import Stage
 
+_NO_PENALTIES = (1, 0, 0)
+
 
 class Penalties(Stage):
+    """Owns each slot's penalties and token counts, laid out as `PenaltyTables` describes."""
+
     def __init__(
         self,
         platform: Platform,
@@ -23,31 +27,34 @@ class Penalties(Stage):
         limits: Limits,
         device: torch.device,
     ) -> None:
-        self._platform, self._tables = platform, tables
-        self._strengths, self._first_draw = memory.table(4, torch.float32), memory.table()
+        self._platform = platform
+        self._tables = tables
+        self._penalties = memory.table(4, torch.float32)  # [slots, 4]
+        self._first_sample_position = memory.table()  # [slots] 0 for no penalties
         self.counts = vocabulary_rows(limits.max_num_seqs, limits.vocab_size, torch.int32, device)
 
     def wanted_by(self, request: Request) -> bool:
-        return _strengths(request) != (1, 0, 0)
+        return _penalties_of(request) != _NO_PENALTIES
 
     def admit(self, sequence: Sequence) -> None:
-        wanted = self.wanted_by(sequence.request)
-        self._first_draw.set(sequence.slot, len(sequence.tokens) if wanted else 0)
-        if wanted:
-            has_ids = sequence.request.embeddings is None
-            self._strengths.set_row(sequence.slot, [*_strengths(sequence.request), has_ids])
+        if not self.wanted_by(sequence.request):
+            self._first_sample_position.set(sequence.slot, 0)
+            return
+        # The kernel rebuilds the slot's counts when it samples this position.
+        self._first_sample_position.set(sequence.slot, len(sequence.tokens))
+        prompt_has_ids = sequence.request.embeddings is None
+        self._penalties.set_row(sequence.slot, [*_penalties_of(sequence.request), prompt_has_ids])
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        self._platform.penalize(scores, draws, self._tables.history, self._penalties)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        self._platform.penalize(logits, draws, self._tables.history, self._penalty_tables())
 
-    def report(self, logits: Tensor, draws: Draws) -> None:
-        self._platform.count_tokens(draws, self._tables.history, self._penalties)
+    def after_commit(self, logits: Tensor, draws: Draws) -> None:
+        self._platform.count_tokens(draws, self._tables.history, self._penalty_tables())
 
-    @property
-    def _penalties(self) -> PenaltyTables:
-        return PenaltyTables(self._strengths.data, self._first_draw.data, self.counts)
+    def _penalty_tables(self) -> PenaltyTables:
+        return PenaltyTables(self._penalties.data, self._first_sample_position.data, self.counts)
 
 
-def _strengths(request: Request) -> tuple[float, float, float]:
+def _penalties_of(request: Request) -> tuple[float, float, float]:
     params = request.params
     return params.repetition_penalty, params.frequency_penalty, params.presence_penalty

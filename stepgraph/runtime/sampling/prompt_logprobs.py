@@ -1,4 +1,8 @@
-"""Scoring prompts: the logprob of each of their tokens, a few hundred positions at a time."""
+"""Prompt logprobs: the logprob of each prompt token, given the tokens before it.
+
+After a prefill step, the LM head runs over the step's hidden states, a few hundred positions at a
+time. An *entry* is three int32 words: a token id, the bits of its logprob, and its rank.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,31 +20,40 @@ from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download, upload
 from stepgraph.runtime.runner.variants import ModelVariant, variant_for
-from stepgraph.runtime.sampling.logprobs import WIDEST_IN_KERNEL, alternatives
+from stepgraph.runtime.sampling.logprobs import MAX_KERNEL_ENTRIES, num_alternatives
 from stepgraph.runtime.scheduler.scheduler import Step
 
-_MOST_ENTRIES = 2**22
-"""Of one turn: rows that want the whole vocabulary go a few at a time."""
-_MOST_BYTES = 2**34
+_ENTRY_BYTES = 12
+_MAX_BATCH_ENTRIES = 2**22
+"""For one run of the LM head, so that positions that want the whole vocabulary go a few at once."""
+_MAX_REQUEST_BYTES = 2**34
 
 
 @dataclass(frozen=True)
-class _Span:
-    """The logits at `count` positions from `start`, which score the tokens after them."""
+class _Chunk:
+    """Consecutive prompt positions in a step. The logits at each score the token after it."""
 
     sequence: Sequence
     slot: int
-    first_token: int
-    start: int
-    count: int
+    first_token: int  # its index among the step's tokens
+    start: int  # its position in the prompt
+    num_tokens: int
 
 
-_Group = tuple[list[_Span], list[np.ndarray]]
-"""Spans of one width, and the arrays that their entries arrive in."""
+@dataclass(frozen=True)
+class _PendingEntries:
+    """Chunks with the same number of entries a position, and the host copies of their entries."""
+
+    chunks: list[_Chunk]
+    batches: list[np.ndarray]  # each [positions, entries, 3], valid once the step has finished
 
 
 class PromptLogprobs(Feature):
-    """A request's first sequence scores the prompt. It reuses only what it has already scored."""
+    """Owns the running sequences whose prompts still need logprobs.
+
+    A request's first sequence scores the prompt. A prefix cache hit has no hidden states, so its
+    `max_cached_tokens` is held to the number of positions that have been scored.
+    """
 
     def __init__(
         self,
@@ -52,92 +65,122 @@ class PromptLogprobs(Feature):
         normalize: bool,
         finish: Callable[[Sequence], None],
     ) -> None:
-        """`finish` ends a sequence that has `max_tokens=0`."""
+        """`tokens` is [slots, max_model_len]. `finish` ends a sequence that has `max_tokens=0`."""
+        self._platform = platform
+        self._variants = variants
+        self._buffers = buffers
+        self._tokens = tokens
+        self._max_logprobs = max_logprobs
         self._finish = finish
-        self._platform, self._buffers, self._tokens = platform, buffers, tokens
-        self._variants, self._max_logprobs = variants, max_logprobs
-        # The width of the entries is what limits a row here.
-        everything = tokens.new_full((len(tokens),), buffers.logits.shape[1])
-        self._query = reference.LogprobQuery(everything, normalize=normalize)
-        self._scoring: dict[int, Sequence] = {}
+        # Every slot asks for the whole vocabulary, and the shape of the output limits it.
+        whole_vocab = tokens.new_full((len(tokens),), buffers.logits.shape[1])
+        self._query = reference.LogprobQuery(whole_vocab, normalize=normalize)
+        self._sequences: dict[int, Sequence] = {}  # by slot
 
     def warm_up(self) -> None:
-        nobody = Draws(self._tokens.new_full((1,), -1), self._tokens.new_zeros(1))
-        logits, entries = self._buffers.logits[:1], self._tokens.new_empty((1, 1, 3))
-        self._platform.rank_tokens(logits, nobody, self._tokens, self._query, entries)
+        padding_row = Draws(self._tokens.new_full((1,), -1), self._tokens.new_zeros(1))
+        logits = self._buffers.logits[:1]
+        entries = self._tokens.new_empty((1, 1, 3))
+        self._platform.rank_tokens(logits, padding_row, self._tokens, self._query, entries)
 
     def check(self, request: Request) -> None:
-        if (asked := request.params.prompt_logprobs) is not None:
-            vocab_size = self._buffers.logits.shape[1]
-            width = 1 + alternatives("prompt_logprobs", asked, self._max_logprobs, vocab_size)
-            positions = len(request.prompt_ids) - 1
-            if positions * width * 12 > _MOST_BYTES:
-                raise ValueError(f"prompt_logprobs={asked} would take over 16 GiB for this prompt")
-            request.prompt_logprobs = np.empty((positions, width, 3), np.int32)
-            request.sequences[0].max_cached_tokens = 0
+        requested = request.params.prompt_logprobs
+        if requested is None:
+            return
+        vocab_size = self._buffers.logits.shape[1]
+        count = num_alternatives("prompt_logprobs", requested, self._max_logprobs, vocab_size)
+        num_entries = 1 + count
+        num_positions = len(request.prompt_ids) - 1
+        if num_positions * num_entries * _ENTRY_BYTES > _MAX_REQUEST_BYTES:
+            raise ValueError(f"prompt_logprobs={requested} would take over 16 GiB for this prompt")
+        request.prompt_logprobs = np.empty((num_positions, num_entries, 3), np.int32)
+        request.sequences[0].max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
         if sequence.is_scoring or sequence.max_cached_tokens < sequence.prompt_length - 1:
-            self._scoring[sequence.slot] = sequence
+            self._sequences[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:
-        self._scoring.pop(slot, None)
+        self._sequences.pop(slot, None)
 
     def after_step(self, step: Step) -> OutputHandler | None:
-        if not self._scoring or step.num_decodes == len(step.slots):
+        if not self._sequences or step.num_decodes == len(step.slots):
             return None
-        by_width: dict[int, list[_Span]] = {}
-        ending: list[Sequence] = []
-        for slot, first_token, start, count in step.chunks():
-            sequence = self._scoring.get(slot)
-            if sequence and (scores := sequence.request.prompt_logprobs) is not None:
-                begin, end = max(start, sequence.max_cached_tokens), min(start + count, len(scores))
-                if begin < end:
-                    span = _Span(sequence, slot, first_token + begin - start, begin, end - begin)
-                    by_width.setdefault(scores.shape[1], []).append(span)
-                if sequence.is_scoring and start + count == sequence.prefill_length:
-                    ending.append(sequence)
-        head = self._variants[variant_for(self._variants, step)].head
-        groups = [(spans, self._score(spans, width, head)) for width, spans in by_width.items()]
-        return partial(self._deliver, groups, ending)
+        chunks_by_num_entries: dict[int, list[_Chunk]] = {}
+        finished: list[Sequence] = []
+        for slot, first_token, start, num_tokens in step.chunks():
+            sequence = self._sequences.get(slot)
+            if sequence is None or sequence.request.prompt_logprobs is None:
+                continue
+            num_positions, num_entries, _ = sequence.request.prompt_logprobs.shape
+            begin = max(start, sequence.max_cached_tokens)
+            end = min(start + num_tokens, num_positions)
+            if begin < end:
+                chunk = _Chunk(
+                    sequence=sequence,
+                    slot=slot,
+                    first_token=first_token + begin - start,
+                    start=begin,
+                    num_tokens=end - begin,
+                )
+                chunks_by_num_entries.setdefault(num_entries, []).append(chunk)
+            if sequence.is_scoring and start + num_tokens == sequence.prefill_length:
+                finished.append(sequence)
+        lm_head = self._variants[variant_for(self._variants, step)].head
+        pending = [
+            self._score(chunks, num_entries, lm_head)
+            for num_entries, chunks in chunks_by_num_entries.items()
+        ]
+        return partial(self._process_outputs, pending, finished)
 
-    def _deliver(self, groups: list[_Group], ending: list[Sequence]) -> None:
-        _store(groups)
-        for sequence in ending:
+    def _process_outputs(self, pending: list[_PendingEntries], finished: list[Sequence]) -> None:
+        for entries in pending:
+            _store_entries(entries)
+        for sequence in finished:
             self._finish(sequence)
 
     def _score(
-        self, spans: list[_Span], width: int, head: Callable[[Tensor, Tensor], None]
-    ) -> list[np.ndarray]:
+        self, chunks: list[_Chunk], num_entries: int, lm_head: Callable[[Tensor, Tensor], None]
+    ) -> _PendingEntries:
+        """Queue the LM head, the ranking and the copy to the host, without waiting for them."""
         buffers = self._buffers
-        plan = np.concatenate(
-            [
-                np.array([[x.first_token], [x.slot], [x.start + 1]])
-                + np.array([[1], [0], [1]]) * np.arange(x.count)
-                for x in spans
-            ],
-            axis=1,
-        )
-        turn = max(1, min(len(buffers.logits), _MOST_ENTRIES // width))
-        rank = self._platform.rank_tokens if width <= WIDEST_IN_KERNEL else reference.rank_tokens
-        results = []
-        for first in range(0, plan.shape[1], turn):
-            lines = plan[:, first : first + turn]
-            index, slots, positions = (upload(line, self._tokens.device) for line in lines)
-            logits = buffers.logits[: len(index)]
-            entries = self._tokens.new_empty((len(index), width, 3))
-            buffers.draw_slots[: len(index)] = slots  # a head may ask whose each row is
-            head(torch.index_select(buffers.hidden, 0, index), logits)
-            rank(logits, Draws(slots, positions), self._tokens, self._query, entries)
-            results.append(download(entries))
-        return results
+        device = self._tokens.device
+        rows = np.concatenate([_logit_rows(chunk) for chunk in chunks], axis=1)
+        batch_size = max(1, min(len(buffers.logits), _MAX_BATCH_ENTRIES // num_entries))
+        rank_tokens = self._platform.rank_tokens
+        if num_entries > MAX_KERNEL_ENTRIES:
+            rank_tokens = reference.rank_tokens
+        batches = []
+        for start in range(0, rows.shape[1], batch_size):
+            batch = rows[:, start : start + batch_size]
+            token_indices, slots, positions = (upload(field, device) for field in batch)
+            num_rows = len(token_indices)
+            logits = buffers.logits[:num_rows]
+            entries = self._tokens.new_empty((num_rows, num_entries, 3))
+            buffers.draw_slots[:num_rows] = slots  # an LM head with LoRA reads each row's slot
+            lm_head(torch.index_select(buffers.hidden, 0, token_indices), logits)
+            rank_tokens(logits, Draws(slots, positions), self._tokens, self._query, entries)
+            batches.append(download(entries))
+        return _PendingEntries(chunks, batches)
 
 
-def _store(groups: list[_Group]) -> None:
-    for spans, turns in groups:
-        entries = np.concatenate(turns)
-        for span in spans:
-            scores, end = span.sequence.request.prompt_logprobs, span.start + span.count
-            assert scores is not None
-            scores[span.start : end], entries = entries[: span.count], entries[span.count :]
-            span.sequence.max_cached_tokens = end if end < len(scores) else 2**31
+def _logit_rows(chunk: _Chunk) -> np.ndarray:
+    """[3, num_tokens]: each token's index in the step, its slot, and the position it predicts."""
+    offsets = np.arange(chunk.num_tokens)
+    token_indices = chunk.first_token + offsets
+    slots = np.full_like(offsets, chunk.slot)
+    positions = chunk.start + 1 + offsets
+    return np.array([token_indices, slots, positions])
+
+
+def _store_entries(pending: _PendingEntries) -> None:
+    entries = np.concatenate(pending.batches)
+    offset = 0
+    for chunk in pending.chunks:
+        prompt_logprobs = chunk.sequence.request.prompt_logprobs
+        assert prompt_logprobs is not None
+        end = chunk.start + chunk.num_tokens
+        prompt_logprobs[chunk.start : end] = entries[offset : offset + chunk.num_tokens]
+        offset += chunk.num_tokens
+        # Once the whole prompt is scored, prefix cache hits have no limit.
+        chunk.sequence.max_cached_tokens = end if end < len(prompt_logprobs) else 2**31

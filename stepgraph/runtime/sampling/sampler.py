@@ -1,6 +1,6 @@
-"""The order in which logits become a token."""
+"""The sampler: it runs its stages over a step's logits, and then samples a token a row."""
 
-from collections.abc import Sequence as Many
+from collections import abc
 
 import numpy as np
 from torch import Tensor
@@ -14,47 +14,70 @@ from stepgraph.runtime.sampling.stage import PLAIN, Stage
 
 
 class Sampler(Feature):
+    """Owns the order of the stages, and the sampler level that each slot needs.
+
+    A step runs at the highest level among its slots, and skips the stages above that level.
+    """
+
     def __init__(
         self,
         platform: Platform,
         settings: SamplingState,
-        on_logits: Many[Stage],
-        on_scores: Many[Stage],
-        on_commit: Many[Stage],
-        lowest_level: int,
+        raw_stages: abc.Sequence[Stage],
+        float32_stages: abc.Sequence[Stage],
+        output_stages: abc.Sequence[Stage],
+        min_level: int,
     ) -> None:
-        """Stages work on the raw logits, on their float32 copy, or on the logits after the draw."""
-        self._platform, self.settings = platform, settings
-        self._on_logits, self._on_scores = on_logits, on_scores
-        self.stages = [*on_logits, *on_scores, *on_commit]
-        self.levels = sorted({lowest_level, *(max(lowest_level, x.level) for x in self.stages)})
-        self._levels = np.zeros(settings.temperature.shape, np.int8)
+        """The three lists run in this order.
+
+        - `raw_stages` change the model's logits in place, so raw logprobs show their effect.
+        - `float32_stages` change a float32 copy. Level `PLAIN` makes no copy.
+        - `output_stages` only read the logits, after sampling.
+        """
+        self._platform = platform
+        self.settings = settings
+        self._raw_stages = raw_stages
+        self._float32_stages = float32_stages
+        self.stages = [*raw_stages, *float32_stages, *output_stages]
+        higher_levels = {stage.level for stage in self.stages if stage.level > min_level}
+        self.levels = [min_level, *sorted(higher_levels)]
+        self._slot_levels = np.zeros(settings.temperature.shape, np.int8)  # [slots]
 
     def admit(self, sequence: Sequence) -> None:
         self.settings.admit(sequence)
-        levels = (stage.level for stage in self.stages if stage.wanted_by(sequence.request))
-        self._levels[sequence.slot] = max([self.levels[0], *levels])
+        level = self.levels[0]
+        for stage in self.stages:
+            if stage.wanted_by(sequence.request):
+                level = max(level, stage.level)
+        self._slot_levels[sequence.slot] = level
 
     def level(self, slots: np.ndarray) -> int:
-        return int(self._levels[slots].max())
+        """The level of a step that runs these slots."""
+        return int(self._slot_levels[slots].max())
 
     def sample(self, logits: Tensor, draws: Draws, level: int, sampled: Tensor) -> None:
-        settings, scores, cutoff = self.settings, logits, None
+        """Sample from `logits` [rows, vocab] into `sampled` [rows]."""
+        settings = self.settings
+        processed = logits
+        cutoff = None
         if level > PLAIN:
-            _apply(self._on_logits, logits, draws, level)
-            scores, cutoff = settings.scores[: len(logits)], settings.cutoff[: len(logits)]
-            scores.copy_(logits)
-        _apply(self._on_scores, scores, draws, level)
-        temperature, seed = settings.temperature.data, settings.seed.data
-        self._platform.draw(scores, draws, temperature, seed, cutoff, sampled)
+            _apply_stages(self._raw_stages, logits, draws, level)
+            processed = settings.processed_logits[: len(logits)]
+            processed.copy_(logits)
+            cutoff = settings.cutoff[: len(logits)]
+        _apply_stages(self._float32_stages, processed, draws, level)
+        self._platform.draw(
+            processed, draws, settings.temperature.data, settings.seed.data, cutoff, sampled
+        )
 
     def report(self, logits: Tensor, draws: Draws, level: int) -> None:
+        """Run the stages' work that needs the sampled tokens: penalty counts and logprobs."""
         for stage in self.stages:
             if stage.level <= level:
-                stage.report(logits, draws)
+                stage.after_commit(logits, draws)
 
 
-def _apply(stages: Many[Stage], values: Tensor, draws: Draws, level: int) -> None:
+def _apply_stages(stages: abc.Sequence[Stage], logits: Tensor, draws: Draws, level: int) -> None:
     for stage in stages:
         if stage.level <= level:
-            stage.apply(values, draws)
+            stage.apply(logits, draws)

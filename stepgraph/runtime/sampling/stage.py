@@ -1,4 +1,4 @@
-"""One ordered step of the sampler."""
+"""The interface of a sampler stage: a batched logits processor, or logprobs."""
 
 import abc
 
@@ -8,20 +8,32 @@ from stepgraph.kernels.batch import Draws
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Request
 
-PLAIN, BUILT_IN, CUSTOM = range(3)
-"""A step runs the stages up to the highest level that one of its requests needs."""
+# Sampler levels. A step runs the stages up to the highest level that one of its requests needs.
+PLAIN = 0  # temperature and seed, and a checkpoint's suppressed tokens
+BUILT_IN = 1  # also penalties, masks, bias, top-k, top-p and logprobs
+CUSTOM = 2  # also the user's logits processors
 
 
 class Stage(Feature, abc.ABC):
-    """It keeps its settings in slot tables, which `admit` must write for every sequence."""
+    """One stage of the sampler. It owns its settings, in tables indexed by slot.
+
+    Slots are reused, so `admit` must write them even for a sequence that does not use the stage.
+    """
 
     level = BUILT_IN
 
     @abc.abstractmethod
-    def wanted_by(self, request: Request) -> bool: ...
+    def wanted_by(self, request: Request) -> bool:
+        """Whether the request uses this stage."""
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        """Runs inside a graph. Rows that do not want the stage must cost next to nothing."""
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        """Change `logits` [rows, vocab] in place, before sampling.
 
-    def report(self, logits: Tensor, draws: Draws) -> None:
-        """The same, once the tokens are in the state. `draws` has only those that were kept."""
+        It runs inside a CUDA graph. Rows that do not use the stage must cost next to nothing.
+        """
+
+    def after_commit(self, logits: Tensor, draws: Draws) -> None:
+        """Runs in the same graph, once the sampled tokens are in the slots' state.
+
+        `logits` are the raw ones, and `draws` has only the rows whose tokens were accepted.
+        """

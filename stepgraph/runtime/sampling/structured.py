@@ -1,4 +1,4 @@
-"""Structured output: masks that the host works out while the forward runs."""
+"""Structured output: token bitmasks that the host computes while the forward runs."""
 
 import collections
 import functools
@@ -31,18 +31,23 @@ logger = logging.getLogger("stepgraph")
 
 
 @dataclass(slots=True)
-class _Cursor:
-    """How far a running sequence has come in its thinking, and then in its grammar."""
+class _GrammarState:
+    """How far a running sequence has come: through its thinking, and then through its grammar."""
 
     constraint: Constraint
-    matcher: Any
-    consumed: int  # the position of the first token that it has not seen
-    line: int  # of the masks
-    thinking: bool
+    matcher: Any  # llguidance's LLMatcher
+    num_consumed: int  # the position of the first token that has not been read
+    mask_index: int  # its bitmasks are the `decode_query_len` rows from index * decode_query_len
+    is_thinking: bool
 
 
 class StructuredOutput(Stage):
-    """Owns the masks. Constrained sequences take the lowest free lines, and only those are sent."""
+    """Owns the grammar state of each constrained sequence, and the bitmasks on the device.
+
+    A sequence takes the lowest free mask index, and a step uploads the bitmasks only up to the
+    highest index that it uses. An all-zero bitmask makes sampling fail at that position. At a draft
+    position, that only makes the step drop the tokens from there on.
+    """
 
     may_need_host = True
 
@@ -57,7 +62,7 @@ class StructuredOutput(Stage):
         markers: ThinkingMarkers | None,
         on_complete: Callable[[int], None],
     ) -> None:
-        """`on_complete` hears of each slot whose grammar allows nothing but its end."""
+        """`on_complete` is called with each slot whose grammar allows nothing more but EOS."""
         self._platform = platform
         self._grammars = grammars
         self._vocabulary = grammars.vocabulary
@@ -66,11 +71,11 @@ class StructuredOutput(Stage):
         self._steps_in_flight = limits.steps_in_flight
         self._drafts = DraftTokens(tables)
         shape = (limits.max_num_seqs * limits.verify_query_len, self._vocabulary.mask_words)
-        self._masks = torch.empty(shape, dtype=torch.int32, device=device)
-        self._mask_of = memory.table()
-        self._free_lines = list(range(limits.max_num_seqs))
-        self._cursors: dict[int, _Cursor] = {}
-        self._running: collections.Counter[Grammar] = collections.Counter()
+        self._bitmasks = torch.empty(shape, dtype=torch.int32, device=device)
+        self._mask_index = memory.table()  # [slots] -1 for no grammar
+        self._free_mask_indices = list(range(limits.max_num_seqs))  # a heap
+        self._states: dict[int, _GrammarState] = {}  # by slot
+        self._num_running: collections.Counter[Grammar] = collections.Counter()
 
     def wanted_by(self, request: Request) -> bool:
         return request.params.structured_outputs is not None
@@ -86,127 +91,158 @@ class StructuredOutput(Stage):
                 sequence.text.may_stop = functools.partial(constraint.is_complete, sequence.index)
 
     def admit(self, sequence: Sequence) -> None:
-        line = -1
-        if constraint := sequence.request.feature_state.get(Constraint):
-            grammar = constraint.grammar
-            self._running[grammar] += 1
-            rows = self._running[grammar]
-            matcher = grammar.matcher(self._free_lines[0], rows, len(self._running))
-            line = heapq.heappop(self._free_lines)
-            self._cursors[sequence.slot] = _Cursor(
-                constraint, matcher, sequence.prompt_length, line, constraint.thinks_first
-            )
-        self._mask_of.set(sequence.slot, line)
+        constraint = sequence.request.feature_state.get(Constraint)
+        if constraint is None:
+            self._mask_index.set(sequence.slot, -1)
+            return
+        grammar = constraint.grammar
+        self._num_running[grammar] += 1
+        num_sequences = self._num_running[grammar]
+        num_grammars = len(self._num_running)
+        matcher = grammar.matcher(self._free_mask_indices[0], num_sequences, num_grammars)
+        mask_index = heapq.heappop(self._free_mask_indices)
+        self._states[sequence.slot] = _GrammarState(
+            constraint=constraint,
+            matcher=matcher,
+            num_consumed=sequence.prompt_length,
+            mask_index=mask_index,
+            is_thinking=constraint.thinks_first,
+        )
+        self._mask_index.set(sequence.slot, mask_index)
 
     def release(self, slot: int) -> None:
-        if cursor := self._cursors.pop(slot, None):
-            heapq.heappush(self._free_lines, cursor.line)
-            grammar = cursor.constraint.grammar
-            self._running[grammar] -= 1
-            if not self._running[grammar]:
-                del self._running[grammar]
+        state = self._states.pop(slot, None)
+        if state is None:
+            return
+        heapq.heappush(self._free_mask_indices, state.mask_index)
+        grammar = state.constraint.grammar
+        self._num_running[grammar] -= 1
+        if not self._num_running[grammar]:
+            del self._num_running[grammar]
 
     def needs_host(self, step: Step) -> bool:
-        drawing = step.slots[step.is_sampling].tolist() if self._cursors else ()
-        return not self._cursors.keys().isdisjoint(drawing)
+        if not self._states:
+            return False
+        sampling_slots = step.slots[step.is_sampling].tolist()
+        return not self._states.keys().isdisjoint(sampling_slots)
 
     def before_forward(self, step: Step, settle: Settle) -> None:
-        """Each draft needs a mask too, so they are fetched while the forward is queued."""
+        """Each draft position needs a bitmask too, so copy the drafts to the host."""
         if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
-        drawing = (scheduler.still_running(step) & step.is_sampling).nonzero()[0].tolist()
+        sampling_rows = (scheduler.still_running(step) & step.is_sampling).nonzero()[0].tolist()
         slots = step.slots.tolist()
-        cursors = {row: self._cursors[slots[row]] for row in drawing if slots[row] in self._cursors}
-        if not cursors:
+        states = {
+            row: self._states[slots[row]] for row in sampling_rows if slots[row] in self._states
+        }
+        if not states:
             return
-        masks = self._ring.advance()
-        answering = {}
-        for row, cursor in cursors.items():
+        query_len = step.decode_query_len
+        bitmasks = self._host_bitmasks.advance()
+
+        answering = {}  # by row, the states that are past their thinking
+        for row, state in states.items():
             tokens = scheduler.token_ids[slots[row], : scheduler.lengths[slots[row]]]
-            if cursor.thinking:
-                self._follow_thinking(cursor, tokens)
-            if cursor.thinking:
-                self._fill_thinking(masks, cursor, tokens, self._drafts.wait(step)[row])
+            if state.is_thinking:
+                self._advance_thinking(state, tokens)
+            if state.is_thinking:
+                self._fill_thinking_bitmasks(bitmasks, state, tokens, self._drafts.wait(step)[row])
                 continue
-            cursor.matcher.consume_tokens(tokens[cursor.consumed :].tolist())
-            cursor.consumed = len(tokens)
-            answering[row] = cursor
-        self._fill(masks, answering, step)
-        for row, cursor in answering.items():
-            if cursor.constraint.stop_ids:
-                self._allow_stop_ids(masks, cursor, step.decode_query_len)
-            if not cursor.matcher.is_stopped():
+            state.matcher.consume_tokens(tokens[state.num_consumed :].tolist())
+            state.num_consumed = len(tokens)
+            answering[row] = state
+
+        self._fill_grammar_bitmasks(bitmasks, answering, step)
+        for row, state in answering.items():
+            if state.constraint.stop_ids:
+                self._allow_stop_ids(bitmasks, state, query_len)
+            if not state.matcher.is_stopped():
                 continue
             self._on_complete(slots[row])
-            if cursor.matcher.is_error():
-                logger.warning("a grammar failed: %s", cursor.matcher.get_error()[:500])
-                masks[cursor.line * step.decode_query_len] = 0  # the draw fails this row alone
-        self._ring.send(
-            (1 + max(cursor.line for cursor in cursors.values())) * step.decode_query_len
-        )
+            if state.matcher.is_error():
+                logger.warning("a grammar failed: %s", state.matcher.get_error()[:500])
+                bitmasks[state.mask_index * query_len] = 0  # sampling fails for this row alone
 
-    def _follow_thinking(self, cursor: _Cursor, tokens: np.ndarray) -> None:
-        assert self._markers, "nothing thinks without them"
-        end = self._markers.first_end(tokens, cursor.consumed)
-        cursor.thinking = end is None
-        cursor.consumed = len(tokens) if end is None else end
+        max_index = max(state.mask_index for state in states.values())
+        self._host_bitmasks.send((max_index + 1) * query_len)
 
-    def _fill_thinking(
-        self, masks: np.ndarray, cursor: _Cursor, known: np.ndarray, drafts: np.ndarray
+    def _advance_thinking(self, state: _GrammarState, tokens: np.ndarray) -> None:
+        """Read the new tokens as far as the end marker, where the grammar begins."""
+        assert self._markers, "no sequence thinks without markers"
+        thinking_end = self._markers.first_end(tokens, state.num_consumed)
+        state.is_thinking = thinking_end is None
+        state.num_consumed = len(tokens) if thinking_end is None else thinking_end
+
+    def _fill_thinking_bitmasks(
+        self, bitmasks: np.ndarray, state: _GrammarState, committed: np.ndarray, drafts: np.ndarray
     ) -> None:
-        assert self._markers, "nothing thinks without them"
-        width = len(drafts) + 1
-        tokens = np.concatenate([known, drafts])
-        end = self._markers.first_end(tokens, len(known)) if len(drafts) else None
-        for place in range(width):
-            position = len(known) + place
-            mask = masks[cursor.line * width + place]
-            if position == end:
-                mask[:] = 0  # this draw fails, so the step keeps nothing past the marker
+        """Allow free text, but no token that ends the sequence or runs past the end marker."""
+        assert self._markers, "no sequence thinks without markers"
+        query_len = len(drafts) + 1
+        tokens = np.concatenate([committed, drafts])
+        thinking_end = self._markers.first_end(tokens, len(committed)) if len(drafts) else None
+        for draft_position in range(query_len):
+            position = len(committed) + draft_position
+            bitmask = bitmasks[state.mask_index * query_len + draft_position]
+            if position == thinking_end:
+                bitmask[:] = 0  # the step keeps nothing past the marker
                 return
-            mask[:] = self._vocabulary.thinking_mask(self._markers.end, tokens[:position])
-            for token in cursor.constraint.stop_ids:
+            bitmask[:] = self._vocabulary.thinking_mask(self._markers.end, tokens[:position])
+            for token in state.constraint.stop_ids:
                 if self._vocabulary.is_special(token) and token not in self._markers.end_ids:
-                    mask.view(np.uint8)[token // 8] &= 255 ^ 1 << token % 8
+                    bitmask.view(np.uint8)[token // 8] &= 0xFF ^ (1 << (token % 8))
 
-    def _fill(self, masks: np.ndarray, cursors: dict[int, _Cursor], step: Step) -> None:
-        """Masks after a draft that the grammar forbids are left stale: that draft is never kept."""
+    def _fill_grammar_bitmasks(
+        self, bitmasks: np.ndarray, states: dict[int, _GrammarState], step: Step
+    ) -> None:
+        """Bitmasks after a draft that the grammar forbids stay stale: that draft is rejected."""
         import llguidance.numpy as guidance
 
-        width = step.decode_query_len
-        ahead = {
-            row: x for row, x in cursors.items() if width > 1 and x.constraint.grammar.takes_back
-        }
-        if plain := [(x.matcher, x.line * width) for row, x in cursors.items() if row not in ahead]:
-            guidance.fill_next_token_bitmask_par(self._threads, plain, masks)
-            for _, line in plain if width > 1 else ():
-                masks[line + 1] = 0  # the draw after the first draft fails, so none is kept
-        if ahead:
+        query_len = step.decode_query_len
+        without_drafts = []  # (matcher, its first row of bitmasks)
+        with_drafts = {}  # by row; walking the drafts needs a matcher that can roll back
+        for row, state in states.items():
+            if query_len > 1 and state.constraint.grammar.takes_back:
+                with_drafts[row] = state
+            else:
+                without_drafts.append((state.matcher, state.mask_index * query_len))
+
+        if without_drafts:
+            guidance.fill_next_token_bitmask_par(self._executor, without_drafts, bitmasks)
+            if query_len > 1:
+                for _, first_row in without_drafts:
+                    bitmasks[first_row + 1] = 0  # the step keeps only its first token
+        if with_drafts:
             drafts = self._drafts.wait(step)
-            jobs = [(x.matcher, x.line * width, drafts[row].tolist()) for row, x in ahead.items()]
-            guidance.fill_next_token_bitmask_par_with_draft_tokens(self._threads, jobs, masks)
+            tasks = [
+                (state.matcher, state.mask_index * query_len, drafts[row].tolist())
+                for row, state in with_drafts.items()
+            ]
+            guidance.fill_next_token_bitmask_par_with_draft_tokens(self._executor, tasks, bitmasks)
 
-    def _allow_stop_ids(self, masks: np.ndarray, cursor: _Cursor, width: int) -> None:
-        """Wherever EOS may end the value, so may they."""
+    def _allow_stop_ids(self, bitmasks: np.ndarray, state: _GrammarState, query_len: int) -> None:
+        """Allow the request's stop ids wherever the grammar allows EOS."""
         eos = self._vocabulary.eos_ids[0]
-        for place in range(width):
-            mask = masks[cursor.line * width + place].view(np.uint8)
-            may_end = cursor.consumed + place >= cursor.constraint.min_length
-            if may_end and mask[eos // 8] >> eos % 8 & 1:
-                for token in cursor.constraint.stop_ids:
-                    mask[token // 8] |= 1 << token % 8
+        for draft_position in range(query_len):
+            bitmask = bitmasks[state.mask_index * query_len + draft_position].view(np.uint8)
+            is_long_enough = state.num_consumed + draft_position >= state.constraint.min_length
+            if is_long_enough and (bitmask[eos // 8] >> (eos % 8)) & 1:
+                for token in state.constraint.stop_ids:
+                    bitmask[token // 8] |= 1 << (token % 8)
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        self._platform.mask_tokens(scores, draws, self._masks, self._mask_of.data)
-
-    @functools.cached_property
-    def _ring(self) -> PinnedRing:
-        return PinnedRing(self._masks, self._steps_in_flight)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        self._platform.mask_tokens(logits, draws, self._bitmasks, self._mask_index.data)
 
     @functools.cached_property
-    def _threads(self) -> Any:
+    def _host_bitmasks(self) -> PinnedRing:
+        return PinnedRing(self._bitmasks, self._steps_in_flight)
+
+    @functools.cached_property
+    def _executor(self) -> Any:
+        """llguidance's thread pool."""
         import llguidance
 
-        return llguidance.LLExecutor(max(1, min(12, torch.get_num_threads() * 3 // 4)))
+        num_threads = max(1, min(12, torch.get_num_threads() * 3 // 4))
+        return llguidance.LLExecutor(num_threads)

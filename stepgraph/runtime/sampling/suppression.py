@@ -18,10 +18,10 @@ _BEGIN_MASK = 1
 
 
 class SuppressTokens(Stage):
-    """Owns a few fixed token masks, and the index of the one that each slot uses.
+    """Owns a few fixed token bitmasks, and the index of the one that each slot uses.
 
-    The index changes only over a sequence's first tokens. The host knows their positions without
-    seeing them, so a step costs one masking kernel.
+    The index changes only over a sequence's first output tokens. It depends on their positions and
+    not on their values, so the host never waits, and a step costs one masking kernel.
     """
 
     level = PLAIN
@@ -35,33 +35,39 @@ class SuppressTokens(Stage):
         device: torch.device,
     ) -> None:
         self._platform = platform
-        self._init_tokens = init = suppression.init_tokens
+        self._init_tokens = suppression.init_tokens
+        suppressed_at_begin = suppression.suppress_tokens | suppression.begin_suppress_tokens
         masks = [
-            ~_flags(suppression.suppress_tokens, vocab_size),
-            ~_flags(suppression.suppress_tokens | suppression.begin_suppress_tokens, vocab_size),
+            ~_token_flags(suppression.suppress_tokens, vocab_size),  # _SUPPRESS_MASK
+            ~_token_flags(suppressed_at_begin, vocab_size),  # _BEGIN_MASK
         ]
-        self._mask_allowing: dict[frozenset[int], int] = {}
-        for ids in dict.fromkeys(init.after_start + init.after_language if init else ()):
-            self._mask_allowing[ids] = len(masks)
-            masks.append(_flags(ids, vocab_size))
+        # For each set of ids that an init token is chosen from, a mask that allows only those.
+        self._index_allowing: dict[frozenset[int], int] = {}
+        if self._init_tokens:
+            choices = self._init_tokens.after_start + self._init_tokens.after_language
+            for ids in dict.fromkeys(choices):
+                self._index_allowing[ids] = len(masks)
+                masks.append(_token_flags(ids, vocab_size))
         packed = np.packbits(np.stack(masks), axis=1, bitorder="little").view(np.int32)
-        self._masks = torch.from_numpy(packed).to(device)
-        self._mask_of = memory.table()
-        # By slot, while its mask still changes: the prompt's length, and a mask for each output.
+        self._bitmasks = torch.from_numpy(packed).to(device)  # [masks, ceil(vocab / 32)]
+        self._mask_index = memory.table()  # [slots]
+        # By slot, while its mask still changes: (prompt length, mask index of each output token).
+        # The last index holds for all later tokens.
         self._schedules: dict[int, tuple[int, list[int]]] = {}
 
     def wanted_by(self, request: Request) -> bool:
-        """A request that lists its own tokens may need suppressed ones, as JSON needs quotes."""
+        """A grammar or a list of allowed ids may need suppressed tokens, as JSON needs quotes."""
         params = request.params
         return params.structured_outputs is None and params.allowed_token_ids is None
 
     def admit(self, sequence: Sequence) -> None:
-        masks = [_NO_MASK]
+        indices = [_NO_MASK]
         if self.wanted_by(sequence.request):
-            ending = sequence.request.prompt_ids[-1:].tolist()
-            missing = self._init_tokens.missing_from(ending) if self._init_tokens else ()
-            masks = [*(self._mask_allowing[ids] for ids in missing), _BEGIN_MASK, _SUPPRESS_MASK]
-        self._schedules[sequence.slot] = (sequence.prompt_length, masks)
+            last_token = sequence.request.prompt_ids[-1:].tolist()
+            missing = self._init_tokens.missing_from(last_token) if self._init_tokens else ()
+            indices = [self._index_allowing[ids] for ids in missing]
+            indices += [_BEGIN_MASK, _SUPPRESS_MASK]
+        self._schedules[sequence.slot] = (sequence.prompt_length, indices)
 
     def before_step(self, step: Step) -> None:
         if not self._schedules:
@@ -70,23 +76,25 @@ class SuppressTokens(Stage):
         for slot, position in zip(step.slots.tolist(), positions.tolist(), strict=True):
             if slot not in self._schedules:
                 continue
-            prompt_length, masks = self._schedules[slot]
-            index = min(max(position - prompt_length, 0), len(masks) - 1)
-            self._mask_of.set(slot, masks[index])
-            if index == len(masks) - 1:
+            prompt_length, indices = self._schedules[slot]
+            num_outputs = max(position - prompt_length, 0)
+            last = len(indices) - 1
+            self._mask_index.set(slot, indices[min(num_outputs, last)])
+            if num_outputs >= last:
                 del self._schedules[slot]
 
     def release(self, slot: int) -> None:
         self._schedules.pop(slot, None)
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        # The first output follows a prompt chunk, which has no drafts, so a row's drafts share one.
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        # With a query length of 1, all of a request's draft positions read the same bitmask.
+        # `_BEGIN_MASK` is for the first output, which follows a prefill and so has no drafts.
         draws = Draws(draws.slots, draws.positions)
-        self._platform.mask_tokens(scores, draws, self._masks, self._mask_of.data)
+        self._platform.mask_tokens(logits, draws, self._bitmasks, self._mask_index.data)
 
 
-def _flags(ids: frozenset[int], vocab_size: int) -> np.ndarray:
+def _token_flags(ids: frozenset[int], vocab_size: int) -> np.ndarray:
     """True at `ids`, padded to whole 32-bit words."""
-    flags = np.zeros(-(-vocab_size // 32) * 32, bool)
+    flags = np.zeros((vocab_size + 31) // 32 * 32, bool)
     flags[list(ids)] = True
     return flags

@@ -1,4 +1,4 @@
-"""`thinking_token_budget`: closing a model's thinking once it has gone on for long enough."""
+"""`thinking_token_budget`: forcing the end marker once a model has thought for that many tokens."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
 
 _NEVER = 2**62
 _NOT_FORCED = -1
-_OPENING = -2
+_START_PLACEHOLDER = -2
 """Stands for the start marker in the history that the kernel reads. No token has this id."""
 
 
@@ -31,13 +31,16 @@ class _ThinkingState:
     budget: int
     may_reopen: bool  # not with a grammar, where a marker in the answer is only text
     length: int
-    opened: int | None
+    opened: int | None  # the position after the start marker; None outside thinking
 
     def advanced(self, tokens: np.ndarray, markers: ThinkingMarkers) -> "_ThinkingState":
+        """The state after all of `tokens`, whose first `length` this one has read."""
+        if self.may_reopen:
+            may_be_open = True
+        else:
+            may_be_open = self.opened is not None and markers.first_end(tokens, self.length) is None
         opened = None
-        if self.may_reopen or (
-            self.opened is not None and markers.first_end(tokens, self.length) is None
-        ):
+        if may_be_open:
             opened = markers.opened_after(tokens, self.length, self.opened)
         return _ThinkingState(self.budget, self.may_reopen, len(tokens), opened)
 
@@ -46,7 +49,9 @@ class _ThinkingState:
         """The first position at which the budget can have run out."""
         if self.opened is not None:
             return self.opened + self.budget
-        return self.length + 1 + self.budget if self.may_reopen else _NEVER
+        if self.may_reopen:  # the very next token could complete a start marker
+            return self.length + 1 + self.budget
+        return _NEVER
 
 
 class ThinkingBudget(Stage):
@@ -69,8 +74,10 @@ class ThinkingBudget(Stage):
         self.may_need_host = markers is not None
         self._drafts = DraftTokens(tables)
         self._states: dict[int, _ThinkingState] = {}
-        self._deadlines = np.full(limits.max_num_seqs, _NEVER)
-        self._forcing = _Forcing(markers.end_ids, limits.max_draws, device) if markers else None
+        self._deadlines = np.full(limits.max_num_seqs, _NEVER)  # [slots]
+        self._forced_rows: _ForcedRows | None = None
+        if markers:
+            self._forced_rows = _ForcedRows(markers.end_ids, limits.max_draws, device)
 
     def wanted_by(self, request: Request) -> bool:
         return request.params.thinking_token_budget is not None
@@ -99,83 +106,91 @@ class ThinkingBudget(Stage):
         self._states.pop(slot, None)
 
     def before_step(self, step: Step) -> None:
-        if self._forcing:
-            self._forcing.clear()
+        if self._forced_rows:
+            self._forced_rows.clear()
 
     def needs_host(self, step: Step) -> bool:
-        return bool(self._states) and bool(self._due(step).any())
+        return bool(self._states) and bool(self._deadline_reached(step).any())
 
     def before_forward(self, step: Step, settle: Settle) -> None:
         if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
-        assert self._markers and self._forcing, "no request has a budget without them"
-        written = np.full((len(step.slots), step.decode_query_len), _NOT_FORCED, np.int32)
-        for row in np.flatnonzero(self._due(step) & scheduler.still_running(step)).tolist():
+        assert self._markers and self._forced_rows, "a budget needs markers"
+        # For each row of logits, how many tokens of the end marker come before it.
+        num_written = np.full((len(step.slots), step.decode_query_len), _NOT_FORCED, np.int32)
+        rows = np.flatnonzero(self._deadline_reached(step) & scheduler.still_running(step))
+        for row in rows.tolist():
             slot = int(step.slots[row])
-            known = scheduler.token_ids[slot, : scheduler.lengths[slot]]
-            state = self._states[slot].advanced(known, self._markers)
+            committed = scheduler.token_ids[slot, : scheduler.lengths[slot]]
+            state = self._states[slot].advanced(committed, self._markers)
             self._states[slot] = state
             self._deadlines[slot] = state.deadline
-            tokens = np.concatenate([known, self._drafts.wait(step)[row]])
-            for place in range(step.decode_query_len):
-                before = tokens[: len(known) + place]
-                if place:
-                    state = state.advanced(before, self._markers)
-                if len(before) >= state.deadline:
-                    written[row, place] = _overlap(before[state.opened :], self._markers.end_ids)
-        self._forcing.set(written.ravel())
+            tokens = np.concatenate([committed, self._drafts.wait(step)[row]])
+            for draft_position in range(step.decode_query_len):
+                prefix = tokens[: len(committed) + draft_position]
+                if draft_position > 0:
+                    state = state.advanced(prefix, self._markers)
+                if len(prefix) >= state.deadline:
+                    thinking = prefix[state.opened :]
+                    num_written[row, draft_position] = _overlap(thinking, self._markers.end_ids)
+        self._forced_rows.set(num_written.ravel())
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        if self._forcing:
-            self._forcing.apply(self._platform, scores)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        if self._forced_rows:
+            self._forced_rows.apply(self._platform, logits)
 
-    def _due(self, step: Step) -> np.ndarray:
+    def _deadline_reached(self, step: Step) -> np.ndarray:
+        """[rows] Whether the row samples at or past its deadline."""
         last_positions = step.start_positions + step.query_lens
         return step.is_sampling & (last_positions >= self._deadlines[step.slots])
 
 
-class _Forcing:
-    """Owns the arguments of `end_thinking`, which matches token ids and not text.
+class _ForcedRows:
+    """Owns the arguments of the `end_thinking` operation, which matches token ids and not text.
 
-    Rows that must close all read one short history with a budget of zero: a start marker, and
-    as many of the end marker's tokens as they have written.
+    The host has already decided which rows to force, so the operation gets a made-up history in
+    slot 0: a start marker and then the end marker, with a budget of zero. A forced row points to
+    that slot, at the position of the end marker's token that it must write next.
     """
 
     def __init__(self, end_ids: list[int], max_rows: int, device: torch.device) -> None:
         def tensor(values: list[int]) -> Tensor:
             return torch.tensor(values, dtype=torch.int32, device=device)
 
-        self._history = tensor([_OPENING, *end_ids])[None]
+        self._history = tensor([_START_PLACEHOLDER, *end_ids])[None]
         self._budget = tensor([0])
-        self._opening = tensor([_OPENING])
-        self._closing = tensor(end_ids)
+        self._start_marker = tensor([_START_PLACEHOLDER])
+        self._end_marker = tensor(end_ids)
         self._slots = tensor([_NOT_FORCED] * max_rows)
         self._positions = tensor([0] * max_rows)
         self._is_set = False
 
-    def set(self, written: np.ndarray) -> None:
+    def set(self, num_written: np.ndarray) -> None:
         """For each row of logits, how many tokens of the end marker it has, or `_NOT_FORCED`."""
-        if (written == _NOT_FORCED).all():
+        if (num_written == _NOT_FORCED).all():
             return
         self._is_set = True
-        slots, positions = upload(np.stack([written.clip(max=0), written + 1]), self._slots.device)
-        self._slots[: len(written)].copy_(slots)
-        self._positions[: len(written)].copy_(positions)
+        host_slots = num_written.clip(max=0)  # 0 if forced, and -1 if not
+        host_positions = num_written + 1  # after the start marker
+        slots, positions = upload(np.stack([host_slots, host_positions]), self._slots.device)
+        self._slots[: len(num_written)].copy_(slots)
+        self._positions[: len(num_written)].copy_(positions)
 
     def clear(self) -> None:
         if self._is_set:
             self._slots.fill_(_NOT_FORCED)
             self._is_set = False
 
-    def apply(self, platform: Platform, scores: Tensor) -> None:
-        draws = Draws(self._slots[: len(scores)], self._positions[: len(scores)])
-        markers = (self._opening, self._closing)
-        platform.end_thinking(scores, draws, self._history, self._budget, *markers)
+    def apply(self, platform: Platform, logits: Tensor) -> None:
+        draws = Draws(self._slots[: len(logits)], self._positions[: len(logits)])
+        platform.end_thinking(
+            logits, draws, self._history, self._budget, self._start_marker, self._end_marker
+        )
 
 
 def _overlap(tokens: np.ndarray, marker: list[int]) -> int:
-    """How many of the marker's first tokens, short of all, `tokens` end with."""
+    """The length of the longest proper prefix of `marker` that `tokens` ends with."""
     tail = tokens[-len(marker) :].tolist()
     return max((n for n in range(1, len(marker)) if tail[-n:] == marker[:n]), default=0)

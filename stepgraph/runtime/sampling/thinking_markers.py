@@ -9,11 +9,14 @@ import numpy as np
 from stepgraph.config import ReasoningConfig
 from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, REPLACEMENT, Tokenizer
 
-_LONGEST_MARKER = 64
+_MAX_MARKER_TOKENS = 64
 
 
 class ThinkingMarkers:
-    """Owns the start and end markers. A position is that of the token after a marker's last."""
+    """Owns the start and end markers, such as "<think>" and "</think>".
+
+    The position of a marker is that of the first token after it.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, config: ReasoningConfig, eos_ids: frozenset[int]
@@ -23,18 +26,23 @@ class ThinkingMarkers:
         self._start = config.reasoning_start_str
         self._start_ids = self._encode(self._start)
         self.end_ids = self._encode(config.reasoning_end_str)
-        """What a budget forces."""
-        # A phrase may lead up to the usual marker, and a model that stops by itself omits it.
-        usual = ReasoningConfig().reasoning_end_str
-        self.end = usual if config.reasoning_end_str.endswith(usual) else config.reasoning_end_str
+        """The tokens that a thinking budget forces."""
+        self.end = config.reasoning_end_str
+        """The text that ends thinking."""
+        # A forced phrase may lead up to the default marker. A model that stops by itself writes
+        # only the marker, so that is what to search for.
+        default_end = ReasoningConfig().reasoning_end_str
+        if self.end.endswith(default_end):
+            self.end = default_end
         if self._start == self.end:
             raise ValueError("reasoning_config needs two different markers")
         longest_first = sorted([self._start, self.end], key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        self._context = max(len(x.encode()) for x in longest_first) + CONTEXT_TOKENS
+        max_marker_bytes = max(len(marker.encode()) for marker in longest_first)
+        self._lookback_tokens = max_marker_bytes + CONTEXT_TOKENS
 
     def opened_in_prompt(self, prompt: np.ndarray) -> int | None:
-        """Where the thinking that the prompt leaves open begins.
+        """The position where thinking begins, if the prompt ends inside it.
 
         Thinking ends with its turn, so a marker that a user's message mentions opens nothing.
         """
@@ -44,7 +52,10 @@ class ThinkingMarkers:
         return None if opened is None else turn_start + opened
 
     def opened_after(self, tokens: np.ndarray, start: int, opened: int | None) -> int | None:
-        """Where the open thinking begins, given that it was `opened` for `tokens[:start]`."""
+        """The position where thinking begins, if `tokens` ends inside it.
+
+        `opened` is the answer for `tokens[:start]`, so only the rest is searched.
+        """
         matches = self._new_matches(tokens, start)
         if not matches:
             return opened
@@ -60,33 +71,39 @@ class ThinkingMarkers:
         return None
 
     def _new_matches(self, tokens: np.ndarray, start: int) -> list[re.Match[str]]:
+        """The markers whose last character is in `tokens[start:]`."""
         matches = list(self._pattern.finditer(self._text(tokens, start, len(tokens))))
-        known = len(self._text(tokens, start, start)) if matches else 0
-        return [match for match in matches if match.end() > known]
+        if not matches:
+            return []
+        lookback_length = len(self._text(tokens, start, start))
+        return [match for match in matches if match.end() > lookback_length]
 
     def _position(self, tokens: np.ndarray, start: int, match: re.Match[str]) -> int:
+        """The first token position at which the text includes all of `match`."""
+
         def text_length(end: int) -> int:
             return len(self._text(tokens, start, end))
 
         return bisect.bisect_left(range(len(tokens)), match.end(), lo=start, key=text_length)
 
     def _text(self, tokens: np.ndarray, start: int, end: int) -> str:
-        """With enough before `start` to hold the beginning of a marker."""
-        ids = tokens[max(0, start - self._context) : end].tolist()
+        """Decode `tokens[start:end]`, and enough tokens before them for a marker's beginning."""
+        ids = tokens[max(0, start - self._lookback_tokens) : end].tolist()
         return self._tokenizer.decode(ids, skip_special_tokens=False).rstrip(REPLACEMENT)
 
     def _encode(self, marker: str) -> list[int]:
         before, ids = self._tokenizer.encode(["a", marker], add_special_tokens=False)
-        if not 0 < len(ids) <= _LONGEST_MARKER:
-            raise ValueError(f"reasoning_config needs markers of 1 to {_LONGEST_MARKER} tokens")
+        if not 0 < len(ids) <= _MAX_MARKER_TOKENS:
+            raise ValueError(f"reasoning_config needs markers of 1 to {_MAX_MARKER_TOKENS} tokens")
         if not self._tokenizer.decode(before + ids, skip_special_tokens=False).endswith(marker):
             raise ValueError(f"the tokenizer cannot write reasoning_config's marker {marker!r}")
         return ids
 
     @functools.cached_property
     def _ends_turn(self) -> np.ndarray:
-        """By token id. The last entry is False, and stands for all higher ids."""
-        ids = {*self._tokenizer.special_tokens, *self._eos_ids} - {*self._start_ids, *self.end_ids}
+        """Whether each token id ends a turn. The last entry, False, stands for all higher ids."""
+        special_ids = {*self._tokenizer.special_tokens, *self._eos_ids}
+        ids = special_ids - {*self._start_ids, *self.end_ids}
         flags = np.zeros(max(ids, default=0) + 2, bool)
         flags[list(ids)] = True
         return flags
@@ -95,14 +112,14 @@ class ThinkingMarkers:
 def find_markers(
     tokenizer: Tokenizer | None, config: ReasoningConfig | None, eos_ids: frozenset[int]
 ) -> ThinkingMarkers | None:
-    """Those that `config` names, or the usual ones if the tokenizer has tokens for them."""
+    """The markers that `config` names, or the default ones if the tokenizer has tokens for them."""
     if tokenizer is None:
         if config:
             raise ValueError("reasoning_config needs a tokenizer, but skip_tokenizer_init is set")
         return None
     if config is None:
         config = ReasoningConfig()
-        usual = {config.reasoning_start_str, config.reasoning_end_str}
-        if not usual <= set(tokenizer.added_tokens.values()):
+        defaults = {config.reasoning_start_str, config.reasoning_end_str}
+        if not defaults <= set(tokenizer.added_tokens.values()):
             return None
     return ThinkingMarkers(tokenizer, config, eos_ids)

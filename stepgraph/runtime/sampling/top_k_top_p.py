@@ -1,4 +1,4 @@
-"""`min_p`, `top_k` and `top_p`. They leave the scores alone, and give the draw a cutoff."""
+"""`min_p`, `top_k` and `top_p`. They leave the logits alone, and give each row a cutoff."""
 
 import torch
 from torch import Tensor
@@ -10,27 +10,32 @@ from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import Stage
 
-_OFF = (0.0, 0, 1.0)
+_NO_TRUNCATION = (0.0, 0, 1.0)
 
 
 class Truncation(Stage):
+    """Owns each slot's (min_p, top_k, top_p), and writes `SamplingState.cutoff` from them."""
+
     def __init__(self, platform: Platform, memory: SlotMemory, settings: SamplingState) -> None:
-        self._platform, self._settings = platform, settings
-        self._limits = memory.table(3, torch.float32)
+        self._platform = platform
+        self._settings = settings
+        self._truncation = memory.table(3, torch.float32)  # [slots, 3]
 
     def wanted_by(self, request: Request) -> bool:
-        return self._limits_of(request) != _OFF
+        return self._truncation_of(request) != _NO_TRUNCATION
 
     def admit(self, sequence: Sequence) -> None:
-        self._limits.set_row(sequence.slot, self._limits_of(sequence.request))
+        self._truncation.set_row(sequence.slot, self._truncation_of(sequence.request))
 
-    def apply(self, scores: Tensor, draws: Draws) -> None:
-        temperature, cutoff = self._settings.temperature.data, self._settings.cutoff[: len(scores)]
-        self._platform.find_cutoffs(scores, draws, temperature, self._limits.data, cutoff)
+    def apply(self, logits: Tensor, draws: Draws) -> None:
+        temperature = self._settings.temperature.data
+        cutoff = self._settings.cutoff[: len(logits)]
+        self._platform.find_cutoffs(logits, draws, temperature, self._truncation.data, cutoff)
 
-    def _limits_of(self, request: Request) -> tuple[float, int, float]:
+    def _truncation_of(self, request: Request) -> tuple[float, int, float]:
         params = request.params
-        if not params.temperature:  # the best token survives them all
-            return _OFF
-        top_k = params.top_k if 0 < params.top_k < self._settings.scores.shape[1] else 0
+        if not params.temperature:  # greedy: none of the three can remove the best token
+            return _NO_TRUNCATION
+        vocab_size = self._settings.processed_logits.shape[1]
+        top_k = params.top_k if 0 < params.top_k < vocab_size else 0
         return params.min_p, top_k, max(params.top_p, 1e-30)

@@ -18,6 +18,6 @@ class Script(LogitsProcessor):
 
     def apply(self, scores, rows):
         for row in rows.active.nonzero()[:, 0].tolist():
-            produced = int(rows.lengths[row] - rows.prompt_lengths[row])
-            for token in self.scripts[int(rows.slots[row])][produced : produced + 1]:
+            num_outputs = int(rows.lengths[row] - rows.prompt_lengths[row])
+            for token in self.scripts[int(rows.slots[row])][num_outputs : num_outputs + 1]:
                 scores[row, token] += 1000

@@ -21,7 +21,7 @@ from tests.checkpoints import (
 from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm
 
 
-def test_each_request_gets_its_own_width(llm, tiny):
+def test_each_request_gets_its_own_number_of_logprobs(llm, tiny):
     counts = [-1, 2, None, 0, 40]
     params = [greedy(3, logprobs=count, prompt_logprobs=count) for count in counts]
     outputs = run(llm, prompts_of(70, 9, 4, 30, 20), params)
@@ -35,7 +35,7 @@ def test_each_request_gets_its_own_width(llm, tiny):
             assert logprob_errors(tiny, output).max() < 1e-3
 
 
-def test_they_read_like_lists_of_dicts_and_pickle(llm):
+def test_logprobs_read_like_lists_of_dicts_and_pickle(llm):
     (output,) = run(llm, "The tide went out", sampled(5, seed=0, logprobs=3, prompt_logprobs=1))
     completion = output.outputs[0]
     assert output.prompt_logprobs[0] is None
@@ -104,7 +104,7 @@ def test_unread_logprobs_do_what_a_plain_list_does(pickled_output, use):
     assert LIST_USES[use](unread) == LIST_USES[use](plain)
 
 
-def test_unread_logprobs_never_pass_for_values_in_c(pickled_output):
+def test_unread_logprobs_raise_when_a_c_extension_bypasses_their_methods(pickled_output):
     unread = pickle.loads(pickled_output).prompt_logprobs
     stored = pydantic.TypeAdapter(list).validate_python(unread)[1:]
     uses = [bool, dict, len, str, lambda x: x[0], lambda x: x.items(), lambda x: x == {}]
@@ -160,14 +160,14 @@ def test_modes(tiny, stage, kind):
     params = sampled(1, temperature=0.5, top_k=3, logit_bias={8: 20}, logprobs=4, prompt_logprobs=0)
     with small_llm(tiny, logprobs_mode=f"{stage}_{kind}") as llm:
         (output,) = run(llm, {"prompt_token_ids": [9, 4]}, params)
-    first, scores = reference_logits(tiny, [9, 4])
+    first, logits = reference_logits(tiny, [9, 4])
     if stage == "processed":
-        scores[8] += 20
-        scores = scores.masked_fill(scores < scores.topk(3).values[-1], -torch.inf) / 0.5
+        logits[8] += 20
+        logits = logits.masked_fill(logits < logits.topk(3).values[-1], -torch.inf) / 0.5
     if kind == "logprobs":
-        first, scores = first.log_softmax(0), scores.log_softmax(0)
+        first, logits = first.log_softmax(0), logits.log_softmax(0)
     got = output.outputs[0].logprobs.logprobs[0, 1:]
-    np.testing.assert_allclose(got, scores.topk(4).values, atol=1e-3)
+    np.testing.assert_allclose(got, logits.topk(4).values, atol=1e-3)
     assert output.prompt_logprobs[1][4].logprob == pytest.approx(float(first[4]), abs=1e-3)
 
 

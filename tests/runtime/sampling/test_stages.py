@@ -56,7 +56,7 @@ def test_each_stage_and_each_pair_in_one_batch(tiny, processing):
 
 
 @pytest.mark.parametrize("fields", [{"top_k": 12}, {"top_p": 0.4}, {"min_p": 0.1}, {}], ids=str)
-def test_draws_follow_the_exact_distribution(tiny, llm, fields):
+def test_samples_follow_the_exact_distribution(tiny, llm, fields):
     params = SamplingParams(
         n=1500, seed=0, max_tokens=1, temperature=0.8, detokenize=False, **fields
     )
@@ -65,15 +65,15 @@ def test_draws_follow_the_exact_distribution(tiny, llm, fields):
     assert_drawn_from([token for (token,) in tokens_of([output])], expected)
 
 
-def test_tied_logits_share_one_fate_at_every_batch_size(processing):
-    tied = dict.fromkeys([400, 20, 7], 1e30)  # float32 forgets what they are added to
+def test_tied_logits_are_kept_together_at_every_batch_size(processing):
+    tied = dict.fromkeys([400, 20, 7], 1e30)  # so large that the logits round away in float32
     params = sampled(30, seed=4, top_k=2, temperature=1e28, logit_bias=tied)
     results = [tokens_of(run(processing, prompts_of(*[5] * size), params)) for size in (1, 8)]
     assert results[1] == results[0] * 8
     assert set(results[0][0]) == set(tied)
 
 
-def test_one_allowed_id_is_always_drawn_and_thousands_may_be_given(llm):
+def test_one_allowed_id_is_always_sampled_and_thousands_may_be_given(llm):
     assert set(complete(llm, "a", sampled(200, allowed_token_ids=[5])).token_ids) == {5}
     many = list(range(9, 409)) * 5
     assert set(complete(llm, "a", sampled(50, allowed_token_ids=many)).token_ids) <= set(many)
@@ -110,9 +110,9 @@ def test_completions_are_independent_and_seeded_ones_repeat(llm):
 def test_completions_share_their_prompts_blocks(tiny, caching):
     with small_llm(tiny, num_gpu_blocks_override=12, enable_prefix_caching=caching) as llm:
         stream = llm.generate_unordered([(prompts_of(97)[0], sampled(8, n=4))])
-        launches = llm._parts.engine.scheduler.schedule
+        schedule = llm._parts.engine.scheduler.schedule
         steps = []
-        llm._parts.engine.scheduler.schedule = lambda: steps.append(launches()) or steps[-1]
+        llm._parts.engine.scheduler.schedule = lambda: steps.append(schedule()) or steps[-1]
         assert len(list(stream)) == 1
         assert sum(step.num_tokens for step in steps if step) == 96 + 4 * 8
         assert metric(llm, "num_preemptions") == 0
@@ -158,8 +158,8 @@ class Countdown(LogitsProcessor):
 
     def apply(self, scores, rows):
         for row in rows.active.nonzero()[:, 0].tolist():
-            produced = int(rows.lengths[row] - rows.prompt_lengths[row])
-            scores[row, self.starts[int(rows.slots[row])] - produced] += 1000
+            num_outputs = int(rows.lengths[row] - rows.prompt_lengths[row])
+            scores[row, self.starts[int(rows.slots[row])] - num_outputs] += 1000
 
 
 def test_a_processor_may_use_the_host(tiny, llm):

@@ -201,7 +201,7 @@ def test_raw_logprobs_follow_the_mask(llm):
     assert completion.logprobs.logprobs[0, 3] == -np.inf
 
 
-def test_mixed_with_free_requests_through_preemption(llm, tiny):
+def test_mixed_with_unconstrained_requests_through_preemption(llm, tiny):
     params = [constrained({"n": 1, "seed": seed, "top_k": 9}, json=SCHEMA) for seed in range(4)]
     params[1:1] = [sampled(50, seed=7), sampled(9, seed=8, top_k=5)]
     alone = [complete(llm, "Notice:", x) for x in params]

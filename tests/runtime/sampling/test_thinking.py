@@ -17,7 +17,7 @@ YES_OR_NO = {"choice": ["yes", "no"]}
 
 
 @pytest.fixture(scope="module")
-def pieces():
+def bpe():
     """A tokenizer that has no tokens for the markers, and joins their ends to other text."""
     trained = tokenizers.ByteLevelBPETokenizer()
     text = TEXT + " <think> a.</think>! <think>" * 50
@@ -27,9 +27,9 @@ def pieces():
 
 
 @pytest.fixture(scope="module")
-def options(pieces, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("pieces")
-    serialized = tokenizers.Tokenizer.from_str(pieces.to_str())
+def options(bpe, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bpe")
+    serialized = tokenizers.Tokenizer.from_str(bpe.to_str())
     wrapped = transformers.PreTrainedTokenizerFast(tokenizer_object=serialized, eos_token="</s>")
     wrapped.save_pretrained(folder)
     return {
@@ -40,21 +40,21 @@ def options(pieces, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def thinker(tiny, options):
+def thinking_llm(tiny, options):
     with small_llm(tiny, **options) as llm:
         yield llm
 
 
-def scripted(pieces, *texts, max_tokens=30, **fields):
+def scripted(bpe, *texts, max_tokens=30, **fields):
     """Each text is tokenized alone."""
-    script = [token for text in texts for token in pieces.encode(text).ids]
+    script = [token for text in texts for token in bpe.encode(text).ids]
     return sampled(max_tokens, **{"seed": 0} | fields, extra_args={"script": script})
 
 
 @pytest.mark.parametrize("prompt", ["Q <think>", "<think>", "a</think> Q\n<think>"])
-def test_a_budget_closes_a_marker_of_several_tokens(thinker, pieces, prompt):
-    completion = complete(thinker, prompt, scripted(pieces, *"q" * 30, thinking_token_budget=2))
-    assert pieces.decode(completion.token_ids).rstrip("q") == "qq</think>"
+def test_a_budget_closes_a_marker_of_several_tokens(thinking_llm, bpe, prompt):
+    completion = complete(thinking_llm, prompt, scripted(bpe, *"q" * 30, thinking_token_budget=2))
+    assert bpe.decode(completion.token_ids).rstrip("q") == "qq</think>"
 
 
 @pytest.mark.parametrize(
@@ -82,9 +82,9 @@ def test_a_budget_closes_a_marker_of_several_tokens(thinker, pieces, prompt):
         "mentioned in an earlier turn",
     ],
 )
-def test_markers_count_in_any_tokens(thinker, pieces, prompt, texts, budget, expected):
-    params = scripted(pieces, *texts, *"q" * 30, thinking_token_budget=budget)
-    assert pieces.decode(complete(thinker, prompt, params).token_ids).rstrip("q") == expected
+def test_markers_count_in_any_tokens(thinking_llm, bpe, prompt, texts, budget, expected):
+    params = scripted(bpe, *texts, *"q" * 30, thinking_token_budget=budget)
+    assert bpe.decode(complete(thinking_llm, prompt, params).token_ids).rstrip("q") == expected
 
 
 def test_the_end_marker_is_forced_once_over_other_constraints(llm):
@@ -99,11 +99,11 @@ def test_a_marker_that_has_a_token_counts_when_it_is_spelled_out(llm):
     assert complete(llm, prompt, sampled(1, thinking_token_budget=0)).text == "</think>"
 
 
-def test_a_phrase_may_lead_up_to_the_end_marker(tiny, pieces, options):
+def test_a_phrase_may_lead_up_to_the_end_marker(tiny, bpe, options):
     config = ReasoningConfig(reasoning_end_str=" Time is up.</think>")
     with small_llm(tiny, **options | {"reasoning_config": config}) as llm:
         for texts, expected in [("q", "qqqqqq Time is up.</think>"), ("</think>", "</think>")]:
-            params = scripted(pieces, texts, *"q" * 30, thinking_token_budget=6)
+            params = scripted(bpe, texts, *"q" * 30, thinking_token_budget=6)
             assert complete(llm, "<think>", params).text.rstrip("q") == expected
 
 
@@ -152,23 +152,23 @@ def test_a_grammar_may_write_the_end_marker_itself(llm, structure):
         run(llm, "<think>", sampled(structured_outputs=structure, thinking_token_budget=1))
 
 
-def test_no_token_runs_past_the_end_marker_into_the_answer(thinker, pieces):
-    params = scripted(pieces, "a.</think>!", structured_outputs=YES_OR_NO, thinking_token_budget=9)
-    assert params.extra_args["script"][-1] == pieces.token_to_id(">!")
-    text = complete(thinker, "Q <think>", params).text
+def test_no_token_runs_past_the_end_marker_into_the_answer(thinking_llm, bpe):
+    params = scripted(bpe, "a.</think>!", structured_outputs=YES_OR_NO, thinking_token_budget=9)
+    assert params.extra_args["script"][-1] == bpe.token_to_id(">!")
+    text = complete(thinking_llm, "Q <think>", params).text
     assert text.startswith("a.</think")
     assert text.split("</think>")[1] in ("yes", "no")
 
 
-def test_thinking_and_grammars_through_drafts_and_preemption(tiny, thinker, pieces, options):
+def test_thinking_and_grammars_through_drafts_and_preemption(tiny, thinking_llm, bpe, options):
     schema = {"type": "array", "items": {"type": "boolean"}, "minItems": 2, "maxItems": 3}
     structure = {"json": schema | {"x-guidance": {"whitespace_pattern": " "}}}
     fields = {"n": 2, "max_tokens": 60, "structured_outputs": structure}
     params = [sampled(seed=n, thinking_token_budget=n, **fields) for n in (0, 3, 5, 6)]
-    params += [scripted(pieces, "a" * n, *"</think>", **fields) for n in range(3)]
-    params.append(scripted(pieces, "x <think>", thinking_token_budget=2))
+    params += [scripted(bpe, "a" * n, *"</think>", **fields) for n in range(3)]
+    params.append(scripted(bpe, "x <think>", thinking_token_budget=2))
     prompts = ["Q <think>"] * 7 + ["Q"]
-    plain = run(thinker, prompts, params)
+    plain = run(thinking_llm, prompts, params)
     tight = {"block_size": 4, "num_gpu_blocks_override": 24}
     with speculating(tiny, {"model": tiny}, **options, **tight) as llm:
         assert tokens_of(run(llm, prompts, params)) == tokens_of(plain)
