@@ -1,6 +1,10 @@
-"""The tensors that kernels share: what the device remembers, and what one step works on.
+"""The tensors that kernels share: the per-request state on the device, and one step's inputs.
 
-Every index tensor is int32. A *row* is one request's part of a step.
+Every index tensor is int32. A *slot* is a running request's fixed index in the device's tables.
+A *row* is one request's part of a step.
+
+`ScheduleEntry`, `Row`, `DecodeItem` and `PrefillItem` name the columns of four of these tensors,
+in order. Triton kernels get the same names as offsets from `step/fields.py`.
 """
 
 from dataclasses import dataclass
@@ -8,84 +12,130 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-ROW_FIELDS = 4
-PREFILL_FIELDS = 4
-DECODE_FIELDS = 8
-
 PREFILL_TILE = 64
-"""Queries in one line of prefill attention's work."""
+"""The most query tokens in one prefill work item."""
 MIN_SPLIT_TOKENS = 64
-"""Decode attention never cuts a context into pieces shorter than this."""
+"""KV splits start at multiples of this, so only a row's last split can be shorter."""
+
+
+class ScheduleEntry(NamedTuple):
+    """The host's order for one row. A `schedule` is [1 + rows, 2], with the row count at [0, 0]."""
+
+    slot: int
+    query_len: int  # tokens to compute in this step
+
+
+class Row(NamedTuple):
+    """One request's part of a step. A padding row is all zeros."""
+
+    slot: int
+    first_token: int  # index among the step's tokens
+    query_len: int  # the row's tokens in this step
+    seq_len: int  # cached tokens plus `query_len`
+
+
+class DecodeItem(NamedTuple):
+    """A work item of split-KV attention: one KV split of one decode or verify row.
+
+    In `Batch.decode_work`, one arrival counter for each KV head follows these fields.
+    """
+
+    first_token: int  # index among the step's tokens
+    slot: int
+    kv_start: int  # the split covers the key positions [kv_start, kv_end)
+    kv_end: int
+    seq_len: int  # up to and including the row's first token, so without its drafts
+    split: int  # which of the row's splits this is
+    num_splits: int  # of the row
+    first_partial: int  # where the row's partial results start, if it has several splits
+
+
+class PrefillItem(NamedTuple):
+    """A work item of prefill attention: up to `PREFILL_TILE` consecutive queries of one row."""
+
+    first_token: int  # index among the step's tokens
+    slot: int
+    num_tokens: int
+    first_position: int  # of `first_token` in its sequence
+
+
+ROW_FIELDS = len(Row._fields)
+DECODE_FIELDS = len(DecodeItem._fields)
+PREFILL_FIELDS = len(PrefillItem._fields)
 
 
 @dataclass(frozen=True)
 class SlotState:
-    """What the device knows about the request in each slot."""
+    """The token ids and progress of the request in each slot."""
 
     tokens: Tensor  # [slots, at least max_model_len] the prompt, then everything sampled
     length: Tensor  # [slots] how many tokens are known
-    computed: Tensor  # [slots] how many of them are in the cache
+    computed: Tensor  # [slots] how many of them are in the KV cache
 
 
 @dataclass(frozen=True)
 class History:
+    """Each slot's token ids, as penalties and bans read them."""
+
     tokens: Tensor  # [slots, max_model_len]
     prompt_length: Tensor  # [slots]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Where each token of a step sits. Models read `positions` and hand the rest to attention.
+    """A step's attention metadata. Models read `positions` and pass the rest to attention.
 
-    The work lists keep attention's grids fixed: their first line holds the number of lines in use.
+    The two work lists keep attention's grids fixed, so that a CUDA graph can replay them. Each
+    starts with a header, whose first element is the number of work items in use.
 
-    - A decode line is a stretch of one single-token row's context: (token, slot, begin, end,
-      context, which split it is, splits of the row, the row's first partial result), followed by
-      an arrival counter for each KV head.
-    - A prefill line is a tile of queries: (first token, slot, tokens, first position).
-
-    A decode step gives each row `width` places: a token, then its drafts or padding.
+    In a decode step every row has `width` tokens: its newest token, then drafts or padding. It is
+    a verify step if that is more than one. Any other step is a mixed step, with rows of any length.
     """
 
-    positions: Tensor  # [tokens]
-    owners: Tensor  # [tokens] the slot of each token's request, or -1 for padding
-    rows: Tensor  # [rows, 4] (slot, first token, tokens, context length); padding has no tokens
-    block_tables: tuple[Tensor, ...]  # a cache group: [slots, max_blocks]
-    decode_work: Tensor  # [1 + rows + target_num_splits, 8 + kv_heads]
-    prefill_work: Tensor  # [1 + tiles, 4]; a decode step has room for no tile
-    caches: tuple[Tensor, ...]  # [blocks, 2 or 1 (latent), kv_heads, block_size, head_size]
+    positions: Tensor  # [num_tokens]
+    owners: Tensor  # [num_tokens] the slot of each token's request, or -1 for padding
+    rows: Tensor  # [num_rows, 4] see `Row`
+    block_tables: tuple[Tensor, ...]  # for each cache group, [slots, max_blocks]
+    decode_work: Tensor  # [1 + num_rows + target_num_splits, 8 + num_kv_heads] see `DecodeItem`
+    prefill_work: Tensor  # [1 + max_items, 4] see `PrefillItem`; only the header in a decode step
+    caches: tuple[Tensor, ...]  # [num_blocks, 2 (1 for MLA), num_kv_heads, block_size, head_dim]
     platform: str  # whose kernels run the model's operations
     attention_backend: str
-    hidden: Tensor | None = None  # [tokens, size] for a model that drafts from another's states
+    hidden: Tensor | None = None  # [num_tokens, hidden_size] a draft head's input hidden states
+
+    @property
+    def is_decode_step(self) -> bool:
+        return len(self.prefill_work) == 1
 
     @property
     def width(self) -> int:
-        return len(self.positions) // len(self.rows) if len(self.prefill_work) == 1 else 1
+        """The query length of the rows in `decode_work`: more than 1 only in a verify step."""
+        return len(self.positions) // len(self.rows) if self.is_decode_step else 1
 
     @property
     def block_table(self) -> Tensor:
-        """Inside an operation, a batch has only the layer's own table and cache."""
+        """Inside an operation, a batch has only the layer's own block table and cache."""
         (table,) = self.block_tables
         return table
 
 
 @dataclass(frozen=True)
 class Draws:
-    """Whose logits each row holds."""
+    """The request and position that each row of logits is sampled for."""
 
-    slots: Tensor  # [rows] -1 where nothing is drawn: padding, or a prompt that is not finished
-    positions: Tensor  # [rows] the position of the token that the logits predict
-    width: int = 1  # so many rows in turn are one request's, each after one more of its drafts
+    slots: Tensor  # [logit rows] -1 where nothing is sampled: padding, or an unfinished prompt
+    positions: Tensor  # [logit rows] the position of the token that the logits predict
+    width: int = 1  # consecutive logit rows per request: the query length in a verify step
 
 
 class Scoring(NamedTuple):
-    """How the product of a query and a key becomes a score."""
+    """How the dot product of a query and a key becomes an attention score."""
 
-    scale: float
-    window: int = 0  # if not 0, a query sees only so many tokens, its own among them
-    cap: float = 0.0  # if not 0, a score is cap * tanh(score / cap)
+    scale: float  # the softmax scale
+    window: int = 0  # sliding window: if not 0, a query sees this many tokens, its own included
+    cap: float = 0.0  # soft cap: if not 0, a score becomes cap * tanh(score / cap)
 
 
-def target_num_splits(kv_heads: int) -> int:
-    """Into how many stretches to cut a step's contexts, for about two programs a multiprocessor."""
-    return max(4, 264 // kv_heads)
+def target_num_splits(num_kv_heads: int) -> int:
+    """How many KV splits a step aims for over all its rows: about two programs for each SM."""
+    return max(4, 264 // num_kv_heads)

@@ -1,10 +1,14 @@
-"""Programmatic dependent launch: a kernel starts while the one before it is still running.
+"""Programmatic dependent launch (PDL): a kernel starts while the previous one is still running.
 
-Until `pdl_wait` a program may read only what no kernel of the model writes: weights, and the
-step's work lists. It may write nothing. A kernel that waits before it admits the next *vouches* to
-that one for all earlier kernels' results, which may then be read early too.
+`pdl_launch_dependents` lets the next kernel start. `pdl_wait` blocks until the previous kernel has
+finished and its writes are visible. The rules for a kernel launched with `pdl_options()`:
 
-Before Hopper the same kernels run one after another.
+- Before `pdl_wait`, a program may read only what no kernel of the model writes: weights, and the
+  step's work lists. It may write nothing.
+- If a kernel calls `pdl_wait` before `pdl_launch_dependents`, all earlier kernels have finished by
+  the time the next one starts. That one may then read their results before its own `pdl_wait`.
+
+On GPUs older than Hopper, the same kernels run one after another.
 """
 
 import functools
@@ -15,7 +19,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-"""The interpreter runs no assembly."""
+"""Whether kernels run in Triton's interpreter, which cannot run inline assembly."""
 
 
 def pdl_options() -> dict[str, Any]:
@@ -26,7 +30,7 @@ def pdl_options() -> dict[str, Any]:
 
 
 def architecture() -> int:
-    """The current card's compute capability. The interpreter follows the rules for Hopper's 90."""
+    """The current GPU's compute capability. The interpreter counts as Hopper, which is 90."""
     if triton.knobs.runtime.interpret:
         return 90
     return _architecture(triton.runtime.driver.active.get_current_device())
@@ -45,18 +49,22 @@ def pdl_launch_dependents(USE_PDL: tl.constexpr) -> None:
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr) -> None:
-    """Some program of every chained kernel must call it, or the next could overtake the last."""
+    """Every PDL kernel must call this in some program, or it could end before the previous one."""
     if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
 def prefetch(start: tl.tensor, count: tl.tensor, USE_PDL: tl.constexpr) -> None:
-    """Ask the L2 cache for `count` elements from each `start`, in whole 16-byte pieces."""
+    """Prefetch `count` elements from each pointer in `start` into L2, in whole 16-byte units."""
     if USE_PDL:
-        size = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
+        num_bytes = count * (start.dtype.element_ty.primitive_bitwidth // 8) // 16 * 16
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.gt.s32 p, $2, 0; mov.u32 $0, 0; "
             "@p cp.async.bulk.prefetch.L2.global [$1], $2; }",
-            "=r,l,r", [start.to(tl.int64) // 16 * 16, size], tl.int32, is_pure=False, pack=1,
-        )  # fmt: skip
+            constraints="=r,l,r",
+            args=[start.to(tl.int64) // 16 * 16, num_bytes],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )

@@ -1,4 +1,4 @@
-"""Steps made by hand, for kernels and their references to work on."""
+"""Small steps and weights, for kernels and their references to work on."""
 
 import dataclasses
 
@@ -36,6 +36,7 @@ def normal(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 
 
+# (bits, group size, has zero points, has an activation order)
 PACKINGS = {
     "float8 by line": (8, None, False, False),
     "float8 in groups": (8, 32, False, False),
@@ -46,13 +47,13 @@ PACKINGS = {
 }
 
 
-def weight_of(packing, dtype, *shape):
-    """Random, and scaled to keep a product's size. `packing` is None or one of `PACKINGS`."""
+def weight_of(quantization, dtype, *shape):
+    """Random, and scaled so that outputs are as large as inputs. `quantization` may be None."""
     generator, inputs = torch.Generator().manual_seed(sum(shape)), shape[-1]
     values = torch.randn(shape, generator=generator)
-    if packing is None:
+    if quantization is None:
         return Weight((values * inputs**-0.5).to(DEVICE, dtype))
-    bits, group, has_zeros, ordered = PACKINGS[packing]
+    bits, group, has_zeros, ordered = PACKINGS[quantization]
     groups = (*shape[:-1], -(-inputs // (group or inputs)))
     scales = (0.5 + torch.rand(groups, generator=generator)) * inputs**-0.5
     parts = values.to(torch.float8_e4m3fn), scales
@@ -67,7 +68,7 @@ def weight_of(packing, dtype, *shape):
 
 
 def widened(weight):
-    """What the twin gets, to give the exact result."""
+    """The weight for the reference: in float32 unless quantized, so that its result is exact."""
     return weight._replace(data=weight.data.float()) if weight.scales is None else weight
 
 
@@ -78,6 +79,8 @@ def draws_for(rows, position=3):
 
 @dataclasses.dataclass
 class Step:
+    """Everything that the step operations read and write."""
+
     state: SlotState
     tokens: torch.Tensor
     batch: Batch
@@ -94,8 +97,8 @@ class Step:
 def prepared_step(
     platform,
     rows,
-    kv_heads=2,
-    head_size=16,
+    num_kv_heads=2,
+    head_dim=16,
     dtype=torch.float32,
     block_size=16,
     planes=2,
@@ -104,32 +107,41 @@ def prepared_step(
     """`rows` are (cached tokens, new tokens, tokens still to come). Unused cache holds NaN."""
     generator = torch.Generator().manual_seed(0)
     slots, longest = len(rows) + 3, max(map(sum, rows)) + 1
-    columns = -(-longest // block_size)
-    owners = torch.randperm(slots, generator=generator)[: len(rows)].tolist()
-    table = torch.randperm(slots * columns, generator=generator).view(slots, columns)
+    max_blocks = -(-longest // block_size)
+    row_slots = torch.randperm(slots, generator=generator)[: len(rows)].tolist()
+    table = torch.randperm(slots * max_blocks, generator=generator).view(slots, max_blocks)
     history = torch.randint(500, (slots, longest), generator=generator)
     state = SlotState(*map(integers, (history.tolist(), [0] * slots, [0] * slots)))
-    cache = torch.full((slots * columns, planes, kv_heads, block_size, head_size), torch.nan)
-    for slot, row in zip(owners, rows, strict=True):
+    cache = torch.full((slots * max_blocks, planes, num_kv_heads, block_size, head_dim), torch.nan)
+    for slot, row in zip(row_slots, rows, strict=True):
         state.computed[slot], state.length[slot] = row[0], sum(row)
         past = torch.arange(row[0])
-        values = torch.randn(row[0], planes, kv_heads, head_size, generator=generator)
+        values = torch.randn(row[0], planes, num_kv_heads, head_dim, generator=generator)
         cache[table[slot, past // block_size], :, :, past % block_size] = values
 
     def stale(*shape):
+        """A buffer that still holds an earlier step's values."""
         return torch.full(shape, 7, dtype=torch.int32, device=DEVICE)
 
     tokens, padded_rows = sum(row[1] for row in rows) + 2, len(rows) + 2
     tokens = padded_rows * width if width > 1 else tokens
-    tiles = 0 if all(row[1] <= width for row in rows) else tokens // 64 + padded_rows
-    lines = 1 + padded_rows + min(12, layout.target_num_splits(kv_heads))
+    tiles = (
+        0 if all(row[1] <= width for row in rows) else tokens // layout.PREFILL_TILE + padded_rows
+    )
+    decode_work_len = 1 + padded_rows + min(12, layout.target_num_splits(num_kv_heads))
     batch = Batch(
-        stale(tokens), stale(tokens), stale(padded_rows, 4), (integers(table.tolist()),),
-        stale(lines, layout.DECODE_FIELDS + kv_heads).zero_(), stale(1 + tiles, 4).zero_(),
-        (cache.to(DEVICE, dtype),), "triton", "paged",
-    )  # fmt: skip
+        stale(tokens),
+        stale(tokens),
+        stale(padded_rows, layout.ROW_FIELDS),
+        (integers(table.tolist()),),
+        stale(decode_work_len, layout.DECODE_FIELDS + num_kv_heads).zero_(),
+        stale(1 + tiles, layout.PREFILL_FIELDS).zero_(),
+        (cache.to(DEVICE, dtype),),
+        "triton",
+        "paged",
+    )
     draws = Draws(stale(padded_rows * width), stale(padded_rows * width), width)
-    scheduled = [[slot, row[1]] for slot, row in zip(owners, rows, strict=True)]
+    scheduled = [[slot, row[1]] for slot, row in zip(row_slots, rows, strict=True)]
     schedule = integers([[len(rows), 0], *scheduled, *[[1, 9]] * 3])
     step = Step(state, stale(tokens), batch, draws, stale(padded_rows), schedule)
     if width > 1:
@@ -145,4 +157,4 @@ STEPS = {
     "mixed": [(200, 1, 0), (3, 1, 0), (70, 66, 0), (16, 1, 5), (0, 33, 40)],
 }
 SPANS = [(700, 3, 0), (127, 3, 0), (62, 1, 0), (15, 2, 0), (1, 3, 0)]
-"""For a width of 3. Drafts cross the ends of blocks and of stretches."""
+"""Rows for a query length of 3. Drafts cross the ends of cache blocks and of KV splits."""

@@ -1,6 +1,7 @@
-"""A second attention back end: PyTorch's FlexAttention, over keys gathered from their pages.
+"""A second attention back end: PyTorch's FlexAttention, over keys gathered from the paged cache.
 
-It reads lengths on the host, so it runs between the segments of a piecewise graph.
+A group of rows is packed into one sequence of queries and one of keys, and a mask limits each query
+to its own row. Lengths are read on the host, so it runs between the segments of a piecewise graph.
 """
 
 import functools
@@ -18,79 +19,99 @@ from stepgraph.kernels.batch import Batch, Scoring
 
 _TILE = 128
 _GATHERED_TOKENS = 8192
-"""Rows run together until their contexts come to this."""
+"""Rows run together until they have this many keys in all."""
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
     output = query.new_zeros(query.shape)
-    for rows, queries, keys in _groups(batch.rows.tolist()):
-        slots, starts, counts, contexts = batch.rows[rows].long().unbind(1)
-        row = torch.repeat_interleave(counts, output_size=queries)
-        gaps = starts - (counts.cumsum(0) - counts)  # rows with few drafts end in padding
-        tokens = torch.arange(queries, device=query.device) + gaps[row]
-        firsts = contexts.cumsum(0) - contexts  # of each row, among the gathered keys
-        owner = torch.repeat_interleave(contexts, output_size=keys)
-        position = torch.arange(keys, device=query.device) - firsts[owner]
-        if scoring.window:  # earlier blocks may be gone
-            position = position.maximum((contexts - counts + 1 - scoring.window)[owner])
-        blocks = batch.block_table[slots[owner], position // cache.shape[3]]
-        key, value = cache[blocks, :, :, position % cache.shape[3]].to(query.dtype).unbind(1)
+    block_size = cache.shape[3]
+    for group, num_queries, num_keys in _group_rows(batch.rows.tolist()):
+        slots, first_tokens, query_lens, seq_lens = batch.rows[group].long().unbind(1)
+        row_of_query = torch.repeat_interleave(query_lens, output_size=num_queries)
+        # Packing skips the padding that ends a verify row with few drafts.
+        skipped = first_tokens - (query_lens.cumsum(0) - query_lens)
+        tokens = torch.arange(num_queries, device=query.device) + skipped[row_of_query]
 
-        earliest = firsts[row]
-        latest = earliest + batch.positions[tokens]
+        key_starts = seq_lens.cumsum(0) - seq_lens  # of each row, among the gathered keys
+        row_of_key = torch.repeat_interleave(seq_lens, output_size=num_keys)
+        positions = torch.arange(num_keys, device=query.device) - key_starts[row_of_key]
+        if scoring.window:  # blocks before the window may have been freed
+            window_starts = seq_lens - query_lens + 1 - scoring.window
+            positions = positions.maximum(window_starts[row_of_key])
+        blocks = batch.block_table[slots[row_of_key], positions // block_size]
+        key, value = cache[blocks, :, :, positions % block_size].to(query.dtype).unbind(1)
+
+        first_key = key_starts[row_of_query]
+        last_key = first_key + batch.positions[tokens]
         if scoring.window:
-            earliest = earliest.maximum(latest + 1 - scoring.window)
-        output[tokens] = _attend_ranges(query[tokens], key, value, earliest, latest, scoring)
+            first_key = first_key.maximum(last_key + 1 - scoring.window)
+        output[tokens] = _attend_ranges(query[tokens], key, value, first_key, last_key, scoring)
     return output
 
 
-def _groups(rows: list[list[int]]) -> Iterator[tuple[slice, int, int]]:
-    """Each group's rows, queries and keys. An empty step has one too, to compile on."""
-    first_row = queries = keys = 0
-    for row, (_, _, count, context) in enumerate(rows):
-        if keys and keys + context > _GATHERED_TOKENS:
-            yield slice(first_row, row), queries, keys
-            first_row, queries, keys = row, 0, 0
-        queries, keys = queries + count, keys + context
-    yield slice(first_row, None), queries, keys
+def _group_rows(rows: list[list[int]]) -> Iterator[tuple[slice, int, int]]:
+    """Each group's rows, query count and key count. An empty step has a group, to compile on."""
+    first_row = num_queries = num_keys = 0
+    for row, (_, _, query_len, seq_len) in enumerate(rows):
+        if num_keys and num_keys + seq_len > _GATHERED_TOKENS:
+            yield slice(first_row, row), num_queries, num_keys
+            first_row = row
+            num_queries = num_keys = 0
+        num_queries += query_len
+        num_keys += seq_len
+    yield slice(first_row, None), num_queries, num_keys
 
 
 def _attend_ranges(
-    query: Tensor, key: Tensor, value: Tensor, earliest: Tensor, latest: Tensor, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, first_key: Tensor, last_key: Tensor, scoring: Scoring
 ) -> Tensor:
-    """Query i sees keys `earliest[i]` to `latest[i]`."""
-    count = len(query)
-    query, key, value = (_whole_tiles(x).transpose(0, 1)[None] for x in (query, key, value))
-    earliest, latest = _whole_tiles(earliest, key.shape[2]), _whole_tiles(latest, -1)
+    """Query i sees keys `first_key[i]` to `last_key[i]`, both included."""
+    num_queries = len(query)
+    query, key, value = (_pad_to_tiles(x).transpose(0, 1)[None] for x in (query, key, value))
+    num_keys = key.shape[2]
+    # Padding queries get an empty range.
+    first_key = _pad_to_tiles(first_key, num_keys)
+    last_key = _pad_to_tiles(last_key, -1)
 
-    def visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        return (earliest[query] <= key) & (key <= latest[query])
+    def mask_mod(batch: Tensor, head: Tensor, q_index: Tensor, kv_index: Tensor) -> Tensor:
+        return (first_key[q_index] <= kv_index) & (kv_index <= last_key[q_index])
 
-    def capped(score: Tensor, *_: Tensor) -> Tensor:
+    def softcap(score: Tensor, *_: Tensor) -> Tensor:
         return scoring.cap * torch.tanh(score / scoring.cap)
 
-    begin = earliest.view(-1, _TILE).amin(1) // _TILE
-    used = (latest.view(-1, _TILE).amax(1) // _TILE + 1 - begin).clamp(min=0)
-    tiles = torch.arange(key.shape[2] // _TILE, device=query.device)
-    listed = (begin[:, None] + tiles) % len(tiles)
-    mask = BlockMask.from_kv_blocks(
-        used.int()[None, None], listed.int()[None, None], BLOCK_SIZE=_TILE, mask_mod=visible
+    # For each tile of queries, list the tiles of keys that any of them sees.
+    first_tile = first_key.view(-1, _TILE).amin(1) // _TILE
+    last_tile = last_key.view(-1, _TILE).amax(1) // _TILE
+    num_tiles = (last_tile + 1 - first_tile).clamp(min=0)
+    all_tiles = torch.arange(num_keys // _TILE, device=query.device)
+    tile_indices = (first_tile[:, None] + all_tiles) % len(all_tiles)
+    block_mask = BlockMask.from_kv_blocks(
+        num_tiles.int()[None, None],
+        tile_indices.int()[None, None],
+        BLOCK_SIZE=_TILE,
+        mask_mod=mask_mod,
     )
     with torch_private.independent_sizes(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
-        attention: Any = _fused() if query.is_cuda else flex_attention
+        attention: Any = _compiled_flex_attention() if query.is_cuda else flex_attention
         output = attention(
-            query, key, value, capped if scoring.cap else None, mask, scoring.scale, enable_gqa=True
+            query,
+            key,
+            value,
+            score_mod=softcap if scoring.cap else None,
+            block_mask=block_mask,
+            scale=scoring.scale,
+            enable_gqa=True,
         )
-    return output[0].transpose(0, 1)[:count]
+    return output[0].transpose(0, 1)[:num_queries]
 
 
-def _whole_tiles(x: Tensor, filling: int = 0) -> Tensor:
-    """At least two, so that one compiled kernel serves every size."""
+def _pad_to_tiles(x: Tensor, value: int = 0) -> Tensor:
+    """Pad dimension 0 to whole tiles: at least two, so that one compiled kernel fits every size."""
     missing = max(2 * _TILE - len(x), -len(x) % _TILE)
-    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, missing), value=filling)
+    return F.pad(x, (0, 0) * (x.ndim - 1) + (0, missing), value=value)
 
 
 @functools.cache
-def _fused() -> Callable[..., Any]:
+def _compiled_flex_attention() -> Callable[..., Any]:
     return torch.compile(flex_attention, dynamic=True, fullgraph=True)

@@ -1,7 +1,12 @@
-"""Multi-head latent attention: all heads' keys and values come from one vector a token.
+"""The PyTorch reference for multi-head latent attention (MLA), as in DeepSeek-V2.
 
-Only that vector is cached. Its expansion into keys is folded into the queries, and its expansion
-into values is applied after the weighted sum.
+All heads' keys and values are up-projections of one small KV latent `c` for each token:
+
+    key[head] = concat(W_UK[head] @ c, k_rope)        value[head] = W_UV[head] @ c
+
+Only `c` and the RoPE key `k_rope`, which the heads share, are cached. *Weight absorption* avoids
+ever expanding them. W_UK is multiplied into the part of each query that has no RoPE ("nope"), the
+queries attend over the cache entries directly, and W_UV is applied after the weighted sum.
 """
 
 from typing import NamedTuple
@@ -15,38 +20,43 @@ from stepgraph.kernels.batch import Batch, Scoring
 
 
 class Latent(NamedTuple):
-    gain: Tensor  # [rank] of the RMS norm before the cache
+    """The weights and settings of one MLA layer's attention. `latent_dim` is its kv_lora_rank."""
+
+    gain: Tensor  # [latent_dim] the weight of the RMS norm on the latent (kv_a_layernorm)
     eps: float
-    table: Tensor  # [positions, rotated size] cosines, then sines
-    interleaved: bool  # whether a rotated pair is two neighbours, or one element of each half
-    expansion: Tensor  # [heads * (plain key size + value size), rank]
+    table: Tensor  # [positions, rope_dim] RoPE's cosines, then sines
+    interleaved: bool  # whether RoPE pairs neighbouring elements, or one of each half
+    expansion: Tensor  # [num_heads * (nope_dim + v_head_dim), latent_dim] W_UK and W_UV (kv_b_proj)
 
     def by_head(self, query: Tensor) -> tuple[Tensor, Tensor]:
-        """The expansion into keys and into values, each [heads, size, rank]."""
-        _, heads, size = query.shape
-        weight, plain = self.expansion.unflatten(0, (heads, -1)), size - self.table.shape[1]
-        return weight[:, :plain], weight[:, plain:]
+        """W_UK [num_heads, nope_dim, latent_dim] and W_UV [num_heads, v_head_dim, latent_dim]."""
+        _, num_heads, head_dim = query.shape
+        nope_dim = head_dim - self.table.shape[1]
+        weight = self.expansion.unflatten(0, (num_heads, -1))
+        return weight[:, :nope_dim], weight[:, nope_dim:]
 
 
 def attend_latents(
     query: Tensor, compressed: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
 ) -> Tensor:
-    """Store `compressed` [tokens, rank + rotated size], then attend.
+    """MLA: store each token's latent and RoPE key, then attend.
 
-    `query` is [tokens, heads, plain + rotated size], and the result [tokens, heads, value size].
+    `compressed` is [num_tokens, latent_dim + rope_dim], and `query` is [num_tokens, num_heads,
+    nope_dim + rope_dim]. The result is [num_tokens, num_heads, v_head_dim].
     """
 
-    def turned(heads: Tensor) -> Tensor:
+    def rope(heads: Tensor) -> Tensor:
         if latent.interleaved:
             heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
         return rotate(heads, latent.table, batch.positions)
 
-    to_keys, to_values = latent.by_head(query)
-    _, plain, rank = to_keys.shape
-    normed = F.rms_norm(compressed[:, None, :rank], (rank,), latent.gain, latent.eps)
-    entries = torch.cat([normed, turned(compressed[:, None, rank:])], -1)
+    w_uk, w_uv = latent.by_head(query)
+    _, nope_dim, latent_dim = w_uk.shape
+    normed = F.rms_norm(compressed[:, None, :latent_dim], (latent_dim,), latent.gain, latent.eps)
+    entries = torch.cat([normed, rope(compressed[:, None, latent_dim:])], -1)
     write_entries(entries[:, None], cache, batch)
-    absorbed = torch.einsum("thk,hkr->thr", query[..., :plain], to_keys)
-    query = torch.cat([absorbed, turned(query[..., plain:])], -1)
-    mixed = attend(query, cache, batch, Scoring(scale))[..., :rank]
-    return torch.einsum("thr,hvr->thv", mixed, to_values).contiguous()
+
+    q_latent = torch.einsum("thk,hkr->thr", query[..., :nope_dim], w_uk)
+    absorbed_query = torch.cat([q_latent, rope(query[..., nope_dim:])], -1)
+    latent_output = attend(absorbed_query, cache, batch, Scoring(scale))[..., :latent_dim]
+    return torch.einsum("thr,hvr->thv", latent_output, w_uv).contiguous()

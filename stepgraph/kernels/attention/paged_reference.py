@@ -1,4 +1,7 @@
-"""Causal attention over the paged cache."""
+"""The PyTorch reference for causal attention over the paged KV cache, and for QK-norm and RoPE.
+
+It gathers each row's keys and values from their blocks, and runs ordinary masked attention.
+"""
 
 from typing import NamedTuple
 
@@ -13,11 +16,11 @@ _GATHERED_TOKENS = 16384
 
 
 class Rotation(NamedTuple):
-    """What happens to queries and keys first: RoPE, after an RMS norm if there are gains."""
+    """What is applied to queries and keys before attention: an optional QK-norm, then RoPE."""
 
-    table: Tensor | None  # [positions, head_size] cosines, then sines
-    query_gain: Tensor | None
-    key_gain: Tensor | None
+    table: Tensor | None  # [positions, head_dim] cosines, then sines; None without RoPE
+    query_gain: Tensor | None  # [head_dim] the RMS norm weight of queries; None without QK-norm
+    key_gain: Tensor | None  # the same for keys
     eps: float
 
 
@@ -25,6 +28,7 @@ NO_ROTATION = Rotation(None, None, None, 0.0)
 
 
 def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+    """RoPE on [num_tokens, num_heads, head_dim], pairing each head's two halves (NeoX style)."""
     cos, sin = table[positions].unsqueeze(1).chunk(2, dim=-1)
     first, second = heads.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
@@ -41,7 +45,7 @@ def apply_rotation(
     return rotate(query, rotation.table, positions), rotate(key, rotation.table, positions)
 
 
-def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     """Float8 has no infinity, so what is out of its range is clamped."""
     if dtype.itemsize == 1:
         x = x.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
@@ -49,71 +53,85 @@ def narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
-    """Store each token's `key` and `value` ([tokens, kv_heads, head_size]), but for padding."""
+    """Store `key` and `value`, each [num_tokens, num_kv_heads, head_dim]. Padding is skipped."""
     write_entries(torch.stack([key, value], 1), cache, batch)
 
 
 def write_entries(entries: Tensor, cache: Tensor, batch: Batch) -> None:
-    real, block_size = batch.owners >= 0, cache.shape[3]
-    positions = batch.positions[real]
-    blocks = batch.block_table[batch.owners[real], positions // block_size]
-    cache[blocks, :, :, positions % block_size] = narrowed(entries[real], cache.dtype)
+    """Store `entries`, which are [num_tokens, 2 (1 for MLA), num_kv_heads, head_dim]."""
+    block_size = cache.shape[3]
+    is_token = batch.owners >= 0
+    positions = batch.positions[is_token]
+    blocks = batch.block_table[batch.owners[is_token], positions // block_size]
+    cache[blocks, :, :, positions % block_size] = saturating_cast(entries[is_token], cache.dtype)
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    """Each query ([tokens, heads, head_size]) attends to its row's tokens up to its own.
+    """Each query of [num_tokens, num_heads, head_dim] attends to its row's tokens up to its own.
 
-    What padding tokens get is unspecified. In a cache of one plane, the keys are the values too.
+    The output of padding tokens is unspecified. In an MLA cache, the keys are the values too.
     """
     output = query.new_zeros(query.shape)
-    decodes = []
-    for slot, start, count, context in batch.rows.tolist():
-        if count == 1:
-            decodes.append((context, slot, start))
-        elif count:
-            span = slice(start, start + count)
-            table = batch.block_table[slot, None]
-            output[span] = _attend(query[None, span], cache, table, [context], scoring)[0]
+    decode_rows = []
+    for slot, first_token, query_len, seq_len in batch.rows.tolist():
+        if query_len == 1:
+            decode_rows.append((seq_len, slot, first_token))
+        elif query_len:
+            tokens = slice(first_token, first_token + query_len)
+            block_table = batch.block_table[slot, None]
+            output[tokens] = _attend(query[None, tokens], cache, block_table, [seq_len], scoring)[0]
 
-    decodes.sort(reverse=True)
-    while decodes:
-        longest = decodes[0][0]
-        similar = [row for row in decodes if 2 * row[0] + 64 >= longest]
-        group = similar[: max(1, _GATHERED_TOKENS // longest)]
-        del decodes[: len(group)]
-        contexts, slots, tokens = map(list, zip(*group, strict=True))
-        tables = batch.block_table[slots, : -(-longest // cache.shape[3])]
-        output[tokens] = _attend(query[tokens, None], cache, tables, contexts, scoring)[:, 0]
+    # Group the decode rows by length, so that padding at most about doubles a row.
+    decode_rows.sort(reverse=True)
+    while decode_rows:
+        max_seq_len = decode_rows[0][0]
+        num_similar = sum(2 * seq_len + 64 >= max_seq_len for seq_len, _, _ in decode_rows)
+        group_size = min(num_similar, max(1, _GATHERED_TOKENS // max_seq_len))
+        seq_lens, slots, indices = map(list, zip(*decode_rows[:group_size], strict=True))
+        del decode_rows[:group_size]
+        num_blocks = -(-max_seq_len // cache.shape[3])
+        block_table = batch.block_table[slots, :num_blocks]
+        output[indices] = _attend(query[indices, None], cache, block_table, seq_lens, scoring)[:, 0]
     return output
 
 
 def _attend(
-    query: Tensor, cache: Tensor, tables: Tensor, contexts: list[int], scoring: Scoring
+    query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: list[int], scoring: Scoring
 ) -> Tensor:
-    """`query` is [rows, count, heads, head_size]: the last `count` tokens of each context."""
-    (rows, count, heads, head_size), window = query.shape, scoring.window or 2**30
-    _, planes, kv_heads, block_size, _ = cache.shape
-    ends = torch.tensor(contexts, device=query.device)[:, None]
-    keys = torch.arange(min(max(contexts), window + count - 1), device=query.device)
-    keys = keys + (ends - count + 1 - window).clamp(min=0)
-
+    """`query` is [num_rows, query_len, num_heads, head_dim]: the last tokens of each sequence."""
+    num_rows, query_len, num_heads, head_dim = query.shape
+    num_kv_heads = cache.shape[2]
+    window = scoring.window or 2**30
+    ends = torch.tensor(seq_lens, device=query.device)[:, None]
+    num_keys = min(max(seq_lens), window + query_len - 1)
+    first_key = (ends - query_len + 1 - window).clamp(min=0)
+    key_positions = first_key + torch.arange(num_keys, device=query.device)
     # Short rows repeat their last token: unwritten cache may hold NaN, which survives a mask.
-    read = keys.minimum(ends - 1)
-    first_head = tables.gather(1, read // block_size).long() * planes * kv_heads * block_size
-    offsets = torch.arange(planes * kv_heads, device=query.device)[:, None] * block_size
-    index = (first_head + read % block_size)[:, None] + offsets
-    entries = F.embedding(index, cache.view(-1, head_size)).to(query.dtype)
-    key, value = entries[:, :kv_heads], entries[:, -kv_heads:]
+    key, value = _gather_kv(cache, block_table, key_positions.minimum(ends - 1), query.dtype)
 
-    # The heads that share a key stand in for queries, so that it is read once.
-    positions = ends - count + torch.arange(count, device=query.device)
-    distance = positions.repeat(1, heads // kv_heads)[:, None, :, None] - keys[:, None, None]
+    # The heads that share a KV head are treated as more queries, so that each key is read once.
+    query_positions = ends - query_len + torch.arange(query_len, device=query.device)
+    query_positions = query_positions.repeat(1, num_heads // num_kv_heads)
+    distance = query_positions[:, None, :, None] - key_positions[:, None, None]
     visible = (distance >= 0) & (distance < window)
-    query = query.transpose(1, 2).reshape(rows, kv_heads, -1, head_size)
+    query = query.transpose(1, 2).reshape(num_rows, num_kv_heads, -1, head_dim)
     if scoring.cap:
         scores = (query.float() @ key.float().mT * (scoring.scale / scoring.cap)).tanh()
-        shares = (scores * scoring.cap).masked_fill(~visible, -torch.inf).softmax(-1)
-        output = shares.to(value.dtype) @ value
+        probs = (scores * scoring.cap).masked_fill(~visible, -torch.inf).softmax(-1)
+        output = probs.to(value.dtype) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)
-    return output.reshape(rows, heads, count, head_size).transpose(1, 2)
+    return output.reshape(num_rows, num_heads, query_len, head_dim).transpose(1, 2)
+
+
+def _gather_kv(
+    cache: Tensor, block_table: Tensor, positions: Tensor, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The keys and values at `positions`, each [num_rows, num_kv_heads, num_keys, head_dim]."""
+    _, kv_parts, num_kv_heads, block_size, head_dim = cache.shape
+    heads_per_block = kv_parts * num_kv_heads
+    blocks = block_table.gather(1, positions // block_size).long()
+    first_head = blocks * (heads_per_block * block_size) + positions % block_size
+    head_offsets = torch.arange(heads_per_block, device=cache.device)[:, None] * block_size
+    entries = F.embedding(first_head[:, None] + head_offsets, cache.view(-1, head_dim)).to(dtype)
+    return entries[:, :num_kv_heads], entries[:, -num_kv_heads:]

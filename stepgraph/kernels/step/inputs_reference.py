@@ -1,56 +1,76 @@
-"""Keeping the device's state: diffs in, a step's inputs out, sampled tokens back in."""
+"""The PyTorch reference for a step's bookkeeping on the device.
+
+`apply_writes` applies the host's changes to the per-request state, `prepare_inputs` builds a step's
+inputs from that state, and `commit_step` appends the sampled tokens to it.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, Draws, SlotState
+from stepgraph.kernels.batch import (
+    MIN_SPLIT_TOKENS,
+    PREFILL_TILE,
+    Batch,
+    DecodeItem,
+    Draws,
+    PrefillItem,
+    Row,
+    SlotState,
+)
 
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
-    """Store each (address, value) line of `writes`. Its first line holds their number."""
-    addresses, values = writes[1 : 1 + int(writes[0, 0])].unbind(1)
+    """Store the (address, value) pairs of `writes`. They follow a header that holds their count."""
+    num_writes = int(writes[0, 0])
+    addresses, values = writes[1 : 1 + num_writes].unbind(1)
     memory[addresses] = values
 
 
 def prepare_inputs(
     schedule: Tensor, state: SlotState, tokens: Tensor, batch: Batch, draws: Draws, last: Tensor
 ) -> None:
-    """Fill `tokens`, `batch`, `draws` and each row's `last` token index.
+    """Fill the input ids `tokens`, `batch`, the rows to sample `draws`, and `last`.
 
-    `schedule` has a (slot, token count) line for each row, after a line with their number.
+    `schedule` has a header with the row count, then a `ScheduleEntry` for each row. `last` gets the
+    index of each row's last token.
     """
-    used = int(schedule[0, 0])
-    slots, counts = schedule[1 : 1 + used].unbind(1)
-    ends = counts.cumsum(0, dtype=torch.int32)
-    contexts = state.computed[slots] + counts
+    num_scheduled = int(schedule[0, 0])
+    slots, query_lens = schedule[1 : 1 + num_scheduled].unbind(1)
+    row_ends = query_lens.cumsum(0, dtype=torch.int32)
+    seq_lens = state.computed[slots] + query_lens
 
-    token_slots = slots.repeat_interleave(counts)
-    total = len(token_slots)
-    offsets = (contexts - ends).repeat_interleave(counts)
-    positions = torch.arange(total, device=tokens.device) + offsets
+    token_slots = slots.repeat_interleave(query_lens)
+    offsets = (seq_lens - row_ends).repeat_interleave(query_lens)
+    positions = torch.arange(len(token_slots), device=tokens.device) + offsets
 
     fill(tokens, state.tokens[token_slots, positions], padding=0)
     fill(batch.positions, positions, padding=0)
     fill(batch.owners, token_slots, padding=-1)
-    fill(batch.rows, torch.stack([slots, ends - counts, counts, contexts], 1), padding=0)
-    fill(draws.slots, torch.where(contexts == state.length[slots], slots, -1), padding=-1)
-    fill(draws.positions, contexts, padding=0)
-    fill(last, ends - 1, padding=0)
+    first_tokens = row_ends - query_lens
+    fill(batch.rows, torch.stack([slots, first_tokens, query_lens, seq_lens], 1), padding=0)
+    # A row samples only if it reaches the last known token, unlike an early prefill chunk.
+    fill(draws.slots, torch.where(seq_lens == state.length[slots], slots, -1), padding=-1)
+    fill(draws.positions, seq_lens, padding=0)
+    fill(last, row_ends - 1, padding=0)
 
-    rows = batch.rows[:used].tolist()
-    target = len(batch.decode_work) - 1 - len(batch.rows)
-    list_work(batch.decode_work, decode_lines(rows, target))
-    list_work(batch.prefill_work, _prefill_lines(rows))
+    rows = [Row(*fields) for fields in batch.rows[:num_scheduled].tolist()]
+    write_decode_work(batch, [row for row in rows if row.query_len == 1])
+    _write_prefill_work(batch, [row for row in rows if row.query_len > 1])
 
 
 def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:
-    """Count the rows' tokens as computed, and append what was sampled. A failed draw appends 0."""
-    slots, _, _, contexts = rows[rows[:, 2] > 0].unbind(1)
-    state.computed[slots] = contexts
-    drew = draws.slots >= 0
-    slots, positions = draws.slots[drew], draws.positions[drew]
-    state.tokens[slots, positions] = sampled[drew].clamp(min=0)
-    state.length[slots] = positions + 1
+    """Count the rows' tokens as computed, and append the samples. A failed one appends 0."""
+    slots, _, query_lens, seq_lens = rows.unbind(1)
+    is_scheduled = query_lens > 0
+    state.computed[slots[is_scheduled]] = seq_lens[is_scheduled]
+
+    has_sample = draws.slots >= 0
+    sample_slots = draws.slots[has_sample]
+    positions = draws.positions[has_sample]
+    state.tokens[sample_slots, positions] = sampled[has_sample].clamp(min=0)
+    state.length[sample_slots] = positions + 1
 
 
 def fill(buffer: Tensor, values: Tensor, padding: int) -> None:
@@ -58,36 +78,62 @@ def fill(buffer: Tensor, values: Tensor, padding: int) -> None:
     buffer[len(values) :] = padding
 
 
-def decode_lines(rows: list[list[int]], target: int) -> list[list[int]]:
-    decodes = [(token, slot, context) for slot, token, count, context in rows if count == 1]
-    share = -(-sum(context for _, _, context in decodes) // target)
-    longest = _round_up(max(share, 1), MIN_SPLIT_TOKENS)
-    lines, partial = [], 0
-    for token, slot, context in decodes:
-        splits = -(-context // longest)
-        span = _round_up(-(-context // splits), MIN_SPLIT_TOKENS)
-        for split in range(splits):
-            begin, end = split * span, min(context, (split + 1) * span)
-            lines.append([token, slot, begin, end, context, split, splits, partial])
-        partial += splits if splits > 1 else 0
-    return lines
+def write_decode_work(batch: Batch, rows: list[Row]) -> None:
+    """Plan split-KV attention: cut decode or verify rows into KV splits of similar length.
+
+    A row is split as if it had no drafts, and its last split is then extended to cover them.
+    """
+    target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
+    seq_lens = [row.seq_len - row.query_len + 1 for row in rows]
+    even_share = _cdiv(sum(seq_lens), target_num_splits)
+    max_split_len = _round_up(max(even_share, 1), MIN_SPLIT_TOKENS)
+    items = []
+    first_partial = 0
+    for row, seq_len in zip(rows, seq_lens, strict=True):
+        num_splits = _cdiv(seq_len, max_split_len)
+        split_len = _round_up(_cdiv(seq_len, num_splits), MIN_SPLIT_TOKENS)
+        for split in range(num_splits):
+            is_last = split == num_splits - 1
+            item = DecodeItem(
+                first_token=row.first_token,
+                slot=row.slot,
+                kv_start=split * split_len,
+                kv_end=row.seq_len if is_last else (split + 1) * split_len,
+                seq_len=seq_len,
+                split=split,
+                num_splits=num_splits,
+                first_partial=first_partial,
+            )
+            items.append(item)
+        if num_splits > 1:  # a row of one split stores no partial result
+            first_partial += num_splits
+    _write_work_list(batch.decode_work, items)
 
 
-def _prefill_lines(rows: list[list[int]]) -> list[list[int]]:
-    # A row's last tile sees the longest context, so it starts first.
-    return [
-        [token + offset, slot, min(PREFILL_TILE, count - offset), context - count + offset]
-        for slot, token, count, context in rows
-        if count > 1
-        for offset in reversed(range(0, count, PREFILL_TILE))
-    ]
+def _write_prefill_work(batch: Batch, rows: list[Row]) -> None:
+    items = []
+    for row in rows:
+        # A row's last tile sees the most keys, so it is listed first.
+        for tile_start in reversed(range(0, row.query_len, PREFILL_TILE)):
+            item = PrefillItem(
+                first_token=row.first_token + tile_start,
+                slot=row.slot,
+                num_tokens=min(PREFILL_TILE, row.query_len - tile_start),
+                first_position=row.seq_len - row.query_len + tile_start,
+            )
+            items.append(item)
+    _write_work_list(batch.prefill_work, items)
 
 
-def list_work(work: Tensor, lines: list[list[int]]) -> None:
-    work[0, 0] = len(lines)
-    if lines:
-        work[1 : 1 + len(lines), : len(lines[0])] = torch.tensor(lines)
+def _write_work_list(work: Tensor, items: Sequence[tuple[int, ...]]) -> None:
+    work[0, 0] = len(items)
+    if items:
+        work[1 : 1 + len(items), : len(items[0])] = torch.tensor(items)
+
+
+def _cdiv(value: int, divisor: int) -> int:
+    return -(-value // divisor)
 
 
 def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
+    return _cdiv(value, multiple) * multiple

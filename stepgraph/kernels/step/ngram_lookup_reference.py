@@ -1,4 +1,7 @@
-"""Drafts by lookup: what followed when a sequence's last tokens last occurred."""
+"""The PyTorch reference for n-gram drafting (prompt lookup).
+
+It finds an earlier occurrence of a sequence's last tokens, and drafts the tokens that followed it.
+"""
 
 from typing import NamedTuple
 
@@ -9,40 +12,56 @@ from stepgraph.kernels.batch import SlotState
 
 
 class Lookup(NamedTuple):
-    shortest: int  # tokens that must match
-    longest: int  # and that are compared
-    cautious: bool  # whether a match gives no more drafts than it has tokens
+    """The settings of n-gram drafting."""
+
+    shortest: int  # prompt_lookup_min: a shorter match gives no drafts
+    longest: int  # prompt_lookup_max: the most tokens that are compared
+    cautious: bool  # whether a match of n tokens gives at most n drafts
 
 
 def look_up_drafts(
     schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: Lookup, rows: int
 ) -> None:
-    """Write drafts behind each row's tokens, and lower its count in `schedule` to cover them.
+    """Write drafts behind each row's tokens, and lower its query length in `schedule` to fit them.
 
-    The longest match wins, then the row's own history, then the latest. `corpus` holds other
-    sequences, with -1 around each. `rows` is at least the schedule's number.
+    The longest match wins, then one in the row's own history, then the latest. `corpus` holds other
+    sequences, with -1 around each. `rows` is at least the schedule's row count.
     """
-    for line in schedule[1 : 1 + int(schedule[0, 0])]:
-        slot, count = line.tolist()
-        known = state.tokens[slot, : state.length[slot]]
-        matched, end = _longest_match(known, known, lookup.longest)
-        following = known[end : end + count].tolist() * count  # near the end, it is a cycle
+    num_scheduled = int(schedule[0, 0])
+    for slot, query_len in schedule[1 : 1 + num_scheduled]:  # views into `schedule`
+        max_drafts = int(query_len) - 1
+        history = state.tokens[slot, : state.length[slot]]
+        match_len, end = _longest_match(history, history, lookup.longest)
+        # If the history ends before the drafts do, its tokens after the match repeat.
+        following = history[end : end + max_drafts].tolist() * max_drafts
         if corpus is not None:
-            other, end = _longest_match(corpus, known, lookup.longest)
-            if other > matched:
-                matched, following = other, corpus[end : end + count].tolist()
-        room = min(count - 1, matched) if lookup.cautious else count - 1
-        drafts = following[: min(room, [*following, -1].index(-1))] * (matched >= lookup.shortest)
-        state.tokens[slot, len(known) : len(known) + len(drafts)] = torch.tensor(drafts)
-        line[1] = 1 + len(drafts)
+            corpus_match_len, end = _longest_match(corpus, history, lookup.longest)
+            if corpus_match_len > match_len:
+                match_len = corpus_match_len
+                following = corpus[end : end + max_drafts].tolist()
+
+        if match_len < lookup.shortest:
+            max_drafts = 0
+        elif lookup.cautious:
+            max_drafts = min(max_drafts, match_len)
+        drafts = following[:max_drafts]
+        if -1 in drafts:  # the end of a sequence in the corpus
+            drafts = drafts[: drafts.index(-1)]
+        state.tokens[slot, len(history) : len(history) + len(drafts)] = torch.tensor(drafts)
+        query_len.fill_(1 + len(drafts))
 
 
-def _longest_match(text: Tensor, known: Tensor, longest: int) -> tuple[int, int]:
-    """Its length, and the position of the token that follows it."""
-    ends = ((text[:-1] == known[-1]) & (text[1:] >= 0)).nonzero()[:, 0] + 1
-    matched, best = 0, 0
-    while len(ends) and matched < min(longest, len(known)):
-        ends = ends[(ends > matched) & (text[ends - 1 - matched] == known[-1 - matched])]
+def _longest_match(text: Tensor, history: Tensor, max_len: int) -> tuple[int, int]:
+    """Find the longest suffix of `history` in `text`, and of equals the latest.
+
+    Returns its length, and the position of the token that follows it.
+    """
+    ends = ((text[:-1] == history[-1]) & (text[1:] >= 0)).nonzero()[:, 0] + 1
+    match_len = 0
+    best_end = 0
+    while len(ends) and match_len < min(max_len, len(history)):
+        ends = ends[(ends > match_len) & (text[ends - 1 - match_len] == history[-1 - match_len])]
         if len(ends):
-            matched, best = matched + 1, int(ends[-1])
-    return matched, best
+            match_len += 1
+            best_end = int(ends[-1])
+    return match_len, best_end

@@ -1,7 +1,18 @@
-"""Steps whose rows hold several tokens: laying them out, and keeping the drafts that were right.
+"""The PyTorch reference for a verify step's inputs, and for rejection sampling of its drafts.
 
-A draft is right if it is the very token that the sampler draws at its position. The draw's noise
-depends only on seed, position and token, so what is kept is what a run without drafts would give.
+This is rejection sampling in its shared-noise form. The target model samples at every draft
+position by Gumbel-max, with noise that depends only on the seed, the position and the token id. A
+draft is accepted if it equals the target's sample for its position. At the first mismatch that
+sample replaces the draft, and the later ones are dropped. If every draft is accepted, the sample
+after the last is the bonus token. So each kept token is the one that a run without drafts gives.
+
+The usual form accepts a draft x with probability min(1, p(x) / q(x)), for target p and drafter q,
+and otherwise samples again from max(0, p - q). Here q is never needed:
+
+- For a deterministic draft, as from n-gram lookup, the two forms have the same distribution: x is
+  accepted with probability p(x), and otherwise the token follows p without x.
+- A draft model samples with the target's noise, so it is always accepted where q equals p.
+  Elsewhere it may be accepted less often than in the usual form. The output still follows p.
 """
 
 from typing import NamedTuple
@@ -9,77 +20,90 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, Draws, SlotState
-from stepgraph.kernels.step.inputs_reference import decode_lines, fill, list_work
+from stepgraph.kernels.batch import Batch, Draws, Row, SlotState
+from stepgraph.kernels.step.inputs_reference import fill, write_decode_work
 
-REJECTED, UNDRAFTED = -2, -3
-"""In place of a sampled token: it followed a wrong draft, or the row had fewer drafts."""
+REJECTED = -2
+"""Replaces a sample that is not kept, because it follows a rejected draft or a failed sample."""
+UNDRAFTED = -3
+"""Replaces a sample at a padding token, in a row with fewer drafts than the step has room for."""
 
 
 class Span(NamedTuple):
-    """Which tokens a row holds. By default, the newest known token and then its drafts."""
+    """Which tokens are a row's queries.
 
-    shift: int = 0  # from the newest token's position to the span's first
-    lookahead: int = 0  # a position takes its token from so much further on
-    draft: int = -1  # if not -1, rows that are to have this draft fill the span, and no others run
+    The default is a verify step: the newest known token, then its drafts. A drafter's own forwards
+    use other values.
+    """
+
+    shift: int = 0  # from the newest known token's position to the row's first
+    lookahead: int = 0  # the input at position p is the token at p + lookahead: 1 for a draft head
+    draft: int = -1  # if not -1, only rows that are to get this draft run, each at the full length
 
 
 def prepare_spans(
     schedule: Tensor, state: SlotState, span: Span, tokens: Tensor, batch: Batch, draws: Draws
 ) -> None:
-    """`prepare_inputs` for rows of `batch.width` places. The last `draws.width` of each draw.
+    """`prepare_inputs` for a verify step, or for a drafter's forward.
 
-    A row's decode lines are those of its first token, with the last one's end moved to its own.
+    Every row is padded to the query length `batch.width`. Its last `draws.width` tokens sample.
     """
-    width, used = batch.width, int(schedule[0, 0])
-    slots, counts = schedule[1 : 1 + used].unbind(1)
+    step_query_len = batch.width
+    num_scheduled = int(schedule[0, 0])
+    slots, query_lens = schedule[1 : 1 + num_scheduled].unbind(1)
     if span.draft >= 0:
-        counts = width * (counts > span.draft + 1)
-    firsts, place = state.computed[slots] + span.shift, torch.arange(width, device=tokens.device)
-    real = place < counts[:, None]
-    owners, positions = torch.where(real, slots[:, None], -1), (firsts[:, None] + place) * real
-    ids = state.tokens[slots[:, None], positions + span.lookahead] * real
+        query_lens = step_query_len * (query_lens > span.draft + 1)
+    first_positions = state.computed[slots] + span.shift
 
-    starts = torch.arange(used, device=tokens.device) * width
-    fill(tokens, ids.flatten(), padding=0)
+    # These are [num_scheduled, step_query_len], with 0 or -1 for padding.
+    offsets = torch.arange(step_query_len, device=tokens.device)
+    is_token = offsets < query_lens[:, None]
+    token_slots = torch.where(is_token, slots[:, None], -1)
+    positions = (first_positions[:, None] + offsets) * is_token
+    input_ids = state.tokens[slots[:, None], positions + span.lookahead] * is_token
+    sample_positions = (positions + 1 + span.lookahead) * is_token
+    fill(tokens, input_ids.flatten(), padding=0)
     fill(batch.positions, positions.flatten(), padding=0)
-    fill(batch.owners, owners.flatten(), padding=-1)
-    rows = torch.stack([slots, starts, counts, firsts + counts], 1) * (counts > 0)[:, None]
-    fill(batch.rows, rows, padding=0)
-    predicted = (positions + 1 + span.lookahead) * real
-    fill(draws.slots, owners[:, -draws.width :].flatten(), padding=-1)
-    fill(draws.positions, predicted[:, -draws.width :].flatten(), padding=0)
+    fill(batch.owners, token_slots.flatten(), padding=-1)
+    fill(draws.slots, token_slots[:, -draws.width :].flatten(), padding=-1)
+    fill(draws.positions, sample_positions[:, -draws.width :].flatten(), padding=0)
 
-    spans = {token: (slot, count, end) for slot, token, count, end in rows.tolist() if count}
-    first_tokens = [
-        [slot, token, 1, end - count + 1] for token, (slot, count, end) in spans.items()
-    ]
-    lines = decode_lines(first_tokens, len(batch.decode_work) - 1 - len(batch.rows))
-    for line in lines:
-        if line[3] == line[4]:
-            line[3] = spans[line[0]][2]
-    list_work(batch.decode_work, lines)
+    first_tokens = torch.arange(num_scheduled, device=tokens.device) * step_query_len
+    rows = torch.stack([slots, first_tokens, query_lens, first_positions + query_lens], 1)
+    is_running = query_lens > 0
+    fill(batch.rows, rows * is_running[:, None], padding=0)
+    write_decode_work(batch, [Row(*fields) for fields in rows[is_running].tolist()])
 
 
 def accept_drafts(
     state: SlotState, rows: Tensor, tokens: Tensor, draws: Draws, sampled: Tensor, last: Tensor
 ) -> None:
-    """`commit_step` for spans: append what was sampled, up to the first wrong draft's place.
+    """Rejection sampling, and `commit_step` for a verify step.
 
-    The other places of `sampled` are marked, and leave `draws`. `last` gets the last kept place.
-    In a row with drafts a failed draw is not kept, even the first: a draft's NaN can spread to it.
+    Each row appends its samples up to and including the first that differs from its draft. The
+    others become `REJECTED` or `UNDRAFTED` in `sampled`, and -1 in `draws.slots`. `last` gets the
+    index of the row's last kept sample.
+
+    A row with drafts keeps no failed sample, not even its first: a draft's NaN can spread to it.
     """
-    for row, (slot, start, count, context) in enumerate(rows.tolist()):
-        if not count:
+    for row, (slot, first_token, query_len, seq_len) in enumerate(rows.tolist()):
+        if not query_len:
             last[row] = 0
             continue
-        drawn, drafts = sampled[start : start + count], tokens[start + 1 : start + count]
-        kept = 1 + int(((drawn[:-1] == drafts) & (drawn[1:] >= 0)).cumprod(0).sum())
-        kept = kept if drawn[0] >= 0 or count == 1 else 0
-        known = context - count + 1
-        state.tokens[slot, known : known + kept] = drawn[:kept].clamp(min=0)
-        state.length[slot], state.computed[slot] = known + kept, known + kept - 1
-        drawn[kept:] = REJECTED
-        sampled[start + count : start + draws.width] = UNDRAFTED
-        draws.slots[start + kept : start + count] = -1
-        last[row] = start + max(kept - 1, 0)
+        row_end = first_token + query_len
+        samples = sampled[first_token:row_end]
+        drafts = tokens[first_token + 1 : row_end]
+        if samples[0] < 0 and query_len > 1:
+            num_kept = 0
+        else:
+            is_accepted = (samples[:-1] == drafts) & (samples[1:] >= 0)
+            num_kept = 1 + int(is_accepted.cumprod(0).sum())
+
+        length = seq_len - query_len + 1  # known tokens, without drafts
+        state.tokens[slot, length : length + num_kept] = samples[:num_kept].clamp(min=0)
+        state.length[slot] = length + num_kept
+        state.computed[slot] = length + num_kept - 1
+        samples[num_kept:] = REJECTED
+        sampled[row_end : first_token + draws.width] = UNDRAFTED
+        draws.slots[first_token + num_kept : row_end] = -1
+        last[row] = first_token + max(num_kept - 1, 0)

@@ -15,35 +15,39 @@ from tests.kernels.steps import (
 )
 
 
-def within(platform, lengths, size, dtype):
-    """The second row and the padding hold NaN, which must stay there."""
+def run_encoder_attention(platform, lengths, head_dim, dtype):
+    """The second row and the padding hold NaN, which must not reach the other rows."""
     owners = integers([9 - row for row, n in enumerate(lengths) for _ in range(n)] + [-1] * 70)
     positions = integers([x for n in lengths for x in range(n)] + [0] * 70)
-    merged, sound = normal(len(owners), 6, size, dtype=dtype), (owners >= 0) & (owners != 8)
-    merged[~sound] = torch.nan
-    return platform.attend_within(*merged.split(2, 1), positions, owners, size**-0.5)[sound]
+    merged, is_finite = normal(len(owners), 6, head_dim, dtype=dtype), (owners >= 0) & (owners != 8)
+    merged[~is_finite] = torch.nan
+    return platform.attend_within(*merged.split(2, 1), positions, owners, head_dim**-0.5)[is_finite]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("lengths", "size"), [((1, 3, 1, 59, 64, 130, 2), 20), ((515, 9), 64)])
-def test_attention_within_rows_matches_the_twin(lengths, size, dtype):
-    ours, twin = (within(x, lengths, size, dtype) for x in (kernels(), references()))
-    torch.testing.assert_close(ours, twin, rtol=0, atol=TOLERANCE[dtype])
+@pytest.mark.parametrize(("lengths", "head_dim"), [((1, 3, 1, 59, 64, 130, 2), 20), ((515, 9), 64)])
+def test_encoder_attention_matches_the_reference(lengths, head_dim, dtype):
+    actual, expected = (
+        run_encoder_attention(x, lengths, head_dim, dtype) for x in (kernels(), references())
+    )
+    torch.testing.assert_close(actual, expected, rtol=0, atol=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("kind", "size"), [("decode", 64), ("mixed", 20)])
-def test_attention_to_a_source_matches_plain_attention(kind, size, dtype):
+@pytest.mark.parametrize(("kind", "head_dim"), [("decode", 64), ("mixed", 20)])
+def test_cross_attention_matches_plain_attention(kind, head_dim, dtype):
     batch, length = prepared_step(references(), STEPS[kind]).batch, 150
-    slots, real = len(batch.block_table), batch.owners >= 0
+    slots, is_token = len(batch.block_table), batch.owners >= 0
     table = torch.randperm(slots * 10, generator=torch.Generator().manual_seed(0)).view(slots, 10)
-    cache = torch.full((slots * 10, 2, 3, 16, size), torch.nan, dtype=dtype, device=DEVICE)
-    entries, table = normal(slots, length, 2, 3, size, dtype=dtype), integers(table.tolist())
+    cache = torch.full((slots * 10, 2, 3, 16, head_dim), torch.nan, dtype=dtype, device=DEVICE)
+    entries, table = normal(slots, length, 2, 3, head_dim, dtype=dtype), integers(table.tolist())
     store_encoder_kv(entries, cache, table)
-    query = normal(len(real), 3, size, seed=1, dtype=dtype)
-    key, value = entries[batch.owners[real]].float().unbind(2)
-    shares = (torch.einsum("thd,tshd->ths", query[real].float(), key) * 0.2).softmax(-1)
-    expected = torch.einsum("ths,tshd->thd", shares, value)
+    query = normal(len(is_token), 3, head_dim, seed=1, dtype=dtype)
+    key, value = entries[batch.owners[is_token]].float().unbind(2)
+    probs = (torch.einsum("thd,tshd->ths", query[is_token].float(), key) * 0.2).softmax(-1)
+    expected = torch.einsum("ths,tshd->thd", probs, value)
     for platform in (kernels(), references()):
         output = platform.attend_to_source(query, cache, batch.rows, table, length, 0.2)
-        torch.testing.assert_close(output[real].float(), expected, rtol=0, atol=TOLERANCE[dtype])
+        torch.testing.assert_close(
+            output[is_token].float(), expected, rtol=0, atol=TOLERANCE[dtype]
+        )

@@ -18,107 +18,127 @@ from tests.marks import grid, slow
 
 
 def attended(
-    platform, rows, heads, kv_heads, size, dtype, window=0, cap=0.0, block_size=16, rotation=None,
-    cache_dtype=None, width=1,
-):  # fmt: skip
+    platform,
+    rows,
+    num_heads,
+    num_kv_heads,
+    head_dim,
+    dtype,
+    window=0,
+    cap=0.0,
+    block_size=16,
+    rotation=None,
+    cache_dtype=None,
+    width=1,
+):
     step = prepared_step(
-        platform, rows, kv_heads, size, cache_dtype or dtype, block_size, width=width
+        platform, rows, num_kv_heads, head_dim, cache_dtype or dtype, block_size, width=width
     )
-    for slot, _, count, context in step.batch.rows.tolist() if window else ():
-        gone = step.batch.block_table[slot, : max(0, context - count + 1 - window) // block_size]
-        step.batch.caches[0][gone] = torch.nan
-    merged = normal(len(step.tokens), heads + 2 * kv_heads, size, dtype=dtype)
-    real = step.batch.owners >= 0
-    merged[~real] = torch.nan
-    query, key, value = merged.split([heads, kv_heads, kv_heads], 1)
+    if window:  # blocks before the window may have been freed
+        for slot, _, num_new, seq_len in step.batch.rows.tolist():
+            num_freed = max(0, seq_len - num_new + 1 - window) // block_size
+            step.batch.caches[0][step.batch.block_table[slot, :num_freed]] = torch.nan
+    merged = normal(len(step.tokens), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
+    is_token = step.batch.owners >= 0
+    merged[~is_token] = torch.nan
+    query, key, value = merged.split([num_heads, num_kv_heads, num_kv_heads], 1)
     (cache,) = step.batch.caches
-    rest = cache, step.batch, Scoring(size**-0.5, window, cap)
+    rest = cache, step.batch, Scoring(head_dim**-0.5, window, cap)
     if rotation and platform.store_and_attend:
-        return platform.store_and_attend(query, key, value, rotation, *rest)[real], cache
+        return platform.store_and_attend(query, key, value, rotation, *rest)[is_token], cache
     query, key = apply_rotation(query, key, rotation or NO_ROTATION, step.batch.positions)
     platform.write_cache(key, value, cache, step.batch)
     for _ in range(2):  # a second layer finds the work lists as the first did
         output = platform.attend(query, *rest)
-    return output[real], cache
+    return output[is_token], cache
 
 
-def assert_matches_twin(rows, heads, kv_heads, size, dtype, **options):
-    ours, twin = (
-        attended(platform, rows, heads, kv_heads, size, dtype, **options)
+def assert_matches_reference(rows, num_heads, num_kv_heads, head_dim, dtype, **options):
+    actual, expected = (
+        attended(platform, rows, num_heads, num_kv_heads, head_dim, dtype, **options)
         for platform in (kernels(), references())
     )
     stored = TOLERANCE[dtype] if "rotation" in options else 0
     torch.testing.assert_close(
-        ours[1].float(), twin[1].float(), rtol=stored, atol=stored, equal_nan=True
+        actual[1].float(), expected[1].float(), rtol=stored, atol=stored, equal_nan=True
     )
-    torch.testing.assert_close(ours[0], twin[0], rtol=0, atol=TOLERANCE[dtype])
+    torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=TOLERANCE[dtype])
 
 
 @pytest.mark.parametrize(
     ("kind", "dtype"), grid(STEPS, DTYPES, quick=[("decode", torch.float32)]), ids=str
 )
-def test_attention_matches_the_twin(kind, dtype):
-    assert_matches_twin(STEPS[kind], 4, 2, 32, dtype)
+def test_attention_matches_the_reference(kind, dtype):
+    assert_matches_reference(STEPS[kind], 4, 2, 32, dtype)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size"), [(3, 1, 20), slow(2, 2, 80), slow(7, 1, 8), slow(1, 1, 256)]
+    ("num_heads", "num_kv_heads", "head_dim"),
+    [(3, 1, 20), slow(2, 2, 80), slow(7, 1, 8), slow(1, 1, 256)],
 )
-def test_shapes_that_are_not_powers_of_two(heads, kv_heads, size):
-    assert_matches_twin(STEPS["mixed"], heads, kv_heads, size, torch.float16, block_size=12)
+def test_shapes_that_are_not_powers_of_two(num_heads, num_kv_heads, head_dim):
+    assert_matches_reference(
+        STEPS["mixed"], num_heads, num_kv_heads, head_dim, torch.float16, block_size=12
+    )
 
 
 @pytest.mark.parametrize("window", [slow(1), 20, slow(100)])
 def test_sliding_window(window):
-    assert_matches_twin([(700, 1, 0), *STEPS["mixed"]], 2, 1, 16, torch.float32, window=window)
+    assert_matches_reference([(700, 1, 0), *STEPS["mixed"]], 2, 1, 16, torch.float32, window=window)
 
 
 @pytest.mark.parametrize("first", [slow("nothing"), slow("rope"), "norm and rope"])
 @pytest.mark.parametrize(
-    ("kind", "size", "window"), [("decode", 128, 0), ("decode", 20, 30), ("mixed", 20, 0)]
+    ("kind", "head_dim", "window"), [("decode", 128, 0), ("decode", 20, 30), ("mixed", 20, 0)]
 )
-def test_rotating_and_storing_inside_attention(kind, size, window, first):
-    dtype, angles = DTYPES[-1], normal(800, size // 2)
+def test_qk_norm_rope_and_cache_write_inside_attention(kind, head_dim, window, first):
+    dtype, angles = DTYPES[-1], normal(800, head_dim // 2)
     table = torch.cat([angles.cos(), angles.sin()], 1) if "rope" in first else None
-    gains = 1 + normal(2, size, dtype=dtype) / 9 if "norm" in first else (None, None)
-    rotation = Rotation(table, *gains, 0.1)
-    assert_matches_twin(STEPS[kind], 3, 1, size, dtype, window=window, rotation=rotation)
+    norm_weights = 1 + normal(2, head_dim, dtype=dtype) / 9 if "norm" in first else (None, None)
+    rotation = Rotation(table, *norm_weights, 0.1)
+    assert_matches_reference(STEPS[kind], 3, 1, head_dim, dtype, window=window, rotation=rotation)
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "window"), [slow(8, 2, 128, 0), (7, 1, 20, 0), slow(2, 2, 16, 70)]
+    ("num_heads", "num_kv_heads", "head_dim", "window"),
+    [slow(8, 2, 128, 0), (7, 1, 20, 0), slow(2, 2, 16, 70)],
 )
-def test_rows_with_drafts(heads, kv_heads, size, window):
-    dtype, angles = DTYPES[-1], normal(800, size // 2)
-    table, gains = torch.cat([angles.cos(), angles.sin()], 1), 1 + normal(2, size, dtype=dtype) / 9
-    rotation = {} if window else {"rotation": Rotation(table, *gains, 0.1)}
-    assert_matches_twin(SPANS, heads, kv_heads, size, dtype, window=window, width=3, **rotation)
+def test_verify_step(num_heads, num_kv_heads, head_dim, window):
+    dtype, angles = DTYPES[-1], normal(800, head_dim // 2)
+    table, norm_weights = (
+        torch.cat([angles.cos(), angles.sin()], 1),
+        1 + normal(2, head_dim, dtype=dtype) / 9,
+    )
+    rotation = {} if window else {"rotation": Rotation(table, *norm_weights, 0.1)}
+    assert_matches_reference(
+        SPANS, num_heads, num_kv_heads, head_dim, dtype, window=window, width=3, **rotation
+    )
 
 
 @pytest.mark.parametrize("kind", ["decode", slow("mixed")])
-def test_capped_scores(kind):
-    assert_matches_twin(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROTATION)
+def test_softcap(kind):
+    assert_matches_reference(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROTATION)
 
 
 @pytest.mark.gpu  # the interpreter rounds to float8 wrongly
 @pytest.mark.parametrize(
-    ("dtype", "size"), [*((x, 32) for x in DTYPES), (DTYPES[-1], 128)], ids=str
+    ("dtype", "head_dim"), [*((x, 32) for x in DTYPES), (DTYPES[-1], 128)], ids=str
 )
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
-def test_a_float8_cache(kind, dtype, size):
+def test_a_float8_cache(kind, dtype, head_dim):
     options = {"rotation": NO_ROTATION, "cache_dtype": torch.float8_e4m3fn}
-    assert_matches_twin(STEPS[kind], 4, 2, size, dtype, **options)
+    assert_matches_reference(STEPS[kind], 4, 2, head_dim, dtype, **options)
 
 
 @pytest.mark.gpu
 def test_drafts_in_a_float8_cache():
     options = {"rotation": NO_ROTATION, "cache_dtype": torch.float8_e4m3fn, "width": 3}
-    assert_matches_twin(SPANS, 8, 2, 128, DTYPES[-1], **options)
+    assert_matches_reference(SPANS, 8, 2, 128, DTYPES[-1], **options)
 
 
 @pytest.mark.slow
-def test_more_tiles_than_programs():
-    assert_matches_twin([(40, 300, 0), *[(3, 2, 0)] * 30], 2, 1, 16, torch.float16)
+def test_more_prefill_items_than_programs():
+    assert_matches_reference([(40, 300, 0), *[(3, 2, 0)] * 30], 2, 1, 16, torch.float16)
 
 
 @pytest.mark.gpu
