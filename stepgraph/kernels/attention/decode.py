@@ -1,4 +1,13 @@
-"""Split-KV attention for rows of one token."""
+"""Split-KV paged attention (FlashDecoding) for rows of one token.
+
+Each work item in `batch.decode_work` is one KV split of one row. A program runs an online softmax
+over that split for one KV head. The query heads that share the KV head (GQA) form the tile's M
+dimension, so each key is read once. If a row has several splits, their partial results are merged
+by LSE in `split_kv.py`.
+
+In a decode step, the kernel also applies QK-norm and RoPE, and stores the new key and value. A
+layer's attention is then a single launch.
+"""
 
 import triton
 import triton.language as tl
@@ -7,141 +16,289 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    as_cached,
-    attend_stretch,
+    attend_kv_range,
     capped,
     nothing_seen,
     padded_head_size,
+    to_cache_dtype,
 )
 from stepgraph.kernels.attention.paged_reference import Rotation
-from stepgraph.kernels.attention.rope import load_heads, turn_at, turned
+from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.split_kv import (
-    finish_stretch,
-    programs_for_lines,
-    room_for_partials,
+    allocate_partials,
+    finish_split,
+    num_decode_programs,
 )
 from stepgraph.kernels.batch import Batch, Scoring
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
+from stepgraph.kernels.step.fields import (
+    DECODE_FIRST_PARTIAL,
+    DECODE_FIRST_TOKEN,
+    DECODE_KV_END,
+    DECODE_KV_START,
+    DECODE_NUM_SPLITS,
+    DECODE_SEQ_LEN,
+    DECODE_SLOT,
+    DECODE_SPLIT,
+)
 
-_AHEAD = tl.constexpr(128)
-"""Tokens of each stretch that are fetched early. More would push each other out of the L2 cache."""
+_PREFETCH_TOKENS = tl.constexpr(128)
+"""Tokens of each KV split that are prefetched. More would evict each other from the L2 cache."""
 
 
-def attend_decodes(
-    query: Tensor, key: Tensor | None, value: Tensor | None, rotation: Rotation, cache: Tensor,
-    batch: Batch, scoring: Scoring,
-) -> Tensor:  # fmt: skip
-    """With `key` and `value`, it also stores each row's own token, which the cache still lacks."""
-    _, heads, head_size = query.shape
-    _, _, kv_heads, block_size, _ = cache.shape
-    padded, group = padded_head_size(head_size), triton.next_power_of_2(heads // kv_heads)
-    partials, output = room_for_partials(batch, heads, padded), query.new_empty(query.shape)
-    chosen = tiles.for_decode(len(batch.rows), heads, padded * query.element_size())
-    strides = [(query if x is None else x).stride()[:2] for x in (query, key, value)]
-    _attend_decodes[(kv_heads, programs_for_lines(batch, kv_heads))](
-        query, key, value, *rotation, cache, batch.block_table, batch.decode_work, partials, output,
-        scoring.scale * LOG2_E, *strides[0], *strides[1], *strides[2], batch.block_table.stride(0),
-        batch.decode_work.stride(0),
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
-        WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, GROUP=group, QUERIES=max(16, group),
-        MERGED=max(1, 512 * chosen.warps // (group * padded)), KEYS=chosen.keys,
-        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages,
+def decode_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    rotation: Rotation,
+    cache: Tensor,
+    batch: Batch,
+    scoring: Scoring,
+) -> Tensor:
+    """Attend for the step's one-token rows. The output's other tokens are left unwritten.
+
+    Given `key` and `value`, it also stores them in the cache. Only a decode step may pass them.
+    """
+    _, num_heads, head_dim = query.shape
+    _, _, num_kv_heads, block_size, _ = cache.shape
+    block_d = padded_head_size(head_dim)
+    merge_m = triton.next_power_of_2(num_heads // num_kv_heads)
+    partials = allocate_partials(batch, num_heads, block_d)
+    output = query.new_empty(query.shape)
+    config = tiles.for_decode(len(batch.rows), num_heads, block_d * query.element_size())
+    q_strides = query.stride()
+    k_strides = q_strides if key is None else key.stride()
+    v_strides = q_strides if value is None else value.stride()
+    _decode_attention[(num_kv_heads, num_decode_programs(batch, num_kv_heads))](
+        q_ptr=query,
+        k_ptr=key,
+        v_ptr=value,
+        cos_sin_ptr=rotation.table,
+        q_norm_weight_ptr=rotation.query_gain,
+        k_norm_weight_ptr=rotation.key_gain,
+        eps=rotation.eps,
+        cache_ptr=cache,
+        block_table_ptr=batch.block_table,
+        work_ptr=batch.decode_work,
+        partials_ptr=partials,
+        out_ptr=output,
+        qk_scale=scoring.scale * LOG2_E,
+        q_token_stride=q_strides[0],
+        q_head_stride=q_strides[1],
+        k_token_stride=k_strides[0],
+        k_head_stride=k_strides[1],
+        v_token_stride=v_strides[0],
+        v_head_stride=v_strides[1],
+        block_table_stride=batch.block_table.stride(0),
+        work_stride=batch.decode_work.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        WINDOW=scoring.window,
+        SOFTCAP=scoring.cap * LOG2_E,
+        BLOCK_M=max(16, merge_m),
+        BLOCK_N=config.keys,
+        BLOCK_D=block_d,
+        MERGE_M=merge_m,
+        MERGE_SPLITS=max(1, 512 * config.warps // (merge_m * block_d)),
+        NUM_THREADS=32 * config.warps,
+        num_warps=config.warps,
+        num_stages=config.stages,
         **pdl_options(),
-    )  # fmt: skip
+    )
     return output
 
 
 @triton.jit
-def _attend_decodes(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor,
-    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, cache: tl.tensor,
-    block_table: tl.tensor, work: tl.tensor, partials: tl.tensor, output: tl.tensor,
-    scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
-    key_stride: tl.tensor, key_head_stride: tl.tensor, value_stride: tl.tensor,
-    value_head_stride: tl.tensor, table_stride: tl.tensor, work_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, GROUP: tl.constexpr,
-    QUERIES: tl.constexpr, MERGED: tl.constexpr, KEYS: tl.constexpr, THREADS: tl.constexpr,
+def _decode_attention(
+    # New tokens
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
+    v_ptr: tl.tensor,  # like k_ptr
+    # QK-norm and RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
+    k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
+    eps: tl.tensor,
+    # Cache, work list and results
+    cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
+    partials_ptr: tl.tensor,  # [max_partials, NUM_HEADS, BLOCK_D + PARTIAL_TAIL] scratch
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    # Scalars
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    # Strides
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    block_table_stride: tl.tensor,
+    work_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,  # sliding window, or 0
+    SOFTCAP: tl.constexpr,  # times log2(e), or 0
+    BLOCK_M: tl.constexpr,  # query heads for each KV head, padded for tl.dot
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    MERGE_M: tl.constexpr,  # query heads for each KV head, padded to a power of two
+    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    NUM_THREADS: tl.constexpr,
     USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program reads one stretch of one KV head's context, for all the heads that share it.
+) -> None:
+    """One program attends over one KV split of one KV head, for all the query heads that share it.
 
-    If the context has several stretches, the program that finishes last merges them.
+    Grid: (KV heads, work items). In a mixed step the grid is smaller, and programs loop over items.
     """
-    SHARING: tl.constexpr = HEADS // KV_HEADS
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    ROTATES: tl.constexpr = angles is not None
-    NORMS: tl.constexpr = key_gain is not None
+    GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
+    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
     kv_head = tl.program_id(0)
-    member = tl.arange(0, QUERIES)
-    dim = tl.broadcast_to(tl.arange(0, PADDED)[None, :], (QUERIES, PADDED))
-    head, head_cache = kv_head * SHARING + member, cache + kv_head * BLOCK_SIZE * HEAD
-    real = (member < SHARING)[:, None]
-    index, count = tl.program_id(1), tl.load(work)
-    more = index < count
-    while more:
-        line = work + (1 + index) * work_stride
-        token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
-        begin, end, context = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
-        split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
+    offs_m = tl.arange(0, BLOCK_M)
+    offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_M, BLOCK_D))
+    head = kv_head * GROUP_SIZE + offs_m
+    head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
+    mask_m = (offs_m < GROUP_SIZE)[:, None]
+    item = tl.program_id(1)
+    num_items = tl.load(work_ptr)
+    has_work = item < num_items
+    while has_work:
+        item_ptr = work_ptr + (1 + item) * work_stride
+        token = tl.load(item_ptr + DECODE_FIRST_TOKEN).to(tl.int64)
+        blocks_ptr = block_table_ptr + tl.load(item_ptr + DECODE_SLOT) * block_table_stride
+        kv_start = tl.load(item_ptr + DECODE_KV_START)
+        kv_end = tl.load(item_ptr + DECODE_KV_END)
+        seq_len = tl.load(item_ptr + DECODE_SEQ_LEN)
+        split = tl.load(item_ptr + DECODE_SPLIT)
+        num_splits = tl.load(item_ptr + DECODE_NUM_SPLITS)
+        first_partial = tl.load(item_ptr + DECODE_FIRST_PARTIAL)
         if WINDOW:
-            begin = tl.maximum(begin, context - WINDOW)
-        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, USE_PDL)
-        query_turn = turn_at(angles, context - 1, query_gain, dim, HEAD)
-        key_turn = turn_at(angles, context - 1, key_gain, dim, HEAD)
-        last_block = tl.load(table + (context - 1) // BLOCK_SIZE).to(tl.int64)
+            kv_start = tl.maximum(kv_start, seq_len - WINDOW)
+
+        # Fetch what does not depend on the previous kernel while that one still runs.
+        prefetch_kv(
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            KV_STRIDE,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            NUM_THREADS,
+            USE_PDL,
+        )
+        q_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM)
+        k_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM)
+        last_block = tl.load(blocks_ptr + (seq_len - 1) // BLOCK_SIZE).to(tl.int64)
         pdl_wait(USE_PDL)
         pdl_launch_dependents(USE_PDL)
 
-        starts = queries + token * query_stride + head[:, None] * query_head_stride
-        raw_query = load_heads(starts, real & (dim < HEAD), dim, HEAD, ROTATES)
-        if keys is not None:
-            # The last stretch starts out from the row's own token, without a trip to the cache.
-            owns = real & (dim < tl.where(end == context, HEAD, 0))
-            value = tl.load(
-                values + token * value_stride + kv_head * value_head_stride + dim, owns, 0.0
-            )
-            key_start = keys + token * key_stride + kv_head * key_head_stride
-            raw_key = load_heads(key_start, owns, dim, HEAD, ROTATES)
-            key = turned(raw_key, key_turn, eps, HEAD, ROTATES, NORMS)
-        query = turned(raw_query, query_turn, eps, HEAD, ROTATES, NORMS)
-        total, peak, weight = nothing_seen(QUERIES, PADDED)
-        if keys is not None:
-            cell = head_cache + last_block * (2 * PLANE) + (context - 1) % BLOCK_SIZE * HEAD + dim
-            tl.store(cell, as_cached(key, cache), owns & (member == 0)[:, None])
-            tl.store(cell + PLANE, as_cached(value, cache), owns & (member == 0)[:, None])
-            # Rounded apart: float8 that is both stored and moved between threads is miscompiled.
-            key, value = as_cached(key, cache), as_cached(value.to(tl.float32), cache)
-            score = capped(tl.sum(query.to(tl.float32) * key.to(tl.float32), 1) * scale, CAP)
-            total += value.to(tl.float32)
-            peak = tl.where(end == context, score, peak)
-            weight += tl.where(end == context, 1.0, 0.0)
-            end = tl.minimum(end, context - 1)
-        total, peak, weight = attend_stretch(
-            query, tl.full((QUERIES,), 2**30, tl.int32), total, peak, weight, head_cache, table,
-            begin, end, scale, KV_HEADS, BLOCK_SIZE, HEAD, 0, CAP, KEYS, True,
-        )  # fmt: skip
+        q_ptrs = q_ptr + token * q_token_stride + head[:, None] * q_head_stride
+        q_pairs = load_rope_pairs(q_ptrs, mask_m & (offs_d < HEAD_DIM), offs_d, HEAD_DIM, HAS_ROPE)
+        if k_ptr is not None:
+            # Only the row's last split loads the new key and value, once for each query head.
+            new_mask = mask_m & (offs_d < tl.where(kv_end == seq_len, HEAD_DIM, 0))
+            v_head_ptr = v_ptr + token * v_token_stride + kv_head * v_head_stride
+            v = tl.load(v_head_ptr + offs_d, new_mask, 0.0)
+            k_head_ptr = k_ptr + token * k_token_stride + kv_head * k_head_stride
+            k_pairs = load_rope_pairs(k_head_ptr, new_mask, offs_d, HEAD_DIM, HAS_ROPE)
+            k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+        q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
-        finish_stretch(
-            total, peak, weight, output + token * HEADS * HEAD, partials, line, work_stride, split,
-            splits, first_partial, kv_head, HEADS, SHARING, GROUP, HEAD, MERGED, 1,
-        )  # fmt: skip
-        # A decode step has a program for each line, and without a loop it needs fewer registers.
-        index += tl.num_programs(1)
-        more = index < (count if keys is None else -(2**31))
-    if tl.program_id(1) == 0:  # even if the step has no decode row
+        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        if k_ptr is not None:
+            block_ptr = head_cache_ptr + last_block * (2 * KV_STRIDE)
+            k_cache_ptrs = block_ptr + (seq_len - 1) % BLOCK_SIZE * HEAD_DIM + offs_d
+            tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), new_mask & (offs_m == 0)[:, None])
+            tl.store(
+                k_cache_ptrs + KV_STRIDE,
+                to_cache_dtype(v, cache_ptr),
+                new_mask & (offs_m == 0)[:, None],
+            )
+            # Round to the cache's dtype again, `v` by way of float32 so that it is a separate
+            # value: Triton miscompiles float8 that is both stored and moved between threads.
+            k = to_cache_dtype(k, cache_ptr)
+            v = to_cache_dtype(v.to(tl.float32), cache_ptr)
+            # The last split starts its online softmax from the new token, which is in registers.
+            score = capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * qk_scale, SOFTCAP)
+            acc += v.to(tl.float32)
+            row_max = tl.where(kv_end == seq_len, score, row_max)
+            row_sum += tl.where(kv_end == seq_len, 1.0, 0.0)
+            kv_end = tl.minimum(kv_end, seq_len - 1)
+
+        # The query sees every key of the range, so it needs no causal or sliding-window mask.
+        q_positions = tl.full((BLOCK_M,), 2**30, tl.int32)
+        acc, row_max, row_sum = attend_kv_range(
+            q,
+            q_positions,
+            acc,
+            row_max,
+            row_sum,
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            qk_scale,
+            NUM_KV_HEADS,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            WINDOW=0,
+            SOFTCAP=SOFTCAP,
+            BLOCK_N=BLOCK_N,
+            MASKED=True,
+        )
+        finish_split(
+            acc,
+            row_max,
+            row_sum,
+            out_ptr + token * NUM_HEADS * HEAD_DIM,
+            partials_ptr,
+            item_ptr,
+            work_stride,
+            split,
+            num_splits,
+            first_partial,
+            kv_head,
+            NUM_HEADS,
+            GROUP_SIZE,
+            MERGE_M,
+            HEAD_DIM,
+            MERGE_SPLITS,
+            QUERY_LEN=1,
+        )
+        # A decode step (k_ptr is given) has a program for each item. A condition that is always
+        # false lets the compiler remove the loop, which saves registers.
+        item += tl.num_programs(1)
+        has_work = item < (num_items if k_ptr is None else -(2**31))
+    if tl.program_id(1) == 0:  # some program must wait, even if the step has no decode row
         pdl_wait(USE_PDL)
 
 
 @triton.jit
-def prefetch_pages(
-    head_cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor, PLANE: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, THREADS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """A thread asks for one block's keys, or its values."""
-    end, thread = tl.minimum(end, begin + _AHEAD), tl.arange(0, THREADS)
-    column = begin // BLOCK_SIZE + thread // 2
-    wanted = column * BLOCK_SIZE < end
-    plane = tl.load(table + column, wanted, 0).to(tl.int64) * 2 + thread % 2
-    count = tl.where(wanted, min(BLOCK_SIZE, _AHEAD) * HEAD, 0)
-    prefetch(head_cache + plane * PLANE, count, USE_PDL)
+def prefetch_kv(
+    head_cache_ptr: tl.tensor,  # the KV head's keys in block 0
+    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    kv_start: tl.tensor,
+    kv_end: tl.tensor,
+    KV_STRIDE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Prefetch a KV split's first blocks into L2. Even threads take keys, and odd ones values."""
+    kv_end = tl.minimum(kv_end, kv_start + _PREFETCH_TOKENS)
+    thread = tl.arange(0, NUM_THREADS)
+    block_index = kv_start // BLOCK_SIZE + thread // 2
+    mask = block_index * BLOCK_SIZE < kv_end
+    half_block = tl.load(blocks_ptr + block_index, mask, 0).to(tl.int64) * 2 + thread % 2
+    num_elements = tl.where(mask, min(BLOCK_SIZE, _PREFETCH_TOKENS) * HEAD_DIM, 0)
+    prefetch(head_cache_ptr + half_block * KV_STRIDE, num_elements, USE_PDL)

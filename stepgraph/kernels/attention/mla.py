@@ -1,13 +1,26 @@
-"""Multi-head latent attention: storing the latents, and the products before and after attending."""
+"""Multi-head latent attention (MLA), with weight absorption. `mla_reference.py` has the math.
+
+The cache holds one entry for each token: the normalized KV latent, then the rotated RoPE key. A
+query head is a part without RoPE ("nope"), then a part with it. A layer runs four stages:
+
+1. Store each token's cache entry, and rotate the RoPE part of its queries.
+2. Absorb the key up-projection: multiply each head's nope part by W_UK, into the latent space.
+3. Attend over the cached latents (`mla_absorbed.py`).
+4. Multiply each head's result by the value up-projection W_UV.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.attention.mla_absorbed import attend_absorbed
+from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
 from stepgraph.kernels.attention.mla_reference import Latent
-from stepgraph.kernels.attention.online_softmax import as_cached, block_of, padded_head_size
-from stepgraph.kernels.attention.rope import turn_at
+from stepgraph.kernels.attention.online_softmax import (
+    load_block_id,
+    padded_head_size,
+    to_cache_dtype,
+)
+from stepgraph.kernels.attention.rope import load_rope_factors
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.linear.norm_activation import load_or, standardized
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -16,95 +29,192 @@ from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 def attend_latents(
     query: Tensor, compressed: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
 ) -> Tensor:
-    to_keys, to_values = latent.by_head(query)
-    (heads, plain, rank), rotated = to_keys.shape, latent.table.shape[1]
-    absorbed = query.new_empty((len(query), heads, rank + rotated))
-    _rotate_and_store_latent[(len(query),)](
-        query[..., plain:], compressed, latent.gain, latent.eps, latent.table, batch.positions,
-        batch.owners, batch.block_table, absorbed, cache, batch.block_table.stride(0),
-        *query.stride()[:2], compressed.stride(0), HEADS=heads, RANK=rank, ROTATED=rotated,
-        INTERLEAVED=latent.interleaved, BLOCK_SIZE=cache.shape[3],
-        PADDED_HEADS=triton.next_power_of_2(heads), PADDED_RANK=triton.next_power_of_2(rank),
-        PADDED_ROTATED=triton.next_power_of_2(rotated), **pdl_options(),
-    )  # fmt: skip
-    _project_each_head(query, to_keys.mT, absorbed)
-    mixed = attend_absorbed(absorbed, rank, cache, batch, scale)
-    output = query.new_empty((len(query), *to_values.shape[:2]))
-    _project_each_head(mixed, to_values, output)
+    w_uk, w_uv = latent.by_head(query)
+    num_tokens = len(query)
+    num_heads, nope_dim, latent_dim = w_uk.shape
+    rope_dim = latent.table.shape[1]
+    absorbed_query = query.new_empty((num_tokens, num_heads, latent_dim + rope_dim))
+    _mla_rotate_and_store[(num_tokens,)](
+        q_rope_ptr=query[..., nope_dim:],
+        kv_ptr=compressed,
+        norm_weight_ptr=latent.gain,
+        eps=latent.eps,
+        cos_sin_ptr=latent.table,
+        positions_ptr=batch.positions,
+        token_slots_ptr=batch.owners,
+        block_table_ptr=batch.block_table,
+        q_out_ptr=absorbed_query,
+        cache_ptr=cache,
+        block_table_stride=batch.block_table.stride(0),
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        kv_token_stride=compressed.stride(0),
+        NUM_HEADS=num_heads,
+        LATENT_DIM=latent_dim,
+        ROPE_DIM=rope_dim,
+        INTERLEAVED=latent.interleaved,
+        BLOCK_SIZE=cache.shape[3],
+        PADDED_HEADS=triton.next_power_of_2(num_heads),
+        BLOCK_LATENT=triton.next_power_of_2(latent_dim),
+        BLOCK_ROPE=triton.next_power_of_2(rope_dim),
+        **pdl_options(),
+    )
+    _project_each_head(query, w_uk.mT, absorbed_query)
+    latent_output = absorbed_attention(absorbed_query, latent_dim, cache, batch, scale)
+    output = query.new_empty((num_tokens, *w_uv.shape[:2]))
+    _project_each_head(latent_output, w_uv, output)
     return output
 
 
 def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
-    """`weight` is [heads, outputs, inputs]. `x` and `output` may be wider than it."""
-    (heads, outputs, inputs), tokens = weight.shape, len(x)
-    padded = padded_head_size(inputs)
-    height, room = (16, 2**14) if tokens <= 32 or x.itemsize > 2 else (64, 2**15)
-    lines = min(128, max(16, room // (padded * x.itemsize)))
-    _multiply_heads[(triton.cdiv(tokens, height) * triton.cdiv(outputs, lines), heads)](
-        x, weight, output, tokens, *x.stride()[:2], *weight.stride(), *output.stride()[:2],
-        OUTPUTS=outputs, INPUTS=inputs, PADDED=padded, TOKENS=height, LINES=lines, **pdl_options(),
-    )  # fmt: skip
+    """output[:, head, :N] = x[:, head, :K] @ weight[head].T, for a weight of [num_heads, N, K]."""
+    num_heads, n, k = weight.shape
+    num_tokens = len(x)
+    block_k = padded_head_size(k)
+    if num_tokens <= 32 or x.itemsize > 2:
+        block_m = 16
+        weight_tile_bytes = 2**14
+    else:
+        block_m = 64
+        weight_tile_bytes = 2**15
+    block_n = min(128, max(16, weight_tile_bytes // (block_k * x.itemsize)))
+    num_tiles = triton.cdiv(num_tokens, block_m) * triton.cdiv(n, block_n)
+    _per_head_gemm[(num_tiles, num_heads)](
+        x_ptr=x,
+        w_ptr=weight,
+        out_ptr=output,
+        num_tokens=num_tokens,
+        x_token_stride=x.stride(0),
+        x_head_stride=x.stride(1),
+        w_head_stride=weight.stride(0),
+        w_n_stride=weight.stride(1),
+        w_k_stride=weight.stride(2),
+        out_token_stride=output.stride(0),
+        out_head_stride=output.stride(1),
+        N=n,
+        K=k,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        **pdl_options(),
+    )
 
 
 @triton.jit
-def _rotate_and_store_latent(
-    queries: tl.tensor, compressed: tl.tensor, gain: tl.tensor, eps: tl.tensor, table: tl.tensor,
-    positions: tl.tensor, owners: tl.tensor, block_table: tl.tensor, absorbed: tl.tensor,
-    cache: tl.tensor, table_stride: tl.tensor, query_stride: tl.tensor, head_stride: tl.tensor,
-    compressed_stride: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr, ROTATED: tl.constexpr,
-    INTERLEAVED: tl.constexpr, BLOCK_SIZE: tl.constexpr, PADDED_HEADS: tl.constexpr,
-    PADDED_RANK: tl.constexpr, PADDED_ROTATED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program stores one token's cache entry, and rotates the ends of its queries."""
+def _mla_rotate_and_store(
+    # New tokens
+    q_rope_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, ROPE_DIM] the RoPE part of the queries
+    kv_ptr: tl.tensor,  # [num_tokens, LATENT_DIM + ROPE_DIM] the KV latent, then the RoPE key
+    # RMS norm and RoPE
+    norm_weight_ptr: tl.tensor,  # [LATENT_DIM]
+    eps: tl.tensor,
+    cos_sin_ptr: tl.tensor,  # [positions, ROPE_DIM]
+    # Where each token goes
+    positions_ptr: tl.tensor,  # [num_tokens]
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    # Results
+    q_out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM + ROPE_DIM] gets the RoPE part
+    cache_ptr: tl.tensor,  # [num_blocks, 1, 1, BLOCK_SIZE, LATENT_DIM + ROPE_DIM]
+    # Strides
+    block_table_stride: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    kv_token_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,  # kv_lora_rank
+    ROPE_DIM: tl.constexpr,  # qk_rope_head_dim
+    INTERLEAVED: tl.constexpr,  # whether RoPE pairs neighbouring elements of the inputs
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    PADDED_HEADS: tl.constexpr,  # to a power of two
+    BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
+    BLOCK_ROPE: tl.constexpr,  # ROPE_DIM, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program stores one token's cache entry, and rotates the RoPE part of its queries.
+
+    Grid: (tokens,).
+    """
     pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + token)
-    block = block_of(tl.load(owners + token), position, block_table, table_stride, BLOCK_SIZE)
-    column, dim = tl.arange(0, PADDED_RANK), tl.arange(0, PADDED_ROTATED)[None, :]
-    gains = load_or(gain, column, column < RANK, 1.0)
-    cos, sin = turn_at(table, position, None, dim, ROTATED)
-    own, partner = dim, (dim + ROTATED // 2) % ROTATED
-    if INTERLEAVED:
-        own = dim % (ROTATED // 2) * 2 + dim // (ROTATED // 2) % 2
+    position = tl.load(positions_ptr + token)
+    slot = tl.load(token_slots_ptr + token)
+    block = load_block_id(slot, position, block_table_ptr, block_table_stride, BLOCK_SIZE)
+    offs_latent = tl.arange(0, BLOCK_LATENT)
+    offs_rope = tl.arange(0, BLOCK_ROPE)[None, :]
+    norm_weight = load_or(norm_weight_ptr, offs_latent, offs_latent < LATENT_DIM, 1.0)
+    cos, sin = load_rope_factors(cos_sin_ptr, position, None, offs_rope, ROPE_DIM)
+    # The two input elements that each output element is made of.
+    own = offs_rope
+    partner = (offs_rope + ROPE_DIM // 2) % ROPE_DIM
+    if INTERLEAVED:  # the output's first half comes from even elements, and its second from odd
+        own = offs_rope % (ROPE_DIM // 2) * 2 + offs_rope // (ROPE_DIM // 2) % 2
         partner = own ^ 1
     pdl_wait(USE_PDL)
 
-    source, head = compressed + token * compressed_stride, tl.arange(0, PADDED_HEADS)[:, None]
-    starts = queries + token * query_stride + head * head_stride
-    real, stored = (head < HEADS) & (dim < ROTATED), (dim < ROTATED) & (block >= 0)
-    x = tl.load(source + column, column < RANK, 0.0)
-    query = tl.load(starts + own, real) * cos + tl.load(starts + partner, real) * sin
-    key = (
-        tl.load(source + RANK + own, stored) * cos + tl.load(source + RANK + partner, stored) * sin
+    latent_ptr = kv_ptr + token * kv_token_stride
+    head = tl.arange(0, PADDED_HEADS)[:, None]
+    q_ptrs = q_rope_ptr + token * q_token_stride + head * q_head_stride
+    q_mask = (head < NUM_HEADS) & (offs_rope < ROPE_DIM)
+    k_mask = (offs_rope < ROPE_DIM) & (block >= 0)
+    latent = tl.load(latent_ptr + offs_latent, offs_latent < LATENT_DIM, 0.0)
+    q_rope = tl.load(q_ptrs + own, q_mask) * cos + tl.load(q_ptrs + partner, q_mask) * sin
+    k_rope_ptr = latent_ptr + LATENT_DIM
+    k_rope = tl.load(k_rope_ptr + own, k_mask) * cos + tl.load(k_rope_ptr + partner, k_mask) * sin
+    normed = standardized(latent, offs_latent < LATENT_DIM, eps, LATENT_DIM, "rms") * norm_weight
+
+    entry_ptr = cache_ptr + (block * BLOCK_SIZE + position % BLOCK_SIZE) * (LATENT_DIM + ROPE_DIM)
+    tl.store(
+        entry_ptr + offs_latent,
+        to_cache_dtype(normed, cache_ptr),
+        (offs_latent < LATENT_DIM) & (block >= 0),
     )
-    normed = standardized(x, column < RANK, eps, RANK, "rms") * gains
-    entry = cache + (block * BLOCK_SIZE + position % BLOCK_SIZE) * (RANK + ROTATED)
-    tl.store(entry + column, as_cached(normed, cache), (column < RANK) & (block >= 0))
-    tl.store(entry + RANK + dim, as_cached(key, cache), stored)
-    tl.store(absorbed + (token * HEADS + head) * (RANK + ROTATED) + RANK + dim, query, real)
+    tl.store(entry_ptr + LATENT_DIM + offs_rope, to_cache_dtype(k_rope, cache_ptr), k_mask)
+    q_out_ptrs = q_out_ptr + (token * NUM_HEADS + head) * (LATENT_DIM + ROPE_DIM)
+    tl.store(q_out_ptrs + LATENT_DIM + offs_rope, q_rope, q_mask)
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply_heads(
-    x: tl.tensor, weight: tl.tensor, output: tl.tensor, tokens: tl.tensor,
-    x_stride: tl.tensor, x_head_stride: tl.tensor, weight_head_stride: tl.tensor,
-    line_stride: tl.tensor, column_stride: tl.tensor, output_stride: tl.tensor,
-    output_head_stride: tl.tensor, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    PADDED: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program multiplies a tile of tokens by a few whole lines of one head's weight."""
-    TILES: tl.constexpr = (OUTPUTS + LINES - 1) // LINES
+@triton.jit(do_not_specialize=["num_tokens"])
+def _per_head_gemm(
+    # Pointers
+    x_ptr: tl.tensor,  # [num_tokens, num_heads, at least K]
+    w_ptr: tl.tensor,  # [num_heads, N, K]
+    out_ptr: tl.tensor,  # [num_tokens, num_heads, at least N]
+    # Scalars
+    num_tokens: tl.tensor,
+    # Strides
+    x_token_stride: tl.tensor,
+    x_head_stride: tl.tensor,
+    w_head_stride: tl.tensor,
+    w_n_stride: tl.tensor,
+    w_k_stride: tl.tensor,
+    out_token_stride: tl.tensor,
+    out_head_stride: tl.tensor,
+    # Constants
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # tokens in a tile
+    BLOCK_N: tl.constexpr,  # output channels in a tile
+    BLOCK_K: tl.constexpr,  # all of K, padded, so there is no loop
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program computes one [BLOCK_M, BLOCK_N] tile of one head's GEMM.
+
+    Grid: (token tiles * output channel tiles, heads).
+    """
+    NUM_N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pdl_launch_dependents(USE_PDL)
-    head, column = tl.program_id(1), tl.arange(0, PADDED)
-    line = tl.program_id(0) % TILES * LINES + tl.arange(0, LINES)[None, :]
-    cells = (
-        weight + head * weight_head_stride + line * line_stride + column[:, None] * column_stride
-    )
-    lines = tl.load(cells, (line < OUTPUTS) & (column < INPUTS)[:, None], 0.0)
+    head = tl.program_id(1)
+    offs_k = tl.arange(0, BLOCK_K)
+    offs_n = tl.program_id(0) % NUM_N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    w_ptrs = w_ptr + head * w_head_stride + offs_n * w_n_stride + offs_k[:, None] * w_k_stride
+    w = tl.load(w_ptrs, (offs_n < N) & (offs_k < K)[:, None], 0.0)
     pdl_wait(USE_PDL)
-    token = (tl.program_id(0) // TILES * TOKENS + tl.arange(0, TOKENS)[:, None]).to(tl.int64)
-    cells = x + token * x_stride + head * x_head_stride + column[None, :]
-    rows = tl.load(cells, (token < tokens) & (column < INPUTS)[None, :], 0.0)
-    cells = output + token * output_stride + head * output_head_stride + line
-    y = tl.dot(rows, lines, input_precision="ieee")
-    tl.store(cells, y, (token < tokens) & (line < OUTPUTS))
+    start_m = tl.program_id(0) // NUM_N_TILES * BLOCK_M
+    offs_m = (start_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
+    x_ptrs = x_ptr + offs_m * x_token_stride + head * x_head_stride + offs_k[None, :]
+    x = tl.load(x_ptrs, (offs_m < num_tokens) & (offs_k < K)[None, :], 0.0)
+    out_ptrs = out_ptr + offs_m * out_token_stride + head * out_head_stride + offs_n
+    y = tl.dot(x, w, input_precision="ieee")
+    tl.store(out_ptrs, y, (offs_m < num_tokens) & (offs_n < N))

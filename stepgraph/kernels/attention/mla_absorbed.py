@@ -1,4 +1,12 @@
-"""Attention over cached latents, each of which is every head's key and, but for its end, value."""
+"""The attention stage of MLA: absorbed queries attend over the cached latents.
+
+After weight absorption, MLA is multi-query attention with one KV head. A token's cache entry (its
+latent, then its RoPE key) is every head's key, and the latent alone is every head's value. So a
+*query* here is a (token, head) pair, and any queries of one row can share a tile.
+
+Decode and verify rows use split-KV: one kernel stores each KV split's partial results, and a second
+merges them by LSE. Prefill rows run an online softmax over all their keys.
+"""
 
 import triton
 import triton.language as tl
@@ -12,163 +20,344 @@ from stepgraph.kernels.attention.online_softmax import (
     nothing_seen,
     padded_head_size,
 )
-from stepgraph.kernels.attention.prefill import programs_for_tiles
+from stepgraph.kernels.attention.prefill import num_prefill_programs
 from stepgraph.kernels.attention.split_kv import (
-    merge,
-    programs_for_lines,
-    room_for_partials,
+    PARTIAL_TAIL,
+    allocate_partials,
+    merge_splits,
+    num_decode_programs,
     store_partial,
 )
 from stepgraph.kernels.batch import PREFILL_TILE, Batch
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.step.fields import (
+    DECODE_FIRST_PARTIAL,
+    DECODE_FIRST_TOKEN,
+    DECODE_KV_END,
+    DECODE_KV_START,
+    DECODE_NUM_SPLITS,
+    DECODE_SEQ_LEN,
+    DECODE_SLOT,
+    DECODE_SPLIT,
+    PREFILL_FIRST_POSITION,
+    PREFILL_FIRST_TOKEN,
+    PREFILL_NUM_TOKENS,
+    PREFILL_SLOT,
+    PREFILL_STRIDE,
+    ROW_FIRST_TOKEN,
+    ROW_QUERY_LEN,
+    ROW_STRIDE,
+)
 
-_TEAM = tl.constexpr(16)
-"""Heads of one token that a program serves: the fewest that fill a tensor-core tile."""
+_DECODE_BLOCK_M = tl.constexpr(16)
+"""Queries in a decode program's tile: the fewest that fill a tensor-core instruction."""
+
+# The decode kernel leaves two fields of its work items for the merge, at each row's first token.
+_INFO_NUM_SPLITS = tl.constexpr(0)
+_INFO_FIRST_PARTIAL = tl.constexpr(1)
+_INFO_STRIDE = tl.constexpr(2)
 
 
-def attend_absorbed(query: Tensor, rank: int, cache: Tensor, batch: Batch, scale: float) -> Tensor:
-    """From [tokens, heads, rank + rotated size] to [tokens, heads, rank]."""
-    (tokens, heads, size), padded = query.shape, padded_head_size(rank)
-    output = query.new_empty((tokens, heads, rank))
-    shared = (query, cache, batch.block_table, batch.block_table.stride(0), output, scale * LOG2_E)
-    sizes = {"HEADS": heads, "RANK": rank, "PADDED": padded, **pdl_options()}
-    cached = {"SIZE": size, "END": padded_head_size(size - rank), "BLOCK_SIZE": cache.shape[3]}
+def absorbed_attention(
+    query: Tensor, latent_dim: int, cache: Tensor, batch: Batch, scale: float
+) -> Tensor:
+    """`query` is [num_tokens, num_heads, latent_dim + rope_dim]. The result has no RoPE part."""
+    num_tokens, num_heads, entry_dim = query.shape
+    num_rows = len(batch.rows)
+    query_len = batch.width
+    block_latent = padded_head_size(latent_dim)
+    output = query.new_empty((num_tokens, num_heads, latent_dim))
+    shared_by_all = {
+        "out_ptr": output,
+        "NUM_HEADS": num_heads,
+        "LATENT_DIM": latent_dim,
+        "BLOCK_LATENT": block_latent,
+        **pdl_options(),
+    }
+    shared_by_attention = {
+        "q_ptr": query,
+        "cache_ptr": cache,
+        "block_table_ptr": batch.block_table,
+        "block_table_stride": batch.block_table.stride(0),
+        "qk_scale": scale * LOG2_E,
+        "ENTRY_DIM": entry_dim,
+        "BLOCK_ROPE": padded_head_size(entry_dim - latent_dim),
+        "BLOCK_SIZE": cache.shape[3],
+        **shared_by_all,
+    }
 
-    pairs = batch.width * heads  # a row's tokens lie side by side, as if they were more heads
-    partials, merges = room_for_partials(batch, pairs, padded), batch.rows.new_empty((tokens, 2))
-    teams = triton.cdiv(pairs, _TEAM.value)
-    chosen = tiles.for_latent_decode(len(batch.rows), query.itemsize)
-    _attend_latent_decodes[(teams, programs_for_lines(batch, teams))](
-        *shared, batch.decode_work, batch.decode_work.stride(0), partials, merges, **sizes,
-        **cached, WIDTH=batch.width, KEYS=chosen.keys, num_warps=chosen.warps,
-        num_stages=chosen.stages,
-    )  # fmt: skip
-    group = 4 if len(batch.rows) > 32 and heads % 4 == 0 else 1
-    _merge_latents[(len(batch.rows), pairs // group)](
-        batch.rows, merges, partials, output, **sizes, WIDTH=batch.width, GROUP=group,
-        MERGED=16 // group,
-    )  # fmt: skip
-    if len(batch.prefill_work) > 1:
-        wide = tiles.for_latent_prefill(query.itemsize)
-        _attend_latent_prefills[(heads * PREFILL_TILE // wide.queries, programs_for_tiles(batch))](
-            *shared, batch.prefill_work, **sizes, **cached, QUERIES=wide.queries, KEYS=wide.keys,
-            num_warps=wide.warps, num_stages=wide.stages,
-        )  # fmt: skip
+    queries_per_row = query_len * num_heads
+    partials = allocate_partials(batch, queries_per_row, block_latent)
+    split_info = batch.rows.new_empty((num_tokens, _INFO_STRIDE.value))
+    programs_per_item = triton.cdiv(queries_per_row, _DECODE_BLOCK_M.value)
+    config = tiles.for_latent_decode(num_rows, query.itemsize)
+    _mla_decode[(programs_per_item, num_decode_programs(batch, programs_per_item))](
+        work_ptr=batch.decode_work,
+        work_stride=batch.decode_work.stride(0),
+        partials_ptr=partials,
+        split_info_ptr=split_info,
+        QUERY_LEN=query_len,
+        BLOCK_N=config.keys,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **shared_by_attention,
+    )
+    merge_m = 4 if num_rows > 32 and num_heads % 4 == 0 else 1
+    _mla_merge[(num_rows, queries_per_row // merge_m)](
+        rows_ptr=batch.rows,
+        split_info_ptr=split_info,
+        partials_ptr=partials,
+        QUERY_LEN=query_len,
+        MERGE_M=merge_m,
+        MERGE_SPLITS=16 // merge_m,
+        **shared_by_all,
+    )
+    if not batch.is_decode_step:
+        prefill_config = tiles.for_latent_prefill(query.itemsize)
+        programs_per_item = num_heads * PREFILL_TILE // prefill_config.queries
+        _mla_prefill[(programs_per_item, num_prefill_programs(batch))](
+            work_ptr=batch.prefill_work,
+            BLOCK_M=prefill_config.queries,
+            BLOCK_N=prefill_config.keys,
+            num_warps=prefill_config.warps,
+            num_stages=prefill_config.stages,
+            **shared_by_attention,
+        )
     return output
 
 
 @triton.jit
-def _attend_latent_decodes(
-    queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    output: tl.tensor, scale: tl.tensor, work: tl.tensor, work_stride: tl.tensor,
-    partials: tl.tensor, merges: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr,
-    PADDED: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    WIDTH: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program reads one stretch of a context for a team of heads."""
-    PAIRS: tl.constexpr = WIDTH * HEADS
-    head, dim = tl.program_id(0) * _TEAM + tl.arange(0, _TEAM), tl.arange(0, PADDED)[None, :]
-    count = tl.load(work)
+def _mla_decode(
+    # Queries, cache and output
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, ENTRY_DIM] absorbed
+    cache_ptr: tl.tensor,  # [num_blocks, 1, 1, BLOCK_SIZE, ENTRY_DIM]
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    block_table_stride: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM] written for rows of one split
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    # Work list
+    work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
+    work_stride: tl.tensor,
+    # Results for the merge
+    partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_LATENT + PARTIAL_TAIL]
+    split_info_ptr: tl.tensor,  # [num_tokens, 2] num_splits and first_partial
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,  # kv_lora_rank
+    ENTRY_DIM: tl.constexpr,  # LATENT_DIM plus the size of the RoPE key
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    QUERY_LEN: tl.constexpr,  # tokens in each row: more than 1 in a verify step
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
+    BLOCK_ROPE: tl.constexpr,  # the size of the RoPE key, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends over one KV split, for 16 of the row's queries.
+
+    Grid: (query tiles of a row, work items). In a mixed step, programs loop over items.
+    """
+    NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
+    offs_m = tl.program_id(0) * _DECODE_BLOCK_M + tl.arange(0, _DECODE_BLOCK_M)
+    offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
+    num_items = tl.load(work_ptr)
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
-    for index in range(tl.program_id(1), count, tl.num_programs(1)):
-        line = work + (1 + index) * work_stride
-        token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
-        begin, end = tl.load(line + 2), tl.load(line + 3)
-        split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
-        pair, position = token * HEADS + head, tl.full((_TEAM,), 2**30, tl.int32)
-        if WIDTH > 1:
-            position = tl.load(line + 4) - 1 + head // HEADS
-        total, peak, weight = _attend_stretch(
-            queries, pair, head < PAIRS, position, cache, table, begin, end, scale, RANK, PADDED,
-            SIZE, END, BLOCK_SIZE, KEYS,
-        )  # fmt: skip
-        tl.store(merges + 2 * token, splits, split == 0)
-        tl.store(merges + 2 * token + 1, first_partial, split == 0)
-        if splits == 1:
-            real = (head < PAIRS)[:, None] & (dim < RANK)
-            tl.store(output + pair[:, None] * RANK + dim, total / weight[:, None], real)
-        else:
-            place = (first_partial + split) * PAIRS + head
-            store_partial(partials, place, head < PAIRS, total, peak, weight)
-
-
-@triton.jit
-def _merge_latents(
-    rows: tl.tensor, merges: tl.tensor, partials: tl.tensor, output: tl.tensor,
-    HEADS: tl.constexpr, RANK: tl.constexpr, PADDED: tl.constexpr, WIDTH: tl.constexpr,
-    GROUP: tl.constexpr, MERGED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program merges a few heads of one row. All of them would be too much for one."""
-    pdl_launch_dependents(USE_PDL)
-    row, head = rows + 4 * tl.program_id(0), tl.program_id(1) * GROUP
-    token, count = tl.load(row + 1).to(tl.int64), tl.load(row + 2)
-    decodes = (count >= 1) & (count <= WIDTH)
-    pdl_wait(USE_PDL)
-    splits = tl.load(merges + 2 * token, decodes, 1)
-    first_partial = tl.load(merges + 2 * token + 1, decodes, 0)
-    if splits > 1:
-        merge(
-            partials + (first_partial * (WIDTH * HEADS) + head) * (PADDED + 4), splits,
-            output + (token * HEADS + head) * RANK, WIDTH * HEADS, GROUP, GROUP, RANK, PADDED,
-            MERGED, 1,
-        )  # fmt: skip
-
-
-@triton.jit
-def _attend_latent_prefills(
-    queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    output: tl.tensor, scale: tl.tensor, work: tl.tensor, HEADS: tl.constexpr, RANK: tl.constexpr,
-    PADDED: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program attends for a run of a tile's (token, head) pairs: all heads of a few tokens."""
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
-    skipped, dim = tl.program_id(0) * QUERIES, tl.arange(0, PADDED)[None, :]
-    member = skipped + tl.arange(0, QUERIES)
-    for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
-        line = work + (1 + index) * 4
-        pair = tl.load(line).to(tl.int64) * HEADS + member
-        count = tl.load(line + 2)
-        first = tl.load(line + 3)
-        if skipped < count * HEADS:
-            real, table = member < count * HEADS, block_table + tl.load(line + 1) * table_stride
-            end = first + tl.minimum(count, tl.cdiv(skipped + QUERIES, HEADS))
-            total, _, weight = _attend_stretch(
-                queries, pair, real, first + member // HEADS, cache, table, 0, end, scale, RANK,
-                PADDED, SIZE, END, BLOCK_SIZE, KEYS,
-            )  # fmt: skip
-            cells = output + pair[:, None] * RANK + dim
-            tl.store(cells, total / weight[:, None], real[:, None] & (dim < RANK))
-
-
-@triton.jit
-def _attend_stretch(
-    queries: tl.tensor, pair: tl.tensor, real: tl.tensor, position: tl.tensor, cache: tl.tensor,
-    table: tl.tensor, begin: tl.tensor, end: tl.tensor, scale: tl.tensor, RANK: tl.constexpr,
-    PADDED: tl.constexpr, SIZE: tl.constexpr, END: tl.constexpr, BLOCK_SIZE: tl.constexpr,
-    KEYS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The latent and its rotated end are read apart, as their sum is no power of two."""
-    dim, end_dim = tl.arange(0, PADDED)[None, :], RANK + tl.arange(0, END)[None, :]
-    source = queries + pair[:, None] * SIZE
-    query = tl.load(source + dim, real[:, None] & (dim < RANK), 0.0)
-    query_end = tl.load(source + end_dim, real[:, None] & (end_dim < SIZE), 0.0)
-    query, query_end = for_cache(query, cache), for_cache(query_end, cache)
-    total, peak, weight = nothing_seen(pair.shape[0], PADDED)
-    for start in range(begin, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
-        present = key_position < end
-        block = tl.load(table + key_position // BLOCK_SIZE, present, 0).to(tl.int64)
-        # Multiplied out, because Triton overrates the alignment of (a + b) * SIZE.
-        entry = cache + (block * (BLOCK_SIZE * SIZE) + key_position % BLOCK_SIZE * SIZE)[:, None]
-        key = tl.load(entry + dim, present[:, None] & (dim < RANK), 0.0).to(query.dtype)
-        key_end = tl.load(entry + end_dim, present[:, None] & (end_dim < SIZE), 0.0).to(query.dtype)
-        score = tl.dot(query, tl.trans(key), input_precision="ieee")
-        score = tl.dot(query_end, tl.trans(key_end), score, input_precision="ieee") * scale
-        visible = (position[:, None] >= key_position[None, :]) & present[None, :]
-        total, peak, weight = fold(
-            tl.where(visible, score, float("-inf")), key, total, peak, weight
+    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
+        item_ptr = work_ptr + (1 + item) * work_stride
+        first_token = tl.load(item_ptr + DECODE_FIRST_TOKEN).to(tl.int64)
+        blocks_ptr = block_table_ptr + tl.load(item_ptr + DECODE_SLOT) * block_table_stride
+        kv_start = tl.load(item_ptr + DECODE_KV_START)
+        kv_end = tl.load(item_ptr + DECODE_KV_END)
+        split = tl.load(item_ptr + DECODE_SPLIT)
+        num_splits = tl.load(item_ptr + DECODE_NUM_SPLITS)
+        first_partial = tl.load(item_ptr + DECODE_FIRST_PARTIAL)
+        q_index = first_token * NUM_HEADS + offs_m
+        q_positions = tl.full((_DECODE_BLOCK_M,), 2**30, tl.int32)  # one token sees every key
+        if QUERY_LEN > 1:
+            q_positions = tl.load(item_ptr + DECODE_SEQ_LEN) - 1 + offs_m // NUM_HEADS
+        acc, row_max, row_sum = _attend_latent_range(
+            q_ptr,
+            q_index,
+            offs_m < NUM_QUERIES,
+            q_positions,
+            cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            qk_scale,
+            LATENT_DIM,
+            ENTRY_DIM,
+            BLOCK_SIZE,
+            BLOCK_N,
+            BLOCK_LATENT,
+            BLOCK_ROPE,
         )
-    return total, peak, weight
+        info_ptr = split_info_ptr + first_token * _INFO_STRIDE
+        tl.store(info_ptr + _INFO_NUM_SPLITS, num_splits, split == 0)
+        tl.store(info_ptr + _INFO_FIRST_PARTIAL, first_partial, split == 0)
+        if num_splits == 1:
+            out_mask = (offs_m < NUM_QUERIES)[:, None] & (offs_latent < LATENT_DIM)
+            out_ptrs = out_ptr + q_index[:, None] * LATENT_DIM + offs_latent
+            tl.store(out_ptrs, acc / row_sum[:, None], out_mask)
+        else:
+            partial_index = (first_partial + split) * NUM_QUERIES + offs_m
+            store_partial(partials_ptr, partial_index, offs_m < NUM_QUERIES, acc, row_max, row_sum)
+
+
+@triton.jit
+def _mla_merge(
+    # Pointers
+    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    split_info_ptr: tl.tensor,  # [num_tokens, 2] num_splits and first_partial
+    partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_LATENT + PARTIAL_TAIL]
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM]
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,
+    QUERY_LEN: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
+    MERGE_M: tl.constexpr,  # queries that one program merges
+    MERGE_SPLITS: tl.constexpr,  # splits that it reads at once
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program merges the KV splits of MERGE_M of a row's queries, by LSE.
+
+    Grid: (rows, queries of a row / MERGE_M). Latents are too large to leave this to the last
+    decode program, as `decode.py` does.
+    """
+    NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
+    pdl_launch_dependents(USE_PDL)
+    row_ptr = rows_ptr + tl.program_id(0) * ROW_STRIDE
+    start_m = tl.program_id(1) * MERGE_M
+    first_token = tl.load(row_ptr + ROW_FIRST_TOKEN).to(tl.int64)
+    query_len = tl.load(row_ptr + ROW_QUERY_LEN)
+    is_decode_row = (query_len >= 1) & (query_len <= QUERY_LEN)
+    pdl_wait(USE_PDL)
+    info_ptr = split_info_ptr + first_token * _INFO_STRIDE
+    num_splits = tl.load(info_ptr + _INFO_NUM_SPLITS, is_decode_row, 1)
+    first_partial = tl.load(info_ptr + _INFO_FIRST_PARTIAL, is_decode_row, 0)
+    if num_splits > 1:
+        # The row's queries are contiguous, so they merge as if they were the heads of one token.
+        merge_splits(
+            partials_ptr + (first_partial * NUM_QUERIES + start_m) * (BLOCK_LATENT + PARTIAL_TAIL),
+            num_splits,
+            out_ptr + (first_token * NUM_HEADS + start_m) * LATENT_DIM,
+            NUM_HEADS=NUM_QUERIES,
+            GROUP_SIZE=MERGE_M,
+            MERGE_M=MERGE_M,
+            HEAD_DIM=LATENT_DIM,
+            BLOCK_D=BLOCK_LATENT,
+            MERGE_SPLITS=MERGE_SPLITS,
+            QUERY_LEN=1,
+        )
+
+
+@triton.jit
+def _mla_prefill(
+    # Queries, cache and output
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, ENTRY_DIM] absorbed
+    cache_ptr: tl.tensor,  # [num_blocks, 1, 1, BLOCK_SIZE, ENTRY_DIM]
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    block_table_stride: tl.tensor,
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM]
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    # Work list
+    work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    LATENT_DIM: tl.constexpr,  # kv_lora_rank
+    ENTRY_DIM: tl.constexpr,  # LATENT_DIM plus the size of the RoPE key
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    BLOCK_M: tl.constexpr,  # queries in a tile
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
+    BLOCK_ROPE: tl.constexpr,  # the size of the RoPE key, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends for BLOCK_M consecutive (token, head) pairs of a work item.
+
+    Grid: (heads * PREFILL_TILE / BLOCK_M, work items). Programs loop if there are more items.
+    """
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
+    start_m = tl.program_id(0) * BLOCK_M
+    offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
+    offs_m = start_m + tl.arange(0, BLOCK_M)
+    for item in range(tl.program_id(1), tl.load(work_ptr), tl.num_programs(1)):
+        item_ptr = work_ptr + (1 + item) * PREFILL_STRIDE
+        q_index = tl.load(item_ptr + PREFILL_FIRST_TOKEN).to(tl.int64) * NUM_HEADS + offs_m
+        num_tokens = tl.load(item_ptr + PREFILL_NUM_TOKENS)
+        first_position = tl.load(item_ptr + PREFILL_FIRST_POSITION)
+        if start_m < num_tokens * NUM_HEADS:
+            mask_m = offs_m < num_tokens * NUM_HEADS
+            blocks_ptr = block_table_ptr + tl.load(item_ptr + PREFILL_SLOT) * block_table_stride
+            kv_end = first_position + tl.minimum(num_tokens, tl.cdiv(start_m + BLOCK_M, NUM_HEADS))
+            q_positions = first_position + offs_m // NUM_HEADS
+            acc, _, row_sum = _attend_latent_range(
+                q_ptr,
+                q_index,
+                mask_m,
+                q_positions,
+                cache_ptr,
+                blocks_ptr,
+                0,
+                kv_end,
+                qk_scale,
+                LATENT_DIM,
+                ENTRY_DIM,
+                BLOCK_SIZE,
+                BLOCK_N,
+                BLOCK_LATENT,
+                BLOCK_ROPE,
+            )
+            out_ptrs = out_ptr + q_index[:, None] * LATENT_DIM + offs_latent
+            tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_latent < LATENT_DIM))
+
+
+@triton.jit
+def _attend_latent_range(
+    q_ptr: tl.tensor,
+    q_index: tl.tensor,  # [BLOCK_M] token * NUM_HEADS + head
+    mask_m: tl.tensor,  # [BLOCK_M]
+    q_positions: tl.tensor,  # [BLOCK_M] a query sees no key beyond its position
+    cache_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    kv_start: tl.tensor,
+    kv_end: tl.tensor,
+    qk_scale: tl.tensor,
+    LATENT_DIM: tl.constexpr,
+    ENTRY_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_LATENT: tl.constexpr,
+    BLOCK_ROPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Run an online softmax over the cache entries at positions [kv_start, kv_end).
+
+    The latent and the RoPE key are separate tiles, because their sizes add up to no power of two.
+    """
+    offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
+    offs_rope = LATENT_DIM + tl.arange(0, BLOCK_ROPE)[None, :]
+    q_ptrs = q_ptr + q_index[:, None] * ENTRY_DIM
+    q_latent = tl.load(q_ptrs + offs_latent, mask_m[:, None] & (offs_latent < LATENT_DIM), 0.0)
+    q_rope = tl.load(q_ptrs + offs_rope, mask_m[:, None] & (offs_rope < ENTRY_DIM), 0.0)
+    q_latent = for_cache(q_latent, cache_ptr)
+    q_rope = for_cache(q_rope, cache_ptr)
+    acc, row_max, row_sum = nothing_seen(q_index.shape[0], BLOCK_LATENT)
+    for start_n in range(kv_start, kv_end, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
+        mask_n = offs_n < kv_end
+        block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE, mask_n, 0).to(tl.int64)
+        # Multiplied out, because Triton overestimates the alignment of (a + b) * ENTRY_DIM.
+        entry_offsets = block * (BLOCK_SIZE * ENTRY_DIM) + offs_n % BLOCK_SIZE * ENTRY_DIM
+        k_ptrs = cache_ptr + entry_offsets[:, None]
+        latent = tl.load(k_ptrs + offs_latent, mask_n[:, None] & (offs_latent < LATENT_DIM), 0.0)
+        latent = latent.to(q_latent.dtype)
+        k_rope = tl.load(k_ptrs + offs_rope, mask_n[:, None] & (offs_rope < ENTRY_DIM), 0.0)
+        k_rope = k_rope.to(q_latent.dtype)
+        scores = tl.dot(q_latent, tl.trans(latent), input_precision="ieee")
+        scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee") * qk_scale
+        visible = (q_positions[:, None] >= offs_n[None, :]) & mask_n[None, :]
+        scores = tl.where(visible, scores, float("-inf"))
+        acc, row_max, row_sum = fold(scores, latent, acc, row_max, row_sum)
+    return acc, row_max, row_sum

@@ -1,4 +1,9 @@
-"""Attention that is not causal: within an encoder's rows, and from a decoder to its source."""
+"""Attention without a causal mask: an encoder's self-attention, and a decoder's cross-attention.
+
+Both run an online softmax over tiles of keys, as FlashAttention does. Encoder attention reads the
+step's own keys and values, with the rows packed end to end. Cross-attention reads the encoder's
+keys and values from the paged cross-attention cache.
+"""
 
 import triton
 import triton.language as tl
@@ -7,122 +12,226 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    attend_stretch,
+    attend_kv_range,
     fold,
     nothing_seen,
     padded_head_size,
 )
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.step.fields import ROW_FIRST_TOKEN, ROW_QUERY_LEN, ROW_SLOT, ROW_STRIDE
 
-_SCANNED = tl.constexpr(512)
+_SCAN_TOKENS = tl.constexpr(512)
+"""Tokens that the search for a row's end reads at once."""
 
 
 def attend_within(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, owners: Tensor, scale: float
 ) -> Tensor:
-    tokens, heads, head_size = query.shape
-    padded, output = padded_head_size(head_size), query.new_empty(query.shape)
-    chosen = tiles.for_prefill(padded * query.element_size(), query.element_size())
-    _attend_within[(triton.cdiv(tokens, chosen.queries), heads)](
-        query, key, value, positions, owners, output, scale * LOG2_E, tokens,
-        *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
-        HEADS=heads, HEAD=head_size, PADDED=padded, QUERIES=chosen.queries, KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
-    )  # fmt: skip
+    """Encoder self-attention."""
+    num_tokens, num_heads, head_dim = query.shape
+    block_d = padded_head_size(head_dim)
+    output = query.new_empty(query.shape)
+    config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
+    _encoder_attention[(triton.cdiv(num_tokens, config.queries), num_heads)](
+        q_ptr=query,
+        k_ptr=key,
+        v_ptr=value,
+        positions_ptr=positions,
+        token_slots_ptr=owners,
+        out_ptr=output,
+        qk_scale=scale * LOG2_E,
+        num_tokens=num_tokens,
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        k_token_stride=key.stride(0),
+        k_head_stride=key.stride(1),
+        v_token_stride=value.stride(0),
+        v_head_stride=value.stride(1),
+        NUM_HEADS=num_heads,
+        HEAD_DIM=head_dim,
+        BLOCK_M=config.queries,
+        BLOCK_N=config.keys,
+        BLOCK_D=block_d,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **pdl_options(),
+    )
     return output
 
 
 def attend_to_source(
     query: Tensor, cache: Tensor, rows: Tensor, block_table: Tensor, length: int, scale: float
 ) -> Tensor:
-    _, heads, head_size = query.shape
-    padded, output = padded_head_size(head_size), query.new_empty(query.shape)
-    chosen = tiles.for_unsplit_attention(heads, padded * query.element_size())
-    _attend_to_source[(heads, len(rows))](
-        query, cache, rows, block_table, output, scale * LOG2_E, length, *query.stride()[:2],
-        block_table.stride(0),
-        HEADS=heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size, PADDED=padded, QUERIES=16,
-        KEYS=chosen.keys, num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
-    )  # fmt: skip
+    """Cross-attention."""
+    _, num_heads, head_dim = query.shape
+    block_d = padded_head_size(head_dim)
+    output = query.new_empty(query.shape)
+    config = tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
+    _cross_attention[(num_heads, len(rows))](
+        q_ptr=query,
+        cache_ptr=cache,
+        rows_ptr=rows,
+        block_table_ptr=block_table,
+        out_ptr=output,
+        qk_scale=scale * LOG2_E,
+        encoder_len=length,
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        block_table_stride=block_table.stride(0),
+        NUM_HEADS=num_heads,
+        BLOCK_SIZE=cache.shape[3],
+        HEAD_DIM=head_dim,
+        BLOCK_M=16,
+        BLOCK_N=config.keys,
+        BLOCK_D=block_d,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **pdl_options(),
+    )
     return output
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _attend_within(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, positions: tl.tensor,
-    owners: tl.tensor, output: tl.tensor, scale: tl.tensor, tokens: tl.tensor,
-    query_stride: tl.tensor, query_head_stride: tl.tensor, key_stride: tl.tensor,
-    key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
-    HEADS: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program attends for one head of a tile of tokens, one row after another.
+@triton.jit(do_not_specialize=["num_tokens"])
+def _encoder_attention(
+    # Pointers
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    k_ptr: tl.tensor,  # like q_ptr
+    v_ptr: tl.tensor,  # like q_ptr
+    positions_ptr: tl.tensor,  # [num_tokens] each row starts at 0
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    out_ptr: tl.tensor,  # like q_ptr
+    # Scalars
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    num_tokens: tl.tensor,
+    # Strides
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # queries in a tile
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends for one head of BLOCK_M consecutive tokens.
 
-    Rows share no product, so NaN in one cannot reach its neighbours.
+    Grid: (token tiles, heads). A tile may hold tokens of several rows, which it takes one after
+    another. No dot product mixes two rows, so NaN in one cannot reach its neighbours.
     """
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
-    first, head = tl.program_id(0) * QUERIES, tl.program_id(1)
-    token, dim = (first + tl.arange(0, QUERIES)).to(tl.int64), tl.arange(0, PADDED)[None, :]
-    last = tl.minimum(first + QUERIES, tokens)
-    while first < last:
-        owner = tl.load(owners + first)
-        begin = first - tl.load(positions + first)
-        end = _end_of_run(owners, owner, first, tokens)
-        if owner >= 0:
-            real = ((token >= first) & (token < end))[:, None] & (dim < HEAD)
-            source = queries + token[:, None] * query_stride + head * query_head_stride + dim
-            query = tl.load(source, real, 0.0)
-            total, peak, weight = nothing_seen(QUERIES, PADDED)
-            for start in range(begin, end, KEYS):
-                other = start + tl.arange(0, KEYS)
-                present, line = (other < end)[:, None] & (dim < HEAD), other.to(tl.int64)[:, None]
-                key = tl.load(keys + line * key_stride + head * key_head_stride + dim, present, 0.0)
-                value_line = values + line * value_stride + head * value_head_stride
-                value = tl.load(value_line + dim, present, 0.0)
-                score = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-                score = tl.where((other < end)[None, :], score, float("-inf"))
-                total, peak, weight = fold(score, value, total, peak, weight)
-            result = output + (token[:, None] * HEADS + head) * HEAD + dim
-            tl.store(result, total / weight[:, None], real)
-        first = end
+    next_token = tl.program_id(0) * BLOCK_M
+    head = tl.program_id(1)
+    offs_m = (next_token + tl.arange(0, BLOCK_M)).to(tl.int64)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    tile_end = tl.minimum(next_token + BLOCK_M, num_tokens)
+    while next_token < tile_end:
+        slot = tl.load(token_slots_ptr + next_token)
+        row_start = next_token - tl.load(positions_ptr + next_token)
+        row_end = _find_row_end(token_slots_ptr, slot, next_token, num_tokens)
+        if slot >= 0:
+            q_mask = ((offs_m >= next_token) & (offs_m < row_end))[:, None] & (offs_d < HEAD_DIM)
+            q_ptrs = q_ptr + offs_m[:, None] * q_token_stride + head * q_head_stride + offs_d
+            q = tl.load(q_ptrs, q_mask, 0.0)
+            acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+            for start_n in range(row_start, row_end, BLOCK_N):
+                offs_n = start_n + tl.arange(0, BLOCK_N)
+                kv_mask = (offs_n < row_end)[:, None] & (offs_d < HEAD_DIM)
+                kv_token = offs_n.to(tl.int64)[:, None]
+                k_ptrs = k_ptr + kv_token * k_token_stride + head * k_head_stride + offs_d
+                k = tl.load(k_ptrs, kv_mask, 0.0)
+                v_ptrs = v_ptr + kv_token * v_token_stride + head * v_head_stride + offs_d
+                v = tl.load(v_ptrs, kv_mask, 0.0)
+                scores = tl.dot(q, tl.trans(k), input_precision="ieee") * qk_scale
+                scores = tl.where((offs_n < row_end)[None, :], scores, float("-inf"))
+                acc, row_max, row_sum = fold(scores, v, acc, row_max, row_sum)
+            out_ptrs = out_ptr + (offs_m[:, None] * NUM_HEADS + head) * HEAD_DIM + offs_d
+            tl.store(out_ptrs, acc / row_sum[:, None], q_mask)
+        next_token = row_end
 
 
 @triton.jit
-def _end_of_run(
-    owners: tl.tensor, owner: tl.tensor, start: tl.tensor, tokens: tl.tensor
+def _find_row_end(
+    token_slots_ptr: tl.tensor, slot: tl.tensor, start: tl.tensor, num_tokens: tl.tensor
 ) -> tl.tensor:
-    end, found = start, start * 0 + _SCANNED
-    while found == _SCANNED:
-        token = end + tl.arange(0, _SCANNED)
-        found = tl.sum((tl.load(owners + token, token < tokens, -2) == owner).to(tl.int32))
-        end += found
+    """The first token after `start` that does not belong to `slot`."""
+    end = start
+    num_found = start * 0 + _SCAN_TOKENS  # a tensor, because the loop assigns to it
+    while num_found == _SCAN_TOKENS:
+        token = end + tl.arange(0, _SCAN_TOKENS)
+        token_slots = tl.load(token_slots_ptr + token, token < num_tokens, -2)
+        num_found = tl.sum((token_slots == slot).to(tl.int32))
+        end += num_found
     return end
 
 
 @triton.jit
-def _attend_to_source(
-    queries: tl.tensor, cache: tl.tensor, rows: tl.tensor, block_table: tl.tensor,
-    output: tl.tensor, scale: tl.tensor, length: tl.tensor, token_stride: tl.tensor,
-    head_stride: tl.tensor, table_stride: tl.tensor,
-    HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, PADDED: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program attends for one head of one row, a tile of queries at a time."""
+def _cross_attention(
+    # Pointers
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_HEADS, BLOCK_SIZE, HEAD_DIM]
+    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    block_table_ptr: tl.tensor,  # [slots, max_blocks] of the cross-attention cache
+    out_ptr: tl.tensor,  # like q_ptr
+    # Scalars
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    encoder_len: tl.tensor,  # keys of each request
+    # Strides
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    block_table_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    BLOCK_M: tl.constexpr,  # queries in a tile
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends for one head of one row, a tile of queries at a time.
+
+    Grid: (heads, rows).
+    """
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
-    head, row = tl.program_id(0), rows + 4 * tl.program_id(1)
-    table, head_cache = block_table + tl.load(row) * table_stride, cache + head * BLOCK_SIZE * HEAD
-    first = tl.load(row + 1)
-    end, dim = first + tl.load(row + 2), tl.arange(0, PADDED)[None, :]
-    while first < end:
-        token = (first + tl.arange(0, QUERIES)).to(tl.int64)[:, None]
-        real = (token < end) & (dim < HEAD)
-        query = tl.load(queries + token * token_stride + head * head_stride + dim, real, 0.0)
-        total, peak, weight = nothing_seen(QUERIES, PADDED)
-        total, peak, weight = attend_stretch(
-            query, tl.full((QUERIES,), 2**30, tl.int32), total, peak, weight, head_cache, table,
-            0, length, scale, HEADS, BLOCK_SIZE, HEAD, 0, 0.0, KEYS, True,
-        )  # fmt: skip
-        tl.store(output + (token * HEADS + head) * HEAD + dim, total / weight[:, None], real)
-        first += QUERIES
+    head = tl.program_id(0)
+    row_ptr = rows_ptr + tl.program_id(1) * ROW_STRIDE
+    blocks_ptr = block_table_ptr + tl.load(row_ptr + ROW_SLOT) * block_table_stride
+    head_cache_ptr = cache_ptr + head * BLOCK_SIZE * HEAD_DIM
+    start_m = tl.load(row_ptr + ROW_FIRST_TOKEN)
+    row_end = start_m + tl.load(row_ptr + ROW_QUERY_LEN)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    while start_m < row_end:
+        offs_m = (start_m + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
+        q_mask = (offs_m < row_end) & (offs_d < HEAD_DIM)
+        q = tl.load(q_ptr + offs_m * q_token_stride + head * q_head_stride + offs_d, q_mask, 0.0)
+        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        q_positions = tl.full((BLOCK_M,), 2**30, tl.int32)  # beyond every key: no causal mask
+        acc, row_max, row_sum = attend_kv_range(
+            q,
+            q_positions,
+            acc,
+            row_max,
+            row_sum,
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start=0,
+            kv_end=encoder_len,
+            qk_scale=qk_scale,
+            NUM_KV_HEADS=NUM_HEADS,
+            BLOCK_SIZE=BLOCK_SIZE,
+            HEAD_DIM=HEAD_DIM,
+            WINDOW=0,
+            SOFTCAP=0.0,
+            BLOCK_N=BLOCK_N,
+            MASKED=True,
+        )
+        out_ptrs = out_ptr + (offs_m * NUM_HEADS + head) * HEAD_DIM + offs_d
+        tl.store(out_ptrs, acc / row_sum[:, None], q_mask)
+        start_m += BLOCK_M

@@ -1,4 +1,18 @@
-"""What prefill and decode attention share: one online-softmax pass over a stretch of the cache."""
+"""Online softmax, as in FlashAttention: the inner loop that the attention kernels share.
+
+Keys are visited a tile at a time, and each query keeps three running values:
+
+- `row_max`, its largest score so far;
+- `row_sum`, the sum of exp2(score - row_max);
+- `acc`, the sum of exp2(score - row_max) * value.
+
+When a tile raises `row_max`, the other two are rescaled. The output is `acc / row_sum`, and the
+log-sum-exp (LSE) of the scores is `row_max + log2(row_sum)`. Everything is in base 2, so launchers
+multiply the softmax scale and the soft cap by `LOG2_E`.
+
+A layer's paged KV cache is [num_blocks, 2, num_kv_heads, block_size, head_dim]. In every kernel,
+`KV_STRIDE` is the stride of its second dimension: the distance from a key to its value.
+"""
 
 import triton
 import triton.language as tl
@@ -6,102 +20,123 @@ import triton.language as tl
 LOG2_E = 1.4426950408889634
 
 
-def padded_head_size(head_size: int) -> int:
+def padded_head_size(head_dim: int) -> int:
     """`tl.dot` needs a power of two, and at least 16."""
-    return max(16, triton.next_power_of_2(head_size))
+    return max(16, triton.next_power_of_2(head_dim))
 
 
 @triton.jit
-def attend_stretch(
-    query: tl.tensor, position: tl.tensor, total: tl.tensor, peak: tl.tensor, weight: tl.tensor,
-    head_cache: tl.tensor, table: tl.tensor, begin: tl.tensor, end: tl.tensor, scale: tl.tensor,
-    KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr, WINDOW: tl.constexpr,
-    CAP: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """Fold keys `begin` to `end` into each query's running `total`, `peak` score and `weight`.
-
-    Scores are in base 2. Without `MASKED`, the stretch is whole tiles that every query sees.
-    """
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    dim, query = tl.arange(0, query.shape[1]), for_cache(query, head_cache)
-    for start in range(begin, end, KEYS):
-        key_position = start + tl.arange(0, KEYS)
+def attend_kv_range(
+    q: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    q_positions: tl.tensor,  # [BLOCK_M] a query sees no key beyond its position
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    row_max: tl.tensor,  # [BLOCK_M]
+    row_sum: tl.tensor,  # [BLOCK_M]
+    head_cache_ptr: tl.tensor,  # the KV head's keys in block 0
+    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    kv_start: tl.tensor,
+    kv_end: tl.tensor,
+    qk_scale: tl.tensor,
+    # Constants
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,  # sliding window, or 0
+    SOFTCAP: tl.constexpr,  # or 0
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    MASKED: tl.constexpr,  # False if the range is whole tiles that every query sees
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Continue the online softmax over the cached keys at positions [kv_start, kv_end)."""
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    offs_d = tl.arange(0, q.shape[1])
+    q = for_cache(q, head_cache_ptr)
+    for start_n in range(kv_start, kv_end, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
         if MASKED:
-            block = tl.load(table + key_position // BLOCK_SIZE, key_position < end, 0)
+            block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE, offs_n < kv_end, 0)
         else:
-            block = tl.load(table + key_position // BLOCK_SIZE)
-        offset = block.to(tl.int64) * (2 * PLANE) + key_position % BLOCK_SIZE * HEAD
-        address = head_cache + offset[:, None] + dim[None, :]
-        if MASKED or query.shape[1] != HEAD:
-            present = (key_position < end)[:, None] & (dim < HEAD)[None, :]
-            key = tl.load(address, present, 0.0)
-            value = tl.load(address + PLANE, present, 0.0)
+            block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE)
+        k_offsets = block.to(tl.int64) * (2 * KV_STRIDE) + offs_n % BLOCK_SIZE * HEAD_DIM
+        k_ptrs = head_cache_ptr + k_offsets[:, None] + offs_d[None, :]
+        if MASKED or q.shape[1] != HEAD_DIM:
+            kv_mask = (offs_n < kv_end)[:, None] & (offs_d < HEAD_DIM)[None, :]
+            k = tl.load(k_ptrs, kv_mask, 0.0)
+            v = tl.load(k_ptrs + KV_STRIDE, kv_mask, 0.0)
         else:
-            key = tl.load(address)
-            value = tl.load(address + PLANE)
+            k = tl.load(k_ptrs)
+            v = tl.load(k_ptrs + KV_STRIDE)
 
-        score = tl.dot(query, tl.trans(key.to(query.dtype)), input_precision="ieee") * scale
-        score = capped(score, CAP)
+        scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * qk_scale
+        scores = capped(scores, SOFTCAP)
         if MASKED:
-            distance = position[:, None] - key_position[None, :]
-            visible = (distance >= 0) & (key_position < end)[None, :]
+            distance = q_positions[:, None] - offs_n[None, :]
+            visible = (distance >= 0) & (offs_n < kv_end)[None, :]
             if WINDOW:
                 visible &= distance < WINDOW
-            score = tl.where(visible, score, float("-inf"))
-        total, peak, weight = fold(score, value.to(query.dtype), total, peak, weight)
-    return total, peak, weight
-
-
-@triton.jit
-def fold(
-    score: tl.tensor, value: tl.tensor, total: tl.tensor, peak: tl.tensor, weight: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    new_peak = tl.maximum(peak, tl.max(score, 1))
-    share = tl.exp2(score - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    weight = weight * fade + tl.sum(share, 1)
-    total = tl.dot(share.to(value.dtype), value, total * fade[:, None], input_precision="ieee")
-    return total, new_peak, weight
-
-
-@triton.jit
-def capped(score: tl.tensor, CAP: tl.constexpr) -> tl.tensor:
-    if CAP > 0:
-        score = CAP * (2 * tl.sigmoid(score * (2 / CAP)) - 1)
-    return score
-
-
-@triton.jit
-def block_of(
-    owner: tl.tensor, position: tl.tensor, block_table: tl.tensor, table_stride: tl.tensor,
-    BLOCK_SIZE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """-1 for padding."""
-    cell = block_table + owner * table_stride + position // BLOCK_SIZE
-    return tl.load(cell, owner >= 0, -1).to(tl.int64)
-
-
-@triton.jit
-def as_cached(x: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """The card's conversion to float8 clamps by itself."""
-    return x.to(cache.dtype.element_ty)
-
-
-@triton.jit
-def for_cache(query: tl.tensor, cache: tl.tensor) -> tl.tensor:
-    """In the type that the cache will be read as. Float8 widens cheaply only to float16."""
-    if cache.dtype.element_ty.primitive_bitwidth == 8 and query.dtype == tl.bfloat16:
-        query = query.to(tl.float32).to(tl.float16)
-    return query
+            scores = tl.where(visible, scores, float("-inf"))
+        acc, row_max, row_sum = fold(scores, v.to(q.dtype), acc, row_max, row_sum)
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def nothing_seen(
-    QUERIES: tl.constexpr, PADDED: tl.constexpr
+    BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The running state before any key. A finite peak keeps fully masked tiles free of NaN."""
-    return (
-        tl.zeros((QUERIES, PADDED), tl.float32),
-        tl.full((QUERIES,), -1e30, tl.float32),
-        tl.zeros((QUERIES,), tl.float32),
-    )
+    """The online softmax's state before any key."""
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    # Finite, because with -inf a fully masked tile would give exp2(-inf + inf), which is NaN.
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
+    row_sum = tl.zeros((BLOCK_M,), tl.float32)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def fold(
+    scores: tl.tensor,  # [BLOCK_M, BLOCK_N] -inf where masked
+    v: tl.tensor,  # [BLOCK_N, BLOCK_D]
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    row_max: tl.tensor,  # [BLOCK_M]
+    row_sum: tl.tensor,  # [BLOCK_M]
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax: add a tile of keys to the running state."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    probs = tl.exp2(scores - new_max[:, None])
+    rescale = tl.exp2(row_max - new_max)
+    row_sum = row_sum * rescale + tl.sum(probs, 1)
+    acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
+    return acc, new_max, row_sum
+
+
+@triton.jit
+def capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+    """SOFTCAP * tanh(scores / SOFTCAP), by way of tanh(x) = 2 * sigmoid(2 * x) - 1."""
+    if SOFTCAP > 0:
+        scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+    return scores
+
+
+@triton.jit
+def load_block_id(
+    slot: tl.tensor,
+    position: tl.tensor,
+    block_table_ptr: tl.tensor,
+    block_table_stride: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+) -> tl.tensor:
+    """The cache block that holds a token, or -1 for padding, whose slot is -1."""
+    entry_ptr = block_table_ptr + slot * block_table_stride + position // BLOCK_SIZE
+    return tl.load(entry_ptr, slot >= 0, -1).to(tl.int64)
+
+
+@triton.jit
+def to_cache_dtype(x: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
+    """Unlike the reference, this needs no clamp: the GPU's conversion to float8 saturates."""
+    return x.to(cache_ptr.dtype.element_ty)
+
+
+@triton.jit
+def for_cache(q: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
+    """Cast `q` to the dtype that keys will be read as. Float8 converts cheaply only to float16."""
+    if cache_ptr.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
+        q = q.to(tl.float32).to(tl.float16)
+    return q

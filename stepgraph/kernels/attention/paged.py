@@ -1,4 +1,10 @@
-"""Causal attention over the paged cache."""
+"""Causal attention over the paged KV cache: which kernels a step runs, and the cache write.
+
+- A decode step is one kernel, `decode.py` or `verify.py`, which also does QK-norm, RoPE and the
+  cache write.
+- A mixed step is three. The kernel in this file does QK-norm, RoPE and the cache write for every
+  token. Then `decode.py` attends for the one-token rows, and `prefill.py` for the others.
+"""
 
 from collections.abc import Callable
 
@@ -6,96 +12,157 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.attention.decode import attend_decodes
-from stepgraph.kernels.attention.online_softmax import as_cached, block_of
+from stepgraph.kernels.attention.decode import decode_attention
+from stepgraph.kernels.attention.online_softmax import load_block_id, to_cache_dtype
 from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation
-from stepgraph.kernels.attention.prefill import attend_prefills
-from stepgraph.kernels.attention.rope import load_heads, turn_at, turned
-from stepgraph.kernels.attention.verify import attend_spans
+from stepgraph.kernels.attention.prefill import prefill_attention
+from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, Scoring
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    output = _for_decodes(batch)(query, None, None, NO_ROTATION, cache, batch, scoring)
-    if len(batch.prefill_work) > 1:
-        attend_prefills(query, cache, batch, scoring, output)
+    """Attend, with the step's keys and values already in the cache."""
+    output = _split_kv_attention(batch)(query, None, None, NO_ROTATION, cache, batch, scoring)
+    if not batch.is_decode_step:
+        prefill_attention(query, cache, batch, scoring, output)
     return output
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
+    # Without RoPE the kernel never reads the query, so `key` fills that argument.
     rotate_and_store(key, key, value, NO_ROTATION, cache, batch)
 
 
 def store_and_attend(
-    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotation: Rotation,
+    cache: Tensor,
+    batch: Batch,
     scoring: Scoring,
-) -> Tensor:  # fmt: skip
-    if len(batch.prefill_work) == 1:  # no row of a decode step reads what another one writes
-        return _for_decodes(batch)(query, key, value, rotation, cache, batch, scoring)
+) -> Tensor:
+    """QK-norm, RoPE, the cache write and attention."""
+    if batch.is_decode_step:  # no row reads what another writes, so one kernel can do it all
+        return _split_kv_attention(batch)(query, key, value, rotation, cache, batch, scoring)
     query = rotate_and_store(query, key, value, rotation, cache, batch)
     return attend(query, cache, batch, scoring)
 
 
-def _for_decodes(batch: Batch) -> Callable[..., Tensor]:
-    return attend_decodes if batch.width == 1 else attend_spans
+def _split_kv_attention(batch: Batch) -> Callable[..., Tensor]:
+    return decode_attention if batch.width == 1 else verify_attention
 
 
 def rotate_and_store(
     query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch
 ) -> Tensor:
-    """Returns the rotated query."""
-    (tokens, heads, head_size), kv_heads = query.shape, key.shape[1]
+    """Apply QK-norm and RoPE, store the keys and values, and return the rotated query."""
+    num_tokens, num_heads, head_dim = query.shape
+    num_kv_heads = key.shape[1]
     rotated = query if rotation.table is None else query.new_empty(query.shape)
-    _rotate_and_store[(tokens,)](
-        query, key, value, *rotation, batch.positions, batch.owners, batch.block_table, rotated,
-        cache, batch.block_table.stride(0),
-        *query.stride()[:2], *key.stride()[:2], *value.stride()[:2],
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=cache.shape[3], HEAD=head_size,
-        PADDED_HEADS=triton.next_power_of_2(heads), PADDED_KV=triton.next_power_of_2(kv_heads),
-        PADDED=triton.next_power_of_2(head_size), **pdl_options(),
-    )  # fmt: skip
+    _rotate_and_store[(num_tokens,)](
+        q_ptr=query,
+        k_ptr=key,
+        v_ptr=value,
+        cos_sin_ptr=rotation.table,
+        q_norm_weight_ptr=rotation.query_gain,
+        k_norm_weight_ptr=rotation.key_gain,
+        eps=rotation.eps,
+        positions_ptr=batch.positions,
+        token_slots_ptr=batch.owners,
+        block_table_ptr=batch.block_table,
+        q_out_ptr=rotated,
+        cache_ptr=cache,
+        block_table_stride=batch.block_table.stride(0),
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        k_token_stride=key.stride(0),
+        k_head_stride=key.stride(1),
+        v_token_stride=value.stride(0),
+        v_head_stride=value.stride(1),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        BLOCK_SIZE=cache.shape[3],
+        HEAD_DIM=head_dim,
+        PADDED_HEADS=triton.next_power_of_2(num_heads),
+        PADDED_KV_HEADS=triton.next_power_of_2(num_kv_heads),
+        BLOCK_D=triton.next_power_of_2(head_dim),
+        **pdl_options(),
+    )
     return rotated
 
 
 @triton.jit
 def _rotate_and_store(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, table: tl.tensor,
-    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, positions: tl.tensor,
-    owners: tl.tensor, block_table: tl.tensor, rotated: tl.tensor, cache: tl.tensor,
-    table_stride: tl.tensor,
-    query_stride: tl.tensor, query_head_stride: tl.tensor, key_stride: tl.tensor,
-    key_head_stride: tl.tensor, value_stride: tl.tensor, value_head_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED_HEADS: tl.constexpr, PADDED_KV: tl.constexpr, PADDED: tl.constexpr,
+    # New tokens
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]
+    v_ptr: tl.tensor,  # like k_ptr
+    # QK-norm and RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
+    k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
+    eps: tl.tensor,
+    # Where each token goes
+    positions_ptr: tl.tensor,  # [num_tokens]
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    # Results
+    q_out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] not written without RoPE
+    cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    # Strides
+    block_table_stride: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    PADDED_HEADS: tl.constexpr,  # to a power of two
+    PADDED_KV_HEADS: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program rotates one token's queries and keys, and stores its keys and values."""
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    ROTATES: tl.constexpr = table is not None
-    NORMS: tl.constexpr = key_gain is not None
+) -> None:
+    """One program normalizes and rotates one token's heads, and stores its keys and values.
+
+    Grid: (tokens,).
+    """
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
+    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
     pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + token)
-    block = block_of(tl.load(owners + token), position, block_table, table_stride, BLOCK_SIZE)
-    head, dim = tl.arange(0, PADDED_HEADS)[:, None], tl.arange(0, PADDED)[None, :]
-    kv_head = tl.arange(0, PADDED_KV)[:, None]
-    query_dim, kv_dim = dim + 0 * head, dim + 0 * kv_head
-    query_turn = turn_at(table, position, query_gain, query_dim, HEAD)
-    key_turn = turn_at(table, position, key_gain, kv_dim, HEAD)
+    position = tl.load(positions_ptr + token)
+    slot = tl.load(token_slots_ptr + token)
+    block = load_block_id(slot, position, block_table_ptr, block_table_stride, BLOCK_SIZE)
+    head = tl.arange(0, PADDED_HEADS)[:, None]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    kv_head = tl.arange(0, PADDED_KV_HEADS)[:, None]
+    q_offs_d = offs_d + 0 * head  # broadcast to [heads, BLOCK_D]
+    k_offs_d = offs_d + 0 * kv_head
+    q_factors = load_rope_factors(cos_sin_ptr, position, q_norm_weight_ptr, q_offs_d, HEAD_DIM)
+    k_factors = load_rope_factors(cos_sin_ptr, position, k_norm_weight_ptr, k_offs_d, HEAD_DIM)
     pdl_wait(USE_PDL)
 
-    stored = (kv_head < tl.where(block >= 0, KV_HEADS, 0)) & (dim < HEAD)
-    value = tl.load(values + token * value_stride + kv_head * value_head_stride + dim, stored)
-    key_starts = keys + token * key_stride + kv_head * key_head_stride
-    key = load_heads(key_starts, stored, kv_dim, HEAD, ROTATES)
-    if ROTATES:
-        real = (head < HEADS) & (dim < HEAD)
-        starts = queries + token * query_stride + head * query_head_stride
-        query = turned(
-            load_heads(starts, real, query_dim, HEAD, True), query_turn, eps, HEAD, True, NORMS
-        )
-        tl.store(rotated + (token * HEADS + head) * HEAD + dim, query, real)
-    cell = cache + block * (2 * PLANE) + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD + dim
-    tl.store(cell, as_cached(turned(key, key_turn, eps, HEAD, ROTATES, NORMS), cache), stored)
-    tl.store(cell + PLANE, as_cached(value, cache), stored)
+    kv_mask = (kv_head < tl.where(block >= 0, NUM_KV_HEADS, 0)) & (offs_d < HEAD_DIM)
+    v = tl.load(v_ptr + token * v_token_stride + kv_head * v_head_stride + offs_d, kv_mask)
+    k_ptrs = k_ptr + token * k_token_stride + kv_head * k_head_stride
+    k_pairs = load_rope_pairs(k_ptrs, kv_mask, k_offs_d, HEAD_DIM, HAS_ROPE)
+    if HAS_ROPE:
+        q_mask = (head < NUM_HEADS) & (offs_d < HEAD_DIM)
+        q_ptrs = q_ptr + token * q_token_stride + head * q_head_stride
+        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, HAS_ROPE)
+        q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+        tl.store(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, q_mask)
+    block_ptr = cache_ptr + block * (2 * KV_STRIDE)
+    k_cache_ptrs = block_ptr + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + offs_d
+    k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+    tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), kv_mask)
+    tl.store(k_cache_ptrs + KV_STRIDE, to_cache_dtype(v, cache_ptr), kv_mask)

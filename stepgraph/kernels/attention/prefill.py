@@ -1,4 +1,10 @@
-"""Causal attention for rows of several tokens."""
+"""Causal FlashAttention over the paged KV cache, for a mixed step's rows of several tokens.
+
+Each work item in `batch.prefill_work` is a tile of one row's queries. The step's keys and values
+are already in the cache, so cached prefixes and chunked prefill need no special case. A program
+runs an online softmax in two stages: without a mask over the key tiles that all its queries see,
+and then with the causal mask over the rest. With a sliding window, every tile is masked.
+"""
 
 import triton
 import triton.language as tl
@@ -7,75 +13,158 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    attend_stretch,
+    attend_kv_range,
     nothing_seen,
     padded_head_size,
 )
 from stepgraph.kernels.batch import PREFILL_TILE, Batch, Scoring
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.step.fields import (
+    PREFILL_FIRST_POSITION,
+    PREFILL_FIRST_TOKEN,
+    PREFILL_NUM_TOKENS,
+    PREFILL_SLOT,
+    PREFILL_STRIDE,
+)
 
-_SPARE_TILES = 16
-"""Each row ends in a partial tile. Past this many of them, programs take several tiles."""
+_SPARE_PROGRAMS = 16
+"""For the partial tile that ends each row. With more rows, programs loop over several items."""
 
 
-def programs_for_tiles(batch: Batch) -> int:
-    return min(len(batch.prefill_work) - 1, len(batch.positions) // PREFILL_TILE + _SPARE_TILES)
+def num_prefill_programs(batch: Batch) -> int:
+    """The grid's size along the prefill work list."""
+    max_items = len(batch.prefill_work) - 1
+    return min(max_items, len(batch.positions) // PREFILL_TILE + _SPARE_PROGRAMS)
 
 
-def attend_prefills(
+def prefill_attention(
     query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, output: Tensor
 ) -> None:
-    _, heads, head_size = query.shape
-    _, _, kv_heads, block_size, _ = cache.shape
-    padded = padded_head_size(head_size)
-    chosen = tiles.for_prefill(padded * query.element_size(), query.element_size())
-    _attend_prefills[(heads * (PREFILL_TILE // chosen.queries), programs_for_tiles(batch))](
-        query, cache, batch.block_table, batch.prefill_work, output, scoring.scale * LOG2_E,
-        query.stride(0), query.stride(1), batch.block_table.stride(0),
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
-        WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, QUERIES=chosen.queries, KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
-    )  # fmt: skip
+    """Write the tokens of `output` that belong to rows of several tokens."""
+    _, num_heads, head_dim = query.shape
+    _, _, num_kv_heads, block_size, _ = cache.shape
+    block_d = padded_head_size(head_dim)
+    config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
+    programs_per_item = num_heads * (PREFILL_TILE // config.queries)
+    _prefill_attention[(programs_per_item, num_prefill_programs(batch))](
+        q_ptr=query,
+        cache_ptr=cache,
+        block_table_ptr=batch.block_table,
+        work_ptr=batch.prefill_work,
+        out_ptr=output,
+        qk_scale=scoring.scale * LOG2_E,
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        block_table_stride=batch.block_table.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        WINDOW=scoring.window,
+        SOFTCAP=scoring.cap * LOG2_E,
+        BLOCK_M=config.queries,
+        BLOCK_N=config.keys,
+        BLOCK_D=block_d,
+        num_warps=config.warps,
+        num_stages=config.stages,
+        **pdl_options(),
+    )
 
 
 @triton.jit
-def _attend_prefills(
-    queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, work: tl.tensor,
-    output: tl.tensor, scale: tl.tensor,
-    token_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program attends for one head of a tile of queries, or of a part if heads are wide."""
+def _prefill_attention(
+    # Pointers
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] after RoPE
+    cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    # Scalars
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    # Strides
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    block_table_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,  # sliding window, or 0
+    SOFTCAP: tl.constexpr,  # times log2(e), or 0
+    BLOCK_M: tl.constexpr,  # queries in a tile: PREFILL_TILE, or a part of it if heads are large
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends for one head of BLOCK_M of a work item's queries.
+
+    Grid: (heads * PREFILL_TILE / BLOCK_M, work items). Programs loop if there are more items.
+    """
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
-    head, skipped = tl.program_id(0) % HEADS, tl.program_id(0) // HEADS * QUERIES
-    head_cache = cache + head // (HEADS // KV_HEADS) * BLOCK_SIZE * HEAD
-    member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)
-    for index in range(tl.program_id(1), tl.load(work), tl.num_programs(1)):
-        line = work + (1 + index) * 4
-        token = (tl.load(line) + skipped + member).to(tl.int64)
-        table = block_table + tl.load(line + 1) * table_stride
-        count = tl.minimum(tl.load(line + 2) - skipped, QUERIES)
-        first = tl.load(line + 3) + skipped
-        if count > 0:
-            real = (member < count)[:, None] & (dim < HEAD)[None, :]
-            source = queries + token[:, None] * token_stride + head * head_stride + dim[None, :]
-            query, position = tl.load(source, real, 0.0), first + member
-            total, peak, weight = nothing_seen(QUERIES, PADDED)
+    head = tl.program_id(0) % NUM_HEADS
+    start_m = tl.program_id(0) // NUM_HEADS * BLOCK_M  # within the work item
+    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
+    head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
+    offs_m = tl.arange(0, BLOCK_M)
+    offs_d = tl.arange(0, BLOCK_D)
+    for item in range(tl.program_id(1), tl.load(work_ptr), tl.num_programs(1)):
+        item_ptr = work_ptr + (1 + item) * PREFILL_STRIDE
+        token = (tl.load(item_ptr + PREFILL_FIRST_TOKEN) + start_m + offs_m).to(tl.int64)
+        blocks_ptr = block_table_ptr + tl.load(item_ptr + PREFILL_SLOT) * block_table_stride
+        num_queries = tl.minimum(tl.load(item_ptr + PREFILL_NUM_TOKENS) - start_m, BLOCK_M)
+        first_position = tl.load(item_ptr + PREFILL_FIRST_POSITION) + start_m
+        if num_queries > 0:
+            q_mask = (offs_m < num_queries)[:, None] & (offs_d < HEAD_DIM)[None, :]
+            q_ptrs = q_ptr + token[:, None] * q_token_stride + head * q_head_stride
+            q = tl.load(q_ptrs + offs_d[None, :], q_mask, 0.0)
+            q_positions = first_position + offs_m
+            acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
             if WINDOW:
-                masked_from = tl.maximum(first + 1 - WINDOW, 0)  # earlier blocks may be gone
+                # Blocks before the window may have been freed, so they must not be read.
+                masked_start = tl.maximum(first_position + 1 - WINDOW, 0)
             else:
-                masked_from = first // KEYS * KEYS
-                total, peak, weight = attend_stretch(
-                    query, position, total, peak, weight, head_cache, table, 0, masked_from, scale,
-                    KV_HEADS, BLOCK_SIZE, HEAD, WINDOW, CAP, KEYS, False,
-                )  # fmt: skip
-            total, peak, weight = attend_stretch(
-                query, position, total, peak, weight, head_cache, table, masked_from,
-                first + count, scale, KV_HEADS, BLOCK_SIZE, HEAD, WINDOW, CAP, KEYS, True,
-            )  # fmt: skip
-            weight = tl.where(member < count, weight, 1.0)
-            result = output + (token[:, None] * HEADS + head) * HEAD + dim[None, :]
-            tl.store(result, total / weight[:, None], real)
+                masked_start = first_position // BLOCK_N * BLOCK_N
+                acc, row_max, row_sum = attend_kv_range(
+                    q,
+                    q_positions,
+                    acc,
+                    row_max,
+                    row_sum,
+                    head_cache_ptr,
+                    blocks_ptr,
+                    0,
+                    masked_start,
+                    qk_scale,
+                    NUM_KV_HEADS,
+                    BLOCK_SIZE,
+                    HEAD_DIM,
+                    WINDOW,
+                    SOFTCAP,
+                    BLOCK_N,
+                    MASKED=False,
+                )
+            kv_end = first_position + num_queries
+            acc, row_max, row_sum = attend_kv_range(
+                q,
+                q_positions,
+                acc,
+                row_max,
+                row_sum,
+                head_cache_ptr,
+                blocks_ptr,
+                masked_start,
+                kv_end,
+                qk_scale,
+                NUM_KV_HEADS,
+                BLOCK_SIZE,
+                HEAD_DIM,
+                WINDOW,
+                SOFTCAP,
+                BLOCK_N,
+                MASKED=True,
+            )
+            row_sum = tl.where(offs_m < num_queries, row_sum, 1.0)
+            out_ptrs = out_ptr + (token[:, None] * NUM_HEADS + head) * HEAD_DIM + offs_d[None, :]
+            tl.store(out_ptrs, acc / row_sum[:, None], q_mask)

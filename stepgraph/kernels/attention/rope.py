@@ -1,7 +1,15 @@
-"""QK-norm and RoPE, as parts of the kernels that first read queries and keys.
+"""QK-norm and RoPE, as device functions of the kernels that first read queries and keys.
 
-Each function takes `dim` [heads, padded head size], which numbers the elements of every head. With
-one shape throughout, no value has to move between threads.
+RoPE rotates each element of a head with its *partner*, the element half a head away. With the RMS
+norm's weight `w` multiplied into the cosines and sines, the two operations together are
+
+    y[i] = (x[i] * w[i] * cos[i] +- x[partner] * w[partner] * sin[i]) / rms(x)
+
+with a minus in the first half. The factors do not depend on `x`, so kernels load them before
+`pdl_wait`.
+
+`offs_d` is [heads, BLOCK_D], and numbers the elements of every head. With that one shape
+throughout, and partners loaded from memory, no value has to move between threads.
 """
 
 import triton
@@ -11,40 +19,56 @@ from stepgraph.kernels.linear.norm_activation import load_or
 
 
 @triton.jit
-def turn_at(
-    table: tl.tensor, position: tl.tensor, gain: tl.tensor, dim: tl.tensor, HEAD: tl.constexpr
+def load_rope_factors(
+    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM] cosines, then sines; None without RoPE
+    position: tl.tensor,
+    norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
+    offs_d: tl.tensor,
+    HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The factors of each element of a head, and of its partner in the other half."""
-    own = load_or(gain, dim, dim < HEAD, 1.0)
-    other = load_or(gain, (dim + HEAD // 2) % HEAD, dim < HEAD, 1.0)
-    if table is not None:
-        angle = table + position * HEAD + dim % (HEAD // 2)
-        own *= tl.load(angle)
-        other *= tl.load(angle + HEAD // 2) * tl.where(dim < HEAD // 2, -1.0, 1.0)
-    return own, other
+    """What each element and its partner are multiplied by."""
+    own_factor = load_or(norm_weight_ptr, offs_d, offs_d < HEAD_DIM, 1.0)
+    partner_factor = load_or(
+        norm_weight_ptr, (offs_d + HEAD_DIM // 2) % HEAD_DIM, offs_d < HEAD_DIM, 1.0
+    )
+    if cos_sin_ptr is not None:
+        cos_ptrs = cos_sin_ptr + position * HEAD_DIM + offs_d % (HEAD_DIM // 2)
+        own_factor *= tl.load(cos_ptrs)
+        sin = tl.load(cos_ptrs + HEAD_DIM // 2)
+        partner_factor *= sin * tl.where(offs_d < HEAD_DIM // 2, -1.0, 1.0)
+    return own_factor, partner_factor
 
 
 @triton.jit
-def load_heads(
-    starts: tl.tensor, real: tl.tensor, dim: tl.tensor, HEAD: tl.constexpr, ROTATES: tl.constexpr
+def load_rope_pairs(
+    head_ptrs: tl.tensor,  # the first element of each head
+    mask: tl.tensor,
+    offs_d: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    HAS_ROPE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each element, and its partner."""
-    x = tl.load(starts + dim, real, 0.0)
+    """Each element of some heads, and its partner."""
+    x = tl.load(head_ptrs + offs_d, mask, 0.0)
     partner = x
-    if ROTATES:
-        partner = tl.load(starts + (dim + HEAD // 2) % HEAD, real, 0.0)
+    if HAS_ROPE:
+        partner = tl.load(head_ptrs + (offs_d + HEAD_DIM // 2) % HEAD_DIM, mask, 0.0)
     return x, partner
 
 
 @triton.jit
-def turned(
-    heads: tl.tuple, turn: tl.tuple, eps: tl.tensor,
-    HEAD: tl.constexpr, ROTATES: tl.constexpr, NORMS: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    x = heads[0].to(tl.float32)
+def norm_and_rope(
+    pairs: tl.tuple,  # from `load_rope_pairs`
+    factors: tl.tuple,  # from `load_rope_factors`
+    eps: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    HAS_ROPE: tl.constexpr,
+    HAS_QK_NORM: tl.constexpr,
+) -> tl.tensor:
+    """The normalized and rotated heads, in the dtype that they were loaded in."""
+    x = pairs[0].to(tl.float32)
     y = x
-    if ROTATES:
-        y = x * turn[0] + heads[1] * turn[1]
-    if NORMS:
-        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD + eps)
-    return y.to(heads[0].dtype)
+    if HAS_ROPE:
+        y = x * factors[0] + pairs[1] * factors[1]
+    if HAS_QK_NORM:
+        y *= tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps)
+    return y.to(pairs[0].dtype)

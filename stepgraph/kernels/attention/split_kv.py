@@ -1,4 +1,12 @@
-"""Split-KV decoding: a context is read in stretches, whose partial results are then merged."""
+"""Split-KV attention (FlashDecoding): storing and merging the partial results of KV splits.
+
+A decode row has too few queries to fill the GPU, so its keys are cut into KV splits that run in
+parallel. Each split runs an online softmax, and stores a *partial result* for each query: its
+unnormalized `acc`, its `row_max` and its `row_sum`. The last two stand for the split's log-sum-exp,
+LSE = row_max + log2(row_sum). The merge averages the splits' outputs, weighted by exp2(LSE).
+
+The program that finishes a row's last split does the merge, so no second kernel is needed.
+"""
 
 import torch
 import triton
@@ -7,100 +15,159 @@ from torch import Tensor
 
 from stepgraph.kernels.attention.online_softmax import nothing_seen
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.step.fields import DECODE_COUNTERS
 
 _MIXED_STEP_PROGRAMS = 528
-"""A mixed step may hold no decode row, and every idle program costs a little time."""
+"""Limits a mixed step's grid: it may have no decode row, and every idle program costs time."""
+
+PARTIAL_TAIL = tl.constexpr(4)
+"""Floats after a partial result's `acc`: `row_max`, `row_sum`, and two for 16-byte alignment."""
+_TAIL_ROW_MAX = tl.constexpr(0)
+_TAIL_ROW_SUM = tl.constexpr(1)
 
 
-def programs_for_lines(batch: Batch, teams: int) -> int:
-    """The grid's side along the work list. A team is the heads that one program serves."""
-    lines = len(batch.decode_work) - 1
-    mixed = len(batch.prefill_work) > 1
-    return min(lines, triton.cdiv(_MIXED_STEP_PROGRAMS, teams)) if mixed else lines
+def num_decode_programs(batch: Batch, programs_per_item: int) -> int:
+    """The grid's size along the decode work list. In a mixed step, programs loop over items."""
+    max_items = len(batch.decode_work) - 1
+    if batch.is_decode_step:
+        return max_items
+    return min(max_items, triton.cdiv(_MIXED_STEP_PROGRAMS, programs_per_item))
 
 
-def room_for_partials(batch: Batch, heads: int, padded_head_size: int) -> Tensor:
-    most = 2 * (len(batch.decode_work) - 1 - len(batch.rows))
-    return batch.rows.new_empty((most, heads, padded_head_size + 4), dtype=torch.float32)
+def allocate_partials(batch: Batch, queries_per_row: int, block_d: int) -> Tensor:
+    """Room for the partial results: [max_partials, queries_per_row, block_d + PARTIAL_TAIL]."""
+    target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
+    # Only rows of several splits store any, and rounding up at most doubles their splits.
+    shape = (2 * target_num_splits, queries_per_row, block_d + PARTIAL_TAIL.value)
+    return batch.rows.new_empty(shape, dtype=torch.float32)
 
 
 @triton.jit
-def finish_stretch(
-    total: tl.tensor, peak: tl.tensor, weight: tl.tensor, result: tl.tensor, partials: tl.tensor,
-    line: tl.tensor, work_stride: tl.tensor, split: tl.tensor, splits: tl.tensor,
-    first_partial: tl.tensor, team: tl.tensor, HEADS: tl.constexpr, SHARING: tl.constexpr,
-    GROUP: tl.constexpr, HEAD: tl.constexpr, MERGED: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write a team's part of the row's `result`, or of its partial results.
+def finish_split(
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_D] for GROUP_SIZE heads of each of QUERY_LEN tokens
+    row_max: tl.tensor,  # [BLOCK_M]
+    row_sum: tl.tensor,  # [BLOCK_M]
+    out_ptr: tl.tensor,  # [QUERY_LEN, NUM_HEADS, HEAD_DIM] the row's output
+    partials_ptr: tl.tensor,  # from `allocate_partials`
+    item_ptr: tl.tensor,  # this split's work item
+    work_stride: tl.tensor,
+    split: tl.tensor,
+    num_splits: tl.tensor,
+    first_partial: tl.tensor,
+    kv_head: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # query heads for each KV head
+    MERGE_M: tl.constexpr,  # QUERY_LEN * GROUP_SIZE, padded to a power of two
+    HEAD_DIM: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    QUERY_LEN: tl.constexpr,
+) -> None:
+    """Store one KV head's output if the row has one split, and otherwise its partial results.
 
-    The team's members are its `SHARING` heads of each of the row's `WIDTH` tokens.
+    The last of a row's programs to store them, for this KV head, then merges them all.
     """
-    PADDED: tl.constexpr = total.shape[1]
-    MEMBERS: tl.constexpr = WIDTH * SHARING
-    member, dim = tl.arange(0, total.shape[0]), tl.arange(0, PADDED)[None, :]
-    head, real = team * SHARING + _spread(member, HEADS, SHARING, WIDTH), member < MEMBERS
-    if splits == 1:
-        cells = result + head[:, None] * HEAD + dim
-        tl.store(cells, total / weight[:, None], real[:, None] & (dim < HEAD))
+    BLOCK_D: tl.constexpr = acc.shape[1]
+    NUM_QUERIES: tl.constexpr = QUERY_LEN * GROUP_SIZE
+    offs_m = tl.arange(0, acc.shape[0])
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    out_head = kv_head * GROUP_SIZE + _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
+    mask_m = offs_m < NUM_QUERIES
+    if num_splits == 1:
+        out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d
+        tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_d < HEAD_DIM))
     else:
-        place = (first_partial + split) * (WIDTH * HEADS) + (team * MEMBERS + member)
-        store_partial(partials, place, real, total, peak, weight)
-        arrivals = line - split * work_stride + 8 + team
-        tl.debug_barrier()  # every thread's stores come before the one thread's release
-        if tl.atomic_add(arrivals, 1, sem="acq_rel") == splits - 1:
-            tl.store(arrivals, 0)  # ready for the next layer
-            first = partials + (first_partial * (WIDTH * HEADS) + team * MEMBERS) * (PADDED + 4)
-            merge(
-                first, splits, result + team * SHARING * HEAD, HEADS, SHARING, GROUP, HEAD, PADDED,
-                MERGED, WIDTH,
-            )  # fmt: skip
+        split_start = (first_partial + split) * (QUERY_LEN * NUM_HEADS)
+        partial_index = split_start + (kv_head * NUM_QUERIES + offs_m)
+        store_partial(partials_ptr, partial_index, mask_m, acc, row_max, row_sum)
+        # The arrival counters are in the row's first work item.
+        counter_ptr = item_ptr - split * work_stride + DECODE_COUNTERS + kv_head
+        tl.debug_barrier()  # all threads must have stored before one of them counts the arrival
+        if tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1:
+            tl.store(counter_ptr, 0)  # reset for the next layer
+            first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
+            merge_splits(
+                partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL),
+                num_splits,
+                out_ptr + kv_head * GROUP_SIZE * HEAD_DIM,
+                NUM_HEADS,
+                GROUP_SIZE,
+                MERGE_M,
+                HEAD_DIM,
+                BLOCK_D,
+                MERGE_SPLITS,
+                QUERY_LEN,
+            )
 
 
 @triton.jit
-def _spread(
-    member: tl.tensor, HEADS: tl.constexpr, SHARING: tl.constexpr, WIDTH: tl.constexpr
+def _output_head_offset(
+    offs_m: tl.tensor, NUM_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, QUERY_LEN: tl.constexpr
 ) -> tl.tensor:
-    """How many heads after a team's first one each member's result lies."""
-    if WIDTH > 1:
-        member = member // SHARING * HEADS + member % SHARING
-    return member
+    """Map an index in [QUERY_LEN, GROUP_SIZE] to one in the output's [QUERY_LEN, NUM_HEADS]."""
+    if QUERY_LEN > 1:
+        offs_m = offs_m // GROUP_SIZE * NUM_HEADS + offs_m % GROUP_SIZE
+    return offs_m
 
 
 @triton.jit
 def store_partial(
-    partials: tl.tensor, place: tl.tensor, real: tl.tensor, total: tl.tensor, peak: tl.tensor,
-    weight: tl.tensor,
-) -> None:  # fmt: skip
-    PADDED: tl.constexpr = total.shape[1]
-    partial = partials + place * (PADDED + 4)
-    tl.store(partial[:, None] + tl.arange(0, PADDED)[None, :], total, real[:, None])
-    tl.store(partial + PADDED, peak, real)
-    tl.store(partial + PADDED + 1, weight, real)
+    partials_ptr: tl.tensor,  # from `allocate_partials`
+    partial_index: tl.tensor,  # [BLOCK_M] into its first two dimensions, flattened
+    mask_m: tl.tensor,  # [BLOCK_M]
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    row_max: tl.tensor,  # [BLOCK_M]
+    row_sum: tl.tensor,  # [BLOCK_M]
+) -> None:
+    BLOCK_D: tl.constexpr = acc.shape[1]
+    partial_ptrs = partials_ptr + partial_index * (BLOCK_D + PARTIAL_TAIL)
+    tl.store(partial_ptrs[:, None] + tl.arange(0, BLOCK_D)[None, :], acc, mask_m[:, None])
+    tl.store(partial_ptrs + BLOCK_D + _TAIL_ROW_MAX, row_max, mask_m)
+    tl.store(partial_ptrs + BLOCK_D + _TAIL_ROW_SUM, row_sum, mask_m)
 
 
 @triton.jit
-def merge(
-    partials: tl.tensor, splits: tl.tensor, result: tl.tensor,
-    HEADS: tl.constexpr, SHARING: tl.constexpr, GROUP: tl.constexpr, HEAD: tl.constexpr,
-    PADDED: tl.constexpr, MERGED: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:  # fmt: skip
-    """Combine a row's partial results in their own order, so that arrival order changes no bit."""
-    member, dim = tl.arange(0, GROUP), tl.arange(0, PADDED)
-    total, peak, weight = nothing_seen(GROUP, PADDED)
-    for start in range(0, splits, MERGED):
-        split = start + tl.arange(0, MERGED)
-        partial = partials + (split[:, None] * (WIDTH * HEADS) + member[None, :]) * (PADDED + 4)
-        present = (split < splits)[:, None] & (member < WIDTH * SHARING)[None, :]
-        peaks = tl.load(partial + PADDED, present, -1e30, cache_modifier=".cg")
-        weights = tl.load(partial + PADDED + 1, present, 0.0, cache_modifier=".cg")
-        cells = partial[:, :, None] + dim[None, None, :]
-        totals = tl.load(cells, present[:, :, None], 0.0, cache_modifier=".cg")
-        new_peak = tl.maximum(peak, tl.max(peaks, 0))
-        share, fade = tl.exp2(peaks - new_peak[None, :]), tl.exp2(peak - new_peak)
-        weight = weight * fade + tl.sum(weights * share, 0)
-        total = total * fade[:, None] + tl.sum(totals * share[:, :, None], 0)
-        peak = new_peak
-    real = (member < WIDTH * SHARING)[:, None] & (dim < HEAD)[None, :]
-    weight = tl.where(member < WIDTH * SHARING, weight, 1.0)
-    cells = result + _spread(member, HEADS, SHARING, WIDTH)[:, None] * HEAD + dim[None, :]
-    tl.store(cells, total / weight[:, None], real)
+def merge_splits(
+    partials_ptr: tl.tensor,  # the first query's partial result in the row's first split
+    num_splits: tl.tensor,
+    out_ptr: tl.tensor,  # the first query's output
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # consecutive heads to merge, of each of QUERY_LEN tokens
+    MERGE_M: tl.constexpr,  # QUERY_LEN * GROUP_SIZE, padded to a power of two
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    MERGE_SPLITS: tl.constexpr,  # splits to read at once
+    QUERY_LEN: tl.constexpr,
+) -> None:
+    """The LSE merge: an online softmax over a row's partial results.
+
+    It takes them in split order, so the output does not depend on which split finished first.
+    """
+    offs_m = tl.arange(0, MERGE_M)
+    offs_d = tl.arange(0, BLOCK_D)
+    acc, row_max, row_sum = nothing_seen(MERGE_M, BLOCK_D)
+    for first_split in range(0, num_splits, MERGE_SPLITS):
+        split = first_split + tl.arange(0, MERGE_SPLITS)
+        partial_index = split[:, None] * (QUERY_LEN * NUM_HEADS) + offs_m[None, :]
+        partial_ptrs = partials_ptr + partial_index * (BLOCK_D + PARTIAL_TAIL)
+        mask = (split < num_splits)[:, None] & (offs_m < QUERY_LEN * GROUP_SIZE)[None, :]
+        # Other SMs wrote these, so ".cg" reads them from L2 and bypasses this SM's L1.
+        split_max = tl.load(
+            partial_ptrs + BLOCK_D + _TAIL_ROW_MAX, mask, -1e30, cache_modifier=".cg"
+        )
+        split_sum = tl.load(partial_ptrs + BLOCK_D + _TAIL_ROW_SUM, mask, 0.0, cache_modifier=".cg")
+        acc_ptrs = partial_ptrs[:, :, None] + offs_d[None, None, :]
+        split_acc = tl.load(acc_ptrs, mask[:, :, None], 0.0, cache_modifier=".cg")
+
+        new_max = tl.maximum(row_max, tl.max(split_max, 0))
+        split_rescale = tl.exp2(split_max - new_max[None, :])
+        rescale = tl.exp2(row_max - new_max)
+        row_sum = row_sum * rescale + tl.sum(split_sum * split_rescale, 0)
+        acc = acc * rescale[:, None] + tl.sum(split_acc * split_rescale[:, :, None], 0)
+        row_max = new_max
+    out_mask = (offs_m < QUERY_LEN * GROUP_SIZE)[:, None] & (offs_d < HEAD_DIM)[None, :]
+    row_sum = tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)
+    out_head = _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
+    out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d[None, :]
+    tl.store(out_ptrs, acc / row_sum[:, None], out_mask)

@@ -1,116 +1,264 @@
-"""Split-KV attention for rows of a token and its drafts, which share one read of the context."""
+"""Split-KV paged attention for a verify step, in which a row is a token and its drafts.
+
+It works like `decode.py`: a program runs an online softmax over one KV split for one KV head, and
+`split_kv.py` merges a row's splits by LSE. Here the tile's M dimension holds that KV head's query
+heads for all of the row's tokens, so they share one read of the keys. A causal mask keeps each
+token from seeing the drafts after it.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
-from stepgraph.kernels.attention.decode import prefetch_pages
+from stepgraph.kernels.attention.decode import prefetch_kv
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    as_cached,
-    attend_stretch,
+    attend_kv_range,
     nothing_seen,
     padded_head_size,
+    to_cache_dtype,
 )
 from stepgraph.kernels.attention.paged_reference import Rotation
-from stepgraph.kernels.attention.rope import load_heads, turn_at, turned
-from stepgraph.kernels.attention.split_kv import finish_stretch, room_for_partials
+from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.split_kv import allocate_partials, finish_split
 from stepgraph.kernels.batch import Batch, Scoring
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.step.fields import (
+    DECODE_FIRST_PARTIAL,
+    DECODE_FIRST_TOKEN,
+    DECODE_KV_END,
+    DECODE_KV_START,
+    DECODE_NUM_SPLITS,
+    DECODE_SEQ_LEN,
+    DECODE_SLOT,
+    DECODE_SPLIT,
+)
 
 
-def attend_spans(
-    query: Tensor, key: Tensor | None, value: Tensor | None, rotation: Rotation, cache: Tensor,
-    batch: Batch, scoring: Scoring,
-) -> Tensor:  # fmt: skip
-    """With `key` and `value`, it first stores each row's own tokens."""
-    (_, heads, head_size), width = query.shape, batch.width
-    _, _, kv_heads, block_size, _ = cache.shape
-    padded, group = padded_head_size(head_size), triton.next_power_of_2(width * heads // kv_heads)
-    partials, output = room_for_partials(batch, width * heads, padded), query.new_empty(query.shape)
-    chosen = tiles.for_spans(len(batch.rows), heads, group, padded * query.element_size())
-    strides = [(query if x is None else x).stride()[:2] for x in (query, key, value)]
-    _attend_spans[(kv_heads, len(batch.decode_work) - 1)](
-        query, key, value, *rotation, cache, batch.block_table, batch.decode_work, batch.positions,
-        partials, output, scoring.scale * LOG2_E, *strides[0], *strides[1], *strides[2],
-        batch.block_table.stride(0), batch.decode_work.stride(0),
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
-        WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, WIDTH=width,
-        PLACES=triton.next_power_of_2(width), GROUP=group, QUERIES=max(16, group),
-        MERGED=min(16, max(1, 2048 * chosen.warps // (group * padded))), KEYS=chosen.keys,
-        THREADS=32 * chosen.warps, num_warps=chosen.warps, num_stages=chosen.stages,
+def verify_attention(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    rotation: Rotation,
+    cache: Tensor,
+    batch: Batch,
+    scoring: Scoring,
+) -> Tensor:
+    """Attend for a verify step. Given `key` and `value`, it first stores them in the cache."""
+    _, num_heads, head_dim = query.shape
+    _, _, num_kv_heads, block_size, _ = cache.shape
+    query_len = batch.width
+    block_d = padded_head_size(head_dim)
+    merge_m = triton.next_power_of_2(query_len * num_heads // num_kv_heads)
+    partials = allocate_partials(batch, query_len * num_heads, block_d)
+    output = query.new_empty(query.shape)
+    config = tiles.for_spans(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
+    q_strides = query.stride()
+    k_strides = q_strides if key is None else key.stride()
+    v_strides = q_strides if value is None else value.stride()
+    _verify_attention[(num_kv_heads, len(batch.decode_work) - 1)](
+        q_ptr=query,
+        k_ptr=key,
+        v_ptr=value,
+        cos_sin_ptr=rotation.table,
+        q_norm_weight_ptr=rotation.query_gain,
+        k_norm_weight_ptr=rotation.key_gain,
+        eps=rotation.eps,
+        cache_ptr=cache,
+        block_table_ptr=batch.block_table,
+        work_ptr=batch.decode_work,
+        positions_ptr=batch.positions,
+        partials_ptr=partials,
+        out_ptr=output,
+        qk_scale=scoring.scale * LOG2_E,
+        q_token_stride=q_strides[0],
+        q_head_stride=q_strides[1],
+        k_token_stride=k_strides[0],
+        k_head_stride=k_strides[1],
+        v_token_stride=v_strides[0],
+        v_head_stride=v_strides[1],
+        block_table_stride=batch.block_table.stride(0),
+        work_stride=batch.decode_work.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        WINDOW=scoring.window,
+        SOFTCAP=scoring.cap * LOG2_E,
+        QUERY_LEN=query_len,
+        PADDED_QUERY_LEN=triton.next_power_of_2(query_len),
+        BLOCK_M=max(16, merge_m),
+        BLOCK_N=config.keys,
+        BLOCK_D=block_d,
+        MERGE_M=merge_m,
+        MERGE_SPLITS=min(16, max(1, 2048 * config.warps // (merge_m * block_d))),
+        NUM_THREADS=32 * config.warps,
+        num_warps=config.warps,
+        num_stages=config.stages,
         **pdl_options(),
-    )  # fmt: skip
+    )
     return output
 
 
 @triton.jit
-def _attend_spans(
-    queries: tl.tensor, keys: tl.tensor, values: tl.tensor, angles: tl.tensor,
-    query_gain: tl.tensor, key_gain: tl.tensor, eps: tl.tensor, cache: tl.tensor,
-    block_table: tl.tensor, work: tl.tensor, positions: tl.tensor, partials: tl.tensor,
-    output: tl.tensor, scale: tl.tensor, query_stride: tl.tensor, query_head_stride: tl.tensor,
-    key_stride: tl.tensor, key_head_stride: tl.tensor, value_stride: tl.tensor,
-    value_head_stride: tl.tensor, table_stride: tl.tensor, work_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, WIDTH: tl.constexpr,
-    PLACES: tl.constexpr, GROUP: tl.constexpr, QUERIES: tl.constexpr, MERGED: tl.constexpr,
-    KEYS: tl.constexpr, THREADS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program reads one stretch of one KV head's context, for all of a row's tokens.
+def _verify_attention(
+    # New tokens
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
+    v_ptr: tl.tensor,  # like k_ptr
+    # QK-norm and RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
+    k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
+    eps: tl.tensor,
+    # Cache, work list and results
+    cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [slots, max_blocks]
+    work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
+    positions_ptr: tl.tensor,  # [num_tokens] 0 for padding
+    partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_D + PARTIAL_TAIL]
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    # Scalars
+    qk_scale: tl.tensor,  # the softmax scale times log2(e)
+    # Strides
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    k_token_stride: tl.tensor,
+    k_head_stride: tl.tensor,
+    v_token_stride: tl.tensor,
+    v_head_stride: tl.tensor,
+    block_table_stride: tl.tensor,
+    work_stride: tl.tensor,
+    # Constants
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,  # sliding window, or 0
+    SOFTCAP: tl.constexpr,  # times log2(e), or 0
+    QUERY_LEN: tl.constexpr,  # tokens in each row, padding included
+    PADDED_QUERY_LEN: tl.constexpr,  # to a power of two
+    BLOCK_M: tl.constexpr,  # QUERY_LEN times the query heads for each KV head, padded for tl.dot
+    BLOCK_N: tl.constexpr,  # keys in a tile
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    MERGE_M: tl.constexpr,  # like BLOCK_M, but padded only to a power of two
+    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    NUM_THREADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends over one KV split of one KV head, for all of a row's tokens.
 
-    Only the last stretch holds the row's own tokens, so its program stores them and reads on.
+    Grid: (KV heads, work items). The row's new tokens all lie in its last split, so that split's
+    program stores their keys and values, and then reads them back with the rest.
     """
-    SHARING: tl.constexpr = HEADS // KV_HEADS
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    ROTATES: tl.constexpr = angles is not None
-    NORMS: tl.constexpr = key_gain is not None
-    kv_head, line = tl.program_id(0), work + (1 + tl.program_id(1)) * work_stride
-    if tl.program_id(1) < tl.load(work):
-        token, table = tl.load(line).to(tl.int64), block_table + tl.load(line + 1) * table_stride
-        begin, end, context = tl.load(line + 2), tl.load(line + 3), tl.load(line + 4)
-        split, splits, first_partial = tl.load(line + 5), tl.load(line + 6), tl.load(line + 7)
+    GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
+    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    kv_head = tl.program_id(0)
+    item_ptr = work_ptr + (1 + tl.program_id(1)) * work_stride
+    if tl.program_id(1) < tl.load(work_ptr):
+        first_token = tl.load(item_ptr + DECODE_FIRST_TOKEN).to(tl.int64)
+        blocks_ptr = block_table_ptr + tl.load(item_ptr + DECODE_SLOT) * block_table_stride
+        kv_start = tl.load(item_ptr + DECODE_KV_START)
+        kv_end = tl.load(item_ptr + DECODE_KV_END)
+        seq_len = tl.load(item_ptr + DECODE_SEQ_LEN)  # without the drafts
+        split = tl.load(item_ptr + DECODE_SPLIT)
+        num_splits = tl.load(item_ptr + DECODE_NUM_SPLITS)
+        first_partial = tl.load(item_ptr + DECODE_FIRST_PARTIAL)
         if WINDOW:
-            begin = tl.maximum(begin, context - WINDOW)
-        head_cache = cache + kv_head * BLOCK_SIZE * HEAD
-        prefetch_pages(head_cache, table, begin, end, PLANE, BLOCK_SIZE, HEAD, THREADS, USE_PDL)
+            kv_start = tl.maximum(kv_start, seq_len - WINDOW)
+        head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
+        prefetch_kv(
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            KV_STRIDE,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            NUM_THREADS,
+            USE_PDL,
+        )
 
-        member, place = tl.arange(0, QUERIES), tl.arange(0, PLACES)[:, None]
-        offset, head = member // SHARING, kv_head * SHARING + member % SHARING
-        dim = tl.broadcast_to(tl.arange(0, PADDED)[None, :], (QUERIES, PADDED))
-        own_dim = tl.broadcast_to(tl.arange(0, PADDED)[None, :], (PLACES, PADDED))
-        position = tl.load(positions + token + offset, offset < WIDTH, 0)
-        query_turn = turn_at(angles, position[:, None], query_gain, dim, HEAD)
-        owns = context - 1 + place < end
-        own_position = tl.where(owns, context - 1 + place, 0)
-        key_turn = turn_at(angles, own_position, key_gain, own_dim, HEAD)
-        block = tl.load(table + own_position // BLOCK_SIZE, owns, 0).to(tl.int64)
+        # Queries are indexed by (token, head) in `offs_m`, and new keys by token in `offs_new`.
+        offs_m = tl.arange(0, BLOCK_M)
+        offs_new = tl.arange(0, PADDED_QUERY_LEN)[:, None]
+        q_token = offs_m // GROUP_SIZE  # within the row
+        head = kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
+        q_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_M, BLOCK_D))
+        k_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (PADDED_QUERY_LEN, BLOCK_D))
+        q_positions = tl.load(positions_ptr + first_token + q_token, q_token < QUERY_LEN, 0)
+        q_factors = load_rope_factors(
+            cos_sin_ptr, q_positions[:, None], q_norm_weight_ptr, q_offs_d, HEAD_DIM
+        )
+        in_split = seq_len - 1 + offs_new < kv_end
+        k_positions = tl.where(in_split, seq_len - 1 + offs_new, 0)
+        k_factors = load_rope_factors(
+            cos_sin_ptr, k_positions, k_norm_weight_ptr, k_offs_d, HEAD_DIM
+        )
+        block = tl.load(blocks_ptr + k_positions // BLOCK_SIZE, in_split, 0).to(tl.int64)
         pdl_wait(USE_PDL)
         pdl_launch_dependents(USE_PDL)
 
-        starts = queries + ((token + offset) * query_stride + head * query_head_stride)[:, None]
-        raw_query = load_heads(starts, (offset < WIDTH)[:, None] & (dim < HEAD), dim, HEAD, ROTATES)
-        if keys is not None:
-            stored = owns & (own_dim < HEAD)
-            value_starts = values + (token + place) * value_stride + kv_head * value_head_stride
-            value = tl.load(value_starts + own_dim, stored, 0.0)
-            key_starts = keys + (token + place) * key_stride + kv_head * key_head_stride
-            raw_key = load_heads(key_starts, stored, own_dim, HEAD, ROTATES)
-            key = turned(raw_key, key_turn, eps, HEAD, ROTATES, NORMS)
-            cell = head_cache + block * (2 * PLANE) + own_position % BLOCK_SIZE * HEAD + own_dim
-            tl.store(cell, as_cached(key, cache), stored)
-            tl.store(cell + PLANE, as_cached(value, cache), stored)
-            tl.debug_barrier()
-        query = turned(raw_query, query_turn, eps, HEAD, ROTATES, NORMS)
-        total, peak, weight = nothing_seen(QUERIES, PADDED)
-        total, peak, weight = attend_stretch(
-            query, tl.maximum(position, context - 1), total, peak, weight, head_cache, table, begin,
-            end, scale, KV_HEADS, BLOCK_SIZE, HEAD, WINDOW, CAP, KEYS, True,
-        )  # fmt: skip
-        finish_stretch(
-            total, peak, weight, output + token * HEADS * HEAD, partials, line, work_stride, split,
-            splits, first_partial, kv_head, HEADS, SHARING, GROUP, HEAD, MERGED, WIDTH,
-        )  # fmt: skip
-    if tl.program_id(1) == 0:  # even if the step is all padding
+        q_ptrs = q_ptr + ((first_token + q_token) * q_token_stride + head * q_head_stride)[:, None]
+        q_mask = (q_token < QUERY_LEN)[:, None] & (q_offs_d < HEAD_DIM)
+        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, HAS_ROPE)
+        if k_ptr is not None:
+            new_mask = in_split & (k_offs_d < HEAD_DIM)
+            v_ptrs = v_ptr + (first_token + offs_new) * v_token_stride + kv_head * v_head_stride
+            v = tl.load(v_ptrs + k_offs_d, new_mask, 0.0)
+            k_ptrs = k_ptr + (first_token + offs_new) * k_token_stride + kv_head * k_head_stride
+            k_pairs = load_rope_pairs(k_ptrs, new_mask, k_offs_d, HEAD_DIM, HAS_ROPE)
+            k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+            block_ptrs = head_cache_ptr + block * (2 * KV_STRIDE)
+            k_cache_ptrs = block_ptrs + k_positions % BLOCK_SIZE * HEAD_DIM + k_offs_d
+            tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), new_mask)
+            tl.store(k_cache_ptrs + KV_STRIDE, to_cache_dtype(v, cache_ptr), new_mask)
+            tl.debug_barrier()  # other threads read these keys and values below
+        q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+
+        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        # Padding attends like the row's first token, so that its softmax is not empty.
+        q_positions = tl.maximum(q_positions, seq_len - 1)
+        acc, row_max, row_sum = attend_kv_range(
+            q,
+            q_positions,
+            acc,
+            row_max,
+            row_sum,
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            qk_scale,
+            NUM_KV_HEADS,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            WINDOW,
+            SOFTCAP,
+            BLOCK_N,
+            MASKED=True,
+        )
+        finish_split(
+            acc,
+            row_max,
+            row_sum,
+            out_ptr + first_token * NUM_HEADS * HEAD_DIM,
+            partials_ptr,
+            item_ptr,
+            work_stride,
+            split,
+            num_splits,
+            first_partial,
+            kv_head,
+            NUM_HEADS,
+            GROUP_SIZE,
+            MERGE_M,
+            HEAD_DIM,
+            MERGE_SPLITS,
+            QUERY_LEN,
+        )
+    if tl.program_id(1) == 0:  # some program must wait, even if the step is all padding
         pdl_wait(USE_PDL)

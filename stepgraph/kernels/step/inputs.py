@@ -1,168 +1,311 @@
-"""Keeping the device's state: diffs in, a step's inputs out, sampled tokens back in."""
+"""The kernels that keep the device's per-request state, so that a step needs no host round trip.
+
+- `apply_writes` applies the host's changes to that state.
+- `prepare_inputs` expands the schedule, a slot and a query length for each row, into the step's
+  token ids, positions, rows and attention work lists. It also plans the split-KV decode.
+- `commit_step` appends the sampled tokens.
+
+`inputs_reference.py` describes the arguments, and `batch.py` the fields of the tensors.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, Draws, SlotState
+from stepgraph.kernels.step.fields import (
+    DECODE_FIRST_PARTIAL,
+    DECODE_FIRST_TOKEN,
+    DECODE_KV_END,
+    DECODE_KV_START,
+    DECODE_NUM_SPLITS,
+    DECODE_SEQ_LEN,
+    DECODE_SLOT,
+    DECODE_SPLIT,
+    PREFILL_FIRST_POSITION,
+    PREFILL_FIRST_TOKEN,
+    PREFILL_NUM_TOKENS,
+    PREFILL_SLOT,
+    PREFILL_STRIDE,
+    ROW_FIRST_TOKEN,
+    ROW_QUERY_LEN,
+    ROW_SEQ_LEN,
+    ROW_SLOT,
+    ROW_STRIDE,
+    SCHEDULE_QUERY_LEN,
+    SCHEDULE_SLOT,
+    schedule_field,
+)
 
 _MIN_SPLIT = tl.constexpr(MIN_SPLIT_TOKENS)
 
+_WRITE_ADDRESS = tl.constexpr(0)
+_WRITE_VALUE = tl.constexpr(1)
+_WRITE_STRIDE = tl.constexpr(2)
+
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
-    _apply_writes[(16,)](memory, writes, TILE=512)
+    _apply_writes[(16,)](memory, writes, BLOCK=512)
 
 
 def prepare_inputs(
     schedule: Tensor, state: SlotState, tokens: Tensor, batch: Batch, draws: Draws, last: Tensor
 ) -> None:
-    rows = len(batch.rows)
-    _prepare_inputs[(rows + 1,)](
-        schedule, state.tokens, state.length, state.computed,
-        tokens, batch.positions, batch.owners, batch.rows, batch.decode_work,
-        batch.prefill_work, draws.slots, draws.positions, last,
-        len(tokens), len(batch.decode_work) - 1 - rows,
-        state.tokens.stride(0), batch.decode_work.stride(0),
-        SLOTS=triton.next_power_of_2(len(state.length)),
-        QUERIES=PREFILL_TILE, TILE=512,
-    )  # fmt: skip
+    num_rows = len(batch.rows)
+    _prepare_inputs[(num_rows + 1,)](
+        schedule_ptr=schedule,
+        history_ptr=state.tokens,
+        length_ptr=state.length,
+        computed_ptr=state.computed,
+        input_ids_ptr=tokens,
+        positions_ptr=batch.positions,
+        token_slots_ptr=batch.owners,
+        rows_ptr=batch.rows,
+        decode_work_ptr=batch.decode_work,
+        prefill_work_ptr=batch.prefill_work,
+        sample_slots_ptr=draws.slots,
+        sample_positions_ptr=draws.positions,
+        last_token_ptr=last,
+        num_tokens=len(tokens),
+        target_num_splits=len(batch.decode_work) - 1 - num_rows,
+        history_stride=state.tokens.stride(0),
+        decode_work_stride=batch.decode_work.stride(0),
+        PREFILL_TILE=PREFILL_TILE,
+        MAX_ROWS=triton.next_power_of_2(len(state.length)),
+        BLOCK=512,
+    )
 
 
 def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:
     _commit_step[(triton.cdiv(len(rows), 128),)](
-        state.tokens, state.length, state.computed, rows, draws.slots, draws.positions, sampled,
-        len(rows), state.tokens.stride(0), TILE=128,
-    )  # fmt: skip
+        history_ptr=state.tokens,
+        length_ptr=state.length,
+        computed_ptr=state.computed,
+        rows_ptr=rows,
+        sample_slots_ptr=draws.slots,
+        sample_positions_ptr=draws.positions,
+        sampled_ptr=sampled,
+        num_rows=len(rows),
+        history_stride=state.tokens.stride(0),
+        BLOCK=128,
+    )
 
 
 @triton.jit
-def _apply_writes(memory: tl.tensor, writes: tl.tensor, TILE: tl.constexpr) -> None:
-    """Programs take turns at tiles of (address, value) lines."""
-    count = tl.load(writes)
-    for start in range(tl.program_id(0) * TILE, count, tl.num_programs(0) * TILE):
-        index = start + tl.arange(0, TILE)
-        address = tl.load(writes + 2 + 2 * index, index < count)
-        value = tl.load(writes + 3 + 2 * index, index < count)
-        tl.store(memory + address, value, index < count)
+def _apply_writes(
+    memory_ptr: tl.tensor,  # [size] the state that the host may change
+    writes_ptr: tl.tensor,  # [1 + max_writes, 2] the write count, then (address, value) pairs
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program applies BLOCK writes at a time. The grid is fixed, and strides over the list."""
+    num_writes = tl.load(writes_ptr)
+    for start in range(tl.program_id(0) * BLOCK, num_writes, tl.num_programs(0) * BLOCK):
+        index = start + tl.arange(0, BLOCK)
+        address_ptrs = writes_ptr + (_WRITE_STRIDE + _WRITE_ADDRESS) + index * _WRITE_STRIDE
+        address = tl.load(address_ptrs, index < num_writes)
+        value_ptrs = writes_ptr + (_WRITE_STRIDE + _WRITE_VALUE) + index * _WRITE_STRIDE
+        value = tl.load(value_ptrs, index < num_writes)
+        tl.store(memory_ptr + address, value, index < num_writes)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "target_num_splits"])
 def _prepare_inputs(
-    schedule: tl.tensor, history: tl.tensor, length: tl.tensor, computed: tl.tensor,
-    tokens: tl.tensor, positions: tl.tensor, owners: tl.tensor,
-    rows: tl.tensor, decode_work: tl.tensor, prefill_work: tl.tensor, draw_slots: tl.tensor,
-    draw_positions: tl.tensor, last: tl.tensor,
-    num_tokens: tl.tensor, target_num_splits: tl.tensor, history_stride: tl.tensor,
-    decode_stride: tl.tensor, QUERIES: tl.constexpr,
-    SLOTS: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program writes one row's tokens and work lines; the last one pads and counts.
+    # Inputs
+    schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
+    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    length_ptr: tl.tensor,  # [slots] how many are known
+    computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
+    # Outputs
+    input_ids_ptr: tl.tensor,  # [num_tokens]
+    positions_ptr: tl.tensor,  # [num_tokens]
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    decode_work_ptr: tl.tensor,  # the item count, then each `DecodeItem`
+    prefill_work_ptr: tl.tensor,  # the item count, then each `PrefillItem`
+    sample_slots_ptr: tl.tensor,  # [num_rows] -1 if the row samples nothing
+    sample_positions_ptr: tl.tensor,  # [num_rows] the position of the token to sample
+    last_token_ptr: tl.tensor,  # [num_rows] the index of the token whose logits are needed
+    # Scalars
+    num_tokens: tl.tensor,  # padding included
+    target_num_splits: tl.tensor,
+    # Strides
+    history_stride: tl.tensor,
+    decode_work_stride: tl.tensor,
+    # Constants
+    PREFILL_TILE: tl.constexpr,  # queries in a prefill work item
+    MAX_ROWS: tl.constexpr,  # the number of slots, padded to a power of two
+    BLOCK: tl.constexpr,  # tokens or work items that are written at once
+) -> None:
+    """One program writes one row's tokens and work items.
 
-    Each sums over the rows before its own to find its place, so none waits for another.
+    Grid: (rows + 1,). The last program writes the padding tokens and the item counts. Each program
+    reads the whole schedule and sums over the rows before its own, so none waits for another.
     """
     row = tl.program_id(0)
-    used = tl.load(schedule)
-    other = tl.arange(0, SLOTS)
-    slots = tl.load(schedule + 2 + 2 * other, other < used, 0)
-    counts = tl.load(schedule + 3 + 2 * other, other < used, 0)
-    contexts = tl.load(computed + slots, other < used, 0) + counts
-    all_splits = count_stretches(tl.where(counts == 1, contexts, 0), target_num_splits)
-    all_tiles = tl.where(counts > 1, tl.cdiv(counts, QUERIES), 0)
+    num_scheduled = tl.load(schedule_ptr)
+    all_rows = tl.arange(0, MAX_ROWS)
+    slots = tl.load(
+        schedule_field(schedule_ptr, all_rows, SCHEDULE_SLOT), all_rows < num_scheduled, 0
+    )
+    query_lens = tl.load(
+        schedule_field(schedule_ptr, all_rows, SCHEDULE_QUERY_LEN), all_rows < num_scheduled, 0
+    )
+    seq_lens = tl.load(computed_ptr + slots, all_rows < num_scheduled, 0) + query_lens
+    splits_per_row = count_kv_splits(tl.where(query_lens == 1, seq_lens, 0), target_num_splits)
+    tiles_per_row = tl.where(query_lens > 1, tl.cdiv(query_lens, PREFILL_TILE), 0)
 
-    before = other < row
-    start = tl.sum(tl.where(before, counts, 0))
-    first_tile = tl.sum(tl.where(before, all_tiles, 0))
-    lane = tl.arange(0, TILE)
+    is_earlier = all_rows < row
+    first_token = tl.sum(tl.where(is_earlier, query_lens, 0))
+    first_tile = tl.sum(tl.where(is_earlier, tiles_per_row, 0))
+    offs = tl.arange(0, BLOCK)
 
     if row == tl.num_programs(0) - 1:
-        tl.store(decode_work, tl.sum(all_splits))
-        tl.store(prefill_work, first_tile)
-        for offset in range(start, num_tokens, TILE):
-            index = offset + lane
-            tl.store(tokens + index, 0, index < num_tokens)
-            tl.store(positions + index, 0, index < num_tokens)
-            tl.store(owners + index, -1, index < num_tokens)
+        # Every row is earlier, so `first_token` and `first_tile` are the step's totals.
+        tl.store(decode_work_ptr, tl.sum(splits_per_row))
+        tl.store(prefill_work_ptr, first_tile)
+        for start in range(first_token, num_tokens, BLOCK):
+            index = start + offs
+            tl.store(input_ids_ptr + index, 0, index < num_tokens)
+            tl.store(positions_ptr + index, 0, index < num_tokens)
+            tl.store(token_slots_ptr + index, -1, index < num_tokens)
     else:
-        real = row < used
-        slot = tl.load(schedule + 2 + 2 * row, real, 0)
-        count = tl.load(schedule + 3 + 2 * row, real, 0)
-        done = tl.load(computed + slot, real, 0)
-        context = done + count
-        tl.store(rows + 4 * row, slot)
-        tl.store(rows + 4 * row + 1, tl.where(real, start, 0))
-        tl.store(rows + 4 * row + 2, count)
-        tl.store(rows + 4 * row + 3, context)
-        tl.store(draw_slots + row, tl.where(real & (context == tl.load(length + slot)), slot, -1))
-        tl.store(draw_positions + row, context)
-        tl.store(last + row, tl.where(real, start + count - 1, 0))
+        is_scheduled = row < num_scheduled
+        slot = tl.load(schedule_field(schedule_ptr, row, SCHEDULE_SLOT), is_scheduled, 0)
+        query_len = tl.load(schedule_field(schedule_ptr, row, SCHEDULE_QUERY_LEN), is_scheduled, 0)
+        num_computed = tl.load(computed_ptr + slot, is_scheduled, 0)
+        seq_len = num_computed + query_len
+        row_ptr = rows_ptr + row * ROW_STRIDE
+        tl.store(row_ptr + ROW_SLOT, slot)
+        tl.store(row_ptr + ROW_FIRST_TOKEN, tl.where(is_scheduled, first_token, 0))
+        tl.store(row_ptr + ROW_QUERY_LEN, query_len)
+        tl.store(row_ptr + ROW_SEQ_LEN, seq_len)
+        # A row samples only if it reaches the last known token, unlike an early prefill chunk.
+        tl.store(
+            sample_slots_ptr + row,
+            tl.where(is_scheduled & (seq_len == tl.load(length_ptr + slot)), slot, -1),
+        )
+        tl.store(sample_positions_ptr + row, seq_len)
+        tl.store(last_token_ptr + row, tl.where(is_scheduled, first_token + query_len - 1, 0))
 
-        for offset in range(0, count, TILE):
-            index = offset + lane
-            inside, position = index < count, done + index
-            token = tl.load(history + slot * history_stride + position, inside)
-            tl.store(tokens + start + index, token, inside)
-            tl.store(positions + start + index, position, inside)
-            tl.store(owners + start + index, slot, inside)
+        for start in range(0, query_len, BLOCK):
+            index = start + offs
+            mask = index < query_len
+            position = num_computed + index
+            token_id = tl.load(history_ptr + slot * history_stride + position, mask)
+            tl.store(input_ids_ptr + first_token + index, token_id, mask)
+            tl.store(positions_ptr + first_token + index, position, mask)
+            tl.store(token_slots_ptr + first_token + index, slot, mask)
 
-        if count == 1:
-            list_stretches(
-                decode_work, decode_stride, all_splits, row, start, slot, context, context, TILE
+        if query_len == 1:
+            write_decode_items(
+                decode_work_ptr,
+                decode_work_stride,
+                splits_per_row,
+                row,
+                first_token,
+                slot,
+                seq_len,
+                kv_end=seq_len,
+                BLOCK=BLOCK,
             )
         else:
-            tiles = tl.cdiv(count, QUERIES)
-            for offset in range(0, tiles, TILE):
-                index = offset + lane
-                tile_line = prefill_work + (1 + first_tile + index) * 4
-                skipped = (tiles - 1 - index) * QUERIES
-                tl.store(tile_line, start + skipped, index < tiles)
-                tl.store(tile_line + 1, slot, index < tiles)
-                tl.store(tile_line + 2, tl.minimum(QUERIES, count - skipped), index < tiles)
-                tl.store(tile_line + 3, done + skipped, index < tiles)
+            num_tiles = tl.cdiv(query_len, PREFILL_TILE)
+            for start in range(0, num_tiles, BLOCK):
+                index = start + offs
+                item_ptrs = prefill_work_ptr + (1 + first_tile + index) * PREFILL_STRIDE
+                # A row's last tile sees the most keys, so it is listed first.
+                tile_start = (num_tiles - 1 - index) * PREFILL_TILE
+                tl.store(
+                    item_ptrs + PREFILL_FIRST_TOKEN, first_token + tile_start, index < num_tiles
+                )
+                tl.store(item_ptrs + PREFILL_SLOT, slot, index < num_tiles)
+                tl.store(
+                    item_ptrs + PREFILL_NUM_TOKENS,
+                    tl.minimum(PREFILL_TILE, query_len - tile_start),
+                    index < num_tiles,
+                )
+                tl.store(
+                    item_ptrs + PREFILL_FIRST_POSITION, num_computed + tile_start, index < num_tiles
+                )
 
 
 @triton.jit
-def count_stretches(contexts: tl.tensor, target_num_splits: tl.tensor) -> tl.tensor:
-    """Into how many each row's context is cut."""
-    share = tl.cdiv(tl.sum(contexts), target_num_splits)
-    return tl.cdiv(contexts, tl.cdiv(tl.maximum(share, 1), _MIN_SPLIT) * _MIN_SPLIT)
+def count_kv_splits(seq_lens: tl.tensor, target_num_splits: tl.tensor) -> tl.tensor:
+    """Each row's number of KV splits, if none is much longer than an even share of all the keys."""
+    even_share = tl.cdiv(tl.sum(seq_lens), target_num_splits)
+    max_split_len = tl.cdiv(tl.maximum(even_share, 1), _MIN_SPLIT) * _MIN_SPLIT
+    return tl.cdiv(seq_lens, max_split_len)
 
 
 @triton.jit
-def list_stretches(
-    work: tl.tensor, work_stride: tl.tensor, all_splits: tl.tensor, row: tl.tensor,
-    token: tl.tensor, slot: tl.tensor, context: tl.tensor, end: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """Write one row's decode lines, of which the last reaches to `end`."""
-    other, lane = tl.arange(0, all_splits.shape[0]), tl.arange(0, TILE)
-    earlier = tl.where(other < row, all_splits, 0)
-    splits = tl.sum(tl.where(other == row, all_splits, 0))
-    span = tl.cdiv(tl.cdiv(context, splits), _MIN_SPLIT) * _MIN_SPLIT
-    line, listed = work + (1 + tl.sum(earlier) + lane) * work_stride, lane < splits
-    tl.store(line, token, listed)
-    tl.store(line + 1, slot, listed)
-    tl.store(line + 2, lane * span, listed)
-    tl.store(line + 3, tl.where(lane == splits - 1, end, (lane + 1) * span), listed)
-    tl.store(line + 4, context, listed)
-    tl.store(line + 5, lane, listed)
-    tl.store(line + 6, splits, listed)
-    tl.store(line + 7, tl.sum(tl.where(earlier > 1, earlier, 0)), listed)
+def write_decode_items(
+    work_ptr: tl.tensor,
+    work_stride: tl.tensor,
+    splits_per_row: tl.tensor,  # [MAX_ROWS] from `count_kv_splits`
+    row: tl.tensor,
+    first_token: tl.tensor,
+    slot: tl.tensor,
+    seq_len: tl.tensor,  # without drafts
+    kv_end: tl.tensor,  # of the last split: `seq_len` plus the row's drafts
+    BLOCK: tl.constexpr,  # at least the row's number of splits
+) -> None:
+    """Write a `DecodeItem` for each of one row's KV splits."""
+    all_rows = tl.arange(0, splits_per_row.shape[0])
+    split = tl.arange(0, BLOCK)
+    earlier_splits = tl.where(all_rows < row, splits_per_row, 0)
+    num_splits = tl.sum(tl.where(all_rows == row, splits_per_row, 0))
+    split_len = tl.cdiv(tl.cdiv(seq_len, num_splits), _MIN_SPLIT) * _MIN_SPLIT
+    item_ptrs = work_ptr + (1 + tl.sum(earlier_splits) + split) * work_stride
+    mask = split < num_splits
+    tl.store(item_ptrs + DECODE_FIRST_TOKEN, first_token, mask)
+    tl.store(item_ptrs + DECODE_SLOT, slot, mask)
+    tl.store(item_ptrs + DECODE_KV_START, split * split_len, mask)
+    tl.store(
+        item_ptrs + DECODE_KV_END,
+        tl.where(split == num_splits - 1, kv_end, (split + 1) * split_len),
+        mask,
+    )
+    tl.store(item_ptrs + DECODE_SEQ_LEN, seq_len, mask)
+    tl.store(item_ptrs + DECODE_SPLIT, split, mask)
+    tl.store(item_ptrs + DECODE_NUM_SPLITS, num_splits, mask)
+    # Rows of one split store no partial result.
+    tl.store(
+        item_ptrs + DECODE_FIRST_PARTIAL,
+        tl.sum(tl.where(earlier_splits > 1, earlier_splits, 0)),
+        mask,
+    )
 
 
 @triton.jit(do_not_specialize=["num_rows"])
 def _commit_step(
-    history: tl.tensor, length: tl.tensor, computed: tl.tensor, rows: tl.tensor,
-    draw_slots: tl.tensor, draw_positions: tl.tensor, sampled: tl.tensor,
-    num_rows: tl.tensor, history_stride: tl.tensor, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program advances a tile of rows."""
-    row = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    inside = row < num_rows
-    count = tl.load(rows + 4 * row + 2, inside, 0)
-    owner = tl.load(rows + 4 * row, inside, 0)
-    tl.store(computed + owner, tl.load(rows + 4 * row + 3, inside), count > 0)
+    # The state to update
+    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    length_ptr: tl.tensor,  # [slots] how many are known
+    computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
+    # The step
+    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    sample_slots_ptr: tl.tensor,  # [num_rows] -1 if the row sampled nothing
+    sample_positions_ptr: tl.tensor,  # [num_rows]
+    sampled_ptr: tl.tensor,  # [num_rows] token ids; negative if sampling failed
+    num_rows: tl.tensor,
+    # Strides
+    history_stride: tl.tensor,
+    # Constants
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program counts BLOCK rows' tokens as computed, and appends what they sampled.
 
-    slot = tl.load(draw_slots + row, inside, -1)
-    position = tl.load(draw_positions + row, inside, 0)
-    token = tl.maximum(tl.load(sampled + row, inside, 0), 0)
-    tl.store(history + slot * history_stride + position, token, slot >= 0)
-    tl.store(length + slot, position + 1, slot >= 0)
+    Grid: (rows / BLOCK,).
+    """
+    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    mask = row < num_rows
+    row_ptrs = rows_ptr + row * ROW_STRIDE
+    query_len = tl.load(row_ptrs + ROW_QUERY_LEN, mask, 0)
+    slot = tl.load(row_ptrs + ROW_SLOT, mask, 0)
+    tl.store(computed_ptr + slot, tl.load(row_ptrs + ROW_SEQ_LEN, mask), query_len > 0)
+
+    sample_slot = tl.load(sample_slots_ptr + row, mask, -1)
+    position = tl.load(sample_positions_ptr + row, mask, 0)
+    token_id = tl.maximum(tl.load(sampled_ptr + row, mask, 0), 0)
+    tl.store(history_ptr + sample_slot * history_stride + position, token_id, sample_slot >= 0)
+    tl.store(length_ptr + sample_slot, position + 1, sample_slot >= 0)

@@ -1,4 +1,15 @@
-"""Drafts by lookup: what followed when a sequence's last tokens last occurred."""
+"""N-gram drafting (prompt lookup): find a sequence's last tokens earlier on, and copy what follows.
+
+The first kernel searches each row's own history, and a corpus of other sequences, in parallel
+chunks. The second takes each row's best match and writes the drafts behind the row's tokens.
+
+A match is packed into an int64, so that the maximum is the best one: the longest, then one in the
+row's own history, then the latest.
+
+    bits 32 and up: its length | bit 31: in the row's own history | bits 0 to 30: its end
+
+A match's *end* is the position of the token that follows it, which becomes the first draft.
+"""
 
 import torch
 import triton
@@ -6,92 +17,166 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SlotState
+from stepgraph.kernels.step.fields import SCHEDULE_QUERY_LEN, SCHEDULE_SLOT, schedule_field
 from stepgraph.kernels.step.ngram_lookup_reference import Lookup
+from stepgraph.kernels.step.speculation import MAX_QUERY_LEN
 
-_TILE = 2048
-_OWN_PROGRAMS = 8
-_CORPUS_PROGRAMS = 120
-_OWN = tl.constexpr(1 << 31)
-"""A match is one number that orders it: its length, whether it is the row's own, and its end."""
+_BLOCK = 2048
+_HISTORY_PROGRAMS = 8
+_MAX_CORPUS_PROGRAMS = 120
+_IN_HISTORY = tl.constexpr(1 << 31)
 
 
 def look_up_drafts(
     schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: Lookup, rows: int
 ) -> None:
-    size = 0 if corpus is None else len(corpus)
-    programs = _OWN_PROGRAMS + min(_CORPUS_PROGRAMS, triton.cdiv(size, _TILE))
-    matches = schedule.new_empty((rows, programs), dtype=torch.int64)
-    shared = schedule, state.tokens, state.length, corpus, matches, state.tokens.stride(0), size
-    _find_matches[(rows, programs)](
-        *shared, LONGEST=lookup.longest, OWN_PROGRAMS=_OWN_PROGRAMS, TILE=_TILE
+    corpus_size = 0 if corpus is None else len(corpus)
+    num_chunks = _HISTORY_PROGRAMS + min(_MAX_CORPUS_PROGRAMS, triton.cdiv(corpus_size, _BLOCK))
+    matches = schedule.new_empty((rows, num_chunks), dtype=torch.int64)
+    shared = {
+        "schedule_ptr": schedule,
+        "history_ptr": state.tokens,
+        "length_ptr": state.length,
+        "corpus_ptr": corpus,
+        "matches_ptr": matches,
+        "history_stride": state.tokens.stride(0),
+        "corpus_size": corpus_size,
+    }
+    _find_matches[(rows, num_chunks)](
+        **shared, MAX_NGRAM=lookup.longest, HISTORY_PROGRAMS=_HISTORY_PROGRAMS, BLOCK=_BLOCK
     )
     _copy_drafts[(rows,)](
-        *shared, SHORTEST=lookup.shortest, CAUTIOUS=lookup.cautious, PROGRAMS=programs,
-        PADDED=triton.next_power_of_2(programs), num_warps=1,
-    )  # fmt: skip
+        **shared,
+        MIN_NGRAM=lookup.shortest,
+        LIMIT_TO_MATCH_LEN=lookup.cautious,
+        NUM_CHUNKS=num_chunks,
+        PADDED_CHUNKS=triton.next_power_of_2(num_chunks),
+        num_warps=1,
+    )
 
 
 @triton.jit
 def _find_matches(
-    schedule: tl.tensor, history: tl.tensor, length: tl.tensor, corpus: tl.tensor,
-    matches: tl.tensor, history_stride: tl.tensor, corpus_size: tl.tensor, LONGEST: tl.constexpr,
-    OWN_PROGRAMS: tl.constexpr, TILE: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finds a row's best match in its share of the history, or of the corpus."""
-    row, part, parts = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    if row < tl.load(schedule):
-        slot = tl.load(schedule + 2 + 2 * row)
-        own, known = history + slot * history_stride, tl.load(length + slot)
+    # Pointers
+    schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
+    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    length_ptr: tl.tensor,  # [slots] how many are known
+    corpus_ptr: tl.tensor,  # [corpus_size] other sequences, with -1 around each; or None
+    matches_ptr: tl.tensor,  # [rows, chunks] gets each program's best packed match
+    # Sizes
+    history_stride: tl.tensor,
+    corpus_size: tl.tensor,
+    # Constants
+    MAX_NGRAM: tl.constexpr,  # the most tokens that are compared
+    HISTORY_PROGRAMS: tl.constexpr,  # a row's first programs search its history; others the corpus
+    BLOCK: tl.constexpr,  # positions that are tried at once
+) -> None:
+    """One program finds a row's best match in one chunk of its history, or of the corpus.
+
+    Grid: (rows, chunks). Of n chunks of a text, each is every n-th block.
+    """
+    row = tl.program_id(0)
+    chunk = tl.program_id(1)
+    num_chunks = tl.num_programs(1)
+    if row < tl.load(schedule_ptr):
+        slot = tl.load(schedule_field(schedule_ptr, row, SCHEDULE_SLOT))
+        tokens_ptr = history_ptr + slot * history_stride
+        length = tl.load(length_ptr + slot)
         best = tl.zeros((), tl.int64)
-        if part < OWN_PROGRAMS:
-            best = _best_match(own, known, own, known, part, OWN_PROGRAMS, LONGEST, TILE) | _OWN
-        elif corpus is not None:
-            turn, turns = part - OWN_PROGRAMS, parts - OWN_PROGRAMS
-            best = _best_match(corpus, corpus_size, own, known, turn, turns, LONGEST, TILE)
-        tl.store(matches + row * parts + part, best)
+        if chunk < HISTORY_PROGRAMS:
+            best = _best_match(
+                tokens_ptr, length, tokens_ptr, length, chunk, HISTORY_PROGRAMS, MAX_NGRAM, BLOCK
+            )
+            best |= _IN_HISTORY
+        elif corpus_ptr is not None:
+            corpus_chunk = chunk - HISTORY_PROGRAMS
+            num_corpus_chunks = num_chunks - HISTORY_PROGRAMS
+            best = _best_match(
+                corpus_ptr,
+                corpus_size,
+                tokens_ptr,
+                length,
+                corpus_chunk,
+                num_corpus_chunks,
+                MAX_NGRAM,
+                BLOCK,
+            )
+        tl.store(matches_ptr + row * num_chunks + chunk, best)
 
 
 @triton.jit
 def _best_match(
-    text: tl.tensor, size: tl.tensor, own: tl.tensor, known: tl.tensor, turn: tl.tensor,
-    turns: tl.tensor, LONGEST: tl.constexpr, TILE: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    best, newest = tl.zeros((), tl.int64), tl.load(own + known - 1)
-    for start in range(turn * TILE, size, turns * TILE):
-        end = start + tl.arange(0, TILE) + 1
-        holds = tl.load(text + end - 1, end < size, -1) == newest
-        holds &= tl.load(text + end, holds, -1) >= 0
-        matched, latest = tl.zeros((), tl.int32), tl.max(tl.where(holds, end, 0))
-        while latest > 0:
-            matched += 1
-            best = tl.maximum(best, (matched.to(tl.int64) << 32) + latest)
-            goes_on = (matched < LONGEST) & (matched < known)
-            wanted = tl.load(own + known - 1 - matched, goes_on, -2)
-            holds &= tl.load(text + end - 1 - matched, holds & (end > matched), -1) == wanted
-            latest = tl.max(tl.where(holds, end, 0))
+    text_ptr: tl.tensor,  # [text_size] what to search
+    text_size: tl.tensor,
+    tokens_ptr: tl.tensor,  # [length] the row's token ids, whose suffix is searched for
+    length: tl.tensor,
+    chunk: tl.tensor,
+    num_chunks: tl.tensor,
+    MAX_NGRAM: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """The best packed match in one chunk of a text, or 0."""
+    best = tl.zeros((), tl.int64)
+    last_token_id = tl.load(tokens_ptr + length - 1)
+    for start in range(chunk * BLOCK, text_size, num_chunks * BLOCK):
+        end = start + tl.arange(0, BLOCK) + 1
+        is_match = tl.load(text_ptr + end - 1, end < text_size, -1) == last_token_id
+        is_match &= tl.load(text_ptr + end, is_match, -1) >= 0  # a token must follow
+        match_len = tl.zeros((), tl.int32)
+        latest_end = tl.max(tl.where(is_match, end, 0))
+        # Extend all the block's matches backwards, a token at a time, until none is left.
+        while latest_end > 0:
+            match_len += 1
+            best = tl.maximum(best, (match_len.to(tl.int64) << 32) + latest_end)
+            can_extend = (match_len < MAX_NGRAM) & (match_len < length)
+            wanted = tl.load(tokens_ptr + length - 1 - match_len, can_extend, -2)
+            found = tl.load(text_ptr + end - 1 - match_len, is_match & (end > match_len), -1)
+            is_match &= found == wanted
+            latest_end = tl.max(tl.where(is_match, end, 0))
     return best
 
 
 @triton.jit
 def _copy_drafts(
-    schedule: tl.tensor, history: tl.tensor, length: tl.tensor, corpus: tl.tensor,
-    matches: tl.tensor, history_stride: tl.tensor, corpus_size: tl.tensor, SHORTEST: tl.constexpr,
-    CAUTIOUS: tl.constexpr, PROGRAMS: tl.constexpr, PADDED: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program copies what follows one row's best match."""
-    row, part, place = tl.program_id(0), tl.arange(0, PADDED), tl.arange(0, 32)
-    if row < tl.load(schedule):
-        slot, room = tl.load(schedule + 2 + 2 * row), tl.load(schedule + 3 + 2 * row) - 1
-        own, known = history + slot * history_stride, tl.load(length + slot)
-        best = tl.max(tl.load(matches + row * PROGRAMS + part, part < PROGRAMS, 0))
-        matched, end = (best >> 32).to(tl.int32), (best & 0x7FFFFFFF).to(tl.int32)
-        is_own = (best >> 31 & 1) == 1
-        room = tl.where(matched >= SHORTEST, tl.minimum(room, matched) if CAUTIOUS else room, 0)
-        cycle = tl.where(is_own, known - end, 1)
-        draft = tl.load(own + end + place % cycle, is_own & (place < room), -1)
-        if corpus is not None:
-            inside = ~is_own & (place < room) & (end + place < corpus_size)
-            draft = tl.maximum(draft, tl.load(corpus + end + place, inside, -1))
-        drafts = tl.min(tl.where(draft < 0, place, 32))
-        tl.store(own + known + place, draft, place < drafts)
-        tl.store(schedule + 3 + 2 * row, 1 + drafts)
+    # Pointers
+    schedule_ptr: tl.tensor,  # [1 + max rows, 2] each query length is lowered to 1 + the drafts
+    history_ptr: tl.tensor,  # [slots, history_stride] gets the drafts behind the known tokens
+    length_ptr: tl.tensor,  # [slots] known tokens
+    corpus_ptr: tl.tensor,  # [corpus_size] other sequences, with -1 around each; or None
+    matches_ptr: tl.tensor,  # [rows, NUM_CHUNKS] from `_find_matches`
+    # Sizes
+    history_stride: tl.tensor,
+    corpus_size: tl.tensor,
+    # Constants
+    MIN_NGRAM: tl.constexpr,  # a shorter match gives no drafts
+    LIMIT_TO_MATCH_LEN: tl.constexpr,  # whether a match of n tokens gives at most n drafts
+    NUM_CHUNKS: tl.constexpr,
+    PADDED_CHUNKS: tl.constexpr,  # to a power of two
+) -> None:
+    """One program copies the tokens that follow one row's best match. Grid: (rows,)."""
+    row = tl.program_id(0)
+    chunk = tl.arange(0, PADDED_CHUNKS)
+    offs = tl.arange(0, MAX_QUERY_LEN)
+    if row < tl.load(schedule_ptr):
+        slot = tl.load(schedule_field(schedule_ptr, row, SCHEDULE_SLOT))
+        max_drafts = tl.load(schedule_field(schedule_ptr, row, SCHEDULE_QUERY_LEN)) - 1
+        tokens_ptr = history_ptr + slot * history_stride
+        length = tl.load(length_ptr + slot)
+        best = tl.max(tl.load(matches_ptr + row * NUM_CHUNKS + chunk, chunk < NUM_CHUNKS, 0))
+        match_len = (best >> 32).to(tl.int32)
+        end = (best & 0x7FFFFFFF).to(tl.int32)
+        in_history = (best >> 31 & 1) == 1
+        is_long_enough = match_len >= MIN_NGRAM
+        if LIMIT_TO_MATCH_LEN:
+            max_drafts = tl.minimum(max_drafts, match_len)
+        max_drafts = tl.where(is_long_enough, max_drafts, 0)
+
+        # If the history ends before the drafts do, its tokens after the match repeat.
+        period = tl.where(in_history, length - end, 1)
+        drafts = tl.load(tokens_ptr + end + offs % period, in_history & (offs < max_drafts), -1)
+        if corpus_ptr is not None:
+            corpus_mask = ~in_history & (offs < max_drafts) & (end + offs < corpus_size)
+            drafts = tl.maximum(drafts, tl.load(corpus_ptr + end + offs, corpus_mask, -1))
+        num_drafts = tl.min(tl.where(drafts < 0, offs, MAX_QUERY_LEN))
+        tl.store(tokens_ptr + length + offs, drafts, offs < num_drafts)
+        tl.store(schedule_field(schedule_ptr, row, SCHEDULE_QUERY_LEN), 1 + num_drafts)
