@@ -17,12 +17,16 @@ from bench.dummy import dummy_llm
 from bench.workloads import Timer
 from stepgraph import LLM, SamplingParams
 
-_STEPS = 20
+_DECODE_STEPS = 20
+_KERNELS_SHOWN = 12
 
 
-def report(title: str, work: Callable[[], object], steps: int, lines: int = 12) -> None:
-    """Kernels overlap, so each is charged the time from the end of the one before to its own."""
-    for _ in range(2):
+def report(title: str, work: Callable[[], object], num_steps: int) -> None:
+    """Profile `work`, and print the kernels that take the most time.
+
+    With PDL kernels overlap, so each is charged only the time after the previous one has ended.
+    """
+    for _ in range(2):  # warm-up
         work()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -30,23 +34,31 @@ def report(title: str, work: Callable[[], object], steps: int, lines: int = 12) 
         torch.cuda.synchronize()
     events = [x for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.end)
-    spent, now = collections.defaultdict(list), 0.0
+
+    times_by_kernel = collections.defaultdict(list)
+    previous_end = 0.0
     for event in events:
-        spent[event.name[:60]].append(event.time_range.end - max(now, event.time_range.start))
-        now = event.time_range.end
-    whole, busy = now - events[0].time_range.start, sum(map(sum, spent.values()))
-    print(f"{title}: {whole / steps:.0f} us a step, {(whole - busy) / steps:.0f} of them idle")
-    for name, times in sorted(spent.items(), key=lambda item: -sum(item[1]))[:lines]:
-        print(f"  {sum(times) / steps:8.1f} us in {len(times) / steps:5.1f} x {name}")
+        start = max(previous_end, event.time_range.start)
+        times_by_kernel[event.name[:60]].append(event.time_range.end - start)
+        previous_end = event.time_range.end
+    elapsed = previous_end - events[0].time_range.start
+    idle = elapsed - sum(sum(times) for times in times_by_kernel.values())
+
+    print(f"{title}: {elapsed / num_steps:.0f} us a step, {idle / num_steps:.0f} of them idle")
+    slowest_first = sorted(times_by_kernel.items(), key=lambda item: -sum(item[1]))
+    for name, times in slowest_first[:_KERNELS_SHOWN]:
+        print(f"  {sum(times) / num_steps:8.1f} us in {len(times) / num_steps:5.1f} x {name}")
 
 
-def report_decode(llm: LLM, batch: int, context: int, **sampling: object) -> None:
-    with decoding(llm, batch, context, **sampling) as engine:
-        report(f"decode {batch}x{context} {sampling}", partial(advance, engine, _STEPS), _STEPS)
+def report_decode(llm: LLM, batch_size: int, context_len: int, **sampling: object) -> None:
+    title = f"decode {batch_size}x{context_len} {sampling}"
+    with decoding(llm, batch_size, context_len, **sampling) as engine:
+        report(title, partial(advance, engine, _DECODE_STEPS), _DECODE_STEPS)
 
 
-def report_prefill(llm: LLM, length: int) -> None:
-    report(f"prefill {length}", partial(Timer(llm, SamplingParams).once, [(length, 1)]), 1)
+def report_prefill(llm: LLM, prompt_len: int) -> None:
+    prefill = partial(Timer(llm, SamplingParams).once, [(prompt_len, 1)])
+    report(f"prefill {prompt_len}", prefill, num_steps=1)
 
 
 def main() -> None:
@@ -56,12 +68,13 @@ def main() -> None:
     parser.add_argument("--prefill", nargs="*", type=int, default=[], metavar="TOKENS")
     parser.add_argument("--sampling", type=json.loads, default={"temperature": 0})
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
-    given = parser.parse_args()
-    llm = dummy_llm(given.shape, **given.options)
-    for size in given.decode:
-        report_decode(llm, *map(int, size.split("x")), **given.sampling)
-    for length in given.prefill:
-        report_prefill(llm, length)
+    args = parser.parse_args()
+    llm = dummy_llm(args.shape, **args.options)
+    for size in args.decode:
+        batch_size, context_len = map(int, size.split("x"))
+        report_decode(llm, batch_size, context_len, **args.sampling)
+    for prompt_len in args.prefill:
+        report_prefill(llm, prompt_len)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-"""Layers of a published shape, run straight on the kernels, for timing them in their real order."""
+"""Decoder layers of a published shape, run directly on the kernels to time them in real order."""
 
+import itertools
 import statistics
 
 import torch
@@ -14,132 +15,176 @@ from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.step.speculation_reference import Span
 
 DEVICE = "cuda"
-_BLOCK = 16
-_BYTES_PAST_L2 = 150 * 2**20
+MAX_POSITIONS = 32768
+_BLOCK_SIZE = 16
+_MAX_VERIFY_QUERY_LEN = 32
+_MIN_WEIGHT_BYTES = 150 * 2**20
+"""Well over the size of the L2 cache, so that weights come from memory as in a whole model."""
 
-Rows = list[tuple[int, int]]
-"""Each row's cached and new tokens. Up to 32 new ones are a token and its drafts."""
+Requests = list[tuple[int, int]]
+"""Each request's cached tokens and query length. A mean of up to 32 is a decode or verify step."""
 
 
 def normal(*shape: int, scale: float = 1.0) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device=DEVICE).normal_(0, scale)
 
 
+def _int_zeros(*shape: int) -> Tensor:
+    return torch.zeros(shape, dtype=torch.int32, device=DEVICE)
+
+
 class LayerChain:
+    """Owns the random weights of a few dense layers and, after `prepare`, one step's inputs.
+
+    A config with `intermediate_size` gives Qwen3's layers, and one with `ffn_dim` gives OPT's.
+    """
+
     def __init__(self, config: dict, layers: int | None = None, bits: int = 16) -> None:
-        self._config, self._bits = config, bits
-        self.size, self.heads = config["hidden_size"], config["num_attention_heads"]
-        self.kv_heads = config.get("num_key_value_heads", self.heads)
-        self.head_size = config.get("head_dim", self.size // self.heads)
-        self.cached_shape = (2, self.kv_heads, self.head_size)
+        self._config = config
+        self._bits = bits
+        self.hidden_size = config["hidden_size"]
+        self.num_heads = config["num_attention_heads"]
+        self.kv_heads = config.get("num_key_value_heads", self.num_heads)
+        self.head_size = config.get("head_dim", self.hidden_size // self.num_heads)
+        self.cached_shape = (2, self.kv_heads, self.head_size)  # of one token's key and value
+        self._qkv_size = (self.num_heads + 2 * self.kv_heads) * self.head_size
         self._gated = "intermediate_size" in config
-        self._inner = config["intermediate_size" if self._gated else "ffn_dim"]
-        self.layers = [self._layer()]
+        self._intermediate_size = config["intermediate_size" if self._gated else "ffn_dim"]
+
+        self.layers = [self._make_layer()]
         layer_bytes = sum(projection.weight.data.nbytes for projection in self.layers[0].values())
-        count = layers or max(3, _BYTES_PAST_L2 // layer_bytes)
-        self.layers += [self._layer() for _ in range(count - 1)]
+        num_layers = layers or max(3, _MIN_WEIGHT_BYTES // layer_bytes)
+        self.layers += [self._make_layer() for _ in range(num_layers - 1)]
 
         self._graph: torch.cuda.CUDAGraph | None = None
-        gain, head_gain = normal(self.size), normal(self.head_size)
-        self._norm, self._rotation = Norm("layer", gain, gain, 1e-5), NO_ROTATION
+        norm_weight = normal(self.hidden_size)
+        qk_norm_weight = normal(self.head_size)
         if self._gated:
-            self._norm = Norm("rms", gain, None, 1e-6)
-            self._rotation = Rotation(
-                normal(32768, self.head_size).float(), head_gain, head_gain, 1e-6
-            )
-
-    def prepare(self, rows: Rows) -> None:
-        count, tokens = len(rows), sum(new for _, new in rows)
-        columns = -(-max(map(sum, rows)) // _BLOCK)
-
-        def integers(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.int32, device=DEVICE)
-
-        table = torch.randperm(count * columns, device=DEVICE).int().view(count, columns)
-        cached, new = torch.tensor(rows, dtype=torch.int32, device=DEVICE).t().contiguous()
-        state = SlotState(integers(count, columns * _BLOCK), cached + new, cached)
-        planes, kv_heads, size = self.cached_shape
-        lines = 1 + count + layout.target_num_splits(kv_heads)
-        decodes = tokens <= 32 * count
-        tiles = 0 if decodes else tokens // layout.PREFILL_TILE + count
-        cache_shape = (count * columns, planes, kv_heads, _BLOCK, size)
-        self._batch = Batch(
-            integers(tokens), integers(tokens), integers(count, layout.ROW_FIELDS), (table,),
-            integers(lines, layout.DECODE_FIELDS + kv_heads),
-            integers(1 + tiles, layout.PREFILL_FIELDS),
-            tuple(normal(*cache_shape) for _ in self.layers), "triton", "paged",
-        )  # fmt: skip
-        schedule = [(count, 0), *((slot, row[1]) for slot, row in enumerate(rows))]
-        kernels, draws = find_platform("triton"), Draws(integers(count), integers(count))
-        planned = torch.tensor(schedule, dtype=torch.int32, device=DEVICE), state
-        if decodes:
-            kernels.prepare_spans(*planned, Span(), integers(tokens), self._batch, draws)
+            self._norm = Norm("rms", norm_weight, None, 1e-6)
+            cos_sin = normal(MAX_POSITIONS, self.head_size).float()
+            self._rotation = Rotation(cos_sin, qk_norm_weight, qk_norm_weight, 1e-6)
         else:
-            kernels.prepare_inputs(*planned, integers(tokens), self._batch, draws, integers(count))
-        self._stream = normal(tokens, self.size)
-        self._qkv = normal(tokens, (self.heads + 2 * self.kv_heads) * self.head_size)
+            self._norm = Norm("layer", norm_weight, norm_weight, 1e-5)
+            self._rotation = NO_ROTATION
+
+    def prepare(self, requests: Requests) -> None:
+        """Make the KV caches, work lists and activations for a step of `requests`."""
+        num_requests = len(requests)
+        num_tokens = sum(query_len for _, query_len in requests)
+        max_seq_len = max(cached + query_len for cached, query_len in requests)
+        max_blocks = (max_seq_len + _BLOCK_SIZE - 1) // _BLOCK_SIZE
+        is_prefill = num_tokens > _MAX_VERIFY_QUERY_LEN * num_requests
+        self._batch = self._make_batch(num_requests, num_tokens, max_blocks, is_prefill)
+
+        lengths = torch.tensor(requests, dtype=torch.int32, device=DEVICE)
+        cached_lens, query_lens = lengths.t().contiguous()
+        token_history = _int_zeros(num_requests, max_blocks * _BLOCK_SIZE)
+        state = SlotState(token_history, cached_lens + query_lens, cached_lens)
+        # A header, and then each request's slot and query length.
+        entries = [(num_requests, 0)]
+        entries += [(slot, query_len) for slot, (_, query_len) in enumerate(requests)]
+        schedule = torch.tensor(entries, dtype=torch.int32, device=DEVICE)
+        samples = Draws(_int_zeros(num_requests), _int_zeros(num_requests))
+        token_ids = _int_zeros(num_tokens)
+
+        kernels = find_platform("triton")
+        if is_prefill:
+            last_indices = _int_zeros(num_requests)
+            kernels.prepare_inputs(schedule, state, token_ids, self._batch, samples, last_indices)
+        else:
+            kernels.prepare_spans(schedule, state, Span(), token_ids, self._batch, samples)
+        self._residual = normal(num_tokens, self.hidden_size)
+        self._qkv = normal(num_tokens, self._qkv_size)
 
     def run(self) -> None:
-        kernels, stream, qkv = find_platform("triton"), self._stream, self._qkv
+        add_and_project = find_platform("triton").add_and_project
+        residual = self._residual
+        qkv = self._qkv
         for layer, cache in zip(self.layers, self._batch.caches, strict=True):
             x = self._attend(qkv, cache)
-            stream, x = kernels.add_and_project(x, layer["out"], stream, self._norm, layer["up"])
-            stream, qkv = kernels.add_and_project(
-                x, layer["down"], stream, self._norm, layer["qkv"]
-            )
+            residual, x = add_and_project(x, layer["out"], residual, self._norm, layer["up"])
+            residual, qkv = add_and_project(x, layer["down"], residual, self._norm, layer["qkv"])
 
     def attend_only(self) -> None:
         for cache in self._batch.caches:
             self._attend(self._qkv, cache)
 
-    def microseconds_a_layer(self) -> float:
+    def microseconds_per_layer(self) -> float:
+        """The median over several replays of a CUDA graph of `run`."""
         self.run()
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._graph and self._graph.pool())
+        graph.capture_begin(self._graph.pool() if self._graph else None)
         try:
             self.run()
         finally:
             graph.capture_end()
-        self._graph = graph  # keeps the memory pool for the next
-        marks = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
-        for mark in marks:
+        self._graph = graph  # keeps the memory pool alive for the next capture
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(8)]
+        for event in events:
             graph.replay()
-            mark.record()
-        marks[-1].synchronize()
-        times = map(torch.cuda.Event.elapsed_time, marks[:-1], marks[1:])
-        return 1e3 * statistics.median(times) / len(self.layers)
+            event.record()
+        events[-1].synchronize()
+        milliseconds = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+        return 1e3 * statistics.median(milliseconds) / len(self.layers)
 
     def _attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
-        heads = qkv.unflatten(1, (-1, self.head_size))
         attend = find_platform("triton").store_and_attend
         assert attend
-        parts = heads.split([self.heads, self.kv_heads, self.kv_heads], 1)
-        return attend(*parts, self._rotation, cache, self._batch, Scoring(0.1)).flatten(1)
+        heads = qkv.unflatten(1, (-1, self.head_size))
+        q, k, v = heads.split([self.num_heads, self.kv_heads, self.kv_heads], 1)
+        return attend(q, k, v, self._rotation, cache, self._batch, Scoring(0.1)).flatten(1)
 
-    def _weight(self, *shape: int) -> Weight:
-        """Float8 has a scale for each line, and 4 bits a scale and a zero for 128 inputs."""
-        *lines, inputs = shape
-        if self._bits == 16:
-            return Weight(normal(*shape, scale=inputs**-0.5))
-        if self._bits == 8:
-            return Weight(normal(*shape).to(torch.float8_e4m3fn), normal(*lines, 1).float() / 64)
-        scales = normal(*lines, inputs // 128, scale=0.003).half()
-        zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-        return Weight(normal(*lines, inputs // 4).view(torch.int32), scales, zeros)
+    def _make_batch(
+        self, num_requests: int, num_tokens: int, max_blocks: int, is_prefill: bool
+    ) -> Batch:
+        """A shuffled block table, random caches, and empty tensors for the step's metadata."""
+        num_blocks = num_requests * max_blocks
+        block_table = torch.randperm(num_blocks, device=DEVICE).int().view(num_requests, max_blocks)
+        kv_tensors, cache_heads, cache_dim = self.cached_shape
+        cache_shape = (num_blocks, kv_tensors, cache_heads, _BLOCK_SIZE, cache_dim)
+        caches = tuple(normal(*cache_shape) for _ in self.layers)
 
-    def _layer(self) -> dict[str, Projection]:
-        def linear(lines: int, inputs: int, activation: str = "") -> Projection:
-            bias = None if self._gated else normal(lines)
-            return Projection(self._weight(lines, inputs), bias, activation, activation == "silu")
-
-        up = (
-            (2 * self._inner, self.size, "silu")
-            if self._gated
-            else (self._inner, self.size, "relu")
+        decode_items = num_requests + layout.target_num_splits(cache_heads)
+        prefill_items = num_tokens // layout.PREFILL_TILE + num_requests if is_prefill else 0
+        positions = _int_zeros(num_tokens)
+        token_slots = _int_zeros(num_tokens)
+        rows = _int_zeros(num_requests, layout.ROW_FIELDS)
+        # A work list has a header before its items.
+        decode_work = _int_zeros(1 + decode_items, layout.DECODE_FIELDS + cache_heads)
+        prefill_work = _int_zeros(1 + prefill_items, layout.PREFILL_FIELDS)
+        return Batch(
+            positions,
+            token_slots,
+            rows,
+            (block_table,),
+            decode_work,
+            prefill_work,
+            caches,
+            "triton",
+            "paged",
         )
+
+    def _make_weight(self, *shape: int) -> Weight:
+        """FP8 has a scale for each row. INT4 has a scale and a zero point for each 128 columns."""
+        *rows, in_features = shape
+        if self._bits == 16:
+            return Weight(normal(*shape, scale=in_features**-0.5))
+        if self._bits == 8:
+            return Weight(normal(*shape).to(torch.float8_e4m3fn), normal(*rows, 1).float() / 64)
+        scales = normal(*rows, in_features // 128, scale=0.003).half()
+        zeros = torch.full_like(scales, 8, dtype=torch.uint8)
+        return Weight(normal(*rows, in_features // 4).view(torch.int32), scales, zeros)
+
+    def _make_layer(self) -> dict[str, Projection]:
+        def linear(num_rows: int, in_features: int, activation: str = "") -> Projection:
+            bias = None if self._gated else normal(num_rows)
+            weight = self._make_weight(num_rows, in_features)
+            return Projection(weight, bias, activation, gated=activation == "silu")
+
+        up_rows = 2 * self._intermediate_size if self._gated else self._intermediate_size
         return {
-            "qkv": linear((self.heads + 2 * self.kv_heads) * self.head_size, self.size),
-            "out": linear(self.size, self.heads * self.head_size),
-            "up": linear(*up),
-            "down": linear(self.size, self._inner),
+            "qkv": linear(self._qkv_size, self.hidden_size),
+            "out": linear(self.hidden_size, self.num_heads * self.head_size),
+            "up": linear(up_rows, self.hidden_size, "silu" if self._gated else "relu"),
+            "down": linear(self.hidden_size, self._intermediate_size),
         }

@@ -1,7 +1,9 @@
-"""Products and attention in which a token's bits do not depend on the step that holds it.
+"""Batch-invariant GEMM and attention: a token's result has the same bits in any step.
 
-No sum is split. Products always run on tensor cores, from the first input to the last, and one
-attention kernel serves prompts and decoding, over the same tiles of keys.
+Floating-point sums depend on their order, so nothing here lets the batch choose that order. Linear
+layers always use the tensor-core GEMM, without split-K, and never a GEMV or cuBLAS. One attention
+kernel serves both prefill and decode. It uses no KV splits, and its tiles of keys always start at
+multiples of BLOCK_N. Otherwise it is FlashAttention's online softmax over the paged cache.
 """
 
 import triton
@@ -20,97 +22,158 @@ from stepgraph.kernels.attention.online_softmax import (
 from stepgraph.kernels.attention.paged import rotate_and_store
 from stepgraph.kernels.attention.paged_reference import Rotation
 from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.linear.gemm import by_dot
-from stepgraph.kernels.linear.norm_activation import add_and_normalize
-from stepgraph.kernels.linear.projection import in_order
+from stepgraph.kernels.linear.gemm import gemm
+from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_norm
+from stepgraph.kernels.linear.projection import permute_for_act_order
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
-    if norm:
-        _, x = add_and_normalize(x[None], None, None, norm)
-    return by_dot(in_order(x, projection), projection, tiles.for_unsplit_product(x, projection))[0]
+    if norm is not None:
+        x = apply_norm(x, norm)
+    tiling = tiles.for_batch_invariant_gemm(x, projection)
+    return gemm(permute_for_act_order(x, projection), projection, tiling)[0]
 
 
 def add_and_project(
     x: Tensor, into: Projection, residual: Tensor, norm: Norm, onward: Projection | None
 ) -> tuple[Tensor, Tensor]:
-    stream, normed = add_and_normalize(project(x, None, into)[None], None, residual, norm)
-    return stream, project(normed, None, onward) if onward else normed
+    y = project(x, None, into)
+    residual, normed = add_and_normalize(y[None], norm, residual=residual)
+    if onward is None:
+        return residual, normed
+    return residual, project(normed, None, onward)
 
 
 def store_and_attend(
-    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotation: Rotation,
+    cache: Tensor,
+    batch: Batch,
     scoring: Scoring,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     query = rotate_and_store(query, key, value, rotation, cache, batch)
-    (tokens, heads, head_size), (_, _, kv_heads, block_size, _) = query.shape, cache.shape
-    padded, queries = padded_head_size(head_size), triton.next_power_of_2(heads // kv_heads)
-    chosen = tiles.for_unsplit_attention(heads, padded * query.element_size())
+    num_tokens, num_heads, head_dim = query.shape
+    _, _, num_kv_heads, block_size, _ = cache.shape
+    block_d = padded_head_size(head_dim)
+    tiling = tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
     output = query.new_empty(query.shape)
-    _attend_tokens[(tokens * kv_heads,)](
-        query, cache, batch.block_table, batch.owners, batch.positions, output, tokens,
-        scoring.scale * LOG2_E, *query.stride()[:2], batch.block_table.stride(0),
-        HEADS=heads, KV_HEADS=kv_heads, BLOCK_SIZE=block_size, HEAD=head_size, PADDED=padded,
-        WINDOW=scoring.window, CAP=scoring.cap * LOG2_E, QUERIES=max(16, queries), KEYS=chosen.keys,
-        num_warps=chosen.warps, num_stages=chosen.stages, **pdl_options(),
-    )  # fmt: skip
+    _batch_invariant_attention[(num_tokens * num_kv_heads,)](
+        q_ptr=query,
+        cache_ptr=cache,
+        block_table_ptr=batch.block_table,
+        token_slots_ptr=batch.owners,
+        positions_ptr=batch.positions,
+        out_ptr=output,
+        num_tokens=num_tokens,
+        scale=scoring.scale * LOG2_E,
+        q_token_stride=query.stride(0),
+        q_head_stride=query.stride(1),
+        block_table_stride=batch.block_table.stride(0),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        BLOCK_SIZE=block_size,
+        HEAD_DIM=head_dim,
+        BLOCK_D=block_d,
+        WINDOW=scoring.window,
+        SOFTCAP=scoring.cap * LOG2_E,
+        BLOCK_M=max(16, triton.next_power_of_2(num_heads // num_kv_heads)),
+        BLOCK_N=tiling.keys,
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        **pdl_options(),
+    )
     return output
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _attend_tokens(
-    queries: tl.tensor, cache: tl.tensor, block_table: tl.tensor, owners: tl.tensor,
-    positions: tl.tensor, output: tl.tensor, tokens: tl.tensor, scale: tl.tensor,
-    token_stride: tl.tensor, head_stride: tl.tensor, table_stride: tl.tensor,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, BLOCK_SIZE: tl.constexpr, HEAD: tl.constexpr,
-    PADDED: tl.constexpr, WINDOW: tl.constexpr, CAP: tl.constexpr, QUERIES: tl.constexpr,
-    KEYS: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program reads one KV head's whole context, for a run of one row's tokens.
+@triton.jit(do_not_specialize=["num_tokens"])
+def _batch_invariant_attention(
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    block_table_ptr: tl.tensor,
+    token_slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    scale: tl.tensor,
+    q_token_stride: tl.tensor,
+    q_head_stride: tl.tensor,
+    block_table_stride: tl.tensor,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program attends a tile of one request's tokens to one KV head's whole context.
 
-    Runs start with a row and at multiples of their length. Other tokens' programs end at once.
+    Grid: (tokens * NUM_KV_HEADS,). A tile starts at a request's first token in the step, and at
+    each position that is a multiple of TOKENS_PER_TILE. The other tokens' programs end at once.
     """
-    SHARING: tl.constexpr = HEADS // KV_HEADS
-    RUN: tl.constexpr = QUERIES // SHARING
-    PLANE: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD
-    start, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
-    owner, first = tl.load(owners + start), tl.load(positions + start)
-    before = tl.load(owners + start - 1, start > 0, -1)
-    if (owner >= 0) & ((before != owner) | (first % RUN == 0)):
-        member, dim = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-        token, position = start + member // SHARING, first + member // SHARING
-        real = tl.load(owners + token, (token < tokens) & (position // RUN == first // RUN), -1)
-        real = real == owner
-        end, begin = tl.max(tl.where(real, position, 0)) + 1, 0
+    GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS  # query heads for each KV head
+    TOKENS_PER_TILE: tl.constexpr = BLOCK_M // GROUP_SIZE
+    V_OFFSET: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM  # from a key to its value
+    first_token = tl.program_id(0) // NUM_KV_HEADS
+    kv_head = tl.program_id(0) % NUM_KV_HEADS
+    slot = tl.load(token_slots_ptr + first_token)
+    first_position = tl.load(positions_ptr + first_token)
+    previous_slot_ptr = token_slots_ptr + first_token - 1
+    previous_slot = tl.load(previous_slot_ptr, mask=first_token > 0, other=-1)
+    if (slot >= 0) & ((previous_slot != slot) | (first_position % TOKENS_PER_TILE == 0)):
+        offs_m = tl.arange(0, BLOCK_M)
+        offs_d = tl.arange(0, BLOCK_D)[None, :]
+        tokens = first_token + offs_m // GROUP_SIZE
+        q_positions = first_position + offs_m // GROUP_SIZE
+        # The tile ends with the request's tokens, or where the next tile starts.
+        slot_ptrs = token_slots_ptr + tokens
+        in_tile = tokens < num_tokens
+        in_tile &= q_positions // TOKENS_PER_TILE == first_position // TOKENS_PER_TILE
+        mask_m = tl.load(slot_ptrs, mask=in_tile, other=-1) == slot
+        kv_end = tl.max(tl.where(mask_m, q_positions, 0)) + 1
+        kv_start = 0
         if WINDOW:
-            begin = tl.maximum(first + 1 - WINDOW, 0)  # earlier blocks may be gone
-        table, head_cache = block_table + owner * table_stride, cache + kv_head * BLOCK_SIZE * HEAD
-        token, head = token.to(tl.int64)[:, None], (kv_head * SHARING + member % SHARING)[:, None]
+            kv_start = tl.maximum(first_position + 1 - WINDOW, 0)  # earlier blocks may be freed
+        table_row_ptr = block_table_ptr + slot * block_table_stride
+        head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
+        tokens = tokens.to(tl.int64)[:, None]
+        heads = (kv_head * GROUP_SIZE + offs_m % GROUP_SIZE)[:, None]
         pdl_wait(USE_PDL)
         pdl_launch_dependents(USE_PDL)
 
-        wanted = real[:, None] & (dim < HEAD)
-        query = tl.load(queries + token * token_stride + head * head_stride + dim, wanted, 0.0)
-        query = for_cache(query, cache)
-        total, peak, weight = nothing_seen(QUERIES, PADDED)
-        for tile in range(begin // KEYS * KEYS, end, KEYS):  # one that it cannot see changes no bit
-            key_position = tile + tl.arange(0, KEYS)
-            present = (key_position >= begin) & (key_position < end)
-            block = tl.load(table + key_position // BLOCK_SIZE, present, 0).to(tl.int64)
-            offset = block * (2 * PLANE) + key_position % BLOCK_SIZE * HEAD
-            address, stored = head_cache + offset[:, None] + dim, present[:, None] & (dim < HEAD)
-            key = tl.load(address, stored, 0.0).to(query.dtype)
-            value = tl.load(address + PLANE, stored, 0.0).to(query.dtype)
-            score = capped(tl.dot(query, tl.trans(key), input_precision="ieee") * scale, CAP)
-            distance = position[:, None] - key_position[None, :]
+        q_mask = mask_m[:, None] & (offs_d < HEAD_DIM)
+        q_ptrs = q_ptr + tokens * q_token_stride + heads * q_head_stride + offs_d
+        q = for_cache(tl.load(q_ptrs, mask=q_mask, other=0.0), cache_ptr)
+        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        # A tile of keys that is fully masked for a query leaves that query's state unchanged. So it
+        # does not matter which other queries share its tile.
+        for n_start in range(kv_start // BLOCK_N * BLOCK_N, kv_end, BLOCK_N):
+            offs_n = n_start + tl.arange(0, BLOCK_N)
+            mask_n = (offs_n >= kv_start) & (offs_n < kv_end)
+            blocks = tl.load(table_row_ptr + offs_n // BLOCK_SIZE, mask=mask_n, other=0)
+            offs_cache = blocks.to(tl.int64) * (2 * V_OFFSET) + offs_n % BLOCK_SIZE * HEAD_DIM
+            k_ptrs = head_cache_ptr + offs_cache[:, None] + offs_d
+            kv_mask = mask_n[:, None] & (offs_d < HEAD_DIM)
+            k = tl.load(k_ptrs, mask=kv_mask, other=0.0).to(q.dtype)
+            v = tl.load(k_ptrs + V_OFFSET, mask=kv_mask, other=0.0).to(q.dtype)
+
+            scores = capped(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
+            distance = q_positions[:, None] - offs_n[None, :]
             visible = distance >= 0
             if WINDOW:
                 visible &= distance < WINDOW
-            score = tl.where(visible, score, float("-inf"))
-            total, peak, weight = fold(score, value, total, peak, weight)
-        weight = tl.where(real, weight, 1.0)
-        tl.store(output + (token * HEADS + head) * HEAD + dim, total / weight[:, None], wanted)
-    if tl.program_id(0) == 0:  # even if the step is all padding
+            scores = tl.where(visible, scores, float("-inf"))
+            acc, row_max, row_sum = fold(scores, v, acc, row_max, row_sum)
+
+        row_sum = tl.where(mask_m, row_sum, 1.0)
+        out_ptrs = out_ptr + (tokens * NUM_HEADS + heads) * HEAD_DIM + offs_d
+        tl.store(out_ptrs, acc / row_sum[:, None], mask=q_mask)
+    if tl.program_id(0) == 0:  # PDL needs some program to wait, even if the step is all padding
         pdl_wait(USE_PDL)

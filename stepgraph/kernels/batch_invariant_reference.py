@@ -1,49 +1,64 @@
-"""Batch invariance by its definition: every token is computed alone. It is slow."""
+"""The reference for batch invariance: every token is computed alone. It is slow."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.attention import paged_reference as attention
+from stepgraph.kernels.attention import paged_reference
 from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.linear import lora_reference as adapters
-from stepgraph.kernels.linear import projection_reference as projection
+from stepgraph.kernels.linear import lora_reference, projection_reference
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 
 
-def project(x: Tensor, norm: Norm | None, layer: Projection) -> Tensor:
-    return torch.cat([projection.project(row, norm, layer) for row in _alone(x)])
+def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
+    outputs = [projection_reference.project(row, norm, projection) for row in _single_tokens(x)]
+    return torch.cat(outputs)
 
 
 def add_and_project(
     x: Tensor, into: Projection, residual: Tensor, norm: Norm, onward: Projection | None
 ) -> tuple[Tensor, Tensor]:
-    pairs = zip(_alone(x), _alone(residual), strict=True)
-    results = [projection.add_and_project(row, into, old, norm, onward) for row, old in pairs]
-    return torch.cat([stream for stream, _ in results]), torch.cat([y for _, y in results])
+    new_residuals = []
+    outputs = []
+    for row, residual_row in zip(_single_tokens(x), _single_tokens(residual), strict=True):
+        new_residual, y = projection_reference.add_and_project(
+            row, into, residual_row, norm, onward
+        )
+        new_residuals.append(new_residual)
+        outputs.append(y)
+    return torch.cat(new_residuals), torch.cat(outputs)
 
 
-def adapt(x: Tensor, y: Tensor, layer: adapters.Adapters, output: Tensor) -> None:
-    for token, row in enumerate(_alone(x)):
-        here = slice(token, token + 1)
-        adapters.adapt(row, y[here], layer._replace(owners=layer.owners[here]), output[here])
+def adapt(x: Tensor, y: Tensor, adapters: lora_reference.Adapters, output: Tensor) -> None:
+    for token, row in enumerate(_single_tokens(x)):
+        this_token = slice(token, token + 1)
+        token_adapters = adapters._replace(owners=adapters.owners[this_token])
+        lora_reference.adapt(row, y[this_token], token_adapters, output[this_token])
 
 
 def store_and_attend(
-    query: Tensor, key: Tensor, value: Tensor, rotation: attention.Rotation, cache: Tensor,
-    batch: Batch, scoring: Scoring,
-) -> Tensor:  # fmt: skip
-    query, key = attention.apply_rotation(query, key, rotation, batch.positions)
-    attention.write_cache(key, value, cache, batch)
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotation: paged_reference.Rotation,
+    cache: Tensor,
+    batch: Batch,
+    scoring: Scoring,
+) -> Tensor:
+    query, key = paged_reference.apply_rotation(query, key, rotation, batch.positions)
+    paged_reference.write_cache(key, value, cache, batch)
     output = query.new_zeros(query.shape)
     for token, (slot, position) in enumerate(zip(batch.owners, batch.positions, strict=True)):
-        if slot >= 0:
-            alone = replace(batch, rows=batch.rows.new_tensor([[slot, 0, 1, position + 1]]))
-            output[token] = attention.attend(query[token, None], cache, alone, scoring)[0]
+        if slot < 0:  # padding
+            continue
+        # A decode of this token alone: (request slot, first token, query length, context length).
+        rows = batch.rows.new_tensor([[slot, 0, 1, position + 1]])
+        alone = replace(batch, rows=rows)
+        output[token] = paged_reference.attend(query[token, None], cache, alone, scoring)[0]
     return output
 
 
-def _alone(x: Tensor) -> list[Tensor]:
-    """Copies, because even its alignment can change how a row is summed."""
+def _single_tokens(x: Tensor) -> list[Tensor]:
+    """A copy of each row, because even a row's alignment can change the order of a sum."""
     return [row.clone() for row in x.split(1)]

@@ -1,4 +1,8 @@
-"""How kernels cut up their work. The rules come from `bench/tuning/tune.py` on an H100."""
+"""Rules that choose each kernel's tile sizes, warps and pipeline stages from its shapes.
+
+They come from `bench/tuning/tune.py` on an H100. Nothing is autotuned at run time. In the attention
+rules, `key_bytes` is the size of one head's key: the padded head_dim times the size of an element.
+"""
 
 from typing import NamedTuple
 
@@ -8,168 +12,225 @@ from torch import Tensor
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.pdl import architecture
 
-_MULTIPROCESSORS = 132
-_LONGEST_LINE = 16384
-"""That a reduction can hold in registers."""
+_NUM_SMS = 132
+_MAX_GEMV_K = 16384
+"""The longest weight row that a GEMV program can hold in registers."""
 
 
-class ReductionTiles(NamedTuple):
-    lines: int
-    warps: int
-    rounds: int = 1  # of so many lines each, for packed weights
+class GemvTiles(NamedTuple):
+    """The launch configuration of a GEMV, whose tiles are whole rows of the weight."""
+
+    block_n: int  # weight rows
+    num_warps: int
+    tiles_per_program: int = 1  # over 1 only for quantized weights
 
 
-class DotTiles(NamedTuple):
-    tokens: int
-    lines: int
-    inputs: int
-    stages: int
-    splits: int
-    warps: int = 4
+class GemmTiles(NamedTuple):
+    """The launch configuration of a GEMM or a grouped GEMM."""
+
+    block_m: int  # tokens
+    block_n: int  # weight rows
+    block_k: int  # input features
+    num_stages: int
+    split_k: int = 1
+    num_warps: int = 4
 
 
 class DecodeTiles(NamedTuple):
-    keys: int
+    """The launch configuration of an attention kernel whose queries all fit in one tile."""
+
+    keys: int  # key positions
     warps: int
     stages: int
 
 
 class PrefillTiles(NamedTuple):
-    queries: int
-    keys: int
+    """The launch configuration of an attention kernel that tiles its queries too."""
+
+    queries: int  # query positions
+    keys: int  # key positions
     warps: int
     stages: int
 
 
-def for_product(
-    x: Tensor, projection: Projection, may_split: bool
-) -> ReductionTiles | DotTiles | None:
-    """None leaves it to cuBLAS, which wins once arithmetic costs more than reading the weight."""
-    (tokens, inputs), weight = x.shape, projection.weight
-    lines, large = weight.lines, weight.scales is None and weight.data.nbytes >= 2**25
-    is_router = weight.scales is None and lines <= min(256, inputs // 8)  # too few for tiles
-    if tokens <= (32 if is_router else 2) and inputs <= _LONGEST_LINE:
-        return _for_reduction(projection, tokens)
-    if x.itemsize > 2 or tokens > (64 if large else 256):
-        return None
-    if is_router and not may_split:
-        return DotTiles(16, 16, 256, 4, 1)
-
-    depth = (128, 5) if may_split else (64, 8)
-    if inputs >= 4096 and tokens <= 32:
-        depth = (256, 3)
-    if weight.scales is not None:
-        depth = (256, 3) if weight.bits == 4 and tokens <= 32 and not may_split else (128, 4)
-    if not _has_large_shared_memory():
-        depth = (64, 4)
-    line_tiles, tallest = triton.cdiv(lines, 64), min(64, max(16, triton.next_power_of_2(tokens)))
-    # The aim is one program on each multiprocessor: more tiles of tokens, or spans of the inputs.
-    if may_split:
-        programs = _MULTIPROCESSORS * (1 if weight.scales is None else 4)  # unpacking takes time
-        room = min(programs // (line_tiles * triton.cdiv(tokens, tallest)), inputs // 256)
-        even = (n for n in (8, 6, 4, 3, 2) if n <= room and inputs % (n * depth[0]) == 0)
-        return DotTiles(tallest, 64, *depth, next(even, min(max(room, 1), 8)))
-    for height in (16, 32, 64, 128):
-        if line_tiles * triton.cdiv(tokens, height) <= _MULTIPROCESSORS:
-            return DotTiles(height, 64, *depth, 1)
-    return DotTiles(tallest, 64, *depth, 1) if tokens <= 64 or weight.bits < 16 else None
+_FLOAT32_GEMM = GemmTiles(block_m=16, block_n=32, block_k=64, num_stages=2)
 
 
-def for_unsplit_product(x: Tensor, projection: Projection) -> DotTiles:
-    """All take the inputs in the same order, with the same kind of instruction."""
-    if x.itemsize > 2:
-        return DotTiles(16, 32, 64, 2, 1)
-    tokens = len(x) if len(x) <= 256 else triton.next_power_of_2(len(x))
-    stages, line_tiles = (
-        8 if _has_large_shared_memory() else 4,
-        triton.cdiv(projection.weight.lines, 64),
-    )
-    for height in (16, 32, 64, 128):
-        if (
-            tokens <= min(height, 64)
-            or line_tiles * triton.cdiv(tokens, height) <= _MULTIPROCESSORS
-        ):
-            return DotTiles(height, 64, 64, stages, 1)
-    return DotTiles(128, 128, 64, 3, 1, 8)
-
-
-def for_experts(x: Tensor, top_k: int, projection: Projection) -> ReductionTiles | DotTiles:
-    """Both of a layer's products get the same kind."""
-    tokens, experts = len(x), len(projection.weight.data)
-    if tokens <= 2 and max(projection.weight.inputs, projection.outputs) <= _LONGEST_LINE:
-        return _for_reduction(projection, 1)
-    if x.itemsize > 2:
-        return DotTiles(16, 32, 64, 2, 1)
-    tokens = triton.cdiv(tokens, 16) * 16 if tokens <= 256 else triton.next_power_of_2(tokens)
-    busy = 5 * tokens * top_k // (4 * experts)  # most experts get no more than this
-    height = min(max(16, triton.next_power_of_2(busy)), 128 if _has_large_shared_memory() else 64)
-    if height == 128:
-        return DotTiles(128, 128, 64, 4, 1, 8)
-    return DotTiles(height, 64, 128, 3, 1)
-
-
-def _for_reduction(projection: Projection, tokens: int) -> ReductionTiles:
+def for_linear(
+    x: Tensor, projection: Projection, allow_split_k: bool
+) -> GemvTiles | GemmTiles | None:
+    """None means cuBLAS, which wins once the arithmetic costs more than reading the weight."""
+    num_tokens, K = x.shape
     weight = projection.weight
-    padded = triton.next_power_of_2(weight.inputs)
+    is_quantized = weight.scales is not None
+    is_large = not is_quantized and weight.data.nbytes >= 2**25
+    # An MoE router's weight has too few rows to fill the GPU with the usual GEMM tiles.
+    is_router = not is_quantized and weight.lines <= min(256, K // 8)
+    if num_tokens <= (32 if is_router else 2) and K <= _MAX_GEMV_K:
+        return _for_gemv(projection, num_tokens)
+    if x.itemsize > 2 or num_tokens > (64 if is_large else 256):
+        return None
+    if is_router and not allow_split_k:
+        return GemmTiles(block_m=16, block_n=16, block_k=256, num_stages=4)
+
+    # Aim for one program on each SM: by split-K where it is allowed, or else by a smaller block_m.
+    block_m = min(64, max(16, triton.next_power_of_2(num_tokens)))
+    block_n = 64
+    block_k, num_stages = _block_k_and_stages(x, projection, allow_split_k)
+    num_n_tiles = triton.cdiv(weight.lines, block_n)
+    if allow_split_k:
+        # Dequantizing takes time, so a quantized weight gets several programs on each SM.
+        target_programs = 4 * _NUM_SMS if is_quantized else _NUM_SMS
+        num_tiles = num_n_tiles * triton.cdiv(num_tokens, block_m)
+        split_k = _split_k(K, block_k, limit=min(target_programs // num_tiles, K // 256))
+        return GemmTiles(block_m, block_n, block_k, num_stages, split_k)
+    for smallest_block_m in (16, 32, 64, 128):
+        if num_n_tiles * triton.cdiv(num_tokens, smallest_block_m) <= _NUM_SMS:
+            return GemmTiles(smallest_block_m, block_n, block_k, num_stages)
+    if num_tokens <= 64 or weight.bits < 16:
+        return GemmTiles(block_m, block_n, block_k, num_stages)
+    return None
+
+
+def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) -> tuple[int, int]:
+    num_tokens, K = x.shape
+    weight = projection.weight
+    if not _has_large_shared_memory():
+        return 64, 4
+    if weight.scales is not None:
+        if weight.bits == 4 and num_tokens <= 32 and not allow_split_k:
+            return 256, 3
+        return 128, 4
+    if K >= 4096 and num_tokens <= 32:
+        return 256, 3
+    return (128, 5) if allow_split_k else (64, 8)
+
+
+def _split_k(K: int, block_k: int, limit: int) -> int:
+    """The most splits up to `limit`, preferring a number that cuts K into whole tiles."""
+    for split_k in (8, 6, 4, 3, 2):
+        if split_k <= limit and K % (split_k * block_k) == 0:
+            return split_k
+    return min(max(limit, 1), 8)
+
+
+def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
+    """For a given dtype, all these sum over K in the same order, with one kind of instruction."""
+    if x.itemsize > 2:
+        return _FLOAT32_GEMM
+    num_tokens = len(x) if len(x) <= 256 else triton.next_power_of_2(len(x))
+    num_stages = 8 if _has_large_shared_memory() else 4
+    num_n_tiles = triton.cdiv(projection.weight.lines, 64)
+    for block_m in (16, 32, 64, 128):
+        num_programs = num_n_tiles * triton.cdiv(num_tokens, block_m)
+        if num_tokens <= min(block_m, 64) or num_programs <= _NUM_SMS:
+            return GemmTiles(block_m=block_m, block_n=64, block_k=64, num_stages=num_stages)
+    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
+
+
+def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | GemmTiles:
+    """A layer's up and down projections both get a GEMV, or both get a grouped GEMM."""
+    num_tokens = len(x)
+    num_experts = len(projection.weight.data)
+    # The up projection's K is the down projection's N, so both come to the same answer here.
+    if num_tokens <= 2 and max(projection.weight.inputs, projection.out_features) <= _MAX_GEMV_K:
+        return _for_gemv(projection, num_tokens=1)
+    if x.itemsize > 2:
+        return _FLOAT32_GEMM
+    if num_tokens <= 256:
+        num_tokens = triton.cdiv(num_tokens, 16) * 16
+    else:
+        num_tokens = triton.next_power_of_2(num_tokens)
+    # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
+    tokens_per_expert = 5 * num_tokens * top_k // (4 * num_experts)
+    max_block_m = 128 if _has_large_shared_memory() else 64
+    block_m = min(max(16, triton.next_power_of_2(tokens_per_expert)), max_block_m)
+    if block_m == 128:
+        return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=4, num_warps=8)
+    return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
+
+
+def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
+    weight = projection.weight
+    block_k = triton.next_power_of_2(weight.inputs)
+    has_short_rows = block_k <= 8192
     if weight.bits == 4:
-        lines = min(32, max(2, 32768 // padded))
-        if tokens > 1:  # their inputs leave no registers for rounds
-            return ReductionTiles(max(2, lines // 2), 4 if padded <= 8192 else 8)
-        blocks = triton.cdiv(weight.lines, lines)
-        at_once = (4 if padded <= 8192 else 3) * _MULTIPROCESSORS
-        rounds = triton.cdiv(blocks, at_once) if blocks >= 2 * at_once else 1
-        return ReductionTiles(lines, 4, rounds)
+        block_n = min(32, max(2, 32768 // block_k))
+        if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
+            return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
+        num_tiles = triton.cdiv(weight.lines, block_n)
+        resident_programs = (4 if has_short_rows else 3) * _NUM_SMS
+        tiles_per_program = 1
+        if num_tiles >= 2 * resident_programs:
+            tiles_per_program = triton.cdiv(num_tiles, resident_programs)
+        return GemvTiles(block_n, num_warps=4, tiles_per_program=tiles_per_program)
     if weight.bits == 8:
-        return ReductionTiles(min(32, max(2, 16384 // padded)), 4 if padded <= 8192 else 8)
-    elements = 4096 if projection.gated else 8192
-    return ReductionTiles(min(16, max(2, elements // padded)), 4 if weight.bits == 16 else 8)
+        block_n = min(32, max(2, 16384 // block_k))
+        return GemvTiles(block_n, num_warps=4 if has_short_rows else 8)
+    tile_elements = 4096 if projection.gated else 8192
+    block_n = min(16, max(2, tile_elements // block_k))
+    return GemvTiles(block_n, num_warps=4 if weight.bits == 16 else 8)
 
 
-def for_decode(rows: int, heads: int, key_bytes: int) -> DecodeTiles:
+def for_decode(num_requests: int, num_heads: int, key_bytes: int) -> DecodeTiles:
     if key_bytes > 256:
-        return DecodeTiles(max(16, 16384 // key_bytes), 4, 3 if key_bytes <= 1024 else 1)
-    if rows > 2:
-        return DecodeTiles(64, 2, 7 if _has_large_shared_memory() else 3)
-    # With so little to read, small programs pay: they leave room to load the next weights.
-    return DecodeTiles(64, 2, 3) if key_bytes == 256 and heads <= 16 else DecodeTiles(32, 1, 3)
+        block_n = max(16, 16384 // key_bytes)
+        return DecodeTiles(keys=block_n, warps=4, stages=3 if key_bytes <= 1024 else 1)
+    if num_requests > 2:
+        return DecodeTiles(keys=64, warps=2, stages=7 if _has_large_shared_memory() else 3)
+    # There is little to read. Small programs leave room on the SMs for the next kernel, which PDL
+    # starts early, to load its weights.
+    if key_bytes == 256 and num_heads <= 16:
+        return DecodeTiles(keys=64, warps=2, stages=3)
+    return DecodeTiles(keys=32, warps=1, stages=3)
 
 
-def for_spans(rows: int, heads: int, queries: int, key_bytes: int) -> DecodeTiles:
-    if queries <= 16 and key_bytes <= 256:  # decoding pads its queries to as many
-        return for_decode(rows, heads, key_bytes)
-    # Not tuned: only the warps that more queries need for their registers.
-    keys = max(16, min(64, 16384 // key_bytes))
-    stages = 3 if queries * key_bytes <= 16384 and key_bytes <= 1024 else 1
-    return DecodeTiles(keys, 4 if queries * key_bytes <= 8192 else 8, stages)
+def for_spans(num_requests: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
+    """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
+    if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
+        return for_decode(num_requests, num_heads, key_bytes)
+    # Not tuned. More queries get more warps only because they need the registers.
+    query_bytes = block_m * key_bytes
+    return DecodeTiles(
+        keys=max(16, min(64, 16384 // key_bytes)),
+        warps=4 if query_bytes <= 8192 else 8,
+        stages=3 if query_bytes <= 16384 and key_bytes <= 1024 else 1,
+    )
 
 
-def for_unsplit_attention(heads: int, key_bytes: int) -> DecodeTiles:
-    """Those of a large batch, for every step."""
-    return for_decode(_MULTIPROCESSORS, heads, key_bytes)
+def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:
+    """For kernels without KV splits: the tiles of a large decode batch, whatever the step."""
+    return for_decode(_NUM_SMS, num_heads, key_bytes)
 
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     if key_bytes > 1024:
-        return PrefillTiles(16, 16, 4, 1)
-    queries = min(64, 32768 // key_bytes) if itemsize == 2 else 32
-    return PrefillTiles(queries, min(queries, 16384 // key_bytes), 4, 3)
+        return PrefillTiles(queries=16, keys=16, warps=4, stages=1)
+    block_m = min(64, 32768 // key_bytes) if itemsize == 2 else 32
+    block_n = min(block_m, 16384 // key_bytes)
+    return PrefillTiles(queries=block_m, keys=block_n, warps=4, stages=3)
 
 
-def for_latent_decode(rows: int, itemsize: int) -> DecodeTiles:
+def for_latent_decode(num_requests: int, itemsize: int) -> DecodeTiles:
     if itemsize > 2:
-        return DecodeTiles(16, 8, 1)
+        return DecodeTiles(keys=16, warps=8, stages=1)
     if not _has_large_shared_memory():
-        return DecodeTiles(32, 4, 2)
-    return DecodeTiles(64, 8, 3) if rows <= 8 else DecodeTiles(32, 4, 5)
+        return DecodeTiles(keys=32, warps=4, stages=2)
+    if num_requests <= 8:
+        return DecodeTiles(keys=64, warps=8, stages=3)
+    return DecodeTiles(keys=32, warps=4, stages=5)
 
 
 def for_latent_prefill(itemsize: int) -> PrefillTiles:
     if itemsize > 2:
-        return PrefillTiles(16, 16, 8, 1)
-    # Blackwell stages the products' operands in shared memory too, which the wide tile overflows.
-    return PrefillTiles(64, 64, 8, 2) if architecture() == 90 else PrefillTiles(32, 32, 8, 2)
+        return PrefillTiles(queries=16, keys=16, warps=8, stages=1)
+    # The larger tile fits only on Hopper. Blackwell keeps the operands of `tl.dot` in shared memory
+    # too, and overflows it.
+    if architecture() == 90:
+        return PrefillTiles(queries=64, keys=64, warps=8, stages=2)
+    return PrefillTiles(queries=32, keys=32, warps=8, stages=2)
 
 
 def _has_large_shared_memory() -> bool:
-    """Over 200 KiB a program. Other cards may have as little as 99."""
+    """Whether a program may use over 200 KiB. Other GPUs may allow as little as 99 KiB."""
     return 90 <= architecture() < 120

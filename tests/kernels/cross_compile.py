@@ -18,7 +18,9 @@ from triton.runtime import JITFunction, driver
 empty = functools.partial(torch.zeros, dtype=torch.bfloat16)
 
 
-class AbsentCard:
+class AbsentGPU:
+    """A Triton driver that names a compilation target and has no device."""
+
     def __init__(self, capability):
         self.target = GPUTarget("cuda", capability, 32)
 
@@ -40,7 +42,7 @@ def compile_instead_of_launching(capability):
         kernel = launch(self, *arguments, grid=grid, warmup=True, **options)
         compiled.setdefault(self.__name__, {})[kernel.hash] = kernel
 
-    driver.set_active(AbsentCard(capability))
+    driver.set_active(AbsentGPU(capability))
     JITFunction.run = compile_only
     return compiled
 
@@ -75,6 +77,7 @@ def allocation_hook(*arguments):
 
 
 def needs_of(kernel):
+    """The shared and tensor memory that a compiled variant needs, and what identifies it."""
     constants = {kernel.src.fn.arg_names[path[0]]: x for path, x in kernel.src.constants.items()}
     return {
         "kernel": kernel.name,
@@ -85,22 +88,27 @@ def needs_of(kernel):
     }
 
 
-def products(kernels):
+def linear_and_moe(kernels):
     from stepgraph.kernels.linear.projection_reference import Norm, Projection
     from stepgraph.kernels.moe.reference import Routing
     from tests.kernels.steps import weight_of
 
-    for packing, counts in ((None, (1, 32, 64, 1000)), ("4-bit with zeros", (1, 32, 1000))):
-        weight = functools.partial(weight_of, packing, torch.bfloat16)
+    for quantization, token_counts in (
+        (None, (1, 32, 64, 1000)),
+        ("4-bit with zeros", (1, 32, 1000)),
+    ):
+        weight = functools.partial(weight_of, quantization, torch.bfloat16)
         into = Projection(weight(1024, 128))
         onward = Projection(weight(2048, 1024), None, "silu", True)
         up = Projection(weight(4, 128, 128), None, "silu", True)
         down = Projection(weight(4, 128, 64))
-        for tokens in counts:
-            norm, x = Norm("rms", empty(1024), None, 1e-6), empty(tokens, 128)
-            kernels.add_and_project(x, into, empty(tokens, 1024), norm, onward)
-            choice = kernels.route(empty(tokens, 4), None, Routing(2), torch.zeros(tokens).int())
-            kernels.mix_experts(x, *choice, up, down, (x, None))
+        for num_tokens in token_counts:
+            norm, x = Norm("rms", empty(1024), None, 1e-6), empty(num_tokens, 128)
+            kernels.add_and_project(x, into, empty(num_tokens, 1024), norm, onward)
+            topk = kernels.route(
+                empty(num_tokens, 4), None, Routing(2), torch.zeros(num_tokens).int()
+            )
+            kernels.mix_experts(x, *topk, up, down, (x, None))
 
 
 def attention(kernels):
@@ -110,8 +118,8 @@ def attention(kernels):
     from tests.kernels.steps import SPANS, STEPS, prepared_step, references
 
     for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], SPANS):
-        width = 32 if rows is SPANS else 1
-        batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, width=width).batch
+        query_len = 32 if rows is SPANS else 1
+        batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, width=query_len).batch
         query, key, value = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
         rotation = Rotation(torch.zeros(9, 128), empty(128), empty(128), 1e-6)
         kernels.store_and_attend(query, key, value, rotation, *batch.caches, batch, Scoring(1.0))
@@ -124,9 +132,9 @@ def attention(kernels):
 def encoders(kernels):
     from tests.kernels.steps import STEPS, prepared_step, references
 
-    for size, dtype in ((64, torch.bfloat16), (32, torch.float32)):
-        batch = prepared_step(references(), STEPS["mixed"], 2, size, dtype).batch
-        query, key, value = empty(len(batch.positions), 6, size, dtype=dtype).split(2, 1)
+    for head_dim, dtype in ((64, torch.bfloat16), (32, torch.float32)):
+        batch = prepared_step(references(), STEPS["mixed"], 2, head_dim, dtype).batch
+        query, key, value = empty(len(batch.positions), 6, head_dim, dtype=dtype).split(2, 1)
         kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
         kernels.attend_to_source(query, *batch.caches, batch.rows, batch.block_table, 1500, 1.0)
 
@@ -143,7 +151,7 @@ def speculation(kernels):
         kernels.look_up_drafts(step.schedule, step.state, corpus, Lookup(1, 9, True), 7)
 
 
-def training(kernels, invariant):
+def lora_and_batch_invariance(kernels, invariant):
     from stepgraph.kernels.attention.paged_reference import NO_ROTATION
     from stepgraph.kernels.batch import Scoring
     from stepgraph.kernels.linear.projection_reference import Projection
@@ -154,8 +162,8 @@ def training(kernels, invariant):
     adapters, y = adapters_for(9, 1024, [256, 64], torch.bfloat16), empty(9, 320)
     kernels.adapt(empty(9, 1024), y, adapters, y)
     kernels.adapt(adapters.owners, y, adapters, empty(9, 320))
-    for tokens in (1000, 3000):
-        invariant.project(empty(tokens, 128), None, Projection(Weight(empty(1024, 128))))
+    for num_tokens in (1000, 3000):
+        invariant.project(empty(num_tokens, 128), None, Projection(Weight(empty(1024, 128))))
     batch = prepared_step(references(), STEPS["mixed"], 1, 128, torch.bfloat16).batch
     heads = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
     invariant.store_and_attend(*heads, NO_ROTATION, *batch.caches, batch, Scoring(1.0, 9))
@@ -173,11 +181,11 @@ def every_kernel(folder, capability):
     register_platform("absent", kernels)
     with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
         llm._parts.engine.runner.dummy_run(StepKey(64, 8, False, 1, False))
-    products(kernels)
+    linear_and_moe(kernels)
     attention(kernels)
     encoders(kernels)
     speculation(kernels)
-    training(kernels, find_platform("triton" + INVARIANT))
+    lora_and_batch_invariance(kernels, find_platform("triton" + INVARIANT))
     print(json.dumps([needs_of(x) for variants in compiled.values() for x in variants.values()]))
 
 

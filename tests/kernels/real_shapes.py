@@ -23,7 +23,7 @@ BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 DENSE = {"Qwen3-0.6B": (1024, 3072), "Qwen3-8B": (4096, 12288)}
 # (hidden size, an expert's size, experts, top-k)
 EXPERTS = {"Qwen3-30B-A3B": (2048, 768, 128, 8)}
-# (heads, KV heads, head size)
+# (num_heads, num_kv_heads, head_dim)
 ATTENTION = {
     "SmolLM2-135M": (9, 3, 64),
     "Qwen3-8B": (32, 8, 128),
@@ -32,107 +32,117 @@ ATTENTION = {
 }
 # The token counts at which the rules in tiles.py change their answers.
 TOKENS = (1, 2, 16, 32, 64, 128, 256, 1024, 4096)
-MOST_QUERY_ELEMENTS = 128 * 128
+MAX_QUERY_ELEMENTS = 128 * 128
 
 
 def empty(*shape, dtype=BF16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def weight(form, *shape):
-    *rows, inputs = shape
-    if form == "fp8 by channel":
+def weight(weight_format, *shape):
+    *rows, in_features = shape
+    if weight_format == "fp8 by channel":
         return Weight(empty(*shape, dtype=FP8), empty(*rows, 1, dtype=FP32))
-    if form == "fp8 by block":
-        return Weight(empty(*shape, dtype=FP8), empty(*rows, inputs // 128, dtype=FP32))
-    if form == "int4":
-        groups = (*rows, inputs // 128)
-        packed = empty(*rows, inputs // 8, dtype=torch.int32)
+    if weight_format == "fp8 by block":
+        return Weight(empty(*shape, dtype=FP8), empty(*rows, in_features // 128, dtype=FP32))
+    if weight_format == "int4":
+        groups = (*rows, in_features // 128)
+        packed = empty(*rows, in_features // 8, dtype=torch.int32)
         return Weight(packed, empty(*groups, dtype=torch.half), empty(*groups, dtype=torch.uint8))
-    return Weight(empty(*shape, dtype=form))
+    return Weight(empty(*shape, dtype=weight_format))
 
 
-def dense_layers(kernels, form, sizes):
+def dense_layers(kernels, weight_format, sizes):
     """The projection into the residual stream, the norm, and the gated projection after it."""
-    dtype = FP32 if form is FP32 else BF16
-    hidden, inner = sizes
-    into = Projection(weight(form, hidden, hidden))
-    onward = Projection(weight(form, 2 * inner, hidden), None, "silu", True)
-    norm = Norm("rms", empty(hidden, dtype=dtype), None, 1e-6)
-    for tokens in TOKENS:
-        x = empty(tokens, hidden, dtype=dtype)
+    dtype = FP32 if weight_format is FP32 else BF16
+    hidden_size, intermediate_size = sizes
+    into = Projection(weight(weight_format, hidden_size, hidden_size))
+    onward = Projection(
+        weight(weight_format, 2 * intermediate_size, hidden_size), None, "silu", True
+    )
+    norm = Norm("rms", empty(hidden_size, dtype=dtype), None, 1e-6)
+    for num_tokens in TOKENS:
+        x = empty(num_tokens, hidden_size, dtype=dtype)
         kernels.add_and_project(x, into, x, norm, onward)
 
 
-def experts(kernels, form, sizes):
-    dtype = FP32 if form is FP32 else BF16
-    hidden, inner, count, top_k = sizes
-    router = Projection(weight(dtype, count, hidden))
-    up = Projection(weight(form, count, 2 * inner, hidden), None, "silu", True)
-    down = Projection(weight(form, count, hidden, inner))
-    for tokens in (1, 64, 256, 512, 4096):
-        x = empty(tokens, hidden, dtype=dtype)
+def experts(kernels, weight_format, sizes):
+    dtype = FP32 if weight_format is FP32 else BF16
+    hidden_size, intermediate_size, num_experts, top_k = sizes
+    router = Projection(weight(dtype, num_experts, hidden_size))
+    up = Projection(
+        weight(weight_format, num_experts, 2 * intermediate_size, hidden_size), None, "silu", True
+    )
+    down = Projection(weight(weight_format, num_experts, hidden_size, intermediate_size))
+    for num_tokens in (1, 64, 256, 512, 4096):
+        x = empty(num_tokens, hidden_size, dtype=dtype)
         logits = kernels.project(x, None, router)
-        choice = kernels.route(logits, None, Routing(top_k), empty(tokens, dtype=torch.int32))
-        kernels.mix_experts(x, *choice, up, down, (x, None))
+        topk = kernels.route(logits, None, Routing(top_k), empty(num_tokens, dtype=torch.int32))
+        kernels.mix_experts(x, *topk, up, down, (x, None))
 
 
 @functools.cache
-def batch_of(kind, kv_heads, width=1):
+def batch_of(kind, num_kv_heads, query_len=1):
     rows = {
         "few": [],
         "many": [(1, 1, 0)] * 62,
         "mixed": STEPS["mixed"],
-        "drafts": [(1, width, 0)] * 6,
+        "verify": [(1, query_len, 0)] * 6,
     }[kind]
-    batch = prepared_step(references(), rows or [(1, 1, 0)], kv_heads, 1, width=width).batch
+    batch = prepared_step(references(), rows or [(1, 1, 0)], num_kv_heads, 1, width=query_len).batch
     if kind == "few":
         return dataclasses.replace(batch, rows=batch.rows[:1])
     return batch
 
 
 def attend(kernels, batch, sizes, dtype, cache_dtype, rotates=True):
-    heads, kv_heads, size = sizes
-    projected = empty(len(batch.positions), heads + 2 * kv_heads, size, dtype=dtype)
-    gain = empty(size, dtype=dtype)
-    rotation = Rotation(empty(9, size, dtype=FP32), gain, gain, 1e-6) if rotates else NO_ROTATION
-    cache = empty(9, 2, kv_heads, 16, size, dtype=cache_dtype)
-    query, key, value = projected.split([heads, kv_heads, kv_heads], 1)
+    num_heads, num_kv_heads, head_dim = sizes
+    projected = empty(len(batch.positions), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
+    norm_weight = empty(head_dim, dtype=dtype)
+    rotation = (
+        Rotation(empty(9, head_dim, dtype=FP32), norm_weight, norm_weight, 1e-6)
+        if rotates
+        else NO_ROTATION
+    )
+    cache = empty(9, 2, num_kv_heads, 16, head_dim, dtype=cache_dtype)
+    query, key, value = projected.split([num_heads, num_kv_heads, num_kv_heads], 1)
     kernels.store_and_attend(query, key, value, rotation, cache, batch, Scoring(1.0))
 
 
 def attention(kernels, sizes, dtype, cache_dtype):
-    heads, kv_heads, size = sizes
+    num_heads, num_kv_heads, head_dim = sizes
     for kind in ("few", "many", "mixed"):
-        attend(kernels, batch_of(kind, kv_heads), sizes, dtype, cache_dtype)
-    widest = min(32, MOST_QUERY_ELEMENTS * kv_heads // (heads * max(128, size)))
-    if size > 256 and dtype is FP32:
-        widest //= 2
-    for width in sorted({4, widest // 2, widest}):
-        attend(kernels, batch_of("drafts", kv_heads, width), sizes, dtype, cache_dtype)
+        attend(kernels, batch_of(kind, num_kv_heads), sizes, dtype, cache_dtype)
+    max_query_len = min(32, MAX_QUERY_ELEMENTS * num_kv_heads // (num_heads * max(128, head_dim)))
+    if head_dim > 256 and dtype is FP32:
+        max_query_len //= 2
+    for query_len in sorted({4, max_query_len // 2, max_query_len}):
+        attend(kernels, batch_of("verify", num_kv_heads, query_len), sizes, dtype, cache_dtype)
 
 
-def mla(kernels, heads, dtype, cache_dtype):
+def mla(kernels, num_heads, dtype, cache_dtype):
     """DeepSeek's sizes: V2-Lite has 16 heads, and V3 has 128."""
     latent = Latent(
         empty(512, dtype=dtype),
         1e-6,
         empty(9, 64, dtype=FP32),
         True,
-        empty(heads * 256, 512, dtype=dtype),
+        empty(num_heads * 256, 512, dtype=dtype),
     )
     cache = empty(9, 1, 1, 16, 576, dtype=cache_dtype)
     for kind in ("few", "many", "mixed"):
         batch = batch_of(kind, 1)
-        query = empty(len(batch.positions), heads, 192, dtype=dtype)
+        query = empty(len(batch.positions), num_heads, 192, dtype=dtype)
         compressed = empty(len(batch.positions), 576, dtype=dtype)
         kernels.attend_latents(query, compressed, latent, cache, batch, 1.0)
 
 
-def encoders(kernels, heads, size, dtype):
-    batch = batch_of("mixed", heads)
-    query, key, value = empty(len(batch.positions), 3 * heads, size, dtype=dtype).split(heads, 1)
-    cache = empty(9, 2, heads, 16, size, dtype=dtype)
+def encoders(kernels, num_heads, head_dim, dtype):
+    batch = batch_of("mixed", num_heads)
+    query, key, value = empty(len(batch.positions), 3 * num_heads, head_dim, dtype=dtype).split(
+        num_heads, 1
+    )
+    cache = empty(9, 2, num_heads, 16, head_dim, dtype=dtype)
     kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
     kernels.attend_to_source(query, cache, batch.rows, batch.block_table, 1500, 1.0)
 
@@ -140,25 +150,36 @@ def encoders(kernels, heads, size, dtype):
 def lora(kernels, rank, dtype):
     """On Qwen3-8B's merged Q, K and V."""
     sizes = [4096, 1024, 1024]
-    ranks, owners, chosen = (empty(*shape, dtype=torch.int32) for shape in ((4, 3), (32,), (8,)))
+    ranks, token_slots, adapter_slots = (
+        empty(*shape, dtype=torch.int32) for shape in ((4, 3), (32,), (8,))
+    )
     down, up = empty(4, 3, rank, 4096, dtype=dtype), empty(4, sum(sizes), rank, dtype=dtype)
     y = empty(32, sum(sizes), dtype=dtype)
     kernels.adapt(
-        empty(32, 4096, dtype=dtype), y, Adapters(down, up, ranks, owners, chosen, sizes), y
+        empty(32, 4096, dtype=dtype),
+        y,
+        Adapters(down, up, ranks, token_slots, adapter_slots, sizes),
+        y,
     )
 
 
 def cases(kernels, invariant, has_fp8):
-    """(what it is, a call that launches its kernels). Engines refuse FP8 before sm_89."""
-    fp8_forms = ["fp8 by channel", "fp8 by block"] if has_fp8 else []
+    """Yields (label, a call that launches its kernels). Engines refuse FP8 before sm_89."""
+    fp8_formats = ["fp8 by channel", "fp8 by block"] if has_fp8 else []
     types = [(BF16, BF16), (FP32, FP32), *([(BF16, FP8)] if has_fp8 else [])]
-    for form in [BF16, FP32, "int4", *fp8_forms]:
+    for weight_format in [BF16, FP32, "int4", *fp8_formats]:
         for name, sizes in DENSE.items():
-            yield f"{name}, {form}", functools.partial(dense_layers, kernels, form, sizes)
+            yield (
+                f"{name}, {weight_format}",
+                functools.partial(dense_layers, kernels, weight_format, sizes),
+            )
         for name, sizes in EXPERTS.items():
-            yield f"{name}, {form}", functools.partial(experts, kernels, form, sizes)
-        call = functools.partial(dense_layers, invariant, form, DENSE["Qwen3-0.6B"])
-        yield f"Qwen3-0.6B, {form}, batch invariant", call
+            yield (
+                f"{name}, {weight_format}",
+                functools.partial(experts, kernels, weight_format, sizes),
+            )
+        call = functools.partial(dense_layers, invariant, weight_format, DENSE["Qwen3-0.6B"])
+        yield f"Qwen3-0.6B, {weight_format}, batch invariant", call
     for dtype, cache_dtype in types:
         for name, sizes in ATTENTION.items():
             label = f"{name}, {dtype}, cache of {cache_dtype}"

@@ -19,25 +19,29 @@ from tests.marks import slow
     ],
     ids=["odd", "window", "drafts"],
 )
-def test_attention_matches_the_twin(rows, shape, options):
-    ours, twin = (
+def test_attention_matches_the_reference(rows, shape, options):
+    ours, expected = (
         attended(platform, rows, *shape, DTYPES[-1], rotation=NO_ROTATION, **options)[0]
         for platform in (find_platform("triton" + INVARIANT), references())
     )
-    torch.testing.assert_close(ours, twin, rtol=0, atol=TOLERANCE[DTYPES[-1]])
+    torch.testing.assert_close(ours, expected, rtol=0, atol=TOLERANCE[DTYPES[-1]])
 
 
-@pytest.mark.parametrize("packing", [None, slow("float8 by line"), slow("4-bit in another order")])
-def test_a_tokens_product_is_the_same_among_any_number_of_others(packing):
-    on_card, dtype = DEVICE == "cuda", DTYPES[-1]
-    size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_card else (64, (20, 1, 17))
-    into = Projection(weight_of(packing, dtype, size, 2 * size), normal(size, dtype=dtype))
-    onward = Projection(weight_of(packing, dtype, 6 * size, size), None, "silu", True)
+@pytest.mark.parametrize(
+    "quantization", [None, slow("float8 by line"), slow("4-bit in another order")]
+)
+def test_a_tokens_gemm_result_is_the_same_at_any_batch_size(quantization):
+    on_gpu, dtype = DEVICE == "cuda", DTYPES[-1]
+    size, counts = (1024, (3000, 1, 20, 50, 100, 200, 500)) if on_gpu else (64, (20, 1, 17))
+    into = Projection(weight_of(quantization, dtype, size, 2 * size), normal(size, dtype=dtype))
+    onward = Projection(weight_of(quantization, dtype, 6 * size, size), None, "silu", True)
     norm = Norm("rms", normal(size, dtype=dtype), None, 1e-6)
     x, residual = (normal(counts[0], n, seed=n, dtype=dtype) for n in (2 * size, size))
     run = find_platform("triton" + INVARIANT).add_and_project
-    most, *fewer = (run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts)
+    largest_batch, *smaller_batches = (
+        run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts
+    )
     expected = references().add_and_project(x, into, residual, norm, onward)[1]
-    assert (most - expected).abs().mean() < TOLERANCE[dtype]
-    assert fewer
-    assert all(torch.equal(y, most[-len(y) :]) for y in fewer)
+    assert (largest_batch - expected).abs().mean() < TOLERANCE[dtype]
+    assert smaller_batches
+    assert all(torch.equal(y, largest_batch[-len(y) :]) for y in smaller_batches)

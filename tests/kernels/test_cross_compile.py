@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines import ROOT, run_python
 
-# The most that one block may use, from the CUDA programming guide's table of compute capabilities.
+# Shared memory for one thread block, by compute capability, from the CUDA programming guide.
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 TENSOR_MEMORY_COLUMNS = 512
 

@@ -1,111 +1,184 @@
-"""Tiles of packed weights, in the type of the activations that they will meet."""
+"""Dequantize tiles of FP8 and INT4 weights to the activations' dtype: `(value - zero) * scale`.
+
+The GEMM kernels do it in registers, with `load_dequantized_tile`. For cuBLAS, a kernel writes a
+dequantized copy of the whole weight.
+
+INT4 values come in packs of 32, read as eight int16 words. Nibble p of word j is value 8 * p + j.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.linear import weight as weights
-from stepgraph.kernels.linear.epilogue import line_at
+from stepgraph.kernels.linear import weight as weight_format
+from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.pdl import INTERPRETED
 
-BUNDLE = tl.constexpr(weights.BUNDLE)
-SYMMETRIC_ZERO = tl.constexpr(weights.SYMMETRIC_ZERO)
+BUNDLE = tl.constexpr(weight_format.BUNDLE)
+SYMMETRIC_ZERO = tl.constexpr(weight_format.SYMMETRIC_ZERO)
 
 
-def tile_arguments(weight: Weight) -> tuple[Tensor | None, ...]:
-    """The data, scales and zeros. A tile reads 4-bit values 16 bits at a time."""
-    data = weight.data.view(torch.int16) if weight.bits == 4 else weight.data
-    return data, weight.scales, weight.zeros
+def data_for_tiles(weight: Weight) -> Tensor:
+    """`weight.data` as `load_dequantized_tile` reads it: INT4 values come in int16 words."""
+    return weight.data.view(torch.int16) if weight.bits == 4 else weight.data
 
 
-def unpack_in_order(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """A passing copy for cuBLAS, with its columns as they are stored."""
+def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """A temporary [num_rows, in_features] copy. Act-order columns stay in their stored order."""
     if weight.scales is None:
         return weight.data
-    output = weight.data.new_empty((weight.lines, weight.inputs), dtype=dtype)
-    _unpack[(triton.cdiv(weight.lines, 16), triton.cdiv(weight.inputs, 256))](
-        *tile_arguments(weight), output, weight.lines, weight.inputs, GROUP=weight.group_size,
-        LINES=16, INPUTS=256,
-    )  # fmt: skip
+    N = weight.lines
+    K = weight.inputs
+    block_n = 16
+    block_k = 256
+    output = weight.data.new_empty((N, K), dtype=dtype)
+    _dequantize[(triton.cdiv(N, block_n), triton.cdiv(K, block_k))](
+        weight_ptr=data_for_tiles(weight),
+        scales_ptr=weight.scales,
+        zeros_ptr=weight.zeros,
+        out_ptr=output,
+        N=N,
+        K=K,
+        GROUP_SIZE=weight.group_size,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+    )
     return output
 
 
 @triton.jit
-def _unpack(
-    data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, output: tl.tensor, lines: tl.tensor,
-    inputs: tl.tensor, GROUP: tl.constexpr, LINES: tl.constexpr, INPUTS: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program unpacks one tile."""
-    line = line_at(tl.program_id(0) * LINES + tl.arange(0, LINES), lines, False)[:, None]
-    start = tl.program_id(1) * INPUTS
-    tile = unpacked_tile(
-        data, scales, zeros, line, start, inputs, GROUP, INPUTS, output.dtype.element_ty
+def _dequantize(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> None:
+    """One program dequantizes one [BLOCK_N, BLOCK_K] tile. Grid: (tiles of N, tiles of K)."""
+    offs_n = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
+    rows = weight_rows(offs_n, N, GATED=False)[:, None]
+    k_start = tl.program_id(1) * BLOCK_K
+    DTYPE: tl.constexpr = out_ptr.dtype.element_ty
+    tile = load_dequantized_tile(
+        weight_ptr, scales_ptr, zeros_ptr, rows, k_start, K, GROUP_SIZE, BLOCK_K, DTYPE
     )
-    column = start + tl.arange(0, INPUTS)[None, :]
-    tl.store(output + line * inputs + column, tile, column < inputs)
+    offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
+    out_ptrs = out_ptr + rows * K + offs_k
+    tl.store(out_ptrs, tile, mask=offs_k < K)
 
 
 @triton.jit
-def unpacked_tile(
-    data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, line: tl.tensor, start: tl.tensor,
-    inputs: tl.tensor, GROUP: tl.constexpr, INPUTS: tl.constexpr, KIND: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[lines, INPUTS] from column `start`, with zeros past the last input."""
-    PLANES: tl.constexpr = 4 if data.dtype.element_ty == tl.int16 else 1
-    UNIT: tl.constexpr = 8 if PLANES == 4 else 16  # 16 bytes: counting in them shows the alignment
-    word = start // (PLANES * UNIT) * UNIT + tl.arange(0, INPUTS // PLANES)[None, :]
-    count = inputs // (PLANES * UNIT) * UNIT
-    words = tl.load(data + line * count + word, word < count, 0.0)
-    if scales is None:
-        return words.to(tl.float32).to(KIND)
-    else:
-        first = start + tl.arange(0, max(1, INPUTS // max(GROUP, BUNDLE)))[None, :] * GROUP
-        group = line * tl.cdiv(inputs, GROUP) + first // GROUP
-        scale = tl.load(scales + group, first < inputs, 0.0).to(tl.float32)
-        if PLANES == 1:
-            return (words.to(tl.float32) * _spread(scale, INPUTS)).to(KIND)
-        else:
-            zero = tl.full(group.shape, SYMMETRIC_ZERO, tl.uint8)
-            if zeros is not None:
-                zero = tl.load(zeros + group, first < inputs, 0)
-            return _from_nibbles(words, scale, zero, KIND)
-
-
-@triton.jit
-def _from_nibbles(
-    words: tl.tensor, scale: tl.tensor, zero: tl.tensor, KIND: tl.constexpr
+def load_dequantized_tile(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    rows: tl.tensor,
+    k_start: tl.tensor,
+    K: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """A nibble becomes the last bits of 128 or 1024, which goes again together with the zero."""
-    LINES: tl.constexpr = words.shape[0]
-    INPUTS: tl.constexpr = 4 * words.shape[1]
-    bundles = tl.reshape(words, (LINES, INPUTS // BUNDLE, 1, 8))
-    bundles = tl.broadcast_to(bundles, (LINES, INPUTS // BUNDLE, 4, 8))
-    words, shift = tl.reshape(bundles, (LINES, INPUTS)), tl.arange(0, INPUTS)[None, :] // 8 % 4 * 4
-    if INTERPRETED or KIND.primitive_bitwidth == 32:
-        values = (words >> shift & 15).to(tl.float32) - _spread(zero, INPUTS)
-        return (values * _spread(scale, INPUTS)).to(KIND)
+    """[BLOCK_N, BLOCK_K] of the weight in `DTYPE`. Columns past K are zero."""
+    IS_INT4: tl.constexpr = weight_ptr.dtype.element_ty == tl.int16
+    VALUES_PER_WORD: tl.constexpr = 4 if IS_INT4 else 1
+    # Offsets are computed in 16-byte vectors, so that the compiler sees that loads are aligned.
+    WORDS_PER_VECTOR: tl.constexpr = 8 if IS_INT4 else 16
+    VALUES_PER_VECTOR: tl.constexpr = VALUES_PER_WORD * WORDS_PER_VECTOR
+    first_word = k_start // VALUES_PER_VECTOR * WORDS_PER_VECTOR
+    offs_word = first_word + tl.arange(0, BLOCK_K // VALUES_PER_WORD)[None, :]
+    words_per_row = K // VALUES_PER_VECTOR * WORDS_PER_VECTOR
+    word_ptrs = weight_ptr + rows * words_per_row + offs_word
+    words = tl.load(word_ptrs, mask=offs_word < words_per_row, other=0.0)
+    if scales_ptr is None:
+        return words.to(tl.float32).to(DTYPE)
     else:
-        BRAIN: tl.constexpr = KIND.is_bf16()
-        offset = (zero.to(tl.uint16) | (0xC300 if BRAIN else 0xE400)).to(KIND, bitcast=True)
-        operands = words, shift, _spread(offset, INPUTS), _spread(scale.to(KIND), INPUTS)
-        code: tl.constexpr = _unpacking_of_a_pair(BRAIN)
-        return tl.inline_asm_elementwise(code, "=r,r,r,r,r,r", operands, offset.dtype, True, pack=2)
+        GROUPS_PER_TILE: tl.constexpr = max(1, BLOCK_K // max(GROUP_SIZE, BUNDLE))
+        group_starts = k_start + tl.arange(0, GROUPS_PER_TILE)[None, :] * GROUP_SIZE
+        offs_group = rows * tl.cdiv(K, GROUP_SIZE) + group_starts // GROUP_SIZE
+        scale_ptrs = scales_ptr + offs_group
+        group_mask = group_starts < K
+        scales = tl.load(scale_ptrs, mask=group_mask, other=0.0).to(tl.float32)
+        if IS_INT4:
+            zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO, tl.uint8)
+            if zeros_ptr is not None:
+                zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
+            return _dequantize_int4(words, scales, zeros, DTYPE)
+        else:
+            return (words.to(tl.float32) * _per_column(scales, BLOCK_K)).to(DTYPE)
+
+
+@triton.jit
+def _dequantize_int4(
+    words: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_N, BLOCK_K]. For 16-bit dtypes it needs no integer-to-float conversion.
+
+    The last mantissa bit of 128 in bfloat16, and of 1024 in float16, is worth 1. So OR-ing a nibble
+    into that base gives the float `base + nibble`, and one addition of `-(base + zero)` removes
+    both the base and the zero point.
+    """
+    BLOCK_N: tl.constexpr = words.shape[0]
+    BLOCK_K: tl.constexpr = 4 * words.shape[1]
+    # Give each column the word that holds its nibble, and the shift that extracts it.
+    packs = tl.reshape(words, (BLOCK_N, BLOCK_K // BUNDLE, 1, 8))
+    packs = tl.broadcast_to(packs, (BLOCK_N, BLOCK_K // BUNDLE, 4, 8))
+    words = tl.reshape(packs, (BLOCK_N, BLOCK_K))
+    shifts = tl.arange(0, BLOCK_K)[None, :] // 8 % 4 * 4
+    if INTERPRETED or DTYPE.primitive_bitwidth == 32:
+        values = ((words >> shifts) & 15).to(tl.float32) - _per_column(zeros, BLOCK_K)
+        return (values * _per_column(scales, BLOCK_K)).to(DTYPE)
+    else:
+        IS_BF16: tl.constexpr = DTYPE.is_bf16()
+        MINUS_BASE_BITS: tl.constexpr = 0xC300 if IS_BF16 else 0xE400
+        offsets = (zeros.to(tl.uint16) | MINUS_BASE_BITS).to(DTYPE, bitcast=True)
+        column_offsets = _per_column(offsets, BLOCK_K)
+        column_scales = _per_column(scales.to(DTYPE), BLOCK_K)
+        ASM: tl.constexpr = _dequantize_pair_asm(IS_BF16)
+        return tl.inline_asm_elementwise(
+            ASM,
+            "=r,r,r,r,r,r",
+            (words, shifts, column_offsets, column_scales),
+            offsets.dtype,
+            is_pure=True,
+            pack=2,
+        )
 
 
 @triton.constexpr_function
-def _unpacking_of_a_pair(brain: bool) -> str:
-    kind, one, base = ("bf16", "3F80", "4300") if brain else ("f16", "3C00", "6400")
+def _dequantize_pair_asm(is_bf16: bool) -> str:
+    """PTX that dequantizes two adjacent values at once.
+
+    $0 is the two results, $1 their words, $2 and $3 their shifts (which are equal), $4 their
+    offsets and $5 their scales. The `lop3` is `(q & 0x000F000F) | base`, and `nil` is -0.0.
+    """
+    dtype = "bf16" if is_bf16 else "f16"
+    one = "3F80" if is_bf16 else "3C00"
+    base = "4300" if is_bf16 else "6400"
     return (
-        f"{{ .reg .b32 q, one, nil; mov.b32 one, 0x{one}{one}; mov.b32 nil, 0x80008000; "
-        f"shr.u32 q, $1, $2; lop3.b32 q, q, 0x000F000F, 0x{base}{base}, 0xEA; "
-        f"fma.rn.{kind}x2 q, q, one, $4; fma.rn.{kind}x2 $0, q, $5, nil; }}"
+        "{ .reg .b32 q, one, nil; "
+        f"mov.b32 one, 0x{one}{one}; "
+        "mov.b32 nil, 0x80008000; "
+        "shr.u32 q, $1, $2; "
+        f"lop3.b32 q, q, 0x000F000F, 0x{base}{base}, 0xEA; "
+        f"fma.rn.{dtype}x2 q, q, one, $4; "
+        f"fma.rn.{dtype}x2 $0, q, $5, nil; }}"
     )
 
 
 @triton.jit
-def _spread(x: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
-    """From [lines, groups] to [lines, INPUTS]."""
-    each = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], INPUTS // x.shape[1]))
-    return tl.reshape(each, (x.shape[0], INPUTS))
+def _per_column(per_group: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Repeat each group's value over its columns: [BLOCK_N, groups] to [BLOCK_N, BLOCK_K]."""
+    BLOCK_N: tl.constexpr = per_group.shape[0]
+    NUM_GROUPS: tl.constexpr = per_group.shape[1]
+    repeated = tl.broadcast_to(per_group[:, :, None], (BLOCK_N, NUM_GROUPS, BLOCK_K // NUM_GROUPS))
+    return tl.reshape(repeated, (BLOCK_N, BLOCK_K))

@@ -1,25 +1,33 @@
-"""A weight's lines, for every kind of product: their order, and what follows their sums."""
+"""The activation epilogue of the GEMV and GEMM kernels, and the row order that it needs.
+
+A gated weight holds N gate rows and then N up rows. Kernels read them interleaved (gate 0, up 0,
+gate 1, up 1, ...), so that one tile holds both halves of SwiGLU and the epilogue can multiply them.
+"""
 
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.norm_activation import activated
+from stepgraph.kernels.linear.norm_activation import activate
 
 
 @triton.jit
-def line_at(index: tl.tensor, outputs: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
-    """A gate's line and its partner take turns, so that one tile has both. The last one repeats."""
+def weight_rows(index: tl.tensor, N: tl.tensor, GATED: tl.constexpr) -> tl.tensor:
+    """The weight's row at each `index` of the order in which kernels read them, as int64.
+
+    N is the number of output features. Indices past the end clamp to the last output's rows, so
+    loads need no row mask.
+    """
     if GATED:
-        return (tl.minimum(index // 2, outputs - 1) + index % 2 * outputs).to(tl.int64)
+        return (tl.minimum(index // 2, N - 1) + index % 2 * N).to(tl.int64)
     else:
-        return tl.minimum(index, outputs - 1).to(tl.int64)
+        return tl.minimum(index, N - 1).to(tl.int64)
 
 
 @triton.jit
-def finished(y: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
-    """From [tokens, lines] to [tokens, outputs]."""
+def activation_epilogue(acc: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+    """Activate `acc` [tokens, BLOCK_N]. A gated layer's result is [tokens, BLOCK_N / 2]."""
     if GATED:
-        gate, up = tl.split(tl.reshape(y, (y.shape[0], y.shape[1] // 2, 2)))
-        return activated(gate, ACTIVATION) * up
+        gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
+        return activate(gate, ACTIVATION) * up
     else:
-        return activated(y, ACTIVATION)
+        return activate(acc, ACTIVATION)

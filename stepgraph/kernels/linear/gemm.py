@@ -1,6 +1,12 @@
-"""Matrix products on tensor cores, for so few tokens that reading the weights is most of the cost.
+"""A tensor-core GEMM with optional split-K, for batches so small that reading the weight dominates.
 
-The weight is the left operand, because tensor cores want that one tall.
+It computes `x @ weight.T` for `x` [M, K]: M counts tokens, N output features and K input features.
+The weight's tile is the left operand of `tl.dot`, because tensor cores need that operand to have
+many rows and M may be small. So the accumulator is transposed: [BLOCK_N, BLOCK_M].
+
+Quantized weights are dequantized in registers. The epilogue applies the bias, the activation and
+the factor. With split-K, several programs share the K dimension of an output tile so that all SMs
+have work. Each writes a float32 partial result, and the caller sums them.
 """
 
 import torch
@@ -8,172 +14,186 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.linear.dequantize import tile_arguments, unpacked_tile
-from stepgraph.kernels.linear.epilogue import finished, line_at
+from stepgraph.kernels.linear.dequantize import data_for_tiles, load_dequantized_tile
+from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.norm_activation import load_or
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
-from stepgraph.kernels.tiles import DotTiles
+from stepgraph.kernels.tiles import GemmTiles
 
-_AHEAD = tl.constexpr(1024)
-"""So many inputs of each line are fetched into the L2 cache while the kernel before still runs."""
-_WHOLE_LINE = tl.constexpr(2**30)
+_PREFETCH_K = tl.constexpr(1024)
+"""Columns of each weight row that are prefetched into L2 while the previous kernel still runs."""
+_PER_CHANNEL = tl.constexpr(2**30)
+"""The `GROUP_SIZE` of a weight that has one scale for each row, or no scales."""
 
 
-def by_dot(
-    x: Tensor, projection: Projection, tiles: DotTiles, dtype: torch.dtype | None = None
+def gemm(
+    x: Tensor, projection: Projection, tiling: GemmTiles, out_dtype: torch.dtype | None = None
 ) -> Tensor:
-    """[splits, tokens, outputs]. Only a bare product may be split, into float32 parts to sum.
+    """[split_k, num_tokens, out_features], in float32 if `split_k` is over 1.
 
-    `x` has its columns in the weight's order.
+    Split-K needs a projection without an epilogue. For an act-order weight, the columns of `x` must
+    be permuted already.
     """
-    (tokens, inputs), weight = x.shape, projection.weight
-    kind = dtype if tiles.splits == 1 else torch.float32
-    output = x.new_empty((tiles.splits, tokens, projection.outputs), dtype=kind)
-    span = triton.cdiv(inputs, tiles.splits * tiles.inputs) * tiles.inputs
-    line_tiles = triton.cdiv(weight.lines, tiles.lines)
-    _multiply_tiles[(triton.cdiv(tokens, tiles.tokens), tiles.splits, line_tiles)](
-        x, *tile_arguments(weight), projection.bias, output, tokens, inputs, projection.outputs,
-        span, projection.factor, TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs,
-        GROUP=_group(projection), THREADS=32 * tiles.warps, EVEN=span * tiles.splits == inputs,
-        ACTIVATION=projection.activation, GATED=projection.gated, num_warps=tiles.warps,
-        num_stages=tiles.stages, **pdl_options(),
-    )  # fmt: skip
-    return output
-
-
-def by_grouped_dot(
-    x: Tensor, projection: Projection, groups: tuple[Tensor, Tensor], top_k: int,
-    shares: Tensor | None, tiles: DotTiles,
-) -> Tensor:  # fmt: skip
-    """[tokens * top_k, outputs]. `x` has a row a token or, with `shares`, one for each choice."""
-    weight, (experts, tokens) = projection.weight, groups[1].shape
-    output = x.new_empty((tokens * top_k, projection.outputs))
-    most = min(len(output), len(output) // tiles.tokens + experts)
-    token_tiles = min(most, experts * triton.cdiv(tokens, tiles.tokens))
-    _multiply_expert_tiles[(token_tiles * triton.cdiv(weight.lines, tiles.lines),)](
-        x, *tile_arguments(weight), weight.order, *groups, shares, output, tokens, weight.inputs,
-        projection.outputs, projection.factor,
-        EXPERTS=experts, PADDED=triton.next_power_of_2(experts),
-        REPEATS=len(output) // len(x), TOKENS=tiles.tokens, LINES=tiles.lines, INPUTS=tiles.inputs,
-        GROUP=_group(projection), EVEN=weight.inputs % tiles.inputs == 0,
-        ACTIVATION=projection.activation, GATED=projection.gated, num_warps=tiles.warps,
-        num_stages=tiles.stages, **pdl_options(),
-    )  # fmt: skip
-    return output
-
-
-def _group(projection: Projection) -> int:
-    """Weights of all sizes that have no groups share one compiled kernel."""
+    M, K = x.shape
+    N = projection.out_features
     weight = projection.weight
-    return weight.group_size if weight.group_size < weight.inputs else _WHOLE_LINE.value
+    if tiling.split_k > 1:
+        out_dtype = torch.float32
+    output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
+    k_per_split = triton.cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
+    num_m_tiles = triton.cdiv(M, tiling.block_m)
+    num_n_tiles = triton.cdiv(weight.lines, tiling.block_n)
+    _gemm[(num_m_tiles, tiling.split_k, num_n_tiles)](
+        x_ptr=x,
+        weight_ptr=data_for_tiles(weight),
+        scales_ptr=weight.scales,
+        zeros_ptr=weight.zeros,
+        bias_ptr=projection.bias,
+        out_ptr=output,
+        M=M,
+        K=K,
+        N=N,
+        k_per_split=k_per_split,
+        factor=projection.factor,
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        GROUP_SIZE=kernel_group_size(weight),
+        NUM_THREADS=32 * tiling.num_warps,
+        EVEN_K=k_per_split * tiling.split_k == K,
+        ACTIVATION=projection.activation,
+        GATED=projection.gated,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **pdl_options(),
+    )
+    return output
 
 
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply_tiles(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, bias: tl.tensor,
-    output: tl.tensor, tokens: tl.tensor, inputs: tl.tensor, outputs: tl.tensor, span: tl.tensor,
-    factor: tl.tensor, TOKENS: tl.constexpr, LINES: tl.constexpr, INPUTS: tl.constexpr,
-    GROUP: tl.constexpr, THREADS: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program multiplies a tile of lines by a tile of tokens, over one span of the inputs."""
-    PACKING: tl.constexpr = 4 if data.dtype.element_ty == tl.int16 else 1
+def kernel_group_size(weight: Weight) -> int:
+    """The `GROUP_SIZE` constant. Weights without groups share one, and so one compiled kernel."""
+    return weight.group_size if weight.group_size < weight.inputs else _PER_CHANNEL.value
+
+
+@triton.jit(do_not_specialize=["M"])
+def _gemm(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    M: tl.tensor,
+    K: tl.tensor,
+    N: tl.tensor,
+    k_per_split: tl.tensor,
+    factor: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    NUM_THREADS: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program multiplies BLOCK_M tokens by BLOCK_N weight rows, over one split of K.
+
+    Grid: (tiles of tokens, SPLIT_K, tiles of weight rows).
+    """
+    VALUES_PER_WORD: tl.constexpr = 4 if weight_ptr.dtype.element_ty == tl.int16 else 1
     pdl_launch_dependents(USE_PDL)
-    split, first_line = tl.program_id(1), tl.program_id(2) * LINES
+    split = tl.program_id(1)
+    n_start = tl.program_id(2) * BLOCK_N
+
+    # Until `pdl_wait`, `x` may be incomplete. Meanwhile the programs of the first token tile
+    # prefetch the start of their weight rows, with each thread asking for one piece of one row.
     if tl.program_id(0) == 0:
-        thread, share = tl.arange(0, THREADS), tl.minimum(span, _AHEAD) // (THREADS // LINES)
-        begin = split * span + thread // LINES * share
-        wanted = line_at(first_line + thread % LINES, outputs, GATED) * inputs + begin
-        prefetch(data + wanted // PACKING, tl.minimum(share, inputs - begin) // PACKING, USE_PDL)
-    line = line_at(first_line + tl.arange(0, LINES), outputs, GATED)[:, None]
-    biases = load_or(bias, line, line >= 0, 0.0)
-    token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
-    if TOKENS >= 128:  # only these tiles meet thousands of tokens
-        token = token.to(tl.int64)
+        thread = tl.arange(0, NUM_THREADS)
+        piece_size = tl.minimum(k_per_split, _PREFETCH_K) // (NUM_THREADS // BLOCK_N)
+        piece_start = split * k_per_split + thread // BLOCK_N * piece_size
+        piece_row = weight_rows(n_start + thread % BLOCK_N, N, GATED)
+        piece_ptrs = weight_ptr + (piece_row * K + piece_start) // VALUES_PER_WORD
+        prefetch(piece_ptrs, tl.minimum(piece_size, K - piece_start) // VALUES_PER_WORD, USE_PDL)
+    rows = weight_rows(n_start + tl.arange(0, BLOCK_N), N, GATED)[:, None]
+    bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+    offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
+    if BLOCK_M >= 128:  # only these tiles are used for so many tokens that int32 could overflow
+        offs_m = offs_m.to(tl.int64)
     pdl_wait(USE_PDL)
 
-    total = _multiply_span(
-        data, scales, zeros, None, line, x + token * inputs, token < tokens, split * span, span,
-        inputs, GROUP, INPUTS, EVEN, "evict_first",
-    )  # fmt: skip
-    y = finished(tl.trans(total + biases), ACTIVATION, GATED) * factor
-    place = tl.program_id(2) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    cell = output + (split * tokens + token) * outputs + place
-    tl.store(cell, y, (token < tokens) & (place < outputs))
+    acc = gemm_main_loop(
+        weight_ptr=weight_ptr,
+        scales_ptr=scales_ptr,
+        zeros_ptr=zeros_ptr,
+        order_ptr=None,
+        rows=rows,
+        x_row_ptrs=x_ptr + offs_m * K,
+        mask_m=offs_m < M,
+        k_start=split * k_per_split,
+        k_length=k_per_split,
+        K=K,
+        GROUP_SIZE=GROUP_SIZE,
+        BLOCK_K=BLOCK_K,
+        EVEN_K=EVEN_K,
+        EVICTION_POLICY="evict_first",
+    )
 
-
-@triton.jit(do_not_specialize=["tokens"])
-def _multiply_expert_tiles(
-    x: tl.tensor, data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, order: tl.tensor,
-    counts: tl.tensor, pairs: tl.tensor, shares: tl.tensor, output: tl.tensor, tokens: tl.tensor,
-    inputs: tl.tensor, outputs: tl.tensor, factor: tl.tensor, EXPERTS: tl.constexpr,
-    PADDED: tl.constexpr, REPEATS: tl.constexpr, TOKENS: tl.constexpr, LINES: tl.constexpr,
-    INPUTS: tl.constexpr, GROUP: tl.constexpr, EVEN: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program multiplies a tile of one expert's lines by a tile of that expert's tokens.
-
-    The first product must wait for the groups, and so vouches for them to the second.
-    """
-    pdl_wait(USE_PDL and shares is None)
-    pdl_launch_dependents(USE_PDL)
-    lines = 2 * outputs if GATED else outputs
-    tile = tl.program_id(0) // tl.cdiv(lines, LINES)
-    line_tile = tl.program_id(0) % tl.cdiv(lines, LINES)
-    each = tl.arange(0, PADDED)
-    sizes = tl.load(counts + each, each < EXPERTS, 0)
-    ends = tl.cumsum(tl.cdiv(sizes, TOKENS), 0)
-    expert = tl.sum((ends <= tile).to(tl.int32))
-    if expert < EXPERTS:
-        count = tl.load(counts + expert)
-        member = (tile - tl.max(tl.where(ends <= tile, ends, 0))) * TOKENS + tl.arange(0, TOKENS)
-        real = (member < count)[:, None]
-        pair = tl.load(pairs + expert * tokens + member, member < count, 0).to(tl.int64)[:, None]
-        line = line_at(line_tile * LINES + tl.arange(0, LINES), outputs, GATED)[:, None]
-        if order is not None:
-            order += expert * inputs
-        pdl_wait(USE_PDL and shares is not None)
-        total = _multiply_span(
-            data, scales, zeros, order, line + expert * lines, x + pair // REPEATS * inputs, real,
-            0, inputs, inputs, GROUP, INPUTS, EVEN, "evict_first" if TOKENS <= 32 else "",
-        )  # fmt: skip
-        y = finished(tl.trans(total), ACTIVATION, GATED) * (factor * load_or(shares, pair, real, 1))
-        place = line_tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-        tl.store(output + pair * outputs + place, y, real & (place < outputs))
-    elif tl.program_id(0) == 0:  # a step of nothing but padding
-        pdl_wait(USE_PDL)
+    y = activation_epilogue(tl.trans(acc + bias), ACTIVATION, GATED) * factor
+    offs_n = tl.program_id(2) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    out_ptrs = out_ptr + (split * M + offs_m) * N + offs_n
+    tl.store(out_ptrs, y, mask=(offs_m < M) & (offs_n < N))
 
 
 @triton.jit
-def _multiply_span(
-    data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, order: tl.tensor, line: tl.tensor,
-    sources: tl.tensor, real: tl.tensor, begin: tl.tensor, span: tl.tensor, inputs: tl.tensor,
-    GROUP: tl.constexpr, INPUTS: tl.constexpr, EVEN: tl.constexpr, EVICTION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """[lines, tokens], for the rows that start at `sources`."""
-    KIND: tl.constexpr = sources.dtype.element_ty
-    SCALED_LAST: tl.constexpr = data.dtype.element_ty.is_fp8() and GROUP == _WHOLE_LINE
-    column = begin + tl.arange(0, INPUTS)[None, :]
-    left, right = data + line * inputs + column, sources + column
-    total = tl.zeros((line.shape[0], sources.shape[0]), tl.float32)
-    for start in range(0, span, INPUTS):
-        inside = True if EVEN else column + start < inputs
-        if SCALED_LAST:
-            lines = unpacked_tile(data, None, None, line, begin + start, inputs, 0, INPUTS, KIND)
-        elif scales is not None:
-            lines = unpacked_tile(
-                data, scales, zeros, line, begin + start, inputs, GROUP, INPUTS, KIND
+def gemm_main_loop(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    rows: tl.tensor,
+    x_row_ptrs: tl.tensor,
+    mask_m: tl.tensor,
+    k_start: tl.tensor,
+    k_length: tl.tensor,
+    K: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    EVICTION_POLICY: tl.constexpr,
+) -> tl.tensor:
+    """The float32 accumulator [BLOCK_N, BLOCK_M], over `k_length` columns from `k_start`."""
+    DTYPE: tl.constexpr = x_row_ptrs.dtype.element_ty
+    # A per-channel FP8 scale is the same for all of K, so it is applied once, after the loop.
+    SCALE_LAST: tl.constexpr = weight_ptr.dtype.element_ty.is_fp8() and GROUP_SIZE == _PER_CHANNEL
+    offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
+    weight_ptrs = weight_ptr + rows * K + offs_k
+    x_ptrs = x_row_ptrs + offs_k
+    acc = tl.zeros((rows.shape[0], x_row_ptrs.shape[0]), tl.float32)
+    for k in range(0, k_length, BLOCK_K):
+        mask_k = True if EVEN_K else offs_k + k < K
+        if SCALE_LAST:
+            w = load_dequantized_tile(
+                weight_ptr, None, None, rows, k_start + k, K, 0, BLOCK_K, DTYPE
             )
-        elif EVEN:
-            lines = tl.load(left + start, eviction_policy=EVICTION)
+        elif scales_ptr is not None:
+            w = load_dequantized_tile(
+                weight_ptr, scales_ptr, zeros_ptr, rows, k_start + k, K, GROUP_SIZE, BLOCK_K, DTYPE
+            )
+        elif EVEN_K:
+            w = tl.load(weight_ptrs + k, eviction_policy=EVICTION_POLICY)
         else:
-            lines = tl.load(left + start, inside, 0.0)
-        if order is None:
-            rows = tl.load(right + start, real & inside, 0.0)
+            w = tl.load(weight_ptrs + k, mask=mask_k, other=0.0)
+
+        if order_ptr is None:
+            x_tile_ptrs = x_ptrs + k
         else:
-            rows = tl.load(sources + tl.load(order + column + start, inside, 0), real & inside, 0.0)
-        total = tl.dot(lines, tl.trans(rows), total, input_precision="ieee")
-    if SCALED_LAST:
-        total *= tl.load(scales + line)
-    return total
+            x_tile_ptrs = x_row_ptrs + tl.load(order_ptr + offs_k + k, mask=mask_k, other=0)
+        x = tl.load(x_tile_ptrs, mask=mask_m & mask_k, other=0.0)
+        acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
+    if SCALE_LAST:
+        acc *= tl.load(scales_ptr + rows)
+    return acc

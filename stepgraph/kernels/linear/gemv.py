@@ -1,155 +1,257 @@
-"""Matrix products for a token or two, in which a program holds whole lines and sums along them."""
+"""GEMV: a linear layer for a token or two, without tensor cores.
 
-from typing import NamedTuple
+A program holds BLOCK_N whole rows of the weight in registers, multiplies them by a token's K input
+features and sums along K. With PDL it loads those rows while the previous kernel still runs. The
+norm before the layer is fused in: every program computes it again for itself. The epilogue applies
+the bias, the activation and the factor, and adds the residual.
+
+For MoE there is one GEMV for each (token, chosen expert) pair, on that expert's weight.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.linear.epilogue import finished, line_at
-from stepgraph.kernels.linear.gemv_quantized import hold_packed, load_inputs, reduce_packed
+from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
+from stepgraph.kernels.linear.gemv_quantized import (
+    load_quantized_rows,
+    prepare_activations,
+    quantized_dot,
+)
 from stepgraph.kernels.linear.norm_activation import load_or, standardized
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
-from stepgraph.kernels.tiles import ReductionTiles
+from stepgraph.kernels.tiles import GemvTiles
 
 
-class Choices(NamedTuple):
-    """Makes it a product for each (token, chosen expert)."""
-
-    experts: Tensor | None = None  # [tokens, top_k]
-    shares: Tensor | None = None  # for the second of an expert's products, which they multiply
-
-
-_DENSE = Choices()
-
-
-def takes_norm(norm: Norm, projection: Projection) -> bool:
+def can_fuse_norm(norm: Norm, projection: Projection) -> bool:
+    """The quantized kernel fuses only an RMSNorm, and only without act-order."""
     weight = projection.weight
     return weight.scales is None or (norm.kind == "rms" and weight.order is None)
 
 
-def by_reduction(
-    x: Tensor, norm: Norm | None, projection: Projection, residual: Tensor | None,
-    tiles: ReductionTiles, choices: Choices = _DENSE, dtype: torch.dtype | None = None,
-) -> Tensor:  # fmt: skip
-    weight, norm = projection.weight, norm or NO_NORM
-    rows = len(x) if choices.experts is None else choices.experts.numel()
-    together = rows if rows <= 2 and choices.experts is None else 1
-    output = x.new_empty((rows, projection.outputs), dtype=dtype)
-    programs = triton.cdiv(weight.lines, tiles.lines * tiles.rounds)
-    shared = (
-        x,
-        norm.gain,
-        projection.bias,
-        residual,
-        *choices,
-        output,
-        norm.eps,
-        projection.factor,
-    )
-    constants = {
-        "TOKENS": together, "REPEATS": rows // len(x), "INPUTS": weight.inputs,
-        "PADDED": triton.next_power_of_2(weight.inputs), "OUTPUTS": projection.outputs,
-        "LINES": tiles.lines, "NORM": norm.kind, "ACTIVATION": projection.activation,
-        "GATED": projection.gated, "num_warps": tiles.warps, **pdl_options(),
-    }  # fmt: skip
-    if weight.scales is None:
-        _reduce_lines[(programs, rows // together)](*shared, weight.data, norm.shift, **constants)
+def gemv(
+    x: Tensor,
+    projection: Projection,
+    tiling: GemvTiles,
+    *,
+    norm: Norm | None = None,
+    residual: Tensor | None = None,
+    topk_ids: Tensor | None = None,
+    topk_weights: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`residual + projection(norm(x))`, as [M, out_features]. M is the number of tokens.
+
+    For MoE, `topk_ids` [num_tokens, top_k] gives the experts and M is num_tokens * top_k. The up
+    projection's `x` has a row for each token. The down projection's has one for each pair, and its
+    results are multiplied by `topk_weights` [num_tokens, top_k].
+    """
+    weight = projection.weight
+    norm = norm or NO_NORM
+    if topk_ids is None:
+        M = len(x)
+        block_m = M if M <= 2 else 1
     else:
-        _reduce_packed_lines[(programs, rows // together)](
-            *shared, *weight, **constants, GROUP=weight.group_size, ROUNDS=tiles.rounds
+        M = topk_ids.numel()
+        block_m = 1
+    output = x.new_empty((M, projection.out_features), dtype=out_dtype)
+    num_n_programs = triton.cdiv(weight.lines, tiling.block_n * tiling.tiles_per_program)
+    common_arguments = {
+        "x_ptr": x,
+        "norm_weight_ptr": norm.gain,
+        "bias_ptr": projection.bias,
+        "residual_ptr": residual,
+        "topk_ids_ptr": topk_ids,
+        "topk_weights_ptr": topk_weights,
+        "out_ptr": output,
+        "weight_ptr": weight.data,
+        "eps": norm.eps,
+        "factor": projection.factor,
+        "N": projection.out_features,
+        "K": weight.inputs,
+        "BLOCK_M": block_m,
+        "BLOCK_N": tiling.block_n,
+        "BLOCK_K": triton.next_power_of_2(weight.inputs),
+        "X_REPEATS": M // len(x),
+        "NORM": norm.kind,
+        "ACTIVATION": projection.activation,
+        "GATED": projection.gated,
+        "num_warps": tiling.num_warps,
+        **pdl_options(),
+    }
+    if weight.scales is None:
+        _gemv[(num_n_programs, M // block_m)](norm_bias_ptr=norm.shift, **common_arguments)
+    else:
+        _gemv_quantized[(num_n_programs, M // block_m)](
+            scales_ptr=weight.scales,
+            zeros_ptr=weight.zeros,
+            order_ptr=weight.order,
+            GROUP_SIZE=weight.group_size,
+            TILES_PER_PROGRAM=tiling.tiles_per_program,
+            **common_arguments,
         )
     return output
 
 
 @triton.jit
-def _reduce_lines(
-    x: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, chosen: tl.tensor,
-    shares: tl.tensor, output: tl.tensor, eps: tl.tensor, factor: tl.tensor, weight: tl.tensor,
-    shift: tl.tensor, TOKENS: tl.constexpr, REPEATS: tl.constexpr, INPUTS: tl.constexpr,
-    PADDED: tl.constexpr, OUTPUTS: tl.constexpr, LINES: tl.constexpr, NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program holds a few whole lines of the weight in registers before its input exists."""
-    expert, factor = _begin(chosen, shares, factor, USE_PDL)
-    line = line_at(tl.program_id(0) * LINES + tl.arange(0, LINES), OUTPUTS, GATED)[:, None]
-    line += expert * (2 * OUTPUTS if GATED else OUTPUTS)
-    column = tl.arange(0, PADDED)[None, :]
-    real = column < INPUTS
-    lines = tl.load(weight + line * INPUTS + column, real, 0.0, eviction_policy="evict_first")
-    gains, shifts = load_or(gain, column, real, 1.0), load_or(shift, column, real, 0.0)
-    biases = load_or(bias, line, line >= 0, 0.0)
-    pdl_wait(USE_PDL)
+def _gemv(
+    x_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    factor: tl.tensor,
+    weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    X_REPEATS: tl.constexpr,
+    NORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program multiplies BLOCK_N whole weight rows by BLOCK_M tokens, one token at a time.
 
-    WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
-    first = tl.program_id(1) * TOKENS
-    place = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)[None, :]
-    for token in tl.static_range(TOKENS):
-        cell = (first + token) * OUTPUTS + place
-        earlier = load_or(residual, cell, place < OUTPUTS, 0.0)
-        row = tl.load(x + (first + token) // REPEATS * INPUTS + column, real, 0.0).to(tl.float32)
-        if NORM != "":
-            row = standardized(row, real, eps, INPUTS, NORM) * gains
-            if shift is not None:
-                row += shifts
-        y = tl.sum(lines.to(tl.float32) * row, 1, keep_dims=True) + biases
-        y = finished(tl.trans(y), ACTIVATION, GATED) * factor + earlier
-        tl.store(output + cell, y, place < OUTPUTS)
-
-
-@triton.jit
-def _reduce_packed_lines(
-    x: tl.tensor, gain: tl.tensor, bias: tl.tensor, residual: tl.tensor, chosen: tl.tensor,
-    shares: tl.tensor, output: tl.tensor, eps: tl.tensor, factor: tl.tensor, data: tl.tensor,
-    scales: tl.tensor, zeros: tl.tensor, order: tl.tensor, GROUP: tl.constexpr,
-    ROUNDS: tl.constexpr, TOKENS: tl.constexpr, REPEATS: tl.constexpr, INPUTS: tl.constexpr,
-    PADDED: tl.constexpr, OUTPUTS: tl.constexpr, LINES: tl.constexpr, NORM: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program prepares its inputs once for several rounds of lines."""
-    WIDTH: tl.constexpr = LINES // 2 if GATED else LINES
-    expert, factor = _begin(chosen, shares, factor, USE_PDL)
-    skipped, member = expert * (2 * OUTPUTS if GATED else OUTPUTS), tl.arange(0, LINES)[None, :]
-    line = line_at(tl.program_id(0) * LINES + member, OUTPUTS, GATED)
-    coming = hold_packed(data, scales, zeros, skipped + line, True, INPUTS, PADDED, GROUP)
-    if order is not None:
-        order += expert * INPUTS
-    pdl_wait(USE_PDL)
-
-    first, rows = tl.program_id(1) * TOKENS, ()
-    for token in tl.static_range(TOKENS):
-        source = x + (first + token) // REPEATS * INPUTS
-        rows += (load_inputs(source, order, gain, eps, coming[0], INPUTS, NORM),)  # type: ignore[assignment]
-    for turn in tl.range(ROUNDS, num_stages=1):
-        block, held = tl.program_id(0) + turn * tl.num_programs(0), coming
-        place = block * WIDTH + tl.arange(0, WIDTH)[None, :]
-        biases = load_or(bias, line, line >= 0, 0.0)
-        if ROUNDS > 1:
-            line = line_at((block + tl.num_programs(0)) * LINES + member, OUTPUTS, GATED)
-            more = turn + 1 < ROUNDS
-            coming = hold_packed(data, scales, zeros, skipped + line, more, INPUTS, PADDED, GROUP)
-        for token in tl.static_range(TOKENS):
-            cell = (first + token) * OUTPUTS + place
-            earlier = load_or(residual, cell, place < OUTPUTS, 0.0)
-            y = finished(reduce_packed(held, rows[token]) + biases, ACTIVATION, GATED)
-            tl.store(output + cell, y * factor + earlier, place < OUTPUTS)
-
-
-@triton.jit
-def _begin(
-    chosen: tl.tensor, shares: tl.tensor, factor: tl.tensor, USE_PDL: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The program's expert and factor.
-
-    An expert's first product must wait for the choice, and so vouches for it to the second.
+    Grid: (tiles of weight rows, M / BLOCK_M).
     """
-    pdl_wait(USE_PDL and chosen is not None and shares is None)
+    NUM_ROWS: tl.constexpr = 2 * N if GATED else N
+    OUTPUTS_PER_TILE: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    expert, factor = _start_program(topk_ids_ptr, topk_weights_ptr, factor, USE_PDL)
+
+    # Load all parameters before waiting for the kernel that writes `x`.
+    rows = weight_rows(tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)[:, None]
+    rows += expert * NUM_ROWS
+    offs_k = tl.arange(0, BLOCK_K)[None, :]
+    mask_k = offs_k < K
+    weight_ptrs = weight_ptr + rows * K + offs_k
+    w = tl.load(weight_ptrs, mask=mask_k, other=0.0, eviction_policy="evict_first")
+    norm_weight = load_or(norm_weight_ptr, offs_k, mask_k, 1.0)
+    norm_bias = load_or(norm_bias_ptr, offs_k, mask_k, 0.0)
+    bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+    pdl_wait(USE_PDL)
+
+    m_start = tl.program_id(1) * BLOCK_M
+    offs_n = tl.program_id(0) * OUTPUTS_PER_TILE + tl.arange(0, OUTPUTS_PER_TILE)[None, :]
+    for i in tl.static_range(BLOCK_M):
+        m = m_start + i
+        offs_out = m * N + offs_n
+        residual = load_or(residual_ptr, offs_out, offs_n < N, 0.0)
+        x = tl.load(x_ptr + m // X_REPEATS * K + offs_k, mask=mask_k, other=0.0).to(tl.float32)
+        if NORM != "":
+            x = standardized(x, mask_k, eps, K, NORM) * norm_weight
+            if norm_bias_ptr is not None:
+                x += norm_bias
+        acc = tl.sum(w.to(tl.float32) * x, 1, keep_dims=True) + bias
+        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED) * factor + residual
+        out_ptrs = out_ptr + offs_out
+        tl.store(out_ptrs, y, mask=offs_n < N)
+
+
+@triton.jit
+def _gemv_quantized(
+    x_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    factor: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TILES_PER_PROGRAM: tl.constexpr,
+    X_REPEATS: tl.constexpr,
+    NORM: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program multiplies several tiles of BLOCK_N quantized rows by BLOCK_M tokens.
+
+    Preparing the activations is costly, so a program does it once for all its tiles. It loads the
+    next tile while it multiplies the current one. `gemv_quantized.py` has the arithmetic.
+
+    Grid: (tiles of weight rows / TILES_PER_PROGRAM, M / BLOCK_M).
+    """
+    NUM_ROWS: tl.constexpr = 2 * N if GATED else N
+    OUTPUTS_PER_TILE: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
+    expert, factor = _start_program(topk_ids_ptr, topk_weights_ptr, factor, USE_PDL)
+
+    # Load the first tile before waiting for the kernel that writes `x`.
+    expert_start = expert * NUM_ROWS
+    offs_tile = tl.arange(0, BLOCK_N)[None, :]
+    rows = weight_rows(tl.program_id(0) * BLOCK_N + offs_tile, N, GATED)
+    next_tile = load_quantized_rows(
+        weight_ptr, scales_ptr, zeros_ptr, expert_start + rows, True, K, BLOCK_K, GROUP_SIZE
+    )
+    if order_ptr is not None:
+        order_ptr += expert * K
+    pdl_wait(USE_PDL)
+
+    m_start = tl.program_id(1) * BLOCK_M
+    activations = ()
+    for i in tl.static_range(BLOCK_M):
+        x_row_ptr = x_ptr + (m_start + i) // X_REPEATS * K
+        prepared = prepare_activations(
+            x_row_ptr, order_ptr, norm_weight_ptr, eps, next_tile[0], K, NORM
+        )
+        activations += (prepared,)  # type: ignore[assignment]
+
+    for iteration in tl.range(TILES_PER_PROGRAM, num_stages=1):
+        tile_id = tl.program_id(0) + iteration * tl.num_programs(0)
+        tile = next_tile
+        offs_n = tile_id * OUTPUTS_PER_TILE + tl.arange(0, OUTPUTS_PER_TILE)[None, :]
+        bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+        if TILES_PER_PROGRAM > 1:
+            rows = weight_rows((tile_id + tl.num_programs(0)) * BLOCK_N + offs_tile, N, GATED)
+            has_next = iteration + 1 < TILES_PER_PROGRAM
+            next_rows = expert_start + rows
+            next_tile = load_quantized_rows(
+                weight_ptr, scales_ptr, zeros_ptr, next_rows, has_next, K, BLOCK_K, GROUP_SIZE
+            )
+        for i in tl.static_range(BLOCK_M):
+            offs_out = (m_start + i) * N + offs_n
+            residual = load_or(residual_ptr, offs_out, offs_n < N, 0.0)
+            acc = quantized_dot(tile, activations[i]) + bias
+            y = activation_epilogue(acc, ACTIVATION, GATED)
+            out_ptrs = out_ptr + offs_out
+            y = y * factor + residual
+            tl.store(out_ptrs, y, mask=offs_n < N)
+
+
+@triton.jit
+def _start_program(
+    topk_ids_ptr: tl.tensor, topk_weights_ptr: tl.tensor, factor: tl.tensor, USE_PDL: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Let the next kernel launch. Returns the expert, and `factor` times its routing weight.
+
+    An MoE up projection must wait for the routing before it knows which weight to load. It waits
+    before it lets the down projection launch, so that one may read the routing without waiting.
+    """
+    pdl_wait(USE_PDL and topk_ids_ptr is not None and topk_weights_ptr is None)
     pdl_launch_dependents(USE_PDL)
     expert = tl.zeros((), tl.int64)
-    if chosen is not None:
-        expert = tl.maximum(tl.load(chosen + tl.program_id(1)), 0).to(tl.int64)
-    if shares is not None:
-        factor *= tl.load(shares + tl.program_id(1))
+    if topk_ids_ptr is not None:
+        # Padding has expert -1. It runs on expert 0, and its result is ignored.
+        expert = tl.maximum(tl.load(topk_ids_ptr + tl.program_id(1)), 0).to(tl.int64)
+    if topk_weights_ptr is not None:
+        factor *= tl.load(topk_weights_ptr + tl.program_id(1))
     return expert, factor

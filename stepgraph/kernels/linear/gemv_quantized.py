@@ -1,7 +1,16 @@
-"""Reductions along packed lines. At 4 bits, arithmetic can take as long as reading.
+"""The arithmetic of the GEMV on FP8 and INT4 weights, whose kernel is in `gemv.py`.
 
-Tensors are [chunks, lines, lanes], and a chunk is what one thread loads of a line. Triton spreads
-threads along the first dimension, so that all get one layout.
+A row is cut into chunks, and one thread loads one chunk: 8 FP8 values, or a pack of 32 INT4 values
+in 4 int32 words. Tensors are [chunks, rows, words]. Triton spreads threads along the first
+dimension, so they all get the same layout and no data moves between threads until the last sum.
+
+At 4 bits, dequantizing each value could take as long as reading it. So it is avoided:
+
+- A chunk has one scale and one zero point, which apply to its sum:
+  `sum((q - zero) * scale * x) = (sum(q * x) - zero * sum(x)) * scale`.
+- A nibble `q` at bit b is only masked. Its word then reads as the (subnormal) float32
+  `q * 2^(b - 149)`. The activation was multiplied by `2^(100 - b)` beforehand, and the sum is
+  multiplied by `2^49` afterwards. It takes two factors because float32 cannot hold `2^149`.
 """
 
 import triton
@@ -12,79 +21,114 @@ from stepgraph.kernels.linear.norm_activation import load_or
 
 
 @triton.jit
-def hold_packed(
-    data: tl.tensor, scales: tl.tensor, zeros: tl.tensor, line: tl.tensor, wanted: tl.tensor,
-    INPUTS: tl.constexpr, PADDED: tl.constexpr, GROUP: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """The chunks of `line` [1, lines], and each one's scale and zero."""
-    LANES: tl.constexpr = 4 if data.dtype.element_ty == tl.int32 else 8
-    SIZE: tl.constexpr = BUNDLE if LANES == 4 else 8
-    chunk = tl.arange(0, PADDED // SIZE)[:, None]
-    real = (chunk < INPUTS // SIZE) & wanted
-    cells = (line * (INPUTS // SIZE * LANES) + chunk * LANES)[:, :, None] + tl.arange(0, LANES)
-    held = tl.load(data + cells, real[:, :, None], 0.0, eviction_policy="evict_first")
-    if GROUP >= INPUTS:
-        group, real = line, line >= 0
+def load_quantized_rows(
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    rows: tl.tensor,
+    enabled: tl.tensor,
+    K: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
+    IS_INT4: tl.constexpr = weight_ptr.dtype.element_ty == tl.int32
+    WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 8
+    CHUNK_SIZE: tl.constexpr = BUNDLE if IS_INT4 else 8
+    WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
+    chunk = tl.arange(0, BLOCK_K // CHUNK_SIZE)[:, None]
+    mask = (chunk < K // CHUNK_SIZE) & enabled
+    chunk_starts = rows * WORDS_PER_ROW + chunk * WORDS_PER_CHUNK
+    word_ptrs = weight_ptr + (chunk_starts[:, :, None] + tl.arange(0, WORDS_PER_CHUNK))
+    words = tl.load(word_ptrs, mask=mask[:, :, None], other=0.0, eviction_policy="evict_first")
+
+    if GROUP_SIZE >= K:  # one scale for each row
+        offs_group = rows
+        group_mask = rows >= 0
     else:
-        group = line * tl.cdiv(INPUTS, GROUP) + chunk // (GROUP // SIZE)
-    zero = tl.full(group.shape, SYMMETRIC_ZERO, tl.uint8)
-    if zeros is not None:
-        zero = tl.load(zeros + group, real, 0)
-    return held, tl.load(scales + group, real, 0.0), zero
+        offs_group = rows * tl.cdiv(K, GROUP_SIZE) + chunk // (GROUP_SIZE // CHUNK_SIZE)
+        group_mask = mask
+    zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO, tl.uint8)
+    if zeros_ptr is not None:
+        zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
+    scales = tl.load(scales_ptr + offs_group, mask=group_mask, other=0.0)
+    return words, scales, zeros
 
 
 @triton.jit
-def load_inputs(
-    source: tl.tensor, order: tl.tensor, gain: tl.tensor, eps: tl.tensor, held: tl.tensor,
-    INPUTS: tl.constexpr, NORM: tl.constexpr,
-) -> tuple[tl.tuple, tl.tensor, tl.tensor]:  # fmt: skip
-    """What each lane's values multiply, each chunk's sum, and an RMS norm's factor."""
-    CHUNKS: tl.constexpr = held.shape[0]
-    PLANES: tl.constexpr = 4 if held.dtype == tl.int32 else 1
-    first = tl.arange(0, CHUNKS)[:, None, None] * (8 * PLANES)
-    rows, squares = (), tl.zeros((CHUNKS, 1, 8), tl.float32)
+def prepare_activations(
+    x_row_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    eps: tl.tensor,
+    words: tl.tensor,
+    K: tl.constexpr,
+    NORM: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
+    """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
+
+    Returns three things:
+    - a tuple of [chunks, 1, words] multipliers: one for FP8, and one for each of an INT4 word's
+      eight nibbles;
+    - each chunk's sum [chunks, 1], for the zero points;
+    - the RMSNorm's `1 / rms` [1, 1], which is applied last.
+    """
+    NUM_CHUNKS: tl.constexpr = words.shape[0]
+    IS_INT4: tl.constexpr = words.dtype == tl.int32
+    CHUNK_SIZE: tl.constexpr = BUNDLE if IS_INT4 else 8
+    chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
+    multipliers = ()
+    squares = tl.zeros((NUM_CHUNKS, 1, 8), tl.float32)
     sums = squares
-    for plane in tl.static_range(PLANES):
-        column = first + 8 * plane + tl.arange(0, 8)[None, None, :]
-        if order is not None:
-            column = tl.load(order + column, first < INPUTS, 0)
-        row = tl.load(source + column, first < INPUTS, 0.0).to(tl.float32)
-        squares += row * row
-        row *= load_or(gain, column, first < INPUTS, 1.0)
-        sums += row
-        if PLANES == 1:
-            rows += (row,)  # type: ignore[assignment]
+    # Eight columns at a time. For INT4, they are nibble `p` of each 16-bit half of the four words.
+    for p in tl.static_range(CHUNK_SIZE // 8):
+        offs_k = chunk_starts + 8 * p + tl.arange(0, 8)[None, None, :]
+        if order_ptr is not None:
+            order_ptrs = order_ptr + offs_k
+            offs_k = tl.load(order_ptrs, mask=chunk_starts < K, other=0)
+        x_ptrs = x_row_ptr + offs_k
+        mask = chunk_starts < K
+        x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
+        squares += x * x
+        x *= load_or(norm_weight_ptr, offs_k, mask, 1.0)
+        sums += x
+        if IS_INT4:
+            # Even columns are in the low halves of the words, and odd columns in the high halves.
+            low, high = tl.split(tl.reshape(x, (NUM_CHUNKS, 1, 4, 2)))
+            low *= _nibble_compensation(4 * p)
+            high *= _nibble_compensation(16 + 4 * p)
+            multipliers += (low, high)  # type: ignore[assignment]
         else:
-            low, high = tl.split(tl.reshape(row, (CHUNKS, 1, 4, 2)))
-            rows += (low * _undoing(4 * plane), high * _undoing(16 + 4 * plane))  # type: ignore[assignment]
-    norming = tl.full((1, 1), 1.0, tl.float32)
+            multipliers += (x,)  # type: ignore[assignment]
+    inv_rms = tl.full((1, 1), 1.0, tl.float32)
     if NORM != "":
-        norming = tl.rsqrt(tl.sum(tl.sum(squares, 2), 0, keep_dims=True) / INPUTS + eps)
-    return rows, tl.sum(sums, 2), norming
+        inv_rms = tl.rsqrt(tl.sum(tl.sum(squares, 2), 0, keep_dims=True) / K + eps)
+    return multipliers, tl.sum(sums, 2), inv_rms
 
 
 @triton.jit
-def reduce_packed(packed: tl.tuple, inputs: tl.tuple) -> tl.tensor:
-    """[1, lines]. A nibble costs one mask: in its place, it reads as a subnormal float."""
-    held, scale, zero = packed
-    rows, row_sums, norming = inputs
-    if held.dtype == tl.int32:
-        total = tl.zeros(held.shape, tl.float32)
-        for index in tl.static_range(8):
-            total += _nibbles(held, index % 2 * 16 + index // 2 * 4) * rows[index]
-        sums = tl.sum(total, 2) * 2.0**49 - zero.to(tl.float32) * row_sums
+def quantized_dot(tile: tl.tuple, activations: tl.tuple) -> tl.tensor:
+    """[1, BLOCK_N]: the result of `load_quantized_rows` times that of `prepare_activations`."""
+    words, scales, zeros = tile
+    multipliers, x_sums, inv_rms = activations
+    if words.dtype == tl.int32:
+        acc = tl.zeros(words.shape, tl.float32)
+        for i in tl.static_range(8):  # nibble i // 2 of the low half, then of the high half
+            acc += _nibble_as_float(words, i % 2 * 16 + i // 2 * 4) * multipliers[i]
+        chunk_sums = tl.sum(acc, 2) * 2.0**49 - zeros.to(tl.float32) * x_sums
     else:
-        sums = tl.sum(held.to(tl.float32) * rows[0], 2)
-    return tl.sum(sums * scale.to(tl.float32), 0, keep_dims=True) * norming
+        chunk_sums = tl.sum(words.to(tl.float32) * multipliers[0], 2)
+    return tl.sum(chunk_sums * scales.to(tl.float32), 0, keep_dims=True) * inv_rms
 
 
 @triton.jit
-def _nibbles(words: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
-    MOVE: tl.constexpr = 8 if BIT >= 24 else 0  # out of the exponent
-    return ((words >> MOVE) & (15 << (BIT - MOVE))).to(tl.float32, bitcast=True)
+def _nibble_as_float(words: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
+    """Mask the nibble at `BIT`, and read the word as a float32."""
+    SHIFT: tl.constexpr = 8 if BIT >= 24 else 0  # the top two nibbles must leave the exponent
+    return ((words >> SHIFT) & (15 << (BIT - SHIFT))).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _undoing(BIT: tl.constexpr) -> tl.constexpr:
-    """All of the nibble's factor of 2^(bit - 149) but 2^-49, for which a float has no room."""
+def _nibble_compensation(BIT: tl.constexpr) -> tl.constexpr:
+    """`2^(100 - b)`, where b is the bit at which `_nibble_as_float` leaves the nibble at `BIT`."""
     return 2.0 ** (100 - (BIT - 8 if BIT >= 24 else BIT))

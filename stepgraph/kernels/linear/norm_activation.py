@@ -1,4 +1,4 @@
-"""Norms and activations: as parts of other kernels, and as kernels of their own."""
+"""RMSNorm, LayerNorm and activations: kernels of their own, and pieces that other kernels fuse."""
 
 import triton
 import triton.language as tl
@@ -8,99 +8,167 @@ from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
+def apply_norm(x: Tensor, norm: Norm) -> Tensor:
+    _, normed = add_and_normalize(x[None], norm)
+    return normed
+
+
 def add_and_normalize(
-    parts: Tensor, bias: Tensor | None, residual: Tensor | None, norm: Norm, factor: float = 1.0
+    partials: Tensor,
+    norm: Norm,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    factor: float = 1.0,
 ) -> tuple[Tensor, Tensor]:
-    """`factor` * (the sum of `parts` [splits, tokens, size] + `bias`) + `residual`; its norm."""
-    splits, tokens, size = parts.shape
-    stream = parts[0] if residual is None else residual.new_empty(residual.shape)
-    normed, padded = stream.new_empty(stream.shape), triton.next_power_of_2(size)
-    _add_and_normalize[(tokens,)](
-        parts, bias, residual, norm.gain, norm.shift, stream, normed, norm.eps, factor,
-        SPLITS=splits, SIZE=size, PADDED=padded, NORM=norm.kind,
-        num_warps=min(max(padded // (128 if splits > 1 else 256), 1), 16), **pdl_options(),
-    )  # fmt: skip
-    return stream, normed
+    """The split-K reduction, the residual add and the norm, in one kernel.
+
+    `partials` is [split_k, num_tokens, hidden_size]. Returns the new residual, which is
+    `(partials.sum(0) + bias) * factor + residual`, and its norm. `bias`, `factor` and split-K are
+    for use with `residual`: without it, only the norm is computed.
+    """
+    split_k, num_tokens, hidden_size = partials.shape
+    new_residual = partials[0] if residual is None else residual.new_empty(residual.shape)
+    normed = new_residual.new_empty(new_residual.shape)
+    block_n = triton.next_power_of_2(hidden_size)
+    columns_per_warp = 128 if split_k > 1 else 256
+    _add_and_normalize[(num_tokens,)](
+        partials_ptr=partials,
+        bias_ptr=bias,
+        residual_ptr=residual,
+        norm_weight_ptr=norm.gain,
+        norm_bias_ptr=norm.shift,
+        new_residual_ptr=new_residual,
+        normed_ptr=normed,
+        eps=norm.eps,
+        factor=factor,
+        SPLIT_K=split_k,
+        N=hidden_size,
+        BLOCK_N=block_n,
+        NORM=norm.kind,
+        num_warps=min(max(block_n // columns_per_warp, 1), 16),
+        **pdl_options(),
+    )
+    return new_residual, normed
 
 
-def activate(lines: Tensor, projection: Projection) -> Tensor:
-    tokens, size = len(lines), projection.outputs
-    output = lines.new_empty((tokens, size))
-    _activate[(tokens * triton.cdiv(size, 1024),)](
-        lines, output, projection.factor, SIZE=size, ACTIVATION=projection.activation,
-        GATED=projection.gated, TILE=1024, **pdl_options(),
-    )  # fmt: skip
+def apply_activation(x: Tensor, projection: Projection) -> Tensor:
+    """The epilogue of `projection` but for its bias, on cuBLAS's result [num_tokens, num_rows]."""
+    num_tokens = len(x)
+    N = projection.out_features
+    block_n = 1024
+    output = x.new_empty((num_tokens, N))
+    _activation[(num_tokens * triton.cdiv(N, block_n),)](
+        x_ptr=x,
+        out_ptr=output,
+        factor=projection.factor,
+        N=N,
+        ACTIVATION=projection.activation,
+        GATED=projection.gated,
+        BLOCK_N=block_n,
+        **pdl_options(),
+    )
     return output
 
 
 @triton.jit
 def _add_and_normalize(
-    parts: tl.tensor, bias: tl.tensor, residual: tl.tensor, gain: tl.tensor, shift: tl.tensor,
-    stream: tl.tensor, normed: tl.tensor, eps: tl.tensor, factor: tl.tensor, SPLITS: tl.constexpr,
-    SIZE: tl.constexpr, PADDED: tl.constexpr, NORM: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program finishes one token."""
+    partials_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
+    residual_ptr: tl.tensor,
+    norm_weight_ptr: tl.tensor,
+    norm_bias_ptr: tl.tensor,
+    new_residual_ptr: tl.tensor,
+    normed_ptr: tl.tensor,
+    eps: tl.tensor,
+    factor: tl.tensor,
+    SPLIT_K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    NORM: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program sums a token's partials, adds its residual and normalizes it. Grid: (tokens,)."""
     pdl_launch_dependents(USE_PDL)
-    column = tl.arange(0, PADDED)
-    real, cell = column < SIZE, tl.program_id(0).to(tl.int64) * SIZE + column
-    gains, shifts = load_or(gain, column, real, 1.0), load_or(shift, column, real, 0.0)
-    x = load_or(bias, column, real, 0.0)
+    offs_n = tl.arange(0, BLOCK_N)
+    mask = offs_n < N
+    offs = tl.program_id(0).to(tl.int64) * N + offs_n
+    norm_weight = load_or(norm_weight_ptr, offs_n, mask, 1.0)
+    norm_bias = load_or(norm_bias_ptr, offs_n, mask, 0.0)
+    x = load_or(bias_ptr, offs_n, mask, 0.0)
     pdl_wait(USE_PDL)
-    for split in tl.static_range(SPLITS):
-        x += tl.load(parts + split * tl.num_programs(0) * SIZE + cell, real, 0.0).to(tl.float32)
-    if residual is not None:
-        x = (x * factor + tl.load(residual + cell, real, 0.0)).to(stream.dtype.element_ty)
-        tl.store(stream + cell, x, real)
-    tl.store(normed + cell, standardized(x, real, eps, SIZE, NORM) * gains + shifts, real)
+
+    for split in tl.static_range(SPLIT_K):
+        partial_ptrs = partials_ptr + split * tl.num_programs(0) * N + offs
+        x += tl.load(partial_ptrs, mask=mask, other=0.0).to(tl.float32)
+    if residual_ptr is not None:
+        x = x * factor + tl.load(residual_ptr + offs, mask=mask, other=0.0)
+        x = x.to(new_residual_ptr.dtype.element_ty)  # the norm sees what is stored
+        tl.store(new_residual_ptr + offs, x, mask=mask)
+    normed_ptrs = normed_ptr + offs
+    normed = standardized(x, mask, eps, N, NORM) * norm_weight + norm_bias
+    tl.store(normed_ptrs, normed, mask=mask)
 
 
 @triton.jit
-def _activate(
-    lines: tl.tensor, output: tl.tensor, factor: tl.tensor, SIZE: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program activates one tile of one token."""
-    TILES: tl.constexpr = (SIZE + TILE - 1) // TILE
+def _activation(
+    x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    factor: tl.tensor,
+    N: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program activates BLOCK_N features of one token. Grid: (tokens * tiles of N,)."""
+    NUM_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pdl_launch_dependents(USE_PDL)
-    token = (tl.program_id(0) // TILES).to(tl.int64)
-    column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)
-    source = lines + token * (2 * SIZE if GATED else SIZE) + column
+    token = (tl.program_id(0) // NUM_TILES).to(tl.int64)
+    offs_n = tl.program_id(0) % NUM_TILES * BLOCK_N + tl.arange(0, BLOCK_N)
+    x_ptrs = x_ptr + token * (2 * N if GATED else N) + offs_n
     pdl_wait(USE_PDL)
-    y = activated(tl.load(source, column < SIZE, 0.0).to(tl.float32), ACTIVATION)
+
+    mask = offs_n < N
+    y = activate(tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32), ACTIVATION)
     if GATED:
-        y *= tl.load(source + SIZE, column < SIZE, 0.0)
-    tl.store(output + token * SIZE + column, y * factor, column < SIZE)
+        y *= tl.load(x_ptrs + N, mask=mask, other=0.0)
+    tl.store(out_ptr + token * N + offs_n, y * factor, mask=mask)
 
 
 @triton.jit
-def load_or(
-    values: tl.tensor, index: tl.tensor, real: tl.tensor, absent: tl.constexpr
-) -> tl.tensor:
-    if values is None:
-        return tl.full(index.shape, absent, tl.float32)
+def load_or(ptr: tl.tensor, offs: tl.tensor, mask: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+    """Load an optional tensor as float32, with 0 where masked. If `ptr` is None, all `DEFAULT`."""
+    if ptr is None:
+        return tl.full(offs.shape, DEFAULT, tl.float32)
     else:
-        return tl.load(values + index, real, 0.0).to(tl.float32)
+        return tl.load(ptr + offs, mask=mask, other=0.0).to(tl.float32)
 
 
 @triton.jit
 def standardized(
-    x: tl.tensor, real: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
+    x: tl.tensor, mask: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tensor:
-    """Along the last dimension, whose padding must be 0."""
+    """RMSNorm or LayerNorm along the last dimension, in float32, without the weight and bias.
+
+    `mask` marks the `SIZE` real columns. The others must be 0.
+    """
     x = x.to(tl.float32)
     if NORM == "layer":
-        x = tl.where(real, x - tl.sum(x, -1, keep_dims=True) / SIZE, 0.0)
+        x = tl.where(mask, x - tl.sum(x, -1, keep_dims=True) / SIZE, 0.0)
     return x * tl.rsqrt(tl.sum(x * x, -1, keep_dims=True) / SIZE + eps)
 
 
 @triton.jit
-def activated(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Apply the named activation function. "" is the identity."""
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":
-        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(y)) / 2 is sigmoid(2 y)
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
+    elif ACTIVATION == "gelu_tanh":
+        # (1 + tanh(y)) / 2 is sigmoid(2 * y), so the constant is 2 * sqrt(2 / pi).
         x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
     return x

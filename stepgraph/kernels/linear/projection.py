@@ -1,50 +1,68 @@
-"""Fused linear layers: reductions for a token or two, tensor-core tiles for tens, cuBLAS beyond."""
+"""Fused linear layers: a GEMV for a token or two, our GEMM for tens of tokens, and cuBLAS beyond.
+
+`tiles.for_linear` chooses among the three. `projection_reference.py` defines the operations.
+"""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph.kernels import tiles
-from stepgraph.kernels.linear.dequantize import unpack_in_order
-from stepgraph.kernels.linear.gemm import by_dot
-from stepgraph.kernels.linear.gemv import by_reduction, takes_norm
-from stepgraph.kernels.linear.norm_activation import activate, add_and_normalize
+from stepgraph.kernels.linear.dequantize import dequantize_for_cublas
+from stepgraph.kernels.linear.gemm import gemm
+from stepgraph.kernels.linear.gemv import can_fuse_norm, gemv
+from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_activation, apply_norm
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
-    chosen = tiles.for_product(x, projection, may_split=False)
-    reduces = isinstance(chosen, tiles.ReductionTiles)
-    if norm and not (reduces and takes_norm(norm, projection)):
-        (_, x), norm = add_and_normalize(x[None], None, None, norm), None
-    if isinstance(chosen, tiles.ReductionTiles):
-        return by_reduction(x, norm, projection, None, chosen)
-    if chosen:
-        return by_dot(in_order(x, projection), projection, chosen)[0]
-    lines = _by_cublas(x, projection)
-    return activate(lines, projection) if projection.activation or projection.factor != 1 else lines
+    tiling = tiles.for_linear(x, projection, allow_split_k=False)
+    if isinstance(tiling, tiles.GemvTiles):
+        if norm is None or can_fuse_norm(norm, projection):
+            return gemv(x, projection, tiling, norm=norm)
+        return gemv(apply_norm(x, norm), projection, tiling)
+
+    if norm is not None:
+        x = apply_norm(x, norm)
+    if tiling is not None:
+        return gemm(permute_for_act_order(x, projection), projection, tiling)[0]
+    y = _cublas_linear(x, projection)
+    if projection.activation or projection.factor != 1:
+        return apply_activation(y, projection)
+    return y
 
 
 def add_and_project(
     x: Tensor, into: Projection, residual: Tensor, norm: Norm, onward: Projection | None
 ) -> tuple[Tensor, Tensor]:
-    chosen = tiles.for_product(x, into, may_split=True)
-    if isinstance(chosen, tiles.ReductionTiles):
-        stream = by_reduction(x, None, into, residual, chosen)
-        if onward:
-            return stream, project(stream, norm, onward)
-        return stream, add_and_normalize(stream[None], None, None, norm)[1]
-    # The norm needs a kernel of its own here, and that sums a split product at no extra cost.
-    bare = Projection(into.weight)
-    parts = by_dot(in_order(x, bare), bare, chosen) if chosen else _by_cublas(x, bare)[None]
-    stream, normed = add_and_normalize(parts, into.bias, residual, norm, into.factor)
-    return stream, project(normed, None, onward) if onward else normed
+    tiling = tiles.for_linear(x, into, allow_split_k=True)
+    if isinstance(tiling, tiles.GemvTiles):
+        # The first GEMV adds the residual in its epilogue, and the second applies the norm.
+        residual = gemv(x, into, tiling, residual=residual)
+        if onward is None:
+            return residual, apply_norm(residual, norm)
+        return residual, project(residual, norm, onward)
+
+    # Here the norm needs a kernel of its own, which sums the split-K partials at no extra cost.
+    # So it applies the bias and the factor too.
+    without_epilogue = Projection(into.weight)
+    if tiling is None:
+        partials = _cublas_linear(x, without_epilogue)[None]
+    else:
+        partials = gemm(permute_for_act_order(x, into), without_epilogue, tiling)
+    residual, normed = add_and_normalize(
+        partials, norm, bias=into.bias, residual=residual, factor=into.factor
+    )
+    if onward is None:
+        return residual, normed
+    return residual, project(normed, None, onward)
 
 
-def _by_cublas(x: Tensor, projection: Projection) -> Tensor:
-    weight = unpack_in_order(projection.weight, x.dtype)
-    return F.linear(in_order(x, projection), weight, projection.bias)
-
-
-def in_order(x: Tensor, projection: Projection) -> Tensor:
+def permute_for_act_order(x: Tensor, projection: Projection) -> Tensor:
+    """`x` with its columns in the order in which the weight stores its own."""
     order = projection.weight.order
     return x if order is None else x.index_select(1, order)
+
+
+def _cublas_linear(x: Tensor, projection: Projection) -> Tensor:
+    weight = dequantize_for_cublas(projection.weight, x.dtype)
+    return F.linear(permute_for_act_order(x, projection), weight, projection.bias)

@@ -1,4 +1,4 @@
-"""Linear layers together with the norms, activations and residual additions around them."""
+"""The reference for linear layers, with the norms, activations and residual adds around them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -18,9 +18,11 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMSNorm or a LayerNorm."""
+
     kind: str  # "rms" or "layer"
-    gain: Tensor | None
-    shift: Tensor | None
+    gain: Tensor | None  # [hidden_size] the norm weight
+    shift: Tensor | None  # [hidden_size] the norm bias, which only a LayerNorm has
     eps: float
 
 
@@ -28,20 +30,27 @@ NO_NORM = Norm("", None, None, 0.0)
 
 
 class Projection(NamedTuple):
+    """A linear layer and its epilogue: `activation(x @ weight.T + bias) * factor`.
+
+    A gated layer (SwiGLU and its like) has its gate rows first and its up rows after them, and
+    gives `activation(gate) * up * factor`.
+    """
+
     weight: Weight
-    bias: Tensor | None = None
-    activation: str = ""
-    gated: bool = False  # the first half of the lines, activated, multiplies the second
-    factor: float = 1.0  # multiplies the result
+    bias: Tensor | None = None  # [num_rows]
+    activation: str = ""  # a key of `ACTIVATIONS`, or "" for none
+    gated: bool = False
+    factor: float = 1.0
 
     @property
-    def outputs(self) -> int:
+    def out_features(self) -> int:
         return self.weight.lines // 2 if self.gated else self.weight.lines
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
-    """`x` is [tokens, inputs] and contiguous."""
-    x = _normalize(x, norm) if norm else x
+    """Apply `norm`, if any, and then `projection` to a contiguous `x` [num_tokens, in_features]."""
+    if norm is not None:
+        x = _normalize(x, norm)
     y = F.linear(x, unpack(projection.weight, x.dtype), projection.bias)
     if projection.gated:
         gate, up = y.chunk(2, dim=-1)
@@ -54,9 +63,15 @@ def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
 def add_and_project(
     x: Tensor, into: Projection, residual: Tensor, norm: Norm, onward: Projection | None
 ) -> tuple[Tensor, Tensor]:
-    """End one block and begin the next: the residual stream, and its norm, projected `onward`."""
-    stream = residual + project(x, None, into)
-    return stream, project(stream, norm, onward) if onward else _normalize(stream, norm)
+    """One block's output projection and residual add, then the next one's norm and projection.
+
+    `into` projects into the residual stream (o_proj, down_proj), and `onward` out of it (qkv_proj,
+    gate_up_proj). Returns the new residual and `onward`'s result or, without `onward`, the norm's.
+    """
+    residual = residual + project(x, None, into)
+    if onward is None:
+        return residual, _normalize(residual, norm)
+    return residual, project(residual, norm, onward)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

@@ -1,6 +1,11 @@
-"""A layer's weight as the device holds it: plain, or packed with a scale for each group of inputs.
+"""A linear layer's weight on the device: floats, or quantized to FP8 or INT4 with group scales.
 
-Products unpack it as they read, and keep their activations in the model's type.
+Quantization is weight-only (W8A16, W4A16). GEMV and GEMM kernels dequantize as they read, and
+activations stay in the model's dtype.
+
+INT4 values are stored in packs of 32, which take 16 bytes. Seen as eight int16 words, nibble p of
+word j holds value 8 * p + j. So one shift and one mask, applied to all eight words, give the values
+of eight adjacent input features.
 """
 
 from typing import NamedTuple
@@ -9,18 +14,26 @@ import torch
 from torch import Tensor
 
 BUNDLE = 32
-"""So many 4-bit values lie in 16 bytes. Nibble p of the j-th 16 bits is value 8 p + j, so that one
-mask gives a *plane* of eight values whose inputs lie side by side."""
+"""INT4 values in one 16-byte pack."""
 SYMMETRIC_ZERO = 8
+"""The zero point of INT4 weights that store none."""
 
 
 class Weight(NamedTuple):
-    """A layer of experts has one more dimension in front of each tensor."""
+    """The tensors of one weight matrix, which has a row for each output channel.
 
-    data: Tensor  # [lines, inputs] of floats or float8, or [lines, inputs / 8] of int32
-    scales: Tensor | None = None  # [lines, groups]
-    zeros: Tensor | None = None  # [lines, groups] uint8, to subtract from 4-bit values
-    order: Tensor | None = None  # [inputs] int32: the input that each column stands for
+    A stored value stands for `(value - zero) * scale`, with the zero point and scale of its group
+    of columns. An MoE layer's tensors have a leading [num_experts] dimension.
+    """
+
+    # [num_rows, in_features] floats or FP8; for INT4, [num_rows, in_features / 8] int32
+    data: Tensor
+    # [num_rows, num_groups]; None if the weight is not quantized
+    scales: Tensor | None = None
+    # [num_rows, num_groups] uint8 zero points, for asymmetric INT4
+    zeros: Tensor | None = None
+    # [in_features] int32: the input feature of each stored column (GPTQ's act-order)
+    order: Tensor | None = None
 
     @property
     def lines(self) -> int:
@@ -36,40 +49,47 @@ class Weight(NamedTuple):
 
     @property
     def group_size(self) -> int:
-        """A power of two. The last group may be cut short."""
-        groups = 1 if self.scales is None else self.scales.shape[-1]
-        return 1 << (-(-self.inputs // groups) - 1).bit_length()
+        """Columns that share a scale. It is a power of two, so the last group may be shorter."""
+        num_groups = 1 if self.scales is None else self.scales.shape[-1]
+        smallest_size = (self.inputs + num_groups - 1) // num_groups
+        return 1 << (smallest_size - 1).bit_length()
 
     def of_expert(self, index: int) -> "Weight":
-        data, *rest = self
-        return Weight(data[index], *(None if x is None else x[index] for x in rest))
+        data, *optional = self
+        return Weight(data[index], *(None if x is None else x[index] for x in optional))
 
 
 def unpack(weight: Weight, dtype: torch.dtype) -> Tensor:
-    """[lines, inputs], as the checkpoint had them before it was quantized."""
+    """The reference dequantization: [num_rows, in_features], with act-order undone."""
     if weight.scales is None:
         return weight.data
 
-    def by_input(x: Tensor) -> Tensor:
-        return x.repeat_interleave(weight.group_size, -1)[:, : weight.inputs]
+    def per_column(per_group: Tensor) -> Tensor:
+        return per_group.repeat_interleave(weight.group_size, -1)[:, : weight.inputs]
 
     if weight.bits == 4:
-        zeros = SYMMETRIC_ZERO if weight.zeros is None else by_input(weight.zeros)
+        zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)
         values = unpack_nibbles(weight.data).float() - zeros
     else:
         values = weight.data.float()
-    values = (values * by_input(weight.scales)).to(dtype)
-    return values if weight.order is None else values[:, weight.order.argsort()]
+    values = (values * per_column(weight.scales)).to(dtype)
+    if weight.order is None:
+        return values
+    return values[:, weight.order.argsort()]
 
 
 def pack_nibbles(values: Tensor) -> Tensor:
-    planes = values.short().unflatten(-1, (-1, 4, 8)) << _shifts(values)
-    return planes.sum(-2, dtype=torch.int16).flatten(-2).contiguous().view(torch.int32)
+    """[..., in_features] values from 0 to 15, packed as [..., in_features / 8] int32."""
+    nibbles = values.short().unflatten(-1, (-1, 4, 8))  # [..., pack, nibble, word]
+    words = (nibbles << _nibble_shifts(values)).sum(-2, dtype=torch.int16)
+    return words.flatten(-2).contiguous().view(torch.int32)
 
 
-def unpack_nibbles(words: Tensor) -> Tensor:
-    return (words.view(torch.int16).unflatten(-1, (-1, 1, 8)) >> _shifts(words) & 15).flatten(-3)
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    """The inverse of `pack_nibbles`."""
+    words = packed.view(torch.int16).unflatten(-1, (-1, 1, 8))  # [..., pack, 1, word]
+    return ((words >> _nibble_shifts(packed)) & 15).flatten(-3)
 
 
-def _shifts(like: Tensor) -> Tensor:
+def _nibble_shifts(like: Tensor) -> Tensor:
     return torch.arange(0, 16, 4, dtype=torch.int16, device=like.device)[:, None]

@@ -1,51 +1,87 @@
-"""A mixture of experts: a product for each choice of a few tokens, or many tokens in groups."""
+"""Fused MoE: the experts' up and down projections, and the sum over each token's top-k experts.
+
+Both projections give a row for each (token, chosen expert) pair. For a token or two, each pair is a
+GEMV. For more, the pairs are grouped by expert and each projection is one grouped GEMM. The down
+projection's epilogue applies the routing weights, so the last kernel only adds.
+"""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
-from stepgraph.kernels.linear.gemm import by_grouped_dot
-from stepgraph.kernels.linear.gemv import Choices, by_reduction
+from stepgraph.kernels.linear.gemv import gemv
 from stepgraph.kernels.linear.norm_activation import load_or
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.moe.routing import group_by_expert
+from stepgraph.kernels.moe.grouped_gemm import group_by_expert, grouped_gemm
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def mix_experts(
-    x: Tensor, chosen: Tensor, shares: Tensor, up: Projection, down: Projection,
+    x: Tensor,
+    chosen: Tensor,
+    shares: Tensor,
+    up: Projection,
+    down: Projection,
     addends: tuple[Tensor | None, Tensor | None],
-) -> Tensor:  # fmt: skip
-    (tokens, size), top_k = x.shape, chosen.shape[1]
-    first, second = (tiles.for_experts(x, top_k, layer) for layer in (up, down))
-    if isinstance(first, tiles.ReductionTiles) and isinstance(second, tiles.ReductionTiles):
-        inner = by_reduction(x, None, up, None, first, Choices(chosen))
-        parts = by_reduction(inner, None, down, None, second, Choices(chosen, shares))
+) -> Tensor:
+    """`chosen` and `shares` are the top-k expert ids and routing weights, [num_tokens, top_k]."""
+    num_tokens, hidden_size = x.shape
+    top_k = chosen.shape[1]
+    up_tiling = tiles.for_experts(x, top_k, up)
+    down_tiling = tiles.for_experts(x, top_k, down)
+    if isinstance(up_tiling, tiles.GemvTiles):
+        assert isinstance(down_tiling, tiles.GemvTiles)
+        intermediate = gemv(x, up, up_tiling, topk_ids=chosen)
+        expert_outputs = gemv(intermediate, down, down_tiling, topk_ids=chosen, topk_weights=shares)
     else:
-        assert isinstance(first, tiles.DotTiles) and isinstance(second, tiles.DotTiles)
-        groups = group_by_expert(chosen, len(up.weight.data))
-        inner = by_grouped_dot(x, up, groups, top_k, None, first)
-        parts = by_grouped_dot(inner, down, groups, top_k, shares, second)
+        assert isinstance(down_tiling, tiles.GemmTiles)
+        groups = group_by_expert(chosen, num_experts=len(up.weight.data))
+        intermediate = grouped_gemm(x, up, up_tiling, groups)
+        expert_outputs = grouped_gemm(intermediate, down, down_tiling, groups, topk_weights=shares)
+
     output = x.new_empty(x.shape)
-    _sum_choices[(tokens, triton.cdiv(size, 1024))](
-        parts, chosen, *addends, output, TOP_K=top_k, SIZE=size, TILE=1024, **pdl_options()
+    block_n = 1024
+    _moe_sum[(num_tokens, triton.cdiv(hidden_size, block_n))](
+        expert_outputs_ptr=expert_outputs,
+        topk_ids_ptr=chosen,
+        first_addend_ptr=addends[0],
+        second_addend_ptr=addends[1],
+        out_ptr=output,
+        TOP_K=top_k,
+        N=hidden_size,
+        BLOCK_N=block_n,
+        **pdl_options(),
     )
     return output
 
 
 @triton.jit
-def _sum_choices(
-    parts: tl.tensor, chosen: tl.tensor, first: tl.tensor, second: tl.tensor, output: tl.tensor,
-    TOP_K: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr,
-) -> None:  # fmt: skip
-    """One program sums one tile of one token, always in the same order."""
+def _moe_sum(
+    expert_outputs_ptr: tl.tensor,
+    topk_ids_ptr: tl.tensor,
+    first_addend_ptr: tl.tensor,
+    second_addend_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    TOP_K: tl.constexpr,
+    N: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program sums BLOCK_N features of one token's addends and expert outputs.
+
+    The order of the sum is fixed, so results are deterministic. Grid: (tokens, tiles of N).
+    """
     pdl_launch_dependents(USE_PDL)
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
-    real, cell = column < SIZE, token * SIZE + column
+    token = tl.program_id(0).to(tl.int64)
+    offs_n = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
+    mask = offs_n < N
+    offs = token * N + offs_n
     pdl_wait(USE_PDL)
-    total = load_or(first, cell, real, 0.0) + load_or(second, cell, real, 0.0)
-    for place in tl.static_range(TOP_K):
-        part = tl.load(parts + (token * TOP_K + place) * SIZE + column, real).to(tl.float32)
-        total += tl.where(tl.load(chosen + token * TOP_K + place) >= 0, part, 0.0)
-    tl.store(output + cell, total, real)
+
+    acc = load_or(first_addend_ptr, offs, mask, 0.0) + load_or(second_addend_ptr, offs, mask, 0.0)
+    for k in tl.static_range(TOP_K):
+        y = tl.load(expert_outputs_ptr + (token * TOP_K + k) * N + offs_n, mask=mask).to(tl.float32)
+        expert = tl.load(topk_ids_ptr + token * TOP_K + k)
+        acc += tl.where(expert >= 0, y, 0.0)
+    tl.store(out_ptr + offs, acc, mask=mask)

@@ -1,4 +1,4 @@
-"""A mixture of experts: each token goes through the few gated MLPs that its router picks."""
+"""The reference for MoE: each token goes through the `top_k` gated MLPs that its router picks."""
 
 from typing import NamedTuple
 
@@ -9,43 +9,49 @@ from stepgraph.kernels.linear.projection_reference import Projection, project
 
 
 class Routing(NamedTuple):
-    """How a router's logits become a choice of experts, and each one's share."""
+    """How a router's logits become each token's top-k experts and their routing weights.
+
+    With `groups` over 1 it is DeepSeek's grouped top-k: the experts form equal groups, and only
+    those of the best `top_groups` groups may be chosen.
+    """
 
     top_k: int
-    scoring: str = "softmax"  # or "sigmoid"
-    normalize: bool = True  # whether the chosen scores are divided by their sum
-    scale: float = 1.0
+    scoring: str = "softmax"  # or "sigmoid": turns logits into routing weights
+    normalize: bool = True  # whether the top-k weights are divided by their sum
+    scale: float = 1.0  # multiplies the top-k weights
     groups: int = 1
-    top_groups: int = 1  # only experts of so many groups may be chosen
-    group_leaders: int = 1  # a group counts as the sum of its best one or two experts
+    top_groups: int = 1
+    group_leaders: int = 1  # a group is ranked by the sum of its best one or two experts
 
 
 def router_logits(x: Tensor, weight: Tensor) -> Tensor:
-    """[tokens, experts] in float32, whatever the type of `x` and of the [experts, size] weight."""
+    """[num_tokens, num_experts] in float32, whatever the dtype of `x` and of `weight`."""
     return x.float() @ weight.float().t()
 
 
 def route(
     logits: Tensor, bias: Tensor | None, routing: Routing, owners: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The int32 experts and their float32 shares, each [tokens, top_k]. Padding gets expert -1.
+    """The int32 top-k expert ids and their float32 routing weights, each [num_tokens, top_k].
 
-    `bias` sways the choice but not the shares. Of equal scores, the first wins.
+    `bias` [num_experts] is the correction bias: it changes which experts are chosen, but not their
+    weights. Ties go to the lower id. `owners` [num_tokens] is each token's request slot; padding
+    has -1 there, and gets expert -1.
     """
-    scores = (
-        logits.float().softmax(-1) if routing.scoring == "softmax" else logits.float().sigmoid()
-    )
-    merit = scores if bias is None else scores + bias
+    logits = logits.float()
+    probs = logits.softmax(-1) if routing.scoring == "softmax" else logits.sigmoid()
+    biased_probs = probs if bias is None else probs + bias
     if routing.groups > 1:
-        grouped = merit.unflatten(1, (routing.groups, -1))
-        best = _first(grouped.topk(routing.group_leaders).values.sum(-1), routing.top_groups)
-        barred = torch.ones_like(grouped[..., 0], dtype=torch.bool).scatter(1, best, False)
-        merit = grouped.masked_fill(barred[..., None], -torch.inf).flatten(1)
-    chosen = _first(merit, routing.top_k)
-    shares = scores.gather(1, chosen)
+        grouped = biased_probs.unflatten(1, (routing.groups, -1))
+        group_probs = grouped.topk(routing.group_leaders).values.sum(-1)
+        top_groups = _stable_topk(group_probs, routing.top_groups)
+        excluded = torch.ones_like(group_probs, dtype=torch.bool).scatter(1, top_groups, False)
+        biased_probs = grouped.masked_fill(excluded[..., None], -torch.inf).flatten(1)
+    topk_ids = _stable_topk(biased_probs, routing.top_k)
+    topk_weights = probs.gather(1, topk_ids)
     if routing.normalize:
-        shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
-    return chosen.int().masked_fill(owners[:, None] < 0, -1), shares * routing.scale
+        topk_weights = topk_weights / (topk_weights.sum(1, keepdim=True) + 1e-20)
+    return topk_ids.int().masked_fill(owners[:, None] < 0, -1), topk_weights * routing.scale
 
 
 def mix_experts(
@@ -56,16 +62,24 @@ def mix_experts(
     down: Projection,
     addends: tuple[Tensor | None, Tensor | None],
 ) -> Tensor:
-    """The sum of `addends` and of the chosen experts' results. Expert -1 adds nothing."""
-    total = torch.zeros_like(x, dtype=torch.float32)
+    """Fused MoE: the weighted sum of each token's experts' results, plus `addends`.
+
+    `chosen` and `shares` are the top-k ids and weights from `route`. Expert -1 adds nothing. An
+    addend has the shape of `x`, and is typically the residual or a shared expert's result.
+    """
+    output = torch.zeros_like(x, dtype=torch.float32)
     for expert in chosen[chosen >= 0].unique().tolist():
-        tokens, places = (chosen == expert).nonzero().unbind(1)
+        tokens, topk_index = (chosen == expert).nonzero().unbind(1)
         y = x[tokens]
         for layer in (up, down):
             y = project(y, None, layer._replace(weight=layer.weight.of_expert(expert)))
-        total.index_add_(0, tokens, y * shares[tokens, places, None])
-    return sum((addend for addend in addends if addend is not None), total).to(x.dtype)
+        output.index_add_(0, tokens, y * shares[tokens, topk_index, None])
+    for addend in addends:
+        if addend is not None:
+            output = output + addend
+    return output.to(x.dtype)
 
 
-def _first(values: Tensor, count: int) -> Tensor:
-    return values.argsort(dim=1, descending=True, stable=True)[:, :count]
+def _stable_topk(values: Tensor, k: int) -> Tensor:
+    """The indices of each row's `k` largest values. Ties go to the lower index."""
+    return values.argsort(dim=1, descending=True, stable=True)[:, :k]

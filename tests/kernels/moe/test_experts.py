@@ -25,9 +25,9 @@ ROUTINGS = {
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [1, 3, 40, 300])
-def test_router_logits_are_not_rounded(tokens, dtype):
-    x = normal(tokens, 256, dtype=dtype)
+@pytest.mark.parametrize("num_tokens", [1, 3, 40, 300])
+def test_router_logits_are_not_rounded(num_tokens, dtype):
+    x = normal(num_tokens, 256, dtype=dtype)
     weight = weight_of(None, dtype, 16, 256).data
     exact = (x.double() @ weight.double().t()).float()
     for platform in (kernels(), references()):
@@ -35,56 +35,82 @@ def test_router_logits_are_not_rounded(tokens, dtype):
 
 
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_routing_matches_the_twin(name):
-    experts, routing = ROUTINGS[name]
-    logits, owners = normal(9, experts, dtype=torch.float16), integers([0] * 8 + [-1])
-    logits[0] = 0.5  # of equal scores, the first wins
-    bias = normal(experts, seed=1) - 1 if routing.scoring == "sigmoid" else None
-    ours, twin = (x.route(logits, bias, routing, owners) for x in (kernels(), references()))
-    assert ours[0].tolist() == twin[0].tolist()
+def test_routing_matches_the_reference(name):
+    num_experts, routing = ROUTINGS[name]
+    logits, token_slots = normal(9, num_experts, dtype=torch.float16), integers([0] * 8 + [-1])
+    logits[0] = 0.5  # ties go to the lower id
+    bias = normal(num_experts, seed=1) - 1 if routing.scoring == "sigmoid" else None
+    ours, expected = (
+        x.route(logits, bias, routing, token_slots) for x in (kernels(), references())
+    )
+    assert ours[0].tolist() == expected[0].tolist()
     assert ours[0][-1].tolist() == [-1] * routing.top_k
-    torch.testing.assert_close(ours[1], twin[1])
+    torch.testing.assert_close(ours[1], expected[1])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("name", ROUTINGS)
-def test_broken_logits_still_choose_real_and_different_experts(name):
-    experts, routing = ROUTINGS[name]
-    logits = normal(3, experts)
+def test_non_finite_logits_still_choose_valid_and_distinct_experts(name):
+    num_experts, routing = ROUTINGS[name]
+    logits = normal(3, num_experts)
     logits[0], logits[1], logits[2, 1:] = torch.nan, torch.inf, -torch.inf
-    chosen, shares = kernels().route(logits, None, routing, integers([0] * 3))
-    assert all(len({*row} & {*range(experts)}) == routing.top_k for row in chosen.tolist())
-    assert shares[0].isnan().all()
+    topk_ids, topk_weights = kernels().route(logits, None, routing, integers([0] * 3))
+    assert all(len({*row} & {*range(num_experts)}) == routing.top_k for row in topk_ids.tolist())
+    assert topk_weights[0].isnan().all()
 
 
-def assert_matches_twin(tokens, dtype, experts, top_k, size, inner, packing=None, real=None):
-    real = tokens if real is None else real
-    x, addend = normal(tokens, size, dtype=dtype), normal(tokens, size, seed=1, dtype=dtype)
-    logits, owners = normal(tokens, experts, seed=2), integers([0] * real + [-1] * (tokens - real))
-    x[real:], logits[:, 1] = torch.nan, logits[:, 1] + 3  # one expert is crowded
-    choice = references().route(logits, None, Routing(top_k), owners)
-    up = Projection(weight_of(packing, dtype, experts, 2 * inner, size), None, "silu", True)
-    down = Projection(weight_of(packing, dtype, experts, size, inner), factor=0.6)
-    ours = kernels().mix_experts(x, *choice, up, down, (addend, x))
+def assert_matches_reference(
+    num_tokens,
+    dtype,
+    num_experts,
+    top_k,
+    hidden_size,
+    intermediate_size,
+    quantization=None,
+    num_unpadded=None,
+):
+    num_unpadded = num_tokens if num_unpadded is None else num_unpadded
+    x, addend = (
+        normal(num_tokens, hidden_size, dtype=dtype),
+        normal(num_tokens, hidden_size, seed=1, dtype=dtype),
+    )
+    logits, token_slots = (
+        normal(num_tokens, num_experts, seed=2),
+        integers([0] * num_unpadded + [-1] * (num_tokens - num_unpadded)),
+    )
+    x[num_unpadded:], logits[:, 1] = torch.nan, logits[:, 1] + 3  # expert 1 is the most used
+    topk = references().route(logits, None, Routing(top_k), token_slots)
+    up = Projection(
+        weight_of(quantization, dtype, num_experts, 2 * intermediate_size, hidden_size),
+        None,
+        "silu",
+        True,
+    )
+    down = Projection(
+        weight_of(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
+    )
+    ours = kernels().mix_experts(x, *topk, up, down, (addend, x))
     exact = (layer._replace(weight=widened(layer.weight)) for layer in (up, down))
-    twin = references().mix_experts(x.float(), *choice, *exact, (addend, x))
+    expected = references().mix_experts(x.float(), *topk, *exact, (addend, x))
     tolerance = TOLERANCE[dtype]
-    torch.testing.assert_close(ours[:real].float(), twin[:real], rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(
+        ours[:num_unpadded].float(), expected[:num_unpadded], rtol=tolerance, atol=tolerance
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize(("tokens", "real"), [(2, 1), (3, 0), (24, 17), slow(300, 300)])
-def test_mixing_matches_the_twin(tokens, real, dtype):
-    assert_matches_twin(tokens, dtype, 5, 2, 72, 40, real=real)
+@pytest.mark.parametrize(("num_tokens", "num_unpadded"), [(2, 1), (3, 0), (24, 17), slow(300, 300)])
+def test_fused_moe_matches_the_reference(num_tokens, num_unpadded, dtype):
+    assert_matches_reference(num_tokens, dtype, 5, 2, 72, 40, num_unpadded=num_unpadded)
 
 
-@pytest.mark.parametrize("tokens", [1, slow(20)])
-@pytest.mark.parametrize("packing", PACKINGS)
-def test_packed_experts_match_the_twin(packing, tokens):
-    assert_matches_twin(tokens, DTYPES[-1], 4, 3, 160, 64, packing)
+@pytest.mark.parametrize("num_tokens", [1, slow(20)])
+@pytest.mark.parametrize("quantization", PACKINGS)
+def test_quantized_experts_match_the_reference(quantization, num_tokens):
+    assert_matches_reference(num_tokens, DTYPES[-1], 4, 3, 160, 64, quantization)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 32, 200, 2048])
-def test_a_published_size_matches_the_twin(tokens):
-    assert_matches_twin(tokens, torch.bfloat16, 32, 8, 1024, 512)
+@pytest.mark.parametrize("num_tokens", [1, 32, 200, 2048])
+def test_a_published_size_matches_the_reference(num_tokens):
+    assert_matches_reference(num_tokens, torch.bfloat16, 32, 8, 1024, 512)

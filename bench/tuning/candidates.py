@@ -1,0 +1,108 @@
+"""The tile configurations that `tune.py` tries for each kernel."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+import torch
+import triton
+
+from bench.tuning.layer_chain import LayerChain, Requests
+from stepgraph.kernels import tiles
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.tiles import DecodeTiles, GemmTiles, GemvTiles, PrefillTiles
+
+Tiling = GemvTiles | GemmTiles | DecodeTiles | PrefillTiles | None
+"""None stands for cuBLAS."""
+
+# (BLOCK_N, num_warps)
+_DECODE_SIZES = ((32, 1), (32, 2), (64, 2), (64, 4), (128, 4))
+_MLA_DECODE_SIZES = ((16, 4), (32, 4), (32, 8), (64, 4), (64, 8))
+# (BLOCK_K, num_stages)
+_DENSE_PIPELINES = ((64, 4), (64, 8), (128, 3), (128, 5), (256, 3))
+_QUANTIZED_OR_MOE_PIPELINES = ((64, 4), (128, 3), (128, 4), (256, 3))
+
+
+def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[Tiling]:
+    """`kernel` is "decode", "verify", "prefill", or the name of one of a layer's projections."""
+    is_mla = chain.cached_shape[0] == 1
+    if kernel in ("decode", "verify"):
+        sizes = _MLA_DECODE_SIZES if is_mla else _DECODE_SIZES
+        for (block_n, num_warps), num_stages in itertools.product(sizes, (3, 5, 7)):
+            yield DecodeTiles(block_n, num_warps, num_stages)
+        return
+    if kernel == "prefill":
+        for block_n, num_stages in itertools.product((32, 64), (2, 3, 5)):
+            yield PrefillTiles(64, block_n, 8 if is_mla else 4, num_stages)
+        return
+
+    num_tokens = sum(query_len for _, query_len in requests)
+    projection = chain.layers[0][kernel]
+    allow_split_k = kernel in ("out", "down")
+    if num_tokens == 1:
+        yield from _gemvs(projection)
+    elif projection.weight.data.ndim == 3:  # experts
+        x = torch.empty(num_tokens, 0).half()
+        block_m = tiles.for_experts(x, chain.top_k, projection).block_m
+        yield from _quantized_or_moe_gemms({block_m, max(16, block_m // 2)}, split_ks=[1])
+    elif projection.weight.bits < 16:
+        block_m = min(max(16, num_tokens), 64)
+        yield from _quantized_or_moe_gemms([block_m], split_ks=[2, 4, 8] if allow_split_k else [1])
+    elif num_tokens <= 256:
+        yield None
+        yield from _dense_gemms(num_tokens, projection, allow_split_k)
+
+
+def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
+    weight = projection.weight
+    block_k = triton.next_power_of_2(weight.inputs)
+    max_registers = 128 if weight.bits >= 16 else 32
+    for block_n, num_warps in itertools.product((1, 2, 4, 8, 16, 32), (2, 4, 8)):
+        # The 32-bit registers that each of a warp's 32 threads needs for the weight's tile.
+        registers = block_n * block_k * weight.bits // (32 * 32 * num_warps)
+        if not 8 <= registers <= max_registers:
+            continue
+        if projection.gated and block_n == 1:  # a tile must hold a gate row and its up row
+            continue
+        tile_counts = {1}
+        if weight.bits == 4:
+            for num_programs in (264, 396, 528, 792):  # 2, 3, 4 and 6 for each SM
+                tile_counts.add(triton.cdiv(weight.lines, block_n * num_programs))
+        for tiles_per_program in sorted(tile_counts):
+            yield GemvTiles(block_n, num_warps, tiles_per_program)
+
+
+def _quantized_or_moe_gemms(
+    block_ms: Iterable[int], split_ks: Iterable[int]
+) -> Iterator[GemmTiles]:
+    combinations = itertools.product(block_ms, (64, 128), _QUANTIZED_OR_MOE_PIPELINES, split_ks)
+    for block_m, block_n, (block_k, num_stages), split_k in combinations:
+        num_warps = 8 if block_m * block_n > 8192 else 4
+        tiling = GemmTiles(block_m, block_n, block_k, num_stages, split_k, num_warps)
+        if _fits_shared_memory(tiling):
+            yield tiling
+
+
+def _dense_gemms(
+    num_tokens: int, projection: Projection, allow_split_k: bool
+) -> Iterator[GemmTiles]:
+    weight = projection.weight
+    m_tile_counts = (1, 2, 4) if num_tokens > 64 else (1, 2)
+    block_ms = {min(max(16, num_tokens // count), 128) for count in m_tile_counts}
+    split_ks = (1, 2, 3, 4, 6, 8) if allow_split_k else (1,)
+    max_programs = 400 if allow_split_k else 800
+    combinations = itertools.product(block_ms, (16, 32, 64, 128), _DENSE_PIPELINES, split_ks)
+    for block_m, block_n, (block_k, num_stages), split_k in combinations:
+        tiling = GemmTiles(block_m, block_n, block_k, num_stages, split_k)
+        num_programs = triton.cdiv(num_tokens, block_m) * weight.lines // block_n * split_k
+        if (
+            _fits_shared_memory(tiling)
+            and 2 * block_n >= block_m
+            and 60 <= num_programs <= max_programs
+            and weight.inputs % (split_k * block_k) == 0
+        ):
+            yield tiling
+
+
+def _fits_shared_memory(tiling: GemmTiles) -> bool:
+    """Each pipeline stage holds a tile of both operands, at two bytes an element."""
+    return (tiling.block_m + tiling.block_n) * tiling.block_k * tiling.num_stages <= 100_000

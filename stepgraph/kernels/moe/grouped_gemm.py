@@ -1,0 +1,220 @@
+"""The grouped GEMM of MoE: one launch multiplies each expert's weight by that expert's tokens.
+
+A *pair* is a token and one of its top-k experts. Its id, `token * top_k + k`, is its row in the
+result. `group_by_expert` lists each expert's pairs, and the GEMM gathers its inputs and scatters
+its results through those lists, so activations are never permuted in memory.
+
+The host never learns how many pairs an expert has, which lets a CUDA graph hold both kernels. The
+grid is sized for the worst case, and each program finds its own expert from the counts.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from stepgraph.kernels.linear.dequantize import data_for_tiles
+from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
+from stepgraph.kernels.linear.gemm import gemm_main_loop, kernel_group_size
+from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.tiles import GemmTiles
+
+
+class ExpertGroups(NamedTuple):
+    """The pairs that were routed to each expert."""
+
+    counts: Tensor  # [num_experts]
+    pair_ids: Tensor  # [num_experts, num_tokens] in token order; valid up to the expert's count
+    top_k: int
+
+
+def group_by_expert(topk_ids: Tensor, num_experts: int) -> ExpertGroups:
+    """`topk_ids` is [num_tokens, top_k]. Pairs with expert -1 are in no group."""
+    num_tokens, top_k = topk_ids.shape
+    counts = topk_ids.new_empty(num_experts)
+    pair_ids = topk_ids.new_empty((num_experts, num_tokens))
+    is_small = num_tokens <= 128
+    _group_by_expert[(num_experts,)](
+        topk_ids_ptr=topk_ids,
+        counts_ptr=counts,
+        pair_ids_ptr=pair_ids,
+        num_tokens=num_tokens,
+        TOP_K=top_k,
+        PADDED_TOP_K=triton.next_power_of_2(top_k),
+        BLOCK_M=128 if is_small else 1024,
+        num_warps=4 if is_small else 16,
+        **pdl_options(),
+    )
+    return ExpertGroups(counts, pair_ids, top_k)
+
+
+def grouped_gemm(
+    x: Tensor,
+    projection: Projection,
+    tiling: GemmTiles,
+    groups: ExpertGroups,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """[num_pairs, out_features]. The rows of pairs that are in no group are not written.
+
+    The up projection's `x` has a row for each token. The down projection's has one for each pair,
+    and its results are multiplied by `topk_weights` [num_tokens, top_k].
+    """
+    weight = projection.weight
+    num_experts, num_tokens = groups.pair_ids.shape
+    num_pairs = num_tokens * groups.top_k
+    output = x.new_empty((num_pairs, projection.out_features))
+    max_m_tiles = min(
+        num_pairs,  # a tile has at least one pair
+        num_pairs // tiling.block_m + num_experts,  # an expert has at most one partial tile
+        num_experts * triton.cdiv(num_tokens, tiling.block_m),  # and each token at most once
+    )
+    num_n_tiles = triton.cdiv(weight.lines, tiling.block_n)
+    _grouped_gemm[(max_m_tiles * num_n_tiles,)](
+        x_ptr=x,
+        weight_ptr=data_for_tiles(weight),
+        scales_ptr=weight.scales,
+        zeros_ptr=weight.zeros,
+        order_ptr=weight.order,
+        counts_ptr=groups.counts,
+        pair_ids_ptr=groups.pair_ids,
+        topk_weights_ptr=topk_weights,
+        out_ptr=output,
+        num_tokens=num_tokens,
+        K=weight.inputs,
+        N=projection.out_features,
+        factor=projection.factor,
+        NUM_EXPERTS=num_experts,
+        PADDED_EXPERTS=triton.next_power_of_2(num_experts),
+        X_REPEATS=num_pairs // len(x),
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        GROUP_SIZE=kernel_group_size(weight),
+        EVEN_K=weight.inputs % tiling.block_k == 0,
+        ACTIVATION=projection.activation,
+        GATED=projection.gated,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
+        **pdl_options(),
+    )
+    return output
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _group_by_expert(
+    topk_ids_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    pair_ids_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    TOP_K: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program scans all tokens, and lists the pairs of one expert. Grid: (experts,)."""
+    pdl_launch_dependents(USE_PDL)
+    expert = tl.program_id(0)
+    offs_k = tl.arange(0, PADDED_TOP_K)[None, :]
+    count = 0
+    pdl_wait(USE_PDL)
+    for m_start in range(0, num_tokens, BLOCK_M):
+        offs_m = m_start + tl.arange(0, BLOCK_M)[:, None]
+        id_ptrs = topk_ids_ptr + offs_m * TOP_K + offs_k
+        topk_ids = tl.load(id_ptrs, mask=(offs_m < num_tokens) & (offs_k < TOP_K), other=-1)
+        # A token chooses an expert at most once, so it has one pair here or none (-1).
+        pair_ids = tl.max(tl.where(topk_ids == expert, offs_m * TOP_K + offs_k, -1), 1)
+        mask = pair_ids >= 0
+        found = mask.to(tl.int32)
+        list_end_ptr = pair_ids_ptr + expert * num_tokens + count
+        tl.store(list_end_ptr + tl.cumsum(found, 0) - 1, pair_ids, mask=mask)
+        count += tl.sum(found)
+    tl.store(counts_ptr + expert, count)
+
+
+@triton.jit(do_not_specialize=["num_tokens"])
+def _grouped_gemm(
+    x_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    zeros_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    pair_ids_ptr: tl.tensor,
+    topk_weights_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    num_tokens: tl.tensor,
+    K: tl.tensor,
+    N: tl.tensor,
+    factor: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    X_REPEATS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    EVEN_K: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program multiplies BLOCK_M of one expert's pairs by BLOCK_N rows of that expert's weight.
+
+    Grid: (most tiles of pairs * tiles of weight rows,). Tiles of pairs are numbered expert after
+    expert, and programs past the last one do nothing.
+    """
+    # The up projection waits for the groups before it lets the down projection launch. So that one
+    # may read them at once, and waits only before it reads `x`.
+    pdl_wait(USE_PDL and topk_weights_ptr is None)
+    pdl_launch_dependents(USE_PDL)
+    num_rows = 2 * N if GATED else N
+    m_tile = tl.program_id(0) // tl.cdiv(num_rows, BLOCK_N)
+    n_tile = tl.program_id(0) % tl.cdiv(num_rows, BLOCK_N)
+
+    # This tile's expert is the number of experts whose tiles all come before it.
+    offs_expert = tl.arange(0, PADDED_EXPERTS)
+    count_ptrs = counts_ptr + offs_expert
+    counts = tl.load(count_ptrs, mask=offs_expert < NUM_EXPERTS, other=0)
+    tile_ends = tl.cumsum(tl.cdiv(counts, BLOCK_M), 0)
+    is_earlier = tile_ends <= m_tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    if expert < NUM_EXPERTS:
+        count = tl.load(counts_ptr + expert)
+        first_tile = tl.max(tl.where(is_earlier, tile_ends, 0))
+        offs_m = (m_tile - first_tile) * BLOCK_M + tl.arange(0, BLOCK_M)
+        mask_m = (offs_m < count)[:, None]
+        pair_id_ptrs = pair_ids_ptr + expert * num_tokens + offs_m
+        pair_ids = tl.load(pair_id_ptrs, mask=offs_m < count, other=0).to(tl.int64)[:, None]
+        rows = weight_rows(n_tile * BLOCK_N + tl.arange(0, BLOCK_N), N, GATED)[:, None]
+        if order_ptr is not None:
+            order_ptr += expert * K
+        pdl_wait(USE_PDL and topk_weights_ptr is not None)
+
+        acc = gemm_main_loop(
+            weight_ptr=weight_ptr,
+            scales_ptr=scales_ptr,
+            zeros_ptr=zeros_ptr,
+            order_ptr=order_ptr,
+            rows=rows + expert * num_rows,
+            x_row_ptrs=x_ptr + pair_ids // X_REPEATS * K,
+            mask_m=mask_m,
+            k_start=0,
+            k_length=K,
+            K=K,
+            GROUP_SIZE=GROUP_SIZE,
+            BLOCK_K=BLOCK_K,
+            EVEN_K=EVEN_K,
+            EVICTION_POLICY="evict_first" if BLOCK_M <= 32 else "",
+        )
+
+        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED)
+        y *= factor * load_or(topk_weights_ptr, pair_ids, mask_m, 1)
+        offs_n = n_tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+        out_ptrs = out_ptr + pair_ids * N + offs_n
+        tl.store(out_ptrs, y, mask=mask_m & (offs_n < N))
+    elif tl.program_id(0) == 0:  # PDL needs some program to wait, even if the step is all padding
+        pdl_wait(USE_PDL)
