@@ -91,26 +91,30 @@ def store_and_attend(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _batch_invariant_attention(
-    q_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
-    block_table_ptr: tl.tensor,
-    token_slots_ptr: tl.tensor,
-    positions_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    # Pointers
+    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    cache_ptr: tl.tensor,  # [num_blocks, 2 (K and V), NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    block_table_ptr: tl.tensor,  # [request slots, max blocks]
+    token_slots_ptr: tl.tensor,  # [num_tokens] each token's request slot, or -1 for padding
+    positions_ptr: tl.tensor,  # [num_tokens] each token's position in its sequence
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    # Scalars
     num_tokens: tl.tensor,
-    scale: tl.tensor,
+    scale: tl.tensor,  # the softmax scale times log2(e)
+    # Strides
     q_token_stride: tl.tensor,
     q_head_stride: tl.tensor,
     block_table_stride: tl.tensor,
+    # Constants
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    WINDOW: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, rounded up to a power of two
+    WINDOW: tl.constexpr,  # the sliding window, or 0 for none
+    SOFTCAP: tl.constexpr,  # the soft cap on scores times log2(e), or 0 for none
+    BLOCK_M: tl.constexpr,  # queries in a tile: (token, query head) pairs
+    BLOCK_N: tl.constexpr,  # keys in a tile
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program attends a tile of one request's tokens to one KV head's whole context.

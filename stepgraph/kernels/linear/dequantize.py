@@ -50,13 +50,16 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
 
 @triton.jit
 def _dequantize(
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    N: tl.tensor,
-    K: tl.tensor,
-    GROUP_SIZE: tl.constexpr,
+    # Pointers
+    weight_ptr: tl.tensor,  # [N, K] FP8, or [N, K / 4] int16 words of INT4
+    scales_ptr: tl.tensor,  # [N, num_groups]
+    zeros_ptr: tl.tensor,  # [N, num_groups] INT4 zero points, or None
+    out_ptr: tl.tensor,  # [N, K]
+    # Scalars
+    N: tl.tensor,  # the weight's rows
+    K: tl.tensor,  # input features
+    # Constants
+    GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
@@ -75,11 +78,11 @@ def _dequantize(
 
 @triton.jit
 def load_dequantized_tile(
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    rows: tl.tensor,
-    k_start: tl.tensor,
+    weight_ptr: tl.tensor,  # [N, K] FP8, or [N, K / 4] int16 words of INT4
+    scales_ptr: tl.tensor,  # [N, num_groups], or None to leave FP8 values unscaled
+    zeros_ptr: tl.tensor,  # [N, num_groups] INT4 zero points, or None
+    rows: tl.tensor,  # [BLOCK_N, 1]
+    k_start: tl.tensor,  # the first column, a multiple of BLOCK_K
     K: tl.tensor,
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -116,9 +119,9 @@ def load_dequantized_tile(
 
 @triton.jit
 def _dequantize_int4(
-    words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
+    words: tl.tensor,  # [BLOCK_N, BLOCK_K / 4] int16
+    scales: tl.tensor,  # [BLOCK_N, groups in the tile]
+    zeros: tl.tensor,  # [BLOCK_N, groups in the tile]
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K]. For 16-bit dtypes it needs no integer-to-float conversion.

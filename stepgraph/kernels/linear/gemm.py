@@ -79,23 +79,26 @@ def kernel_group_size(weight: Weight) -> int:
 
 @triton.jit(do_not_specialize=["M"])
 def _gemm(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    M: tl.tensor,
-    K: tl.tensor,
-    N: tl.tensor,
-    k_per_split: tl.tensor,
-    factor: tl.tensor,
+    # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
+    x_ptr: tl.tensor,  # [M, K]
+    weight_ptr: tl.tensor,  # [num_rows, K] floats or FP8, or [num_rows, K / 4] int16 words of INT4
+    scales_ptr: tl.tensor,  # [num_rows, num_groups], or None if not quantized
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    bias_ptr: tl.tensor,  # [num_rows], or None
+    out_ptr: tl.tensor,  # [SPLIT_K, M, N]
+    # Scalars
+    M: tl.tensor,  # tokens
+    K: tl.tensor,  # input features
+    N: tl.tensor,  # output features
+    k_per_split: tl.tensor,  # a multiple of BLOCK_K
+    factor: tl.tensor,  # multiplies the result
+    # Constants
     BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # columns that share a scale
     NUM_THREADS: tl.constexpr,
-    EVEN_K: tl.constexpr,
+    EVEN_K: tl.constexpr,  # the splits cover K exactly, so columns need no mask
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -150,20 +153,24 @@ def _gemm(
 
 @triton.jit
 def gemm_main_loop(
+    # The weight
     weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    rows: tl.tensor,
-    x_row_ptrs: tl.tensor,
-    mask_m: tl.tensor,
+    scales_ptr: tl.tensor,  # None if not quantized
+    zeros_ptr: tl.tensor,  # None unless it is asymmetric INT4
+    order_ptr: tl.tensor,  # [K] the column of `x` for each of the weight's, or None if the same
+    rows: tl.tensor,  # [BLOCK_N, 1] the weight rows to read
+    # The tokens
+    x_row_ptrs: tl.tensor,  # [BLOCK_M, 1] the start of each token's row of `x`
+    mask_m: tl.tensor,  # [BLOCK_M, 1] False for tokens past the end
+    # The columns to sum over
     k_start: tl.tensor,
     k_length: tl.tensor,
     K: tl.tensor,
+    # Constants
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
-    EVICTION_POLICY: tl.constexpr,
+    EVICTION_POLICY: tl.constexpr,  # for loads of a weight that is not quantized
 ) -> tl.tensor:
     """The float32 accumulator [BLOCK_N, BLOCK_M], over `k_length` columns from `k_start`."""
     DTYPE: tl.constexpr = x_row_ptrs.dtype.element_ty

@@ -97,24 +97,28 @@ def gemv(
 
 @triton.jit
 def _gemv(
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
-    topk_ids_ptr: tl.tensor,
-    topk_weights_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    eps: tl.tensor,
-    factor: tl.tensor,
-    weight_ptr: tl.tensor,
-    norm_bias_ptr: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    X_REPEATS: tl.constexpr,
-    NORM: tl.constexpr,
+    # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
+    x_ptr: tl.tensor,  # [M / X_REPEATS, K]
+    norm_weight_ptr: tl.tensor,  # [K], or None
+    bias_ptr: tl.tensor,  # [num_rows], or None
+    residual_ptr: tl.tensor,  # [M, N], or None
+    topk_ids_ptr: tl.tensor,  # [M] each pair's expert; None unless MoE
+    topk_weights_ptr: tl.tensor,  # [M] routing weights; None unless an MoE down projection
+    out_ptr: tl.tensor,  # [M, N]
+    # Scalars
+    eps: tl.tensor,  # the norm's
+    factor: tl.tensor,  # multiplies the result, before the residual is added
+    # Pointers that differ from those of `_gemv_quantized`
+    weight_ptr: tl.tensor,  # [num_rows, K], or [num_experts, num_rows, K]
+    norm_bias_ptr: tl.tensor,  # [K], or None
+    # Constants
+    N: tl.constexpr,  # output features
+    K: tl.constexpr,  # input features
+    BLOCK_M: tl.constexpr,  # 1 or 2 tokens
+    BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
+    BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
+    X_REPEATS: tl.constexpr,  # results for each row of `x`: top_k in an MoE up projection, else 1
+    NORM: tl.constexpr,  # "rms", "layer", or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -158,28 +162,32 @@ def _gemv(
 
 @triton.jit
 def _gemv_quantized(
-    x_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
-    topk_ids_ptr: tl.tensor,
-    topk_weights_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    eps: tl.tensor,
-    factor: tl.tensor,
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    N: tl.constexpr,
-    K: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
+    x_ptr: tl.tensor,  # [M / X_REPEATS, K]
+    norm_weight_ptr: tl.tensor,  # [K], or None
+    bias_ptr: tl.tensor,  # [num_rows], or None
+    residual_ptr: tl.tensor,  # [M, N], or None
+    topk_ids_ptr: tl.tensor,  # [M] each pair's expert; None unless MoE
+    topk_weights_ptr: tl.tensor,  # [M] routing weights; None unless an MoE down projection
+    out_ptr: tl.tensor,  # [M, N]
+    # Scalars
+    eps: tl.tensor,  # the norm's
+    factor: tl.tensor,  # multiplies the result, before the residual is added
+    # Pointers to the weight. For MoE, each has a leading [num_experts] dimension.
+    weight_ptr: tl.tensor,  # [num_rows, K] FP8, or [num_rows, K / 8] int32 words of INT4
+    scales_ptr: tl.tensor,  # [num_rows, num_groups]
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    order_ptr: tl.tensor,  # [K] act-order: the column of `x` for each of the weight's, or None
+    # Constants
+    N: tl.constexpr,  # output features
+    K: tl.constexpr,  # input features
+    GROUP_SIZE: tl.constexpr,  # columns that share a scale
+    BLOCK_M: tl.constexpr,  # 1 or 2 tokens
+    BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
+    BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
     TILES_PER_PROGRAM: tl.constexpr,
-    X_REPEATS: tl.constexpr,
-    NORM: tl.constexpr,
+    X_REPEATS: tl.constexpr,  # results for each row of `x`: top_k in an MoE up projection, else 1
+    NORM: tl.constexpr,  # "rms", or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,

@@ -22,13 +22,13 @@ from stepgraph.kernels.linear.norm_activation import load_or
 
 @triton.jit
 def load_quantized_rows(
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    rows: tl.tensor,
-    enabled: tl.tensor,
+    weight_ptr: tl.tensor,  # [num_rows, K] FP8, or [num_rows, K / 8] int32 words of INT4
+    scales_ptr: tl.tensor,  # [num_rows, num_groups]
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    rows: tl.tensor,  # [1, BLOCK_N]
+    enabled: tl.tensor,  # False masks the loads, for a tile that will not be used
     K: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
     GROUP_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
@@ -57,13 +57,13 @@ def load_quantized_rows(
 
 @triton.jit
 def prepare_activations(
-    x_row_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
+    x_row_ptr: tl.tensor,  # [K] one token's input features
+    order_ptr: tl.tensor,  # [K] act-order: the column of `x` for each of the weight's, or None
+    norm_weight_ptr: tl.tensor,  # [K], or None
     eps: tl.tensor,
-    words: tl.tensor,
+    words: tl.tensor,  # from `load_quantized_rows`; only its shape and dtype are used
     K: tl.constexpr,
-    NORM: tl.constexpr,
+    NORM: tl.constexpr,  # "rms", or "" for none
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
 

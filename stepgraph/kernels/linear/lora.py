@@ -77,18 +77,22 @@ def adapt(x: Tensor, y: Tensor, adapters: Adapters, output: Tensor) -> None:
 
 @triton.jit(do_not_specialize=["num_tokens", "programs_per_tile"])
 def _lora_shrink(
-    x_ptr: tl.tensor,
-    lora_a_ptr: tl.tensor,
-    shrunk_ptr: tl.tensor,
-    ranks_ptr: tl.tensor,
-    token_slots_ptr: tl.tensor,
-    adapter_slots_ptr: tl.tensor,
+    # Pointers
+    x_ptr: tl.tensor,  # [num_tokens, K], or [num_tokens] token ids if IS_EMBEDDING
+    lora_a_ptr: tl.tensor,  # [adapter slots, NUM_PARTS, MAX_RANK, K]
+    shrunk_ptr: tl.tensor,  # [num_tokens, SPLIT_K, NUM_PARTS, MAX_RANK] float32, written
+    ranks_ptr: tl.tensor,  # [adapter slots, NUM_PARTS]
+    token_slots_ptr: tl.tensor,  # [num_tokens] each token's request slot, or -1 for padding
+    adapter_slots_ptr: tl.tensor,  # [request slots] each request's adapter slot, or -1 for none
+    # Scalars
     num_tokens: tl.tensor,
-    programs_per_tile: tl.tensor,
+    programs_per_tile: tl.tensor,  # programs that share the passes of one token tile
+    # Strides
     x_stride: tl.tensor,
-    K: tl.constexpr,
+    # Constants
+    K: tl.constexpr,  # input features, or the vocabulary size if IS_EMBEDDING
     BLOCK_K: tl.constexpr,
-    K_PER_SPLIT: tl.constexpr,
+    K_PER_SPLIT: tl.constexpr,  # a multiple of BLOCK_K
     IS_EMBEDDING: tl.constexpr,
     NUM_PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
@@ -148,19 +152,23 @@ def _lora_shrink(
 
 @triton.jit(do_not_specialize=["num_tokens", "programs_per_tile"])
 def _lora_expand(
-    y_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    lora_b_ptr: tl.tensor,
-    shrunk_ptr: tl.tensor,
-    ranks_ptr: tl.tensor,
-    token_slots_ptr: tl.tensor,
-    adapter_slots_ptr: tl.tensor,
+    # Pointers. N is the output features of all parts.
+    y_ptr: tl.tensor,  # [num_tokens, N] the base layer's result
+    out_ptr: tl.tensor,  # [num_tokens, N] written
+    lora_b_ptr: tl.tensor,  # [adapter slots, N, MAX_RANK]
+    shrunk_ptr: tl.tensor,  # [num_tokens, SPLIT_K, NUM_PARTS, MAX_RANK] from `_lora_shrink`
+    ranks_ptr: tl.tensor,  # [adapter slots, NUM_PARTS]
+    token_slots_ptr: tl.tensor,  # [num_tokens] each token's request slot, or -1 for padding
+    adapter_slots_ptr: tl.tensor,  # [request slots] each request's adapter slot, or -1 for none
+    # Scalars
     num_tokens: tl.tensor,
-    programs_per_tile: tl.tensor,
+    programs_per_tile: tl.tensor,  # programs that share the passes of one token tile
+    # Strides
     y_stride: tl.tensor,
     out_stride: tl.tensor,
-    PART_OFFSETS: tl.constexpr,
-    IN_PLACE: tl.constexpr,
+    # Constants
+    PART_OFFSETS: tl.constexpr,  # each part's first output feature, and then N
+    IN_PLACE: tl.constexpr,  # `out_ptr` is `y_ptr`
     NUM_PARTS: tl.constexpr,
     MAX_RANK: tl.constexpr,
     SPLIT_K: tl.constexpr,

@@ -73,19 +73,22 @@ def apply_activation(x: Tensor, projection: Projection) -> Tensor:
 
 @triton.jit
 def _add_and_normalize(
-    partials_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    residual_ptr: tl.tensor,
-    norm_weight_ptr: tl.tensor,
-    norm_bias_ptr: tl.tensor,
-    new_residual_ptr: tl.tensor,
-    normed_ptr: tl.tensor,
+    # Pointers
+    partials_ptr: tl.tensor,  # [SPLIT_K, num_tokens, N]
+    bias_ptr: tl.tensor,  # [N] the linear layer's, or None
+    residual_ptr: tl.tensor,  # [num_tokens, N], or None
+    norm_weight_ptr: tl.tensor,  # [N], or None
+    norm_bias_ptr: tl.tensor,  # [N], or None
+    new_residual_ptr: tl.tensor,  # [num_tokens, N] written only if there is a residual
+    normed_ptr: tl.tensor,  # [num_tokens, N] written
+    # Scalars
     eps: tl.tensor,
-    factor: tl.tensor,
+    factor: tl.tensor,  # multiplies the linear layer's result, before the residual is added
+    # Constants
     SPLIT_K: tl.constexpr,
-    N: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    NORM: tl.constexpr,
+    N: tl.constexpr,  # the hidden size
+    BLOCK_N: tl.constexpr,  # N, rounded up to a power of two
+    NORM: tl.constexpr,  # "rms" or "layer"
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program sums a token's partials, adds its residual and normalizes it. Grid: (tokens,)."""
@@ -112,10 +115,13 @@ def _add_and_normalize(
 
 @triton.jit
 def _activation(
-    x_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    factor: tl.tensor,
-    N: tl.constexpr,
+    # Pointers
+    x_ptr: tl.tensor,  # [num_tokens, N]; if GATED, [num_tokens, 2 * N] with the gate half first
+    out_ptr: tl.tensor,  # [num_tokens, N]
+    # Scalars
+    factor: tl.tensor,  # multiplies the result
+    # Constants
+    N: tl.constexpr,  # output features
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     BLOCK_N: tl.constexpr,

@@ -58,13 +58,15 @@ def mix_experts(
 
 @triton.jit
 def _moe_sum(
-    expert_outputs_ptr: tl.tensor,
-    topk_ids_ptr: tl.tensor,
-    first_addend_ptr: tl.tensor,
-    second_addend_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    # Pointers
+    expert_outputs_ptr: tl.tensor,  # [num_tokens, TOP_K, N] with the routing weights applied
+    topk_ids_ptr: tl.tensor,  # [num_tokens, TOP_K] expert ids; the output of -1 is garbage
+    first_addend_ptr: tl.tensor,  # [num_tokens, N], or None
+    second_addend_ptr: tl.tensor,  # [num_tokens, N], or None
+    out_ptr: tl.tensor,  # [num_tokens, N]
+    # Constants
     TOP_K: tl.constexpr,
-    N: tl.constexpr,
+    N: tl.constexpr,  # the hidden size
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:

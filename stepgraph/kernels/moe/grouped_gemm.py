@@ -106,13 +106,16 @@ def grouped_gemm(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _group_by_expert(
-    topk_ids_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    pair_ids_ptr: tl.tensor,
+    # Pointers
+    topk_ids_ptr: tl.tensor,  # [num_tokens, TOP_K]
+    counts_ptr: tl.tensor,  # [num_experts] written
+    pair_ids_ptr: tl.tensor,  # [num_experts, num_tokens] written
+    # Scalars
     num_tokens: tl.tensor,
+    # Constants
     TOP_K: tl.constexpr,
-    PADDED_TOP_K: tl.constexpr,
-    BLOCK_M: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,  # rounded up to a power of two
+    BLOCK_M: tl.constexpr,  # tokens scanned at a time
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program scans all tokens, and lists the pairs of one expert. Grid: (experts,)."""
@@ -137,27 +140,30 @@ def _group_by_expert(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_gemm(
-    x_ptr: tl.tensor,
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,
-    zeros_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    pair_ids_ptr: tl.tensor,
-    topk_weights_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    # Pointers. An expert's weight has num_rows = N rows, or 2 * N if GATED.
+    x_ptr: tl.tensor,  # [num_pairs / X_REPEATS, K]
+    weight_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, K]; for INT4, K / 4 int16 words
+    scales_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups], or None if not quantized
+    zeros_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups] INT4 zero points, or None
+    order_ptr: tl.tensor,  # [NUM_EXPERTS, K] act-order permutations, or None
+    counts_ptr: tl.tensor,  # [NUM_EXPERTS] each expert's number of pairs
+    pair_ids_ptr: tl.tensor,  # [NUM_EXPERTS, num_tokens] each expert's pairs
+    topk_weights_ptr: tl.tensor,  # [num_pairs] routing weights; None for the up projection
+    out_ptr: tl.tensor,  # [num_pairs, N]
+    # Scalars
     num_tokens: tl.tensor,
-    K: tl.tensor,
-    N: tl.tensor,
-    factor: tl.tensor,
+    K: tl.tensor,  # input features
+    N: tl.tensor,  # output features
+    factor: tl.tensor,  # multiplies the result
+    # Constants
     NUM_EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
-    X_REPEATS: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,  # rounded up to a power of two
+    X_REPEATS: tl.constexpr,  # pairs for each row of `x`: top_k for the up projection, else 1
+    BLOCK_M: tl.constexpr,  # pairs in a tile
+    BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    EVEN_K: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,  # columns that share a scale
+    EVEN_K: tl.constexpr,  # BLOCK_K divides K, so columns need no mask
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,

@@ -64,22 +64,26 @@ def route(
 
 @triton.jit
 def _route_topk(
-    logits_ptr: tl.tensor,
-    bias_ptr: tl.tensor,
-    token_slots_ptr: tl.tensor,
-    topk_ids_ptr: tl.tensor,
-    topk_weights_ptr: tl.tensor,
+    # Pointers
+    logits_ptr: tl.tensor,  # [num_tokens, NUM_EXPERTS]
+    bias_ptr: tl.tensor,  # [NUM_EXPERTS] changes the choice but not the weights; or None
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 marks padding, which gets expert -1
+    topk_ids_ptr: tl.tensor,  # [num_tokens, TOP_K] written, best first
+    topk_weights_ptr: tl.tensor,  # [num_tokens, TOP_K] written
+    # Strides
     logits_stride: tl.tensor,
-    scale: tl.tensor,
+    # Scalars
+    scale: tl.tensor,  # multiplies the weights
+    # Constants
     NUM_EXPERTS: tl.constexpr,
-    PADDED_EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,  # rounded up to a power of two
     TOP_K: tl.constexpr,
-    SCORING: tl.constexpr,
-    NORMALIZE: tl.constexpr,
-    NUM_GROUPS: tl.constexpr,
-    PADDED_GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
-    GROUP_TOP_K: tl.constexpr,
+    SCORING: tl.constexpr,  # "softmax" or "sigmoid"
+    NORMALIZE: tl.constexpr,  # divide the top-k weights by their sum
+    NUM_GROUPS: tl.constexpr,  # over 1 for grouped top-k
+    PADDED_GROUPS: tl.constexpr,  # rounded up to a power of two
+    TOP_GROUPS: tl.constexpr,  # groups whose experts may be chosen
+    GROUP_TOP_K: tl.constexpr,  # a group is ranked by the sum of its best 1 or 2 experts
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program, of one warp, routes one token. Grid: (tokens,).
@@ -138,7 +142,7 @@ def _topk_ranks(values: tl.tensor, mask: tl.tensor, K: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _in_top_groups(
-    probs: tl.tensor,
+    probs: tl.tensor,  # [PADDED_EXPERTS]
     NUM_EXPERTS: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
