@@ -34,7 +34,7 @@ def main() -> None:
     for batch in (64, 256, 1024):
         contexts = sorted((rng.randint(200, 2000) for _ in range(batch)), reverse=True)
         chain.prepare([(context - 1, 1) for context in contexts])
-        size = len(chain.layers) * sum(contexts) * 2 * chain.kv_heads * chain.head_size * 2
+        size = len(chain.layers) * sum(contexts) * 2 * chain.num_kv_heads * chain.head_dim * 2
         speed = terabytes_per_second(chain.attend_only, size)
         print(f"{batch} rows of 200 to 2,000 tokens: {speed:.2f} TB/s, {speed / copy:.0%}")
 

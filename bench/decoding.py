@@ -9,30 +9,33 @@ import torch
 
 from bench.workloads import Timer
 from stepgraph import LLM, SamplingParams
-from stepgraph.runtime.engine.core import Engine
+from stepgraph.runtime.engine.driver import Driver
+from stepgraph.runtime.engine.raw_request import RawRequest
 
 LAUNCHES = 20
 
 
 @contextlib.contextmanager
-def decoding(llm: LLM, batch: int, context: int = 128, **sampling: Any) -> Iterator[Engine]:
-    engine = llm._parts.engine
+def decoding(llm: LLM, batch: int, context: int = 128, **sampling: Any) -> Iterator[Driver]:
+    driver = llm.executor.engine.driver
     timer = Timer(llm, SamplingParams)
     params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
-    requests = llm._requests([timer.prompt(context) for _ in range(batch)], params)
-    engine.submit(requests)
+    requests = llm.executor.prepare(
+        [RawRequest(timer.prompt(context), params) for _ in range(batch)]
+    )
+    driver.submit(requests)
     try:
-        engine.run_until(lambda: requests[-1].metrics.first_token_time)
-        advance(engine, 4)
-        yield engine
+        driver.run_until(lambda: requests[-1].metrics.first_token_time)
+        advance(driver, 4)
+        yield driver
     finally:
-        engine.abort(requests)
+        driver.abort(requests)
 
 
-def advance(engine: Engine, steps: int) -> None:
-    totals = engine.progress.totals
-    goal = totals.generation_tokens + steps * len(engine.scheduler.running)
-    engine.run_until(lambda: totals.generation_tokens >= goal)
+def advance(driver: Driver, steps: int) -> None:
+    totals = driver.core.output_processor.totals
+    goal = totals.generation_tokens + steps * len(driver.core.scheduler.running)
+    driver.run_until(lambda: totals.generation_tokens >= goal)
 
 
 def launched_as_in_a_step(work: Callable[[], None]) -> Callable[[], None]:

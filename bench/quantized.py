@@ -27,7 +27,7 @@ def main() -> None:
         with dummy_llm(shape, **options) as llm:
             timer = Timer(llm, SamplingParams)
             figures = [
-                llm._parts.budget.shares["weights"] / 2**30,
+                llm.executor.engine.budget.usage["weights"] / 2**30,
                 timer.step_ms(1, repeats=1, **GREEDY),
                 *(timer.step_ms(batch, steps=64, repeats=1, **GREEDY) for batch in (32, 128)),
                 timer.first_token_ms(2000),

@@ -18,8 +18,8 @@ SAMPLING = {
 
 @pytest.mark.parametrize("batch", [1, 32])
 def test_ten_decode_steps(benchmark, llm, batch):
-    with decoding(llm, batch, **GREEDY) as engine:
-        benchmark.pedantic(advance, (engine, 10), rounds=10)
+    with decoding(llm, batch, **GREEDY) as driver:
+        benchmark.pedantic(advance, (driver, 10), rounds=10)
 
 
 @pytest.mark.parametrize("length", [128, 2000])
@@ -35,28 +35,28 @@ def test_first_token(benchmark, llm, length):
 
 @pytest.mark.parametrize("batch", [1, 64])
 def test_twenty_input_preparations(benchmark, llm, batch):
-    with decoding(llm, batch, context=16) as engine, engine.exclusive():
-        work = launched_as_in_a_step(lambda: engine.runner.prepare_inputs(batch, batch, True))
+    with decoding(llm, batch, context=16) as driver, driver.exclusive():
+        work = launched_as_in_a_step(lambda: driver.core.runner.prepare_inputs(batch, batch, True))
         benchmark.pedantic(work, rounds=20)
 
 
 @pytest.mark.parametrize("logits", ["flat", "peaked"])
 @pytest.mark.parametrize("sampling", SAMPLING)
 def test_twenty_samplings_of_32_rows(benchmark, llm, sampling, logits):
-    with decoding(llm, 32, context=16, **SAMPLING[sampling]) as engine, engine.exclusive():
-        engine.drain()
-        buffers = engine.runner.buffers
-        sampler = engine.runner.sampler
+    with decoding(llm, 32, context=16, **SAMPLING[sampling]) as driver, driver.exclusive():
+        driver.core.drain()
+        buffers = driver.core.runner.buffers
+        sampler = driver.core.runner.head.sampler
         values = buffers.logits[:32]
-        draws = buffers.draws(32)
+        draws = buffers.sample_rows(32)
         if logits == "flat":  # as random weights give
             values.normal_(0, 0.7)
         else:  # Zipf's law, as trained models roughly follow
             values.copy_(-2 * torch.rand_like(values, dtype=torch.float32).argsort(1).log1p())
-        level = sampler.level(list(engine.scheduler.running))
+        level = sampler.level(list(driver.core.scheduler.running))
 
         def sample():
             sampler.sample(values, draws, level, buffers.sampled[:32])
-            sampler.report(values, draws, level)
+            sampler.after_commit(values, draws, level)
 
         benchmark.pedantic(launched_as_in_a_step(sample), rounds=5)

@@ -19,13 +19,12 @@ from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import EngineConfig, checks
 from stepgraph.inputs import PromptType
 from stepgraph.lora.request import LoRARequest
-from stepgraph.metrics import Metric, merged
+from stepgraph.metrics import Metric, merge_reports
 from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
-from stepgraph.runtime.assembly.build import Assembly
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests
-from stepgraph.runtime.executors.executor import Executor, Ticket
+from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.executors.multiproc import MultiprocExecutor
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
@@ -54,7 +53,7 @@ class LLM:
             checks.refuse("model", "a name or a path", model)
         self._config = config = EngineConfig.from_arguments({"model": model, **arguments})
         # The finalizer empties this list, so nothing else may keep the executor.
-        self._held: list[Executor] = [
+        self._held: list[Executor[Any]] = [
             MultiprocExecutor(config) if config.starts_workers else UniprocExecutor(config)
         ]
         self._finalizer = weakref.finalize(self, _close, self._held)
@@ -70,7 +69,7 @@ class LLM:
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Results are in the prompts' order; a lower priority runs first."""
-        requests = self._requests(prompts, sampling_params, priority, lora_request)
+        requests = self._prepare(prompts, sampling_params, priority, lora_request)
         return self._complete(requests, use_tqdm)
 
     def chat(
@@ -97,8 +96,8 @@ class LLM:
             **checks.mapping("chat_template_kwargs", chat_template_kwargs or {}),
         }
         prompts = self._chats.render(messages, options, chat_template_content_format or "auto")
-        requests = self._requests(
-            prompts, sampling_params, priority, lora_request, special_tokens=False
+        requests = self._prepare(
+            prompts, sampling_params, priority, lora_request, add_special_tokens=False
         )
         return self._complete(requests, use_tqdm)
 
@@ -112,16 +111,22 @@ class LLM:
         lora_request: _Adapters = None,
     ) -> list[EmbeddingRequestOutput]:
         """One vector for each prompt. `truncate_prompt_tokens=-1` cuts at `max_model_len`."""
-        if self._executor.facts.generates:
+        if self.executor.info.generates:
             raise ValueError('embed needs LLM(runner="pooling")')
-        most = self.max_model_len if truncate_prompt_tokens == -1 else truncate_prompt_tokens
-        if most is not None:
-            checks.integer("truncate_prompt_tokens", most, 1, self.max_model_len)
+        max_length = self.max_model_len if truncate_prompt_tokens == -1 else truncate_prompt_tokens
+        if max_length is not None:
+            checks.integer("truncate_prompt_tokens", max_length, 1, self.max_model_len)
         params = PoolingParams() if pooling_params is None else pooling_params
         # Requests this brief leave no garbage, and searching for it would take a third of the call.
         with gc_disabled():
-            jobs = raw_requests(prompts, params, None, lora_request, pools=True, truncate=most)
-            return self._complete(self._executor.prepare(jobs), use_tqdm)
+            raw = raw_requests(
+                prompts,
+                params,
+                params_name="pooling_params",
+                lora=lora_request,
+                truncate_prompt_tokens=max_length,
+            )
+            return self._complete(self.executor.prepare(raw), use_tqdm)
 
     def stream(
         self,
@@ -131,8 +136,8 @@ class LLM:
         lora_request: LoRARequest | None = None,
     ) -> Iterator[str]:
         """Yield one completion's text as it comes. Dropping the iterator aborts the request."""
-        job = RawRequest(prompt, self._or_default(sampling_params), lora=lora_request)
-        return self._stream(self._executor.prepare([job], streamed=True))
+        raw = RawRequest(prompt, self._or_default(sampling_params), lora=lora_request)
+        return self._stream(self.executor.prepare([raw], streamed=True))
 
     def generate_unordered(
         self,
@@ -144,24 +149,25 @@ class LLM:
 
         A job that is refused yields its error in place of an output, and the others go on.
         """
-        upcoming, window = enumerate(jobs), 2 * self._executor.facts.capacity
-        running: dict[Ticket, int] = {}
-        finished: deque[Ticket] = deque()
+        upcoming = enumerate(jobs)
+        window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
+        running: dict[Any, int] = {}
+        output_queue: deque[Any] = deque()
         try:
             while True:
                 while len(running) < window and (job := next(upcoming, None)):
                     position, (prompt, params) = job
                     try:
-                        (ticket,) = self._requests([prompt], params, None, lora_request)
+                        (request,) = self._prepare([prompt], params, None, lora_request)
                     except ValueError as error:
                         yield position, error
                     else:
-                        running[ticket] = position
-                        self._executor.submit([ticket], finished)
+                        running[request] = position
+                        self.executor.submit([request], output_queue)
                 if not running:
                     return
-                ticket, output = self._executor.next_output(finished)
-                yield running.pop(ticket), output
+                request, output = self.executor.next_output(output_queue)
+                yield running.pop(request), output
         finally:
             self._end_call(list(running))
 
@@ -170,11 +176,11 @@ class LLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without `sampling_params` uses."""
-        return default_sampling_params(self._executor.facts.default_sampling)
+        return default_sampling_params(self.executor.info.default_sampling)
 
     @property
     def max_model_len(self) -> int:
-        return self._executor.facts.max_model_len
+        return self.executor.info.max_model_len
 
     @property
     def llm_engine(self) -> SimpleNamespace:
@@ -189,39 +195,39 @@ class LLM:
             trust_remote_code=config.trust_remote_code,
             max_model_len=self.max_model_len,
             logprobs_mode=config.logprobs_mode,
-            get_diff_sampling_param=self._executor.facts.default_sampling.copy,
+            get_diff_sampling_param=self.executor.info.default_sampling.copy,
         )
         return SimpleNamespace(model_config=model_config)
 
     def reset_prefix_cache(self) -> bool:
-        self._executor.call("reset_prefix_cache")
+        self.executor.collective_rpc("reset_prefix_cache")
         return True
 
     def sleep(self, level: int = 1) -> None:
         """Give the device's memory back. Level 1 keeps the weights on the host; 2 drops them."""
-        self._executor.call("sleep", level)
+        self.executor.collective_rpc("sleep", level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Take back the memory for "weights", for the "kv_cache", or for both."""
-        self._executor.call("wake_up", tags)
+        self.executor.collective_rpc("wake_up", tags)
 
     def is_sleeping(self) -> bool:
-        return self._executor.call("is_sleeping")[0]
+        return self.executor.collective_rpc("is_sleeping")[0]
 
     def load_weights(self, weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
         """Overwrite some or all weights in place, by their Hugging Face names."""
-        self._executor.call("load_weights", weights)
+        self.executor.collective_rpc("load_weights", weights)
 
     def reload_weights(self, path: str | os.PathLike[str] | None = None) -> None:
         """Read all weights from a checkpoint: by default, the last one that was read.
 
         Without `path`, what `load_weights` has brought since a level-2 sleep stays.
         """
-        self._executor.call("reload_weights", path)
+        self.executor.collective_rpc("reload_weights", path)
 
     def update_config(self, overrides: Mapping[str, Any]) -> None:
         """Change the `model`, `revision` or `load_format` that `reload_weights` reads."""
-        self._executor.call("update_config", overrides)
+        self.executor.collective_rpc("update_config", overrides)
 
     def collective_rpc(
         self,
@@ -234,31 +240,31 @@ class LLM:
         checks.choice("timeout", timeout, [None])
         checks.choice("method", method, _CALLABLE)
         keywords = checks.mapping("kwargs", kwargs or {})
-        return self._executor.call(method, *checks.listed("args", args), **keywords)
+        return self.executor.collective_rpc(method, *checks.listed("args", args), **keywords)
 
     def get_metrics(self) -> list[Metric]:
-        ranks = self._config.tensor_parallel_size * self._config.pipeline_parallel_size
-        return merged(self._executor.call("metrics")[::ranks])
+        of_each_rank = self.executor.collective_rpc("metrics")
+        return merge_reports(of_each_rank[:: self._config.ranks_per_replica])
 
     def warmup(self) -> None:
         """Compile every kernel and capture every graph now, not when a step first needs it."""
-        self._executor.call("warm_up")
+        self.executor.collective_rpc("warm_up")
 
     def explain(self, file: TextIO | None = None) -> None:
         """Print what was chosen and why, what was compiled and captured, and what it all cost."""
-        print(self._executor.call("explain")[0], file=file)
+        print(self.executor.collective_rpc("explain")[0], file=file)
 
     @contextlib.contextmanager
     def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
         """Trace what happens in a `with` block, into a file that ui.perfetto.dev opens."""
         Path(path).write_bytes(b"")  # a bad path should fail before the work, not after it
-        executor = self._executor
-        executor.call("start_profile")
+        executor = self.executor
+        executor.collective_rpc("start_profile")
         try:
             yield
         finally:
             if self._held:
-                executor.call("end_profile", os.path.abspath(path))
+                executor.collective_rpc("end_profile", os.path.abspath(path))
 
     def close(self) -> None:
         """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
@@ -276,61 +282,62 @@ class LLM:
         self.close()
 
     @property
-    def _executor(self) -> Executor:
+    def executor(self) -> Executor[Any]:
+        """What runs the requests. For the project's own tests and benchmarks: it may change."""
         if not self._held:
             raise RuntimeError("this LLM is closed")
         return self._held[0]
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        if (tokenizer := self._executor.tokenizer()) is None:
+        if (tokenizer := self.executor.tokenizer()) is None:
             raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
         return tokenizer
 
-    @property
-    def _parts(self) -> Assembly:
-        """For tests and benchmarks that look inside an engine in this process."""
-        assert isinstance(self._executor, UniprocExecutor)
-        return self._executor.parts
-
     def _or_default(self, params: _Params) -> _Params:
-        if not self._executor.facts.generates:
+        if not self.executor.info.generates:
             raise ValueError('with runner="pooling" an engine cannot generate; call embed')
         return self.get_default_sampling_params() if params is None else params
 
     @functools.cached_property
     def _chats(self) -> ChatRenderer:
-        facts = self._executor.facts
+        info = self.executor.info
         return ChatRenderer(
-            self._tokenizer, facts.max_model_len, facts.chat_template, facts.image_token
+            self._tokenizer, info.max_model_len, info.chat_template, info.image_token
         )
 
-    def _requests(
+    def _prepare(
         self,
         prompts: Any,
         params: _Params,
         priority: Sequence[int] | None = None,
         lora_request: object = None,
-        special_tokens: bool = True,
+        add_special_tokens: bool = True,
     ) -> list[Any]:
-        jobs = raw_requests(
-            prompts, self._or_default(params), priority, lora_request, special_tokens
+        raw = raw_requests(
+            prompts,
+            self._or_default(params),
+            params_name="sampling_params",
+            priority=priority,
+            lora=lora_request,
+            add_special_tokens=add_special_tokens,
         )
-        return self._executor.prepare(jobs)
+        return self.executor.prepare(raw)
 
-    def _complete(self, tickets: list[Ticket], use_tqdm: _ProgressBar) -> list[Any]:
-        finished: deque[Ticket] = deque()
-        outputs: dict[Ticket, Any] = {}
+    def _complete(self, requests: list[Any], use_tqdm: _ProgressBar) -> list[Any]:
+        output_queue: deque[Any] = deque()
+        outputs: dict[Any, Any] = {}
         make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        generates = self._executor.facts.generates
+        generates = self.executor.info.generates
         title = "Generating" if generates else "Embedding"
-        bar = make_bar(total=len(tickets), desc=title, unit="prompt") if use_tqdm else None
-        started, tokens = time.perf_counter(), 0
+        bar = make_bar(total=len(requests), desc=title, unit="prompt") if use_tqdm else None
+        started = time.perf_counter()
+        tokens = 0
         try:
-            self._executor.submit(tickets, finished)
-            while len(outputs) < len(tickets):
-                ticket, output = self._executor.next_output(finished)
-                outputs[ticket] = output
+            self.executor.submit(requests, output_queue)
+            while len(outputs) < len(requests):
+                request, output = self.executor.next_output(output_queue)
+                outputs[request] = output
                 tokens += output.metrics.num_generation_tokens if output.metrics else 0
                 if bar is not None and generates:
                     speed = tokens / (time.perf_counter() - started)
@@ -338,32 +345,32 @@ class LLM:
                 if bar is not None:
                     bar.update()
         finally:
-            self._end_call(tickets)
+            self._end_call(requests)
             if bar is not None:
                 bar.close()
         if not self._config.disable_log_stats:
             seconds = time.perf_counter() - started
-            logger.info("%d requests, %d output tokens, %.2f s", len(tickets), tokens, seconds)
-        return [outputs[ticket] for ticket in tickets]
+            logger.info("%d requests, %d output tokens, %.2f s", len(requests), tokens, seconds)
+        return [outputs[request] for request in requests]
 
-    def _stream(self, tickets: list[Ticket]) -> Iterator[str]:
-        finished: deque[Ticket] = deque()
+    def _stream(self, requests: list[Any]) -> Iterator[str]:
+        output_queue: deque[Any] = deque()
         try:
-            self._executor.submit(tickets, finished)
+            self.executor.submit(requests, output_queue)
             sent = 0
-            while text := self._executor.text_after(tickets[0], sent):
+            while text := self.executor.text_after(requests[0], sent):
                 sent += len(text)
                 yield text
-            (completion,) = self._executor.next_output(finished)[1].outputs
+            (completion,) = self.executor.next_output(output_queue)[1].outputs
         finally:
-            self._end_call(tickets)
+            self._end_call(requests)
         if completion.finish_reason == "error":
             raise RuntimeError(f"the request failed: {completion.stop_reason}")
 
-    def _end_call(self, tickets: list[Ticket]) -> None:
+    def _end_call(self, requests: list[Any]) -> None:
         if self._held:
-            self._executor.end_call(tickets)
+            self.executor.end_call(requests)
 
 
-def _close(held: list[Executor]) -> None:
+def _close(held: list[Executor[Any]]) -> None:
     held.pop().close()

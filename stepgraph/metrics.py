@@ -77,7 +77,7 @@ class _DurationHistogram:
 
 
 @dataclass
-class Acceptance:
+class SpecDecodeStats:
     """Owns the counters of speculative decoding."""
 
     by_position: list[int]
@@ -104,7 +104,7 @@ class Acceptance:
 
 
 @dataclass
-class Totals:
+class EngineStats:
     """Owns an engine's token counters, finish reasons and latency histograms."""
 
     prompt_tokens: int = 0
@@ -146,7 +146,7 @@ class Totals:
         ]
 
 
-def merged(reports: list[list[Metric]]) -> list[Metric]:
+def merge_reports(reports: list[list[Metric]]) -> list[Metric]:
     """Combine the reports of data-parallel replicas: average the fractions, and add the rest."""
     if len(reports) == 1:
         return reports[0]

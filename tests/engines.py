@@ -1,5 +1,6 @@
 """Small engines, and what tests ask of them."""
 
+import collections
 import contextlib
 import os
 import random
@@ -11,6 +12,7 @@ from pathlib import Path
 import torch
 
 from stepgraph import LLM, SamplingParams
+from stepgraph.runtime.engine.raw_request import raw_requests
 from tests.checkpoints import VOCAB_SIZE
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +53,37 @@ def tokens_of(outputs):
 
 def metric(llm, name):
     return sum(x.value for x in llm.get_metrics() if x.name == f"stepgraph:{name}")
+
+
+def engine_of(llm):
+    """The `Engine` that `build` made for an `LLM` in this process. Its parts are the seams."""
+    return llm.executor.engine
+
+
+def run_ahead(llm, steps=3):
+    """Keep so many steps in flight, as on a GPU. A CPU engine has one."""
+    engine_of(llm).core.max_steps_in_flight = steps
+
+
+def fill_kv_cache_with_nan(llm):
+    """So that reading an entry that was never written shows."""
+    for tensor in engine_of(llm).cache.tensors:
+        tensor.fill_(torch.nan)
+
+
+def graphs_of(llm):
+    return engine_of(llm).core.runner.graphs.captured_graphs
+
+
+def prepare_requests(llm, prompts, params):
+    """Checked requests, for a `Driver`."""
+    return llm.executor.prepare(raw_requests(prompts, params, params_name="sampling_params"))
+
+
+def finish_requests(llm, requests):
+    output_queue = collections.deque()
+    llm.executor.submit(requests, output_queue)
+    return [llm.executor.next_output(output_queue)[1] for _ in requests]
 
 
 @contextlib.contextmanager

@@ -54,7 +54,7 @@ def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[T
 
 def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
     weight = projection.weight
-    block_k = triton.next_power_of_2(weight.inputs)
+    block_k = triton.next_power_of_2(weight.in_features)
     max_registers = 128 if weight.bits >= 16 else 32
     for block_n, num_warps in itertools.product((1, 2, 4, 8, 16, 32), (2, 4, 8)):
         # The 32-bit registers that each of a warp's 32 threads needs for the weight's tile.
@@ -66,7 +66,7 @@ def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
         tile_counts = {1}
         if weight.bits == 4:
             for num_programs in (264, 396, 528, 792):  # 2, 3, 4 and 6 for each SM
-                tile_counts.add(triton.cdiv(weight.lines, block_n * num_programs))
+                tile_counts.add(triton.cdiv(weight.num_rows, block_n * num_programs))
         for tiles_per_program in sorted(tile_counts):
             yield GemvTiles(block_n, num_warps, tiles_per_program)
 
@@ -93,12 +93,12 @@ def _dense_gemms(
     combinations = itertools.product(block_ms, (16, 32, 64, 128), _DENSE_PIPELINES, split_ks)
     for block_m, block_n, (block_k, num_stages), split_k in combinations:
         tiling = GemmTiles(block_m, block_n, block_k, num_stages, split_k)
-        num_programs = triton.cdiv(num_tokens, block_m) * weight.lines // block_n * split_k
+        num_programs = triton.cdiv(num_tokens, block_m) * weight.num_rows // block_n * split_k
         if (
             _fits_shared_memory(tiling)
             and 2 * block_n >= block_m
             and 60 <= num_programs <= max_programs
-            and weight.inputs % (split_k * block_k) == 0
+            and weight.in_features % (split_k * block_k) == 0
         ):
             yield tiling
 

@@ -52,8 +52,8 @@ def report(title: str, work: Callable[[], object], num_steps: int) -> None:
 
 def report_decode(llm: LLM, batch_size: int, context_len: int, **sampling: object) -> None:
     title = f"decode {batch_size}x{context_len} {sampling}"
-    with decoding(llm, batch_size, context_len, **sampling) as engine:
-        report(title, partial(advance, engine, _DECODE_STEPS), _DECODE_STEPS)
+    with decoding(llm, batch_size, context_len, **sampling) as driver:
+        report(title, partial(advance, driver, _DECODE_STEPS), _DECODE_STEPS)
 
 
 def report_prefill(llm: LLM, prompt_len: int) -> None:

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels import batch as layout
-from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation
-from stepgraph.kernels.batch import Batch, Draws, Scoring, SlotState
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
+from stepgraph.kernels.batch import Batch, SampleRows, ScoreParams, SlotState
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.platforms import find_platform
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 
 DEVICE = "cuda"
 MAX_POSITIONS = 32768
@@ -44,10 +44,10 @@ class LayerChain:
         self._bits = bits
         self.hidden_size = config["hidden_size"]
         self.num_heads = config["num_attention_heads"]
-        self.kv_heads = config.get("num_key_value_heads", self.num_heads)
-        self.head_size = config.get("head_dim", self.hidden_size // self.num_heads)
-        self.cached_shape = (2, self.kv_heads, self.head_size)  # of one token's key and value
-        self._qkv_size = (self.num_heads + 2 * self.kv_heads) * self.head_size
+        self.num_kv_heads = config.get("num_key_value_heads", self.num_heads)
+        self.head_dim = config.get("head_dim", self.hidden_size // self.num_heads)
+        self.cached_shape = (2, self.num_kv_heads, self.head_dim)  # of one token's key and value
+        self._qkv_size = (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
         self._gated = "intermediate_size" in config
         self._intermediate_size = config["intermediate_size" if self._gated else "ffn_dim"]
 
@@ -58,14 +58,14 @@ class LayerChain:
 
         self._graph: torch.cuda.CUDAGraph | None = None
         norm_weight = normal(self.hidden_size)
-        qk_norm_weight = normal(self.head_size)
+        qk_norm_weight = normal(self.head_dim)
         if self._gated:
             self._norm = Norm("rms", norm_weight, None, 1e-6)
-            cos_sin = normal(MAX_POSITIONS, self.head_size).float()
-            self._rotation = Rotation(cos_sin, qk_norm_weight, qk_norm_weight, 1e-6)
+            cos_sin = normal(MAX_POSITIONS, self.head_dim).float()
+            self._rotation = RopeParams(cos_sin, qk_norm_weight, qk_norm_weight, 1e-6)
         else:
             self._norm = Norm("layer", norm_weight, norm_weight, 1e-5)
-            self._rotation = NO_ROTATION
+            self._rotation = NO_ROPE
 
     def prepare(self, requests: Requests) -> None:
         """Make the KV caches, work lists and activations for a step of `requests`."""
@@ -84,7 +84,7 @@ class LayerChain:
         entries = [(num_requests, 0)]
         entries += [(slot, query_len) for slot, (_, query_len) in enumerate(requests)]
         schedule = torch.tensor(entries, dtype=torch.int32, device=DEVICE)
-        samples = Draws(_int_zeros(num_requests), _int_zeros(num_requests))
+        samples = SampleRows(_int_zeros(num_requests), _int_zeros(num_requests))
         token_ids = _int_zeros(num_tokens)
 
         kernels = find_platform("triton")
@@ -92,7 +92,7 @@ class LayerChain:
             last_indices = _int_zeros(num_requests)
             kernels.prepare_inputs(schedule, state, token_ids, self._batch, samples, last_indices)
         else:
-            kernels.prepare_spans(schedule, state, Span(), token_ids, self._batch, samples)
+            kernels.prepare_spans(schedule, state, QueryRange(), token_ids, self._batch, samples)
         self._residual = normal(num_tokens, self.hidden_size)
         self._qkv = normal(num_tokens, self._qkv_size)
 
@@ -130,9 +130,9 @@ class LayerChain:
     def _attend(self, qkv: Tensor, cache: Tensor) -> Tensor:
         attend = find_platform("triton").store_and_attend
         assert attend
-        heads = qkv.unflatten(1, (-1, self.head_size))
-        q, k, v = heads.split([self.num_heads, self.kv_heads, self.kv_heads], 1)
-        return attend(q, k, v, self._rotation, cache, self._batch, Scoring(0.1)).flatten(1)
+        heads = qkv.unflatten(1, (-1, self.head_dim))
+        q, k, v = heads.split([self.num_heads, self.num_kv_heads, self.num_kv_heads], 1)
+        return attend(q, k, v, self._rotation, cache, self._batch, ScoreParams(0.1)).flatten(1)
 
     def _make_batch(
         self, num_requests: int, num_tokens: int, max_blocks: int, is_prefill: bool
@@ -184,7 +184,7 @@ class LayerChain:
         up_rows = 2 * self._intermediate_size if self._gated else self._intermediate_size
         return {
             "qkv": linear(self._qkv_size, self.hidden_size),
-            "out": linear(self.hidden_size, self.num_heads * self.head_size),
+            "out": linear(self.hidden_size, self.num_heads * self.head_dim),
             "up": linear(up_rows, self.hidden_size, "silu" if self._gated else "relu"),
             "down": linear(self.hidden_size, self._intermediate_size),
         }

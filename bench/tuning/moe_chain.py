@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from bench.tuning.layer_chain import MAX_POSITIONS, LayerChain, normal
-from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.platforms import find_platform
@@ -22,7 +22,7 @@ class MoEChain(LayerChain):
             rows_per_head = config["qk_nope_head_dim"] + config["v_head_dim"]
             cos_sin = normal(MAX_POSITIONS, rope_dim).float()
             kv_b_proj = normal(self.num_heads * rows_per_head, kv_lora_rank, scale=0.04)
-            self._mla = Latent(normal(kv_lora_rank), 1e-6, cos_sin, True, kv_b_proj)
+            self._mla = MLAParams(normal(kv_lora_rank), 1e-6, cos_sin, True, kv_b_proj)
             self.cached_shape = (1, 1, kv_lora_rank + rope_dim)
 
     def run(self) -> None:

@@ -30,9 +30,9 @@ from stepgraph.kernels import tiles
 
 PROJECTIONS = ("up", "down", "qkv", "out")
 _ATTENTION_RULES = {
-    "decode": ("for_decode", "for_latent_decode"),
-    "prefill": ("for_prefill", "for_latent_prefill"),
-    "verify": ("for_spans",),
+    "decode": ("for_decode", "for_mla_decode"),
+    "prefill": ("for_prefill", "for_mla_prefill"),
+    "verify": ("for_verify",),
 }
 """The functions of `tiles.py` that choose each attention kernel's tiles."""
 

@@ -12,7 +12,7 @@ from typing import Any
 from stepgraph.config import EngineConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import computation_fields
-from stepgraph.models.quantization.schemes import config_with_scheme
+from stepgraph.models.quantization.schemes import read_config_with_quantization
 
 _TOKENIZER_FILES = (
     "tokenizer.json",
@@ -30,7 +30,7 @@ _THREADS = 16
 def model_checksums(config: EngineConfig) -> dict[str, str]:
     """Checksums of the files' contents, so moving a model's folder does not change them."""
     checkpoint = Checkpoint(config.model, config.revision)
-    fields = config_with_scheme(checkpoint, config.quantization)
+    fields = read_config_with_quantization(checkpoint, config.quantization)
     # These two do not change a forward pass, but the engine takes its defaults from them.
     defaults = [fields.get("eos_token_id"), fields.get("dtype") or fields.get("torch_dtype")]
     checksums = {

@@ -37,5 +37,7 @@ def stock_compiled(
 
     with contextlib.ExitStack() as stack:
         with folders.inductor_folders():  # importing Dynamo creates Inductor's folder
-            compiled = stack.enter_context(torch_private.compiled_apart(forward, backend=backend))
+            compiled = stack.enter_context(
+                torch_private.compiled_in_isolation(forward, backend=backend)
+            )
         yield run

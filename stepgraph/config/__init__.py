@@ -247,8 +247,12 @@ class EngineConfig:
     devices: list[int] | None = None
 
     @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
     def world_size(self) -> int:
-        return self.tensor_parallel_size * self.pipeline_parallel_size * self.data_parallel_size
+        return self.ranks_per_replica * self.data_parallel_size
 
     @property
     def starts_workers(self) -> bool:

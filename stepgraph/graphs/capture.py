@@ -15,15 +15,21 @@ from stepgraph.kernels.eager import is_eager_op
 from stepgraph.kernels.graph_breaks import active_capture
 
 
+class RetryCapture(Exception):
+    """Raised by captured code that has failed, and will stay out of the graph the next time."""
+
+
 @dataclass(frozen=True)
-class Recording:
+class CapturedGraph:
     """Owns the CUDA graphs of one function: a single graph, or segments around eager calls."""
 
     replay: Callable[[], None]
     num_segments: int
 
 
-def capture_graph(function: Callable[[], None], pool: Any, breaks: Collection[str]) -> Recording:
+def capture_graph(
+    function: Callable[[], None], pool: Any, breaks: Collection[str]
+) -> CapturedGraph:
     """Capture on the current stream. `@eager` functions and the operations in `breaks` stay out.
 
     `function` must be safe to repeat: up to each break it is also run, so that the eager call
@@ -48,8 +54,8 @@ def capture_graph(function: Callable[[], None], pool: Any, breaks: Collection[st
             action()
 
     if len(actions) == 1:
-        return Recording(replay=actions[0], num_segments=1)
-    return Recording(replay=replay, num_segments=(len(actions) + 1) // 2)
+        return CapturedGraph(replay=actions[0], num_segments=1)
+    return CapturedGraph(replay=replay, num_segments=(len(actions) + 1) // 2)
 
 
 class _SegmentedCapture:

@@ -1,5 +1,6 @@
 """An engine's graphs, each captured when a step first needs it."""
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -7,7 +8,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 
 from stepgraph.compile.counters import compilation_counter
-from stepgraph.graphs.capture import Recording, capture_graph
+from stepgraph.graphs.capture import CapturedGraph, RetryCapture, capture_graph
 from stepgraph.graphs.keys import GraphPolicy, StepKey
 
 
@@ -24,20 +25,20 @@ class GraphDispatcher:
         self._device = device
         self._splitting_ops = splitting_ops
         self._pool: object = None
-        self.recordings: dict[StepKey, Recording] = {}
+        self.captured_graphs: dict[StepKey, CapturedGraph] = {}
         self.pool_bytes = 0
         """The first capture allocates this as one block, so capture order causes no growth."""
-        self.seconds = 0.0
+        self.capture_seconds = 0.0
         """Time spent capturing so far."""
-        self.bytes_taken = 0
+        self.capture_bytes = 0
         """GPU memory that captures have used so far, the driver's own allocations included."""
 
     def find(self, key: StepKey) -> Callable[[], None] | None:
         """The function that replays this key's graph, if it has been captured."""
-        recording = self.recordings.get(key)
-        return recording.replay if recording else None
+        captured = self.captured_graphs.get(key)
+        return captured.replay if captured else None
 
-    def play(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
+    def replay_or_run(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
         """Replay the key's graph, capturing it first if needed. A key without one runs eagerly.
 
         Capturing calls `run` extra times on a real step's inputs, so it must be idempotent.
@@ -45,27 +46,29 @@ class GraphDispatcher:
         if not key.graphed:
             run(key)
             return
-        replay = self.find(key) or self.prepare_all([key], run)[0]
+        replay = self.find(key) or self.capture_missing([key], run)[0]
         replay()
 
-    def prepare_all(
+    def capture_missing(
         self, keys: Sequence[StepKey], run: Callable[[StepKey], None]
     ) -> list[Callable[[], None]]:
         """Capture the missing graphs, and return each key's replay function.
 
         `run` must have no effect on any request.
         """
-        missing = [key for key in keys if key not in self.recordings]
+        missing = [key for key in keys if key not in self.captured_graphs]
         if missing:
             compilation_counter.num_gpu_runner_capture_triggers += 1
             started = time.perf_counter()
             free_before, _ = torch.cuda.mem_get_info(self._device)
             for key in missing:
-                self._capture(key, run)
-            self.seconds += time.perf_counter() - started
+                while key not in self.captured_graphs:
+                    with contextlib.suppress(RetryCapture):
+                        self._capture(key, run)
+            self.capture_seconds += time.perf_counter() - started
             free_after, _ = torch.cuda.mem_get_info(self._device)
-            self.bytes_taken += max(0, free_before - free_after)
-        return [self.recordings[key].replay for key in keys]
+            self.capture_bytes += max(0, free_before - free_after)
+        return [self.captured_graphs[key].replay for key in keys]
 
     def _capture(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
         run(key)  # compiles and loads kernels, which a capture may not do
@@ -82,11 +85,11 @@ class GraphDispatcher:
         stream.wait_stream(caller_stream)
         try:
             with torch.cuda.stream(stream):
-                self.recordings[key] = capture_graph(step, pool, breaks)
+                self.captured_graphs[key] = capture_graph(step, pool, breaks)
         finally:
             caller_stream.wait_stream(stream)
         self._pool = pool
-        compilation_counter.num_cudagraph_captured += self.recordings[key].num_segments
+        compilation_counter.num_cudagraph_captured += self.captured_graphs[key].num_segments
 
 
 @functools.cache

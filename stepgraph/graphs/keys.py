@@ -13,10 +13,10 @@ _PADDING_LIMIT = 256
 class StepKey(NamedTuple):
     """The padded shape of a whole step, or of its forward or sampler alone. It names one graph."""
 
-    tokens: int  # 0 leaves the forward out
-    rows: int  # batch rows, one per request
+    num_tokens: int  # 0 leaves the forward out
+    num_rows: int  # batch rows, one per request
     decode: bool  # whether every row is a decode row
-    level: int | None  # how much of the sampler runs; None leaves it out
+    sampler_level: int | None  # how much of the sampler runs; None leaves it out
     graphed: bool  # False if this shape runs without a graph
     decode_query_len: int = 1  # of a decode row, draft tokens included
     part: str = ""  # names a feature's own graph for a step of this shape, such as a drafter's
@@ -26,8 +26,8 @@ class StepKey(NamedTuple):
 class _StepShape(NamedTuple):
     """An unpadded step, and whether its sampler runs apart from its forward."""
 
-    tokens: int
-    rows: int
+    num_tokens: int
+    num_rows: int
     decode: bool
     decode_query_len: int = 1
     split: bool = False
@@ -65,10 +65,10 @@ class GraphPolicy:
             padded_rows = self._pad(num_rows)
             num_rows = min(padded_rows or num_rows, max_rows)
             return StepKey(
-                tokens=num_rows * decode_query_len,
-                rows=num_rows,
+                num_tokens=num_rows * decode_query_len,
+                num_rows=num_rows,
                 decode=True,
-                level=None,
+                sampler_level=None,
                 graphed=padded_rows is not None,
                 decode_query_len=decode_query_len,
             )
@@ -77,10 +77,12 @@ class GraphPolicy:
             padded_tokens = self._pad(num_tokens)
             if padded_tokens:
                 num_rows = min(padded_tokens, max_rows)
-                return StepKey(padded_tokens, num_rows, decode=False, level=None, graphed=True)
+                return StepKey(
+                    padded_tokens, num_rows, decode=False, sampler_level=None, graphed=True
+                )
 
         num_rows = min(self._pad(num_rows) or num_rows, max_rows)
-        return StepKey(num_tokens, num_rows, decode=False, level=None, graphed=False)
+        return StepKey(num_tokens, num_rows, decode=False, sampler_level=None, graphed=False)
 
     def keys_for(
         self,
@@ -98,28 +100,28 @@ class GraphPolicy:
         """
         forward = self.forward_key(num_tokens, num_rows, decode, decode_query_len)
         if decode and not split:
-            return (forward._replace(level=level),)
+            return (forward._replace(sampler_level=level),)
         padded_rows = self._pad(num_rows)
         sampler = StepKey(
-            tokens=0,
-            rows=min(padded_rows or num_rows, self._max_rows[decode_query_len]),
+            num_tokens=0,
+            num_rows=min(padded_rows or num_rows, self._max_rows[decode_query_len]),
             decode=False,
-            level=level,
+            sampler_level=level,
             graphed=padded_rows is not None,
             decode_query_len=decode_query_len,
         )
         return forward, sampler
 
-    def forwards(self) -> list[StepKey]:
+    def forward_keys(self) -> list[StepKey]:
         """The key of every forward that has a graph, and warm-up keys for those that have none."""
-        keys = self.all_keys([0], split=True) + self.ungraphed_samples([0])
-        return [key for key in keys if key.level is None]
+        keys = self.all_keys([0], split=True) + self.ungraphed_warmup_keys([0])
+        return [key for key in keys if key.sampler_level is None]
 
     def all_keys(self, levels: Sequence[int], split: bool) -> list[StepKey]:
         """Every graph that a step could ask for, largest first."""
         return [key for key in self._keys_at(self.sizes, levels, split) if key.graphed]
 
-    def ungraphed_samples(self, levels: Sequence[int]) -> list[StepKey]:
+    def ungraphed_warmup_keys(self, levels: Sequence[int]) -> list[StepKey]:
         """Keys that, between them, run every kernel that a step without a graph could."""
         # The largest step below each capture size that is too small to be padded up to it.
         unpadded = [size - _PADDING_LIMIT for size in self.sizes if size > _PADDING_LIMIT]
@@ -134,7 +136,7 @@ class GraphPolicy:
 
     def _keys_at(self, sizes: Sequence[int], levels: Sequence[int], split: bool) -> list[StepKey]:
         """The distinct keys of steps with each of `sizes` tokens or rows, largest first."""
-        shapes = [_StepShape(size, rows=1, decode=False) for size in sizes]
+        shapes = [_StepShape(size, num_rows=1, decode=False) for size in sizes]
         for query_len, max_rows in self._max_rows.items():
             for num_rows in {min(size, max_rows) for size in sizes}:
                 decode_shape = _StepShape(
@@ -176,7 +178,7 @@ def default_capture_sizes(largest: int) -> list[int]:
     return [size for size in sizes if size < largest] + [largest]
 
 
-def sample_sizes(largest: int) -> list[int]:
+def kernel_warmup_sizes(largest: int) -> list[int]:
     """The token counts at which a kernel may change its tile sizes, which warm-up must run."""
     powers_of_two = [2**n for n in range(9, largest.bit_length())]
     sizes = [1, 2, 3, 4, 8, *range(16, 257, 16), *powers_of_two]

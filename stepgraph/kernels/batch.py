@@ -120,7 +120,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SampleRows:
     """The request and position that each row of logits is sampled for."""
 
     slots: Tensor  # [logit rows] -1 where nothing is sampled: padding, or an unfinished prompt
@@ -128,7 +128,7 @@ class Draws:
     width: int = 1  # consecutive logit rows per request: the query length in a verify step
 
 
-class Scoring(NamedTuple):
+class ScoreParams(NamedTuple):
     """How the dot product of a query and a key becomes an attention score."""
 
     scale: float  # the softmax scale

@@ -13,15 +13,15 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    capped,
-    fold,
-    for_cache,
-    nothing_seen,
-    padded_head_size,
+    apply_softcap,
+    cast_query_for_cache,
+    online_softmax_init,
+    online_softmax_update,
+    padded_head_dim,
 )
 from stepgraph.kernels.attention.paged import rotate_and_store
-from stepgraph.kernels.attention.paged_reference import Rotation
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.attention.paged_reference import RopeParams
+from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_norm
 from stepgraph.kernels.linear.projection import permute_for_act_order
@@ -50,15 +50,15 @@ def store_and_attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    rotation: Rotation,
+    rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: ScoreParams,
 ) -> Tensor:
     query = rotate_and_store(query, key, value, rotation, cache, batch)
     num_tokens, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     tiling = tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
     output = query.new_empty(query.shape)
     _batch_invariant_attention[(num_tokens * num_kv_heads,)](
@@ -81,9 +81,9 @@ def store_and_attend(
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
         BLOCK_M=max(16, triton.next_power_of_2(num_heads // num_kv_heads)),
-        BLOCK_N=tiling.keys,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        BLOCK_N=tiling.block_n,
+        num_warps=tiling.num_warps,
+        num_stages=tiling.num_stages,
         **pdl_options(),
     )
     return output
@@ -154,8 +154,8 @@ def _batch_invariant_attention(
 
         q_mask = mask_m[:, None] & (offs_d < HEAD_DIM)
         q_ptrs = q_ptr + tokens * q_token_stride + heads * q_head_stride + offs_d
-        q = for_cache(tl.load(q_ptrs, mask=q_mask, other=0.0), cache_ptr)
-        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        q = cast_query_for_cache(tl.load(q_ptrs, mask=q_mask, other=0.0), cache_ptr)
+        acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
         # A tile of keys that is fully masked for a query leaves that query's state unchanged. So it
         # does not matter which other queries share its tile.
         for n_start in range(kv_start // BLOCK_N * BLOCK_N, kv_end, BLOCK_N):
@@ -168,13 +168,13 @@ def _batch_invariant_attention(
             k = tl.load(k_ptrs, mask=kv_mask, other=0.0).to(q.dtype)
             v = tl.load(k_ptrs + V_OFFSET, mask=kv_mask, other=0.0).to(q.dtype)
 
-            scores = capped(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
+            scores = apply_softcap(tl.dot(q, tl.trans(k), input_precision="ieee") * scale, SOFTCAP)
             distance = q_positions[:, None] - offs_n[None, :]
             visible = distance >= 0
             if WINDOW:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-            acc, row_max, row_sum = fold(scores, v, acc, row_max, row_sum)
+            acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
 
         row_sum = tl.where(mask_m, row_sum, 1.0)
         out_ptrs = out_ptr + (tokens * NUM_HEADS + heads) * HEAD_DIM + offs_d

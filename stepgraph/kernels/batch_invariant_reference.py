@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.attention import paged_reference
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear import lora_reference, projection_reference
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 
@@ -41,12 +41,12 @@ def store_and_attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    rotation: paged_reference.Rotation,
+    rotation: paged_reference.RopeParams,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: ScoreParams,
 ) -> Tensor:
-    query, key = paged_reference.apply_rotation(query, key, rotation, batch.positions)
+    query, key = paged_reference.apply_qk_norm_and_rope(query, key, rotation, batch.positions)
     paged_reference.write_cache(key, value, cache, batch)
     output = query.new_zeros(query.shape)
     for token, (slot, position) in enumerate(zip(batch.owners, batch.positions, strict=True)):

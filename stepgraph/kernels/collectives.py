@@ -1,6 +1,6 @@
 """Collectives, as operations that compiled code can call and CUDA graphs can hold.
 
-Compiled code can pass nothing but constants, so a group goes by its members' ranks.
+Compiled code can pass only tensors and constants, so it names a process group by its ranks.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,25 +10,28 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from stepgraph.kernels.attention.ops import define_op
+from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.eager import outside_graphs
 
 
 class ProcessGroups(NamedTuple):
+    """The process groups of one set of ranks."""
+
     world: Any
-    """They last only as long as this default group."""
-    host: Any
-    """A gloo group."""
-    card: Any
-    """An NCCL group. Without one, as for ranks that share a card, tensors go through the host."""
+    """The default group. The others last only as long as it does."""
+    gloo: Any
+    nccl: Any
+    """None if two of the ranks share a GPU. Tensors then go through the host."""
 
 
-open_channels: dict[tuple[int, ...], ProcessGroups] = {}
+process_groups: dict[tuple[int, ...], ProcessGroups] = {}
+"""By their ranks. Like torch.distributed's own table, it belongs to the process."""
 
 
 def all_reduce(x: Tensor, ranks: list[int]) -> Tensor:
     def run(own: Tensor, group: Any) -> Tensor:
-        dist.all_reduce(total := own.clone(), group=group)
+        total = own.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     return _communicate(run, x, ranks)
@@ -48,40 +51,46 @@ def all_gather_columns(x: Tensor, ranks: list[int]) -> Tensor:
 
 
 def reduce_scatter_rows(x: Tensor, ranks: list[int]) -> Tensor:
-    """The opposite of `all_gather_rows`."""
-
     def run(whole: Tensor, group: Any) -> Tensor:
         parts = list(whole.chunk(len(ranks)))
-        dist.reduce_scatter(own := torch.empty_like(parts[0]), parts, group=group)
+        own = torch.empty_like(parts[0])
+        dist.reduce_scatter(own, parts, group=group)
         return own
 
     return _communicate(run, x, ranks)
 
 
 def _communicate(run: Callable[[Tensor, Any], Tensor], x: Tensor, ranks: Sequence[int]) -> Tensor:
-    channels, x = open_channels[tuple(ranks)], x.contiguous()
-    if x.is_cuda and channels.card:
-        return run(x, channels.card)
-    return outside_graphs(lambda x: run(x.cpu(), channels.host).to(x.device))(x)
+    groups = process_groups[tuple(ranks)]
+    x = x.contiguous()
+    if x.is_cuda and groups.nccl:
+        return run(x, groups.nccl)
+
+    def through_host(x: Tensor) -> Tensor:
+        return run(x.cpu(), groups.gloo).to(x.device)
+
+    return outside_graphs(through_host)(x)
 
 
 def _send_to_next_stage(x: Tensor, send_buffer: Tensor) -> None:
+    """`PipelineStage` sends the buffer after the step."""
     send_buffer[: len(x)] = x
 
 
 def _recv_from_previous_stage(like: Tensor, recv_buffer: Tensor) -> Tensor:
+    """`PipelineStage` has filled the buffer before the step."""
     return recv_buffer[: len(like)].clone()
+
+
+def _like_input(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
 
 
 def _like_gathered(x: Tensor, ranks: list[int]) -> Tensor:
     return x.new_empty((x.shape[0], len(ranks) * x.shape[1]))
 
 
-define_op("stepgraph::all_reduce", all_reduce, lambda x, _: x.new_empty(x.shape))
+define_op("stepgraph::all_reduce", all_reduce, _like_input)
 define_op("stepgraph::all_gather_columns", all_gather_columns, _like_gathered)
 define_op("stepgraph::send_to_next_stage", _send_to_next_stage, lambda *_: None, ("send_buffer",))
-define_op(
-    "stepgraph::recv_from_previous_stage",
-    _recv_from_previous_stage,
-    lambda x, _: x.new_empty(x.shape),
-)
+define_op("stepgraph::recv_from_previous_stage", _recv_from_previous_stage, _like_input)

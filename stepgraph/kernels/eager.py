@@ -8,7 +8,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from stepgraph.kernels.attention.ops import define_op
+from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.graph_breaks import breakable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

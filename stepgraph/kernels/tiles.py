@@ -39,18 +39,18 @@ class GemmTiles(NamedTuple):
 class DecodeTiles(NamedTuple):
     """The launch configuration of an attention kernel whose queries all fit in one tile."""
 
-    keys: int  # key positions
-    warps: int
-    stages: int
+    block_n: int  # key positions
+    num_warps: int
+    num_stages: int
 
 
 class PrefillTiles(NamedTuple):
     """The launch configuration of an attention kernel that tiles its queries too."""
 
-    queries: int  # query positions
-    keys: int  # key positions
-    warps: int
-    stages: int
+    block_m: int  # query positions
+    block_n: int  # key positions
+    num_warps: int
+    num_stages: int
 
 
 _FLOAT32_GEMM = GemmTiles(block_m=16, block_n=32, block_k=64, num_stages=2)
@@ -65,7 +65,7 @@ def for_linear(
     is_quantized = weight.scales is not None
     is_large = not is_quantized and weight.data.nbytes >= 2**25
     # An MoE router's weight has too few rows to fill the GPU with the usual GEMM tiles.
-    is_router = not is_quantized and weight.lines <= min(256, K // 8)
+    is_router = not is_quantized and weight.num_rows <= min(256, K // 8)
     if num_tokens <= (32 if is_router else 2) and K <= _MAX_GEMV_K:
         return _for_gemv(projection, num_tokens)
     if x.itemsize > 2 or num_tokens > (64 if is_large else 256):
@@ -77,7 +77,7 @@ def for_linear(
     block_m = min(64, max(16, triton.next_power_of_2(num_tokens)))
     block_n = 64
     block_k, num_stages = _block_k_and_stages(x, projection, allow_split_k)
-    num_n_tiles = triton.cdiv(weight.lines, block_n)
+    num_n_tiles = triton.cdiv(weight.num_rows, block_n)
     if allow_split_k:
         # Dequantizing takes time, so a quantized weight gets several programs on each SM.
         target_programs = 4 * _NUM_SMS if is_quantized else _NUM_SMS
@@ -120,7 +120,7 @@ def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
         return _FLOAT32_GEMM
     num_tokens = len(x) if len(x) <= 256 else triton.next_power_of_2(len(x))
     num_stages = 8 if _has_large_shared_memory() else 4
-    num_n_tiles = triton.cdiv(projection.weight.lines, 64)
+    num_n_tiles = triton.cdiv(projection.weight.num_rows, 64)
     for block_m in (16, 32, 64, 128):
         num_programs = num_n_tiles * triton.cdiv(num_tokens, block_m)
         if num_tokens <= min(block_m, 64) or num_programs <= _NUM_SMS:
@@ -133,7 +133,10 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
     num_tokens = len(x)
     num_experts = len(projection.weight.data)
     # The up projection's K is the down projection's N, so both come to the same answer here.
-    if num_tokens <= 2 and max(projection.weight.inputs, projection.out_features) <= _MAX_GEMV_K:
+    if (
+        num_tokens <= 2
+        and max(projection.weight.in_features, projection.out_features) <= _MAX_GEMV_K
+    ):
         return _for_gemv(projection, num_tokens=1)
     if x.itemsize > 2:
         return _FLOAT32_GEMM
@@ -152,13 +155,13 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
 
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     weight = projection.weight
-    block_k = triton.next_power_of_2(weight.inputs)
+    block_k = triton.next_power_of_2(weight.in_features)
     has_short_rows = block_k <= 8192
     if weight.bits == 4:
         block_n = min(32, max(2, 32768 // block_k))
         if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
             return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
-        num_tiles = triton.cdiv(weight.lines, block_n)
+        num_tiles = triton.cdiv(weight.num_rows, block_n)
         resident_programs = (4 if has_short_rows else 3) * _NUM_SMS
         tiles_per_program = 1
         if num_tiles >= 2 * resident_programs:
@@ -175,26 +178,28 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
 def for_decode(num_requests: int, num_heads: int, key_bytes: int) -> DecodeTiles:
     if key_bytes > 256:
         block_n = max(16, 16384 // key_bytes)
-        return DecodeTiles(keys=block_n, warps=4, stages=3 if key_bytes <= 1024 else 1)
+        return DecodeTiles(block_n=block_n, num_warps=4, num_stages=3 if key_bytes <= 1024 else 1)
     if num_requests > 2:
-        return DecodeTiles(keys=64, warps=2, stages=7 if _has_large_shared_memory() else 3)
+        return DecodeTiles(
+            block_n=64, num_warps=2, num_stages=7 if _has_large_shared_memory() else 3
+        )
     # There is little to read. Small programs leave room on the SMs for the next kernel, which PDL
     # starts early, to load its weights.
     if key_bytes == 256 and num_heads <= 16:
-        return DecodeTiles(keys=64, warps=2, stages=3)
-    return DecodeTiles(keys=32, warps=1, stages=3)
+        return DecodeTiles(block_n=64, num_warps=2, num_stages=3)
+    return DecodeTiles(block_n=32, num_warps=1, num_stages=3)
 
 
-def for_spans(num_requests: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
+def for_verify(num_requests: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
     """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
     if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
         return for_decode(num_requests, num_heads, key_bytes)
     # Not tuned. More queries get more warps only because they need the registers.
     query_bytes = block_m * key_bytes
     return DecodeTiles(
-        keys=max(16, min(64, 16384 // key_bytes)),
-        warps=4 if query_bytes <= 8192 else 8,
-        stages=3 if query_bytes <= 16384 and key_bytes <= 1024 else 1,
+        block_n=max(16, min(64, 16384 // key_bytes)),
+        num_warps=4 if query_bytes <= 8192 else 8,
+        num_stages=3 if query_bytes <= 16384 and key_bytes <= 1024 else 1,
     )
 
 
@@ -205,30 +210,30 @@ def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     if key_bytes > 1024:
-        return PrefillTiles(queries=16, keys=16, warps=4, stages=1)
+        return PrefillTiles(block_m=16, block_n=16, num_warps=4, num_stages=1)
     block_m = min(64, 32768 // key_bytes) if itemsize == 2 else 32
     block_n = min(block_m, 16384 // key_bytes)
-    return PrefillTiles(queries=block_m, keys=block_n, warps=4, stages=3)
+    return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
 
 
-def for_latent_decode(num_requests: int, itemsize: int) -> DecodeTiles:
+def for_mla_decode(num_requests: int, itemsize: int) -> DecodeTiles:
     if itemsize > 2:
-        return DecodeTiles(keys=16, warps=8, stages=1)
+        return DecodeTiles(block_n=16, num_warps=8, num_stages=1)
     if not _has_large_shared_memory():
-        return DecodeTiles(keys=32, warps=4, stages=2)
+        return DecodeTiles(block_n=32, num_warps=4, num_stages=2)
     if num_requests <= 8:
-        return DecodeTiles(keys=64, warps=8, stages=3)
-    return DecodeTiles(keys=32, warps=4, stages=5)
+        return DecodeTiles(block_n=64, num_warps=8, num_stages=3)
+    return DecodeTiles(block_n=32, num_warps=4, num_stages=5)
 
 
-def for_latent_prefill(itemsize: int) -> PrefillTiles:
+def for_mla_prefill(itemsize: int) -> PrefillTiles:
     if itemsize > 2:
-        return PrefillTiles(queries=16, keys=16, warps=8, stages=1)
+        return PrefillTiles(block_m=16, block_n=16, num_warps=8, num_stages=1)
     # The larger tile fits only on Hopper. Blackwell keeps the operands of `tl.dot` in shared memory
     # too, and overflows it.
     if architecture() == 90:
-        return PrefillTiles(queries=64, keys=64, warps=8, stages=2)
-    return PrefillTiles(queries=32, keys=32, warps=8, stages=2)
+        return PrefillTiles(block_m=64, block_n=64, num_warps=8, num_stages=2)
+    return PrefillTiles(block_m=32, block_n=32, num_warps=8, num_stages=2)
 
 
 def _has_large_shared_memory() -> bool:

@@ -1,112 +1,56 @@
-"""The base class of all models: the interface between a model and the engine."""
+"""The base class of models that can generate."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from stepgraph.kernels.collectives import all_gather_columns
 from stepgraph.kernels.linear.ops import ProjectCall
-from stepgraph.models.config import ModelConfig, check_types, resolve_fields
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.linear import Linear
-from stepgraph.models.layers.moe import unstack_experts
-from stepgraph.models.sharding.shard import Shard
 
-MODEL_PARALLEL_ARGUMENTS = ("tensor_parallel_size", "pipeline_parallel_size")
 PLAIN_DECODER: Mapping[str, tuple[Any, ...]] = {"is_causal": (True,), "per_layer_config": ({},)}
 """A decoder's minimal `supported` table. transformers reads these fields for every architecture."""
 
 
-class CausalLM(nn.Module):
-    """A decoder, built from a `ModelConfig`, whose modules have the checkpoint's names.
+class CausalLM(Backbone):
+    """A decoder: a `Backbone` with an LM head, which its constructor sets as `lm_head`.
 
-    It owns the weights, and the rules that map a checkpoint's config fields and weight names to
-    its own. `forward(tokens, batch)` returns hidden states [num_tokens, hidden_size], and
-    `logits` projects them to the vocabulary.
+    `forward(tokens, batch)` returns hidden states [num_tokens, hidden_size], and `logits` projects
+    them to the vocabulary.
     """
 
     lm_head: Linear
     logit_softcap: float | None = None
-    taps: tuple[int, ...] = ()
+    aux_layers: tuple[int, ...] = ()
     """Layers whose inputs `forward` appends to its result's columns, for an EAGLE-3 drafter."""
-    head_platform: str | None = None
+    lm_head_platform: str | None = None
     """The platform whose kernels run `lm_head`. None means torch's own GEMM."""
 
-    can_be_shared: ClassVar[bool] = True
-    """Whether tensor and pipeline parallelism can split it across ranks."""
-    is_encoder: ClassVar[bool] = False
-    """An encoder runs each prompt in one step, has no KV cache, and returns only embeddings."""
-    modality: ClassVar[str | None] = None
-    """The key of `multi_modal_data` that it accepts."""
-    lacks: ClassVar[tuple[str, ...]] = ()
-    """Arguments of `LLM` that it does not support, and that must keep their defaults."""
-    overflows_float16: ClassVar[bool] = False
-    defaults: ClassVar[Mapping[str, Any]] = {}
-    """Values for fields that config.json omits. A built-in family lists every field it reads."""
-    aliases: ClassVar[Mapping[str, str]] = {}
-    """From an alias to its config field. As in transformers, the alias wins if both are set."""
-    supported: ClassVar[Mapping[str, tuple[Any, ...]]] = {}
-    """From a config field to the values that the model implements. Any other is refused."""
-    checkpoint_prefixes: ClassVar[tuple[str, ...]] = ("model.",)
-    """Prefixes to strip from a checkpoint's weight names, in this order."""
-    renames: ClassVar[Mapping[str, str]] = {}
-    """Substrings to replace in a checkpoint's weight names, in this order."""
-    ignored_weights: ClassVar[tuple[str, ...]] = ()
-    """Suffixes of weight names that some checkpoints hold and the model does not use."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shard = Shard()
-
-    @classmethod
-    def read_config(cls, config: ModelConfig) -> ModelConfig:
-        """Apply `defaults`, `aliases` and `supported`. The constructor receives the result."""
-        fields = resolve_fields(config.fields, cls.defaults, cls.aliases, cls.supported)
-        # Not for a user's class, whose field may be a number by default and a list in the file.
-        if is_built_in(cls):
-            check_types(fields, cls.defaults)
-        return ModelConfig(fields)
-
-    def own_name(self, checkpoint_name: str) -> str | None:
-        """The model's name for one of the checkpoint's tensors, or None to skip the tensor."""
-        if checkpoint_name.endswith(self.ignored_weights):
-            return None
-        name = checkpoint_name
-        for prefix in self.checkpoint_prefixes:
-            name = name.removeprefix(prefix)
-        for old, new in self.renames.items():
-            name = name.replace(old, new)
-        return name
-
-    def own_tensors(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """This rank's shards of one of the checkpoint's tensors, under the model's names."""
-        name = self.own_name(checkpoint_name)
-        if name is None:
-            return
-        for part_name, part in unstack_experts(name, tensor):
-            if self.shard.holds(part_name):
-                yield part_name, self.shard.take(part_name, part)
-
-    def leave_head_out(self) -> None:
+    def skip_lm_head(self) -> None:
         """Do not load `lm_head`. Call it before loading a model whose logits are never needed."""
         self.shard.absent.add("lm_head")
         self.lm_head.bias = None
 
-    def finish_loading(self) -> None:
-        """Called once the weights are on the device."""
+    def example_hidden_state(self) -> Tensor:
+        return self.lm_head.weight[0].repeat(1 + len(self.aux_layers))
+
+    def get_lm_head(self) -> Linear:
+        return self.lm_head
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of `hidden` [num_rows, hidden_size] to `out` [num_rows, vocab_size]."""
         head = self.lm_head
-        if self.taps:
+        if self.aux_layers:
             hidden = hidden[:, : head.shape[1]]
         # With tensor parallelism, each rank computes the logits of its shard of the vocabulary.
         local_logits = out.new_empty((len(out), head.shape[0])) if head.all_gather_ranks else out
-        if self.head_platform:
+        if self.lm_head_platform:
             call = ProjectCall(
-                hidden, data=head.weight, bias=head.bias, platform=self.head_platform
+                hidden, data=head.weight, bias=head.bias, platform=self.lm_head_platform
             )
             local_logits.copy_(torch.ops.stepgraph.project(*call))
         else:
@@ -141,7 +85,3 @@ def output_head(embedding: Embedding, tied: bool) -> Linear:
     if tied:
         head.weight = embedding.weight
     return head
-
-
-def is_built_in(model_class: type[CausalLM]) -> bool:
-    return model_class.__module__.startswith("stepgraph.")

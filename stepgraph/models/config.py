@@ -67,7 +67,7 @@ class ModelConfig:
         return rope
 
     @property
-    def stream_size(self) -> int:
+    def residual_size(self) -> int:
         """The hidden size of the residual stream."""
         return self.get("hidden_size") or self.n_embd
 
@@ -95,7 +95,7 @@ def resolve_fields(
     aliases: Mapping[str, str],
     supported: Mapping[str, tuple[Any, ...]],
 ) -> dict[str, Any]:
-    """Apply a family's three tables, which `CausalLM` describes, to config.json's fields."""
+    """Apply a family's three tables, which `Backbone` describes, to config.json's fields."""
     fields = {**defaults, **stated}
     for alias, name in aliases.items():
         value = fields.pop(alias, None)

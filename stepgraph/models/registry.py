@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from stepgraph.config import checks
-from stepgraph.models.causal_lm import CausalLM, is_built_in
+from stepgraph.models.backbone import Backbone, is_built_in
+from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.bert import Bert, DistilBert, Roberta
 from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
@@ -23,13 +24,13 @@ from stepgraph.models.families.vision_language import Idefics3, Llava, VisionLan
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.layers.attention import CachedLayer
 
-_ENCODERS: dict[str, type[CausalLM]] = {
+_ENCODERS: dict[str, type[Backbone]] = {
     "Bert": Bert,
     "DistilBert": DistilBert,
     "Roberta": Roberta,
     "XLMRoberta": Roberta,
 }
-_architectures: dict[str, type[CausalLM]] = {
+_architectures: dict[str, type[Backbone]] = {
     "DeepseekV2ForCausalLM": DeepSeekV2,
     "DeepseekV3ForCausalLM": DeepSeekV3,
     "Gemma2ForCausalLM": Gemma2,
@@ -88,7 +89,7 @@ def register_model(architecture: str, model_class: type[CausalLM]) -> None:
     _architectures[architecture] = model_class
 
 
-def registered_models() -> dict[str, type[CausalLM]]:
+def registered_models() -> dict[str, type[Backbone]]:
     """The classes that users have registered, by architecture."""
     return {name: cls for name, cls in _architectures.items() if not is_built_in(cls)}
 
@@ -132,7 +133,7 @@ def _canonical_name(architecture: str) -> str:
     return spellings.get(architecture.lower(), architecture)
 
 
-def _first_known_class(architectures: list[str]) -> type[CausalLM] | None:
+def _first_known_class(architectures: list[str]) -> type[Backbone] | None:
     for name in architectures:
         if name in _architectures:
             return _architectures[name]
@@ -146,7 +147,7 @@ def _transformers_decoders() -> Mapping[str, str]:
     return MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
-def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
+def native_model_class(config: ModelConfig) -> type[Backbone] | None:
     """The built-in or registered class for this config, if there is one."""
     names = checks.listed("architectures in config.json", config.get("architectures", []))
     model_class = _first_known_class(names)
@@ -155,9 +156,9 @@ def own_model_class(config: ModelConfig) -> type[CausalLM] | None:
     return model_class
 
 
-def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
+def find_model_class(config: ModelConfig, model_impl: str) -> type[Backbone]:
     """The class to run: a native one, or else the bridge to transformers' code."""
-    native = None if model_impl == "transformers" else own_model_class(config)
+    native = None if model_impl == "transformers" else native_model_class(config)
     if native and not (model_impl == "auto" and _needs_transformers_rope(native, config)):
         return native
     if model_impl in ("auto", "transformers"):
@@ -168,7 +169,7 @@ def find_model_class(config: ModelConfig, model_impl: str) -> type[CausalLM]:
     raise _unsupported_error(config, model_impl)
 
 
-def _needs_transformers_rope(model_class: type[CausalLM], config: ModelConfig) -> bool:
+def _needs_transformers_rope(model_class: type[Backbone], config: ModelConfig) -> bool:
     is_dense = model_class in (Llama, Mistral, Qwen2, Qwen3, Gemma2)
     return is_dense and config.rope["rope_type"] in ("longrope", "proportional")
 
@@ -184,13 +185,13 @@ def _unsupported_error(config: ModelConfig, model_impl: str) -> ValueError:
     )
 
 
-def build_model(model_class: type[CausalLM], config: ModelConfig) -> CausalLM:
+def build_model(model_class: type[Backbone], config: ModelConfig) -> Backbone:
     """Build the model without loading its weights."""
     with torch.random.fork_rng(devices=[]):  # torch's layers use the RNG to initialize weights
         return model_class(config).eval().requires_grad_(False)  # type: ignore[call-arg]
 
 
-def cached_layers(model: CausalLM) -> list[CachedLayer]:
+def cached_layers(model: Backbone) -> list[CachedLayer]:
     """The model's layers that use the KV cache."""
     layers = [module for module in model.modules() if isinstance(module, CachedLayer)]
     if not (layers or model.is_encoder):

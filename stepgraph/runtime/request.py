@@ -1,9 +1,8 @@
 """A request on the host, and its sequences: one for each of its `n` completions."""
 
-from collections.abc import Callable
-from collections.abc import Sequence as Many
+from collections import abc, deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -13,25 +12,47 @@ from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.text.detokenizer import Detokenizer
 from stepgraph.sampling_params import SamplingParams
 
+_LOGPROB_ENTRY_BYTES = 12  # three 32-bit words: token id, logprob and rank
+
 
 class EmbeddingRange(NamedTuple):
-    """Rows that the model reads in place of some tokens' embeddings."""
+    """Input embeddings that the model reads in place of those of `length` consecutive tokens."""
 
     position: int
     length: int
-    fetch: Callable[[int, int], Any]
-    """A tensor of those from one index to another."""
+    fetch: abc.Callable[[int, int], Any]
+    """`fetch(begin, end)` is a tensor [end - begin, hidden_size], counted from `position`."""
+
+
+class TextDelta(NamedTuple):
+    """New text of a streamed request."""
+
+    start: int
+    """Its offset in the completion. After an interrupt, a delta may repeat earlier text."""
+    text: str
+
+
+class OutputConstraint(Protocol):
+    """A grammar's say in where a sequence may end. `index` is the sequence's."""
+
+    def ends_at_stop_id(self, index: int, tokens: np.ndarray) -> bool:
+        """Whether the last token, a stop id, ends the sequence."""
+
+    def is_exhausted(self, index: int, tokens: np.ndarray) -> bool:
+        """Whether the output is complete, and nothing but its end may follow."""
 
 
 class LogprobLog:
-    """A sequence's [positions, width, 3] logprob entries, as they arrive."""
+    """Owns a sequence's logprob entries [positions, width, 3], as they reach the host."""
 
     def __init__(self, width: int) -> None:
-        self.width, self._data = width, bytearray()
+        self.width = width  # the sampled token and its alternatives
+        self._data = bytearray()
 
     def store(self, index: int, entries: np.ndarray) -> None:
-        """Whatever stood at or after `index` was for drafts, or tokens that a preemption took."""
-        self._data[index * self.width * 12 :] = entries[:, : self.width].tobytes()
+        """Replaces all from `index` on: those were of rejected drafts, or of dropped steps."""
+        start = index * self.width * _LOGPROB_ENTRY_BYTES
+        self._data[start:] = entries[:, : self.width].tobytes()
 
     def first(self, count: int) -> np.ndarray:
         return np.frombuffer(self._data, np.int32).reshape(-1, self.width, 3)[:count].copy()
@@ -39,32 +60,44 @@ class LogprobLog:
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """One checked prompt with its settings, from submission until its output is built."""
+
     id: str
     prompt: str | None
     prompt_ids: np.ndarray
-    params: SamplingParams
     priority: int
-    salt: bytes | None
-    """Starts the chain of its block hashes. With None it neither reads nor fills the cache."""
     metrics: RequestMetrics
+    sampling: SamplingParams | None = None
+    pooling: PoolingParams | None = None
+    """A request has `sampling` or `pooling`, by the engine's task."""
+    salt: bytes | None = None
+    """Starts the chain of its block hashes. With None it does not use the prefix cache."""
     sequences: list["Sequence"] = field(default_factory=list)
     feature_state: dict[object, Any] = field(default_factory=dict)
-    """What each feature worked out on submission."""
+    """What each feature's `check` worked out, by feature."""
     num_cached_tokens: int = 0
     prompt_logprobs: np.ndarray | None = None
     has_cache_salt: bool = False
-    """It has a `cache_salt`, so it shares nothing with requests that have another."""
     lora: LoRARequest | None = None
+    constraint: OutputConstraint | None = None
     embeddings: Any = None
-    """A tensor that stands in for the prompt, whose ids are then zeros."""
+    """The caller's `prompt_embeds`. `prompt_ids` are then zeros."""
     media: Any = None
     """What its modality made of `multi_modal_data`."""
     input_embeddings: list[EmbeddingRange] = field(default_factory=list)
-    pooling: PoolingParams | None = None
     pooled: np.ndarray | None = None
     block_contents: list[bytes] = field(default_factory=list)
-    """What the first blocks' hashes must cover besides their tokens."""
-    on_finish: Callable[["Request"], None] | None = None
+    """What the first blocks' hashes must cover besides their tokens, such as images."""
+    output_queue: "deque[Request] | None" = None
+    """Its call's queue, to which it is appended when it has finished."""
+    text_deltas: deque[TextDelta] | None = None
+    """Only a streamed request has them."""
+
+    @property
+    def params(self) -> SamplingParams:
+        """`sampling`, for code that only a request to generate reaches."""
+        assert self.sampling is not None, "a pooling request samples nothing"
+        return self.sampling
 
     @property
     def finished(self) -> bool:
@@ -73,34 +106,31 @@ class Request:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One completion of a request. It is what the scheduler schedules."""
+
     request: Request
     index: int
     tokens: np.ndarray
-    """The prompt and the output so far. Out of date while the sequence holds a slot."""
+    """The prompt and the output so far. While it holds a slot, `Scheduler.tokens_of` is current."""
     max_length: int
-    """The most tokens it may come to, prompt included."""
+    """In tokens, prompt included."""
     order: tuple[int, int] = (0, 0)
     """(priority, arrival). The lowest is admitted first and preempted last."""
     seed: int = 0
     max_cached_tokens: int = 2**31
-    """How many tokens may come from the prefix cache."""
-    is_streamed: bool = False
-    """Its text is needed after every token, not only at the end."""
+    """How many of its tokens may come from the prefix cache."""
     is_scoring: bool = False
-    """It has `max_tokens=0`, and ends once its prompt is scored."""
+    """It has `max_tokens=0`, and ends once its prompt's logprobs are computed."""
     long_rope: bool = False
     """Its keys are rotated with LongRoPE's long factors."""
-
     slot: int = -1
     blocks: list[list[int]] = field(default_factory=list)
-    """By cache group."""
+    """Its block table in each cache group."""
     block_hashes: list[bytes] = field(default_factory=list)
-    cross_attention_blocks: Many[int] = ()
-    """For cross-attention."""
     needs_encoder: bool = False
-    """They were empty when it was admitted."""
-
+    """Its cross-attention blocks were not in the prefix cache when it was admitted."""
     text: Detokenizer | None = None
+    num_streamed_chars: int = 0
     logprobs: LogprobLog | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
@@ -112,4 +142,6 @@ class Sequence:
     @property
     def prefill_length(self) -> int:
         """How many of `tokens` the model reads. To score a token, it reads only those before."""
-        return max(1, len(self.tokens) - 1) if self.is_scoring else len(self.tokens)
+        if self.is_scoring:
+            return max(1, len(self.tokens) - 1)
+        return len(self.tokens)

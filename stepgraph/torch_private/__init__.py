@@ -103,14 +103,16 @@ def trace(
         shape_config.patch(backed_size_oblivious=True),  # type: ignore[attr-defined]
         torch._dynamo.config.patch(automatic_dynamic_shapes=False, specialize_float=True),
         _untraceable_as_value_error(),
-        compiled_apart(function, backend=backend) as compiled,
+        compiled_in_isolation(function, backend=backend) as compiled,
         decompiler,
     ):
         return compiled(*arguments)
 
 
 @contextlib.contextmanager
-def compiled_apart(function: Any, backend: Callable[..., Any]) -> Iterator[Callable[..., Any]]:
+def compiled_in_isolation(
+    function: Any, backend: Callable[..., Any]
+) -> Iterator[Callable[..., Any]]:
     """`torch.compile` on a copy of the code, so engines share no guards or recompile limits."""
     import torch._dynamo
 
@@ -139,7 +141,7 @@ def stock_settings() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def independent_sizes() -> Iterator[None]:
+def flex_compile_settings() -> Iterator[None]:
     """Settings for calling a compiled FlexAttention, which may recompile on any call."""
     import torch._dynamo
     from torch.fx.experimental import _config as shape_config

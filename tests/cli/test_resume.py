@@ -11,7 +11,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from stepgraph.cli.main import main
-from tests.checkpoints import PACKED
+from tests.checkpoints import QUANTIZED_CHECKPOINTS
 from tests.cli.conftest import by_index
 from tests.engines import ROOT
 
@@ -209,7 +209,7 @@ def test_a_half_finished_file_of_version_1_is_resumed(command, tiny, tmp_path):
 def test_the_settings_of_version_2_stay_the_same(command):
     """If this fails, users' half-finished files will not resume: raise the format's version."""
     options = '{"skip_tokenizer_init": true, "hf_overrides": {"max_position_embeddings": 99}}'
-    _, (record,), _ = command("a", "--engine", options, model=PACKED / "awq")
+    _, (record,), _ = command("a", "--engine", options, model=QUANTIZED_CHECKPOINTS / "awq")
     assert record["job"] == 1620610266
 
 

@@ -10,7 +10,17 @@ import stepgraph
 from stepgraph.models import registry
 from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import logprob_errors
-from tests.engines import DEVICE, ROOT, greedy, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import (
+    DEVICE,
+    ROOT,
+    graphs_of,
+    greedy,
+    prompts_of,
+    run,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 
 EAGER_CALLS = []
 
@@ -78,8 +88,8 @@ def test_an_eager_function_runs_on_every_step(tiny, mode):
         run(llm, prompts_of(3, 9, seed=1), greedy(5, logprobs=1))
         EAGER_CALLS.clear()
         outputs = run(llm, prompts_of(3, 9), greedy(5, logprobs=1))
-        recordings = llm._parts.engine.runner.graphs.recordings
-        segments = {x.num_segments for key, x in recordings.items() if key.tokens}
+        captured_graphs = graphs_of(llm)
+        segments = {x.num_segments for key, x in captured_graphs.items() if key.num_tokens}
     assert len(EAGER_CALLS) == 2 * 5
     assert segments == ({3} if DEVICE == "cuda" else set())
     assert max(logprob_errors(tiny, output).max() for output in outputs) < 1e-3

@@ -79,7 +79,7 @@ def test_inductor_compiles_its_kernels_outside_the_kernel_folder(tmp_path):
 
 def test_compiling_flex_attention_does_not_move_the_users_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)
-    with torch_private.independent_sizes():
+    with torch_private.flex_compile_settings():
         os.environ["TRITON_CACHE_DIR"] = str(tmp_path)  # as Inductor does for a GPU kernel
     assert "TRITON_CACHE_DIR" not in os.environ
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.checkpoints import BRIDGED, PACKED, VARIANTS
+from tests.checkpoints import BRIDGED, QUANTIZED_CHECKPOINTS, VARIANTS
 from tests.engines import run_python
 from tests.runtime.multimodal.checkpoints import save_embedder, save_vision, save_whisper
 from tests.runtime.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
@@ -15,20 +15,24 @@ pytestmark = pytest.mark.slow
 OUTCOMES = """
     import contextlib, json, sys
     from stepgraph import torch_private
-    from stepgraph.runtime.assembly import build
+    from stepgraph.runtime.assembly import phases
+    from stepgraph.runtime.runner.model_compiler import ModelCompiler
     from tests.engines import small_llm
 
     class Compiled(Exception):
         pass
 
+    def compile_and_record(*arguments, **keywords):
+        compiled = compile_module(*arguments, **keywords)
+        outcomes.setdefault(name, []).append(compiled.cache_outcome)
+        return compiled
+
     def compile_and_stop(*arguments):
-        programs = compile_programs(*arguments)
-        compiled = [programs.compiled, programs.encoder, programs.learned and programs.learned[1]]
-        outcomes[name] = [x.cache_outcome for x in compiled if x]
+        compile_models(*arguments)
         raise Compiled
 
-    compile_programs = build.compile_programs
-    build.compile_programs = compile_and_stop
+    compile_module, ModelCompiler.compile = ModelCompiler.compile, compile_and_record
+    compile_models, phases.compile_models = phases.compile_models, compile_and_stop
     torch_private.compile_piece = lambda *_: (None, b"")
     torch_private.load_piece = lambda *_: None
     outcomes = {}
@@ -52,7 +56,7 @@ def engines(checkpoint, new_folder):
         engines[family] = {"folder": save_embedder(family, new_folder()), "runner": "pooling"}
         engines[family] |= {"max_model_len": None, "max_num_batched_tokens": 128}
     for name in ("awq", "ct-int4-moe", "fp8-deepseek", "gptq-act-order"):
-        engines[name] = {"folder": PACKED / name, "skip_tokenizer_init": True}
+        engines[name] = {"folder": QUANTIZED_CHECKPOINTS / name, "skip_tokenizer_init": True}
         engines[name] |= {"max_model_len": 64, "dtype": "float16"}
     heads = {"eagle": save_eagle(tiny, new_folder()), "eagle3": save_eagle3(new_folder())}
     for method, head in heads.items():

@@ -5,7 +5,7 @@ import torch
 
 from stepgraph import CUDAGraphMode, compilation_counter
 from tests.checkpoints import logprob_errors
-from tests.engines import DEVICE, greedy, prompts_of, run, sampled, small_llm
+from tests.engines import DEVICE, graphs_of, greedy, prompts_of, run, sampled, small_llm
 
 SIZES = [1, 4, 16]
 LAYERS = 3
@@ -62,7 +62,7 @@ def test_each_compilation_mode_with_each_graph_mode(tiny, mode, graphs):
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES, "cudagraph_mode": graphs}
     with small_llm(tiny, compilation_config=config) as llm:
         assert_right_around_each_size(llm, tiny)
-        assert llm._parts.engine.runner.graphs.recordings
+        assert graphs_of(llm)
 
 
 @pytest.mark.parametrize(("model", "pieces"), [("one_layer", 2), slow("tiny", 3)])
@@ -91,8 +91,8 @@ def test_flex_attention(checkpoint, name, mode, monkeypatch):
     config = {"mode": mode, "cudagraph_capture_sizes": SIZES}
     with small_llm(checkpoint(name), attention_backend="flex", compilation_config=config) as llm:
         outputs = run(llm, prompts_of(1, 200, 7, 150, 33), greedy(6, logprobs=2, prompt_logprobs=0))
-        recordings = llm._parts.engine.runner.graphs.recordings
-        segments = {x.num_segments for key, x in recordings.items() if key.tokens}
+        captured_graphs = graphs_of(llm)
+        segments = {x.num_segments for key, x in captured_graphs.items() if key.num_tokens}
         assert segments == ({LAYERS + 1} if DEVICE == "cuda" else set())
     assert max(logprob_errors(checkpoint(name), output).max() for output in outputs) < 1e-3
 

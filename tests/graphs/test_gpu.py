@@ -9,8 +9,10 @@ from stepgraph import LLM, compilation_counter
 from tests.checkpoints import TEXT, logprob_errors, reference_logits, reference_model, tokenizer
 from tests.engines import (
     ROOT,
+    engine_of,
     greedy,
     metric,
+    prepare_requests,
     prompts_of,
     run,
     runtime_calls,
@@ -73,12 +75,12 @@ def test_a_full_size_float8_cache_stays_close_over_long_contexts(full_size):
 )
 def test_steady_decoding_is_one_graph_a_step_and_waits_only_for_outputs(tiny, params):
     with small_llm(tiny, compilation_config=None) as llm:
-        engine = llm._parts.engine
-        engine.submit(llm._requests(prompts_of(5, 9, 20), params))
+        driver = engine_of(llm).driver
+        driver.submit(prepare_requests(llm, prompts_of(5, 9, 20), params))
 
         def steps(count):
-            goal = engine.progress.totals.generation_tokens + 3 * count
-            engine.run_until(lambda: engine.progress.totals.generation_tokens >= goal)
+            goal = driver.core.output_processor.totals.generation_tokens + 3 * count
+            driver.run_until(lambda: driver.core.output_processor.totals.generation_tokens >= goal)
 
         steps(20)
         with runtime_calls() as calls, compilation_counter.expect(num_cudagraph_captured=0):
@@ -97,16 +99,18 @@ def test_steady_decoding_is_one_graph_a_step_and_waits_only_for_outputs(tiny, pa
 def test_a_thousand_replays_of_a_step_give_the_same_bits(full_size, rows, prompt):
     small = {"max_model_len": 2048, "max_num_seqs": 32, "num_gpu_blocks_override": 2000}
     with LLM(full_size, max_num_batched_tokens=160, **small) as llm:
-        engine, state = llm._parts.engine, llm._parts.engine.runner._state
-        requests = llm._requests(prompts_of(*[700, 9, 130, 300] * 6)[:rows], greedy(500))
-        engine.submit(requests)
-        engine.run_until(lambda: requests[-1].metrics.first_token_time)
-        engine.submit(llm._requests(prompts_of(prompt, seed=1) if prompt else [], greedy(500)))
-        with engine.exclusive():
-            engine._step()
-            engine.drain()
+        driver, state = engine_of(llm).driver, engine_of(llm).core.runner.state
+        requests = prepare_requests(llm, prompts_of(*[700, 9, 130, 300] * 6)[:rows], greedy(500))
+        driver.submit(requests)
+        driver.run_until(lambda: requests[-1].metrics.first_token_time)
+        driver.submit(
+            prepare_requests(llm, prompts_of(prompt, seed=1) if prompt else [], greedy(500))
+        )
+        driver.run_steps(1, done=lambda: False)
+        with driver.exclusive():
+            driver.core.drain()
             # The packet still holds that step. Rewinding the lengths makes a replay repeat it.
-            runner = engine.runner
+            runner = driver.core.runner
             slots, _, counts, contexts = runner.buffers.rows[: rows + bool(prompt)].t().clone()
             sizes = int(counts.sum()), len(slots), not prompt
             keys, results = runner.graphs.policy.keys_for(*sizes, level=0, split=False), []

@@ -10,7 +10,7 @@ def test_padding_is_bounded_and_only_large_steps_go_without_a_graph():
     policy = GraphPolicy(CUDAGraphMode.FULL, SIZES, {1: 1024})
     for tokens in range(1, 8193):
         forward, _ = policy.keys_for(tokens, 1, decode=False, level=0, split=False)
-        assert tokens <= forward.tokens <= max(64, tokens * 1.25)
+        assert tokens <= forward.num_tokens <= max(64, tokens * 1.25)
         assert forward.graphed == (not 2048 < tokens <= 8192 - 256)
 
 

@@ -91,13 +91,13 @@ def needs_of(kernel):
 def linear_and_moe(kernels):
     from stepgraph.kernels.linear.projection_reference import Norm, Projection
     from stepgraph.kernels.moe.reference import Routing
-    from tests.kernels.steps import weight_of
+    from tests.kernels.steps import random_weight
 
     for quantization, token_counts in (
         (None, (1, 32, 64, 1000)),
         ("4-bit with zeros", (1, 32, 1000)),
     ):
-        weight = functools.partial(weight_of, quantization, torch.bfloat16)
+        weight = functools.partial(random_weight, quantization, torch.bfloat16)
         into = Projection(weight(1024, 128))
         onward = Projection(weight(2048, 1024), None, "silu", True)
         up = Projection(weight(4, 128, 128), None, "silu", True)
@@ -112,20 +112,22 @@ def linear_and_moe(kernels):
 
 
 def attention(kernels):
-    from stepgraph.kernels.attention.mla_reference import Latent
-    from stepgraph.kernels.attention.paged_reference import Rotation
-    from stepgraph.kernels.batch import Scoring
-    from tests.kernels.steps import SPANS, STEPS, prepared_step, references
+    from stepgraph.kernels.attention.mla_reference import MLAParams
+    from stepgraph.kernels.attention.paged_reference import RopeParams
+    from stepgraph.kernels.batch import ScoreParams
+    from tests.kernels.steps import STEPS, VERIFY_ROWS, prepared_step, references
 
-    for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], SPANS):
-        query_len = 32 if rows is SPANS else 1
-        batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, width=query_len).batch
+    for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], VERIFY_ROWS):
+        query_len = 32 if rows is VERIFY_ROWS else 1
+        batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, query_len=query_len).batch
         query, key, value = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
-        rotation = Rotation(torch.zeros(9, 128), empty(128), empty(128), 1e-6)
-        kernels.store_and_attend(query, key, value, rotation, *batch.caches, batch, Scoring(1.0))
-    batch = prepared_step(references(), STEPS["mixed"], 1, 576, torch.bfloat16, planes=1).batch
+        rotation = RopeParams(torch.zeros(9, 128), empty(128), empty(128), 1e-6)
+        kernels.store_and_attend(
+            query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0)
+        )
+    batch = prepared_step(references(), STEPS["mixed"], 1, 576, torch.bfloat16, kv_parts=1).batch
     query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
-    latent = Latent(empty(512), 1e-6, torch.zeros(9, 64), True, empty(16 * 256, 512))
+    latent = MLAParams(empty(512), 1e-6, torch.zeros(9, 64), True, empty(16 * 256, 512))
     kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
 
 
@@ -140,20 +142,20 @@ def encoders(kernels):
 
 
 def speculation(kernels):
-    from stepgraph.kernels.step.ngram_lookup_reference import Lookup
-    from tests.kernels.steps import SPANS, prepared_step
+    from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
+    from tests.kernels.steps import VERIFY_ROWS, prepared_step
 
-    step = prepared_step(kernels, SPANS, width=3)
+    step = prepared_step(kernels, VERIFY_ROWS, query_len=3)
     kernels.accept_drafts(
         step.state, step.batch.rows, step.tokens, step.draws, step.tokens, step.last
     )
     for corpus in (None, step.tokens):
-        kernels.look_up_drafts(step.schedule, step.state, corpus, Lookup(1, 9, True), 7)
+        kernels.look_up_drafts(step.schedule, step.state, corpus, NgramParams(1, 9, True), 7)
 
 
 def lora_and_batch_invariance(kernels, invariant):
-    from stepgraph.kernels.attention.paged_reference import NO_ROTATION
-    from stepgraph.kernels.batch import Scoring
+    from stepgraph.kernels.attention.paged_reference import NO_ROPE
+    from stepgraph.kernels.batch import ScoreParams
     from stepgraph.kernels.linear.projection_reference import Projection
     from stepgraph.kernels.linear.weight import Weight
     from tests.kernels.linear.test_lora import adapters_for
@@ -166,7 +168,7 @@ def lora_and_batch_invariance(kernels, invariant):
         invariant.project(empty(num_tokens, 128), None, Projection(Weight(empty(1024, 128))))
     batch = prepared_step(references(), STEPS["mixed"], 1, 128, torch.bfloat16).batch
     heads = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
-    invariant.store_and_attend(*heads, NO_ROTATION, *batch.caches, batch, Scoring(1.0, 9))
+    invariant.store_and_attend(*heads, NO_ROPE, *batch.caches, batch, ScoreParams(1.0, 9))
 
 
 def every_kernel(folder, capability):
@@ -175,12 +177,12 @@ def every_kernel(folder, capability):
 
     from stepgraph.graphs.keys import StepKey
     from stepgraph.kernels.platforms import INVARIANT, find_platform, register_platform
-    from tests.engines import small_llm
+    from tests.engines import engine_of, small_llm
 
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
     register_platform("absent", kernels)
     with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
-        llm._parts.engine.runner.dummy_run(StepKey(64, 8, False, 1, False))
+        engine_of(llm).core.runner.dummy_run(StepKey(64, 8, False, 1, False))
     linear_and_moe(kernels)
     attention(kernels)
     encoders(kernels)

@@ -8,9 +8,9 @@ import functools
 
 import torch
 
-from stepgraph.kernels.attention.mla_reference import Latent
-from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation
-from stepgraph.kernels.batch import Scoring
+from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
+from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Weight
@@ -89,7 +89,9 @@ def batch_of(kind, num_kv_heads, query_len=1):
         "mixed": STEPS["mixed"],
         "verify": [(1, query_len, 0)] * 6,
     }[kind]
-    batch = prepared_step(references(), rows or [(1, 1, 0)], num_kv_heads, 1, width=query_len).batch
+    batch = prepared_step(
+        references(), rows or [(1, 1, 0)], num_kv_heads, 1, query_len=query_len
+    ).batch
     if kind == "few":
         return dataclasses.replace(batch, rows=batch.rows[:1])
     return batch
@@ -100,13 +102,13 @@ def attend(kernels, batch, sizes, dtype, cache_dtype, rotates=True):
     projected = empty(len(batch.positions), num_heads + 2 * num_kv_heads, head_dim, dtype=dtype)
     norm_weight = empty(head_dim, dtype=dtype)
     rotation = (
-        Rotation(empty(9, head_dim, dtype=FP32), norm_weight, norm_weight, 1e-6)
+        RopeParams(empty(9, head_dim, dtype=FP32), norm_weight, norm_weight, 1e-6)
         if rotates
-        else NO_ROTATION
+        else NO_ROPE
     )
     cache = empty(9, 2, num_kv_heads, 16, head_dim, dtype=cache_dtype)
     query, key, value = projected.split([num_heads, num_kv_heads, num_kv_heads], 1)
-    kernels.store_and_attend(query, key, value, rotation, cache, batch, Scoring(1.0))
+    kernels.store_and_attend(query, key, value, rotation, cache, batch, ScoreParams(1.0))
 
 
 def attention(kernels, sizes, dtype, cache_dtype):
@@ -122,7 +124,7 @@ def attention(kernels, sizes, dtype, cache_dtype):
 
 def mla(kernels, num_heads, dtype, cache_dtype):
     """DeepSeek's sizes: V2-Lite has 16 heads, and V3 has 128."""
-    latent = Latent(
+    latent = MLAParams(
         empty(512, dtype=dtype),
         1e-6,
         empty(9, 64, dtype=FP32),

@@ -5,10 +5,10 @@ import dataclasses
 import torch
 
 from stepgraph.kernels import batch as layout
-from stepgraph.kernels.batch import Batch, Draws, SlotState
+from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.linear.weight import Weight, pack_nibbles
 from stepgraph.kernels.platforms import find_platform
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 from tests.engines import DEVICE
 
 # The interpreter's bfloat16 arithmetic is wrong, and it does not say so.
@@ -37,23 +37,23 @@ def normal(*shape, seed=0, dtype=torch.float32):
 
 
 # (bits, group size, has zero points, has an activation order)
-PACKINGS = {
-    "float8 by line": (8, None, False, False),
+QUANTIZATIONS = {
+    "float8 by channel": (8, None, False, False),
     "float8 in groups": (8, 32, False, False),
     "symmetric 4-bit": (4, 64, False, False),
     "4-bit with zeros": (4, 32, True, False),
-    "4-bit by line": (4, None, True, False),
+    "4-bit by channel": (4, None, True, False),
     "4-bit in another order": (4, 32, True, True),
 }
 
 
-def weight_of(quantization, dtype, *shape):
+def random_weight(quantization, dtype, *shape):
     """Random, and scaled so that outputs are as large as inputs. `quantization` may be None."""
     generator, inputs = torch.Generator().manual_seed(sum(shape)), shape[-1]
     values = torch.randn(shape, generator=generator)
     if quantization is None:
         return Weight((values * inputs**-0.5).to(DEVICE, dtype))
-    bits, group, has_zeros, ordered = PACKINGS[quantization]
+    bits, group, has_zeros, ordered = QUANTIZATIONS[quantization]
     groups = (*shape[:-1], -(-inputs // (group or inputs)))
     scales = (0.5 + torch.rand(groups, generator=generator)) * inputs**-0.5
     parts = values.to(torch.float8_e4m3fn), scales
@@ -67,14 +67,14 @@ def weight_of(quantization, dtype, *shape):
     return Weight(*(x if x is None else x.to(DEVICE) for x in parts))
 
 
-def widened(weight):
+def reference_weight(weight):
     """The weight for the reference: in float32 unless quantized, so that its result is exact."""
     return weight._replace(data=weight.data.float()) if weight.scales is None else weight
 
 
-def draws_for(rows, position=3):
+def sample_rows_for(rows, position=3):
     """Row i belongs to slot i."""
-    return Draws(integers(list(range(rows))), integers([position] * rows))
+    return SampleRows(integers(list(range(rows))), integers([position] * rows))
 
 
 @dataclasses.dataclass
@@ -84,7 +84,7 @@ class Step:
     state: SlotState
     tokens: torch.Tensor
     batch: Batch
-    draws: Draws
+    draws: SampleRows
     last: torch.Tensor
     schedule: torch.Tensor
 
@@ -101,8 +101,8 @@ def prepared_step(
     head_dim=16,
     dtype=torch.float32,
     block_size=16,
-    planes=2,
-    width=1,
+    kv_parts=2,
+    query_len=1,
 ):
     """`rows` are (cached tokens, new tokens, tokens still to come). Unused cache holds NaN."""
     generator = torch.Generator().manual_seed(0)
@@ -112,11 +112,13 @@ def prepared_step(
     table = torch.randperm(slots * max_blocks, generator=generator).view(slots, max_blocks)
     history = torch.randint(500, (slots, longest), generator=generator)
     state = SlotState(*map(integers, (history.tolist(), [0] * slots, [0] * slots)))
-    cache = torch.full((slots * max_blocks, planes, num_kv_heads, block_size, head_dim), torch.nan)
+    cache = torch.full(
+        (slots * max_blocks, kv_parts, num_kv_heads, block_size, head_dim), torch.nan
+    )
     for slot, row in zip(row_slots, rows, strict=True):
         state.computed[slot], state.length[slot] = row[0], sum(row)
         past = torch.arange(row[0])
-        values = torch.randn(row[0], planes, num_kv_heads, head_dim, generator=generator)
+        values = torch.randn(row[0], kv_parts, num_kv_heads, head_dim, generator=generator)
         cache[table[slot, past // block_size], :, :, past % block_size] = values
 
     def stale(*shape):
@@ -124,9 +126,11 @@ def prepared_step(
         return torch.full(shape, 7, dtype=torch.int32, device=DEVICE)
 
     tokens, padded_rows = sum(row[1] for row in rows) + 2, len(rows) + 2
-    tokens = padded_rows * width if width > 1 else tokens
+    tokens = padded_rows * query_len if query_len > 1 else tokens
     tiles = (
-        0 if all(row[1] <= width for row in rows) else tokens // layout.PREFILL_TILE + padded_rows
+        0
+        if all(row[1] <= query_len for row in rows)
+        else tokens // layout.PREFILL_TILE + padded_rows
     )
     decode_work_len = 1 + padded_rows + min(12, layout.target_num_splits(num_kv_heads))
     batch = Batch(
@@ -140,12 +144,12 @@ def prepared_step(
         "triton",
         "paged",
     )
-    draws = Draws(stale(padded_rows * width), stale(padded_rows * width), width)
+    draws = SampleRows(stale(padded_rows * query_len), stale(padded_rows * query_len), query_len)
     scheduled = [[slot, row[1]] for slot, row in zip(row_slots, rows, strict=True)]
     schedule = integers([[len(rows), 0], *scheduled, *[[1, 9]] * 3])
     step = Step(state, stale(tokens), batch, draws, stale(padded_rows), schedule)
-    if width > 1:
-        platform.prepare_spans(schedule, state, Span(), step.tokens, batch, draws)
+    if query_len > 1:
+        platform.prepare_spans(schedule, state, QueryRange(), step.tokens, batch, draws)
     else:
         platform.prepare_inputs(schedule, state, step.tokens, batch, draws, step.last)
     return step
@@ -156,5 +160,5 @@ STEPS = {
     "prefill": [(0, 150, 0), (0, 2, 0)],
     "mixed": [(200, 1, 0), (3, 1, 0), (70, 66, 0), (16, 1, 5), (0, 33, 40)],
 }
-SPANS = [(700, 3, 0), (127, 3, 0), (62, 1, 0), (15, 2, 0), (1, 3, 0)]
+VERIFY_ROWS = [(700, 3, 0), (127, 3, 0), (62, 1, 0), (15, 2, 0), (1, 3, 0)]
 """Rows for a query length of 3. Drafts cross the ends of cache blocks and of KV splits."""

@@ -57,7 +57,7 @@ def test_a_gpu_without_tools_says_what_to_install(
     pytest.importorskip("triton")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *device: (9, 0))
-    monkeypatch.setattr("stepgraph.runtime.plan.find_platform", lambda name: None)
+    monkeypatch.setattr("stepgraph.runtime.planning.plan.find_platform", lambda name: None)
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("CC", "no-such-compiler")
     with pytest.raises(ValueError, match=r"apt install gcc.*apt install python3\.\d+-dev"):

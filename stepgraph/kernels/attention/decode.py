@@ -16,20 +16,20 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
+    apply_softcap,
     attend_kv_range,
-    capped,
-    nothing_seen,
-    padded_head_size,
+    online_softmax_init,
+    padded_head_dim,
     to_cache_dtype,
 )
-from stepgraph.kernels.attention.paged_reference import Rotation
+from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.split_kv import (
     allocate_partials,
     finish_split,
     num_decode_programs,
 )
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -50,10 +50,10 @@ def decode_attention(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
-    rotation: Rotation,
+    rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: ScoreParams,
 ) -> Tensor:
     """Attend for the step's one-token rows. The output's other tokens are left unwritten.
 
@@ -61,7 +61,7 @@ def decode_attention(
     """
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     merge_m = triton.next_power_of_2(num_heads // num_kv_heads)
     partials = allocate_partials(batch, num_heads, block_d)
     output = query.new_empty(query.shape)
@@ -98,13 +98,13 @@ def decode_attention(
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
         BLOCK_M=max(16, merge_m),
-        BLOCK_N=config.keys,
+        BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=max(1, 512 * config.warps // (merge_m * block_d)),
-        NUM_THREADS=32 * config.warps,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        MERGE_SPLITS=max(1, 512 * config.num_warps // (merge_m * block_d)),
+        NUM_THREADS=32 * config.num_warps,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
     return output
@@ -213,7 +213,7 @@ def _decode_attention(
             k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
-        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
         if k_ptr is not None:
             block_ptr = head_cache_ptr + last_block * (2 * KV_STRIDE)
             k_cache_ptrs = block_ptr + (seq_len - 1) % BLOCK_SIZE * HEAD_DIM + offs_d
@@ -228,7 +228,9 @@ def _decode_attention(
             k = to_cache_dtype(k, cache_ptr)
             v = to_cache_dtype(v.to(tl.float32), cache_ptr)
             # The last split starts its online softmax from the new token, which is in registers.
-            score = capped(tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * qk_scale, SOFTCAP)
+            score = apply_softcap(
+                tl.sum(q.to(tl.float32) * k.to(tl.float32), 1) * qk_scale, SOFTCAP
+            )
             acc += v.to(tl.float32)
             row_max = tl.where(kv_end == seq_len, score, row_max)
             row_sum += tl.where(kv_end == seq_len, 1.0, 0.0)

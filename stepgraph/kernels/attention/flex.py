@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from stepgraph import torch_private
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 
 _TILE = 128
 _GATHERED_TOKENS = 8192
 """Rows run together until they have this many keys in all."""
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     output = query.new_zeros(query.shape)
     block_size = cache.shape[3]
     for group, num_queries, num_keys in _group_rows(batch.rows.tolist()):
@@ -63,7 +63,12 @@ def _group_rows(rows: list[list[int]]) -> Iterator[tuple[slice, int, int]]:
 
 
 def _attend_ranges(
-    query: Tensor, key: Tensor, value: Tensor, first_key: Tensor, last_key: Tensor, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    first_key: Tensor,
+    last_key: Tensor,
+    scoring: ScoreParams,
 ) -> Tensor:
     """Query i sees keys `first_key[i]` to `last_key[i]`, both included."""
     num_queries = len(query)
@@ -91,7 +96,7 @@ def _attend_ranges(
         BLOCK_SIZE=_TILE,
         mask_mod=mask_mod,
     )
-    with torch_private.independent_sizes(), warnings.catch_warnings():
+    with torch_private.flex_compile_settings(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         attention: Any = _compiled_flex_attention() if query.is_cuda else flex_attention
         output = attention(

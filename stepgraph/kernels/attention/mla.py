@@ -14,22 +14,22 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
-from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.online_softmax import (
     load_block_id,
-    padded_head_size,
+    padded_head_dim,
     to_cache_dtype,
 )
 from stepgraph.kernels.attention.rope import load_rope_factors
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.linear.norm_activation import load_or, standardized
+from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend_latents(
-    query: Tensor, compressed: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+    query: Tensor, compressed: Tensor, latent: MLAParams, cache: Tensor, batch: Batch, scale: float
 ) -> Tensor:
-    w_uk, w_uv = latent.by_head(query)
+    w_uk, w_uv = latent.up_projections(query)
     num_tokens = len(query)
     num_heads, nope_dim, latent_dim = w_uk.shape
     rope_dim = latent.table.shape[1]
@@ -70,7 +70,7 @@ def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
     """output[:, head, :N] = x[:, head, :K] @ weight[head].T, for a weight of [num_heads, N, K]."""
     num_heads, n, k = weight.shape
     num_tokens = len(x)
-    block_k = padded_head_size(k)
+    block_k = padded_head_dim(k)
     if num_tokens <= 32 or x.itemsize > 2:
         block_m = 16
         weight_tile_bytes = 2**14
@@ -143,7 +143,7 @@ def _mla_rotate_and_store(
     block = load_block_id(slot, position, block_table_ptr, block_table_stride, BLOCK_SIZE)
     offs_latent = tl.arange(0, BLOCK_LATENT)
     offs_rope = tl.arange(0, BLOCK_ROPE)[None, :]
-    norm_weight = load_or(norm_weight_ptr, offs_latent, offs_latent < LATENT_DIM, 1.0)
+    norm_weight = load_optional(norm_weight_ptr, offs_latent, offs_latent < LATENT_DIM, 1.0)
     cos, sin = load_rope_factors(cos_sin_ptr, position, None, offs_rope, ROPE_DIM)
     # The two input elements that each output element is made of.
     own = offs_rope
@@ -162,7 +162,9 @@ def _mla_rotate_and_store(
     q_rope = tl.load(q_ptrs + own, q_mask) * cos + tl.load(q_ptrs + partner, q_mask) * sin
     k_rope_ptr = latent_ptr + LATENT_DIM
     k_rope = tl.load(k_rope_ptr + own, k_mask) * cos + tl.load(k_rope_ptr + partner, k_mask) * sin
-    normed = standardized(latent, offs_latent < LATENT_DIM, eps, LATENT_DIM, "rms") * norm_weight
+    normed = (
+        normalize_unweighted(latent, offs_latent < LATENT_DIM, eps, LATENT_DIM, "rms") * norm_weight
+    )
 
     entry_ptr = cache_ptr + (block * BLOCK_SIZE + position % BLOCK_SIZE) * (LATENT_DIM + ROPE_DIM)
     tl.store(

@@ -15,10 +15,10 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    fold,
-    for_cache,
-    nothing_seen,
-    padded_head_size,
+    cast_query_for_cache,
+    online_softmax_init,
+    online_softmax_update,
+    padded_head_dim,
 )
 from stepgraph.kernels.attention.prefill import num_prefill_programs
 from stepgraph.kernels.attention.split_kv import (
@@ -65,7 +65,7 @@ def absorbed_attention(
     num_tokens, num_heads, entry_dim = query.shape
     num_rows = len(batch.rows)
     query_len = batch.width
-    block_latent = padded_head_size(latent_dim)
+    block_latent = padded_head_dim(latent_dim)
     output = query.new_empty((num_tokens, num_heads, latent_dim))
     shared_by_all = {
         "out_ptr": output,
@@ -81,7 +81,7 @@ def absorbed_attention(
         "block_table_stride": batch.block_table.stride(0),
         "qk_scale": scale * LOG2_E,
         "ENTRY_DIM": entry_dim,
-        "BLOCK_ROPE": padded_head_size(entry_dim - latent_dim),
+        "BLOCK_ROPE": padded_head_dim(entry_dim - latent_dim),
         "BLOCK_SIZE": cache.shape[3],
         **shared_by_all,
     }
@@ -90,16 +90,16 @@ def absorbed_attention(
     partials = allocate_partials(batch, queries_per_row, block_latent)
     split_info = batch.rows.new_empty((num_tokens, _INFO_STRIDE.value))
     programs_per_item = triton.cdiv(queries_per_row, _DECODE_BLOCK_M.value)
-    config = tiles.for_latent_decode(num_rows, query.itemsize)
+    config = tiles.for_mla_decode(num_rows, query.itemsize)
     _mla_decode[(programs_per_item, num_decode_programs(batch, programs_per_item))](
         work_ptr=batch.decode_work,
         work_stride=batch.decode_work.stride(0),
         partials_ptr=partials,
         split_info_ptr=split_info,
         QUERY_LEN=query_len,
-        BLOCK_N=config.keys,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        BLOCK_N=config.block_n,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **shared_by_attention,
     )
     merge_m = 4 if num_rows > 32 and num_heads % 4 == 0 else 1
@@ -113,14 +113,14 @@ def absorbed_attention(
         **shared_by_all,
     )
     if not batch.is_decode_step:
-        prefill_config = tiles.for_latent_prefill(query.itemsize)
-        programs_per_item = num_heads * PREFILL_TILE // prefill_config.queries
+        prefill_config = tiles.for_mla_prefill(query.itemsize)
+        programs_per_item = num_heads * PREFILL_TILE // prefill_config.block_m
         _mla_prefill[(programs_per_item, num_prefill_programs(batch))](
             work_ptr=batch.prefill_work,
-            BLOCK_M=prefill_config.queries,
-            BLOCK_N=prefill_config.keys,
-            num_warps=prefill_config.warps,
-            num_stages=prefill_config.stages,
+            BLOCK_M=prefill_config.block_m,
+            BLOCK_N=prefill_config.block_n,
+            num_warps=prefill_config.num_warps,
+            num_stages=prefill_config.num_stages,
             **shared_by_attention,
         )
     return output
@@ -341,9 +341,9 @@ def _attend_latent_range(
     q_ptrs = q_ptr + q_index[:, None] * ENTRY_DIM
     q_latent = tl.load(q_ptrs + offs_latent, mask_m[:, None] & (offs_latent < LATENT_DIM), 0.0)
     q_rope = tl.load(q_ptrs + offs_rope, mask_m[:, None] & (offs_rope < ENTRY_DIM), 0.0)
-    q_latent = for_cache(q_latent, cache_ptr)
-    q_rope = for_cache(q_rope, cache_ptr)
-    acc, row_max, row_sum = nothing_seen(q_index.shape[0], BLOCK_LATENT)
+    q_latent = cast_query_for_cache(q_latent, cache_ptr)
+    q_rope = cast_query_for_cache(q_rope, cache_ptr)
+    acc, row_max, row_sum = online_softmax_init(q_index.shape[0], BLOCK_LATENT)
     for start_n in range(kv_start, kv_end, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
         mask_n = offs_n < kv_end
@@ -359,5 +359,5 @@ def _attend_latent_range(
         scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee") * qk_scale
         visible = (q_positions[:, None] >= offs_n[None, :]) & mask_n[None, :]
         scores = tl.where(visible, scores, float("-inf"))
-        acc, row_max, row_sum = fold(scores, latent, acc, row_max, row_sum)
+        acc, row_max, row_sum = online_softmax_update(scores, latent, acc, row_max, row_sum)
     return acc, row_max, row_sum

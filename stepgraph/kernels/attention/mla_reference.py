@@ -16,10 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stepgraph.kernels.attention.paged_reference import attend, rotate, write_entries
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 
 
-class Latent(NamedTuple):
+class MLAParams(NamedTuple):
     """The weights and settings of one MLA layer's attention. `latent_dim` is its kv_lora_rank."""
 
     gain: Tensor  # [latent_dim] the weight of the RMS norm on the latent (kv_a_layernorm)
@@ -28,7 +28,7 @@ class Latent(NamedTuple):
     interleaved: bool  # whether RoPE pairs neighbouring elements, or one of each half
     expansion: Tensor  # [num_heads * (nope_dim + v_head_dim), latent_dim] W_UK and W_UV (kv_b_proj)
 
-    def by_head(self, query: Tensor) -> tuple[Tensor, Tensor]:
+    def up_projections(self, query: Tensor) -> tuple[Tensor, Tensor]:
         """W_UK [num_heads, nope_dim, latent_dim] and W_UV [num_heads, v_head_dim, latent_dim]."""
         _, num_heads, head_dim = query.shape
         nope_dim = head_dim - self.table.shape[1]
@@ -37,7 +37,7 @@ class Latent(NamedTuple):
 
 
 def attend_latents(
-    query: Tensor, compressed: Tensor, latent: Latent, cache: Tensor, batch: Batch, scale: float
+    query: Tensor, compressed: Tensor, latent: MLAParams, cache: Tensor, batch: Batch, scale: float
 ) -> Tensor:
     """MLA: store each token's latent and RoPE key, then attend.
 
@@ -50,7 +50,7 @@ def attend_latents(
             heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
         return rotate(heads, latent.table, batch.positions)
 
-    w_uk, w_uv = latent.by_head(query)
+    w_uk, w_uv = latent.up_projections(query)
     _, nope_dim, latent_dim = w_uk.shape
     normed = F.rms_norm(compressed[:, None, :latent_dim], (latent_dim,), latent.gain, latent.eps)
     entries = torch.cat([normed, rope(compressed[:, None, latent_dim:])], -1)
@@ -58,5 +58,5 @@ def attend_latents(
 
     q_latent = torch.einsum("thk,hkr->thr", query[..., :nope_dim], w_uk)
     absorbed_query = torch.cat([q_latent, rope(query[..., nope_dim:])], -1)
-    latent_output = attend(absorbed_query, cache, batch, Scoring(scale))[..., :latent_dim]
+    latent_output = attend(absorbed_query, cache, batch, ScoreParams(scale))[..., :latent_dim]
     return torch.einsum("thr,hvr->thv", latent_output, w_uv).contiguous()

@@ -13,9 +13,9 @@ from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
-    fold,
-    nothing_seen,
-    padded_head_size,
+    online_softmax_init,
+    online_softmax_update,
+    padded_head_dim,
 )
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import ROW_FIRST_TOKEN, ROW_QUERY_LEN, ROW_SLOT, ROW_STRIDE
@@ -29,10 +29,10 @@ def attend_within(
 ) -> Tensor:
     """Encoder self-attention."""
     num_tokens, num_heads, head_dim = query.shape
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     output = query.new_empty(query.shape)
     config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
-    _encoder_attention[(triton.cdiv(num_tokens, config.queries), num_heads)](
+    _encoder_attention[(triton.cdiv(num_tokens, config.block_m), num_heads)](
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
@@ -49,11 +49,11 @@ def attend_within(
         v_head_stride=value.stride(1),
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
-        BLOCK_M=config.queries,
-        BLOCK_N=config.keys,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
         BLOCK_D=block_d,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
     return output
@@ -64,7 +64,7 @@ def attend_to_source(
 ) -> Tensor:
     """Cross-attention."""
     _, num_heads, head_dim = query.shape
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     output = query.new_empty(query.shape)
     config = tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
     _cross_attention[(num_heads, len(rows))](
@@ -82,10 +82,10 @@ def attend_to_source(
         BLOCK_SIZE=cache.shape[3],
         HEAD_DIM=head_dim,
         BLOCK_M=16,
-        BLOCK_N=config.keys,
+        BLOCK_N=config.block_n,
         BLOCK_D=block_d,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
     return output
@@ -138,7 +138,7 @@ def _encoder_attention(
             q_mask = ((offs_m >= next_token) & (offs_m < row_end))[:, None] & (offs_d < HEAD_DIM)
             q_ptrs = q_ptr + offs_m[:, None] * q_token_stride + head * q_head_stride + offs_d
             q = tl.load(q_ptrs, q_mask, 0.0)
-            acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+            acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
             for start_n in range(row_start, row_end, BLOCK_N):
                 offs_n = start_n + tl.arange(0, BLOCK_N)
                 kv_mask = (offs_n < row_end)[:, None] & (offs_d < HEAD_DIM)
@@ -149,7 +149,7 @@ def _encoder_attention(
                 v = tl.load(v_ptrs, kv_mask, 0.0)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee") * qk_scale
                 scores = tl.where((offs_n < row_end)[None, :], scores, float("-inf"))
-                acc, row_max, row_sum = fold(scores, v, acc, row_max, row_sum)
+                acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
             out_ptrs = out_ptr + (offs_m[:, None] * NUM_HEADS + head) * HEAD_DIM + offs_d
             tl.store(out_ptrs, acc / row_sum[:, None], q_mask)
         next_token = row_end
@@ -211,7 +211,7 @@ def _cross_attention(
         offs_m = (start_m + tl.arange(0, BLOCK_M)).to(tl.int64)[:, None]
         q_mask = (offs_m < row_end) & (offs_d < HEAD_DIM)
         q = tl.load(q_ptr + offs_m * q_token_stride + head * q_head_stride + offs_d, q_mask, 0.0)
-        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
         q_positions = tl.full((BLOCK_M,), 2**30, tl.int32)  # beyond every key: no causal mask
         acc, row_max, row_sum = attend_kv_range(
             q,

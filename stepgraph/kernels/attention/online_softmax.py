@@ -20,7 +20,7 @@ import triton.language as tl
 LOG2_E = 1.4426950408889634
 
 
-def padded_head_size(head_dim: int) -> int:
+def padded_head_dim(head_dim: int) -> int:
     """`tl.dot` needs a power of two, and at least 16."""
     return max(16, triton.next_power_of_2(head_dim))
 
@@ -49,7 +49,7 @@ def attend_kv_range(
     """Continue the online softmax over the cached keys at positions [kv_start, kv_end)."""
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     offs_d = tl.arange(0, q.shape[1])
-    q = for_cache(q, head_cache_ptr)
+    q = cast_query_for_cache(q, head_cache_ptr)
     for start_n in range(kv_start, kv_end, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
         if MASKED:
@@ -67,19 +67,19 @@ def attend_kv_range(
             v = tl.load(k_ptrs + KV_STRIDE)
 
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * qk_scale
-        scores = capped(scores, SOFTCAP)
+        scores = apply_softcap(scores, SOFTCAP)
         if MASKED:
             distance = q_positions[:, None] - offs_n[None, :]
             visible = (distance >= 0) & (offs_n < kv_end)[None, :]
             if WINDOW:
                 visible &= distance < WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        acc, row_max, row_sum = fold(scores, v.to(q.dtype), acc, row_max, row_sum)
+        acc, row_max, row_sum = online_softmax_update(scores, v.to(q.dtype), acc, row_max, row_sum)
     return acc, row_max, row_sum
 
 
 @triton.jit
-def nothing_seen(
+def online_softmax_init(
     BLOCK_M: tl.constexpr, BLOCK_D: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The online softmax's state before any key."""
@@ -91,7 +91,7 @@ def nothing_seen(
 
 
 @triton.jit
-def fold(
+def online_softmax_update(
     scores: tl.tensor,  # [BLOCK_M, BLOCK_N] -inf where masked
     v: tl.tensor,  # [BLOCK_N, BLOCK_D]
     acc: tl.tensor,  # [BLOCK_M, BLOCK_D]
@@ -108,7 +108,7 @@ def fold(
 
 
 @triton.jit
-def capped(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
+def apply_softcap(scores: tl.tensor, SOFTCAP: tl.constexpr) -> tl.tensor:
     """SOFTCAP * tanh(scores / SOFTCAP), by way of tanh(x) = 2 * sigmoid(2 * x) - 1."""
     if SOFTCAP > 0:
         scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
@@ -135,7 +135,7 @@ def to_cache_dtype(x: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def for_cache(q: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
+def cast_query_for_cache(q: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
     """Cast `q` to the dtype that keys will be read as. Float8 converts cheaply only to float16."""
     if cache_ptr.dtype.element_ty.primitive_bitwidth == 8 and q.dtype == tl.bfloat16:
         q = q.to(tl.float32).to(tl.float16)

@@ -1,15 +1,14 @@
 """The operations that appear by name in a traced model."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.attention.mla_reference import Latent
-from stepgraph.kernels.attention.paged_reference import Rotation, apply_rotation, rotate
-from stepgraph.kernels.batch import Batch, Scoring
-from stepgraph.kernels.graph_breaks import breakable
+from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_reference import RopeParams, apply_qk_norm_and_rope, rotate
+from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.platforms import find_platform
 
 ATTENTION = "stepgraph::attention"
@@ -17,22 +16,6 @@ LATENT_ATTENTION = "stepgraph::latent_attention"
 FULL_ATTENTION = "stepgraph::full_attention"
 CROSS_ATTENTION = "stepgraph::cross_attention"
 ATTENTIONS = (ATTENTION, LATENT_ATTENTION, FULL_ATTENTION, CROSS_ATTENTION)
-
-
-def define_op(
-    name: str,
-    function: Callable[..., Any],
-    fake: Callable[..., Any],
-    mutates: tuple[str, ...] = (),
-) -> None:
-    """Register an operation that the compiler does not look into. `fake` gives its shapes.
-
-    `torch.library.custom_op` does the same, but imports Dynamo and triples the cost of a call.
-    """
-    schema = torch.library.infer_schema(function, mutates_args=mutates)
-    torch.library.define(name, schema, tags=(torch.Tag.needs_exact_strides,))
-    torch.library.impl(name, "CompositeExplicitAutograd", breakable(name, function))
-    torch.library.register_fake(name, fake)
 
 
 def layer_arguments(batch: Batch, cache_index: int, group: int) -> tuple[Any, ...]:
@@ -56,11 +39,11 @@ def _attention(
         backend,
     )  # fmt: skip
     query, key, value = map(_with_dense_heads, (query, key, value))
-    operations, rotation = find_platform(platform), Rotation(table, query_gain, key_gain, eps)
-    scoring = Scoring(scale, window, cap)
+    operations, rotation = find_platform(platform), RopeParams(table, query_gain, key_gain, eps)
+    scoring = ScoreParams(scale, window, cap)
     if operations.store_and_attend and backend == "paged":
         return operations.store_and_attend(query, key, value, rotation, cache, batch, scoring)
-    query, key = apply_rotation(query, key, rotation, positions)
+    query, key = apply_qk_norm_and_rope(query, key, rotation, positions)
     operations.write_cache(key, value, cache, batch)
     if backend == "flex":
         from stepgraph.kernels.attention import flex  # imports the compiler
@@ -80,7 +63,7 @@ def _latent_attention(
         backend,
     )  # fmt: skip
     query, compressed = map(_with_dense_heads, (query, compressed))
-    latent = Latent(gain, eps, table, interleaved, expansion)
+    latent = MLAParams(gain, eps, table, interleaved, expansion)
     return find_platform(platform).attend_latents(query, compressed, latent, cache, batch, scale)
 
 
@@ -109,7 +92,7 @@ def _like_query(query: Tensor, *_: Any) -> Tensor:
 
 
 def _like_attended_latents(query: Tensor, compressed: Tensor, *arguments: Any) -> Tensor:
-    _, to_values = Latent(*arguments[: len(Latent._fields)]).by_head(query)
+    _, to_values = MLAParams(*arguments[: len(MLAParams._fields)]).up_projections(query)
     return query.new_empty((query.shape[0], *to_values.shape[:2]))
 
 

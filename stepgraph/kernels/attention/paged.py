@@ -14,17 +14,17 @@ from torch import Tensor
 
 from stepgraph.kernels.attention.decode import decode_attention
 from stepgraph.kernels.attention.online_softmax import load_block_id, to_cache_dtype
-from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.attention.prefill import prefill_attention
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.verify import verify_attention
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
-    output = _split_kv_attention(batch)(query, None, None, NO_ROTATION, cache, batch, scoring)
+    output = _split_kv_attention(batch)(query, None, None, NO_ROPE, cache, batch, scoring)
     if not batch.is_decode_step:
         prefill_attention(query, cache, batch, scoring, output)
     return output
@@ -32,17 +32,17 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tens
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
     # Without RoPE the kernel never reads the query, so `key` fills that argument.
-    rotate_and_store(key, key, value, NO_ROTATION, cache, batch)
+    rotate_and_store(key, key, value, NO_ROPE, cache, batch)
 
 
 def store_and_attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    rotation: Rotation,
+    rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: ScoreParams,
 ) -> Tensor:
     """QK-norm, RoPE, the cache write and attention."""
     if batch.is_decode_step:  # no row reads what another writes, so one kernel can do it all
@@ -56,7 +56,7 @@ def _split_kv_attention(batch: Batch) -> Callable[..., Tensor]:
 
 
 def rotate_and_store(
-    query: Tensor, key: Tensor, value: Tensor, rotation: Rotation, cache: Tensor, batch: Batch
+    query: Tensor, key: Tensor, value: Tensor, rotation: RopeParams, cache: Tensor, batch: Batch
 ) -> Tensor:
     """Apply QK-norm and RoPE, store the keys and values, and return the rotated query."""
     num_tokens, num_heads, head_dim = query.shape

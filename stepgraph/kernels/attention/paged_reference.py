@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 
 _GATHERED_TOKENS = 16384
 """Decode rows are padded to one length and run together, in groups of about this many tokens."""
 
 
-class Rotation(NamedTuple):
+class RopeParams(NamedTuple):
     """What is applied to queries and keys before attention: an optional QK-norm, then RoPE."""
 
     table: Tensor | None  # [positions, head_dim] cosines, then sines; None without RoPE
@@ -24,7 +24,7 @@ class Rotation(NamedTuple):
     eps: float
 
 
-NO_ROTATION = Rotation(None, None, None, 0.0)
+NO_ROPE = RopeParams(None, None, None, 0.0)
 
 
 def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
@@ -34,8 +34,8 @@ def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
 
 
-def apply_rotation(
-    query: Tensor, key: Tensor, rotation: Rotation, positions: Tensor
+def apply_qk_norm_and_rope(
+    query: Tensor, key: Tensor, rotation: RopeParams, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
     if rotation.table is None:
         return query, key
@@ -66,7 +66,7 @@ def write_entries(entries: Tensor, cache: Tensor, batch: Batch) -> None:
     cache[blocks, :, :, positions % block_size] = saturating_cast(entries[is_token], cache.dtype)
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Each query of [num_tokens, num_heads, head_dim] attends to its row's tokens up to its own.
 
     The output of padding tokens is unspecified. In an MLA cache, the keys are the values too.
@@ -96,7 +96,7 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tens
 
 
 def _attend(
-    query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: list[int], scoring: Scoring
+    query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: list[int], scoring: ScoreParams
 ) -> Tensor:
     """`query` is [num_rows, query_len, num_heads, head_dim]: the last tokens of each sequence."""
     num_rows, query_len, num_heads, head_dim = query.shape

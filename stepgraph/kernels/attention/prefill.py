@@ -14,10 +14,10 @@ from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
-    nothing_seen,
-    padded_head_size,
+    online_softmax_init,
+    padded_head_dim,
 )
-from stepgraph.kernels.batch import PREFILL_TILE, Batch, Scoring
+from stepgraph.kernels.batch import PREFILL_TILE, Batch, ScoreParams
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     PREFILL_FIRST_POSITION,
@@ -38,14 +38,14 @@ def num_prefill_programs(batch: Batch) -> int:
 
 
 def prefill_attention(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, output: Tensor
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, output: Tensor
 ) -> None:
     """Write the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
-    programs_per_item = num_heads * (PREFILL_TILE // config.queries)
+    programs_per_item = num_heads * (PREFILL_TILE // config.block_m)
     _prefill_attention[(programs_per_item, num_prefill_programs(batch))](
         q_ptr=query,
         cache_ptr=cache,
@@ -62,11 +62,11 @@ def prefill_attention(
         HEAD_DIM=head_dim,
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
-        BLOCK_M=config.queries,
-        BLOCK_N=config.keys,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
         BLOCK_D=block_d,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
 
@@ -120,7 +120,7 @@ def _prefill_attention(
             q_ptrs = q_ptr + token[:, None] * q_token_stride + head * q_head_stride
             q = tl.load(q_ptrs + offs_d[None, :], q_mask, 0.0)
             q_positions = first_position + offs_m
-            acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+            acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
             if WINDOW:
                 # Blocks before the window may have been freed, so they must not be read.
                 masked_start = tl.maximum(first_position + 1 - WINDOW, 0)

@@ -15,7 +15,7 @@ throughout, and partners loaded from memory, no value has to move between thread
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.norm_activation import load_optional
 
 
 @triton.jit
@@ -27,8 +27,8 @@ def load_rope_factors(
     HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """What each element and its partner are multiplied by."""
-    own_factor = load_or(norm_weight_ptr, offs_d, offs_d < HEAD_DIM, 1.0)
-    partner_factor = load_or(
+    own_factor = load_optional(norm_weight_ptr, offs_d, offs_d < HEAD_DIM, 1.0)
+    partner_factor = load_optional(
         norm_weight_ptr, (offs_d + HEAD_DIM // 2) % HEAD_DIM, offs_d < HEAD_DIM, 1.0
     )
     if cos_sin_ptr is not None:

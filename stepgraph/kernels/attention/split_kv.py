@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.attention.online_softmax import nothing_seen
+from stepgraph.kernels.attention.online_softmax import online_softmax_init
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.step.fields import DECODE_COUNTERS
 
@@ -146,7 +146,7 @@ def merge_splits(
     """
     offs_m = tl.arange(0, MERGE_M)
     offs_d = tl.arange(0, BLOCK_D)
-    acc, row_max, row_sum = nothing_seen(MERGE_M, BLOCK_D)
+    acc, row_max, row_sum = online_softmax_init(MERGE_M, BLOCK_D)
     for first_split in range(0, num_splits, MERGE_SPLITS):
         split = first_split + tl.arange(0, MERGE_SPLITS)
         partial_index = split[:, None] * (QUERY_LEN * NUM_HEADS) + offs_m[None, :]

@@ -15,14 +15,14 @@ from stepgraph.kernels.attention.decode import prefetch_kv
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
-    nothing_seen,
-    padded_head_size,
+    online_softmax_init,
+    padded_head_dim,
     to_cache_dtype,
 )
-from stepgraph.kernels.attention.paged_reference import Rotation
+from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.split_kv import allocate_partials, finish_split
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -40,20 +40,20 @@ def verify_attention(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
-    rotation: Rotation,
+    rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
-    scoring: Scoring,
+    scoring: ScoreParams,
 ) -> Tensor:
     """Attend for a verify step. Given `key` and `value`, it first stores them in the cache."""
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     query_len = batch.width
-    block_d = padded_head_size(head_dim)
+    block_d = padded_head_dim(head_dim)
     merge_m = triton.next_power_of_2(query_len * num_heads // num_kv_heads)
     partials = allocate_partials(batch, query_len * num_heads, block_d)
     output = query.new_empty(query.shape)
-    config = tiles.for_spans(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
+    config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
     v_strides = q_strides if value is None else value.stride()
@@ -89,13 +89,13 @@ def verify_attention(
         QUERY_LEN=query_len,
         PADDED_QUERY_LEN=triton.next_power_of_2(query_len),
         BLOCK_M=max(16, merge_m),
-        BLOCK_N=config.keys,
+        BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=min(16, max(1, 2048 * config.warps // (merge_m * block_d))),
-        NUM_THREADS=32 * config.warps,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        MERGE_SPLITS=min(16, max(1, 2048 * config.num_warps // (merge_m * block_d))),
+        NUM_THREADS=32 * config.num_warps,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
     return output
@@ -219,7 +219,7 @@ def _verify_attention(
             tl.debug_barrier()  # other threads read these keys and values below
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
-        acc, row_max, row_sum = nothing_seen(BLOCK_M, BLOCK_D)
+        acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
         # Padding attends like the row's first token, so that its softmax is not empty.
         q_positions = tl.maximum(q_positions, seq_len - 1)
         acc, row_max, row_sum = attend_kv_range(

@@ -16,7 +16,7 @@ from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.pdl import INTERPRETED
 
-BUNDLE = tl.constexpr(weight_format.BUNDLE)
+INT4_PACK_SIZE = tl.constexpr(weight_format.INT4_PACK_SIZE)
 SYMMETRIC_ZERO = tl.constexpr(weight_format.SYMMETRIC_ZERO)
 
 
@@ -29,8 +29,8 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
     """A temporary [num_rows, in_features] copy. Act-order columns stay in their stored order."""
     if weight.scales is None:
         return weight.data
-    N = weight.lines
-    K = weight.inputs
+    N = weight.num_rows
+    K = weight.in_features
     block_n = 16
     block_k = 256
     output = weight.data.new_empty((N, K), dtype=dtype)
@@ -102,7 +102,7 @@ def load_dequantized_tile(
     if scales_ptr is None:
         return words.to(tl.float32).to(DTYPE)
     else:
-        GROUPS_PER_TILE: tl.constexpr = max(1, BLOCK_K // max(GROUP_SIZE, BUNDLE))
+        GROUPS_PER_TILE: tl.constexpr = max(1, BLOCK_K // max(GROUP_SIZE, INT4_PACK_SIZE))
         group_starts = k_start + tl.arange(0, GROUPS_PER_TILE)[None, :] * GROUP_SIZE
         offs_group = rows * tl.cdiv(K, GROUP_SIZE) + group_starts // GROUP_SIZE
         scale_ptrs = scales_ptr + offs_group
@@ -133,8 +133,8 @@ def _dequantize_int4(
     BLOCK_N: tl.constexpr = words.shape[0]
     BLOCK_K: tl.constexpr = 4 * words.shape[1]
     # Give each column the word that holds its nibble, and the shift that extracts it.
-    packs = tl.reshape(words, (BLOCK_N, BLOCK_K // BUNDLE, 1, 8))
-    packs = tl.broadcast_to(packs, (BLOCK_N, BLOCK_K // BUNDLE, 4, 8))
+    packs = tl.reshape(words, (BLOCK_N, BLOCK_K // INT4_PACK_SIZE, 1, 8))
+    packs = tl.broadcast_to(packs, (BLOCK_N, BLOCK_K // INT4_PACK_SIZE, 4, 8))
     words = tl.reshape(packs, (BLOCK_N, BLOCK_K))
     shifts = tl.arange(0, BLOCK_K)[None, :] // 8 % 4 * 4
     if INTERPRETED or DTYPE.primitive_bitwidth == 32:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from stepgraph.kernels.linear.dequantize import data_for_tiles, load_dequantized_tile
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
@@ -44,7 +44,7 @@ def gemm(
     output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
     k_per_split = triton.cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
     num_m_tiles = triton.cdiv(M, tiling.block_m)
-    num_n_tiles = triton.cdiv(weight.lines, tiling.block_n)
+    num_n_tiles = triton.cdiv(weight.num_rows, tiling.block_n)
     _gemm[(num_m_tiles, tiling.split_k, num_n_tiles)](
         x_ptr=x,
         weight_ptr=data_for_tiles(weight),
@@ -74,7 +74,7 @@ def gemm(
 
 def kernel_group_size(weight: Weight) -> int:
     """The `GROUP_SIZE` constant. Weights without groups share one, and so one compiled kernel."""
-    return weight.group_size if weight.group_size < weight.inputs else _PER_CHANNEL.value
+    return weight.group_size if weight.group_size < weight.in_features else _PER_CHANNEL.value
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -122,7 +122,7 @@ def _gemm(
         piece_ptrs = weight_ptr + (piece_row * K + piece_start) // VALUES_PER_WORD
         prefetch(piece_ptrs, tl.minimum(piece_size, K - piece_start) // VALUES_PER_WORD, USE_PDL)
     rows = weight_rows(n_start + tl.arange(0, BLOCK_N), N, GATED)[:, None]
-    bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+    bias = load_optional(bias_ptr, rows, rows >= 0, 0.0)
     offs_m = tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
     if BLOCK_M >= 128:  # only these tiles are used for so many tokens that int32 could overflow
         offs_m = offs_m.to(tl.int64)

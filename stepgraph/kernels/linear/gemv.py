@@ -19,7 +19,7 @@ from stepgraph.kernels.linear.gemv_quantized import (
     prepare_activations,
     quantized_dot,
 )
-from stepgraph.kernels.linear.norm_activation import load_or, standardized
+from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import GemvTiles
@@ -57,7 +57,7 @@ def gemv(
         M = topk_ids.numel()
         block_m = 1
     output = x.new_empty((M, projection.out_features), dtype=out_dtype)
-    num_n_programs = triton.cdiv(weight.lines, tiling.block_n * tiling.tiles_per_program)
+    num_n_programs = triton.cdiv(weight.num_rows, tiling.block_n * tiling.tiles_per_program)
     common_arguments = {
         "x_ptr": x,
         "norm_weight_ptr": norm.gain,
@@ -70,10 +70,10 @@ def gemv(
         "eps": norm.eps,
         "factor": projection.factor,
         "N": projection.out_features,
-        "K": weight.inputs,
+        "K": weight.in_features,
         "BLOCK_M": block_m,
         "BLOCK_N": tiling.block_n,
-        "BLOCK_K": triton.next_power_of_2(weight.inputs),
+        "BLOCK_K": triton.next_power_of_2(weight.in_features),
         "X_REPEATS": M // len(x),
         "NORM": norm.kind,
         "ACTIVATION": projection.activation,
@@ -138,9 +138,9 @@ def _gemv(
     mask_k = offs_k < K
     weight_ptrs = weight_ptr + rows * K + offs_k
     w = tl.load(weight_ptrs, mask=mask_k, other=0.0, eviction_policy="evict_first")
-    norm_weight = load_or(norm_weight_ptr, offs_k, mask_k, 1.0)
-    norm_bias = load_or(norm_bias_ptr, offs_k, mask_k, 0.0)
-    bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+    norm_weight = load_optional(norm_weight_ptr, offs_k, mask_k, 1.0)
+    norm_bias = load_optional(norm_bias_ptr, offs_k, mask_k, 0.0)
+    bias = load_optional(bias_ptr, rows, rows >= 0, 0.0)
     pdl_wait(USE_PDL)
 
     m_start = tl.program_id(1) * BLOCK_M
@@ -148,10 +148,10 @@ def _gemv(
     for i in tl.static_range(BLOCK_M):
         m = m_start + i
         offs_out = m * N + offs_n
-        residual = load_or(residual_ptr, offs_out, offs_n < N, 0.0)
+        residual = load_optional(residual_ptr, offs_out, offs_n < N, 0.0)
         x = tl.load(x_ptr + m // X_REPEATS * K + offs_k, mask=mask_k, other=0.0).to(tl.float32)
         if NORM != "":
-            x = standardized(x, mask_k, eps, K, NORM) * norm_weight
+            x = normalize_unweighted(x, mask_k, eps, K, NORM) * norm_weight
             if norm_bias_ptr is not None:
                 x += norm_bias
         acc = tl.sum(w.to(tl.float32) * x, 1, keep_dims=True) + bias
@@ -227,7 +227,7 @@ def _gemv_quantized(
         tile_id = tl.program_id(0) + iteration * tl.num_programs(0)
         tile = next_tile
         offs_n = tile_id * OUTPUTS_PER_TILE + tl.arange(0, OUTPUTS_PER_TILE)[None, :]
-        bias = load_or(bias_ptr, rows, rows >= 0, 0.0)
+        bias = load_optional(bias_ptr, rows, rows >= 0, 0.0)
         if TILES_PER_PROGRAM > 1:
             rows = weight_rows((tile_id + tl.num_programs(0)) * BLOCK_N + offs_tile, N, GATED)
             has_next = iteration + 1 < TILES_PER_PROGRAM
@@ -237,7 +237,7 @@ def _gemv_quantized(
             )
         for i in tl.static_range(BLOCK_M):
             offs_out = (m_start + i) * N + offs_n
-            residual = load_or(residual_ptr, offs_out, offs_n < N, 0.0)
+            residual = load_optional(residual_ptr, offs_out, offs_n < N, 0.0)
             acc = quantized_dot(tile, activations[i]) + bias
             y = activation_epilogue(acc, ACTIVATION, GATED)
             out_ptrs = out_ptr + offs_out

@@ -16,8 +16,8 @@ At 4 bits, dequantizing each value could take as long as reading it. So it is av
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.dequantize import BUNDLE, SYMMETRIC_ZERO
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO
+from stepgraph.kernels.linear.norm_activation import load_optional
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def load_quantized_rows(
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
     IS_INT4: tl.constexpr = weight_ptr.dtype.element_ty == tl.int32
     WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 8
-    CHUNK_SIZE: tl.constexpr = BUNDLE if IS_INT4 else 8
+    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
     chunk = tl.arange(0, BLOCK_K // CHUNK_SIZE)[:, None]
     mask = (chunk < K // CHUNK_SIZE) & enabled
@@ -75,7 +75,7 @@ def prepare_activations(
     """
     NUM_CHUNKS: tl.constexpr = words.shape[0]
     IS_INT4: tl.constexpr = words.dtype == tl.int32
-    CHUNK_SIZE: tl.constexpr = BUNDLE if IS_INT4 else 8
+    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
     multipliers = ()
     squares = tl.zeros((NUM_CHUNKS, 1, 8), tl.float32)
@@ -90,7 +90,7 @@ def prepare_activations(
         mask = chunk_starts < K
         x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
         squares += x * x
-        x *= load_or(norm_weight_ptr, offs_k, mask, 1.0)
+        x *= load_optional(norm_weight_ptr, offs_k, mask, 1.0)
         sums += x
         if IS_INT4:
             # Even columns are in the low halves of the words, and odd columns in the high halves.

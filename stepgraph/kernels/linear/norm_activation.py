@@ -96,9 +96,9 @@ def _add_and_normalize(
     offs_n = tl.arange(0, BLOCK_N)
     mask = offs_n < N
     offs = tl.program_id(0).to(tl.int64) * N + offs_n
-    norm_weight = load_or(norm_weight_ptr, offs_n, mask, 1.0)
-    norm_bias = load_or(norm_bias_ptr, offs_n, mask, 0.0)
-    x = load_or(bias_ptr, offs_n, mask, 0.0)
+    norm_weight = load_optional(norm_weight_ptr, offs_n, mask, 1.0)
+    norm_bias = load_optional(norm_bias_ptr, offs_n, mask, 0.0)
+    x = load_optional(bias_ptr, offs_n, mask, 0.0)
     pdl_wait(USE_PDL)
 
     for split in tl.static_range(SPLIT_K):
@@ -109,7 +109,7 @@ def _add_and_normalize(
         x = x.to(new_residual_ptr.dtype.element_ty)  # the norm sees what is stored
         tl.store(new_residual_ptr + offs, x, mask=mask)
     normed_ptrs = normed_ptr + offs
-    normed = standardized(x, mask, eps, N, NORM) * norm_weight + norm_bias
+    normed = normalize_unweighted(x, mask, eps, N, NORM) * norm_weight + norm_bias
     tl.store(normed_ptrs, normed, mask=mask)
 
 
@@ -143,7 +143,9 @@ def _activation(
 
 
 @triton.jit
-def load_or(ptr: tl.tensor, offs: tl.tensor, mask: tl.tensor, DEFAULT: tl.constexpr) -> tl.tensor:
+def load_optional(
+    ptr: tl.tensor, offs: tl.tensor, mask: tl.tensor, DEFAULT: tl.constexpr
+) -> tl.tensor:
     """Load an optional tensor as float32, with 0 where masked. If `ptr` is None, all `DEFAULT`."""
     if ptr is None:
         return tl.full(offs.shape, DEFAULT, tl.float32)
@@ -152,7 +154,7 @@ def load_or(ptr: tl.tensor, offs: tl.tensor, mask: tl.tensor, DEFAULT: tl.conste
 
 
 @triton.jit
-def standardized(
+def normalize_unweighted(
     x: tl.tensor, mask: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tensor:
     """RMSNorm or LayerNorm along the last dimension, in float32, without the weight and bias.

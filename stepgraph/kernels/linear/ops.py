@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.attention.ops import define_op
 from stepgraph.kernels.collectives import all_gather_rows, reduce_scatter_rows
+from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Weight

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.kernels.linear.weight import Weight, unpack
+from stepgraph.kernels.linear.weight import Weight, dequantize
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
@@ -44,14 +44,14 @@ class Projection(NamedTuple):
 
     @property
     def out_features(self) -> int:
-        return self.weight.lines // 2 if self.gated else self.weight.lines
+        return self.weight.num_rows // 2 if self.gated else self.weight.num_rows
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
     """Apply `norm`, if any, and then `projection` to a contiguous `x` [num_tokens, in_features]."""
     if norm is not None:
         x = _normalize(x, norm)
-    y = F.linear(x, unpack(projection.weight, x.dtype), projection.bias)
+    y = F.linear(x, dequantize(projection.weight, x.dtype), projection.bias)
     if projection.gated:
         gate, up = y.chunk(2, dim=-1)
         y = ACTIVATIONS[projection.activation](gate) * up

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-BUNDLE = 32
+INT4_PACK_SIZE = 32
 """INT4 values in one 16-byte pack."""
 SYMMETRIC_ZERO = 8
 """The zero point of INT4 weights that store none."""
@@ -36,11 +36,11 @@ class Weight(NamedTuple):
     order: Tensor | None = None
 
     @property
-    def lines(self) -> int:
+    def num_rows(self) -> int:
         return self.data.shape[-2]
 
     @property
-    def inputs(self) -> int:
+    def in_features(self) -> int:
         return self.data.shape[-1] * (8 if self.data.dtype == torch.int32 else 1)
 
     @property
@@ -51,7 +51,7 @@ class Weight(NamedTuple):
     def group_size(self) -> int:
         """Columns that share a scale. It is a power of two, so the last group may be shorter."""
         num_groups = 1 if self.scales is None else self.scales.shape[-1]
-        smallest_size = (self.inputs + num_groups - 1) // num_groups
+        smallest_size = (self.in_features + num_groups - 1) // num_groups
         return 1 << (smallest_size - 1).bit_length()
 
     def of_expert(self, index: int) -> "Weight":
@@ -59,13 +59,13 @@ class Weight(NamedTuple):
         return Weight(data[index], *(None if x is None else x[index] for x in optional))
 
 
-def unpack(weight: Weight, dtype: torch.dtype) -> Tensor:
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     """The reference dequantization: [num_rows, in_features], with act-order undone."""
     if weight.scales is None:
         return weight.data
 
     def per_column(per_group: Tensor) -> Tensor:
-        return per_group.repeat_interleave(weight.group_size, -1)[:, : weight.inputs]
+        return per_group.repeat_interleave(weight.group_size, -1)[:, : weight.in_features]
 
     if weight.bits == 4:
         zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepgraph.kernels import tiles
 from stepgraph.kernels.linear.gemv import gemv
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.grouped_gemm import group_by_expert, grouped_gemm
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -81,7 +81,9 @@ def _moe_sum(
     offs = token * N + offs_n
     pdl_wait(USE_PDL)
 
-    acc = load_or(first_addend_ptr, offs, mask, 0.0) + load_or(second_addend_ptr, offs, mask, 0.0)
+    acc = load_optional(first_addend_ptr, offs, mask, 0.0) + load_optional(
+        second_addend_ptr, offs, mask, 0.0
+    )
     for k in tl.static_range(TOP_K):
         y = tl.load(expert_outputs_ptr + (token * TOP_K + k) * N + offs_n, mask=mask).to(tl.float32)
         expert = tl.load(topk_ids_ptr + token * TOP_K + k)

@@ -17,7 +17,7 @@ from torch import Tensor
 from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.gemm import gemm_main_loop, kernel_group_size
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import GemmTiles
@@ -72,7 +72,7 @@ def grouped_gemm(
         num_pairs // tiling.block_m + num_experts,  # an expert has at most one partial tile
         num_experts * triton.cdiv(num_tokens, tiling.block_m),  # and each token at most once
     )
-    num_n_tiles = triton.cdiv(weight.lines, tiling.block_n)
+    num_n_tiles = triton.cdiv(weight.num_rows, tiling.block_n)
     _grouped_gemm[(max_m_tiles * num_n_tiles,)](
         x_ptr=x,
         weight_ptr=data_for_tiles(weight),
@@ -84,7 +84,7 @@ def grouped_gemm(
         topk_weights_ptr=topk_weights,
         out_ptr=output,
         num_tokens=num_tokens,
-        K=weight.inputs,
+        K=weight.in_features,
         N=projection.out_features,
         factor=projection.factor,
         NUM_EXPERTS=num_experts,
@@ -94,7 +94,7 @@ def grouped_gemm(
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
         GROUP_SIZE=kernel_group_size(weight),
-        EVEN_K=weight.inputs % tiling.block_k == 0,
+        EVEN_K=weight.in_features % tiling.block_k == 0,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
         num_warps=tiling.num_warps,
@@ -218,7 +218,7 @@ def _grouped_gemm(
         )
 
         y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED)
-        y *= factor * load_or(topk_weights_ptr, pair_ids, mask_m, 1)
+        y *= factor * load_optional(topk_weights_ptr, pair_ids, mask_m, 1)
         offs_n = n_tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
         out_ptrs = out_ptr + pair_ids * N + offs_n
         tl.store(out_ptrs, y, mask=mask_m & (offs_n < N))

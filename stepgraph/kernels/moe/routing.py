@@ -12,7 +12,7 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.gemv import gemv
-from stepgraph.kernels.linear.norm_activation import load_or
+from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.moe import reference
@@ -95,7 +95,7 @@ def _route_topk(
     experts = tl.arange(0, PADDED_EXPERTS)
     mask = experts < NUM_EXPERTS
     is_padding = tl.load(token_slots_ptr + token) < 0
-    bias = load_or(bias_ptr, experts, mask, 0.0)
+    bias = load_optional(bias_ptr, experts, mask, 0.0)
     pdl_wait(USE_PDL)
 
     logit_ptrs = logits_ptr + token * logits_stride + experts

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.pdl import INTERPRETED
 
 _BLOCK_SIZE = 2048
@@ -19,7 +19,7 @@ _BLOCK_SIZE = 2048
 
 def draw(
     logits: Tensor,
-    draws: Draws,
+    draws: SampleRows,
     temperature: Tensor,
     seed: Tensor,
     cutoff: Tensor | None,

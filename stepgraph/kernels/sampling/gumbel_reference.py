@@ -6,7 +6,7 @@ The noise is a hash of (seed, position, token id), so sampling has no generator 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 
 FAILED = -1
 """What a row samples if its logits hold NaN or +inf, or are all -inf."""
@@ -14,7 +14,7 @@ FAILED = -1
 
 def draw(
     logits: Tensor,
-    draws: Draws,
+    draws: SampleRows,
     temperature: Tensor,
     seed: Tensor,
     cutoff: Tensor | None,

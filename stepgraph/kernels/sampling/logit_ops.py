@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws, History
+from stepgraph.kernels.batch import History, SampleRows
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTables
 
 _MASK_BLOCK_SIZE = 8192
@@ -29,7 +29,7 @@ _EXPIRY_POSITION = tl.constexpr(2)
 _HEADER_FIELDS = tl.constexpr(3)
 
 
-def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) -> None:
+def mask_tokens(scores: Tensor, draws: SampleRows, masks: Tensor, mask_of: Tensor) -> None:
     num_rows, vocab_size = scores.shape
     _apply_token_bitmask[(num_rows, triton.cdiv(vocab_size, _MASK_BLOCK_SIZE))](
         logits_ptr=scores,
@@ -74,7 +74,7 @@ def _apply_token_bitmask(
         tl.store(logit_ptrs, float("-inf"), is_allowed == 0)
 
 
-def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: Tensor) -> None:
+def add_bias(scores: Tensor, draws: SampleRows, count: Tensor, ids: Tensor, biases: Tensor) -> None:
     _add_logit_bias[(len(scores),)](
         logits_ptr=scores,
         slots_ptr=draws.slots,
@@ -113,7 +113,7 @@ def _add_logit_bias(
         tl.store(logit_ptrs, tl.load(logit_ptrs, offs < num_biases) + biases, offs < num_biases)
 
 
-def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTables) -> None:
+def penalize(scores: Tensor, draws: SampleRows, history: History, tables: PenaltyTables) -> None:
     num_rows, vocab_size = scores.shape
     _apply_penalties[(num_rows, triton.cdiv(vocab_size, _PENALTY_BLOCK_SIZE))](
         logits_ptr=scores,
@@ -199,7 +199,7 @@ def _apply_penalties(
         tl.store(logit_ptrs, logits, counts > 0)
 
 
-def count_tokens(draws: Draws, history: History, tables: PenaltyTables) -> None:
+def count_tokens(draws: SampleRows, history: History, tables: PenaltyTables) -> None:
     _count_sampled_tokens[(len(draws.slots),)](
         slots_ptr=draws.slots,
         positions_ptr=draws.positions,
@@ -232,7 +232,7 @@ def _count_sampled_tokens(
         tl.atomic_add(counts_ptr + slot * counts_stride + token, 2, sem="relaxed")
 
 
-def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables) -> None:
+def ban_tokens(scores: Tensor, draws: SampleRows, history: History, tables: BanTables) -> None:
     _ban_tokens[(len(scores),)](
         logits_ptr=scores,
         slots_ptr=draws.slots,
@@ -299,7 +299,12 @@ def _ban_tokens(
 
 
 def end_thinking(
-    scores: Tensor, draws: Draws, tokens: Tensor, budget: Tensor, opening: Tensor, closing: Tensor
+    scores: Tensor,
+    draws: SampleRows,
+    tokens: Tensor,
+    budget: Tensor,
+    opening: Tensor,
+    closing: Tensor,
 ) -> None:
     _end_thinking[(len(scores),)](
         logits_ptr=scores,

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws, History
+from stepgraph.kernels.batch import History, SampleRows
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class BanTables:
     """[slots, words] num_rules + 1 offsets into this row, then the tokens that they delimit."""
 
 
-def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) -> None:
+def mask_tokens(scores: Tensor, draws: SampleRows, masks: Tensor, mask_of: Tensor) -> None:
     """Apply token bitmasks: a logit whose bit is clear becomes -inf.
 
     `mask_of` [slots] is each slot's mask index, or -1 for none. `masks` is
@@ -52,13 +52,13 @@ def mask_tokens(scores: Tensor, draws: Draws, masks: Tensor, mask_of: Tensor) ->
         scores[row].masked_fill_(allowed == 0, -torch.inf)
 
 
-def add_bias(scores: Tensor, draws: Draws, count: Tensor, ids: Tensor, biases: Tensor) -> None:
+def add_bias(scores: Tensor, draws: SampleRows, count: Tensor, ids: Tensor, biases: Tensor) -> None:
     """Logit bias: add a slot's first `count[slot]` `biases` at its token `ids`, all distinct."""
     for row, slot, _ in active_rows(draws, count > 0):
         scores[row, ids[slot, : count[slot]]] += biases[slot, : count[slot]]
 
 
-def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTables) -> None:
+def penalize(scores: Tensor, draws: SampleRows, history: History, tables: PenaltyTables) -> None:
     """Apply the repetition, frequency and presence penalties.
 
     A slot's first sample rebuilds its counts. The draft tokens before a row count as output.
@@ -82,13 +82,13 @@ def penalize(scores: Tensor, draws: Draws, history: History, tables: PenaltyTabl
         scores[row, seen] = logits - frequency * output_counts - presence * (output_counts > 0)
 
 
-def count_tokens(draws: Draws, history: History, tables: PenaltyTables) -> None:
+def count_tokens(draws: SampleRows, history: History, tables: PenaltyTables) -> None:
     """Add the tokens that were sampled and accepted to the penalties' counts."""
     for _, slot, position in active_rows(draws, tables.first_draw > 0):
         tables.counts[slot, history.tokens[slot, position]] += 2
 
 
-def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables) -> None:
+def ban_tokens(scores: Tensor, draws: SampleRows, history: History, tables: BanTables) -> None:
     """`bad_words` and `min_tokens`: set the last token of each matching rule to -inf."""
     for row, slot, position in active_rows(draws, tables.header[:, 0] > 0):
         num_rules, num_expiring, expiry_position = tables.header[slot].tolist()
@@ -104,7 +104,12 @@ def ban_tokens(scores: Tensor, draws: Draws, history: History, tables: BanTables
 
 
 def end_thinking(
-    scores: Tensor, draws: Draws, tokens: Tensor, budget: Tensor, opening: Tensor, closing: Tensor
+    scores: Tensor,
+    draws: SampleRows,
+    tokens: Tensor,
+    budget: Tensor,
+    opening: Tensor,
+    closing: Tensor,
 ) -> None:
     """Thinking budget: force the end marker `closing`, one token a call.
 
@@ -123,7 +128,7 @@ def end_thinking(
             scores[row, end_marker[num_written]] = 0
 
 
-def active_rows(draws: Draws, enabled: Tensor) -> Iterator[tuple[int, int, int]]:
+def active_rows(draws: SampleRows, enabled: Tensor) -> Iterator[tuple[int, int, int]]:
     """(row, slot, position) of each row that samples for a slot that is `enabled` [slots]."""
     rows = ((draws.slots >= 0) & enabled[draws.slots]).nonzero()[:, 0]
     slots = draws.slots[rows]

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 
 _BLOCK_SIZE = 4096
@@ -32,7 +32,7 @@ _ENTRY_FIELDS = tl.constexpr(3)
 
 
 def rank_tokens(
-    logits: Tensor, draws: Draws, tokens: Tensor, query: LogprobQuery, entries: Tensor
+    logits: Tensor, draws: SampleRows, tokens: Tensor, query: LogprobQuery, entries: Tensor
 ) -> None:
     """Write each row's logprob entries. `logprobs_reference.rank_tokens` is the specification."""
     num_rows, vocab_size = logits.shape

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 
 _ROWS_PER_CHUNK = 16
 
@@ -22,7 +22,7 @@ class LogprobQuery:
 
 
 def rank_tokens(
-    logits: Tensor, draws: Draws, tokens: Tensor, query: LogprobQuery, entries: Tensor
+    logits: Tensor, draws: SampleRows, tokens: Tensor, query: LogprobQuery, entries: Tensor
 ) -> None:
     """Write `entries` [rows, num_entries, 3] of int32: (token id, logprob's bits, rank).
 

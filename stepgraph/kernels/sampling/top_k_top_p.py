@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 
 _NUM_GROUPS = 2048
 _BLOCK_GROUPS = 128
@@ -32,7 +32,7 @@ _TRUNCATION_FIELDS = tl.constexpr(3)
 
 
 def find_cutoffs(
-    scores: Tensor, draws: Draws, temperature: Tensor, truncation: Tensor, cutoff: Tensor
+    scores: Tensor, draws: SampleRows, temperature: Tensor, truncation: Tensor, cutoff: Tensor
 ) -> None:
     """Write each row's cutoff. `top_k_top_p_reference.find_cutoffs` is the specification."""
     num_rows, vocab_size = scores.shape

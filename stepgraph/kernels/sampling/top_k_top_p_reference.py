@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.sampling.logit_ops_reference import active_rows
 
 
 def find_cutoffs(
-    scores: Tensor, draws: Draws, temperature: Tensor, truncation: Tensor, cutoff: Tensor
+    scores: Tensor, draws: SampleRows, temperature: Tensor, truncation: Tensor, cutoff: Tensor
 ) -> None:
     """Write `cutoff` [rows] for the logits `scores` [rows, vocab].
 

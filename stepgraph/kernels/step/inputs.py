@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, Draws, SlotState
+from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, SampleRows, SlotState
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
     DECODE_FIRST_TOKEN,
@@ -49,7 +49,12 @@ def apply_writes(memory: Tensor, writes: Tensor) -> None:
 
 
 def prepare_inputs(
-    schedule: Tensor, state: SlotState, tokens: Tensor, batch: Batch, draws: Draws, last: Tensor
+    schedule: Tensor,
+    state: SlotState,
+    tokens: Tensor,
+    batch: Batch,
+    draws: SampleRows,
+    last: Tensor,
 ) -> None:
     num_rows = len(batch.rows)
     _prepare_inputs[(num_rows + 1,)](
@@ -76,7 +81,7 @@ def prepare_inputs(
     )
 
 
-def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:
+def commit_step(state: SlotState, rows: Tensor, draws: SampleRows, sampled: Tensor) -> None:
     _commit_step[(triton.cdiv(len(rows), 128),)](
         history_ptr=state.tokens,
         length_ptr=state.length,

@@ -14,9 +14,9 @@ from stepgraph.kernels.batch import (
     PREFILL_TILE,
     Batch,
     DecodeItem,
-    Draws,
     PrefillItem,
     Row,
+    SampleRows,
     SlotState,
 )
 
@@ -29,7 +29,12 @@ def apply_writes(memory: Tensor, writes: Tensor) -> None:
 
 
 def prepare_inputs(
-    schedule: Tensor, state: SlotState, tokens: Tensor, batch: Batch, draws: Draws, last: Tensor
+    schedule: Tensor,
+    state: SlotState,
+    tokens: Tensor,
+    batch: Batch,
+    draws: SampleRows,
+    last: Tensor,
 ) -> None:
     """Fill the input ids `tokens`, `batch`, the rows to sample `draws`, and `last`.
 
@@ -60,7 +65,7 @@ def prepare_inputs(
     _write_prefill_work(batch, [row for row in rows if row.query_len > 1])
 
 
-def commit_step(state: SlotState, rows: Tensor, draws: Draws, sampled: Tensor) -> None:
+def commit_step(state: SlotState, rows: Tensor, draws: SampleRows, sampled: Tensor) -> None:
     """Count the rows' tokens as computed, and append the samples. A failed one appends 0."""
     slots, _, query_lens, seq_lens = rows.unbind(1)
     is_scheduled = query_lens > 0

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import SlotState
 from stepgraph.kernels.step.fields import SCHEDULE_QUERY_LEN, SCHEDULE_SLOT, schedule_field
-from stepgraph.kernels.step.ngram_lookup_reference import Lookup
+from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.kernels.step.speculation import MAX_QUERY_LEN
 
 _BLOCK = 2048
@@ -28,7 +28,7 @@ _IN_HISTORY = tl.constexpr(1 << 31)
 
 
 def look_up_drafts(
-    schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: Lookup, rows: int
+    schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: NgramParams, rows: int
 ) -> None:
     corpus_size = 0 if corpus is None else len(corpus)
     num_chunks = _HISTORY_PROGRAMS + min(_MAX_CORPUS_PROGRAMS, triton.cdiv(corpus_size, _BLOCK))

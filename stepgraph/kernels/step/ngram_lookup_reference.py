@@ -11,7 +11,7 @@ from torch import Tensor
 from stepgraph.kernels.batch import SlotState
 
 
-class Lookup(NamedTuple):
+class NgramParams(NamedTuple):
     """The settings of n-gram drafting."""
 
     shortest: int  # prompt_lookup_min: a shorter match gives no drafts
@@ -20,7 +20,7 @@ class Lookup(NamedTuple):
 
 
 def look_up_drafts(
-    schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: Lookup, rows: int
+    schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: NgramParams, rows: int
 ) -> None:
     """Write drafts behind each row's tokens, and lower its query length in `schedule` to fit them.
 

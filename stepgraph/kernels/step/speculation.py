@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, Draws, SlotState
+from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.step.fields import (
     ROW_FIRST_TOKEN,
     ROW_QUERY_LEN,
@@ -23,14 +23,19 @@ from stepgraph.kernels.step.fields import (
     schedule_field,
 )
 from stepgraph.kernels.step.inputs import count_kv_splits, write_decode_items
-from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, Span
+from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, QueryRange
 
 MAX_QUERY_LEN = tl.constexpr(32)
 """The most tokens in a verify row: one for each thread of a warp."""
 
 
 def prepare_spans(
-    schedule: Tensor, state: SlotState, span: Span, tokens: Tensor, batch: Batch, draws: Draws
+    schedule: Tensor,
+    state: SlotState,
+    span: QueryRange,
+    tokens: Tensor,
+    batch: Batch,
+    draws: SampleRows,
 ) -> None:
     num_rows = len(batch.rows)
     _prepare_verify_inputs[(num_rows,)](
@@ -58,7 +63,7 @@ def prepare_spans(
 
 
 def accept_drafts(
-    state: SlotState, rows: Tensor, tokens: Tensor, draws: Draws, sampled: Tensor, last: Tensor
+    state: SlotState, rows: Tensor, tokens: Tensor, draws: SampleRows, sampled: Tensor, last: Tensor
 ) -> None:
     _accept_drafts[(len(rows),)](
         history_ptr=state.tokens,

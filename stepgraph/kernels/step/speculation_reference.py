@@ -20,7 +20,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, Draws, Row, SlotState
+from stepgraph.kernels.batch import Batch, Row, SampleRows, SlotState
 from stepgraph.kernels.step.inputs_reference import fill, write_decode_work
 
 REJECTED = -2
@@ -29,7 +29,7 @@ UNDRAFTED = -3
 """Replaces a sample at a padding token, in a row with fewer drafts than the step has room for."""
 
 
-class Span(NamedTuple):
+class QueryRange(NamedTuple):
     """Which tokens are a row's queries.
 
     The default is a verify step: the newest known token, then its drafts. A drafter's own forwards
@@ -42,7 +42,12 @@ class Span(NamedTuple):
 
 
 def prepare_spans(
-    schedule: Tensor, state: SlotState, span: Span, tokens: Tensor, batch: Batch, draws: Draws
+    schedule: Tensor,
+    state: SlotState,
+    span: QueryRange,
+    tokens: Tensor,
+    batch: Batch,
+    draws: SampleRows,
 ) -> None:
     """`prepare_inputs` for a verify step, or for a drafter's forward.
 
@@ -76,7 +81,7 @@ def prepare_spans(
 
 
 def accept_drafts(
-    state: SlotState, rows: Tensor, tokens: Tensor, draws: Draws, sampled: Tensor, last: Tensor
+    state: SlotState, rows: Tensor, tokens: Tensor, draws: SampleRows, sampled: Tensor, last: Tensor
 ) -> None:
     """Rejection sampling, and `commit_step` for a verify step.
 

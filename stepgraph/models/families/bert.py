@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.causal_lm import MODEL_PARALLEL_ARGUMENTS, CausalLM, output_head
+from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS, Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers.attention import FullAttention, split_heads
+from stepgraph.models.layers.attention import NonCausalAttention, split_heads
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation, activation_name
 from stepgraph.models.layers.linear import Linear, MergedLinear
 
@@ -32,7 +32,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         size = config.hidden_size
         self.qkv = MergedLinear(size, {"query": size, "key": size, "value": size}, bias=True)
-        self.attention = FullAttention(size // config.num_attention_heads)
+        self.attention = NonCausalAttention(size // config.num_attention_heads)
         self.out_proj = Linear(size, size, bias=True)
         self.attention_norm = _norm(config)
         self.fc1 = Linear(size, config.intermediate_size, bias=True)
@@ -46,9 +46,14 @@ class EncoderLayer(nn.Module):
         return self.mlp_norm(x + self.fc2(self.activation(self.fc1(x))))
 
 
-class Bert(CausalLM):
+class Bert(Backbone):
     is_encoder = True
-    lacks = (*MODEL_PARALLEL_ARGUMENTS, *_CACHE_ARGUMENTS, "attention_backend", "batch_invariant")
+    unsupported_arguments = (
+        *MODEL_PARALLEL_ARGUMENTS,
+        *_CACHE_ARGUMENTS,
+        "attention_backend",
+        "batch_invariant",
+    )
     checkpoint_prefixes = ("bert.", "roberta.", "distilbert.", "embeddings.", "encoder.")
     ignored_weights = ("position_ids", "token_type_ids")
     defaults: ClassVar[dict[str, Any]] = {
@@ -93,10 +98,12 @@ class Bert(CausalLM):
         self.token_type_embeddings = Embedding(num_types, size) if num_types else None
         self.norm = _norm(config)
         self.layer = nn.ModuleList(EncoderLayer(config) for _ in range(config.num_hidden_layers))
-        self.lm_head = output_head(self.word_embeddings, tied=True)
 
-    def own_name(self, checkpoint_name: str) -> str | None:
-        name = super().own_name(checkpoint_name)
+    def example_hidden_state(self) -> Tensor:
+        return self.word_embeddings.weight[0]
+
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
+        name = super().map_weight_name(checkpoint_name)
         return None if name is None or name.startswith(_TRAINING_HEADS) else name
 
     def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.causal_lm import PLAIN_DECODER
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.llama import SHARED_DEFAULTS, GatedMLP, Llama
 from stepgraph.models.families.mixtral import MoE
-from stepgraph.models.layers.attention import LatentAttention, split_heads
+from stepgraph.models.layers.attention import MLAAttention, split_heads
 from stepgraph.models.layers.basic import RMSNorm
 from stepgraph.models.layers.linear import Linear, MergedLinear
 from stepgraph.models.layers.rotary import Rotary, yarn_mscale
@@ -55,15 +55,15 @@ class SelfAttention(nn.Module):
         self.q_b_proj = Linear(q_rank, q_size) if q_rank else nn.Identity()
         self.kv_a_layernorm = RMSNorm(kv_rank, _LATENT_NORM_EPS)
         self.kv_b_proj = Linear(kv_rank, num_heads * (nope_dim + config.v_head_dim), packable=False)
-        self.kv_b_proj.adaptable = False
+        self.kv_b_proj.supports_lora = False
         scale = self.head_dim**-0.5 * _yarn_score_scale(config)
-        self.attention = LatentAttention(kv_rank, rope_dim, scale)
+        self.attention = MLAAttention(kv_rank, rope_dim, scale)
         self.o_proj = Linear(num_heads * config.v_head_dim, config.hidden_size)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         query, compressed_kv = self.in_proj(x)
         query = split_heads(self.q_b_proj(self.q_a_layernorm(query)), self.head_dim)
-        latent = Latent(
+        latent = MLAParams(
             gain=self.kv_a_layernorm.weight,
             eps=_LATENT_NORM_EPS,
             table=rotary.table,
@@ -124,7 +124,7 @@ class DeepSeekV2(Llama):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         num_mtp_layers = config.get("num_mtp_layers", 0)
-        self.prediction_layers = list(range(len(self.layers), len(self.layers) + num_mtp_layers))
+        self.mtp_layers = list(range(len(self.layers), len(self.layers) + num_mtp_layers))
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -141,12 +141,12 @@ class DeepSeekV2(Llama):
             return GatedMLP(config, bias=bias)
         return DeepSeekMoE(config, bias)
 
-    def own_name(self, checkpoint_name: str) -> str | None:
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
         """Skip the MTP layers, which follow the last decoder layer. Only drafting uses them."""
         match = re.match(r"model\.layers\.(\d+)\.", checkpoint_name)
-        if match and int(match[1]) in self.prediction_layers:
+        if match and int(match[1]) in self.mtp_layers:
             return None
-        return super().own_name(checkpoint_name)
+        return super().map_weight_name(checkpoint_name)
 
 
 class DeepSeekV3(DeepSeekV2):

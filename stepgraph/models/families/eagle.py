@@ -19,15 +19,15 @@ _AUX_LAYERS_FIELD = "eagle_aux_hidden_state_layer_ids"
 class DraftHead(Llama):
     """A drafter that runs on the target model's hidden states.
 
-    Its forward reads `batch.hidden`: the result of `absorb`, or its own previous output.
+    Its forward reads `batch.hidden`: what `combine_hidden_states` gave, or its own last output.
     """
 
     token_ids: Tensor | None = None
     """[draft_vocab_size] the target's token id for each logit, if the vocabularies differ."""
-    target_taps: tuple[int, ...] = ()
+    target_aux_layers: tuple[int, ...] = ()
     """The target's layers whose inputs it needs, as auxiliary hidden states."""
 
-    def absorb(self, states: Tensor) -> Tensor:
+    def combine_hidden_states(self, states: Tensor) -> Tensor:
         """From the output of the target's forward to this model's `batch.hidden`."""
         return states
 
@@ -120,15 +120,15 @@ class Eagle3(DraftHead):
         super().__init__(config)
         if config.get("use_aux_hidden_state") is False:
             raise ValueError("an EAGLE-3 head with use_aux_hidden_state=false is not supported")
-        self.target_taps = tuple(
+        self.target_aux_layers = tuple(
             checks.listed(_AUX_LAYERS_FIELD, config.get(_AUX_LAYERS_FIELD), 16)
         )
         self.target_size = config.get("target_hidden_size", config.hidden_size)
-        aux_size = self.target_size * len(self.target_taps)
+        aux_size = self.target_size * len(self.target_aux_layers)
         self.input_norm = norm(config, aux_size) if config.get("norm_before_fc") else nn.Identity()
         self.fc_norm = nn.ModuleList()
         if config.get("fc_norm"):
-            self.fc_norm.extend(norm(config, self.target_size) for _ in self.target_taps)
+            self.fc_norm.extend(norm(config, self.target_size) for _ in self.target_aux_layers)
         self.fc = Linear(aux_size, config.hidden_size)
         self.layers[0] = _FirstLayer(config, self.layers[0])  # type: ignore[arg-type]
         self.norm_output = config.get("norm_output", False)
@@ -147,11 +147,11 @@ class Eagle3(DraftHead):
     def finish_loading(self) -> None:
         if self.d2t is not None:
             ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
-            if ids.min() < 0 or ids.max() >= self.embed_tokens.entries:
+            if ids.min() < 0 or ids.max() >= self.embed_tokens.num_embeddings:
                 raise ValueError("its d2t leads outside the vocabulary")
             self.token_ids = ids.int()
 
-    def absorb(self, states: Tensor) -> Tensor:
+    def combine_hidden_states(self, states: Tensor) -> Tensor:
         # The target's final hidden state comes first, and is not used.
         x = self.input_norm(states[:, self.target_size :])
         if self.fc_norm:

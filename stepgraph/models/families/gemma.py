@@ -177,10 +177,10 @@ class Gemma3(Gemma2):
         block.k_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
         return block
 
-    def own_name(self, checkpoint_name: str) -> str | None:
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
         if "vision_tower." in checkpoint_name or "multi_modal_projector." in checkpoint_name:
             return None
-        return super().own_name(checkpoint_name)
+        return super().map_weight_name(checkpoint_name)
 
 
 def _text_config(config: ModelConfig) -> ModelConfig:

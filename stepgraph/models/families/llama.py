@@ -145,11 +145,11 @@ class Llama(CausalLM):
         x = self.embed_tokens(tokens)
         layer_inputs = {}
         for index, layer in enumerate(self.layers):
-            if index in self.taps:
+            if index in self.aux_layers:
                 layer_inputs[index] = x
             x = layer(x, self.rotary, batch)
-        if not self.taps:
+        if not self.aux_layers:
             return self.norm(x)
         # An index past the last layer means that layer's output.
-        aux_hidden_states = [layer_inputs.get(index, x) for index in self.taps]
+        aux_hidden_states = [layer_inputs.get(index, x) for index in self.aux_layers]
         return torch.cat([self.norm(x), *aux_hidden_states], -1)

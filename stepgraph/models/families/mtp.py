@@ -16,7 +16,7 @@ from stepgraph.models.layers.linear import Linear
 _TOP_LEVEL_MODULES = ("embed_tokens.", "enorm.", "hnorm.", "eh_proj.", "shared_head.")
 
 
-class PredictionLayer(DraftHead, DeepSeekV2):
+class DeepSeekMTP(DraftHead, DeepSeekV2):
     """The checkpoint's first MTP layer, which is used for every draft position."""
 
     renames: ClassVar = {"shared_head.norm.": "norm.", "shared_head.head.": "lm_head."}
@@ -42,13 +42,13 @@ class PredictionLayer(DraftHead, DeepSeekV2):
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return super().mlp(config, config.layer_index)
 
-    def own_name(self, checkpoint_name: str) -> str | None:
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
         if not checkpoint_name.startswith(self.prefix):
             return None
         name = checkpoint_name.removeprefix(self.prefix)
         if not name.startswith(_TOP_LEVEL_MODULES):
             name = f"layers.0.{name}"
-        return super().own_name(name)
+        return super().map_weight_name(name)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         inputs = [self.enorm(self.embed_tokens(tokens)), self.hnorm(batch.hidden)]

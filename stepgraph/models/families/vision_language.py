@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from stepgraph.config import checks
-from stepgraph.models.causal_lm import MODEL_PARALLEL_ARGUMENTS, CausalLM
+from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS
+from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig, outer_fields
 from stepgraph.models.families.llama import Llama
 from stepgraph.models.families.mistral import Mistral
@@ -30,7 +31,7 @@ class VisionLanguageModel(CausalLM):
     """A mixin that owns the vision tower and projector. `with_decoder` adds a decoder class."""
 
     modality = "image"
-    lacks = (*MODEL_PARALLEL_ARGUMENTS, "runner")
+    unsupported_arguments = (*MODEL_PARALLEL_ARGUMENTS, "runner")
     family: ClassVar[str]
     """The prefix of transformers' class names for this model."""
     decoder_name: ClassVar[str]
@@ -41,12 +42,12 @@ class VisionLanguageModel(CausalLM):
 
         super().__init__(config)  # type: ignore[call-arg]
         hf_config = self._hf_config(config.whole)
-        self.image_token: int = hf_config.image_token_id
+        self.image_token_id: int = hf_config.image_token_id
         with parameters_on_meta():
             self.vision: Any = getattr(transformers, f"{self.family}Model")(hf_config)
         delattr(self.vision, self.decoder_name)
         for module in self.vision.modules():
-            module.adaptable = False
+            module.supports_lora = False
 
     @classmethod
     def with_decoder(cls, config: ModelConfig) -> type[CausalLM]:
@@ -96,13 +97,13 @@ class VisionLanguageModel(CausalLM):
             features = features[0]
         return features.flatten(0, -2)
 
-    def own_name(self, checkpoint_name: str) -> str | None:
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
         name = checkpoint_name.removeprefix("model.")
         module, _, rest = name.partition(".")
         if module == self.decoder_name:
-            return super().own_name(rest)
+            return super().map_weight_name(rest)
         if module == "lm_head":
-            return super().own_name(name)
+            return super().map_weight_name(name)
         if module == "vision_tower":
             # Only some versions of transformers nest the tower's layers under `vision_model`.
             rest = rest.removeprefix("vision_model.")

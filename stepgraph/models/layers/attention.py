@@ -6,28 +6,33 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.attention import ops
-from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.cache_spec import (
+    CacheSpec,
+    CrossAttentionSpec,
+    FullAttentionSpec,
+    MLASpec,
+    SlidingWindowSpec,
+)
+from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
-from stepgraph.kernels.attention.paged_reference import NO_ROTATION
-from stepgraph.kernels.batch import Batch, Scoring
+from stepgraph.kernels.attention.paged_reference import NO_ROPE
+from stepgraph.kernels.batch import Batch, ScoreParams
 
 MAX_HEAD_DIM = 512
 
 
 class CachedLayer(nn.Module):
-    """A layer that uses the KV cache, and tells the engine what it needs there.
+    """A layer that uses the KV cache, and declares in `cache_spec` what it keeps there."""
 
-    It caches `cached_shape` for each token: (planes, num_kv_heads, head_dim), where the planes are
-    K and V, or MLA's single latent. `window` is its sliding window, or 0 if it has none.
-    """
-
-    def __init__(self, num_planes: int, num_kv_heads: int, head_dim: int, window: int = 0) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.cached_shape = (num_planes, num_kv_heads, head_dim)
-        self.window = window
         # Both are set when the engine is built.
         self.cache_index = -1
         self.group = -1
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        raise NotImplementedError
 
 
 class Attention(CachedLayer):
@@ -46,35 +51,47 @@ class Attention(CachedLayer):
         window: int | None = None,
         softcap: float | None = None,
     ) -> None:
-        super().__init__(2, kv_heads, head_size, window or 0)
+        super().__init__()
         if heads % kv_heads:
             raise ValueError(f"{heads} attention heads cannot share {kv_heads} KV heads evenly")
         if head_size > MAX_HEAD_DIM:
             raise ValueError(f"head size {head_size} is above the limit of {MAX_HEAD_DIM}")
-        self.heads = heads
-        self.kv_heads = kv_heads
+        self.num_heads = heads
+        self.num_kv_heads = kv_heads
         self.head_size = head_size
         self.scale = float(head_size**-0.5 if scale is None else scale)
         self.softcap = 0.0 if softcap in (None, math.inf) else float(softcap or 0)
+        self.window = window or 0
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        if self.window:
+            return SlidingWindowSpec(self.num_kv_heads, self.head_size, self.window)
+        return FullAttentionSpec(self.num_kv_heads, self.head_size)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """From [num_tokens, num_(kv_)heads, head_dim] to [num_tokens, num_heads * head_dim]."""
         step = ops.layer_arguments(batch, self.cache_index, self.group)
-        scoring = Scoring(self.scale, self.window, self.softcap)
+        scoring = ScoreParams(self.scale, self.window, self.softcap)
         attend = torch.ops.stepgraph.attention  # a compiler pass may fuse RoPE into it
-        return attend(query, key, value, *NO_ROTATION, *step, *scoring).flatten(1)
+        return attend(query, key, value, *NO_ROPE, *step, *scoring).flatten(1)
 
 
-class LatentAttention(CachedLayer):
+class MLAAttention(CachedLayer):
     """MLA: causal attention that caches one compressed KV vector and one RoPE key per token."""
 
     def __init__(self, kv_lora_rank: int, rope_dim: int, scale: float) -> None:
-        super().__init__(1, 1, kv_lora_rank + rope_dim)
+        super().__init__()
         if kv_lora_rank > MAX_HEAD_DIM:
             raise ValueError(f"kv_lora_rank {kv_lora_rank} is above the limit of {MAX_HEAD_DIM}")
+        self.latent_dim = kv_lora_rank + rope_dim
         self.scale = scale
 
-    def forward(self, query: Tensor, compressed: Tensor, latent: Latent, batch: Batch) -> Tensor:
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return MLASpec(self.latent_dim)
+
+    def forward(self, query: Tensor, compressed: Tensor, latent: MLAParams, batch: Batch) -> Tensor:
         step = ops.layer_arguments(batch, self.cache_index, self.group)
         attend = torch.ops.stepgraph.latent_attention
         return attend(query, compressed, *latent, *step, self.scale).flatten(1)
@@ -84,14 +101,19 @@ class CrossAttention(CachedLayer):
     """Attends to a request's `length` encoder tokens, which are in the cross-attention cache."""
 
     def __init__(self, num_heads: int, head_dim: int, length: int) -> None:
-        super().__init__(2, num_heads, head_dim)
+        super().__init__()
+        self.num_heads = num_heads
         self.head_size = head_dim
         self.length = length
         self.scale = head_dim**-0.5
 
+    @property
+    def cache_spec(self) -> CacheSpec:
+        return CrossAttentionSpec(self.num_heads, self.head_size, self.length)
+
     def store(self, kv: Tensor, batch: Batch, blocks: Tensor) -> None:
         """Write `kv` [num_requests * length, 2 * hidden_size] to each request's row of `blocks`."""
-        kv = kv.view(len(blocks), self.length, *self.cached_shape)
+        kv = kv.view(len(blocks), self.length, *self.cache_spec.token_shape)
         store_encoder_kv(kv, batch.caches[self.cache_index], blocks)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
@@ -100,7 +122,7 @@ class CrossAttention(CachedLayer):
         return attend(query, *step, batch.platform, self.length, self.scale).flatten(1)
 
 
-class FullAttention(nn.Module):
+class NonCausalAttention(nn.Module):
     """Non-causal attention, for encoders. A sequence runs in one step, so nothing is cached."""
 
     def __init__(self, head_dim: int) -> None:

@@ -31,7 +31,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = unloaded(entries, size)
         self.embed_scale = embed_scale
-        self.entries = entries  # of the whole table, also when it is sharded
+        self.num_embeddings = entries  # of the whole table, also when it is sharded
         self.adapter: Any = None
         self.first_row = 0
         self.all_reduce_ranks: list[int] = []
@@ -52,7 +52,7 @@ class Embedding(nn.Module):
         x = torch.where(is_local[:, None], x, 0)
         return torch.ops.stepgraph.all_reduce(x, self.all_reduce_ranks)
 
-    def keep(self, first: int, count: int, ranks: list[int]) -> None:
+    def keep_shard(self, first: int, count: int, ranks: list[int]) -> None:
         """Hold only `count` rows, from `first` on. The table is sharded across `ranks`."""
         self.weight = unloaded(count, self.weight.shape[1])
         self.first_row = first

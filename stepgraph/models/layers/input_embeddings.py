@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.basic import Embedding
 
 
@@ -13,7 +13,7 @@ class InputEmbeddings(nn.Module):
     embeddings: Tensor  # [max_tokens, hidden_size]
     mask: Tensor  # [max_tokens, 1]: whether a token of the step takes its row of `embeddings`
 
-    def __init__(self, model: CausalLM, vocab_size: int, max_tokens: int) -> None:
+    def __init__(self, model: Backbone, vocab_size: int, max_tokens: int) -> None:
         super().__init__()
         layer = _find_token_embedding(model, vocab_size)
         self.embeddings = layer.weight.new_zeros((max_tokens, layer.weight.shape[1]))
@@ -36,9 +36,9 @@ class InputEmbeddings(nn.Module):
         return torch.where(self.mask[tokens], self.embeddings[tokens], x)
 
 
-def _find_token_embedding(model: CausalLM, vocab_size: int) -> Embedding | nn.Embedding:
+def _find_token_embedding(model: Backbone, vocab_size: int) -> Embedding | nn.Embedding:
     for module in model.modules():
-        if isinstance(module, Embedding) and module.entries >= vocab_size:
+        if isinstance(module, Embedding) and module.num_embeddings >= vocab_size:
             return module
         if isinstance(module, nn.Embedding) and len(module.weight) >= vocab_size:
             return module

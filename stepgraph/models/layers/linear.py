@@ -27,7 +27,7 @@ class WeightPart(NamedTuple):
         return whole[self.expert][self.lines]
 
 
-class PackedWeight(nn.Module):
+class QuantizedWeight(nn.Module):
     """Owns a quantized weight's tensors: data, scales, zero points and activation order."""
 
     def __init__(self, weight: Weight, platform: str) -> None:
@@ -44,7 +44,7 @@ class Matrix(nn.Module):
     """Owns a weight [..., outputs, inputs], quantized or not, and its bias."""
 
     weight: Tensor
-    packed: PackedWeight | None
+    packed: QuantizedWeight | None
     bias: Tensor | None
 
     transposed = False
@@ -65,7 +65,7 @@ class Matrix(nn.Module):
         self.weight = unloaded(*shape)
         self.bias = None if self.bias is None else unloaded(*shape[:-1])
 
-    def pieces(self, path: str) -> Iterator[WeightPart]:
+    def weight_parts(self, path: str) -> Iterator[WeightPart]:
         yield WeightPart(path, slice(0, self.shape[0]))
 
 
@@ -74,7 +74,7 @@ class Linear(Matrix):
 
     adapter: Any
     """Adds the LoRA term. It is set only in the model's LoRA variant."""
-    adaptable = True
+    supports_lora = True
     """Whether LoRA may target it. False if its weight is read directly, or it must be exact."""
 
     def __init__(
@@ -110,7 +110,7 @@ class Linear(Matrix):
             return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
         return y
 
-    def keep(self, first: int, count: int, ranks: list[int]) -> None:
+    def keep_shard(self, first: int, count: int, ranks: list[int]) -> None:
         """For `lm_head`: hold only `count` rows. The vocabulary is sharded across `ranks`."""
         self.resize(count, self.shape[1])
         self.all_gather_ranks = ranks
@@ -144,7 +144,7 @@ class MergedLinear(Linear):
     def forward(self, x: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         return super().forward(x).split(list(self.parts.values()), dim=-1)
 
-    def pieces(self, path: str) -> Iterator[WeightPart]:
+    def weight_parts(self, path: str) -> Iterator[WeightPart]:
         for name, rows in row_ranges(self.parts):
             yield WeightPart(sibling_path(path, name), rows)
 

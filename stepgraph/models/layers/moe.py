@@ -23,7 +23,7 @@ class Router(Linear):
     """
 
     e_score_correction_bias: Tensor | None
-    adaptable = False
+    supports_lora = False
 
     def __init__(
         self, size: int, experts: int, corrected: bool = False, float32: bool = False
@@ -47,7 +47,7 @@ class _ExpertMatrices(Matrix):
         self.parts = dict(parts)
         self.first = 0  # the global index of this rank's first expert
 
-    def pieces(self, path: str) -> Iterator[WeightPart]:
+    def weight_parts(self, path: str) -> Iterator[WeightPart]:
         for expert in range(self.shape[0]):
             for name, rows in row_ranges(self.parts):
                 yield WeightPart(
@@ -89,7 +89,7 @@ class Experts(nn.Module):
             return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
         return y
 
-    def keep(self, first: int, count: int, replicas: list[int]) -> None:
+    def keep_shard(self, first: int, count: int, replicas: list[int]) -> None:
         """Hold only these experts, and run them for the tokens of all `replicas`."""
         self.replicas = replicas
         for matrices in (self.gate_up_proj, self.down_proj):

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 from stepgraph.models import registry
-from stepgraph.models.causal_lm import CausalLM, is_built_in
+from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.config import OUTER_FIELDS, ModelConfig
 from stepgraph.models.families.gemma import Gemma3
 
@@ -54,7 +54,7 @@ def is_harmless(name: str) -> bool:
     return name in _HARMLESS_FIELDS or _HARMLESS_PATTERN.fullmatch(name) is not None
 
 
-def is_read(name: str, model_class: type[CausalLM], fields: dict[str, Any]) -> bool:
+def is_read(name: str, model_class: type[Backbone], fields: dict[str, Any]) -> bool:
     """Whether the engine, or the model that `fields` describe, follows or checks this field."""
     if name in ENGINE_FIELDS:
         return True
@@ -72,7 +72,7 @@ def is_read(name: str, model_class: type[CausalLM], fields: dict[str, Any]) -> b
     return False
 
 
-def has_text_config(model_class: type[CausalLM], fields: dict[str, Any]) -> bool:
+def has_text_config(model_class: type[Backbone], fields: dict[str, Any]) -> bool:
     """Whether the decoder's fields are in `text_config`."""
     if issubclass(model_class, Gemma3):
         return fields.get("text_config") is not None
@@ -123,7 +123,7 @@ class _RecordingFields(dict[str, Any]):
 
 
 def _is_read_by_custom_class(
-    name: str, model_class: type[CausalLM], fields: dict[str, Any]
+    name: str, model_class: type[Backbone], fields: dict[str, Any]
 ) -> bool:
     """Build a user's model class without weights, and record which fields it looks up.
 

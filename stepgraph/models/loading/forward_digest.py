@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.loading.identity import digest_of
+from stepgraph.models.loading.identity import digest_tensors
 
 _KNOWN_OPERATIONS = ("torch.", "aten.", "stepgraph.")
 _LIBRARIES = {"stepgraph", "torch", "transformers"}
@@ -70,7 +70,7 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(value, Tensor):
             return repr(value)
         if id(value) not in self._numbers:  # neither an input nor a result, so a constant
-            self.digest.update(digest_of([value.clone(memory_format=torch.contiguous_format)]))
+            self.digest.update(digest_tensors([value.clone(memory_format=torch.contiguous_format)]))
             self._add(value)
         return self._numbers[id(value)]
 

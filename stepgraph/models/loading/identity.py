@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.loading.config_fields import is_harmless, is_read
 
 _WORDS_PER_CHUNK = 4096  # of 32 bits
@@ -42,7 +42,7 @@ def computation_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differing_fields(
-    model_class: type[CausalLM], first: dict[str, Any], second: dict[str, Any]
+    model_class: type[Backbone], first: dict[str, Any], second: dict[str, Any]
 ) -> set[str]:
     """The fields that a model reads and two configs differ in, once transformers has read both.
 
@@ -82,7 +82,7 @@ def _normalized_by_transformers(fields: Mapping[str, Any]) -> dict[str, Any] | N
     return {name: value for name, value in read.items() if value is not None}
 
 
-def digest_of(tensors: Iterable[Tensor]) -> bytes:
+def digest_tensors(tensors: Iterable[Tensor]) -> bytes:
     """A digest of the tensors' shapes, dtypes and bits.
 
     Hashing gigabytes on the host is slow. So the device first reduces each 16 KiB chunk to 64 bits,

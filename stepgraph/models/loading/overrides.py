@@ -3,7 +3,7 @@
 from typing import Any
 
 from stepgraph.config import checks
-from stepgraph.models.causal_lm import CausalLM, is_built_in
+from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.config import FULL, SLIDING
 from stepgraph.models.loading.config_fields import (
     ENGINE_FIELDS,
@@ -42,7 +42,7 @@ _SCALING_KEYS = {
 
 
 def apply_hf_overrides(
-    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[Backbone]
 ) -> dict[str, Any]:
     """The fields of config.json with the overrides, in the layout that the file has."""
     for name in overrides:
@@ -59,7 +59,7 @@ def apply_hf_overrides(
 
 
 def _apply_with_text_config(
-    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[Backbone]
 ) -> dict[str, Any]:
     """A decoder's field goes into text_config, even if it was given at the top."""
     merged = dict(fields)
@@ -104,7 +104,7 @@ def _merge_vision_config(stated: dict[str, Any], overrides: Any) -> dict[str, An
 
 
 def _require_no_effect(
-    name: str, value: Any, fields: dict[str, Any], model_class: type[CausalLM]
+    name: str, value: Any, fields: dict[str, Any], model_class: type[Backbone]
 ) -> None:
     """Refuse an override of an unread field, unless it is harmless or repeats or removes it."""
     if is_harmless(name) or (name in fields and value in (None, fields[name])):
@@ -119,7 +119,7 @@ def _require_no_effect(
 
 
 def _merge(
-    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[CausalLM]
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[Backbone]
 ) -> dict[str, Any]:
     merged = dict(fields)
     for alias, name in {"torch_dtype": "dtype", **model_class.aliases}.items():

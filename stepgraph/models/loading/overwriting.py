@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.config import checks
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import Matrix, WeightPart
 from stepgraph.models.loading.weights import check_weight, weight_targets
 from stepgraph.models.quantization.loader import QuantizedLoader
@@ -19,7 +19,7 @@ WeightWrites = dict[str, Callable[[], object]]
 class WeightOverwriter:
     """Owns the map from checkpoint names to views of a loaded model's weights."""
 
-    def __init__(self, model: CausalLM, quantized_loader: QuantizedLoader | None) -> None:
+    def __init__(self, model: Backbone, quantized_loader: QuantizedLoader | None) -> None:
         self._model = model
         self._quantized_loader = quantized_loader
         self._targets = dict(weight_targets(model))
@@ -34,7 +34,7 @@ class WeightOverwriter:
         """Where each of the checkpoint's linear layers lies in the model."""
         for path, module in model.named_modules():
             if isinstance(module, Matrix):
-                for piece in module.pieces(path):
+                for piece in module.weight_parts(path):
                     self._layers[piece.name] = (module, piece)
 
         unquantized = {self._canonical_names.get(name, name) for name in self._targets}
@@ -49,7 +49,7 @@ class WeightOverwriter:
         """Check every tensor, and return the writes without running them."""
         tensors: dict[str, Tensor] = {}
         for checkpoint_name, tensor in pairs:
-            tensors.update(self._model.own_tensors(checkpoint_name, tensor))
+            tensors.update(self._model.map_weights(checkpoint_name, tensor))
         writes: WeightWrites = {}
         if self._quantized_loader:
             writes, tensors = self._quantized_loader.plan_writes(self._layers, tensors)

@@ -9,7 +9,7 @@ from typing import Any
 from stepgraph.config import checks
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.registry import own_model_class
+from stepgraph.models.registry import native_model_class
 
 MODES = {
     "cls": "pooling_mode_cls_token",
@@ -86,7 +86,7 @@ class PoolingConfig:
     prefix: str = ""
     """The default prompt, which goes before every text."""
     lower_case: bool = False
-    longest: int | None = None
+    max_seq_length: int | None = None
     """sentence-transformers' limit on a text's tokens."""
     reason: str = "there is no modules.json"
     """Where these settings came from, for the log."""
@@ -124,7 +124,7 @@ def as_embedding_config(fields: dict[str, Any]) -> dict[str, Any]:
 
     A headless architecture gets its causal LM's name too. The head is tied, so it takes no memory.
     """
-    model_class = own_model_class(ModelConfig(fields))
+    model_class = native_model_class(ModelConfig(fields))
     if model_class and model_class.is_encoder:
         return fields
     if fields.get("is_causal") is False or fields.get("use_bidirectional_attention"):
@@ -169,7 +169,7 @@ def _read_sentence_transformers_files(checkpoint: Checkpoint) -> PoolingConfig |
         normalize=bool(normalize_files),
         prefix=prefix,
         lower_case=bool(transformer.get("do_lower_case")),
-        longest=_max_seq_length(checkpoint, transformer),
+        max_seq_length=_max_seq_length(checkpoint, transformer),
         reason="the checkpoint's",
         truncate_dim=truncate_dim,
         normalize_before_truncation=bool(normalize_files and truncate_dim),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.linear import Matrix
+from stepgraph.models.backbone import Backbone
+from stepgraph.models.layers.linear import Linear, Matrix
 from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
 
 _LM_HEAD = "lm_head.weight"
@@ -21,7 +21,7 @@ class _LoadedTensor(NamedTuple):
     tensor: Tensor
 
 
-def weight_bytes(model: CausalLM, dtype: torch.dtype, quantized_bits: int | None = None) -> int:
+def weight_bytes(model: Backbone, dtype: torch.dtype, quantized_bits: int | None = None) -> int:
     """The size of the weights. With `quantized_bits`, a lower bound on their quantized size."""
     num_elements = sum(parameter.numel() for parameter in model.parameters())
     size = num_elements * dtype.itemsize + sum(buffer.nbytes for buffer in model.buffers())
@@ -32,7 +32,7 @@ def weight_bytes(model: CausalLM, dtype: torch.dtype, quantized_bits: int | None
 
 
 def randomize_weights(
-    model: CausalLM,
+    model: Backbone,
     seed: int,
     device: torch.device,
     dtype: torch.dtype,
@@ -51,7 +51,7 @@ def randomize_weights(
 
 
 def load_weights(
-    model: CausalLM,
+    model: Backbone,
     tensors: Iterable[tuple[str, Tensor]],
     device: torch.device,
     dtype: torch.dtype,
@@ -72,17 +72,17 @@ def load_weights(
 
 
 def _tensors_to_load(
-    model: CausalLM, tensors: Iterable[tuple[str, Tensor]], borrowed: Collection[str]
+    model: Backbone, tensors: Iterable[tuple[str, Tensor]], borrowed: Collection[str]
 ) -> Iterator[_LoadedTensor]:
     """The checkpoint's tensors, renamed for the model and sharded for this rank."""
     for checkpoint_name, full_tensor in tensors:
-        for model_name, tensor in model.own_tensors(checkpoint_name, full_tensor):
+        for model_name, tensor in model.map_weights(checkpoint_name, full_tensor):
             if model_name not in borrowed:
                 yield _LoadedTensor(checkpoint_name, model_name, tensor)
 
 
 def _allocate(
-    model: CausalLM, device: torch.device, dtype: torch.dtype, borrowed: Mapping[str, nn.Parameter]
+    model: Backbone, device: torch.device, dtype: torch.dtype, borrowed: Mapping[str, nn.Parameter]
 ) -> None:
     """Replace meta parameters with uninitialized ones on `device`. Tied parameters stay tied."""
     replacements = {}
@@ -101,11 +101,12 @@ def _allocate(
     model.to(device)
 
 
-def _fill(model: CausalLM, tensors: Iterable[_LoadedTensor], borrowed: Collection[str]) -> None:
+def _fill(model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collection[str]) -> None:
     """Copy the tensors into the allocated model, and raise if any weight is left unfilled."""
     targets = {name: target for name, target in weight_targets(model) if name not in borrowed}
     # The first name of the LM head's weight is the embedding's, if the two are tied.
-    head_names = (name for name, target in targets.items() if target is model.lm_head.weight)
+    lm_head = model.get_lm_head()
+    head_names = (name for name, x in targets.items() if lm_head and x is lm_head.weight)
     tied_to = next(head_names, _LM_HEAD)
     head_is_tied = tied_to != _LM_HEAD
     missing = set(targets)
@@ -128,8 +129,8 @@ def _fill(model: CausalLM, tensors: Iterable[_LoadedTensor], borrowed: Collectio
 
     if head_is_tied:
         missing.discard(_LM_HEAD)
-    if stored_head is not None:
-        _load_tied_head(model, stored_head, embedding_loaded=tied_to not in missing)
+    if lm_head and stored_head is not None:
+        _load_tied_head(lm_head, stored_head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
     if missing:
         missing -= _tied_to_loaded(targets, missing)
@@ -145,18 +146,18 @@ def _fill(model: CausalLM, tensors: Iterable[_LoadedTensor], borrowed: Collectio
         )
 
 
-def _load_tied_head(model: CausalLM, stored_head: Tensor, embedding_loaded: bool) -> None:
+def _load_tied_head(lm_head: Linear, stored_head: Tensor, embedding_loaded: bool) -> None:
     """Handle a checkpoint that stores an LM head although its config ties it to the embedding.
 
     If the embedding is missing, the head fills both. If the two differ, they are untied.
     """
-    tied_weight = model.lm_head.weight
+    tied_weight = lm_head.weight
     if not embedding_loaded:
         tied_weight.copy_(stored_head)
         return
     stored_head = stored_head.to(tied_weight)
     if not torch.equal(stored_head, tied_weight):
-        model.lm_head.weight = nn.Parameter(stored_head.clone(), requires_grad=False)
+        lm_head.weight = nn.Parameter(stored_head.clone(), requires_grad=False)
 
 
 def _tied_to_loaded(targets: Mapping[str, Tensor], missing: set[str]) -> set[str]:
@@ -174,12 +175,12 @@ def format_names(names: Collection[str]) -> str:
     return text
 
 
-def weight_targets(model: CausalLM) -> Iterator[tuple[str, Tensor]]:
+def weight_targets(model: Backbone) -> Iterator[tuple[str, Tensor]]:
     """The name of each tensor that a checkpoint holds, with the view that it is copied into."""
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
             if isinstance(module, Matrix):  # it may merge several of the checkpoint's layers
-                for piece in module.pieces(path):
+                for piece in module.weight_parts(path):
                     view = piece.of(parameter)
                     yield f"{piece.name}.{name}", view.t() if module.transposed else view
             else:

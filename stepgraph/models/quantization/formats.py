@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.linear.weight import BUNDLE, SYMMETRIC_ZERO, Weight, pack_nibbles
+from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, SYMMETRIC_ZERO, Weight, pack_nibbles
 
 FLOAT8 = torch.float8_e4m3fn
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -86,8 +86,10 @@ def _int4_weight(
     values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor | None = None
 ) -> Weight:
     """`groups` has the group of each input. Sorting by it puts each group's columns together."""
-    if values.shape[1] % BUNDLE:
-        raise ValueError(f"4-bit layers need a multiple of {BUNDLE} inputs, not {values.shape[1]}")
+    if values.shape[1] % INT4_PACK_SIZE:
+        raise ValueError(
+            f"4-bit layers need a multiple of {INT4_PACK_SIZE} inputs, not {values.shape[1]}"
+        )
     order = None
     if groups is not None and (groups.diff() < 0).any():
         groups, order = groups.sort(stable=True)
@@ -95,7 +97,7 @@ def _int4_weight(
         order = order.int()
     weight = Weight(pack_nibbles(values), scales, None if zeros is None else zeros.byte(), order)
     if groups is not None and scales.shape[1] > 1:
-        regular = torch.arange(weight.inputs, device=groups.device) // weight.group_size
+        regular = torch.arange(weight.in_features, device=groups.device) // weight.group_size
         if not torch.equal(groups.long(), regular):
             raise ValueError("its groups of inputs are not all one size")
     return weight

@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.linear.weight import BUNDLE, SYMMETRIC_ZERO, Weight, unpack
-from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.linear import Matrix, PackedWeight, WeightPart
+from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, SYMMETRIC_ZERO, Weight, dequantize
+from stepgraph.models.backbone import Backbone
+from stepgraph.models.layers.linear import Matrix, QuantizedWeight, WeightPart
 from stepgraph.models.quantization.formats import FLOAT8
 from stepgraph.models.quantization.schemes import Scheme
 
@@ -42,12 +42,12 @@ class QuantizedLoader:
     device: torch.device
     platform: str
 
-    def load(self, model: CausalLM, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def load(self, model: Backbone, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Load every layer that the checkpoint has quantized, and return the other tensors."""
         stored = _by_layer(tensors)
         dequantized: list[str] = []
         for path, matrix in _matrices(model):
-            pieces = list(matrix.pieces(path))
+            pieces = list(matrix.weight_parts(path))
             quantizable = _is_quantizable(matrix, model)
             suffixes = (
                 {"weight"} if self.scheme.quantize_on_load and quantizable else _QUANTIZED_SUFFIXES
@@ -61,7 +61,7 @@ class QuantizedLoader:
                 raise ValueError(f"{other} is missing, or not quantized as other experts are")
             else:
                 for piece, weight in weights:
-                    stored[piece.name]["weight"] = unpack(weight, torch.float32).cpu()
+                    stored[piece.name]["weight"] = dequantize(weight, torch.float32).cpu()
                     if quantizable:
                         dequantized.append(piece.name)
         if dequantized:
@@ -103,9 +103,9 @@ class QuantizedLoader:
         if matrix.packed:
             _copy_piece(weight, piece, matrix.packed.tensors())
         else:
-            piece.of(matrix.weight).copy_(unpack(weight, torch.float32))
+            piece.of(matrix.weight).copy_(dequantize(weight, torch.float32))
 
-    def randomize(self, model: CausalLM, generator: torch.Generator) -> None:
+    def randomize(self, model: Backbone, generator: torch.Generator) -> None:
         for path, matrix in _matrices(model):
             if _is_quantizable(matrix, model):
                 *leading, inputs = matrix.shape
@@ -146,12 +146,12 @@ class QuantizedLoader:
                 raise
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"cannot read {piece.name} as {self.scheme}: {cause}") from error
-        _check_inputs(piece.name, weight.inputs, weight.bits)
+        _check_inputs(piece.name, weight.in_features, weight.bits)
         return weight
 
     def _install(self, matrix: Matrix, weight: Weight) -> None:
         matrix.register_parameter("weight", None)
-        matrix.packed = PackedWeight(weight, self.platform)
+        matrix.packed = QuantizedWeight(weight, self.platform)
 
 
 def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
@@ -173,16 +173,16 @@ def _by_name(stored: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
     }
 
 
-def count_quantizable_elements(model: CausalLM) -> int:
+def count_quantizable_elements(model: Backbone) -> int:
     return sum(x.weight.numel() for _, x in _matrices(model) if _is_quantizable(x, model))
 
 
-def _matrices(model: CausalLM) -> list[tuple[str, Matrix]]:
+def _matrices(model: Backbone) -> list[tuple[str, Matrix]]:
     return [(path, module) for path, module in model.named_modules() if isinstance(module, Matrix)]
 
 
-def _is_quantizable(matrix: Matrix, model: CausalLM) -> bool:
-    return matrix.packable and matrix is not model.lm_head
+def _is_quantizable(matrix: Matrix, model: Backbone) -> bool:
+    return matrix.packable and matrix is not model.get_lm_head()
 
 
 def _merge_parts(pieces: Iterator[tuple[WeightPart, Weight]], shape: tuple[int, ...]) -> Weight:
@@ -220,7 +220,7 @@ def _check_same_layout(weight: Weight, piece: WeightPart, matrix: Matrix) -> Non
     if matrix.packed is None:
         return
     held = Weight(*matrix.packed.tensors())
-    identity = torch.arange(weight.inputs, dtype=torch.int32, device=weight.data.device)
+    identity = torch.arange(weight.in_features, dtype=torch.int32, device=weight.data.device)
     order = identity if held.order is None else held.order[piece.expert]
     if _layout(weight) != _layout(held) or not order.equal(
         identity if weight.order is None else weight.order
@@ -235,12 +235,14 @@ def _layout(weight: Weight) -> list[tuple[int, torch.dtype] | None]:
 
 
 def _check_shapes(weight: Weight, rows: int, inputs: int) -> None:
-    if weight.data.ndim != 2 or (weight.lines, weight.inputs) != (rows, inputs):
-        raise ValueError(f"it has shape {[weight.lines, weight.inputs]}, not {[rows, inputs]}")
+    if weight.data.ndim != 2 or (weight.num_rows, weight.in_features) != (rows, inputs):
+        raise ValueError(
+            f"it has shape {[weight.num_rows, weight.in_features]}, not {[rows, inputs]}"
+        )
     wanted = (rows, -(-inputs // weight.group_size))
     fit = all(x is None or x.shape == wanted for x in (weight.scales, weight.zeros))
-    if not fit or weight.group_size < min(BUNDLE, inputs):
-        raise ValueError(f"its scales are not for groups of a power of two from {BUNDLE}")
+    if not fit or weight.group_size < min(INT4_PACK_SIZE, inputs):
+        raise ValueError(f"its scales are not for groups of a power of two from {INT4_PACK_SIZE}")
 
 
 def _check_inputs(name: str, inputs: int, bits: int) -> None:

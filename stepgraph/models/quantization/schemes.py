@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from stepgraph.config import checks
-from stepgraph.kernels.linear.weight import BUNDLE, Weight
+from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, Weight
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.quantization import formats
@@ -38,7 +38,7 @@ class Scheme:
         return f"{self.name}, {self.bits}-bit weights"
 
 
-def config_with_scheme(checkpoint: Checkpoint, asked: str | None) -> dict[str, Any]:
+def read_config_with_quantization(checkpoint: Checkpoint, asked: str | None) -> dict[str, Any]:
     """Early GPTQ and AWQ checkpoints name their scheme in a file of its own.
 
     The hub is asked for it only if the user named a scheme, as each request slows every start.
@@ -164,9 +164,10 @@ def _require_same_bits(name: str, fields: _Fields) -> None:
 def _group_size(name: str, size: Any) -> int | None:
     if size in (None, -1):
         return None
-    if not isinstance(size, int) or size < BUNDLE or size & (size - 1):
+    if not isinstance(size, int) or size < INT4_PACK_SIZE or size & (size - 1):
         raise ValueError(
-            f"{name} with groups of {size!r} is not supported; use a power of two from {BUNDLE}"
+            f"{name} with groups of {size!r} is not supported; "
+            f"use a power of two from {INT4_PACK_SIZE}"
         )
     return size
 

@@ -112,7 +112,7 @@ def _unused_vocabulary_weights(
     unused: dict[str, Tensor] = {}
     if not is_first:
         for name, module in model.named_modules():
-            if isinstance(module, Embedding) and module.entries == vocab_size:
+            if isinstance(module, Embedding) and module.num_embeddings == vocab_size:
                 needed_by_tied_head = is_last and module.weight is head_weight
                 if not needed_by_tied_head:
                     unused[name] = module.weight

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.attention import Attention, CachedLayer
 from stepgraph.models.layers.basic import Embedding, LayerNorm, RMSNorm
@@ -59,7 +60,7 @@ def shard_vocabulary(model: CausalLM, tp_group: RankGroup, vocab_size: int) -> N
     layers: dict[str, Embedding | Linear] = {}
     tied_embedding = None
     for path, module in model.named_modules():
-        if isinstance(module, Embedding) and module.entries == vocab_size:
+        if isinstance(module, Embedding) and module.num_embeddings == vocab_size:
             layers[path] = module
             if module.weight is model.lm_head.weight:
                 tied_embedding = module
@@ -74,13 +75,13 @@ def shard_vocabulary(model: CausalLM, tp_group: RankGroup, vocab_size: int) -> N
         start = tp_group.index * rows_per_rank
         ranges = ((start, start + rows_per_rank),)
         model.shard.layer_shards[path] = LayerShard(OUTPUT_AXIS, num_rows, ranges)
-        layer.keep(start, rows_per_rank, list(tp_group.ranks))
+        layer.keep_shard(start, rows_per_rank, list(tp_group.ranks))
     if tied_embedding is not None:
         model.lm_head.weight = tied_embedding.weight
 
 
 def shard_blocks(
-    model: CausalLM, tp_group: RankGroup, num_heads: int | None, scheme: Scheme | None
+    model: Backbone, tp_group: RankGroup, num_heads: int | None, scheme: Scheme | None
 ) -> None:
     """Shard every module that has both a column-parallel and a row-parallel linear layer."""
     for block_path, block in list(model.named_modules()):
@@ -91,7 +92,7 @@ def shard_blocks(
         }
         checkpoint_names: set[str] = set()
         for path, layer in layers.items():
-            checkpoint_names.update(_base_name(piece.name) for piece in layer.pieces(path))
+            checkpoint_names.update(_base_name(piece.name) for piece in layer.weight_parts(path))
         if not (checkpoint_names & _COLUMN_PARALLEL and checkpoint_names & _ROW_PARALLEL):
             continue
         kv_group = _shard_attention_heads(block, tp_group, num_heads)
@@ -106,7 +107,7 @@ def shard_blocks(
 
 
 def shard_experts(
-    model: CausalLM,
+    model: Backbone,
     tp_group: RankGroup | None,
     ep_group: RankGroup | None,
     dp_group: RankGroup | None,
@@ -128,7 +129,7 @@ def shard_experts(
             for expert in range(num_experts):
                 if not start <= expert < end:
                     model.shard.absent.add(f"{path}.{expert}")
-            layer.keep(start, end - start, list(dp_group.ranks) if dp_group else [])
+            layer.keep_shard(start, end - start, list(dp_group.ranks) if dp_group else [])
         elif tp_group:
             _shard_outputs(model, f"{path}.gate_up_proj", layer.gate_up_proj, tp_group, tp_group)
             _shard_inputs(model, f"{path}.down_proj", layer.down_proj, tp_group)
@@ -150,24 +151,23 @@ def _shard_attention_heads(
     norms = [child for child in block.children() if isinstance(child, RMSNorm | LayerNorm)]
     if any(norm.size != layer.head_size for norm in norms):
         raise ValueError("its attention has a norm across heads, which ranks cannot share")
-    start, end = tp_group.local_range(layer.heads, "attention heads")
+    start, end = tp_group.local_range(layer.num_heads, "attention heads")
     kv_group = tp_group
-    if tp_group.size % layer.kv_heads == 0:
-        kv_head = tp_group.index * layer.kv_heads // tp_group.size
-        kv_group = RankGroup(tp_group.ranks[: layer.kv_heads], kv_head)
-    kv_start, kv_end = kv_group.local_range(layer.kv_heads, "KV heads")
-    layer.heads = end - start
-    layer.kv_heads = kv_end - kv_start
-    layer.cached_shape = (2, layer.kv_heads, layer.head_size)
+    if tp_group.size % layer.num_kv_heads == 0:
+        kv_head = tp_group.index * layer.num_kv_heads // tp_group.size
+        kv_group = RankGroup(tp_group.ranks[: layer.num_kv_heads], kv_head)
+    kv_start, kv_end = kv_group.local_range(layer.num_kv_heads, "KV heads")
+    layer.num_heads = end - start
+    layer.num_kv_heads = kv_end - kv_start
     return kv_group
 
 
 def _shard_outputs(
-    model: CausalLM, path: str, layer: Matrix, tp_group: RankGroup, kv_group: RankGroup
+    model: Backbone, path: str, layer: Matrix, tp_group: RankGroup, kv_group: RankGroup
 ) -> None:
     """Column parallelism. Of a merged layer, parts with other names are replicated."""
     local_sizes = {}
-    for piece in layer.pieces(path):
+    for piece in layer.weight_parts(path):
         name = _base_name(piece.name)
         num_rows = piece.lines.stop - piece.lines.start
         if name not in _COLUMN_PARALLEL:
@@ -188,18 +188,18 @@ def _shard_outputs(
     layer.resize(*layer.shape[:-2], sum(local_sizes.values()), layer.shape[-1])
 
 
-def _shard_inputs(model: CausalLM, path: str, layer: Matrix, tp_group: RankGroup) -> None:
+def _shard_inputs(model: Backbone, path: str, layer: Matrix, tp_group: RankGroup) -> None:
     """Row parallelism."""
     num_inputs = layer.shape[-1]
     start, end = tp_group.local_range(num_inputs, f"inputs of {path}")
     layer_shard = LayerShard(INPUT_AXIS, num_inputs, ((start, end),), layer.transposed)
-    for piece in layer.pieces(path):
+    for piece in layer.weight_parts(path):
         model.shard.layer_shards[piece.name] = layer_shard
     layer.resize(*layer.shape[:-1], end - start)
 
 
 def _shard_outputs_and_gather(
-    model: CausalLM, path: str, layer: Linear, tp_group: RankGroup
+    model: Backbone, path: str, layer: Linear, tp_group: RankGroup
 ) -> None:
     """For a row-parallel layer whose inputs cannot be sharded: all-gather its input and output."""
     num_rows, num_inputs = layer.shape

@@ -1,1 +1,1 @@
-"""Where configuration becomes objects. `build.py` calls the rest."""
+"""Where configuration becomes a working engine. Start at `build.py`."""

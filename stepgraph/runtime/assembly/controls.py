@@ -1,4 +1,4 @@
-"""All that can be done to an engine between its requests."""
+"""All that can be done to an engine besides running requests."""
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,80 +9,87 @@ import torch
 from stepgraph.config import checks
 from stepgraph.metrics import Metric
 from stepgraph.runtime.distributed.topology import Topology
-from stepgraph.runtime.engine.core import EngineCore
+from stepgraph.runtime.engine.driver import Driver
 from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, SleepMode
 from stepgraph.runtime.weights.updates import WeightUpdater
 
 
 class Controls:
-    """Each checks first, so that a refusal costs running requests and cached prefixes nothing."""
+    """The methods that `Executor.collective_rpc` calls on every rank.
+
+    Each checks its arguments first, so that a refusal costs running requests and the prefix cache
+    nothing.
+    """
 
     def __init__(
         self,
-        engine: EngineCore,
+        driver: Driver,
         weights: WeightUpdater,
-        sleeper: SleepMode | None,
+        sleep_mode: SleepMode | None,
         topology: Topology,
     ) -> None:
-        self._engine, self._weights, self._sleeper = engine, weights, sleeper
+        self._driver = driver
+        self._core = driver.core
+        self._weights = weights
+        self._sleep_mode = sleep_mode
         self._topology = topology
         self._profiler: torch.profiler.profile | None = None
 
     def metrics(self) -> list[Metric]:
-        return self._engine.progress.metrics()
+        return self._core.output_processor.metrics()
 
     def warm_up(self) -> None:
-        self._engine.warm_up()
+        with self._driver.exclusive():
+            self._core.warm_up()
 
     def reset_prefix_cache(self) -> None:
-        with self._engine.exclusive():
-            self._engine.scheduler.pool.reset_prefix_cache()
+        with self._driver.exclusive():
+            self._core.scheduler.pool.reset_prefix_cache()
 
     def start_profile(self) -> None:
         self._profiler = torch.profiler.profile(acc_events=True)
         self._profiler.start()
-        self._engine.phase = torch.profiler.record_function
+        self._core.profiler_range = torch.profiler.record_function
 
     def end_profile(self, path: str) -> None:
         """Only the first rank writes its trace."""
-        profiler, self._profiler, topology = self._profiler, None, self._topology
-        self._engine.phase = contextlib.nullcontext
+        self._core.profiler_range = contextlib.nullcontext
+        profiler = self._profiler
+        self._profiler = None
         if profiler:
             profiler.stop()
-            if not (topology.replica or (topology.model and topology.model.index)):
+            if self._topology.is_first_rank:
                 profiler.export_chrome_trace(path)
 
     def is_sleeping(self) -> bool:
-        return bool(self._sleeper and self._sleeper.asleep)
+        return bool(self._sleep_mode and self._sleep_mode.asleep)
 
     def sleep(self, level: int = 1) -> None:
-        sleeper = self._require_sleeper()
+        sleep_mode = self._require_sleep_mode()
         checks.integer("level", level, 1, 2)
-        with self._engine.exclusive():
-            self._engine.empty_cache()
+        with self._driver.exclusive():
+            self._core.reset_kv_cache()
             self._weights.before_sleep(level)
-            sleeper.sleep(level)
+            sleep_mode.sleep(level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        sleeper, tags = (
-            self._require_sleeper(),
-            TAGS if tags is None else checks.listed("tags", tags),
-        )
+        sleep_mode = self._require_sleep_mode()
+        tags = TAGS if tags is None else checks.listed("tags", tags)
         for tag in tags:
             checks.choice("a tag", tag, TAGS)
-        with self._engine.exclusive():
-            sleeper.wake_up(tags)
+        with self._driver.exclusive():
+            sleep_mode.wake_up(tags)
 
     def load_weights(self, weights: Any) -> None:
         self._require_awake()
-        with self._topology.refusing_together():
-            writes = self._weights.plan_push(weights)
+        with self._topology.raise_on_all_ranks():
+            writes = self._weights.plan_load(weights)
         with self._changing_weights():
             self._weights.write(writes)
 
     def reload_weights(self, weights_path: Any = None) -> None:
         self._require_awake()
-        with self._topology.refusing_together():
+        with self._topology.raise_on_all_ranks():
             writes, source = self._weights.plan_reload(weights_path)
         with self._changing_weights():
             self._weights.write(writes, source)
@@ -92,11 +99,11 @@ class Controls:
 
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:
-        """The caller may fill its tensors, and then reuse them, on any stream."""
-        device = self._engine.device
-        with self._engine.exclusive():
+        """It synchronizes, because the caller may fill and reuse its tensors on any stream."""
+        device = self._core.runner.device
+        with self._driver.exclusive():
             self._require_awake()  # another thread may have come between
-            self._engine.empty_cache()
+            self._core.reset_kv_cache()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
             yield
@@ -104,10 +111,10 @@ class Controls:
                 torch.cuda.synchronize(device)
 
     def _require_awake(self) -> None:
-        if self._sleeper:
-            self._sleeper.require_awake([WEIGHTS])
+        if self._sleep_mode:
+            self._sleep_mode.require_awake([WEIGHTS])
 
-    def _require_sleeper(self) -> SleepMode:
-        if self._sleeper is None:
+    def _require_sleep_mode(self) -> SleepMode:
+        if self._sleep_mode is None:
             raise ValueError("sleep and wake_up need LLM(enable_sleep_mode=True)")
-        return self._sleeper
+        return self._sleep_mode

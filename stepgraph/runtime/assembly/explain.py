@@ -1,31 +1,35 @@
-"""An engine, described for people."""
+"""An engine, described for people: the text of `LLM.explain`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
-from stepgraph.runtime.assembly.build import Assembly
+from stepgraph.runtime.assembly.engine import Engine
+from stepgraph.runtime.builder import ExplainSections
 from stepgraph.runtime.runner.memory_budget import gib
 
+_Line = tuple[str, ...]
 
-def explanation(parts: Assembly) -> str:
-    choices = [(name, value, f"({why})") for name, (value, why) in parts.plan.choices.items()]
-    sections = {
-        f"{parts.config.model} as {type(parts.model).__name__}": choices,
-        "Compilation": _compilation(parts),
-        "CUDA graphs": _graphs(parts),
-        "Speculation": list(_speculation(parts)),
-        "Parallelism": list(_parallelism(parts)),
-        "Memory": _memory(parts),
-        "Start-up": [
-            (name, f"{seconds:.2f} s")
-            for name, seconds in (*parts.seconds.items(), ("in all", sum(parts.seconds.values())))
-        ],
+
+def explanation(engine: Engine) -> str:
+    sections: ExplainSections = {
+        f"{engine.config.model} as {type(engine.model).__name__}": _choices(engine),
+        "Compilation": _compilation(engine),
+        "CUDA graphs": _graphs(engine),
     }
-    return "\n\n".join(_section(title, lines) for title, lines in sections.items() if lines)
+    for builder in engine.builders:
+        sections |= builder.explain()
+    sections["Memory"] = _memory(engine)
+    sections["Start-up"] = _startup(engine)
+    return "\n\n".join(_section(title, lines) for title, lines in sections.items())
 
 
-def _compilation(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    yield "cache", parts.compiled.cache_outcome
-    if summary := parts.compiled.summary:
+def _choices(engine: Engine) -> Iterator[_Line]:
+    for name, choice in engine.plan.choices.items():
+        yield name, choice.value, f"({choice.reason})"
+
+
+def _compilation(engine: Engine) -> Iterator[_Line]:
+    yield "cache", engine.compiled.cache_outcome
+    if summary := engine.compiled.summary:
         uses = summary["piece_uses"]
         yield "pieces", f"{sum(uses)}, of which {len(uses)} distinct"
         for name, count in summary["splits"].items():
@@ -34,66 +38,45 @@ def _compilation(parts: Assembly) -> Iterable[tuple[str, ...]]:
             yield f"fusions by {name}", str(count)
 
 
-def _graphs(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    graphs = parts.engine.runner.graphs
+def _graphs(engine: Engine) -> Iterator[_Line]:
+    graphs = engine.core.runner.graphs
+    captured = graphs.captured_graphs
     yield "capture sizes", " ".join(map(str, graphs.policy.sizes)) or "none"
     kinds = {
-        "whole decode steps": [x for x in graphs.recordings if x.tokens and x.level is not None],
-        "forwards": [key for key in graphs.recordings if key.level is None and not key.part],
-        "drafting": [key for key in graphs.recordings if key.part],
-        "samplers": [key for key in graphs.recordings if not key.tokens],
+        "whole decode steps": [x for x in captured if x.num_tokens and x.sampler_level is not None],
+        "forwards": [x for x in captured if x.sampler_level is None and not x.part],
+        "drafting": [x for x in captured if x.part],
+        "samplers": [x for x in captured if not x.num_tokens],
     }
     for name, keys in kinds.items():
         if keys:
-            segments = sum(graphs.recordings[key].num_segments for key in keys)
-            yield name, f"{len(keys)} captured, in {segments} graphs"
-    if graphs.recordings:
-        yield "time capturing", f"{graphs.seconds:.2f} s"
-        yield "memory taken", gib(graphs.bytes_taken)
+            num_segments = sum(captured[key].num_segments for key in keys)
+            yield name, f"{len(keys)} captured, in {num_segments} graphs"
+    if captured:
+        yield "time capturing", f"{graphs.capture_seconds:.2f} s"
+        yield "memory taken", gib(graphs.capture_bytes)
 
 
-def _speculation(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    asked, policy = parts.config.speculative_config, parts.engine.scheduler.draft_policy
-    if asked and policy:
-        yield "method", parts.draft.method if parts.draft else str(asked.method)
-        yield (
-            "drafts a step",
-            f"{asked.num_speculative_tokens}, for up to {len(policy.costs)} rows",
-        )
-        if asked.back_off:
-            costs = (
-                f"{policy.costs[0]:.2f} for one row, {policy.costs[-1]:.2f} for {len(policy.costs)}"
-            )
-            yield "tokens a step to break even", costs
+def _memory(engine: Engine) -> Iterator[_Line]:
+    yield "budget", gib(engine.budget.total)
+    for name, size in engine.budget.usage.items():
+        yield name, gib(size)
+
+    config = engine.cache.config
+    if num_groups := sum(manager.grows for manager in config.managers):
+        blocks_per_group = engine.core.scheduler.pool.num_blocks // num_groups
+        yield "tokens in the KV cache", f"{blocks_per_group * config.limits.block_size:,}"
+    if config.single_group_reason:
+        yield "cache groups", f"one, of all tokens ({config.single_group_reason})"
+    elif len(config.managers) > 1 or any(manager.frees_blocks for manager in config.managers):
+        yield "cache groups", ", ".join(manager.describe() for manager in config.managers)
 
 
-def _parallelism(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    topology, replicas = parts.topology, parts.config.data_parallel_size
-    groups = {
-        "shares tensors among": topology.tensor,
-        "stages": topology.stages,
-        "exchanges tokens among": topology.lockstep,
-    }
-    for name, group in groups.items():
-        if group:
-            yield (
-                name,
-                f"ranks {list(group.ranks)},",
-                "by NCCL" if group.channels.card else "by gloo",
-            )
-    if replicas > 1:
-        yield "replica", f"{topology.replica} of {replicas}"
+def _startup(engine: Engine) -> Iterator[_Line]:
+    for name, seconds in engine.startup_seconds.items():
+        yield name, f"{seconds:.2f} s"
+    yield "in all", f"{sum(engine.startup_seconds.values()):.2f} s"
 
 
-def _memory(parts: Assembly) -> Iterable[tuple[str, ...]]:
-    yield "budget", gib(parts.budget.total)
-    yield from ((name, gib(size)) for name, size in parts.budget.shares.items())
-    limits, blocks = parts.plan.limits, parts.engine.scheduler.pool.num_blocks
-    if limits.keeps_keys:
-        yield "tokens in the KV cache", f"{blocks // len(limits.windows) * limits.block_size:,}"
-    if any(limits.windows):
-        yield "windows of the cache groups", " ".join(str(x or "all") for x in limits.windows)
-
-
-def _section(title: str, lines: Iterable[tuple[str, ...]]) -> str:
+def _section(title: str, lines: Iterable[_Line]) -> str:
     return "\n".join([title, *(f"  {name:<32} {' '.join(rest)}" for name, *rest in lines)])

@@ -1,66 +1,76 @@
-"""How many blocks the KV cache can have."""
+"""Memory profiling: the KV cache gets what the largest step and the CUDA graphs leave."""
 
 import logging
 
 import torch
 
-from stepgraph.config import EngineConfig
 from stepgraph.graphs.keys import StepKey
-from stepgraph.runtime.cache.kv_cache import KVCache
-from stepgraph.runtime.distributed.topology import Topology
-from stepgraph.runtime.plan import Plan
-from stepgraph.runtime.runner.memory_budget import MemoryBudget
+from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
+from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.runner import ModelRunner
-from stepgraph.runtime.sampling.stage import CUSTOM
-from stepgraph.runtime.speculation.drafter import Drafter
 
 logger = logging.getLogger("stepgraph")
 
-_GRAPH_BYTES_A_LAYER = 96 * 2**10
+_GRAPH_BYTES_PER_LAYER = 96 * 2**10
 """What the driver keeps for a layer's kernels in one graph, with room to spare."""
 _SLACK_BYTES = 256 * 2**20
-"""For kernels that load later, wide logprobs, and the allocator's rounding."""
+"""For kernels that load later, and logprobs of many alternatives."""
+_ALLOCATOR_ROUNDING_BYTES = 2**21
 
 
-def count_cache_blocks(
-    cache: KVCache,
-    runner: ModelRunner,
-    drafters: list[Drafter],
-    budget: MemoryBudget,
-    config: EngineConfig,
-    plan: Plan,
-    topology: Topology,
+def allocate_kv_cache(
+    context: BuildContext, builders: list[FeatureBuilder], state: EngineState, runner: ModelRunner
 ) -> int:
-    """The cache gets what is left after the largest step and all graphs still to be captured."""
-    limits, levels = plan.limits, runner.sampler.levels
-    if plan.device.type == "cuda":
-        torch.cuda.empty_cache()
-        budget.count("compiler")
-        # The built-in stages take little, and need not be compiled yet. A user's may take a lot.
-        level = CUSTOM if CUSTOM in levels else None
-        largest = StepKey(limits.max_num_batched_tokens, limits.max_num_seqs, False, level, False)
-        largest = largest._replace(variant=len(runner.variants) - 1)
-        runner.dummy_run(largest)
-        for drafter in drafters:
-            drafter.dummy_run(largest)
-        activations = budget.count("activations")
-        if plan.graphs.sizes:
-            share = 1 if level else plan.graphs.sizes[-1] / limits.max_num_batched_tokens
-            runner.graphs.pool_bytes = int(activations * share)
-            forwards = sum(key.tokens > 0 for key in plan.graphs.all_keys(levels, split=True))
-            forwards *= 2 * len(runner.variants) - 1  # adapters double a layer's kernels
-            kernels = forwards * cache.num_layers * _GRAPH_BYTES_A_LAYER
-            budget.shares["graphs (reserved)"] = runner.graphs.pool_bytes + kernels
-        budget.shares["slack"] = _SLACK_BYTES + len(cache.tensors) * 2**21
+    """Returns the number of blocks."""
+    cache = state.cache
+    if context.plan.device.type == "cuda":
+        _profile(context.plan, builders, state, runner)
+    num_blocks = state.budget.num_cache_blocks(context.config, cache.config, cache.block_bytes)
+    if ranks := context.topology.replica_group:  # their schedulers must decide alike
+        num_blocks = min(ranks.all_gather_object(num_blocks))
+    state.budget.usage["KV cache"] = num_blocks * cache.block_bytes
 
-    num_blocks = budget.cache_blocks(config, limits, cache.block_bytes)
-    if topology.model:  # the ranks' schedulers must decide alike
-        num_blocks = -topology.model.largest([-num_blocks])[0]
-    budget.shares["KV cache"] = num_blocks * cache.block_bytes
-    if limits.longest_in(num_blocks) < limits.max_model_len and not config.num_gpu_blocks_override:
+    longest = cache.config.max_len_for_blocks(num_blocks)
+    max_model_len = context.plan.limits.max_model_len
+    if longest < max_model_len and not context.config.num_gpu_blocks_override:
         logger.warning(
             "the KV cache holds %d tokens, fewer than max_model_len=%d: requests end there",
-            limits.longest_in(num_blocks),
-            limits.max_model_len,
+            longest,
+            max_model_len,
         )
+    cache.allocate(num_blocks, context.wiring.allocate_cache)
     return num_blocks
+
+
+def _profile(
+    plan: Plan, builders: list[FeatureBuilder], state: EngineState, runner: ModelRunner
+) -> None:
+    budget = state.budget
+    torch.cuda.empty_cache()
+    budget.measure("compiler")
+
+    largest = StepKey(
+        num_tokens=plan.limits.max_num_batched_tokens,
+        num_rows=plan.limits.max_num_seqs,
+        decode=False,
+        sampler_level=runner.head.profiled_level,
+        graphed=False,
+        variant=len(runner.variants) - 1,
+    )
+    runner.dummy_run(largest)
+    for builder in builders:
+        builder.dummy_run(largest)
+    activation_bytes = budget.measure("activations")
+
+    if plan.graphs.sizes:
+        # Activations grow with a step's tokens. The head's memory does not, if it was profiled.
+        fraction = plan.graphs.sizes[-1] / plan.limits.max_num_batched_tokens
+        if largest.sampler_level is not None:
+            fraction = 1
+        state.graphs.pool_bytes = int(activation_bytes * fraction)
+        keys = plan.graphs.all_keys(runner.head.levels, split=True)
+        num_forwards = sum(key.num_tokens > 0 for key in keys)
+        num_forwards *= 2 * len(runner.variants) - 1  # another variant has twice the kernels
+        driver_bytes = num_forwards * state.cache.num_layers * _GRAPH_BYTES_PER_LAYER
+        budget.usage["graphs (reserved)"] = state.graphs.pool_bytes + driver_bytes
+    budget.usage["slack"] = _SLACK_BYTES + len(state.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES

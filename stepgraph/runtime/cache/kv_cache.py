@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.runtime.cache.config import KVCacheConfig
 
 
 class KVCache:
@@ -20,12 +21,14 @@ class KVCache:
 
     def __init__(
         self,
+        config: KVCacheConfig,
         layers: Sequence[CachedLayer],
-        block_size: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
-        shape_by_index = dict(sorted((layer.cache_index, layer.cached_shape) for layer in layers))
+        self.config = config
+        block_size = config.limits.block_size
+        shape_by_index = dict(sorted((x.cache_index, x.cache_spec.token_shape) for x in layers))
         self._block_shapes = [
             torch.Size((num_planes, num_kv_heads, block_size, head_dim))
             for num_planes, num_kv_heads, head_dim in shape_by_index.values()

@@ -1,11 +1,10 @@
-"""One stage's traffic: the residual stream goes on to the next, and tokens come back from the last.
+"""Pipeline parallelism at run time: activations go to the next stage, tokens come from the last.
 
-Every stage runs the same steps in the same order. All but the last sample from nothing, and take
-the last one's tokens when the step lands.
+Every stage runs the same steps in the same order. Only the last has logits, so the others replace
+what they sampled with its tokens when they process a step's outputs.
 """
 
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -16,71 +15,77 @@ from torch import Tensor
 
 from stepgraph.models.sharding.pipeline_parallel import PipelineBuffers
 from stepgraph.runtime.distributed.topology import Group
-from stepgraph.runtime.engine.feature import Feature, OutputHandler, Settle
+from stepgraph.runtime.engine.feature import Feature, OutputHandler, StepOutput
 from stepgraph.runtime.runner.packet import SequenceTables
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import Step
 
-_STREAM, _TOKENS = range(2)
+_ACTIVATIONS_TAG = 0
+_TOKENS_TAG = 1
 
 
 class PipelineStage(Feature):
-    def __init__(
-        self,
-        stages: Group,
-        pipeline_buffers: PipelineBuffers,
-        tables: SequenceTables,
-        arriving: Callable[[], np.ndarray],
-    ) -> None:
-        """`arriving` gives the array that the newest step's tokens will arrive in."""
-        self._stages, self._buffers, self._tables, self._arriving = (
-            stages,
-            pipeline_buffers,
-            tables,
-            arriving,
-        )
-        self._newest = np.zeros(len(tables.state.length), np.int32)
-        self._sends: deque[tuple[Any, Tensor]] = deque()
+    """Owns this stage's sends and receives."""
+
+    def __init__(self, stages: Group, buffers: PipelineBuffers, tables: SequenceTables) -> None:
+        self._stages = stages
+        self._buffers = buffers
+        self._tables = tables
+        self._is_last = buffers.send_buffer is None
+        self._newest_tokens = np.zeros(len(tables.state.length), np.int32)  # by slot
+        self._pending_sends: deque[tuple[Any, Tensor]] = deque()
 
     def before_step(self, step: Step) -> None:
-        if self._buffers.send_buffer is not None and step.num_decodes:
-            slots, starts = step.slots[: step.num_decodes], step.start_positions[: step.num_decodes]
-            self._tables.correct_tokens(slots, starts, self._newest[slots].tolist())
+        """Write the last stage's tokens over those that this stage sampled."""
+        if self._is_last or not step.num_decodes:
+            return
+        slots = step.slots[: step.num_decodes]
+        positions = step.start_positions[: step.num_decodes]
+        self._tables.correct_tokens(slots, positions, self._newest_tokens[slots].tolist())
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
-        if (recv_buffer := self._buffers.recv_buffer) is not None:
-            stages, rows = self._stages, recv_buffer[: step.num_tokens]
-            source, (_, host, card) = stages.ranks[stages.index - 1], stages.channels
-            received = rows if card or rows.is_cpu else torch.empty_like(rows, device="cpu")
-            dist.recv(received, source, card or host, _STREAM)
-            rows.copy_(received)
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
+        if self._buffers.recv_buffer is None:
+            return
+        groups = self._stages.process_groups
+        activations = self._buffers.recv_buffer[: step.num_tokens]
+        received = activations
+        if not groups.nccl and not activations.is_cpu:
+            received = torch.empty_like(activations, device="cpu")
+        previous_rank = self._stages.ranks[self._stages.index - 1]
+        dist.recv(received, previous_rank, groups.nccl or groups.gloo, _ACTIVATIONS_TAG)
+        activations.copy_(received)
 
-    def after_step(self, step: Step) -> OutputHandler | None:
-        stages, tokens = self._stages, torch.from_numpy(self._arriving())
-        if (send_buffer := self._buffers.send_buffer) is not None:
-            _, host, card = stages.channels
-            rows = send_buffer[: step.num_tokens].to(
-                send_buffer.device if card else "cpu", copy=True
-            )
-            self._send(rows, stages.ranks[stages.index + 1], card or host, _STREAM)
-            return partial(self._receive_tokens, step, tokens)
-        return partial(self._send_tokens, tokens)
+    def after_step(self, step: Step) -> OutputHandler:
+        if self._buffers.send_buffer is None:
+            return self._send_tokens
+        groups = self._stages.process_groups
+        activations = self._buffers.send_buffer[: step.num_tokens]
+        copy = activations.to(activations.device if groups.nccl else "cpu", copy=True)
+        next_rank = self._stages.ranks[self._stages.index + 1]
+        self._send(copy, next_rank, groups.nccl or groups.gloo, _ACTIVATIONS_TAG)
+        return partial(self._receive_tokens, step)
 
-    def on_idle(self, settle: Settle) -> None:
+    def on_idle(self) -> None:
         """The engine may be closed next, and a send that is dropped leaves its receiver waiting."""
-        settle()
-        while self._sends:
-            self._sends.popleft()[0].wait()
+        self._wait_for_sends(keep=0)
 
-    def _send_tokens(self, tokens: Tensor) -> None:
+    def _send_tokens(self, output: StepOutput) -> None:
         for rank in self._stages.ranks[:-1]:
-            self._send(tokens.clone(), rank, self._stages.channels.host, _TOKENS)
+            tokens = torch.from_numpy(output.tokens.copy())
+            self._send(tokens, rank, self._stages.process_groups.gloo, _TOKENS_TAG)
 
-    def _receive_tokens(self, step: Step, tokens: Tensor) -> None:
-        dist.recv(tokens, self._stages.ranks[-1], self._stages.channels.host, _TOKENS)
-        self._newest[step.slots] = tokens.numpy().clip(min=0)
+    def _receive_tokens(self, step: Step, output: StepOutput) -> None:
+        gloo = self._stages.process_groups.gloo
+        dist.recv(torch.from_numpy(output.tokens), self._stages.ranks[-1], gloo, _TOKENS_TAG)
+        self._newest_tokens[step.slots] = output.tokens[:, 0].clip(min=0)
 
     def _send(self, tensor: Tensor, rank: int, group: Any, tag: int) -> None:
-        """A send must be kept until it is done, and those of steps that have landed are."""
-        self._sends.append((dist.isend(tensor, rank, group, tag), tensor))
-        while len(self._sends) > self._stages.size ** (2 if tag == _TOKENS else 1):
-            self._sends.popleft()[0].wait()
+        """The tensor must live until the send is done, which it is once its step is processed."""
+        self._pending_sends.append((dist.isend(tensor, rank, group, tag), tensor))
+        sends_per_step = self._stages.size if tag == _TOKENS_TAG else 1
+        self._wait_for_sends(keep=self._stages.size * sends_per_step)
+
+    def _wait_for_sends(self, keep: int) -> None:
+        while len(self._pending_sends) > keep:
+            send, _ = self._pending_sends.popleft()
+            send.wait()

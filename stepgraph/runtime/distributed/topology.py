@@ -1,4 +1,4 @@
-"""Where this process stands among the ranks, and what they settle together on the host."""
+"""Where this process stands among the ranks, and the collectives that they run on the host."""
 
 import atexit
 import contextlib
@@ -13,145 +13,200 @@ import torch
 import torch.distributed as dist
 
 from stepgraph.config import EngineConfig
-from stepgraph.kernels.collectives import ProcessGroups, open_channels
+from stepgraph.kernels.collectives import ProcessGroups, process_groups
 from stepgraph.models.sharding.tensor_parallel import RankGroup
 
-_LEAST_MEMBERS = 2
+_MIN_GROUP_SIZE = 2
 
 
 class Group(RankGroup):
-    @property
-    def channels(self) -> ProcessGroups:
-        return open_channels[self.ranks]
+    """Ranks that have process groups. Its collectives run on the host, through gloo."""
 
-    def largest(self, values: Sequence[int]) -> list[int]:
+    @property
+    def process_groups(self) -> ProcessGroups:
+        return process_groups[self.ranks]
+
+    def all_reduce_max(self, values: Sequence[int]) -> list[int]:
         tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.channels.host)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_groups.gloo)
         return tensor.tolist()
 
-    def everyones(self, value: Any) -> list[Any]:
+    def broadcast(self, values: Sequence[int]) -> list[int]:
+        """The first rank's values. Every rank passes as many."""
+        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
+        dist.broadcast(tensor, self.ranks[0], self.process_groups.gloo)
+        return tensor.tolist()
+
+    def all_gather_object(self, value: Any) -> list[Any]:
         values = [None] * self.size
-        dist.all_gather_object(values, value, self.channels.host)
+        dist.all_gather_object(values, value, self.process_groups.gloo)
         return values
+
+    def barrier(self) -> None:
+        self.all_reduce_max([0])
 
 
 @dataclass(frozen=True)
 class Topology:
-    """A group of one is None. Ranks count through tensor shards, then stages, then replicas."""
+    """This rank's groups. A group of one is None.
 
-    tensor: Group | None = None
-    stages: Group | None = None
-    model: Group | None = None
+    Ranks count through tensor-parallel shards, then pipeline stages, then data-parallel replicas.
+    """
+
+    tensor_group: Group | None = None
+    pipeline_group: Group | None = None
+    replica_group: Group | None = None
     """All ranks of this replica. They run the same scheduler on the same requests."""
-    lockstep: Group | None = None
-    """This rank's peers in other replicas, if experts are spread over them."""
-    experts: RankGroup | None = None
-    replica: int = 0
+    lockstep_group: Group | None = None
+    """This rank and its peers in the other replicas, if the experts are spread over those."""
+    expert_group: RankGroup | None = None
+    replica_index: int = 0
     free_bytes: int | None = None
-    """This rank's part of what was free on a card that several share."""
+    """This rank's part of the free memory, on a GPU that several ranks share."""
 
-    def require_alike(self, seed: int, **settings: Any) -> None:
-        """Or their steps, or their tokens, would part without a word."""
-        for group, own in ((self.model, settings | {"seed": seed}), (self.lockstep, settings)):
-            everyones = group.everyones(own) if group else []
-            for name in (name for name in own if any(x[name] != own[name] for x in everyones)):
-                values = [theirs[name] for theirs in everyones]
-                raise ValueError(f"ranks that step together differ in their {name}: {values}")
+    @property
+    def is_first_rank(self) -> bool:
+        return not self.replica_index and not (self.replica_group and self.replica_group.index)
+
+    def require_same_settings(self, seed: int, **settings: Any) -> None:
+        """Ranks whose settings differ would run different steps, or sample different tokens."""
+        if self.replica_group:
+            _require_same(self.replica_group, settings | {"seed": seed})
+        if self.lockstep_group:
+            _require_same(self.lockstep_group, settings)
 
     @contextlib.contextmanager
-    def refusing_together(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> Iterator[None]:
         """What one rank of a replica refuses, all must: a stage sees only its own layers."""
-        refusal = None
+        if self.replica_group is None:
+            yield
+            return
+        own_error = None
         try:
             yield
         except (ValueError, RuntimeError) as error:
-            if self.model is None:
-                raise
-            refusal = error
-        for cause in self.model.everyones(refusal) if self.model else ():
-            if cause:
-                raise refusal or cause
+            own_error = error
+        errors = [x for x in self.replica_group.all_gather_object(own_error) if x]
+        if errors:
+            raise own_error or errors[0]
 
 
 def join_ranks(config: EngineConfig) -> Topology:
-    """Under torchrun, or in a worker. Every rank must call it."""
-    shards, stages = config.tensor_parallel_size, config.pipeline_parallel_size
+    """Make the process groups, under torchrun or in a worker. Every rank must call it."""
     if config.distributed_executor_backend != "external_launcher":
         return Topology()
-    timeout = datetime.timedelta(seconds=2 * config.distributed_timeout_seconds)
     if not dist.is_initialized():
-        _take_own_card(config)
-    if config.world_size < _LEAST_MEMBERS:  # each process for itself
+        _select_own_gpu(config)
+    if config.world_size < _MIN_GROUP_SIZE:  # each process has an engine of its own
         return Topology()
+
+    timeout = datetime.timedelta(seconds=2 * config.distributed_timeout_seconds)
     if not dist.is_initialized():
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             raise ValueError('distributed_executor_backend="external_launcher" needs torchrun')
         dist.init_process_group("gloo", timeout=timeout)
-    world, rank = dist.get_world_size(), dist.get_rank()
-    if world % (shards * stages) or config.data_parallel_size not in (
-        1,
-        world // (shards * stages),
-    ):
-        raise ValueError(
-            f"{world} processes were launched, and the parallel sizes come to {config.world_size}"
-        )
-    grid = np.arange(world).reshape(-1, stages, shards)
-    has_card = torch.cuda.is_available()
-    card = (
-        str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid) if has_card else ""
-    )
-    everyone = _group(grid.reshape(1, -1), rank, timeout, None)
-    cards = everyone.everyones(card) if everyone else [card]
-    free_bytes = None
-    if has_card and everyone and len(set(cards)) < world:
-        torch.cuda.synchronize()  # takes this rank's context
-        everyone.largest([0])
-        free_bytes = torch.cuda.mem_get_info()[0] // cards.count(card)
-        everyone.largest([0])
+    rank = dist.get_rank()
+    grid = _rank_grid(config)  # [replicas, stages, shards]
 
-    def along(axis: int) -> Group | None:
-        lines = np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis])
-        return _group(lines, rank, timeout, cards if has_card else None)
+    world = _make_groups(grid.reshape(1, -1), timeout)
+    gpus = _gpu_of_each_rank(world)
+    free_bytes = _own_part_of_free_memory(world, gpus) if world and gpus else None
+
+    def group_along(axis: int) -> Group | None:
+        return _make_groups(
+            np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]), timeout, gpus
+        )
 
     replica, stage, _ = map(int, np.unravel_index(rank, grid.shape))
-    spreads = config.enable_expert_parallel and config.data_parallel_size > 1
-    owners = (grid[:, stage] if spreads else grid[replica, stage]).flatten().tolist()
+    replicas_share_experts = config.enable_expert_parallel and config.data_parallel_size > 1
+    expert_group = None
+    if config.enable_expert_parallel:
+        holders = grid[:, stage] if replicas_share_experts else grid[replica, stage]
+        ranks = tuple(holders.flatten().tolist())
+        expert_group = RankGroup(ranks, ranks.index(rank))
     return Topology(
-        along(2),
-        along(1) if stages > 1 else None,
-        _group(grid.reshape(len(grid), -1), rank, timeout, None),
-        along(0) if spreads else None,
-        RankGroup(tuple(owners), owners.index(rank)) if config.enable_expert_parallel else None,
-        replica if config.data_parallel_size > 1 else 0,
-        free_bytes,
+        tensor_group=group_along(2),
+        pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
+        replica_group=_make_groups(grid.reshape(len(grid), -1), timeout),
+        lockstep_group=group_along(0) if replicas_share_experts else None,
+        expert_group=expert_group,
+        replica_index=replica if config.data_parallel_size > 1 else 0,
+        free_bytes=free_bytes,
     )
 
 
-def _take_own_card(config: EngineConfig) -> None:
-    if torch.cuda.is_available() and "LOCAL_RANK" in os.environ:
-        device, count = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
-        if config.devices:
-            device = config.devices[int(os.environ.get("RANK", 0)) % len(config.devices)]
-        if device >= count:
-            raise ValueError(f"this rank needs GPU {device}, and the host has {count}")
-        torch.cuda.set_device(device)
+def _require_same(group: Group, settings: dict[str, Any]) -> None:
+    of_each_rank = group.all_gather_object(settings)
+    for name, own in settings.items():
+        values = [theirs[name] for theirs in of_each_rank]
+        if any(value != own for value in values):
+            raise ValueError(f"ranks that step together differ in their {name}: {values}")
 
 
-def _group(
-    lines: np.ndarray, rank: int, timeout: datetime.timedelta, cards: list[str] | None
+def _rank_grid(config: EngineConfig) -> np.ndarray:
+    world_size = dist.get_world_size()
+    num_replicas, rest = divmod(world_size, config.ranks_per_replica)
+    if rest or config.data_parallel_size not in (1, num_replicas):
+        raise ValueError(
+            f"{world_size} processes were launched, and the parallel sizes come to "
+            f"{config.world_size}"
+        )
+    shape = (num_replicas, config.pipeline_parallel_size, config.tensor_parallel_size)
+    return np.arange(world_size).reshape(shape)
+
+
+def _select_own_gpu(config: EngineConfig) -> None:
+    if not torch.cuda.is_available() or "LOCAL_RANK" not in os.environ:
+        return
+    device = int(os.environ["LOCAL_RANK"])
+    if config.devices:
+        device = config.devices[int(os.environ.get("RANK", 0)) % len(config.devices)]
+    num_gpus = torch.cuda.device_count()
+    if device >= num_gpus:
+        raise ValueError(f"this rank needs GPU {device}, and the host has {num_gpus}")
+    torch.cuda.set_device(device)
+
+
+def _gpu_of_each_rank(world: Group | None) -> list[str] | None:
+    """Their UUIDs. None if this rank has no GPU."""
+    own = ""
+    if torch.cuda.is_available():
+        own = str(torch.cuda.get_device_properties(torch.cuda.current_device()).uuid)
+    gpus = world.all_gather_object(own) if world else [own]
+    return gpus if own else None
+
+
+def _own_part_of_free_memory(world: Group, gpus: list[str]) -> int | None:
+    """None if each rank has a GPU of its own."""
+    if len(set(gpus)) == len(gpus):
+        return None
+    torch.cuda.synchronize()  # creates this rank's CUDA context, which takes memory
+    world.barrier()
+    free_bytes, _ = torch.cuda.mem_get_info()
+    world.barrier()
+    return free_bytes // gpus.count(gpus[world.index])
+
+
+def _make_groups(
+    members: np.ndarray, timeout: datetime.timedelta, gpus: list[str] | None = None
 ) -> Group | None:
-    """Each line is a group. With `cards`, it is for the model's tensors too."""
+    """Make a group of each row of `members`, and return this rank's. `gpus` asks for NCCL too."""
+    if members.shape[1] < _MIN_GROUP_SIZE:
+        return None
+    if not process_groups:
+        atexit.register(_destroy_gloo_groups)
+
     own = None
-    for ranks in map(tuple, lines.tolist()) if lines.shape[1] >= _LEAST_MEMBERS else ():
-        if not open_channels:
-            atexit.register(_destroy_gloo_groups)
-        known = open_channels.get(ranks)
-        _, host, card = known if known and known.world is dist.group.WORLD else (None,) * 3
-        host = host or dist.new_group(ranks, timeout, "gloo")
-        if cards and len({cards[member] for member in ranks}) == len(ranks):
-            card = card or dist.new_group(ranks, timeout, "nccl")
-        open_channels[ranks] = ProcessGroups(dist.group.WORLD, host, card)
-        own = Group(ranks, ranks.index(rank)) if rank in ranks else own
+    for ranks in map(tuple, members.tolist()):
+        groups = process_groups.get(ranks)
+        if groups is None or groups.world is not dist.group.WORLD:
+            groups = ProcessGroups(dist.group.WORLD, dist.new_group(ranks, timeout, "gloo"), None)
+        has_distinct_gpus = gpus and len({gpus[rank] for rank in ranks}) == len(ranks)
+        if has_distinct_gpus and not groups.nccl:
+            groups = groups._replace(nccl=dist.new_group(ranks, timeout, "nccl"))
+        process_groups[ranks] = groups
+        if dist.get_rank() in ranks:
+            own = Group(ranks, ranks.index(dist.get_rank()))
     return own
 
 
@@ -161,7 +216,7 @@ def _destroy_gloo_groups() -> None:
     Dropping the last reference to a group joins its threads. NCCL groups are left to torch,
     because destroying one can hang while a CUDA graph still uses it.
     """
-    while open_channels:
-        _, channels = open_channels.popitem()
-        if channels.world is dist.group.WORLD:  # or the user has destroyed every group
-            dist.destroy_process_group(channels.host)
+    while process_groups:
+        _, groups = process_groups.popitem()
+        if groups.world is dist.group.WORLD:  # or the user has destroyed every group
+            dist.destroy_process_group(groups.gloo)

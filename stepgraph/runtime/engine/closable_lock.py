@@ -23,7 +23,7 @@ class ClosableLock:
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        # Only a `with` on the mutex itself releases it wherever Ctrl-C lands.
+        # Only a `with` on the mutex itself releases it wherever Ctrl-C comes.
         with self.mutex:
             self.require_open()
             try:

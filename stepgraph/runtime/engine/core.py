@@ -1,221 +1,196 @@
-"""The step loop. It keeps the device a few steps ahead of the results that the host has seen."""
+"""The engine core: schedule a step, launch it, and process the outputs of an earlier one."""
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 
 from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED
-from stepgraph.runtime.engine.closable_lock import ClosableLock
-from stepgraph.runtime.engine.feature import Feature, OutputHandler
+from stepgraph.runtime.engine.failures import RequestFailures
+from stepgraph.runtime.engine.feature import Feature, OutputHandler, StepOutput
 from stepgraph.runtime.engine.output_processor import OutputProcessor
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.runner.runner import ModelRunner
 from stepgraph.runtime.runner.transfer import DeviceEvent
-from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import Step
 
 
 @dataclass(frozen=True, slots=True)
-class _Flight:
+class _StepInFlight:
+    """A step that has been queued on the device, and whose outputs the host has not read."""
+
     step: Step
-    sampled: np.ndarray
-    deliveries: list[OutputHandler]
-    arrival: DeviceEvent
+    sampled: np.ndarray  # filled once `done` has passed
+    handlers: list[OutputHandler]
+    failed: dict[str, str]  # the cause, by request id
+    done: DeviceEvent
 
 
 class EngineCore:
+    """Owns the step loop and the steps in flight. It is not thread-safe: a `Driver` calls it.
+
+    The host launches up to `max_steps_in_flight` steps before it reads the first one's tokens, so
+    the device does not wait for it (async scheduling).
+    """
+
     def __init__(
         self,
         scheduler: Scheduler,
         runner: ModelRunner,
-        progress: OutputProcessor,
+        output_processor: OutputProcessor,
         features: list[Feature],
-        device: torch.device,
-        depth: int,
-        device_scope: Callable[[], contextlib.AbstractContextManager[None]],
-        in_lockstep: bool = False,
+        failures: RequestFailures,
+        max_steps_in_flight: int,
     ) -> None:
-        self.scheduler, self.runner, self.progress = scheduler, runner, progress
-        self.features, self.device, self.depth = features, device, depth
-        self._device_scope, self._in_lockstep = device_scope, in_lockstep
-        self._flights: deque[_Flight] = deque()
-        self._arrivals: deque[Request] = deque()
-        self._aborts: deque[Request] = deque()
-        self.lock = ClosableLock()
-        self._torn = False
-        """State is being changed, or was when an interrupt came: even a recovery can be cut off."""
-        self.phase: Callable[[str], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-        """Names a stretch of the host's work. A profiler puts its own marker here."""
+        self.scheduler = scheduler
+        self.runner = runner
+        self.output_processor = output_processor
+        self.features = features
+        self.max_steps_in_flight = max_steps_in_flight
+        self.profiler_range: Callable[[str], contextlib.AbstractContextManager[Any]]
+        self.profiler_range = contextlib.nullcontext  # `record_function` while profiling
+        self._failures = failures
+        self._is_pipeline = scheduler.limits.num_pipeline_stages > 1
+        self._in_flight: deque[_StepInFlight] = deque()
 
-    def submit(self, requests: Iterable[Request]) -> None:
-        """Queue requests that `InputProcessor` has checked. Safe from any thread."""
-        self._arrivals.extend(requests)
+    def add_request(self, request: Request) -> None:
+        """Queue a request that the `InputProcessor` has checked."""
+        self.output_processor.add_request(request)
 
-    def abort(self, requests: Iterable[Request]) -> None:
-        """Safe from any thread, and from a finalizer that interrupts a step."""
-        self._aborts.extend(request for request in requests if not request.finished)
-        if self._aborts and self.lock.mutex.acquire(blocking=False):
-            try:
-                if not self._torn:  # or the aborts wait for the recovery
-                    self._torn = True
-                    self._take_mail()
-                    self._torn = False
-            finally:
-                self.lock.mutex.release()
+    def abort(self, request: Request) -> None:
+        for sequence in request.sequences:
+            self.output_processor.finish(sequence, "abort")
 
-    def run_until(self, done: Callable[[], object]) -> None:
-        with self.exclusive():
-            self.require_ready()
-            while not done():
-                self.lock.require_open()
-                self._step()
-            self._rest()
+    def has_unfinished_requests(self) -> bool:
+        return bool(self.output_processor.unfinished)
 
-    def run_steps(self, most: int, done: Callable[[], object]) -> None:
-        """For a caller that must not wait long. Ranks in lockstep cannot stop when one is done."""
-        with self.exclusive():
-            self.require_ready()
-            for _ in range(most):
-                if not self._try_step() or (done() and not self._in_lockstep):
-                    break
-            self._rest()
+    def step(self) -> bool:
+        """Returns False if there was nothing to do. Outputs go to their requests' queues."""
+        with self.profiler_range("stepgraph: schedule"):
+            step = self.scheduler.schedule()
 
-    def keep_company(self) -> None:
-        """Serve the other ranks' steps until they too have come here."""
-        with self.exclusive():
-            while self.runner.stand_by(False):
-                pass
+        if step:
+            with self.profiler_range("stepgraph: launch"):
+                self._launch(step)
+        elif not self.runner.run_without_step(is_busy=bool(self._in_flight)):
+            return False
+
+        may_run_ahead = step and len(self._in_flight) < self.max_steps_in_flight
+        if self._in_flight and not may_run_ahead:
+            self._process_outputs()
+        return True
+
+    def drain(self) -> None:
+        """Process every step in flight. The scheduler then knows all sampled tokens."""
+        while self._in_flight:
+            self._process_outputs()
+
+    def notify_if_idle(self) -> None:
+        if self.has_unfinished_requests():
+            return
+        if self._is_pipeline:  # the stages still owe each other the messages of steps in flight
+            self.drain()
+        for feature in self.features:
+            feature.on_idle()
 
     def require_ready(self) -> None:
+        """Raise a `RuntimeError` if no step may run, as while asleep."""
         for feature in self.features:
             feature.require_ready()
 
-    def empty_cache(self) -> None:
-        """Within `exclusive`. Requests that are running will compute their tokens again."""
+    def warm_up(self) -> None:
+        """Compile every kernel and capture every CUDA graph."""
+        self.require_ready()
+        # So many new objects would set off collections of the whole heap, at 0.2 s each.
+        with gc_disabled():
+            self.runner.warm_up(split=any(x.may_need_host for x in self.features))
+            for feature in self.features:
+                feature.warm_up()
+
+    def reset_kv_cache(self) -> None:
+        """Forget all keys and values. Running requests will compute their tokens again."""
         self.drain()
         if self.scheduler.running:
-            self.progress.restart()
+            self.output_processor.requeue_all()
         self.scheduler.pool.reset_prefix_cache()
         for feature in self.features:
             feature.on_cache_reset()
 
-    @contextlib.contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Drive the device. If anything interrupts, the engine is left ready to go on."""
-        with self.lock.held(), self._device_scope():
-            if self._torn:
-                self._recover()
-            self._torn = True
-            try:
-                yield
-            except BaseException:
-                if not self.lock.closed:
-                    self._recover()
-                raise
-            self._torn = False
-
-    def warm_up(self) -> None:
-        # So many new objects would set off collections of the whole heap, at 0.2 s each.
-        with self.exclusive(), gc_disabled():
-            self.require_ready()
-            self.runner.warm_up(any(feature.may_need_host for feature in self.features))
-            for feature in self.features:
-                feature.warm_up()
-
-    def drain(self) -> None:
-        while self._flights:
-            self._land()
-
-    def _rest(self) -> None:
-        self._take_mail()
-        for feature in () if self.progress.unfinished else self.features:
-            feature.on_idle(self._settle)
-
-    def _step(self) -> None:
-        if not self._try_step():
-            raise RuntimeError("the engine was asked to wait, but has nothing to run")
-
-    def _try_step(self) -> bool:
-        with self.phase("stepgraph: schedule"):
-            self._take_mail()
-            step = self.scheduler.schedule()
-        if step:
-            with self.phase("stepgraph: launch"):
-                self._launch(step)
-        elif not self.runner.stand_by(bool(self._flights)):
-            return False
-        if self._flights and (not step or len(self._flights) >= self.depth):
-            self._land()
-        return True
-
-    def _take_mail(self) -> None:
-        while self._arrivals:
-            self.progress.begin(self._arrivals[0])
-            self._arrivals.popleft()
-        while self._aborts:
-            for sequence in self._aborts[0].sequences:
-                self.progress.finish(sequence, "abort")
-            self._aborts.popleft()
+    def recover(self) -> None:
+        """An exception can come between any two lines, so start again from the known tokens."""
+        self._in_flight.clear()
+        self._failures.take()
+        self.runner.abandon_step()
+        self.output_processor.requeue_all()
+        self.reset_kv_cache()
 
     def _launch(self, step: Step) -> None:
-        for admission in step.admitted:
-            self.progress.admit(admission)
-            for feature in self.features:
-                feature.admit(admission.sequence)
-        for feature in self.features:
-            feature.before_step(step)
-        waiting = [feature for feature in self.features if feature.needs_host(step)]
-        if waiting and self.scheduler.limits.stages > 1:
-            self.drain()  # the last stage cannot land a step while it waits for this one's stream
-        host_work = partial(self._work_on_host, step, waiting) if waiting else None
-        sampled = self.runner.launch(step, partial(self._before_forward, step), host_work)
-        deliveries = [found for feature in self.features if (found := feature.after_step(step))]
-        self._flights.append(_Flight(step, sampled, deliveries, DeviceEvent(self.device)))
+        """Queue the step's work on the device. Only steps that need earlier tokens wait."""
+        features = self.features
 
-    def _before_forward(self, step: Step) -> None:
-        for feature in self.features:
-            feature.before_forward(step, self._settle)
-
-    def _work_on_host(self, step: Step, features: list[Feature]) -> None:
-        scheduler = self._settle()
+        for scheduled in step.admitted:
+            self.output_processor.admit(scheduled)
+            for feature in features:
+                feature.admit(scheduled.sequence)
         for feature in features:
-            with self.phase(f"stepgraph: {type(feature).__name__}"):
-                feature.work_on_host(step, scheduler)
+            feature.before_step(step)
 
-    def _settle(self) -> Scheduler:
-        self.drain()
-        return self.scheduler
+        host_features = [feature for feature in features if feature.needs_host(step)]
+        if host_features and self._is_pipeline:
+            # The last stage cannot process outputs while it waits for this step's activations.
+            self.drain()
+        graphs = self.runner.prepare(step, split=bool(host_features))
 
-    def _land(self) -> None:
-        flight = self._flights.popleft()
-        with self.phase("stepgraph: wait for outputs"):
-            flight.arrival.wait()
-        with self.phase("stepgraph: record tokens"):
-            step = flight.step
+        for feature in features:
+            if feature.needs_tokens_before_forward(step):
+                self.drain()
+            feature.before_forward(step, self.scheduler)
+        graphs.forward()
+
+        if host_features:  # such as a grammar's masks, computed while the forward runs
+            self.drain()
+            for feature in host_features:
+                with self.profiler_range(f"stepgraph: {type(feature).__name__}"):
+                    feature.work_on_host(step, self.scheduler)
+        if graphs.sample:
+            graphs.sample()
+
+        sampled = self.runner.fetch_tokens(step)
+        handlers = []
+        for feature in features:
+            if handler := feature.after_step(step):
+                handlers.append(handler)
+        done = DeviceEvent(self.runner.device)
+        self._in_flight.append(_StepInFlight(step, sampled, handlers, self._failures.take(), done))
+
+    def _process_outputs(self) -> None:
+        """Wait for the oldest step in flight, and record what it produced."""
+        oldest = self._in_flight.popleft()
+        step = oldest.step
+        with self.profiler_range("stepgraph: wait for outputs"):
+            oldest.done.wait()
+
+        with self.profiler_range("stepgraph: record tokens"):
+            output = StepOutput(oldest.sampled.reshape(-1, step.decode_query_len), [])
             if self.scheduler.draft_policy:
-                places = flight.sampled.reshape(-1, step.decode_query_len)
-                drafted = (places > UNDRAFTED).sum(1) - 1
-                self.scheduler.land(step, (places > REJECTED).sum(1), drafted)
-            for deliver in flight.deliveries:
-                deliver()
-            for place in range(
-                step.decode_query_len
-            ):  # in turn, since any token may end its sequence
-                tokens = flight.sampled[place :: step.decode_query_len]
-                drew = step.is_sampling if step.decode_query_len == 1 else tokens > REJECTED
-                rows = drew & self.scheduler.still_running(step)
-                self.progress.advance(step.slots[rows], tokens[rows])
+                num_kept = (output.tokens > REJECTED).sum(1)
+                num_drafts = (output.tokens > UNDRAFTED).sum(1) - 1
+                self.scheduler.rollback_rejected_drafts(step, num_kept, num_drafts)
 
-    def _recover(self) -> None:
-        """Ctrl-C can land between any two lines, so start again from the tokens that are known."""
-        self._flights.clear()
-        self.runner.abandon_step()
-        self.progress.restart()
-        self.empty_cache()
-        self._torn = False
+            for request_id, cause in self._failures.on_any_rank(oldest.failed).items():
+                self.output_processor.fail_request(request_id, cause)
+            for handler in oldest.handlers:
+                handler(output)
+            for sequence, reason in output.finished:
+                self.output_processor.finish(sequence, reason)
+
+            # One draft position at a time, because any token may end its sequence.
+            for tokens in output.tokens.T:
+                has_token = step.is_sampling if step.decode_query_len == 1 else tokens > REJECTED
+                rows = has_token & self.scheduler.active_row_mask(step)
+                self.output_processor.append_tokens(step.slots[rows], tokens[rows])

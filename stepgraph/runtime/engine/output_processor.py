@@ -1,4 +1,4 @@
-"""Following sequences from submission to their end: tokens, text, stops and counts."""
+"""Following sequences from submission to their end: tokens, stop checks, text and metrics."""
 
 import itertools
 import logging
@@ -6,11 +6,12 @@ import time
 
 import numpy as np
 
-from stepgraph.metrics import Metric, Totals
-from stepgraph.runtime.request import Request, Sequence
-from stepgraph.runtime.sampling.grammars.constraint import Constraint
-from stepgraph.runtime.scheduler.scheduler import ScheduledSequence, Scheduler
+from stepgraph.metrics import EngineStats, Metric
+from stepgraph.runtime.request import Request, Sequence, TextDelta
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import ScheduledSequence
 from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.sampling_params import SamplingParams
 
 logger = logging.getLogger("stepgraph")
 
@@ -18,7 +19,11 @@ _NO_TOKEN = "the logits held NaN or infinity, or the constraints left no token"
 
 
 class OutputProcessor:
-    """Tokens are recorded for all rows at once. Python looks only at rows that may have ended."""
+    """Owns the unfinished sequences, and decides when each ends.
+
+    A step's tokens are recorded for all rows at once with NumPy. Python looks at a row only if it
+    may have ended or is streamed.
+    """
 
     def __init__(
         self,
@@ -27,58 +32,61 @@ class OutputProcessor:
         eos_ids: frozenset[int],
         seed: int | list[int],
     ) -> None:
-        self._scheduler, self._tokenizer, self._eos_ids = scheduler, tokenizer, eos_ids
-        self._stop_endings: set[str] = set()
+        """`seed` gives requests without a seed theirs."""
+        self.unfinished: dict[Sequence, None] = {}  # an ordered set
+        self.totals = EngineStats()
+        self._scheduler = scheduler
+        self._tokenizer = tokenizer
+        self._eos_ids = eos_ids
         self._seeds = np.random.default_rng(seed)
         self._arrival_order = itertools.count()
-        self._next_look = np.zeros(scheduler.limits.max_num_seqs, np.int32)  # at this length
-        self._may_stop = np.zeros(scheduler.limits.vocab_size, bool)  # for some request, ever
+
+        # By slot: from this length on, every token gets a stop check.
+        self._check_from_length = np.zeros(scheduler.limits.max_num_seqs, np.int32)
+        # By token id: whether it could stop any request that has been added so far.
+        self._may_stop = np.zeros(scheduler.limits.vocab_size, bool)
         self._may_stop[list(eos_ids)] = True
-        self.unfinished: dict[Sequence, None] = {}
-        self.totals = Totals()
+        self._stop_endings: set[str] = set()
 
-    def begin(self, request: Request) -> None:
-        params = request.params
-        if params.stop_token_ids:
-            self._may_stop[params.stop_token_ids] = True
-        for ending in {stop[-1] for stop in params.stop or ()} - self._stop_endings:
-            assert self._tokenizer, "intake refuses stop strings without one"
-            tokens = np.array(self._tokenizer.tokens_that_may_write(ending), np.int64)
-            self._may_stop[tokens[tokens < len(self._may_stop)]] = True
-            self._stop_endings.add(ending)
+    def add_request(self, request: Request) -> None:
+        """Safe to repeat after an interrupt."""
+        params = request.sampling
+        if params:
+            self._mark_stop_tokens(params)
         for sequence in request.sequences:
-            if sequence not in self.unfinished:
-                unseeded = params.seed is None
-                sequence.seed = (
-                    self._seeds.bit_generator.random_raw() if unseeded else sequence.seed
-                )
-                sequence.order = (request.priority, next(self._arrival_order))
-                self.unfinished[sequence] = None
-                self._scheduler.add(sequence)
+            if sequence in self.unfinished:
+                continue
+            if params and params.seed is None:
+                sequence.seed = self._seeds.bit_generator.random_raw()
+            sequence.order = (request.priority, next(self._arrival_order))
+            self.unfinished[sequence] = None
+            self._scheduler.add(sequence)
 
-    def admit(self, admission: ScheduledSequence) -> None:
-        sequence, request = admission.sequence, admission.sequence.request
-        self._next_look[sequence.slot] = 0
+    def admit(self, scheduled: ScheduledSequence) -> None:
+        sequence = scheduled.sequence
+        request = sequence.request
+        self._check_from_length[sequence.slot] = 0
         if request.metrics.first_scheduled_time is None:
             request.metrics.first_scheduled_time = time.time()
-            request.num_cached_tokens = admission.cached_tokens
-            self.totals.count_prompt(sequence.prompt_length, admission.cached_tokens)
+            request.num_cached_tokens = scheduled.cached_tokens
+            self.totals.count_prompt(sequence.prompt_length, scheduled.cached_tokens)
 
-    def advance(self, slots: np.ndarray, tokens: np.ndarray) -> None:
-        running = self._scheduler.running
+    def append_tokens(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+        """One token for each slot. A negative one means that the sampler found none."""
+        scheduler = self._scheduler
         if len(tokens) and tokens.min() < 0:
-            for slot in slots[tokens < 0].tolist():
-                self._end_without_token(running[slot])
-            slots, tokens = slots[tokens >= 0], tokens[tokens >= 0]
-        self._scheduler.record(slots, tokens)
-        self.totals.generation_tokens += len(tokens)
-        due = (self._scheduler.lengths[slots] >= self._next_look[slots]) | self._may_stop[tokens]
-        for slot in slots[due].tolist():
-            self._look_at(running[slot])
+            has_token = tokens >= 0
+            for slot in slots[~has_token].tolist():
+                self._finish_without_token(scheduler.running[slot])
+            slots = slots[has_token]
+            tokens = tokens[has_token]
 
-    def fail(self, sequence: Sequence, cause: str) -> None:
-        logger.warning("request %s failed: %s", sequence.request.id, cause)
-        self.finish(sequence, "error", cause)
+        scheduler.append_tokens(slots, tokens)
+        self.totals.generation_tokens += len(tokens)
+
+        is_due = scheduler.lengths[slots] >= self._check_from_length[slots]
+        for slot in slots[is_due | self._may_stop[tokens]].tolist():
+            self._check_stop(scheduler.running[slot])
 
     def finish(self, sequence: Sequence, reason: str, stop: int | str | None = None) -> None:
         if sequence not in self.unfinished:
@@ -86,71 +94,122 @@ class OutputProcessor:
         self._scheduler.release(sequence)
         if sequence.text and reason != "abort":
             ended_by_token = reason == "stop" and not isinstance(stop, str)
-            found = sequence.text.close(sequence.tokens, drop_last=ended_by_token)
-            if found is not None and reason != "error":
-                reason, stop = "stop", found
-        sequence.finish_reason, sequence.stop_reason = reason, stop
+            stop_string = sequence.text.close(sequence.tokens, drop_last=ended_by_token)
+            if stop_string is not None and reason != "error":
+                reason = "stop"
+                stop = stop_string
+        sequence.stop_reason = stop
+        sequence.finish_reason = reason
         self._retire(sequence)
 
-    def restart(self) -> None:
-        """Requeue everything. The interruption may have come just before a sequence's end."""
+    def fail_request(self, request_id: str, cause: str) -> None:
+        """End those of its sequences that have not finished, with `finish_reason="error"`."""
+        for sequence in [x for x in self.unfinished if x.request.id == request_id]:
+            self._fail(sequence, cause)
+
+    def unfinished_requests(self) -> dict[str, Request]:
+        return {sequence.request.id: sequence.request for sequence in self.unfinished}
+
+    def requeue_all(self) -> None:
+        """Schedule everything anew. An interrupt may have come just before a sequence's end."""
         self._scheduler.restart(self.unfinished)
         for sequence in list(self.unfinished):
             if sequence.finish_reason:
                 self._retire(sequence)
             elif len(sequence.tokens) > sequence.prompt_length:
-                self._look_at(sequence)
+                self._check_stop(sequence)
 
     def metrics(self) -> list[Metric]:
-        scheduler, running = self._scheduler, len(self._scheduler.running)
+        scheduler = self._scheduler
+        num_running = len(scheduler.running)
+        num_waiting = len(self.unfinished) - num_running
         usage = 1 - scheduler.pool.num_free / scheduler.pool.num_blocks
-        waiting = len(self.unfinished) - running
-        drafts = scheduler.draft_policy.acceptance.report() if scheduler.draft_policy else []
-        return self.totals.report(scheduler.num_preemptions, running, waiting, usage) + drafts
+        metrics = self.totals.report(scheduler.num_preemptions, num_running, num_waiting, usage)
+        if scheduler.draft_policy:
+            metrics += scheduler.draft_policy.acceptance.report()
+        return metrics
 
-    def _end_without_token(self, sequence: Sequence) -> None:
-        """A whole value needs no EOS, which `allowed_token_ids` or `logit_bias` may forbid."""
-        constraint = sequence.request.feature_state.get(Constraint)
-        tokens = self._scheduler.tokens_of(sequence)
+    def _mark_stop_tokens(self, params: SamplingParams) -> None:
+        if params.stop_token_ids:
+            self._may_stop[params.stop_token_ids] = True
+        # A stop string can be completed only by a token that writes its last character.
+        endings = {stop[-1] for stop in params.stop or ()}
+        for ending in endings - self._stop_endings:
+            assert self._tokenizer, "the input processor refuses stop strings without one"
+            tokens = np.array(self._tokenizer.tokens_that_may_write(ending), np.int64)
+            self._may_stop[tokens[tokens < len(self._may_stop)]] = True
+            self._stop_endings.add(ending)
+
+    def _check_stop(self, sequence: Sequence) -> None:
+        request = sequence.request
+        params = request.params
+        tokens = self._scheduler.get_token_ids(sequence)
+        last = int(tokens[-1])
+        is_streamed = request.text_deltas is not None
+        text = sequence.text if is_streamed or params.stop else None
+        if request.metrics.first_token_time is None:
+            request.metrics.first_token_time = time.time()
+
+        # A grammar allows EOS only where it is complete, so there even `ignore_eos` stops.
+        if last in self._eos_ids and (params.structured_outputs or not params.ignore_eos):
+            self.finish(sequence, "stop")
+        elif last in (params.stop_token_ids or ()) and _may_end_at_stop_id(sequence, tokens):
+            self.finish(sequence, "stop", last)
+        elif text and (stop_string := text.extend(tokens)):
+            self.finish(sequence, "stop", stop_string)
+        elif len(tokens) >= sequence.max_length:
+            self.finish(sequence, "length")
+        elif is_streamed:
+            _stream_new_text(sequence)
+        elif sequence.slot >= 0:
+            self._check_from_length[sequence.slot] = sequence.max_length
+
+    def _finish_without_token(self, sequence: Sequence) -> None:
+        """A complete output needs no EOS, which `allowed_token_ids` or `logit_bias` may forbid."""
+        constraint = sequence.request.constraint
+        tokens = self._scheduler.get_token_ids(sequence)
         if constraint and constraint.is_exhausted(sequence.index, tokens):
             if sequence.text:
                 sequence.text.close(tokens, drop_last=False)
             self.finish(sequence, "stop")
         else:
-            self.fail(sequence, _NO_TOKEN)
+            self._fail(sequence, _NO_TOKEN)
+
+    def _fail(self, sequence: Sequence, cause: str) -> None:
+        logger.warning("request %s failed: %s", sequence.request.id, cause)
+        self.finish(sequence, "error", cause)
 
     def _retire(self, sequence: Sequence) -> None:
-        request, metrics = sequence.request, sequence.request.metrics
+        request = sequence.request
         self.totals.finish_reasons[sequence.finish_reason or ""] += 1
+        if request.text_deltas is not None:
+            _stream_new_text(sequence)
+        # The last sequences tend to finish last, so looking from there ends the search early.
         if not request.finished and all(x.finish_reason for x in reversed(request.sequences)):
-            lengths = (len(x.tokens) - x.prompt_length for x in request.sequences)
-            metrics.num_generation_tokens, metrics.finished_time = sum(lengths), time.time()
-            self.totals.count_request(metrics)
-            if request.on_finish:
-                request.on_finish(request)
+            self._finish_request(request)
         del self.unfinished[sequence]
 
-    def _look_at(self, sequence: Sequence) -> None:
-        params, metrics = sequence.request.params, sequence.request.metrics
-        tokens = self._scheduler.tokens_of(sequence)
-        last, text = int(tokens[-1]), sequence.text if sequence.is_streamed or params.stop else None
-        if metrics.first_token_time is None:
-            metrics.first_token_time = time.time()
-
-        # A grammar allows EOS only where it is complete, and nothing may follow.
-        if last in self._eos_ids and (params.structured_outputs or not params.ignore_eos):
-            self.finish(sequence, "stop")
-        elif params.stop_token_ids and last in params.stop_token_ids and _may_end(sequence, tokens):
-            self.finish(sequence, "stop", last)
-        elif text and (found := text.extend(tokens)):
-            self.finish(sequence, "stop", found)
-        elif len(tokens) >= sequence.max_length:
-            self.finish(sequence, "length")
-        elif sequence.slot >= 0:
-            self._next_look[sequence.slot] = 0 if sequence.is_streamed else sequence.max_length
+    def _finish_request(self, request: Request) -> None:
+        metrics = request.metrics
+        metrics.num_generation_tokens = sum(
+            len(sequence.tokens) - sequence.prompt_length for sequence in request.sequences
+        )
+        metrics.finished_time = time.time()
+        self.totals.count_request(metrics)
+        if request.output_queue is not None:
+            request.output_queue.append(request)
 
 
-def _may_end(sequence: Sequence, tokens: np.ndarray) -> bool:
-    """Whether the stop id that `tokens` end with ends the sequence."""
-    constraint = sequence.request.feature_state.get(Constraint)
+def _may_end_at_stop_id(sequence: Sequence, tokens: np.ndarray) -> bool:
+    constraint = sequence.request.constraint
     return constraint is None or constraint.ends_at_stop_id(sequence.index, tokens)
+
+
+def _stream_new_text(sequence: Sequence) -> None:
+    deltas = sequence.request.text_deltas
+    assert sequence.text and deltas is not None, "the request is streamed"
+    start = sequence.num_streamed_chars
+    end = sequence.text.stable_length()
+    if end > start:
+        deltas.append(TextDelta(start, sequence.text.text[start:end]))
+        sequence.num_streamed_chars = end

@@ -1,4 +1,4 @@
-"""A call's arguments, dealt out to its prompts."""
+"""A call's arguments, split into one unchecked request for each prompt."""
 
 import itertools
 from collections.abc import Mapping
@@ -8,39 +8,46 @@ from stepgraph.config import checks
 
 
 class RawRequest(NamedTuple):
-    """As the caller gave it, unchecked."""
+    """One prompt and its settings, as the caller gave them. It can be sent to a worker."""
 
     prompt: Any
     params: Any
     priority: Any = 0
     lora: Any = None
-    special_tokens: bool = True
-    number: int | None = None
-    """For errors: its place in a call of several."""
-    truncate: int | None = None
+    add_special_tokens: bool = True
+    position: int | None = None
+    """For error messages: its position in a call of several prompts."""
+    truncate_prompt_tokens: int | None = None
 
 
 def raw_requests(
-    prompts: Any, params: Any, priority: Any, lora: Any, special_tokens: bool = True,
-    pools: bool = False, truncate: int | None = None,
-) -> list[RawRequest]:  # fmt: skip
-    single = isinstance(prompts, str | Mapping)
-    prompts = [prompts] if single else checks.listed("prompts", prompts)
-    params_name = "pooling_params" if pools else "sampling_params"
-    fields = zip(
+    prompts: Any,
+    params: Any,
+    *,
+    params_name: str,
+    priority: Any = None,
+    lora: Any = None,
+    add_special_tokens: bool = True,
+    truncate_prompt_tokens: int | None = None,
+) -> list[RawRequest]:
+    """`params`, `priority` and `lora` are each one value for all prompts, or a list."""
+    is_single = isinstance(prompts, str | Mapping)
+    prompts = [prompts] if is_single else checks.listed("prompts", prompts)
+    count = len(prompts)
+    columns = zip(
         prompts,
-        _one_each(params_name, params, len(prompts)),
-        _one_each("priority", 0 if priority is None else priority, len(prompts)),
-        _one_each("lora_request", lora, len(prompts)),
-        itertools.repeat(special_tokens),
-        range(len(prompts)) if len(prompts) > 1 else [None],
-        itertools.repeat(truncate),
+        _one_per_prompt(params_name, params, count),
+        _one_per_prompt("priority", 0 if priority is None else priority, count),
+        _one_per_prompt("lora_request", lora, count),
+        itertools.repeat(add_special_tokens),
+        range(count) if count > 1 else [None],
+        itertools.repeat(truncate_prompt_tokens),
         strict=False,
     )
-    return list(map(RawRequest._make, fields))
+    return list(map(RawRequest._make, columns))
 
 
-def _one_each(name: str, given: Any, count: int) -> list[Any]:
+def _one_per_prompt(name: str, given: Any, count: int) -> list[Any]:
     if not hasattr(given, "__len__") or isinstance(given, str | Mapping):
         return [given] * count
     if checks.length(name, given) != count:

@@ -2,21 +2,24 @@
 
 import abc
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from stepgraph.runtime.engine.raw_request import RawRequest
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
-Ticket = Hashable
-"""Stands for one request."""
+Handle = TypeVar("Handle")
+"""An executor's own object for one request. It is hashable."""
 
 
 @dataclass(frozen=True)
-class Facts:
+class EngineInfo:
+    """What `LLM` must know of an engine, which may be in another process."""
+
     max_model_len: int
-    capacity: int
-    """How many requests can run at once."""
+    max_num_seqs: int
+    """Over all replicas."""
     default_sampling: dict[str, Any]
     generates: bool
     modality: str | None
@@ -26,34 +29,40 @@ class Facts:
     """The text that marks an image's place in a prompt."""
 
 
-class Executor(abc.ABC):
-    facts: Facts
+class Executor(abc.ABC, Generic[Handle]):
+    """A call of `LLM` is `prepare`, `submit`, `next_output` for each request, and `end_call`.
+
+    Threads may make calls at once. Each call has an output queue of its own.
+    """
+
+    info: EngineInfo
 
     @abc.abstractmethod
-    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[Any]:
-        """A ticket for each, or a `ValueError`. Nothing runs yet."""
+    def prepare(self, raw_requests: Sequence[RawRequest], streamed: bool = False) -> list[Handle]:
+        """Check and tokenize all of them, or raise a `ValueError`. Nothing runs yet."""
 
     @abc.abstractmethod
-    def submit(self, tickets: Sequence[Any], finished: deque[Any]) -> None:
-        """Each will be put in `finished`."""
+    def submit(self, requests: Sequence[Handle], output_queue: deque[Handle]) -> None:
+        """Each is appended to `output_queue` when it has finished."""
 
     @abc.abstractmethod
-    def next_output(self, finished: deque[Any]) -> tuple[Ticket, Any]: ...
+    def next_output(self, output_queue: deque[Handle]) -> tuple[Handle, Any]:
+        """Wait for a request of the queue to finish. Returns it and its output."""
 
     @abc.abstractmethod
-    def text_after(self, ticket: Any, start: int) -> str:
-        """Wait for more of a streamed request's text. It is empty once the request has finished."""
+    def text_after(self, request: Handle, start: int) -> str:
+        """Wait for a streamed request's text past `start`. It is empty once there is no more."""
 
     @abc.abstractmethod
-    def end_call(self, tickets: Sequence[Any]) -> None:
-        """Abort those that have not finished. Safe in a finalizer, but for launched ranks."""
+    def end_call(self, requests: Sequence[Handle]) -> None:
+        """Abort those that have not finished."""
 
     @abc.abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Tokenizer | None: ...
 
     @abc.abstractmethod
-    def call(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        """Each rank's result of a method of its `Controls`."""
+    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Call a method of `Controls` on every rank. Returns each one's result."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

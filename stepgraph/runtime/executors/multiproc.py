@@ -1,49 +1,53 @@
-"""Local workers, one for each rank. The caller's process only hands out requests and watches."""
+"""The multiprocess executor: a local worker process for each rank.
+
+The caller's process runs no step. It hands out requests, and so decides for all ranks when each
+has arrived. It asks for a few steps at a time and collects the outputs.
+"""
 
 import contextlib
 import functools
 import itertools
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from stepgraph.config import EngineConfig, checks
-from stepgraph.kernels.platforms import registered_platforms
-from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.registry import registered_models
+from stepgraph.config import EngineConfig
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import ClosableLock
+from stepgraph.runtime.engine.leader import LeaderElection
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import Executor
-from stepgraph.runtime.executors.processes import Processes, Worker, command
-from stepgraph.runtime.executors.service import Start
+from stepgraph.runtime.executors.load_estimate import estimate_load
+from stepgraph.runtime.executors.processes import Worker, WorkerProcesses, pickle_command
+from stepgraph.runtime.executors.worker_commands import WorkerOutputs
+from stepgraph.runtime.executors.worker_setup import worker_setups
 from stepgraph.runtime.interrupts import uninterrupted
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.updates import checked_pairs
 
-_CHARACTERS_A_TOKEN = 4
-_PROMPT_TOKENS_FOR_ONE_OF_OUTPUT = 16
-
 
 @dataclass(eq=False)
 class _Replica:
+    """The workers of one data-parallel replica, and the requests that they have."""
+
     workers: list[Worker]
     load: float = 0.0
-    running: int = 0
+    num_running: int = 0
+    # Request ids for its next `run` command.
     submitted: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _Crew:
+class _WorkerGroup:
     """Replicas that step together: all of them if they share experts, and else one."""
 
     replicas: list[_Replica]
-    doing: str = ""
+    pending_command: str | None = None
 
     @property
     def workers(self) -> list[Worker]:
@@ -51,231 +55,241 @@ class _Crew:
 
 
 @dataclass(eq=False)
-class _Ticket:
-    key: int
+class RemoteRequest:
+    """What the caller's process knows of a request that a replica has."""
+
+    id: int
     replica: _Replica
     load: float
-    finished: deque["_Ticket"] | None = None
-    text: str = ""
+    output_queue: deque["RemoteRequest"] | None = None  # None until it is submitted
+    text: str = ""  # so far, if it is streamed
     output: RequestOutput | None = None
 
 
-class MultiprocExecutor(Executor):
+_CommandFor = Callable[[_Replica, Worker], bytes]
+
+
+class MultiprocExecutor(Executor[RemoteRequest]):
+    """Owns the worker processes, and the requests that are with them."""
+
     def __init__(self, config: EngineConfig) -> None:
-        self._config, devices, models = config, _devices(config), _own_models(config)
-        self._lock, self._keys = ClosableLock(), itertools.count()
-        self._tickets: dict[int, _Ticket] = {}
-        self._aborts: deque[_Ticket] = deque()
-        self._processes = Processes(config.world_size, config.distributed_timeout_seconds)
-        workers, size = self._processes.workers, config.world_size // config.data_parallel_size
+        setups = worker_setups(config)
+        self._config = config
+        self._lock = ClosableLock()
+        self._turnstile = threading.Lock()
+        self._election = LeaderElection()
+        self._next_id = itertools.count()
+        self._requests: dict[int, RemoteRequest] = {}
+        self._aborts: deque[RemoteRequest] = deque()
+
+        self.processes = WorkerProcesses(config.world_size, config.distributed_timeout_seconds)
+        workers = self.processes.workers
+        size = config.ranks_per_replica
         self._replicas = [_Replica(workers[x : x + size]) for x in range(0, len(workers), size)]
-        self._crews = [_Crew(self._replicas)]
-        own = replace(config, distributed_executor_backend="external_launcher")
-        platforms = {k: x for k, x in registered_platforms().items() if k == config.platform}
-        shared = str(Path(self._processes.folder.name, "ranks")), models, platforms
+        self._groups = [_WorkerGroup(self._replicas)]  # at start-up all ranks wait for each other
+
+        def start(replica: _Replica, worker: Worker) -> bytes:
+            rendezvous_file = self.processes.rendezvous_file
+            return pickle_command("start", setups[worker.rank], rendezvous_file)
+
         try:
-            self._carry_out(
-                lambda _, x: command("start", Start(own, x.rank, devices[x.rank], *shared)), "start"
-            )
+            self._execute("start", start, self._groups)
         except BaseException:
             self.close()
             raise
-        facts = workers[0].result
-        self.facts = replace(facts, capacity=facts.capacity * len(self._replicas))
+        info = workers[0].result
+        self.info = replace(info, max_num_seqs=info.max_num_seqs * len(self._replicas))
         if not config.enable_expert_parallel:
-            self._crews = [_Crew([replica]) for replica in self._replicas]
+            self._groups = [_WorkerGroup([replica]) for replica in self._replicas]
 
-    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[_Ticket]:
-        with self._turn():
-            shares: dict[_Replica, dict[int, RawRequest]] = {
-                replica: {} for replica in self._replicas
-            }
-            keys, loads = [next(self._keys) for _ in jobs], list(map(self._load, jobs))
-            planned = {replica: replica.load for replica in self._replicas}
+    def prepare(
+        self, raw_requests: Sequence[RawRequest], streamed: bool = False
+    ) -> list[RemoteRequest]:
+        with self._before_the_leader():
+            by_id = {next(self._next_id): raw for raw in raw_requests}
             try:
-                for load, key, job in sorted(
-                    zip(loads, keys, jobs, strict=True), key=lambda x: -x[0]
-                ):
-                    replica = min(planned, key=planned.__getitem__)
-                    self._tickets[key] = _Ticket(key, replica, load)
-                    planned[replica], shares[replica][key] = planned[replica] + load, job
-                given = {
-                    x: command("prepare", dict(sorted(shares[x].items())), streamed) for x in shares
-                }
-                crews = [x for x in self._crews if any(map(shares.get, x.replicas))]
-                self._carry_out(lambda replica, _: given[replica], "prepare", crews)
+                assigned = self._assign_to_replicas(by_id)
+                commands = {x: pickle_command("prepare", assigned[x], streamed) for x in assigned}
+                groups = [x for x in self._groups if any(map(assigned.get, x.replicas))]
+                self._execute("prepare", lambda replica, _: commands[replica], groups)
             except BaseException:
-                self._aborts += filter(None, map(self._tickets.get, keys))
+                self._aborts += [self._requests[x] for x in by_id if x in self._requests]
                 raise
-            return [self._tickets[key] for key in keys]
+            return [self._requests[request_id] for request_id in by_id]
 
-    def submit(self, tickets: Sequence[_Ticket], finished: deque[_Ticket]) -> None:
-        with self._turn(), uninterrupted():
-            for ticket in tickets:
-                ticket.finished = finished
-                ticket.replica.submitted.append(ticket.key)
-                ticket.replica.running += 1
-                ticket.replica.load += ticket.load
+    def submit(self, requests: Sequence[RemoteRequest], output_queue: deque[RemoteRequest]) -> None:
+        with self._before_the_leader(), uninterrupted():
+            for request in requests:
+                request.output_queue = output_queue
+                request.replica.submitted.append(request.id)
+                request.replica.num_running += 1
+                request.replica.load += request.load
 
-    def next_output(self, finished: deque[_Ticket]) -> tuple[_Ticket, RequestOutput]:
-        self._run_until(lambda: finished)
-        ticket = finished.popleft()
-        assert ticket.output
-        return ticket, ticket.output
+    def next_output(
+        self, output_queue: deque[RemoteRequest]
+    ) -> tuple[RemoteRequest, RequestOutput]:
+        self._run_until(lambda: output_queue)
+        request = output_queue.popleft()
+        assert request.output
+        return request, request.output
 
-    def text_after(self, ticket: _Ticket, start: int) -> str:
-        self._run_until(lambda: ticket.output or len(ticket.text) > start)
-        return ticket.text[start:]
+    def text_after(self, request: RemoteRequest, start: int) -> str:
+        self._run_until(lambda: request.output or len(request.text) > start)
+        return request.text[start:]
 
-    def end_call(self, tickets: Sequence[_Ticket]) -> None:
-        self._aborts += (ticket for ticket in tickets if not ticket.output)
+    def end_call(self, requests: Sequence[RemoteRequest]) -> None:
+        self._aborts += [request for request in requests if not request.output]
 
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
-    def call(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
         if method == "load_weights":
-            arguments, keywords = (_on_host(*arguments, **keywords),), {}
-        with self._turn():
-            self._carry_out(lambda replica, _: self._run_command(replica, False), "run")
-            given = command("call", method, arguments, keywords)
-            self._carry_out(lambda *_: given, method)
-            return [worker.result for worker in self._processes.workers]
+            arguments = (_copied_to_host(*arguments, **keywords),)
+            keywords = {}
+        with self._before_the_leader():
+            # Aborts go first, so that the method sees them done.
+            self._execute("run", functools.partial(_run_command, take_steps=False), self._groups)
+            command = pickle_command("call", method, arguments, keywords)
+            self._execute(method, lambda *_: command, self._groups)
+            return [worker.result for worker in self.processes.workers]
 
     def close(self) -> None:
-        self._lock.close(self._processes.close)
+        self._lock.close(self.processes.close)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
         return None if self._config.skip_tokenizer_init else Tokenizer.load(self._config)
 
-    def _load(self, job: RawRequest) -> float:
-        """In tokens of output. It is a guess, from a job that has not been checked."""
-        fields = job.prompt if isinstance(job.prompt, Mapping) else {"prompt": job.prompt}
-        sizes = [
-            checks.length("a prompt", x) / (_CHARACTERS_A_TOKEN if isinstance(x, str) else 1)
-            for x in fields.values()
-            if isinstance(x, Sequence) or bool(getattr(x, "shape", None))
-        ]
-        tokens, count = (getattr(job.params, name, None) for name in ("max_tokens", "n"))
-        longest = self.facts.max_model_len
-        tokens = min(tokens, longest) if isinstance(tokens, int) else longest
-        prompt = max(sizes, default=0) / _PROMPT_TOKENS_FOR_ONE_OF_OUTPUT
-        return prompt + tokens * (count if isinstance(count, int) and count > 0 else 1)
+    def _assign_to_replicas(
+        self, raw_requests: dict[int, RawRequest]
+    ) -> dict[_Replica, dict[int, RawRequest]]:
+        """The largest request first, each to the replica with the least load."""
+        loads = {x: estimate_load(raw, self.info.max_model_len) for x, raw in raw_requests.items()}
+        planned = {replica: replica.load for replica in self._replicas}
+        for request_id in sorted(loads, key=loads.__getitem__, reverse=True):
+            replica = min(planned, key=planned.__getitem__)
+            planned[replica] += loads[request_id]
+            self._requests[request_id] = RemoteRequest(request_id, replica, loads[request_id])
+
+        assigned: dict[_Replica, dict[int, RawRequest]] = {x: {} for x in self._replicas}
+        for request_id, raw in raw_requests.items():
+            assigned[self._requests[request_id].replica][request_id] = raw
+        return assigned
 
     @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
+    def _exclusive(self) -> Iterator[None]:
         with self._lock.held():
             with uninterrupted():
                 while self._aborts:
-                    if ticket := self._retire(self._aborts.popleft().key):
-                        ticket.replica.aborted.append(ticket.key)
+                    if request := self._retire(self._aborts.popleft().id):
+                        request.replica.aborted.append(request.id)
             yield
 
-    def _retire(self, key: int) -> _Ticket | None:
-        ticket = self._tickets.pop(key, None)
-        if ticket and ticket.finished is not None:
-            ticket.replica.load -= ticket.load
-            ticket.replica.running -= 1
-        return ticket
+    @contextlib.contextmanager
+    def _before_the_leader(self) -> Iterator[None]:
+        """Python's locks are not fair: without the turnstile, the leader would always win."""
+        with self._turnstile, self._exclusive():
+            yield
+
+    def _retire(self, request_id: int) -> RemoteRequest | None:
+        request = self._requests.pop(request_id, None)
+        if request and request.output_queue is not None:
+            request.replica.load -= request.load
+            request.replica.num_running -= 1
+        return request
 
     def _run_until(self, done: Callable[[], object]) -> None:
-        while not done():
-            with self._turn():
-                if not done():
-                    self._keep_running(self._crews)
+        def lead() -> None:
+            while not done():
+                with self._turnstile:  # waits for other threads' commands
+                    pass
+                with self._exclusive():
+                    if not done():
+                        self._keep_running(self._groups)
 
-    def _keep_running(self, crews: list[_Crew]) -> None:
-        """Give those of `crews` that are idle their next turn, and listen to all for a moment."""
-        for crew in crews:
-            if not crew.doing and any(replica.running for replica in crew.replicas):
-                self._ask(crew, lambda replica, _: self._run_command(replica, True), "run")
-        self._listen([crew for crew in self._crews if crew.doing])
+        self._election.lead_or_follow(done, lead)
 
-    def _run_command(self, replica: _Replica, steps: bool) -> bytes:
-        return command("run", replica.submitted, replica.aborted, steps)
+    def _keep_running(self, groups: list[_WorkerGroup]) -> None:
+        """Ask the idle ones of `groups` for more steps, and listen to all for a moment."""
+        for group in groups:
+            has_work = any(replica.num_running for replica in group.replicas)
+            if has_work and not group.pending_command:
+                self._send("run", functools.partial(_run_command, take_steps=True), group)
+        self._receive([group for group in self._groups if group.pending_command])
 
-    def _carry_out(
-        self,
-        command_for: Callable[[_Replica, Worker], bytes],
-        name: str,
-        crews: list[_Crew] | None = None,
-    ) -> None:
-        crews = self._crews if crews is None else crews
-        others = [crew for crew in self._crews if crew not in crews]
-        while any(crew.doing for crew in crews):
-            self._keep_running(others)
-        for crew in crews:
-            self._ask(crew, command_for, name)
-        while any(crew.doing for crew in crews):
-            self._keep_running(others)
-        for worker in (worker for crew in crews for worker in crew.workers if worker.error):
-            raise worker.error  # type: ignore[misc]
+    def _execute(self, name: str, command_for: _CommandFor, groups: list[_WorkerGroup]) -> None:
+        """Have `groups` carry out a command, while the other groups keep stepping."""
+        others = [group for group in self._groups if group not in groups]
 
-    def _ask(
-        self, crew: _Crew, command_for: Callable[[_Replica, Worker], bytes], name: str
-    ) -> None:
+        def wait_for_replies() -> None:
+            while any(group.pending_command for group in groups):
+                self._keep_running(others)
+
+        wait_for_replies()
+        for group in groups:
+            self._send(name, command_for, group)
+        wait_for_replies()
+
+        errors = [worker.error for group in groups for worker in group.workers if worker.error]
+        if errors:
+            raise errors[0]
+
+    def _send(self, name: str, command_for: _CommandFor, group: _WorkerGroup) -> None:
         commands = [
-            (x, command_for(replica, x)) for replica in crew.replicas for x in replica.workers
+            (worker, command_for(replica, worker))
+            for replica in group.replicas
+            for worker in replica.workers
         ]
         with uninterrupted():
-            for worker, given in commands:
-                self._processes.ask(worker, given, is_timed=name == "run")
-            crew.doing = name
-            for replica in crew.replicas if name == "run" else ():
-                replica.submitted, replica.aborted = [], []
+            for worker, command in commands:
+                self.processes.send(worker, command, is_timed=name == "run")
+            group.pending_command = name
+            if name == "run":
+                for replica in group.replicas:
+                    replica.submitted = []
+                    replica.aborted = []
 
-    def _listen(self, crews: list[_Crew]) -> None:
+    def _receive(self, groups: list[_WorkerGroup]) -> None:
         self._lock.require_open()
-        ready = self._processes.ready([worker for crew in crews for worker in crew.workers])
+        ready = self.processes.poll([worker for group in groups for worker in group.workers])
         with uninterrupted():
             for worker in ready:
-                self._processes.listen(worker)
-            for crew in crews:
-                self._processes.check(crew.workers, may_refuse=crew.doing == "prepare")
-                if not any(worker.asked_at for worker in crew.workers):
-                    has_run, crew.doing = crew.doing == "run", ""
-                    if has_run:
-                        self._take_news(crew)
+                self.processes.receive(worker)
+            for group in groups:
+                command = group.pending_command
+                self.processes.check_health(group.workers, may_refuse=command == "prepare")
+                if any(worker.owes_reply for worker in group.workers):
+                    continue
+                group.pending_command = None
+                if command == "run":
+                    self._take_outputs(group)
+        self._election.wake_finished()
 
-    def _take_news(self, crew: _Crew) -> None:
-        if failed := [worker for worker in crew.workers if worker.error]:
+    def _take_outputs(self, group: _WorkerGroup) -> None:
+        if failed := [worker for worker in group.workers if worker.error]:
             first = min(failed, key=lambda worker: worker.heard_at)
-            if len(crew.workers) > 1:  # their steps no longer match
-                self._processes.fail_with(first)
-            raise first.error  # type: ignore[misc]
-        for news in (replica.workers[-1].result for replica in crew.replicas):
-            for key in news.texts.keys() & self._tickets.keys():
-                self._tickets[key].text += news.texts[key]
-            for key, output in news.outputs.items():
-                if (ticket := self._retire(key)) and ticket.finished is not None:
-                    ticket.output, output.request_id = output, str(key)
-                    ticket.finished.append(ticket)
+            if len(group.workers) > 1:  # their steps no longer match
+                self.processes.fail_with(first)
+            assert first.error
+            raise first.error
+
+        for replica in group.replicas:
+            outputs: WorkerOutputs = replica.workers[-1].result
+            for request_id, text in outputs.text_deltas.items():
+                if request_id in self._requests:
+                    self._requests[request_id].text += text
+            for request_id, output in outputs.finished.items():
+                request = self._retire(request_id)
+                if request and request.output_queue is not None:
+                    output.request_id = str(request_id)
+                    request.output = output
+                    request.output_queue.append(request)
 
 
-def _devices(config: EngineConfig) -> Sequence[int | None]:
-    count = torch.cuda.device_count()
-    if not count and not config.devices:
-        return [None] * config.world_size
-    devices = config.devices or range(config.world_size)
-    if max(devices) >= count:
-        raise ValueError(
-            f"the parallel sizes and devices need {max(devices) + 1} GPUs, and there are {count}; "
-            "ranks share a card only if you name it for each, as in devices=[0, 0]"
-        )
-    return devices
+def _run_command(replica: _Replica, worker: Worker, take_steps: bool) -> bytes:
+    return pickle_command("run", replica.submitted, replica.aborted, take_steps)
 
 
-def _own_models(config: EngineConfig) -> dict[str, Any]:
-    """Of the classes that the user has registered, those that the workers will need."""
-    if not (registered := registered_models()):
-        return {}
-    configs = [Checkpoint(config.model, config.revision).config() | config.hf_overrides]
-    if (drafts := config.speculative_config) and drafts.has_model and drafts.model:
-        configs.append(Checkpoint(drafts.model, drafts.revision).config())
-    named = [name for fields in configs for name in fields.get("architectures") or ()]
-    return {name: kind for name, kind in registered.items() if name in named}
-
-
-def _on_host(weights: Any) -> list[tuple[str, torch.Tensor]]:
-    return [(name, x.to("cpu", copy=True)) for name, x in checked_pairs(weights)]
+def _copied_to_host(weights: Any) -> list[tuple[str, torch.Tensor]]:
+    return [(name, tensor.to("cpu", copy=True)) for name, tensor in checked_pairs(weights)]

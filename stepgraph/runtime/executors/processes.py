@@ -17,38 +17,49 @@ from typing import Any, NoReturn
 
 import cloudpickle
 
-from stepgraph.runtime.executors.worker import ERROR, PULSE
+from stepgraph.runtime.executors import worker as worker_main
+from stepgraph.runtime.executors.worker import Message
 
 _GRACE_SECONDS = 10
 """For the other ranks to fail too, once one has."""
-_WAITING_IN = (
+_POLL_SECONDS = 0.2
+_EXIT_SECONDS = 2
+_WAITING_FILES = (
     "torch/distributed/",
     "torch/cuda/",
     "kernels/collectives.py",
     "distributed/pipeline.py",
 )
+"""A rank that is stuck in one of these waits for another rank, and is not the cause of a hang."""
 
 
 @dataclass
 class Worker:
+    """One worker process, and the state of its latest command."""
+
     rank: int
     process: subprocess.Popen[bytes]
     connection: Connection
-    asked_at: float | None = None
-    """While it owes a reply."""
+    owes_reply: bool = False
+    asked_at: float = 0.0
     heard_at: float = 0.0
     is_timed: bool = False
-    place: tuple[str, int] = ("", 0)
+    location: tuple[str, int] = ("", 0)  # the file and line in its last heartbeat
     result: Any = None
     error: Exception | None = None
 
 
-class Processes:
-    def __init__(self, count: int, timeout: float) -> None:
-        self._timeout, self._failure = timeout, ""
+class WorkerProcesses:
+    """Owns the workers and their temporary folder. If one fails, it stops them all."""
+
+    def __init__(self, count: int, timeout_seconds: float) -> None:
         self.workers: list[Worker] = []
+        self.timeout_seconds = timeout_seconds
+        self._failure = ""
         self._owner = os.getpid()
-        self.folder = tempfile.TemporaryDirectory(prefix="stepgraph-", ignore_cleanup_errors=True)
+        self._folder = tempfile.TemporaryDirectory(prefix="stepgraph-", ignore_cleanup_errors=True)
+        # The ranks meet through a file, so that no port has to listen for them.
+        self.rendezvous_file = os.path.join(self._folder.name, "ranks")
         try:
             for rank in range(count):
                 self.workers.append(self._start(rank, count))
@@ -56,83 +67,95 @@ class Processes:
             self.close()
             raise
 
-    def ask(self, worker: Worker, command: bytes, is_timed: bool) -> None:
-        """A command that may take any time, such as a download, needs only to show a pulse."""
-        self.require_alive()
+    def send(self, worker: Worker, command: bytes, is_timed: bool) -> None:
+        """A command that is not timed, such as one that downloads, needs only heartbeats."""
+        self._require_alive()
+        worker.owes_reply = True
         worker.asked_at = worker.heard_at = time.monotonic()
-        worker.is_timed, worker.error = is_timed, None
+        worker.is_timed = is_timed
+        worker.error = None
         try:
             worker.connection.send_bytes(command)
         except OSError:
-            self._lost(worker)
+            self._fail_lost(worker)
 
-    def ready(self, workers: Collection[Worker]) -> list[Worker]:
-        """Wait a moment for any of them to speak. It can be interrupted."""
-        self.require_alive()
-        spoke = wait([worker.connection for worker in workers if worker.asked_at], 0.2)
-        return [worker for worker in workers if worker.connection in spoke]
+    def poll(self, workers: Collection[Worker]) -> list[Worker]:
+        """Those that have a message, after a short wait for any. It can be interrupted."""
+        self._require_alive()
+        ready = wait([worker.connection for worker in workers if worker.owes_reply], _POLL_SECONDS)
+        return [worker for worker in workers if worker.connection in ready]
 
-    def listen(self, worker: Worker) -> None:
+    def receive(self, worker: Worker) -> None:
         try:
             kind, content = pickle.loads(worker.connection.recv_bytes())
         except (EOFError, OSError):
-            self._lost(worker)
+            self._fail_lost(worker)
         worker.heard_at = time.monotonic()
-        if kind == PULSE:
-            worker.place = content
+        if kind == Message.HEARTBEAT:
+            worker.location = content
             return
-        worker.asked_at, worker.result = None, content
-        if kind == ERROR:
-            worker.error, trace = content
-            content[0].add_note(f"In rank {worker.rank}:\n{trace}")
+        worker.owes_reply = False
+        worker.result = content
+        if kind == Message.ERROR:
+            error, trace = content
+            error.add_note(f"In rank {worker.rank}:\n{trace}")
+            worker.error = error
 
-    def check(self, crew: Collection[Worker], may_refuse: bool) -> None:
-        """`crew` wait for each other. With `may_refuse`, one's error does not hold up the rest."""
-        for worker in self.workers:
-            if worker.process.poll() is not None:
-                self._lost(worker)
-        now, owing = time.monotonic(), [worker for worker in crew if worker.asked_at]
-        if not owing or any(worker.connection.poll() for worker in owing):
+    def check_health(self, group: Collection[Worker], may_refuse: bool) -> None:
+        """Raise if a worker has died, or if `group`, whose ranks wait for each other, hangs.
+
+        With `may_refuse`, one rank's error does not hold up the others.
+        """
+        self._require_none_dead()
+        busy = [worker for worker in group if worker.owes_reply]
+        if not busy or any(worker.connection.poll() for worker in busy):
             return
-        for worker in () if may_refuse else crew:
-            if worker.error and now - worker.heard_at > _GRACE_SECONDS:
-                self.fail_with(worker)
-        late = any(x.is_timed and now - (x.asked_at or now) > self._timeout for x in owing)
-        for worker in owing:
-            if now - worker.heard_at > (self._timeout / 2 if late else self._timeout):
+
+        now = time.monotonic()
+        if not may_refuse:
+            for worker in group:
+                if worker.error and now - worker.heard_at > _GRACE_SECONDS:
+                    self.fail_with(worker)
+
+        timeout = self.timeout_seconds
+        is_late = any(worker.is_timed and now - worker.asked_at > timeout for worker in busy)
+        for worker in busy:
+            if now - worker.heard_at > (timeout / 2 if is_late else timeout):
                 self._fail(f"rank {worker.rank} hangs: it has stopped responding")
-        if late:
-            working = [x for x in owing if not any(name in x.place[0] for name in _WAITING_IN)]
-            places = (f"rank {x.rank} hangs at {x.place[0]}:{x.place[1]}" for x in working or owing)
-            self._fail(f"{'; '.join(places)} (distributed_timeout_seconds={self._timeout:g})")
+        if is_late:
+            self._fail(f"{_describe_hang(busy)} (distributed_timeout_seconds={timeout:g})")
 
     def fail_with(self, worker: Worker) -> NoReturn:
-        time.sleep(0.1)  # a rank's error is often the echo of another's death
-        for dead in (x for x in self.workers if x.process.poll() is not None):
-            self._lost(dead)
+        time.sleep(0.1)  # a rank's error is often the result of another's death
+        self._require_none_dead()
         self._fail(f"rank {worker.rank} failed: {worker.error!r}", worker.error)
-
-    def require_alive(self) -> None:
-        if self._failure:
-            raise RuntimeError(f"the workers have been stopped, because {self._failure}")
 
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child
             return
         for worker in self.workers:
             worker.connection.close()
-        deadline = time.monotonic() + (0 if self._failure else 2)
+        deadline = time.monotonic() + (0 if self._failure else _EXIT_SECONDS)
         for worker in self.workers:
             try:
                 worker.process.wait(max(0.0, deadline - time.monotonic()))
             except subprocess.TimeoutExpired:
                 worker.process.kill()
                 worker.process.wait()
-        self.folder.cleanup()
+        self._folder.cleanup()
 
-    def _lost(self, worker: Worker) -> NoReturn:
+    def _require_alive(self) -> None:
+        if self._failure:
+            raise RuntimeError(f"the workers have been stopped, because {self._failure}")
+
+    def _require_none_dead(self) -> None:
+        for worker in self.workers:
+            if worker.process.poll() is not None:
+                self._fail_lost(worker)
+
+    def _fail_lost(self, worker: Worker) -> NoReturn:
         try:
-            status = worker.process.wait(2)
+            status = worker.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._fail(f"rank {worker.rank} hangs: it has stopped responding")
         cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
@@ -144,31 +167,47 @@ class Processes:
         raise RuntimeError(failure) from cause
 
     def _start(self, rank: int, count: int) -> Worker:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        variables = {"OMP_NUM_THREADS": str(max(1, cores // count)), "PYTHONHASHSEED": "0"}
-        variables |= {**os.environ, "TMPDIR": self.folder.name, "PYTHONUNBUFFERED": "1"}
-        variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        variables["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = socket.socketpair()
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            ours.setsockopt(
-                socket.SOL_SOCKET, option, struct.pack("ll", math.ceil(self._timeout), 0)
-            )
-        arguments = str(theirs.fileno()), str(self._owner)
+        timeval = struct.pack("ll", math.ceil(self.timeout_seconds), 0)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
+        arguments = [str(theirs.fileno()), str(self._owner)]
         with theirs:
-            # A module of its own, not a copy of the caller's script; and out of reach of Ctrl-C.
+            # A module of ours, not a copy of the caller's script, so that needs no main guard.
             process = subprocess.Popen(
-                [sys.executable, "-m", f"{__package__}.worker", *arguments],
-                env=variables, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )  # fmt: skip
+                [sys.executable, "-m", worker_main.__name__, *arguments],
+                env=self._environment(count),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # out of reach of the terminal's Ctrl-C
+            )
         return Worker(rank, process, Connection(ours.detach()))
 
+    def _environment(self, num_workers: int) -> dict[str, str]:
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        defaults = {"OMP_NUM_THREADS": str(max(1, cores // num_workers)), "PYTHONHASHSEED": "0"}
+        forced = {
+            "TMPDIR": self._folder.name,
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+        }
+        return defaults | dict(os.environ) | forced
 
-def command(method: str, *arguments: Any) -> bytes:
-    """Classes from a script or a notebook travel by value."""
+
+def pickle_command(method: str, *arguments: Any) -> bytes:
+    """A call of a method of `WorkerCommands`. Classes from a script or notebook travel by value."""
     try:
         return cloudpickle.dumps((method, arguments))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise ValueError(f"an argument cannot be sent to the workers: {error}") from error
+
+
+def _describe_hang(busy: list[Worker]) -> str:
+    stuck = [x for x in busy if not any(name in x.location[0] for name in _WAITING_FILES)]
+    return "; ".join(
+        f"rank {worker.rank} hangs at {worker.location[0]}:{worker.location[1]}"
+        for worker in stuck or busy
+    )

@@ -11,119 +11,143 @@ import torch
 
 from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import EngineConfig
-from stepgraph.runtime.assembly.build import Assembly, build
+from stepgraph.runtime.assembly.build import build
+from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.assembly.explain import explanation
 from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.engine.request_outputs import embedding_output, request_output
-from stepgraph.runtime.executors.executor import Executor, Facts
-from stepgraph.runtime.multimodal.images import Images
+from stepgraph.runtime.executors.executor import EngineInfo, Executor
 from stepgraph.runtime.request import Request
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
-class UniprocExecutor(Executor):
-    def __init__(self, config: EngineConfig) -> None:
-        self._held = [build(config)]  # closing empties it, so nothing else may keep the assembly
-        limits, defaults = self.parts.plan.limits, self.parts.defaults
-        modality = self.parts.modality
-        self.facts = Facts(
+class UniprocExecutor(Executor[Request]):
+    """Owns an engine and its memory. The calling threads run its steps."""
+
+    def __init__(self, config: EngineConfig, is_worker: bool = False) -> None:
+        """A worker's parent tells all ranks when each request arrives."""
+        # Closing drops this reference to free the memory, so nothing else may keep the engine.
+        self._engine: Engine | None = build(config, is_worker)
+        limits = self.engine.plan.limits
+        modality = self.engine.modality
+        self.info = EngineInfo(
             max_model_len=limits.max_model_len,
-            capacity=limits.max_num_seqs,
-            default_sampling=defaults.sampling,
+            max_num_seqs=limits.max_num_seqs,
+            default_sampling=self.engine.defaults.sampling,
             generates=limits.generates,
             modality=modality.name if modality else None,
             chat_template=modality.chat_template if modality else None,
-            image_token=modality.image_token if isinstance(modality, Images) else None,
+            image_token=modality.image_token if modality else None,
         )
 
     @property
-    def parts(self) -> Assembly:
-        try:
-            return self._held[0]
-        except IndexError:
-            raise RuntimeError(CLOSED) from None
+    def engine(self) -> Engine:
+        if (engine := self._engine) is None:
+            raise RuntimeError(CLOSED)
+        return engine
 
-    def prepare(self, jobs: Sequence[RawRequest], streamed: bool = False) -> list[Request]:
-        parts = self.parts
-        parts.engine.require_ready()
-        adapted = any(job.lora for job in jobs)  # all else, every rank judges alike
-        together = parts.topology.refusing_together() if adapted else contextlib.nullcontext()
-        # Many new requests would set off collections of the whole heap, and none is garbage.
-        with parts.engine.phase("stepgraph: check and tokenize"), together, gc_disabled():
-            requests = parts.intake.requests(jobs)
-        for request in requests if streamed else ():
-            if request.params.n != 1:
-                raise ValueError("stream gives one completion, so n must be 1")
-            if request.params.max_tokens == 0:
-                raise ValueError("stream gives text, so max_tokens must be at least 1")
-            if request.sequences[0].text is None:
-                raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
-            request.sequences[0].is_streamed = True
+    def prepare(self, raw_requests: Sequence[RawRequest], streamed: bool = False) -> list[Request]:
+        engine = self.engine
+        engine.core.require_ready()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(engine.core.profiler_range("stepgraph: check and tokenize"))
+            if any(raw.lora for raw in raw_requests):  # a rank checks only its part of an adapter
+                stack.enter_context(engine.topology.raise_on_all_ranks())
+            # Many new requests would set off collections of the whole heap, and none is garbage.
+            stack.enter_context(gc_disabled())
+            requests = engine.input_processor.process(raw_requests)
+        if streamed:
+            for request in requests:
+                _require_streamable(request)
+                request.text_deltas = deque()
         return requests
 
-    def submit(self, tickets: Sequence[Request], finished: deque[Request]) -> None:
-        for request in tickets:
-            request.on_finish = finished.append
-        self.parts.engine.submit(sorted(tickets, key=_longest_first))
+    def submit(self, requests: Sequence[Request], output_queue: deque[Request]) -> None:
+        for request in requests:
+            request.output_queue = output_queue
+        self.engine.driver.submit(sorted(requests, key=_longest_first))
 
-    def next_output(self, finished: deque[Request]) -> tuple[Request, Any]:
-        if len(finished) < 2:  # the last waits for the engine, which another thread may be driving
-            self.parts.engine.run_until(lambda: finished)
-        request = finished.popleft()
-        scored = request.params.prompt_logprobs is not None or request.sequences[0].logprobs
+    def next_output(self, output_queue: deque[Request]) -> tuple[Request, Any]:
+        # Also before the queue's last entry, so that `on_idle` has run when a call returns.
+        if len(output_queue) < 2:
+            self.engine.driver.run_until(lambda: output_queue)
+        request = output_queue.popleft()
+        has_logprobs = request.prompt_logprobs is not None or request.sequences[0].logprobs
         output = self.output_of(request)
-        if scored and (stages := self.parts.topology.stages):  # only the last stage has logits
-            output = stages.everyones(output if stages.index == stages.size - 1 else None)[-1]
+
+        stages = self.engine.topology.pipeline_group
+        if has_logprobs and stages:  # only the last stage has logits
+            is_last = stages.index == stages.size - 1
+            output = stages.all_gather_object(output if is_last else None)[-1]
         return request, output
 
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
-        with self.parts.engine.phase("stepgraph: build outputs"):
-            output = (
-                embedding_output(request)
-                if request.pooling
-                else request_output(request, self.parts.tokenizer)
-            )
+        with self.engine.core.profiler_range("stepgraph: build outputs"):
+            output = self.engine.task.output_of(request)
         request.sequences = []  # they point back, so its media would wait for the garbage collector
         return output
 
-    def text_after(self, ticket: Request, start: int) -> str:
-        text = ticket.sequences[0].text
-        assert text is not None, "prepare has checked"
-        self.parts.engine.run_until(lambda: ticket.finished or text.settled_length() > start)
-        return text.text[start : text.settled_length()]
+    def text_after(self, request: Request, start: int) -> str:
+        while True:
+            self.engine.driver.run_until(lambda: request.finished or request.text_deltas)
+            is_finished = request.finished  # read first: the last delta is queued before it is set
+            text = take_text(request, start)
+            if text or is_finished:
+                return text
 
-    def end_call(self, tickets: Sequence[Request]) -> None:
-        engine, topology = self.parts.engine, self.parts.topology
-        cut_short = topology.stages and not all(request.finished for request in tickets)
-        engine.abort(tickets)
-        if cut_short:  # steps in flight still have messages to exchange
-            engine.run_until(lambda: True)
-        if topology.lockstep:
-            engine.keep_company()
+    def end_call(self, requests: Sequence[Request]) -> None:
+        driver = self.engine.driver
+        topology = self.engine.topology
+        is_cut_short = not all(request.finished for request in requests)
+        driver.abort(requests)
+        if is_cut_short and topology.pipeline_group:  # steps in flight have messages to exchange
+            driver.flush()
+        if topology.lockstep_group:
+            driver.serve_other_replicas()
 
-    def tokenizer(self) -> Any:
-        return self.parts.tokenizer
+    def tokenizer(self) -> Tokenizer | None:
+        return self.engine.tokenizer
 
-    def call(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
         if method == "explain":
-            return [explanation(self.parts)]
-        return [getattr(self.parts.controls, method)(*arguments, **keywords)]
+            return [explanation(self.engine)]
+        return [getattr(self.engine.controls, method)(*arguments, **keywords)]
 
     def close(self) -> None:
-        self.parts.engine.lock.close(self._free)
+        self.engine.driver.lock.close(self._free)
 
     def _free(self) -> None:
-        device = self.parts.plan.device
+        device = self.engine.plan.device
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # steps that ran ahead still use the memory
-        self._held.pop().cleanup.close()
+        cleanup = self.engine.cleanup
+        self._engine = None
+        cleanup.close()
         gc.collect()
         if device.type == "cuda":
             torch.cuda.empty_cache()
 
 
+def take_text(request: Request, start: int) -> str:
+    """Empty a streamed request's queue of deltas. Returns their text from offset `start` on."""
+    text = ""
+    while request.text_deltas:
+        delta = request.text_deltas.popleft()
+        text += delta.text[start + len(text) - delta.start :]
+    return text
+
+
+def _require_streamable(request: Request) -> None:
+    if request.params.n != 1:
+        raise ValueError("stream gives one completion, so n must be 1")
+    if request.params.max_tokens == 0:
+        raise ValueError("stream gives text, so max_tokens must be at least 1")
+    if request.sequences[0].text is None:
+        raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
+
+
 def _longest_first(request: Request) -> float:
     """A call lasts until its last request ends, so those that may run longest start first."""
-    max_tokens = request.params.max_tokens
+    max_tokens = request.sampling.max_tokens if request.sampling else None
     return -math.inf if max_tokens is None else -max_tokens

@@ -1,8 +1,9 @@
-"""A worker's process: it answers its parent's commands, says that it lives, and dies with it.
+"""A worker's process: it answers its parent's commands, sends heartbeats, and dies with it.
 
 python -m stepgraph.runtime.executors.worker FILE_DESCRIPTOR PARENT_PID
 """
 
+import enum
 import os
 import pickle
 import sys
@@ -14,59 +15,69 @@ from typing import Any
 
 import cloudpickle
 
-RESULT, ERROR, PULSE = range(3)
-_PULSE_SECONDS = 0.5
+_HEARTBEAT_SECONDS = 0.5
 
 
-class _Line:
-    def __init__(self, connection: Connection, parent: int) -> None:
-        self._connection, self._parent, self._lock = connection, parent, threading.Lock()
+class Message(enum.IntEnum):
+    RESULT = 0
+    ERROR = 1
+    HEARTBEAT = 2
+
+
+class _Sender:
+    """Owns the sending side of the connection, which two threads share."""
+
+    def __init__(self, connection: Connection) -> None:
         self.is_busy = True
+        self._connection = connection
+        self._lock = threading.Lock()
 
-    def send(self, kind: int, content: Any) -> None:
-        data = cloudpickle.dumps((kind, content))
+    def send(self, kind: Message, content: Any) -> None:
+        data = cloudpickle.dumps((int(kind), content))
         with self._lock:
             self._connection.send_bytes(data)
 
-    def watch_parent(self) -> None:
-        """Whatever the main thread is stuck in."""
-        while os.getppid() == self._parent:
-            time.sleep(_PULSE_SECONDS)
-        os._exit(1)
-
-    def beat(self) -> None:
+    def send_heartbeats(self) -> None:
+        """Each says where the main thread is, so that the parent can name the line of a hang."""
         while True:
-            time.sleep(_PULSE_SECONDS)
+            time.sleep(_HEARTBEAT_SECONDS)
             if self.is_busy:
                 frame = sys._current_frames()[threading.main_thread().ident or 0]
-                self.send(PULSE, (frame.f_code.co_filename, frame.f_lineno))
+                self.send(Message.HEARTBEAT, (frame.f_code.co_filename, frame.f_lineno))
 
 
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
-    line = _Line(connection, int(sys.argv[2]))
-    for watch in (line.watch_parent, line.beat):
-        threading.Thread(target=watch, daemon=True).start()
-    from stepgraph.runtime.executors.service import (
-        Service,  # torch takes seconds, with the watch on
-    )
+    sender = _Sender(connection)
+    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=sender.send_heartbeats, daemon=True).start()
 
-    service = Service()
+    # Importing torch takes seconds, so the threads above start first.
+    from stepgraph.runtime.executors.worker_commands import WorkerCommands
+
+    commands = WorkerCommands()
     while True:
         try:
             data = connection.recv_bytes()
         except (EOFError, OSError):
             os._exit(0)
-        line.is_busy = True
+        sender.is_busy = True
         try:
             method, arguments = pickle.loads(data)
-            line.send(RESULT, getattr(service, method)(*arguments))
+            sender.send(Message.RESULT, getattr(commands, method)(*arguments))
         except Exception as error:
-            line.send(ERROR, (_portable(error), traceback.format_exc()))
-        line.is_busy = False
+            sender.send(Message.ERROR, (_picklable(error), traceback.format_exc()))
+        sender.is_busy = False
 
 
-def _portable(error: Exception) -> Exception:
+def _exit_with_parent(parent: int) -> None:
+    """It works whatever the main thread is stuck in."""
+    while os.getppid() == parent:
+        time.sleep(_HEARTBEAT_SECONDS)
+    os._exit(1)
+
+
+def _picklable(error: Exception) -> Exception:
     try:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:  # a user's exception can fail to travel in any way

@@ -1,36 +1,41 @@
-"""Choosing and building an engine's KV connector."""
+"""Wiring a KV connector."""
 
 from pathlib import Path
 
-from stepgraph.config import HOST_CONNECTOR, EngineConfig, KVTransferConfig
+from stepgraph.config import HOST_CONNECTOR, KVTransferConfig
+from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
 from stepgraph.runtime.cache.kv_cache import KVCache
+from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.kv_connectors.connector import Connector
 from stepgraph.runtime.kv_connectors.folder import FolderConnector
 from stepgraph.runtime.kv_connectors.host import HostConnector
 from stepgraph.runtime.kv_connectors.key import ConnectorKey
 from stepgraph.runtime.kv_connectors.transfer import KVTransfer
-from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.memory_budget import gib, host_memory
-from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.speculation.draft_loading import Draft
-from stepgraph.runtime.weights.updates import WeightUpdater
 
 
-def make_kv_transfer(
-    config: EngineConfig,
-    plan: Plan,
-    weights: WeightUpdater,
-    draft: Draft | None,
-    buffers: StepBuffers,
-    cache: KVCache,
-) -> KVTransfer | None:
-    """None for an engine without a connector."""
-    asked = config.kv_transfer_config
-    if asked is None:
-        return None
-    connector = _make_connector(asked, cache)
-    key = ConnectorKey(config, plan, weights, draft, buffers)
-    return KVTransfer(connector, cache, key.digest, asked.kv_role)
+class KVConnectorBuilder(FeatureBuilder):
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return context.config.kv_transfer_config is not None
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        context.wiring.single_group_reason = "a KV connector stores whole blocks"
+
+    def before_compile(self, state: EngineState) -> None:
+        context = self.context
+        asked = context.config.kv_transfer_config
+        assert asked
+        connector = _make_connector(asked, state.cache)
+        key = ConnectorKey(
+            context.config, context.plan, state.weights, context.wiring.draft, state.buffers
+        )
+        self._transfer = KVTransfer(connector, state.cache, key.digest, asked.kv_role)
+        context.wiring.block_store = self._transfer
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        return [self._transfer]
 
 
 def _make_connector(asked: KVTransferConfig, cache: KVCache) -> Connector:

@@ -7,13 +7,13 @@ import json
 from typing import Any
 
 from stepgraph.config import EngineConfig
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.loading.forward_digest import forward_digest
-from stepgraph.models.loading.identity import computation_fields, digest_of
+from stepgraph.models.loading.identity import computation_fields, digest_tensors
 from stepgraph.models.registry import registered_models
-from stepgraph.runtime.plan import Plan
+from stepgraph.runtime.builder import DraftModel
+from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.speculation.draft_loading import Draft
 from stepgraph.runtime.weights.updates import WeightUpdater, checkpoint_tensors
 
 # Raise it when a checkpoint's keys and values change, in their numbers or in their layout.
@@ -31,7 +31,7 @@ class ConnectorKey:
         config: EngineConfig,
         plan: Plan,
         weights: WeightUpdater,
-        draft: Draft | None,
+        draft: DraftModel | None,
         buffers: StepBuffers,
     ) -> None:
         self._weights = weights
@@ -61,10 +61,10 @@ class ConnectorKey:
 
     @functools.cached_property
     def _draft_weights(self) -> bytes:
-        return digest_of(checkpoint_tensors(self._draft.model)) if self._draft else b""
+        return digest_tensors(checkpoint_tensors(self._draft.model)) if self._draft else b""
 
 
-def _describe_code(model: CausalLM, buffers: StepBuffers) -> dict[str, Any]:
+def _describe_code(model: Backbone, buffers: StepBuffers) -> dict[str, Any]:
     """Identifies model code that KEY_VERSION does not cover: transformers', or a user's."""
     described = {}
     if any(type(module).__module__.startswith("transformers.") for module in model.modules()):

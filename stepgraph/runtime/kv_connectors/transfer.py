@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.runtime.cache.kv_cache import KVCache
-from stepgraph.runtime.engine.feature import Feature, Settle
+from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.kv_connectors.connector import Connector
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
@@ -64,7 +64,7 @@ class KVTransfer(Feature):
     def after_step(self, step: Step) -> None:
         self._save(self._saves_after_step)
 
-    def on_idle(self, settle: Settle) -> None:
+    def on_idle(self) -> None:
         self._save(self._saves_before_step)
 
     def on_cache_reset(self) -> None:

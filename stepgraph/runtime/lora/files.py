@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.loading.checkpoint import Checkpoint, read_weights
 from stepgraph.models.loading.weights import weight_targets
 from stepgraph.models.sharding.shard import INPUT_AXIS, LayerShard
@@ -61,7 +61,7 @@ def adapter_files(checkpoint: Checkpoint) -> tuple[Path, Path]:
 class AdapterReader:
     """Reads adapters for one base model, and checks them against its layers and weights."""
 
-    def __init__(self, model: CausalLM, targets: Mapping[str, LoRATarget]) -> None:
+    def __init__(self, model: Backbone, targets: Mapping[str, LoRATarget]) -> None:
         self._model = model
         self._targets = targets
 
@@ -73,7 +73,7 @@ class AdapterReader:
         model_names = {}
         for layer in sorted(stored):
             # A layer without a name in the model never runs here: a vision tower, say.
-            if weight_name := self._model.own_name(f"{layer.path}.weight"):
+            if weight_name := self._model.map_weight_name(f"{layer.path}.weight"):
                 model_names[layer] = weight_name.removesuffix(".weight")
         if not model_names:
             raise ValueError(f"{weights_file.name} holds no LoRA matrix for this model")
@@ -118,7 +118,7 @@ class AdapterReader:
 
     def _require_equal_to_base(self, name: str, tensor: Tensor) -> None:
         """PEFT saves a copy of an embedding or head that it adapts. A changed one is refused."""
-        model_name = self._model.own_name(name)
+        model_name = self._model.map_weight_name(name)
         if model_name is None or not self._model.shard.holds(model_name):
             return
         base = dict(weight_targets(self._model)).get(model_name)

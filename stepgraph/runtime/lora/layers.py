@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.platforms import find_platform
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.linear import Linear
 
 
 @dataclass(frozen=True)
-class Slots:
+class LoRABuffers:
     """The size of the layers' adapter slots, and the tensors that map tokens to adapters."""
 
     max_loras: int  # the number of adapter slots
@@ -41,7 +41,7 @@ class LoRALayer(nn.Module):
         self,
         num_inputs: int,
         part_sizes: list[int],
-        slots: Slots,
+        slots: LoRABuffers,
         request_slots: Tensor,
         like: Tensor,
     ) -> None:
@@ -103,21 +103,23 @@ class LoRATarget(NamedTuple):
         self.layer.ranks[adapter_slot, self.part].fill_(rank)
 
 
-def with_adapters(model: CausalLM, slots: Slots) -> tuple[CausalLM, dict[str, LoRATarget]]:
+def make_lora_variant(
+    model: Backbone, slots: LoRABuffers
+) -> tuple[Backbone, dict[str, LoRATarget]]:
     """The model's LoRA variant, and its targets by layer name.
 
     `model` stays as it is, so that steps without an adapter pay nothing.
     """
     # Tensors that are in deepcopy's memo are shared, not copied.
     variant = copy.deepcopy(model, {id(tensor): tensor for tensor in _all_tensors(model)})
-    like = model.lm_head.weight
+    like = model.example_hidden_state()
     targets: dict[str, LoRATarget] = {}
     for path, module in list(variant.named_modules()):
-        if not getattr(module, "adaptable", True):
+        if not getattr(module, "supports_lora", True):
             continue
-        request_slots = slots.sample_slots if module is variant.lm_head else slots.token_slots
+        request_slots = slots.sample_slots if module is variant.get_lm_head() else slots.token_slots
         if isinstance(module, Linear):
-            pieces = list(module.pieces(path))
+            pieces = list(module.weight_parts(path))
             part_sizes = [piece.lines.stop - piece.lines.start for piece in pieces]
             layer = LoRALayer(module.shape[1], part_sizes, slots, request_slots, like)
             module.adapter = layer

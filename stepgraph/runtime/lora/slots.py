@@ -10,9 +10,9 @@ from torch import Tensor
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.cache import AdapterCache
 from stepgraph.runtime.lora.files import Adapter, AdapterReader
-from stepgraph.runtime.lora.layers import LoRATarget, Slots
+from stepgraph.runtime.lora.layers import LoRABuffers, LoRATarget
 from stepgraph.runtime.request import Request, Sequence
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 _EXTRA_CACHED_ADAPTERS = 16
 """Kept in host memory, beyond one for each adapter slot and those that requests hold."""
@@ -20,7 +20,7 @@ _NO_ADAPTER = -1
 _UNKNOWN = -2
 
 
-class AdapterSlots(Feature):
+class LoRAManager(Feature):
     """Owns the device's adapter slots, and the map from request slots to them.
 
     An adapter slot is free once no running request uses it. Steps in flight need not finish
@@ -28,7 +28,7 @@ class AdapterSlots(Feature):
     """
 
     def __init__(
-        self, slots: Slots, targets: Mapping[str, LoRATarget], reader: AdapterReader
+        self, slots: LoRABuffers, targets: Mapping[str, LoRATarget], reader: AdapterReader
     ) -> None:
         self._targets = targets
         self._layers = list(dict.fromkeys(target.layer for target in targets.values()))

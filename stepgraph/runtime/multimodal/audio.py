@@ -12,15 +12,15 @@ from torch import Tensor
 from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.families.whisper.model import Whisper
-from stepgraph.models.families.whisper.spectrogram import RATE
+from stepgraph.models.families.whisper.spectrogram import SAMPLE_RATE
+from stepgraph.runtime.engine.modality import Modality
 from stepgraph.runtime.multimodal.audio_reader import read_audio
-from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
-CLIPS_AT_ONCE = 8
+MAX_CLIPS_PER_BATCH = 8
 """Enough to saturate a GPU. More would only take memory from the KV cache."""
 
 
@@ -42,17 +42,17 @@ class Audio(Modality):
         self._buffers = buffers
         self._start_token = start_token
         # For each frame of a full batch: its position in its clip, and the index of its clip.
-        num_frames = model.encoder.frames
-        index = torch.arange(CLIPS_AT_ONCE * num_frames, device=buffers.tokens.device).int()
+        num_frames = model.encoder.num_frames
+        index = torch.arange(MAX_CLIPS_PER_BATCH * num_frames, device=buffers.tokens.device).int()
         self._positions = index % num_frames
         self._clip_indices = index // num_frames
 
-    def dummy_run(self, num_clips: int = CLIPS_AT_ONCE) -> None:
+    def dummy_run(self, num_clips: int = MAX_CLIPS_PER_BATCH) -> None:
         """Run the encoder on silence, and store nothing."""
         self._encode([np.zeros(1, np.float32)] * num_clips)
 
     def warm_up(self) -> None:
-        max_clips = CLIPS_AT_ONCE if self._positions.is_cuda else 1
+        max_clips = MAX_CLIPS_PER_BATCH if self._positions.is_cuda else 1
         for num_clips in range(1, max_clips + 1):
             self.dummy_run(num_clips)
 
@@ -79,7 +79,7 @@ class Audio(Modality):
             )
         if self._start_token not in tokens:
             tokens = np.insert(tokens, 0, self._start_token)
-        return tokens, read_audio(items[0], RATE, self._model.encoder.num_samples)
+        return tokens, read_audio(items[0], SAMPLE_RATE, self._model.encoder.num_samples)
 
     def check(self, request: Request) -> None:
         """Make the prefix cache's block hashes depend on the audio."""
@@ -88,10 +88,11 @@ class Audio(Modality):
 
     def before_step(self, step: Step) -> None:
         waiting = [x.sequence for x in step.admitted if x.sequence.needs_encoder]
-        for first in range(0, len(waiting), CLIPS_AT_ONCE):
-            sequences = waiting[first : first + CLIPS_AT_ONCE]
+        for first in range(0, len(waiting), MAX_CLIPS_PER_BATCH):
+            sequences = waiting[first : first + MAX_CLIPS_PER_BATCH]
             encoded = self._encode([sequence.request.media for sequence in sequences])
-            block_ids = np.array([sequence.cross_attention_blocks for sequence in sequences])
+            # Cross-attention's cache group is the last.
+            block_ids = np.array([sequence.blocks[-1] for sequence in sequences])
             blocks = upload(block_ids, encoded.device)
             self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), blocks)
 

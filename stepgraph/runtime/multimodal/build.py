@@ -1,85 +1,120 @@
-"""Building the features that multimodal prompts need."""
+"""Wiring the prompts that bring more than token ids: audio, images and prompt embeddings."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stepgraph.config import EngineConfig, checks
-from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.families.vision_language import VisionLanguageModel
 from stepgraph.models.families.whisper.init_tokens import start_token
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.families.whisper.spectrogram import check_feature_extractor
 from stepgraph.models.layers.input_embeddings import InputEmbeddings
-from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import read_generation_config
-from stepgraph.runtime.assembly.programs import Programs
+from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.multimodal.audio import Audio
+from stepgraph.runtime.multimodal.audio import MAX_CLIPS_PER_BATCH, Audio
 from stepgraph.runtime.multimodal.image_reader import ImageReader
 from stepgraph.runtime.multimodal.images import Images
 from stepgraph.runtime.multimodal.input_embeddings import InputEmbeddingWriter
-from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.multimodal.prompt_embeddings import PromptEmbeddings
-from stepgraph.runtime.plan import Plan
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
-from stepgraph.runtime.runner.step_buffers import StepBuffers
 
 _DEFAULT_IMAGE_CACHE_BYTES = 2**29
 
 
-def input_embedding_features(model: CausalLM, config: EngineConfig, plan: Plan) -> list[Feature]:
-    """Call it before the model is compiled, because it adds a hook to the embedding layer."""
-    if not (config.enable_prompt_embeds or isinstance(model, VisionLanguageModel)):
-        return []
-    limits = plan.limits
-    input_embeddings = InputEmbeddings(model, limits.vocab_size, limits.max_num_batched_tokens)
-    return [
-        PromptEmbeddings(input_embeddings, limits.block_size),
-        InputEmbeddingWriter(input_embeddings),
-    ]
+class AudioBuilder(FeatureBuilder):
+    """Whisper's encoder is a second compiled program."""
 
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return isinstance(context.model, Whisper)
 
-def make_modality(
-    model: CausalLM,
-    checkpoint: Checkpoint,
-    config: EngineConfig,
-    plan: Plan,
-    programs: Programs,
-    buffers: StepBuffers,
-    budget: MemoryBudget,
-) -> Modality | None:
-    modality: Audio | Images
-    if isinstance(model, Whisper) and programs.encoder:
-        check_feature_extractor(
-            checkpoint, plan.model_config.num_mel_bins, model.encoder.num_samples
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        assert isinstance(context.model, Whisper)
+        self._model = context.model
+
+    def compile(self, state: EngineState) -> None:
+        encoder = self._model.encoder
+        self._encoder = state.compiler.compile(
+            encoder,
+            self.context.plan.model_config,
+            dump_folder="encoder",
+            hidden=state.buffers.hidden[:1],
+            max_tokens=MAX_CLIPS_PER_BATCH * encoder.num_frames,
         )
-        generation = read_generation_config(checkpoint, plan.model_config, config.generation_config)
-        start = start_token(generation, plan.model_config)
-        modality = Audio(model, programs.encoder.forward, buffers, start)
-    elif isinstance(model, VisionLanguageModel):
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        context = self.context
+        model_config = context.plan.model_config
+        num_samples = self._model.encoder.num_samples
+        check_feature_extractor(context.checkpoint, model_config.num_mel_bins, num_samples)
+        generation = read_generation_config(
+            context.checkpoint, model_config, context.config.generation_config
+        )
+        start = start_token(generation, model_config)
+        audio = Audio(self._model, self._encoder.forward, state.buffers, start)
+        _profile_encoder(audio.dummy_run, state.budget)
+        context.wiring.modality = audio
+        return [audio]
+
+
+class ImageBuilder(FeatureBuilder):
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return isinstance(context.model, VisionLanguageModel)
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        config = self.context.config
+        model = self.context.model
+        assert isinstance(model, VisionLanguageModel)
         cache_bytes = config.image_cache_bytes
         if cache_bytes is None:
-            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, budget.left // 8)
+            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, state.budget.remaining // 8)
         options = config.mm_processor_kwargs or {}
-        modality = Images(
+        images = Images(
             model,
             reader=ImageReader(),
             processor=_load_processor(model, config, options),
             processor_options=options,
-            block_size=plan.limits.block_size,
+            block_size=config.block_size,
             cache_bytes=cache_bytes,
         )
-        budget.shares["image features"] = cache_bytes
-    else:
-        return None
-    if plan.device.type == "cuda":
+        state.budget.usage["image features"] = cache_bytes
+        _profile_encoder(images.dummy_run, state.budget)
+        self.context.wiring.modality = images
+        return [images]
+
+
+class InputEmbeddingsBuilder(FeatureBuilder):
+    """Lets the model read given rows in place of tokens' embeddings: a user's, or an image's."""
+
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return context.config.enable_prompt_embeds or ImageBuilder.is_enabled(context)
+
+    def before_compile(self, state: EngineState) -> None:
+        limits = self.context.plan.limits
+        self._embeddings = InputEmbeddings(
+            self.context.model, limits.vocab_size, limits.max_num_batched_tokens
+        )
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        return [
+            PromptEmbeddings(self._embeddings, self.context.config.block_size),
+            InputEmbeddingWriter(self._embeddings),
+        ]
+
+
+def _profile_encoder(dummy_run: Callable[[], None], budget: MemoryBudget) -> None:
+    if budget.device.type == "cuda":
         torch.cuda.empty_cache()
-        budget.count("compiler")
-        modality.dummy_run()
-        budget.count("the encoder's activations")
-    return modality
+        budget.measure("compiler")
+        dummy_run()
+        budget.measure("the encoder's activations")
 
 
 def _load_processor(

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from stepgraph.models.families.vision_language import VisionLanguageModel
+from stepgraph.runtime.engine.modality import Modality
 from stepgraph.runtime.multimodal.image_reader import ImageItem, ImageReader
-from stepgraph.runtime.multimodal.modality import Modality
 from stepgraph.runtime.request import EmbeddingRange, Request
 
 _PROCESSOR_CACHE_SIZE = 8
@@ -66,7 +66,7 @@ class Images(Modality):
 
     def attach(self, tokens: np.ndarray, items: list[Any]) -> tuple[np.ndarray, list[_PlacedImage]]:
         """Replace each placeholder with its image's tokens."""
-        image_token_id = self._model.image_token
+        image_token_id = self._model.image_token_id
         placeholders = np.flatnonzero(tokens == image_token_id)
         if len(placeholders) != len(items):
             raise ValueError(
@@ -112,7 +112,7 @@ class Images(Modality):
         if tokens is not None:
             return tokens
         tokens = self._process(item)["input_ids"][0].int().numpy()
-        num_tokens = (tokens == self._model.image_token).sum()
+        num_tokens = (tokens == self._model.image_token_id).sum()
         tokens_per_tile = self._model.tokens_per_tile
         if not num_tokens or num_tokens % tokens_per_tile:
             raise ValueError(

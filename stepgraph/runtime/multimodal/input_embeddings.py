@@ -3,7 +3,7 @@
 from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import EmbeddingRange, Sequence
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 
 class InputEmbeddingWriter(Feature):
@@ -31,7 +31,7 @@ class InputEmbeddingWriter(Feature):
             self._mask_is_dirty = False
         if not self._ranges_by_slot:
             return
-        for slot, first_token, chunk_start, query_len in step.chunks():
+        for slot, first_token, chunk_start, query_len in step.prefill_chunks():
             for range_start, range_length, fetch in self._ranges_by_slot.get(slot, ()):
                 # The positions that are both in this prefill chunk and in the range.
                 begin = max(chunk_start, range_start)

@@ -28,7 +28,7 @@ class PromptEmbeddings(Feature):
             raise ValueError(
                 f"prompt_embeds has rows of {given.shape[-1]}, and the model of {self._hidden_size}"
             )
-        if request.params.prompt_logprobs is not None:
+        if request.sampling and request.sampling.prompt_logprobs is not None:
             raise ValueError("prompt_logprobs needs token ids, and prompt_embeds has none")
 
         embeddings = given.detach().reshape(-1, self._hidden_size)

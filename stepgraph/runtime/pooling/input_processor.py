@@ -1,27 +1,26 @@
 """Turning the caller's prompts and `PoolingParams` into pooling requests."""
 
 import threading
-from collections.abc import Sequence as Many
+from collections import abc
 from dataclasses import replace
 from typing import Any
 
 from stepgraph.config import checks
 from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.pooling_params import PoolingParams
-from stepgraph.runtime.engine.input_processor import InputProcessor, Prompt
+from stepgraph.runtime.engine.input_processor import InputContext, InputProcessor
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.request import Request
-from stepgraph.sampling_params import SamplingParams
+from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
-class PoolingInputProcessor(InputProcessor):
+class PoolingInputProcessor(InputProcessor[PoolingParams]):
     """Tokenizes as sentence-transformers does, and fills in the pooling config's defaults."""
 
-    def __init__(self, pooling: PoolingConfig, embedding_size: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, context: InputContext, pooling: PoolingConfig, embedding_size: int) -> None:
+        super().__init__(context)
         self._pooling = pooling
         self._embedding_size = embedding_size
-        self._no_sampling = SamplingParams(max_tokens=1, seed=0, detokenize=False)
         self._tokenizer_lock = threading.Lock()  # a tokenizer keeps its truncation as state
         self._lowercase_in_python = False
         if pooling.lower_case and self._tokenizer:
@@ -31,21 +30,21 @@ class PoolingInputProcessor(InputProcessor):
             else:
                 self._lowercase_in_python = True
 
-    def _check_text(self, text: str, job: RawRequest) -> None:
+    def _check_text(self, tokenizer: Tokenizer, text: str, raw: RawRequest) -> None:
         """An empty text is allowed: as in sentence-transformers, it becomes the special tokens."""
-        if job.truncate:
-            text = text[:1]
-        super()._check_text(text or " ", job)
+        if not raw.truncate_prompt_tokens:
+            tokenizer.check_length(text, self._limits.max_model_len)
 
-    def _encode(self, texts: list[str], jobs: Many[RawRequest]) -> Many[Many[int]]:
-        assert self._tokenizer, "the texts have been checked"
+    def _encode(
+        self, tokenizer: Tokenizer, texts: list[str], raw: RawRequest
+    ) -> abc.Sequence[abc.Sequence[int]]:
         texts = [self._pooling.prefix + text for text in texts]
         if self._lowercase_in_python:
             texts = [text.lower() for text in texts]
         with self._tokenizer_lock:
-            return self._tokenizer.encode_in_bulk(texts, jobs[0].truncate)
+            return tokenizer.encode_batch_fast(texts, raw.truncate_prompt_tokens)
 
-    def _snapshot(self, given: Any) -> PoolingParams:
+    def _check_params(self, given: Any) -> PoolingParams:
         if not isinstance(given, PoolingParams):
             checks.refuse("pooling_params", "a PoolingParams, or a list of them", given)
         checks.integer("dimensions", given.dimensions or 1, 1, self._embedding_size)
@@ -57,22 +56,22 @@ class PoolingInputProcessor(InputProcessor):
             return replace(given, dimensions=dimensions)  # `Pooler` normalizes the whole vector
         return replace(given, dimensions=dimensions, normalize=pooling.normalize)
 
-    def _request(self, prompt: Prompt, params: Any, job: RawRequest, arrival: float) -> Request:
-        if job.truncate and hasattr(prompt.ids, "__getitem__") and not isinstance(prompt.ids, dict):
-            prompt.ids = prompt.ids[: job.truncate]
-            if prompt.embeddings is not None:
-                prompt.embeddings = prompt.embeddings[..., : job.truncate, :]
-        request = super()._request(prompt, self._no_sampling, job, arrival)
+    def _add_sequences(self, request: Request, params: PoolingParams) -> None:
         request.pooling = params
-        return request
+        sequence = Sequence(request, 0, request.prompt_ids, max_length=len(request.prompt_ids))
+        if self._pooling.modes != ("lasttoken",):
+            # The other modes need hidden states of earlier tokens, which a prefix cache hit skips.
+            sequence.max_cached_tokens = 0
+        request.sequences.append(sequence)
 
-    def _check_room(self, length: int) -> None:
+    def _check_length(self, length: int, params: PoolingParams) -> None:
         max_model_len = self._limits.max_model_len
         if length > max_model_len:
             raise ValueError(
                 f"the prompt has {length} tokens, more than max_model_len={max_model_len}; "
                 "shorten it, or pass truncate_prompt_tokens=-1"
             )
+        self._require_room_in_cache(length, num_computed=length)
 
 
 def _add_lowercase_normalizer(backend: Any) -> None:

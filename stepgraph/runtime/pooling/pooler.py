@@ -7,13 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch, Draws
-from stepgraph.runtime.engine.feature import Feature, OutputHandler
-from stepgraph.runtime.request import Request, Sequence
+from stepgraph.kernels.batch import Batch
+from stepgraph.runtime.engine.feature import Feature, OutputHandler, StepOutput
+from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
-from stepgraph.runtime.sampling.sampler import Sampler
-from stepgraph.runtime.sampling.stage import PLAIN
 from stepgraph.runtime.scheduler.step import Step
 
 _DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,46 +21,19 @@ _DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class NoSampler(Sampler):
-    """The sampler of a pooling engine. It samples for no row, so a step appends no token."""
-
-    def __init__(self) -> None:
-        self.stages = []
-        self.levels = [PLAIN]
-
-    def admit(self, sequence: Sequence) -> None:
-        pass
-
-    def level(self, slots: np.ndarray) -> int:
-        return PLAIN
-
-    def sample(self, logits: Tensor, draws: Draws, level: int, sampled: Tensor) -> None:
-        draws.slots.fill_(-1)
-
-
 class Pooler(Feature):
     """Owns each slot's running pooled state, and finishes a request with its prompt's last chunk.
 
     With several modes, their vectors are concatenated.
     """
 
-    def __init__(
-        self, modes: tuple[str, ...], buffers: StepBuffers, finish: Callable[[Sequence, str], None]
-    ) -> None:
+    def __init__(self, modes: tuple[str, ...], buffers: StepBuffers) -> None:
         self._modes = modes
         self._buffers = buffers
-        self._finish = finish
         hidden_size = buffers.hidden.shape[1]
         shape = (len(modes), buffers.limits.max_num_seqs, hidden_size)
         self._accumulators = buffers.hidden.new_zeros(shape, dtype=torch.float32)
         self._running: dict[int, Sequence] = {}
-
-    def check(self, request: Request) -> None:
-        (sequence,) = request.sequences
-        sequence.max_length = sequence.prompt_length
-        if self._modes != ("lasttoken",):
-            # The other modes need hidden states of earlier tokens, which a prefix cache hit skips.
-            sequence.max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
         self._running[sequence.slot] = sequence
@@ -80,7 +51,7 @@ class Pooler(Feature):
         vectors = download(torch.cat(pooled, 1).view(torch.int32)).view(np.float32)
         finished = [self._running[slot] for slot in step.slots[step.is_sampling].tolist()]
 
-        def finish_requests() -> None:
+        def finish_requests(output: StepOutput) -> None:
             for sequence, vector in zip(finished, vectors[step.is_sampling], strict=True):
                 request = sequence.request
                 assert request.pooling is not None
@@ -88,7 +59,7 @@ class Pooler(Feature):
                 if request.pooling.normalize is None:
                     vector = vector / max(np.linalg.norm(vector), 1e-12)
                 request.pooled = vector
-                self._finish(sequence, "stop")
+                output.finished.append((sequence, "stop"))
 
         return finish_requests
 

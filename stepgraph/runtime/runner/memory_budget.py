@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from stepgraph.config import EngineConfig
-from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.cache.config import KVCacheConfig
 
 _DEFAULT_UTILIZATION = 0.9
 _CPU_CACHE_BYTES = 4 * 2**30
@@ -31,7 +31,7 @@ class MemoryBudget:
     device_bytes: int
     total: int
     """What the engine may use."""
-    shares: dict[str, int] = field(default_factory=dict)
+    usage: dict[str, int] = field(default_factory=dict)
     """What it uses, by purpose."""
     _accounted_bytes: int = 0
     """How much of torch's reserved memory has been counted, or was there before the engine."""
@@ -59,11 +59,11 @@ class MemoryBudget:
         return cls(device, device_bytes, total, _accounted_bytes=torch.cuda.memory_reserved(device))
 
     @property
-    def left(self) -> int:
-        return self.total - sum(self.shares.values())
+    def remaining(self) -> int:
+        return self.total - sum(self.usage.values())
 
     def require_room_for_weights(self, size: int, dtype: torch.dtype) -> None:
-        if size > self.left:
+        if size > self.remaining:
             narrower = 'dtype="bfloat16", ' if dtype.itemsize > 2 else ""
             raise ValueError(
                 f"the model's weights take {gib(size)}, and the budget on {self.device} is "
@@ -71,7 +71,7 @@ class MemoryBudget:
                 "memory, or a higher gpu_memory_utilization"
             )
 
-    def count(self, name: str, estimate: int = 0) -> int:
+    def measure(self, name: str, estimate: int = 0) -> int:
         """Charge to `name` what torch has reserved on the GPU since the last measurement.
 
         Other devices cannot be measured, and are charged `estimate`. Returns the charge.
@@ -82,17 +82,17 @@ class MemoryBudget:
             size = max(0, reserved - self._accounted_bytes)
             self._accounted_bytes = reserved
         if size:
-            self.shares[name] = self.shares.get(name, 0) + size
+            self.usage[name] = self.usage.get(name, 0) + size
         return size
 
-    def book(self, name: str, size: int) -> None:
+    def charge(self, name: str, size: int) -> None:
         """Charge to `name` a known allocation, which the next measurement then leaves out."""
         if size:
-            self.shares[name] = size
+            self.usage[name] = size
             self._accounted_bytes += size
 
     @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
+    def moving_tensors(self) -> Iterator[None]:
         """Keeps the account right while counted tensors move out of torch's allocator."""
         before = self._reserved_bytes()
         yield
@@ -104,10 +104,13 @@ class MemoryBudget:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
-    def cache_blocks(self, config: EngineConfig, limits: Limits, block_bytes: int) -> int:
+    def num_cache_blocks(self, config: EngineConfig, cache: KVCacheConfig, block_bytes: int) -> int:
         """The number of KV cache blocks: what the config asks for, or else what fits."""
         # Twice what running requests can fill, so that the prefix cache has room too.
-        max_useful_blocks = 2 * limits.max_num_seqs * limits.peak_blocks(limits.max_model_len)
+        limits = cache.limits
+        max_useful_blocks = max(
+            1, 2 * limits.max_num_seqs * cache.peak_blocks(limits.max_model_len)
+        )
         if not block_bytes:  # an encoder-only model caches nothing
             return max_useful_blocks
 
@@ -124,11 +127,11 @@ class MemoryBudget:
                 )
             return requested // block_bytes
 
-        available = self.left
+        available = self.remaining
         if self.device.type != "cuda":
             available = min(available, _CPU_CACHE_BYTES)
         if available < block_bytes:
-            used = ", ".join(f"{name} {gib(size)}" for name, size in self.shares.items())
+            used = ", ".join(f"{name} {gib(size)}" for name, size in self.usage.items())
             raise ValueError(
                 f"no memory is left for the KV cache in a budget of {gib(self.total)} ({used}); "
                 "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import History, SlotState
 from stepgraph.kernels.platforms import Platform
+from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.transfer import PinnedRing, upload
@@ -17,22 +18,20 @@ class SequenceTables:
     The host writes only what an admission or a new block changes. Kernels append sampled tokens.
     """
 
-    def __init__(self, memory: SlotMemory, limits: Limits) -> None:
+    def __init__(self, memory: SlotMemory, cache_config: KVCacheConfig) -> None:
+        limits = cache_config.limits
         self._memory = memory
         self._max_model_len = limits.max_model_len
         self._tokens = memory.table(limits.token_table_width)
         self._lengths = memory.table()
         self._num_computed = memory.table()
-        widths = [limits.max_blocks] * len(limits.windows)
-        if limits.cross_attention_blocks:
-            widths.append(limits.cross_attention_blocks)
+        widths = [manager.table_width for manager in cache_config.managers]
         self._block_tables = [memory.table(width) for width in widths]
         self._prompt_lengths = memory.table()
         # Compiled code needs a tensor for each group, but the scheduler numbers columns across all
         # groups. These give each such column's address in slot 0, and its stride between slots.
-        self._column_starts = np.concatenate(
-            [table.start + np.arange(table.width) for table in self._block_tables]
-        )
+        starts = [table.start + np.arange(table.width) for table in self._block_tables]
+        self._column_starts = np.concatenate(starts) if starts else np.zeros(0, np.int64)
         self._column_strides = np.repeat(widths, widths)
 
     @property

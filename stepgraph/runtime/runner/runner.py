@@ -1,8 +1,8 @@
-"""Running one step on the device."""
+"""The model runner: one step on the device, as CUDA graphs or eagerly."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,163 +12,199 @@ from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch, SlotState
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import DeviceEvent, PinnedRing
 from stepgraph.runtime.runner.variants import ModelVariant, variant_for
-from stepgraph.runtime.sampling.sampler import Sampler
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
+
+
+class Head(Protocol):
+    """A task's work on the device after the forward. It must end by committing the step."""
+
+    levels: list[int]
+    """The amounts of work that a step may need of it, in rising order. Each has its own graphs."""
+    profiled_level: int | None
+    """The level to run when memory is profiled. None if the head needs little."""
+
+    def level(self, slots: np.ndarray) -> int:
+        """The level of a step that runs these slots."""
+
+    def run(self, hidden: Tensor, key: StepKey, level: int) -> None:
+        """`hidden` is [num_rows * decode_query_len, hidden_size]: each row's last tokens."""
 
 
 class BatchDescriptor(NamedTuple):
-    """What a step needs of its graphs. The largest of each field serves several ranks."""
+    """What decides a step's graphs. The maximum of each field over several ranks serves all."""
 
     is_busy: int
-    tokens: int = 0
-    rows: int = 0
-    prefills: int = 0
+    num_tokens: int = 0
+    num_rows: int = 0
+    has_prefill: int = 0
     decode_query_len: int = 1
-    level: int = 0
-    splits: int = 0
+    sampler_level: int = 0
+    is_split: int = 0  # the sampler must be a graph of its own
     variant: int = 0
 
 
+class StepGraphs(NamedTuple):
+    """The calls that queue a step: graph replays, or the eager work where there is no graph."""
+
+    forward: Callable[[], None]
+    sample: Callable[[], None] | None = None  # None if `forward` is the whole step
+
+
 class ModelRunner:
+    """Owns the order of a step's device work: its inputs, the forward and the head.
+
+    `_run` is that work. A CUDA graph is a capture of `_run` for one `StepKey`.
+    """
+
     def __init__(
         self,
         variants: Sequence[ModelVariant],
-        sampler: Sampler,
+        head: Head,
         platform: Platform,
         packet: Packet,
         state: SlotState,
         buffers: StepBuffers,
         graphs: GraphDispatcher,
-        agree: Callable[[BatchDescriptor], BatchDescriptor] = lambda demand: demand,
+        max_over_replicas: Callable[[Sequence[int]], list[int]] | None = None,
     ) -> None:
-        """`agree` lets ranks that must run the same graphs settle on them."""
-        self.variants, self.sampler, self._platform = variants, sampler, platform
-        self._packet, self._state, self.buffers, self.graphs = packet, state, buffers, graphs
-        self._outputs, self._agree = (
-            PinnedRing(buffers.sampled, buffers.limits.steps_in_flight),
-            agree,
-        )
-        self.arriving = np.zeros(0, np.int32)
+        """`max_over_replicas` is for replicas that share experts, and so run the same graphs."""
+        self.variants = variants
+        self.head = head
+        self.state = state
+        self.buffers = buffers
+        self.graphs = graphs
+        self.device = buffers.sampled.device
+        self._platform = platform
+        self._packet = packet
+        self._max_over_replicas = max_over_replicas
+        self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.steps_in_flight)
 
-    def launch(
-        self, step: Step, before: Callable[[], None], host_work: Callable[[], None] | None
-    ) -> np.ndarray:
-        """Queue a step, and return the array that its places' tokens will arrive in.
+    def prepare(self, step: Step, split: bool) -> StepGraphs:
+        """Find or capture the step's graphs, and send its packet.
 
-        `before` is called between the packet and the forward. `host_work` is done while the
-        forward runs, and before the sampler is queued.
+        With `split`, the sampler is a call of its own, so that the host can work before it.
         """
-        (tokens, rows, decode, width), split = step.shape, host_work is not None
-        level, variant = self.sampler.level(step.slots), variant_for(self.variants, step)
-        demand = BatchDescriptor(True, tokens, rows, not decode, width, level, split, variant)
-        parts = self._parts(self._agree(demand))
+        batch = BatchDescriptor(
+            is_busy=True,
+            num_tokens=step.num_tokens,
+            num_rows=len(step.slots),
+            has_prefill=step.num_decodes < len(step.slots),
+            decode_query_len=step.decode_query_len,
+            sampler_level=self.head.level(step.slots),
+            is_split=split,
+            variant=variant_for(self.variants, step),
+        )
+        graphs = self._graphs_for(self._agree_on(batch))  # a capture overwrites the packet
         self._packet.send(step)
-        before()
-        parts[0]()
-        if host_work:
-            host_work()
-        for part in parts[1:]:
-            part()
-        self.arriving = self._outputs.fetch(len(step.slots) * step.decode_query_len)
-        return self.arriving
+        return graphs
 
-    def stand_by(self, is_busy: bool) -> bool:
-        """In place of a step: run padding if another rank has one. Returns whether any is busy."""
-        demand = self._agree(BatchDescriptor(is_busy))
-        if demand.tokens:
-            parts = self._parts(demand)
+    def fetch_tokens(self, step: Step) -> np.ndarray:
+        """Queue the copy of the step's tokens, and return the array that it will fill."""
+        return self._sampled_on_host.fetch(len(step.slots) * step.decode_query_len)
+
+    def run_without_step(self, is_busy: bool) -> bool:
+        """Run padding if another replica needs our experts. Returns whether any one is busy."""
+        batch = self._agree_on(BatchDescriptor(is_busy))
+        if batch.num_tokens:
+            graphs = self._graphs_for(batch)
             self._pad_everything()
-            for part in parts:
-                part()
-        return bool(demand.is_busy)
+            graphs.forward()
+            if graphs.sample:
+                graphs.sample()
+        return bool(batch.is_busy)
 
     def prepare_inputs(
-        self, tokens: int, rows: int, decode: bool, width: int = 1
+        self, num_tokens: int, num_rows: int, decode: bool, decode_query_len: int = 1
     ) -> tuple[Tensor, Batch]:
-        """Apply the packet, and build the model's arguments from it."""
-        buffers, schedule = self.buffers, self._packet.schedule
-        ids, batch = buffers.tokens[:tokens], buffers.batch(tokens, rows, decode)
-        draws, last = buffers.draws(rows, width), buffers.last_tokens[:rows]
+        """Apply the packet, and build the model's arguments from it on the device."""
+        buffers = self.buffers
+        schedule = self._packet.schedule
+        tokens = buffers.tokens[:num_tokens]
+        batch = buffers.batch(num_tokens, num_rows, decode)
+        draws = buffers.sample_rows(num_rows, decode_query_len)
+
         self._packet.apply()
-        if width > 1:
-            self._platform.prepare_spans(schedule, self._state, Span(), ids, batch, draws)
+        if decode_query_len > 1:
+            self._platform.prepare_spans(schedule, self.state, QueryRange(), tokens, batch, draws)
         else:
-            self._platform.prepare_inputs(schedule, self._state, ids, batch, draws, last)
-        return ids, batch
+            last_tokens = buffers.last_token_indices[:num_rows]
+            self._platform.prepare_inputs(schedule, self.state, tokens, batch, draws, last_tokens)
+        return tokens, batch
 
     def dummy_run(self, key: StepKey) -> None:
         """Run a step of padding: the real path, with no effect but to load what it needs."""
         self._pad_everything()
         self._run(key)
 
-    def warm_up(self, needs_host: bool) -> None:
-        policy, levels = self.graphs.policy, self.sampler.levels
+    def warm_up(self, split: bool) -> None:
+        """Capture every graph, and compile the kernels of the steps that have none."""
+        policy = self.graphs.policy
+        levels = self.head.levels
         self._pad_everything()
-        self.graphs.prepare_all(
-            self._in_each_variant(policy.all_keys(levels, needs_host)), self._run
+        self.graphs.capture_missing(
+            self._in_each_variant(policy.all_keys(levels, split)), self._run
         )
-        for key in self._in_each_variant(policy.ungraphed_samples(levels)):
+        for key in self._in_each_variant(policy.ungraphed_warmup_keys(levels)):
             self._run(key)
 
     def abandon_step(self) -> None:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
-        DeviceEvent(self.buffers.sampled.device).wait()
+        DeviceEvent(self.device).wait()
 
-    def _parts(self, demand: BatchDescriptor) -> list[Callable[[], None]]:
-        shape = demand.tokens, demand.rows, not demand.prefills, demand.decode_query_len
-        keys = self.graphs.policy.keys_for(*shape, level=demand.level, split=bool(demand.splits))
-        if demand.variant:
-            keys = tuple(key._replace(variant=demand.variant) for key in keys)
-        return [self.graphs.find(key) or self._prepare(key) for key in keys]
+    def _agree_on(self, batch: BatchDescriptor) -> BatchDescriptor:
+        if self._max_over_replicas is None:
+            return batch
+        return BatchDescriptor(*self._max_over_replicas(batch))
+
+    def _graphs_for(self, batch: BatchDescriptor) -> StepGraphs:
+        keys = self.graphs.policy.keys_for(
+            batch.num_tokens,
+            batch.num_rows,
+            not batch.has_prefill,
+            batch.decode_query_len,
+            level=batch.sampler_level,
+            split=bool(batch.is_split),
+        )
+        if batch.variant:
+            keys = tuple(key._replace(variant=batch.variant) for key in keys)
+        return StepGraphs(*[self.graphs.find(key) or self._capture(key) for key in keys])
+
+    def _capture(self, key: StepKey) -> Callable[[], None]:
+        if not key.graphed:
+            return partial(self._run, key)
+        self._pad_everything()
+        return self.graphs.capture_missing([key], self._run)[0]
 
     def _in_each_variant(self, keys: list[StepKey]) -> list[StepKey]:
         return [key._replace(variant=index) for key in keys for index in range(len(self.variants))]
 
     def _pad_everything(self) -> None:
-        """A sampler that is run alone must not find the last step's rows, and draw them again."""
+        """The buffers too: a sampler that runs alone would sample the last step's rows again."""
         self._packet.clear()
         self.buffers.clear()
 
-    def _prepare(self, key: StepKey) -> Callable[[], None]:
-        if not key.graphed:
-            return partial(self._run, key)
-        self._pad_everything()
-        return self.graphs.prepare_all([key], self._run)[0]
-
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
-        if key.tokens:
-            inputs = self.prepare_inputs(key.tokens, key.rows, key.decode, key.decode_query_len)
-            hidden = self.variants[key.variant].forward(*inputs)
-            if key.level is None or buffers.keeps_hidden:
-                buffers.hidden[: key.tokens] = hidden
+        runs_forward = key.num_tokens > 0
+        if runs_forward:
+            inputs = self.prepare_inputs(
+                key.num_tokens, key.num_rows, key.decode, key.decode_query_len
+            )
+            hidden = self.variants[key.variant].compiled.forward(*inputs)
+            if key.sampler_level is None or buffers.saves_hidden_states:
+                buffers.hidden[: key.num_tokens] = hidden
         elif key.decode_query_len > 1:
             hidden = buffers.hidden
         else:
-            hidden = torch.index_select(buffers.hidden, 0, buffers.last_tokens[: key.rows])
-        if key.level is not None:
-            self._sample(
-                hidden[: key.rows * key.decode_query_len],
-                key.decode_query_len,
-                key.level,
-                key.variant,
+            hidden = torch.index_select(
+                buffers.hidden, 0, buffers.last_token_indices[: key.num_rows]
             )
 
-    def _sample(self, hidden: Tensor, width: int, level: int, variant: int) -> None:
-        buffers, places = self.buffers, len(hidden)
-        logits, sampled = buffers.logits[:places], buffers.sampled[:places]
-        rows, draws = buffers.rows[: places // width], buffers.draws(places // width, width)
-        self.variants[variant].head(hidden, logits)
-        self.sampler.sample(logits, draws, level, sampled)
-        if width > 1:
-            tokens, last = buffers.tokens, buffers.last_tokens
-            self._platform.accept_drafts(self._state, rows, tokens, draws, sampled, last)
-        else:
-            self._platform.commit_step(self._state, rows, draws, sampled)
-        self.sampler.report(logits, draws, level)
+        if key.sampler_level is not None:
+            self.head.run(hidden[: key.num_rows * key.decode_query_len], key, key.sampler_level)

@@ -1,12 +1,13 @@
 """The fixed-address tensors that hold a step's inputs and outputs, as CUDA graphs require."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from stepgraph.kernels import batch as layout
-from stepgraph.kernels.batch import Batch, Draws
+from stepgraph.kernels.batch import Batch, SampleRows
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 
@@ -32,11 +33,11 @@ class StepBuffers:
         cache: KVCache,
         hidden: Tensor,
         backend: Backend,
-        keeps_hidden: bool,
+        saves_hidden_states: bool,
     ) -> None:
         """`hidden` is an example of one token's hidden state, for its size, dtype and device."""
         self.limits = limits
-        self.keeps_hidden = keeps_hidden
+        self.saves_hidden_states = saves_hidden_states
         """Whether every step leaves its hidden states in `hidden`, for a draft head to read."""
         self._block_tables = block_tables
         self._cache = cache
@@ -44,12 +45,12 @@ class StepBuffers:
         self._target_num_splits = layout.target_num_splits(cache.num_kv_heads)
         max_tokens = limits.max_num_batched_tokens
         max_rows = limits.max_num_seqs
-        int32_zeros = block_tables[0].new_zeros
+        int32_zeros = partial(torch.zeros, dtype=torch.int32, device=hidden.device)
 
         # The model's inputs. `Batch` describes their contents.
         self.tokens = int32_zeros(max_tokens)
         self._positions = int32_zeros(max_tokens)
-        self.owners = int32_zeros(max_tokens)
+        self.token_slots = int32_zeros(max_tokens)
         self.rows = int32_zeros((max_rows, layout.ROW_FIELDS))
         self._decode_work = int32_zeros(
             (1 + max_rows + self._target_num_splits, layout.DECODE_FIELDS + cache.num_kv_heads)
@@ -59,24 +60,24 @@ class StepBuffers:
         )
 
         # For each row of logits: its slot, the position that it predicts, and the sampled token.
-        logits_rows = max(limits.max_draws, min(max_tokens, _MIN_LOGITS_ROWS))
-        self.draw_slots = int32_zeros(logits_rows)
+        logits_rows = max(limits.max_num_samples, min(max_tokens, _MIN_LOGITS_ROWS))
+        self.sample_slots = int32_zeros(logits_rows)
         self._sample_positions = int32_zeros(logits_rows)
         self.sampled = int32_zeros(logits_rows)
 
-        self.last_tokens = int32_zeros(max_rows)
+        self.last_token_indices = int32_zeros(max_rows)
         """The index in the step of each row's last token."""
         self.hidden = hidden.new_zeros((max_tokens, len(hidden)))
         vocab_size = limits.vocab_size if limits.generates else 1
-        self.logits = vocabulary_rows(logits_rows, vocab_size, hidden.dtype, hidden.device)
+        self.logits = empty_vocab_matrix(logits_rows, vocab_size, hidden.dtype, hidden.device)
 
     def clear(self) -> None:
         """Leave a step of nothing but padding."""
-        self.owners.fill_(-1)
-        self.draw_slots.fill_(-1)
+        self.token_slots.fill_(-1)
+        self.sample_slots.fill_(-1)
         self._positions.zero_()
         self.rows.zero_()
-        self.last_tokens.zero_()
+        self.last_token_indices.zero_()
         self._decode_work[0].zero_()
         self._prefill_work[0].zero_()
 
@@ -85,7 +86,7 @@ class StepBuffers:
         prefill_work_size = 1 if decode else _prefill_work_size(num_tokens, num_rows)
         return Batch(
             positions=self._positions[:num_tokens],
-            owners=self.owners[:num_tokens],
+            owners=self.token_slots[:num_tokens],
             rows=self.rows[:num_rows],
             block_tables=self._block_tables,
             decode_work=self._decode_work[: 1 + num_rows + self._target_num_splits],
@@ -95,13 +96,15 @@ class StepBuffers:
             attention_backend=self._backend.attention,
         )
 
-    def draws(self, num_rows: int, query_len: int = 1) -> Draws:
+    def sample_rows(self, num_rows: int, query_len: int = 1) -> SampleRows:
         """Views for sampling `query_len` tokens in each of `num_rows` rows."""
         num_samples = num_rows * query_len
-        return Draws(self.draw_slots[:num_samples], self._sample_positions[:num_samples], query_len)
+        return SampleRows(
+            self.sample_slots[:num_samples], self._sample_positions[:num_samples], query_len
+        )
 
 
-def vocabulary_rows(
+def empty_vocab_matrix(
     num_rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Uninitialized [num_rows, vocab_size] with aligned rows: odd strides slow GEMMs and loads."""

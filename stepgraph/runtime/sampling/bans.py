@@ -5,7 +5,7 @@ import itertools
 
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables
 from stepgraph.runtime.request import Request, Sequence
@@ -71,7 +71,7 @@ class Bans(Stage):
         """Zero the expiry position on the device, so that even a step already sent sees it."""
         self._header.data[slot, 2].zero_()
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         bans = BanTables(self._header.data, self._rules.data)
         self._platform.ban_tokens(logits, draws, self._tables.history, bans)
 

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
@@ -32,9 +32,9 @@ class AllowedTokens(Stage):
             allowed[token_ids] = True
             self._bitmasks.set_row(slot, np.packbits(allowed, bitorder="little").view(np.int32))
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         # With a query length of 1, all of a request's draft positions read the same bitmask.
-        draws = Draws(draws.slots, draws.positions)
+        draws = SampleRows(draws.slots, draws.positions)
         self._platform.mask_tokens(logits, draws, self._bitmasks.data, self._mask_index.data)
 
 
@@ -59,7 +59,7 @@ class LogitBias(Stage):
             self._token_ids.set_row(slot, list(biases))
             self._biases.set_row(slot, list(biases.values()))
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         self._platform.add_bias(
             logits, draws, self._num_biases.data, self._token_ids.data, self._biases.data
         )

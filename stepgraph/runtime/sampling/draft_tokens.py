@@ -5,7 +5,7 @@ import torch
 
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.transfer import DeviceEvent, download, upload
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 
 class DraftTokens:

@@ -11,19 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.sampling import logprobs_reference as reference
-from stepgraph.runtime.engine.feature import OutputHandler
+from stepgraph.runtime.engine.feature import OutputHandler, StepOutput
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import LogprobLog, Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
-from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import Stage
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.sampling.state import SamplingState
+from stepgraph.runtime.scheduler.step import Step
 from stepgraph.sampling_params import MAX_LOGPROB_TOKEN_IDS
 
 MAX_KERNEL_ENTRIES = 1 + 32
@@ -65,13 +65,13 @@ class SampledLogprobs(Stage):
             max_alternatives = min(max_logprobs, limits.vocab_size)
         self._num_alternatives = memory.table()  # [slots] -1 for no logprobs
         self._listed_ids = memory.table(max(1, min(max_alternatives, MAX_LOGPROB_TOKEN_IDS)))
-        entries_shape = (limits.max_draws, min(1 + max_alternatives, MAX_KERNEL_ENTRIES), 3)
+        entries_shape = (limits.max_num_samples, min(1 + max_alternatives, MAX_KERNEL_ENTRIES), 3)
         self._entries = settings.cutoff.new_zeros(entries_shape, dtype=torch.int32)
         self._sequences: dict[int, Sequence] = {}  # by slot, those that want logprobs
         self._num_entries = np.zeros(limits.max_num_seqs, np.int32)  # [slots] 0 for no logprobs
         self._buffers: StepBuffers | None = None
 
-    def watch(self, buffers: StepBuffers) -> None:
+    def set_step_buffers(self, buffers: StepBuffers) -> None:
         """Set the buffers that hold a step's raw logits and sampled rows once it has run."""
         self._buffers = buffers
 
@@ -105,7 +105,7 @@ class SampledLogprobs(Stage):
         self._sequences.pop(slot, None)
         self._num_entries[slot] = 0
 
-    def after_commit(self, logits: Tensor, draws: Draws) -> None:
+    def after_commit(self, logits: Tensor, draws: SampleRows) -> None:
         logits, query = self._logits_and_query(logits)
         entries = self._entries[: len(logits)]
         self._platform.rank_tokens(logits, draws, self._tables.state.tokens, query, entries)
@@ -152,8 +152,8 @@ class SampledLogprobs(Stage):
         assert self._buffers is not None
         logit_rows = slice(row * step.decode_query_len, (row + 1) * step.decode_query_len)
         logits, query = self._logits_and_query(self._buffers.logits[: logit_rows.stop])
-        step_draws = self._buffers.draws(logit_rows.stop)
-        draws = Draws(step_draws.slots[logit_rows], step_draws.positions[logit_rows])
+        step_draws = self._buffers.sample_rows(logit_rows.stop)
+        draws = SampleRows(step_draws.slots[logit_rows], step_draws.positions[logit_rows])
         params = self._sequences[step.slots[row]].request.params
         listed = query.listed if params.logprob_token_ids else None
         cutoff = None if query.cutoff is None else query.cutoff[logit_rows]
@@ -168,6 +168,7 @@ def _store_entries(
     sequences: dict[int, Sequence],
     kernel_entries: np.ndarray,
     torch_entries: dict[int, np.ndarray],
+    output: StepOutput,
 ) -> None:
     """Hand a finished step's entries to their sequences. All three are indexed by row."""
     # A verify step samples after each of its tokens, and any other step after its last.

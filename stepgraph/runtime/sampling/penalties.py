@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.sampling.logit_ops_reference import PenaltyTables
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.runner.step_buffers import vocabulary_rows
+from stepgraph.runtime.runner.step_buffers import empty_vocab_matrix
 from stepgraph.runtime.sampling.stage import Stage
 
 _NO_PENALTIES = (1, 0, 0)
@@ -31,7 +31,9 @@ class Penalties(Stage):
         self._tables = tables
         self._penalties = memory.table(4, torch.float32)  # [slots, 4]
         self._first_sample_position = memory.table()  # [slots] 0 for no penalties
-        self.counts = vocabulary_rows(limits.max_num_seqs, limits.vocab_size, torch.int32, device)
+        self.counts = empty_vocab_matrix(
+            limits.max_num_seqs, limits.vocab_size, torch.int32, device
+        )
 
     def wanted_by(self, request: Request) -> bool:
         return _penalties_of(request) != _NO_PENALTIES
@@ -45,10 +47,10 @@ class Penalties(Stage):
         prompt_has_ids = sequence.request.embeddings is None
         self._penalties.set_row(sequence.slot, [*_penalties_of(sequence.request), prompt_has_ids])
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         self._platform.penalize(logits, draws, self._tables.history, self._penalty_tables())
 
-    def after_commit(self, logits: Tensor, draws: Draws) -> None:
+    def after_commit(self, logits: Tensor, draws: SampleRows) -> None:
         self._platform.count_tokens(draws, self._tables.history, self._penalty_tables())
 
     def _penalty_tables(self) -> PenaltyTables:

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.sampling import logprobs_reference as reference
-from stepgraph.runtime.engine.feature import Feature, OutputHandler
+from stepgraph.runtime.engine.feature import Feature, OutputHandler, StepOutput
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download, upload
 from stepgraph.runtime.runner.variants import ModelVariant, variant_for
 from stepgraph.runtime.sampling.logprobs import MAX_KERNEL_ENTRIES, num_alternatives
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 _ENTRY_BYTES = 12
 _MAX_BATCH_ENTRIES = 2**22
@@ -63,22 +63,20 @@ class PromptLogprobs(Feature):
         tokens: Tensor,
         max_logprobs: int,
         normalize: bool,
-        finish: Callable[[Sequence], None],
     ) -> None:
-        """`tokens` is [slots, max_model_len]. `finish` ends a sequence that has `max_tokens=0`."""
+        """`tokens` is [slots, max_model_len]."""
         self._platform = platform
         self._variants = variants
         self._buffers = buffers
         self._tokens = tokens
         self._max_logprobs = max_logprobs
-        self._finish = finish
         # Every slot asks for the whole vocabulary, and the shape of the output limits it.
         whole_vocab = tokens.new_full((len(tokens),), buffers.logits.shape[1])
         self._query = reference.LogprobQuery(whole_vocab, normalize=normalize)
         self._sequences: dict[int, Sequence] = {}  # by slot
 
     def warm_up(self) -> None:
-        padding_row = Draws(self._tokens.new_full((1,), -1), self._tokens.new_zeros(1))
+        padding_row = SampleRows(self._tokens.new_full((1,), -1), self._tokens.new_zeros(1))
         logits = self._buffers.logits[:1]
         entries = self._tokens.new_empty((1, 1, 3))
         self._platform.rank_tokens(logits, padding_row, self._tokens, self._query, entries)
@@ -108,7 +106,7 @@ class PromptLogprobs(Feature):
             return None
         chunks_by_num_entries: dict[int, list[_Chunk]] = {}
         finished: list[Sequence] = []
-        for slot, first_token, start, num_tokens in step.chunks():
+        for slot, first_token, start, num_tokens in step.prefill_chunks():
             sequence = self._sequences.get(slot)
             if sequence is None or sequence.request.prompt_logprobs is None:
                 continue
@@ -126,18 +124,19 @@ class PromptLogprobs(Feature):
                 chunks_by_num_entries.setdefault(num_entries, []).append(chunk)
             if sequence.is_scoring and start + num_tokens == sequence.prefill_length:
                 finished.append(sequence)
-        lm_head = self._variants[variant_for(self._variants, step)].head
+        lm_head = self._variants[variant_for(self._variants, step)].compute_logits
         pending = [
             self._score(chunks, num_entries, lm_head)
             for num_entries, chunks in chunks_by_num_entries.items()
         ]
         return partial(self._process_outputs, pending, finished)
 
-    def _process_outputs(self, pending: list[_PendingEntries], finished: list[Sequence]) -> None:
+    def _process_outputs(
+        self, pending: list[_PendingEntries], finished: list[Sequence], output: StepOutput
+    ) -> None:
         for entries in pending:
             _store_entries(entries)
-        for sequence in finished:
-            self._finish(sequence)
+        output.finished += [(sequence, "length") for sequence in finished]
 
     def _score(
         self, chunks: list[_Chunk], num_entries: int, lm_head: Callable[[Tensor, Tensor], None]
@@ -157,9 +156,9 @@ class PromptLogprobs(Feature):
             num_rows = len(token_indices)
             logits = buffers.logits[:num_rows]
             entries = self._tokens.new_empty((num_rows, num_entries, 3))
-            buffers.draw_slots[:num_rows] = slots  # an LM head with LoRA reads each row's slot
+            buffers.sample_slots[:num_rows] = slots  # an LM head with LoRA reads each row's slot
             lm_head(torch.index_select(buffers.hidden, 0, token_indices), logits)
-            rank_tokens(logits, Draws(slots, positions), self._tokens, self._query, entries)
+            rank_tokens(logits, SampleRows(slots, positions), self._tokens, self._query, entries)
             batches.append(download(entries))
         return _PendingEntries(chunks, batches)
 

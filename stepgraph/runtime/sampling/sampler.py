@@ -5,12 +5,12 @@ from collections import abc
 import numpy as np
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Sequence
-from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import PLAIN, Stage
+from stepgraph.runtime.sampling.state import SamplingState
 
 
 class Sampler(Feature):
@@ -55,7 +55,7 @@ class Sampler(Feature):
         """The level of a step that runs these slots."""
         return int(self._slot_levels[slots].max())
 
-    def sample(self, logits: Tensor, draws: Draws, level: int, sampled: Tensor) -> None:
+    def sample(self, logits: Tensor, draws: SampleRows, level: int, sampled: Tensor) -> None:
         """Sample from `logits` [rows, vocab] into `sampled` [rows]."""
         settings = self.settings
         processed = logits
@@ -70,14 +70,16 @@ class Sampler(Feature):
             processed, draws, settings.temperature.data, settings.seed.data, cutoff, sampled
         )
 
-    def report(self, logits: Tensor, draws: Draws, level: int) -> None:
+    def after_commit(self, logits: Tensor, draws: SampleRows, level: int) -> None:
         """Run the stages' work that needs the sampled tokens: penalty counts and logprobs."""
         for stage in self.stages:
             if stage.level <= level:
                 stage.after_commit(logits, draws)
 
 
-def _apply_stages(stages: abc.Sequence[Stage], logits: Tensor, draws: Draws, level: int) -> None:
+def _apply_stages(
+    stages: abc.Sequence[Stage], logits: Tensor, draws: SampleRows, level: int
+) -> None:
     for stage in stages:
         if stage.level <= level:
             stage.apply(logits, draws)

@@ -4,7 +4,7 @@ import abc
 
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Request
 
@@ -26,13 +26,13 @@ class Stage(Feature, abc.ABC):
     def wanted_by(self, request: Request) -> bool:
         """Whether the request uses this stage."""
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         """Change `logits` [rows, vocab] in place, before sampling.
 
         It runs inside a CUDA graph. Rows that do not use the stage must cost next to nothing.
         """
 
-    def after_commit(self, logits: Tensor, draws: Draws) -> None:
+    def after_commit(self, logits: Tensor, draws: SampleRows) -> None:
         """Runs in the same graph, once the sampled tokens are in the slots' state.
 
         `logits` are the raw ones, and `draws` has only the rows whose tokens were accepted.

@@ -12,9 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
@@ -25,7 +24,8 @@ from stepgraph.runtime.sampling.grammars.compiler import Grammar, GrammarCompile
 from stepgraph.runtime.sampling.grammars.constraint import Constraint
 from stepgraph.runtime.sampling.stage import Stage
 from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
-from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import Step
 
 logger = logging.getLogger("stepgraph")
 
@@ -85,13 +85,14 @@ class StructuredOutput(Stage):
             return
         grammar = self._grammars.grammar(request.params)
         constraint = Constraint(grammar, self._vocabulary, self._markers, request)
-        request.feature_state[Constraint] = constraint
+        request.feature_state[self] = constraint
+        request.constraint = constraint
         for sequence in request.sequences:
             if request.params.stop and sequence.text:
                 sequence.text.may_stop = functools.partial(constraint.is_complete, sequence.index)
 
     def admit(self, sequence: Sequence) -> None:
-        constraint = sequence.request.feature_state.get(Constraint)
+        constraint = sequence.request.feature_state.get(self)
         if constraint is None:
             self._mask_index.set(sequence.slot, -1)
             return
@@ -126,13 +127,13 @@ class StructuredOutput(Stage):
         sampling_slots = step.slots[step.is_sampling].tolist()
         return not self._states.keys().isdisjoint(sampling_slots)
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
         """Each draft position needs a bitmask too, so copy the drafts to the host."""
         if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
     def work_on_host(self, step: Step, scheduler: Scheduler) -> None:
-        sampling_rows = (scheduler.still_running(step) & step.is_sampling).nonzero()[0].tolist()
+        sampling_rows = (scheduler.active_row_mask(step) & step.is_sampling).nonzero()[0].tolist()
         slots = step.slots.tolist()
         states = {
             row: self._states[slots[row]] for row in sampling_rows if slots[row] in self._states
@@ -204,7 +205,7 @@ class StructuredOutput(Stage):
         without_drafts = []  # (matcher, its first row of bitmasks)
         with_drafts = {}  # by row; walking the drafts needs a matcher that can roll back
         for row, state in states.items():
-            if query_len > 1 and state.constraint.grammar.takes_back:
+            if query_len > 1 and state.constraint.grammar.supports_rollback:
                 with_drafts[row] = state
             else:
                 without_drafts.append((state.matcher, state.mask_index * query_len))
@@ -232,7 +233,7 @@ class StructuredOutput(Stage):
                 for token in state.constraint.stop_ids:
                     bitmask[token // 8] |= 1 << (token % 8)
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         self._platform.mask_tokens(logits, draws, self._bitmasks, self._mask_index.data)
 
     @functools.cached_property

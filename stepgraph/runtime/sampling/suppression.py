@@ -4,13 +4,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.models.loading.generation_config import Suppression
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import PLAIN, Stage
-from stepgraph.runtime.scheduler.scheduler import Step
+from stepgraph.runtime.scheduler.step import Step
 
 _NO_MASK = -1
 _SUPPRESS_MASK = 0
@@ -86,10 +86,10 @@ class SuppressTokens(Stage):
     def release(self, slot: int) -> None:
         self._schedules.pop(slot, None)
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         # With a query length of 1, all of a request's draft positions read the same bitmask.
         # `_BEGIN_MASK` is for the first output, which follows a prefill and so has no drafts.
-        draws = Draws(draws.slots, draws.positions)
+        draws = SampleRows(draws.slots, draws.positions)
         self._platform.mask_tokens(logits, draws, self._bitmasks, self._mask_index.data)
 
 

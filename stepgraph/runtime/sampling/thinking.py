@@ -6,9 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
@@ -16,7 +15,8 @@ from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
 from stepgraph.runtime.sampling.stage import Stage
 from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
-from stepgraph.runtime.scheduler.scheduler import Scheduler, Step
+from stepgraph.runtime.scheduler.scheduler import Scheduler
+from stepgraph.runtime.scheduler.step import Step
 
 _NEVER = 2**62
 _NOT_FORCED = -1
@@ -77,7 +77,7 @@ class ThinkingBudget(Stage):
         self._deadlines = np.full(limits.max_num_seqs, _NEVER)  # [slots]
         self._forced_rows: _ForcedRows | None = None
         if markers:
-            self._forced_rows = _ForcedRows(markers.end_ids, limits.max_draws, device)
+            self._forced_rows = _ForcedRows(markers.end_ids, limits.max_num_samples, device)
 
     def wanted_by(self, request: Request) -> bool:
         return request.params.thinking_token_budget is not None
@@ -112,7 +112,7 @@ class ThinkingBudget(Stage):
     def needs_host(self, step: Step) -> bool:
         return bool(self._states) and bool(self._deadline_reached(step).any())
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
         if step.decode_query_len > 1 and self.needs_host(step):
             self._drafts.fetch(step)
 
@@ -120,7 +120,7 @@ class ThinkingBudget(Stage):
         assert self._markers and self._forced_rows, "a budget needs markers"
         # For each row of logits, how many tokens of the end marker come before it.
         num_written = np.full((len(step.slots), step.decode_query_len), _NOT_FORCED, np.int32)
-        rows = np.flatnonzero(self._deadline_reached(step) & scheduler.still_running(step))
+        rows = np.flatnonzero(self._deadline_reached(step) & scheduler.active_row_mask(step))
         for row in rows.tolist():
             slot = int(step.slots[row])
             committed = scheduler.token_ids[slot, : scheduler.lengths[slot]]
@@ -137,7 +137,7 @@ class ThinkingBudget(Stage):
                     num_written[row, draft_position] = _overlap(thinking, self._markers.end_ids)
         self._forced_rows.set(num_written.ravel())
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         if self._forced_rows:
             self._forced_rows.apply(self._platform, logits)
 
@@ -184,7 +184,7 @@ class _ForcedRows:
             self._is_set = False
 
     def apply(self, platform: Platform, logits: Tensor) -> None:
-        draws = Draws(self._slots[: len(logits)], self._positions[: len(logits)])
+        draws = SampleRows(self._slots[: len(logits)], self._positions[: len(logits)])
         platform.end_thinking(
             logits, draws, self._history, self._budget, self._start_marker, self._end_marker
         )

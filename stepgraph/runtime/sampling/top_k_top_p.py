@@ -3,12 +3,12 @@
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.settings import SamplingState
 from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.state import SamplingState
 
 _NO_TRUNCATION = (0.0, 0, 1.0)
 
@@ -27,7 +27,7 @@ class Truncation(Stage):
     def admit(self, sequence: Sequence) -> None:
         self._truncation.set_row(sequence.slot, self._truncation_of(sequence.request))
 
-    def apply(self, logits: Tensor, draws: Draws) -> None:
+    def apply(self, logits: Tensor, draws: SampleRows) -> None:
         temperature = self._settings.temperature.data
         cutoff = self._settings.cutoff[: len(logits)]
         self._platform.find_cutoffs(logits, draws, temperature, self._truncation.data, cutoff)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stepgraph.metrics import Acceptance
+from stepgraph.metrics import SpecDecodeStats
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT
 
 _INITIAL_CREDIT = 2.0
@@ -31,7 +31,7 @@ class DraftLengthPolicy:
     def __init__(self, verify_query_len: int, costs: Sequence[float]) -> None:
         """`costs[n]` is the cost of a verify step of n + 1 rows. Larger batches never draft."""
         self.costs = costs
-        self.acceptance = Acceptance([0] * (verify_query_len - 1))
+        self.acceptance = SpecDecodeStats([0] * (verify_query_len - 1))
         self.may_draft_next = False
         """Whether the next step may have drafts, so that a drafter should prepare for it."""
         self._verify_query_len = verify_query_len

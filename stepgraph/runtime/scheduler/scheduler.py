@@ -1,13 +1,14 @@
 """Continuous batching: which sequences each step runs, and how many tokens of each."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from typing import Protocol
 
 import numpy as np
 
 from stepgraph.runtime.cache.block_pool import BlockPool
-from stepgraph.runtime.cache.block_tables import BlockTables
-from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.cache.config import KVCacheConfig
+from stepgraph.runtime.cache.coordinator import KVCacheCoordinator, PrefixHit
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.block_store import BlockStore
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
@@ -15,6 +16,15 @@ from stepgraph.runtime.scheduler.step import ScheduledSequence, Step
 
 _RESTORED_TOKENS_PER_BUDGET_TOKEN = 8
 """Tokens from a KV connector use up the token budget at this rate, which bounds a step's loads."""
+
+
+class SlotHooks(Protocol):
+    """The hooks of a `Feature` that keeps something for each slot."""
+
+    def reserve(self, sequence: Sequence, slot: int) -> bool:
+        """With False the sequence is deferred, until a `release` returns True."""
+
+    def release(self, slot: int) -> bool | None: ...
 
 
 class Scheduler:
@@ -40,28 +50,26 @@ class Scheduler:
 
     def __init__(
         self,
-        limits: Limits,
+        cache_config: KVCacheConfig,
         num_blocks: int,
-        on_release: Callable[[int], bool] = lambda slot: False,
+        slot_hooks: Iterable[SlotHooks] = (),
         draft_policy: DraftLengthPolicy | None = None,
-        reserve: Callable[[Sequence, int], bool] = lambda sequence, slot: True,
         store: BlockStore | None = None,
     ) -> None:
-        """A sequence that `reserve` refuses is deferred until `on_release` returns True."""
+        limits = cache_config.limits
         self.limits = limits
         self.draft_policy = draft_policy
         self.num_preemptions = 0
         self.token_ids = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
-        self._on_release = on_release
-        self._reserve = reserve
+        self._cache_config = cache_config
+        self._slot_hooks = list(slot_hooks)
         self._store = store
-        self._has_sliding_window = any(limits.windows)
         self._num_admissions = 0
         self._reset(num_blocks)
 
     def _reset(self, num_blocks: int) -> None:
         num_slots = self.limits.max_num_seqs
-        self._tables = BlockTables(self.limits, num_blocks)
+        self._cache = KVCacheCoordinator(self._cache_config, num_blocks)
         self.running: dict[int, Sequence] = {}
         """By slot."""
         self.lengths = np.zeros(num_slots, np.int32)
@@ -85,7 +93,7 @@ class Scheduler:
 
     @property
     def pool(self) -> BlockPool:
-        return self._tables.pool
+        return self._cache.pool
 
     def add(self, sequence: Sequence) -> None:
         heapq.heappush(self._waiting, (sequence.order, sequence))
@@ -133,21 +141,23 @@ class Scheduler:
             num_decodes=num_decodes,
             num_tokens=num_tokens,
             admitted=admitted,
-            new_blocks=self._tables.take_updates(),
+            new_blocks=self._cache.take_updates(),
             decode_query_len=decode_query_len,
         )
 
-    def still_running(self, step: Step) -> np.ndarray:
+    def active_row_mask(self, step: Step) -> np.ndarray:
         """[num_rows] Whether the row's sequence has kept its slot since the step was scheduled."""
         return self._admission_ids[step.slots] == step.admission_ids
 
-    def land(self, step: Step, num_sampled: np.ndarray, num_drafts: np.ndarray) -> None:
+    def rollback_rejected_drafts(
+        self, step: Step, num_sampled: np.ndarray, num_drafts: np.ndarray
+    ) -> None:
         """Correct the optimistic lengths, and the step's start positions, from its outputs.
 
         Both arrays are [num_rows]. `num_sampled` counts a row's accepted drafts and the token
         after them. Call this before the step's tokens are appended.
         """
-        active = self.still_running(step)
+        active = self.active_row_mask(step)
         decode_rows = active[: step.num_decodes].nonzero()[0]
         step.start_positions[decode_rows] = self.lengths[step.slots[decode_rows]] - 1
         if self.draft_policy and step.decode_query_len > 1:
@@ -159,13 +169,13 @@ class Scheduler:
             self._num_drafts_in_flight[slots] -= query_lens - 1
             self.draft_policy.observe(num_drafts[active], num_sampled[active])
 
-    def record(self, slots: np.ndarray, tokens: np.ndarray) -> None:
+    def append_tokens(self, slots: np.ndarray, tokens: np.ndarray) -> None:
         """Append one sampled token to each of `slots`."""
         lengths = self.lengths[slots]
         self.token_ids[slots, lengths] = tokens
         self.lengths[slots] = lengths + 1
 
-    def tokens_of(self, sequence: Sequence) -> np.ndarray:
+    def get_token_ids(self, sequence: Sequence) -> np.ndarray:
         """The prompt and the output so far, whether or not the sequence holds a slot."""
         slot = sequence.slot
         return sequence.tokens if slot < 0 else self.token_ids[slot, : self.lengths[slot]]
@@ -179,9 +189,9 @@ class Scheduler:
         slot = sequence.slot
         if slot < 0:
             return  # a finished sequence is dropped when it reaches the front of the queue
-        sequence.tokens = self.tokens_of(sequence).copy()
+        sequence.tokens = self.get_token_ids(sequence).copy()
         self._cache_output_blocks(sequence)
-        self._tables.release(sequence)
+        self._cache.release(sequence)
         sequence.slot = -1
         del self.running[slot]
         self._max_lengths[slot] = 0
@@ -190,7 +200,8 @@ class Scheduler:
         self._free_slots.append(slot)
         if slot in self._prefilling_slots:
             self._prefilling_slots.remove(slot)
-        if self._on_release(slot):
+        may_fit_now = [hooks.release(slot) for hooks in self._slot_hooks]
+        if any(may_fit_now):
             while self._deferred:
                 self.add(self._deferred.pop())
 
@@ -199,20 +210,20 @@ class Scheduler:
         for slot, sequence in self.running.items():
             sequence.tokens = self.token_ids[slot, : self.lengths[slot]].copy()
         for slot in range(self.limits.max_num_seqs):
-            self._on_release(slot)
+            for hooks in self._slot_hooks:
+                hooks.release(slot)
         self._reset(self.pool.num_blocks)
         for sequence in sequences:
             sequence.slot = -1
             sequence.blocks = []
-            sequence.cross_attention_blocks = ()
             self.add(sequence)
 
     def _schedule_decodes(self) -> np.ndarray:
         """The slots that decode. Each gets room for one more token, by preemption if need be."""
         if not self.running:
             return np.zeros(0, np.intp)
-        num_groups = len(self.limits.windows)
-        num_stages = self.limits.stages
+        num_groups = self._cache.num_growing_groups
+        num_stages = self.limits.num_pipeline_stages
         while True:
             (slots,) = (self._optimistic_lengths < self._max_lengths).nonzero()
             if num_stages > 1:
@@ -223,15 +234,15 @@ class Scheduler:
             num_computed = self._num_computed[slots]
             full_slots = slots[num_computed == self._capacity[slots]]
             growing = [self.running[slot] for slot in full_slots.tolist()]
-            if self._has_sliding_window:
+            if self._cache.frees_blocks:
                 for sequence in growing:
-                    self._slide_window(sequence)
+                    self._commit_verified(sequence)
             if len(growing) * num_groups <= self.pool.num_free:
                 break
             self._preempt(max(self.running.values(), key=lambda sequence: sequence.order))
 
         if growing:
-            self._tables.append_block_to_each(growing)
+            self._cache.append_block_to_each(growing)
             self._capacity[full_slots] += self.limits.block_size
         # Longest first: attention starts rows in this order, and would wait for a late long one.
         return slots[(-num_computed).argsort(kind="stable")]
@@ -248,32 +259,33 @@ class Scheduler:
         for row in (ends > self._capacity[slots]).nonzero()[0].tolist():
             sequence = self.running[slots[row]]
             end = int(ends[row])
-            if self._has_sliding_window:
-                self._slide_window(sequence)
-            if self._tables.grow(sequence, end):
+            if self._cache.frees_blocks:
+                self._commit_verified(sequence)
+            if self._cache.grow(sequence, end):
                 self._capacity[sequence.slot] = self.limits.blocks_for(end) * block_size
         query_lens = np.minimum(ends, self._capacity[slots]) - num_computed
         self._num_drafts_in_flight[slots] += query_lens - 1
         return query_lens
 
-    def _slide_window(self, sequence: Sequence) -> None:
-        """Free the blocks that are outside the window even if every draft in flight is rejected."""
+    def _commit_verified(self, sequence: Sequence) -> None:
+        """Let the cache free the blocks that are not needed even if all drafts are rejected."""
         self._cache_output_blocks(sequence)  # now, since they are gone when the sequence ends
         slot = sequence.slot
         position = int(self._num_computed[slot] - self._num_drafts_in_flight[slot])
-        self._tables.slide(sequence, position)
+        self._cache.commit(sequence, position)
 
     def _cache_output_blocks(self, sequence: Sequence) -> None:
         """Add the output's full blocks to the prefix cache. The prompt's were added in prefill."""
         if sequence.request.salt is None:
             return
-        tokens = self.tokens_of(sequence)
+        tokens = self.get_token_ids(sequence)
         num_hashed = len(sequence.block_hashes) * self.limits.block_size
         end = len(tokens)
         if self._num_drafts_in_flight[sequence.slot]:
             end -= 1  # a draft's NaN can still spread to the last token's keys and values
         end = min(end, int(self._num_computed[sequence.slot]))
-        self._tables.cache_blocks(sequence, tokens[: end + self.limits.lookahead], num_hashed, end)
+        hashed_tokens = tokens[: end + self._cache_config.lookahead]
+        self._cache.cache_blocks(sequence, hashed_tokens, num_hashed, end)
         # The step that computes the last token may not have been launched yet.
         self._save_to_store(sequence, num_hashed, min(end, len(tokens) - 1), after_step=False)
 
@@ -311,15 +323,15 @@ class Scheduler:
             sequence = self.running[slot]
             start = int(self._num_computed[slot])
             end = min(start + token_budget, sequence.prefill_length)
-            if self._has_sliding_window:  # otherwise all blocks were allocated on admission
-                self._tables.slide(sequence, start)
-                if not self._tables.grow(sequence, end):
+            if self._cache.frees_blocks:  # otherwise all blocks were allocated on admission
+                self._cache.commit(sequence, start)
+                if not self._cache.grow(sequence, end):
                     break  # wait until a decoding sequence ends, or preempts this one
             chunks[slot] = end - start
             token_budget -= end - start
             # Other rows of this step may share these blocks: a layer writes the keys and values of
             # the whole step before it reads any.
-            self._tables.cache_blocks(sequence, sequence.tokens, start, end)
+            self._cache.cache_blocks(sequence, sequence.tokens, start, end)
             self._save_to_store(sequence, start, end, after_step=True)
             if end == sequence.prefill_length:
                 self._prefilling_slots.pop(0)
@@ -335,31 +347,33 @@ class Scheduler:
                 continue
             # The last token is always computed: its logits are needed.
             max_cached_tokens = min(sequence.prefill_length - 1, sequence.max_cached_tokens)
-            prefix = self._tables.cached_prefix(sequence, max_cached_tokens)
-            if not self._fits(sequence, prefix, token_budget):
+            hit = self._cache.find_prefix(sequence, max_cached_tokens)
+            if not self._fits(sequence, hit, token_budget):
                 return None
             heapq.heappop(self._waiting)
-            if self._reserve(sequence, self._free_slots[-1]):
-                return self._admit(sequence, prefix, max_cached_tokens)
+            slot = self._free_slots[-1]
+            if all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks):
+                return self._admit(sequence, hit, max_cached_tokens)
             self._deferred.append(sequence)
         return None
 
-    def _fits(self, sequence: Sequence, prefix: list[list[int]], token_budget: int) -> bool:
-        watermark = len(self.running) // 4  # left free, so that the next step need not preempt
-        if self._tables.num_blocks_needed(sequence, prefix) + watermark > self.pool.num_free:
+    def _fits(self, sequence: Sequence, hit: PrefixHit, token_budget: int) -> bool:
+        # Blocks to leave free, so that the next step need not preempt.
+        watermark = len(self.running) // 4 if self._cache.num_growing_groups else 0
+        if self._cache.num_blocks_needed(sequence, hit) + watermark > self.pool.num_free:
             return False
-        num_cached = len(prefix[0]) * self.limits.block_size
+        num_cached = hit.num_blocks * self.limits.block_size
         return self.limits.chunked_prefill or sequence.prefill_length - num_cached <= token_budget
 
     def _admit(
-        self, sequence: Sequence, prefix: list[list[int]], max_cached_tokens: int
+        self, sequence: Sequence, hit: PrefixHit, max_cached_tokens: int
     ) -> ScheduledSequence:
-        """Give a sequence its slot and blocks. `prefix` has each cache group's prefix cache hit."""
+        """Give a sequence its slot and blocks."""
         if self.draft_policy and not self.running:
             self.draft_policy.reset_backoff()
         block_size = self.limits.block_size
         length = len(sequence.tokens)
-        num_hit_blocks = len(prefix[0])
+        num_hit_blocks = hit.num_blocks
         num_hit_tokens = num_hit_blocks * block_size
 
         slot = self._free_slots.pop()
@@ -372,14 +386,14 @@ class Scheduler:
         self._prefilling_slots.append(slot)
         sequence.slot = slot
         self.running[slot] = sequence
-        self._tables.admit(sequence, prefix)
+        self._cache.admit(sequence, hit)
 
         num_cached = num_hit_tokens
         if self._store:
             hashes = sequence.block_hashes[num_hit_blocks : max_cached_tokens // block_size]
             num_loaded = self._store.schedule_loads(hashes, sequence.blocks[0][num_hit_blocks:])
             num_cached += num_loaded * block_size
-            self._tables.cache_blocks(sequence, sequence.tokens, num_hit_tokens, num_cached)
+            self._cache.cache_blocks(sequence, sequence.tokens, num_hit_tokens, num_cached)
             self._save_to_store(sequence, 0, num_cached, after_step=True)
         self._num_computed[slot] = num_cached
         return ScheduledSequence(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from stepgraph.runtime.cache.block_tables import BlockTableUpdates
+from stepgraph.runtime.cache.coordinator import BlockTableUpdates
 from stepgraph.runtime.request import Sequence
 
 
@@ -53,7 +53,7 @@ class Step:
         num_rows = len(self.slots)
         return self.num_tokens, num_rows, self.num_decodes == num_rows, self.decode_query_len
 
-    def chunks(self) -> Iterator[tuple[int, int, int, int]]:
+    def prefill_chunks(self) -> Iterator[tuple[int, int, int, int]]:
         """For each prefill row: (slot, first token's index in the step, position, query length)."""
         slots = self.slots[self.num_decodes :].tolist()
         positions = self.start_positions[self.num_decodes :].tolist()

@@ -1,27 +1,30 @@
-"""Choosing and building an engine's drafter."""
+"""Wiring speculative decoding: the drafter, its model, and the draft length policy."""
 
-import importlib
 import logging
-from typing import Any
 
 import torch
 
-from stepgraph.compile.compiler import CompiledModel
-from stepgraph.config import SpeculativeConfig, checks
-from stepgraph.kernels.step.ngram_lookup_reference import Lookup
+from stepgraph.graphs.keys import StepKey
+from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.layers.attention import Attention
-from stepgraph.proposers import Proposer
+from stepgraph.models.loading.weights import weight_bytes
+from stepgraph.models.sharding.tensor_parallel import shard_vocabulary
+from stepgraph.runtime.builder import BuildContext, EngineState, ExplainSections, FeatureBuilder
+from stepgraph.runtime.distributed.sharding import naming_model_in_errors, shard_model
+from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.speculation.costs import draft_costs
-from stepgraph.runtime.speculation.custom import CustomDrafter
+from stepgraph.runtime.speculation.custom import CustomDrafter, make_proposer
 from stepgraph.runtime.speculation.draft_head import HeadDrafter
-from stepgraph.runtime.speculation.draft_loading import Draft
+from stepgraph.runtime.speculation.draft_loading import Draft, find_draft
 from stepgraph.runtime.speculation.draft_model import ModelDrafter
 from stepgraph.runtime.speculation.drafter import Drafter, DrafterContext
 from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
+from stepgraph.runtime.weights.updates import updatable_weights
 
 logger = logging.getLogger("stepgraph")
 
@@ -29,22 +32,127 @@ _MAX_QUERY_ELEMENTS = 2**14
 """Verify attention holds a row's queries for one KV head in one tile, of at most this size."""
 
 
-def make_proposer(asked: SpeculativeConfig | None) -> Proposer | None:
-    if asked is None or asked.method != "custom_class":
-        return None
-    kind: Any = asked.model
-    if isinstance(kind, str):
-        module, _, name = kind.rpartition(".")
-        try:
-            kind = getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(f"cannot import the proposer {kind!r}: {error}") from error
-    if not (isinstance(kind, type) and issubclass(kind, Proposer)):
-        checks.refuse("the model of method 'custom_class'", "a subclass of Proposer", kind)
-    return kind()
+class SpeculationBuilder(FeatureBuilder):
+    """Owns the draft model from its config to its compiled program."""
+
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return context.config.speculative_config is not None
+
+    def __init__(self, context: BuildContext) -> None:
+        super().__init__(context)
+        assert context.config.speculative_config
+        self._config = context.config.speculative_config
+        check_verify_query_len(context.plan.limits, context.causal_lm, context.plan.dtype)
+        self.draft = find_draft(context.config, context.checkpoint, context.plan, context.causal_lm)
+        self._proposer = None
+        if self._config.method == "custom_class":
+            self._proposer = make_proposer(self._config.model)
+        if self.draft is None:
+            return
+
+        self._shard(self.draft)
+        wiring = context.wiring
+        wiring.draft = self.draft
+        wiring.single_group_reason = "the drafter's layers share the target's blocks"
+        if isinstance(self.draft.model, DraftHead):
+            wiring.saves_hidden_states = True
+            wiring.hash_lookahead = 1  # a head's entry at a position depends on the next token
+
+    def load_weights(self, budget: MemoryBudget) -> None:
+        context = self.context
+        if self.draft:
+            self.draft.load(context.causal_lm)
+            size = weight_bytes(self.draft.model, context.plan.dtype)
+            budget.measure("the drafter's weights", size)
+            context.wiring.offloaded_tensors += updatable_weights(self.draft.model)
+        # Again, because a model on transformers' code has its attention layers only now.
+        check_verify_query_len(context.plan.limits, context.causal_lm, context.plan.dtype)
+        self._policy = self._make_policy()
+        context.wiring.draft_policy = self._policy
+
+    def compile(self, state: EngineState) -> None:
+        if self.draft is None:
+            return
+        model = self.draft.model
+        hidden = None
+        if isinstance(model, DraftHead):
+            hidden = model.combine_hidden_states(state.buffers.hidden[:1])
+        self._compiled = state.compiler.compile(
+            model, self.draft.plan.model_config, "drafter", hidden
+        )
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        sampling_state = self.context.wiring.sampling_state
+        assert sampling_state, "only an engine that generates has drafts"
+        context = DrafterContext(
+            platform=self.context.plan.platform,
+            limits=self.context.plan.limits,
+            packet=state.packet,
+            state=state.tables.state,
+            settings=sampling_state,
+            buffers=state.buffers,
+            graphs=state.graphs,
+            draft_policy=self._policy,
+        )
+        self._drafter = self._make_drafter(context)
+        return [self._drafter]
+
+    def dummy_run(self, largest: StepKey) -> None:
+        self._drafter.dummy_run(largest)
+
+    def explain(self) -> ExplainSections:
+        costs = self._policy.costs
+        lines = [
+            ("method", self.draft.method if self.draft else str(self._config.method)),
+            (
+                "drafts a step",
+                f"{self._config.num_speculative_tokens}, for up to {len(costs)} rows",
+            ),
+        ]
+        if self._config.back_off:
+            break_even = f"{costs[0]:.2f} for one row, {costs[-1]:.2f} for {len(costs)}"
+            lines.append(("tokens a step to break even", break_even))
+        return {"Speculation": lines}
+
+    def _shard(self, draft: Draft) -> None:
+        topology = self.context.topology
+        if topology.tensor_group is None:
+            return
+        with naming_model_in_errors(draft.config.model):
+            if self._config.draft_tensor_parallel_size == 1:
+                # Its embedding and LM head may be the target's, which are sharded.
+                shard_vocabulary(draft.model, topology.tensor_group, draft.plan.limits.vocab_size)
+            else:
+                shard_model(draft.model, draft.plan, topology)
+
+    def _make_policy(self) -> DraftLengthPolicy:
+        query_len = self.context.plan.limits.verify_query_len
+        max_rows = self.context.plan.limits.max_verify_rows
+        if not self._config.back_off:
+            return DraftLengthPolicy(query_len, [0.0] * max_rows)
+        draft_model = self.draft.model if self.draft else None
+        costs = draft_costs(self.context.causal_lm, draft_model, query_len, max_rows)
+        if min(costs) >= query_len:
+            logger.warning(
+                "drafts would cost more than they could gain, so none will be made; "
+                'speculative_config["back_off"]=False forces them'
+            )
+        return DraftLengthPolicy(query_len, costs)
+
+    def _make_drafter(self, context: DrafterContext) -> Drafter:
+        if self._proposer:
+            return CustomDrafter(context, self._proposer, self.context.failures)
+        if self.draft and isinstance(self.draft.model, DraftHead):
+            return HeadDrafter(context, self.draft.model, self._compiled)
+        if self.draft:
+            return ModelDrafter(context, self.draft.model, self._compiled)
+        if self._config.method == "suffix":
+            return SuffixDrafter(context, NgramParams(*self._config.lookup_range, cautious=True))
+        return NGramDrafter(context, NgramParams(*self._config.lookup_range, cautious=False))
 
 
-def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
+def check_verify_query_len(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
     """Refuse more drafts than the verify attention kernel has room for."""
     for layer in target.modules():
         if not isinstance(layer, Attention):
@@ -53,43 +161,9 @@ def check_width(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
         if layer.head_size > 256 and dtype is torch.float32:
             # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
             queries = min(queries // 2, 16)
-        max_query_len = queries * layer.kv_heads // layer.heads
+        max_query_len = queries * layer.num_kv_heads // layer.num_heads
         if limits.verify_query_len > max(1, max_query_len):
             raise ValueError(
-                f"with {layer.heads // layer.kv_heads} heads to a KV head, num_speculative_tokens "
-                f"can be at most {max(0, max_query_len - 1)}"
+                f"with {layer.num_heads // layer.num_kv_heads} heads to a KV head, "
+                f"num_speculative_tokens can be at most {max(0, max_query_len - 1)}"
             )
-
-
-def make_draft_policy(
-    asked: SpeculativeConfig, limits: Limits, target: CausalLM, draft: Draft | None
-) -> DraftLengthPolicy:
-    # transformers' models have their attention only once loaded.
-    check_width(limits, target, target.lm_head.weight.dtype)
-    if not asked.back_off:
-        return DraftLengthPolicy(limits.verify_query_len, [0.0] * limits.max_drafting_rows)
-    drafter = draft.model if draft else None
-    costs = draft_costs(target, drafter, limits.verify_query_len, limits.max_drafting_rows)
-    if min(costs) >= limits.verify_query_len:
-        logger.warning(
-            "drafts would cost more than they could gain, so none will be made; "
-            'speculative_config["back_off"]=False forces them'
-        )
-    return DraftLengthPolicy(limits.verify_query_len, costs)
-
-
-def make_drafter(
-    asked: SpeculativeConfig,
-    context: DrafterContext,
-    proposer: Proposer | None,
-    learned: tuple[CausalLM, CompiledModel] | None,
-) -> Drafter:
-    if proposer:
-        return CustomDrafter(context, proposer)
-    if learned:
-        model, compiled = learned
-        if isinstance(model, DraftHead):
-            return HeadDrafter(context, model, compiled)
-        return ModelDrafter(context, model, compiled)
-    lookup = Lookup(*asked.lookup_range, cautious=asked.method == "suffix")
-    return (SuffixDrafter if asked.method == "suffix" else NGramDrafter)(context, lookup)

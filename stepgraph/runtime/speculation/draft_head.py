@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DrafterContext
@@ -35,16 +35,18 @@ class HeadDrafter(LearnedDrafter):
 
     def after_step(self, step: Step) -> None:
         part = _FULL_FORWARD if self._context.draft_policy.may_draft_next else _KV_ONLY
-        self._context.graphs.play(self._forward_key(step)._replace(part=part), self._run_head)
+        self._context.graphs.replay_or_run(
+            self._forward_key(step)._replace(part=part), self._run_head
+        )
 
     def warm_up(self) -> None:
         super().warm_up()
         context = self._context
         context.buffers.clear()
-        for key in context.graphs.policy.forwards():
-            context.graphs.play(key._replace(part=_FULL_FORWARD), self._run_head)
+        for key in context.graphs.policy.forward_keys():
+            context.graphs.replay_or_run(key._replace(part=_FULL_FORWARD), self._run_head)
             if key.decode_query_len == 1:
-                context.graphs.play(key._replace(part=_KV_ONLY), self._run_head)
+                context.graphs.replay_or_run(key._replace(part=_KV_ONLY), self._run_head)
 
     def dummy_run(self, largest: StepKey) -> None:
         self._run_head(largest._replace(part=_FULL_FORWARD))
@@ -52,7 +54,7 @@ class HeadDrafter(LearnedDrafter):
     def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
         shift = draft_position - 1
         lookahead = 1
-        span = Span(shift, lookahead, draft_position)
+        span = QueryRange(shift, lookahead, draft_position)
         tokens, batch = self._prepare_inputs(num_rows, 1, span)
         if previous is None:
             slots = batch.rows[:, 0]
@@ -65,13 +67,17 @@ class HeadDrafter(LearnedDrafter):
         Positions after a rejected draft get wrong keys and values, which the next step overwrites.
         """
         buffers = self._context.buffers
-        batch = buffers.batch(key.tokens, key.rows, key.decode)
+        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode)
         next_tokens = self._context.state.tokens[:, 1:][batch.owners, batch.positions]
-        batch = replace(batch, hidden=self._model.absorb(buffers.hidden[: key.tokens]))
+        batch = replace(
+            batch, hidden=self._model.combine_hidden_states(buffers.hidden[: key.num_tokens])
+        )
         if key.part == _KV_ONLY:
             self._compiled.fill_caches(next_tokens, batch)
             return
         hidden = self._compiled.forward(next_tokens, batch)
         query_lens = batch.rows[:, 2]
         slots = torch.where(query_lens > 0, batch.rows[:, 0], -1)
-        self._last_hidden[slots] = torch.index_select(hidden, 0, buffers.last_tokens[: key.rows])
+        self._last_hidden[slots] = torch.index_select(
+            hidden, 0, buffers.last_token_indices[: key.num_rows]
+        )

@@ -15,11 +15,11 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
 from stepgraph.models.families.eagle import DraftHead, Eagle, Eagle3, eagle_fields
 from stepgraph.models.families.llama import Llama
-from stepgraph.models.families.mtp import PredictionLayer
+from stepgraph.models.families.mtp import DeepSeekMTP
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.quantization.schemes import config_with_scheme
+from stepgraph.models.quantization.schemes import read_config_with_quantization
 from stepgraph.models.registry import architectures_of, build_model
-from stepgraph.runtime.plan import Plan, make_plan
+from stepgraph.runtime.planning.plan import Plan, make_plan
 from stepgraph.runtime.weights.loading import load_model, stored_tensors
 
 _SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
@@ -47,7 +47,7 @@ class Draft:
 
     def _weights_shared_with(self, target: CausalLM) -> dict[str, nn.Parameter]:
         """The target's embedding and LM head, where the head's checkpoint has none or the same."""
-        stored_names = {self.model.own_name(stored): stored for stored in self.tensors}
+        stored_names = {self.model.map_weight_name(stored): stored for stored in self.tensors}
         shared = {}
         for name in _SHAREABLE_WEIGHTS:
             target_weight = target.get_parameter(name)
@@ -87,7 +87,7 @@ def find_draft(
             dtype=str(plan.dtype),
             max_model_len=plan.limits.max_model_len,
         )
-        stored_fields = config_with_scheme(draft_checkpoint, draft_config.quantization)
+        stored_fields = read_config_with_quantization(draft_checkpoint, draft_config.quantization)
         tensors = dict(stored_tensors(draft_checkpoint, config.load_format))
         method = speculative.method or _infer_method(stored_fields, tensors)
 
@@ -103,6 +103,8 @@ def find_draft(
         draft_plan = make_plan(draft_config, ModelConfig(fields), model_class)
         _check_vocabulary(draft_plan, plan, draft_checkpoint, checkpoint)
         model = build_model(draft_plan.model_class, draft_plan.model_config)
+        if not isinstance(model, CausalLM):
+            raise ValueError("it is an encoder, which cannot generate")
         if isinstance(model, DraftHead):
             _attach_head(model, draft_plan.model_config, target)
     return Draft(
@@ -125,9 +127,9 @@ def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 
 
 def _mtp_class(target: CausalLM) -> type[CausalLM]:
-    if not isinstance(target, DeepSeekV2) or not target.prediction_layers:
+    if not isinstance(target, DeepSeekV2) or not target.mtp_layers:
         raise ValueError("it has no layer for that (DeepSeek-V3's num_nextn_predict_layers)")
-    return PredictionLayer
+    return DeepSeekMTP
 
 
 def _check_vocabulary(
@@ -159,9 +161,9 @@ def _attach_head(head: DraftHead, config: ModelConfig, target: CausalLM) -> None
         raise ValueError(
             f"it reads hidden states of size {expected_size}, and the target's are {target_size}"
         )
-    for index in head.target_taps:
+    for index in head.target_aux_layers:
         checks.integer("a layer that it reads from the target", index, 0, len(target.layers))
-    target.taps = head.target_taps
+    target.aux_layers = head.target_aux_layers
 
 
 def _equal_weights(stored: Tensor, loaded: nn.Parameter) -> bool:

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.runtime.engine.feature import Settle
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Scheduler
@@ -40,18 +39,22 @@ class ModelDrafter(LearnedDrafter):
     def admit(self, sequence: Sequence) -> None:
         self._num_missed[sequence.slot] = len(sequence.tokens)
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
-        if step.decode_query_len > 1 and self._num_missed[step.slots].any():
-            self._catch_up(step, settle())
+    def needs_tokens_before_forward(self, step: Step) -> bool:
+        """Whether it must catch up."""
+        return step.decode_query_len > 1 and bool(self._num_missed[step.slots].any())
+
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
+        if self.needs_tokens_before_forward(step):
+            self._catch_up(step, scheduler)
         self._num_missed[step.slots] += step.query_lens == 1  # rows without drafts fall behind
-        super().before_forward(step, settle)
+        super().before_forward(step, scheduler)
 
     def warm_up(self) -> None:
         super().warm_up()
         self._schedule[0].zero_()
-        for key in self._context.graphs.policy.forwards():
+        for key in self._context.graphs.policy.forward_keys():
             if not key.decode:
-                self._context.graphs.play(key._replace(part="catch up"), self._prefill)
+                self._context.graphs.replay_or_run(key._replace(part="catch up"), self._prefill)
 
     def dummy_run(self, largest: StepKey) -> None:
         self._prefill(largest)
@@ -60,7 +63,7 @@ class ModelDrafter(LearnedDrafter):
         query_len = _FIRST_QUERY_LEN if draft_position == 0 else 1
         shift = draft_position + 1 - query_len
         lookahead = 0
-        span = Span(shift, lookahead, draft_position)
+        span = QueryRange(shift, lookahead, draft_position)
         tokens, batch = self._prepare_inputs(num_rows, query_len, span)
         hidden = self._compiled.forward(tokens, batch)
         return hidden[query_len - 1 :: query_len]  # each row's last token
@@ -74,7 +77,7 @@ class ModelDrafter(LearnedDrafter):
         filled_blocks = scheduler.pool.blocks_with_draft_kv
         chunks: list[_Chunk] = []
         token_budget = limits.max_num_batched_tokens
-        for slot in step.slots[scheduler.still_running(step)].tolist():
+        for slot in step.slots[scheduler.active_row_mask(step)].tolist():
             if not self._num_missed[slot]:
                 continue
             end = int(scheduler.lengths[slot]) - _FIRST_QUERY_LEN
@@ -110,19 +113,19 @@ class ModelDrafter(LearnedDrafter):
         self._draft_state.computed[slots] = start_positions
         num_tokens = int(table[:, 2].sum())
         key = graphs.policy.forward_key(num_tokens, len(chunks), decode=False)
-        graphs.play(key._replace(part="catch up"), self._prefill)
+        graphs.replay_or_run(key._replace(part="catch up"), self._prefill)
 
     def _prefill(self, key: StepKey) -> None:
         """Fill the draft model's KV cache for the chunks in `_schedule`. Nothing is sampled."""
         buffers = self._context.buffers
-        tokens = buffers.tokens[: key.tokens]
-        batch = buffers.batch(key.tokens, key.rows, decode=False)
+        tokens = buffers.tokens[: key.num_tokens]
+        batch = buffers.batch(key.num_tokens, key.num_rows, decode=False)
         self._context.platform.prepare_inputs(
             self._schedule,
             self._draft_state,
             tokens,
             batch,
-            buffers.draws(key.rows),
-            buffers.last_tokens[: key.rows],
+            buffers.sample_rows(key.num_rows),
+            buffers.last_token_indices[: key.num_rows],
         )
         self._compiled.fill_caches(tokens, batch)

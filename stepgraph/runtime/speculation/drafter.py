@@ -7,12 +7,13 @@ from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import SlotState
 from stepgraph.kernels.platforms import Platform
-from stepgraph.runtime.engine.feature import Feature, Settle
+from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.sampling.settings import SamplingState
+from stepgraph.runtime.sampling.state import SamplingState
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
+from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
 
 
@@ -50,15 +51,15 @@ class DeviceDrafter(Drafter, abc.ABC):
     A graph may be captured during a real step, so running `_draft` twice must do no harm.
     """
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
         if step.decode_query_len > 1:
             key = self._forward_key(step)._replace(part="draft")
-            self._context.graphs.play(key, self._draft)
+            self._context.graphs.replay_or_run(key, self._draft)
 
     def warm_up(self) -> None:
-        for key in self._context.graphs.policy.forwards():
+        for key in self._context.graphs.policy.forward_keys():
             if key.decode_query_len > 1:
-                self._context.graphs.play(key._replace(part="draft"), self._draft)
+                self._context.graphs.replay_or_run(key._replace(part="draft"), self._draft)
 
     @abc.abstractmethod
     def _draft(self, key: StepKey) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.step.speculation_reference import Span
+from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
 
@@ -51,23 +51,25 @@ class LearnedDrafter(DeviceDrafter):
     def _draft(self, key: StepKey) -> None:
         context = self._context
         buffers = context.buffers
-        logits = buffers.logits[: key.rows, : self._model.lm_head.outputs]
-        sample_rows = buffers.draws(key.rows)
-        sampled = buffers.sampled[: key.rows]
-        rows = buffers.rows[: key.rows]
+        logits = buffers.logits[: key.num_rows, : self._model.lm_head.outputs]
+        sample_rows = buffers.sample_rows(key.num_rows)
+        sampled = buffers.sampled[: key.num_rows]
+        rows = buffers.rows[: key.num_rows]
         temperature = context.settings.temperature.data
         seed = context.settings.seed.data
         context.packet.apply()  # the blocks for the drafts may be new
         hidden = None
         for draft_position in range(key.decode_query_len - 1):
-            hidden = self._draft_hidden(key.rows, draft_position, hidden)
+            hidden = self._draft_hidden(key.num_rows, draft_position, hidden)
             self._model.logits(hidden, logits)
             context.platform.draw(
                 logits, sample_rows, temperature, seed, None, sampled, self._draft_to_target_ids
             )
             context.platform.commit_step(self._draft_state, rows, sample_rows, sampled)
 
-    def _prepare_inputs(self, num_rows: int, query_len: int, span: Span) -> tuple[Tensor, Batch]:
+    def _prepare_inputs(
+        self, num_rows: int, query_len: int, span: QueryRange
+    ) -> tuple[Tensor, Batch]:
         """The token ids and batch of a decode step over the tokens that `span` selects."""
         context = self._context
         buffers = context.buffers
@@ -75,6 +77,11 @@ class LearnedDrafter(DeviceDrafter):
         tokens = buffers.tokens[:num_tokens]
         batch = buffers.batch(num_tokens, num_rows, decode=True)
         context.platform.prepare_spans(
-            context.packet.schedule, context.state, span, tokens, batch, buffers.draws(num_rows)
+            context.packet.schedule,
+            context.state,
+            span,
+            tokens,
+            batch,
+            buffers.sample_rows(num_rows),
         )
         return tokens, batch

@@ -4,10 +4,10 @@ import numpy as np
 from torch import Tensor
 
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.step.ngram_lookup_reference import Lookup
-from stepgraph.runtime.engine.feature import Settle
+from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.transfer import upload
+from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
 
@@ -19,7 +19,7 @@ class NGramDrafter(DeviceDrafter):
     """Prompt lookup: drafts what followed an earlier match of a sequence's last tokens."""
 
     def __init__(
-        self, context: DrafterContext, lookup: Lookup, corpus: Tensor | None = None
+        self, context: DrafterContext, lookup: NgramParams, corpus: Tensor | None = None
     ) -> None:
         super().__init__(context)
         self._lookup = lookup
@@ -29,7 +29,7 @@ class NGramDrafter(DeviceDrafter):
         context = self._context
         schedule = context.packet.schedule
         context.platform.look_up_drafts(
-            schedule, context.state, self._corpus, self._lookup, key.rows
+            schedule, context.state, self._corpus, self._lookup, key.num_rows
         )
 
 
@@ -38,7 +38,7 @@ class SuffixDrafter(NGramDrafter):
 
     _corpus: Tensor  # [CORPUS_TOKENS] with a separator before and after each output
 
-    def __init__(self, context: DrafterContext, lookup: Lookup) -> None:
+    def __init__(self, context: DrafterContext, lookup: NgramParams) -> None:
         corpus = context.state.tokens.new_full((CORPUS_TOKENS,), _SEPARATOR)
         super().__init__(context, lookup, corpus)
         self._write_position = 0
@@ -55,12 +55,12 @@ class SuffixDrafter(NGramDrafter):
         if sequence:
             self._released.append(sequence)
 
-    def before_forward(self, step: Step, settle: Settle) -> None:
+    def before_forward(self, step: Step, scheduler: Scheduler) -> None:
         if self._released:
             finished = [x for x in self._released if x.finish_reason in ("stop", "length")]
             self._released = []
             self._add_to_corpus(finished)
-        super().before_forward(step, settle)
+        super().before_forward(step, scheduler)
 
     def _add_to_corpus(self, sequences: list[Sequence]) -> None:
         separator = np.array([_SEPARATOR], np.int32)

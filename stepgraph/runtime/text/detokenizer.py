@@ -107,7 +107,7 @@ class Detokenizer:
         self._closed = True
         return found
 
-    def settled_length(self) -> int:
+    def stable_length(self) -> int:
         """How much of `text` is sure to stay: its end may be the start of a stop string."""
         if self._closed:
             return len(self.text)

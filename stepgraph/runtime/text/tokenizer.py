@@ -77,7 +77,9 @@ class Tokenizer:
             options |= {"truncation": True, "max_length": max_tokens}
         return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
 
-    def encode_in_bulk(self, texts: list[str], max_tokens: int | None) -> Sequence[Sequence[int]]:
+    def encode_batch_fast(
+        self, texts: list[str], max_tokens: int | None
+    ) -> Sequence[Sequence[int]]:
         """With special tokens. It skips the offsets and strings that transformers always builds."""
         if max_tokens:
             texts = self._shortened(texts, max_tokens)

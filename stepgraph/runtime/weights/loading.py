@@ -8,20 +8,20 @@ from torch import Tensor, nn
 
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models import registry
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading import weights
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.overrides import apply_hf_overrides
 from stepgraph.models.loading.pooling_config import as_embedding_config
 from stepgraph.models.quantization.loader import QuantizedLoader
-from stepgraph.models.quantization.schemes import config_with_scheme
-from stepgraph.runtime.plan import Plan
+from stepgraph.models.quantization.schemes import read_config_with_quantization
+from stepgraph.runtime.planning.plan import Plan
 
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
     """config.json with `hf_overrides`, before a family's defaults."""
-    fields = config_with_scheme(checkpoint, config.quantization)
+    fields = read_config_with_quantization(checkpoint, config.quantization)
     if config.load_format != "dummy" and not config.enable_lora and checkpoint.has_adapter():
         raise ValueError(
             f"{checkpoint.name!r} holds a PEFT adapter (adapter_config.json), which would be "
@@ -37,7 +37,7 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
     return ModelConfig(_for_runner(fields, config))
 
 
-def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[CausalLM]:
+def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[Backbone]:
     """The class whose fields may be overridden. It is found from architectures and text_config."""
     stated = checks.mapping("text_config", fields.get("text_config") or {})
     overrides = checks.mapping("text_config", config.hf_overrides.get("text_config") or {})
@@ -61,7 +61,7 @@ def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[s
 
 
 def load_model(
-    model: CausalLM,
+    model: Backbone,
     tensors: Iterable[tuple[str, Tensor]],
     config: EngineConfig,
     plan: Plan,

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from stepgraph.config import EngineConfig, checks
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers.linear import PackedWeight
+from stepgraph.models.layers.linear import QuantizedWeight
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.loading.identity import differing_fields, digest_of
+from stepgraph.models.loading.identity import differing_fields, digest_tensors
 from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
 from stepgraph.models.loading.weights import format_names
 from stepgraph.models.quantization.schemes import find_scheme
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.plan import Plan
+from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.weights.loading import (
     quantized_loader_for,
@@ -40,7 +40,7 @@ class WeightUpdater(Feature):
     """
 
     def __init__(
-        self, model: CausalLM, model_config: ModelConfig, config: EngineConfig, plan: Plan
+        self, model: Backbone, model_config: ModelConfig, config: EngineConfig, plan: Plan
     ) -> None:
         """`model_config` is the checkpoint's, with `hf_overrides` and without our defaults."""
         self.model = model
@@ -72,7 +72,7 @@ class WeightUpdater(Feature):
     def check(self, request: Request) -> None:
         self._pushed = None
 
-    def plan_push(self, pairs: Any) -> WeightWrites:
+    def plan_load(self, pairs: Any) -> WeightWrites:
         """The writes for a caller's (name, tensor) pairs."""
         checked = checked_pairs(pairs)
         if not isinstance(pairs, Collection):
@@ -134,7 +134,7 @@ class WeightUpdater(Feature):
     def digest(self) -> bytes:
         """Of the weights that the model has now."""
         if self._digest is None:
-            self._digest = digest_of(checkpoint_tensors(self.model))
+            self._digest = digest_tensors(checkpoint_tensors(self.model))
         return self._digest
 
     @functools.cached_property
@@ -164,23 +164,23 @@ class WeightUpdater(Feature):
         return not is_scaled and limit >= self._plan.limits.max_model_len
 
 
-def weights_of(model: CausalLM) -> list[Tensor]:
+def updatable_weights(model: Backbone) -> list[Tensor]:
     """The tensors that a full weight update overwrites."""
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
-        if isinstance(module, PackedWeight):
+        if isinstance(module, QuantizedWeight):
             data, scales, zeros, _ = module.tensors()
             tensors += [tensor for tensor in (data, scales, zeros) if tensor is not None]
     return tensors
 
 
-def checkpoint_tensors(model: CausalLM) -> list[Tensor]:
+def checkpoint_tensors(model: Backbone) -> list[Tensor]:
     """All that the model took from its checkpoint, in the order of its modules."""
-    tensors = weights_of(model)
+    tensors = updatable_weights(model)
     saved = model.state_dict().keys()
     tensors += [buffer for name, buffer in model.named_buffers() if name in saved]
     for module in model.modules():
-        if isinstance(module, PackedWeight):
+        if isinstance(module, QuantizedWeight):
             *_, activation_order = module.tensors()
             if activation_order is not None:
                 tensors.append(activation_order)

@@ -1,12 +1,12 @@
 import pytest
 import torch
 
-from stepgraph.kernels.attention.mla_reference import Latent
+from stepgraph.kernels.attention.mla_reference import MLAParams
 from tests.kernels.steps import (
     DTYPES,
-    SPANS,
     STEPS,
     TOLERANCE,
+    VERIFY_ROWS,
     kernels,
     normal,
     prepared_step,
@@ -27,7 +27,7 @@ def run_mla(
     interleaved,
     cache_dtype,
 ):
-    query_len = 3 if rows is SPANS else 1
+    query_len = 3 if rows is VERIFY_ROWS else 1
     step = prepared_step(
         platform, rows, 1, latent_dim + rope_dim, cache_dtype or dtype, 12, 1, query_len
     )
@@ -42,7 +42,7 @@ def run_mla(
         normal(num_heads * (nope_dim + v_head_dim), latent_dim, dtype=dtype) * latent_dim**-0.5
     )
     table = torch.cat([angles.cos(), angles.sin()], 1)
-    latent = Latent(1 + normal(latent_dim, dtype=dtype) / 9, 0.1, table, interleaved, expansion)
+    latent = MLAParams(1 + normal(latent_dim, dtype=dtype) / 9, 0.1, table, interleaved, expansion)
     rest = latent, *step.batch.caches, step.batch, (nope_dim + rope_dim) ** -0.5
     output = platform.attend_latents(query.unflatten(1, (num_heads, -1)), compressed, *rest)
     return output[is_token], step.batch.caches[0].float()
@@ -67,7 +67,7 @@ def test_mla_matches_the_reference(kind, dtype):
 
 
 def test_verify_step():
-    assert_matches_reference(SPANS, DTYPES[-1], 7, 20, 6, 24, 10)
+    assert_matches_reference(VERIFY_ROWS, DTYPES[-1], 7, 20, 6, 24, 10)
 
 
 @pytest.mark.slow

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from stepgraph.kernels.attention.paged_reference import NO_ROTATION, Rotation, apply_rotation
-from stepgraph.kernels.batch import Scoring
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams, apply_qk_norm_and_rope
+from stepgraph.kernels.batch import ScoreParams
 from tests.engines import DEVICE
 from tests.kernels.steps import (
     DTYPES,
-    SPANS,
     STEPS,
     TOLERANCE,
+    VERIFY_ROWS,
     kernels,
     normal,
     prepared_step,
@@ -17,7 +17,7 @@ from tests.kernels.steps import (
 from tests.marks import grid, slow
 
 
-def attended(
+def run_attention(
     platform,
     rows,
     num_heads,
@@ -29,10 +29,16 @@ def attended(
     block_size=16,
     rotation=None,
     cache_dtype=None,
-    width=1,
+    query_len=1,
 ):
     step = prepared_step(
-        platform, rows, num_kv_heads, head_dim, cache_dtype or dtype, block_size, width=width
+        platform,
+        rows,
+        num_kv_heads,
+        head_dim,
+        cache_dtype or dtype,
+        block_size,
+        query_len=query_len,
     )
     if window:  # blocks before the window may have been freed
         for slot, _, num_new, seq_len in step.batch.rows.tolist():
@@ -43,10 +49,10 @@ def attended(
     merged[~is_token] = torch.nan
     query, key, value = merged.split([num_heads, num_kv_heads, num_kv_heads], 1)
     (cache,) = step.batch.caches
-    rest = cache, step.batch, Scoring(head_dim**-0.5, window, cap)
+    rest = cache, step.batch, ScoreParams(head_dim**-0.5, window, cap)
     if rotation and platform.store_and_attend:
         return platform.store_and_attend(query, key, value, rotation, *rest)[is_token], cache
-    query, key = apply_rotation(query, key, rotation or NO_ROTATION, step.batch.positions)
+    query, key = apply_qk_norm_and_rope(query, key, rotation or NO_ROPE, step.batch.positions)
     platform.write_cache(key, value, cache, step.batch)
     for _ in range(2):  # a second layer finds the work lists as the first did
         output = platform.attend(query, *rest)
@@ -55,7 +61,7 @@ def attended(
 
 def assert_matches_reference(rows, num_heads, num_kv_heads, head_dim, dtype, **options):
     actual, expected = (
-        attended(platform, rows, num_heads, num_kv_heads, head_dim, dtype, **options)
+        run_attention(platform, rows, num_heads, num_kv_heads, head_dim, dtype, **options)
         for platform in (kernels(), references())
     )
     stored = TOLERANCE[dtype] if "rotation" in options else 0
@@ -95,7 +101,7 @@ def test_qk_norm_rope_and_cache_write_inside_attention(kind, head_dim, window, f
     dtype, angles = DTYPES[-1], normal(800, head_dim // 2)
     table = torch.cat([angles.cos(), angles.sin()], 1) if "rope" in first else None
     norm_weights = 1 + normal(2, head_dim, dtype=dtype) / 9 if "norm" in first else (None, None)
-    rotation = Rotation(table, *norm_weights, 0.1)
+    rotation = RopeParams(table, *norm_weights, 0.1)
     assert_matches_reference(STEPS[kind], 3, 1, head_dim, dtype, window=window, rotation=rotation)
 
 
@@ -109,15 +115,22 @@ def test_verify_step(num_heads, num_kv_heads, head_dim, window):
         torch.cat([angles.cos(), angles.sin()], 1),
         1 + normal(2, head_dim, dtype=dtype) / 9,
     )
-    rotation = {} if window else {"rotation": Rotation(table, *norm_weights, 0.1)}
+    rotation = {} if window else {"rotation": RopeParams(table, *norm_weights, 0.1)}
     assert_matches_reference(
-        SPANS, num_heads, num_kv_heads, head_dim, dtype, window=window, width=3, **rotation
+        VERIFY_ROWS,
+        num_heads,
+        num_kv_heads,
+        head_dim,
+        dtype,
+        window=window,
+        query_len=3,
+        **rotation,
     )
 
 
 @pytest.mark.parametrize("kind", ["decode", slow("mixed")])
 def test_softcap(kind):
-    assert_matches_reference(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROTATION)
+    assert_matches_reference(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROPE)
 
 
 @pytest.mark.gpu  # the interpreter rounds to float8 wrongly
@@ -126,14 +139,14 @@ def test_softcap(kind):
 )
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
 def test_a_float8_cache(kind, dtype, head_dim):
-    options = {"rotation": NO_ROTATION, "cache_dtype": torch.float8_e4m3fn}
+    options = {"rotation": NO_ROPE, "cache_dtype": torch.float8_e4m3fn}
     assert_matches_reference(STEPS[kind], 4, 2, head_dim, dtype, **options)
 
 
 @pytest.mark.gpu
 def test_drafts_in_a_float8_cache():
-    options = {"rotation": NO_ROTATION, "cache_dtype": torch.float8_e4m3fn, "width": 3}
-    assert_matches_reference(SPANS, 8, 2, 128, DTYPES[-1], **options)
+    options = {"rotation": NO_ROPE, "cache_dtype": torch.float8_e4m3fn, "query_len": 3}
+    assert_matches_reference(VERIFY_ROWS, 8, 2, 128, DTYPES[-1], **options)
 
 
 @pytest.mark.slow
@@ -154,5 +167,5 @@ def test_a_cache_of_over_two_billion_elements():
     for cache, offset in ((small, 0), (large, skipped)):
         step.batch.block_table.add_(offset)
         kernels().write_cache(key, value, cache, step.batch)
-        outputs.append(kernels().attend(query, cache, step.batch, Scoring(0.2))[:-2])
+        outputs.append(kernels().attend(query, cache, step.batch, ScoreParams(0.2))[:-2])
     assert torch.equal(*outputs)

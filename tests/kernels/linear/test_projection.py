@@ -4,13 +4,13 @@ import torch
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from tests.kernels.steps import (
     DTYPES,
-    PACKINGS,
+    QUANTIZATIONS,
     TOLERANCE,
     kernels,
     normal,
+    random_weight,
+    reference_weight,
     references,
-    weight_of,
-    widened,
 )
 from tests.marks import grid, slow
 
@@ -34,8 +34,8 @@ def results(
         return rounded if platform is kernels() else rounded.float()
 
     def projection(num_rows, num_columns, *epilogue):
-        weight = weight_of(quantization, dtype, num_rows, num_columns)
-        weight = weight if platform is kernels() else widened(weight)
+        weight = random_weight(quantization, dtype, num_rows, num_columns)
+        weight = weight if platform is kernels() else reference_weight(weight)
         return Projection(
             weight, tensor(num_rows) if biased else None, *epilogue, factor=0.7 if biased else 1.0
         )
@@ -77,9 +77,9 @@ def test_even_sizes_match_the_reference(num_tokens, dtype):
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20, slow(300)])
-@pytest.mark.parametrize("quantization", PACKINGS)
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_quantized_weights_match_the_reference(quantization, num_tokens):
-    _, group_size, *_ = PACKINGS[quantization]
+    _, group_size, *_ = QUANTIZATIONS[quantization]
     block = "opt" if group_size is None else "llama"
     assert_matches_reference(block, num_tokens, DTYPES[-1], 544, 96, 45, quantization)
 
@@ -96,7 +96,7 @@ def test_a_router_matches_the_reference(num_tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [1, 2, 32])
-@pytest.mark.parametrize("quantization", ["float8 by line", "4-bit with zeros"])
+@pytest.mark.parametrize("quantization", ["float8 by channel", "4-bit with zeros"])
 def test_quantized_weights_of_a_published_size_match_the_reference(quantization, num_tokens):
     assert_matches_reference("llama", num_tokens, torch.bfloat16, 12288, 4096, 1024, quantization)
 

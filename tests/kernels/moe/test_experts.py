@@ -5,14 +5,14 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.reference import Routing
 from tests.kernels.steps import (
     DTYPES,
-    PACKINGS,
+    QUANTIZATIONS,
     TOLERANCE,
     integers,
     kernels,
     normal,
+    random_weight,
+    reference_weight,
     references,
-    weight_of,
-    widened,
 )
 from tests.marks import slow
 
@@ -28,7 +28,7 @@ ROUTINGS = {
 @pytest.mark.parametrize("num_tokens", [1, 3, 40, 300])
 def test_router_logits_are_not_rounded(num_tokens, dtype):
     x = normal(num_tokens, 256, dtype=dtype)
-    weight = weight_of(None, dtype, 16, 256).data
+    weight = random_weight(None, dtype, 16, 256).data
     exact = (x.double() @ weight.double().t()).float()
     for platform in (kernels(), references()):
         torch.testing.assert_close(platform.router_logits(x, weight), exact, atol=5e-5, rtol=0)
@@ -81,16 +81,16 @@ def assert_matches_reference(
     x[num_unpadded:], logits[:, 1] = torch.nan, logits[:, 1] + 3  # expert 1 is the most used
     topk = references().route(logits, None, Routing(top_k), token_slots)
     up = Projection(
-        weight_of(quantization, dtype, num_experts, 2 * intermediate_size, hidden_size),
+        random_weight(quantization, dtype, num_experts, 2 * intermediate_size, hidden_size),
         None,
         "silu",
         True,
     )
     down = Projection(
-        weight_of(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
+        random_weight(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
     )
     ours = kernels().mix_experts(x, *topk, up, down, (addend, x))
-    exact = (layer._replace(weight=widened(layer.weight)) for layer in (up, down))
+    exact = (layer._replace(weight=reference_weight(layer.weight)) for layer in (up, down))
     expected = references().mix_experts(x.float(), *topk, *exact, (addend, x))
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(
@@ -105,7 +105,7 @@ def test_fused_moe_matches_the_reference(num_tokens, num_unpadded, dtype):
 
 
 @pytest.mark.parametrize("num_tokens", [1, slow(20)])
-@pytest.mark.parametrize("quantization", PACKINGS)
+@pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_quantized_experts_match_the_reference(quantization, num_tokens):
     assert_matches_reference(num_tokens, DTYPES[-1], 4, 3, 160, 64, quantization)
 

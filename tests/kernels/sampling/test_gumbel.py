@@ -1,24 +1,34 @@
 import pytest
 import torch
 
-from stepgraph.kernels.batch import Draws
+from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.sampling.gumbel_reference import FAILED, gumbel_noise
 from tests.engines import DEVICE
-from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, references
+from tests.kernels.steps import (
+    DTYPES,
+    floats,
+    integers,
+    kernels,
+    normal,
+    references,
+    sample_rows_for,
+)
 from tests.statistics import assert_drawn_from
 
 
 def sample(platform, logits, temperatures, cutoff=None, draws=None):
     rows = len(logits)
     sampled, seeds = integers([-7] * rows), integers([[row, -row] for row in range(rows)])
-    platform.draw(logits, draws or draws_for(rows), floats(temperatures), seeds, cutoff, sampled)
+    platform.draw(
+        logits, draws or sample_rows_for(rows), floats(temperatures), seeds, cutoff, sampled
+    )
     return sampled.tolist()
 
 
 def sample_many(logits, count, temperature=1.0, first_position=0):
     """One seed at many positions. A CPU uses the reference: the interpreter is too slow."""
     positions = torch.arange(count, dtype=torch.int32, device=DEVICE) + first_position
-    draws, sampled = Draws(torch.zeros_like(positions), positions), torch.empty_like(positions)
+    draws, sampled = SampleRows(torch.zeros_like(positions), positions), torch.empty_like(positions)
     platform = kernels() if DEVICE == "cuda" else references()
     seed = integers([[5, 0]])
     platform.draw(logits.expand(count, -1), draws, floats([temperature]), seed, None, sampled)
@@ -57,7 +67,7 @@ def test_a_non_finite_row_fails_alone(platform):
 def test_greedy_takes_the_lowest_of_tied_ids_and_padding_samples_nothing(platform):
     logits = torch.zeros(2, 5000, device=DEVICE)
     logits[:, [4500, 77, 78]] = 1
-    draws = Draws(integers([-1, 0]), integers([0, 0]))
+    draws = SampleRows(integers([-1, 0]), integers([0, 0]))
     assert sample(platform(), logits, [0, 0], draws=draws) == [-7, 77]
 
 

@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 
-from stepgraph.kernels.batch import Draws, History
+from stepgraph.kernels.batch import History, SampleRows
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTables
 from tests.engines import DEVICE
 from tests.kernels.steps import DTYPES, floats, integers, kernels, normal, references
@@ -18,7 +18,7 @@ def changed_columns(change, positions=(9, 9, 9, 9), dtype=torch.float32):
     before = normal(4, VOCAB + 63, dtype=dtype)
     ours, reference = before.clone(), before.clone()
     for platform, logits in ((kernels(), ours), (references(), reference)):
-        change(platform, logits[:, :VOCAB], Draws(integers(SLOTS), integers(positions)))
+        change(platform, logits[:, :VOCAB], SampleRows(integers(SLOTS), integers(positions)))
     torch.testing.assert_close(ours, reference)
     return [row.nonzero()[:, 0].tolist() for row in ours != before]
 
@@ -50,7 +50,7 @@ def test_penalties_rebuild_counts_and_then_update_them():
         penalties = floats([[1.3, 0, 0, 1], [2, 2, 2, 1], [0.8, 0.25, -0.5, 0]])
         tables = PenaltyTables(penalties, integers([4, 0, 4500]), counts)
         for step in range(3):
-            later = Draws(draws.slots, draws.positions + step)
+            later = SampleRows(draws.slots, draws.positions + step)
             platform.penalize(logits, later, history, tables)
             platform.count_tokens(later, history, tables)
 
@@ -62,7 +62,7 @@ def test_each_of_a_requests_rows_has_its_own_mask_and_counts_its_own_drafts():
     history, masks = History(integers([[3, 5, 5, 4096, 7, 7]]), integers([1])), normal(8, 257)
 
     def change(platform, logits, draws):
-        draws = Draws(integers([0] * 4), integers([2, 3, 4, 5]), width=4)
+        draws = SampleRows(integers([0] * 4), integers([2, 3, 4, 5]), width=4)
         counts = torch.zeros((1, VOCAB), dtype=torch.int32, device=DEVICE)
         platform.penalize(
             logits, draws, history, PenaltyTables(floats([[1, 2, 1, 1]]), integers([1]), counts)
@@ -70,7 +70,7 @@ def test_each_of_a_requests_rows_has_its_own_mask_and_counts_its_own_drafts():
 
     assert changed_columns(change) == [[], [5], [5, 4096], [5, 7, 4096]]
     verify_arguments = (
-        Draws(integers([0] * 4), integers([2] * 4), width=4),
+        SampleRows(integers([0] * 4), integers([2] * 4), width=4),
         masks.view(torch.int32),
         integers([1]),
     )
@@ -130,7 +130,7 @@ def test_rows_may_share_one_history_of_thinking():
     tables = (integers([[-2, 3, 4, 5]]), integers([0]), integers([-2]), integers([3, 4, 5]))
 
     def force(platform, logits, _):
-        draws = Draws(integers([0, -1, 0, 0]), integers([1, 0, 2, 3]))
+        draws = SampleRows(integers([0, -1, 0, 0]), integers([1, 0, 2, 3]))
         platform.end_thinking(logits, draws, *tables)
         assert logits[[0, 2, 3]].isfinite().nonzero()[:, 1].tolist() == [3, 4, 5]
 

@@ -3,7 +3,15 @@ import torch
 
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 from tests.engines import DEVICE
-from tests.kernels.steps import DTYPES, draws_for, floats, integers, kernels, normal, references
+from tests.kernels.steps import (
+    DTYPES,
+    floats,
+    integers,
+    kernels,
+    normal,
+    references,
+    sample_rows_for,
+)
 
 VOCAB = 8193
 SAMPLED = [5, 8192, 4096, 0]
@@ -12,7 +20,7 @@ SAMPLED = [5, 8192, 4096, 0]
 def ranked(platform, logits, query, num_entries=6):
     history = integers([[0, 0, 0, token] for token in SAMPLED])
     entries = torch.zeros((4, num_entries, 3), dtype=torch.int32, device=DEVICE)
-    platform.rank_tokens(logits, draws_for(4), history, query, entries)
+    platform.rank_tokens(logits, sample_rows_for(4), history, query, entries)
     return entries[..., 0], entries[..., 1].view(torch.float32), entries[..., 2]
 
 

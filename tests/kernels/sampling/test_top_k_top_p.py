@@ -3,7 +3,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.engines import DEVICE
-from tests.kernels.steps import draws_for, floats, kernels, normal, references
+from tests.kernels.steps import floats, kernels, normal, references, sample_rows_for
 from tests.marks import slow
 
 VOCAB = 151_936 if DEVICE == "cuda" else 9001
@@ -29,7 +29,7 @@ def cutoffs(platform, logits):
     cutoff = floats([7] * rows)
     temperature = floats([TEMPERATURE] * rows)
     platform.find_cutoffs(
-        logits.expand(rows, -1), draws_for(rows), temperature, floats(SETTINGS), cutoff
+        logits.expand(rows, -1), sample_rows_for(rows), temperature, floats(SETTINGS), cutoff
     )
     return cutoff
 

@@ -3,15 +3,24 @@ import random
 import pytest
 import torch
 
-from stepgraph.kernels.batch import Draws, SlotState
-from stepgraph.kernels.step.ngram_lookup_reference import Lookup
-from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, Span
-from tests.kernels.steps import SPANS, floats, integers, kernels, normal, prepared_step, references
+from stepgraph.kernels.batch import SampleRows, SlotState
+from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
+from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, QueryRange
+from tests.kernels.steps import (
+    VERIFY_ROWS,
+    floats,
+    integers,
+    kernels,
+    normal,
+    prepared_step,
+    references,
+)
 
 
 def test_verify_inputs_and_rejection_sampling():
     actual, expected = (
-        prepared_step(platform, SPANS * 2, width=3) for platform in (kernels(), references())
+        prepared_step(platform, VERIFY_ROWS * 2, query_len=3)
+        for platform in (kernels(), references())
     )
     assert actual.values() == expected.values()
     for platform, step in ((kernels(), actual), (references(), expected)):
@@ -25,13 +34,13 @@ def test_verify_inputs_and_rejection_sampling():
     assert actual.values() == expected.values()
 
 
-@pytest.mark.parametrize("span", [Span(-1, 0, 0), Span(0, 1, 1)])
+@pytest.mark.parametrize("span", [QueryRange(-1, 0, 0), QueryRange(0, 1, 1)])
 def test_inputs_of_a_drafters_forward(span):
     actual, expected = (
-        prepared_step(platform, SPANS, width=3) for platform in (kernels(), references())
+        prepared_step(platform, VERIFY_ROWS, query_len=3) for platform in (kernels(), references())
     )
     for platform, step in ((kernels(), actual), (references(), expected)):
-        draws = Draws(step.draws.slots[:7], step.draws.positions[:7])
+        draws = SampleRows(step.draws.slots[:7], step.draws.positions[:7])
         platform.prepare_spans(step.schedule, step.state, span, step.tokens, step.batch, draws)
         assert (draws.slots[:5] >= 0).tolist() == [True, True, False, span.draft == 0, True]
     assert actual.values() == expected.values()
@@ -60,10 +69,10 @@ def test_ngram_lookup_on_known_cases(platform):
         [4, 2, 7, 2],
         [3],
     ]
-    drafts = drafts_by(platform(), histories, [4, 3, 6, 4, 4], Lookup(2, 3, False))
+    drafts = drafts_by(platform(), histories, [4, 3, 6, 4, 4], NgramParams(2, 3, False))
     assert drafts == [[3, 4, 9], [8, 1], [5, 6, 5, 6, 5], [], []]
     corpus = [-1, 4, 2, 7, 2, 8, 9, -1, 3, 1, 1, 1, 6, 3]
-    drafts = drafts_by(platform(), histories, [4] * 5, Lookup(1, 9, True), corpus)
+    drafts = drafts_by(platform(), histories, [4] * 5, NgramParams(1, 9, True), corpus)
     assert drafts == [[3, 4], [8, 1], [5, 6], [8, 9], [1]]
 
 
@@ -72,7 +81,7 @@ def test_ngram_lookup_in_long_texts_matches_the_reference():
     histories = [rng.choices(range(6), k=length) for length in (2, 40, 2049, 17000)]
     corpus = rng.choices(range(-1, 6), k=9000)
     actual, expected = (
-        drafts_by(platform, histories, [6] * 4, Lookup(2, 12, False), corpus)
+        drafts_by(platform, histories, [6] * 4, NgramParams(2, 12, False), corpus)
         for platform in (kernels(), references())
     )
     assert actual == expected
@@ -86,7 +95,7 @@ def test_sampling_from_a_vocabulary_subset_uses_the_full_vocabularys_noise(tempe
         1, token_ids.long(), logits[:, token_ids]
     )
     settings = (
-        Draws(integers([0] * 6), integers(range(6))),
+        SampleRows(integers([0] * 6), integers(range(6))),
         floats([temperature]),
         integers([[1, 2]]),
         None,

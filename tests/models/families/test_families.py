@@ -66,7 +66,7 @@ def test_router_logits_have_the_type_that_transformers_gives_them(checkpoint, na
         pytest.skip("this version of transformers routes outside the router's module")
 
     stated = ModelConfig(Checkpoint(str(checkpoint(name))).config())
-    model_class = registry.own_model_class(stated)
+    model_class = registry.native_model_class(stated)
     config = ModelConfig(model_class.read_config(stated).fields, max_model_len=8)
     router = registry.build_model(model_class, config).layers[-1].mlp.gate
     router.weight = their_router.weight

@@ -117,7 +117,7 @@ def declared_fields(model_type):
 
 def model_class_of(fields):
     names = registry.architectures_of(fields)
-    return registry.own_model_class(ModelConfig({"architectures": names}))
+    return registry.native_model_class(ModelConfig({"architectures": names}))
 
 
 @pytest.mark.parametrize("model_type", MODEL_TYPES)

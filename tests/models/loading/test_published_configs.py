@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from stepgraph.models import ModelConfig, Rotary, registry
-from stepgraph.models.layers.attention import Attention, LatentAttention
+from stepgraph.models.layers.attention import Attention, MLAAttention
 from stepgraph.models.quantization.schemes import find_scheme
 from tests.engines import ROOT
 
@@ -38,7 +38,7 @@ def shortened(fields):
 def read_by_both(fields):
     theirs = transformers.CONFIG_MAPPING[fields["model_type"]](**copy.deepcopy(fields))
     stated = ModelConfig(fields | {"architectures": registry.architectures_of(fields)})
-    model_class = registry.own_model_class(stated)
+    model_class = registry.native_model_class(stated)
     ours = model_class.read_config(stated)
     ours.max_model_len = POSITIONS
     return model_class, ours, getattr(theirs, "text_config", theirs)
@@ -72,7 +72,7 @@ def test_a_published_config_gives_transformers_model(name):
         theirs = transformers.AutoModelForCausalLM.from_config(their_config)
     assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()
 
-    layers = [x for x in ours.modules() if isinstance(x, Attention | LatentAttention)]
+    layers = [x for x in ours.modules() if isinstance(x, Attention | MLAAttention)]
     usual_window = getattr(their_config, "sliding_window", None)
     for layer, their_layer in zip(layers, theirs.model.layers, strict=True):
         assert layer.scale == pytest.approx(their_layer.self_attn.scaling)

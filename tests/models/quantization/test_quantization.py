@@ -10,10 +10,10 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from stepgraph.compile.passes import PASSES
-from tests.checkpoints import PACKED, logprob_errors
-from tests.engines import greedy, prompts_of, run, small_llm, tokens_of
+from tests.checkpoints import QUANTIZED_CHECKPOINTS, logprob_errors
+from tests.engines import engine_of, greedy, prompts_of, run, small_llm, tokens_of
 
-NAMES = sorted(path.parent.name for path in PACKED.glob("*/config.json"))
+NAMES = sorted(path.parent.name for path in QUANTIZED_CHECKPOINTS.glob("*/config.json"))
 SMALL = {"max_model_len": 64, "skip_tokenizer_init": True, "max_logprobs": -1}
 LAYER = "model.layers.0.self_attn.k_proj"
 WITH_LOGPROBS = greedy(8, logprobs=3, prompt_logprobs=2)
@@ -21,11 +21,13 @@ WITH_LOGPROBS = greedy(8, logprobs=3, prompt_logprobs=2)
 
 def errors_of(name, **arguments):
     """Of every logprob after a prompt, and after its last token as a step of its own."""
-    expected = load_file(PACKED / name / "expected.safetensors")
-    with small_llm(PACKED / name, max_num_batched_tokens=23, **SMALL | arguments) as llm:
+    expected = load_file(QUANTIZED_CHECKPOINTS / name / "expected.safetensors")
+    with small_llm(
+        QUANTIZED_CHECKPOINTS / name, max_num_batched_tokens=23, **SMALL | arguments
+    ) as llm:
         prompt = {"prompt_token_ids": expected["tokens"]}
         (output,) = run(llm, prompt, greedy(1, logprobs=-1, prompt_logprobs=-1))
-        model = llm._parts.model
+        model = engine_of(llm).model
     assert any(x.dtype in (torch.int32, torch.float8_e4m3fn) for x in model.buffers())
     found = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
     ours = torch.tensor([[entry[token].logprob for token in sorted(entry)] for entry in found])
@@ -55,7 +57,7 @@ def test_on_transformers_own_code():
 
 
 def test_a_scheme_in_a_file_of_its_own(tmp_path):
-    folder = shutil.copytree(PACKED / "gptq-act-order", tmp_path / "model")
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "gptq-act-order", tmp_path / "model")
     fields = json.loads((folder / "config.json").read_text())
     del fields["quantization_config"]
     (folder / "config.json").write_text(json.dumps(fields))
@@ -63,7 +65,7 @@ def test_a_scheme_in_a_file_of_its_own(tmp_path):
 
 
 def test_one_unquantized_part_of_a_merged_layer(tmp_path, caplog):
-    folder = shutil.copytree(PACKED / "ct-fp8-channel", tmp_path / "model")
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "ct-fp8-channel", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     scale = weights.pop(f"{LAYER}.weight_scale").float()
     weights[f"{LAYER}.weight"] = weights[f"{LAYER}.weight"].float() * scale
@@ -73,7 +75,7 @@ def test_one_unquantized_part_of_a_merged_layer(tmp_path, caplog):
 
 
 def weight_bytes(llm):
-    layers = llm._parts.model.layers
+    layers = engine_of(llm).model.layers
     return sum(x.nbytes for x in (*layers.parameters(), *layers.buffers()))
 
 
@@ -122,7 +124,7 @@ def test_a_float8_cache_holds_twice_as_much_and_stays_close(checkpoint, name, mo
             checkpoint(name), compilation_config=mode * (kind == "fp8"), **options
         ) as llm:
             outputs = run(llm, prompts, WITH_LOGPROBS)
-            blocks.append(llm._parts.engine.scheduler.pool.num_blocks)
+            blocks.append(engine_of(llm).core.scheduler.pool.num_blocks)
     assert blocks[1] // 2 == blocks[0]
     assert max(logprob_errors(checkpoint(name), x).median() for x in outputs) < 0.1
 
@@ -130,11 +132,11 @@ def test_a_float8_cache_holds_twice_as_much_and_stays_close(checkpoint, name, mo
 def test_the_checkpoints_own_method_may_be_named():
     prompt, results = {"prompt_token_ids": [5, 6]}, []
     for asked in (None, "awq_marlin"):
-        with small_llm(PACKED / "awq", quantization=asked, **SMALL) as llm:
+        with small_llm(QUANTIZED_CHECKPOINTS / "awq", quantization=asked, **SMALL) as llm:
             results.append(tokens_of(run(llm, prompt, greedy(3))))
     assert results[0] == results[1]
     with pytest.raises(ValueError, match="'fp8', but the checkpoint is quantized with awq"):
-        small_llm(PACKED / "awq", quantization="fp8", **SMALL)
+        small_llm(QUANTIZED_CHECKPOINTS / "awq", quantization="fp8", **SMALL)
 
 
 def int_weights(bits):
@@ -179,7 +181,7 @@ def test_an_unsupported_scheme_is_refused_by_name(tiny, scheme, message):
     ],
 )
 def test_a_broken_layer_is_named(tmp_path, suffix, change, message):
-    folder = shutil.copytree(PACKED / "gptq-act-order", tmp_path / "model")
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "gptq-act-order", tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     weights[f"{LAYER}.{suffix}"] = change(weights[f"{LAYER}.{suffix}"])
     kept = {
@@ -197,7 +199,7 @@ def test_a_broken_layer_is_named(tmp_path, suffix, change, message):
     [("ct-int4-asymmetric", "weight_zero_point"), ("ct-int4-act-order", "weight_g_idx")],
 )
 def test_tensors_that_the_config_promises_must_be_there(tmp_path, name, suffix):
-    folder = shutil.copytree(PACKED / name, tmp_path / "model")
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / name, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     kept = {key: x.clone() for key, x in weights.items() if not key.endswith(suffix)}
     save_file(kept, folder / "model.safetensors")
@@ -233,7 +235,7 @@ def test_each_field_of_transformers_quantization_configs_is_known(name):
 
 
 def test_quantized_tensors_without_their_config_are_never_taken_for_plain_ones(tmp_path):
-    folder = shutil.copytree(PACKED / "fp8-block", tmp_path / "model")
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "fp8-block", tmp_path / "model")
     fields = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(fields | {"quantization_config": None}))
     for asked in (None, "fp8"):

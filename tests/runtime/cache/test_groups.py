@@ -1,11 +1,27 @@
 """Sliding-window layers free the blocks that have left the window."""
 
+import io
+
 import pytest
 
 from stepgraph.models import Attention
 from stepgraph.runtime.cache.groups import assign_groups
+from stepgraph.runtime.limits import Limits
 from tests.checkpoints import logprob_errors
-from tests.engines import greedy, metric, prompts_of, run, small_llm, tokens_of
+from tests.engines import (
+    fill_kv_cache_with_nan,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    small_llm,
+    tokens_of,
+)
+
+
+def managers_for(layers, max_model_len):
+    config = assign_groups(layers, Limits(max_model_len, 1, 64, 16, 9))
+    return [manager.describe() for manager in config.managers]
 
 
 @pytest.mark.parametrize(
@@ -21,21 +37,36 @@ from tests.engines import greedy, metric, prompts_of, run, small_llm, tokens_of
 )
 def test_published_mixes_waste_little_room(sliding, full, windows, tensors):
     layers = [Attention(1, 1, 8, window=x) for x in [512] * sliding + [None] * full]
-    assert assign_groups(layers, 4096) == windows
+    assert managers_for(layers, 4096) == [
+        f"a window of {x}" if x else "all tokens" for x in windows
+    ]
     assert len({x.cache_index for x in layers}) == tensors
     assert len({(x.group, x.cache_index) for x in layers}) == len(layers)
     assert all(windows[x.group] == x.window for x in layers)
-    assert assign_groups(layers, 512) == (0,)
+    assert managers_for(layers, 512) == ["all tokens"]
+
+
+def test_explain_names_the_groups_or_why_there_is_one(checkpoint):
+    def explained(**arguments):
+        with small_llm(checkpoint("gemma2"), **arguments) as llm:
+            llm.explain(text := io.StringIO())
+        return text.getvalue()
+
+    assert "all tokens, a window of" in explained()
+    connector = {
+        "kv_connector": "OffloadingConnector",
+        "kv_connector_extra_config": {"cpu_bytes_to_use": 2**24},
+    }
+    assert "one, of all tokens (a KV connector" in explained(kv_transfer_config=connector)
 
 
 @pytest.mark.parametrize("backend", ["paged", "flex"])
 def test_a_sequence_runs_in_less_than_all_layers_would_need(checkpoint, backend):
     small = {"block_size": 4, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 80}
     with small_llm(checkpoint("gemma3"), attention_backend=backend, **small) as llm:
-        for cache in llm._parts.cache.tensors:
-            cache.fill_(float("nan"))
+        fill_kv_cache_with_nan(llm)
         (output,) = run(llm, prompts_of(200), greedy(30, logprobs=2, prompt_logprobs=1))
-        assert llm._parts.engine.scheduler.pool.num_free == 80
+        assert metric(llm, "kv_cache_usage_perc") == 0
     assert len(output.outputs[0].token_ids) == 30  # three groups of 58 blocks would be 174
     assert logprob_errors(checkpoint("gemma3"), output).max() < 1e-3
 

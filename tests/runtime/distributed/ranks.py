@@ -13,8 +13,18 @@ from pathlib import Path
 import torch
 
 from stepgraph import LoRARequest
-from stepgraph.runtime.weights.updates import weights_of
-from tests.engines import DEVICE, ROOT, greedy, metric, prompts_of, run, sampled, small_llm
+from stepgraph.runtime.weights.updates import updatable_weights
+from tests.engines import (
+    DEVICE,
+    ROOT,
+    engine_of,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    sampled,
+    small_llm,
+)
 
 TENSORS = {"tensor_parallel_size": 2}
 STAGES = {"pipeline_parallel_size": 2}
@@ -24,18 +34,24 @@ _SPLITTING = {*TENSORS, *STAGES, *EXPERTS}
 
 def launch(count, *cases):
     """A case is a folder, and arguments of `LLM` beside those that `check` takes."""
+    printed = torchrun(count, __name__, json.dumps(cases, default=str))
+    assert printed.count("agrees") == count * len(cases)
+
+
+def torchrun(count, module, argument):
+    """What the ranks print, once all have succeeded."""
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(count), "-m", __name__]
+    command += ["--local-addr", "127.0.0.1", "--nproc-per-node", str(count), "-m", module]
     variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
     process = subprocess.run(
-        [*command, json.dumps(cases, default=str)],
+        [*command, argument],
         cwd=ROOT, env=variables, capture_output=True, text=True, timeout=400,
     )  # fmt: skip
     errors = "\n".join(
         line for line in process.stderr.splitlines() if "Loading weights" not in line
     )
     assert process.returncode == 0, errors[-9000:]
-    assert process.stdout.count("agrees") == count * len(cases)
+    return process.stdout
 
 
 def assert_same(outputs, expected, tolerance=1e-3):
@@ -100,7 +116,7 @@ def check(folder, adapters=(), retrained=None, **options):
 
 
 def _bytes(llm):
-    return sum(tensor.nbytes for tensor in weights_of(llm._parts.model))
+    return sum(tensor.nbytes for tensor in updatable_weights(engine_of(llm).model))
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from stepgraph.compile.passes import PASSES
-from tests.checkpoints import PACKED, VARIANTS, reference_model, save_checkpoint
+from tests.checkpoints import QUANTIZED_CHECKPOINTS, VARIANTS, reference_model, save_checkpoint
 from tests.engines import DEVICE
 from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, launch
 
@@ -62,7 +62,7 @@ def test_quantized_weights(part):
         "ct-fp8-block",
         "fp8-deepseek",
     ]
-    launch(2, *((PACKED / name, TENSORS) for name in names[part]))
+    launch(2, *((QUANTIZED_CHECKPOINTS / name, TENSORS) for name in names[part]))
 
 
 @pytest.mark.slow

@@ -38,13 +38,14 @@ class Misbehave(LogitsProcessor):
     def admit(self, slot, params):
         if torch.distributed.get_rank() == 1:
             time.sleep(params.extra_args["sleep"])
+            torch.index_select = params.extra_args.get("index_select", torch.index_select)
 
     def apply(self, scores, rows):
         pass
 
 
 def workers_of(llm):
-    return [psutil.Process(x.process.pid) for x in llm._executor._processes.workers]
+    return [psutil.Process(x.process.pid) for x in llm.executor.processes.workers]
 
 
 def split_llm(folder, split, **options):
@@ -55,7 +56,7 @@ def test_replicas_share_the_work_and_keep_the_order(tiny, llm, retrained):
     with split_llm(tiny, REPLICAS, enable_sleep_mode=True) as replicas:
         assert_same(run(replicas, *job()), run(llm, *job()))
         assert metric(replicas, "generation_tokens") == 90
-        shares = [report[1].value for report in replicas._executor.call("metrics")]
+        shares = [report[1].value for report in replicas.executor.collective_rpc("metrics")]
         assert min(shares) >= 40
 
         assert len(set(map(tuple, tokens_of(run(replicas, prompts_of(5) * 4, sampled()))))) == 4
@@ -131,7 +132,7 @@ def test_replicas_that_share_experts_serve_a_lone_request(checkpoint):
         (signal.SIGKILL, r"rank 1 died \(Killed\)"),
         slow(signal.SIGSTOP, "rank 1 hangs: it has stopped responding"),
         slow(1000, r"^rank 1 hangs at \S*test_workers.py:\d+ \(distributed_timeout_seconds=2\)"),
-        slow("no time", "rank 1 failed: TypeError"),
+        slow(None, "rank 1 failed: TypeError"),
     ],
     ids=["killed", "frozen", "stuck", "raises"],
 )
@@ -140,20 +141,33 @@ def test_a_fault_becomes_an_error_that_names_the_rank(tiny, monkeypatch, fault, 
     with split_llm(tiny, TENSORS, logits_processors=[Misbehave], enforce_eager=True) as llm:
         workers, is_signal = workers_of(llm), isinstance(fault, signal.Signals)
         run(llm, prompts_of(3), greedy(2))
-        llm._executor._processes._timeout = 2  # a busy machine may need longer to start
+        llm.executor.processes.timeout_seconds = 2  # a busy machine may need longer to start
         if is_signal:
             threading.Timer(0.1, workers[1].send_signal, [fault]).start()
+        # None breaks a function that the engine itself calls.
+        misbehave = {"sleep": fault} if fault else {"sleep": 0, "index_select": None}
         started = time.monotonic()
         with pytest.raises(RuntimeError, match=message):
             run(
                 llm,
                 prompts_of(*[5] * 200),
-                greedy(200, extra_args={} if is_signal else {"sleep": fault}),
+                greedy(200, extra_args={} if is_signal else misbehave),
             )
         assert time.monotonic() - started < 8
         assert not any(worker.is_running() for worker in workers)
         with pytest.raises(RuntimeError, match="the workers have been stopped"):
             run(llm, prompts_of(3), greedy())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [TENSORS, STAGES], ids=["tensors", "stages"])
+def test_a_processor_that_raises_on_one_rank_ends_its_request_on_all(tiny, llm, split):
+    prompts, params = prompts_of(5, 9), [greedy(extra_args={"sleep": "no time"}), greedy()]
+    with split_llm(tiny, split, logits_processors=[Misbehave]) as ranks:
+        failed, other = (x.outputs[0] for x in run(ranks, prompts, params))
+    assert (failed.finish_reason, failed.token_ids) == ("error", [])
+    assert "Misbehave.admit raised TypeError" in failed.stop_reason
+    assert [other.token_ids] == tokens_of(run(llm, prompts[1], greedy()))
 
 
 @pytest.mark.slow

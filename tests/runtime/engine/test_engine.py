@@ -16,7 +16,19 @@ import torch
 
 from stepgraph import SamplingParams
 from tests.checkpoints import EOS, logprob_errors
-from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import (
+    complete,
+    engine_of,
+    fill_kv_cache_with_nan,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    run_ahead,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 
 PROMPTS = prompts_of(5, 90, 16, 41, 1, 130, 17, 64, 33, 8)
 SEEDED = [sampled(10 + 3 * index, seed=index) for index in range(len(PROMPTS))]
@@ -46,7 +58,7 @@ def test_a_batch_equals_its_requests_run_alone(tiny, alone, arguments):
 @pytest.mark.parametrize("depth", [1, 3])
 def test_preemption_changes_nothing_however_far_ahead_the_host_runs(tiny, alone, depth):
     with small_llm(tiny, block_size=4, num_gpu_blocks_override=42) as llm:
-        llm._parts.engine.depth = depth
+        run_ahead(llm, depth)
         assert tokens_of(run(llm, PROMPTS, SEEDED)) == alone
         assert metric(llm, "num_preemptions") > 0
         assert metric(llm, "kv_cache_usage_perc") == 0
@@ -117,9 +129,10 @@ def test_eos_ends_a_request_unless_it_is_ignored(tiny, llm, tmp_path):
 def test_padding_and_unused_cache_may_hold_nan(tiny, alone):
     sizes = {"mode": 0, "cudagraph_capture_sizes": [4, 64]}
     with small_llm(tiny, compilation_config=sizes) as llm:
-        buffers = llm._parts.engine.runner.buffers
-        for tensor in (*llm._parts.cache.tensors, buffers.hidden, buffers.logits):
-            tensor.fill_(torch.nan)
+        buffers = engine_of(llm).core.runner.buffers
+        buffers.hidden.fill_(torch.nan)
+        buffers.logits.fill_(torch.nan)
+        fill_kv_cache_with_nan(llm)
         assert tokens_of(run(llm, PROMPTS[:3], SEEDED[:3])) == alone[:3]
 
 
@@ -127,16 +140,16 @@ def test_nan_logits_fail_only_their_request(checkpoint):
     with small_llm(checkpoint("llama")) as llm:
         expected = complete(llm, PROMPTS[0], greedy(4))
         poison = next(x for x in range(2, 99) if x not in expected.token_ids)
-        llm._parts.model.embed_tokens.weight[poison] = torch.nan
+        engine_of(llm).model.embed_tokens.weight[poison] = torch.nan
         bad, good = run(llm, [{"prompt_token_ids": [poison]}, PROMPTS[0]], greedy(4))
     assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
     assert "NaN" in bad.outputs[0].stop_reason
     assert good.outputs[0] == expected
 
 
-@pytest.mark.parametrize("method", ["record", "schedule", "release"])
+@pytest.mark.parametrize("method", ["append_tokens", "schedule", "release"])
 def test_ctrl_c_leaves_the_engine_usable_with_all_blocks_free(llm, alone, monkeypatch, method):
-    scheduler, calls = llm._parts.engine.scheduler, itertools.count()
+    scheduler, calls = engine_of(llm).core.scheduler, itertools.count()
     original = getattr(scheduler, method)
 
     def interrupted(*arguments):
@@ -164,7 +177,7 @@ def interrupt_once(monkeypatch, owner, method):
 
 @pytest.mark.parametrize("second", ["while recovering", "while aborting"])
 def test_a_second_ctrl_c_does_no_harm_either(llm, alone, monkeypatch, second):
-    engine = llm._parts.engine
+    engine = engine_of(llm).core
     if second == "while recovering":
         interrupt_once(monkeypatch, engine.scheduler, "schedule")
         interrupt_once(monkeypatch, engine.runner, "abandon_step")
@@ -221,7 +234,10 @@ def test_the_callers_grad_mode_does_not_matter(tiny, alone, scope):
 def test_tensors_are_freed_while_outputs_live_on(tiny, how):
     llm = small_llm(tiny, compilation_config=3)
     outputs = run(llm, PROMPTS[:2], greedy(logprobs=1))
-    held = [weakref.ref(x) for x in (llm._parts.cache.tensors[0], llm._parts.model.lm_head.weight)]
+    held = [
+        weakref.ref(x)
+        for x in (engine_of(llm).cache.tensors[0], engine_of(llm).model.lm_head.weight)
+    ]
     gc.disable()
     try:
         if how == "close":
@@ -267,8 +283,8 @@ def test_closing_from_another_thread_ends_every_call_with_an_error(tiny, backend
 
 def test_a_signal_handler_may_close_the_engine_within_a_step(tiny, monkeypatch):
     llm = small_llm(tiny)
-    scheduler = llm._parts.engine.scheduler
-    monkeypatch.setattr(scheduler, "record", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    scheduler = engine_of(llm).core.scheduler
+    monkeypatch.setattr(scheduler, "append_tokens", lambda *_: signal.raise_signal(signal.SIGUSR1))
     usual = signal.signal(signal.SIGUSR1, lambda *_: llm.close())
     try:
         with pytest.raises(RuntimeError, match="this LLM is closed"):

@@ -17,11 +17,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from stepgraph import SamplingParams
-from stepgraph.runtime.cache.block_tables import BlockTables
+from stepgraph.runtime.cache.coordinator import KVCacheCoordinator
 from stepgraph.runtime.long_rope.factors import LongRopeScheduler
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from tests.checkpoints import EOS, VOCAB_SIZE, save_checkpoint, tokenizer
-from tests.engines import metric, run, small_llm
+from tests.engines import metric, run, run_ahead, small_llm
 from tests.runtime.long_rope.test_long_rope import LONG_ROPE, SMALL
 from tests.runtime.sampling.reference import processed_logprobs
 
@@ -153,7 +153,7 @@ def check_case(case, reference, seen):
         else:
             drafts |= {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
     with small_llm(reference.folder, speculative_config=drafts, **case.arguments) as llm:
-        llm._parts.engine.depth = case.steps_in_flight  # on a CPU the host never runs ahead
+        run_ahead(llm, case.steps_in_flight)  # on a CPU the host never runs ahead
         for call in case.calls:
             prompts, params, priorities = zip(*call, strict=True)
             requests = [{"prompt_token_ids": prompt} for prompt in prompts]
@@ -268,19 +268,21 @@ def test_random_engines_answer_as_transformers_would(references, families, count
 
 
 def free_window_blocks_early(monkeypatch):
-    slide = BlockTables.slide
+    commit = KVCacheCoordinator.commit
     monkeypatch.setattr(
-        BlockTables, "slide", lambda self, sequence, position: slide(self, sequence, position + 4)
+        KVCacheCoordinator,
+        "commit",
+        lambda self, sequence, position: commit(self, sequence, position + 4),
     )
 
 
 def share_blocks_between_rope_factors(monkeypatch):
-    hashes = BlockTables._hashes
+    hashes = KVCacheCoordinator._hashes
 
     def ignoring_factors(self, sequence, tokens):
         return hashes(self, dataclasses.replace(sequence, long_rope=False), tokens)
 
-    monkeypatch.setattr(BlockTables, "_hashes", ignoring_factors)
+    monkeypatch.setattr(KVCacheCoordinator, "_hashes", ignoring_factors)
 
 
 def keep_short_factors_for_good(monkeypatch):

@@ -13,7 +13,18 @@ from stepgraph import KVTransferConfig, eager, register_model
 from stepgraph.models import registry
 from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import logprob_errors
-from tests.engines import greedy, metric, prompts_of, run, run_python, sampled, small_llm, tokens_of
+from tests.engines import (
+    fill_kv_cache_with_nan,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    run_ahead,
+    run_python,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.weights.test_updates import with_config
 
@@ -43,8 +54,7 @@ def slow(*values):
 def clear_kv_cache(llm):
     """So that whatever is found must have been loaded."""
     llm.reset_prefix_cache()
-    for tensor in llm._parts.cache.tensors:
-        tensor.fill_(torch.nan)
+    fill_kv_cache_with_nan(llm)
 
 
 def next_turn(outputs):
@@ -75,7 +85,7 @@ def test_loads_follow_preemptions(tiny, llm, transfer):
     job = prompts_of(60, 44, 46, 30), sampled(24, seed=1, logprobs=1)
     expected = tokens_of(run(llm, *job))
     with small_llm(tiny, kv_transfer_config=transfer, num_gpu_blocks_override=12) as small:
-        small._parts.engine.depth = 3
+        run_ahead(small)
         for _ in range(2):
             outputs = run(small, *job)
             assert tokens_of(outputs) == expected

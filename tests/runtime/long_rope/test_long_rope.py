@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.checkpoints import logprob_errors, reference_logits, reference_model, save_checkpoint
-from tests.engines import greedy, metric, prompts_of, run, small_llm, tokens_of
+from tests.engines import greedy, metric, prompts_of, run, run_ahead, small_llm, tokens_of
 
 SHORT_CONTEXT = 64
 SMALL = {"intermediate_size": 96, "num_key_value_heads": 2, "pad_token_id": None}
@@ -73,7 +73,7 @@ def test_crossing_while_the_host_runs_ahead(phi3, arguments):
     if drafts := arguments.get("speculative_config"):
         arguments = {"speculative_config": drafts | {"model": phi3}}
     with small_llm(phi3, **arguments) as llm:
-        llm._parts.engine.depth = 3
+        run_ahead(llm)
         outputs = run(llm, PROMPTS[:4], greedy(10, logprobs=1, prompt_logprobs=0, n=2))
     for output in outputs:
         assert_as_transformers(phi3, output)

@@ -9,8 +9,9 @@ from tqdm import tqdm
 
 from stepgraph import LoRARequest, compilation_counter
 from stepgraph.runtime.lora.files import Adapter
-from tests.checkpoints import PACKED
-from tests.engines import DEVICE, greedy, metric, prompts_of, run, small_llm, tokens_of
+from stepgraph.runtime.lora.slots import LoRAManager
+from tests.checkpoints import QUANTIZED_CHECKPOINTS
+from tests.engines import DEVICE, engine_of, greedy, metric, prompts_of, run, small_llm, tokens_of
 from tests.runtime.lora.adapters import BLOCKS, KINDS, error_against_peft, save_adapter
 from tests.runtime.speculation.drafters import acceptance, speculating
 
@@ -84,7 +85,7 @@ def test_over_a_quantized_base_it_matches_peft_over_the_same_values(tiny, adapte
 
 
 def test_over_four_bits_an_adapter_applies_to_its_own_requests_alone(tmp_path):
-    base = PACKED / "awq"
+    base = QUANTIZED_CHECKPOINTS / "awq"
     size = json.loads((base / "config.json").read_text())["hidden_size"]
     layer = "base_model.model.model.layers.0.mlp.down_proj"
     inner = load_file(base / "model.safetensors")[f"{layer[17:]}.qweight"].shape[0]
@@ -109,7 +110,7 @@ def test_requests_for_a_loaded_adapter_pass_those_that_wait_for_a_slot(engine, a
 
 
 def test_the_least_recently_used_slot_is_overwritten(engine, adapters, monkeypatch):
-    (slots,) = [x for x in engine._parts.engine.features if hasattr(x, "_loaded")]
+    (slots,) = [x for x in engine_of(engine).core.features if isinstance(x, LoRAManager)]
     for name in ("blocks", "sparse"):
         run(engine, prompts_of(3), greedy(1), lora_request=adapters[name])
     loads, load = [], slots._load

@@ -10,7 +10,7 @@ import torch
 from stepgraph.models.families.vision_language import Idefics3, Llava
 from tests.checkpoints import BOS, EOS, VOCAB_SIZE, randomized, tokenizer
 
-RATE = 16000
+SAMPLE_RATE = 16000
 START = 5
 _TEXT = {
     "vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3,
@@ -102,7 +102,7 @@ def rewrite(path, **fields):
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
 
 
-def sound(seconds, seed=0, rate=RATE):
+def sound(seconds, seed=0, rate=SAMPLE_RATE):
     """A few tones that swell and fade, all far below any rate's limit."""
     tones = np.random.default_rng(seed).uniform([100, 1], [3000, 6], (5, 2))
     time = np.arange(int(seconds * rate)) / rate
@@ -132,7 +132,7 @@ def reference(folder):
 @torch.no_grad()
 def audio_logprob_error(folder, samples, output):
     model, extractor = reference(folder)
-    features = extractor(samples, sampling_rate=RATE, return_tensors="pt").input_features
+    features = extractor(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
     return _error(output, lambda ids: model(features, decoder_input_ids=ids).logits)
 
 

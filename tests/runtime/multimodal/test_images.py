@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from stepgraph import LLM, SamplingParams, compilation_counter
 from stepgraph.runtime.multimodal.image_reader import ImageReader
-from tests.engines import DEVICE, greedy, metric, run, sampled, small_llm, tokens_of
+from tests.engines import DEVICE, engine_of, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
 from tests.runtime.multimodal.checkpoints import image_logprob_error, picture, rewrite, save_vision
 
@@ -33,9 +33,9 @@ def data_url(image):
 
 
 def record_encoder_calls(llm, monkeypatch):
-    calls, encode_image = [], llm._parts.model.encode_image
+    calls, encode_image = [], engine_of(llm).model.encode_image
     monkeypatch.setattr(
-        llm._parts.model, "encode_image", lambda inputs: calls.append(1) or encode_image(inputs)
+        engine_of(llm).model, "encode_image", lambda inputs: calls.append(1) or encode_image(inputs)
     )
     return calls
 
@@ -86,7 +86,7 @@ def test_the_prefix_cache_is_keyed_by_image_content(shared, vision_checkpoint):
         run(shared, image_prompt(*x, before="On market days " * 5), WITH_LOGPROBS)[0] for x in cases
     ]
     ids = np.array(outputs[0].prompt_token_ids)
-    starts = (ids == shared._parts.model.image_token).nonzero()[0][[36, 0]]
+    starts = (ids == engine_of(shared).model.image_token_id).nonzero()[0][[36, 0]]
     assert starts[1] >= 16
     expected = [0, *(x // 16 * 16 for x in (len(ids) - 1, *starts))]
     assert [x.num_cached_tokens for x in outputs] == expected

@@ -12,9 +12,20 @@ from safetensors.torch import load_file
 from stepgraph import LLM, SamplingParams, StructuredOutputsParams, compilation_counter
 from stepgraph.compile.garbage_collection import gc_disabled
 from tests.checkpoints import VOCAB_SIZE
-from tests.engines import greedy, metric, run, sampled, small_llm, tokens_of
+from tests.engines import (
+    engine_of,
+    finish_requests,
+    graphs_of,
+    greedy,
+    metric,
+    prepare_requests,
+    run,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 from tests.runtime.multimodal.checkpoints import (
-    RATE,
+    SAMPLE_RATE,
     START,
     audio_logprob_error,
     reference,
@@ -44,7 +55,7 @@ def shared(whisper):
 def encoded(shared, monkeypatch):
     """The number of clips in each run of the encoder."""
     shared.reset_prefix_cache()
-    counts, encoder = [], shared._parts.model.encoder
+    counts, encoder = [], engine_of(shared).model.encoder
     embed = encoder.embed
     monkeypatch.setattr(encoder, "embed", lambda x: counts.append(len(x)) or embed(x))
     return counts
@@ -54,12 +65,14 @@ def encoded(shared, monkeypatch):
 def test_it_matches_transformers_through_chunks_and_preemption(whisper, mode):
     clips = [sound(seconds, seed) for seed, seconds in enumerate((2, 0.01, 1.3, 2, 0.7))]
     texts = [[START, *range(10, 10 + count)] for count in (0, 3, 45, 15, 1)]
-    prompts = [audio_prompt((clip, RATE), ids) for clip, ids in zip(clips, texts, strict=True)]
+    prompts = [
+        audio_prompt((clip, SAMPLE_RATE), ids) for clip, ids in zip(clips, texts, strict=True)
+    ]
     params = [sampled(45, seed=index, logprobs=3, n=1 + index % 2) for index in range(5)]
     with speech_llm(whisper, compilation_config=mode, num_gpu_blocks_override=27) as llm:
         outputs = run(llm, prompts, params)
         assert metric(llm, "num_preemptions")
-        assert llm._parts.engine.scheduler.pool.num_free == 27
+        assert metric(llm, "kv_cache_usage_perc") == 0
     for clip, output in zip(clips, outputs, strict=True):
         assert audio_logprob_error(whisper, clip, output) < 2e-3
     assert audio_logprob_error(whisper, clips[3], outputs[0]) > 0.02
@@ -73,8 +86,8 @@ def test_fused_kernels_in_half_precision_stay_close(whisper, options):
         outputs = run(llm, [audio_prompt(clip) for clip in clips], WITH_LOGPROBS)
         with compilation_counter.expect(num_graphs_seen=0):
             run(llm, audio_prompt(clips[0][:99]), WITH_LOGPROBS)
-        graphs = llm._parts.engine.runner.graphs.recordings
-        assert any(key.decode and key.level is not None for key in graphs)
+        graphs = graphs_of(llm)
+        assert any(key.decode and key.sampler_level is not None for key in graphs)
     errors = [audio_logprob_error(whisper, *pair) for pair in zip(clips, outputs, strict=True)]
     assert max(errors) < (0.8 if options else 0.05)
 
@@ -95,15 +108,15 @@ def test_a_prefix_is_reused_only_with_the_same_audio(shared, whisper):
 
 def test_a_finished_request_frees_its_audio_at_once(shared):
     with gc_disabled():
-        requests = shared._requests(audio_prompt(sound(1)), greedy(3))
+        requests = prepare_requests(shared, audio_prompt(sound(1)), greedy(3))
         audio = weakref.ref(requests[0].media)
-        shared._complete(requests, False)
+        finish_requests(shared, requests)
         del requests
         assert audio() is None
 
 
 def test_every_form_of_prompt(shared):
-    data, ids = {"audio": (sound(1), RATE)}, shared.get_tokenizer().encode("The tide")[1:]
+    data, ids = {"audio": (sound(1), SAMPLE_RATE)}, shared.get_tokenizer().encode("The tide")[1:]
     source = {"prompt": "", "multi_modal_data": data}
     forms = [
         {"prompt": "The tide", "multi_modal_data": data},
@@ -125,11 +138,12 @@ def test_rates_channels_types_and_files_are_converted(shared, tmp_path):
     stereo = np.stack([1.2 * fast, 0.8 * fast], 1)
     soundfile.write(tmp_path / "a b.flac", stereo, 44100, "PCM_24")
     forms = [
-        (stereo, 44100), (torch.from_numpy(stereo.T), 44100.0), [clip.tolist(), RATE],
-        ((clip * 32768).astype(np.int16), RATE), clip.astype(np.float64), tmp_path / "a b.flac",
+        (stereo, 44100), (torch.from_numpy(stereo.T), 44100.0), [clip.tolist(), SAMPLE_RATE],
+        ((clip * 32768).astype(np.int16), SAMPLE_RATE), clip.astype(np.float64),
+        tmp_path / "a b.flac",
         (tmp_path / "a b.flac").read_bytes(), (tmp_path / "a b.flac").as_uri(),
     ]  # fmt: skip
-    for request in shared._requests([audio_prompt(form) for form in forms], WITH_LOGPROBS):
+    for request in prepare_requests(shared, [audio_prompt(form) for form in forms], WITH_LOGPROBS):
         assert np.abs(request.media - clip)[50:-50].max() < 1e-3
 
 
@@ -214,7 +228,7 @@ def with_generation_config(folder, destination, fields):
 def transcribed(folder, clip, length, **options):
     """The first tokens of transformers' sequence, from its start token on."""
     model, extractor = reference(folder)
-    features = extractor(clip, sampling_rate=RATE, return_tensors="pt").input_features
+    features = extractor(clip, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
     result = model.generate(
         features, max_new_tokens=length, return_dict_in_generate=True, **options
     )
@@ -301,8 +315,10 @@ def test_real_weights_match_transformers():
     prompt = {"prompt": text, "multi_modal_data": {"audio": path}}
     params = SamplingParams(temperature=0, max_tokens=20, logprobs=3)
     with LLM(name, dtype="float32", enforce_eager=True, max_num_seqs=2) as llm:
-        (output,), (request,) = run(llm, prompt, params), llm._requests(prompt, params)
-        tone = 0.3 * np.sin(2 * np.pi * 440 * np.arange(3 * RATE) / RATE, dtype=np.float32)
+        (output,), (request,) = run(llm, prompt, params), prepare_requests(llm, prompt, params)
+        tone = 0.3 * np.sin(
+            2 * np.pi * 440 * np.arange(3 * SAMPLE_RATE) / SAMPLE_RATE, dtype=np.float32
+        )
         data = {"multi_modal_data": {"audio": tone}}
         prompted, bare = run(llm, [data | {"prompt": text}, data], params)
     assert prompted.outputs[0].text == " You"
@@ -311,5 +327,7 @@ def test_real_weights_match_transformers():
     assert output.outputs[0].text.endswith(" nice today.")
     assert audio_logprob_error(name, request.media, output) < 2e-3
     model, extractor = reference(name)
-    features = extractor(request.media, sampling_rate=RATE, return_tensors="pt").input_features
+    features = extractor(
+        request.media, sampling_rate=SAMPLE_RATE, return_tensors="pt"
+    ).input_features
     assert model.generate(features, language="en")[0].tolist() == output.outputs[0].token_ids[:-1]

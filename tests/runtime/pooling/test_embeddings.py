@@ -11,7 +11,7 @@ from stepgraph import LLM, PoolingParams, compilation_counter
 from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.models.loading.pooling_config import MODES
 from tests.checkpoints import TEXT, reference_model
-from tests.engines import metric, prompts_of, small_llm
+from tests.engines import engine_of, metric, prompts_of, small_llm
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
 from tests.runtime.multimodal.checkpoints import rewrite, save_embedder
 
@@ -82,9 +82,11 @@ def test_graphs_of_fused_kernels_in_sixteen_bits_stay_close(saved, family):
 
 
 def test_steps_hold_no_padding(shared, saved, monkeypatch):
-    runner, steps = shared._parts.engine.runner, []
-    launch = runner.launch
-    monkeypatch.setattr(runner, "launch", lambda *x: steps.append(x[0].num_tokens) or launch(*x))
+    runner, steps = engine_of(shared).core.runner, []
+    prepare = runner.prepare
+    monkeypatch.setattr(
+        runner, "prepare", lambda step, split: steps.append(step.num_tokens) or prepare(step, split)
+    )
     outputs = shared.embed(TEXTS, truncate_prompt_tokens=-1, use_tqdm=False)
     assert sum(steps) == sum(len(x.prompt_token_ids) for x in outputs) and len(steps) <= 4
     assert_close([x.outputs.data for x in outputs], expected(saved("bert")))
@@ -101,14 +103,14 @@ def test_a_call_leaves_no_garbage_for_each_text(shared):
 
 def test_an_interrupted_step_loses_no_vector(shared, saved, monkeypatch):
     """Nothing decodes, so nothing is preempted: only a restart takes a running prompt's slot."""
-    engine, whole = shared._parts.engine, shared._executor.next_output
+    engine, whole = engine_of(shared), shared.executor.next_output
 
     def restarting(finished):
-        with engine.exclusive():
-            engine._recover()
+        with engine.driver.exclusive():
+            engine.core.recover()
         return whole(finished)
 
-    monkeypatch.setattr(shared._executor, "next_output", restarting)
+    monkeypatch.setattr(shared.executor, "next_output", restarting)
     assert_close(vectors(shared), expected(saved("bert")))
 
 

@@ -29,7 +29,7 @@ def allowed_tokens(matcher):
 
 def accepts(grammar, text):
     matcher = grammar.matcher()
-    tokens = compiler().vocabulary.spell(text.encode())
+    tokens = compiler().vocabulary.tokenize_bytes(text.encode())
     return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
 
@@ -40,7 +40,7 @@ def _weights():
     weights = np.ones(vocabulary.mask_words * 32)
     for characters, weight in {'"': 100, ",]}": 8, " \t\r\n": 0.1, "\\": 30}.items():
         for character in characters:
-            weights[vocabulary.spell(character.encode())] = weight
+            weights[vocabulary.tokenize_bytes(character.encode())] = weight
     weights[EOS] = 10
     return weights
 

@@ -96,7 +96,7 @@ def test_tokens_by_name_and_by_id():
     assert allowed_tokens(matcher).nonzero()[0].tolist() == [start]
     assert matcher.consume_tokens([start, letter])
     assert not allowed_tokens(matcher)[EOS]
-    assert matcher.consume_tokens([end, *compiler().vocabulary.spell(b"no")])
+    assert matcher.consume_tokens([end, *compiler().vocabulary.tokenize_bytes(b"no")])
     assert matcher.is_accepting()
 
 
@@ -141,7 +141,7 @@ def assert_same_language(matcher, pattern, text, length):
     allowed = allowed_tokens(matcher) if matcher else None
     assert bool(matcher and allowed[EOS]) == bool(pattern.fullmatch(text)), text
     for letter in "abc" if length else "":
-        (token,) = compiler().vocabulary.spell(letter.encode())
+        (token,) = compiler().vocabulary.tokenize_bytes(letter.encode())
         following = None
         if matcher and allowed[token]:
             following = matcher.deep_copy()

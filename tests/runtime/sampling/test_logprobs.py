@@ -18,7 +18,7 @@ from tests.checkpoints import (
     save_checkpoint,
     tokenizer,
 )
-from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm
+from tests.engines import complete, greedy, metric, prompts_of, run, run_ahead, sampled, small_llm
 
 
 def test_each_request_gets_its_own_number_of_logprobs(llm, tiny):
@@ -192,7 +192,7 @@ def test_max_tokens_0_scores_the_full_context_and_the_token_after_it(tmp_path, a
     prompts = prompts_of(65, 64, 1, 2, 17, 65)
     scoring = greedy(0, prompt_logprobs=2, logprobs=1, n=2, repetition_penalty=1.2)
     with small_llm(folder, max_model_len=64, **arguments) as llm:
-        llm._parts.engine.depth = 3
+        run_ahead(llm)
         *outputs, beside = run(llm, prompts + prompts_of(9), [scoring] * 6 + [greedy(logprobs=0)])
         assert metric(llm, "generation_tokens") == 12
         assert metric(llm, "kv_cache_usage_perc") == 0
@@ -219,7 +219,7 @@ def test_preemption_disturbs_no_seeded_penalized_scored_request(llm, tiny):
     with small_llm(
         tiny, block_size=4, num_gpu_blocks_override=36, max_num_batched_tokens=8
     ) as tight:
-        tight._parts.engine.depth = 3
+        run_ahead(tight)
         outputs = run(tight, prompts, params)
         assert metric(tight, "num_preemptions") > 0
     for output, undisturbed in zip(outputs, run(llm, prompts, params), strict=True):

@@ -7,7 +7,18 @@ import torch
 
 from stepgraph import LogitsProcessor, NoRepeatNGram, SamplingParams
 from tests.checkpoints import EOS, VOCAB_SIZE, reference_logits, tokenizer
-from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import (
+    complete,
+    engine_of,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    run_ahead,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 from tests.runtime.sampling.reference import processed_logprobs
 from tests.statistics import assert_drawn_from
 
@@ -89,7 +100,7 @@ def test_a_penalized_request_joins_while_steps_are_in_flight(tiny):
     params = sampled(20, seed=2, repetition_penalty=1.5, frequency_penalty=1, top_k=4)
     with small_llm(tiny) as llm:
         alone = complete(llm, "The ferry", params)
-        llm._parts.engine.depth = 3
+        run_ahead(llm)
         stream = llm.stream("The tide", sampled(60, seed=1))
         early = next(stream)
         assert complete(llm, "The ferry", params) == alone
@@ -110,9 +121,9 @@ def test_completions_are_independent_and_seeded_ones_repeat(llm):
 def test_completions_share_their_prompts_blocks(tiny, caching):
     with small_llm(tiny, num_gpu_blocks_override=12, enable_prefix_caching=caching) as llm:
         stream = llm.generate_unordered([(prompts_of(97)[0], sampled(8, n=4))])
-        schedule = llm._parts.engine.scheduler.schedule
+        schedule = engine_of(llm).core.scheduler.schedule
         steps = []
-        llm._parts.engine.scheduler.schedule = lambda: steps.append(schedule()) or steps[-1]
+        engine_of(llm).core.scheduler.schedule = lambda: steps.append(schedule()) or steps[-1]
         assert len(list(stream)) == 1
         assert sum(step.num_tokens for step in steps if step) == 96 + 4 * 8
         assert metric(llm, "num_preemptions") == 0

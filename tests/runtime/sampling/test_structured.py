@@ -13,7 +13,7 @@ import transformers
 
 from stepgraph import SamplingParams, StructuredOutputsParams
 from tests.checkpoints import BOS, EOS, TEXT, VOCAB_SIZE, tokenizer
-from tests.engines import complete, metric, run, sampled, small_llm
+from tests.engines import complete, metric, run, run_ahead, sampled, small_llm
 
 SCHEMA = {
     "type": "object",
@@ -206,7 +206,7 @@ def test_mixed_with_unconstrained_requests_through_preemption(llm, tiny):
     params[1:1] = [sampled(50, seed=7), sampled(9, seed=8, top_k=5)]
     alone = [complete(llm, "Notice:", x) for x in params]
     with small_llm(tiny, block_size=4, num_gpu_blocks_override=26, max_num_seqs=4) as tight:
-        tight._parts.engine.depth = 3
+        run_ahead(tight)
         assert [x.outputs[0] for x in run(tight, ["Notice:"] * 6, params)] == alone
         assert metric(tight, "num_preemptions") > 0
 

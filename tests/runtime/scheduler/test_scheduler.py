@@ -9,6 +9,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from stepgraph import SamplingParams
 from stepgraph.outputs import RequestMetrics
+from stepgraph.runtime.cache.config import KVCacheConfig
+from stepgraph.runtime.cache.managers import FullAttentionManager, SlidingWindowManager
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
@@ -29,16 +31,22 @@ class Scheduling(RuleBasedStateMachine):
         chunked=st.booleans(), windows=st.sampled_from(WINDOWS), query_len=st.sampled_from([1, 4])
     )
     def start(self, chunked, windows, query_len):
-        self.limits = Limits(
-            40, 4, 8 if chunked else 40, BLOCK_SIZE, 2, chunked, windows, query_len
-        )
-        self.num_blocks = self.limits.peak_blocks(40) + 2
+        self.limits = Limits(40, 4, 8 if chunked else 40, BLOCK_SIZE, 2, chunked, query_len)
+        self.windows = windows
+        managers = [
+            SlidingWindowManager(group, self.limits, window)
+            if window
+            else FullAttentionManager(group, self.limits)
+            for group, window in enumerate(windows)
+        ]
+        cache_config = KVCacheConfig(self.limits, tuple(managers))
+        self.num_blocks = cache_config.peak_blocks(40) + 2
         draft_policy = (
-            DraftLengthPolicy(query_len, [0] * self.limits.max_drafting_rows)
+            DraftLengthPolicy(query_len, [0] * self.limits.max_verify_rows)
             if query_len > 1
             else None
         )
-        self.scheduler = Scheduler(self.limits, self.num_blocks, draft_policy=draft_policy)
+        self.scheduler = Scheduler(cache_config, self.num_blocks, draft_policy=draft_policy)
         self.cells, self.tables, self.histories = {}, {}, {}
         self.in_flight, self.unfinished, self.arrivals = collections.deque(), [], 0
 
@@ -50,7 +58,7 @@ class Scheduling(RuleBasedStateMachine):
     def submit(self, prompt, outputs, priority):
         self.arrivals += 1
         tokens, order = np.array(prompt, np.int32), (priority, self.arrivals)
-        request = Request("", None, tokens, SamplingParams(), priority, b"", RequestMetrics(0))
+        request = Request("", None, tokens, priority, RequestMetrics(0), SamplingParams(), salt=b"")
         self.unfinished.append(Sequence(request, 0, tokens, len(prompt) + outputs, order))
         self.scheduler.add(self.unfinished[-1])
 
@@ -68,13 +76,15 @@ class Scheduling(RuleBasedStateMachine):
     def process_outputs(self):
         step, sampled = self.in_flight.popleft()
         num_sampled = np.array(list(map(len, sampled)))
-        self.scheduler.land(step, num_sampled, step.query_lens - 1)
+        self.scheduler.rollback_rejected_drafts(step, num_sampled, step.query_lens - 1)
         for position in range(step.decode_query_len):
-            rows = step.is_sampling & self.scheduler.still_running(step) & (num_sampled > position)
+            rows = (
+                step.is_sampling & self.scheduler.active_row_mask(step) & (num_sampled > position)
+            )
             tokens = [sampled[row][position] for row in rows.nonzero()[0]]
-            self.scheduler.record(step.slots[rows], np.array(tokens))
+            self.scheduler.append_tokens(step.slots[rows], np.array(tokens))
             for sequence in [self.scheduler.running[slot] for slot in step.slots[rows]]:
-                tokens = self.scheduler.tokens_of(sequence).tolist()
+                tokens = self.scheduler.get_token_ids(sequence).tolist()
                 assert tokens[-1] == next_token(tokens[:-1])
                 if len(tokens) == sequence.max_length:
                     self.finish(sequence)
@@ -147,7 +157,7 @@ class Scheduling(RuleBasedStateMachine):
     def cells_of(self, slot, start, end, read):
         """The cells that these tokens write, or with `read` those that they attend to."""
         table, history, cells = self.tables[slot], self.histories[slot], {}
-        for group, window in enumerate(self.limits.windows):
+        for group, window in enumerate(self.windows):
             first = max(0, start + 1 - window) if window else 0
             for x in range(first if read else start, end):
                 block = table[group * self.limits.max_blocks + x // BLOCK_SIZE]

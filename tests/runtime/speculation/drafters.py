@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 from stepgraph import Proposer
-from stepgraph.graphs.capture import Recording
+from stepgraph.graphs.capture import CapturedGraph
 from stepgraph.graphs.keys import default_capture_sizes
 from tests.checkpoints import VARIANTS, VOCAB_SIZE, reference_model, save_checkpoint
-from tests.engines import DEVICE, small_llm
+from tests.engines import DEVICE, engine_of, run_ahead, small_llm
 
 HIDDEN_SIZE, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, EPS, THETA = 64, 4, 2, 32, 1e-5, 500.0
 _HEAD_CONFIG = {
@@ -33,16 +33,18 @@ _HEAD_CONFIG = {
 def speculating(folder, drafting, depth=3, **arguments):
     """It drafts whatever that costs. On a CPU it runs ahead and pads its steps, as on a GPU."""
     llm = small_llm(folder, speculative_config={"back_off": False} | drafting, **arguments)
-    llm._parts.engine.depth = depth
+    run_ahead(llm, depth)
     if DEVICE == "cpu":
-        graphs = llm._parts.engine.runner.graphs
-        graphs.policy.sizes = default_capture_sizes(llm._parts.plan.limits.max_num_batched_tokens)
+        graphs = engine_of(llm).core.runner.graphs
+        graphs.policy.sizes = default_capture_sizes(
+            engine_of(llm).plan.limits.max_num_batched_tokens
+        )
 
         def capture(key, run):
             run(key)
-            graphs.recordings[key] = Recording(lambda: run(key), 1)
+            graphs.captured_graphs[key] = CapturedGraph(lambda: run(key), 1)
 
-        graphs.prepare_all = lambda keys, run: [capture(x, run) or graphs.find(x) for x in keys]
+        graphs.capture_missing = lambda keys, run: [capture(x, run) or graphs.find(x) for x in keys]
     return llm
 
 

@@ -8,7 +8,17 @@ import pytest
 
 from stepgraph import NoRepeatNGram, SamplingParams
 from tests.checkpoints import logprob_errors, tokenizer
-from tests.engines import complete, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import (
+    complete,
+    engine_of,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    sampled,
+    small_llm,
+    tokens_of,
+)
 from tests.runtime.sampling.test_stages import FEATURES, assert_follows_the_rules
 from tests.runtime.sampling.test_structured import SCHEMA, constrained, texts
 from tests.runtime.speculation.drafters import acceptance, speculating
@@ -109,7 +119,7 @@ def test_a_draft_that_gives_nan_costs_no_token_before_it(checkpoint):
     with small_llm(folder) as plain, speculating(folder, {"model": folder}) as drafting:
         tokens = complete(plain, "a", params[0]).token_ids
         for llm in (plain, drafting):
-            llm._parts.model.embed_tokens.weight[tokens[6]] = np.nan
+            engine_of(llm).model.embed_tokens.weight[tokens[6]] = np.nan
         ours, theirs = (
             [x.outputs for x in run(llm, ["a"] * 2, params)] for llm in (drafting, plain)
         )
@@ -118,8 +128,11 @@ def test_a_draft_that_gives_nan_costs_no_token_before_it(checkpoint):
 
 
 def test_ctrl_c_among_the_tokens_of_one_step(drafting, llm, monkeypatch):
-    progress, params = drafting._parts.engine.progress, SamplingParams(seed=3, max_tokens=30)
-    calls, advance = iter(range(99)), progress.advance
+    outputs, params = (
+        engine_of(drafting).core.output_processor,
+        SamplingParams(seed=3, max_tokens=30),
+    )
+    calls, advance = iter(range(99)), outputs.append_tokens
 
     def interrupted(*arguments):
         advance(*arguments)
@@ -128,7 +141,7 @@ def test_ctrl_c_among_the_tokens_of_one_step(drafting, llm, monkeypatch):
 
     stream = drafting.stream("The ferry", params)
     early = next(stream)
-    monkeypatch.setattr(progress, "advance", interrupted)
+    monkeypatch.setattr(outputs, "append_tokens", interrupted)
     with pytest.raises(KeyboardInterrupt):
         run(drafting, "a", greedy(50))
     assert early + "".join(stream) == complete(llm, "The ferry", params).text

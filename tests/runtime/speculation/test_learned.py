@@ -5,19 +5,34 @@ import torch
 
 from stepgraph import compilation_counter
 from stepgraph.compile.passes import PASSES
-from tests.engines import greedy, metric, prompts_of, run, sampled, tokens_of
+from stepgraph.runtime.speculation.drafter import Drafter
+from tests.engines import (
+    engine_of,
+    fill_kv_cache_with_nan,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    sampled,
+    tokens_of,
+)
 from tests.marks import slow
 from tests.runtime.speculation.drafters import acceptance, reference_draft_logits, speculating
 
 
+def draft_of(llm):
+    return engine_of(llm).task.context.wiring.draft
+
+
 def watch_drafts(llm):
     """Collects the known tokens, the drafts, and the last draft's logits of each full row."""
-    engine, seen = llm._parts.engine, []
-    drafter, state = engine.features[1], engine.runner._state
-    draft, columns = drafter.before_forward, len(llm._parts.draft.model.lm_head.weight)
+    engine, seen = engine_of(llm).core, []
+    (drafter,) = [x for x in engine.features if isinstance(x, Drafter)]
+    state = engine.runner.state
+    draft, columns = drafter.before_forward, len(draft_of(llm).model.lm_head.weight)
 
-    def watching(step, settle):
-        draft(step, settle)
+    def watching(step, scheduler):
+        draft(step, scheduler)
         for row, slot in enumerate(step.slots.tolist()):
             if step.query_lens[row] == step.decode_query_len > 1:
                 known = int(state.length[slot])
@@ -53,7 +68,7 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
     compiling = {"mode": mode, "pass_config": dict.fromkeys(PASSES, mode > 0)}
     options = {"compilation_config": compiling, "block_size": 4, "num_gpu_blocks_override": 34}
     with speculating(target, drafting | {"num_speculative_tokens": drafts}, **options) as llm:
-        seen, draft_policy = watch_drafts(llm), llm._parts.engine.scheduler.draft_policy
+        seen, draft_policy = watch_drafts(llm), engine_of(llm).core.scheduler.draft_policy
         steps, next_query_len = iter(range(1000)), draft_policy.next_query_len
 
         def backing_off_at_times(*arguments):
@@ -63,8 +78,7 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
             return next_query_len(*arguments)
 
         draft_policy.next_query_len = backing_off_at_times
-        for cache in llm._parts.cache.tensors:
-            cache.fill_(torch.nan)
+        fill_kv_cache_with_nan(llm)
         run(llm, prompts, params)
         assert metric(llm, "num_preemptions") * metric(llm, "prefix_cache_hits") > 0
         assert acceptance(llm)[1][-1] > 0
@@ -92,8 +106,8 @@ def test_a_model_that_drafts_for_itself_is_always_right(checkpoint, name):
 def test_weights_that_are_the_targets_share_its_storage(setup, name, embedding, head):
     target, drafting = setup(name)
     with speculating(target, drafting if name == "mtp" else {"model": drafting["model"]}) as llm:
-        ours, theirs = llm._parts.draft.model, llm._parts.model
-        assert llm._parts.draft.method == drafting["method"]
+        ours, theirs = draft_of(llm).model, engine_of(llm).model
+        assert draft_of(llm).method == drafting["method"]
     assert (
         ours.embed_tokens.weight.data_ptr() == theirs.embed_tokens.weight.data_ptr()
     ) == embedding

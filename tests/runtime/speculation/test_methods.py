@@ -7,8 +7,11 @@ from stepgraph import compilation_counter
 from tests.checkpoints import VOCAB_SIZE, logprob_errors, reference_logits
 from tests.engines import (
     complete,
+    engine_of,
+    fill_kv_cache_with_nan,
     greedy,
     metric,
+    prepare_requests,
     prompts_of,
     run,
     runtime_calls,
@@ -42,8 +45,7 @@ def without_drafts(folder, **arguments):
 def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setup, method):
     target, drafting = setup(method)
     with speculating(target, drafting, block_size=4, num_gpu_blocks_override=44) as llm:
-        for cache in llm._parts.cache.tensors:
-            cache.fill_(torch.nan)
+        fill_kv_cache_with_nan(llm)
         assert tokens_of(run(llm, PROMPTS, MIX)) == without_drafts(target)
         drafted, accepted = acceptance(llm)
         assert drafted > sum(accepted) > accepted[0] >= accepted[1] >= accepted[2] > 0
@@ -116,11 +118,14 @@ def test_suffix_drafts_from_earlier_requests_unless_they_are_salted(tiny):
         assert accepted_on_repeating(first) == 30
 
 
-def test_a_proposers_bad_id_is_named_and_the_engine_goes_on(tiny, llm, monkeypatch):
+def test_a_proposers_bad_id_ends_its_request_and_the_engine_goes_on(tiny, llm, monkeypatch):
     with speculating(tiny, {"model": Repeat}) as drafting:
-        with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"Repeat\.propose"):
+        with monkeypatch.context() as patch:
             patch.setattr(Repeat, "propose", lambda *_: [VOCAB_SIZE])
-            run(drafting, PROMPTS, MIX)
+            failed, other = run(drafting, PROMPTS[:2], [greedy(20), greedy(1)])
+        assert failed.outputs[0].finish_reason == "error"
+        assert "an id in what Repeat.propose returns" in failed.outputs[0].stop_reason
+        assert other.outputs[0].finish_reason == "length"
         assert tokens_of(run(drafting, PROMPTS, MIX)) == tokens_of(run(llm, PROMPTS, MIX))
 
 
@@ -134,12 +139,12 @@ def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
         with compilation_counter.expect(num_cudagraph_captured=0):
             assert tokens_of(run(llm, PROMPTS, MIX)) == expected
 
-        engine, totals = llm._parts.engine, llm._parts.engine.progress.totals
-        engine.submit(llm._requests(prompts_of(5, 9), greedy(240)))
+        driver, totals = engine_of(llm).driver, engine_of(llm).core.output_processor.totals
+        driver.submit(prepare_requests(llm, prompts_of(5, 9), greedy(240)))
         goal = totals.generation_tokens + 30
-        engine.run_until(lambda: totals.generation_tokens >= goal)
+        driver.run_until(lambda: totals.generation_tokens >= goal)
         with runtime_calls() as calls:
-            engine.run_until(lambda: totals.generation_tokens >= goal + 100)
+            driver.run_until(lambda: totals.generation_tokens >= goal + 100)
     graphs_per_step = 3 if method == "eagle3" else 2
     assert (
         calls.count("cudaGraphLaunch") == graphs_per_step * calls.count("cudaEventSynchronize") > 0

@@ -22,7 +22,7 @@ def detokenized(text, **fields):
     for end in range(2, len(ids) + 1):
         if found := detokenizer.extend(ids[:end]):
             return detokenizer.text, found, settled
-        settled.append(detokenizer.text[: detokenizer.settled_length()])
+        settled.append(detokenizer.text[: detokenizer.stable_length()])
     found = detokenizer.close(ids, drop_last=False)
     return detokenizer.text, found, settled
 

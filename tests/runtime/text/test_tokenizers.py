@@ -314,7 +314,7 @@ def test_truncation_reads_only_the_end_that_it_keeps(tmp_path, tokenized_lengths
     ours = load(save(tmp_path, byte_level(), "PreTrainedTokenizerFast", truncation_side=side))
     theirs = byte_level()
     theirs.enable_truncation(100, direction=side)
-    (ids, short) = ours.encode_in_bulk([TEXT * 100_000, "tide"], 100)
+    (ids, short) = ours.encode_batch_fast([TEXT * 100_000, "tide"], 100)
     assert list(ids) == theirs.encode(TEXT * 10).ids
     assert list(short) == theirs.encode("tide").ids
     assert sum(tokenized_lengths) < 100_000

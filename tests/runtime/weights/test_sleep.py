@@ -3,7 +3,7 @@ import torch
 
 from stepgraph import compilation_counter
 from tests.checkpoints import reference_model
-from tests.engines import greedy, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import engine_of, greedy, prompts_of, run, sampled, small_llm, tokens_of
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.weights.test_updates import assert_runs_as
 
@@ -110,7 +110,7 @@ def test_sleep_and_closing_unmap_the_memory(tiny):
 
     before = torch.cuda.memory_allocated()
     with small_llm(tiny, enable_sleep_mode=True, kv_cache_memory_bytes=2**30) as llm:
-        tensors = llm._parts.cache.tensors[-1], llm._parts.model.lm_head.weight
+        tensors = engine_of(llm).cache.tensors[-1], engine_of(llm).model.lm_head.weight
         addresses = [tensor.data_ptr() for tensor in tensors]
         assert torch.cuda.memory_allocated() - before < 2**28
         llm.sleep()

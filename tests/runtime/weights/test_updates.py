@@ -6,8 +6,23 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.checkpoints import PACKED, logprob_errors, randomized, reference_model, save_checkpoint
-from tests.engines import DEVICE, greedy, prompts_of, run, small_llm, tokens_of
+from tests.checkpoints import (
+    QUANTIZED_CHECKPOINTS,
+    logprob_errors,
+    randomized,
+    reference_model,
+    save_checkpoint,
+)
+from tests.engines import (
+    DEVICE,
+    engine_of,
+    greedy,
+    prepare_requests,
+    prompts_of,
+    run,
+    small_llm,
+    tokens_of,
+)
 
 REQUESTS = prompts_of(40, 5), greedy(6, logprobs=1)
 NORM = "model.norm.weight"
@@ -164,7 +179,7 @@ def test_a_reload_names_the_field_that_makes_another_model(
 
 
 def test_a_reload_compares_how_weights_are_quantized_and_not_the_quantizers_notes(tmp_path):
-    folder = PACKED / "gptq"
+    folder = QUANTIZED_CHECKPOINTS / "gptq"
 
     def quantized(name, **fields):
         def change(config):
@@ -185,13 +200,13 @@ def test_tied_weights_that_differ_are_refused(checkpoint):
 
 
 def test_a_running_request_goes_on_under_the_new_weights(engine, retrained):
-    (request,) = engine._requests(prompts_of(40), greedy(20))
-    loop = engine._parts.engine
-    loop.submit([request])
-    loop.run_until(lambda: request.metrics.first_token_time)
+    (request,) = prepare_requests(engine, prompts_of(40), greedy(20))
+    driver = engine_of(engine).driver
+    driver.submit([request])
+    driver.run_until(lambda: request.metrics.first_token_time)
     engine.reload_weights(retrained)
     known = request.sequences[0].tokens.tolist()
-    loop.run_until(lambda: request.finished)
+    driver.run_until(lambda: request.finished)
     (rest,) = tokens_of(run(engine, {"prompt_token_ids": known, "cache_salt": "x"}, greedy(20)))
     assert request.sequences[0].tokens.tolist() == (known + rest)[:60]
 
@@ -207,7 +222,7 @@ def test_an_engine_that_quantized_on_loading_quantizes_what_is_pushed(tiny, retr
 
 @pytest.mark.parametrize("name", ["gptq-act-order", "awq-moe", "fp8-deepseek"])
 def test_quantized_checkpoints_come_back_after_a_level_2_sleep(name):
-    folder = PACKED / name
+    folder = QUANTIZED_CHECKPOINTS / name
     requests = ({"prompt_token_ids": [3, 4, 5]}, REQUESTS[1])
     with small_llm(
         folder, skip_tokenizer_init=True, max_model_len=32, enable_sleep_mode=True

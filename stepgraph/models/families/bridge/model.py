@@ -39,7 +39,7 @@ def implements(architecture: str) -> bool:
 class TransformersModel(CausalLM):
     """Owns a transformers model whose linear layers, attention and head are replaced by ours."""
 
-    can_be_shared = False
+    supports_sharding = False
     ignored_weights = ("rotary_emb.inv_freq", ".attention.bias", ".attn.bias", ".masked_bias")
 
     def __init__(self, config: ModelConfig) -> None:
@@ -79,7 +79,7 @@ class TransformersModel(CausalLM):
         fields = config.fields | {name: getattr(hf_config, name, None) for name in _ENGINE_FIELDS}
         return ModelConfig(fields)
 
-    def own_name(self, checkpoint_name: str) -> str | None:
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
         name = self._rename(checkpoint_name)
         if name in self.weight_names:
             return name

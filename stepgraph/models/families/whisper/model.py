@@ -8,21 +8,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.causal_lm import (
-    MODEL_PARALLEL_ARGUMENTS,
-    PLAIN_DECODER,
-    CausalLM,
-    output_head,
-)
+from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS
+from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.whisper.spectrogram import HOP_LENGTH, LogMel
-from stepgraph.models.layers.attention import Attention, CrossAttention, FullAttention, split_heads
+from stepgraph.models.layers.attention import (
+    Attention,
+    CrossAttention,
+    NonCausalAttention,
+    split_heads,
+)
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
 from stepgraph.models.layers.linear import Linear, MergedLinear
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, size: int, attention: Attention | FullAttention) -> None:
+    def __init__(self, size: int, attention: Attention | NonCausalAttention) -> None:
         super().__init__()
         parts = {"q_proj": size, "k_proj": size, "v_proj": size}
         self.qkv_proj = MergedLinear(size, parts, bias=True)
@@ -60,7 +61,7 @@ class Layer(nn.Module):
         self,
         config: ModelConfig,
         ffn_dim: int,
-        attention: Attention | FullAttention,
+        attention: Attention | NonCausalAttention,
         encoder_attn: EncoderDecoderAttention | None = None,
     ) -> None:
         super().__init__()
@@ -90,15 +91,15 @@ class Encoder(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         size = config.d_model
-        self.frames = config.max_source_positions
-        self.num_samples = 2 * HOP_LENGTH * self.frames  # conv2 has a stride of 2
+        self.num_frames = config.max_source_positions
+        self.num_samples = 2 * HOP_LENGTH * self.num_frames  # conv2 has a stride of 2
         self.spectrogram = LogMel(config.num_mel_bins)
         self.conv1 = nn.Conv1d(config.num_mel_bins, size, 3, device="meta")
         self.conv2 = nn.Conv1d(size, size, 3, stride=2, device="meta")
-        self.embed_positions = Embedding(self.frames, size)
+        self.embed_positions = Embedding(self.num_frames, size)
         head_dim = size // config.encoder_attention_heads
         self.layers = nn.ModuleList(
-            Layer(config, config.encoder_ffn_dim, FullAttention(head_dim))
+            Layer(config, config.encoder_ffn_dim, NonCausalAttention(head_dim))
             for _ in range(config.encoder_layers)
         )
         self.layer_norm = LayerNorm(size)
@@ -126,7 +127,7 @@ class Whisper(CausalLM):
     """The decoder. It also owns `encoder`, which runs before a request's first step."""
 
     modality = "audio"
-    lacks = (
+    unsupported_arguments = (
         *MODEL_PARALLEL_ARGUMENTS,
         "runner",
         "speculative_config",
@@ -188,8 +189,8 @@ class Whisper(CausalLM):
         config = super().read_config(config)
         return ModelConfig(config.fields | {"max_position_embeddings": config.max_target_positions})
 
-    def own_tensors(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in super().own_tensors(checkpoint_name, tensor):
+    def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in super().map_weights(checkpoint_name, tensor):
             yield name, weight
             if name.endswith("v_proj.bias"):
                 # k_proj has no bias, but is merged with v_proj, so it gets one of zeros.

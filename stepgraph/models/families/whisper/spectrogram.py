@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from stepgraph.config import checks
 from stepgraph.models.loading.checkpoint import Checkpoint
 
-RATE = 16000
+SAMPLE_RATE = 16000
 FFT_SIZE = 400
 HOP_LENGTH = 160
 _DYNAMIC_RANGE = 8.0
@@ -27,8 +27,8 @@ class LogMel(nn.Module):
             num_frequency_bins=1 + FFT_SIZE // 2,
             num_mel_filters=num_mel_bins,
             min_frequency=0.0,
-            max_frequency=RATE / 2,
-            sampling_rate=RATE,
+            max_frequency=SAMPLE_RATE / 2,
+            sampling_rate=SAMPLE_RATE,
             norm="slaney",
             mel_scale="slaney",
         )
@@ -58,8 +58,8 @@ def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_sampl
     supported = {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "feature_size": num_mel_bins,
-        "chunk_length": num_samples / RATE,
-        "sampling_rate": RATE,
+        "chunk_length": num_samples / SAMPLE_RATE,
+        "sampling_rate": SAMPLE_RATE,
         "n_fft": FFT_SIZE,
         "hop_length": HOP_LENGTH,
         "dither": 0,

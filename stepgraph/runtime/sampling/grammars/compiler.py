@@ -51,7 +51,7 @@ class Grammar:
         return self._base_matchers[base].deep_copy()
 
     @functools.cached_property
-    def takes_back(self) -> bool:
+    def supports_rollback(self) -> bool:
         """Whether matchers can roll back tokens: not if a lexeme has `stop` or `max_tokens`."""
         matcher = self.matcher()
         allowed = int.from_bytes(matcher.compute_bitmask(), "little")

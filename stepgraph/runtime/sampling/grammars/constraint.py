@@ -59,7 +59,7 @@ class Constraint:
         matcher = self._matcher_at(index, tokens, start, end)
         if kept := tail[: tail.rindex(ending)]:
             matcher = matcher.deep_copy()
-            matcher.consume_tokens(self._vocabulary.spell(kept))
+            matcher.consume_tokens(self._vocabulary.tokenize_bytes(kept))
         return bool(matcher.is_accepting())
 
     def is_exhausted(self, index: int, tokens: np.ndarray) -> bool:

@@ -41,7 +41,7 @@ class Vocabulary:
     def is_special(self, token: int) -> bool:
         return bool(self.tokenizer.is_special_token(token))
 
-    def spell(self, text: bytes) -> list[int]:
+    def tokenize_bytes(self, text: bytes) -> list[int]:
         """Some tokens whose bytes are `text`."""
         return list(self.tokenizer.tokenize_bytes(text))
 

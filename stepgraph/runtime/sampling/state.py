@@ -5,17 +5,19 @@ import torch
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.runner.step_buffers import vocabulary_rows
+from stepgraph.runtime.runner.step_buffers import empty_vocab_matrix
 
 
 class SamplingState:
     """Owns each slot's temperature and seed, and the buffers that the stages fill in a step."""
 
     def __init__(self, memory: SlotMemory, limits: Limits, device: torch.device) -> None:
-        max_rows = limits.max_draws
+        max_rows = limits.max_num_samples
         self.temperature = memory.table(dtype=torch.float32)  # [slots] 0 is greedy
         self.seed = memory.table(2)  # [slots, 2] low and high word
-        self.processed_logits = vocabulary_rows(max_rows, limits.vocab_size, torch.float32, device)
+        self.processed_logits = empty_vocab_matrix(
+            max_rows, limits.vocab_size, torch.float32, device
+        )
         """[rows, vocab] The float32 copy of the logits that the stages change."""
         self.cutoff = torch.full((max_rows,), -torch.inf, dtype=torch.float32, device=device)
         """[rows] The lowest logit that min-p, top-k and top-p keep."""

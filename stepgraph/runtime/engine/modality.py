@@ -17,6 +17,8 @@ class Modality(Feature):
     """Whether the tokenizer may add special tokens to a prompt."""
     chat_template: str | None = None
     """The processor's chat template, which takes a message's content as a list of parts."""
+    image_token: str | None = None
+    """The text that marks an image's place in a prompt."""
 
     def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
         """Convert a form of prompt that only this modality has to the standard form."""

@@ -1,14 +1,11 @@
-"""From a finished request to its output."""
+"""From a finished request to its `RequestOutput`."""
 
-import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stepgraph.outputs import (
     CompletionOutput,
-    EmbeddingOutput,
-    EmbeddingRequestOutput,
     Logprobs,
     RequestOutput,
 )
@@ -20,7 +17,9 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     tokenizer = tokenizer if request.params.detokenize else None
     prompt_logprobs = None
     if request.prompt_logprobs is not None:
-        decode = _InContext(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
+        decode = (
+            _ContextualDecoder(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
+        )
         prompt_logprobs = Logprobs(request.prompt_logprobs, decode, starts_with_none=True)
     completions = [_completion(sequence, tokenizer) for sequence in request.sequences]
     for index in range(len(completions), request.params.n):  # max_tokens=0 runs one sequence
@@ -38,21 +37,6 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     )
 
 
-def embedding_output(request: Request) -> EmbeddingRequestOutput:
-    assert request.pooling and request.pooled is not None
-    vector = request.pooled[: request.pooling.dimensions]
-    if request.pooling.normalize:
-        vector = vector / max(math.sqrt(vector.dot(vector)), 1e-12)
-    return EmbeddingRequestOutput(
-        request.id,
-        EmbeddingOutput(vector),
-        request.prompt_ids.tolist(),
-        request.num_cached_tokens,
-        request.finished,
-        request.metrics,
-    )
-
-
 def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput:
     output = CompletionOutput(
         index=sequence.index,
@@ -64,14 +48,14 @@ def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOu
     if sequence.logprobs is not None:
         entries = sequence.logprobs.first(len(output.token_ids))
         start = sequence.prompt_length
-        decode = _InContext(tokenizer, sequence.tokens, start) if tokenizer else None
+        decode = _ContextualDecoder(tokenizer, sequence.tokens, start) if tokenizer else None
         output.logprobs = Logprobs(entries, decode)
         output.cumulative_logprob = float(output.logprobs.logprobs[:, 0].sum(dtype=np.float64))
     return output
 
 
 @dataclass(frozen=True)
-class _InContext:
+class _ContextualDecoder:
     """Decodes a position's alternatives against the tokens that really came before it."""
 
     tokenizer: Tokenizer

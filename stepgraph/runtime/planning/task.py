@@ -1,11 +1,11 @@
 """Whether an engine generates or embeds, and which arguments then have no meaning."""
 
 from stepgraph.config import EngineConfig
-from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.pooling_config import PoolingConfig, read_pooling_config
-from stepgraph.models.registry import own_model_class
+from stepgraph.models.registry import native_model_class
 
 _GENERATION_ARGUMENTS = (
     "speculative_config",
@@ -23,9 +23,9 @@ def choose_task(
     checkpoint: Checkpoint, config: EngineConfig, model: ModelConfig
 ) -> PoolingConfig | None:
     """The pooling config, or None for an engine that generates."""
-    model_class = own_model_class(model) or CausalLM
+    model_class = native_model_class(model) or Backbone
     name = next(iter(model.get("architectures", [])), "this model")
-    unsupported = model_class.lacks
+    unsupported = model_class.unsupported_arguments
     if model_class.modality != "image":
         unsupported += _IMAGE_ARGUMENTS
     config.refuse(unsupported, name)

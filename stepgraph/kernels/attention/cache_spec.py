@@ -1,0 +1,53 @@
+"""Cache specs: what an attention layer keeps in the paged KV cache. This module needs no torch."""
+
+import abc
+from dataclasses import dataclass
+
+
+class CacheSpec(abc.ABC):
+    """A layer declares one. `runtime/cache/managers.py` has the manager for each kind."""
+
+    @property
+    @abc.abstractmethod
+    def token_shape(self) -> tuple[int, int, int]:
+        """One token's entry: (2 for keys and values or 1 for a latent, num_kv_heads, head_dim)."""
+
+
+@dataclass(frozen=True)
+class _KeyValueSpec(CacheSpec):
+    num_kv_heads: int
+    head_dim: int
+
+    @property
+    def token_shape(self) -> tuple[int, int, int]:
+        return 2, self.num_kv_heads, self.head_dim
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec(_KeyValueSpec):
+    """Keys and values of every token."""
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec(_KeyValueSpec):
+    """Keys and values of the last `window` tokens, a query's own among them."""
+
+    window: int
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec(_KeyValueSpec):
+    """Keys and values of an encoder's output, written once for each request."""
+
+    num_encoder_tokens: int
+
+
+@dataclass(frozen=True)
+class MLASpec(CacheSpec):
+    """Multi-head latent attention: one latent for every token, which all heads share."""
+
+    latent_dim: int  # its RoPE part included
+
+    @property
+    def token_shape(self) -> tuple[int, int, int]:
+        return 1, 1, self.latent_dim

@@ -1,0 +1,36 @@
+"""Every feature, by its builder. This is the only file that names them all."""
+
+from stepgraph.runtime.batch_invariance.build import BatchInvarianceBuilder
+from stepgraph.runtime.builder import BuildContext, FeatureBuilder, TaskBuilder
+from stepgraph.runtime.distributed.build import ParallelBuilder
+from stepgraph.runtime.generation.build import GenerationBuilder
+from stepgraph.runtime.kv_connectors.build import KVConnectorBuilder
+from stepgraph.runtime.long_rope.build import LongRopeBuilder
+from stepgraph.runtime.lora.build import LoRABuilder
+from stepgraph.runtime.multimodal.build import AudioBuilder, ImageBuilder, InputEmbeddingsBuilder
+from stepgraph.runtime.pooling.build import PoolingBuilder
+from stepgraph.runtime.speculation.build import SpeculationBuilder
+from stepgraph.runtime.weights.build import WeightsBuilder
+
+# Builders' phases run in this order, and so do their features' hooks.
+_BUILDERS: tuple[type[FeatureBuilder], ...] = (
+    BatchInvarianceBuilder,
+    SpeculationBuilder,  # before the sampler, whose stages read the drafts
+    GenerationBuilder,
+    PoolingBuilder,
+    ParallelBuilder,
+    AudioBuilder,
+    ImageBuilder,
+    InputEmbeddingsBuilder,
+    LongRopeBuilder,
+    LoRABuilder,
+    WeightsBuilder,  # after everything that has tensors for sleep mode
+    KVConnectorBuilder,  # last, so that a block is saved only after a drafter has filled its part
+)
+
+
+def make_builders(context: BuildContext) -> tuple[list[FeatureBuilder], TaskBuilder]:
+    """Those of the enabled features, and the task's, which is among them."""
+    builders = [builder(context) for builder in _BUILDERS if builder.is_enabled(context)]
+    (task,) = [builder for builder in builders if isinstance(builder, TaskBuilder)]
+    return builders, task

@@ -1,0 +1,218 @@
+"""The phases of `build`, in its order."""
+
+import contextlib
+
+from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.compiler import CompiledModel
+from stepgraph.config import EngineConfig
+from stepgraph.graphs.dispatch import GraphDispatcher
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
+from stepgraph.models.loading.weights import weight_bytes
+from stepgraph.models.registry import build_model, cached_layers
+from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder, TaskBuilder, Wiring
+from stepgraph.runtime.cache.config import KVCacheConfig
+from stepgraph.runtime.cache.groups import assign_groups
+from stepgraph.runtime.cache.kv_cache import KVCache
+from stepgraph.runtime.distributed.input_queue import ReplicatedInputQueue
+from stepgraph.runtime.distributed.topology import join_ranks
+from stepgraph.runtime.engine.core import EngineCore
+from stepgraph.runtime.engine.failures import RequestFailures
+from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.engine.input_queue import InputQueue
+from stepgraph.runtime.engine.output_processor import OutputProcessor
+from stepgraph.runtime.limits import STEPS_IN_FLIGHT
+from stepgraph.runtime.planning.plan import make_plan
+from stepgraph.runtime.planning.task import choose_task
+from stepgraph.runtime.runner.memory_budget import MemoryBudget
+from stepgraph.runtime.runner.model_compiler import ModelCompiler
+from stepgraph.runtime.runner.packet import Packet, SequenceTables
+from stepgraph.runtime.runner.runner import Head, ModelRunner
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.step_buffers import Backend, StepBuffers
+from stepgraph.runtime.runner.variants import ModelVariant
+from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.runtime.weights.loading import load_model, read_model_config, stored_tensors
+from stepgraph.runtime.weights.updates import WeightUpdater
+
+
+def plan_engine(
+    config: EngineConfig, cleanup: contextlib.ExitStack
+) -> tuple[BuildContext, ModelConfig]:
+    """Also returns the model's config as the checkpoint states it, without a family's defaults."""
+    topology = join_ranks(config)
+    checkpoint = Checkpoint(config.model, config.revision)
+    stated_config = read_model_config(checkpoint, config)
+    plan = make_plan(config, stated_config, pooling=choose_task(checkpoint, config, stated_config))
+    topology.require_same_settings(
+        config.seed,
+        limits=plan.limits,
+        dtype=plan.dtype,
+        graphs=(plan.graphs.mode, plan.graphs.sizes),
+    )
+    context = BuildContext(
+        config=config,
+        plan=plan,
+        checkpoint=checkpoint,
+        topology=topology,
+        model=build_model(plan.model_class, plan.model_config),
+        wiring=Wiring(),
+        failures=RequestFailures(topology.replica_group),
+        cleanup=cleanup,
+    )
+    return context, stated_config
+
+
+def open_budget(context: BuildContext) -> MemoryBudget:
+    plan = context.plan
+    utilization = context.config.gpu_memory_utilization
+    budget = MemoryBudget.open(plan.device, utilization, context.topology.free_bytes)
+    bits = plan.quantization.bits if plan.quantization else None
+    budget.require_room_for_weights(weight_bytes(context.model, plan.dtype, bits), plan.dtype)
+    return budget
+
+
+def load_tokenizer(context: BuildContext) -> tuple[Tokenizer | None, GenerationDefaults]:
+    config = context.config
+    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
+    defaults = read_generation_defaults(
+        context.checkpoint,
+        context.plan.model_config,
+        config.generation_config,
+        tokenizer.wrapped.eos_token_id if tokenizer else None,
+    )
+    return tokenizer, defaults
+
+
+def load_weights(
+    context: BuildContext,
+    builders: list[FeatureBuilder],
+    stated_config: ModelConfig,
+    budget: MemoryBudget,
+) -> WeightUpdater:
+    tensors = stored_tensors(context.checkpoint, context.config.load_format)
+    load_model(context.model, tensors, context.config, context.plan, {})
+    budget.measure("weights", weight_bytes(context.model, context.plan.dtype))
+    for builder in builders:
+        builder.load_weights(budget)
+    return WeightUpdater(context.model, stated_config, context.config, context.plan)
+
+
+def allocate_state(
+    context: BuildContext,
+    task: TaskBuilder,
+    tokenizer: Tokenizer | None,
+    defaults: GenerationDefaults,
+    weights: WeightUpdater,
+    budget: MemoryBudget,
+    compile_cache: CompileCache | None,
+) -> EngineState:
+    plan = context.plan
+    cache = _make_kv_cache(context)
+
+    memory = SlotMemory(plan.limits.max_num_seqs)
+    tables = SequenceTables(memory, cache.config)
+    task.declare_state(memory, tables, tokenizer, defaults)
+    memory.allocate(plan.device)
+
+    buffers = StepBuffers(
+        plan.limits,
+        tables.block_tables,
+        cache,
+        hidden=context.model.example_hidden_state(),
+        backend=Backend(plan.platform_name, plan.attention_backend),
+        saves_hidden_states=context.wiring.saves_hidden_states,
+    )
+    packet = Packet(memory, tables, plan.limits, plan.platform)
+    packet.apply()  # the first kernel: Triton builds its driver now, into our kernel cache
+    return EngineState(
+        weights=weights,
+        budget=budget,
+        cache=cache,
+        tables=tables,
+        packet=packet,
+        buffers=buffers,
+        graphs=GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks),
+        compiler=ModelCompiler(plan.compile, buffers, compile_cache, context.cleanup),
+    )
+
+
+def compile_models(
+    context: BuildContext, builders: list[FeatureBuilder], state: EngineState
+) -> CompiledModel:
+    """Returns the first variant's program."""
+    variants = context.wiring.variants
+    if context.wiring.needs_base_variant:
+        compiled = state.compiler.compile(context.model, context.plan.model_config)
+        variants.append(ModelVariant(context.model, compiled))
+    for builder in builders:
+        builder.compile(state)
+    return variants[0].compiled
+
+
+def make_runner(context: BuildContext, state: EngineState, head: Head) -> ModelRunner:
+    lockstep = context.topology.lockstep_group
+    return ModelRunner(
+        context.wiring.variants,
+        head,
+        context.plan.platform,
+        state.packet,
+        state.tables.state,
+        state.buffers,
+        state.graphs,
+        max_over_replicas=lockstep.all_reduce_max if lockstep else None,
+    )
+
+
+def make_core(
+    context: BuildContext,
+    state: EngineState,
+    runner: ModelRunner,
+    features: list[Feature],
+    num_blocks: int,
+    tokenizer: Tokenizer | None,
+    defaults: GenerationDefaults,
+) -> EngineCore:
+    plan = context.plan
+    wiring = context.wiring
+    scheduler = wiring.scheduler_class(
+        state.cache.config, num_blocks, features, wiring.draft_policy, wiring.block_store
+    )
+    replica = context.topology.replica_index
+    seed = [context.config.seed, replica] if replica else context.config.seed
+    output_processor = OutputProcessor(scheduler, tokenizer, defaults.eos_ids, seed)
+
+    if plan.limits.num_pipeline_stages > 1:
+        steps_in_flight = plan.limits.num_pipeline_stages
+    elif plan.platform.capturable:
+        steps_in_flight = STEPS_IN_FLIGHT
+    else:
+        steps_in_flight = 1  # running ahead computes tokens past a stop, and here gains nothing
+    return EngineCore(
+        scheduler, runner, output_processor, features, context.failures, steps_in_flight
+    )
+
+
+def make_input_queue(context: BuildContext, is_worker: bool) -> InputQueue:
+    """One process decides when a request has arrived: a worker's parent, or else the first rank."""
+    ranks = context.topology.replica_group
+    if ranks is None or is_worker:
+        return InputQueue()
+    return ReplicatedInputQueue(ranks, context.config.distributed_timeout_seconds)
+
+
+def _make_kv_cache(context: BuildContext) -> KVCache:
+    """After loading: a model on transformers' code has its attention layers only then."""
+    plan = context.plan
+    wiring = context.wiring
+    layers = cached_layers(context.model)
+    if wiring.draft:
+        layers += cached_layers(wiring.draft.model)
+    if context.model.is_encoder:
+        config = KVCacheConfig(plan.limits, managers=())
+    else:
+        config = assign_groups(
+            layers, plan.limits, wiring.hash_lookahead, wiring.single_group_reason
+        )
+    return KVCache(config, layers, plan.cache_dtype, plan.device)

@@ -1,0 +1,29 @@
+"""The layout of an engine's KV cache, and how many blocks a sequence takes in it."""
+
+import bisect
+from dataclasses import dataclass
+
+from stepgraph.runtime.cache.managers import CacheManager
+from stepgraph.runtime.limits import Limits
+
+
+@dataclass(frozen=True)
+class KVCacheConfig:
+    """The cache groups, each with its manager. An encoder-only model has none."""
+
+    limits: Limits
+    managers: tuple[CacheManager, ...]
+    lookahead: int = 0
+    """How many later tokens a position's entry depends on, and so a block's hash must cover."""
+    single_group_reason: str | None = None
+    """Why layers with a sliding window keep all tokens, if they do."""
+
+    def peak_blocks(self, num_tokens: int) -> int:
+        """The most blocks that a sequence of this length holds in all groups together."""
+        num_blocks = self.limits.blocks_for(num_tokens)
+        return sum(manager.max_blocks_held(num_blocks) for manager in self.managers)
+
+    def max_len_for_blocks(self, num_blocks: int) -> int:
+        """The length of the longest sequence that a cache of this size can hold."""
+        lengths = range(1, self.limits.max_model_len + 1)
+        return bisect.bisect_right(lengths, num_blocks, key=self.peak_blocks)

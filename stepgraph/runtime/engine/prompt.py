@@ -1,0 +1,120 @@
+"""Reading one prompt, in any of the forms of `stepgraph.inputs`."""
+
+import array
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from stepgraph.config import EngineConfig, checks
+from stepgraph.runtime.engine.modality import Modality
+
+_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds", "multi_modal_data")
+
+
+@dataclass
+class Prompt:
+    """A prompt's parts. `token_ids` is unchecked, and None until a text is tokenized."""
+
+    text: str | None
+    token_ids: Any
+    cache_salt: str
+    embeddings: Any
+    media: list[Any]
+
+    def truncate(self, length: int) -> None:
+        if not hasattr(self.token_ids, "__getitem__") or isinstance(self.token_ids, dict):
+            return  # `count_token_ids` refuses it
+        self.token_ids = self.token_ids[:length]
+        if self.embeddings is not None:
+            self.embeddings = self.embeddings[..., :length, :]
+
+
+def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) -> Prompt:
+    fields = {"prompt": given} if isinstance(given, str) else given
+    if not isinstance(fields, Mapping):
+        checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", fields)
+    if modality:
+        fields = modality.unwrap(fields)
+    for key, value in fields.items():
+        if key not in _KEYS and not _is_empty(value):
+            known = checks.nearest(key, _KEYS)
+            raise ValueError(f"the prompt key {key!r} is not supported; {known}")
+
+    text, token_ids, salt, embeddings, media = map(fields.get, _KEYS)
+    if embeddings is not None:
+        token_ids = _placeholder_ids(embeddings, token_ids, config)
+    if text is not None:
+        checks.text("the prompt", text)
+    elif token_ids is None:
+        raise ValueError("a prompt needs 'prompt' or 'prompt_token_ids'")
+    return Prompt(
+        text=text,
+        token_ids=token_ids,
+        cache_salt="" if salt is None else checks.text("cache_salt", salt),
+        embeddings=embeddings,
+        media=[] if media is None else _media_items(media, config, modality),
+    )
+
+
+def count_token_ids(token_ids: Any) -> int:
+    """It reads no id, so that an overlong prompt is refused quickly."""
+    is_list = isinstance(token_ids, Collection) or hasattr(token_ids, "tolist")  # Arrow's arrays
+    if isinstance(token_ids, str | bytes | Mapping) or not is_list:
+        checks.refuse("prompt_token_ids", "a list of integers", token_ids)
+    length = checks.length("prompt_token_ids", token_ids)
+    if not length:
+        raise ValueError("the prompt is empty")
+    return length
+
+
+def token_array(token_ids: Any, vocab_size: int) -> np.ndarray:
+    """A checked int32 copy."""
+    if getattr(token_ids, "ndim", 1) != 1:
+        checks.refuse("prompt_token_ids", "a list of integers", token_ids)
+    if hasattr(token_ids, "tolist") and not isinstance(token_ids, array.array):
+        token_ids = token_ids.tolist()
+    try:
+        tokens = np.frombuffer(array.array("I", token_ids), np.uint32)
+    except (TypeError, OverflowError):
+        tokens = None
+    if tokens is None or tokens.max() >= vocab_size:
+        for token in token_ids:  # slow, but it names the bad id
+            checks.integer("an id in prompt_token_ids", token, 0, vocab_size - 1)
+        checks.refuse("prompt_token_ids", "a list of integers", token_ids)
+    return tokens.view(np.int32)
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, dict | None) and not value
+
+
+def _placeholder_ids(embeddings: Any, token_ids: Any, config: EngineConfig) -> list[int]:
+    if not config.enable_prompt_embeds:
+        raise ValueError("prompt_embeds needs LLM(enable_prompt_embeds=True)")
+    if token_ids is not None:
+        raise ValueError("a prompt takes 'prompt_token_ids' or 'prompt_embeds', not both")
+    shape = tuple(getattr(embeddings, "shape", ()))
+    if len(shape) < 2 or shape[:-2] not in ((), (1,)):
+        checks.refuse("prompt_embeds", "a tensor [tokens, size]", shape or embeddings)
+    return [0] * shape[-2]
+
+
+def _media_items(media: Any, config: EngineConfig, modality: Modality | None) -> list[Any]:
+    """The items of `multi_modal_data`, which must all be of the model's modality."""
+    items: list[Any] = []
+    for name, given in checks.mapping("multi_modal_data", media).items():
+        if modality is None or name != modality.name:
+            takes = repr(modality.name) if modality else "only text"
+            raise ValueError(f"multi_modal_data has {name!r}, and this model takes {takes}")
+        # A list that ends in a number is one clip: its samples, or those and their rate.
+        if isinstance(given, list) and not (given and isinstance(given[-1], Real)):
+            items = given
+        elif given is not None:
+            items = [given]
+        limit = (config.limit_mm_per_prompt or {}).get(name, len(items))
+        if len(items) > limit:
+            raise ValueError(f"it has {len(items)} of {name!r}; limit_mm_per_prompt is {limit}")
+    return items

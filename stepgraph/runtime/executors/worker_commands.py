@@ -1,0 +1,114 @@
+"""The commands that a worker carries out. All ranks of a replica get the same, in one order."""
+
+import datetime
+import random
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from stepgraph.kernels.platforms import register_platform
+from stepgraph.models.registry import register_model
+from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.engine.raw_request import RawRequest
+from stepgraph.runtime.executors.executor import EngineInfo
+from stepgraph.runtime.executors.uniproc import UniprocExecutor, take_text
+from stepgraph.runtime.executors.worker_setup import WorkerSetup
+from stepgraph.runtime.request import Request
+
+_STEPS_PER_RUN = 16
+"""Then the worker looks for commands. Ranks must stop at the same step, so it is no time span."""
+
+
+@dataclass(frozen=True)
+class WorkerOutputs:
+    """What a `run` command produced, by request id."""
+
+    finished: dict[int, RequestOutput]
+    text_deltas: dict[int, str]
+
+
+class WorkerCommands:
+    """Owns a worker's engine, and its requests by the ids that the parent gave them."""
+
+    _executor: UniprocExecutor
+
+    def __init__(self) -> None:
+        self._requests: dict[int, Request] = {}
+        self._ids: dict[Request, int] = {}
+        self._num_chars_sent: dict[int, int] = {}  # of each streamed request
+        self._output_queue: deque[Request] = deque()
+
+    def start(self, setup: WorkerSetup, rendezvous_file: str) -> EngineInfo:
+        config = setup.config
+        for architecture, model_class in setup.models.items():
+            register_model(architecture, model_class)
+        for name, platform in setup.platforms.items():
+            register_platform(name, platform)
+        if setup.device is not None:
+            torch.cuda.set_device(setup.device)
+        dist.init_process_group(
+            "gloo",
+            store=dist.FileStore(rendezvous_file, config.world_size),
+            rank=setup.rank,
+            world_size=config.world_size,
+            timeout=datetime.timedelta(seconds=2 * config.distributed_timeout_seconds),
+        )
+
+        replica, rank_in_replica = divmod(setup.rank, config.ranks_per_replica)
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):  # for the user's own code
+            set_seed((config.seed + replica) % 2**32)
+        self._executor = UniprocExecutor(config, is_worker=True)
+        # The last rank is in the last pipeline stage, which has the logprobs.
+        self._sends_outputs = rank_in_replica == config.ranks_per_replica - 1
+        self._may_stop_early = self._executor.engine.topology.lockstep_group is None
+        return self._executor.info
+
+    def prepare(self, raw_requests: dict[int, RawRequest], streamed: bool) -> None:
+        requests = self._executor.prepare(list(raw_requests.values()), streamed)
+        for request_id, request in zip(raw_requests, requests, strict=True):
+            self._requests[request_id] = request
+            self._ids[request] = request_id
+
+    def run(self, submitted: list[int], aborted: list[int], take_steps: bool) -> WorkerOutputs:
+        driver = self._executor.engine.driver
+        self._executor.submit([self._requests[x] for x in submitted], self._output_queue)
+        for request_id in submitted:
+            if self._requests[request_id].text_deltas is not None:
+                self._num_chars_sent[request_id] = 0
+        driver.abort([self._forget(x) for x in aborted if x in self._requests])
+        if take_steps:
+            driver.run_steps(_STEPS_PER_RUN, self._has_outputs_to_send)
+        return self._take_outputs()
+
+    def call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        return self._executor.collective_rpc(method, *arguments, **keywords)[0]
+
+    def _has_outputs_to_send(self) -> bool:
+        """Replicas in lockstep must all take as many steps, whatever each has finished."""
+        return self._may_stop_early and bool(self._output_queue or self._num_chars_sent)
+
+    def _take_outputs(self) -> WorkerOutputs:
+        outputs = WorkerOutputs({}, {})
+        for request_id, start in self._num_chars_sent.items():
+            text = take_text(self._requests[request_id], start)
+            outputs.text_deltas[request_id] = text
+            self._num_chars_sent[request_id] += len(text)
+        while self._output_queue:
+            request = self._output_queue.popleft()
+            if request not in self._ids:  # it was aborted
+                continue
+            request_id = self._ids[request]
+            self._forget(request_id)
+            if self._sends_outputs:
+                outputs.finished[request_id] = self._executor.output_of(request)
+        return outputs
+
+    def _forget(self, request_id: int) -> Request:
+        self._num_chars_sent.pop(request_id, None)
+        request = self._requests.pop(request_id)
+        del self._ids[request]
+        return request

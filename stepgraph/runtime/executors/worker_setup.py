@@ -1,0 +1,59 @@
+"""What a worker is told at its start: its rank, its GPU and the user's registered code."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from stepgraph.config import EngineConfig
+from stepgraph.kernels.platforms import Platform, registered_platforms
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.registry import registered_models
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    config: EngineConfig
+    rank: int
+    device: int | None
+    models: dict[str, Any]
+    platforms: dict[str, Platform]
+
+
+def worker_setups(config: EngineConfig) -> list[WorkerSetup]:
+    """One for each rank."""
+    devices = _devices(config)
+    models = _needed_models(config)
+    platforms = {name: x for name, x in registered_platforms().items() if name == config.platform}
+    launched = replace(config, distributed_executor_backend="external_launcher")
+    return [
+        WorkerSetup(launched, rank, device, models, platforms)
+        for rank, device in enumerate(devices)
+    ]
+
+
+def _devices(config: EngineConfig) -> Sequence[int | None]:
+    num_gpus = torch.cuda.device_count()
+    if not num_gpus and not config.devices:
+        return [None] * config.world_size
+    devices = config.devices or range(config.world_size)
+    if max(devices) >= num_gpus:
+        raise ValueError(
+            f"the parallel sizes and devices need {max(devices) + 1} GPUs, and there are "
+            f"{num_gpus}; ranks share a GPU only if you name it for each, as in devices=[0, 0]"
+        )
+    return devices
+
+
+def _needed_models(config: EngineConfig) -> dict[str, Any]:
+    """Of the classes that the user has registered, those that the checkpoints name."""
+    registered = registered_models()
+    if not registered:
+        return {}
+    configs = [Checkpoint(config.model, config.revision).config() | config.hf_overrides]
+    speculation = config.speculative_config
+    if speculation and speculation.has_model and speculation.model:
+        configs.append(Checkpoint(speculation.model, speculation.revision).config())
+    named = [name for fields in configs for name in fields.get("architectures") or ()]
+    return {name: model_class for name, model_class in registered.items() if name in named}

@@ -1,0 +1,1 @@
+"""The task of generating text: its requests, its head and its outputs."""

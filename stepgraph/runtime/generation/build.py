@@ -1,0 +1,64 @@
+"""Wiring the task of generating."""
+
+from stepgraph.models.loading.generation_config import GenerationDefaults
+from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.builder import BuildContext, EngineState, TaskBuilder
+from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.engine.input_processor import InputContext
+from stepgraph.runtime.generation.head import GenerationHead
+from stepgraph.runtime.generation.input_processor import GenerationInputProcessor
+from stepgraph.runtime.generation.outputs import request_output
+from stepgraph.runtime.request import Request
+from stepgraph.runtime.runner.packet import SequenceTables
+from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.sampling.build import build_sampler
+from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
+from stepgraph.runtime.text.tokenizer import Tokenizer
+
+
+class GenerationBuilder(TaskBuilder):
+    """Owns the sampler while the engine is built."""
+
+    @classmethod
+    def is_enabled(cls, context: BuildContext) -> bool:
+        return context.plan.pooling is None
+
+    def declare_state(
+        self,
+        memory: SlotMemory,
+        tables: SequenceTables,
+        tokenizer: Tokenizer | None,
+        defaults: GenerationDefaults,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._sampler, self._logprobs = build_sampler(
+            self.context, memory, tables, tokenizer, defaults
+        )
+
+    def make_features(self, state: EngineState) -> list[Feature]:
+        config = self.context.config
+        self._logprobs.set_step_buffers(state.buffers)
+        prompt_logprobs = PromptLogprobs(
+            self.context.plan.platform,
+            self.context.wiring.variants,
+            state.buffers,
+            state.tables.state.tokens,
+            config.max_logprobs,
+            normalize=config.logprobs_mode.endswith("logprobs"),
+        )
+        return [self._sampler, *self._sampler.stages, prompt_logprobs]
+
+    def make_head(self, state: EngineState) -> GenerationHead:
+        return GenerationHead(
+            self.context.wiring.variants,
+            self._sampler,
+            self.context.plan.platform,
+            state.tables.state,
+            state.buffers,
+        )
+
+    def make_input_processor(self, context: InputContext) -> GenerationInputProcessor:
+        return GenerationInputProcessor(context)
+
+    def output_of(self, request: Request) -> RequestOutput:
+        return request_output(request, self._tokenizer)

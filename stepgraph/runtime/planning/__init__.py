@@ -1,0 +1,1 @@
+"""Every automatic choice of an engine, made once and with its reason."""

@@ -1,0 +1,110 @@
+"""Choosing the compilation mode, the passes and the splitting operations."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from stepgraph import torch_private
+from stepgraph.compile import toolchain
+from stepgraph.compile.passes import PASSES
+from stepgraph.compile.program import find_op
+from stepgraph.compile.settings import CompileSettings
+from stepgraph.config import CompilationConfig, CompilationMode, EngineConfig, checks
+from stepgraph.kernels.attention.ops import ATTENTIONS
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.planning.choices import Choices
+from stepgraph.runtime.planning.device import has_triton, missing_for_triton
+
+logger = logging.getLogger("stepgraph")
+
+
+def choose_splitting_ops(asked: CompilationConfig) -> tuple[str, ...]:
+    if asked.splitting_ops is None:
+        return ATTENTIONS
+    for name in asked.splitting_ops:
+        try:
+            find_op(name)
+        except (AttributeError, RuntimeError):
+            checks.refuse("an entry of splitting_ops", "a registered 'namespace::name'", name)
+    return tuple(sorted(set(asked.splitting_ops)))
+
+
+def choose_compilation(
+    config: EngineConfig,
+    device: torch.device,
+    limits: Limits,
+    splitting_ops: tuple[str, ...],
+    has_fused_kernels: bool,
+    choices: Choices,
+) -> CompileSettings:
+    asked = config.compilation_config
+    mode = _choose_mode(config, device, choices)
+    traces = mode >= CompilationMode.DYNAMO_TRACE_ONCE
+    has_effect = {
+        "compile_sizes": mode is CompilationMode.PIECEWISE,
+        "debug_dump_path": traces,
+        "inductor_compile_config": mode is not CompilationMode.NONE,
+    }
+    for name in has_effect:
+        if getattr(asked, name) and not has_effect[name]:
+            raise ValueError(f"{name} has no effect in compilation mode {mode.name}")
+    for size in asked.compile_sizes or ():
+        checks.integer("a size in compile_sizes", size, 1, limits.max_num_batched_tokens)
+    inductor_options = asked.inductor_compile_config or {}
+    if inductor_options:  # listing the known ones imports Inductor
+        known = torch_private.inductor_option_names()
+        for name in inductor_options:
+            if name not in known:
+                raise ValueError(f"unknown Inductor option {name!r}; {checks.nearest(name, known)}")
+
+    wants_passes = has_fused_kernels or config.batch_invariant
+    return CompileSettings(
+        mode=mode,
+        splitting_ops=splitting_ops if mode is CompilationMode.PIECEWISE else (),
+        passes=_choose_passes(asked.pass_config or {}, traces, wants_passes, choices),
+        compile_sizes=tuple(asked.compile_sizes or ()),
+        inductor_options=inductor_options,
+        max_tokens=limits.max_num_batched_tokens,
+        dump_path=Path(asked.debug_dump_path).expanduser() if asked.debug_dump_path else None,
+    )
+
+
+def _choose_mode(config: EngineConfig, device: torch.device, choices: Choices) -> CompilationMode:
+    asked = config.compilation_config.mode
+    obstacle = _obstacle_to_compiling(config, device)
+    if obstacle is None:
+        return choices.choose("mode", asked, CompilationMode.PIECEWISE, "the default")
+    if asked:
+        raise ValueError(f"compilation mode {asked.name} cannot work: {obstacle}")
+    if asked is None and not config.enforce_eager:
+        logger.warning("running uncompiled: %s", obstacle)
+    return choices.choose("mode", asked, CompilationMode.NONE, obstacle)
+
+
+def _obstacle_to_compiling(config: EngineConfig, device: torch.device) -> str | None:
+    if config.enforce_eager:
+        return "enforce_eager is set"
+    if device.type == "cpu":
+        return toolchain.missing_for_cpu()
+    if device.type == "cuda":
+        return missing_for_triton(config) if has_triton() else "Inductor needs Triton on a GPU"
+    if config.compilation_config.mode is None:
+        return f"Inductor is untested on {device.type}"
+    return None
+
+
+def _choose_passes(
+    asked: dict[str, bool], traces: bool, wants_passes: bool, choices: Choices
+) -> tuple[str, ...]:
+    for name, enabled in asked.items():
+        if name not in PASSES:
+            raise ValueError(f"pass_config has no {name!r}; {checks.nearest(name, PASSES)}")
+        if checks.flag(f"pass_config[{name!r}]", enabled) and not traces:
+            raise ValueError(f"the pass {name} needs compilation mode 2 or 3")
+
+    automatic = traces and wants_passes
+    reason = "only Triton with paged attention has fused kernels, and batch_invariant needs them"
+    if not traces:
+        reason = "the model is not traced"
+    return tuple(x for x in PASSES if choices.choose(f"pass {x}", asked.get(x), automatic, reason))

@@ -1,0 +1,141 @@
+"""The plan: everything that is decided before a weight is read.
+
+A choice that the user forced and that cannot work is an error.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+from stepgraph.compile.settings import CompileSettings
+from stepgraph.config import EngineConfig
+from stepgraph.graphs.keys import GraphPolicy
+from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.kernels.platforms import INVARIANT, Platform, find_platform
+from stepgraph.models import registry
+from stepgraph.models.backbone import Backbone
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.pooling_config import PoolingConfig
+from stepgraph.models.quantization.schemes import Scheme
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.planning.choices import Choices
+from stepgraph.runtime.planning.compilation import choose_compilation, choose_splitting_ops
+from stepgraph.runtime.planning.cuda_graphs import choose_graphs
+from stepgraph.runtime.planning.device import (
+    choose_device,
+    choose_dtype,
+    choose_platform,
+    choose_quantization,
+)
+from stepgraph.runtime.planning.sizes import choose_limits
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings of one model in an engine, with nothing left automatic."""
+
+    model_class: type[Backbone]
+    model_config: ModelConfig
+    pooling: PoolingConfig | None
+    """None for an engine that generates."""
+    platform_name: str
+    platform: Platform
+    device: torch.device
+    dtype: torch.dtype
+    quantization: Scheme | None
+    cache_dtype: torch.dtype
+    attention_backend: str
+    limits: Limits
+    compile: CompileSettings
+    graphs: GraphPolicy
+    graph_breaks: tuple[str, ...]
+    """The operations that piecewise CUDA graphs leave out."""
+    choices: Choices
+
+
+def make_plan(
+    config: EngineConfig,
+    model_config: ModelConfig,
+    model_class: type[Backbone] | None = None,
+    pooling: PoolingConfig | None = None,
+) -> Plan:
+    """Without `model_class`, the config's architecture decides it."""
+    choices = Choices()
+    model_class = model_class or _choose_model_class(config, model_config, choices)
+    model_config = model_class.read_config(model_config)
+    if pooling:
+        modes = " and ".join(pooling.modes) + (", normalized" if pooling.normalize else "")
+        choices.choose("pooling", None, modes, pooling.reason)
+
+    platform_name = choose_platform(config, choices)
+    platform = find_platform(platform_name)
+    device = choose_device(config, platform_name, platform, choices)
+    dtype = choose_dtype(config, model_config, model_class, device, choices)
+    limits = choose_limits(config, model_config, pooling, model_class.is_encoder, device, choices)
+    model_config.max_model_len = limits.max_model_len
+    quantization, cache_dtype = choose_quantization(
+        config, model_config, platform_name, device, dtype, choices
+    )
+
+    attention = choices.choose(
+        "attention_backend", config.attention_backend, "paged", "the default"
+    )
+    splitting_ops = choose_splitting_ops(config.compilation_config)
+    has_fused_kernels = platform_name == "triton" and attention == "paged"
+    compilation = choose_compilation(
+        config, device, limits, splitting_ops, has_fused_kernels, choices
+    )
+    capturable = platform.capturable and device.type == "cuda"
+    graphs = choose_graphs(config, capturable, attention, limits, choices)
+    if attention == "flex" and graphs.sizes and ATTENTION not in splitting_ops:
+        raise ValueError("FlexAttention cannot be captured, so splitting_ops must hold it")
+    if attention == "flex" and model_config.get("kv_lora_rank"):
+        raise ValueError('attention_backend="flex" cannot read a cache of latents')
+
+    if config.batch_invariant:
+        _check_batch_invariance(attention, compilation)
+        choices.choose("batch_invariant", True, False, "the default")
+        platform_name += INVARIANT
+        platform = find_platform(platform_name)
+    return Plan(
+        model_class=model_class,
+        model_config=model_config,
+        pooling=pooling,
+        platform_name=platform_name,
+        platform=platform,
+        device=device,
+        dtype=dtype,
+        quantization=quantization,
+        cache_dtype=cache_dtype,
+        attention_backend=attention,
+        limits=limits,
+        compile=compilation,
+        graphs=graphs,
+        graph_breaks=splitting_ops,
+        choices=choices,
+    )
+
+
+def _choose_model_class(
+    config: EngineConfig, model_config: ModelConfig, choices: Choices
+) -> type[Backbone]:
+    own_class = registry.native_model_class(model_config)
+    model_class = registry.find_model_class(model_config, config.model_impl)
+    impl = "stepgraph" if model_class is own_class else "transformers"
+    if own_class is None:
+        reason = "stepgraph has no class for this architecture"
+    elif model_class is own_class:
+        reason = "stepgraph has a class for this architecture"
+    else:
+        reason = "only transformers' code has this type of RoPE"
+    choices.choose("model_impl", None if config.model_impl == "auto" else impl, impl, reason)
+    return model_class
+
+
+def _check_batch_invariance(attention: str, compilation: CompileSettings) -> None:
+    if attention != "paged":
+        raise ValueError('batch_invariant needs attention_backend="paged"')
+    if "fuse_projections" not in compilation.passes:
+        raise ValueError("batch_invariant needs compilation mode 2 or 3, with fuse_projections")
+    if compilation.compile_sizes:
+        raise ValueError("batch_invariant needs one program for all sizes, so no compile_sizes")

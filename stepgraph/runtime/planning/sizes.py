@@ -1,0 +1,93 @@
+"""Choosing the context length and the size of a step."""
+
+import torch
+
+from stepgraph.config import EngineConfig, checks
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.pooling_config import PoolingConfig
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.planning.choices import Choices
+
+_LARGE_GPU_BYTES = 64 * 2**30
+
+
+def choose_limits(
+    config: EngineConfig,
+    model_config: ModelConfig,
+    pooling: PoolingConfig | None,
+    is_encoder: bool,
+    device: torch.device,
+    choices: Choices,
+) -> Limits:
+    max_model_len = _choose_max_model_len(config, model_config, pooling, choices)
+    chunked_prefill = config.enable_chunked_prefill and not is_encoder
+
+    max_seqs, max_tokens, reason = _usual_step_size(device, is_encoder)
+    max_tokens = max(max_tokens, config.max_num_seqs or 1, 1 if chunked_prefill else max_model_len)
+    max_tokens = choices.choose(
+        "max_num_batched_tokens", config.max_num_batched_tokens, max_tokens, reason
+    )
+    max_seqs = choices.choose(
+        "max_num_seqs", config.max_num_seqs, min(max_seqs, max_tokens), reason
+    )
+    if max_seqs > max_tokens:
+        raise ValueError(
+            f"max_num_seqs={max_seqs} is more than max_num_batched_tokens={max_tokens}"
+        )
+    if not chunked_prefill and max_tokens < max_model_len:
+        raise ValueError(
+            f"without chunked prefill, max_num_batched_tokens={max_tokens} must be at least "
+            f"max_model_len={max_model_len}"
+        )
+
+    speculation = config.speculative_config
+    num_drafts = speculation.num_speculative_tokens if speculation else 0
+    if num_drafts >= max_tokens:
+        raise ValueError(f"max_num_batched_tokens={max_tokens} has no room for {num_drafts} drafts")
+    return Limits(
+        max_model_len=max_model_len,
+        max_num_seqs=max_seqs,
+        max_num_batched_tokens=max_tokens,
+        block_size=config.block_size,
+        vocab_size=checks.integer("vocab_size", model_config.vocab_size, 1, 2**24),
+        chunked_prefill=chunked_prefill,
+        verify_query_len=1 + num_drafts,
+        num_pipeline_stages=config.pipeline_parallel_size,
+        generates=pooling is None,
+    )
+
+
+def _choose_max_model_len(
+    config: EngineConfig, model_config: ModelConfig, pooling: PoolingConfig | None, choices: Choices
+) -> int:
+    num_positions = model_config.context_limit
+    automatic = num_positions
+    reason = "the model's"
+    if pooling and pooling.max_seq_length and pooling.max_seq_length < automatic:
+        automatic = pooling.max_seq_length
+        reason = "the checkpoint's max_seq_length"
+    override = config.hf_overrides.get("max_model_len")  # as in vLLM's example of YaRN
+    if override is not None:
+        automatic = checks.integer("max_model_len in hf_overrides", override, 2)
+        reason = "hf_overrides has it"
+
+    length = choices.choose("max_model_len", config.max_model_len, automatic, reason)
+    if length <= num_positions:
+        return length
+    too_long = f"max_model_len={length} is more than the model's {num_positions} positions"
+    if model_config.rope["rope_type"] == "dynamic":
+        raise ValueError(
+            f"{too_long}. Past them dynamic RoPE changes with each sequence's length, which is "
+            "not supported; lower it, or set yarn or linear scaling in hf_overrides"
+        )
+    raise ValueError(f"{too_long}; lower it, or extend the model's RoPE scaling in hf_overrides")
+
+
+def _usual_step_size(device: torch.device, is_encoder: bool) -> tuple[int, int, str]:
+    """Sequences, tokens, and the reason for them."""
+    if device.type != "cuda":
+        return 64, 1024, "suits a CPU"
+    is_large = torch.cuda.get_device_properties(device).total_memory > _LARGE_GPU_BYTES
+    max_seqs = 1024 if is_large else 256
+    max_tokens = 8192 if is_encoder else 4096  # no decoding sequence waits for an encoder's step
+    return max_seqs, max_tokens, "suits the GPU's memory"

@@ -1,0 +1,51 @@
+"""Compiling a module for an engine's buffers: the model, or one that runs beside it."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.compiler import CompiledModel, compile_model
+from stepgraph.compile.settings import CompileSettings
+from stepgraph.models.config import ModelConfig
+from stepgraph.runtime.runner.step_buffers import StepBuffers
+
+
+@dataclass(frozen=True)
+class ModelCompiler:
+    """Holds what all of an engine's compilations share."""
+
+    settings: CompileSettings
+    buffers: StepBuffers
+    cache: CompileCache | None
+    cleanup: contextlib.ExitStack
+
+    def compile(
+        self,
+        module: nn.Module,
+        model_config: ModelConfig,
+        dump_folder: str = "",
+        hidden: Tensor | None = None,
+        max_tokens: int | None = None,
+    ) -> CompiledModel:
+        """`hidden` is one token's example of `Batch.hidden`, if the module reads it.
+
+        `max_tokens` is for a module whose batches are not the scheduler's steps.
+        """
+        settings = self.settings
+        if settings.dump_path:
+            dump_path = settings.dump_path / _rank_folder() / dump_folder
+            settings = replace(settings, dump_path=dump_path)
+        if max_tokens:
+            settings = replace(settings, max_tokens=max_tokens, compile_sizes=())
+        batch = replace(self.buffers.batch(1, 1, decode=False), hidden=hidden)
+        example = (self.buffers.tokens, batch)
+        return compile_model(module, model_config, example, settings, self.cache, self.cleanup)
+
+
+def _rank_folder() -> str:
+    """Ranks that dump into one folder would replace each other's files."""
+    rank = dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+    return f"rank_{rank}" if rank else ""
