@@ -76,7 +76,8 @@ def test_a_published_config_gives_transformers_model(name):
     usual_window = getattr(their_config, "sliding_window", None)
     for layer, their_layer in zip(layers, theirs.model.layers, strict=True):
         assert layer.scale == pytest.approx(their_layer.self_attn.scaling)
-        assert layer.window == (getattr(their_layer.self_attn, "sliding_window", usual_window) or 0)
+        their_window = getattr(their_layer.self_attn, "sliding_window", usual_window)
+        assert getattr(layer.cache_spec, "window", 0) == (their_window or 0)
 
     their_rotary = type(theirs.model.rotary_emb)(their_config)
     for path, rotary in ours.named_modules():
