@@ -1,83 +1,157 @@
-"""The class that users hold."""
+"""`LLM`, the class through which a program runs a model."""
 
 import contextlib
+import dataclasses
 import functools
-import logging
 import os
-import time
-import weakref
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
-from typing import Any, Self, TextIO
+from typing import Any, Never, Self, TextIO
 
-from torch import Tensor
-from tqdm import tqdm
+import torch
 
 from stepgraph.compile.garbage_collection import gc_disabled
-from stepgraph.config import EngineConfig, checks
+from stepgraph.config import (
+    CompilationConfig,
+    EngineConfig,
+    KVTransferConfig,
+    ReasoningConfig,
+    SpeculativeConfig,
+    checks,
+)
+from stepgraph.config.engine import describe_arguments
+from stepgraph.config.fields import extend_docstring
 from stepgraph.inputs import PromptType
+from stepgraph.logits_processors import LogitsProcessor
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric, merge_reports
 from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
+from stepgraph.runtime.client import EngineClient, UseTqdm
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests
 from stepgraph.runtime.executors.executor import Executor
-from stepgraph.runtime.executors.multiproc import MultiprocExecutor
-from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]
 
-logger = logging.getLogger("stepgraph")
-
 _Params = SamplingParams | Sequence[SamplingParams] | None
-_Adapters = LoRARequest | Sequence[LoRARequest | None] | None
-_CALLABLE = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
-_ProgressBar = bool | Callable[..., Any]
+_LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+_RPC_METHODS = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
 
 
 class LLM:
-    """A model, loaded and ready to generate.
+    """A model, loaded and ready to generate or embed. It owns an engine, which threads may share.
 
-    `model` is a Hugging Face name or a folder. The other arguments are the fields of
-    `stepgraph.config.EngineConfig`, and docs/reference.md explains them.
+    For each argument, None means the default. docs/reference.md gives the details.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **arguments: Any) -> None:
-        if model is None:
-            checks.refuse("model", "a name or a path", model)
-        self._config = config = EngineConfig.from_arguments({"model": model, **arguments})
-        # The finalizer empties this list, so nothing else may keep the executor.
-        self._held: list[Executor[Any]] = [
-            MultiprocExecutor(config) if config.starts_workers else UniprocExecutor(config)
-        ]
-        self._finalizer = weakref.finalize(self, _close, self._held)
-        self._finalizer.atexit = config.starts_workers
+    # The fields of EngineConfig hold the defaults, checks and descriptions. This signature repeats
+    # their names for editors, with the types that a caller may pass.
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        # Model and tokenizer
+        tokenizer: str | os.PathLike[str] | None = None,
+        tokenizer_mode: str | None = None,
+        revision: str | None = None,
+        tokenizer_revision: str | None = None,
+        trust_remote_code: bool | None = None,
+        skip_tokenizer_init: bool | None = None,
+        dtype: str | torch.dtype | None = None,
+        quantization: str | None = None,
+        model_impl: str | None = None,
+        load_format: str | None = None,
+        hf_overrides: Mapping[str, Any] | None = None,
+        # Scheduler
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        enable_chunked_prefill: bool | None = None,
+        disable_log_stats: bool | None = None,
+        # KV cache and memory
+        kv_cache_dtype: str | None = None,
+        block_size: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        kv_cache_memory_bytes: int | None = None,
+        num_gpu_blocks_override: int | None = None,
+        enable_prefix_caching: bool | None = None,
+        enable_sleep_mode: bool | None = None,
+        # Compilation and kernels
+        enforce_eager: bool | None = None,
+        compilation_config: CompilationConfig | Mapping[str, Any] | int | None = None,
+        platform: str | None = None,
+        attention_backend: str | None = None,
+        batch_invariant: bool | None = None,
+        # Sampling
+        generation_config: str | os.PathLike[str] | None = None,
+        seed: int | None = None,
+        max_logprobs: int | None = None,
+        logprobs_mode: str | None = None,
+        logits_processors: Sequence[type[LogitsProcessor]] | None = None,
+        reasoning_config: ReasoningConfig | Mapping[str, Any] | None = None,
+        # Embeddings
+        runner: str | None = None,
+        pooler_config: Mapping[str, Any] | None = None,
+        # Multimodal inputs
+        limit_mm_per_prompt: Mapping[str, int] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        image_cache_bytes: int | None = None,
+        enable_prompt_embeds: bool | None = None,
+        # Speculative decoding
+        speculative_config: SpeculativeConfig | Mapping[str, Any] | None = None,
+        # LoRA
+        enable_lora: bool | None = None,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
+        # KV transfer
+        kv_transfer_config: KVTransferConfig | Mapping[str, Any] | None = None,
+        # Parallelism
+        tensor_parallel_size: int | None = None,
+        pipeline_parallel_size: int | None = None,
+        data_parallel_size: int | None = None,
+        enable_expert_parallel: bool | None = None,
+        distributed_executor_backend: str | None = None,
+        distributed_timeout_seconds: float | None = None,
+        devices: Sequence[int] | None = None,
+        **unknown: Never,  # refused with the nearest known name
+    ) -> None:
+        given = locals().copy()
+        arguments = {field.name: given[field.name] for field in dataclasses.fields(EngineConfig)}
+        self._config = EngineConfig.from_arguments(arguments | unknown)
+        self._client = EngineClient(self._config)
 
     def generate(
         self,
         prompts: PromptType | Sequence[PromptType],
         sampling_params: _Params = None,
         *,
-        use_tqdm: _ProgressBar = True,
-        lora_request: _Adapters = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: _LoRARequests = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Complete each prompt. Results are in the prompts' order; a lower priority runs first."""
+        """Complete each prompt. Returns the outputs in the prompts' order.
+
+        Args:
+            prompts: One prompt or a list. Each is a string, or a dict from `stepgraph.inputs`.
+            sampling_params: One for all prompts, or one for each; by default the checkpoint's.
+            use_tqdm: Whether to show a progress bar, or a function that makes one as tqdm does.
+            lora_request: One adapter for all prompts, or an adapter or None for each.
+            priority: A number for each prompt. Lower numbers start first.
+        """
         requests = self._prepare(prompts, sampling_params, priority, lora_request)
-        return self._complete(requests, use_tqdm)
+        return self._client.run(requests, use_tqdm)
 
     def chat(
         self,
         messages: Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]],
         sampling_params: _Params = None,
-        use_tqdm: _ProgressBar = True,
-        lora_request: _Adapters = None,
+        use_tqdm: UseTqdm = True,
+        lora_request: _LoRARequests = None,
         chat_template: str | None = None,
         chat_template_content_format: str | None = "auto",
         *,
@@ -87,7 +161,19 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, or each of a list of them."""
+        """Answer one conversation, or each of a list of them.
+
+        Args:
+            messages: A list of dicts with "role" and "content", or a list of such lists.
+            sampling_params, use_tqdm, lora_request, priority: As for `generate`.
+            chat_template: The text of a Jinja template, in place of the checkpoint's.
+            chat_template_content_format: How the template gets a message's content: as a
+                "string", or as "openai" parts. "auto" goes by what the template reads.
+            add_generation_prompt: End the prompt with the start of the assistant's turn.
+            continue_final_message: Leave the last message open, for the model to continue.
+            tools: The JSON schemas of the functions that the template offers to the model.
+            chat_template_kwargs: More variables for the template, such as `enable_thinking`.
+        """
         options = {
             "chat_template": chat_template,
             "add_generation_prompt": add_generation_prompt,
@@ -99,25 +185,32 @@ class LLM:
         requests = self._prepare(
             prompts, sampling_params, priority, lora_request, add_special_tokens=False
         )
-        return self._complete(requests, use_tqdm)
+        return self._client.run(requests, use_tqdm)
 
     def embed(
         self,
         prompts: PromptType | Sequence[PromptType],
         *,
         truncate_prompt_tokens: int | None = None,
-        use_tqdm: _ProgressBar = True,
+        use_tqdm: UseTqdm = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        lora_request: _Adapters = None,
+        lora_request: _LoRARequests = None,
     ) -> list[EmbeddingRequestOutput]:
-        """One vector for each prompt. `truncate_prompt_tokens=-1` cuts at `max_model_len`."""
+        """Embed each prompt as one vector. Returns the outputs in the prompts' order.
+
+        Args:
+            prompts, use_tqdm, lora_request: As for `generate`.
+            truncate_prompt_tokens: Cut longer prompts to this length, or with -1 to
+                `max_model_len`. Without it, a prompt that is too long is refused.
+            pooling_params: One for all prompts, or one for each.
+        """
         if self.executor.info.generates:
             raise ValueError('embed needs LLM(runner="pooling")')
         max_length = self.max_model_len if truncate_prompt_tokens == -1 else truncate_prompt_tokens
         if max_length is not None:
             checks.integer("truncate_prompt_tokens", max_length, 1, self.max_model_len)
         params = PoolingParams() if pooling_params is None else pooling_params
-        # Requests this brief leave no garbage, and searching for it would take a third of the call.
+        # These requests make no reference cycles, and collections would take a third of the call.
         with gc_disabled():
             raw = raw_requests(
                 prompts,
@@ -126,7 +219,7 @@ class LLM:
                 lora=lora_request,
                 truncate_prompt_tokens=max_length,
             )
-            return self._complete(self.executor.prepare(raw), use_tqdm)
+            return self._client.run(self.executor.prepare(raw), use_tqdm)
 
     def stream(
         self,
@@ -135,9 +228,14 @@ class LLM:
         *,
         lora_request: LoRARequest | None = None,
     ) -> Iterator[str]:
-        """Yield one completion's text as it comes. Dropping the iterator aborts the request."""
-        raw = RawRequest(prompt, self._or_default(sampling_params), lora=lora_request)
-        return self._stream(self.executor.prepare([raw], streamed=True))
+        """Yield one completion's text as it comes. Dropping the iterator aborts the request.
+
+        Args:
+            prompt, sampling_params, lora_request: As for `generate`, but one of each.
+        """
+        raw = RawRequest(prompt, self._params_or_default(sampling_params), lora=lora_request)
+        (request,) = self.executor.prepare([raw], streamed=True)
+        return self._client.stream(request)
 
     def generate_unordered(
         self,
@@ -145,41 +243,32 @@ class LLM:
         *,
         lora_request: LoRARequest | None = None,
     ) -> Iterator[tuple[int, RequestOutput | ValueError]]:
-        """Yield (a job's position, its output) as each finishes, reading `jobs` only as needed.
+        """Yield (a prompt's position, its output) as each finishes.
 
-        A job that is refused yields its error in place of an output, and the others go on.
+        A prompt that is refused yields its `ValueError` in place of an output. The others go on.
+
+        Args:
+            jobs: (prompt, sampling_params) pairs, which are read only as they are needed.
+            lora_request: The adapter for all prompts.
         """
-        upcoming = enumerate(jobs)
-        window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
-        running: dict[Any, int] = {}
-        output_queue: deque[Any] = deque()
-        try:
-            while True:
-                while len(running) < window and (job := next(upcoming, None)):
-                    position, (prompt, params) = job
-                    try:
-                        (request,) = self._prepare([prompt], params, None, lora_request)
-                    except ValueError as error:
-                        yield position, error
-                    else:
-                        running[request] = position
-                        self.executor.submit([request], output_queue)
-                if not running:
-                    return
-                request, output = self.executor.next_output(output_queue)
-                yield running.pop(request), output
-        finally:
-            self._end_call(list(running))
+
+        def prepare(prompt: PromptType, params: SamplingParams | None) -> Any:
+            (request,) = self._prepare([prompt], params, lora_request=lora_request)
+            return request
+
+        return self._client.run_unordered(jobs, prepare)
 
     def get_tokenizer(self) -> Any:
+        """The model's tokenizer, as transformers loads it."""
         return self._tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What a call without `sampling_params` uses."""
+        """The sampling params of a call that passes none: the checkpoint's defaults."""
         return default_sampling_params(self.executor.info.default_sampling)
 
     @property
     def max_model_len(self) -> int:
+        """The most tokens of a prompt and its output together."""
         return self.executor.info.max_model_len
 
     @property
@@ -200,33 +289,37 @@ class LLM:
         return SimpleNamespace(model_config=model_config)
 
     def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. Returns True, as vLLM's does when it succeeds."""
         self.executor.collective_rpc("reset_prefix_cache")
         return True
 
     def sleep(self, level: int = 1) -> None:
-        """Give the device's memory back. Level 1 keeps the weights on the host; 2 drops them."""
+        """Give the device's memory back. `level` 1 keeps the weights on the host; 2 drops them."""
         self.executor.collective_rpc("sleep", level)
 
     def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Take back the memory for "weights", for the "kv_cache", or for both."""
+        """Take back the memory that `tags` names: "weights", "kv_cache", or by default both."""
         self.executor.collective_rpc("wake_up", tags)
 
     def is_sleeping(self) -> bool:
+        """Whether any of the memory that `sleep` gave back has yet to be taken again."""
         return self.executor.collective_rpc("is_sleeping")[0]
 
-    def load_weights(self, weights: Iterable[tuple[str, Tensor]] | Mapping[str, Tensor]) -> None:
-        """Overwrite some or all weights in place, by their Hugging Face names."""
+    def load_weights(
+        self, weights: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
+    ) -> None:
+        """Overwrite some or all weights in place. `weights` has their Hugging Face names."""
         self.executor.collective_rpc("load_weights", weights)
 
     def reload_weights(self, path: str | os.PathLike[str] | None = None) -> None:
-        """Read all weights from a checkpoint: by default, the last one that was read.
+        """Read all weights from the checkpoint at `path`: by default, the last one that was read.
 
-        Without `path`, what `load_weights` has brought since a level-2 sleep stays.
+        Without `path`, weights that `load_weights` has written since a level-2 sleep are kept.
         """
         self.executor.collective_rpc("reload_weights", path)
 
     def update_config(self, overrides: Mapping[str, Any]) -> None:
-        """Change the `model`, `revision` or `load_format` that `reload_weights` reads."""
+        """Make `reload_weights` read the "model", "revision" or "load_format" in `overrides`."""
         self.executor.collective_rpc("update_config", overrides)
 
     def collective_rpc(
@@ -236,39 +329,45 @@ class LLM:
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
-        """vLLM's way to call the methods for weights and sleep. Returns each worker's result."""
+        """Call a method on every rank, as vLLM programs do. Returns each rank's result.
+
+        Args:
+            method: "load_weights", "reload_weights", "update_config", "sleep" or "wake_up".
+            timeout: Must be None.
+            args, kwargs: The method's arguments.
+        """
         checks.choice("timeout", timeout, [None])
-        checks.choice("method", method, _CALLABLE)
+        checks.choice("method", method, _RPC_METHODS)
         keywords = checks.mapping("kwargs", kwargs or {})
         return self.executor.collective_rpc(method, *checks.listed("args", args), **keywords)
 
     def get_metrics(self) -> list[Metric]:
-        of_each_rank = self.executor.collective_rpc("metrics")
-        return merge_reports(of_each_rank[:: self._config.ranks_per_replica])
+        """The counters, gauges and latency histograms of all replicas together."""
+        reports = self.executor.collective_rpc("metrics")
+        return merge_reports(reports[:: self._config.ranks_per_replica])  # one of each replica
 
     def warmup(self) -> None:
         """Compile every kernel and capture every graph now, not when a step first needs it."""
         self.executor.collective_rpc("warm_up")
 
     def explain(self, file: TextIO | None = None) -> None:
-        """Print what was chosen and why, what was compiled and captured, and what it all cost."""
+        """Print to `file` what was chosen and why, what was compiled and captured, and its cost."""
         print(self.executor.collective_rpc("explain")[0], file=file)
 
     @contextlib.contextmanager
     def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
-        """Trace what happens in a `with` block, into a file that ui.perfetto.dev opens."""
+        """Trace what happens in a `with` block into the file `path`, for ui.perfetto.dev."""
         Path(path).write_bytes(b"")  # a bad path should fail before the work, not after it
-        executor = self.executor
-        executor.collective_rpc("start_profile")
+        self.executor.collective_rpc("start_profile")
         try:
             yield
         finally:
-            if self._held:
-                executor.collective_rpc("end_profile", os.path.abspath(path))
+            if not self._client.is_closed:
+                self.executor.collective_rpc("end_profile", os.path.abspath(path))
 
     def close(self) -> None:
         """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
-        self._finalizer()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -284,17 +383,16 @@ class LLM:
     @property
     def executor(self) -> Executor[Any]:
         """What runs the requests. For the project's own tests and benchmarks: it may change."""
-        if not self._held:
-            raise RuntimeError("this LLM is closed")
-        return self._held[0]
+        return self._client.executor
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        if (tokenizer := self.executor.tokenizer()) is None:
+        tokenizer = self.executor.tokenizer()
+        if tokenizer is None:
             raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
         return tokenizer
 
-    def _or_default(self, params: _Params) -> _Params:
+    def _params_or_default(self, params: _Params) -> _Params:
         if not self.executor.info.generates:
             raise ValueError('with runner="pooling" an engine cannot generate; call embed')
         return self.get_default_sampling_params() if params is None else params
@@ -316,7 +414,7 @@ class LLM:
     ) -> list[Any]:
         raw = raw_requests(
             prompts,
-            self._or_default(params),
+            self._params_or_default(params),
             params_name="sampling_params",
             priority=priority,
             lora=lora_request,
@@ -324,53 +422,5 @@ class LLM:
         )
         return self.executor.prepare(raw)
 
-    def _complete(self, requests: list[Any], use_tqdm: _ProgressBar) -> list[Any]:
-        output_queue: deque[Any] = deque()
-        outputs: dict[Any, Any] = {}
-        make_bar = use_tqdm if callable(use_tqdm) else tqdm
-        generates = self.executor.info.generates
-        title = "Generating" if generates else "Embedding"
-        bar = make_bar(total=len(requests), desc=title, unit="prompt") if use_tqdm else None
-        started = time.perf_counter()
-        tokens = 0
-        try:
-            self.executor.submit(requests, output_queue)
-            while len(outputs) < len(requests):
-                request, output = self.executor.next_output(output_queue)
-                outputs[request] = output
-                tokens += output.metrics.num_generation_tokens if output.metrics else 0
-                if bar is not None and generates:
-                    speed = tokens / (time.perf_counter() - started)
-                    bar.set_postfix_str(f"{speed:.0f} output tokens/s", refresh=False)
-                if bar is not None:
-                    bar.update()
-        finally:
-            self._end_call(requests)
-            if bar is not None:
-                bar.close()
-        if not self._config.disable_log_stats:
-            seconds = time.perf_counter() - started
-            logger.info("%d requests, %d output tokens, %.2f s", len(requests), tokens, seconds)
-        return [outputs[request] for request in requests]
 
-    def _stream(self, requests: list[Any]) -> Iterator[str]:
-        output_queue: deque[Any] = deque()
-        try:
-            self.executor.submit(requests, output_queue)
-            sent = 0
-            while text := self.executor.text_after(requests[0], sent):
-                sent += len(text)
-                yield text
-            (completion,) = self.executor.next_output(output_queue)[1].outputs
-        finally:
-            self._end_call(requests)
-        if completion.finish_reason == "error":
-            raise RuntimeError(f"the request failed: {completion.stop_reason}")
-
-    def _end_call(self, requests: list[Any]) -> None:
-        if self._held:
-            self.executor.end_call(requests)
-
-
-def _close(held: list[Executor[Any]]) -> None:
-    held.pop().close()
+extend_docstring(LLM, describe_arguments())

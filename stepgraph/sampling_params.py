@@ -2,11 +2,11 @@
 
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Annotated, Any
 
 from stepgraph.config import checks
+from stepgraph.config.fields import Check, declarations, documented, integer_in, number_in
 
 __all__ = ["SamplingParams", "StructuredOutputsParams"]
 
@@ -43,80 +43,19 @@ class StructuredOutputsParams:
         return given[0]
 
 
-@dataclasses.dataclass(kw_only=True)
-class SamplingParams:
-    """The fields of vLLM's class of this name; docs/sampling.md gives their rules.
-
-    They are checked on construction and again on submission. None means the default, except
-    that `max_tokens=None` runs to the end of the context. `max_tokens=0` only scores the prompt.
-    """
-
-    n: int = 1
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    bad_words: list[str] | None = None
-    logit_bias: dict[int, float] | None = None
-    allowed_token_ids: list[int] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logprob_token_ids: list[int] | None = None
-    detokenize: bool = True
-    skip_special_tokens: bool = True
-    spaces_between_special_tokens: bool = True
-    thinking_token_budget: int | None = None
-    structured_outputs: StructuredOutputsParams | None = None
-    extra_args: dict[str, Any] | None = None
-
-    def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            value = getattr(self, name)
-            default = getattr(SamplingParams, name)
-            if value is not None and value is not default:
-                setattr(self, name, check(name, value))
-            elif name != "max_tokens":
-                setattr(self, name, default)
-        if self.max_tokens == 0 and self.prompt_logprobs is None:
-            raise ValueError("max_tokens=0 only scores the prompt, so it needs prompt_logprobs")
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
-        if self.stop and not self.detokenize:
-            raise ValueError("stop strings need detokenize=True")
-        if self.allowed_token_ids == []:
-            raise ValueError("allowed_token_ids is empty, which leaves nothing to sample")
-
-    def clone(self) -> "SamplingParams":
-        return copy.deepcopy(self)
-
-    def snapshot(self) -> "SamplingParams":
-        """A checked copy that later changes to this object do not reach."""
-        unknown = vars(self).keys() - _CHECKS.keys()
-        if unknown:
-            name = unknown.pop()
-            nearest = checks.nearest(name, _CHECKS)
-            raise ValueError(f"SamplingParams has no field {name!r}; {nearest}")
-        return SamplingParams(**vars(self))
-
-
 def _seed(name: str, value: Any) -> int | None:
     seed = checks.integer(name, value, -(2**63), 2**63 - 1)
     return None if seed == -1 else seed
 
 
-def _token_ids(name: str, value: Any, max_length: int) -> list[int]:
-    ids = checks.listed(name, value, max_length)
-    return list(dict.fromkeys(checks.integer(f"an id in {name}", token, 0) for token in ids))
+def _token_ids(max_length: int) -> Check:
+    """Takes a list of ids, and drops those that repeat."""
+
+    def check(name: str, value: Any) -> list[int]:
+        ids = checks.listed(name, value, max_length)
+        return list(dict.fromkeys(checks.integer(f"an id in {name}", token, 0) for token in ids))
+
+    return check
 
 
 def _strings(name: str, value: Any) -> list[str]:
@@ -151,32 +90,140 @@ def _structured_outputs(name: str, value: Any) -> StructuredOutputsParams:
     return StructuredOutputsParams(**value)
 
 
-_CHECKS: dict[str, Callable[[str, Any], Any]] = {
-    "n": functools.partial(checks.integer, low=1, high=MAX_COMPLETIONS),
-    "temperature": functools.partial(checks.number, low=0),
-    "top_p": functools.partial(checks.number, low=0, high=1, above=True),
-    "top_k": functools.partial(checks.integer, low=-1),
-    "min_p": functools.partial(checks.number, low=0, high=1),
-    "seed": _seed,
-    "presence_penalty": functools.partial(checks.number, low=-2, high=2),
-    "frequency_penalty": functools.partial(checks.number, low=-2, high=2),
-    "repetition_penalty": functools.partial(checks.number, low=1e-6, high=1e6),
-    "max_tokens": functools.partial(checks.integer, low=0, high=2**63 - 1),
-    "min_tokens": functools.partial(checks.integer, low=0),
-    "stop": _strings,
-    "stop_token_ids": functools.partial(_token_ids, max_length=MAX_STOP_TOKEN_IDS),
-    "ignore_eos": checks.flag,
-    "include_stop_str_in_output": checks.flag,
-    "bad_words": _strings,
-    "logit_bias": _biases,
-    "allowed_token_ids": functools.partial(_token_ids, max_length=MAX_ALLOWED_TOKEN_IDS),
-    "logprobs": functools.partial(checks.integer, low=-1),
-    "prompt_logprobs": functools.partial(checks.integer, low=-1),
-    "logprob_token_ids": functools.partial(_token_ids, max_length=MAX_LOGPROB_TOKEN_IDS),
-    "detokenize": checks.flag,
-    "skip_special_tokens": checks.flag,
-    "spaces_between_special_tokens": checks.flag,
-    "thinking_token_budget": functools.partial(checks.integer, low=0),
-    "structured_outputs": _structured_outputs,
-    "extra_args": checks.mapping,
-}
+@documented
+@dataclasses.dataclass(kw_only=True)
+class SamplingParams:
+    """The fields of vLLM's class of this name; docs/sampling.md gives their rules.
+
+    They are checked on construction and again on submission. None means the default, except
+    that `max_tokens=None` runs to the end of the context. `max_tokens=0` only scores the prompt.
+    """
+
+    n: Annotated[
+        int, integer_in(1, MAX_COMPLETIONS), "How many completions to sample for the prompt."
+    ] = 1
+    temperature: Annotated[
+        float, number_in(0), "Divides the logits; 0 takes the most likely token."
+    ] = 1.0
+    top_p: Annotated[
+        float,
+        number_in(0, 1, above=True),
+        "Keeps the most likely tokens whose probabilities add up to this.",
+    ] = 1.0
+    top_k: Annotated[
+        int, integer_in(-1), "Keeps this many of the most likely tokens; 0 or -1 keeps all."
+    ] = 0
+    min_p: Annotated[
+        float, number_in(0, 1), "Drops tokens whose probability is below this share of the highest."
+    ] = 0.0
+    seed: Annotated[
+        int | None,
+        _seed,
+        "Makes the samples repeatable. Completion i uses seed + i, and -1 means no seed.",
+    ] = None
+    presence_penalty: Annotated[
+        float,
+        number_in(-2, 2),
+        "Subtracted once from the logit of each token that is in the output.",
+    ] = 0.0
+    frequency_penalty: Annotated[
+        float,
+        number_in(-2, 2),
+        "Subtracted from a token's logit for each time that it is in the output.",
+    ] = 0.0
+    repetition_penalty: Annotated[
+        float,
+        number_in(1e-6, 1e6),
+        "Divides positive logits, and multiplies the rest, of tokens in the prompt or output.",
+    ] = 1.0
+    max_tokens: Annotated[
+        int | None,
+        integer_in(0, 2**63 - 1),
+        "The most tokens to generate. None runs to the end of the context; 0 only scores.",
+    ] = 16
+    min_tokens: Annotated[
+        int,
+        integer_in(0),
+        "No EOS, stop id or stop string ends the output before this many tokens.",
+    ] = 0
+    stop: Annotated[str | list[str] | None, _strings, "Strings that end the output."] = None
+    stop_token_ids: Annotated[
+        list[int] | None, _token_ids(MAX_STOP_TOKEN_IDS), "Tokens that end the output."
+    ] = None
+    ignore_eos: Annotated[bool, checks.flag, "Go on after an EOS token."] = False
+    include_stop_str_in_output: Annotated[
+        bool, checks.flag, "Keep the stop string in the text."
+    ] = False
+    bad_words: Annotated[list[str] | None, _strings, "Words that the output must not hold."] = None
+    logit_bias: Annotated[
+        dict[int, float] | None, _biases, "Added to the logits, by token id; -inf bans a token."
+    ] = None
+    allowed_token_ids: Annotated[
+        list[int] | None, _token_ids(MAX_ALLOWED_TOKEN_IDS), "Only these tokens can be sampled."
+    ] = None
+    logprobs: Annotated[
+        int | None,
+        integer_in(-1),
+        "Return the logprobs of each sampled token and this many of the best; -1 for all.",
+    ] = None
+    prompt_logprobs: Annotated[
+        int | None,
+        integer_in(-1),
+        "Return the logprobs of each prompt token and this many of the best; -1 for all.",
+    ] = None
+    logprob_token_ids: Annotated[
+        list[int] | None,
+        _token_ids(MAX_LOGPROB_TOKEN_IDS),
+        "Return the logprobs of each sampled token and of these.",
+    ] = None
+    detokenize: Annotated[bool, checks.flag, "Decode the output to text."] = True
+    skip_special_tokens: Annotated[bool, checks.flag, "Leave special tokens out of the text."] = (
+        True
+    )
+    spaces_between_special_tokens: Annotated[
+        bool, checks.flag, "Let the tokenizer put spaces between special tokens in the text."
+    ] = True
+    thinking_token_budget: Annotated[
+        int | None, integer_in(0), "Ends the model's thinking after this many tokens."
+    ] = None
+    structured_outputs: Annotated[
+        StructuredOutputsParams | None,
+        _structured_outputs,
+        "A schema, regex, choice or grammar that the output must follow.",
+    ] = None
+    extra_args: Annotated[
+        dict[str, Any] | None, checks.mapping, "Read by custom logits processors."
+    ] = None
+
+    def __post_init__(self) -> None:
+        for name, check, default in _CHECKS:
+            value = getattr(self, name)
+            if value is not None and value is not default:
+                setattr(self, name, check(name, value))
+            elif name != "max_tokens":
+                setattr(self, name, default)
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise ValueError("max_tokens=0 only scores the prompt, so it needs prompt_logprobs")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            checks.refuse("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True")
+        if self.allowed_token_ids == []:
+            raise ValueError("allowed_token_ids is empty, which leaves nothing to sample")
+
+    def clone(self) -> "SamplingParams":
+        return copy.deepcopy(self)
+
+    def snapshot(self) -> "SamplingParams":
+        """A checked copy that later changes to this object do not reach."""
+        unknown = vars(self).keys() - _FIELD_NAMES
+        if unknown:
+            name = unknown.pop()
+            nearest = checks.nearest(name, _FIELD_NAMES)
+            raise ValueError(f"SamplingParams has no field {name!r}; {nearest}")
+        return SamplingParams(**vars(self))
+
+
+# Read once, because every request builds a SamplingParams.
+_CHECKS = [(field.name, field.check, field.default) for field in declarations(SamplingParams)]
+_FIELD_NAMES = {field.name for field in declarations(SamplingParams)}

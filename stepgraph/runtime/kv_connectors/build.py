@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stepgraph.config import HOST_CONNECTOR, KVTransferConfig
+from stepgraph.config.kv_transfer import HOST_CONNECTOR, KVTransferConfig
 from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.engine.feature import Feature

@@ -1,0 +1,74 @@
+"""Which model and tokenizer are loaded, and in what form."""
+
+import dataclasses
+from typing import Annotated, Any
+
+from stepgraph.config import checks
+from stepgraph.config.fields import (
+    argument_group,
+    one_of,
+)
+
+QUANTIZATIONS = ("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+_DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+def _dtype(name: str, value: Any) -> str:
+    """Takes a `torch.dtype` too, without importing torch."""
+    spelled = str(value).removeprefix("torch.")
+    spelled = _DTYPE_ALIASES.get(spelled, spelled)
+    return checks.choice(name, spelled, ("auto", "bfloat16", "float16", "float32"))
+
+
+@argument_group
+class ModelArguments:
+    """Model and tokenizer"""
+
+    model: Annotated[str, checks.path, "A Hugging Face name or a folder."]
+    tokenizer: Annotated[
+        str | None,
+        checks.path,
+        "The name or folder that the tokenizer comes from; by default the model's.",
+    ] = None
+    tokenizer_mode: Annotated[
+        str,
+        one_of("auto", "hf", "slow"),
+        "'auto', 'hf' or 'slow', which all give the same tokenizer.",
+    ] = "auto"
+    revision: Annotated[
+        str | None, checks.text, "The branch, tag or commit of a model on the hub; by default main."
+    ] = None
+    tokenizer_revision: Annotated[
+        str | None,
+        checks.text,
+        "The branch, tag or commit of the tokenizer; by default the model's.",
+    ] = None
+    trust_remote_code: Annotated[bool, checks.flag, "Let a checkpoint's tokenizer code run."] = (
+        False
+    )
+    skip_tokenizer_init: Annotated[
+        bool, checks.flag, "Load no tokenizer: token ids go in and come out."
+    ] = False
+    dtype: Annotated[
+        str,
+        _dtype,
+        "'bfloat16', 'float16' or 'float32'. 'auto' is 16-bit on a GPU, and float32 on a CPU.",
+    ] = "auto"
+    quantization: Annotated[
+        str | None,
+        one_of(*QUANTIZATIONS),
+        "'fp8' quantizes the weights while loading; by default the checkpoint decides.",
+    ] = None
+    model_impl: Annotated[
+        str,
+        one_of("auto", "stepgraph", "vllm", "transformers"),
+        "Whose model code runs: 'stepgraph' (or 'vllm') for ours, or 'transformers'.",
+    ] = "auto"
+    load_format: Annotated[
+        str,
+        one_of("auto", "safetensors", "pt", "dummy"),
+        "The weight files to read: 'safetensors' or 'pt'. 'dummy' makes random weights.",
+    ] = "auto"
+    hf_overrides: Annotated[
+        dict[str, Any], checks.mapping, "Fields that replace those of the checkpoint's config.json."
+    ] = dataclasses.field(default_factory=dict)

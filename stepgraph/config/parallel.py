@@ -1,0 +1,78 @@
+"""How an engine is spread over ranks, and where they run."""
+
+from typing import Annotated, Any
+
+from stepgraph.config import checks
+from stepgraph.config.fields import argument_group, integer_in, number_in, one_of
+
+MAX_RANKS = 1024
+
+
+def _device_indices(name: str, value: Any) -> list[int]:
+    return [checks.integer(name, index, 0) for index in checks.listed(name, value, MAX_RANKS)]
+
+
+@argument_group
+class ParallelArguments:
+    """Parallelism"""
+
+    tensor_parallel_size: Annotated[
+        int,
+        integer_in(1, MAX_RANKS),
+        "How many ranks share the heads, the MLPs and the vocabulary.",
+    ] = 1
+    pipeline_parallel_size: Annotated[
+        int, integer_in(1, MAX_RANKS), "How many stages the layers are split into."
+    ] = 1
+    data_parallel_size: Annotated[
+        int, integer_in(1, MAX_RANKS), "How many whole replicas share the requests."
+    ] = 1
+    enable_expert_parallel: Annotated[
+        bool, checks.flag, "Spread whole MoE experts over the tensor shards of all replicas."
+    ] = False
+    distributed_executor_backend: Annotated[
+        str | None,
+        one_of("uni", "mp", "external_launcher"),
+        "'uni' (this process), 'mp' (workers) or 'external_launcher'; by default by the sizes.",
+    ] = None
+    distributed_timeout_seconds: Annotated[
+        float, number_in(2, 10**6), "How long a rank may be stuck before the call raises."
+    ] = 300.0
+    devices: Annotated[list[int] | None, _device_indices, "The index of each rank's GPU."] = None
+
+    @property
+    def ranks_per_replica(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks_per_replica * self.data_parallel_size
+
+    @property
+    def replicas_share_experts(self) -> bool:
+        """If so, the replicas must take every step together."""
+        return self.enable_expert_parallel and self.data_parallel_size > 1
+
+    @property
+    def starts_workers(self) -> bool:
+        if self.distributed_executor_backend is None:
+            return self.world_size > 1 or bool(self.devices)
+        return self.distributed_executor_backend == "mp"
+
+
+def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> None:
+    world_size = parallel.world_size
+    checks.integer("the product of the parallel sizes", world_size, 1, MAX_RANKS)
+    if parallel.devices is not None and len(parallel.devices) != world_size:
+        raise ValueError(f"devices must name a GPU for each of the {world_size} ranks")
+    if parallel.distributed_executor_backend == "uni" and (world_size > 1 or parallel.devices):
+        raise ValueError('distributed_executor_backend="uni" runs one rank, on the current device')
+    num_expert_ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
+    if parallel.enable_expert_parallel and num_expert_ranks == 1:
+        raise ValueError(
+            "enable_expert_parallel needs a tensor_parallel_size or data_parallel_size above 1"
+        )
+    if batch_invariant and parallel.tensor_parallel_size > 1:
+        raise ValueError(
+            "batch_invariant cannot go with tensor_parallel_size, whose sums go by the batch"
+        )

@@ -1,0 +1,158 @@
+"""The caller's side of an engine: submitting one call's requests, and waiting for them."""
+
+import logging
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+from stepgraph.config import EngineConfig
+from stepgraph.runtime.executors.executor import Executor
+from stepgraph.runtime.executors.multiproc import MultiprocExecutor
+from stepgraph.runtime.executors.uniproc import UniprocExecutor
+
+logger = logging.getLogger("stepgraph")
+
+UseTqdm = bool | Callable[..., Any]
+"""Whether to show a progress bar, or a function that makes one from tqdm's arguments."""
+
+
+class EngineClient:
+    """Owns an executor, which it closes when it is closed or dropped itself.
+
+    Its methods take requests that `Executor.prepare` made, and block. However a call ends, those of
+    its requests that have not finished are aborted.
+    """
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._log_stats = not config.disable_log_stats
+        executor_class = MultiprocExecutor if config.starts_workers else UniprocExecutor
+        # Closing empties this list to free the engine's memory, so nothing else may keep the
+        # executor: not even a local variable of a suspended generator.
+        self._held: list[Executor[Any]] = [executor_class(config)]
+        self._finalizer = weakref.finalize(self, _close, self._held)
+        self._finalizer.atexit = config.starts_workers
+
+    @property
+    def executor(self) -> Executor[Any]:
+        if not self._held:
+            raise RuntimeError("this LLM is closed")
+        return self._held[0]
+
+    @property
+    def is_closed(self) -> bool:
+        return not self._held
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def run(self, requests: list[Any], use_tqdm: UseTqdm) -> list[Any]:
+        """The outputs of all requests, in their order."""
+        output_queue: deque[Any] = deque()
+        outputs: dict[Any, Any] = {}
+        progress = _Progress(len(requests), use_tqdm, generates=self.executor.info.generates)
+        try:
+            self.executor.submit(requests, output_queue)
+            while len(outputs) < len(requests):
+                request, output = self.executor.next_output(output_queue)
+                outputs[request] = output
+                progress.add(output)
+        finally:
+            self._end_call(requests)
+            progress.close()
+        if self._log_stats:
+            progress.log_summary()
+        return [outputs[request] for request in requests]
+
+    def stream(self, request: Any) -> Iterator[str]:
+        """Yield each new piece of a streamed request's text."""
+        output_queue: deque[Any] = deque()
+        try:
+            self.executor.submit([request], output_queue)
+            num_sent = 0
+            while text := self.executor.text_after(request, num_sent):
+                num_sent += len(text)
+                yield text
+            _, output = self.executor.next_output(output_queue)
+        finally:
+            self._end_call([request])
+        (completion,) = output.outputs
+        if completion.finish_reason == "error":
+            raise RuntimeError(f"the request failed: {completion.stop_reason}")
+
+    def run_unordered(
+        self, pairs: Iterable[tuple[Any, Any]], prepare: Callable[[Any, Any], Any]
+    ) -> Iterator[tuple[int, Any]]:
+        """Yield (a pair's position, its output) as each finishes, reading `pairs` as needed.
+
+        `prepare` makes a request of a (prompt, params) pair. Its `ValueError` becomes the output.
+        """
+        upcoming = enumerate(pairs)
+        window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
+        positions: dict[Any, int] = {}  # of the unfinished requests
+        output_queue: deque[Any] = deque()
+        try:
+            while True:
+                while len(positions) < window:
+                    numbered = next(upcoming, None)
+                    if numbered is None:
+                        break
+                    position, (prompt, params) = numbered
+                    try:
+                        request = prepare(prompt, params)
+                    except ValueError as error:
+                        yield position, error
+                    else:
+                        positions[request] = position
+                        self.executor.submit([request], output_queue)
+                if not positions:
+                    return
+                request, output = self.executor.next_output(output_queue)
+                yield positions.pop(request), output
+        finally:
+            self._end_call(list(positions))
+
+    def _end_call(self, requests: list[Any]) -> None:
+        if not self.is_closed:
+            self.executor.end_call(requests)
+
+
+class _Progress:
+    """Owns one call's count of output tokens, and its progress bar if it has one."""
+
+    def __init__(self, num_requests: int, use_tqdm: UseTqdm, generates: bool) -> None:
+        self._num_requests = num_requests
+        self._generates = generates
+        self._bar = None
+        if use_tqdm:
+            make_bar = use_tqdm if callable(use_tqdm) else tqdm
+            title = "Generating" if generates else "Embedding"
+            self._bar = make_bar(total=num_requests, desc=title, unit="prompt")
+        self._start_time = time.perf_counter()
+        self._num_tokens = 0
+
+    def add(self, output: Any) -> None:
+        if output.metrics:
+            self._num_tokens += output.metrics.num_generation_tokens
+        if self._bar is None:
+            return
+        if self._generates:
+            speed = self._num_tokens / (time.perf_counter() - self._start_time)
+            self._bar.set_postfix_str(f"{speed:.0f} output tokens/s", refresh=False)
+        self._bar.update()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def log_summary(self) -> None:
+        seconds = time.perf_counter() - self._start_time
+        message = "%d requests, %d output tokens, %.2f s"
+        logger.info(message, self._num_requests, self._num_tokens, seconds)
+
+
+def _close(held: list[Executor[Any]]) -> None:
+    held.pop().close()
