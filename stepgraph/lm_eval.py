@@ -76,7 +76,8 @@ class StepgraphLM(TemplateLM):
                 raise ValueError(f"{names} cannot change an LLM that is already built")
             self.llm = pretrained
         else:
-            self.llm = LLM(pretrained, **{"max_model_len": max_length} | arguments)
+            arguments.setdefault("max_model_len", max_length)
+            self.llm = LLM(pretrained, **arguments)
         self._evaluator = Evaluator(self.llm, max_length)
 
         self.tokenizer = _load_tokenizer(self.llm, add_bos_token)

@@ -1,6 +1,5 @@
 """Checks of single values. Each returns the value, or raises a `ValueError` that names it."""
 
-import difflib
 import math
 import numbers
 import os
@@ -62,11 +61,11 @@ def length(name: str, value: Any) -> int:
         refuse(name, "a list", value)
 
 
-def listed(name: str, value: Any, most: int = MAX_LIST_LENGTH) -> list[Any]:
+def listed(name: str, value: Any, max_length: int = MAX_LIST_LENGTH) -> list[Any]:
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Collection):
         refuse(name, "a list", value)
-    if length(name, value) > most:
-        raise ValueError(f"{name} has {len(value)} entries; the limit is {most}")
+    if length(name, value) > max_length:
+        raise ValueError(f"{name} has {len(value)} entries; the limit is {max_length}")
     return list(value)
 
 
@@ -90,5 +89,7 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 def nearest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
+    import difflib  # here, to keep it out of `import stepgraph`
+
     matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
     return f"the nearest known one is {matches[0]!r}" if matches else "none is known"
