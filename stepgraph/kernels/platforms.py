@@ -1,156 +1,146 @@
-"""Which implementation of each operation an engine uses."""
+"""Platforms: which implementation of each operation an engine uses, and finding one by name.
+
+A torch op takes only tensors and scalars, so compiled code refers to a platform by its name.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from importlib import metadata
 
-from torch import Tensor
-
-from stepgraph.kernels import batch_invariant_reference as invariant
-from stepgraph.kernels.attention import mla_reference as latent_attention
-from stepgraph.kernels.attention import non_causal_reference as unmasked_attention
-from stepgraph.kernels.attention import paged_reference as attention
-from stepgraph.kernels.linear import lora_reference as adapters
-from stepgraph.kernels.linear import projection_reference as projection
-from stepgraph.kernels.moe import reference as experts
-from stepgraph.kernels.sampling import gumbel_reference as draw
-from stepgraph.kernels.sampling import logit_ops_reference as scores
-from stepgraph.kernels.sampling import logprobs_reference as logprobs
-from stepgraph.kernels.sampling import top_k_top_p_reference as cutoff
-from stepgraph.kernels.step import inputs_reference as step
-from stepgraph.kernels.step import ngram_lookup_reference as lookup
-from stepgraph.kernels.step import speculation_reference as speculation
+from stepgraph.kernels import batch_invariant_reference
+from stepgraph.kernels.attention import mla_reference, non_causal_reference, paged_reference
+from stepgraph.kernels.linear import lora_reference, projection_reference
+from stepgraph.kernels.moe import reference as moe_reference
+from stepgraph.kernels.protocols import attention, linear, moe, sampling, step
+from stepgraph.kernels.sampling import (
+    gumbel_reference,
+    logit_ops_reference,
+    logprobs_reference,
+    penalties_reference,
+    top_k_top_p_reference,
+)
+from stepgraph.kernels.step import inputs_reference, ngram_lookup_reference, speculation_reference
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
 INVARIANT = ", batch-invariant"
-"""After a platform's name, it names the same with operations that no batch size can sway."""
+"""Ends the name of a batch-invariant variant. Stored KV connector keys depend on that name."""
+_RESERVED_NAMES = ("triton", "paged", "flex")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Platform:
-    """A device and the operations that run on it. Any left out is the PyTorch twin."""
+    """A device and the operations that run on it. Any left out is the PyTorch reference."""
 
     device: str | None = None
-    """A torch device type. None takes CUDA if there is a card, and else the CPU."""
+    """A torch device type. None takes CUDA if there is a GPU, and else the CPU."""
     capturable: bool = False
     """No operation waits for the device, so steps can be CUDA graphs and the host can run ahead."""
 
-    apply_writes: Callable[..., None] = step.apply_writes
-    prepare_inputs: Callable[..., None] = step.prepare_inputs
-    commit_step: Callable[..., None] = step.commit_step
-    prepare_spans: Callable[..., None] = speculation.prepare_spans
-    accept_drafts: Callable[..., None] = speculation.accept_drafts
-    look_up_drafts: Callable[..., None] = lookup.look_up_drafts
-    write_cache: Callable[..., None] = attention.write_cache
-    attend: Callable[..., Tensor] = attention.attend
-    store_and_attend: Callable[..., Tensor] | None = None
-    """The rotation, `write_cache` and `attend` as one operation. None runs them in turn."""
-    attend_latents: Callable[..., Tensor] = latent_attention.attend_latents
-    attend_within: Callable[..., Tensor] = unmasked_attention.attend_within
-    attend_to_source: Callable[..., Tensor] = unmasked_attention.attend_to_source
-    router_logits: Callable[..., Tensor] = experts.router_logits
-    route: Callable[..., tuple[Tensor, Tensor]] = experts.route
-    mix_experts: Callable[..., Tensor] = experts.mix_experts
-    project: Callable[..., Tensor] = projection.project
-    add_and_project: Callable[..., tuple[Tensor, Tensor]] = projection.add_and_project
-    adapt: Callable[..., None] = adapters.adapt
-    mask_tokens: Callable[..., None] = scores.mask_tokens
-    add_bias: Callable[..., None] = scores.add_bias
-    penalize: Callable[..., None] = scores.penalize
-    count_tokens: Callable[..., None] = scores.count_tokens
-    ban_tokens: Callable[..., None] = scores.ban_tokens
-    end_thinking: Callable[..., None] = scores.end_thinking
-    find_cutoffs: Callable[..., None] = cutoff.find_cutoffs
-    draw: Callable[..., None] = draw.draw
-    rank_tokens: Callable[..., None] = logprobs.rank_tokens
+    apply_writes: step.ApplyWrites = inputs_reference.apply_writes
+    prepare_inputs: step.PrepareInputs = inputs_reference.prepare_inputs
+    commit_step: step.CommitStep = inputs_reference.commit_step
+    prepare_spans: step.PrepareSpans = speculation_reference.prepare_spans
+    accept_drafts: step.AcceptDrafts = speculation_reference.accept_drafts
+    look_up_drafts: step.LookUpDrafts = ngram_lookup_reference.look_up_drafts
+
+    write_cache: attention.WriteCache = paged_reference.write_cache
+    attend: attention.Attend = paged_reference.attend
+    store_and_attend: attention.StoreAndAttend | None = None
+    """None runs RoPE, `write_cache` and `attend` in turn."""
+    attend_latents: attention.AttendLatents = mla_reference.attend_latents
+    attend_within: attention.AttendWithin = non_causal_reference.attend_within
+    attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
+
+    router_logits: moe.RouterLogits = moe_reference.router_logits
+    route: moe.Route = moe_reference.route
+    mix_experts: moe.MixExperts = moe_reference.mix_experts
+
+    project: linear.Project = projection_reference.project
+    add_and_project: linear.AddAndProject = projection_reference.add_and_project
+    adapt: linear.Adapt = lora_reference.adapt
+
+    mask_tokens: sampling.MaskTokens = logit_ops_reference.mask_tokens
+    add_bias: sampling.AddBias = logit_ops_reference.add_bias
+    penalize: sampling.Penalize = penalties_reference.penalize
+    count_tokens: sampling.CountTokens = penalties_reference.count_tokens
+    ban_tokens: sampling.BanTokens = logit_ops_reference.ban_tokens
+    end_thinking: sampling.EndThinking = logit_ops_reference.end_thinking
+    find_cutoffs: sampling.FindCutoffs = top_k_top_p_reference.find_cutoffs
+    draw: sampling.Draw = gumbel_reference.draw
+    rank_tokens: sampling.RankTokens = logprobs_reference.rank_tokens
 
 
 _registered: dict[str, Platform] = {"torch": Platform()}
+_batch_invariant_variants: dict[str, Platform] = {}
 
 
 def register_platform(name: str, platform: Platform) -> None:
     """Make `LLM(platform=name)` run on `platform`."""
-    if name in ("triton", "paged", "flex") or _registered.setdefault(name, platform) != platform:
+    if name in _RESERVED_NAMES or _registered.get(name, platform) != platform:
         raise ValueError(f"the platform name {name!r} is taken")
+    _registered[name] = platform
 
 
 def registered_platforms() -> dict[str, Platform]:
+    """Users' platforms, by name."""
     return {name: platform for name, platform in _registered.items() if name != "torch"}
 
 
 def find_platform(name: str) -> Platform:
+    """A built-in, registered or installed platform, or one from `register_batch_invariant`."""
     if name == "triton":
         return _triton_platform()
-    if name.endswith(INVARIANT):
-        return _invariant_platform(name.removesuffix(INVARIANT))
+    if name in _batch_invariant_variants:
+        return _batch_invariant_variants[name]
     if name not in _registered:
-        installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
-        if name not in installed.names:
-            known = ", ".join(sorted({"triton", *_registered, *installed.names}))
-            raise ValueError(f"platform={name!r} is not registered; choose from {known}")
-        register_platform(name, installed[name].load())
+        _register_installed(name)
     return _registered[name]
 
 
-@functools.cache
-def _invariant_platform(name: str) -> Platform:
-    usual, operations = find_platform(name), invariant
+def register_batch_invariant(name: str) -> str:
+    """Register the batch-invariant variant of the platform `name`, and return the variant's name.
+
+    In the variant, a token's result does not depend on the rest of its step. Triton has kernels for
+    that. On any other platform, slow references replace the GEMMs, attention and LoRA.
+    """
     if name == "triton":
-        from stepgraph.kernels import batch_invariant as operations  # type: ignore[no-redef]
-    return dataclasses.replace(
-        usual,
-        project=operations.project,
-        add_and_project=operations.add_and_project,
-        store_and_attend=operations.store_and_attend,
-        adapt=usual.adapt if name == "triton" else invariant.adapt,
-    )
+        from stepgraph.kernels import batch_invariant  # needs Triton
+
+        # The LoRA kernels are batch-invariant as they are.
+        variant = dataclasses.replace(
+            find_platform(name),
+            project=batch_invariant.project,
+            add_and_project=batch_invariant.add_and_project,
+            store_and_attend=batch_invariant.store_and_attend,
+        )
+    else:
+        variant = dataclasses.replace(
+            find_platform(name),
+            project=batch_invariant_reference.project,
+            add_and_project=batch_invariant_reference.add_and_project,
+            store_and_attend=batch_invariant_reference.store_and_attend,
+            adapt=batch_invariant_reference.adapt,
+        )
+    variant_name = name + INVARIANT
+    _batch_invariant_variants[variant_name] = variant
+    return variant_name
+
+
+def is_batch_invariant(name: str) -> bool:
+    return name in _batch_invariant_variants
+
+
+def _register_installed(name: str) -> None:
+    installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    if name not in installed.names:
+        known = ", ".join(sorted({"triton", *_registered, *installed.names}))
+        raise ValueError(f"platform={name!r} is not registered; choose from {known}")
+    register_platform(name, installed[name].load())
 
 
 @functools.cache
 def _triton_platform() -> Platform:
-    # Imported late: the twins must work where Triton is not installed.
-    from stepgraph.kernels.attention import mla as latent
-    from stepgraph.kernels.attention import non_causal as unmasked_attention
-    from stepgraph.kernels.attention import paged as attention
-    from stepgraph.kernels.linear import lora as adapters
-    from stepgraph.kernels.linear import projection
-    from stepgraph.kernels.moe import experts, routing
-    from stepgraph.kernels.sampling import gumbel as draw
-    from stepgraph.kernels.sampling import logit_ops as scores
-    from stepgraph.kernels.sampling import logprobs
-    from stepgraph.kernels.sampling import top_k_top_p as cutoff
-    from stepgraph.kernels.step import inputs as step
-    from stepgraph.kernels.step import ngram_lookup as lookup
-    from stepgraph.kernels.step import speculation
+    # Imported late: the references must work where Triton is not installed.
+    from stepgraph.kernels.triton_platform import TRITON
 
-    return Platform(
-        capturable=True,
-        apply_writes=step.apply_writes,
-        prepare_inputs=step.prepare_inputs,
-        commit_step=step.commit_step,
-        prepare_spans=speculation.prepare_spans,
-        accept_drafts=speculation.accept_drafts,
-        look_up_drafts=lookup.look_up_drafts,
-        write_cache=attention.write_cache,
-        attend=attention.attend,
-        store_and_attend=attention.store_and_attend,
-        attend_latents=latent.attend_latents,
-        attend_within=unmasked_attention.attend_within,
-        attend_to_source=unmasked_attention.attend_to_source,
-        router_logits=routing.router_logits,
-        route=routing.route,
-        mix_experts=experts.mix_experts,
-        project=projection.project,
-        add_and_project=projection.add_and_project,
-        adapt=adapters.adapt,
-        mask_tokens=scores.mask_tokens,
-        add_bias=scores.add_bias,
-        penalize=scores.penalize,
-        count_tokens=scores.count_tokens,
-        ban_tokens=scores.ban_tokens,
-        end_thinking=scores.end_thinking,
-        find_cutoffs=cutoff.find_cutoffs,
-        draw=draw.draw,
-        rank_tokens=logprobs.rank_tokens,
-    )
+    return TRITON

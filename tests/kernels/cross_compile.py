@@ -176,7 +176,11 @@ def every_kernel(folder, capability):
     compiled = compile_instead_of_launching(int(capability))
 
     from stepgraph.graphs.keys import StepKey
-    from stepgraph.kernels.platforms import INVARIANT, find_platform, register_platform
+    from stepgraph.kernels.platforms import (
+        find_platform,
+        register_batch_invariant,
+        register_platform,
+    )
     from tests.engines import engine_of, small_llm
 
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
@@ -187,7 +191,7 @@ def every_kernel(folder, capability):
     attention(kernels)
     encoders(kernels)
     speculation(kernels)
-    lora_and_batch_invariance(kernels, find_platform("triton" + INVARIANT))
+    lora_and_batch_invariance(kernels, find_platform(register_batch_invariant("triton")))
     print(json.dumps([needs_of(x) for variants in compiled.values() for x in variants.values()]))
 
 
@@ -196,10 +200,10 @@ def real_shapes(capability, pattern=""):
     compiled = compile_instead_of_launching(int(capability))
     knobs.runtime.add_stages_inspection_hook = allocation_hook
 
-    from stepgraph.kernels.platforms import INVARIANT, find_platform
+    from stepgraph.kernels.platforms import find_platform, register_batch_invariant
     from tests.kernels.real_shapes import cases
 
-    platforms = find_platform("triton"), find_platform("triton" + INVARIANT)
+    platforms = find_platform("triton"), find_platform(register_batch_invariant("triton"))
     needs = []
     for label, call in cases(*platforms, has_fp8=int(capability) >= 89):
         if re.search(pattern, label):

@@ -3,7 +3,7 @@ import torch
 
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.platforms import INVARIANT, find_platform
+from stepgraph.kernels.platforms import find_platform, register_batch_invariant
 from tests.engines import DEVICE
 from tests.kernels.attention.test_paged import run_attention
 from tests.kernels.steps import (
@@ -30,7 +30,7 @@ from tests.marks import slow
 def test_attention_matches_the_reference(rows, shape, options):
     ours, expected = (
         run_attention(platform, rows, *shape, DTYPES[-1], rotation=NO_ROPE, **options)[0]
-        for platform in (find_platform("triton" + INVARIANT), references())
+        for platform in (find_platform(register_batch_invariant("triton")), references())
     )
     torch.testing.assert_close(ours, expected, rtol=0, atol=TOLERANCE[DTYPES[-1]])
 
@@ -45,7 +45,7 @@ def test_a_tokens_gemm_result_is_the_same_at_any_batch_size(quantization):
     onward = Projection(random_weight(quantization, dtype, 6 * size, size), None, "silu", True)
     norm = Norm("rms", normal(size, dtype=dtype), None, 1e-6)
     x, residual = (normal(counts[0], n, seed=n, dtype=dtype) for n in (2 * size, size))
-    run = find_platform("triton" + INVARIANT).add_and_project
+    run = find_platform(register_batch_invariant("triton")).add_and_project
     largest_batch, *smaller_batches = (
         run(x[-n:], into, residual[-n:], norm, onward)[1] for n in counts
     )

@@ -11,7 +11,7 @@ from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.keys import GraphPolicy
 from stepgraph.kernels.attention.ops import ATTENTION
-from stepgraph.kernels.platforms import INVARIANT, Platform, find_platform
+from stepgraph.kernels.platforms import Platform, find_platform, register_batch_invariant
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
@@ -95,7 +95,7 @@ def make_plan(
     if config.batch_invariant:
         _check_batch_invariance(attention, compilation)
         choices.choose("batch_invariant", True, False, "the default")
-        platform_name += INVARIANT
+        platform_name = register_batch_invariant(platform_name)
         platform = find_platform(platform_name)
     return Plan(
         model_class=model_class,

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
-from stepgraph.kernels.sampling.logit_ops_reference import PenaltyTables
+from stepgraph.kernels.sampling.penalties_reference import PenaltyTables
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables

@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from stepgraph.kernels.batch import History, SampleRows
-from stepgraph.kernels.sampling.logit_ops_reference import BanTables, PenaltyTables
+from stepgraph.kernels.sampling.logit_ops_reference import BanTables
+from stepgraph.kernels.sampling.penalties_reference import PenaltyTables
 from tests.engines import DEVICE
 from tests.kernels.steps import DTYPES, floats, integers, kernels, normal, references
 

@@ -1,0 +1,84 @@
+"""Attention operations. Queries, keys and values are [num_tokens, num_(kv_)heads, head_dim]."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_reference import RopeParams
+from stepgraph.kernels.batch import Batch, ScoreParams
+
+
+class WriteCache(Protocol):
+    """Store the step's keys and values in one layer's paged KV cache."""
+
+    def __call__(self, key: Tensor, value: Tensor, cache: Tensor, batch: Batch, /) -> None: ...
+
+
+class Attend(Protocol):
+    """Causal attention over the paged KV cache, which already holds the step's keys and values."""
+
+    def __call__(
+        self, query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, /
+    ) -> Tensor: ...
+
+
+class StoreAndAttend(Protocol):
+    """QK-norm and RoPE as `rotation` says, `WriteCache` and `Attend`, fused."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rotation: RopeParams,
+        cache: Tensor,
+        batch: Batch,
+        scoring: ScoreParams,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendLatents(Protocol):
+    """MLA: store each token's KV latent and RoPE key, which are `compressed`, then attend."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        compressed: Tensor,
+        latent: MLAParams,
+        cache: Tensor,
+        batch: Batch,
+        scale: float,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendWithin(Protocol):
+    """Non-causal self-attention within each row, for encoders. `owners` is each token's slot."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        positions: Tensor,
+        owners: Tensor,
+        scale: float,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendToSource(Protocol):
+    """Cross-attention over each request's `length` encoder tokens, which are in `cache`."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        rows: Tensor,
+        block_table: Tensor,
+        length: int,
+        scale: float,
+        /,
+    ) -> Tensor: ...

@@ -1,0 +1,37 @@
+"""Operations of MoE layers. `x` is [num_tokens, hidden_size]."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.moe.reference import Routing
+
+
+class RouterLogits(Protocol):
+    """The router's logits, [num_tokens, num_experts] in float32."""
+
+    def __call__(self, x: Tensor, weight: Tensor, /) -> Tensor: ...
+
+
+class Route(Protocol):
+    """Top-k routing: each token's expert ids and routing weights. `owners` is its slot."""
+
+    def __call__(
+        self, logits: Tensor, bias: Tensor | None, routing: Routing, owners: Tensor, /
+    ) -> tuple[Tensor, Tensor]: ...
+
+
+class MixExperts(Protocol):
+    """Fused MoE over the top-k ids `chosen` and routing weights `shares`, plus `addends`."""
+
+    def __call__(
+        self,
+        x: Tensor,
+        chosen: Tensor,
+        shares: Tensor,
+        up: Projection,
+        down: Projection,
+        addends: tuple[Tensor | None, Tensor | None],
+        /,
+    ) -> Tensor: ...

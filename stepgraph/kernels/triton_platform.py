@@ -1,0 +1,39 @@
+"""The platform of our Triton kernels. Importing this module needs Triton."""
+
+from stepgraph.kernels.attention import mla, non_causal, paged
+from stepgraph.kernels.linear import lora, projection
+from stepgraph.kernels.moe import experts, routing
+from stepgraph.kernels.platforms import Platform
+from stepgraph.kernels.sampling import gumbel, logit_ops, logprobs, penalties, top_k_top_p
+from stepgraph.kernels.step import inputs, ngram_lookup, speculation
+
+TRITON = Platform(
+    capturable=True,
+    apply_writes=inputs.apply_writes,
+    prepare_inputs=inputs.prepare_inputs,
+    commit_step=inputs.commit_step,
+    prepare_spans=speculation.prepare_spans,
+    accept_drafts=speculation.accept_drafts,
+    look_up_drafts=ngram_lookup.look_up_drafts,
+    write_cache=paged.write_cache,
+    attend=paged.attend,
+    store_and_attend=paged.store_and_attend,
+    attend_latents=mla.attend_latents,
+    attend_within=non_causal.attend_within,
+    attend_to_source=non_causal.attend_to_source,
+    router_logits=routing.router_logits,
+    route=routing.route,
+    mix_experts=experts.mix_experts,
+    project=projection.project,
+    add_and_project=projection.add_and_project,
+    adapt=lora.adapt,
+    mask_tokens=logit_ops.mask_tokens,
+    add_bias=logit_ops.add_bias,
+    penalize=penalties.penalize,
+    count_tokens=penalties.count_tokens,
+    ban_tokens=logit_ops.ban_tokens,
+    end_thinking=logit_ops.end_thinking,
+    find_cutoffs=top_k_top_p.find_cutoffs,
+    draw=gumbel.draw,
+    rank_tokens=logprobs.rank_tokens,
+)
