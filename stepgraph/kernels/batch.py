@@ -100,7 +100,7 @@ class Batch:
     prefill_work: Tensor  # [1 + max_items, 4] see `PrefillItem`; only the header in a decode step
     caches: tuple[Tensor, ...]  # [num_blocks, 2 (1 for MLA), num_kv_heads, block_size, head_dim]
     platform: str  # whose kernels run the model's operations
-    attention_backend: str
+    attention_backend: str  # the name of an `AttentionBackend`
     hidden: Tensor | None = None  # [num_tokens, hidden_size] a draft head's input hidden states
 
     @property

@@ -9,6 +9,7 @@ import functools
 import torch
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_backend import PagedBackend
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.linear.lora_reference import Adapters
@@ -32,7 +33,6 @@ ATTENTION = {
 }
 # The token counts at which the rules in tiles.py change their answers.
 TOKENS = (1, 2, 16, 32, 64, 128, 256, 1024, 4096)
-MAX_QUERY_ELEMENTS = 128 * 128
 
 
 def empty(*shape, dtype=BF16):
@@ -112,12 +112,10 @@ def attend(kernels, batch, sizes, dtype, cache_dtype, rotates=True):
 
 
 def attention(kernels, sizes, dtype, cache_dtype):
-    num_heads, num_kv_heads, head_dim = sizes
+    _, num_kv_heads, _ = sizes
     for kind in ("few", "many", "mixed"):
         attend(kernels, batch_of(kind, num_kv_heads), sizes, dtype, cache_dtype)
-    max_query_len = min(32, MAX_QUERY_ELEMENTS * num_kv_heads // (num_heads * max(128, head_dim)))
-    if head_dim > 256 and dtype is FP32:
-        max_query_len //= 2
+    max_query_len = min(32, PagedBackend().max_verify_query_len(*sizes, dtype))
     for query_len in sorted({4, max_query_len // 2, max_query_len}):
         attend(kernels, batch_of("verify", num_kv_heads, query_len), sizes, dtype, cache_dtype)
 

@@ -1,10 +1,22 @@
 """Moving RoPE, and the norms of queries and keys before it, into attention."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import fx
 
 from stepgraph.compile.passes import matching
+from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.kernels.attention.paged_reference import RopeParams
+
+
+class _Rope(NamedTuple):
+    """A call of `stepgraph::rotate`. `heads` and `table` are the nodes of its arguments."""
+
+    node: fx.Node
+    heads: Any
+    table: Any
 
 
 def fuse_rotation(graph: fx.Graph, platform: str) -> int:
@@ -12,31 +24,33 @@ def fuse_rotation(graph: fx.Graph, platform: str) -> int:
 
 
 def _fuse(attention: fx.Node) -> bool:
-    query, key, value, _, _, _, _, cache, positions, *rest = attention.args
-    if not (
-        _are_untouched(positions)
-        and _is_rotation(query, positions)
-        and _is_rotation(key, positions)
-    ):
+    call = AttentionCall.unpack(attention.args)
+    positions = call.layer.positions
+    if not _are_untouched(positions):
         return False
-    rotations: list[fx.Node] = [query, key]  # type: ignore[list-item]
-    table = rotations[0].args[1]
-    if query is key or rotations[1].args[1] is not table:
+    query = _match_rope(call.query, positions)
+    key = _match_rope(call.key, positions)
+    if not (query and key) or query.node is key.node or query.table is not key.table:
         return False
 
-    sources = [rotation.all_input_nodes[0] for rotation in rotations]
-    first, second = (_own_rms_norm(source) for source in sources)
-    if first and second and first.eps == second.eps:
-        fused = [*rotations, *sources]
-        heads = (first.x, second.x)
-        norms = (first.weight, second.weight, first.eps)
+    fused = [query.node, key.node]
+    query_norm: Any = _own_rms_norm(query.heads)
+    key_norm: Any = _own_rms_norm(key.heads)
+    if query_norm and key_norm and query_norm.eps == key_norm.eps:
+        fused += [query.heads, key.heads]
+        rope = RopeParams(
+            table=query.table,
+            query_gain=query_norm.weight,
+            key_gain=key_norm.weight,
+            eps=query_norm.eps,
+        )
+        call = call._replace(query=query_norm.x, key=key_norm.x, rope=rope)
     else:
-        fused = rotations
-        heads = (sources[0], sources[1])
-        norms = (None, None, 0.0)
+        rope = RopeParams(table=query.table, query_gain=None, key_gain=None, eps=0.0)
+        call = call._replace(query=query.heads, key=key.heads, rope=rope)
     if not matching.nothing_mutates(min(fused), attention):
         return False
-    attention.args = (*heads, value, table, *norms, cache, positions, *rest)
+    attention.args = call.pack()
     matching.erase(*fused)
     return True
 
@@ -49,14 +63,18 @@ def _are_untouched(positions: object) -> bool:
     return not any(map(matching.may_mutate, others))
 
 
-def _is_rotation(node: object, positions: object) -> bool:
+def _match_rope(node: object, positions: object) -> _Rope | None:
+    """If `node` rotates whole heads at `positions` by a float32 table, and has one reader."""
     if not isinstance(node, fx.Node) or not matching.calls(node, "stepgraph::rotate"):
-        return False
+        return None
     heads, table, at = matching.arguments(node, heads=None, table=None, positions=None)
     if at is not positions or not matching.only_user(node) or not matching.is_weight(table):
-        return False
-    angles = matching.example(table)
-    return angles.dtype == torch.float32 and angles.shape[1] == matching.example(heads).shape[2]
+        return None
+    cos_sin = matching.example(table)
+    head_dim = matching.example(heads).shape[2]
+    if cos_sin.dtype != torch.float32 or cos_sin.shape[1] != head_dim:
+        return None
+    return _Rope(node, heads, table)
 
 
 def _own_rms_norm(node: fx.Node) -> matching.NormCall | None:

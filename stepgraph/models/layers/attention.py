@@ -5,13 +5,20 @@ import math
 import torch
 from torch import Tensor, nn
 
-from stepgraph.kernels.attention import ops
+from stepgraph.kernels.attention import ops  # noqa: F401  (registers the operations)
 from stepgraph.kernels.attention.cache_spec import (
     CacheSpec,
     CrossAttentionSpec,
     FullAttentionSpec,
     MLASpec,
     SlidingWindowSpec,
+)
+from stepgraph.kernels.attention.calls import (
+    AttentionCall,
+    CrossAttentionCall,
+    MLACall,
+    NonCausalCall,
+    layer_batch,
 )
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
@@ -71,10 +78,15 @@ class Attention(CachedLayer):
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
         """From [num_tokens, num_(kv_)heads, head_dim] to [num_tokens, num_heads * head_dim]."""
-        step = ops.layer_arguments(batch, self.cache_index, self.group)
-        scoring = ScoreParams(self.scale, self.window, self.softcap)
-        attend = torch.ops.stepgraph.attention  # a compiler pass may fuse RoPE into it
-        return attend(query, key, value, *NO_ROPE, *step, *scoring).flatten(1)
+        call = AttentionCall(
+            query=query,
+            key=key,
+            value=value,
+            rope=NO_ROPE,
+            layer=layer_batch(batch, self.cache_index, self.group),
+            scoring=ScoreParams(self.scale, self.window, self.softcap),
+        )
+        return torch.ops.stepgraph.attention(*call.pack()).flatten(1)
 
 
 class MLAAttention(CachedLayer):
@@ -92,9 +104,14 @@ class MLAAttention(CachedLayer):
         return MLASpec(self.latent_dim)
 
     def forward(self, query: Tensor, compressed: Tensor, latent: MLAParams, batch: Batch) -> Tensor:
-        step = ops.layer_arguments(batch, self.cache_index, self.group)
-        attend = torch.ops.stepgraph.latent_attention
-        return attend(query, compressed, *latent, *step, self.scale).flatten(1)
+        call = MLACall(
+            query=query,
+            compressed=compressed,
+            mla=latent,
+            layer=layer_batch(batch, self.cache_index, self.group),
+            scale=self.scale,
+        )
+        return torch.ops.stepgraph.latent_attention(*call.pack()).flatten(1)
 
 
 class CrossAttention(CachedLayer):
@@ -117,9 +134,16 @@ class CrossAttention(CachedLayer):
         store_encoder_kv(kv, batch.caches[self.cache_index], blocks)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
-        step = batch.caches[self.cache_index], batch.rows, batch.block_tables[self.group]
-        attend = torch.ops.stepgraph.cross_attention
-        return attend(query, *step, batch.platform, self.length, self.scale).flatten(1)
+        call = CrossAttentionCall(
+            query=query,
+            cache=batch.caches[self.cache_index],
+            rows=batch.rows,
+            block_table=batch.block_tables[self.group],
+            platform=batch.platform,
+            num_encoder_tokens=self.length,
+            scale=self.scale,
+        )
+        return torch.ops.stepgraph.cross_attention(*call).flatten(1)
 
 
 class NonCausalAttention(nn.Module):
@@ -131,8 +155,16 @@ class NonCausalAttention(nn.Module):
         self.scale = head_dim**-0.5
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        step = batch.positions, batch.owners, batch.platform
-        return torch.ops.stepgraph.full_attention(query, key, value, *step, self.scale).flatten(1)
+        call = NonCausalCall(
+            query=query,
+            key=key,
+            value=value,
+            positions=batch.positions,
+            owners=batch.owners,
+            platform=batch.platform,
+            scale=self.scale,
+        )
+        return torch.ops.stepgraph.full_attention(*call).flatten(1)
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:

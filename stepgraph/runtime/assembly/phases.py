@@ -30,7 +30,7 @@ from stepgraph.runtime.runner.model_compiler import ModelCompiler
 from stepgraph.runtime.runner.packet import Packet, SequenceTables
 from stepgraph.runtime.runner.runner import Head, ModelRunner
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.runner.step_buffers import Backend, StepBuffers
+from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.loading import load_model, read_model_config, stored_tensors
@@ -121,7 +121,8 @@ def allocate_state(
         tables.block_tables,
         cache,
         hidden=context.model.example_hidden_state(),
-        backend=Backend(plan.platform_name, plan.attention_backend),
+        platform_name=plan.platform_name,
+        attention=plan.attention_backend,
         saves_hidden_states=context.wiring.saves_hidden_states,
     )
     packet = Packet(memory, tables, plan.limits, plan.platform)

@@ -2,6 +2,7 @@
 
 from stepgraph.config import CompilationConfig, CUDAGraphMode, EngineConfig
 from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes, kernel_warmup_sizes
+from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.choices import Choices
 
@@ -10,7 +11,11 @@ _LARGEST_FULL_STEP = 8192
 
 
 def choose_graphs(
-    config: EngineConfig, capturable: bool, attention: str, limits: Limits, choices: Choices
+    config: EngineConfig,
+    capturable: bool,
+    attention: AttentionBackend,
+    limits: Limits,
+    choices: Choices,
 ) -> GraphPolicy:
     mode = _choose_mode(config, capturable, attention, choices)
     sizes = _capture_sizes(config.compilation_config, limits.max_num_batched_tokens)
@@ -21,7 +26,7 @@ def choose_graphs(
 
 
 def _choose_mode(
-    config: EngineConfig, capturable: bool, attention: str, choices: Choices
+    config: EngineConfig, capturable: bool, attention: AttentionBackend, choices: Choices
 ) -> CUDAGraphMode:
     asked = config.compilation_config.cudagraph_mode
     if config.enforce_eager:
@@ -30,9 +35,9 @@ def _choose_mode(
     elif not capturable:
         automatic = CUDAGraphMode.NONE
         reason = "CUDA graphs need a CUDA device and Triton's kernels"
-    elif attention == "flex":
+    elif attention.why_not_capturable:
         automatic = CUDAGraphMode.PIECEWISE
-        reason = "FlexAttention reads lengths on the host"
+        reason = attention.why_not_capturable
     else:
         reason = "every kernel reads its lengths on the device"
         return choices.choose("cudagraph_mode", asked, CUDAGraphMode.FULL, reason)

@@ -10,7 +10,7 @@ import torch
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.keys import GraphPolicy
-from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.platforms import Platform, find_platform, register_batch_invariant
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone
@@ -18,6 +18,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.models.quantization.schemes import Scheme
 from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.planning.attention import check_attention_backend, choose_attention_backend
 from stepgraph.runtime.planning.choices import Choices
 from stepgraph.runtime.planning.compilation import choose_compilation, choose_splitting_ops
 from stepgraph.runtime.planning.cuda_graphs import choose_graphs
@@ -39,12 +40,13 @@ class Plan:
     pooling: PoolingConfig | None
     """None for an engine that generates."""
     platform_name: str
+    """What `find_platform` takes. With batch_invariant, it names that variant of the platform."""
     platform: Platform
     device: torch.device
     dtype: torch.dtype
     quantization: Scheme | None
     cache_dtype: torch.dtype
-    attention_backend: str
+    attention_backend: AttentionBackend
     limits: Limits
     compile: CompileSettings
     graphs: GraphPolicy
@@ -77,23 +79,18 @@ def make_plan(
         config, model_config, platform_name, device, dtype, choices
     )
 
-    attention = choices.choose(
-        "attention_backend", config.attention_backend, "paged", "the default"
-    )
+    attention = choose_attention_backend(config, choices)
     splitting_ops = choose_splitting_ops(config.compilation_config)
-    has_fused_kernels = platform_name == "triton" and attention == "paged"
+    has_fused_kernels = platform_name == "triton" and attention.fuses_rope
     compilation = choose_compilation(
         config, device, limits, splitting_ops, has_fused_kernels, choices
     )
     capturable = platform.capturable and device.type == "cuda"
     graphs = choose_graphs(config, capturable, attention, limits, choices)
-    if attention == "flex" and graphs.sizes and ATTENTION not in splitting_ops:
-        raise ValueError("FlexAttention cannot be captured, so splitting_ops must hold it")
-    if attention == "flex" and model_config.get("kv_lora_rank"):
-        raise ValueError('attention_backend="flex" cannot read a cache of latents')
+    check_attention_backend(attention, config, model_config, graphs, splitting_ops)
 
     if config.batch_invariant:
-        _check_batch_invariance(attention, compilation)
+        _check_batch_invariance(compilation)
         choices.choose("batch_invariant", True, False, "the default")
         platform_name = register_batch_invariant(platform_name)
         platform = find_platform(platform_name)
@@ -132,9 +129,7 @@ def _choose_model_class(
     return model_class
 
 
-def _check_batch_invariance(attention: str, compilation: CompileSettings) -> None:
-    if attention != "paged":
-        raise ValueError('batch_invariant needs attention_backend="paged"')
+def _check_batch_invariance(compilation: CompileSettings) -> None:
     if "fuse_projections" not in compilation.passes:
         raise ValueError("batch_invariant needs compilation mode 2 or 3, with fuse_projections")
     if compilation.compile_sizes:

@@ -121,19 +121,23 @@ class ModelRunner:
     def prepare_inputs(
         self, num_tokens: int, num_rows: int, decode: bool, decode_query_len: int = 1
     ) -> tuple[Tensor, Batch]:
-        """Apply the packet, and build the model's arguments from it on the device."""
+        """Apply the packet, and build the model's arguments and attention's work lists from it."""
         buffers = self.buffers
         schedule = self._packet.schedule
         tokens = buffers.tokens[:num_tokens]
         batch = buffers.batch(num_tokens, num_rows, decode)
-        draws = buffers.sample_rows(num_rows, decode_query_len)
+        sample_rows = buffers.sample_rows(num_rows, decode_query_len)
 
         self._packet.apply()
         if decode_query_len > 1:
-            self._platform.prepare_spans(schedule, self.state, QueryRange(), tokens, batch, draws)
+            self._platform.prepare_spans(
+                schedule, self.state, QueryRange(), tokens, batch, sample_rows
+            )
         else:
             last_tokens = buffers.last_token_indices[:num_rows]
-            self._platform.prepare_inputs(schedule, self.state, tokens, batch, draws, last_tokens)
+            self._platform.prepare_inputs(
+                schedule, self.state, tokens, batch, sample_rows, last_tokens
+            )
         return tokens, batch
 
     def dummy_run(self, key: StepKey) -> None:

@@ -1,26 +1,17 @@
 """The fixed-address tensors that hold a step's inputs and outputs, as CUDA graphs require."""
 
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels import batch as layout
-from stepgraph.kernels.batch import Batch, SampleRows
+from stepgraph.kernels.attention.backend import AttentionBackend
+from stepgraph.kernels.batch import ROW_FIELDS, Batch, SampleRows
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 
 _MIN_LOGITS_ROWS = 256
 """Prompt logprobs pass through the logits buffer in chunks, and smaller ones make a slow GEMM."""
-
-
-@dataclass(frozen=True)
-class Backend:
-    """The names of the platform and the attention back end that run a model's operations."""
-
-    platform: str
-    attention: str
 
 
 class StepBuffers:
@@ -32,7 +23,8 @@ class StepBuffers:
         block_tables: tuple[Tensor, ...],
         cache: KVCache,
         hidden: Tensor,
-        backend: Backend,
+        platform_name: str,
+        attention: AttentionBackend,
         saves_hidden_states: bool,
     ) -> None:
         """`hidden` is an example of one token's hidden state, for its size, dtype and device."""
@@ -41,8 +33,8 @@ class StepBuffers:
         """Whether every step leaves its hidden states in `hidden`, for a draft head to read."""
         self._block_tables = block_tables
         self._cache = cache
-        self._backend = backend
-        self._target_num_splits = layout.target_num_splits(cache.num_kv_heads)
+        self._platform_name = platform_name
+        self._attention = attention
         max_tokens = limits.max_num_batched_tokens
         max_rows = limits.max_num_seqs
         int32_zeros = partial(torch.zeros, dtype=torch.int32, device=hidden.device)
@@ -51,13 +43,8 @@ class StepBuffers:
         self.tokens = int32_zeros(max_tokens)
         self._positions = int32_zeros(max_tokens)
         self.token_slots = int32_zeros(max_tokens)
-        self.rows = int32_zeros((max_rows, layout.ROW_FIELDS))
-        self._decode_work = int32_zeros(
-            (1 + max_rows + self._target_num_splits, layout.DECODE_FIELDS + cache.num_kv_heads)
-        )
-        self._prefill_work = int32_zeros(
-            (_prefill_work_size(max_tokens, max_rows), layout.PREFILL_FIELDS)
-        )
+        self.rows = int32_zeros((max_rows, ROW_FIELDS))
+        self._work_lists = attention.make_work_lists(self.rows, max_tokens, cache.num_kv_heads)
 
         # For each row of logits: its slot, the position that it predicts, and the sampled token.
         logits_rows = max(limits.max_num_samples, min(max_tokens, _MIN_LOGITS_ROWS))
@@ -78,22 +65,20 @@ class StepBuffers:
         self._positions.zero_()
         self.rows.zero_()
         self.last_token_indices.zero_()
-        self._decode_work[0].zero_()
-        self._prefill_work[0].zero_()
+        self._work_lists.clear()
 
     def batch(self, num_tokens: int, num_rows: int, decode: bool) -> Batch:
         """Views for a step of this size. With `decode`, it has no room for prefill work."""
-        prefill_work_size = 1 if decode else _prefill_work_size(num_tokens, num_rows)
         return Batch(
             positions=self._positions[:num_tokens],
             owners=self.token_slots[:num_tokens],
             rows=self.rows[:num_rows],
             block_tables=self._block_tables,
-            decode_work=self._decode_work[: 1 + num_rows + self._target_num_splits],
-            prefill_work=self._prefill_work[:prefill_work_size],
+            decode_work=self._work_lists.decode_work(num_rows),
+            prefill_work=self._work_lists.prefill_work(num_tokens, num_rows, decode),
             caches=self._cache.tensors,
-            platform=self._backend.platform,
-            attention_backend=self._backend.attention,
+            platform=self._platform_name,
+            attention_backend=self._attention.name,
         )
 
     def sample_rows(self, num_rows: int, query_len: int = 1) -> SampleRows:
@@ -110,8 +95,3 @@ def empty_vocab_matrix(
     """Uninitialized [num_rows, vocab_size] with aligned rows: odd strides slow GEMMs and loads."""
     stride = -(-vocab_size // 64) * 64
     return torch.empty_strided((num_rows, vocab_size), (stride, 1), dtype=dtype, device=device)
-
-
-def _prefill_work_size(num_tokens: int, num_rows: int) -> int:
-    """A header, a work item for each full tile of queries, and one for each row's partial tile."""
-    return 1 + num_tokens // layout.PREFILL_TILE + num_rows

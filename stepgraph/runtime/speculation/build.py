@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.models.causal_lm import CausalLM
@@ -14,7 +12,7 @@ from stepgraph.models.sharding.tensor_parallel import shard_vocabulary
 from stepgraph.runtime.builder import BuildContext, EngineState, ExplainSections, FeatureBuilder
 from stepgraph.runtime.distributed.sharding import naming_model_in_errors, shard_model
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.speculation.costs import draft_costs
@@ -28,9 +26,6 @@ from stepgraph.runtime.weights.updates import updatable_weights
 
 logger = logging.getLogger("stepgraph")
 
-_MAX_QUERY_ELEMENTS = 2**14
-"""Verify attention holds a row's queries for one KV head in one tile, of at most this size."""
-
 
 class SpeculationBuilder(FeatureBuilder):
     """Owns the draft model from its config to its compiled program."""
@@ -43,7 +38,7 @@ class SpeculationBuilder(FeatureBuilder):
         super().__init__(context)
         assert context.config.speculative_config
         self._config = context.config.speculative_config
-        check_verify_query_len(context.plan.limits, context.causal_lm, context.plan.dtype)
+        _check_verify_query_len(context.plan, context.causal_lm)
         self.draft = find_draft(context.config, context.checkpoint, context.plan, context.causal_lm)
         self._proposer = None
         if self._config.method == "custom_class":
@@ -67,7 +62,7 @@ class SpeculationBuilder(FeatureBuilder):
             budget.measure("the drafter's weights", size)
             context.wiring.offloaded_tensors += updatable_weights(self.draft.model)
         # Again, because a model on transformers' code has its attention layers only now.
-        check_verify_query_len(context.plan.limits, context.causal_lm, context.plan.dtype)
+        _check_verify_query_len(context.plan, context.causal_lm)
         self._policy = self._make_policy()
         context.wiring.draft_policy = self._policy
 
@@ -152,18 +147,16 @@ class SpeculationBuilder(FeatureBuilder):
         return NGramDrafter(context, NgramParams(*self._config.lookup_range, cautious=False))
 
 
-def check_verify_query_len(limits: Limits, target: CausalLM, dtype: torch.dtype) -> None:
-    """Refuse more drafts than the verify attention kernel has room for."""
+def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
+    """Refuse more drafts than the attention back end has room for."""
     for layer in target.modules():
         if not isinstance(layer, Attention):
             continue
-        queries = _MAX_QUERY_ELEMENTS // max(128, layer.head_size)
-        if layer.head_size > 256 and dtype is torch.float32:
-            # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
-            queries = min(queries // 2, 16)
-        max_query_len = queries * layer.num_kv_heads // layer.num_heads
-        if limits.verify_query_len > max(1, max_query_len):
+        max_query_len = plan.attention_backend.max_verify_query_len(
+            layer.num_heads, layer.num_kv_heads, layer.head_size, plan.dtype
+        )
+        if plan.limits.verify_query_len > max_query_len:
             raise ValueError(
                 f"with {layer.num_heads // layer.num_kv_heads} heads to a KV head, "
-                f"num_speculative_tokens can be at most {max(0, max_query_len - 1)}"
+                f"num_speculative_tokens can be at most {max_query_len - 1}"
             )

@@ -1,0 +1,59 @@
+"""The interface of an attention back end. `backends.py` finds one by name."""
+
+import abc
+
+import torch
+from torch import Tensor
+
+from stepgraph.kernels.attention.calls import AttentionCall, MLACall
+from stepgraph.kernels.attention.work_lists import WorkLists
+from stepgraph.kernels.platforms import Platform
+
+_MAX_QUERY_ELEMENTS = 2**14
+"""The verify kernel holds a row's queries for one KV head in one tile, of at most this size."""
+
+
+class AttentionBackend(abc.ABC):
+    """A way to run causal attention over the paged KV cache, and what that way supports.
+
+    All engines share one instance, so it has no state. What is planned once a step and read by
+    every layer lives in the `WorkLists` that it makes for each engine.
+    """
+
+    name: str
+    """Its value of the `attention_backend` setting."""
+    display_name: str
+    """What messages call it."""
+    why_not_capturable: str | None = None
+    """If it cannot be in a CUDA graph, the reason. It then runs between a step's graph segments."""
+    fuses_rope = False
+    """Whether it passes QK-norm and RoPE to `Platform.store_and_attend`, where there is one."""
+    supports_mla = False
+    """Whether it implements `attend_mla`."""
+    supports_batch_invariance = False
+    """Whether a batch-invariant platform makes its results batch-invariant."""
+
+    def make_work_lists(self, rows: Tensor, max_tokens: int, num_kv_heads: int) -> WorkLists:
+        """Allocate an engine's buffers for the plan of a step."""
+        return WorkLists(rows, max_tokens, num_kv_heads)
+
+    @abc.abstractmethod
+    def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
+        """Run one layer: QK-norm and RoPE if the call has them, the cache write, and attention."""
+
+    def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
+        """Run one MLA layer."""
+        raise ValueError(f'attention_backend="{self.name}" cannot read a cache of latents')
+
+    def max_verify_query_len(
+        self, num_heads: int, num_kv_heads: int, head_dim: int, dtype: torch.dtype
+    ) -> int:
+        """The most tokens in a row of a verify step, for a layer of this shape: 1 + its drafts.
+
+        The default is the documented limit, which is what fits in the tile of `verify.py`.
+        """
+        max_queries = _MAX_QUERY_ELEMENTS // max(128, head_dim)
+        if head_dim > 256 and dtype is torch.float32:
+            # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
+            max_queries = min(max_queries // 2, 16)
+        return max(1, max_queries * num_kv_heads // num_heads)

@@ -1,0 +1,43 @@
+"""The buffers that hold a step's attention plan."""
+
+from torch import Tensor
+
+from stepgraph.kernels.batch import DECODE_FIELDS, PREFILL_FIELDS, PREFILL_TILE, target_num_splits
+
+
+class WorkLists:
+    """Owns one engine's decode and prefill work lists, at the fixed addresses that graphs need.
+
+    Once a step, `Platform.prepare_inputs` or `prepare_spans` writes the work items on the device,
+    and every layer then reads them. `Batch` describes the contents.
+    """
+
+    def __init__(self, rows: Tensor, max_tokens: int, num_kv_heads: int) -> None:
+        """`rows` is the engine's [max_num_seqs, 4] buffer. Each `Batch.rows` is a prefix of it."""
+        max_rows = len(rows)
+        self._target_num_splits = target_num_splits(num_kv_heads)
+        self._decode = rows.new_zeros((self._decode_size(max_rows), DECODE_FIELDS + num_kv_heads))
+        self._prefill = rows.new_zeros((_prefill_size(max_tokens, max_rows), PREFILL_FIELDS))
+
+    def decode_work(self, num_rows: int) -> Tensor:
+        """The view that is `Batch.decode_work` in a step of this size."""
+        return self._decode[: self._decode_size(num_rows)]
+
+    def prefill_work(self, num_tokens: int, num_rows: int, decode: bool) -> Tensor:
+        """The view that is `Batch.prefill_work`. In a decode step it is only the header."""
+        size = 1 if decode else _prefill_size(num_tokens, num_rows)
+        return self._prefill[:size]
+
+    def clear(self) -> None:
+        """Leave no work items."""
+        self._decode[0].zero_()
+        self._prefill[0].zero_()
+
+    def _decode_size(self, num_rows: int) -> int:
+        """A header, the KV splits that a step aims for, and a short last one for each row."""
+        return 1 + self._target_num_splits + num_rows
+
+
+def _prefill_size(num_tokens: int, num_rows: int) -> int:
+    """A header, a work item for each full tile of queries, and one for each row's partial tile."""
+    return 1 + num_tokens // PREFILL_TILE + num_rows

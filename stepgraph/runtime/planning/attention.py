@@ -1,0 +1,32 @@
+"""Choosing the attention back end, and refusing what it does not support."""
+
+from stepgraph.config import EngineConfig
+from stepgraph.graphs.keys import GraphPolicy
+from stepgraph.kernels.attention.backend import AttentionBackend
+from stepgraph.kernels.attention.backends import BACKENDS, DEFAULT_BACKEND
+from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.models.config import ModelConfig
+from stepgraph.runtime.planning.choices import Choices
+
+
+def choose_attention_backend(config: EngineConfig, choices: Choices) -> AttentionBackend:
+    asked = config.attention_backend
+    return BACKENDS[choices.choose("attention_backend", asked, DEFAULT_BACKEND.name, "the default")]
+
+
+def check_attention_backend(
+    backend: AttentionBackend,
+    config: EngineConfig,
+    model_config: ModelConfig,
+    graphs: GraphPolicy,
+    splitting_ops: tuple[str, ...],
+) -> None:
+    if backend.why_not_capturable and graphs.sizes and ATTENTION not in splitting_ops:
+        raise ValueError(
+            f"{backend.display_name} cannot be captured, so splitting_ops must hold it"
+        )
+    if model_config.get("kv_lora_rank") and not backend.supports_mla:
+        raise ValueError(f'attention_backend="{backend.name}" cannot read a cache of latents')
+    if config.batch_invariant and not backend.supports_batch_invariance:
+        names = [f'"{x.name}"' for x in BACKENDS.values() if x.supports_batch_invariance]
+        raise ValueError(f"batch_invariant needs attention_backend={' or '.join(names)}")
