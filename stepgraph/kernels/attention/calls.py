@@ -8,8 +8,6 @@ The KV connector keys of users' models hash the packed arguments, so changing th
 `KEY_VERSION`.
 """
 
-import itertools
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -34,16 +32,17 @@ class LayerBatch(NamedTuple):
 
     def as_batch(self) -> Batch:
         """What the `Platform` operations take: a batch with this one cache and block table."""
+        # Without keywords, which are slower.
         return Batch(
-            positions=self.positions,
-            owners=self.owners,
-            rows=self.rows,
-            block_tables=(self.block_table,),
-            decode_work=self.decode_work,
-            prefill_work=self.prefill_work,
-            caches=(self.cache,),
-            platform=self.platform,
-            attention_backend=self.backend,
+            self.positions,
+            self.owners,
+            self.rows,
+            (self.block_table,),
+            self.decode_work,
+            self.prefill_work,
+            (self.cache,),
+            self.platform,
+            self.backend,
         )
 
 
@@ -76,16 +75,12 @@ class AttentionCall(NamedTuple):
         return (self.query, self.key, self.value, *self.rope, *self.layer, *self.scoring)
 
     @classmethod
-    def unpack(cls, arguments: Iterable[Any]) -> "AttentionCall":
-        values = iter(arguments)
-        return cls(
-            query=next(values),
-            key=next(values),
-            value=next(values),
-            rope=_take(RopeParams, values),
-            layer=_take(LayerBatch, values),
-            scoring=_take(ScoreParams, values),
-        )
+    def unpack(cls, arguments: tuple[Any, ...]) -> "AttentionCall":
+        query, key, value = arguments[:3]
+        rope = _from_items(RopeParams, arguments[_ATTENTION_SLICES["rope"]])
+        layer = _from_items(LayerBatch, arguments[_ATTENTION_SLICES["layer"]])
+        scoring = _from_items(ScoreParams, arguments[_ATTENTION_SLICES["scoring"]])
+        return _from_items(cls, (query, key, value, rope, layer, scoring))
 
 
 class MLACall(NamedTuple):
@@ -101,15 +96,12 @@ class MLACall(NamedTuple):
         return (self.query, self.compressed, *self.mla, *self.layer, self.scale)
 
     @classmethod
-    def unpack(cls, arguments: Iterable[Any]) -> "MLACall":
-        values = iter(arguments)
-        return cls(
-            query=next(values),
-            compressed=next(values),
-            mla=_take(MLAParams, values),
-            layer=_take(LayerBatch, values),
-            scale=next(values),
-        )
+    def unpack(cls, arguments: tuple[Any, ...]) -> "MLACall":
+        query, compressed = arguments[:2]
+        mla = _from_items(MLAParams, arguments[_MLA_SLICES["mla"]])
+        layer = _from_items(LayerBatch, arguments[_MLA_SLICES["layer"]])
+        scale = arguments[-1]
+        return _from_items(cls, (query, compressed, mla, layer, scale))
 
 
 class NonCausalCall(NamedTuple):
@@ -147,6 +139,18 @@ def packed_fields(call_type: type) -> list[tuple[str, Any]]:
     return fields
 
 
-def _take(tuple_type: Any, values: Iterator[Any]) -> Any:
-    """A `tuple_type` of the next values."""
-    return tuple_type._make(itertools.islice(values, len(tuple_type._fields)))
+def _slices(call_type: type) -> dict[str, slice]:
+    """Where each field lies among the packed arguments."""
+    slices = {}
+    start = 0
+    for name, annotation in call_type.__annotations__.items():
+        end = start + (len(annotation._fields) if hasattr(annotation, "_fields") else 1)
+        slices[name] = slice(start, end)
+        start = end
+    return slices
+
+
+_ATTENTION_SLICES = _slices(AttentionCall)
+_MLA_SLICES = _slices(MLACall)
+_from_items = tuple.__new__
+"""A NamedTuple's `_make`, but faster. Outside CUDA graphs, every layer of every step unpacks."""
