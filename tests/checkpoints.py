@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-QUANTIZED_CHECKPOINTS = Path(__file__).parent / "models/quantization/packed"
+QUANTIZED_CHECKPOINTS = Path(__file__).parent / "models/quantization/checkpoints"
 VOCAB_SIZE = 517
 BOS, EOS = 0, 1
 TEXT = (

@@ -9,6 +9,7 @@ import triton
 from bench.tuning.layer_chain import LayerChain, Requests
 from stepgraph.kernels import tiles
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED
 from stepgraph.kernels.tiles import DecodeTiles, GemmTiles, GemvTiles, PrefillTiles
 
 Tiling = GemvTiles | GemmTiles | DecodeTiles | PrefillTiles | None
@@ -44,7 +45,7 @@ def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[T
         x = torch.empty(num_tokens, 0).half()
         block_m = tiles.for_experts(x, chain.top_k, projection).block_m
         yield from _quantized_or_moe_gemms({block_m, max(16, block_m // 2)}, split_ks=[1])
-    elif projection.weight.bits < 16:
+    elif projection.weight.format != UNQUANTIZED:
         block_m = min(max(16, num_tokens), 64)
         yield from _quantized_or_moe_gemms([block_m], split_ks=[2, 4, 8] if allow_split_k else [1])
     elif num_tokens <= 256:
@@ -55,7 +56,7 @@ def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[T
 def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
     weight = projection.weight
     block_k = triton.next_power_of_2(weight.in_features)
-    max_registers = 128 if weight.bits >= 16 else 32
+    max_registers = 128 if weight.format == UNQUANTIZED else 32
     for block_n, num_warps in itertools.product((1, 2, 4, 8, 16, 32), (2, 4, 8)):
         # The 32-bit registers that each of a warp's 32 threads needs for the weight's tile.
         registers = block_n * block_k * weight.bits // (32 * 32 * num_warps)
@@ -64,7 +65,7 @@ def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
         if projection.gated and block_n == 1:  # a tile must hold a gate row and its up row
             continue
         tile_counts = {1}
-        if weight.bits == 4:
+        if weight.format == INT4:
             for num_programs in (264, 396, 528, 792):  # 2, 3, 4 and 6 for each SM
                 tile_counts.add(triton.cdiv(weight.num_rows, block_n * num_programs))
         for tiles_per_program in sorted(tile_counts):

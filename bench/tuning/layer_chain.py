@@ -10,7 +10,7 @@ from stepgraph.kernels import batch as layout
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import Batch, SampleRows, ScoreParams, SlotState
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.step.speculation_reference import QueryRange
 
@@ -170,10 +170,10 @@ class LayerChain:
         if self._bits == 16:
             return Weight(normal(*shape, scale=in_features**-0.5))
         if self._bits == 8:
-            return Weight(normal(*shape).to(torch.float8_e4m3fn), normal(*rows, 1).float() / 64)
+            return Fp8Weight(normal(*shape).to(torch.float8_e4m3fn), normal(*rows, 1).float() / 64)
         scales = normal(*rows, in_features // 128, scale=0.003).half()
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-        return Weight(normal(*rows, in_features // 4).view(torch.int32), scales, zeros)
+        return Int4Weight(normal(*rows, in_features // 4).view(torch.int32), scales, zeros)
 
     def _make_layer(self) -> dict[str, Projection]:
         def linear(num_rows: int, in_features: int, activation: str = "") -> Projection:

@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED
 from stepgraph.kernels.pdl import architecture
 
 _NUM_SMS = 132
@@ -62,7 +63,7 @@ def for_linear(
     """None means cuBLAS, which wins once the arithmetic costs more than reading the weight."""
     num_tokens, K = x.shape
     weight = projection.weight
-    is_quantized = weight.scales is not None
+    is_quantized = weight.format != UNQUANTIZED
     is_large = not is_quantized and weight.data.nbytes >= 2**25
     # An MoE router's weight has too few rows to fill the GPU with the usual GEMM tiles.
     is_router = not is_quantized and weight.num_rows <= min(256, K // 8)
@@ -87,7 +88,7 @@ def for_linear(
     for smallest_block_m in (16, 32, 64, 128):
         if num_n_tiles * triton.cdiv(num_tokens, smallest_block_m) <= _NUM_SMS:
             return GemmTiles(smallest_block_m, block_n, block_k, num_stages)
-    if num_tokens <= 64 or weight.bits < 16:
+    if num_tokens <= 64 or is_quantized:
         return GemmTiles(block_m, block_n, block_k, num_stages)
     return None
 
@@ -97,8 +98,8 @@ def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) 
     weight = projection.weight
     if not _has_large_shared_memory():
         return 64, 4
-    if weight.scales is not None:
-        if weight.bits == 4 and num_tokens <= 32 and not allow_split_k:
+    if weight.format != UNQUANTIZED:
+        if weight.format == INT4 and num_tokens <= 32 and not allow_split_k:
             return 256, 3
         return 128, 4
     if K >= 4096 and num_tokens <= 32:
@@ -157,7 +158,7 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     weight = projection.weight
     block_k = triton.next_power_of_2(weight.in_features)
     has_short_rows = block_k <= 8192
-    if weight.bits == 4:
+    if weight.format == INT4:
         block_n = min(32, max(2, 32768 // block_k))
         if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
             return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
@@ -167,7 +168,7 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
         if num_tiles >= 2 * resident_programs:
             tiles_per_program = triton.cdiv(num_tiles, resident_programs)
         return GemvTiles(block_n, num_warps=4, tiles_per_program=tiles_per_program)
-    if weight.bits == 8:
+    if weight.format == FP8:
         block_n = min(32, max(2, 16384 // block_k))
         return GemvTiles(block_n, num_warps=4 if has_short_rows else 8)
     tile_elements = 4096 if projection.gated else 8192

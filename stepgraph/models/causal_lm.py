@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.collectives import all_gather_columns
-from stepgraph.kernels.linear.ops import ProjectCall
+from stepgraph.kernels.linear.ops import Epilogue, ProjectCall
+from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.linear import Linear
@@ -49,10 +50,9 @@ class CausalLM(Backbone):
         # With tensor parallelism, each rank computes the logits of its shard of the vocabulary.
         local_logits = out.new_empty((len(out), head.shape[0])) if head.all_gather_ranks else out
         if self.lm_head_platform:
-            call = ProjectCall(
-                hidden, data=head.weight, bias=head.bias, platform=self.lm_head_platform
-            )
-            local_logits.copy_(torch.ops.stepgraph.project(*call))
+            weight = head.linear_method.weight_arguments(head)
+            call = ProjectCall(hidden, weight, Epilogue(head.bias), self.lm_head_platform)
+            local_logits.copy_(torch.ops.stepgraph.project(*pack(call)))
         else:
             self._lm_head_gemm(hidden, local_logits)
         if head.adapter is not None:

@@ -4,8 +4,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from stepgraph import Platform
 from stepgraph.compile.passes import PASSES
+from stepgraph.kernels import platforms
+from stepgraph.kernels.linear.ops import WeightArguments
+from stepgraph.kernels.linear.weight import UNQUANTIZED
+from stepgraph.kernels.moe.expert_parallel import ExpertShard
+from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.op_arguments import pack, unpack
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 
@@ -206,25 +213,62 @@ SUMS = {
 @pytest.mark.parametrize("case", SUMS)
 def test_moe_sum_patterns(case):
     after, expected = SUMS[case]
-    up, down, owners = torch.randn(3, 8, 8) / 3, torch.randn(3, 8, 4), torch.zeros(5).int()
-    found, routing = [], tuple(Routing(2))
+    gate_up, down = torch.randn(3, 8, 8) / 3, torch.randn(3, 8, 4)
+    token_slots = torch.zeros(5).int()
+    found = []
 
     def function(x):
-        weights = up, None, None, None, down, None, None, None
-        rest = *routing, *weights, "silu", "torch", 0, [], 1.0, None, None
-        return after(torch.ops.stepgraph.mix_experts(x, x[:, :3], None, owners, *rest), x)
+        route = RouteCall(x[:, :3], None, token_slots, Routing(2), "torch", run_after=[])
+        topk_ids, topk_weights = torch.ops.stepgraph.moe_route(*pack(route))
+        compute = ComputeCall(
+            x=x,
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            gate_up=WeightArguments(UNQUANTIZED, gate_up),
+            down=WeightArguments(UNQUANTIZED, down),
+            activation="silu",
+            shard=ExpertShard(3, 0, 3, []),
+            platform="torch",
+        )
+        return after(torch.ops.stepgraph.moe_compute(*pack(compute)), x)
 
     def backend(graph, inputs):
         PASSES["fuse_expert_sums"](graph.graph, "torch")
         graph.graph.lint()
         graph.recompile()
-        (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.mix_experts)
-        found.extend([call.args[-3], *(x is not None for x in call.args[-2:])])
+        (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.moe_compute)
+        arguments = unpack(ComputeCall, call.args)
+        addends = arguments.first_addend, arguments.second_addend
+        found.extend([arguments.factor, *(x is not None for x in addends)])
+        # Only the two nodes that take the routing's results stand between it and the experts.
+        assert call.prev.prev.prev.target is torch.ops.stepgraph.moe_route
         return graph
 
     x, fused = torch.randn(5, 8), torch.compile(function, backend=backend, fullgraph=True)
     torch.testing.assert_close(fused(x.clone()), function(x.clone()))
     assert found == expected
+
+
+@pytest.mark.slow
+def test_compiled_code_runs_shared_experts_before_the_routing(checkpoint, monkeypatch):
+    """Inductor moves a call down to its user, which would put them just before `moe_compute`."""
+    names = []
+
+    def recorded(name):
+        def operation(*arguments):
+            names.append(name)
+            return getattr(Platform(), name)(*arguments)
+
+        return operation
+
+    expected = ["router_logits", "project", "project", "route", "mix_experts"]
+    platform = Platform(**{name: recorded(name) for name in expected})
+    monkeypatch.setitem(platforms._registered, "recorded", platform)
+    options = {"platform": "recorded", "compilation_config": {"pass_config": ALL}}
+    with small_llm(checkpoint("deepseek-v2-lite"), **options) as llm:
+        run(llm, prompts_of(5), greedy(1))
+    start = names.index("router_logits")
+    assert names[start : start + len(expected)] == expected
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -2,8 +2,16 @@
 
 from torch import fx
 
-from stepgraph.compile.passes.matching import calls, erase, like_terms, nothing_mutates, only_user
-from stepgraph.kernels.linear.ops import ADAPT
+from stepgraph.compile.passes.matching import (
+    calls,
+    erase,
+    like_terms,
+    named_arguments,
+    nothing_mutates,
+    only_user,
+)
+from stepgraph.kernels.linear.lora_ops import ADAPT, AdaptCall
+from stepgraph.kernels.op_arguments import pack
 
 
 def fuse_adapters(graph: fx.Graph, platform: str) -> int:
@@ -17,10 +25,10 @@ def _fuse(adapted: fx.Node) -> bool:
     if not (addition and terms and nothing_mutates(adapted, addition)):
         return False
     residual = terms[1] if terms[0] is adapted else terms[0]
-    x, projection, *rest = adapted.args
+    call = named_arguments(adapted, AdaptCall)
     with adapted.graph.inserting_before(addition):
         moved = adapted.graph.node_copy(adapted)
-    moved.args = (x, residual, *rest)
-    addition.args = (moved, projection)
+    moved.args = pack(call._replace(y=residual))
+    addition.args = (moved, call.y)
     erase(adapted)
     return True

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from stepgraph import torch_private
+from stepgraph.kernels.op_arguments import unpack
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
@@ -17,7 +18,7 @@ _MAX_NORM_SIZE = 32768
 
 
 class NormCall(NamedTuple):
-    """A norm's arguments, in the order in which the fused operations take them."""
+    """The arguments of an RMSNorm or a LayerNorm in the graph."""
 
     x: fx.Node
     kind: str
@@ -41,6 +42,11 @@ def arguments(node: fx.Node, **defaults: Any) -> list[Any]:
     """All of a call's arguments, whose names and defaults are given in order."""
     given = dict(zip(defaults, node.args, strict=False)) | node.kwargs
     return [given.get(name, default) for name, default in defaults.items()]
+
+
+def named_arguments(node: fx.Node, declaration: type[tuple[Any, ...]]) -> Any:
+    """The arguments of one of our operations as a `declaration`, with nodes in place of tensors."""
+    return unpack(declaration, node.args)
 
 
 def only_user(node: fx.Node) -> fx.Node | None:

@@ -1,5 +1,7 @@
 """Moving what follows an MoE layer into the kernel that sums the experts' results."""
 
+import operator
+
 from torch import fx
 
 from stepgraph.compile.passes.matching import (
@@ -7,38 +9,62 @@ from stepgraph.compile.passes.matching import (
     constant_factor,
     erase,
     like_terms,
+    named_arguments,
     nothing_mutates,
     only_user,
 )
-from stepgraph.kernels.linear.ops import MIX_EXPERTS
+from stepgraph.kernels.moe.ops import MOE_COMPUTE, MOE_ROUTE, ComputeCall, RouteCall
+from stepgraph.kernels.op_arguments import pack
+
+_ADDEND_FIELDS = ("first_addend", "second_addend")
 
 
 def fuse_expert_sums(graph: fx.Graph, platform: str) -> int:
     """A constant factor, and then up to two addends: shared experts and the residual stream."""
-    return sum(_fuse(node) for node in list(graph.nodes) if calls(node, MIX_EXPERTS))
+    return sum(_fuse(node) for node in list(graph.nodes) if calls(node, MOE_COMPUTE))
 
 
-def _fuse(mixture: fx.Node) -> bool:
-    factor = 1.0
-    scaling = constant_factor(mixture)
+def _fuse(compute: fx.Node) -> bool:
+    call = named_arguments(compute, ComputeCall)
+    scaling = constant_factor(compute)
     if scaling:
         product, factor = scaling
-        _absorb(mixture, product)
+        call = call._replace(factor=factor)
+        _absorb(compute, product)
 
+    # `compute` moves down to each addition that it absorbs, and its routing moves with it.
+    chain = [*_own_routing(compute), compute]
     addends: list[fx.Node] = []
-    while len(addends) < 2:
-        user = only_user(mixture)
-        terms = like_terms(user)
-        if not (user and terms and nothing_mutates(mixture, user)):
+    for field in _ADDEND_FIELDS:
+        addition = only_user(compute)
+        terms = like_terms(addition)
+        if not (addition and terms and nothing_mutates(chain[0], addition)):
             break
-        addends.append(terms[1] if terms[0] is mixture else terms[0])
-        user.prepend(mixture)
-        _absorb(mixture, user)
-    unused = [None] * (2 - len(addends))
-    mixture.args = (*mixture.args[:-3], factor, *addends, *unused)
+        addend = terms[1] if terms[0] is compute else terms[0]
+        addends.append(addend)
+        call = call._replace(**{field: addend})
+        for node in chain:
+            addition.prepend(node)
+        _absorb(compute, addition)
+
+    compute.args = pack(call)
+    if calls(chain[0], MOE_ROUTE):
+        route = chain[0]
+        route.args = pack(named_arguments(route, RouteCall)._replace(run_after=addends))
     return bool(scaling or addends)
 
 
-def _absorb(mixture: fx.Node, user: fx.Node) -> None:
-    user.replace_all_uses_with(mixture)
+def _own_routing(compute: fx.Node) -> list[fx.Node]:
+    """The `moe_route` call and its two results, if nothing but `compute` uses them."""
+    topk_ids = named_arguments(compute, ComputeCall).topk_ids
+    if not calls(topk_ids, operator.getitem) or not calls(topk_ids.args[0], MOE_ROUTE):
+        return []
+    route = topk_ids.args[0]
+    if any(only_user(result) is not compute for result in route.users):
+        return []
+    return [route, *route.users]
+
+
+def _absorb(compute: fx.Node, user: fx.Node) -> None:
+    user.replace_all_uses_with(compute)
     erase(user)

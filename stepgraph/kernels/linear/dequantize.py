@@ -11,23 +11,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.linear import weight as weight_format
+from stepgraph.kernels.linear import weight as weight_formats
 from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.pdl import INTERPRETED
 
-INT4_PACK_SIZE = tl.constexpr(weight_format.INT4_PACK_SIZE)
-SYMMETRIC_ZERO = tl.constexpr(weight_format.SYMMETRIC_ZERO)
+INT4_PACK_SIZE = tl.constexpr(weight_formats.INT4_PACK_SIZE)
+SYMMETRIC_ZERO = tl.constexpr(weight_formats.SYMMETRIC_ZERO)
 
 
 def data_for_tiles(weight: Weight) -> Tensor:
     """`weight.data` as `load_dequantized_tile` reads it: INT4 values come in int16 words."""
-    return weight.data.view(torch.int16) if weight.bits == 4 else weight.data
+    return weight.data.view(torch.int16) if weight.format == weight_formats.INT4 else weight.data
 
 
 def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
     """A temporary [num_rows, in_features] copy. Act-order columns stay in their stored order."""
-    if weight.scales is None:
+    if weight.format == weight_formats.UNQUANTIZED:
         return weight.data
     N = weight.num_rows
     K = weight.in_features
@@ -41,6 +41,7 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
         out_ptr=output,
         N=N,
         K=K,
+        FORMAT=weight.format,
         GROUP_SIZE=weight.group_size,
         BLOCK_N=block_n,
         BLOCK_K=block_k,
@@ -59,6 +60,7 @@ def _dequantize(
     N: tl.tensor,  # the weight's rows
     K: tl.tensor,  # input features
     # Constants
+    FORMAT: tl.constexpr,  # "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -69,7 +71,7 @@ def _dequantize(
     k_start = tl.program_id(1) * BLOCK_K
     DTYPE: tl.constexpr = out_ptr.dtype.element_ty
     tile = load_dequantized_tile(
-        weight_ptr, scales_ptr, zeros_ptr, rows, k_start, K, GROUP_SIZE, BLOCK_K, DTYPE
+        weight_ptr, scales_ptr, zeros_ptr, rows, k_start, K, FORMAT, GROUP_SIZE, BLOCK_K, DTYPE
     )
     offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
     out_ptrs = out_ptr + rows * K + offs_k
@@ -84,12 +86,13 @@ def load_dequantized_tile(
     rows: tl.tensor,  # [BLOCK_N, 1]
     k_start: tl.tensor,  # the first column, a multiple of BLOCK_K
     K: tl.tensor,
+    FORMAT: tl.constexpr,  # "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] of the weight in `DTYPE`. Columns past K are zero."""
-    IS_INT4: tl.constexpr = weight_ptr.dtype.element_ty == tl.int16
+    IS_INT4: tl.constexpr = FORMAT == "int4"
     VALUES_PER_WORD: tl.constexpr = 4 if IS_INT4 else 1
     # Offsets are computed in 16-byte vectors, so that the compiler sees that loads are aligned.
     WORDS_PER_VECTOR: tl.constexpr = 8 if IS_INT4 else 16

@@ -60,6 +60,7 @@ def gemm(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
+        FORMAT=weight.format,
         GROUP_SIZE=kernel_group_size(weight),
         NUM_THREADS=32 * tiling.num_warps,
         EVEN_K=k_per_split * tiling.split_k == K,
@@ -96,6 +97,7 @@ def _gemm(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
+    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     NUM_THREADS: tl.constexpr,
     EVEN_K: tl.constexpr,  # the splits cover K exactly, so columns need no mask
@@ -107,7 +109,7 @@ def _gemm(
 
     Grid: (tiles of tokens, SPLIT_K, tiles of weight rows).
     """
-    VALUES_PER_WORD: tl.constexpr = 4 if weight_ptr.dtype.element_ty == tl.int16 else 1
+    VALUES_PER_WORD: tl.constexpr = 4 if FORMAT == "int4" else 1
     pdl_launch_dependents(USE_PDL)
     split = tl.program_id(1)
     n_start = tl.program_id(2) * BLOCK_N
@@ -139,6 +141,7 @@ def _gemm(
         k_start=split * k_per_split,
         k_length=k_per_split,
         K=K,
+        FORMAT=FORMAT,
         GROUP_SIZE=GROUP_SIZE,
         BLOCK_K=BLOCK_K,
         EVEN_K=EVEN_K,
@@ -167,6 +170,7 @@ def gemm_main_loop(
     k_length: tl.tensor,
     K: tl.tensor,
     # Constants
+    FORMAT: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     EVEN_K: tl.constexpr,
@@ -175,7 +179,7 @@ def gemm_main_loop(
     """The float32 accumulator [BLOCK_N, BLOCK_M], over `k_length` columns from `k_start`."""
     DTYPE: tl.constexpr = x_row_ptrs.dtype.element_ty
     # A per-channel FP8 scale is the same for all of K, so it is applied once, after the loop.
-    SCALE_LAST: tl.constexpr = weight_ptr.dtype.element_ty.is_fp8() and GROUP_SIZE == _PER_CHANNEL
+    SCALE_LAST: tl.constexpr = FORMAT == "fp8" and GROUP_SIZE == _PER_CHANNEL
     offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
     weight_ptrs = weight_ptr + rows * K + offs_k
     x_ptrs = x_row_ptrs + offs_k
@@ -184,11 +188,20 @@ def gemm_main_loop(
         mask_k = True if EVEN_K else offs_k + k < K
         if SCALE_LAST:
             w = load_dequantized_tile(
-                weight_ptr, None, None, rows, k_start + k, K, 0, BLOCK_K, DTYPE
+                weight_ptr, None, None, rows, k_start + k, K, FORMAT, 0, BLOCK_K, DTYPE
             )
-        elif scales_ptr is not None:
+        elif FORMAT != "unquantized":
             w = load_dequantized_tile(
-                weight_ptr, scales_ptr, zeros_ptr, rows, k_start + k, K, GROUP_SIZE, BLOCK_K, DTYPE
+                weight_ptr,
+                scales_ptr,
+                zeros_ptr,
+                rows,
+                k_start + k,
+                K,
+                FORMAT,
+                GROUP_SIZE,
+                BLOCK_K,
+                DTYPE,
             )
         elif EVEN_K:
             w = tl.load(weight_ptrs + k, eviction_policy=EVICTION_POLICY)

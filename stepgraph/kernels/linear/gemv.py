@@ -21,6 +21,7 @@ from stepgraph.kernels.linear.gemv_quantized import (
 )
 from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
+from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import GemvTiles
 
@@ -28,7 +29,7 @@ from stepgraph.kernels.tiles import GemvTiles
 def can_fuse_norm(norm: Norm, projection: Projection) -> bool:
     """The quantized kernel fuses only an RMSNorm, and only without act-order."""
     weight = projection.weight
-    return weight.scales is None or (norm.kind == "rms" and weight.order is None)
+    return weight.format == UNQUANTIZED or (norm.kind == "rms" and weight.order is None)
 
 
 def gemv(
@@ -81,13 +82,14 @@ def gemv(
         "num_warps": tiling.num_warps,
         **pdl_options(),
     }
-    if weight.scales is None:
+    if weight.format == UNQUANTIZED:
         _gemv[(num_n_programs, M // block_m)](norm_bias_ptr=norm.shift, **common_arguments)
     else:
         _gemv_quantized[(num_n_programs, M // block_m)](
             scales_ptr=weight.scales,
             zeros_ptr=weight.zeros,
             order_ptr=weight.order,
+            FORMAT=weight.format,
             GROUP_SIZE=weight.group_size,
             TILES_PER_PROGRAM=tiling.tiles_per_program,
             **common_arguments,
@@ -181,6 +183,7 @@ def _gemv_quantized(
     # Constants
     N: tl.constexpr,  # output features
     K: tl.constexpr,  # input features
+    FORMAT: tl.constexpr,  # the weight's: "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_M: tl.constexpr,  # 1 or 2 tokens
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
@@ -208,7 +211,7 @@ def _gemv_quantized(
     offs_tile = tl.arange(0, BLOCK_N)[None, :]
     rows = weight_rows(tl.program_id(0) * BLOCK_N + offs_tile, N, GATED)
     next_tile = load_quantized_rows(
-        weight_ptr, scales_ptr, zeros_ptr, expert_start + rows, True, K, BLOCK_K, GROUP_SIZE
+        weight_ptr, scales_ptr, zeros_ptr, expert_start + rows, True, K, BLOCK_K, FORMAT, GROUP_SIZE
     )
     if order_ptr is not None:
         order_ptr += expert * K
@@ -219,7 +222,7 @@ def _gemv_quantized(
     for i in tl.static_range(BLOCK_M):
         x_row_ptr = x_ptr + (m_start + i) // X_REPEATS * K
         prepared = prepare_activations(
-            x_row_ptr, order_ptr, norm_weight_ptr, eps, next_tile[0], K, NORM
+            x_row_ptr, order_ptr, norm_weight_ptr, eps, next_tile[0], K, FORMAT, NORM
         )
         activations += (prepared,)  # type: ignore[assignment]
 
@@ -233,12 +236,20 @@ def _gemv_quantized(
             has_next = iteration + 1 < TILES_PER_PROGRAM
             next_rows = expert_start + rows
             next_tile = load_quantized_rows(
-                weight_ptr, scales_ptr, zeros_ptr, next_rows, has_next, K, BLOCK_K, GROUP_SIZE
+                weight_ptr,
+                scales_ptr,
+                zeros_ptr,
+                next_rows,
+                has_next,
+                K,
+                BLOCK_K,
+                FORMAT,
+                GROUP_SIZE,
             )
         for i in tl.static_range(BLOCK_M):
             offs_out = (m_start + i) * N + offs_n
             residual = load_optional(residual_ptr, offs_out, offs_n < N, 0.0)
-            acc = quantized_dot(tile, activations[i]) + bias
+            acc = quantized_dot(tile, activations[i], FORMAT) + bias
             y = activation_epilogue(acc, ACTIVATION, GATED)
             out_ptrs = out_ptr + offs_out
             y = y * factor + residual

@@ -29,10 +29,11 @@ def load_quantized_rows(
     enabled: tl.tensor,  # False masks the loads, for a tile that will not be used
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
+    FORMAT: tl.constexpr,  # "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
-    IS_INT4: tl.constexpr = weight_ptr.dtype.element_ty == tl.int32
+    IS_INT4: tl.constexpr = FORMAT == "int4"
     WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 8
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
@@ -61,8 +62,9 @@ def prepare_activations(
     order_ptr: tl.tensor,  # [K] act-order: the column of `x` for each of the weight's, or None
     norm_weight_ptr: tl.tensor,  # [K], or None
     eps: tl.tensor,
-    words: tl.tensor,  # from `load_quantized_rows`; only its shape and dtype are used
+    words: tl.tensor,  # from `load_quantized_rows`; only its shape is used
     K: tl.constexpr,
+    FORMAT: tl.constexpr,  # "fp8" or "int4"
     NORM: tl.constexpr,  # "rms", or "" for none
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
@@ -74,7 +76,7 @@ def prepare_activations(
     - the RMSNorm's `1 / rms` [1, 1], which is applied last.
     """
     NUM_CHUNKS: tl.constexpr = words.shape[0]
-    IS_INT4: tl.constexpr = words.dtype == tl.int32
+    IS_INT4: tl.constexpr = FORMAT == "int4"
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
     multipliers = ()
@@ -107,11 +109,11 @@ def prepare_activations(
 
 
 @triton.jit
-def quantized_dot(tile: tl.tuple, activations: tl.tuple) -> tl.tensor:
+def quantized_dot(tile: tl.tuple, activations: tl.tuple, FORMAT: tl.constexpr) -> tl.tensor:
     """[1, BLOCK_N]: the result of `load_quantized_rows` times that of `prepare_activations`."""
     words, scales, zeros = tile
     multipliers, x_sums, inv_rms = activations
-    if words.dtype == tl.int32:
+    if FORMAT == "int4":
         acc = tl.zeros(words.shape, tl.float32)
         for i in tl.static_range(8):  # nibble i // 2 of the low half, then of the high half
             acc += _nibble_as_float(words, i % 2 * 16 + i // 2 * 4) * multipliers[i]

@@ -13,6 +13,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# The weight formats, by the names that operations and kernels know them by.
+UNQUANTIZED = "unquantized"
+FP8 = "fp8"
+INT4 = "int4"
+QUANTIZED_BITS = {FP8: 8, INT4: 4}
+
 INT4_PACK_SIZE = 32
 """INT4 values in one 16-byte pack."""
 SYMMETRIC_ZERO = 8
@@ -24,6 +30,9 @@ class Weight(NamedTuple):
 
     A stored value stands for `(value - zero) * scale`, with the zero point and scale of its group
     of columns. An MoE layer's tensors have a leading [num_experts] dimension.
+
+    A quantized weight is an instance of the subclass that states its `format`. The format is not a
+    field, so that a platform can unpack any weight into the same four tensors.
     """
 
     # [num_rows, in_features] floats or FP8; for INT4, [num_rows, in_features / 8] int32
@@ -36,16 +45,23 @@ class Weight(NamedTuple):
     order: Tensor | None = None
 
     @property
+    def format(self) -> str:
+        if self.scales is None:
+            return UNQUANTIZED
+        # Quantized tensors in a plain `Weight`, whose format nobody has stated.
+        return INT4 if self.data.dtype == torch.int32 else FP8
+
+    @property
     def num_rows(self) -> int:
         return self.data.shape[-2]
 
     @property
     def in_features(self) -> int:
-        return self.data.shape[-1] * (8 if self.data.dtype == torch.int32 else 1)
+        return self.data.shape[-1] * (8 if self.format == INT4 else 1)
 
     @property
     def bits(self) -> int:
-        return 4 if self.data.dtype == torch.int32 else 8 * self.data.itemsize
+        return QUANTIZED_BITS.get(self.format) or 8 * self.data.itemsize
 
     @property
     def group_size(self) -> int:
@@ -56,7 +72,24 @@ class Weight(NamedTuple):
 
     def of_expert(self, index: int) -> "Weight":
         data, *optional = self
-        return Weight(data[index], *(None if x is None else x[index] for x in optional))
+        return type(self)(data[index], *(None if x is None else x[index] for x in optional))
+
+
+class Fp8Weight(Weight):
+    """E4M3 values, with float32 scales."""
+
+    __slots__ = ()
+    format = FP8
+
+
+class Int4Weight(Weight):
+    """Values from 0 to 15, as `pack_nibbles` packs them."""
+
+    __slots__ = ()
+    format = INT4
+
+
+WEIGHT_CLASSES: dict[str, type[Weight]] = {UNQUANTIZED: Weight, FP8: Fp8Weight, INT4: Int4Weight}
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -67,7 +100,7 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     def per_column(per_group: Tensor) -> Tensor:
         return per_group.repeat_interleave(weight.group_size, -1)[:, : weight.in_features]
 
-    if weight.bits == 4:
+    if weight.format == INT4:
         zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)
         values = unpack_nibbles(weight.data).float() - zeros
     else:

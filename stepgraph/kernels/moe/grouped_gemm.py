@@ -93,6 +93,7 @@ def grouped_gemm(
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
+        FORMAT=weight.format,
         GROUP_SIZE=kernel_group_size(weight),
         EVEN_K=weight.in_features % tiling.block_k == 0,
         ACTIVATION=projection.activation,
@@ -162,6 +163,7 @@ def _grouped_gemm(
     BLOCK_M: tl.constexpr,  # pairs in a tile
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
+    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     EVEN_K: tl.constexpr,  # BLOCK_K divides K, so columns need no mask
     ACTIVATION: tl.constexpr,
@@ -211,6 +213,7 @@ def _grouped_gemm(
             k_start=0,
             k_length=K,
             K=K,
+            FORMAT=FORMAT,
             GROUP_SIZE=GROUP_SIZE,
             BLOCK_K=BLOCK_K,
             EVEN_K=EVEN_K,

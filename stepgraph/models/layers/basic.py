@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.kernels.linear.projection_reference import ACTIVATIONS
-from stepgraph.models.layers.linear import unloaded
+from stepgraph.models.layers.linear import meta_parameter
 
 _ALIASES = {
     "swish": "silu",
@@ -29,7 +29,7 @@ class Embedding(nn.Module):
 
     def __init__(self, entries: int, size: int, embed_scale: float = 1.0) -> None:
         super().__init__()
-        self.weight = unloaded(entries, size)
+        self.weight = meta_parameter(entries, size)
         self.embed_scale = embed_scale
         self.num_embeddings = entries  # of the whole table, also when it is sharded
         self.adapter: Any = None
@@ -54,7 +54,7 @@ class Embedding(nn.Module):
 
     def keep_shard(self, first: int, count: int, ranks: list[int]) -> None:
         """Hold only `count` rows, from `first` on. The table is sharded across `ranks`."""
-        self.weight = unloaded(count, self.weight.shape[1])
+        self.weight = meta_parameter(count, self.weight.shape[1])
         self.first_row = first
         self.all_reduce_ranks = ranks
 
@@ -62,7 +62,7 @@ class Embedding(nn.Module):
 class RMSNorm(nn.Module):
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
-        self.weight = unloaded(size)
+        self.weight = meta_parameter(size)
         self.size = size
         self.eps = eps
 
@@ -73,8 +73,8 @@ class RMSNorm(nn.Module):
 class LayerNorm(nn.Module):
     def __init__(self, size: int, eps: float = 1e-5, affine: bool = True) -> None:
         super().__init__()
-        self.weight = unloaded(size) if affine else None
-        self.bias = unloaded(size) if affine else None
+        self.weight = meta_parameter(size) if affine else None
+        self.bias = meta_parameter(size) if affine else None
         self.size = size
         self.eps = eps
 

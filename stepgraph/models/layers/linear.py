@@ -1,50 +1,107 @@
-"""Linear layers. Loading a quantized checkpoint replaces `weight` with `packed`."""
+"""Linear layers, and the linear methods through which they hold and apply their weights.
 
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+A layer starts with the unquantized method. Loading a quantized checkpoint gives it one of those in
+models/quantization/, and replaces its `weight` with `quantized`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stepgraph.kernels.linear.ops import ProjectCall
-from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels import collectives  # noqa: F401  (defines the operations)
+from stepgraph.kernels.linear.ops import WeightArguments
+from stepgraph.kernels.linear.weight import UNQUANTIZED, Weight
+from stepgraph.models.sharding.layer_shard import LayerShard, shard_bias, shard_weight
 
 
-def unloaded(*shape: int) -> nn.Parameter:
+def meta_parameter(*shape: int) -> nn.Parameter:
     """A parameter on the meta device, which loading replaces."""
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
+
+
+class LinearMethod(ABC):
+    """How a layer's weight is stored, sharded and applied. It holds no tensors itself."""
+
+    checkpoint_tensors: ClassVar[Mapping[str, Callable[[LayerShard, Tensor], Tensor]]]
+    """The tensors that a checkpoint has for a layer, each with the function that shards it."""
+
+    @abstractmethod
+    def apply(self, layer: "LinearBase", x: Tensor) -> Tensor:
+        """`x @ weight.T + bias`."""
+
+    @abstractmethod
+    def weight_arguments(self, layer: "LinearBase") -> WeightArguments:
+        """The layer's weight as an operation takes it."""
+
+    def can_shard_inputs(self, num_inputs: int, num_ranks: int) -> bool:
+        """Whether the format allows a layer to be row-parallel."""
+        return True
+
+    def shard(self, layer_shard: LayerShard, suffix: str, tensor: Tensor) -> Tensor:
+        """This rank's part of a layer's checkpoint tensor, such as its "weight" or "scales"."""
+        if suffix not in self.checkpoint_tensors:
+            return tensor
+        return self.checkpoint_tensors[suffix](layer_shard, tensor)
+
+
+class UnquantizedLinearMethod(LinearMethod):
+    """For a weight in the model's dtype. It is an ordinary parameter, and is loaded as one."""
+
+    checkpoint_tensors: ClassVar = {"weight": shard_weight, "bias": shard_bias}
+
+    def apply(self, layer: "LinearBase", x: Tensor) -> Tensor:
+        return F.linear(x, layer.weight, layer.bias)
+
+    def weight_arguments(self, layer: "LinearBase") -> WeightArguments:
+        return WeightArguments(UNQUANTIZED, layer.weight)
+
+
+UNQUANTIZED_METHOD = UnquantizedLinearMethod()
 
 
 class WeightPart(NamedTuple):
     """One of the checkpoint's layers, and the rows of our weight that it fills."""
 
     name: str
-    lines: slice
-    expert: tuple[int, ...] = ()
+    rows: slice
+    expert: tuple[int, ...] = ()  # its index among a stack of experts, or () for no stack
+
+    @property
+    def num_rows(self) -> int:
+        return self.rows.stop - self.rows.start
 
     def of(self, whole: Tensor) -> Tensor:
-        return whole[self.expert][self.lines]
+        return whole[self.expert][self.rows]
 
 
 class QuantizedWeight(nn.Module):
-    """Owns a quantized weight's tensors: data, scales, zero points and activation order."""
+    """Owns the tensors of a quantized `Weight`, as buffers."""
+
+    data: Tensor
+    scales: Tensor | None
+    zeros: Tensor | None
+    order: Tensor | None
 
     def __init__(self, weight: Weight, platform: str) -> None:
         super().__init__()
         self.platform = platform
+        self._weight_class = type(weight)
         for name, tensor in weight._asdict().items():
             self.register_buffer(name, tensor, persistent=False)
 
-    def tensors(self) -> tuple[Any, Any, Any, Any]:
-        return self.data, self.scales, self.zeros, self.order
+    def as_weight(self) -> Weight:
+        return self._weight_class(self.data, self.scales, self.zeros, self.order)
 
 
-class Matrix(nn.Module):
-    """Owns a weight [..., outputs, inputs], quantized or not, and its bias."""
+class LinearBase(nn.Module):
+    """Owns a weight [..., outputs, inputs], its bias, and the linear method that applies them."""
 
-    weight: Tensor
-    packed: QuantizedWeight | None
+    weight: Tensor  # None once `quantized` is set
+    quantized: QuantizedWeight | None
     bias: Tensor | None
 
     transposed = False
@@ -55,21 +112,23 @@ class Matrix(nn.Module):
     def __init__(self, *shape: int, bias: bool = False) -> None:
         super().__init__()
         self.shape = shape
-        self.weight = unloaded(*shape)
-        self.packed = None
-        self.bias = unloaded(*shape[:-1]) if bias else None
+        self.linear_method: LinearMethod = UNQUANTIZED_METHOD
+        self.weight = meta_parameter(*shape)
+        self.quantized = None
+        self.bias = meta_parameter(*shape[:-1]) if bias else None
 
     def resize(self, *shape: int) -> None:
         """Change the shape to that of this rank's shard. Call it before loading."""
         self.shape = shape
-        self.weight = unloaded(*shape)
-        self.bias = None if self.bias is None else unloaded(*shape[:-1])
+        self.weight = meta_parameter(*shape)
+        self.bias = None if self.bias is None else meta_parameter(*shape[:-1])
 
     def weight_parts(self, path: str) -> Iterator[WeightPart]:
+        """The checkpoint's layers that fill this one, whose name in the model is `path`."""
         yield WeightPart(path, slice(0, self.shape[0]))
 
 
-class Linear(Matrix):
+class Linear(LinearBase):
     """A linear layer. `packable` says whether its weight may be quantized."""
 
     adapter: Any
@@ -97,11 +156,11 @@ class Linear(Matrix):
         """The ranks across which its output channels are sharded, if it gathers them."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim != 2 and (self.packed is not None or self.adapter is not None):
+        if x.ndim != 2 and (self.quantized is not None or self.adapter is not None):
             return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
         if self.all_gather_ranks:
             x = torch.ops.stepgraph.all_gather_columns(x, self.all_gather_ranks)
-        y = self._matmul(x)
+        y = self.linear_method.apply(self, x)
         if self.adapter is not None:
             y = self.adapter(x, y)
         if self.all_gather_ranks:
@@ -114,21 +173,6 @@ class Linear(Matrix):
         """For `lm_head`: hold only `count` rows. The vocabulary is sharded across `ranks`."""
         self.resize(count, self.shape[1])
         self.all_gather_ranks = ranks
-
-    def _matmul(self, x: Tensor) -> Tensor:
-        if self.packed is None:
-            return F.linear(x, self.weight, self.bias)
-        data, scales, zeros, order = self.packed.tensors()
-        call = ProjectCall(
-            x,
-            data=data,
-            scales=scales,
-            zeros=zeros,
-            order=order,
-            bias=self.bias,
-            platform=self.packed.platform,
-        )
-        return torch.ops.stepgraph.project(*call)
 
 
 class MergedLinear(Linear):

@@ -1,15 +1,19 @@
 """The MoE (mixture of experts) layers that all MoE models share."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.moe.expert_parallel import ExpertShard
+from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.layers.basic import activation_name
-from stepgraph.models.layers.linear import Linear, Matrix, WeightPart, row_ranges, sibling_path
+from stepgraph.models.layers.linear import Linear, LinearBase, WeightPart, row_ranges, sibling_path
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
@@ -39,23 +43,19 @@ class Router(Linear):
         return self(x)
 
 
-class _ExpertMatrices(Matrix):
+class _StackedLinear(LinearBase):
     """One projection of this rank's experts, stacked as [num_experts, outputs, inputs]."""
 
     def __init__(self, experts: int, inputs: int, parts: Mapping[str, int]) -> None:
         super().__init__(experts, sum(parts.values()), inputs)
         self.parts = dict(parts)
-        self.first = 0  # the global index of this rank's first expert
+        self.first_expert = 0  # the global index of this rank's first expert
 
     def weight_parts(self, path: str) -> Iterator[WeightPart]:
         for expert in range(self.shape[0]):
             for name, rows in row_ranges(self.parts):
-                yield WeightPart(
-                    sibling_path(path, f"{self.first + expert}.{name}"), rows, (expert,)
-                )
-
-    def tensors(self) -> tuple[Tensor | None, ...]:
-        return (self.weight, None, None, None) if self.packed is None else self.packed.tensors()
+                part_path = sibling_path(path, f"{self.first_expert + expert}.{name}")
+                yield WeightPart(part_path, rows, (expert,))
 
 
 class Experts(nn.Module):
@@ -66,35 +66,55 @@ class Experts(nn.Module):
     ) -> None:
         super().__init__()
         _check_routing(experts, routing)
-        self.routing = tuple(routing)
+        self.routing: tuple[Any, ...] = tuple(routing)
         self.activation = activation_name(activation)
         self.top_k = routing.top_k
-        self.count = experts
+        self.num_experts = experts  # of the whole layer, also when it is sharded
         self.all_reduce_ranks: list[int] = []
-        self.replicas: list[int] = []
-        self.gate_up_proj = _ExpertMatrices(experts, size, {"gate_proj": inner, "up_proj": inner})
-        self.down_proj = _ExpertMatrices(experts, inner, {"down_proj": size})
+        self.replica_ranks: list[int] = []
+        self.gate_up_proj = _StackedLinear(experts, size, {"gate_proj": inner, "up_proj": inner})
+        self.down_proj = _StackedLinear(experts, inner, {"down_proj": size})
 
     def forward(self, x: Tensor, router: Router, batch: Batch) -> Tensor:
-        routing = (
-            router.logits(x, batch),
-            router.e_score_correction_bias,
-            batch.owners,
-            *self.routing,
+        route = RouteCall(
+            logits=router.logits(x, batch),
+            correction_bias=router.e_score_correction_bias,
+            token_slots=batch.owners,
+            routing=Routing(*self.routing),
+            platform=batch.platform,
+            run_after=[],
         )
-        weights = *self.gate_up_proj.tensors(), *self.down_proj.tensors()
-        settings = self.activation, batch.platform, self.down_proj.first, self.replicas
-        y = torch.ops.stepgraph.mix_experts(x, *routing, *weights, *settings, 1.0, None, None)
+        topk_ids, topk_weights = torch.ops.stepgraph.moe_route(*pack(route))
+
+        gate_up = self.gate_up_proj
+        down = self.down_proj
+        shard = ExpertShard(
+            num_experts=self.num_experts,
+            first_expert=down.first_expert,
+            num_local_experts=down.shape[0],
+            replica_ranks=self.replica_ranks,
+        )
+        compute = ComputeCall(
+            x=x,
+            topk_ids=topk_ids,
+            topk_weights=topk_weights,
+            gate_up=gate_up.linear_method.weight_arguments(gate_up),
+            down=down.linear_method.weight_arguments(down),
+            activation=self.activation,
+            shard=shard,
+            platform=batch.platform,
+        )
+        y = torch.ops.stepgraph.moe_compute(*pack(compute))
         if self.all_reduce_ranks:
             return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
         return y
 
-    def keep_shard(self, first: int, count: int, replicas: list[int]) -> None:
-        """Hold only these experts, and run them for the tokens of all `replicas`."""
-        self.replicas = replicas
-        for matrices in (self.gate_up_proj, self.down_proj):
-            matrices.first = first
-            matrices.resize(count, *matrices.shape[1:])
+    def keep_shard(self, first: int, count: int, replica_ranks: list[int]) -> None:
+        """Hold only `count` experts from `first` on, and run them for all the replicas' tokens."""
+        self.replica_ranks = replica_ranks
+        for projection in (self.gate_up_proj, self.down_proj):
+            projection.first_expert = first
+            projection.resize(count, *projection.shape[1:])
 
 
 def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from stepgraph.config import checks
 from stepgraph.models.backbone import Backbone
-from stepgraph.models.layers.linear import Matrix, WeightPart
+from stepgraph.models.layers.linear import LinearBase, WeightPart
 from stepgraph.models.loading.weights import check_weight, weight_targets
 from stepgraph.models.quantization.loader import QuantizedLoader
 
@@ -30,17 +30,17 @@ class WeightOverwriter:
         for name, parameter in model.named_parameters(remove_duplicate=False):
             self._canonical_names[name] = first_names.setdefault(id(parameter), name)
 
-        self._layers: dict[str, tuple[Matrix, WeightPart]] = {}
+        self._layers: dict[str, tuple[LinearBase, WeightPart]] = {}
         """Where each of the checkpoint's linear layers lies in the model."""
         for path, module in model.named_modules():
-            if isinstance(module, Matrix):
-                for piece in module.weight_parts(path):
-                    self._layers[piece.name] = (module, piece)
+            if isinstance(module, LinearBase):
+                for part in module.weight_parts(path):
+                    self._layers[part.name] = (module, part)
 
         unquantized = {self._canonical_names.get(name, name) for name in self._targets}
         unquantized -= {name for name, _ in model.named_buffers()}
         quantized = {
-            f"{name}.weight" for name, (matrix, _) in self._layers.items() if matrix.packed
+            f"{name}.weight" for name, (layer, _) in self._layers.items() if layer.quantized
         }
         self.parameter_names = frozenset(unquantized | quantized)
         """What a full update must cover: all that a trainer has as parameters, so no buffers."""

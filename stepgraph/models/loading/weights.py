@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from stepgraph.models.backbone import Backbone
-from stepgraph.models.layers.linear import Linear, Matrix
+from stepgraph.models.layers.linear import Linear, LinearBase
 from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
 
 _LM_HEAD = "lm_head.weight"
@@ -179,10 +179,10 @@ def weight_targets(model: Backbone) -> Iterator[tuple[str, Tensor]]:
     """The name of each tensor that a checkpoint holds, with the view that it is copied into."""
     for path, module in model.named_modules():
         for name, parameter in module.named_parameters(recurse=False):
-            if isinstance(module, Matrix):  # it may merge several of the checkpoint's layers
-                for piece in module.weight_parts(path):
-                    view = piece.of(parameter)
-                    yield f"{piece.name}.{name}", view.t() if module.transposed else view
+            if isinstance(module, LinearBase):  # it may merge several of the checkpoint's layers
+                for part in module.weight_parts(path):
+                    view = part.of(parameter)
+                    yield f"{part.name}.{name}", view.t() if module.transposed else view
             else:
                 yield f"{path}.{name}".lstrip("."), parameter
         for name, buffer in _persistent_buffers(module).items():

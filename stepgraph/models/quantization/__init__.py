@@ -1,1 +1,1 @@
-"""Quantized checkpoints: which scheme a config names, and loading its tensors into layers."""
+"""Linear methods, one for each weight format and checkpoint layout, and loading with them."""

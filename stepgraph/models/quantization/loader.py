@@ -1,42 +1,39 @@
-"""Loading quantized weights into a model's linear and MoE layers."""
+"""Loading quantized weights into a model's linear and MoE layers, each by its linear method."""
 
 import collections
-import itertools
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, SYMMETRIC_ZERO, Weight, dequantize
+from stepgraph.kernels.linear.weight import Weight, dequantize
 from stepgraph.models.backbone import Backbone
-from stepgraph.models.layers.linear import Matrix, QuantizedWeight, WeightPart
-from stepgraph.models.quantization.formats import FLOAT8
-from stepgraph.models.quantization.schemes import Scheme
+from stepgraph.models.layers.linear import LinearBase, WeightPart
+from stepgraph.models.quantization.merging import check_can_overwrite, copy_part, merge_parts
+from stepgraph.models.quantization.method import LayerTensors
+from stepgraph.models.quantization.schemes import QUANT_METHODS, Scheme
 
 logger = logging.getLogger("stepgraph")
 
-_QUANTIZED_SUFFIXES = {"qweight", "weight_packed", "weight_scale", "weight_scale_inv"}
-_WEIGHT_SUFFIXES = {
-    *_QUANTIZED_SUFFIXES,
-    "weight",
-    "qzeros",
-    "scales",
-    "g_idx",
-    "weight_g_idx",
-    "weight_zero_point",
-}
+# Of all methods, so that a layer in another layout than the config's is refused as unreadable.
+_MARKER_SUFFIXES = {suffix for cls in QUANT_METHODS.values() for suffix in cls.marker_tensors}
+_WEIGHT_SUFFIXES = {suffix for cls in QUANT_METHODS.values() for suffix in cls.checkpoint_tensors}
+
 _CACHE_SCALES = {"k_scale", "v_scale", "kv_scale", "q_scale", "k_zero_point", "v_zero_point"}
 _INPUT_SCALES = {"input_scale", "input_zero_point", "output_scale", "activation_scale"}
 _IGNORED_SUFFIXES = {"weight_shape", *_INPUT_SCALES, *_CACHE_SCALES}
 """Activations are not quantized, and a float8 cache has no scales."""
 
+_TensorsByLayer = dict[str, dict[str, Tensor]]
+"""A checkpoint's tensors, by layer name and then by the last part of their own names."""
+
 
 @dataclass(frozen=True)
 class QuantizedLoader:
-    """Converts a checkpoint's quantized layers to the kernels' format, and installs them."""
+    """Finds a checkpoint's quantized layers, and has the scheme's linear methods load them."""
 
     scheme: Scheme
     device: torch.device
@@ -46,24 +43,21 @@ class QuantizedLoader:
         """Load every layer that the checkpoint has quantized, and return the other tensors."""
         stored = _by_layer(tensors)
         dequantized: list[str] = []
-        for path, matrix in _matrices(model):
-            pieces = list(matrix.weight_parts(path))
-            quantizable = _is_quantizable(matrix, model)
-            suffixes = (
-                {"weight"} if self.scheme.quantize_on_load and quantizable else _QUANTIZED_SUFFIXES
-            )
-            quantized = [piece for piece in pieces if suffixes & stored[piece.name].keys()]
-            weights = ((x, self._read(x, matrix, stored[x.name])) for x in quantized)
-            if quantizable and quantized == pieces:
-                self._install(matrix, _merge_parts(weights, matrix.shape))
-            elif quantized and quantized[0].expert:
-                other = next(piece.name for piece in pieces if piece not in quantized)
+        for path, layer in _linear_layers(model):
+            parts = list(layer.weight_parts(path))
+            quantizable = _is_quantizable(layer, model)
+            quantized = [x for x in parts if self._is_quantized(stored[x.name], quantizable)]
+            if quantizable and quantized == parts:
+                self._load_layer(layer, parts, stored)
+                continue
+            if quantized and quantized[0].expert:
+                other = next(part.name for part in parts if part not in quantized)
                 raise ValueError(f"{other} is missing, or not quantized as other experts are")
-            else:
-                for piece, weight in weights:
-                    stored[piece.name]["weight"] = dequantize(weight, torch.float32).cpu()
-                    if quantizable:
-                        dequantized.append(piece.name)
+            for part in quantized:
+                weight = self._read(part, layer, stored[part.name])
+                stored[part.name]["weight"] = dequantize(weight, torch.float32).cpu()
+                if quantizable:
+                    dequantized.append(part.name)
         if dequantized:
             logger.warning(
                 "dequantizing %s and %d more, which run as one GEMM with unquantized layers; "
@@ -74,7 +68,7 @@ class QuantizedLoader:
         return _by_name(stored)
 
     def plan_writes(
-        self, pieces: Mapping[str, tuple[Matrix, WeightPart]], tensors: dict[str, Tensor]
+        self, parts: Mapping[str, tuple[LinearBase, WeightPart]], tensors: dict[str, Tensor]
     ) -> tuple[dict[str, Callable[[], object]], dict[str, Tensor]]:
         """`load`, for an in-place update: a write for each quantized layer, and the other tensors.
 
@@ -82,80 +76,88 @@ class QuantizedLoader:
         """
         stored = _by_layer(tensors)
         writes: dict[str, Callable[[], object]] = {}
-        for name in [name for name in stored if name in pieces]:
-            matrix, piece = pieces[name]
-            given = stored[name].copy()
-            if given.keys() & (
-                {"weight"}
-                if self.scheme.quantize_on_load and matrix.packed
-                else _QUANTIZED_SUFFIXES
-            ):
-                _check_same_layout(self._read(piece, matrix, stored[name]), piece, matrix)
-                writes[f"{name}.weight"] = partial(self._overwrite, piece, matrix, given)
-            elif matrix.packed and given.keys() & _WEIGHT_SUFFIXES:
+        for name, layer_tensors in stored.items():
+            if name not in parts:
+                continue
+            layer, part = parts[name]
+            given = layer_tensors.copy()
+            if self._is_quantized(given, quantizable=layer.quantized is not None):
+                weight = self._read(part, layer, layer_tensors)
+                if layer.quantized is not None:
+                    check_can_overwrite(weight, part, layer.quantized.as_weight())
+                del weight
+                writes[f"{name}.weight"] = partial(self._overwrite, part, layer, given)
+            elif layer.quantized is not None and given.keys() & _WEIGHT_SUFFIXES:
                 raise ValueError(
                     f"{name} is {self.scheme}; pass all its quantized tensors in one call"
                 )
         return writes, _by_name(stored)
 
-    def _overwrite(self, piece: WeightPart, matrix: Matrix, stored: dict[str, Tensor]) -> None:
-        weight = self._read(piece, matrix, stored.copy())
-        if matrix.packed:
-            _copy_piece(weight, piece, matrix.packed.tensors())
-        else:
-            piece.of(matrix.weight).copy_(dequantize(weight, torch.float32))
-
     def randomize(self, model: Backbone, generator: torch.Generator) -> None:
-        for path, matrix in _matrices(model):
-            if _is_quantizable(matrix, model):
-                *leading, inputs = matrix.shape
-                _check_inputs(path, inputs, self.scheme.bits)
-                groups = (*leading, -(-inputs // (self.scheme.group_size or inputs)))
-                self._install(matrix, self._random(matrix.shape, groups, generator))
+        """Give every layer that may be quantized a dummy weight."""
+        method = self.scheme.main_method
+        for path, layer in _linear_layers(model):
+            if _is_quantizable(layer, model):
+                method.check_inputs(path, layer.shape[-1])
+                weight = method.random_weight(layer.shape, self.device, generator)
+                method.install(layer, weight, self.platform)
 
-    def _random(
-        self, shape: tuple[int, ...], groups: tuple[int, ...], generator: torch.Generator
-    ) -> Weight:
-        if self.scheme.bits == 8:
-            values = torch.empty(shape, dtype=torch.float16, device=self.device)
-            data = values.normal_(generator=generator).to(FLOAT8)
-            return Weight(data, values.new_full(groups, 0.02, dtype=torch.float32))
-        data = torch.empty((*shape[:-1], shape[-1] // 8), dtype=torch.int32, device=self.device)
-        zeros = (
-            data.new_full(groups, SYMMETRIC_ZERO, dtype=torch.uint8) if self.scheme.zeros else None
-        )
-        scales = data.new_empty(groups, dtype=torch.float16).normal_(0, 0.004, generator=generator)
-        return Weight(data.random_(-(2**31), 2**31, generator=generator), scales, zeros)
+    def _is_quantized(self, tensors: LayerTensors, quantizable: bool) -> bool:
+        """Whether a checkpoint layer is quantized, or will be as it is read."""
+        if quantizable and self.scheme.main_method.quantizes_on_load:
+            return "weight" in tensors
+        return not _MARKER_SUFFIXES.isdisjoint(tensors)
 
-    def _read(self, piece: WeightPart, matrix: Matrix, stored: dict[str, Tensor]) -> Weight:
+    def _load_layer(
+        self, layer: LinearBase, parts: list[WeightPart], stored: _TensorsByLayer
+    ) -> None:
+        method = self.scheme.method_for(stored[parts[0].name])
+        weights = ((part, self._read(part, layer, stored[part.name])) for part in parts)
+        method.install(layer, merge_parts(weights, layer.shape), self.platform)
+
+    def _overwrite(self, part: WeightPart, layer: LinearBase, stored: dict[str, Tensor]) -> None:
+        weight = self._read(part, layer, stored.copy())
+        if layer.quantized is None:
+            part.of(layer.weight).copy_(dequantize(weight, torch.float32))
+        else:
+            copy_part(weight, part, layer.quantized.as_weight())
+
+    def _read(self, part: WeightPart, layer: LinearBase, stored: dict[str, Tensor]) -> Weight:
         """Convert one checkpoint layer. The tensors that it reads are removed from `stored`."""
         tensors = {
             name: stored.pop(name).to(self.device) for name in _WEIGHT_SUFFIXES & stored.keys()
         }
-        if matrix.transposed and "weight" in tensors:
+        if layer.transposed and "weight" in tensors:
             tensors["weight"] = tensors["weight"].t()
-        if matrix.bias is None and "bias" in stored and not stored["bias"].any():
+        if layer.bias is None and "bias" in stored and not stored["bias"].any():
             del stored["bias"]  # AutoGPTQ gives every layer one
+        method = self.scheme.method_for(tensors)
         try:
-            if self.scheme.quantize_on_load and tensors["weight"].itemsize < 2:
-                raise ValueError("it is quantized already, and config.json does not say how")
-            weight = self.scheme.read(tensors)
-            _check_shapes(weight, piece.lines.stop - piece.lines.start, matrix.shape[-1])
+            weight = method.load(tensors, part.num_rows, layer.shape[-1])
+        except torch.OutOfMemoryError:
+            raise
         except (KeyError, ValueError, RuntimeError, IndexError) as error:
-            if isinstance(error, torch.OutOfMemoryError):
-                raise
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"cannot read {piece.name} as {self.scheme}: {cause}") from error
-        _check_inputs(piece.name, weight.in_features, weight.bits)
+            raise ValueError(f"cannot read {part.name} as {self.scheme}: {cause}") from error
+        method.check_inputs(part.name, weight.in_features)
         return weight
 
-    def _install(self, matrix: Matrix, weight: Weight) -> None:
-        matrix.register_parameter("weight", None)
-        matrix.packed = QuantizedWeight(weight, self.platform)
+
+def count_quantizable_elements(model: Backbone) -> int:
+    layers = [layer for _, layer in _linear_layers(model) if _is_quantizable(layer, model)]
+    return sum(layer.weight.numel() for layer in layers)
 
 
-def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
-    stored: dict[str, dict[str, Tensor]] = collections.defaultdict(dict)
+def _linear_layers(model: Backbone) -> list[tuple[str, LinearBase]]:
+    return [(path, x) for path, x in model.named_modules() if isinstance(x, LinearBase)]
+
+
+def _is_quantizable(layer: LinearBase, model: Backbone) -> bool:
+    return layer.packable and layer is not model.get_lm_head()
+
+
+def _by_layer(tensors: dict[str, Tensor]) -> _TensorsByLayer:
+    stored: _TensorsByLayer = collections.defaultdict(dict)
     for name, tensor in tensors.items():
         layer, _, suffix = name.rpartition(".")
         if name.endswith("act.scales"):
@@ -165,89 +167,9 @@ def _by_layer(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return stored
 
 
-def _by_name(stored: dict[str, dict[str, Tensor]]) -> dict[str, Tensor]:
+def _by_name(stored: _TensorsByLayer) -> dict[str, Tensor]:
     return {
         f"{layer}.{suffix}".lstrip("."): tensor
         for layer, suffixes in stored.items()
         for suffix, tensor in suffixes.items()
     }
-
-
-def count_quantizable_elements(model: Backbone) -> int:
-    return sum(x.weight.numel() for _, x in _matrices(model) if _is_quantizable(x, model))
-
-
-def _matrices(model: Backbone) -> list[tuple[str, Matrix]]:
-    return [(path, module) for path, module in model.named_modules() if isinstance(module, Matrix)]
-
-
-def _is_quantizable(matrix: Matrix, model: Backbone) -> bool:
-    return matrix.packable and matrix is not model.get_lm_head()
-
-
-def _merge_parts(pieces: Iterator[tuple[WeightPart, Weight]], shape: tuple[int, ...]) -> Weight:
-    """Merge the parts into one weight. Each is copied as it comes, to bound peak memory."""
-    first = next(pieces)
-    data, scales, zeros = (
-        x if x is None else x.new_empty((*shape[:-1], x.shape[1])) for x in first[1][:3]
-    )
-    orders: dict[tuple[int, ...], Tensor] = {}
-    identity = torch.arange(shape[-1], dtype=torch.int32, device=first[1].data.device)
-    for piece, weight in itertools.chain([first], pieces):
-        order = identity if weight.order is None else weight.order
-        shared = orders.setdefault(piece.expert, order)
-        if _layout(weight) != _layout(first[1]) or not (
-            shared is order or torch.equal(shared, order)
-        ):
-            raise ValueError(
-                f"{piece.name} differs in its bits, groups or activation order from the layers "
-                "that it runs with as one GEMM"
-            )
-        _copy_piece(weight, piece, (data, scales, zeros))
-    assert data is not None
-    if all(order is identity for order in orders.values()):
-        return Weight(data, scales, zeros)
-    return Weight(data, scales, zeros, torch.stack(list(orders.values())).view(*shape[:-2], -1))
-
-
-def _copy_piece(weight: Weight, piece: WeightPart, merged: Sequence[Tensor | None]) -> None:
-    for whole, part in zip(merged, weight[:3], strict=False):
-        if whole is not None and part is not None:
-            piece.of(whole).copy_(part)
-
-
-def _check_same_layout(weight: Weight, piece: WeightPart, matrix: Matrix) -> None:
-    if matrix.packed is None:
-        return
-    held = Weight(*matrix.packed.tensors())
-    identity = torch.arange(weight.in_features, dtype=torch.int32, device=weight.data.device)
-    order = identity if held.order is None else held.order[piece.expert]
-    if _layout(weight) != _layout(held) or not order.equal(
-        identity if weight.order is None else weight.order
-    ):
-        raise ValueError(
-            f"{piece.name} differs in its bits, groups or activation order from the loaded layer"
-        )
-
-
-def _layout(weight: Weight) -> list[tuple[int, torch.dtype] | None]:
-    return [None if x is None else (x.shape[-1], x.dtype) for x in weight[:3]]
-
-
-def _check_shapes(weight: Weight, rows: int, inputs: int) -> None:
-    if weight.data.ndim != 2 or (weight.num_rows, weight.in_features) != (rows, inputs):
-        raise ValueError(
-            f"it has shape {[weight.num_rows, weight.in_features]}, not {[rows, inputs]}"
-        )
-    wanted = (rows, -(-inputs // weight.group_size))
-    fit = all(x is None or x.shape == wanted for x in (weight.scales, weight.zeros))
-    if not fit or weight.group_size < min(INT4_PACK_SIZE, inputs):
-        raise ValueError(f"its scales are not for groups of a power of two from {INT4_PACK_SIZE}")
-
-
-def _check_inputs(name: str, inputs: int, bits: int) -> None:
-    multiple = 128 // bits
-    if inputs % multiple:
-        raise ValueError(
-            f"{name} has {inputs} inputs; at {bits} bits it needs a multiple of {multiple}"
-        )

@@ -1,38 +1,47 @@
 """The quantization scheme that a config names. An unsupported one is refused before loading."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.config import checks
-from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, Weight
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.quantization import formats
+from stepgraph.models.quantization.awq import AwqLinearMethod
+from stepgraph.models.quantization.compressed_tensors import CompressedTensorsInt4LinearMethod
+from stepgraph.models.quantization.fp8 import Fp8LinearMethod, OnlineFp8LinearMethod
+from stepgraph.models.quantization.gptq import GptqLinearMethod
+from stepgraph.models.quantization.method import LayerTensors, QuantizedLinearMethod
 
+QUANT_METHODS: dict[str, type[QuantizedLinearMethod]] = {
+    "awq": AwqLinearMethod,
+    "compressed-tensors": CompressedTensorsInt4LinearMethod,
+    "fp8": Fp8LinearMethod,
+    "gptq": GptqLinearMethod,
+}
+"""By config.json's `quant_method`: the class whose `from_config` reads the other fields."""
 _ALIASES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "fbgemm_fp8": "fp8"}
-
-_Fields = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Scheme:
-    """A weight quantization format, and the function that reads a layer stored in it.
-
-    The checkpoint's tensors decide which layers are quantized. `bits`, `group_size` and `zeros`
-    serve where there are no tensors yet: for dummy weights, sharding and memory estimates.
-    """
+    """How a checkpoint is quantized. Its tensors decide which layers are."""
 
     name: str
-    read: Callable[[formats.Tensors], Weight]
-    bits: int
-    group_size: int | None = None
-    zeros: bool = False
-    quantize_on_load: bool = False
-    """The checkpoint is unquantized, and `read` quantizes it."""
-    act_order: bool = False
-    """Activation order (`desc_act`): a group's inputs need not be adjacent."""
+    methods: tuple[QuantizedLinearMethod, ...]
+    """The linear methods that its layers may need."""
+
+    @property
+    def main_method(self) -> QuantizedLinearMethod:
+        """Assumed where there are no tensors yet: for dummy weights, sharding and estimates."""
+        return self.methods[0]
+
+    @property
+    def bits(self) -> int:
+        return self.main_method.bits
+
+    def method_for(self, tensors: LayerTensors) -> QuantizedLinearMethod:
+        """The method of the quantized layer that has these tensors."""
+        return next(method for method in self.methods if method.accepts(tensors))
 
     def __str__(self) -> str:
         return f"{self.name}, {self.bits}-bit weights"
@@ -46,137 +55,41 @@ def read_config_with_quantization(checkpoint: Checkpoint, asked: str | None) -> 
     fields = checkpoint.config()
     if fields.get("quantization_config") or not (checkpoint.folder or asked):
         return fields
-    for method, filename in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+    for name, filename in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
         if file_fields := checkpoint.read_json(filename):
             old = {"bits": file_fields.get("w_bit"), "group_size": file_fields.get("q_group_size")}
-            return fields | {"quantization_config": {"quant_method": method} | old | file_fields}
+            return fields | {"quantization_config": {"quant_method": name} | old | file_fields}
     return fields
 
 
 def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:
+    """`asked` is the `quantization` argument. None as the result means unquantized."""
     fields = config.get("quantization_config") or config.get("compression_config")
     asked = _ALIASES.get(asked or "", asked)
     if not fields:
-        if asked not in (None, "fp8"):
-            raise ValueError(
-                f"quantization={asked!r} needs a checkpoint that is quantized so; only "
-                '"fp8" can be applied while loading'
-            )
-        return (
-            Scheme("fp8", formats.quantize_to_float8, 8, quantize_on_load=True) if asked else None
-        )
+        return _scheme_applied_on_load(asked)
     if not isinstance(fields, dict) or "quant_method" not in fields:
         checks.refuse("quantization_config in config.json", "a dict with 'quant_method'", fields)
-    method = str(fields["quant_method"]).lower()
-    method = _ALIASES.get(method, method)
-    if method not in _SCHEMES:
+    name = str(fields["quant_method"]).lower()
+    name = _ALIASES.get(name, name)
+    if name not in QUANT_METHODS:
         raise ValueError(
-            f"the checkpoint is quantized with {method!r} (quant_method), which is not supported; "
-            f"known: {', '.join(_SCHEMES)}"
+            f"the checkpoint is quantized with {name!r} (quant_method), which is not supported; "
+            f"known: {', '.join(QUANT_METHODS)}"
         )
-    scheme = _SCHEMES[method](fields)
-    if asked not in (None, method) and (asked, scheme.bits) != ("fp8", 8):
-        raise ValueError(f"quantization={asked!r}, but the checkpoint is quantized with {method}")
+    scheme = Scheme(name, QUANT_METHODS[name].from_config(fields))
+    # "fp8" is a scheme's name, and also that of a format, which other schemes have too.
+    if asked not in (None, name, scheme.main_method.weight_format):
+        raise ValueError(f"quantization={asked!r}, but the checkpoint is quantized with {name}")
     return scheme
 
 
-def _awq(fields: _Fields) -> Scheme:
-    layouts = ("gemm", None)
-    _require("awq", fields, bits=(4, None), zero_point=(True, None))
-    _require("awq", fields, version=layouts, format=layouts, checkpoint_format=layouts)
-    if fields.get("backend") == "llm-awq":
-        raise ValueError("awq with backend='llm-awq', which packs differently, is not supported")
-    _require_same_bits("awq", fields)
-    return Scheme(
-        "awq", formats.read_awq, 4, _group_size("awq", fields.get("group_size")), zeros=True
-    )
-
-
-def _gptq(fields: _Fields) -> Scheme:
-    versions = ("gptq", "gptq_v2", None)
-    _require("gptq", fields, bits=(4,), checkpoint_format=versions, format=versions)
-    _require("gptq", fields, is_marlin_format=(False, None), pack_dtype=("int32", None))
-    _require("gptq", fields, adapter=(None,), rotation=(None,))
-    _require_same_bits("gptq", fields)
-    first_version = "gptq_v2" not in (fields.get("checkpoint_format"), fields.get("format"))
-    read = partial(formats.read_gptq, zero_offset=int(first_version))
-    size = _group_size("gptq", fields.get("group_size"))
-    return Scheme("gptq", read, 4, size, zeros=True, act_order=bool(fields.get("desc_act")))
-
-
-def _fp8(fields: _Fields) -> Scheme:
-    _require("fp8", fields, fmt=("e4m3", None))
-    return Scheme(
-        "fp8", formats.read_float8, 8, _block_width("fp8", fields.get("weight_block_size"))
-    )
-
-
-def _compressed_tensors(fields: _Fields) -> Scheme:
-    name = "compressed-tensors"
-    schemes = []
-    known_formats = ("pack-quantized", "float-quantized", "naive-quantized", None)
-    _require(name, fields, format=(*known_formats, "mixed-precision"), transform_config=(None, {}))
-    _require(name, fields, quantization_status=("compressed", "frozen", None))
-    _require(f"{name} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
-    needed: list[set[str]] = []
-    for group in (fields.get("config_groups") or {}).values():
-        if not isinstance(group, dict):
-            checks.refuse(f"each of {name}' config_groups", "a dict with 'weights'", group)
-        weights = group.get("weights") or {}
-        _require(name, group, format=known_formats)
-        _require(name, weights, strategy=("tensor", "channel", "group", "block"))
-        kind = weights.get("type")
-        bits = weights.get("num_bits", 0)
-        if (kind, bits) not in (("int", 4), ("float", 8)):
-            raise ValueError(f"{name} with {kind}{bits} is not supported; known: int4, float8")
-        size = _group_size(name, weights.get("group_size")) or _block_width(
-            name, weights.get("block_structure")
-        )
-        zeros = not weights.get("symmetric", True)
-        act_order = weights.get("actorder") in ("group", "dynamic", True)
-        needs = {"weight_zero_point": zeros, "weight_g_idx": act_order}
-        needed.append({tensor for tensor in needs if needs[tensor] and bits == 4})
-        schemes.append(
-            Scheme(name, formats.read_compressed, bits, size, zeros, act_order=act_order)
-        )
-    if not schemes:
-        raise ValueError(f"{name} without quantized weights (config_groups) is not supported")
-    read = partial(formats.read_compressed, needed=set.intersection(*needed))
-    return replace(min(schemes, key=lambda scheme: scheme.bits), read=read)
-
-
-def _require(name: str, fields: _Fields, **allowed: tuple[Any, ...]) -> None:
-    for field, values in allowed.items():
-        value = fields.get(field)
-        if (value.lower() if isinstance(value, str) else value) not in values:
-            known = ", ".join(repr(x) for x in values if x not in (None, {})) or "none"
-            raise ValueError(f"{name} with {field}={value!r} is not supported; known: {known}")
-
-
-def _require_same_bits(name: str, fields: _Fields) -> None:
-    """GPTQModel's `dynamic` and AutoRound's `extra_config` give layers settings of their own."""
-    for field in ("dynamic", "extra_config"):
-        for layers, settings in checks.mapping(field, fields.get(field) or {}).items():
-            if isinstance(settings, dict):  # at 16 bits or more, a layer is not quantized
-                _require(f"{name} whose {field} has {layers!r}", settings, bits=(4, 16, 32, None))
-
-
-def _group_size(name: str, size: Any) -> int | None:
-    if size in (None, -1):
+def _scheme_applied_on_load(asked: str | None) -> Scheme | None:
+    if asked is None:
         return None
-    if not isinstance(size, int) or size < INT4_PACK_SIZE or size & (size - 1):
+    if asked != "fp8":
         raise ValueError(
-            f"{name} with groups of {size!r} is not supported; "
-            f"use a power of two from {INT4_PACK_SIZE}"
+            f"quantization={asked!r} needs a checkpoint that is quantized so; only "
+            '"fp8" can be applied while loading'
         )
-    return size
-
-
-def _block_width(name: str, sides: Any) -> int | None:
-    """The group size along the inputs, from a scale block's [height, width]."""
-    height, width = sides if isinstance(sides, list) and len(sides) == 2 else (1, sides)
-    _group_size(name, None if height == 1 else height)
-    return _group_size(name, width)
-
-
-_SCHEMES = {"awq": _awq, "compressed-tensors": _compressed_tensors, "fp8": _fp8, "gptq": _gptq}
+    return Scheme("fp8", (OnlineFp8LinearMethod(),))

@@ -13,10 +13,10 @@ from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.attention import Attention, CachedLayer
 from stepgraph.models.layers.basic import Embedding, LayerNorm, RMSNorm
-from stepgraph.models.layers.linear import Linear, Matrix
+from stepgraph.models.layers.linear import Linear, LinearBase
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.quantization.schemes import Scheme
-from stepgraph.models.sharding.shard import INPUT_AXIS, OUTPUT_AXIS, LayerShard
+from stepgraph.models.sharding.layer_shard import INPUT_AXIS, OUTPUT_AXIS, LayerShard
 
 _COLUMN_PARALLEL = {
     "q_proj",
@@ -84,6 +84,7 @@ def shard_blocks(
     model: Backbone, tp_group: RankGroup, num_heads: int | None, scheme: Scheme | None
 ) -> None:
     """Shard every module that has both a column-parallel and a row-parallel linear layer."""
+    model.shard.scheme = scheme
     for block_path, block in list(model.named_modules()):
         layers = {
             f"{block_path}.{name}": child
@@ -92,7 +93,7 @@ def shard_blocks(
         }
         checkpoint_names: set[str] = set()
         for path, layer in layers.items():
-            checkpoint_names.update(_base_name(piece.name) for piece in layer.weight_parts(path))
+            checkpoint_names.update(_base_name(part.name) for part in layer.weight_parts(path))
         if not (checkpoint_names & _COLUMN_PARALLEL and checkpoint_names & _ROW_PARALLEL):
             continue
         kv_group = _shard_attention_heads(block, tp_group, num_heads)
@@ -117,6 +118,7 @@ def shard_experts(
 
     `dp_group` has this rank's peers in other replicas, if experts are spread over replicas.
     """
+    model.shard.scheme = scheme
     for path, layer in list(model.named_modules()):
         if not isinstance(layer, Experts):
             continue
@@ -163,23 +165,23 @@ def _shard_attention_heads(
 
 
 def _shard_outputs(
-    model: Backbone, path: str, layer: Matrix, tp_group: RankGroup, kv_group: RankGroup
+    model: Backbone, path: str, layer: LinearBase, tp_group: RankGroup, kv_group: RankGroup
 ) -> None:
     """Column parallelism. Of a merged layer, parts with other names are replicated."""
     local_sizes = {}
-    for piece in layer.weight_parts(path):
-        name = _base_name(piece.name)
-        num_rows = piece.lines.stop - piece.lines.start
+    for part in layer.weight_parts(path):
+        name = _base_name(part.name)
+        num_rows = part.num_rows
         if name not in _COLUMN_PARALLEL:
             local_sizes[name] = num_rows
             continue
         num_sections = 3 if name == "c_attn" else 1  # GPT-2 stores Q, K and V as one layer
         section_size = num_rows // num_sections
         group = kv_group if name in ("k_proj", "v_proj") else tp_group
-        start, end = group.local_range(section_size, f"outputs of {piece.name}")
+        start, end = group.local_range(section_size, f"outputs of {part.name}")
         offsets = range(0, num_rows, section_size)
         ranges = tuple((offset + start, offset + end) for offset in offsets)
-        model.shard.layer_shards[piece.name] = LayerShard(
+        model.shard.layer_shards[part.name] = LayerShard(
             OUTPUT_AXIS, num_rows, ranges, layer.transposed
         )
         local_sizes[name] = num_sections * (end - start)
@@ -188,13 +190,13 @@ def _shard_outputs(
     layer.resize(*layer.shape[:-2], sum(local_sizes.values()), layer.shape[-1])
 
 
-def _shard_inputs(model: Backbone, path: str, layer: Matrix, tp_group: RankGroup) -> None:
+def _shard_inputs(model: Backbone, path: str, layer: LinearBase, tp_group: RankGroup) -> None:
     """Row parallelism."""
     num_inputs = layer.shape[-1]
     start, end = tp_group.local_range(num_inputs, f"inputs of {path}")
     layer_shard = LayerShard(INPUT_AXIS, num_inputs, ((start, end),), layer.transposed)
-    for piece in layer.weight_parts(path):
-        model.shard.layer_shards[piece.name] = layer_shard
+    for part in layer.weight_parts(path):
+        model.shard.layer_shards[part.name] = layer_shard
     layer.resize(*layer.shape[:-1], end - start)
 
 
@@ -211,12 +213,10 @@ def _shard_outputs_and_gather(
     layer.all_gather_ranks = list(tp_group.ranks)
 
 
-def _can_shard_inputs(layer: Matrix, tp_group: RankGroup, scheme: Scheme | None) -> bool:
-    """False if that would split a quantization group, or if activation order scatters groups."""
-    if scheme is None:
-        return True
-    alignment = max(scheme.group_size or 1, 128 // scheme.bits)
-    return not scheme.act_order and layer.shape[-1] % (tp_group.size * alignment) == 0
+def _can_shard_inputs(layer: LinearBase, tp_group: RankGroup, scheme: Scheme | None) -> bool:
+    """Nothing is loaded yet, so a layer of a quantized model is taken to be quantized."""
+    method = layer.linear_method if scheme is None else scheme.main_method
+    return method.can_shard_inputs(layer.shape[-1], tp_group.size)
 
 
 def _base_name(path: str) -> str:

@@ -14,7 +14,7 @@ from torch import Tensor
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.loading.checkpoint import Checkpoint, read_weights
 from stepgraph.models.loading.weights import weight_targets
-from stepgraph.models.sharding.shard import INPUT_AXIS, LayerShard
+from stepgraph.models.sharding.layer_shard import INPUT_AXIS, LayerShard
 from stepgraph.runtime.lora.layers import LoRATarget
 from stepgraph.runtime.lora.peft_config import CONFIG_FILE, PeftConfig
 

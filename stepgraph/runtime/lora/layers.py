@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stepgraph.kernels.linear.lora_ops import AdaptCall
 from stepgraph.kernels.linear.lora_reference import Adapters
+from stepgraph.kernels.op_arguments import pack
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.basic import Embedding
@@ -62,21 +64,15 @@ class LoRALayer(nn.Module):
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
         """The base layer's output `y`, plus `B @ A @ x` with each token's own adapter."""
-        return torch.ops.stepgraph.adapt(
-            x,
-            y,
-            self.lora_a,
-            self.lora_b,
-            self.ranks,
-            self.request_slots,
-            self.adapter_slots,
-            self.part_sizes,
-            self.platform,
-        )
+        call = AdaptCall(x, y, self._adapters(), self.platform)
+        return torch.ops.stepgraph.adapt(*pack(call))
 
     def add_into(self, x: Tensor, y: Tensor) -> None:
         """`forward` in place, for the LM head, which runs outside the compiled model."""
-        adapters = Adapters(
+        find_platform(self.platform).adapt(x, y, self._adapters(), y)
+
+    def _adapters(self) -> Adapters:
+        return Adapters(
             down=self.lora_a,
             up=self.lora_b,
             ranks=self.ranks,
@@ -84,7 +80,6 @@ class LoRALayer(nn.Module):
             chosen=self.adapter_slots,
             sizes=self.part_sizes,
         )
-        find_platform(self.platform).adapt(x, y, adapters, y)
 
 
 class LoRATarget(NamedTuple):
@@ -119,12 +114,12 @@ def make_lora_variant(
             continue
         request_slots = slots.sample_slots if module is variant.get_lm_head() else slots.token_slots
         if isinstance(module, Linear):
-            pieces = list(module.weight_parts(path))
-            part_sizes = [piece.lines.stop - piece.lines.start for piece in pieces]
+            parts = list(module.weight_parts(path))
+            part_sizes = [part.num_rows for part in parts]
             layer = LoRALayer(module.shape[1], part_sizes, slots, request_slots, like)
             module.adapter = layer
-            for part, piece in enumerate(pieces):
-                targets[piece.name] = LoRATarget(layer, part, piece.lines)
+            for index, part in enumerate(parts):
+                targets[part.name] = LoRATarget(layer, index, part.rows)
         elif isinstance(module, Embedding | nn.Embedding):
             num_embeddings, embedding_dim = module.weight.shape
             layer = LoRALayer(num_embeddings, [embedding_dim], slots, request_slots, like)

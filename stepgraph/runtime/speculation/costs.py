@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from stepgraph.models.layers.attention import CachedLayer
-from stepgraph.models.layers.linear import Matrix
+from stepgraph.models.layers.linear import LinearBase
 from stepgraph.models.layers.moe import Experts
 
 _MAX_GEMV_TOKENS = 2
@@ -62,18 +62,18 @@ class _ForwardCost:
         for module in model.modules():
             if isinstance(module, Experts):
                 for child in module.children():
-                    active_fractions[child] = module.top_k / module.count
+                    active_fractions[child] = module.top_k / module.num_experts
 
         self._num_weights: dict[tuple[float, float], int] = {}
         """Keyed by (the fraction of them that one token uses, bytes per weight)."""
-        for matrix in model.modules():
-            if not isinstance(matrix, Matrix):
+        for layer in model.modules():
+            if not isinstance(layer, LinearBase):
                 continue
-            num_weights = torch.Size(matrix.shape).numel()
+            num_weights = torch.Size(layer.shape).numel()
             bytes_per_weight: float = self._itemsize
-            if matrix.packed:
-                bytes_per_weight = matrix.packed.tensors()[0].nbytes / num_weights
-            key = active_fractions.get(matrix, 1.0), bytes_per_weight
+            if layer.quantized:
+                bytes_per_weight = layer.quantized.data.nbytes / num_weights
+            key = active_fractions.get(layer, 1.0), bytes_per_weight
             self._num_weights[key] = self._num_weights.get(key, 0) + num_weights
 
     def seconds(self, num_tokens: int) -> float:

@@ -145,7 +145,7 @@ class WeightUpdater(Feature):
         differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
         # A quantizer also records how it was run, so the schemes are compared instead.
         differing -= _QUANTIZATION_FIELDS
-        if repr(find_scheme(other, self.source.quantization)) != repr(self._plan.quantization):
+        if find_scheme(other, self.source.quantization) != self._plan.quantization:
             differing.add("quantization_config")
         if self._can_ignore_max_positions(other):
             differing.discard("max_position_embeddings")
@@ -169,8 +169,7 @@ def updatable_weights(model: Backbone) -> list[Tensor]:
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
         if isinstance(module, QuantizedWeight):
-            data, scales, zeros, _ = module.tensors()
-            tensors += [tensor for tensor in (data, scales, zeros) if tensor is not None]
+            tensors += [x for x in (module.data, module.scales, module.zeros) if x is not None]
     return tensors
 
 
@@ -180,10 +179,8 @@ def checkpoint_tensors(model: Backbone) -> list[Tensor]:
     saved = model.state_dict().keys()
     tensors += [buffer for name, buffer in model.named_buffers() if name in saved]
     for module in model.modules():
-        if isinstance(module, QuantizedWeight):
-            *_, activation_order = module.tensors()
-            if activation_order is not None:
-                tensors.append(activation_order)
+        if isinstance(module, QuantizedWeight) and module.order is not None:
+            tensors.append(module.order)
     return tensors
 
 

@@ -1,0 +1,110 @@
+"""The MoE operations that appear by name in a traced model, and their arguments.
+
+A layer gets the router's logits, `moe_route` picks each token's top-k experts from them, and
+`moe_compute` runs those experts and sums their results. With expert parallelism, `moe_compute`
+has the steps of `expert_parallel.py` around it.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from stepgraph.kernels.custom_op import define_op
+from stepgraph.kernels.linear.ops import WeightArguments
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
+from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.op_arguments import define_named_op
+from stepgraph.kernels.platforms import find_platform
+
+ROUTER_LOGITS = "stepgraph::router_logits"
+MOE_ROUTE = "stepgraph::moe_route"
+MOE_COMPUTE = "stepgraph::moe_compute"
+
+
+class RouteCall(NamedTuple):
+    """Gives the int32 top-k expert ids and float32 routing weights, each [num_tokens, top_k]."""
+
+    logits: Tensor  # [num_tokens, num_experts]
+    correction_bias: Tensor | None  # [num_experts]
+    token_slots: Tensor  # [num_tokens] -1 marks padding
+    routing: Routing
+    platform: str
+    # These are not read. `fuse_expert_sums` lists the addends of `moe_compute` here, so that the
+    # compiler cannot put their kernels between the routing's and the experts', which PDL overlaps.
+    run_after: list[Tensor]
+
+
+class ComputeCall(NamedTuple):
+    """Gives `factor` times the weighted sum of each token's experts' results, plus the addends."""
+
+    x: Tensor  # [num_tokens, hidden_size]
+    topk_ids: Tensor  # [num_tokens, top_k] among all of the layer's experts
+    topk_weights: Tensor  # [num_tokens, top_k]
+    gate_up: WeightArguments  # [local experts, 2 * intermediate_size, hidden_size]
+    down: WeightArguments  # [local experts, hidden_size, intermediate_size]
+    activation: str
+    shard: ExpertShard
+    platform: str
+    # `fuse_expert_sums` fills in the rest. An addend is [num_tokens, hidden_size].
+    factor: float = 1.0
+    first_addend: Tensor | None = None
+    second_addend: Tensor | None = None
+
+
+def _router_logits(x: Tensor, weight: Tensor, platform: str) -> Tensor:
+    return find_platform(platform).router_logits(x.contiguous(), weight)
+
+
+def _router_logits_fake(x: Tensor, weight: Tensor, platform: str) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
+def _route(call: RouteCall) -> tuple[Tensor, Tensor]:
+    topk_ids, topk_weights = find_platform(call.platform).route(
+        call.logits.contiguous(),
+        call.correction_bias,
+        call.routing,
+        call.token_slots,
+    )
+    return topk_ids.contiguous(), topk_weights.contiguous()  # compiled code checks the strides
+
+
+def _route_fake(call: RouteCall) -> tuple[Tensor, Tensor]:
+    logits = call.logits
+    shape = (logits.shape[0], call.routing.top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+def _compute(call: ComputeCall) -> Tensor:
+    mix_experts = find_platform(call.platform).mix_experts
+    tokens = RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
+    gate_up = Projection(call.gate_up.to_weight(), activation=call.activation, gated=True)
+    down = Projection(call.down.to_weight(), factor=call.factor)
+    addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
+    shard = call.shard
+    if shard.num_local_experts == shard.num_experts:
+        return mix_experts(*tokens, gate_up, down, addends)
+
+    tokens = dispatch(tokens, shard)
+    output = mix_experts(*tokens, gate_up, down, (None, None))
+    output = combine(output, shard)
+    # The addends are for this replica's tokens only, so they come after the exchange.
+    for addend in addends:
+        if addend is not None:
+            output = output + addend
+    return output
+
+
+def _compute_fake(call: ComputeCall) -> Tensor:
+    return call.x.new_empty(call.x.shape)
+
+
+def _contiguous(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+define_op(ROUTER_LOGITS, _router_logits, _router_logits_fake)
+define_named_op(MOE_ROUTE, RouteCall, _route, _route_fake)
+define_named_op(MOE_COMPUTE, ComputeCall, _compute, _compute_fake)

@@ -1,0 +1,30 @@
+"""Scales that several rows share, as in 128 x 128 blocks. The kernels need them for each row."""
+
+import torch
+from torch import Tensor
+
+from stepgraph.models.sharding.layer_shard import (
+    OUTPUT_AXIS,
+    LayerShard,
+    shard_output_major,
+    varies_along,
+)
+
+
+def per_channel(values: Tensor, num_rows: int) -> Tensor:
+    """Expand scales or zero points from [row blocks, groups] to [num_rows, groups]."""
+    num_blocks = len(values) if values.ndim else 1
+    values = values.reshape(num_blocks, -1)
+    # A block's height is a power of two, so the last block may be shorter.
+    smallest_height = -(-num_rows // num_blocks)
+    block_height = 1 << (smallest_height - 1).bit_length()
+    if -(-num_rows // block_height) != num_blocks:
+        raise ValueError(f"{num_blocks} rows of scales do not fit {num_rows} outputs")
+    return values[torch.arange(num_rows, device=values.device) // block_height]
+
+
+def shard_block_scales(shard: LayerShard, scales: Tensor) -> Tensor:
+    """The rows of one block may go to several ranks, so each row first gets its own scale."""
+    if shard.axis == OUTPUT_AXIS and varies_along(scales, OUTPUT_AXIS):
+        return shard.slice_along(per_channel(scales, shard.full_size), OUTPUT_AXIS)
+    return shard_output_major(shard, scales)

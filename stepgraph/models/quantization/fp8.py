@@ -1,0 +1,68 @@
+"""FP8 weights (W8A16), with a scale for each tensor, output channel or block."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+
+from stepgraph.kernels.linear.weight import FP8, Fp8Weight, Weight
+from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales
+from stepgraph.models.quantization.config_checks import checked_block_width, require
+from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
+from stepgraph.models.sharding.layer_shard import shard_output_major, shard_weight
+
+_FLOAT8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Fp8LinearMethod(QuantizedLinearMethod):
+    """For checkpoints that store E4M3 values under `weight`, and their scales beside them."""
+
+    weight_format = FP8
+    marker_tensors = frozenset({"weight_scale", "weight_scale_inv"})
+    checkpoint_tensors: ClassVar = {
+        "weight": shard_weight,  # [outputs, inputs]
+        "weight_scale": shard_block_scales,  # [row blocks, groups], or a scalar
+        "weight_scale_inv": shard_block_scales,  # the same; despite its name, it multiplies too
+        "weight_zero_point": shard_output_major,  # must be all zeros
+    }
+
+    @classmethod
+    def from_config(cls, fields: ConfigFields) -> tuple[QuantizedLinearMethod, ...]:
+        require("fp8", fields, fmt=("e4m3", None))
+        return (cls(group_size=checked_block_width("fp8", fields.get("weight_block_size"))),)
+
+    def read(self, tensors: LayerTensors) -> Weight:
+        data = tensors["weight"]
+        zeros = tensors.get("weight_zero_point")
+        scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
+        if data.dtype != _FLOAT8:
+            raise ValueError(f"it holds {data.dtype}, not {_FLOAT8}")
+        if not scales.is_floating_point():
+            raise ValueError(f"its scales are {scales.dtype}, not floating point (scale_fmt)")
+        if zeros is not None and zeros.float().any():
+            raise ValueError("float8 with zero points is not supported")
+        return Fp8Weight(data, per_channel(scales.float(), len(data)))
+
+    def random_weight(
+        self, shape: tuple[int, ...], device: torch.device, generator: torch.Generator
+    ) -> Weight:
+        values = torch.empty(shape, dtype=torch.float16, device=device)
+        data = values.normal_(generator=generator).to(_FLOAT8)
+        scales = values.new_full(self.scales_shape(shape), 0.02, dtype=torch.float32)
+        return Fp8Weight(data, scales)
+
+
+@dataclass(frozen=True)
+class OnlineFp8LinearMethod(Fp8LinearMethod):
+    """For `quantization="fp8"` with an unquantized checkpoint: each row gets a scale on loading."""
+
+    quantizes_on_load = True
+
+    def read(self, tensors: LayerTensors) -> Weight:
+        if tensors["weight"].itemsize < 2:
+            raise ValueError("it is quantized already, and config.json does not say how")
+        values = tensors["weight"].float()
+        fp8_max = torch.finfo(_FLOAT8).max
+        scales = values.abs().amax(1, keepdim=True).clamp(min=1e-12) / fp8_max
+        return Fp8Weight((values / scales).clamp(-fp8_max, fp8_max).to(_FLOAT8), scales)
