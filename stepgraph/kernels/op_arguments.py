@@ -46,8 +46,12 @@ def define_named_op(
     declaration: type[_Arguments],
     function: Callable[[_Arguments], Any],
     fake: Callable[[_Arguments], Any],
+    mutates: tuple[str, ...] = (),
 ) -> None:
-    """`define_op`, for a `function` and a `fake` that take the unpacked arguments."""
+    """`define_op`, for a `function` and a `fake` that take the unpacked arguments.
+
+    In `mutates`, a field of a group goes by both names, as in "layer_cache".
+    """
 
     def run(*flat: Any) -> Any:
         return function(unpack(declaration, flat))
@@ -59,7 +63,7 @@ def define_named_op(
     run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
         _parameters(declaration), return_annotation=function.__annotations__["return"]
     )
-    define_op(name, run, run_fake)
+    define_op(name, run, run_fake, mutates)
 
 
 def _parameters(declaration: type, prefix: str = "") -> list[inspect.Parameter]:

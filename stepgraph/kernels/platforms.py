@@ -22,8 +22,6 @@ from stepgraph.kernels.sampling import (
 from stepgraph.kernels.step import inputs_reference, ngram_lookup_reference, speculation_reference
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
-INVARIANT = ", batch-invariant"
-"""Ends the name of a batch-invariant variant. Stored KV connector keys depend on that name."""
 _RESERVED_NAMES = ("triton", "paged", "flex")
 
 
@@ -121,7 +119,7 @@ def register_batch_invariant(name: str) -> str:
             store_and_attend=batch_invariant_reference.store_and_attend,
             adapt=batch_invariant_reference.adapt,
         )
-    variant_name = name + INVARIANT
+    variant_name = f"{name}, batch-invariant"
     _batch_invariant_variants[variant_name] = variant
     return variant_name
 

@@ -14,7 +14,7 @@ from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight
 from stepgraph.kernels.moe.reference import Routing
 from tests.kernels.steps import STEPS, prepared_step, references
 
@@ -42,13 +42,15 @@ def empty(*shape, dtype=BF16):
 def weight(weight_format, *shape):
     *rows, in_features = shape
     if weight_format == "fp8 by channel":
-        return Weight(empty(*shape, dtype=FP8), empty(*rows, 1, dtype=FP32))
+        return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, 1, dtype=FP32))
     if weight_format == "fp8 by block":
-        return Weight(empty(*shape, dtype=FP8), empty(*rows, in_features // 128, dtype=FP32))
+        return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, in_features // 128, dtype=FP32))
     if weight_format == "int4":
         groups = (*rows, in_features // 128)
         packed = empty(*rows, in_features // 8, dtype=torch.int32)
-        return Weight(packed, empty(*groups, dtype=torch.half), empty(*groups, dtype=torch.uint8))
+        return Int4Weight(
+            packed, empty(*groups, dtype=torch.half), empty(*groups, dtype=torch.uint8)
+        )
     return Weight(empty(*shape, dtype=weight_format))
 
 

@@ -6,7 +6,7 @@ import torch
 
 from stepgraph.kernels import batch as layout
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
-from stepgraph.kernels.linear.weight import Weight, pack_nibbles
+from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight, pack_nibbles
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from tests.engines import DEVICE
@@ -64,7 +64,8 @@ def random_weight(quantization, dtype, *shape):
             torch.randint(4, 12, groups, generator=generator).byte() if has_zeros else None,
             values[..., 0, :].argsort().int() if ordered else None,
         )
-    return Weight(*(x if x is None else x.to(DEVICE) for x in parts))
+    kind = Int4Weight if bits == 4 else Fp8Weight
+    return kind(*(x if x is None else x.to(DEVICE) for x in parts))
 
 
 def reference_weight(weight):

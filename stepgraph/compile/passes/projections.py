@@ -33,7 +33,7 @@ from stepgraph.kernels.linear.ops import (
 from stepgraph.kernels.linear.projection_reference import Norm
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.op_arguments import pack
-from stepgraph.kernels.platforms import INVARIANT
+from stepgraph.kernels.platforms import is_batch_invariant
 
 _MATMULS = (F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, operator.matmul)
 
@@ -55,7 +55,7 @@ def fuse_projections(graph: fx.Graph, platform: str) -> int:
         if call is not None:
             _fuse_epilogue(node, call)
             count += 1
-        elif platform.endswith(INVARIANT) and _multiplies_a_weight(node):
+        elif is_batch_invariant(platform) and _multiplies_a_weight(node):
             raise ValueError(
                 f"batch_invariant cannot cover this model's {node.name}: every product with a "
                 "weight must be a linear layer over [tokens, inputs]"

@@ -9,6 +9,7 @@ from stepgraph.compile.passes import matching
 from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
 from stepgraph.kernels.attention.paged_reference import RopeParams
+from stepgraph.kernels.op_arguments import pack, unpack
 
 
 class _Rope(NamedTuple):
@@ -24,7 +25,7 @@ def fuse_rotation(graph: fx.Graph, platform: str) -> int:
 
 
 def _fuse(attention: fx.Node) -> bool:
-    call = AttentionCall.unpack(attention.args)
+    call = unpack(AttentionCall, attention.args)
     positions = call.layer.positions
     if not _are_untouched(positions):
         return False
@@ -50,7 +51,7 @@ def _fuse(attention: fx.Node) -> bool:
         call = call._replace(query=query.heads, key=key.heads, rope=rope)
     if not matching.nothing_mutates(min(fused), attention):
         return False
-    attention.args = call.pack()
+    attention.args = pack(call)
     matching.erase(*fused)
     return True
 

@@ -1,14 +1,6 @@
-"""The arguments of the attention operations, by name.
+"""The arguments of the attention operations, by name. `op_arguments.py` packs and unpacks them."""
 
-A torch op takes only tensors and scalars. So a layer builds a call and passes `call.pack()`, and
-the operation, or a compiler pass, gets the call back from `unpack`. An operation's schema is the
-call's fields in order, with each nested tuple spread out. To add an argument, add a field.
-
-The KV connector keys of users' models hash the packed arguments, so changing them needs a new
-`KEY_VERSION`.
-"""
-
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -71,17 +63,6 @@ class AttentionCall(NamedTuple):
     layer: LayerBatch
     scoring: ScoreParams
 
-    def pack(self) -> tuple[Any, ...]:
-        return (self.query, self.key, self.value, *self.rope, *self.layer, *self.scoring)
-
-    @classmethod
-    def unpack(cls, arguments: tuple[Any, ...]) -> "AttentionCall":
-        query, key, value = arguments[:3]
-        rope = _from_items(RopeParams, arguments[_ATTENTION_SLICES["rope"]])
-        layer = _from_items(LayerBatch, arguments[_ATTENTION_SLICES["layer"]])
-        scoring = _from_items(ScoreParams, arguments[_ATTENTION_SLICES["scoring"]])
-        return _from_items(cls, (query, key, value, rope, layer, scoring))
-
 
 class MLACall(NamedTuple):
     """`stepgraph::latent_attention`: store `compressed` in the paged cache, and run MLA."""
@@ -92,20 +73,9 @@ class MLACall(NamedTuple):
     layer: LayerBatch
     scale: float
 
-    def pack(self) -> tuple[Any, ...]:
-        return (self.query, self.compressed, *self.mla, *self.layer, self.scale)
-
-    @classmethod
-    def unpack(cls, arguments: tuple[Any, ...]) -> "MLACall":
-        query, compressed = arguments[:2]
-        mla = _from_items(MLAParams, arguments[_MLA_SLICES["mla"]])
-        layer = _from_items(LayerBatch, arguments[_MLA_SLICES["layer"]])
-        scale = arguments[-1]
-        return _from_items(cls, (query, compressed, mla, layer, scale))
-
 
 class NonCausalCall(NamedTuple):
-    """`stepgraph::full_attention`: an encoder's self-attention. Flat, so it needs no packing."""
+    """`stepgraph::full_attention`: an encoder's self-attention."""
 
     query: Tensor  # [num_tokens, num_heads, head_dim]
     key: Tensor  # like `query`
@@ -117,7 +87,7 @@ class NonCausalCall(NamedTuple):
 
 
 class CrossAttentionCall(NamedTuple):
-    """`stepgraph::cross_attention`: attention over cached encoder tokens. Also flat."""
+    """`stepgraph::cross_attention`: attention over cached encoder tokens."""
 
     query: Tensor  # [num_tokens, num_heads, head_dim]
     cache: Tensor  # [num_blocks, 2, num_heads, block_size, head_dim]
@@ -126,31 +96,3 @@ class CrossAttentionCall(NamedTuple):
     platform: str
     num_encoder_tokens: int
     scale: float
-
-
-def packed_fields(call_type: type) -> list[tuple[str, Any]]:
-    """The name and type of each packed argument, in order."""
-    fields: list[tuple[str, Any]] = []
-    for name, annotation in call_type.__annotations__.items():
-        if hasattr(annotation, "_fields"):
-            fields += packed_fields(annotation)
-        else:
-            fields.append((name, annotation))
-    return fields
-
-
-def _slices(call_type: type) -> dict[str, slice]:
-    """Where each field lies among the packed arguments."""
-    slices = {}
-    start = 0
-    for name, annotation in call_type.__annotations__.items():
-        end = start + (len(annotation._fields) if hasattr(annotation, "_fields") else 1)
-        slices[name] = slice(start, end)
-        start = end
-    return slices
-
-
-_ATTENTION_SLICES = _slices(AttentionCall)
-_MLA_SLICES = _slices(MLACall)
-_from_items = tuple.__new__
-"""A NamedTuple's `_make`, but faster. Outside CUDA graphs, every layer of every step unpacks."""

@@ -1,9 +1,5 @@
 """The attention operations of a traced model. `calls.py` names their arguments."""
 
-import inspect
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -13,10 +9,9 @@ from stepgraph.kernels.attention.calls import (
     CrossAttentionCall,
     MLACall,
     NonCausalCall,
-    packed_fields,
 )
 from stepgraph.kernels.attention.paged_reference import rotate
-from stepgraph.kernels.custom_op import define_op
+from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform
 
 ATTENTION = "stepgraph::attention"
@@ -26,8 +21,7 @@ CROSS_ATTENTION = "stepgraph::cross_attention"
 ATTENTIONS = (ATTENTION, LATENT_ATTENTION, FULL_ATTENTION, CROSS_ATTENTION)
 
 
-def _attention(*arguments: Any) -> Tensor:
-    call = AttentionCall.unpack(arguments)
+def _attention(call: AttentionCall) -> Tensor:
     if call.query.stride(-1) != 1 or call.key.stride(-1) != 1 or call.value.stride(-1) != 1:
         call = call._replace(
             query=_with_dense_heads(call.query),
@@ -37,8 +31,7 @@ def _attention(*arguments: Any) -> Tensor:
     return BACKENDS[call.layer.backend].attend(find_platform(call.layer.platform), call)
 
 
-def _mla(*arguments: Any) -> Tensor:
-    call = MLACall.unpack(arguments)
+def _mla(call: MLACall) -> Tensor:
     if call.query.stride(-1) != 1 or call.compressed.stride(-1) != 1:
         call = call._replace(
             query=_with_dense_heads(call.query),
@@ -47,8 +40,7 @@ def _mla(*arguments: Any) -> Tensor:
     return BACKENDS[call.layer.backend].attend_mla(find_platform(call.layer.platform), call)
 
 
-def _non_causal_attention(*arguments: Any) -> Tensor:
-    call = NonCausalCall(*arguments)
+def _non_causal_attention(call: NonCausalCall) -> Tensor:
     query = _with_dense_heads(call.query)
     key = _with_dense_heads(call.key)
     value = _with_dense_heads(call.value)
@@ -56,8 +48,7 @@ def _non_causal_attention(*arguments: Any) -> Tensor:
     return platform.attend_within(query, key, value, call.positions, call.owners, call.scale)
 
 
-def _cross_attention(*arguments: Any) -> Tensor:
-    call = CrossAttentionCall(*arguments)
+def _cross_attention(call: CrossAttentionCall) -> Tensor:
     query = _with_dense_heads(call.query)
     return find_platform(call.platform).attend_to_source(
         query, call.cache, call.rows, call.block_table, call.num_encoder_tokens, call.scale
@@ -69,38 +60,20 @@ def _with_dense_heads(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _like_query(query: Tensor, *_: Any) -> Tensor:
-    return query.new_empty(query.shape)
+def _like_query(call: AttentionCall | NonCausalCall | CrossAttentionCall) -> Tensor:
+    return call.query.new_empty(call.query.shape)
 
 
-def _like_mla_output(*arguments: Any) -> Tensor:
-    call = MLACall.unpack(arguments)
+def _like_mla_output(call: MLACall) -> Tensor:
     _, w_uv = call.mla.up_projections(call.query)
     num_heads, v_head_dim, _ = w_uv.shape
     return call.query.new_empty((call.query.shape[0], num_heads, v_head_dim))
 
 
-def _define(
-    name: str,
-    call_type: type,
-    run: Callable[..., Tensor],
-    fake: Callable[..., Tensor],
-    mutates: tuple[str, ...] = (),
-) -> None:
-    """Register `run` as an operation that takes the packed fields of `call_type`."""
-    parameters = [
-        inspect.Parameter(field, inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=annotation)
-        for field, annotation in packed_fields(call_type)
-    ]
-    # torch infers the schema from the signature.
-    vars(run)["__signature__"] = inspect.Signature(parameters, return_annotation=Tensor)
-    define_op(name, run, fake, mutates)
-
-
-_define(ATTENTION, AttentionCall, _attention, _like_query, mutates=("cache",))
-_define(LATENT_ATTENTION, MLACall, _mla, _like_mla_output, mutates=("cache",))
-_define(FULL_ATTENTION, NonCausalCall, _non_causal_attention, _like_query)
-_define(CROSS_ATTENTION, CrossAttentionCall, _cross_attention, _like_query)
+define_named_op(ATTENTION, AttentionCall, _attention, _like_query, mutates=("layer_cache",))
+define_named_op(LATENT_ATTENTION, MLACall, _mla, _like_mla_output, mutates=("layer_cache",))
+define_named_op(FULL_ATTENTION, NonCausalCall, _non_causal_attention, _like_query)
+define_named_op(CROSS_ATTENTION, CrossAttentionCall, _cross_attention, _like_query)
 
 # One node in a trace, which passes can match, yet plain arithmetic to Inductor.
 torch.library.define("stepgraph::rotate", torch.library.infer_schema(rotate, mutates_args=()))

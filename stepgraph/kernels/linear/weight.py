@@ -46,10 +46,9 @@ class Weight(NamedTuple):
 
     @property
     def format(self) -> str:
-        if self.scales is None:
-            return UNQUANTIZED
-        # Quantized tensors in a plain `Weight`, whose format nobody has stated.
-        return INT4 if self.data.dtype == torch.int32 else FP8
+        if self.scales is not None:
+            raise TypeError("a weight with scales must be of the subclass for its format")
+        return UNQUANTIZED
 
     @property
     def num_rows(self) -> int:

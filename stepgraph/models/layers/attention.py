@@ -24,6 +24,7 @@ from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.op_arguments import pack
 
 MAX_HEAD_DIM = 512
 
@@ -86,7 +87,7 @@ class Attention(CachedLayer):
             layer=layer_batch(batch, self.cache_index, self.group),
             scoring=ScoreParams(self.scale, self.window, self.softcap),
         )
-        return torch.ops.stepgraph.attention(*call.pack()).flatten(1)
+        return torch.ops.stepgraph.attention(*pack(call)).flatten(1)
 
 
 class MLAAttention(CachedLayer):
@@ -111,7 +112,7 @@ class MLAAttention(CachedLayer):
             layer=layer_batch(batch, self.cache_index, self.group),
             scale=self.scale,
         )
-        return torch.ops.stepgraph.latent_attention(*call.pack()).flatten(1)
+        return torch.ops.stepgraph.latent_attention(*pack(call)).flatten(1)
 
 
 class CrossAttention(CachedLayer):

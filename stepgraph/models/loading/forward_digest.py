@@ -11,10 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.linear.ops import ProjectCall
-from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
-from stepgraph.kernels.op_arguments import unpack
-from stepgraph.models.loading.hashed_calls import HashedCall, hashed_moe, hashed_projection
 from stepgraph.models.loading.identity import digest_tensors
 
 _KNOWN_OPERATIONS = ("torch.", "aten.", "stepgraph.")
@@ -46,7 +42,6 @@ class _Recorder(TorchFunctionMode):
         self.saw_custom_operation = False
         self._tensors: list[Tensor] = []  # kept alive, so that no id is used twice
         self._numbers: dict[int, int] = {}
-        self._routes: list[RouteCall] = []  # each waits for the `moe_compute` that follows it
         for tensor in inputs:
             self._add(tensor)
 
@@ -61,23 +56,11 @@ class _Recorder(TorchFunctionMode):
         name = resolve_name(function) or _qualified_name(function)
         if not name.startswith(_KNOWN_OPERATIONS):
             self.saw_custom_operation = True
-        if name == "stepgraph.moe_route":
-            self._routes.append(unpack(RouteCall, args))
-            return function(*args, **kwargs)
-        hashed_name, hashed_args = self._hashed_call(name, args)
-        described = self._describe([hashed_args, sorted(kwargs.items())])
-        self.digest.update(repr((hashed_name, described)).encode())
+        self.digest.update(repr((name, self._describe([args, sorted(kwargs.items())]))).encode())
         result = function(*args, **kwargs)
         for tensor in _tensors_in(result):
             self._add(tensor)
         return result
-
-    def _hashed_call(self, name: str, args: tuple[Any, ...]) -> HashedCall:
-        if name == "stepgraph.project":
-            return hashed_projection(unpack(ProjectCall, args))
-        if name == "stepgraph.moe_compute":
-            return hashed_moe(self._routes.pop(), unpack(ComputeCall, args))
-        return name, args
 
     def _describe(self, value: Any) -> Any:
         if isinstance(value, tuple | list):

@@ -9,6 +9,7 @@ import torch
 from stepgraph.compile import toolchain
 from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
+from stepgraph.kernels.linear.weight import FP8
 from stepgraph.kernels.platforms import Platform
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
@@ -99,7 +100,7 @@ def choose_quantization(
     choices.choose("quantization", asked_scheme, scheme, "the checkpoint's")
 
     asked_cache_dtype = None if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    uses_float8 = asked_cache_dtype or (scheme and scheme.bits == 8)
+    uses_float8 = asked_cache_dtype or (scheme and scheme.main_method.weight_format == FP8)
     if uses_float8 and platform_name == "triton" and device.type == "cuda":
         capability = torch.cuda.get_device_capability(device)
         if capability < (8, 9):

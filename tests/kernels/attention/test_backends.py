@@ -9,9 +9,10 @@ import torch
 
 from stepgraph.kernels.attention import flex
 from stepgraph.kernels.attention.backends import BACKENDS
-from stepgraph.kernels.attention.calls import AttentionCall, MLACall, layer_batch, packed_fields
+from stepgraph.kernels.attention.calls import AttentionCall, MLACall, layer_batch
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import ROW_FIELDS, ScoreParams
+from stepgraph.kernels.op_arguments import pack, unpack
 from tests.engines import DEVICE, small_llm
 from tests.kernels.steps import STEPS, VERIFY_ROWS, normal, prepared_step, references
 
@@ -29,16 +30,19 @@ def run_layer(backend, batch, scoring=SCORING, rope=NO_ROPE):
         layer=layer_batch(batch, 0, 0)._replace(platform="torch", backend=backend),
         scoring=scoring,
     )
-    return torch.ops.stepgraph.attention(*call.pack())[batch.owners >= 0]
+    return torch.ops.stepgraph.attention(*pack(call))[batch.owners >= 0]
 
 
-@pytest.mark.parametrize("call_type", [AttentionCall, MLACall])
-def test_a_call_packs_in_the_order_of_its_schema(call_type):
-    names = tuple(name for name, _ in packed_fields(call_type))
-    call = call_type.unpack(names)
-    assert call.pack() == names
+@pytest.mark.parametrize(
+    ("call_type", "op"), [(AttentionCall, "attention"), (MLACall, "latent_attention")]
+)
+def test_a_call_packs_in_the_order_of_its_schema(call_type, op):
+    names = tuple(x.name for x in getattr(torch.ops.stepgraph, op).default._schema.arguments)
+    call = unpack(call_type, names)
+    assert pack(call) == names
     for field, value in call._asdict().items():
-        assert value == getattr(value, "_fields", field)
+        group = tuple(f"{field}_{name}" for name in getattr(value, "_fields", ()))
+        assert value == (group or field)
 
 
 @pytest.mark.parametrize("scoring", [SCORING, ScoreParams(0.25, window=20, cap=2.0)])

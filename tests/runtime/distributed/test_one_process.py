@@ -18,14 +18,14 @@ from stepgraph.runtime.scheduler.scheduler import Scheduler
 from tests.engines import greedy, run_python
 
 
-def unloaded(folder):
+def meta_model(folder):
     config = ModelConfig(Checkpoint(str(folder)).config())
     kind = native_model_class(config)
     return build_model(kind, ModelConfig(kind.read_config(config).fields, 64))
 
 
 def test_a_ranks_shard_is_a_view_so_the_rest_of_the_file_is_never_read(tiny):
-    model = unloaded(tiny)
+    model = meta_model(tiny)
     shard_blocks(model, RankGroup((0, 1, 2, 3), 3), 4, None)
     for name, shape, first in [
         ("q", (128, 64), 96 * 64),
@@ -39,9 +39,9 @@ def test_a_ranks_shard_is_a_view_so_the_rest_of_the_file_is_never_read(tiny):
 
 def test_too_many_ranks_are_refused(tiny):
     with pytest.raises(ValueError, match="3 ranks cannot share 4 attention heads"):
-        shard_blocks(unloaded(tiny), RankGroup((0, 1, 2), 0), 4, None)
+        shard_blocks(meta_model(tiny), RankGroup((0, 1, 2), 0), 4, None)
     with pytest.raises(ValueError, match="3 layers, too few for 4 stages"):
-        keep_stage(unloaded(tiny), 0, 4, 517, torch.zeros(1, 64))
+        keep_stage(meta_model(tiny), 0, 4, 517, torch.zeros(1, 64))
 
 
 @pytest.mark.parametrize("stages", [2, 4])
