@@ -1,4 +1,4 @@
-"""The suite runs on either device: on a card with kernels and graphs, elsewhere on the twins."""
+"""The suite runs on either device: a GPU runs kernels and graphs, a CPU the references."""
 
 import functools
 import gc

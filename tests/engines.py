@@ -20,7 +20,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def small_llm(folder, **arguments):
-    """Uncompiled unless a test says otherwise. On a card its steps are still CUDA graphs."""
+    """Uncompiled unless a test says otherwise. On a GPU its steps are still CUDA graphs."""
     small = {"max_model_len": 256, "max_num_seqs": 8, "max_num_batched_tokens": 64}
     return LLM(folder, **small | {"dtype": "float32", "compilation_config": 0} | arguments)
 

@@ -7,7 +7,7 @@ def assert_drawn_from(tokens, probabilities):
     """Pearson's chi-square test at the 0.01% level, with rare tokens pooled."""
     probabilities = probabilities.double().cpu()
     counts = torch.as_tensor(tokens).cpu().bincount(minlength=len(probabilities)).double()
-    assert counts[probabilities == 0].sum() == 0, "an impossible token was drawn"
+    assert counts[probabilities == 0].sum() == 0, "an impossible token was sampled"
     expected = probabilities * counts.sum()
     common = expected >= 5
     observed, wanted = (torch.cat([x[common], x[~common].sum()[None]]) for x in (counts, expected))

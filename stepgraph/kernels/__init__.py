@@ -1,1 +1,1 @@
-"""The engine's operations: each is a Triton kernel and a PyTorch twin behind one signature."""
+"""The engine's operations: each is a Triton kernel and a PyTorch reference behind one signature."""

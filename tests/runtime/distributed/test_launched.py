@@ -18,7 +18,7 @@ KINDS = ["qwen3", "granitemoe", "deepseek-v3"]
 in_parts = pytest.mark.parametrize(
     "part", [slice(x, None, 3) for x in range(3)] if DEVICE == "cuda" else [slice(None)]
 )
-"""On a CPU, starting the ranks takes the time. On a card, each case's kernels do."""
+"""On a CPU, starting the ranks takes the time. On a GPU, each case's kernels do."""
 
 
 def test_each_kind_of_split(checkpoint):

@@ -211,11 +211,11 @@ def test_threads_share_an_engine(llm, alone):
 @pytest.mark.parametrize("mode", [0, 3])
 def test_the_callers_generators_and_settings_are_untouched(tiny, mode):
     def state():
-        cards = [x.tolist() for x in torch.cuda.get_rng_state_all()]
+        gpus = [x.tolist() for x in torch.cuda.get_rng_state_all()]
         generators = random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state()
         settings = torch.is_grad_enabled(), torch.get_default_dtype(), torch.get_num_threads()
         variables = {k: v for k, v in os.environ.items() if not k.startswith("_TORCHINDUCTOR")}
-        return variables | {"others": [*generators[:2], generators[2].tolist(), cards, settings]}
+        return variables | {"others": [*generators[:2], generators[2].tolist(), gpus, settings]}
 
     before = state()
     with small_llm(tiny, compilation_config=mode) as llm:
