@@ -24,7 +24,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 }
 PATCHES = {
     "dependent_launch": ("stepgraph.kernels.pdl.architecture", lambda: 80),
-    "running_ahead": ("stepgraph.runtime.assembly.phases.STEPS_IN_FLIGHT", 1),
+    "running_ahead": ("stepgraph.runtime.planning.sizes.STEPS_IN_FLIGHT", 1),
 }
 
 

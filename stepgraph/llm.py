@@ -181,7 +181,9 @@ class LLM:
             "tools": tools,
             **checks.mapping("chat_template_kwargs", chat_template_kwargs or {}),
         }
-        prompts = self._chats.render(messages, options, chat_template_content_format or "auto")
+        prompts = self.chat_renderer.render(
+            messages, options, chat_template_content_format or "auto"
+        )
         requests = self._prepare(
             prompts, sampling_params, priority, lora_request, add_special_tokens=False
         )
@@ -398,7 +400,8 @@ class LLM:
         return self.get_default_sampling_params() if params is None else params
 
     @functools.cached_property
-    def _chats(self) -> ChatRenderer:
+    def chat_renderer(self) -> ChatRenderer:
+        """For the project's own front ends: it may change."""
         info = self.executor.info
         return ChatRenderer(
             self._tokenizer, info.max_model_len, info.chat_template, info.image_token

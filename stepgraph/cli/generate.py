@@ -73,8 +73,8 @@ def _generate(args: argparse.Namespace) -> int:
             if resumes:
                 raise ValueError(f"cannot resume {args.output}: the input is shorter, and empty")
             return 0
-        # The settings' checksums download all the weights, so a new job loads first: the engine
-        # refuses a model that it cannot run from its config alone.
+        # The job's settings hash the weights, which downloads them. A new job loads the engine
+        # first, so that an unsupported model is refused before that download.
         llm = None if resumes else stack.enter_context(load(config))
         settings = job_settings(config, sampling, chat=args.chat, is_json=head[0].is_json)
         results = ResultFile(output, settings)
@@ -182,7 +182,7 @@ class _Job:
         if self._chat and "prompt" in prompt:
             prompt = {"messages": [{"role": "user", "content": prompt["prompt"]}]}
         if "messages" in prompt:
-            prompt = self._llm._chats.render_tokenized(prompt["messages"], {"tools": tools})
+            prompt = self._llm.chat_renderer.render_tokenized(prompt["messages"], {"tools": tools})
         elif tools:
             raise ValueError("tools need messages, or --chat")
         return prompt | {"cache_salt": salt}, params

@@ -67,7 +67,8 @@ class CheckedKernelCache(CacheManager):
             return _publish(self._folder / name, content)
         except OSError as error:
             _warn_once(
-                f"cannot write kernels to {self._root} ({error.strerror}), so they stay cold"
+                f"cannot write kernels to {self._root} ({error.strerror}), "
+                "so they are compiled again at every start"
             )
             return _publish(self._fallback_folder / name, content)
 

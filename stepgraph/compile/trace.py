@@ -68,7 +68,7 @@ def trace_model(
 ) -> _Result:
     """Trace the model with Dynamo, and return `use(trace)`.
 
-    `use` is a callback because symbolic shapes are valid only inside Dynamo's back end.
+    `use` is a callback because symbolic shapes are valid only inside Dynamo's backend.
     """
     tokens, batch = dynamic_example(*example)
     named = model_tensors(model) | step_tensors(tokens, batch)

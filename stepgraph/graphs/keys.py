@@ -14,7 +14,7 @@ class StepKey(NamedTuple):
     """The padded shape of a whole step, or of its forward or sampler alone. It names one graph."""
 
     num_tokens: int  # 0 leaves the forward out
-    num_rows: int  # batch rows, one per request
+    num_rows: int  # batch rows, one per sequence
     decode: bool  # whether every row is a decode row
     sampler_level: int | None  # how much of the sampler runs; None leaves it out
     graphed: bool  # False if this shape runs without a graph
@@ -30,7 +30,7 @@ class _StepShape(NamedTuple):
     num_rows: int
     decode: bool
     decode_query_len: int = 1
-    split: bool = False
+    separate_sampler: bool = False
 
 
 class GraphPolicy:
@@ -92,14 +92,14 @@ class GraphPolicy:
         decode_query_len: int = 1,
         *,
         level: int,
-        split: bool,
+        separate_sampler: bool,
     ) -> tuple[StepKey, ...]:
         """The keys of a step, in the order they run.
 
-        `split` separates even a decode step's forward from its sampler, for host work in between.
+        With `separate_sampler` even a decode step is two graphs, for host work in between.
         """
         forward = self.forward_key(num_tokens, num_rows, decode, decode_query_len)
-        if decode and not split:
+        if decode and not separate_sampler:
             return (forward._replace(sampler_level=level),)
         padded_rows = self._pad(num_rows)
         sampler = StepKey(
@@ -114,19 +114,21 @@ class GraphPolicy:
 
     def forward_keys(self) -> list[StepKey]:
         """The key of every forward that has a graph, and warm-up keys for those that have none."""
-        keys = self.all_keys([0], split=True) + self.ungraphed_warmup_keys([0])
+        keys = self.all_keys([0], separate_sampler=True) + self.ungraphed_warmup_keys([0])
         return [key for key in keys if key.sampler_level is None]
 
-    def all_keys(self, levels: Sequence[int], split: bool) -> list[StepKey]:
+    def all_keys(self, levels: Sequence[int], separate_sampler: bool) -> list[StepKey]:
         """Every graph that a step could ask for, largest first."""
-        return [key for key in self._keys_at(self.sizes, levels, split) if key.graphed]
+        return [key for key in self._keys_at(self.sizes, levels, separate_sampler) if key.graphed]
 
     def ungraphed_warmup_keys(self, levels: Sequence[int]) -> list[StepKey]:
         """Keys that, between them, run every kernel that a step without a graph could."""
         # The largest step below each capture size that is too small to be padded up to it.
         unpadded = [size - _PADDING_LIMIT for size in self.sizes if size > _PADDING_LIMIT]
         sizes = [*self._warmup_sizes, *unpadded]
-        return [key for key in self._keys_at(sizes, levels, split=True) if not key.graphed]
+        return [
+            key for key in self._keys_at(sizes, levels, separate_sampler=True) if not key.graphed
+        ]
 
     def is_piecewise(self, key: StepKey) -> bool:
         """Whether the splitting operations stay out of this key's graph."""
@@ -134,7 +136,9 @@ class GraphPolicy:
             return not key.decode
         return self.mode is CUDAGraphMode.PIECEWISE
 
-    def _keys_at(self, sizes: Sequence[int], levels: Sequence[int], split: bool) -> list[StepKey]:
+    def _keys_at(
+        self, sizes: Sequence[int], levels: Sequence[int], separate_sampler: bool
+    ) -> list[StepKey]:
         """The distinct keys of steps with each of `sizes` tokens or rows, largest first."""
         shapes = [_StepShape(size, num_rows=1, decode=False) for size in sizes]
         for query_len, max_rows in self._max_rows.items():
@@ -143,16 +147,23 @@ class GraphPolicy:
                     num_rows * query_len, num_rows, decode=True, decode_query_len=query_len
                 )
                 shapes.append(decode_shape)
-                if split:
-                    shapes.append(decode_shape._replace(split=True))
+                if separate_sampler:
+                    shapes.append(decode_shape._replace(separate_sampler=True))
                 if query_len == 1:
                     shapes.append(_StepShape(num_rows, num_rows, decode=False))
 
         keys: list[StepKey] = []
-        for num_tokens, num_rows, decode, query_len, is_split in sorted(shapes, reverse=True):
+        for num_tokens, num_rows, decode, query_len, separate_sampler in sorted(
+            shapes, reverse=True
+        ):
             for level in levels:
                 keys += self.keys_for(
-                    num_tokens, num_rows, decode, query_len, level=level, split=is_split
+                    num_tokens,
+                    num_rows,
+                    decode,
+                    query_len,
+                    level=level,
+                    separate_sampler=separate_sampler,
                 )
         return list(dict.fromkeys(keys))
 

@@ -1,7 +1,7 @@
-"""The tensors that kernels share: the per-request state on the device, and one step's inputs.
+"""The tensors that kernels share: the per-sequence state on the device, and one step's inputs.
 
-Every index tensor is int32. A *slot* is a running request's fixed index in the device's tables.
-A *row* is one request's part of a step.
+Every index tensor is int32. A *slot* is a running sequence's fixed index in the device's tables.
+A *row* is one sequence's part of a step.
 
 `ScheduleEntry`, `Row`, `DecodeItem` and `PrefillItem` name the columns of four of these tensors,
 in order. Triton kernels get the same names as offsets from `step/fields.py`.
@@ -26,7 +26,7 @@ class ScheduleEntry(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One request's part of a step. A padding row is all zeros."""
+    """One sequence's part of a step. A padding row is all zeros."""
 
     slot: int
     first_token: int  # index among the step's tokens
@@ -66,7 +66,7 @@ PREFILL_FIELDS = len(PrefillItem._fields)
 
 @dataclass(frozen=True)
 class SlotState:
-    """The token ids and progress of the request in each slot."""
+    """The token ids and progress of the sequence in each slot."""
 
     tokens: Tensor  # [slots, at least max_model_len] the prompt, then everything sampled
     length: Tensor  # [slots] how many tokens are known
@@ -93,7 +93,7 @@ class Batch:
     """
 
     positions: Tensor  # [num_tokens]
-    owners: Tensor  # [num_tokens] the slot of each token's request, or -1 for padding
+    owners: Tensor  # [num_tokens] the slot of each token's sequence, or -1 for padding
     rows: Tensor  # [num_rows, 4] see `Row`
     block_tables: tuple[Tensor, ...]  # for each cache group, [slots, max_blocks]
     decode_work: Tensor  # [1 + num_rows + target_num_splits, 8 + num_kv_heads] see `DecodeItem`
@@ -121,11 +121,11 @@ class Batch:
 
 @dataclass(frozen=True)
 class SampleRows:
-    """The request and position that each row of logits is sampled for."""
+    """The sequence and position that each row of logits is sampled for."""
 
     slots: Tensor  # [logit rows] -1 where nothing is sampled: padding, or an unfinished prompt
     positions: Tensor  # [logit rows] the position of the token that the logits predict
-    width: int = 1  # consecutive logit rows per request: the query length in a verify step
+    width: int = 1  # consecutive logit rows per sequence: the query length in a verify step
 
 
 class ScoreParams(NamedTuple):

@@ -176,11 +176,11 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     return GemvTiles(block_n, num_warps=4 if weight.bits == 16 else 8)
 
 
-def for_decode(num_requests: int, num_heads: int, key_bytes: int) -> DecodeTiles:
+def for_decode(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTiles:
     if key_bytes > 256:
         block_n = max(16, 16384 // key_bytes)
         return DecodeTiles(block_n=block_n, num_warps=4, num_stages=3 if key_bytes <= 1024 else 1)
-    if num_requests > 2:
+    if num_rows > 2:
         return DecodeTiles(
             block_n=64, num_warps=2, num_stages=7 if _has_large_shared_memory() else 3
         )
@@ -191,10 +191,10 @@ def for_decode(num_requests: int, num_heads: int, key_bytes: int) -> DecodeTiles
     return DecodeTiles(block_n=32, num_warps=1, num_stages=3)
 
 
-def for_verify(num_requests: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
+def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
     """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
     if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
-        return for_decode(num_requests, num_heads, key_bytes)
+        return for_decode(num_rows, num_heads, key_bytes)
     # Not tuned. More queries get more warps only because they need the registers.
     query_bytes = block_m * key_bytes
     return DecodeTiles(
@@ -217,12 +217,12 @@ def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
 
 
-def for_mla_decode(num_requests: int, itemsize: int) -> DecodeTiles:
+def for_mla_decode(num_rows: int, itemsize: int) -> DecodeTiles:
     if itemsize > 2:
         return DecodeTiles(block_n=16, num_warps=8, num_stages=1)
     if not _has_large_shared_memory():
         return DecodeTiles(block_n=32, num_warps=4, num_stages=2)
-    if num_requests <= 8:
+    if num_rows <= 8:
         return DecodeTiles(block_n=64, num_warps=8, num_stages=3)
     return DecodeTiles(block_n=32, num_warps=4, num_stages=5)
 

@@ -30,8 +30,8 @@ from stepgraph.runtime.runner.runner import Head
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
-from stepgraph.runtime.scheduler.block_store import BlockStore
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
+from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
@@ -59,29 +59,39 @@ class DraftModel(Protocol):
 
 @dataclass
 class Wiring:
-    """What builders ask of the engine, and leave for each other. The defaults are a plain one's."""
+    """What builders ask of the engine or leave for each other. The defaults ask for nothing."""
 
     # Set in a builder's constructor.
     draft: DraftModel | None = None
+    """Its layers join the KV cache, and a KV connector's keys cover it."""
     single_group_reason: str | None = None
     """Why all self-attention layers must share one block table, if they must."""
     hash_lookahead: int = 0
+    """See `KVCacheConfig`."""
     saves_hidden_states: bool = False
+    """Whether every step must leave its hidden states in `StepBuffers.hidden`."""
     needs_base_variant: bool = True
+    """False if every step runs another variant, so that the plain model need not be compiled."""
 
-    # Set in a later phase.
+    # Set in a later phase, for the runner, the scheduler and the input processor.
     variants: list[ModelVariant] = field(default_factory=list)
     scheduler_class: Callable[..., Scheduler] = Scheduler
+    """LongRoPE substitutes a subclass."""
     draft_policy: DraftLengthPolicy | None = None
-    block_store: BlockStore | None = None
+    kv_connector: KVConnectorScheduler | None = None
     modality: Modality | None = None
+
     sampling_state: "SamplingState | None" = None
-    sleep_mode: "SleepMode | None" = None
+    """From the sampler, for a drafter that samples with the same temperatures and seeds."""
+
+    # For sleep mode, and from it.
     offloaded_tensors: list[Tensor] = field(default_factory=list)
-    """Besides the model's weights, those that sleep mode must bring back."""
+    """Besides the model's weights, those that it must bring back."""
     scratch_tensors: list[Tensor] = field(default_factory=list)
-    """Large ones whose contents sleep mode may discard."""
+    """Large ones whose contents it may discard."""
+    sleep_mode: "SleepMode | None" = None
     allocate_cache: Callable[..., Tensor] | None = None
+    """Replaces `torch.empty` for the KV cache's tensors."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +116,10 @@ class BuildContext:
 
 
 @dataclass(frozen=True)
-class EngineState:
+class DeviceResources:
     """What exists once the weights and the step's buffers are on the device."""
 
-    weights: "WeightUpdater"
+    weight_updater: "WeightUpdater"
     budget: MemoryBudget
     cache: KVCache
     tables: SequenceTables
@@ -135,13 +145,13 @@ class FeatureBuilder:
     def load_weights(self, budget: MemoryBudget) -> None:
         """The model's own weights are loaded."""
 
-    def before_compile(self, state: EngineState) -> None:
+    def before_compile(self, resources: DeviceResources) -> None:
         """The last chance to change the model."""
 
-    def compile(self, state: EngineState) -> None:
+    def compile(self, resources: DeviceResources) -> None:
         """Compile whatever runs beside the model."""
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         """Everything is compiled, and no step has run."""
         return []
 
@@ -165,7 +175,7 @@ class TaskBuilder(FeatureBuilder, abc.ABC):
         """Declare its tables in `memory`, which is allocated next."""
 
     @abc.abstractmethod
-    def make_head(self, state: EngineState) -> Head:
+    def make_head(self, resources: DeviceResources) -> Head:
         """The device's work after the forward. `make_features` has been called."""
 
     @abc.abstractmethod

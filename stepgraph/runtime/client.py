@@ -10,6 +10,7 @@ from typing import Any
 from tqdm import tqdm
 
 from stepgraph.config import EngineConfig
+from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.executors.multiproc import MultiprocExecutor
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
@@ -39,7 +40,7 @@ class EngineClient:
     @property
     def executor(self) -> Executor[Any]:
         if not self._held:
-            raise RuntimeError("this LLM is closed")
+            raise RuntimeError(CLOSED)
         return self._held[0]
 
     @property

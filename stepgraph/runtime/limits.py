@@ -26,7 +26,8 @@ class Limits:
     """False for an engine that pools."""
 
     @property
-    def steps_in_flight(self) -> int:
+    def max_steps_in_flight(self) -> int:
+        """What the rings of pinned buffers have room for."""
         return max(STEPS_IN_FLIGHT, self.num_pipeline_stages)
 
     @property

@@ -64,12 +64,12 @@ class Request:
 
     id: str
     prompt: str | None
-    prompt_ids: np.ndarray
+    prompt_token_ids: np.ndarray
     priority: int
     metrics: RequestMetrics
-    sampling: SamplingParams | None = None
-    pooling: PoolingParams | None = None
-    """A request has `sampling` or `pooling`, by the engine's task."""
+    sampling_params: SamplingParams | None = None
+    pooling_params: PoolingParams | None = None
+    """A request has `sampling_params` or `pooling_params`, by the engine's task."""
     salt: bytes | None = None
     """Starts the chain of its block hashes. With None it does not use the prefix cache."""
     sequences: list["Sequence"] = field(default_factory=list)
@@ -80,13 +80,13 @@ class Request:
     has_cache_salt: bool = False
     lora: LoRARequest | None = None
     constraint: OutputConstraint | None = None
-    embeddings: Any = None
-    """The caller's `prompt_embeds`. `prompt_ids` are then zeros."""
+    prompt_embeds: Any = None
+    """The caller's `prompt_embeds`. `prompt_token_ids` are then zeros."""
     media: Any = None
     """What its modality made of `multi_modal_data`."""
     input_embeddings: list[EmbeddingRange] = field(default_factory=list)
     pooled: np.ndarray | None = None
-    block_contents: list[bytes] = field(default_factory=list)
+    block_extra_keys: list[bytes] = field(default_factory=list)
     """What the first blocks' hashes must cover besides their tokens, such as images."""
     output_queue: "deque[Request] | None" = None
     """Its call's queue, to which it is appended when it has finished."""
@@ -95,9 +95,9 @@ class Request:
 
     @property
     def params(self) -> SamplingParams:
-        """`sampling`, for code that only a request to generate reaches."""
-        assert self.sampling is not None, "a pooling request samples nothing"
-        return self.sampling
+        """`sampling_params`, for code that only a request to generate reaches."""
+        assert self.sampling_params is not None, "a pooling request samples nothing"
+        return self.sampling_params
 
     @property
     def finished(self) -> bool:
@@ -111,7 +111,7 @@ class Sequence:
     request: Request
     index: int
     tokens: np.ndarray
-    """The prompt and the output so far. While it holds a slot, `Scheduler.tokens_of` is current."""
+    """The prompt and the output so far. Out of date in a slot: see `Scheduler.get_token_ids`."""
     max_length: int
     """In tokens, prompt included."""
     order: tuple[int, int] = (0, 0)
@@ -119,7 +119,7 @@ class Sequence:
     seed: int = 0
     max_cached_tokens: int = 2**31
     """How many of its tokens may come from the prefix cache."""
-    is_scoring: bool = False
+    is_prompt_only: bool = False
     """It has `max_tokens=0`, and ends once its prompt's logprobs are computed."""
     long_rope: bool = False
     """Its keys are rotated with LongRoPE's long factors."""
@@ -129,7 +129,7 @@ class Sequence:
     block_hashes: list[bytes] = field(default_factory=list)
     needs_encoder: bool = False
     """Its cross-attention blocks were not in the prefix cache when it was admitted."""
-    text: Detokenizer | None = None
+    detokenizer: Detokenizer | None = None
     num_streamed_chars: int = 0
     logprobs: LogprobLog | None = None
     finish_reason: str | None = None
@@ -137,11 +137,11 @@ class Sequence:
 
     @property
     def prompt_length(self) -> int:
-        return len(self.request.prompt_ids)
+        return len(self.request.prompt_token_ids)
 
     @property
     def prefill_length(self) -> int:
         """How many of `tokens` the model reads. To score a token, it reads only those before."""
-        if self.is_scoring:
+        if self.is_prompt_only:
             return max(1, len(self.tokens) - 1)
         return len(self.tokens)

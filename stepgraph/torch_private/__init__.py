@@ -117,7 +117,7 @@ def compiled_in_isolation(
     import torch._dynamo
 
     function.__code__ = function.__code__.replace()
-    # Dynamo keeps every back end until the process ends, and this one may refer to the weights.
+    # Dynamo keeps every backend until the process ends, and this one may refer to the weights.
     backend_reference = weakref.ref(backend)
 
     def weak_backend(graph: fx.GraphModule, inputs: list[Any]) -> Any:

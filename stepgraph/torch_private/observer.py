@@ -108,7 +108,7 @@ class Observer:
         self._function_modes = state.function_modes()
 
     def reads(self) -> Reads:
-        """Call this from the back end: Dynamo drops its guards when that returns."""
+        """Call this from the backend: Dynamo drops its guards when that returns."""
         from torch._dynamo.symbolic_convert import InstructionTranslator
 
         output = InstructionTranslator.current_tx().output

@@ -113,7 +113,10 @@ def test_a_thousand_replays_of_a_step_give_the_same_bits(full_size, rows, prompt
             runner = driver.core.runner
             slots, _, counts, contexts = runner.buffers.rows[: rows + bool(prompt)].t().clone()
             sizes = int(counts.sum()), len(slots), not prompt
-            keys, results = runner.graphs.policy.keys_for(*sizes, level=0, split=False), []
+            keys, results = (
+                runner.graphs.policy.keys_for(*sizes, level=0, separate_sampler=False),
+                [],
+            )
             for _ in range(1000):
                 state.computed[slots], state.length[slots] = contexts - counts, contexts
                 for key in keys:

@@ -9,7 +9,7 @@ SIZES = [*default_capture_sizes(2048), 8192]
 def test_padding_is_bounded_and_only_large_steps_go_without_a_graph():
     policy = GraphPolicy(CUDAGraphMode.FULL, SIZES, {1: 1024})
     for tokens in range(1, 8193):
-        forward, _ = policy.keys_for(tokens, 1, decode=False, level=0, split=False)
+        forward, _ = policy.keys_for(tokens, 1, decode=False, level=0, separate_sampler=False)
         assert tokens <= forward.num_tokens <= max(64, tokens * 1.25)
         assert forward.graphed == (not 2048 < tokens <= 8192 - 256)
 
@@ -24,7 +24,9 @@ def test_warming_up_covers_every_graph_that_a_step_can_ask_for(mode, max_rows):
     asked = {
         key
         for step in steps
-        for split in (0, 1)
-        for key in policy.keys_for(*step, level=1, split=split)
+        for separate_sampler in (0, 1)
+        for key in policy.keys_for(*step, level=1, separate_sampler=separate_sampler)
     }
-    assert {key for key in asked if key.graphed} <= set(policy.all_keys([0, 1], split=True))
+    assert {key for key in asked if key.graphed} <= set(
+        policy.all_keys([0, 1], separate_sampler=True)
+    )

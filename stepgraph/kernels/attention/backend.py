@@ -1,4 +1,4 @@
-"""The interface of an attention back end. `backends.py` finds one by name."""
+"""The interface of an attention backend. `backends.py` finds one by name."""
 
 import abc
 

@@ -1,4 +1,4 @@
-"""The attention back ends, by the name that `attention_backend` and `Batch` give."""
+"""The attention backends, by the name that `attention_backend` and `Batch` give."""
 
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.attention.flex_backend import FlexBackend

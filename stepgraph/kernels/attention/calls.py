@@ -74,7 +74,7 @@ class MLACall(NamedTuple):
     scale: float
 
 
-class NonCausalCall(NamedTuple):
+class EncoderAttentionCall(NamedTuple):
     """`stepgraph::full_attention`: an encoder's self-attention."""
 
     query: Tensor  # [num_tokens, num_heads, head_dim]

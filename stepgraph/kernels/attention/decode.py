@@ -125,7 +125,8 @@ def _decode_attention(
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
-    partials_ptr: tl.tensor,  # [max_partials, NUM_HEADS, BLOCK_D + PARTIAL_TAIL] scratch
+    # A split's partial result: acc, then row_max, row_sum and padding.
+    partials_ptr: tl.tensor,  # [max_partials, NUM_HEADS, BLOCK_D + 4]
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
@@ -150,7 +151,7 @@ def _decode_attention(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     MERGE_M: tl.constexpr,  # query heads for each KV head, padded to a power of two
     MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
-    NUM_THREADS: tl.constexpr,
+    NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program attends over one KV split of one KV head, for all the query heads that share it.
@@ -195,6 +196,7 @@ def _decode_attention(
             NUM_THREADS,
             USE_PDL,
         )
+        # The factors are cos, sin and the QK-norm's weight.
         q_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM)
         k_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM)
         last_block = tl.load(blocks_ptr + (seq_len - 1) // BLOCK_SIZE).to(tl.int64)
@@ -257,6 +259,7 @@ def _decode_attention(
             BLOCK_N=BLOCK_N,
             MASKED=True,
         )
+        # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,
@@ -287,13 +290,13 @@ def _decode_attention(
 @triton.jit
 def prefetch_kv(
     head_cache_ptr: tl.tensor,  # the KV head's keys in block 0
-    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    blocks_ptr: tl.tensor,  # [max_blocks] the sequence's entry in the block table
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     KV_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
-    NUM_THREADS: tl.constexpr,
+    NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
     """Prefetch a KV split's first blocks into L2. Even threads take keys, and odd ones values."""

@@ -1,4 +1,4 @@
-"""The FlexAttention back end. `flex.py` has its planning and its attention."""
+"""The FlexAttention backend. `flex.py` has its planning and its attention."""
 
 import weakref
 from typing import TYPE_CHECKING

@@ -207,7 +207,7 @@ def _mla_decode(
 @triton.jit
 def _mla_merge(
     # Pointers
-    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    rows_ptr: tl.tensor,  # [num_rows, 4] slot, first_token, query_len, seq_len; padding is zeros
     split_info_ptr: tl.tensor,  # [num_tokens, 2] num_splits and first_partial
     partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_LATENT + PARTIAL_TAIL]
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM]
@@ -321,7 +321,7 @@ def _attend_latent_range(
     mask_m: tl.tensor,  # [BLOCK_M]
     q_positions: tl.tensor,  # [BLOCK_M] a query sees no key beyond its position
     cache_ptr: tl.tensor,
-    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    blocks_ptr: tl.tensor,  # [max_blocks] the sequence's entry in the block table
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     qk_scale: tl.tensor,

@@ -3,6 +3,8 @@
 Both run an online softmax over tiles of keys, as FlashAttention does. Encoder attention reads the
 step's own keys and values, with the rows packed end to end. Cross-attention reads the encoder's
 keys and values from the paged cross-attention cache.
+
+A row of the step is one sequence. In `row_max` and `row_sum`, as in FlashAttention, it is a query.
 """
 
 import triton
@@ -175,12 +177,12 @@ def _cross_attention(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_HEADS, BLOCK_SIZE, HEAD_DIM]
-    rows_ptr: tl.tensor,  # [num_rows, 4] each `Row`
+    rows_ptr: tl.tensor,  # [num_rows, 4] slot, first_token, query_len, seq_len; padding is zeros
     block_table_ptr: tl.tensor,  # [slots, max_blocks] of the cross-attention cache
     out_ptr: tl.tensor,  # like q_ptr
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
-    encoder_len: tl.tensor,  # keys of each request
+    encoder_len: tl.tensor,  # keys of each sequence
     # Strides
     q_token_stride: tl.tensor,
     q_head_stride: tl.tensor,
@@ -230,7 +232,7 @@ def _cross_attention(
             WINDOW=0,
             SOFTCAP=0.0,
             BLOCK_N=BLOCK_N,
-            MASKED=True,
+            MASKED=True,  # for the keys past kv_end
         )
         out_ptrs = out_ptr + (offs_m * NUM_HEADS + head) * HEAD_DIM + offs_d
         tl.store(out_ptrs, acc / row_sum[:, None], q_mask)

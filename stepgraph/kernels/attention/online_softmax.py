@@ -33,7 +33,7 @@ def attend_kv_range(
     row_max: tl.tensor,  # [BLOCK_M]
     row_sum: tl.tensor,  # [BLOCK_M]
     head_cache_ptr: tl.tensor,  # the KV head's keys in block 0
-    blocks_ptr: tl.tensor,  # [max_blocks] the request's entry in the block table
+    blocks_ptr: tl.tensor,  # [max_blocks] the sequence's entry in the block table
     kv_start: tl.tensor,
     kv_end: tl.tensor,
     qk_scale: tl.tensor,

@@ -7,8 +7,8 @@ from stepgraph.kernels.attention.backends import BACKENDS
 from stepgraph.kernels.attention.calls import (
     AttentionCall,
     CrossAttentionCall,
+    EncoderAttentionCall,
     MLACall,
-    NonCausalCall,
 )
 from stepgraph.kernels.attention.paged_reference import rotate
 from stepgraph.kernels.op_arguments import define_named_op
@@ -16,12 +16,12 @@ from stepgraph.kernels.platforms import find_platform
 
 ATTENTION = "stepgraph::attention"
 LATENT_ATTENTION = "stepgraph::latent_attention"
-FULL_ATTENTION = "stepgraph::full_attention"
+ENCODER_ATTENTION = "stepgraph::full_attention"  # users name it so in `splitting_ops`
 CROSS_ATTENTION = "stepgraph::cross_attention"
-ATTENTIONS = (ATTENTION, LATENT_ATTENTION, FULL_ATTENTION, CROSS_ATTENTION)
+ATTENTIONS = (ATTENTION, LATENT_ATTENTION, ENCODER_ATTENTION, CROSS_ATTENTION)
 
 
-def _attention(call: AttentionCall) -> Tensor:
+def _run_attention(call: AttentionCall) -> Tensor:
     if call.query.stride(-1) != 1 or call.key.stride(-1) != 1 or call.value.stride(-1) != 1:
         call = call._replace(
             query=_with_dense_heads(call.query),
@@ -31,7 +31,7 @@ def _attention(call: AttentionCall) -> Tensor:
     return BACKENDS[call.layer.backend].attend(find_platform(call.layer.platform), call)
 
 
-def _mla(call: MLACall) -> Tensor:
+def _run_mla(call: MLACall) -> Tensor:
     if call.query.stride(-1) != 1 or call.compressed.stride(-1) != 1:
         call = call._replace(
             query=_with_dense_heads(call.query),
@@ -40,7 +40,7 @@ def _mla(call: MLACall) -> Tensor:
     return BACKENDS[call.layer.backend].attend_mla(find_platform(call.layer.platform), call)
 
 
-def _non_causal_attention(call: NonCausalCall) -> Tensor:
+def _run_encoder_attention(call: EncoderAttentionCall) -> Tensor:
     query = _with_dense_heads(call.query)
     key = _with_dense_heads(call.key)
     value = _with_dense_heads(call.value)
@@ -48,7 +48,7 @@ def _non_causal_attention(call: NonCausalCall) -> Tensor:
     return platform.attend_within(query, key, value, call.positions, call.owners, call.scale)
 
 
-def _cross_attention(call: CrossAttentionCall) -> Tensor:
+def _run_cross_attention(call: CrossAttentionCall) -> Tensor:
     query = _with_dense_heads(call.query)
     return find_platform(call.platform).attend_to_source(
         query, call.cache, call.rows, call.block_table, call.num_encoder_tokens, call.scale
@@ -60,7 +60,7 @@ def _with_dense_heads(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _like_query(call: AttentionCall | NonCausalCall | CrossAttentionCall) -> Tensor:
+def _like_query(call: AttentionCall | EncoderAttentionCall | CrossAttentionCall) -> Tensor:
     return call.query.new_empty(call.query.shape)
 
 
@@ -70,10 +70,10 @@ def _like_mla_output(call: MLACall) -> Tensor:
     return call.query.new_empty((call.query.shape[0], num_heads, v_head_dim))
 
 
-define_named_op(ATTENTION, AttentionCall, _attention, _like_query, mutates=("layer_cache",))
-define_named_op(LATENT_ATTENTION, MLACall, _mla, _like_mla_output, mutates=("layer_cache",))
-define_named_op(FULL_ATTENTION, NonCausalCall, _non_causal_attention, _like_query)
-define_named_op(CROSS_ATTENTION, CrossAttentionCall, _cross_attention, _like_query)
+define_named_op(ATTENTION, AttentionCall, _run_attention, _like_query, mutates=("layer_cache",))
+define_named_op(LATENT_ATTENTION, MLACall, _run_mla, _like_mla_output, mutates=("layer_cache",))
+define_named_op(ENCODER_ATTENTION, EncoderAttentionCall, _run_encoder_attention, _like_query)
+define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like_query)
 
 # One node in a trace, which passes can match, yet plain arithmetic to Inductor.
 torch.library.define("stepgraph::rotate", torch.library.infer_schema(rotate, mutates_args=()))

@@ -1,4 +1,4 @@
-"""The default attention back end: the platform's own operations over the paged KV cache."""
+"""The default attention backend: the platform's own operations over the paged KV cache."""
 
 from torch import Tensor
 

@@ -35,6 +35,9 @@ from stepgraph.kernels.step.fields import (
     DECODE_SPLIT,
 )
 
+_MERGE_ELEMENTS_PER_WARP = 2048
+"""Floats of partial results that a warp holds at once while it merges."""
+
 
 def verify_attention(
     query: Tensor,
@@ -92,7 +95,9 @@ def verify_attention(
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=min(16, max(1, 2048 * config.num_warps // (merge_m * block_d))),
+        MERGE_SPLITS=min(
+            16, max(1, _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d))
+        ),
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -117,7 +122,8 @@ def _verify_attention(
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
     positions_ptr: tl.tensor,  # [num_tokens] 0 for padding
-    partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_D + PARTIAL_TAIL]
+    # A split's partial result: acc, then row_max, row_sum and padding.
+    partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_D + 4]
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
@@ -144,7 +150,7 @@ def _verify_attention(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     MERGE_M: tl.constexpr,  # like BLOCK_M, but padded only to a power of two
     MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
-    NUM_THREADS: tl.constexpr,
+    NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program attends over one KV split of one KV head, for all of a row's tokens.
@@ -190,9 +196,11 @@ def _verify_attention(
         q_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_M, BLOCK_D))
         k_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (PADDED_QUERY_LEN, BLOCK_D))
         q_positions = tl.load(positions_ptr + first_token + q_token, q_token < QUERY_LEN, 0)
+        # The factors are cos, sin and the QK-norm's weight.
         q_factors = load_rope_factors(
             cos_sin_ptr, q_positions[:, None], q_norm_weight_ptr, q_offs_d, HEAD_DIM
         )
+        # `seq_len` counts no draft, so new token i is at position seq_len - 1 + i.
         in_split = seq_len - 1 + offs_new < kv_end
         k_positions = tl.where(in_split, seq_len - 1 + offs_new, 0)
         k_factors = load_rope_factors(
@@ -241,6 +249,7 @@ def _verify_attention(
             BLOCK_N,
             MASKED=True,
         )
+        # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,

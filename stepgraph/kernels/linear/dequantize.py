@@ -93,6 +93,7 @@ def load_dequantized_tile(
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] of the weight in `DTYPE`. Columns past K are zero."""
     IS_INT4: tl.constexpr = FORMAT == "int4"
+    tl.static_assert(IS_INT4 or FORMAT == "fp8")
     VALUES_PER_WORD: tl.constexpr = 4 if IS_INT4 else 1
     # Offsets are computed in 16-byte vectors, so that the compiler sees that loads are aligned.
     WORDS_PER_VECTOR: tl.constexpr = 8 if IS_INT4 else 16

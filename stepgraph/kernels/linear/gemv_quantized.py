@@ -34,6 +34,7 @@ def load_quantized_rows(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
     IS_INT4: tl.constexpr = FORMAT == "int4"
+    tl.static_assert(IS_INT4 or FORMAT == "fp8")
     WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 8
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
@@ -77,6 +78,7 @@ def prepare_activations(
     """
     NUM_CHUNKS: tl.constexpr = words.shape[0]
     IS_INT4: tl.constexpr = FORMAT == "int4"
+    tl.static_assert(IS_INT4 or FORMAT == "fp8")
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
     multipliers = ()

@@ -102,8 +102,10 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.format == INT4:
         zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)
         values = unpack_nibbles(weight.data).float() - zeros
-    else:
+    elif weight.format == FP8:
         values = weight.data.float()
+    else:
+        raise NotImplementedError(f"no reference for the format {weight.format}")
     values = (values * per_column(weight.scales)).to(dtype)
     if weight.order is None:
         return values

@@ -48,7 +48,7 @@ def _apply_token_bitmask(
     logits_stride: tl.tensor,
     bitmask_stride: tl.tensor,
     # Constants
-    QUERY_LEN: tl.constexpr,  # consecutive rows of one request: 1 + its draft tokens
+    QUERY_LEN: tl.constexpr,  # consecutive rows of one sequence: 1 + its draft tokens
     VOCAB_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
@@ -91,7 +91,7 @@ def _add_logit_bias(
     logits_stride: tl.tensor,
     slot_stride: tl.tensor,  # of token ids and of biases
     # Constants
-    BLOCK_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # biases that are added at once
 ) -> None:
     """One program adds one row's biases to its logits. Grid: (rows,)."""
     row = tl.program_id(0).to(tl.int64)

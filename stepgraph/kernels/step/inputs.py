@@ -1,4 +1,4 @@
-"""The kernels that keep the device's per-request state, so that a step needs no host round trip.
+"""The kernels that keep the device's per-sequence state, so that a step needs no host round trip.
 
 - `apply_writes` applies the host's changes to that state.
 - `prepare_inputs` expands the schedule, a slot and a query length for each row, into the step's
@@ -117,7 +117,7 @@ def _apply_writes(
 def _prepare_inputs(
     # Inputs
     schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
-    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids
     length_ptr: tl.tensor,  # [slots] how many are known
     computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
     # Outputs
@@ -284,7 +284,7 @@ def write_decode_items(
 @triton.jit(do_not_specialize=["num_rows"])
 def _commit_step(
     # The state to update
-    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids
     length_ptr: tl.tensor,  # [slots] how many are known
     computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
     # The step

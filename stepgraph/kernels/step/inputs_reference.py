@@ -1,7 +1,7 @@
 """The PyTorch reference for a step's bookkeeping on the device.
 
-`apply_writes` applies the host's changes to the per-request state, `prepare_inputs` builds a step's
-inputs from that state, and `commit_step` appends the sampled tokens to it.
+`apply_writes` applies the host's changes to the per-sequence state, `prepare_inputs` builds a
+step's inputs from that state, and `commit_step` appends the sampled tokens to it.
 """
 
 from collections.abc import Sequence

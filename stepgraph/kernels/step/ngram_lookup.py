@@ -59,7 +59,7 @@ def look_up_drafts(
 def _find_matches(
     # Pointers
     schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
-    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids
     length_ptr: tl.tensor,  # [slots] how many are known
     corpus_ptr: tl.tensor,  # [corpus_size] other sequences, with -1 around each; or None
     matches_ptr: tl.tensor,  # [rows, chunks] gets each program's best packed match
@@ -73,7 +73,7 @@ def _find_matches(
 ) -> None:
     """One program finds a row's best match in one chunk of its history, or of the corpus.
 
-    Grid: (rows, chunks). Of n chunks of a text, each is every n-th block.
+    Grid: (rows, chunks). Of n chunks, chunk i takes blocks i, i + n, i + 2n and so on.
     """
     row = tl.program_id(0)
     chunk = tl.program_id(1)

@@ -1,6 +1,6 @@
 """Speculative decoding: building a verify step's inputs, and rejection sampling of its drafts.
 
-A verify row is a request's newest token and then its drafts, padded to the step's query length.
+A verify row is a sequence's newest token and then its drafts, padded to the step's query length.
 The target model samples a token at each of these draft positions, with noise that depends only on
 the seed, the position and the token id. Rejection sampling then needs no probabilities: a draft is
 accepted if it equals the token sampled for its position. `speculation_reference.py` says why that
@@ -95,7 +95,7 @@ def accept_drafts(
 def _prepare_verify_inputs(
     # Inputs
     schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
-    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids, then its drafts
+    history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids, then its drafts
     computed_ptr: tl.tensor,  # [slots] tokens in the KV cache
     # Outputs
     input_ids_ptr: tl.tensor,  # [num_rows * step_query_len]
@@ -191,7 +191,7 @@ def _prepare_verify_inputs(
 @triton.jit
 def _accept_drafts(
     # The state to update
-    history_ptr: tl.tensor,  # [slots, history_stride] each request's token ids
+    history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids
     length_ptr: tl.tensor,  # [slots] how many are known
     computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
     # The step

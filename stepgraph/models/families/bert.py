@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS, Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers.attention import NonCausalAttention, split_heads
+from stepgraph.models.layers.attention import EncoderAttention, split_heads
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation, activation_name
 from stepgraph.models.layers.linear import Linear, MergedLinear
 
@@ -32,7 +32,7 @@ class EncoderLayer(nn.Module):
         super().__init__()
         size = config.hidden_size
         self.qkv = MergedLinear(size, {"query": size, "key": size, "value": size}, bias=True)
-        self.attention = NonCausalAttention(size // config.num_attention_heads)
+        self.attention = EncoderAttention(size // config.num_attention_heads)
         self.out_proj = Linear(size, size, bias=True)
         self.attention_norm = _norm(config)
         self.fc1 = Linear(size, config.intermediate_size, bias=True)

@@ -5,6 +5,7 @@ from typing import ClassVar
 from stepgraph.models.config import FULL, SLIDING, ModelConfig, layer_type, window_of
 from stepgraph.models.families.llama import SHARED_DEFAULTS, Llama, SelfAttention
 
+_MAX_WINDOW_LAYERS = 28
 QWEN_DEFAULTS = SHARED_DEFAULTS | {
     "vocab_size": 151936,
     "intermediate_size": 22016,
@@ -16,7 +17,7 @@ QWEN_DEFAULTS = SHARED_DEFAULTS | {
 
 
 class Qwen2(Llama):
-    defaults: ClassVar = QWEN_DEFAULTS | {"max_window_layers": 28}
+    defaults: ClassVar = QWEN_DEFAULTS | {"max_window_layers": _MAX_WINDOW_LAYERS}
 
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         return SelfAttention(config, qkv_bias=True, window=_window(config, layer))
@@ -38,4 +39,6 @@ def sliding_window(config: ModelConfig, layer: int, is_sliding: bool) -> int | N
 
 
 def _window(config: ModelConfig, layer: int) -> int | None:
-    return sliding_window(config, layer, layer >= config.get("max_window_layers", 28))
+    return sliding_window(
+        config, layer, layer >= config.get("max_window_layers", _MAX_WINDOW_LAYERS)
+    )

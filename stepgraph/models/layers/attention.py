@@ -16,8 +16,8 @@ from stepgraph.kernels.attention.cache_spec import (
 from stepgraph.kernels.attention.calls import (
     AttentionCall,
     CrossAttentionCall,
+    EncoderAttentionCall,
     MLACall,
-    NonCausalCall,
     layer_batch,
 )
 from stepgraph.kernels.attention.mla_reference import MLAParams
@@ -147,7 +147,7 @@ class CrossAttention(CachedLayer):
         return torch.ops.stepgraph.cross_attention(*call).flatten(1)
 
 
-class NonCausalAttention(nn.Module):
+class EncoderAttention(nn.Module):
     """Non-causal attention, for encoders. A sequence runs in one step, so nothing is cached."""
 
     def __init__(self, head_dim: int) -> None:
@@ -156,7 +156,7 @@ class NonCausalAttention(nn.Module):
         self.scale = head_dim**-0.5
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        call = NonCausalCall(
+        call = EncoderAttentionCall(
             query=query,
             key=key,
             value=value,

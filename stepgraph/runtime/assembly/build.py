@@ -34,26 +34,30 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
             weights = phases.load_weights(context, builders, stated_config, budget)
             stopwatch.lap("weights")
 
-            state = phases.allocate_state(
+            resources = phases.allocate_resources(
                 context, task, tokenizer, defaults, weights, budget, usable_cache
             )
             for builder in builders:
-                builder.before_compile(state)
+                builder.before_compile(resources)
             budget.measure("request state and sampler")
             stopwatch.lap("buffers")
 
-            compiled = phases.compile_models(context, builders, state)
+            compiled = phases.compile_models(context, builders, resources)
             stopwatch.lap("compile")
 
-            features = [x for builder in builders for x in builder.make_features(state)]
-            runner = phases.make_runner(context, state, task.make_head(state))
-            num_blocks = allocate_kv_cache(context, builders, state, runner)
+            features = [x for builder in builders for x in builder.make_features(resources)]
+            runner = phases.make_runner(context, resources, task.make_head(resources))
+            num_blocks = allocate_kv_cache(context, builders, resources, runner)
             stopwatch.lap("memory profile")
 
-        core = phases.make_core(context, state, runner, features, num_blocks, tokenizer, defaults)
+        core = phases.make_core(
+            context, resources, runner, features, num_blocks, tokenizer, defaults
+        )
         driver = Driver(core, phases.make_input_queue(context, is_worker), scope)
         modality = context.wiring.modality
-        inputs = InputContext(config, state.cache.config, num_blocks, tokenizer, modality, features)
+        inputs = InputContext(
+            config, resources.cache.config, num_blocks, tokenizer, modality, features
+        )
         return Engine(
             input_processor=task.make_input_processor(inputs),
             driver=driver,
@@ -64,7 +68,7 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
             plan=context.plan,
             topology=context.topology,
             model=context.model,
-            cache=state.cache,
+            cache=resources.cache,
             tokenizer=tokenizer,
             defaults=defaults,
             modality=modality,

@@ -29,7 +29,7 @@ class Engine:
     input_processor: InputProcessor[Any]
     driver: Driver
     core: EngineCore
-    task: TaskBuilder
+    task: TaskBuilder  # its `output_of` builds a finished request's output
 
     controls: Controls
     config: EngineConfig

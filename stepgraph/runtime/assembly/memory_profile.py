@@ -5,30 +5,33 @@ import logging
 import torch
 
 from stepgraph.graphs.keys import StepKey
-from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.runner import ModelRunner
 
 logger = logging.getLogger("stepgraph")
 
 _GRAPH_BYTES_PER_LAYER = 96 * 2**10
-"""What the driver keeps for a layer's kernels in one graph, with room to spare."""
+"""What the CUDA driver keeps for a layer's kernels in one graph, with room to spare."""
 _SLACK_BYTES = 256 * 2**20
 """For kernels that load later, and logprobs of many alternatives."""
 _ALLOCATOR_ROUNDING_BYTES = 2**21
 
 
 def allocate_kv_cache(
-    context: BuildContext, builders: list[FeatureBuilder], state: EngineState, runner: ModelRunner
+    context: BuildContext,
+    builders: list[FeatureBuilder],
+    resources: DeviceResources,
+    runner: ModelRunner,
 ) -> int:
     """Returns the number of blocks."""
-    cache = state.cache
+    cache = resources.cache
     if context.plan.device.type == "cuda":
-        _profile(context.plan, builders, state, runner)
-    num_blocks = state.budget.num_cache_blocks(context.config, cache.config, cache.block_bytes)
+        _profile(context.plan, builders, resources, runner)
+    num_blocks = resources.budget.num_cache_blocks(context.config, cache.config, cache.block_bytes)
     if ranks := context.topology.replica_group:  # their schedulers must decide alike
         num_blocks = min(ranks.all_gather_object(num_blocks))
-    state.budget.usage["KV cache"] = num_blocks * cache.block_bytes
+    resources.budget.usage["KV cache"] = num_blocks * cache.block_bytes
 
     longest = cache.config.max_len_for_blocks(num_blocks)
     max_model_len = context.plan.limits.max_model_len
@@ -43,9 +46,9 @@ def allocate_kv_cache(
 
 
 def _profile(
-    plan: Plan, builders: list[FeatureBuilder], state: EngineState, runner: ModelRunner
+    plan: Plan, builders: list[FeatureBuilder], resources: DeviceResources, runner: ModelRunner
 ) -> None:
-    budget = state.budget
+    budget = resources.budget
     torch.cuda.empty_cache()
     budget.measure("compiler")
 
@@ -67,10 +70,11 @@ def _profile(
         fraction = plan.graphs.sizes[-1] / plan.limits.max_num_batched_tokens
         if largest.sampler_level is not None:
             fraction = 1
-        state.graphs.pool_bytes = int(activation_bytes * fraction)
-        keys = plan.graphs.all_keys(runner.head.levels, split=True)
+        resources.graphs.pool_bytes = int(activation_bytes * fraction)
+        keys = plan.graphs.all_keys(runner.head.levels, separate_sampler=True)
         num_forwards = sum(key.num_tokens > 0 for key in keys)
-        num_forwards *= 2 * len(runner.variants) - 1  # another variant has twice the kernels
-        driver_bytes = num_forwards * state.cache.num_layers * _GRAPH_BYTES_PER_LAYER
-        budget.usage["graphs (reserved)"] = state.graphs.pool_bytes + driver_bytes
-    budget.usage["slack"] = _SLACK_BYTES + len(state.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES
+        # The base model counts once and each other variant twice: LoRA doubles the kernels.
+        num_forwards *= 2 * len(runner.variants) - 1
+        driver_bytes = num_forwards * resources.cache.num_layers * _GRAPH_BYTES_PER_LAYER
+        budget.usage["graphs (reserved)"] = resources.graphs.pool_bytes + driver_bytes
+    budget.usage["slack"] = _SLACK_BYTES + len(resources.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES

@@ -11,7 +11,13 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
 from stepgraph.models.loading.weights import weight_bytes
 from stepgraph.models.registry import build_model, cached_layers
-from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder, TaskBuilder, Wiring
+from stepgraph.runtime.builder import (
+    BuildContext,
+    DeviceResources,
+    FeatureBuilder,
+    TaskBuilder,
+    Wiring,
+)
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.groups import assign_groups
 from stepgraph.runtime.cache.kv_cache import KVCache
@@ -22,7 +28,6 @@ from stepgraph.runtime.engine.failures import RequestFailures
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.engine.input_queue import InputQueue
 from stepgraph.runtime.engine.output_processor import OutputProcessor
-from stepgraph.runtime.limits import STEPS_IN_FLIGHT
 from stepgraph.runtime.planning.plan import make_plan
 from stepgraph.runtime.planning.task import choose_task
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
@@ -99,7 +104,7 @@ def load_weights(
     return WeightUpdater(context.model, stated_config, context.config, context.plan)
 
 
-def allocate_state(
+def allocate_resources(
     context: BuildContext,
     task: TaskBuilder,
     tokenizer: Tokenizer | None,
@@ -107,7 +112,7 @@ def allocate_state(
     weights: WeightUpdater,
     budget: MemoryBudget,
     compile_cache: CompileCache | None,
-) -> EngineState:
+) -> DeviceResources:
     plan = context.plan
     cache = _make_kv_cache(context)
 
@@ -126,9 +131,9 @@ def allocate_state(
         saves_hidden_states=context.wiring.saves_hidden_states,
     )
     packet = Packet(memory, tables, plan.limits, plan.platform)
-    packet.apply()  # the first kernel: Triton builds its driver now, into our kernel cache
-    return EngineState(
-        weights=weights,
+    packet.apply()  # the first launch compiles Triton's C launcher, into our kernel cache
+    return DeviceResources(
+        weight_updater=weights,
         budget=budget,
         cache=cache,
         tables=tables,
@@ -140,35 +145,35 @@ def allocate_state(
 
 
 def compile_models(
-    context: BuildContext, builders: list[FeatureBuilder], state: EngineState
+    context: BuildContext, builders: list[FeatureBuilder], resources: DeviceResources
 ) -> CompiledModel:
     """Returns the first variant's program."""
     variants = context.wiring.variants
     if context.wiring.needs_base_variant:
-        compiled = state.compiler.compile(context.model, context.plan.model_config)
+        compiled = resources.compiler.compile(context.model, context.plan.model_config)
         variants.append(ModelVariant(context.model, compiled))
     for builder in builders:
-        builder.compile(state)
+        builder.compile(resources)
     return variants[0].compiled
 
 
-def make_runner(context: BuildContext, state: EngineState, head: Head) -> ModelRunner:
+def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -> ModelRunner:
     lockstep = context.topology.lockstep_group
     return ModelRunner(
         context.wiring.variants,
         head,
         context.plan.platform,
-        state.packet,
-        state.tables.state,
-        state.buffers,
-        state.graphs,
+        resources.packet,
+        resources.tables.state,
+        resources.buffers,
+        resources.graphs,
         max_over_replicas=lockstep.all_reduce_max if lockstep else None,
     )
 
 
 def make_core(
     context: BuildContext,
-    state: EngineState,
+    resources: DeviceResources,
     runner: ModelRunner,
     features: list[Feature],
     num_blocks: int,
@@ -178,20 +183,13 @@ def make_core(
     plan = context.plan
     wiring = context.wiring
     scheduler = wiring.scheduler_class(
-        state.cache.config, num_blocks, features, wiring.draft_policy, wiring.block_store
+        resources.cache.config, num_blocks, features, wiring.draft_policy, wiring.kv_connector
     )
     replica = context.topology.replica_index
     seed = [context.config.seed, replica] if replica else context.config.seed
     output_processor = OutputProcessor(scheduler, tokenizer, defaults.eos_ids, seed)
-
-    if plan.limits.num_pipeline_stages > 1:
-        steps_in_flight = plan.limits.num_pipeline_stages
-    elif plan.platform.capturable:
-        steps_in_flight = STEPS_IN_FLIGHT
-    else:
-        steps_in_flight = 1  # running ahead computes tokens past a stop, and here gains nothing
     return EngineCore(
-        scheduler, runner, output_processor, features, context.failures, steps_in_flight
+        scheduler, runner, output_processor, features, context.failures, plan.steps_in_flight
     )
 
 
@@ -204,7 +202,7 @@ def make_input_queue(context: BuildContext, is_worker: bool) -> InputQueue:
 
 
 def _make_kv_cache(context: BuildContext) -> KVCache:
-    """After loading: a model on transformers' code has its attention layers only then."""
+    """Call it after loading: the transformers bridge creates its attention layers then."""
     plan = context.plan
     wiring = context.wiring
     layers = cached_layers(context.model)

@@ -80,17 +80,17 @@ def extend_hashes(
     hashes: list[bytes],
     tokens: np.ndarray,
     block_size: int,
-    lookahead: int,
+    hash_lookahead: int,
     salt: bytes,
     extra_keys: Sequence[bytes] = (),
 ) -> None:
     """Append to `hashes` those of the full blocks of `tokens` that it lacks.
 
-    A block's hash covers the previous block's hash, its own tokens, the `lookahead` tokens after
-    them, and its entry of `extra_keys` if it has one. The chain starts from `salt`.
+    A block's hash covers the previous block's hash, its own tokens, the `hash_lookahead` tokens
+    after them, and its entry of `extra_keys` if it has one. The chain starts from `salt`.
     """
     block_bytes = block_size * tokens.itemsize
-    hashed_bytes = (block_size + lookahead) * tokens.itemsize
+    hashed_bytes = (block_size + hash_lookahead) * tokens.itemsize
     data = tokens[len(hashes) * block_size :].tobytes()
     digest = hashes[-1] if hashes else hashlib.sha256(b"salt" + salt).digest()
     for start in range(0, len(data) - hashed_bytes + 1, block_bytes):

@@ -13,7 +13,7 @@ class KVCacheConfig:
 
     limits: Limits
     managers: tuple[CacheManager, ...]
-    lookahead: int = 0
+    hash_lookahead: int = 0
     """How many later tokens a position's entry depends on, and so a block's hash must cover."""
     single_group_reason: str | None = None
     """Why layers with a sliding window keep all tokens, if they do."""

@@ -27,7 +27,7 @@ class KVCacheCoordinator:
     def __init__(self, config: KVCacheConfig, num_blocks: int) -> None:
         self.pool = BlockPool(num_blocks)
         self._limits = config.limits
-        self._lookahead = config.lookahead
+        self._lookahead = config.hash_lookahead
         self._managers = config.managers
         self._growing = [manager for manager in config.managers if manager.grows]
         self._freeing = [manager for manager in config.managers if manager.frees_blocks]
@@ -43,7 +43,7 @@ class KVCacheCoordinator:
     def find_prefix(self, sequence: Sequence, max_tokens: int) -> PrefixHit:
         hashes = self._hashes(sequence, sequence.tokens)
         num_blocks = min(len(hashes), max_tokens // self._limits.block_size)
-        # When one group shortens the hit, a group with a window may lack the new end.
+        # A shorter hit needs earlier blocks of a sliding window, so check those groups again.
         managers = list(self._managers)
         while managers:
             longest = num_blocks
@@ -102,10 +102,10 @@ class KVCacheCoordinator:
             for table, block in zip(tables, blocks, strict=True):
                 table.append(block)
 
-    def commit(self, sequence: Sequence, position: int) -> None:
+    def remove_skipped_blocks(self, sequence: Sequence, position: int) -> None:
         """The sequence will never go back to before `position`, so groups may free blocks."""
         for manager in self._freeing:
-            manager.commit(self.pool, sequence.blocks[manager.group], position)
+            manager.remove_skipped_blocks(self.pool, sequence.blocks[manager.group], position)
 
     def cache_blocks(self, sequence: Sequence, tokens: np.ndarray, start: int, end: int) -> None:
         """Add the blocks that the tokens from `start` to `end` complete to the prefix cache."""
@@ -144,7 +144,7 @@ class KVCacheCoordinator:
         self._new_blocks += blocks
 
     def _hashes(self, sequence: Sequence, tokens: np.ndarray) -> list[bytes]:
-        """The sequence's block hashes, extended to cover `tokens`. None without a salt."""
+        """The sequence's block hashes, extended to cover `tokens`. Empty without a salt."""
         salt = sequence.request.salt
         if salt is not None:
             extend_hashes(
@@ -153,7 +153,7 @@ class KVCacheCoordinator:
                 self._limits.block_size,
                 self._lookahead,
                 b"long rope:" + salt if sequence.long_rope else salt,
-                sequence.request.block_contents,
+                sequence.request.block_extra_keys,
             )
         return sequence.block_hashes
 

@@ -6,7 +6,12 @@ share one tensor, and whichever group holds a block uses its part of each.
 
 from collections.abc import Sequence
 
-from stepgraph.kernels.attention.cache_spec import CrossAttentionSpec, SlidingWindowSpec
+from stepgraph.kernels.attention.cache_spec import (
+    CrossAttentionSpec,
+    FullAttentionSpec,
+    MLASpec,
+    SlidingWindowSpec,
+)
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import (
@@ -25,7 +30,7 @@ _NO_WINDOW = 0
 def assign_groups(
     layers: Sequence[CachedLayer],
     limits: Limits,
-    lookahead: int = 0,
+    hash_lookahead: int = 0,
     single_group_reason: str | None = None,
 ) -> KVCacheConfig:
     """Give each layer its `group` and `cache_index`. Cross-attention's group comes last.
@@ -50,16 +55,19 @@ def assign_groups(
         spec = cross_attention[0].cache_spec
         assert isinstance(spec, CrossAttentionSpec)
         managers.append(CrossAttentionManager(len(managers), limits, spec.num_encoder_tokens))
-    return KVCacheConfig(limits, tuple(managers), lookahead, reason)
+    return KVCacheConfig(limits, tuple(managers), hash_lookahead, reason)
 
 
 def _by_window(layers: list[CachedLayer], max_model_len: int) -> dict[int, list[CachedLayer]]:
     by_window: dict[int, list[CachedLayer]] = {}
     for layer in layers:
         spec = layer.cache_spec
-        window = _NO_WINDOW
-        if isinstance(spec, SlidingWindowSpec) and spec.window < max_model_len:
-            window = spec.window
+        if isinstance(spec, SlidingWindowSpec):
+            window = spec.window if spec.window < max_model_len else _NO_WINDOW
+        elif isinstance(spec, FullAttentionSpec | MLASpec):
+            window = _NO_WINDOW
+        else:
+            raise NotImplementedError(f"no cache manager is known for {spec}")
         by_window.setdefault(window, []).append(layer)
     return by_window
 

@@ -21,7 +21,7 @@ class CacheManager(abc.ABC):
     grows: ClassVar[bool] = True
     """Whether a sequence needs another block for every `block_size` tokens."""
     frees_blocks: ClassVar[bool] = False
-    """Whether `commit` frees any. A prefix that is shorter than a hit may then be a miss."""
+    """Whether it frees blocks of a running sequence. A prefix of a hit may then be a miss."""
 
     def __init__(self, group: int, limits: Limits) -> None:
         self.group = group
@@ -41,7 +41,7 @@ class CacheManager(abc.ABC):
     def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
         """How many to allocate at once, behind the prefix hit in `table`."""
 
-    def on_admitted(self, pool: BlockPool, sequence: Sequence, num_allocated: int) -> None:  # noqa: B027
+    def on_admitted(self, pool: BlockPool, sequence: Sequence, num_allocated: int) -> None:
         """The sequence has its table."""
 
     # Prefix caching.
@@ -60,13 +60,13 @@ class CacheManager(abc.ABC):
     ) -> None:
         """Add the blocks from `first` to the last of `hashes` to the prefix cache."""
 
-    # Rolling back.
+    # Rolling back, and freeing.
 
-    def commit(self, pool: BlockPool, table: list[int], position: int) -> None:  # noqa: B027
-        """The sequence will never go back to before `position`.
+    def remove_skipped_blocks(self, pool: BlockPool, table: list[int], position: int) -> None:
+        """Free what no query from `position` on will read. A rollback never goes back past it.
 
-        Past it, rejected drafts must be undone. Keys and values need no work for that: the next
-        step writes over them.
+        Rolling back rejected drafts needs nothing else here: the next step writes over their keys
+        and values, in blocks that the sequence keeps.
         """
 
 
@@ -124,7 +124,7 @@ class SlidingWindowManager(FullAttentionManager):
         return min(num_blocks, limits.blocks_for(num_tokens) + 1)
 
     def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
-        """None: each prefill chunk takes its own, after `commit` has freed the last one's."""
+        """Zero: each prefill chunk takes its own, once the previous chunk's have been freed."""
         return 0
 
     def longest_hit(self, pool: BlockPool, hashes: list[bytes], max_blocks: int) -> int:
@@ -146,7 +146,7 @@ class SlidingWindowManager(FullAttentionManager):
     ) -> None:
         super().cache_blocks(pool, table, hashes, max(first, table.count(NULL_BLOCK)))
 
-    def commit(self, pool: BlockPool, table: list[int], position: int) -> None:
+    def remove_skipped_blocks(self, pool: BlockPool, table: list[int], position: int) -> None:
         """Free the blocks that are outside the window of every query from `position` on."""
         end = self._first_visible_block(position)
         begin = end

@@ -4,7 +4,7 @@ import torch
 
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.sharding.pipeline_parallel import PipelineBuffers, keep_stage
-from stepgraph.runtime.builder import BuildContext, EngineState, ExplainSections, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, ExplainSections, FeatureBuilder
 from stepgraph.runtime.distributed.pipeline import PipelineStage
 from stepgraph.runtime.distributed.sharding import naming_model_in_errors, shard_model
 from stepgraph.runtime.distributed.topology import Group
@@ -35,11 +35,11 @@ class ParallelBuilder(FeatureBuilder):
                 context.wiring.single_group_reason = "pipeline stages must allocate alike"
             shard_model(model, context.plan, topology)
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         stages = self.context.topology.pipeline_group
         if stages is None or self._pipeline_buffers is None:
             return []
-        return [PipelineStage(stages, self._pipeline_buffers, state.tables)]
+        return [PipelineStage(stages, self._pipeline_buffers, resources.tables)]
 
     def explain(self) -> ExplainSections:
         topology = self.context.topology

@@ -67,5 +67,5 @@ class ReplicatedInputQueue(InputQueue):
         # A copy, because another thread may append meanwhile.
         for request in itertools.islice(self._added.copy(), count):
             checksum = zlib.crc32(request.id.encode(), checksum)
-            checksum = zlib.crc32(request.prompt_ids.data, checksum)
+            checksum = zlib.crc32(request.prompt_token_ids.data, checksum)
         return checksum

@@ -77,7 +77,7 @@ class EngineCore:
         if step:
             with self.profiler_range("stepgraph: launch"):
                 self._launch(step)
-        elif not self.runner.run_without_step(is_busy=bool(self._in_flight)):
+        elif not self.runner.run_dummy_batch_for_peers(is_busy=bool(self._in_flight)):
             return False
 
         may_run_ahead = step and len(self._in_flight) < self.max_steps_in_flight
@@ -108,7 +108,7 @@ class EngineCore:
         self.require_ready()
         # So many new objects would set off collections of the whole heap, at 0.2 s each.
         with gc_disabled():
-            self.runner.warm_up(split=any(x.may_need_host for x in self.features))
+            self.runner.warm_up(separate_sampler=any(x.may_need_host for x in self.features))
             for feature in self.features:
                 feature.warm_up()
 
@@ -122,7 +122,7 @@ class EngineCore:
             feature.on_cache_reset()
 
     def recover(self) -> None:
-        """An exception can come between any two lines, so start again from the known tokens."""
+        """After an exception: drop the steps in flight and the KV cache, and requeue everything."""
         self._in_flight.clear()
         self._failures.take()
         self.runner.abandon_step()
@@ -144,7 +144,7 @@ class EngineCore:
         if host_features and self._is_pipeline:
             # The last stage cannot process outputs while it waits for this step's activations.
             self.drain()
-        graphs = self.runner.prepare(step, split=bool(host_features))
+        graphs = self.runner.prepare(step, separate_sampler=bool(host_features))
 
         for feature in features:
             if feature.needs_tokens_before_forward(step):
@@ -178,9 +178,9 @@ class EngineCore:
         with self.profiler_range("stepgraph: record tokens"):
             output = StepOutput(oldest.sampled.reshape(-1, step.decode_query_len), [])
             if self.scheduler.draft_policy:
-                num_kept = (output.tokens > REJECTED).sum(1)
+                num_sampled = (output.tokens > REJECTED).sum(1)
                 num_drafts = (output.tokens > UNDRAFTED).sum(1) - 1
-                self.scheduler.rollback_rejected_drafts(step, num_kept, num_drafts)
+                self.scheduler.rollback_rejected_drafts(step, num_sampled, num_drafts)
 
             for request_id, cause in self._failures.on_any_rank(oldest.failed).items():
                 self.output_processor.fail_request(request_id, cause)

@@ -10,7 +10,7 @@ from stepgraph.runtime.engine.input_queue import InputQueue
 from stepgraph.runtime.engine.leader import LeaderElection
 from stepgraph.runtime.request import Request
 
-DeviceScope = Callable[[], contextlib.AbstractContextManager[None]]
+ContextFactory = Callable[[], contextlib.AbstractContextManager[None]]
 
 
 class Driver:
@@ -19,7 +19,7 @@ class Driver:
     There is no engine thread. Steps run in a thread that waits for an output.
     """
 
-    def __init__(self, core: EngineCore, inputs: InputQueue, device_scope: DeviceScope) -> None:
+    def __init__(self, core: EngineCore, inputs: InputQueue, device_scope: ContextFactory) -> None:
         """`device_scope` selects the engine's device, stream and grad mode."""
         self.core = core
         self.lock = ClosableLock()
@@ -68,7 +68,7 @@ class Driver:
     def serve_other_replicas(self) -> None:
         """Run padding for the replicas that share our experts, until all of them call this."""
         with self.exclusive():
-            while self.core.runner.run_without_step(is_busy=False):
+            while self.core.runner.run_dummy_batch_for_peers(is_busy=False):
                 pass
 
     @contextlib.contextmanager

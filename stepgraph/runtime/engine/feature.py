@@ -23,9 +23,10 @@ OutputHandler = Callable[[StepOutput], None]
 
 
 class Feature:
-    """Optional hooks, in the order in which a request meets them. None calls back into the core.
+    """Optional hooks, in the order in which a request meets them.
 
-    `EngineCore._launch` shows where the hooks of a step run.
+    `EngineCore._launch` shows where the hooks of a step run. A hook may read the scheduler, but it
+    never waits for a step, or schedules or finishes a sequence: it asks through its return value.
     """
 
     # Called by the input processor.

@@ -129,12 +129,12 @@ class InputProcessor(abc.ABC, Generic[Params]):
         request = Request(
             id=str(next(self._ids)),
             prompt=prompt.text,
-            prompt_ids=tokens,
+            prompt_token_ids=tokens,
             priority=checks.integer("priority", raw.priority, -(2**63), 2**63 - 1),
             metrics=RequestMetrics(arrival_time),
             has_cache_salt=bool(prompt.cache_salt),
             lora=lora,
-            embeddings=prompt.embeddings,
+            prompt_embeds=prompt.embeddings,
             media=media,
         )
         self._add_sequences(request, params)

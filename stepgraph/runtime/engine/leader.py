@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 _CHECK_SECONDS = 0.1
-"""How often a follower checks that Ctrl-C has not taken the leader away unannounced."""
+"""How often a follower checks whether Ctrl-C ended the leader before it woke a successor."""
 
 
 class LeaderElection:

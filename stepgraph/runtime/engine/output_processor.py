@@ -9,7 +9,7 @@ import numpy as np
 from stepgraph.metrics import EngineStats, Metric
 from stepgraph.runtime.request import Request, Sequence, TextDelta
 from stepgraph.runtime.scheduler.scheduler import Scheduler
-from stepgraph.runtime.scheduler.step import ScheduledSequence
+from stepgraph.runtime.scheduler.step import AdmittedSequence
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import SamplingParams
 
@@ -19,7 +19,7 @@ _NO_TOKEN = "the logits held NaN or infinity, or the constraints left no token"
 
 
 class OutputProcessor:
-    """Owns the unfinished sequences, and decides when each ends.
+    """Owns the unfinished sequences: it hands them to the scheduler, and decides when each ends.
 
     A step's tokens are recorded for all rows at once with NumPy. Python looks at a row only if it
     may have ended or is streamed.
@@ -32,7 +32,7 @@ class OutputProcessor:
         eos_ids: frozenset[int],
         seed: int | list[int],
     ) -> None:
-        """`seed` gives requests without a seed theirs."""
+        """Requests that set no seed get one from a generator that `seed` starts."""
         self.unfinished: dict[Sequence, None] = {}  # an ordered set
         self.totals = EngineStats()
         self._scheduler = scheduler
@@ -49,8 +49,11 @@ class OutputProcessor:
         self._stop_endings: set[str] = set()
 
     def add_request(self, request: Request) -> None:
-        """Safe to repeat after an interrupt."""
-        params = request.sampling
+        """Give each sequence its seed and arrival order, and queue it in the scheduler.
+
+        It is safe to repeat after an interrupt.
+        """
+        params = request.sampling_params
         if params:
             self._mark_stop_tokens(params)
         for sequence in request.sequences:
@@ -62,7 +65,7 @@ class OutputProcessor:
             self.unfinished[sequence] = None
             self._scheduler.add(sequence)
 
-    def admit(self, scheduled: ScheduledSequence) -> None:
+    def admit(self, scheduled: AdmittedSequence) -> None:
         sequence = scheduled.sequence
         request = sequence.request
         self._check_from_length[sequence.slot] = 0
@@ -92,9 +95,9 @@ class OutputProcessor:
         if sequence not in self.unfinished:
             return
         self._scheduler.release(sequence)
-        if sequence.text and reason != "abort":
+        if sequence.detokenizer and reason != "abort":
             ended_by_token = reason == "stop" and not isinstance(stop, str)
-            stop_string = sequence.text.close(sequence.tokens, drop_last=ended_by_token)
+            stop_string = sequence.detokenizer.close(sequence.tokens, drop_last=ended_by_token)
             if stop_string is not None and reason != "error":
                 reason = "stop"
                 stop = stop_string
@@ -146,7 +149,7 @@ class OutputProcessor:
         tokens = self._scheduler.get_token_ids(sequence)
         last = int(tokens[-1])
         is_streamed = request.text_deltas is not None
-        text = sequence.text if is_streamed or params.stop else None
+        text = sequence.detokenizer if is_streamed or params.stop else None
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
 
@@ -169,8 +172,8 @@ class OutputProcessor:
         constraint = sequence.request.constraint
         tokens = self._scheduler.get_token_ids(sequence)
         if constraint and constraint.is_exhausted(sequence.index, tokens):
-            if sequence.text:
-                sequence.text.close(tokens, drop_last=False)
+            if sequence.detokenizer:
+                sequence.detokenizer.close(tokens, drop_last=False)
             self.finish(sequence, "stop")
         else:
             self._fail(sequence, _NO_TOKEN)
@@ -207,9 +210,9 @@ def _may_end_at_stop_id(sequence: Sequence, tokens: np.ndarray) -> bool:
 
 def _stream_new_text(sequence: Sequence) -> None:
     deltas = sequence.request.text_deltas
-    assert sequence.text and deltas is not None, "the request is streamed"
+    assert sequence.detokenizer and deltas is not None, "the request is streamed"
     start = sequence.num_streamed_chars
-    end = sequence.text.stable_length()
+    end = sequence.detokenizer.stable_length()
     if end > start:
-        deltas.append(TextDelta(start, sequence.text.text[start:end]))
+        deltas.append(TextDelta(start, sequence.detokenizer.text[start:end]))
         sequence.num_streamed_chars = end

@@ -62,7 +62,7 @@ class Executor(abc.ABC, Generic[Handle]):
 
     @abc.abstractmethod
     def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        """Call a method of `Controls` on every rank. Returns each one's result."""
+        """Call `explain` or a method of `Controls` on every rank. Returns each one's result."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

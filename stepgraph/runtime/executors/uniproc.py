@@ -25,7 +25,7 @@ class UniprocExecutor(Executor[Request]):
     """Owns an engine and its memory. The calling threads run its steps."""
 
     def __init__(self, config: EngineConfig, is_worker: bool = False) -> None:
-        """A worker's parent tells all ranks when each request arrives."""
+        """With `is_worker`, the parent process orders arrivals, and no rank broadcasts them."""
         # Closing drops this reference to free the memory, so nothing else may keep the engine.
         self._engine: Engine | None = build(config, is_worker)
         limits = self.engine.plan.limits
@@ -68,7 +68,7 @@ class UniprocExecutor(Executor[Request]):
         self.engine.driver.submit(sorted(requests, key=_longest_first))
 
     def next_output(self, output_queue: deque[Request]) -> tuple[Request, Any]:
-        # Also before the queue's last entry, so that `on_idle` has run when a call returns.
+        # Enter the driver even for a last waiting output, so that `on_idle` runs before we return.
         if len(output_queue) < 2:
             self.engine.driver.run_until(lambda: output_queue)
         request = output_queue.popleft()
@@ -143,11 +143,11 @@ def _require_streamable(request: Request) -> None:
         raise ValueError("stream gives one completion, so n must be 1")
     if request.params.max_tokens == 0:
         raise ValueError("stream gives text, so max_tokens must be at least 1")
-    if request.sequences[0].text is None:
+    if request.sequences[0].detokenizer is None:
         raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
 
 
 def _longest_first(request: Request) -> float:
     """A call lasts until its last request ends, so those that may run longest start first."""
-    max_tokens = request.sampling.max_tokens if request.sampling else None
+    max_tokens = request.sampling_params.max_tokens if request.sampling_params else None
     return -math.inf if max_tokens is None else -max_tokens

@@ -2,7 +2,7 @@
 
 from stepgraph.models.loading.generation_config import GenerationDefaults
 from stepgraph.outputs import RequestOutput
-from stepgraph.runtime.builder import BuildContext, EngineState, TaskBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, TaskBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.engine.input_processor import InputContext
 from stepgraph.runtime.generation.head import GenerationHead
@@ -21,7 +21,7 @@ class GenerationBuilder(TaskBuilder):
 
     @classmethod
     def is_enabled(cls, context: BuildContext) -> bool:
-        return context.plan.pooling is None
+        return context.plan.task == "generate"
 
     def declare_state(
         self,
@@ -35,26 +35,26 @@ class GenerationBuilder(TaskBuilder):
             self.context, memory, tables, tokenizer, defaults
         )
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         config = self.context.config
-        self._logprobs.set_step_buffers(state.buffers)
+        self._logprobs.set_step_buffers(resources.buffers)
         prompt_logprobs = PromptLogprobs(
             self.context.plan.platform,
             self.context.wiring.variants,
-            state.buffers,
-            state.tables.state.tokens,
+            resources.buffers,
+            resources.tables.state.tokens,
             config.max_logprobs,
             normalize=config.logprobs_mode.endswith("logprobs"),
         )
         return [self._sampler, *self._sampler.stages, prompt_logprobs]
 
-    def make_head(self, state: EngineState) -> GenerationHead:
+    def make_head(self, resources: DeviceResources) -> GenerationHead:
         return GenerationHead(
             self.context.wiring.variants,
             self._sampler,
             self.context.plan.platform,
-            state.tables.state,
-            state.buffers,
+            resources.tables.state,
+            resources.buffers,
         )
 
     def make_input_processor(self, context: InputContext) -> GenerationInputProcessor:

@@ -44,14 +44,16 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
 
     def _check_length(self, length: int, params: SamplingParams) -> None:
         max_model_len = self._limits.max_model_len
-        is_scoring = params.max_tokens == 0
-        num_computed = length - 1 if is_scoring else length  # the last is scored, and never read
-        if is_scoring and num_computed > max_model_len:
+        is_prompt_only = params.max_tokens == 0
+        num_computed = (
+            length - 1 if is_prompt_only else length
+        )  # the last is scored, and never read
+        if is_prompt_only and num_computed > max_model_len:
             raise ValueError(
                 f"the prompt has {length} tokens, and max_model_len={max_model_len} scores at "
                 f"most {max_model_len + 1}; shorten it or raise max_model_len"
             )
-        if not is_scoring and length >= max_model_len:
+        if not is_prompt_only and length >= max_model_len:
             raise ValueError(
                 f"the prompt has {length} tokens, which leaves no room for output in "
                 f"max_model_len={max_model_len}; shorten it or raise max_model_len"
@@ -59,10 +61,10 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
         self._require_room_in_cache(length, num_computed)
 
     def _add_sequences(self, request: Request, params: SamplingParams) -> None:
-        request.sampling = params
-        prompt = request.prompt_ids
+        request.sampling_params = params
+        prompt = request.prompt_token_ids
         if params.max_tokens == 0:  # its completions are all empty, so one sequence serves
-            request.sequences.append(Sequence(request, 0, prompt, len(prompt), is_scoring=True))
+            request.sequences.append(Sequence(request, 0, prompt, len(prompt), is_prompt_only=True))
             return
 
         # A sequence's last token is never computed, and so takes no room in the cache.
@@ -73,5 +75,5 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
             sequence = Sequence(request, index, prompt, max_length)
             sequence.seed = ((params.seed or 0) + index) % 2**64
             if self._tokenizer and params.detokenize:
-                sequence.text = Detokenizer(self._tokenizer, params, len(prompt))
+                sequence.detokenizer = Detokenizer(self._tokenizer, params, len(prompt))
             request.sequences.append(sequence)

@@ -27,7 +27,7 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
     return RequestOutput(
         request_id=request.id,
         prompt=request.prompt,
-        prompt_token_ids=request.prompt_ids.tolist(),
+        prompt_token_ids=request.prompt_token_ids.tolist(),
         prompt_logprobs=prompt_logprobs,
         outputs=completions,
         finished=request.finished,
@@ -40,7 +40,7 @@ def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutp
 def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOutput:
     output = CompletionOutput(
         index=sequence.index,
-        text=sequence.text.text if sequence.text else "",
+        text=sequence.detokenizer.text if sequence.detokenizer else "",
         token_ids=sequence.tokens[sequence.prompt_length :].tolist(),
         finish_reason=sequence.finish_reason,
         stop_reason=sequence.stop_reason,

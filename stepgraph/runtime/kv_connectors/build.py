@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stepgraph.config.kv_transfer import HOST_CONNECTOR, KVTransferConfig
-from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.kv_connectors.connector import Connector
@@ -23,18 +23,22 @@ class KVConnectorBuilder(FeatureBuilder):
         super().__init__(context)
         context.wiring.single_group_reason = "a KV connector stores whole blocks"
 
-    def before_compile(self, state: EngineState) -> None:
+    def before_compile(self, resources: DeviceResources) -> None:
         context = self.context
         asked = context.config.kv_transfer_config
         assert asked
-        connector = _make_connector(asked, state.cache)
+        connector = _make_connector(asked, resources.cache)
         key = ConnectorKey(
-            context.config, context.plan, state.weights, context.wiring.draft, state.buffers
+            context.config,
+            context.plan,
+            resources.weight_updater,
+            context.wiring.draft,
+            resources.buffers,
         )
-        self._transfer = KVTransfer(connector, state.cache, key.digest, asked.kv_role)
-        context.wiring.block_store = self._transfer
+        self._transfer = KVTransfer(connector, resources.cache, key.digest, asked.kv_role)
+        context.wiring.kv_connector = self._transfer
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         return [self._transfer]
 
 

@@ -22,7 +22,7 @@ _Transfers = list[tuple[bytes, int]]
 class KVTransfer(Feature):
     """Owns the loads and saves that the scheduler has asked for, and runs them around each step.
 
-    It is the scheduler's `BlockStore`. It must be the last feature, so that a drafter has filled
+    It is a `KVConnectorScheduler`. It must be the last feature, so that a drafter has filled
     its layers of a block before the block is saved.
     """
 

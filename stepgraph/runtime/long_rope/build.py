@@ -3,7 +3,7 @@
 import functools
 
 from stepgraph.models.layers.long_rope import find_long_rope
-from stepgraph.runtime.builder import EngineState, FeatureBuilder
+from stepgraph.runtime.builder import DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.long_rope.factors import LongRopeFlags, LongRopeScheduler
 
@@ -11,7 +11,7 @@ from stepgraph.runtime.long_rope.factors import LongRopeFlags, LongRopeScheduler
 class LongRopeBuilder(FeatureBuilder):
     """It is always enabled: a model on transformers' code shows its RoPE only once it is loaded."""
 
-    def before_compile(self, state: EngineState) -> None:
+    def before_compile(self, resources: DeviceResources) -> None:
         self._features: list[Feature] = []
         switch = find_long_rope(self.context.model)
         if switch is None:
@@ -23,5 +23,5 @@ class LongRopeBuilder(FeatureBuilder):
             LongRopeScheduler, switch.short_context
         )
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         return self._features

@@ -36,7 +36,7 @@ class LongRopeScheduler(Scheduler):
     def schedule(self) -> Step | None:
         for slot in (self.lengths >= self._switch_lengths).nonzero()[0].tolist():
             sequence = self.running.get(slot)
-            if sequence and not sequence.is_scoring:
+            if sequence and not sequence.is_prompt_only:
                 self.release(sequence)
                 self.add(sequence)
         step = super().schedule()

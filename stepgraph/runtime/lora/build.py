@@ -1,6 +1,6 @@
 """Wiring LoRA: a variant of the model with adapter slots, for the steps that need one."""
 
-from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.files import AdapterReader
 from stepgraph.runtime.lora.layers import LoRABuffers, make_lora_variant
@@ -12,6 +12,8 @@ _DEFAULT_MAX_RANK = 16
 
 
 class LoRABuilder(FeatureBuilder):
+    """Compiles the LoRA variant, and makes the manager of its adapter slots."""
+
     @classmethod
     def is_enabled(cls, context: BuildContext) -> bool:
         return context.config.enable_lora
@@ -21,28 +23,28 @@ class LoRABuilder(FeatureBuilder):
         if context.config.batch_invariant:  # two programs would round differently
             context.wiring.needs_base_variant = False
 
-    def compile(self, state: EngineState) -> None:
+    def compile(self, resources: DeviceResources) -> None:
         config = self.context.config
         plan = self.context.plan
         model = self.context.model
-        token_slots = state.buffers.token_slots
+        token_slots = resources.buffers.token_slots
         buffers = LoRABuffers(
             max_loras=config.max_loras or _DEFAULT_MAX_LORAS,
             max_rank=config.max_lora_rank or _DEFAULT_MAX_RANK,
             adapter_slots=token_slots.new_full((plan.limits.max_num_seqs,), -1),
             token_slots=token_slots,
-            sample_slots=state.buffers.sample_slots,
+            sample_slots=resources.buffers.sample_slots,
             platform=plan.platform_name,
         )
         lora_model, targets = make_lora_variant(model, buffers)
         self._manager = LoRAManager(buffers, targets, AdapterReader(model, targets))
-        compiled = state.compiler.compile(lora_model, plan.model_config, "adapters")
+        compiled = resources.compiler.compile(lora_model, plan.model_config, "adapters")
 
         wiring = self.context.wiring
         wiring.variants.append(ModelVariant(lora_model, compiled, self._manager.needed_by))
         tensors = self._manager.tensors()
         wiring.offloaded_tensors += tensors
-        state.budget.charge("adapters' slots", sum(tensor.nbytes for tensor in tensors))
+        resources.budget.charge("adapters' slots", sum(tensor.nbytes for tensor in tensors))
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         return [self._manager]

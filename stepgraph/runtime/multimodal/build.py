@@ -13,7 +13,7 @@ from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.families.whisper.spectrogram import check_feature_extractor
 from stepgraph.models.layers.input_embeddings import InputEmbeddings
 from stepgraph.models.loading.generation_config import read_generation_config
-from stepgraph.runtime.builder import BuildContext, EngineState, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.multimodal.audio import MAX_CLIPS_PER_BATCH, Audio
 from stepgraph.runtime.multimodal.image_reader import ImageReader
@@ -37,17 +37,17 @@ class AudioBuilder(FeatureBuilder):
         assert isinstance(context.model, Whisper)
         self._model = context.model
 
-    def compile(self, state: EngineState) -> None:
+    def compile(self, resources: DeviceResources) -> None:
         encoder = self._model.encoder
-        self._encoder = state.compiler.compile(
+        self._encoder = resources.compiler.compile(
             encoder,
             self.context.plan.model_config,
             dump_folder="encoder",
-            hidden=state.buffers.hidden[:1],
+            hidden=resources.buffers.hidden[:1],
             max_tokens=MAX_CLIPS_PER_BATCH * encoder.num_frames,
         )
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         context = self.context
         model_config = context.plan.model_config
         num_samples = self._model.encoder.num_samples
@@ -56,8 +56,8 @@ class AudioBuilder(FeatureBuilder):
             context.checkpoint, model_config, context.config.generation_config
         )
         start = start_token(generation, model_config)
-        audio = Audio(self._model, self._encoder.forward, state.buffers, start)
-        _profile_encoder(audio.dummy_run, state.budget)
+        audio = Audio(self._model, self._encoder.forward, resources.buffers, start)
+        _profile_encoder(audio.dummy_run, resources.budget)
         context.wiring.modality = audio
         return [audio]
 
@@ -67,13 +67,13 @@ class ImageBuilder(FeatureBuilder):
     def is_enabled(cls, context: BuildContext) -> bool:
         return isinstance(context.model, VisionLanguageModel)
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         config = self.context.config
         model = self.context.model
         assert isinstance(model, VisionLanguageModel)
         cache_bytes = config.image_cache_bytes
         if cache_bytes is None:
-            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, state.budget.remaining // 8)
+            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, resources.budget.remaining // 8)
         options = config.mm_processor_kwargs or {}
         images = Images(
             model,
@@ -83,8 +83,8 @@ class ImageBuilder(FeatureBuilder):
             block_size=config.block_size,
             cache_bytes=cache_bytes,
         )
-        state.budget.usage["image features"] = cache_bytes
-        _profile_encoder(images.dummy_run, state.budget)
+        resources.budget.usage["image features"] = cache_bytes
+        _profile_encoder(images.dummy_run, resources.budget)
         self.context.wiring.modality = images
         return [images]
 
@@ -96,13 +96,13 @@ class InputEmbeddingsBuilder(FeatureBuilder):
     def is_enabled(cls, context: BuildContext) -> bool:
         return context.config.enable_prompt_embeds or ImageBuilder.is_enabled(context)
 
-    def before_compile(self, state: EngineState) -> None:
+    def before_compile(self, resources: DeviceResources) -> None:
         limits = self.context.plan.limits
         self._embeddings = InputEmbeddings(
             self.context.model, limits.vocab_size, limits.max_num_batched_tokens
         )
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         return [
             PromptEmbeddings(self._embeddings, self.context.config.block_size),
             InputEmbeddingWriter(self._embeddings),

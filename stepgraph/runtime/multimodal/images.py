@@ -89,7 +89,7 @@ class Images(Modality):
 
     def check(self, request: Request) -> None:
         """Register each image's input embeddings, and add the image to the block hashes."""
-        contents = request.block_contents
+        contents = request.block_extra_keys
         for item, positions in request.media:
             # Separator tokens between tiles split an image's tokens into contiguous runs.
             breaks = (np.flatnonzero(np.diff(positions) > 1) + 1).tolist()

@@ -1,4 +1,4 @@
-"""Choosing the attention back end, and refusing what it does not support."""
+"""Choosing the attention backend, and refusing what it does not support."""
 
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.keys import GraphPolicy

@@ -4,6 +4,7 @@ A choice that the user forced and that cannot work is an error.
 """
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -28,7 +29,7 @@ from stepgraph.runtime.planning.device import (
     choose_platform,
     choose_quantization,
 )
-from stepgraph.runtime.planning.sizes import choose_limits
+from stepgraph.runtime.planning.sizes import choose_limits, choose_steps_in_flight
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,16 @@ class Plan:
     cache_dtype: torch.dtype
     attention_backend: AttentionBackend
     limits: Limits
+    steps_in_flight: int
     compile: CompileSettings
     graphs: GraphPolicy
     graph_breaks: tuple[str, ...]
     """The operations that piecewise CUDA graphs leave out."""
     choices: Choices
+
+    @property
+    def task(self) -> Literal["generate", "pooling"]:
+        return "pooling" if self.pooling else "generate"
 
 
 def make_plan(
@@ -106,6 +112,7 @@ def make_plan(
         cache_dtype=cache_dtype,
         attention_backend=attention,
         limits=limits,
+        steps_in_flight=choose_steps_in_flight(limits, platform.capturable),
         compile=compilation,
         graphs=graphs,
         graph_breaks=splitting_ops,

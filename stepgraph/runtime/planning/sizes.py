@@ -5,7 +5,7 @@ import torch
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.pooling_config import PoolingConfig
-from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.limits import STEPS_IN_FLIGHT, Limits
 from stepgraph.runtime.planning.choices import Choices
 
 _LARGE_GPU_BYTES = 64 * 2**30
@@ -55,6 +55,13 @@ def choose_limits(
         num_pipeline_stages=config.pipeline_parallel_size,
         generates=pooling is None,
     )
+
+
+def choose_steps_in_flight(limits: Limits, is_asynchronous: bool) -> int:
+    """Running ahead computes tokens past a stop, so it pays only if the host does not wait."""
+    if limits.num_pipeline_stages > 1:
+        return limits.num_pipeline_stages
+    return STEPS_IN_FLIGHT if is_asynchronous else 1
 
 
 def _choose_max_model_len(

@@ -57,8 +57,10 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         return replace(given, dimensions=dimensions, normalize=pooling.normalize)
 
     def _add_sequences(self, request: Request, params: PoolingParams) -> None:
-        request.pooling = params
-        sequence = Sequence(request, 0, request.prompt_ids, max_length=len(request.prompt_ids))
+        request.pooling_params = params
+        sequence = Sequence(
+            request, 0, request.prompt_token_ids, max_length=len(request.prompt_token_ids)
+        )
         if self._pooling.modes != ("lasttoken",):
             # The other modes need hidden states of earlier tokens, which a prefix cache hit skips.
             sequence.max_cached_tokens = 0

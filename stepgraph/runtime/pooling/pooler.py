@@ -54,9 +54,9 @@ class Pooler(Feature):
         def finish_requests(output: StepOutput) -> None:
             for sequence, vector in zip(finished, vectors[step.is_sampling], strict=True):
                 request = sequence.request
-                assert request.pooling is not None
+                assert request.pooling_params is not None
                 # `normalize` is None only where the checkpoint normalizes and then truncates.
-                if request.pooling.normalize is None:
+                if request.pooling_params.normalize is None:
                     vector = vector / max(np.linalg.norm(vector), 1e-12)
                 request.pooled = vector
                 output.finished.append((sequence, "stop"))

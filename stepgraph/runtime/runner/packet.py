@@ -83,7 +83,7 @@ class Packet:
         self._writes_start = -(-(1 + limits.max_num_seqs) // 2) * 2
         self._max_writes = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
         buffer = memory.data.new_zeros((self._writes_start + 1 + self._max_writes, 2))
-        self._ring = PinnedRing(buffer, limits.steps_in_flight)
+        self._ring = PinnedRing(buffer, limits.max_steps_in_flight)
         self.schedule = buffer[: self._writes_start]
         self._writes = buffer[self._writes_start :]
 

@@ -24,7 +24,7 @@ class Head(Protocol):
     """A task's work on the device after the forward. It must end by committing the step."""
 
     levels: list[int]
-    """The amounts of work that a step may need of it, in rising order. Each has its own graphs."""
+    """Sampler levels (see sampling/stage.py), rising. Each has its own graphs. Pooling has one."""
     profiled_level: int | None
     """The level to run when memory is profiled. None if the head needs little."""
 
@@ -44,7 +44,7 @@ class BatchDescriptor(NamedTuple):
     has_prefill: int = 0
     decode_query_len: int = 1
     sampler_level: int = 0
-    is_split: int = 0  # the sampler must be a graph of its own
+    separate_sampler: int = 0  # the sampler must be a graph of its own
     variant: int = 0
 
 
@@ -82,12 +82,12 @@ class ModelRunner:
         self._platform = platform
         self._packet = packet
         self._max_over_replicas = max_over_replicas
-        self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.steps_in_flight)
+        self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
-    def prepare(self, step: Step, split: bool) -> StepGraphs:
+    def prepare(self, step: Step, separate_sampler: bool) -> StepGraphs:
         """Find or capture the step's graphs, and send its packet.
 
-        With `split`, the sampler is a call of its own, so that the host can work before it.
+        With `separate_sampler`, the host can work between the forward and the sampler.
         """
         batch = BatchDescriptor(
             is_busy=True,
@@ -96,7 +96,7 @@ class ModelRunner:
             has_prefill=step.num_decodes < len(step.slots),
             decode_query_len=step.decode_query_len,
             sampler_level=self.head.level(step.slots),
-            is_split=split,
+            separate_sampler=separate_sampler,
             variant=variant_for(self.variants, step),
         )
         graphs = self._graphs_for(self._agree_on(batch))  # a capture overwrites the packet
@@ -107,7 +107,7 @@ class ModelRunner:
         """Queue the copy of the step's tokens, and return the array that it will fill."""
         return self._sampled_on_host.fetch(len(step.slots) * step.decode_query_len)
 
-    def run_without_step(self, is_busy: bool) -> bool:
+    def run_dummy_batch_for_peers(self, is_busy: bool) -> bool:
         """Run padding if another replica needs our experts. Returns whether any one is busy."""
         batch = self._agree_on(BatchDescriptor(is_busy))
         if batch.num_tokens:
@@ -145,13 +145,13 @@ class ModelRunner:
         self._pad_everything()
         self._run(key)
 
-    def warm_up(self, split: bool) -> None:
+    def warm_up(self, separate_sampler: bool) -> None:
         """Capture every graph, and compile the kernels of the steps that have none."""
         policy = self.graphs.policy
         levels = self.head.levels
         self._pad_everything()
         self.graphs.capture_missing(
-            self._in_each_variant(policy.all_keys(levels, split)), self._run
+            self._in_each_variant(policy.all_keys(levels, separate_sampler)), self._run
         )
         for key in self._in_each_variant(policy.ungraphed_warmup_keys(levels)):
             self._run(key)
@@ -173,7 +173,7 @@ class ModelRunner:
             not batch.has_prefill,
             batch.decode_query_len,
             level=batch.sampler_level,
-            split=bool(batch.is_split),
+            separate_sampler=bool(batch.separate_sampler),
         )
         if batch.variant:
             keys = tuple(key._replace(variant=batch.variant) for key in keys)

@@ -11,7 +11,7 @@ from stepgraph.kernels.sampling.logit_ops_reference import BanTables
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _RULE_TABLE_WIDTH = 32768
@@ -19,7 +19,7 @@ _MAX_BAD_WORD_TOKENS = 15000
 """Over all tokenizations of a request's bad words. With the stop ids they fit the rule table."""
 
 
-class Bans(Stage):
+class Bans(SamplerStage):
     """Owns each slot's ban rules, laid out as `BanTables` describes.
 
     A rule is a token sequence whose last token is banned if the output ends with those before it.

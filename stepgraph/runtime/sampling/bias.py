@@ -8,11 +8,11 @@ from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.sampling_params import MAX_LOGIT_BIASES
 
 
-class AllowedTokens(Stage):
+class AllowedTokens(SamplerStage):
     """Owns a token bitmask for each slot, made from `allowed_token_ids`."""
 
     def __init__(self, platform: Platform, memory: SlotMemory, vocab_size: int) -> None:
@@ -38,7 +38,7 @@ class AllowedTokens(Stage):
         self._platform.mask_tokens(logits, draws, self._bitmasks.data, self._mask_index.data)
 
 
-class LogitBias(Stage):
+class LogitBias(SamplerStage):
     """Owns each slot's `logit_bias`, as a list of token ids and a list of biases."""
 
     def __init__(self, platform: Platform, memory: SlotMemory, vocab_size: int) -> None:

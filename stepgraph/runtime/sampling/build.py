@@ -12,7 +12,7 @@ from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 from stepgraph.runtime.sampling.logprobs import SampledLogprobs
 from stepgraph.runtime.sampling.penalties import Penalties
 from stepgraph.runtime.sampling.sampler import Sampler
-from stepgraph.runtime.sampling.stage import BUILT_IN, PLAIN, Stage
+from stepgraph.runtime.sampling.stage import BUILT_IN, PLAIN, SamplerStage
 from stepgraph.runtime.sampling.state import SamplingState
 from stepgraph.runtime.sampling.structured import StructuredOutput
 from stepgraph.runtime.sampling.suppression import SuppressTokens
@@ -42,7 +42,7 @@ def build_sampler(
     context.wiring.sampling_state = state
     context.wiring.scratch_tensors += [state.processed_logits, penalties.counts]
 
-    raw_stages: list[Stage] = []
+    raw_stages: list[SamplerStage] = []
     if tokenizer:
         grammars = GrammarCompiler(Vocabulary(tokenizer, vocab_size, defaults.eos_ids))
         raw_stages.append(
@@ -51,7 +51,7 @@ def build_sampler(
             )
         )
 
-    stages: list[Stage] = []
+    stages: list[SamplerStage] = []
     if defaults.suppression:
         stages.append(SuppressTokens(platform, memory, defaults.suppression, vocab_size, device))
     stages.append(AllowedTokens(platform, memory, vocab_size))

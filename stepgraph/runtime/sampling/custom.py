@@ -15,11 +15,11 @@ from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.stage import CUSTOM, Stage
+from stepgraph.runtime.sampling.stage import CUSTOM, SamplerStage
 from stepgraph.runtime.scheduler.step import Step
 
 
-class CustomStage(Stage):
+class CustomStage(SamplerStage):
     """Owns one processor and the slots that use it. Its exceptions end only their requests."""
 
     level = CUSTOM

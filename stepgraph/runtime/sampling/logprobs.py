@@ -21,7 +21,7 @@ from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import download
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.runtime.sampling.state import SamplingState
 from stepgraph.runtime.scheduler.step import Step
 from stepgraph.sampling_params import MAX_LOGPROB_TOKEN_IDS
@@ -41,7 +41,7 @@ def num_alternatives(name: str, requested: int, max_logprobs: int, vocab_size: i
     return min(count, vocab_size)
 
 
-class SampledLogprobs(Stage):
+class SampledLogprobs(SamplerStage):
     """Owns each slot's logprob settings, and the device buffer that a step writes entries to."""
 
     def __init__(

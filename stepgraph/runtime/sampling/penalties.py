@@ -11,12 +11,12 @@ from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import empty_vocab_matrix
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 
 _NO_PENALTIES = (1, 0, 0)
 
 
-class Penalties(Stage):
+class Penalties(SamplerStage):
     """Owns each slot's penalties and token counts, laid out as `PenaltyTables` describes."""
 
     def __init__(
@@ -44,7 +44,7 @@ class Penalties(Stage):
             return
         # The kernel rebuilds the slot's counts when it samples this position.
         self._first_sample_position.set(sequence.slot, len(sequence.tokens))
-        prompt_has_ids = sequence.request.embeddings is None
+        prompt_has_ids = sequence.request.prompt_embeds is None
         self._penalties.set_row(sequence.slot, [*_penalties_of(sequence.request), prompt_has_ids])
 
     def apply(self, logits: Tensor, draws: SampleRows) -> None:

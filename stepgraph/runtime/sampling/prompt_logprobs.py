@@ -88,14 +88,14 @@ class PromptLogprobs(Feature):
         vocab_size = self._buffers.logits.shape[1]
         count = num_alternatives("prompt_logprobs", requested, self._max_logprobs, vocab_size)
         num_entries = 1 + count
-        num_positions = len(request.prompt_ids) - 1
+        num_positions = len(request.prompt_token_ids) - 1
         if num_positions * num_entries * _ENTRY_BYTES > _MAX_REQUEST_BYTES:
             raise ValueError(f"prompt_logprobs={requested} would take over 16 GiB for this prompt")
         request.prompt_logprobs = np.empty((num_positions, num_entries, 3), np.int32)
         request.sequences[0].max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
-        if sequence.is_scoring or sequence.max_cached_tokens < sequence.prompt_length - 1:
+        if sequence.is_prompt_only or sequence.max_cached_tokens < sequence.prompt_length - 1:
             self._sequences[sequence.slot] = sequence
 
     def release(self, slot: int) -> None:
@@ -122,7 +122,7 @@ class PromptLogprobs(Feature):
                     num_tokens=end - begin,
                 )
                 chunks_by_num_entries.setdefault(num_entries, []).append(chunk)
-            if sequence.is_scoring and start + num_tokens == sequence.prefill_length:
+            if sequence.is_prompt_only and start + num_tokens == sequence.prefill_length:
                 finished.append(sequence)
         lm_head = self._variants[variant_for(self._variants, step)].compute_logits
         pending = [

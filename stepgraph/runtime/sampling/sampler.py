@@ -9,7 +9,7 @@ from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Sequence
-from stepgraph.runtime.sampling.stage import PLAIN, Stage
+from stepgraph.runtime.sampling.stage import PLAIN, SamplerStage
 from stepgraph.runtime.sampling.state import SamplingState
 
 
@@ -23,9 +23,9 @@ class Sampler(Feature):
         self,
         platform: Platform,
         settings: SamplingState,
-        raw_stages: abc.Sequence[Stage],
-        float32_stages: abc.Sequence[Stage],
-        output_stages: abc.Sequence[Stage],
+        raw_stages: abc.Sequence[SamplerStage],
+        float32_stages: abc.Sequence[SamplerStage],
+        output_stages: abc.Sequence[SamplerStage],
         min_level: int,
     ) -> None:
         """The three lists run in this order.
@@ -78,7 +78,7 @@ class Sampler(Feature):
 
 
 def _apply_stages(
-    stages: abc.Sequence[Stage], logits: Tensor, draws: SampleRows, level: int
+    stages: abc.Sequence[SamplerStage], logits: Tensor, draws: SampleRows, level: int
 ) -> None:
     for stage in stages:
         if stage.level <= level:

@@ -14,7 +14,7 @@ BUILT_IN = 1  # also penalties, masks, bias, top-k, top-p and logprobs
 CUSTOM = 2  # also the user's logits processors
 
 
-class Stage(Feature, abc.ABC):
+class SamplerStage(Feature, abc.ABC):
     """One stage of the sampler. It owns its settings, in tables indexed by slot.
 
     Slots are reused, so `admit` must write them even for a sequence that does not use the stage.

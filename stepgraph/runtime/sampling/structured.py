@@ -22,7 +22,7 @@ from stepgraph.runtime.runner.transfer import PinnedRing
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
 from stepgraph.runtime.sampling.grammars.compiler import Grammar, GrammarCompiler
 from stepgraph.runtime.sampling.grammars.constraint import Constraint
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
@@ -41,7 +41,7 @@ class _GrammarState:
     is_thinking: bool
 
 
-class StructuredOutput(Stage):
+class StructuredOutput(SamplerStage):
     """Owns the grammar state of each constrained sequence, and the bitmasks on the device.
 
     A sequence takes the lowest free mask index, and a step uploads the bitmasks only up to the
@@ -68,7 +68,7 @@ class StructuredOutput(Stage):
         self._vocabulary = grammars.vocabulary
         self._markers = markers
         self._on_complete = on_complete
-        self._steps_in_flight = limits.steps_in_flight
+        self._steps_in_flight = limits.max_steps_in_flight
         self._drafts = DraftTokens(tables)
         shape = (limits.max_num_seqs * limits.verify_query_len, self._vocabulary.mask_words)
         self._bitmasks = torch.empty(shape, dtype=torch.int32, device=device)
@@ -88,8 +88,10 @@ class StructuredOutput(Stage):
         request.feature_state[self] = constraint
         request.constraint = constraint
         for sequence in request.sequences:
-            if request.params.stop and sequence.text:
-                sequence.text.may_stop = functools.partial(constraint.is_complete, sequence.index)
+            if request.params.stop and sequence.detokenizer:
+                sequence.detokenizer.may_stop = functools.partial(
+                    constraint.is_complete, sequence.index
+                )
 
     def admit(self, sequence: Sequence) -> None:
         constraint = sequence.request.feature_state.get(self)

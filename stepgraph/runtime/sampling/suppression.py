@@ -9,7 +9,7 @@ from stepgraph.kernels.platforms import Platform
 from stepgraph.models.loading.generation_config import Suppression
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.stage import PLAIN, Stage
+from stepgraph.runtime.sampling.stage import PLAIN, SamplerStage
 from stepgraph.runtime.scheduler.step import Step
 
 _NO_MASK = -1
@@ -17,7 +17,7 @@ _SUPPRESS_MASK = 0
 _BEGIN_MASK = 1
 
 
-class SuppressTokens(Stage):
+class SuppressTokens(SamplerStage):
     """Owns a few fixed token bitmasks, and the index of the one that each slot uses.
 
     The index changes only over a sequence's first output tokens. It depends on their positions and
@@ -63,7 +63,7 @@ class SuppressTokens(Stage):
     def admit(self, sequence: Sequence) -> None:
         indices = [_NO_MASK]
         if self.wanted_by(sequence.request):
-            last_token = sequence.request.prompt_ids[-1:].tolist()
+            last_token = sequence.request.prompt_token_ids[-1:].tolist()
             missing = self._init_tokens.missing_from(last_token) if self._init_tokens else ()
             indices = [self._index_allowing[ids] for ids in missing]
             indices += [_BEGIN_MASK, _SUPPRESS_MASK]

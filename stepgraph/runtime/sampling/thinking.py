@@ -13,7 +13,7 @@ from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.sampling.draft_tokens import DraftTokens
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.runtime.sampling.thinking_markers import ThinkingMarkers
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
@@ -54,7 +54,7 @@ class _ThinkingState:
         return _NEVER
 
 
-class ThinkingBudget(Stage):
+class ThinkingBudget(SamplerStage):
     """Owns each slot's thinking state, and the rows that must write the end marker.
 
     Markers are text, so the host finds them. It reads a sequence only once its budget can have
@@ -91,7 +91,7 @@ class ThinkingBudget(Stage):
                 "thinking_token_budget needs LLM(reasoning_config=...) to name the markers, "
                 "because the tokenizer has no <think> and </think> tokens"
             )
-        prompt = request.prompt_ids
+        prompt = request.prompt_token_ids
         opened = self._markers.opened_in_prompt(prompt)
         may_reopen = request.params.structured_outputs is None
         request.feature_state[self] = _ThinkingState(budget, may_reopen, len(prompt), opened)

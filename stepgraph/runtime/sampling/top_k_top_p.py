@@ -7,13 +7,13 @@ from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
-from stepgraph.runtime.sampling.stage import Stage
+from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.runtime.sampling.state import SamplingState
 
 _NO_TRUNCATION = (0.0, 0, 1.0)
 
 
-class Truncation(Stage):
+class Truncation(SamplerStage):
     """Owns each slot's (min_p, top_k, top_p), and writes `SamplingState.cutoff` from them."""
 
     def __init__(self, platform: Platform, memory: SlotMemory, settings: SamplingState) -> None:

@@ -10,11 +10,11 @@ from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.coordinator import KVCacheCoordinator, PrefixHit
 from stepgraph.runtime.request import Sequence
-from stepgraph.runtime.scheduler.block_store import BlockStore
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
-from stepgraph.runtime.scheduler.step import ScheduledSequence, Step
+from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
+from stepgraph.runtime.scheduler.step import AdmittedSequence, Step
 
-_RESTORED_TOKENS_PER_BUDGET_TOKEN = 8
+_EXTERNAL_TOKENS_PER_BUDGET_TOKEN = 8
 """Tokens from a KV connector use up the token budget at this rate, which bounds a step's loads."""
 
 
@@ -54,7 +54,7 @@ class Scheduler:
         num_blocks: int,
         slot_hooks: Iterable[SlotHooks] = (),
         draft_policy: DraftLengthPolicy | None = None,
-        store: BlockStore | None = None,
+        connector: KVConnectorScheduler | None = None,
     ) -> None:
         limits = cache_config.limits
         self.limits = limits
@@ -63,7 +63,7 @@ class Scheduler:
         self.token_ids = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
         self._cache_config = cache_config
         self._slot_hooks = list(slot_hooks)
-        self._store = store
+        self._connector = connector
         self._num_admissions = 0
         self._reset(num_blocks)
 
@@ -106,7 +106,7 @@ class Scheduler:
         num_tokens = num_decodes
         query_lens = np.ones(num_decodes, np.int32)
 
-        admitted: list[ScheduledSequence] = []
+        admitted: list[AdmittedSequence] = []
         if self._prefilling_slots or self._waiting:
             may_admit = self.num_preemptions == preemptions_before
             token_budget = self.limits.max_num_batched_tokens - num_decodes
@@ -236,7 +236,7 @@ class Scheduler:
             growing = [self.running[slot] for slot in full_slots.tolist()]
             if self._cache.frees_blocks:
                 for sequence in growing:
-                    self._commit_verified(sequence)
+                    self._free_blocks_outside_window(sequence)
             if len(growing) * num_groups <= self.pool.num_free:
                 break
             self._preempt(max(self.running.values(), key=lambda sequence: sequence.order))
@@ -260,19 +260,19 @@ class Scheduler:
             sequence = self.running[slots[row]]
             end = int(ends[row])
             if self._cache.frees_blocks:
-                self._commit_verified(sequence)
+                self._free_blocks_outside_window(sequence)
             if self._cache.grow(sequence, end):
                 self._capacity[sequence.slot] = self.limits.blocks_for(end) * block_size
         query_lens = np.minimum(ends, self._capacity[slots]) - num_computed
         self._num_drafts_in_flight[slots] += query_lens - 1
         return query_lens
 
-    def _commit_verified(self, sequence: Sequence) -> None:
+    def _free_blocks_outside_window(self, sequence: Sequence) -> None:
         """Let the cache free the blocks that are not needed even if all drafts are rejected."""
         self._cache_output_blocks(sequence)  # now, since they are gone when the sequence ends
         slot = sequence.slot
         position = int(self._num_computed[slot] - self._num_drafts_in_flight[slot])
-        self._cache.commit(sequence, position)
+        self._cache.remove_skipped_blocks(sequence, position)
 
     def _cache_output_blocks(self, sequence: Sequence) -> None:
         """Add the output's full blocks to the prefix cache. The prompt's were added in prefill."""
@@ -284,17 +284,19 @@ class Scheduler:
         if self._num_drafts_in_flight[sequence.slot]:
             end -= 1  # a draft's NaN can still spread to the last token's keys and values
         end = min(end, int(self._num_computed[sequence.slot]))
-        hashed_tokens = tokens[: end + self._cache_config.lookahead]
+        hashed_tokens = tokens[: end + self._cache_config.hash_lookahead]
         self._cache.cache_blocks(sequence, hashed_tokens, num_hashed, end)
         # The step that computes the last token may not have been launched yet.
-        self._save_to_store(sequence, num_hashed, min(end, len(tokens) - 1), after_step=False)
+        self._save_to_connector(sequence, num_hashed, min(end, len(tokens) - 1), after_step=False)
 
-    def _save_to_store(self, sequence: Sequence, start: int, end: int, after_step: bool) -> None:
-        """Offer the store the blocks that the tokens from `start` to `end` complete."""
-        if self._store:
+    def _save_to_connector(
+        self, sequence: Sequence, start: int, end: int, after_step: bool
+    ) -> None:
+        """Offer the connector the blocks that the tokens from `start` to `end` complete."""
+        if self._connector:
             full = slice(start // self.limits.block_size, end // self.limits.block_size)
             hashes = sequence.block_hashes[full]
-            self._store.schedule_saves(hashes, sequence.blocks[0][full], after_step)
+            self._connector.schedule_saves(hashes, sequence.blocks[0][full], after_step)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)
@@ -304,19 +306,19 @@ class Scheduler:
 
     def _schedule_prefills(
         self, token_budget: int, may_admit: bool
-    ) -> tuple[dict[int, int], list[ScheduledSequence]]:
+    ) -> tuple[dict[int, int], list[AdmittedSequence]]:
         """Chunked prefill. Returns each chunk's length by slot, and the sequences admitted."""
         chunks: dict[int, int] = {}
-        admitted: list[ScheduledSequence] = []
+        admitted: list[AdmittedSequence] = []
         while token_budget:
             if not self._prefilling_slots:
                 scheduled = self._admit_next(token_budget) if may_admit else None
                 if scheduled is None:
                     break
                 admitted.append(scheduled)
-                # Loading from the store takes budget, but none that this prompt itself needs.
+                # Loading from the connector takes budget, but none that this prompt itself needs.
                 num_uncached = scheduled.sequence.prefill_length - scheduled.cached_tokens
-                load_cost = scheduled.restored_tokens // _RESTORED_TOKENS_PER_BUDGET_TOKEN
+                load_cost = scheduled.num_external_tokens // _EXTERNAL_TOKENS_PER_BUDGET_TOKEN
                 token_budget = max(token_budget - load_cost, min(token_budget, num_uncached))
 
             slot = self._prefilling_slots[0]
@@ -324,7 +326,7 @@ class Scheduler:
             start = int(self._num_computed[slot])
             end = min(start + token_budget, sequence.prefill_length)
             if self._cache.frees_blocks:  # otherwise all blocks were allocated on admission
-                self._cache.commit(sequence, start)
+                self._cache.remove_skipped_blocks(sequence, start)
                 if not self._cache.grow(sequence, end):
                     break  # wait until a decoding sequence ends, or preempts this one
             chunks[slot] = end - start
@@ -332,13 +334,13 @@ class Scheduler:
             # Other rows of this step may share these blocks: a layer writes the keys and values of
             # the whole step before it reads any.
             self._cache.cache_blocks(sequence, sequence.tokens, start, end)
-            self._save_to_store(sequence, start, end, after_step=True)
+            self._save_to_connector(sequence, start, end, after_step=True)
             if end == sequence.prefill_length:
                 self._prefilling_slots.pop(0)
                 self._max_lengths[slot] = sequence.max_length
         return chunks, admitted
 
-    def _admit_next(self, token_budget: int) -> ScheduledSequence | None:
+    def _admit_next(self, token_budget: int) -> AdmittedSequence | None:
         """Admit the first waiting sequence. If it does not fit, none behind it may go first."""
         while self._waiting and self._free_slots:
             _, sequence = self._waiting[0]
@@ -367,7 +369,7 @@ class Scheduler:
 
     def _admit(
         self, sequence: Sequence, hit: PrefixHit, max_cached_tokens: int
-    ) -> ScheduledSequence:
+    ) -> AdmittedSequence:
         """Give a sequence its slot and blocks."""
         if self.draft_policy and not self.running:
             self.draft_policy.reset_backoff()
@@ -389,13 +391,13 @@ class Scheduler:
         self._cache.admit(sequence, hit)
 
         num_cached = num_hit_tokens
-        if self._store:
+        if self._connector:
             hashes = sequence.block_hashes[num_hit_blocks : max_cached_tokens // block_size]
-            num_loaded = self._store.schedule_loads(hashes, sequence.blocks[0][num_hit_blocks:])
+            num_loaded = self._connector.schedule_loads(hashes, sequence.blocks[0][num_hit_blocks:])
             num_cached += num_loaded * block_size
             self._cache.cache_blocks(sequence, sequence.tokens, num_hit_tokens, num_cached)
-            self._save_to_store(sequence, 0, num_cached, after_step=True)
+            self._save_to_connector(sequence, 0, num_cached, after_step=True)
         self._num_computed[slot] = num_cached
-        return ScheduledSequence(
-            sequence, cached_tokens=num_cached, restored_tokens=num_cached - num_hit_tokens
+        return AdmittedSequence(
+            sequence, cached_tokens=num_cached, num_external_tokens=num_cached - num_hit_tokens
         )

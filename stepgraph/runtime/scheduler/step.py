@@ -10,13 +10,13 @@ from stepgraph.runtime.request import Sequence
 
 
 @dataclass(frozen=True, slots=True)
-class ScheduledSequence:
+class AdmittedSequence:
     """A sequence that takes a slot in this step, for the first time or after a preemption."""
 
     sequence: Sequence
     cached_tokens: int
     """Leading tokens that need no prefill: prefix cache hits, and those from a KV connector."""
-    restored_tokens: int
+    num_external_tokens: int
     """How many of `cached_tokens` come from a KV connector."""
 
 
@@ -42,7 +42,7 @@ class Step:
     """[num_rows] Tells a row's sequence from a later one that has taken the same slot."""
     num_decodes: int
     num_tokens: int
-    admitted: list[ScheduledSequence]
+    admitted: list[AdmittedSequence]
     new_blocks: BlockTableUpdates | None
     decode_query_len: int = 1
     """Above 1 this is a verify step: every row decodes, and is padded to this query length."""

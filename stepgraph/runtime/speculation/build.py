@@ -9,7 +9,7 @@ from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.layers.attention import Attention
 from stepgraph.models.loading.weights import weight_bytes
 from stepgraph.models.sharding.tensor_parallel import shard_vocabulary
-from stepgraph.runtime.builder import BuildContext, EngineState, ExplainSections, FeatureBuilder
+from stepgraph.runtime.builder import BuildContext, DeviceResources, ExplainSections, FeatureBuilder
 from stepgraph.runtime.distributed.sharding import naming_model_in_errors, shard_model
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.planning.plan import Plan
@@ -66,28 +66,28 @@ class SpeculationBuilder(FeatureBuilder):
         self._policy = self._make_policy()
         context.wiring.draft_policy = self._policy
 
-    def compile(self, state: EngineState) -> None:
+    def compile(self, resources: DeviceResources) -> None:
         if self.draft is None:
             return
         model = self.draft.model
         hidden = None
         if isinstance(model, DraftHead):
-            hidden = model.combine_hidden_states(state.buffers.hidden[:1])
-        self._compiled = state.compiler.compile(
+            hidden = model.combine_hidden_states(resources.buffers.hidden[:1])
+        self._compiled = resources.compiler.compile(
             model, self.draft.plan.model_config, "drafter", hidden
         )
 
-    def make_features(self, state: EngineState) -> list[Feature]:
+    def make_features(self, resources: DeviceResources) -> list[Feature]:
         sampling_state = self.context.wiring.sampling_state
         assert sampling_state, "only an engine that generates has drafts"
         context = DrafterContext(
             platform=self.context.plan.platform,
             limits=self.context.plan.limits,
-            packet=state.packet,
-            state=state.tables.state,
+            packet=resources.packet,
+            state=resources.tables.state,
             settings=sampling_state,
-            buffers=state.buffers,
-            graphs=state.graphs,
+            buffers=resources.buffers,
+            graphs=resources.graphs,
             draft_policy=self._policy,
         )
         self._drafter = self._make_drafter(context)
@@ -148,7 +148,7 @@ class SpeculationBuilder(FeatureBuilder):
 
 
 def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
-    """Refuse more drafts than the attention back end has room for."""
+    """Refuse more drafts than the attention backend has room for."""
     for layer in target.modules():
         if not isinstance(layer, Attention):
             continue

@@ -1,8 +1,8 @@
 """The base of drafters that run a model: a chain of forward passes, each sampling one draft.
 
 A draft is sampled with the temperature and the noise that the target will use at its position, so
-the two agree wherever their distributions do. This takes the place of rejection sampling: a draft
-is accepted if it equals the target's sample, and no draft probabilities are needed.
+the two agree wherever their distributions do. This is rejection sampling with shared noise: a
+draft is accepted if it equals the target's sample, and no draft probabilities are needed.
 """
 
 import abc

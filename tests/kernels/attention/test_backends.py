@@ -1,4 +1,4 @@
-"""The attention back ends, through their interface."""
+"""The attention backends, through their interface."""
 
 import dataclasses
 import gc
@@ -68,7 +68,7 @@ def test_flex_plans_once_for_each_step_and_window(monkeypatch):
     monkeypatch.setattr(flex, "_plan_group", recording)
     rows = torch.zeros((4, ROW_FIELDS), dtype=torch.int32, device=DEVICE)
     work_lists = BACKENDS["flex"].make_work_lists(rows, max_tokens=64, num_kv_heads=2)
-    # As in a graph replay, the rows change in place and nothing tells the back end.
+    # As in a graph replay, the rows change in place and nothing tells the backend.
     for step_rows in ([(9, 5, 0), (30, 1, 0)], [(14, 1, 0), (31, 4, 0)]):
         batch = prepared_step(references(), step_rows).batch
         batch = dataclasses.replace(batch, rows=rows.copy_(batch.rows))

@@ -268,11 +268,11 @@ def test_random_engines_answer_as_transformers_would(references, families, count
 
 
 def free_window_blocks_early(monkeypatch):
-    commit = KVCacheCoordinator.commit
+    remove_skipped_blocks = KVCacheCoordinator.remove_skipped_blocks
     monkeypatch.setattr(
         KVCacheCoordinator,
-        "commit",
-        lambda self, sequence, position: commit(self, sequence, position + 4),
+        "remove_skipped_blocks",
+        lambda self, sequence, position: remove_skipped_blocks(self, sequence, position + 4),
     )
 
 

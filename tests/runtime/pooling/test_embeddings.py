@@ -85,7 +85,11 @@ def test_steps_hold_no_padding(shared, saved, monkeypatch):
     runner, steps = engine_of(shared).core.runner, []
     prepare = runner.prepare
     monkeypatch.setattr(
-        runner, "prepare", lambda step, split: steps.append(step.num_tokens) or prepare(step, split)
+        runner,
+        "prepare",
+        lambda step, separate_sampler: (
+            steps.append(step.num_tokens) or prepare(step, separate_sampler)
+        ),
     )
     outputs = shared.embed(TEXTS, truncate_prompt_tokens=-1, use_tqdm=False)
     assert sum(steps) == sum(len(x.prompt_token_ids) for x in outputs) and len(steps) <= 4

@@ -223,10 +223,10 @@ PIECES = [*map(bytes_of, "🦩é\ufffd"), bytes_of("🦩")[:2], ids_of("▁eleph
 @given(*[st.lists(st.sampled_from(range(len(PIECES))), min_size=1, max_size=20)] * 2)
 def test_text_is_the_same_streamed_or_not(fallback_tokenizer, prompt, output):
     texts = ["🦩", "é", "\ufffd", "\ufffd\ufffd", " elephant", ""]
-    prompt_ids = ids_of("a") + [token for index in prompt for token in PIECES[index]]
-    ids = np.array(prompt_ids + [token for index in output for token in PIECES[index]])
-    for ends in ([], range(len(prompt_ids) + 1, len(ids) + 1)):
-        detokenizer = Detokenizer(fallback_tokenizer, SamplingParams(), len(prompt_ids))
+    prompt_token_ids = ids_of("a") + [token for index in prompt for token in PIECES[index]]
+    ids = np.array(prompt_token_ids + [token for index in output for token in PIECES[index]])
+    for ends in ([], range(len(prompt_token_ids) + 1, len(ids) + 1)):
+        detokenizer = Detokenizer(fallback_tokenizer, SamplingParams(), len(prompt_token_ids))
         for end in ends:
             detokenizer.extend(ids[:end])
         detokenizer.close(ids, drop_last=False)

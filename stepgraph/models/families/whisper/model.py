@@ -15,7 +15,7 @@ from stepgraph.models.families.whisper.spectrogram import HOP_LENGTH, LogMel
 from stepgraph.models.layers.attention import (
     Attention,
     CrossAttention,
-    NonCausalAttention,
+    EncoderAttention,
     split_heads,
 )
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
@@ -23,7 +23,7 @@ from stepgraph.models.layers.linear import Linear, MergedLinear
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, size: int, attention: Attention | NonCausalAttention) -> None:
+    def __init__(self, size: int, attention: Attention | EncoderAttention) -> None:
         super().__init__()
         parts = {"q_proj": size, "k_proj": size, "v_proj": size}
         self.qkv_proj = MergedLinear(size, parts, bias=True)
@@ -61,7 +61,7 @@ class Layer(nn.Module):
         self,
         config: ModelConfig,
         ffn_dim: int,
-        attention: Attention | NonCausalAttention,
+        attention: Attention | EncoderAttention,
         encoder_attn: EncoderDecoderAttention | None = None,
     ) -> None:
         super().__init__()
@@ -99,7 +99,7 @@ class Encoder(nn.Module):
         self.embed_positions = Embedding(self.num_frames, size)
         head_dim = size // config.encoder_attention_heads
         self.layers = nn.ModuleList(
-            Layer(config, config.encoder_ffn_dim, NonCausalAttention(head_dim))
+            Layer(config, config.encoder_ffn_dim, EncoderAttention(head_dim))
             for _ in range(config.encoder_layers)
         )
         self.layer_norm = LayerNorm(size)

@@ -27,12 +27,12 @@ class Constraint:
         params = request.params
         self.grammar = grammar
         self.stop_ids = params.stop_token_ids or ()
-        self.min_length = len(request.prompt_ids) + params.min_tokens
+        self.min_length = len(request.prompt_token_ids) + params.min_tokens
         self.thinks_first = markers is not None and _thinks_first(markers, request)
         """The grammar begins after the end marker."""
         self._vocabulary = vocabulary
         self._markers = markers
-        self._prompt_length = len(request.prompt_ids)
+        self._prompt_length = len(request.prompt_token_ids)
         # These three are keyed by the sequence's index in the request.
         self._searched: dict[int, int] = {}  # how many tokens were searched for the end marker
         self._starts: dict[int, int] = {}  # the position at which the grammar begins
@@ -96,7 +96,7 @@ class Constraint:
 def _thinks_first(markers: ThinkingMarkers, request: Request) -> bool:
     structure = request.params.structured_outputs
     assert structure, "only such requests have a constraint"
-    if markers.opened_in_prompt(request.prompt_ids) is None:
+    if markers.opened_in_prompt(request.prompt_token_ids) is None:
         return False
     if not _mentions_end(structure.grammar or structure.regex or "", markers):
         return True
