@@ -22,6 +22,8 @@ class ProcessGroups(NamedTuple):
     gloo: Any
     nccl: Any
     """None if two of the ranks share a GPU. Tensors then go through the host."""
+    control: Any = None
+    """A second gloo group, for checking a call while another thread's steps use the first."""
 
 
 process_groups: dict[tuple[int, ...], ProcessGroups] = {}

@@ -145,6 +145,9 @@ class FeatureBuilder:
     def load_weights(self, budget: MemoryBudget) -> None:
         """The model's own weights are loaded."""
 
+    def inspect_model(self, resources: DeviceResources) -> None:
+        """The model can run, and no builder has changed it since it was loaded."""
+
     def before_compile(self, resources: DeviceResources) -> None:
         """The last chance to change the model."""
 

@@ -38,6 +38,8 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
                 context, task, tokenizer, defaults, weights, budget, usable_cache
             )
             for builder in builders:
+                builder.inspect_model(resources)
+            for builder in builders:
                 builder.before_compile(resources)
             budget.measure("request state and sampler")
             stopwatch.lap("buffers")

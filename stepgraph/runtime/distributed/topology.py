@@ -86,7 +86,9 @@ class Topology:
             yield
         except (ValueError, RuntimeError) as error:
             own_error = error
-        errors = [x for x in self.replica_group.all_gather_object(own_error) if x]
+        of_each_rank: list[Any] = [None] * self.replica_group.size
+        dist.all_gather_object(of_each_rank, own_error, self.replica_group.process_groups.control)
+        errors = [error for error in of_each_rank if error]
         if errors:
             raise own_error or errors[0]
 
@@ -127,7 +129,7 @@ def join_ranks(config: EngineConfig) -> Topology:
     return Topology(
         tensor_group=group_along(2),
         pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
-        replica_group=_make_groups(grid.reshape(len(grid), -1), timeout),
+        replica_group=_make_groups(grid.reshape(len(grid), -1), timeout, with_control=True),
         lockstep_group=group_along(0) if replicas_share_experts else None,
         expert_group=expert_group,
         replica_index=replica if config.data_parallel_size > 1 else 0,
@@ -188,7 +190,10 @@ def _own_part_of_free_memory(world: Group, gpus: list[str]) -> int | None:
 
 
 def _make_groups(
-    members: np.ndarray, timeout: datetime.timedelta, gpus: list[str] | None = None
+    members: np.ndarray,
+    timeout: datetime.timedelta,
+    gpus: list[str] | None = None,
+    with_control: bool = False,
 ) -> Group | None:
     """Make a group of each row of `members`, and return this rank's. `gpus` asks for NCCL too."""
     if members.shape[1] < _MIN_GROUP_SIZE:
@@ -204,6 +209,8 @@ def _make_groups(
         has_distinct_gpus = gpus and len({gpus[rank] for rank in ranks}) == len(ranks)
         if has_distinct_gpus and not groups.nccl:
             groups = groups._replace(nccl=dist.new_group(ranks, timeout, "nccl"))
+        if with_control and not groups.control:
+            groups = groups._replace(control=dist.new_group(ranks, timeout, "gloo"))
         process_groups[ranks] = groups
         if dist.get_rank() in ranks:
             own = Group(ranks, ranks.index(dist.get_rank()))
@@ -220,3 +227,5 @@ def _destroy_gloo_groups() -> None:
         _, groups = process_groups.popitem()
         if groups.world is dist.group.WORLD:  # or the user has destroyed every group
             dist.destroy_process_group(groups.gloo)
+            if groups.control:
+                dist.destroy_process_group(groups.control)

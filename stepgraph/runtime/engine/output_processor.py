@@ -188,19 +188,23 @@ class OutputProcessor:
         if request.text_deltas is not None:
             _stream_new_text(sequence)
         # The last sequences tend to finish last, so looking from there ends the search early.
-        if not request.finished and all(x.finish_reason for x in reversed(request.sequences)):
+        if all(x.finish_reason for x in reversed(request.sequences)):
             self._finish_request(request)
         del self.unfinished[sequence]
 
     def _finish_request(self, request: Request) -> None:
-        metrics = request.metrics
-        metrics.num_generation_tokens = sum(
-            len(sequence.tokens) - sequence.prompt_length for sequence in request.sequences
-        )
-        metrics.finished_time = time.time()
-        self.totals.count_request(metrics)
-        if request.output_queue is not None:
-            request.output_queue.append(request)
+        """Safe to repeat after an interrupt, which must not lose another caller's output."""
+        if not request.finished:
+            metrics = request.metrics
+            metrics.num_generation_tokens = sum(
+                len(sequence.tokens) - sequence.prompt_length for sequence in request.sequences
+            )
+            metrics.finished_time = time.time()
+            self.totals.count_request(metrics)
+        output_queue = request.output_queue
+        if output_queue is not None:
+            request.output_queue = None
+            output_queue.append(request)
 
 
 def _may_end_at_stop_id(sequence: Sequence, tokens: np.ndarray) -> bool:

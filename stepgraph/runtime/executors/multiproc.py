@@ -48,6 +48,7 @@ class _WorkerGroup:
 
     replicas: list[_Replica]
     pending_command: str | None = None
+    not_ready: str | None = None  # why its last `run` command took no step
 
     @property
     def workers(self) -> list[Worker]:
@@ -206,9 +207,17 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                     pass
                 with self._exclusive():
                     if not done():
+                        self._require_ready()
                         self._keep_running(self._groups)
 
         self._election.lead_or_follow(done, lead)
+
+    def _require_ready(self) -> None:
+        """Raise once for each refusal. The next call asks the workers again."""
+        for group in self._groups:
+            if reason := group.not_ready:
+                group.not_ready = None
+                raise RuntimeError(reason)
 
     def _keep_running(self, groups: list[_WorkerGroup]) -> None:
         """Ask the idle ones of `groups` for more steps, and listen to all for a moment."""
@@ -274,6 +283,8 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             assert first.error
             raise first.error
 
+        reasons = [worker.result.not_ready for worker in group.workers]
+        group.not_ready = next(filter(None, reasons), None)
         for replica in group.replicas:
             outputs: WorkerOutputs = replica.workers[-1].result
             for request_id, text in outputs.text_deltas.items():

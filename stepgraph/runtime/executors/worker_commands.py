@@ -29,6 +29,8 @@ class WorkerOutputs:
 
     finished: dict[int, RequestOutput]
     text_deltas: dict[int, str]
+    not_ready: str | None
+    """Why no step could run, as when another thread has put the engine to sleep."""
 
 
 class WorkerCommands:
@@ -80,8 +82,13 @@ class WorkerCommands:
             if self._requests[request_id].text_deltas is not None:
                 self._num_chars_sent[request_id] = 0
         driver.abort([self._forget(x) for x in aborted if x in self._requests])
-        if take_steps:
-            driver.run_steps(_STEPS_PER_RUN, self._has_outputs_to_send)
+        if not take_steps:
+            return self._take_outputs()
+        try:
+            driver.core.require_ready()
+        except RuntimeError as error:  # raising would tell the parent that a step has failed
+            return self._take_outputs(not_ready=str(error))
+        driver.run_steps(_STEPS_PER_RUN, self._has_outputs_to_send)
         return self._take_outputs()
 
     def call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -91,8 +98,8 @@ class WorkerCommands:
         """Replicas in lockstep must all take as many steps, whatever each has finished."""
         return self._may_stop_early and bool(self._output_queue or self._num_chars_sent)
 
-    def _take_outputs(self) -> WorkerOutputs:
-        outputs = WorkerOutputs({}, {})
+    def _take_outputs(self, not_ready: str | None = None) -> WorkerOutputs:
+        outputs = WorkerOutputs({}, {}, not_ready)
         for request_id, start in self._num_chars_sent.items():
             text = take_text(self._requests[request_id], start)
             outputs.text_deltas[request_id] = text

@@ -23,7 +23,8 @@ class KVConnectorBuilder(FeatureBuilder):
         super().__init__(context)
         context.wiring.single_group_reason = "a KV connector stores whole blocks"
 
-    def before_compile(self, resources: DeviceResources) -> None:
+    def inspect_model(self, resources: DeviceResources) -> None:
+        """The key hashes a user's forward, which must not show other features' hooks."""
         context = self.context
         asked = context.config.kv_transfer_config
         assert asked

@@ -1,5 +1,6 @@
 """Running a user's `LogitsProcessor` as a stage of the sampler."""
 
+import logging
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.stage import CUSTOM, SamplerStage
 from stepgraph.runtime.scheduler.step import Step
+
+logger = logging.getLogger("stepgraph")
 
 
 class CustomStage(SamplerStage):
@@ -44,6 +47,7 @@ class CustomStage(SamplerStage):
         self._is_active = memory.table()
         self._requests: dict[int, Request] = {}  # by slot, those that use it
         self._runs_in_graphs = self._processor.capturable
+        self._is_in_step = False
         self._error: Exception | None = None  # of this step's `apply`
 
     def wanted_by(self, request: Request) -> bool:
@@ -66,7 +70,11 @@ class CustomStage(SamplerStage):
     def release(self, slot: int) -> None:
         self._requests.pop(slot, None)
 
+    def on_cache_reset(self) -> None:
+        self._is_in_step = False  # an exception may have cut one short
+
     def before_step(self, step: Step) -> None:
+        self._is_in_step = True
         self._error = None
 
     def apply(self, logits: Tensor, draws: SampleRows) -> None:
@@ -76,6 +84,7 @@ class CustomStage(SamplerStage):
             outside_graphs(self._process)(logits, draws.slots, draws.positions)
 
     def after_step(self, step: Step) -> None:
+        self._is_in_step = False
         if self._error is None:
             return
         slots = [x for x in step.slots[step.is_sampling].tolist() if x in self._requests]
@@ -100,8 +109,12 @@ class CustomStage(SamplerStage):
         try:
             self._processor.apply(logits, rows)
         except Exception as error:
+            if not self._is_in_step:  # the start-up or a warm-up, whose caller wants to know
+                raise
             self._error = error
-            # A graph would replay the unfinished call for later requests, without any error.
-            self._runs_in_graphs = False
+            if self._runs_in_graphs:
+                # A graph would replay the unfinished call for later requests, without any error.
+                self._runs_in_graphs = False
+                logger.warning("%s.apply raised %r, and now runs between graphs", self._name, error)
             if is_being_captured:
                 raise RetryCapture from error

@@ -75,15 +75,17 @@ def test_the_exception_does_not_reach_the_call_that_runs_the_step(fragile, llm):
 
 class Broken(LogitsProcessor):
     capturable = True
+    has_been_used = False
 
     def wanted_by(self, params):
         return (params.extra_args or {}).get("use") == type(self).__name__
 
     def admit(self, slot, params):
-        pass
+        self.has_been_used = True
 
     def apply(self, scores, rows):
-        raise ZeroDivisionError
+        if self.has_been_used:
+            raise ZeroDivisionError
 
 
 class Force(Broken):
@@ -98,6 +100,8 @@ def test_a_capturable_processor_that_raises_is_never_replayed_as_if_it_had_run(t
             broken, forced = (x.outputs[0] for x in run(llm, PROMPTS[:2], params))
             assert (broken.finish_reason, broken.token_ids) == ("error", [])
             assert forced.token_ids == [7] * 12
+        with pytest.raises(ZeroDivisionError):
+            llm.warmup()
 
 
 class Waits(Force):

@@ -7,7 +7,7 @@ import pytest
 
 from stepgraph import LogitsProcessor
 from stepgraph.runtime.engine.leader import LeaderElection
-from tests.engines import complete, greedy, metric, run, small_llm
+from tests.engines import DEVICE, complete, engine_of, greedy, metric, run, small_llm
 
 LONG = greedy(20_000)  # minutes, if a test waited for it
 
@@ -75,3 +75,36 @@ def test_a_leader_that_never_stepped_down_is_replaced():
     election._leader = -1  # what Ctrl-C leaves if it comes in the leader's `finally`
     election.lead_or_follow(led.is_set, led.set)
     assert led.is_set()
+
+
+def test_an_interrupt_as_a_request_ends_does_not_lose_it(llm, monkeypatch):
+    expected = complete(llm, "The tide", greedy(3))
+    jobs = llm.generate_unordered([("a", greedy(1)), ("The tide", greedy(3))])
+    next(jobs)
+
+    def interrupted(metrics):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(engine_of(llm).core.output_processor.totals, "count_request", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        complete(llm, "b", greedy(50))
+    assert next(jobs)[1].outputs[0] == expected
+
+
+@pytest.mark.slow
+def test_sleep_during_another_threads_call_leaves_workers_usable(long_model, llm):
+    options = {"max_model_len": 20_480, "tensor_parallel_size": 2, "enable_sleep_mode": True}
+    devices = [0, 0] if DEVICE == "cuda" else None
+    with (
+        ThreadPoolExecutor(1) as threads,
+        small_llm(**long_model, **options, devices=devices) as shared,
+    ):
+        long_call = threads.submit(run, shared, "a", LONG)
+        while not metric(shared, "generation_tokens"):
+            assert not long_call.done(), long_call.result()
+        shared.sleep()
+        with pytest.raises(RuntimeError, match="asleep"):
+            long_call.result()
+        shared.wake_up()
+        assert complete(shared, "The tide", greedy()) == complete(llm, "The tide", greedy())

@@ -183,6 +183,8 @@ def test_entries_of_a_users_model_go_by_what_it_computes(tiny, tmp_path, monkeyp
         reference = tiny if (gain, shift) == (0.5, 0) else None
         with small_llm(folder, kv_transfer_config=transfer) as llm:
             assert cached(llm, reference, prompts_of(40), greedy(2, logprobs=1)) == [expected]
+    with small_llm(folder, kv_transfer_config=transfer, enable_prompt_embeds=True) as llm:
+        assert cached(llm, tiny, prompts_of(40), greedy(2, logprobs=1)) == [32]
 
 
 @pytest.fixture
