@@ -30,8 +30,8 @@ RANK = """
     dist.init_process_group("gloo", store=dist.FileStore(store, 2), rank=int(rank), world_size=2)
     launched = {"tensor_parallel_size": 2, "distributed_executor_backend": "external_launcher"}
     before = threads()
-    ranks = join_ranks(EngineConfig.from_arguments({"model": "unread"} | launched)).model
-    assert ranks.largest([int(rank)]) == [1]
+    ranks = join_ranks(EngineConfig.from_arguments({"model": "unread"} | launched)).replica_group
+    assert ranks.all_reduce_max([int(rank)]) == [1]
     # By name, because other libraries, such as the CUDA driver, start threads too.
     ours = {x for x in threads() - before if name_of(x) == "pt_gloo_runloop"}
     assert ours
