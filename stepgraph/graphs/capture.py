@@ -44,6 +44,7 @@ def capture_graph(
             capture.end_segment()
         except BaseException:
             with contextlib.suppress(RuntimeError):  # the first error is the one to report
+                _restart_invalidated_capture()
                 capture.end_segment()
             raise
 
@@ -56,6 +57,22 @@ def capture_graph(
     if len(actions) == 1:
         return CapturedGraph(replay=actions[0], num_segments=1)
     return CapturedGraph(replay=replay, num_segments=(len(actions) + 1) // 2)
+
+
+def _restart_invalidated_capture() -> None:
+    """Swap the current stream's capture for an empty one, if a forbidden call has invalidated it.
+
+    Torch fails to end such a capture before it cleans up, and its allocator and its random
+    generator would go on as if capturing for the rest of the process.
+    """
+    from cuda.bindings import driver
+
+    stream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    _, status = driver.cuStreamIsCapturing(stream)
+    if status == driver.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_INVALIDATED:
+        driver.cuStreamEndCapture(stream)  # it reports the invalidation, and ends the capture
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        driver.cuStreamBeginCapture(stream, mode)
 
 
 class _SegmentedCapture:

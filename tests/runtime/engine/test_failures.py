@@ -1,6 +1,7 @@
 """An exception in a user's logits processor ends the requests that use it, and no others."""
 
 import pytest
+import torch
 
 from stepgraph import LogitsProcessor
 from tests.engines import complete, greedy, metric, prompts_of, run, run_ahead, small_llm
@@ -120,3 +121,4 @@ def test_a_processor_that_breaks_a_capture_costs_other_requests_nothing(tiny, ll
         assert failed.finish_reason == "error" and "Waits.apply raised" in failed.stop_reason
         assert other == complete(llm, PROMPTS[1], greedy())
         assert complete(custom, PROMPTS[0], params[0]).token_ids == [7] * 12
+    assert torch.rand(1, device="cuda") < 1  # it raises if torch thinks that it is still capturing
