@@ -22,6 +22,7 @@ from stepgraph.kernels.attention.online_softmax import (
 from stepgraph.kernels.attention.paged import rotate_and_store
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_norm
 from stepgraph.kernels.linear.projection import permute_for_act_order
@@ -80,7 +81,7 @@ def store_and_attend(
         BLOCK_D=block_d,
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
-        BLOCK_M=max(16, triton.next_power_of_2(num_heads // num_kv_heads)),
+        BLOCK_M=max(16, next_power_of_2(num_heads // num_kv_heads)),
         BLOCK_N=tiling.block_n,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,

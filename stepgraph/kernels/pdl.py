@@ -24,14 +24,14 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 def pdl_options() -> dict[str, Any]:
     """The launch options of a kernel that has a `USE_PDL` parameter."""
-    if architecture() >= 90 and not triton.knobs.runtime.interpret:
+    if architecture() >= 90 and not INTERPRETED.value:
         return {"USE_PDL": True, "launch_pdl": True}
     return {"USE_PDL": False}
 
 
 def architecture() -> int:
     """The current GPU's compute capability. The interpreter counts as Hopper, which is 90."""
-    if triton.knobs.runtime.interpret:
+    if INTERPRETED.value:
         return 90
     return _architecture(triton.runtime.driver.active.get_current_device())
 

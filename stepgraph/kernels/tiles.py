@@ -6,9 +6,9 @@ rules, `key_bytes` is the size of one head's key: the padded head_dim times the 
 
 from typing import NamedTuple
 
-import triton
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED
 from stepgraph.kernels.pdl import architecture
@@ -75,18 +75,18 @@ def for_linear(
         return GemmTiles(block_m=16, block_n=16, block_k=256, num_stages=4)
 
     # Aim for one program on each SM: by split-K where it is allowed, or else by a smaller block_m.
-    block_m = min(64, max(16, triton.next_power_of_2(num_tokens)))
+    block_m = min(64, max(16, next_power_of_2(num_tokens)))
     block_n = 64
     block_k, num_stages = _block_k_and_stages(x, projection, allow_split_k)
-    num_n_tiles = triton.cdiv(weight.num_rows, block_n)
+    num_n_tiles = cdiv(weight.num_rows, block_n)
     if allow_split_k:
         # Dequantizing takes time, so a quantized weight gets several programs on each SM.
         target_programs = 4 * _NUM_SMS if is_quantized else _NUM_SMS
-        num_tiles = num_n_tiles * triton.cdiv(num_tokens, block_m)
+        num_tiles = num_n_tiles * cdiv(num_tokens, block_m)
         split_k = _split_k(K, block_k, limit=min(target_programs // num_tiles, K // 256))
         return GemmTiles(block_m, block_n, block_k, num_stages, split_k)
     for smallest_block_m in (16, 32, 64, 128):
-        if num_n_tiles * triton.cdiv(num_tokens, smallest_block_m) <= _NUM_SMS:
+        if num_n_tiles * cdiv(num_tokens, smallest_block_m) <= _NUM_SMS:
             return GemmTiles(smallest_block_m, block_n, block_k, num_stages)
     if num_tokens <= 64 or is_quantized:
         return GemmTiles(block_m, block_n, block_k, num_stages)
@@ -119,11 +119,11 @@ def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
     """For a given dtype, all these sum over K in the same order, with one kind of instruction."""
     if x.itemsize > 2:
         return _FLOAT32_GEMM
-    num_tokens = len(x) if len(x) <= 256 else triton.next_power_of_2(len(x))
+    num_tokens = len(x) if len(x) <= 256 else next_power_of_2(len(x))
     num_stages = 8 if _has_large_shared_memory() else 4
-    num_n_tiles = triton.cdiv(projection.weight.num_rows, 64)
+    num_n_tiles = cdiv(projection.weight.num_rows, 64)
     for block_m in (16, 32, 64, 128):
-        num_programs = num_n_tiles * triton.cdiv(num_tokens, block_m)
+        num_programs = num_n_tiles * cdiv(num_tokens, block_m)
         if num_tokens <= min(block_m, 64) or num_programs <= _NUM_SMS:
             return GemmTiles(block_m=block_m, block_n=64, block_k=64, num_stages=num_stages)
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
@@ -141,14 +141,11 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
         return _for_gemv(projection, num_tokens=1)
     if x.itemsize > 2:
         return _FLOAT32_GEMM
-    if num_tokens <= 256:
-        num_tokens = triton.cdiv(num_tokens, 16) * 16
-    else:
-        num_tokens = triton.next_power_of_2(num_tokens)
+    num_tokens = cdiv(num_tokens, 16) * 16 if num_tokens <= 256 else next_power_of_2(num_tokens)
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
     tokens_per_expert = 5 * num_tokens * top_k // (4 * num_experts)
     max_block_m = 128 if _has_large_shared_memory() else 64
-    block_m = min(max(16, triton.next_power_of_2(tokens_per_expert)), max_block_m)
+    block_m = min(max(16, next_power_of_2(tokens_per_expert)), max_block_m)
     if block_m == 128:
         return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=4, num_warps=8)
     return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
@@ -156,17 +153,17 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
 
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     weight = projection.weight
-    block_k = triton.next_power_of_2(weight.in_features)
+    block_k = next_power_of_2(weight.in_features)
     has_short_rows = block_k <= 8192
     if weight.format == INT4:
         block_n = min(32, max(2, 32768 // block_k))
         if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
             return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
-        num_tiles = triton.cdiv(weight.num_rows, block_n)
+        num_tiles = cdiv(weight.num_rows, block_n)
         resident_programs = (4 if has_short_rows else 3) * _NUM_SMS
         tiles_per_program = 1
         if num_tiles >= 2 * resident_programs:
-            tiles_per_program = triton.cdiv(num_tiles, resident_programs)
+            tiles_per_program = cdiv(num_tiles, resident_programs)
         return GemvTiles(block_n, num_warps=4, tiles_per_program=tiles_per_program)
     if weight.format == FP8:
         block_n = min(32, max(2, 16384 // block_k))

@@ -12,7 +12,6 @@ from tqdm import tqdm
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.executors.executor import Executor
-from stepgraph.runtime.executors.multiproc import MultiprocExecutor
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
 
 logger = logging.getLogger("stepgraph")
@@ -30,10 +29,9 @@ class EngineClient:
 
     def __init__(self, config: EngineConfig) -> None:
         self._log_stats = not config.disable_log_stats
-        executor_class = MultiprocExecutor if config.starts_workers else UniprocExecutor
         # Closing empties this list to free the engine's memory, so nothing else may keep the
         # executor: not even a local variable of a suspended generator.
-        self._held: list[Executor[Any]] = [executor_class(config)]
+        self._held: list[Executor[Any]] = [_start_executor(config)]
         self._finalizer = weakref.finalize(self, _close, self._held)
         self._finalizer.atexit = config.starts_workers
 
@@ -153,6 +151,15 @@ class _Progress:
         seconds = time.perf_counter() - self._start_time
         message = "%d requests, %d output tokens, %.2f s"
         logger.info(message, self._num_requests, self._num_tokens, seconds)
+
+
+def _start_executor(config: EngineConfig) -> Executor[Any]:
+    if not config.starts_workers:
+        return UniprocExecutor(config)
+    # Imported here, so that an engine of one rank starts without it.
+    from stepgraph.runtime.executors.multiproc import MultiprocExecutor
+
+    return MultiprocExecutor(config)
 
 
 def _close(held: list[Executor[Any]]) -> None:

@@ -30,6 +30,7 @@ from stepgraph.kernels.attention.split_kv import (
     num_decode_programs,
 )
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -62,7 +63,7 @@ def decode_attention(
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     block_d = padded_head_dim(head_dim)
-    merge_m = triton.next_power_of_2(num_heads // num_kv_heads)
+    merge_m = next_power_of_2(num_heads // num_kv_heads)
     partials = allocate_partials(batch, num_heads, block_d)
     output = query.new_empty(query.shape)
     config = tiles.for_decode(len(batch.rows), num_heads, block_d * query.element_size())

@@ -22,6 +22,7 @@ from stepgraph.kernels.attention.online_softmax import (
 )
 from stepgraph.kernels.attention.rope import load_rope_factors
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
@@ -54,9 +55,9 @@ def attend_latents(
         ROPE_DIM=rope_dim,
         INTERLEAVED=latent.interleaved,
         BLOCK_SIZE=cache.shape[3],
-        PADDED_HEADS=triton.next_power_of_2(num_heads),
-        BLOCK_LATENT=triton.next_power_of_2(latent_dim),
-        BLOCK_ROPE=triton.next_power_of_2(rope_dim),
+        PADDED_HEADS=next_power_of_2(num_heads),
+        BLOCK_LATENT=next_power_of_2(latent_dim),
+        BLOCK_ROPE=next_power_of_2(rope_dim),
         **pdl_options(),
     )
     _project_each_head(query, w_uk.mT, absorbed_query)
@@ -78,7 +79,7 @@ def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
         block_m = 64
         weight_tile_bytes = 2**15
     block_n = min(128, max(16, weight_tile_bytes // (block_k * x.itemsize)))
-    num_tiles = triton.cdiv(num_tokens, block_m) * triton.cdiv(n, block_n)
+    num_tiles = cdiv(num_tokens, block_m) * cdiv(n, block_n)
     _per_head_gemm[(num_tiles, num_heads)](
         x_ptr=x,
         w_ptr=weight,

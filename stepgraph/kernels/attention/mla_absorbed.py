@@ -29,6 +29,7 @@ from stepgraph.kernels.attention.split_kv import (
     store_partial,
 )
 from stepgraph.kernels.batch import PREFILL_TILE, Batch
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -89,7 +90,7 @@ def absorbed_attention(
     queries_per_row = query_len * num_heads
     partials = allocate_partials(batch, queries_per_row, block_latent)
     split_info = batch.rows.new_empty((num_tokens, _INFO_STRIDE.value))
-    programs_per_item = triton.cdiv(queries_per_row, _DECODE_BLOCK_M.value)
+    programs_per_item = cdiv(queries_per_row, _DECODE_BLOCK_M.value)
     config = tiles.for_mla_decode(num_rows, query.itemsize)
     _mla_decode[(programs_per_item, num_decode_programs(batch, programs_per_item))](
         work_ptr=batch.decode_work,

@@ -19,6 +19,7 @@ from stepgraph.kernels.attention.online_softmax import (
     online_softmax_update,
     padded_head_dim,
 )
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import ROW_FIRST_TOKEN, ROW_QUERY_LEN, ROW_SLOT, ROW_STRIDE
 
@@ -34,7 +35,7 @@ def attend_within(
     block_d = padded_head_dim(head_dim)
     output = query.new_empty(query.shape)
     config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
-    _encoder_attention[(triton.cdiv(num_tokens, config.block_m), num_heads)](
+    _encoder_attention[(cdiv(num_tokens, config.block_m), num_heads)](
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,

@@ -17,12 +17,14 @@ A layer's paged KV cache is [num_blocks, 2, num_kv_heads, block_size, head_dim].
 import triton
 import triton.language as tl
 
+from stepgraph.kernels.host_math import next_power_of_2
+
 LOG2_E = 1.4426950408889634
 
 
 def padded_head_dim(head_dim: int) -> int:
     """`tl.dot` needs a power of two, and at least 16."""
-    return max(16, triton.next_power_of_2(head_dim))
+    return max(16, next_power_of_2(head_dim))
 
 
 @triton.jit

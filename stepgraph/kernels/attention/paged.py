@@ -19,6 +19,7 @@ from stepgraph.kernels.attention.prefill import prefill_attention
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
@@ -86,9 +87,9 @@ def rotate_and_store(
         NUM_KV_HEADS=num_kv_heads,
         BLOCK_SIZE=cache.shape[3],
         HEAD_DIM=head_dim,
-        PADDED_HEADS=triton.next_power_of_2(num_heads),
-        PADDED_KV_HEADS=triton.next_power_of_2(num_kv_heads),
-        BLOCK_D=triton.next_power_of_2(head_dim),
+        PADDED_HEADS=next_power_of_2(num_heads),
+        PADDED_KV_HEADS=next_power_of_2(num_kv_heads),
+        BLOCK_D=next_power_of_2(head_dim),
         **pdl_options(),
     )
     return rotated

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from stepgraph.kernels.attention.online_softmax import online_softmax_init
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.step.fields import DECODE_COUNTERS
 
 _MIXED_STEP_PROGRAMS = 528
@@ -31,7 +32,7 @@ def num_decode_programs(batch: Batch, programs_per_item: int) -> int:
     max_items = len(batch.decode_work) - 1
     if batch.is_decode_step:
         return max_items
-    return min(max_items, triton.cdiv(_MIXED_STEP_PROGRAMS, programs_per_item))
+    return min(max_items, cdiv(_MIXED_STEP_PROGRAMS, programs_per_item))
 
 
 def allocate_partials(batch: Batch, queries_per_row: int, block_d: int) -> Tensor:

@@ -23,6 +23,7 @@ from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.split_kv import allocate_partials, finish_split
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -53,7 +54,7 @@ def verify_attention(
     _, _, num_kv_heads, block_size, _ = cache.shape
     query_len = batch.width
     block_d = padded_head_dim(head_dim)
-    merge_m = triton.next_power_of_2(query_len * num_heads // num_kv_heads)
+    merge_m = next_power_of_2(query_len * num_heads // num_kv_heads)
     partials = allocate_partials(batch, query_len * num_heads, block_d)
     output = query.new_empty(query.shape)
     config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
@@ -90,7 +91,7 @@ def verify_attention(
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
         QUERY_LEN=query_len,
-        PADDED_QUERY_LEN=triton.next_power_of_2(query_len),
+        PADDED_QUERY_LEN=next_power_of_2(query_len),
         BLOCK_M=max(16, merge_m),
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,

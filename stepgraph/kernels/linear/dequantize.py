@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear import weight as weight_formats
 from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
@@ -34,7 +35,7 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
     block_n = 16
     block_k = 256
     output = weight.data.new_empty((N, K), dtype=dtype)
-    _dequantize[(triton.cdiv(N, block_n), triton.cdiv(K, block_k))](
+    _dequantize[(cdiv(N, block_n), cdiv(K, block_k))](
         weight_ptr=data_for_tiles(weight),
         scales_ptr=weight.scales,
         zeros_ptr=weight.zeros,

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.dequantize import data_for_tiles, load_dequantized_tile
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.norm_activation import load_optional
@@ -42,9 +43,9 @@ def gemm(
     if tiling.split_k > 1:
         out_dtype = torch.float32
     output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
-    k_per_split = triton.cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
-    num_m_tiles = triton.cdiv(M, tiling.block_m)
-    num_n_tiles = triton.cdiv(weight.num_rows, tiling.block_n)
+    k_per_split = cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
+    num_m_tiles = cdiv(M, tiling.block_m)
+    num_n_tiles = cdiv(weight.num_rows, tiling.block_n)
     _gemm[(num_m_tiles, tiling.split_k, num_n_tiles)](
         x_ptr=x,
         weight_ptr=data_for_tiles(weight),

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.gemv_quantized import (
     load_quantized_rows,
@@ -58,7 +59,7 @@ def gemv(
         M = topk_ids.numel()
         block_m = 1
     output = x.new_empty((M, projection.out_features), dtype=out_dtype)
-    num_n_programs = triton.cdiv(weight.num_rows, tiling.block_n * tiling.tiles_per_program)
+    num_n_programs = cdiv(weight.num_rows, tiling.block_n * tiling.tiles_per_program)
     common_arguments = {
         "x_ptr": x,
         "norm_weight_ptr": norm.gain,
@@ -74,7 +75,7 @@ def gemv(
         "K": weight.in_features,
         "BLOCK_M": block_m,
         "BLOCK_N": tiling.block_n,
-        "BLOCK_K": triton.next_power_of_2(weight.in_features),
+        "BLOCK_K": next_power_of_2(weight.in_features),
         "X_REPEATS": M // len(x),
         "NORM": norm.kind,
         "ACTIVATION": projection.activation,

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 
@@ -30,15 +31,15 @@ def adapt(x: Tensor, y: Tensor, adapters: Adapters, output: Tensor) -> None:
     num_tokens = len(x)
     is_embedding = x.ndim == 1
     block_k = 512 // y.itemsize
-    split_k = 1 if is_embedding else min(_MAX_SPLIT_K, triton.cdiv(K, block_k))
+    split_k = 1 if is_embedding else min(_MAX_SPLIT_K, cdiv(K, block_k))
     shrunk = y.new_empty((num_tokens, split_k, num_parts * max_rank), dtype=torch.float32)
 
     programs_per_tile = 1
     if num_tokens <= _MAX_TOKENS_FOR_PARALLEL_PASSES:
         programs_per_tile = min(num_adapter_slots, BLOCK_M.value)
-    num_m_programs = triton.cdiv(num_tokens, BLOCK_M.value) * programs_per_tile
-    num_rank_tiles = triton.cdiv(max_rank, BLOCK_R.value)
-    num_n_tiles = sum(triton.cdiv(size, BLOCK_N.value) for size in adapters.sizes)
+    num_m_programs = cdiv(num_tokens, BLOCK_M.value) * programs_per_tile
+    num_rank_tiles = cdiv(max_rank, BLOCK_R.value)
+    num_n_tiles = sum(cdiv(size, BLOCK_N.value) for size in adapters.sizes)
 
     common_arguments = {
         "shrunk_ptr": shrunk,
@@ -58,7 +59,7 @@ def adapt(x: Tensor, y: Tensor, adapters: Adapters, output: Tensor) -> None:
         x_stride=x.stride(0),
         K=K,
         BLOCK_K=block_k,
-        K_PER_SPLIT=triton.cdiv(K, split_k * block_k) * block_k,
+        K_PER_SPLIT=cdiv(K, split_k * block_k) * block_k,
         IS_EMBEDDING=is_embedding,
         **common_arguments,
     )

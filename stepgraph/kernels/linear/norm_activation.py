@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
@@ -30,7 +31,7 @@ def add_and_normalize(
     split_k, num_tokens, hidden_size = partials.shape
     new_residual = partials[0] if residual is None else residual.new_empty(residual.shape)
     normed = new_residual.new_empty(new_residual.shape)
-    block_n = triton.next_power_of_2(hidden_size)
+    block_n = next_power_of_2(hidden_size)
     columns_per_warp = 128 if split_k > 1 else 256
     _add_and_normalize[(num_tokens,)](
         partials_ptr=partials,
@@ -58,7 +59,7 @@ def apply_activation(x: Tensor, projection: Projection) -> Tensor:
     N = projection.out_features
     block_n = 1024
     output = x.new_empty((num_tokens, N))
-    _activation[(num_tokens * triton.cdiv(N, block_n),)](
+    _activation[(num_tokens * cdiv(N, block_n),)](
         x_ptr=x,
         out_ptr=output,
         factor=projection.factor,

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
+
 # The weight formats, by the names that operations and kernels know them by.
 UNQUANTIZED = "unquantized"
 FP8 = "fp8"
@@ -66,8 +68,7 @@ class Weight(NamedTuple):
     def group_size(self) -> int:
         """Columns that share a scale. It is a power of two, so the last group may be shorter."""
         num_groups = 1 if self.scales is None else self.scales.shape[-1]
-        smallest_size = (self.in_features + num_groups - 1) // num_groups
-        return 1 << (smallest_size - 1).bit_length()
+        return next_power_of_2(cdiv(self.in_features, num_groups))
 
     def of_expert(self, index: int) -> "Weight":
         data, *optional = self

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.gemv import gemv
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
@@ -42,7 +43,7 @@ def mix_experts(
 
     output = x.new_empty(x.shape)
     block_n = 1024
-    _moe_sum[(num_tokens, triton.cdiv(hidden_size, block_n))](
+    _moe_sum[(num_tokens, cdiv(hidden_size, block_n))](
         expert_outputs_ptr=expert_outputs,
         topk_ids_ptr=chosen,
         first_addend_ptr=addends[0],

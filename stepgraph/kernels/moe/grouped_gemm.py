@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.gemm import gemm_main_loop, kernel_group_size
@@ -43,7 +44,7 @@ def group_by_expert(topk_ids: Tensor, num_experts: int) -> ExpertGroups:
         pair_ids_ptr=pair_ids,
         num_tokens=num_tokens,
         TOP_K=top_k,
-        PADDED_TOP_K=triton.next_power_of_2(top_k),
+        PADDED_TOP_K=next_power_of_2(top_k),
         BLOCK_M=128 if is_small else 1024,
         num_warps=4 if is_small else 16,
         **pdl_options(),
@@ -70,9 +71,9 @@ def grouped_gemm(
     max_m_tiles = min(
         num_pairs,  # a tile has at least one pair
         num_pairs // tiling.block_m + num_experts,  # an expert has at most one partial tile
-        num_experts * triton.cdiv(num_tokens, tiling.block_m),  # and each token at most once
+        num_experts * cdiv(num_tokens, tiling.block_m),  # and each token at most once
     )
-    num_n_tiles = triton.cdiv(weight.num_rows, tiling.block_n)
+    num_n_tiles = cdiv(weight.num_rows, tiling.block_n)
     _grouped_gemm[(max_m_tiles * num_n_tiles,)](
         x_ptr=x,
         weight_ptr=data_for_tiles(weight),
@@ -88,7 +89,7 @@ def grouped_gemm(
         N=projection.out_features,
         factor=projection.factor,
         NUM_EXPERTS=num_experts,
-        PADDED_EXPERTS=triton.next_power_of_2(num_experts),
+        PADDED_EXPERTS=next_power_of_2(num_experts),
         X_REPEATS=num_pairs // len(x),
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,

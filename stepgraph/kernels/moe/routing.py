@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.gemv import gemv
 from stepgraph.kernels.linear.norm_activation import load_optional
@@ -48,12 +49,12 @@ def route(
         logits_stride=logits.stride(0),
         scale=routing.scale,
         NUM_EXPERTS=num_experts,
-        PADDED_EXPERTS=triton.next_power_of_2(num_experts),
+        PADDED_EXPERTS=next_power_of_2(num_experts),
         TOP_K=routing.top_k,
         SCORING=routing.scoring,
         NORMALIZE=routing.normalize,
         NUM_GROUPS=routing.groups,
-        PADDED_GROUPS=triton.next_power_of_2(routing.groups),
+        PADDED_GROUPS=next_power_of_2(routing.groups),
         TOP_GROUPS=routing.top_groups,
         GROUP_TOP_K=routing.group_leaders,
         num_warps=1,

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.pdl import INTERPRETED
 
 _BLOCK_SIZE = 2048
@@ -28,7 +29,7 @@ def draw(
 ) -> None:
     """Sample a token for each row. `gumbel_reference.draw` is the specification."""
     num_rows, vocab_size = logits.shape
-    num_tiles = triton.cdiv(vocab_size, _BLOCK_SIZE)
+    num_tiles = cdiv(vocab_size, _BLOCK_SIZE)
     tile_max = logits.new_empty((num_rows, num_tiles), dtype=torch.float32)
     tile_argmax = torch.empty_like(tile_max, dtype=torch.int32)
     _gumbel_argmax_tile[(num_rows, num_tiles)](
@@ -51,7 +52,7 @@ def draw(
         slots_ptr=draws.slots,
         sampled_ptr=sampled,
         NUM_TILES=num_tiles,
-        PADDED_TILES=triton.next_power_of_2(num_tiles),
+        PADDED_TILES=next_power_of_2(num_tiles),
         num_warps=1,
     )
 

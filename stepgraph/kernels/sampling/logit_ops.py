@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import History, SampleRows
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables
 
 _MASK_BLOCK_SIZE = 8192
@@ -23,7 +24,7 @@ _HEADER_FIELDS = tl.constexpr(3)
 
 def mask_tokens(scores: Tensor, draws: SampleRows, masks: Tensor, mask_of: Tensor) -> None:
     num_rows, vocab_size = scores.shape
-    _apply_token_bitmask[(num_rows, triton.cdiv(vocab_size, _MASK_BLOCK_SIZE))](
+    _apply_token_bitmask[(num_rows, cdiv(vocab_size, _MASK_BLOCK_SIZE))](
         logits_ptr=scores,
         slots_ptr=draws.slots,
         bitmasks_ptr=masks,

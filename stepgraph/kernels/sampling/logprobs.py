@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 
 _BLOCK_SIZE = 4096
@@ -37,7 +38,7 @@ def rank_tokens(
     """Write each row's logprob entries. `logprobs_reference.rank_tokens` is the specification."""
     num_rows, vocab_size = logits.shape
     num_entries = entries.shape[1]
-    num_tiles = triton.cdiv(vocab_size, _BLOCK_SIZE)
+    num_tiles = cdiv(vocab_size, _BLOCK_SIZE)
     num_groups = num_tiles * _BLOCK_SIZE // _GROUP_SIZE
     max_targets = 1 if query.listed is None else num_entries
     group_max = logits.new_empty((num_rows, num_groups), dtype=torch.float32)
@@ -68,7 +69,7 @@ def rank_tokens(
     _write_logprobs[(num_rows,)](
         **common_arguments,
         entries_ptr=entries,
-        PADDED_TILES=triton.next_power_of_2(num_tiles),
+        PADDED_TILES=next_power_of_2(num_tiles),
         NORMALIZE=query.normalize,
     )
 

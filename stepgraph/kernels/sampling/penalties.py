@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import History, SampleRows
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.sampling.penalties_reference import PenaltyTables
 
 _PENALTY_BLOCK_SIZE = 4096
@@ -23,7 +24,7 @@ _PENALTY_FIELDS = tl.constexpr(4)
 
 def penalize(scores: Tensor, draws: SampleRows, history: History, tables: PenaltyTables) -> None:
     num_rows, vocab_size = scores.shape
-    _apply_penalties[(num_rows, triton.cdiv(vocab_size, _PENALTY_BLOCK_SIZE))](
+    _apply_penalties[(num_rows, cdiv(vocab_size, _PENALTY_BLOCK_SIZE))](
         logits_ptr=scores,
         slots_ptr=draws.slots,
         positions_ptr=draws.positions,

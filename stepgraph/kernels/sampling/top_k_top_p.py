@@ -16,6 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 
 _NUM_GROUPS = 2048
 _BLOCK_GROUPS = 128
@@ -36,7 +37,7 @@ def find_cutoffs(
 ) -> None:
     """Write each row's cutoff. `top_k_top_p_reference.find_cutoffs` is the specification."""
     num_rows, vocab_size = scores.shape
-    group_size = triton.cdiv(vocab_size, _NUM_GROUPS)
+    group_size = cdiv(vocab_size, _NUM_GROUPS)
     group_max = scores.new_empty((num_rows, _NUM_GROUPS))
     group_sum = scores.new_empty((num_rows, _NUM_GROUPS))
     kept_groups = scores.new_empty((num_rows, _MAX_KEPT_GROUPS), dtype=torch.int32)
@@ -63,7 +64,7 @@ def find_cutoffs(
         kept_groups_ptr=kept_groups,
         candidates_ptr=candidates,
         cutoff_ptr=cutoff,
-        BLOCK_TOKENS=min(128, triton.next_power_of_2(group_size)),
+        BLOCK_TOKENS=min(128, next_power_of_2(group_size)),
         MAX_KEPT_GROUPS=_MAX_KEPT_GROUPS,
         MAX_CANDIDATES=_MAX_CANDIDATES,
         num_warps=8,

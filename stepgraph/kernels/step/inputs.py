@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, SampleRows, SlotState
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
     DECODE_FIRST_TOKEN,
@@ -76,13 +77,13 @@ def prepare_inputs(
         history_stride=state.tokens.stride(0),
         decode_work_stride=batch.decode_work.stride(0),
         PREFILL_TILE=PREFILL_TILE,
-        MAX_ROWS=triton.next_power_of_2(len(state.length)),
+        MAX_ROWS=next_power_of_2(len(state.length)),
         BLOCK=512,
     )
 
 
 def commit_step(state: SlotState, rows: Tensor, draws: SampleRows, sampled: Tensor) -> None:
-    _commit_step[(triton.cdiv(len(rows), 128),)](
+    _commit_step[(cdiv(len(rows), 128),)](
         history_ptr=state.tokens,
         length_ptr=state.length,
         computed_ptr=state.computed,

@@ -17,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SlotState
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.step.fields import SCHEDULE_QUERY_LEN, SCHEDULE_SLOT, schedule_field
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.kernels.step.speculation import MAX_QUERY_LEN
@@ -31,7 +32,7 @@ def look_up_drafts(
     schedule: Tensor, state: SlotState, corpus: Tensor | None, lookup: NgramParams, rows: int
 ) -> None:
     corpus_size = 0 if corpus is None else len(corpus)
-    num_chunks = _HISTORY_PROGRAMS + min(_MAX_CORPUS_PROGRAMS, triton.cdiv(corpus_size, _BLOCK))
+    num_chunks = _HISTORY_PROGRAMS + min(_MAX_CORPUS_PROGRAMS, cdiv(corpus_size, _BLOCK))
     matches = schedule.new_empty((rows, num_chunks), dtype=torch.int64)
     shared = {
         "schedule_ptr": schedule,
@@ -50,7 +51,7 @@ def look_up_drafts(
         MIN_NGRAM=lookup.shortest,
         LIMIT_TO_MATCH_LEN=lookup.cautious,
         NUM_CHUNKS=num_chunks,
-        PADDED_CHUNKS=triton.next_power_of_2(num_chunks),
+        PADDED_CHUNKS=next_power_of_2(num_chunks),
         num_warps=1,
     )
 

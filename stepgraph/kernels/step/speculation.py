@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.step.fields import (
     ROW_FIRST_TOKEN,
     ROW_QUERY_LEN,
@@ -57,7 +58,7 @@ def prepare_spans(
         target_num_splits=len(batch.decode_work) - 1 - num_rows,
         history_stride=state.tokens.stride(0),
         decode_work_stride=batch.decode_work.stride(0),
-        MAX_ROWS=triton.next_power_of_2(len(state.length)),
+        MAX_ROWS=next_power_of_2(len(state.length)),
         BLOCK=512,
     )
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.models.sharding.layer_shard import (
     OUTPUT_AXIS,
     LayerShard,
@@ -16,9 +17,8 @@ def per_channel(values: Tensor, num_rows: int) -> Tensor:
     num_blocks = len(values) if values.ndim else 1
     values = values.reshape(num_blocks, -1)
     # A block's height is a power of two, so the last block may be shorter.
-    smallest_height = -(-num_rows // num_blocks)
-    block_height = 1 << (smallest_height - 1).bit_length()
-    if -(-num_rows // block_height) != num_blocks:
+    block_height = next_power_of_2(cdiv(num_rows, num_blocks))
+    if cdiv(num_rows, block_height) != num_blocks:
         raise ValueError(f"{num_blocks} rows of scales do not fit {num_rows} outputs")
     return values[torch.arange(num_rows, device=values.device) // block_height]
 
