@@ -34,10 +34,9 @@ class InputQueue:
         """Hand over whatever needs no agreement with other ranks. Here that is everything."""
         while self._added or self._aborted:
             # Adds go first: another thread may add a request and abort it while this loop runs.
-            is_abort = bool(self._aborted) and not self._added
-            if is_abort:
-                core.abort(self._aborted[0])
-                self._aborted.popleft()
-            else:
+            if self._added:
                 core.add_request(self._added[0])
                 self._added.popleft()
+            else:
+                core.abort(self._aborted[0])
+                self._aborted.popleft()

@@ -22,7 +22,6 @@ class EngineInfo:
     """Over all replicas."""
     default_sampling: dict[str, Any]
     generates: bool
-    modality: str | None
     chat_template: str | None
     """The modality's, which goes before the tokenizer's."""
     image_token: str | None

@@ -35,7 +35,6 @@ class UniprocExecutor(Executor[Request]):
             max_num_seqs=limits.max_num_seqs,
             default_sampling=self.engine.defaults.sampling,
             generates=limits.generates,
-            modality=modality.name if modality else None,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
         )
