@@ -234,6 +234,21 @@ def for_mla_prefill(itemsize: int) -> PrefillTiles:
     return PrefillTiles(block_m=32, block_n=32, num_warps=8, num_stages=2)
 
 
+def for_mla_expansion(itemsize: int) -> GemmTiles:
+    """For the GEMM that expands cached latents into keys and values."""
+    if itemsize > 2:
+        return GemmTiles(block_m=64, block_n=64, block_k=32, num_stages=2)
+    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
+
+
+def for_mla_expanded_prefill(itemsize: int) -> PrefillTiles:
+    if itemsize > 2:
+        return PrefillTiles(block_m=32, block_n=32, num_warps=8, num_stages=1)
+    if _has_large_shared_memory():
+        return PrefillTiles(block_m=128, block_n=64, num_warps=8, num_stages=3)
+    return PrefillTiles(block_m=128, block_n=32, num_warps=8, num_stages=3)
+
+
 def _has_large_shared_memory() -> bool:
     """Whether a program may use over 200 KiB. Other GPUs may allow as little as 99 KiB."""
     return 90 <= architecture() < 120

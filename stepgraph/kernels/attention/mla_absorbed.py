@@ -60,9 +60,18 @@ _INFO_STRIDE = tl.constexpr(2)
 
 
 def absorbed_attention(
-    query: Tensor, latent_dim: int, cache: Tensor, batch: Batch, scale: float
+    query: Tensor,
+    latent_dim: int,
+    cache: Tensor,
+    batch: Batch,
+    scale: float,
+    context_starts: Tensor | None = None,
 ) -> Tensor:
-    """`query` is [num_tokens, num_heads, latent_dim + rope_dim]. The result has no RoPE part."""
+    """`query` is [num_tokens, num_heads, latent_dim + rope_dim]. The result has no RoPE part.
+
+    Prefill rows whose slot has an entry of 0 or more in `context_starts` are left unwritten. They
+    attend over expanded keys and values instead.
+    """
     num_tokens, num_heads, entry_dim = query.shape
     num_rows = len(batch.rows)
     query_len = batch.width
@@ -118,6 +127,7 @@ def absorbed_attention(
         programs_per_item = num_heads * PREFILL_TILE // prefill_config.block_m
         _mla_prefill[(programs_per_item, num_prefill_programs(batch))](
             work_ptr=batch.prefill_work,
+            context_starts_ptr=context_starts,
             BLOCK_M=prefill_config.block_m,
             BLOCK_N=prefill_config.block_n,
             num_warps=prefill_config.num_warps,
@@ -264,6 +274,7 @@ def _mla_prefill(
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
     # Work list
     work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
+    context_starts_ptr: tl.tensor,  # [slots] -1 unless the row is expanded; or None
     # Constants
     NUM_HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,  # kv_lora_rank
@@ -289,9 +300,13 @@ def _mla_prefill(
         q_index = tl.load(item_ptr + PREFILL_FIRST_TOKEN).to(tl.int64) * NUM_HEADS + offs_m
         num_tokens = tl.load(item_ptr + PREFILL_NUM_TOKENS)
         first_position = tl.load(item_ptr + PREFILL_FIRST_POSITION)
-        if start_m < num_tokens * NUM_HEADS:
+        slot = tl.load(item_ptr + PREFILL_SLOT)
+        has_work = start_m < num_tokens * NUM_HEADS
+        if context_starts_ptr is not None:
+            has_work &= tl.load(context_starts_ptr + slot) < 0
+        if has_work:
             mask_m = offs_m < num_tokens * NUM_HEADS
-            blocks_ptr = block_table_ptr + tl.load(item_ptr + PREFILL_SLOT) * block_table_stride
+            blocks_ptr = block_table_ptr + slot * block_table_stride
             kv_end = first_position + tl.minimum(num_tokens, tl.cdiv(start_m + BLOCK_M, NUM_HEADS))
             q_positions = first_position + offs_m // NUM_HEADS
             acc, _, row_sum = _attend_latent_range(
