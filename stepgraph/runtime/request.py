@@ -14,6 +14,10 @@ from stepgraph.sampling_params import SamplingParams
 
 _LOGPROB_ENTRY_BYTES = 12  # three 32-bit words: token id, logprob and rank
 
+Order = tuple[int, int]
+"""(priority, rank). A waiting sequence's rank is its arrival number, until it first starts."""
+_FIRST_STARTED_RANK = -(2**62)
+
 
 class EmbeddingRange(NamedTuple):
     """Input embeddings that the model reads in place of those of `length` consecutive tokens."""
@@ -70,6 +74,8 @@ class Request:
     sampling_params: SamplingParams | None = None
     pooling_params: PoolingParams | None = None
     """A request has `sampling_params` or `pooling_params`, by the engine's task."""
+    call_id: int = 0
+    """The same for the requests of one call."""
     salt: bytes | None = None
     """Starts the chain of its block hashes. With None it does not use the prefix cache."""
     sequences: list["Sequence"] = field(default_factory=list)
@@ -114,8 +120,8 @@ class Sequence:
     """The prompt and the output so far. Out of date in a slot: see `Scheduler.get_token_ids`."""
     max_length: int
     """In tokens, prompt included."""
-    order: tuple[int, int] = (0, 0)
-    """(priority, arrival). The lowest is admitted first and preempted last."""
+    order: Order = (0, 0)
+    """The lowest is preempted last, and admitted first but for what `WaitingQueue` lets ahead."""
     seed: int = 0
     max_cached_tokens: int = 2**31
     """How many of its tokens may come from the prefix cache."""
@@ -134,6 +140,15 @@ class Sequence:
     logprobs: LogprobLog | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
+
+    @property
+    def has_started(self) -> bool:
+        return self.order[1] < 0
+
+    def mark_started(self, admission_id: int) -> None:
+        """Rank it before all of its priority that have not started, and after those that have."""
+        if not self.has_started:
+            self.order = (self.order[0], _FIRST_STARTED_RANK + admission_id)
 
     @property
     def prompt_length(self) -> int:

@@ -1,10 +1,8 @@
 """Allocating the KV cache's blocks, and prefix caching: finding a full block by its hash."""
 
-import hashlib
+import contextlib
 from collections import OrderedDict
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -31,6 +29,10 @@ class BlockPool:
     def ref_count(self, block: int) -> int:
         return self._ref_counts[block]
 
+    def count_free(self, blocks: Sequence[int]) -> int:
+        ref_counts = self._ref_counts
+        return [ref_counts[block] for block in blocks].count(0)
+
     def allocate(self, count: int) -> list[int]:
         blocks = [self._empty.pop() if self._empty else self._evict() for _ in range(count)]
         for block in blocks:
@@ -40,15 +42,18 @@ class BlockPool:
 
     def share(self, blocks: Sequence[int]) -> None:
         """Take a reference to each block of a prefix cache hit."""
+        ref_counts = self._ref_counts
         for block in blocks:
-            self._evictable.pop(block, None)
-            self._ref_counts[block] += 1
+            if not ref_counts[block]:
+                del self._evictable[block]
+            ref_counts[block] += 1
 
     def release(self, blocks: Sequence[int]) -> None:
         """Drop a reference to each block."""
+        ref_counts = self._ref_counts
         for block in reversed(blocks):  # so that a prefix's tail is evicted before its head
-            self._ref_counts[block] -= 1
-            if self._ref_counts[block]:
+            ref_counts[block] -= 1
+            if ref_counts[block]:
                 continue
             if block in self._block_to_hash:
                 self._evictable[block] = None
@@ -64,6 +69,13 @@ class BlockPool:
     def find(self, block_hash: bytes) -> int | None:
         return self._hash_to_block.get(block_hash)
 
+    def find_leading(self, hashes: Iterable[bytes]) -> list[int]:
+        """The blocks of `hashes`, up to the first that is not in the prefix cache."""
+        blocks: list[int] = []
+        with contextlib.suppress(KeyError):  # `extend` keeps what it got before the error
+            blocks.extend(map(self._hash_to_block.__getitem__, hashes))
+        return blocks
+
     def reset_prefix_cache(self) -> None:
         self._empty += self._evictable
         self._evictable.clear()
@@ -74,26 +86,3 @@ class BlockPool:
         block, _ = self._evictable.popitem(last=False)
         del self._hash_to_block[self._block_to_hash.pop(block)]
         return block
-
-
-def extend_hashes(
-    hashes: list[bytes],
-    tokens: np.ndarray,
-    block_size: int,
-    hash_lookahead: int,
-    salt: bytes,
-    extra_keys: Sequence[bytes] = (),
-) -> None:
-    """Append to `hashes` those of the full blocks of `tokens` that it lacks.
-
-    A block's hash covers the previous block's hash, its own tokens, the `hash_lookahead` tokens
-    after them, and its entry of `extra_keys` if it has one. The chain starts from `salt`.
-    """
-    block_bytes = block_size * tokens.itemsize
-    hashed_bytes = (block_size + hash_lookahead) * tokens.itemsize
-    data = tokens[len(hashes) * block_size :].tobytes()
-    digest = hashes[-1] if hashes else hashlib.sha256(b"salt" + salt).digest()
-    for start in range(0, len(data) - hashed_bytes + 1, block_bytes):
-        extra_key = extra_keys[len(hashes)] if len(hashes) < len(extra_keys) else b""
-        digest = hashlib.sha256(digest + data[start : start + hashed_bytes] + extra_key).digest()
-        hashes.append(digest)

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stepgraph.runtime.cache.block_pool import BlockPool, extend_hashes
+from stepgraph.runtime.cache.block_hashes import BlockHasher
+from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import NULL_BLOCK
 from stepgraph.runtime.request import Sequence
@@ -27,7 +28,7 @@ class KVCacheCoordinator:
     def __init__(self, config: KVCacheConfig, num_blocks: int) -> None:
         self.pool = BlockPool(num_blocks)
         self._limits = config.limits
-        self._lookahead = config.hash_lookahead
+        self._hasher = BlockHasher(config.limits.block_size, config.hash_lookahead)
         self._managers = config.managers
         self._growing = [manager for manager in config.managers if manager.grows]
         self._freeing = [manager for manager in config.managers if manager.frees_blocks]
@@ -63,7 +64,7 @@ class KVCacheCoordinator:
             held = _held_blocks(table)
             num_freed = len(table) - len(held)
             needed += manager.max_blocks_held(num_prompt_blocks - num_freed)
-            needed -= sum(map(bool, map(self.pool.ref_count, held)))  # those are not free now
+            needed -= len(held) - self.pool.count_free(held)  # other sequences hold those
         return needed
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
@@ -147,11 +148,9 @@ class KVCacheCoordinator:
         """The sequence's block hashes, extended to cover `tokens`. Empty without a salt."""
         salt = sequence.request.salt
         if salt is not None:
-            extend_hashes(
+            self._hasher.extend(
                 sequence.block_hashes,
                 tokens,
-                self._limits.block_size,
-                self._lookahead,
                 b"long rope:" + salt if sequence.long_rope else salt,
                 sequence.request.block_extra_keys,
             )
@@ -159,4 +158,7 @@ class KVCacheCoordinator:
 
 
 def _held_blocks(table: list[int]) -> list[int]:
-    return table[table.count(NULL_BLOCK) :]
+    """Freed blocks are all at a table's start."""
+    if table and table[0] == NULL_BLOCK:
+        return table[table.count(NULL_BLOCK) :]
+    return table

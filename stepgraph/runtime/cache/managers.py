@@ -84,13 +84,10 @@ class FullAttentionManager(CacheManager):
         return num_prompt_blocks - len(table)
 
     def longest_hit(self, pool: BlockPool, hashes: list[bytes], max_blocks: int) -> int:
-        for index in range(max_blocks):
-            if pool.find(self._key(hashes[index])) is None:
-                return index
-        return max_blocks
+        return len(pool.find_leading(self._keys(hashes[:max_blocks])))
 
     def hit_table(self, pool: BlockPool, sequence: Sequence, hashes: list[bytes]) -> list[int]:
-        return _find_all(pool, self._keys(hashes))
+        return pool.find_leading(self._keys(hashes))
 
     def cache_blocks(
         self, pool: BlockPool, table: list[int], hashes: list[bytes], first: int
@@ -139,7 +136,7 @@ class SlidingWindowManager(FullAttentionManager):
 
     def hit_table(self, pool: BlockPool, sequence: Sequence, hashes: list[bytes]) -> list[int]:
         first = self._first_visible_block(len(hashes) * self._limits.block_size)
-        return [NULL_BLOCK] * first + _find_all(pool, self._keys(hashes[first:]))
+        return [NULL_BLOCK] * first + pool.find_leading(self._keys(hashes[first:]))
 
     def cache_blocks(
         self, pool: BlockPool, table: list[int], hashes: list[bytes], first: int
@@ -192,7 +189,7 @@ class CrossAttentionManager(CacheManager):
 
     def hit_table(self, pool: BlockPool, sequence: Sequence, hashes: list[bytes]) -> list[int]:
         """All of its blocks, or none."""
-        blocks = _find_all(pool, self._keys(sequence))
+        blocks = pool.find_leading(self._keys(sequence))
         return blocks if len(blocks) == self.table_width else []
 
     def cache_blocks(
@@ -206,7 +203,3 @@ class CrossAttentionManager(CacheManager):
             return []
         digest = hashlib.sha256(b"encoder" + salt).digest()
         return [digest + index.to_bytes(4) for index in range(self.table_width)]
-
-
-def _find_all(pool: BlockPool, keys: list[bytes]) -> list[int]:
-    return [block for block in map(pool.find, keys) if block is not None]

@@ -69,6 +69,8 @@ class InputProcessor(abc.ABC, Generic[Params]):
             if raw is None or raw.position is None:
                 raise
             raise ValueError(f"prompt {raw.position}: {error}") from None
+        for request in requests:
+            request.call_id = int(requests[0].id)
         return requests
 
     @abc.abstractmethod

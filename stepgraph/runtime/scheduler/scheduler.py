@@ -1,6 +1,5 @@
 """Continuous batching: which sequences each step runs, and how many tokens of each."""
 
-import heapq
 from collections.abc import Iterable
 from typing import Protocol
 
@@ -13,6 +12,7 @@ from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
 from stepgraph.runtime.scheduler.step import AdmittedSequence, Step
+from stepgraph.runtime.scheduler.waiting_queue import WaitingQueue
 
 _EXTERNAL_TOKENS_PER_BUDGET_TOKEN = 8
 """Tokens from a KV connector use up the token budget at this rate, which bounds a step's loads."""
@@ -33,7 +33,7 @@ class Scheduler:
     A sequence keeps one slot from admission until it finishes or is preempted. State is kept in
     arrays indexed by slot, so a decode step costs the same few NumPy calls whatever its size.
     Each step takes the decoding sequences first, and spends the rest of its token budget on
-    prefill chunks, in order of priority and then arrival.
+    prefill chunks, in the order of the `WaitingQueue`.
 
     Running ahead of the device. `schedule` does not wait for the outputs of earlier steps. It
     needs only lengths, because the device keeps the tokens that it samples and feeds them to the
@@ -43,7 +43,7 @@ class Scheduler:
     with rows still in flight: `active_row_mask` tells which outputs to discard.
 
     Preemption. When the decoding sequences need more blocks than are free, the running sequence
-    with the lowest priority and latest arrival gives up its slot and blocks, and waits again.
+    of the lowest priority that started last gives up its slot and blocks, and waits again.
     Nothing is swapped out. On readmission its prompt and output are recomputed as one prefill,
     except for what is still in the prefix cache. A step that preempts admits nothing.
     """
@@ -87,8 +87,7 @@ class Scheduler:
         """Unique to each admission. 0 while the slot is free."""
         self._free_slots = list(reversed(range(num_slots)))
         self._prefilling_slots: list[int] = []
-        self._waiting: list[tuple[tuple[int, int], Sequence]] = []
-        """A heap by `Sequence.order`."""
+        self._waiting = WaitingQueue(self.limits)
         self._deferred: list[Sequence] = []
 
     @property
@@ -96,7 +95,7 @@ class Scheduler:
         return self._cache.pool
 
     def add(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, (sequence.order, sequence))
+        self._waiting.add(sequence)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run now."""
@@ -341,20 +340,21 @@ class Scheduler:
         return chunks, admitted
 
     def _admit_next(self, token_budget: int) -> AdmittedSequence | None:
-        """Admit the first waiting sequence. If it does not fit, none behind it may go first."""
+        """Admit the next waiting sequence. If it does not fit, no other may go first."""
         while self._waiting and self._free_slots:
-            _, sequence = self._waiting[0]
+            sequence = self._waiting.peek()
             if sequence.finish_reason:
-                heapq.heappop(self._waiting)
+                self._waiting.remove(sequence, is_admitted=False)
                 continue
             # The last token is always computed: its logits are needed.
             max_cached_tokens = min(sequence.prefill_length - 1, sequence.max_cached_tokens)
             hit = self._cache.find_prefix(sequence, max_cached_tokens)
             if not self._fits(sequence, hit, token_budget):
                 return None
-            heapq.heappop(self._waiting)
             slot = self._free_slots[-1]
-            if all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks):
+            is_reserved = all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks)
+            self._waiting.remove(sequence, is_admitted=is_reserved)
+            if is_reserved:
                 return self._admit(sequence, hit, max_cached_tokens)
             self._deferred.append(sequence)
         return None
@@ -385,6 +385,7 @@ class Scheduler:
         self._capacity[slot] = self.limits.blocks_for(length) * block_size
         self._num_admissions += 1
         self._admission_ids[slot] = self._num_admissions
+        sequence.mark_started(self._num_admissions)
         self._prefilling_slots.append(slot)
         sequence.slot = slot
         self.running[slot] = sequence
