@@ -238,7 +238,9 @@ def for_mla_expansion(itemsize: int) -> GemmTiles:
     """For the GEMM that expands cached latents into keys and values."""
     if itemsize > 2:
         return GemmTiles(block_m=64, block_n=64, block_k=32, num_stages=2)
-    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
+    # With four warps, two programs fit in the registers of one of Hopper's SMs.
+    num_warps = 4 if architecture() == 90 else 8
+    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=num_warps)
 
 
 def for_mla_expanded_prefill(itemsize: int) -> PrefillTiles:
