@@ -12,18 +12,17 @@ from pathlib import Path
 from typing import Any
 
 from bench.checkpoints import shape_names
-from bench.workloads import USUAL, WORKLOADS
-
-
-def speedup(workload: str, ours: float, theirs: float) -> float:
-    return ours / theirs if workload.endswith("_per_s") else theirs / ours
+from bench.measure import default_workloads
+from bench.ratios import speedup
+from bench.workloads import WORKLOADS
 
 
 def _measure(
-    python: str, engine: str, shape: str, workloads: list[str], options: str
+    python: str, engine: str, shape: str, workloads: list[str], options: dict[str, Any]
 ) -> dict[str, Any]:
+    arguments = [engine, shape, "--options", json.dumps(options), "--only", *workloads]
     process = subprocess.run(
-        [python, "-m", "bench.measure", engine, shape, "--options", options, "--only", *workloads],
+        [python, "-m", "bench.measure", *arguments],
         cwd=Path(__file__).parents[1],
         env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
         stdout=subprocess.PIPE,
@@ -39,19 +38,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", choices=shape_names())
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
-    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
-    parser.add_argument("--options", default="{}", help="JSON arguments of both engines")
+    parser.add_argument(
+        "--only", nargs="*", choices=list(WORKLOADS), help="by default, all that fit"
+    )
+    parser.add_argument(
+        "--options", type=json.loads, default={}, help="JSON arguments of both LLMs"
+    )
+    parser.add_argument("--vllm-options", type=json.loads, default={}, help="and of vLLM's alone")
     parser.add_argument("--save", type=Path, help="append both results to this JSON Lines file")
     args = parser.parse_args()
-    theirs = _measure(args.vllm_python, "vllm", args.shape, args.only, args.options)
-    ours = _measure(sys.executable, "stepgraph", args.shape, args.only, args.options)
+    workloads = default_workloads(args.shape, args.options) if args.only is None else args.only
+    vllm_options = args.options | args.vllm_options
+    theirs = _measure(args.vllm_python, "vllm", args.shape, workloads, vllm_options)
+    ours = _measure(sys.executable, "stepgraph", args.shape, workloads, args.options)
     if args.save:
         with args.save.open("a") as file:
             file.writelines(json.dumps(result) + "\n" for result in (theirs, ours))
 
     print(f"{args.shape} on {ours['device']}")
     print(f"{'':24}{'stepgraph':>12}{'vLLM ' + theirs['version']:>16}{'speed-up':>10}")
-    for name in ("start_s", "ready_s", *args.only):
+    for name in ("start_s", "ready_s", *workloads):
         ratio = speedup(name, ours[name], theirs[name])
         print(f"{name:24}{ours[name]:12,.2f}{theirs[name]:16,.2f}{ratio:10.2f}")
 

@@ -3,48 +3,58 @@
 python -m bench.chart
 """
 
-import json
+import argparse
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+from matplotlib.axes import Axes
 
-from bench.against_vllm import speedup
+from bench.ratios import DEVICE, LABELS, MODELS, RESULTS, Comparison, load_comparisons
 
-ROOT = Path(__file__).parents[1]
-MODELS = {
-    "opt-125m": "OPT-125m",
-    "qwen3-0.6b": "Qwen3-0.6B",
-    "qwen3-8b": "Qwen3-8B",
-    "granite-1b-a400m": "Granite 1B-A400M",
-    "deepseek-v2-lite": "DeepSeek-V2-Lite",
-}
-COLORS = ("#9ecae1", "#3182bd", "#08306b", "#fdae6b", "#d94801")
-WORKLOADS = {
-    "step_b1_ms": "decode,\nbatch 1",
-    "step_b32_ms": "decode,\nbatch 32",
-    "first_token_128_ms": "first token,\n128 in",
-    "offline_tokens_per_s": "offline\nthroughput",
-}
+CHART = Path(__file__).parents[1] / "docs/speed.png"
+_FASTER = "#3182bd"
+_SLOWER = "#d7301f"
+
+
+def _draw_model(axes: Axes, rows: list[Comparison], workloads: list[str]) -> None:
+    """Bars start at 1 on a log scale, so that half the speed is as long as twice the speed."""
+    axes.set_xscale("log")
+    for row in rows:
+        position = workloads.index(row.workload)
+        color = _FASTER if row.ratio >= 1 else _SLOWER
+        axes.barh(position, row.ratio - 1, left=1, height=0.7, color=color)
+        label_start = 1.08 * max(row.ratio, 1)
+        axes.text(label_start, position, f"{row.ratio:.2f}", color=color, va="center", fontsize=9)
+    axes.axvline(1, color="gray", linewidth=1)
+    axes.set_xticks([])
+    axes.minorticks_off()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def main() -> None:
-    lines = (ROOT / "bench/results/against_vllm.jsonl").read_text().splitlines()
-    results = {(x["engine"], x["model"]): x for x in map(json.loads, lines)}
-    figure, axes = plt.subplots(figsize=(8.5, 3.4), layout="constrained")
-    for index, ((model, label), color) in enumerate(zip(MODELS.items(), COLORS, strict=True)):
-        ours = results["stepgraph", model]
-        theirs = results["vllm", model]
-        ratios = [speedup(name, ours[name], theirs[name]) for name in WORKLOADS]
-        positions = [position + 0.18 * (index - 2) for position in range(len(WORKLOADS))]
-        bars = axes.bar(positions, ratios, 0.17, label=label, color=color)
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
-    axes.axhline(1, color="gray", linestyle="--", linewidth=1, zorder=0)
-    axes.set_xticks(range(len(WORKLOADS)), list(WORKLOADS.values()))
-    axes.set(ylabel="times as fast as vLLM", title=ours["device"])
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.1)
-    axes.legend(frameon=False)
-    figure.savefig(ROOT / "docs/speed.png", dpi=110)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS)
+    parser.add_argument("--device", default=DEVICE, help="how the GPU's name begins")
+    parser.add_argument("--output", type=Path, default=CHART)
+    args = parser.parse_args()
+    comparisons = load_comparisons(args.results, args.device)
+    models = list(dict.fromkeys(row.model for row in comparisons))
+    workloads = [name for name in LABELS if any(row.workload == name for row in comparisons)]
+    ratios = [row.ratio for row in comparisons]
+
+    size = (2.6 + 1.4 * len(models), 1.1 + 0.28 * len(workloads))
+    figure = plt.figure(figsize=size, layout="constrained")
+    (columns,) = figure.subplots(1, len(models), sharex=True, sharey=True, squeeze=False)
+    for axes, model in zip(columns, models, strict=True):
+        _draw_model(axes, [row for row in comparisons if row.model == model], workloads)
+        axes.set_title(MODELS.get(model, model).replace(", ", ",\n"), fontsize=9, loc="left")
+    columns[0].set_xlim(0.9 * min(1, *ratios), 3 * max(1, *ratios))
+    columns[0].set_yticks(range(len(workloads)), [LABELS[name] for name in workloads], fontsize=9)
+    columns[0].invert_yaxis()
+    title = f"Times as fast as vLLM's best run on an {args.device}. Log scale; red is slower."
+    figure.suptitle(title, fontsize=10)
+    figure.savefig(args.output, dpi=110)
 
 
 if __name__ == "__main__":

@@ -15,17 +15,24 @@ from stepgraph.runtime.engine.raw_request import RawRequest
 LAUNCHES = 20
 
 
+def decoding(
+    llm: LLM, batch: int, context: int = 128, prefix_length: int = 0, **sampling: Any
+) -> contextlib.AbstractContextManager[Driver]:
+    """Each row has `context` tokens of its own, after a prefix that all share."""
+    prompts = Timer(llm, SamplingParams).prompts([context] * batch, prefix_length)
+    return decoding_prompts(llm, prompts, **sampling)
+
+
 @contextlib.contextmanager
-def decoding(llm: LLM, batch: int, context: int = 128, **sampling: Any) -> Iterator[Driver]:
+def decoding_prompts(
+    llm: LLM, prompts: list[dict[str, list[int]]], **sampling: Any
+) -> Iterator[Driver]:
     driver = llm.executor.engine.driver
-    timer = Timer(llm, SamplingParams)
     params = SamplingParams(max_tokens=None, ignore_eos=True, **sampling)
-    requests = llm.executor.prepare(
-        [RawRequest(timer.prompt(context), params) for _ in range(batch)]
-    )
+    requests = llm.executor.prepare([RawRequest(prompt, params) for prompt in prompts])
     driver.submit(requests)
     try:
-        driver.run_until(lambda: requests[-1].metrics.first_token_time)
+        driver.run_until(lambda: all(x.metrics.first_token_time for x in requests))
         advance(driver, 4)
         yield driver
     finally:

@@ -10,8 +10,15 @@ import sys
 import time
 from typing import Any
 
-from bench.checkpoints import random_adapters, random_checkpoint, shape_names
-from bench.workloads import ENGINE_OPTIONS, GREEDY, USUAL, WORKLOADS, Timer
+from bench.checkpoints import random_adapters, random_checkpoint, shape_config, shape_names
+from bench.workloads import (
+    ENGINE_OPTIONS,
+    GREEDY,
+    WORKLOADS,
+    Timer,
+    max_model_len_for,
+    usual_workloads,
+)
 
 
 def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]) -> dict[str, Any]:
@@ -21,7 +28,8 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
     engine = importlib.import_module(name)
     request = importlib.import_module(f"{name}.lora.request").LoRARequest
     loras = [request(path.name, 1 + index, str(path)) for index, path in enumerate(adapters)]
-    llm = engine.LLM(model=folder, **ENGINE_OPTIONS | options)
+    arguments = ENGINE_OPTIONS | {"max_model_len": max_model_len_for(workloads)} | options
+    llm = engine.LLM(model=folder, **arguments)
     timer = Timer(llm, engine.SamplingParams, loras)
     timer.once([(16, 2)], **GREEDY)
     figures = {"start_s": time.perf_counter() - started}
@@ -37,7 +45,13 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
     torch = importlib.import_module("torch")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     about = {"engine": name, "version": engine.__version__, "model": shape, "device": device}
-    return about | {"options": options} | {key: round(x, 3) for key, x in figures.items()}
+    settings = {"options": options, "max_model_len": arguments["max_model_len"]}
+    return about | settings | {key: round(x, 3) for key, x in figures.items()}
+
+
+def default_workloads(shape: str, options: dict[str, Any]) -> list[str]:
+    longest = options.get("max_model_len") or shape_config(shape)["max_position_embeddings"]
+    return usual_workloads(longest)
 
 
 def _total(llm: Any, kind: str) -> int:
@@ -48,10 +62,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["stepgraph", "vllm"])
     parser.add_argument("shape", choices=shape_names())
-    parser.add_argument("--only", nargs="*", choices=list(WORKLOADS), default=USUAL)
+    parser.add_argument(
+        "--only", nargs="*", choices=list(WORKLOADS), help="by default, all that fit"
+    )
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     args = parser.parse_args()
-    print(json.dumps(measure(args.engine, args.shape, args.only, args.options)))
+    workloads = default_workloads(args.shape, args.options) if args.only is None else args.only
+    print(json.dumps(measure(args.engine, args.shape, workloads, args.options)))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import argparse
 
 from bench.checkpoints import shape_names
 from bench.dummy import dummy_llm
-from bench.workloads import WORKLOADS, Timer
+from bench.workloads import WORKLOADS, Timer, max_model_len_for
 from stepgraph import SamplingParams
 
 _SHOWN = ("step_b1_ms", "step_b32_ms", "first_token_2000_ms", "offline_tokens_per_s")
@@ -24,7 +24,7 @@ def main() -> None:
     if args.experts:
         splits += [split | {"enable_expert_parallel": True} for split in splits[::2]]
     for split in [{}, *splits]:
-        with dummy_llm(args.shape, **split) as llm:
+        with dummy_llm(args.shape, max_model_len=max_model_len_for(args.only), **split) as llm:
             llm.warmup()
             timer = Timer(llm, SamplingParams)
             figures = {name: round(WORKLOADS[name](timer), 2) for name in args.only}

@@ -22,6 +22,18 @@ def test_ten_decode_steps(benchmark, llm, batch):
         benchmark.pedantic(advance, (driver, 10), rounds=10)
 
 
+def test_ten_decode_steps_of_32_rows_that_share_1500_tokens(benchmark, llm):
+    with decoding(llm, 32, context=16, prefix_length=1500, **GREEDY) as driver:
+        benchmark.pedantic(advance, (driver, 10), rounds=5)
+
+
+def test_first_tokens_of_64_prompts_that_share_1500_tokens(benchmark, llm):
+    """The prefix is cached, so that admission is much of the work."""
+    prompts = Timer(llm, SamplingParams).prompts([4] * 64, prefix_length=1500)
+    arguments = (prompts, SamplingParams(max_tokens=1, **GREEDY))
+    benchmark.pedantic(llm.generate, arguments, {"use_tqdm": False}, rounds=5, warmup_rounds=1)
+
+
 @pytest.mark.parametrize("length", [128, 2000])
 def test_first_token(benchmark, llm, length):
     timer = Timer(llm, SamplingParams)
