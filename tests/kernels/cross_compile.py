@@ -125,10 +125,11 @@ def attention(kernels):
         kernels.store_and_attend(
             query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0)
         )
-    batch = prepared_step(references(), STEPS["mixed"], 1, 576, torch.bfloat16, kv_parts=1).batch
-    query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
     latent = MLAParams(empty(512), 1e-6, torch.zeros(9, 64), True, empty(16 * 256, 512))
-    kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
+    for rows in (STEPS["mixed"], [(0, 600, 0)]):  # the second is long enough to be expanded
+        batch = prepared_step(references(), rows, 1, 576, torch.bfloat16, kv_parts=1).batch
+        query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
+        kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
 
 
 def encoders(kernels):

@@ -89,6 +89,7 @@ def batch_of(kind, num_kv_heads, query_len=1):
         "few": [],
         "many": [(1, 1, 0)] * 62,
         "mixed": STEPS["mixed"],
+        "long chunk": [(0, 600, 0)],
         "verify": [(1, query_len, 0)] * 6,
     }[kind]
     batch = prepared_step(
@@ -132,7 +133,7 @@ def mla(kernels, num_heads, dtype, cache_dtype):
         empty(num_heads * 256, 512, dtype=dtype),
     )
     cache = empty(9, 1, 1, 16, 576, dtype=cache_dtype)
-    for kind in ("few", "many", "mixed"):
+    for kind in ("few", "many", "mixed", "long chunk"):
         batch = batch_of(kind, 1)
         query = empty(len(batch.positions), num_heads, 192, dtype=dtype)
         compressed = empty(len(batch.positions), 576, dtype=dtype)

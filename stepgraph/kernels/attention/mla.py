@@ -1,4 +1,4 @@
-"""Multi-head latent attention (MLA), with weight absorption. `mla_reference.py` has the math.
+"""Multi-head latent attention (MLA). `mla_reference.py` has the math.
 
 The cache holds one entry for each token: the normalized KV latent, then the rotated RoPE key. A
 query head is a part without RoPE ("nope"), then a part with it. A layer runs four stages:
@@ -7,6 +7,9 @@ query head is a part without RoPE ("nope"), then a part with it. A layer runs fo
 2. Absorb the key up-projection: multiply each head's nope part by W_UK, into the latent space.
 3. Attend over the cached latents (`mla_absorbed.py`).
 4. Multiply each head's result by the value up-projection W_UV.
+
+Long prefill rows skip stages 2 to 4. Their latents are expanded into keys and values, over which
+attention takes less arithmetic (`mla_expansion.py` and `mla_expanded.py`).
 """
 
 import triton
@@ -14,6 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
+from stepgraph.kernels.attention.mla_expanded import expanded_attention
+from stepgraph.kernels.attention.mla_expansion import plan_expansion
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.online_softmax import (
     load_block_id,
@@ -60,15 +65,30 @@ def attend_latents(
         BLOCK_ROPE=next_power_of_2(rope_dim),
         **pdl_options(),
     )
-    _project_each_head(query, w_uk.mT, absorbed_query)
-    latent_output = absorbed_attention(absorbed_query, latent_dim, cache, batch, scale)
+    plan = plan_expansion(latent.expansion, cache, batch)
+    context_starts = plan.context_starts if plan else None
+    _project_each_head(query, w_uk.mT, absorbed_query, batch.owners, context_starts)
+    latent_output = absorbed_attention(
+        absorbed_query, latent_dim, cache, batch, scale, context_starts
+    )
     output = query.new_empty((num_tokens, *w_uv.shape[:2]))
-    _project_each_head(latent_output, w_uv, output)
+    _project_each_head(latent_output, w_uv, output, batch.owners, context_starts)
+    if plan:
+        del latent_output  # the scratch buffer can reuse its memory
+        # This comes last, because the projection may write to the ends of an expanded row.
+        q_nope = query[..., :nope_dim]
+        q_rope = absorbed_query[..., latent_dim:]
+        expanded_attention(q_nope, q_rope, latent.expansion, cache, batch, scale, plan, output)
     return output
 
 
-def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
-    """output[:, head, :N] = x[:, head, :K] @ weight[head].T, for a weight of [num_heads, N, K]."""
+def _project_each_head(
+    x: Tensor, weight: Tensor, output: Tensor, token_slots: Tensor, context_starts: Tensor | None
+) -> None:
+    """output[:, head, :N] = x[:, head, :K] @ weight[head].T, for a weight of [num_heads, N, K].
+
+    The result is unspecified for the rows that `context_starts` marks as expanded.
+    """
     num_heads, n, k = weight.shape
     num_tokens = len(x)
     block_k = padded_head_dim(k)
@@ -84,6 +104,8 @@ def _project_each_head(x: Tensor, weight: Tensor, output: Tensor) -> None:
         x_ptr=x,
         w_ptr=weight,
         out_ptr=output,
+        token_slots_ptr=token_slots,
+        context_starts_ptr=context_starts,
         num_tokens=num_tokens,
         x_token_stride=x.stride(0),
         x_head_stride=x.stride(1),
@@ -184,6 +206,8 @@ def _per_head_gemm(
     x_ptr: tl.tensor,  # [num_tokens, num_heads, at least K]
     w_ptr: tl.tensor,  # [num_heads, N, K]
     out_ptr: tl.tensor,  # [num_tokens, num_heads, at least N]
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    context_starts_ptr: tl.tensor,  # [slots] -1 unless the row is expanded; or None
     # Scalars
     num_tokens: tl.tensor,
     # Strides
@@ -204,17 +228,24 @@ def _per_head_gemm(
 ) -> None:
     """One program computes one [BLOCK_M, BLOCK_N] tile of one head's GEMM.
 
-    Grid: (token tiles * output channel tiles, heads).
+    Grid: (token tiles * output channel tiles, heads). A tile within one expanded row is skipped.
     """
     NUM_N_TILES: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
     pdl_launch_dependents(USE_PDL)
+    start_m = tl.program_id(0) // NUM_N_TILES * BLOCK_M
+    if context_starts_ptr is not None:
+        first_slot = tl.load(token_slots_ptr + start_m)
+        last_slot = tl.load(token_slots_ptr + tl.minimum(start_m + BLOCK_M, num_tokens) - 1)
+        pdl_wait(USE_PDL)
+        is_one_row = (first_slot == last_slot) & (first_slot >= 0)
+        if tl.load(context_starts_ptr + first_slot, is_one_row, -1) >= 0:
+            return
     head = tl.program_id(1)
     offs_k = tl.arange(0, BLOCK_K)
     offs_n = tl.program_id(0) % NUM_N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     w_ptrs = w_ptr + head * w_head_stride + offs_n * w_n_stride + offs_k[:, None] * w_k_stride
     w = tl.load(w_ptrs, (offs_n < N) & (offs_k < K)[:, None], 0.0)
     pdl_wait(USE_PDL)
-    start_m = tl.program_id(0) // NUM_N_TILES * BLOCK_M
     offs_m = (start_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
     x_ptrs = x_ptr + offs_m * x_token_stride + head * x_head_stride + offs_k[None, :]
     x = tl.load(x_ptrs, (offs_m < num_tokens) & (offs_k < K)[None, :], 0.0)

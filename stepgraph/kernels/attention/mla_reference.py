@@ -6,7 +6,8 @@ All heads' keys and values are up-projections of one small KV latent `c` for eac
 
 Only `c` and the RoPE key `k_rope`, which the heads share, are cached. *Weight absorption* avoids
 ever expanding them. W_UK is multiplied into the part of each query that has no RoPE ("nope"), the
-queries attend over the cache entries directly, and W_UV is applied after the weighted sum.
+queries attend over the cache entries directly, and W_UV is applied after the weighted sum. The
+reference always does that. The kernels expand keys and values for long prefill rows.
 """
 
 from typing import NamedTuple

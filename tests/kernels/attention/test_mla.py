@@ -37,7 +37,8 @@ def run_mla(
     )
     merged = normal(len(step.tokens), sum(sizes), dtype=dtype)
     merged[~is_token] = torch.nan
-    (query, compressed), angles = merged.split(sizes, 1), normal(800, rope_dim // 2)
+    query, compressed = merged.split(sizes, 1)
+    angles = normal(max(800, *map(sum, rows)), rope_dim // 2)
     expansion = (
         normal(num_heads * (nope_dim + v_head_dim), latent_dim, dtype=dtype) * latent_dim**-0.5
     )
