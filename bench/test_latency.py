@@ -48,7 +48,9 @@ def test_first_token(benchmark, llm, length):
 @pytest.mark.parametrize("batch", [1, 64])
 def test_twenty_input_preparations(benchmark, llm, batch):
     with decoding(llm, batch, context=16) as driver, driver.exclusive():
-        work = launched_as_in_a_step(lambda: driver.core.runner.prepare_inputs(batch, batch, True))
+        runner = driver.core.runner
+        key = runner.graphs.policy.forward_key(batch, batch, decode=True)
+        work = launched_as_in_a_step(lambda: runner.prepare_inputs(key))
         benchmark.pedantic(work, rounds=20)
 
 

@@ -86,6 +86,7 @@ class LLM:
         compilation_config: CompilationConfig | Mapping[str, Any] | int | None = None,
         platform: str | None = None,
         attention_backend: str | None = None,
+        disable_cascade_attn: bool | None = None,
         batch_invariant: bool | None = None,
         # Sampling
         generation_config: str | os.PathLike[str] | None = None,

@@ -104,6 +104,22 @@ class SpecDecodeStats:
 
 
 @dataclass
+class SharedPrefixStats:
+    """Owns the counters of shared-prefix attention. Both count one layer's cached tokens."""
+
+    decode_kv_tokens: int = 0
+    """What decode rows have attended to, summed over rows and steps."""
+    saved_tokens: int = 0
+    """How many of those needed no read of their own."""
+
+    def report(self) -> list[Metric]:
+        return [
+            Counter("stepgraph:decode_kv_tokens", {}, self.decode_kv_tokens),
+            Counter("stepgraph:shared_prefix_saved_tokens", {}, self.saved_tokens),
+        ]
+
+
+@dataclass
 class EngineStats:
     """Owns an engine's token counters, finish reasons and latency histograms."""
 

@@ -27,6 +27,7 @@ from bench.tuning.candidates import Tiling, candidates
 from bench.tuning.layer_chain import LayerChain, Requests
 from bench.tuning.moe_chain import MoEChain
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.hopper import prefill as hopper
 
 PROJECTIONS = ("up", "down", "qkv", "out")
 _ATTENTION_RULES = {
@@ -95,7 +96,9 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
     for kernel in overrides.keys() & _ATTENTION_RULES.keys():
         for rule_name in _ATTENTION_RULES[kernel]:
             rules[rule_name] = always(overrides[kernel])
-    with mock.patch.multiple(tiles, **rules):
+    # Hopper's own prefill kernel has fixed tiles, so candidates are for the portable one.
+    supports = (lambda *_: False) if "prefill" in overrides else hopper.supports
+    with mock.patch.multiple(tiles, **rules), mock.patch.object(hopper, "supports", supports):
         yield
 
 

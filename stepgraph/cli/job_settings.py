@@ -19,6 +19,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "compilation_config",
         "data_parallel_size",
         "devices",
+        "disable_cascade_attn",
         "disable_log_stats",
         "distributed_executor_backend",
         "distributed_timeout_seconds",

@@ -57,5 +57,7 @@ def dynamic_example(tokens: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
         block_tables=tuple(like(table, 7, 11) for table in batch.block_tables),
         decode_work=like(batch.decode_work, 13),
         prefill_work=like(batch.prefill_work, 17),
+        prefix_work=None if batch.prefix_work is None else like(batch.prefix_work, 19),
+        prefix_rows=None if batch.prefix_rows is None else like(batch.prefix_rows, 23),
         caches=tuple(like(cache, 3) for cache in batch.caches),
     )

@@ -141,6 +141,11 @@ class CompilationArguments:
         one_of("paged", "flex"),
         "'paged' by default. 'flex' is PyTorch's FlexAttention, which runs outside the graphs.",
     ] = None
+    disable_cascade_attn: Annotated[
+        bool,
+        checks.flag,
+        "Have each sequence read a shared prefix by itself, and never together with others.",
+    ] = False
     batch_invariant: Annotated[
         bool,
         checks.flag,

@@ -21,6 +21,7 @@ class StepKey(NamedTuple):
     decode_query_len: int = 1  # of a decode row, draft tokens included
     part: str = ""  # names a feature's own graph for a step of this shape, such as a drafter's
     variant: int = 0  # which variant of the model runs, such as the LoRA variant
+    shares_prefixes: bool = False  # whether attention follows the step's plan of shared prefixes
 
 
 class _StepShape(NamedTuple):
@@ -31,6 +32,7 @@ class _StepShape(NamedTuple):
     decode: bool
     decode_query_len: int = 1
     separate_sampler: bool = False
+    shares_prefixes: bool = False
 
 
 class GraphPolicy:
@@ -38,6 +40,9 @@ class GraphPolicy:
 
     A decode step is one graph. Any other step is two, the forward and the sampler, so that token
     and row counts are padded separately.
+
+    Shared prefixes take two more kernels in each layer, so a decode step's usual graph leaves them
+    out. A mixed step has those kernels anyway, and its graphs also serve decode steps that share.
     """
 
     def __init__(
@@ -46,6 +51,7 @@ class GraphPolicy:
         sizes: Sequence[int],
         max_rows: Mapping[int, int],
         warmup_sizes: Sequence[int] = (),
+        shares_prefixes: bool = False,
     ) -> None:
         """`max_rows` maps each decode query length to the most rows that a step can have.
 
@@ -53,14 +59,24 @@ class GraphPolicy:
         """
         self.mode = mode
         self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
+        self.shares_prefixes = shares_prefixes
+        """Whether any step may."""
         self._max_rows = max_rows
         self._warmup_sizes = warmup_sizes
 
     def forward_key(
-        self, num_tokens: int, num_rows: int, decode: bool, decode_query_len: int = 1
+        self,
+        num_tokens: int,
+        num_rows: int,
+        decode: bool,
+        decode_query_len: int = 1,
+        shares_prefixes: bool = False,
     ) -> StepKey:
         """The key of a step's forward alone."""
         max_rows = self._max_rows[decode_query_len]
+        # In other modes, a mixed step's graphs are slower than a decode step's.
+        if shares_prefixes and decode_query_len == 1 and self.mode is CUDAGraphMode.FULL:
+            decode = False
         if decode:
             padded_rows = self._pad(num_rows)
             num_rows = min(padded_rows or num_rows, max_rows)
@@ -71,18 +87,19 @@ class GraphPolicy:
                 sampler_level=None,
                 graphed=padded_rows is not None,
                 decode_query_len=decode_query_len,
+                shares_prefixes=shares_prefixes,
             )
 
-        if self.mode is not CUDAGraphMode.FULL_DECODE_ONLY:
-            padded_tokens = self._pad(num_tokens)
-            if padded_tokens:
-                num_rows = min(padded_tokens, max_rows)
-                return StepKey(
-                    padded_tokens, num_rows, decode=False, sampler_level=None, graphed=True
-                )
-
-        num_rows = min(self._pad(num_rows) or num_rows, max_rows)
-        return StepKey(num_tokens, num_rows, decode=False, sampler_level=None, graphed=False)
+        has_mixed_graphs = self.mode is not CUDAGraphMode.FULL_DECODE_ONLY
+        padded_tokens = self._pad(num_tokens) if has_mixed_graphs else None
+        return StepKey(
+            num_tokens=padded_tokens or num_tokens,
+            num_rows=min(padded_tokens or self._pad(num_rows) or num_rows, max_rows),
+            decode=False,
+            sampler_level=None,
+            graphed=padded_tokens is not None,
+            shares_prefixes=self.shares_prefixes,
+        )
 
     def keys_for(
         self,
@@ -93,13 +110,15 @@ class GraphPolicy:
         *,
         level: int,
         separate_sampler: bool,
+        shares_prefixes: bool = False,
     ) -> tuple[StepKey, ...]:
         """The keys of a step, in the order they run.
 
         With `separate_sampler` even a decode step is two graphs, for host work in between.
         """
-        forward = self.forward_key(num_tokens, num_rows, decode, decode_query_len)
-        if decode and not separate_sampler:
+        forward = self.forward_key(num_tokens, num_rows, decode, decode_query_len, shares_prefixes)
+        # One forward for all sampler levels keeps the graphs for shared prefixes few.
+        if decode and not separate_sampler and not shares_prefixes:
             return (forward._replace(sampler_level=level),)
         padded_rows = self._pad(num_rows)
         sampler = StepKey(
@@ -149,21 +168,22 @@ class GraphPolicy:
                 shapes.append(decode_shape)
                 if separate_sampler:
                     shapes.append(decode_shape._replace(separate_sampler=True))
+                if self.shares_prefixes and num_rows > 1:
+                    shapes.append(decode_shape._replace(shares_prefixes=True))
                 if query_len == 1:
                     shapes.append(_StepShape(num_rows, num_rows, decode=False))
 
         keys: list[StepKey] = []
-        for num_tokens, num_rows, decode, query_len, separate_sampler in sorted(
-            shapes, reverse=True
-        ):
+        for shape in sorted(shapes, reverse=True):
             for level in levels:
                 keys += self.keys_for(
-                    num_tokens,
-                    num_rows,
-                    decode,
-                    query_len,
+                    shape.num_tokens,
+                    shape.num_rows,
+                    shape.decode,
+                    shape.decode_query_len,
                     level=level,
-                    separate_sampler=separate_sampler,
+                    separate_sampler=shape.separate_sampler,
+                    shares_prefixes=shape.shares_prefixes,
                 )
         return list(dict.fromkeys(keys))
 

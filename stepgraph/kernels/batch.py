@@ -3,8 +3,8 @@
 Every index tensor is int32. A *slot* is a running sequence's fixed index in the device's tables.
 A *row* is one sequence's part of a step.
 
-`ScheduleEntry`, `Row`, `DecodeItem` and `PrefillItem` name the columns of four of these tensors,
-in order. Triton kernels get the same names as offsets from `step/fields.py`.
+The named tuples from `ScheduleEntry` to `PrefixRow` name the columns of these tensors, in order.
+Triton kernels get the same names as offsets from `step/fields.py`.
 """
 
 from dataclasses import dataclass
@@ -12,10 +12,12 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-PREFILL_TILE = 64
+PREFILL_TILE = 128
 """The most query tokens in one prefill work item."""
+PREFIX_TILE = 128
+"""The most queries in one shared-prefix work item, for each KV head: rows by tokens by heads."""
 MIN_SPLIT_TOKENS = 64
-"""KV splits start at multiples of this, so only a row's last split can be shorter."""
+"""The length of a KV split is a multiple of this, unless it is a row's last."""
 
 
 class ScheduleEntry(NamedTuple):
@@ -48,10 +50,15 @@ class DecodeItem(NamedTuple):
     split: int  # which of the row's splits this is
     num_splits: int  # of the row
     first_partial: int  # where the row's partial results start, if it has several splits
+    first_prefix_partial: int  # see `PrefixRow`
+    num_prefix_partials: int  # 0 except in the first split of a row with a shared prefix
 
 
 class PrefillItem(NamedTuple):
-    """A work item of prefill attention: up to `PREFILL_TILE` consecutive queries of one row."""
+    """A work item of prefill attention: up to `PREFILL_TILE` consecutive queries of one row.
+
+    The items at the highest positions see the most keys, so they are listed first.
+    """
 
     first_token: int  # index among the step's tokens
     slot: int
@@ -59,9 +66,31 @@ class PrefillItem(NamedTuple):
     first_position: int  # of `first_token` in its sequence
 
 
+class PrefixItem(NamedTuple):
+    """A work item of shared-prefix attention: several decode rows, and keys that they all see."""
+
+    slot: int  # of any of the rows: their block tables agree on these keys
+    kv_start: int
+    kv_end: int
+    first_member: int  # the rows are this range of the `member` column of `Batch.prefix_rows`
+    num_members: int
+    partial: int  # which of each row's prefix partials this item stores
+
+
+class PrefixRow(NamedTuple):
+    """What shared-prefix attention does for one row. All 0 but `member` if it shares nothing."""
+
+    shared_len: int  # `PrefixItem`s cover this many of its first keys, and KV splits the rest
+    first_partial: int  # where those items store its partial results
+    num_partials: int
+    member: int  # not about this row: the column lists rows so that each item's are adjacent
+
+
 ROW_FIELDS = len(Row._fields)
 DECODE_FIELDS = len(DecodeItem._fields)
 PREFILL_FIELDS = len(PrefillItem._fields)
+PREFIX_ITEM_FIELDS = len(PrefixItem._fields)
+PREFIX_ROW_FIELDS = len(PrefixRow._fields)
 
 
 @dataclass(frozen=True)
@@ -85,7 +114,7 @@ class History:
 class Batch:
     """A step's attention metadata. Models read `positions` and pass the rest to attention.
 
-    The two work lists keep attention's grids fixed, so that a CUDA graph can replay them. Each
+    The work lists keep attention's grids fixed, so that a CUDA graph can replay them. Each
     starts with a header, whose first element is the number of work items in use.
 
     In a decode step every row has `width` tokens: its newest token, then drafts or padding. It is
@@ -96,12 +125,20 @@ class Batch:
     owners: Tensor  # [num_tokens] the slot of each token's sequence, or -1 for padding
     rows: Tensor  # [num_rows, 4] see `Row`
     block_tables: tuple[Tensor, ...]  # for each cache group, [slots, max_blocks]
-    decode_work: Tensor  # [1 + num_rows + target_num_splits, 8 + num_kv_heads] see `DecodeItem`
+    decode_work: Tensor  # [1 + num_rows + target_num_splits, 10 + num_kv_heads] see `DecodeItem`
     prefill_work: Tensor  # [1 + max_items, 4] see `PrefillItem`; only the header in a decode step
     caches: tuple[Tensor, ...]  # [num_blocks, 2 (1 for MLA), num_kv_heads, block_size, head_dim]
     platform: str  # whose kernels run the model's operations
     attention_backend: str  # the name of an `AttentionBackend`
     hidden: Tensor | None = None  # [num_tokens, hidden_size] a draft head's input hidden states
+    # The host plans these two. In a step that cannot share, `prefix_work` is only the header.
+    prefix_work: Tensor | None = None  # [1 + max_prefix_partials, 6] see `PrefixItem`
+    prefix_rows: Tensor | None = None  # [num_rows, 4] see `PrefixRow`
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Whether the step may have `PrefixItem`s. Only the device knows whether it has any."""
+        return self.prefix_work is not None and len(self.prefix_work) > 1
 
     @property
     def is_decode_step(self) -> bool:

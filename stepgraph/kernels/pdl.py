@@ -11,15 +11,13 @@ finished and its writes are visible. The rules for a kernel launched with `pdl_o
 On GPUs older than Hopper, the same kernels run one after another.
 """
 
-import functools
 from typing import Any
 
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-"""Whether kernels run in Triton's interpreter, which cannot run inline assembly."""
+from stepgraph.kernels.gpu import INTERPRETED, architecture
 
 
 def pdl_options() -> dict[str, Any]:
@@ -27,18 +25,6 @@ def pdl_options() -> dict[str, Any]:
     if architecture() >= 90 and not INTERPRETED.value:
         return {"USE_PDL": True, "launch_pdl": True}
     return {"USE_PDL": False}
-
-
-def architecture() -> int:
-    """The current GPU's compute capability. The interpreter counts as Hopper, which is 90."""
-    if INTERPRETED.value:
-        return 90
-    return _architecture(triton.runtime.driver.active.get_current_device())
-
-
-@functools.cache
-def _architecture(device: int) -> int:
-    return triton.runtime.driver.active.get_current_target().arch
 
 
 @triton.jit

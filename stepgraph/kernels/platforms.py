@@ -33,6 +33,8 @@ class Platform:
     """A torch device type. None takes CUDA if there is a GPU, and else the CPU."""
     capturable: bool = False
     """No operation waits for the device, so steps can be CUDA graphs and the host can run ahead."""
+    shares_prefixes: bool = False
+    """Its attention operations follow `Batch.prefix_work`. Otherwise that is left empty."""
 
     apply_writes: step.ApplyWrites = inputs_reference.apply_writes
     prepare_inputs: step.PrepareInputs = inputs_reference.prepare_inputs
@@ -68,7 +70,7 @@ class Platform:
     rank_tokens: sampling.RankTokens = logprobs_reference.rank_tokens
 
 
-_registered: dict[str, Platform] = {"torch": Platform()}
+_registered: dict[str, Platform] = {"torch": Platform(shares_prefixes=True)}
 _batch_invariant_variants: dict[str, Platform] = {}
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from stepgraph.kernels.gpu import architecture
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED
-from stepgraph.kernels.pdl import architecture
 
 _NUM_SMS = 132
 _MAX_GEMV_K = 16384
@@ -212,6 +212,12 @@ def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     block_m = min(64, 32768 // key_bytes) if itemsize == 2 else 32
     block_n = min(block_m, 16384 // key_bytes)
     return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
+
+
+def for_hopper_prefill(block_d: int) -> PrefillTiles:
+    """The warps are those of one warpgroup. The rings of keys and values take 128 KiB together."""
+    block_n = 64 if block_d > 128 else 128
+    return PrefillTiles(128, block_n, num_warps=4, num_stages=32768 // (block_n * block_d))
 
 
 def for_mla_decode(num_rows: int, itemsize: int) -> DecodeTiles:

@@ -56,5 +56,9 @@ class Limits:
         """The length of one sequence's block table in one cache group."""
         return self.blocks_for(self.max_model_len)
 
+    def max_prefix_partials(self, num_rows: int) -> int:
+        """Room for the partial results of shared prefixes: three levels, and their KV splits."""
+        return 3 * num_rows + min(32 * num_rows, 1024)
+
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)

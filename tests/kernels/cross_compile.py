@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import json
 import re
+import types
 
 import torch
 from triton import knobs
@@ -23,6 +24,8 @@ class AbsentGPU:
 
     def __init__(self, capability):
         self.target = GPUTarget("cuda", capability, 32)
+        properties = {"multiprocessor_count": 132}
+        self.utils = types.SimpleNamespace(get_device_properties=lambda device: properties)
 
     def get_current_target(self):
         return self.target
@@ -115,19 +118,30 @@ def attention(kernels):
     from stepgraph.kernels.attention.mla_reference import MLAParams
     from stepgraph.kernels.attention.paged_reference import RopeParams
     from stepgraph.kernels.batch import ScoreParams
-    from tests.kernels.steps import STEPS, VERIFY_ROWS, prepared_step, references
+    from tests.kernels.steps import (
+        STEPS,
+        VERIFY_ROWS,
+        prepared_step,
+        references,
+        with_room_for_prefixes,
+    )
 
     for rows in (STEPS["decode"], [(1, 1, 0)] * 200, [(0, 1100, 0)], VERIFY_ROWS):
         query_len = 32 if rows is VERIFY_ROWS else 1
         batch = prepared_step(references(), rows, 1, 128, torch.bfloat16, query_len=query_len).batch
         query, key, value = empty(len(batch.positions), 6, 128).split([4, 1, 1], 1)
         rotation = RopeParams(torch.zeros(9, 128), empty(128), empty(128), 1e-6)
-        kernels.store_and_attend(
-            query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0)
-        )
+        for step in (batch, with_room_for_prefixes(batch))[: 2 if rows is VERIFY_ROWS else 1]:
+            kernels.store_and_attend(
+                query, key, value, rotation, *step.caches, step, ScoreParams(1.0)
+            )
+    # Hopper has its own prefill kernel, but not for heads so small.
+    batch = with_room_for_prefixes(prepared_step(references(), STEPS["mixed"], 1, 16).batch)
+    kernels.attend(torch.zeros(len(batch.positions), 2, 16), *batch.caches, batch, ScoreParams(1.0))
     latent = MLAParams(empty(512), 1e-6, torch.zeros(9, 64), True, empty(16 * 256, 512))
     for rows in (STEPS["mixed"], [(0, 600, 0)]):  # the second is long enough to be expanded
         batch = prepared_step(references(), rows, 1, 576, torch.bfloat16, kv_parts=1).batch
+        batch = with_room_for_prefixes(batch)
         query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
         kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
 

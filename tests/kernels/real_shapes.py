@@ -16,7 +16,7 @@ from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight
 from stepgraph.kernels.moe.reference import Routing
-from tests.kernels.steps import STEPS, prepared_step, references
+from tests.kernels.steps import STEPS, prepared_step, references, with_room_for_prefixes
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 
@@ -97,7 +97,7 @@ def batch_of(kind, num_kv_heads, query_len=1):
     ).batch
     if kind == "few":
         return dataclasses.replace(batch, rows=batch.rows[:1])
-    return batch
+    return with_room_for_prefixes(batch) if kind in ("mixed", "long chunk") else batch
 
 
 def attend(kernels, batch, sizes, dtype, cache_dtype, rotates=True):
@@ -121,6 +121,8 @@ def attention(kernels, sizes, dtype, cache_dtype):
     max_query_len = min(32, PagedBackend().max_verify_query_len(*sizes, dtype))
     for query_len in sorted({4, max_query_len // 2, max_query_len}):
         attend(kernels, batch_of("verify", num_kv_heads, query_len), sizes, dtype, cache_dtype)
+    widest = with_room_for_prefixes(batch_of("verify", num_kv_heads, max_query_len))
+    attend(kernels, widest, sizes, dtype, cache_dtype)
 
 
 def mla(kernels, num_heads, dtype, cache_dtype):

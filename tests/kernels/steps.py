@@ -156,6 +156,15 @@ def prepared_step(
     return step
 
 
+def with_room_for_prefixes(batch):
+    """As an engine's mixed steps are: they follow a plan of shared prefixes, here an empty one."""
+    return dataclasses.replace(
+        batch,
+        prefix_work=batch.rows.new_zeros((9, layout.PREFIX_ITEM_FIELDS)),
+        prefix_rows=batch.rows.new_zeros((len(batch.rows), layout.PREFIX_ROW_FIELDS)),
+    )
+
+
 STEPS = {
     "decode": [(700, 1, 0), (130, 1, 0), (64, 1, 0), (15, 1, 0), (0, 1, 0)],
     "prefill": [(0, 150, 0), (0, 2, 0)],

@@ -41,6 +41,8 @@ def test_every_kernel_compiles(cross_compile, tiny, capability):
     needs = cross_compile("every_kernel", tiny, capability)
     source = "".join(x.read_text() for x in (ROOT / "stepgraph/kernels").rglob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[\(.*\)\]\(", source, re.MULTILINE))
+    if capability != 90:
+        launched.remove("_hopper_prefill_attention")
     assert {x["kernel"] for x in needs} == launched
     assert too_large(needs, capability) == []
 

@@ -32,6 +32,8 @@ class AttentionBackend(abc.ABC):
     """Whether it implements `attend_mla`."""
     supports_batch_invariance = False
     """Whether a batch-invariant platform makes its results batch-invariant."""
+    shares_prefixes = False
+    """Whether it reads a shared prefix once, on a platform that does."""
 
     def make_work_lists(self, rows: Tensor, max_tokens: int, num_kv_heads: int) -> WorkLists:
         """Allocate an engine's buffers for the plan of a step."""

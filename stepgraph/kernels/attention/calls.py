@@ -19,6 +19,8 @@ class LayerBatch(NamedTuple):
     block_table: Tensor
     decode_work: Tensor
     prefill_work: Tensor
+    prefix_work: Tensor | None
+    prefix_rows: Tensor | None
     platform: str
     backend: str
 
@@ -35,6 +37,9 @@ class LayerBatch(NamedTuple):
             (self.cache,),
             self.platform,
             self.backend,
+            None,
+            self.prefix_work,
+            self.prefix_rows,
         )
 
 
@@ -48,6 +53,8 @@ def layer_batch(batch: Batch, cache_index: int, group: int) -> LayerBatch:
         block_table=batch.block_tables[group],
         decode_work=batch.decode_work,
         prefill_work=batch.prefill_work,
+        prefix_work=batch.prefix_work,
+        prefix_rows=batch.prefix_rows,
         platform=batch.platform,
         backend=batch.attention_backend,
     )

@@ -24,6 +24,11 @@ from stepgraph.kernels.attention.online_softmax import (
 )
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.shared_prefix import (
+    NO_PREFIX_PARTIALS,
+    PrefixPartials,
+    merge_prefix_partials,
+)
 from stepgraph.kernels.attention.split_kv import (
     allocate_partials,
     finish_split,
@@ -55,8 +60,10 @@ def decode_attention(
     cache: Tensor,
     batch: Batch,
     scoring: ScoreParams,
-) -> Tensor:
-    """Attend for the step's one-token rows. The output's other tokens are left unwritten.
+    output: Tensor,
+    prefix: PrefixPartials = NO_PREFIX_PARTIALS,
+) -> None:
+    """Write the tokens of `output` that belong to one-token rows.
 
     Given `key` and `value`, it also stores them in the cache. Only a decode step may pass them.
     """
@@ -65,7 +72,6 @@ def decode_attention(
     block_d = padded_head_dim(head_dim)
     merge_m = next_power_of_2(num_heads // num_kv_heads)
     partials = allocate_partials(batch, num_heads, block_d)
-    output = query.new_empty(query.shape)
     config = tiles.for_decode(len(batch.rows), num_heads, block_d * query.element_size())
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
@@ -81,6 +87,8 @@ def decode_attention(
         cache_ptr=cache,
         block_table_ptr=batch.block_table,
         work_ptr=batch.decode_work,
+        prefix_out_ptr=prefix.output,
+        prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         out_ptr=output,
         qk_scale=scoring.scale * LOG2_E,
@@ -108,7 +116,6 @@ def decode_attention(
         num_stages=config.num_stages,
         **pdl_options(),
     )
-    return output
 
 
 @triton.jit
@@ -126,6 +133,8 @@ def _decode_attention(
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
+    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if this layer shares no prefix
+    prefix_lse_ptr: tl.tensor,
     # A split's partial result: acc, then row_max, row_sum and padding.
     partials_ptr: tl.tensor,  # [max_partials, NUM_HEADS, BLOCK_D + 4]
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
@@ -182,8 +191,8 @@ def _decode_attention(
         split = tl.load(item_ptr + DECODE_SPLIT)
         num_splits = tl.load(item_ptr + DECODE_NUM_SPLITS)
         first_partial = tl.load(item_ptr + DECODE_FIRST_PARTIAL)
-        if WINDOW:
-            kv_start = tl.maximum(kv_start, seq_len - WINDOW)
+        if WINDOW:  # such a layer shares no prefix, so its first split also covers those keys
+            kv_start = tl.maximum(tl.where(split == 0, 0, kv_start), seq_len - WINDOW)
 
         # Fetch what does not depend on the previous kernel while that one still runs.
         prefetch_kv(
@@ -217,6 +226,19 @@ def _decode_attention(
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
         acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
+        if prefix_out_ptr is not None:
+            acc, row_max, row_sum = merge_prefix_partials(
+                acc,
+                row_max,
+                row_sum,
+                offs_m,
+                prefix_out_ptr,
+                prefix_lse_ptr,
+                item_ptr,
+                kv_head,
+                NUM_KV_HEADS,
+                NUM_QUERIES=GROUP_SIZE,
+            )
         if k_ptr is not None:
             block_ptr = head_cache_ptr + last_block * (2 * KV_STRIDE)
             k_cache_ptrs = block_ptr + (seq_len - 1) % BLOCK_SIZE * HEAD_DIM + offs_d

@@ -5,7 +5,8 @@ latent, then its RoPE key) is every head's key, and the latent alone is every he
 *query* here is a (token, head) pair, and any queries of one row can share a tile.
 
 Decode and verify rows use split-KV: one kernel stores each KV split's partial results, and a second
-merges them by LSE. Prefill rows run an online softmax over all their keys.
+merges them by LSE. Prefill rows run an online softmax over all their keys. Their kernel also runs
+the work items of `shared_prefix.py`, so it comes first.
 """
 
 import triton
@@ -21,6 +22,14 @@ from stepgraph.kernels.attention.online_softmax import (
     padded_head_dim,
 )
 from stepgraph.kernels.attention.prefill import num_prefill_programs
+from stepgraph.kernels.attention.shared_prefix import (
+    ITEM_QUERIES,
+    NO_PREFIX_PARTIALS,
+    allocate_prefix_partials,
+    locate_prefix_queries,
+    merge_prefix_partials,
+    store_prefix_partials,
+)
 from stepgraph.kernels.attention.split_kv import (
     PARTIAL_TAIL,
     allocate_partials,
@@ -45,6 +54,11 @@ from stepgraph.kernels.step.fields import (
     PREFILL_NUM_TOKENS,
     PREFILL_SLOT,
     PREFILL_STRIDE,
+    PREFIX_KV_END,
+    PREFIX_KV_START,
+    PREFIX_NUM_MEMBERS,
+    PREFIX_SLOT,
+    PREFIX_STRIDE,
     ROW_FIRST_TOKEN,
     ROW_QUERY_LEN,
     ROW_STRIDE,
@@ -77,6 +91,9 @@ def absorbed_attention(
     query_len = batch.width
     block_latent = padded_head_dim(latent_dim)
     output = query.new_empty((num_tokens, num_heads, latent_dim))
+    prefix = NO_PREFIX_PARTIALS
+    if batch.shares_prefixes:
+        prefix = allocate_prefix_partials(batch, num_heads, block_latent, query.dtype)
     shared_by_all = {
         "out_ptr": output,
         "NUM_HEADS": num_heads,
@@ -89,12 +106,31 @@ def absorbed_attention(
         "cache_ptr": cache,
         "block_table_ptr": batch.block_table,
         "block_table_stride": batch.block_table.stride(0),
+        "prefix_out_ptr": prefix.output,
+        "prefix_lse_ptr": prefix.lse,
         "qk_scale": scale * LOG2_E,
+        "QUERY_LEN": query_len,
         "ENTRY_DIM": entry_dim,
         "BLOCK_ROPE": padded_head_dim(entry_dim - latent_dim),
         "BLOCK_SIZE": cache.shape[3],
         **shared_by_all,
     }
+
+    if batch.shares_prefixes or not batch.is_decode_step:
+        prefill_config = tiles.for_mla_prefill(query.itemsize)
+        programs_per_item = num_heads * PREFILL_TILE // prefill_config.block_m
+        _mla_prefill[(programs_per_item, num_prefill_programs(batch, programs_per_item))](
+            work_ptr=batch.prefill_work,
+            context_starts_ptr=context_starts,
+            prefix_work_ptr=batch.prefix_work,
+            prefix_rows_ptr=batch.prefix_rows,
+            HAS_PREFILL=not batch.is_decode_step,
+            BLOCK_M=prefill_config.block_m,
+            BLOCK_N=prefill_config.block_n,
+            num_warps=prefill_config.num_warps,
+            num_stages=prefill_config.num_stages,
+            **shared_by_attention,
+        )
 
     queries_per_row = query_len * num_heads
     partials = allocate_partials(batch, queries_per_row, block_latent)
@@ -106,7 +142,6 @@ def absorbed_attention(
         work_stride=batch.decode_work.stride(0),
         partials_ptr=partials,
         split_info_ptr=split_info,
-        QUERY_LEN=query_len,
         BLOCK_N=config.block_n,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -122,18 +157,6 @@ def absorbed_attention(
         MERGE_SPLITS=16 // merge_m,
         **shared_by_all,
     )
-    if not batch.is_decode_step:
-        prefill_config = tiles.for_mla_prefill(query.itemsize)
-        programs_per_item = num_heads * PREFILL_TILE // prefill_config.block_m
-        _mla_prefill[(programs_per_item, num_prefill_programs(batch))](
-            work_ptr=batch.prefill_work,
-            context_starts_ptr=context_starts,
-            BLOCK_M=prefill_config.block_m,
-            BLOCK_N=prefill_config.block_n,
-            num_warps=prefill_config.num_warps,
-            num_stages=prefill_config.num_stages,
-            **shared_by_attention,
-        )
     return output
 
 
@@ -149,6 +172,8 @@ def _mla_decode(
     # Work list
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
     work_stride: tl.tensor,
+    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if the step cannot share
+    prefix_lse_ptr: tl.tensor,
     # Results for the merge
     partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_LATENT + PARTIAL_TAIL]
     split_info_ptr: tl.tensor,  # [num_tokens, 2] num_splits and first_partial
@@ -203,6 +228,19 @@ def _mla_decode(
             BLOCK_LATENT,
             BLOCK_ROPE,
         )
+        if prefix_out_ptr is not None:
+            acc, row_max, row_sum = merge_prefix_partials(
+                acc,
+                row_max,
+                row_sum,
+                offs_m,
+                prefix_out_ptr,
+                prefix_lse_ptr,
+                item_ptr,
+                kv_head=0,
+                NUM_KV_HEADS=1,
+                NUM_QUERIES=NUM_QUERIES,
+            )
         info_ptr = split_info_ptr + first_token * _INFO_STRIDE
         tl.store(info_ptr + _INFO_NUM_SPLITS, num_splits, split == 0)
         tl.store(info_ptr + _INFO_FIRST_PARTIAL, first_partial, split == 0)
@@ -275,11 +313,18 @@ def _mla_prefill(
     # Work list
     work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
     context_starts_ptr: tl.tensor,  # [slots] -1 unless the row is expanded; or None
+    # Shared prefixes
+    prefix_work_ptr: tl.tensor,  # the item count, then each `PrefixItem`
+    prefix_rows_ptr: tl.tensor,  # [num_rows, 4] each `PrefixRow`
+    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if the step cannot share
+    prefix_lse_ptr: tl.tensor,
     # Constants
     NUM_HEADS: tl.constexpr,
     LATENT_DIM: tl.constexpr,  # kv_lora_rank
     ENTRY_DIM: tl.constexpr,  # LATENT_DIM plus the size of the RoPE key
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HAS_PREFILL: tl.constexpr,  # False in a decode step, which has only shared prefixes
+    QUERY_LEN: tl.constexpr,  # tokens in each decode row
     BLOCK_M: tl.constexpr,  # queries in a tile
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
@@ -292,10 +337,45 @@ def _mla_prefill(
     """
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
+    if prefix_out_ptr is not None:
+        NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
+        TILES_PER_ITEM: tl.constexpr = ITEM_QUERIES.value // BLOCK_M
+        program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+        num_programs = tl.num_programs(1) * tl.num_programs(0)
+        for index in range(program, tl.load(prefix_work_ptr) * TILES_PER_ITEM, num_programs):
+            prefix_ptr = prefix_work_ptr + (1 + index // TILES_PER_ITEM) * PREFIX_STRIDE
+            first = index % TILES_PER_ITEM * BLOCK_M
+            if first < tl.load(prefix_ptr + PREFIX_NUM_MEMBERS) * NUM_QUERIES:
+                queries = first + tl.arange(0, BLOCK_M)
+                row, partial_index, is_query = locate_prefix_queries(
+                    prefix_ptr, prefix_rows_ptr, queries, 0, 1, NUM_QUERIES
+                )
+                acc, row_max, row_sum = _attend_latent_range(
+                    q_ptr,
+                    row * NUM_QUERIES + queries % NUM_QUERIES,
+                    is_query,
+                    tl.full((BLOCK_M,), 2**30, tl.int32),  # every query sees every key
+                    cache_ptr,
+                    block_table_ptr + tl.load(prefix_ptr + PREFIX_SLOT) * block_table_stride,
+                    tl.load(prefix_ptr + PREFIX_KV_START),
+                    tl.load(prefix_ptr + PREFIX_KV_END),
+                    qk_scale,
+                    LATENT_DIM,
+                    ENTRY_DIM,
+                    BLOCK_SIZE,
+                    BLOCK_N,
+                    BLOCK_LATENT,
+                    BLOCK_ROPE,
+                )
+                store_prefix_partials(
+                    prefix_out_ptr, prefix_lse_ptr, partial_index, is_query, acc, row_max, row_sum
+                )
+
     start_m = tl.program_id(0) * BLOCK_M
     offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
     offs_m = start_m + tl.arange(0, BLOCK_M)
-    for item in range(tl.program_id(1), tl.load(work_ptr), tl.num_programs(1)):
+    num_items = tl.load(work_ptr) if HAS_PREFILL else 0
+    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
         item_ptr = work_ptr + (1 + item) * PREFILL_STRIDE
         q_index = tl.load(item_ptr + PREFILL_FIRST_TOKEN).to(tl.int64) * NUM_HEADS + offs_m
         num_tokens = tl.load(item_ptr + PREFILL_NUM_TOKENS)

@@ -2,8 +2,9 @@
 
 - A decode step is one kernel, `decode.py` or `verify.py`, which also does QK-norm, RoPE and the
   cache write.
-- A mixed step is three. The kernel in this file does QK-norm, RoPE and the cache write for every
-  token. Then `decode.py` attends for the one-token rows, and `prefill.py` for the others.
+- In a mixed step, the kernel in this file does QK-norm, RoPE and the cache write for every token.
+  Then `prefill.py` attends for the rows of several tokens and over the shared prefixes, and
+  `decode.py` for the one-token rows. A decode step that shares prefixes runs the same way.
 """
 
 from collections.abc import Callable
@@ -13,10 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.decode import decode_attention
-from stepgraph.kernels.attention.online_softmax import load_block_id, to_cache_dtype
+from stepgraph.kernels.attention.hopper import prefill as hopper
+from stepgraph.kernels.attention.online_softmax import (
+    load_block_id,
+    padded_head_dim,
+    to_cache_dtype,
+)
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.attention.prefill import prefill_attention
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.shared_prefix import NO_PREFIX_PARTIALS, allocate_prefix_partials
 from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
@@ -25,9 +32,16 @@ from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
-    output = _split_kv_attention(batch)(query, None, None, NO_ROPE, cache, batch, scoring)
-    if not batch.is_decode_step:
-        prefill_attention(query, cache, batch, scoring, output)
+    _, num_heads, head_dim = query.shape
+    output = query.new_empty(query.shape)
+    prefix = NO_PREFIX_PARTIALS
+    if _shares_prefixes(batch, scoring):
+        prefix = allocate_prefix_partials(batch, num_heads, padded_head_dim(head_dim), query.dtype)
+    if not batch.is_decode_step or prefix.output is not None:
+        is_hopper = hopper.supports(query, cache, scoring)
+        attend_tiles = hopper.prefill_attention if is_hopper else prefill_attention
+        attend_tiles(query, cache, batch, scoring, output, prefix)
+    _split_kv_attention(batch)(query, None, None, NO_ROPE, cache, batch, scoring, output, prefix)
     return output
 
 
@@ -46,13 +60,21 @@ def store_and_attend(
     scoring: ScoreParams,
 ) -> Tensor:
     """QK-norm, RoPE, the cache write and attention."""
-    if batch.is_decode_step:  # no row reads what another writes, so one kernel can do it all
-        return _split_kv_attention(batch)(query, key, value, rotation, cache, batch, scoring)
+    if batch.is_decode_step and not _shares_prefixes(batch, scoring):
+        # No row reads what another writes, so one kernel can do it all.
+        output = query.new_empty(query.shape)
+        _split_kv_attention(batch)(query, key, value, rotation, cache, batch, scoring, output)
+        return output
     query = rotate_and_store(query, key, value, rotation, cache, batch)
     return attend(query, cache, batch, scoring)
 
 
-def _split_kv_attention(batch: Batch) -> Callable[..., Tensor]:
+def _shares_prefixes(batch: Batch, scoring: ScoreParams) -> bool:
+    """With a sliding window, each row sees a different part of the prefix."""
+    return batch.shares_prefixes and not scoring.window
+
+
+def _split_kv_attention(batch: Batch) -> Callable[..., None]:
     return decode_attention if batch.width == 1 else verify_attention
 
 

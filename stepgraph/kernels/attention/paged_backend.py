@@ -19,17 +19,21 @@ class PagedBackend(AttentionBackend):
     fuses_rope = True
     supports_mla = True
     supports_batch_invariance = True
+    shares_prefixes = True
 
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
         cache = call.layer.cache
         batch = call.layer.as_batch()
+        scoring = call.scoring
+        if scoring.window and scoring.window >= batch.block_table.shape[1] * cache.shape[3]:
+            scoring = scoring._replace(window=0)  # no sequence is longer, so prefixes may be shared
         if platform.store_and_attend:
             return platform.store_and_attend(
-                call.query, call.key, call.value, call.rope, cache, batch, call.scoring
+                call.query, call.key, call.value, call.rope, cache, batch, scoring
             )
         query, key = apply_qk_norm_and_rope(call.query, call.key, call.rope, batch.positions)
         platform.write_cache(key, call.value, cache, batch)
-        return platform.attend(query, cache, batch, call.scoring)
+        return platform.attend(query, cache, batch, scoring)
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         cache = call.layer.cache

@@ -9,10 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph.kernels.attention.gather_reference import GATHERED_TOKENS, gather_kv
+from stepgraph.kernels.attention.shared_prefix_reference import attend_sharing_rows
 from stepgraph.kernels.batch import Batch, ScoreParams
-
-_GATHERED_TOKENS = 16384
-"""Decode rows are padded to one length and run together, in groups of about this many tokens."""
 
 
 class RopeParams(NamedTuple):
@@ -73,7 +72,10 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> 
     """
     output = query.new_zeros(query.shape)
     decode_rows = []
-    for slot, first_token, query_len, seq_len in batch.rows.tolist():
+    done = attend_sharing_rows(query, cache, batch, scoring, output)
+    for index, (slot, first_token, query_len, seq_len) in enumerate(batch.rows.tolist()):
+        if index in done:
+            continue
         if query_len == 1:
             decode_rows.append((seq_len, slot, first_token))
         elif query_len:
@@ -86,7 +88,7 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> 
     while decode_rows:
         max_seq_len = decode_rows[0][0]
         num_similar = sum(2 * seq_len + 64 >= max_seq_len for seq_len, _, _ in decode_rows)
-        group_size = min(num_similar, max(1, _GATHERED_TOKENS // max_seq_len))
+        group_size = min(num_similar, max(1, GATHERED_TOKENS // max_seq_len))
         seq_lens, slots, indices = map(list, zip(*decode_rows[:group_size], strict=True))
         del decode_rows[:group_size]
         num_blocks = -(-max_seq_len // cache.shape[3])
@@ -107,7 +109,7 @@ def _attend(
     first_key = (ends - query_len + 1 - window).clamp(min=0)
     key_positions = first_key + torch.arange(num_keys, device=query.device)
     # Short rows repeat their last token: unwritten cache may hold NaN, which survives a mask.
-    key, value = _gather_kv(cache, block_table, key_positions.minimum(ends - 1), query.dtype)
+    key, value = gather_kv(cache, block_table, key_positions.minimum(ends - 1), query.dtype)
 
     # The heads that share a KV head are treated as more queries, so that each key is read once.
     query_positions = ends - query_len + torch.arange(query_len, device=query.device)
@@ -122,16 +124,3 @@ def _attend(
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)
     return output.reshape(num_rows, num_heads, query_len, head_dim).transpose(1, 2)
-
-
-def _gather_kv(
-    cache: Tensor, block_table: Tensor, positions: Tensor, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The keys and values at `positions`, each [num_rows, num_kv_heads, num_keys, head_dim]."""
-    _, kv_parts, num_kv_heads, block_size, head_dim = cache.shape
-    heads_per_block = kv_parts * num_kv_heads
-    blocks = block_table.gather(1, positions // block_size).long()
-    first_head = blocks * (heads_per_block * block_size) + positions % block_size
-    head_offsets = torch.arange(heads_per_block, device=cache.device)[:, None] * block_size
-    entries = F.embedding(first_head[:, None] + head_offsets, cache.view(-1, head_dim)).to(dtype)
-    return entries[:, :num_kv_heads], entries[:, -num_kv_heads:]

@@ -4,6 +4,9 @@ Each work item in `batch.prefill_work` is a tile of one row's queries. The step'
 are already in the cache, so cached prefixes and chunked prefill need no special case. A program
 runs an online softmax in two stages: without a mask over the key tiles that all its queries see,
 and then with the causal mask over the rest. With a sliding window, every tile is masked.
+
+The same launch runs the work items of `shared_prefix.py`, which have the same shape. On Hopper,
+`hopper/prefill.py` replaces this kernel for the usual dtypes and head sizes.
 """
 
 import triton
@@ -17,7 +20,9 @@ from stepgraph.kernels.attention.online_softmax import (
     online_softmax_init,
     padded_head_dim,
 )
+from stepgraph.kernels.attention.shared_prefix import PrefixPartials, attend_prefix_items
 from stepgraph.kernels.batch import PREFILL_TILE, Batch, ScoreParams
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     PREFILL_FIRST_POSITION,
@@ -27,31 +32,46 @@ from stepgraph.kernels.step.fields import (
     PREFILL_STRIDE,
 )
 
-_SPARE_PROGRAMS = 16
+_SPARE_PROGRAMS = 8
 """For the partial tile that ends each row. With more rows, programs loop over several items."""
+_PROGRAMS_PER_WAVE = 264
+"""Two for each SM. A step of few tokens needs them if its shared prefixes are long."""
 
 
-def num_prefill_programs(batch: Batch) -> int:
+def num_prefill_programs(batch: Batch, programs_per_item: int) -> int:
     """The grid's size along the prefill work list."""
     max_items = len(batch.prefill_work) - 1
-    return min(max_items, len(batch.positions) // PREFILL_TILE + _SPARE_PROGRAMS)
+    num_programs = min(max_items, len(batch.positions) // PREFILL_TILE + _SPARE_PROGRAMS)
+    if batch.shares_prefixes:
+        return max(num_programs, cdiv(_PROGRAMS_PER_WAVE, programs_per_item))
+    return num_programs
 
 
 def prefill_attention(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, output: Tensor
+    query: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    output: Tensor,
+    prefix: PrefixPartials,
 ) -> None:
-    """Write the tokens of `output` that belong to rows of several tokens."""
+    """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     block_d = padded_head_dim(head_dim)
     config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
     programs_per_item = num_heads * (PREFILL_TILE // config.block_m)
-    _prefill_attention[(programs_per_item, num_prefill_programs(batch))](
+    num_programs = num_prefill_programs(batch, programs_per_item)
+    _prefill_attention[(programs_per_item, num_programs)](
         q_ptr=query,
         cache_ptr=cache,
         block_table_ptr=batch.block_table,
         work_ptr=batch.prefill_work,
         out_ptr=output,
+        prefix_work_ptr=batch.prefix_work,
+        prefix_rows_ptr=batch.prefix_rows,
+        prefix_out_ptr=prefix.output,
+        prefix_lse_ptr=prefix.lse,
         qk_scale=scoring.scale * LOG2_E,
         q_token_stride=query.stride(0),
         q_head_stride=query.stride(1),
@@ -62,6 +82,8 @@ def prefill_attention(
         HEAD_DIM=head_dim,
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
+        HAS_PREFILL=not batch.is_decode_step,
+        QUERY_LEN=batch.width,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
@@ -79,6 +101,11 @@ def _prefill_attention(
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    # Shared prefixes
+    prefix_work_ptr: tl.tensor,  # the item count, then each `PrefixItem`
+    prefix_rows_ptr: tl.tensor,  # [num_rows, 4] each `PrefixRow`
+    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if this layer shares no prefix
+    prefix_lse_ptr: tl.tensor,
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
     # Strides
@@ -92,6 +119,8 @@ def _prefill_attention(
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
+    HAS_PREFILL: tl.constexpr,  # False in a decode step, which has only shared prefixes
+    QUERY_LEN: tl.constexpr,  # tokens in each decode row
     BLOCK_M: tl.constexpr,  # queries in a tile: PREFILL_TILE, or a part of it if heads are large
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -103,13 +132,37 @@ def _prefill_attention(
     """
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
+    if prefix_out_ptr is not None:
+        attend_prefix_items(
+            q_ptr,
+            cache_ptr,
+            block_table_ptr,
+            prefix_work_ptr,
+            prefix_rows_ptr,
+            prefix_out_ptr,
+            prefix_lse_ptr,
+            qk_scale,
+            q_token_stride,
+            q_head_stride,
+            block_table_stride,
+            NUM_HEADS,
+            NUM_KV_HEADS,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            SOFTCAP,
+            QUERY_LEN,
+            BLOCK_M,
+            BLOCK_N,
+            BLOCK_D,
+        )
     head = tl.program_id(0) % NUM_HEADS
     start_m = tl.program_id(0) // NUM_HEADS * BLOCK_M  # within the work item
     kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
     offs_m = tl.arange(0, BLOCK_M)
     offs_d = tl.arange(0, BLOCK_D)
-    for item in range(tl.program_id(1), tl.load(work_ptr), tl.num_programs(1)):
+    num_items = tl.load(work_ptr) if HAS_PREFILL else 0
+    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
         item_ptr = work_ptr + (1 + item) * PREFILL_STRIDE
         token = (tl.load(item_ptr + PREFILL_FIRST_TOKEN) + start_m + offs_m).to(tl.int64)
         blocks_ptr = block_table_ptr + tl.load(item_ptr + PREFILL_SLOT) * block_table_stride

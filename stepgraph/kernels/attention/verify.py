@@ -21,6 +21,11 @@ from stepgraph.kernels.attention.online_softmax import (
 )
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.shared_prefix import (
+    NO_PREFIX_PARTIALS,
+    PrefixPartials,
+    merge_prefix_partials,
+)
 from stepgraph.kernels.attention.split_kv import allocate_partials, finish_split
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
@@ -48,7 +53,9 @@ def verify_attention(
     cache: Tensor,
     batch: Batch,
     scoring: ScoreParams,
-) -> Tensor:
+    output: Tensor,
+    prefix: PrefixPartials = NO_PREFIX_PARTIALS,
+) -> None:
     """Attend for a verify step. Given `key` and `value`, it first stores them in the cache."""
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
@@ -56,7 +63,6 @@ def verify_attention(
     block_d = padded_head_dim(head_dim)
     merge_m = next_power_of_2(query_len * num_heads // num_kv_heads)
     partials = allocate_partials(batch, query_len * num_heads, block_d)
-    output = query.new_empty(query.shape)
     config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
@@ -73,6 +79,8 @@ def verify_attention(
         block_table_ptr=batch.block_table,
         work_ptr=batch.decode_work,
         positions_ptr=batch.positions,
+        prefix_out_ptr=prefix.output,
+        prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         out_ptr=output,
         qk_scale=scoring.scale * LOG2_E,
@@ -104,7 +112,6 @@ def verify_attention(
         num_stages=config.num_stages,
         **pdl_options(),
     )
-    return output
 
 
 @triton.jit
@@ -123,6 +130,8 @@ def _verify_attention(
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
     positions_ptr: tl.tensor,  # [num_tokens] 0 for padding
+    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if this layer shares no prefix
+    prefix_lse_ptr: tl.tensor,
     # A split's partial result: acc, then row_max, row_sum and padding.
     partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_D + 4]
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
@@ -174,8 +183,8 @@ def _verify_attention(
         split = tl.load(item_ptr + DECODE_SPLIT)
         num_splits = tl.load(item_ptr + DECODE_NUM_SPLITS)
         first_partial = tl.load(item_ptr + DECODE_FIRST_PARTIAL)
-        if WINDOW:
-            kv_start = tl.maximum(kv_start, seq_len - WINDOW)
+        if WINDOW:  # such a layer shares no prefix, so its first split also covers those keys
+            kv_start = tl.maximum(tl.where(split == 0, 0, kv_start), seq_len - WINDOW)
         head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
         prefetch_kv(
             head_cache_ptr,
@@ -229,6 +238,19 @@ def _verify_attention(
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
         acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
+        if prefix_out_ptr is not None:
+            acc, row_max, row_sum = merge_prefix_partials(
+                acc,
+                row_max,
+                row_sum,
+                offs_m,
+                prefix_out_ptr,
+                prefix_lse_ptr,
+                item_ptr,
+                kv_head,
+                NUM_KV_HEADS,
+                NUM_QUERIES=QUERY_LEN * GROUP_SIZE,
+            )
         # Padding attends like the row's first token, so that its softmax is not empty.
         q_positions = tl.maximum(q_positions, seq_len - 1)
         acc, row_max, row_sum = attend_kv_range(

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.gpu import INTERPRETED
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear import weight as weight_formats
 from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
-from stepgraph.kernels.pdl import INTERPRETED
 
 INT4_PACK_SIZE = tl.constexpr(weight_formats.INT4_PACK_SIZE)
 SYMMETRIC_ZERO = tl.constexpr(weight_formats.SYMMETRIC_ZERO)

@@ -12,8 +12,8 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
+from stepgraph.kernels.gpu import INTERPRETED
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
-from stepgraph.kernels.pdl import INTERPRETED
 
 _BLOCK_SIZE = 2048
 

@@ -7,7 +7,14 @@ only if it is a `tl.constexpr`, and `batch.py` must import without Triton.
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.batch import DecodeItem, PrefillItem, Row, ScheduleEntry
+from stepgraph.kernels.batch import (
+    DecodeItem,
+    PrefillItem,
+    PrefixItem,
+    PrefixRow,
+    Row,
+    ScheduleEntry,
+)
 
 SCHEDULE_SLOT = tl.constexpr(ScheduleEntry._fields.index("slot"))
 SCHEDULE_QUERY_LEN = tl.constexpr(ScheduleEntry._fields.index("query_len"))
@@ -27,6 +34,8 @@ DECODE_SEQ_LEN = tl.constexpr(DecodeItem._fields.index("seq_len"))
 DECODE_SPLIT = tl.constexpr(DecodeItem._fields.index("split"))
 DECODE_NUM_SPLITS = tl.constexpr(DecodeItem._fields.index("num_splits"))
 DECODE_FIRST_PARTIAL = tl.constexpr(DecodeItem._fields.index("first_partial"))
+DECODE_FIRST_PREFIX_PARTIAL = tl.constexpr(DecodeItem._fields.index("first_prefix_partial"))
+DECODE_NUM_PREFIX_PARTIALS = tl.constexpr(DecodeItem._fields.index("num_prefix_partials"))
 DECODE_COUNTERS = tl.constexpr(len(DecodeItem._fields))
 """Where a work item's arrival counters start. There is one for each KV head."""
 
@@ -35,6 +44,20 @@ PREFILL_SLOT = tl.constexpr(PrefillItem._fields.index("slot"))
 PREFILL_NUM_TOKENS = tl.constexpr(PrefillItem._fields.index("num_tokens"))
 PREFILL_FIRST_POSITION = tl.constexpr(PrefillItem._fields.index("first_position"))
 PREFILL_STRIDE = tl.constexpr(len(PrefillItem._fields))
+
+PREFIX_SLOT = tl.constexpr(PrefixItem._fields.index("slot"))
+PREFIX_KV_START = tl.constexpr(PrefixItem._fields.index("kv_start"))
+PREFIX_KV_END = tl.constexpr(PrefixItem._fields.index("kv_end"))
+PREFIX_FIRST_MEMBER = tl.constexpr(PrefixItem._fields.index("first_member"))
+PREFIX_NUM_MEMBERS = tl.constexpr(PrefixItem._fields.index("num_members"))
+PREFIX_PARTIAL = tl.constexpr(PrefixItem._fields.index("partial"))
+PREFIX_STRIDE = tl.constexpr(len(PrefixItem._fields))
+
+PREFIX_ROW_SHARED_LEN = tl.constexpr(PrefixRow._fields.index("shared_len"))
+PREFIX_ROW_FIRST_PARTIAL = tl.constexpr(PrefixRow._fields.index("first_partial"))
+PREFIX_ROW_NUM_PARTIALS = tl.constexpr(PrefixRow._fields.index("num_partials"))
+PREFIX_ROW_MEMBER = tl.constexpr(PrefixRow._fields.index("member"))
+PREFIX_ROW_STRIDE = tl.constexpr(len(PrefixRow._fields))
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 - `apply_writes` applies the host's changes to that state.
 - `prepare_inputs` expands the schedule, a slot and a query length for each row, into the step's
-  token ids, positions, rows and attention work lists. It also plans the split-KV decode.
+  token ids, positions, rows and attention's work lists (`work_items.py`).
 - `commit_step` appends the sampled tokens.
 
 `inputs_reference.py` describes the arguments, and `batch.py` the fields of the tensors.
@@ -12,22 +12,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.batch import MIN_SPLIT_TOKENS, PREFILL_TILE, Batch, SampleRows, SlotState
+from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.step.fields import (
-    DECODE_FIRST_PARTIAL,
-    DECODE_FIRST_TOKEN,
-    DECODE_KV_END,
-    DECODE_KV_START,
-    DECODE_NUM_SPLITS,
-    DECODE_SEQ_LEN,
-    DECODE_SLOT,
-    DECODE_SPLIT,
-    PREFILL_FIRST_POSITION,
-    PREFILL_FIRST_TOKEN,
-    PREFILL_NUM_TOKENS,
-    PREFILL_SLOT,
-    PREFILL_STRIDE,
     ROW_FIRST_TOKEN,
     ROW_QUERY_LEN,
     ROW_SEQ_LEN,
@@ -37,8 +24,12 @@ from stepgraph.kernels.step.fields import (
     SCHEDULE_SLOT,
     schedule_field,
 )
-
-_MIN_SPLIT = tl.constexpr(MIN_SPLIT_TOKENS)
+from stepgraph.kernels.step.work_items import (
+    count_kv_splits,
+    count_prefill_tiles,
+    write_decode_items,
+    write_prefill_items,
+)
 
 _WRITE_ADDRESS = tl.constexpr(0)
 _WRITE_VALUE = tl.constexpr(1)
@@ -63,6 +54,7 @@ def prepare_inputs(
         history_ptr=state.tokens,
         length_ptr=state.length,
         computed_ptr=state.computed,
+        prefix_rows_ptr=batch.prefix_rows if batch.shares_prefixes else None,
         input_ids_ptr=tokens,
         positions_ptr=batch.positions,
         token_slots_ptr=batch.owners,
@@ -76,7 +68,6 @@ def prepare_inputs(
         target_num_splits=len(batch.decode_work) - 1 - num_rows,
         history_stride=state.tokens.stride(0),
         decode_work_stride=batch.decode_work.stride(0),
-        PREFILL_TILE=PREFILL_TILE,
         MAX_ROWS=next_power_of_2(len(state.length)),
         BLOCK=512,
     )
@@ -121,6 +112,7 @@ def _prepare_inputs(
     history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids
     length_ptr: tl.tensor,  # [slots] how many are known
     computed_ptr: tl.tensor,  # [slots] how many are in the KV cache
+    prefix_rows_ptr: tl.tensor,  # [num_rows, 4] each `PrefixRow`; None if the step cannot share
     # Outputs
     input_ids_ptr: tl.tensor,  # [num_tokens]
     positions_ptr: tl.tensor,  # [num_tokens]
@@ -138,7 +130,6 @@ def _prepare_inputs(
     history_stride: tl.tensor,
     decode_work_stride: tl.tensor,
     # Constants
-    PREFILL_TILE: tl.constexpr,  # queries in a prefill work item
     MAX_ROWS: tl.constexpr,  # the number of slots, padded to a power of two
     BLOCK: tl.constexpr,  # tokens or work items that are written at once
 ) -> None:
@@ -156,19 +147,18 @@ def _prepare_inputs(
     query_lens = tl.load(
         schedule_field(schedule_ptr, all_rows, SCHEDULE_QUERY_LEN), all_rows < num_scheduled, 0
     )
-    seq_lens = tl.load(computed_ptr + slots, all_rows < num_scheduled, 0) + query_lens
-    splits_per_row = count_kv_splits(tl.where(query_lens == 1, seq_lens, 0), target_num_splits)
-    tiles_per_row = tl.where(query_lens > 1, tl.cdiv(query_lens, PREFILL_TILE), 0)
+    first_positions = tl.load(computed_ptr + slots, all_rows < num_scheduled, 0)
+    decode_lens = tl.where(query_lens == 1, first_positions + 1, 0)
+    splits_per_row = count_kv_splits(decode_lens, prefix_rows_ptr, target_num_splits)
+    tiles_per_row = count_prefill_tiles(query_lens)
 
-    is_earlier = all_rows < row
-    first_token = tl.sum(tl.where(is_earlier, query_lens, 0))
-    first_tile = tl.sum(tl.where(is_earlier, tiles_per_row, 0))
+    first_token = tl.sum(tl.where(all_rows < row, query_lens, 0))
     offs = tl.arange(0, BLOCK)
 
     if row == tl.num_programs(0) - 1:
-        # Every row is earlier, so `first_token` and `first_tile` are the step's totals.
+        # Every row is earlier, so `first_token` is the step's total.
         tl.store(decode_work_ptr, tl.sum(splits_per_row))
-        tl.store(prefill_work_ptr, first_tile)
+        tl.store(prefill_work_ptr, tl.sum(tiles_per_row))
         for start in range(first_token, num_tokens, BLOCK):
             index = start + offs
             tl.store(input_ids_ptr + index, 0, index < num_tokens)
@@ -207,6 +197,7 @@ def _prepare_inputs(
                 decode_work_ptr,
                 decode_work_stride,
                 splits_per_row,
+                prefix_rows_ptr,
                 row,
                 first_token,
                 slot,
@@ -215,71 +206,16 @@ def _prepare_inputs(
                 BLOCK=BLOCK,
             )
         else:
-            num_tiles = tl.cdiv(query_len, PREFILL_TILE)
-            for start in range(0, num_tiles, BLOCK):
-                index = start + offs
-                item_ptrs = prefill_work_ptr + (1 + first_tile + index) * PREFILL_STRIDE
-                # A row's last tile sees the most keys, so it is listed first.
-                tile_start = (num_tiles - 1 - index) * PREFILL_TILE
-                tl.store(
-                    item_ptrs + PREFILL_FIRST_TOKEN, first_token + tile_start, index < num_tiles
-                )
-                tl.store(item_ptrs + PREFILL_SLOT, slot, index < num_tiles)
-                tl.store(
-                    item_ptrs + PREFILL_NUM_TOKENS,
-                    tl.minimum(PREFILL_TILE, query_len - tile_start),
-                    index < num_tiles,
-                )
-                tl.store(
-                    item_ptrs + PREFILL_FIRST_POSITION, num_computed + tile_start, index < num_tiles
-                )
-
-
-@triton.jit
-def count_kv_splits(seq_lens: tl.tensor, target_num_splits: tl.tensor) -> tl.tensor:
-    """Each row's number of KV splits, if none is much longer than an even share of all the keys."""
-    even_share = tl.cdiv(tl.sum(seq_lens), target_num_splits)
-    max_split_len = tl.cdiv(tl.maximum(even_share, 1), _MIN_SPLIT) * _MIN_SPLIT
-    return tl.cdiv(seq_lens, max_split_len)
-
-
-@triton.jit
-def write_decode_items(
-    work_ptr: tl.tensor,
-    work_stride: tl.tensor,
-    splits_per_row: tl.tensor,  # [MAX_ROWS] from `count_kv_splits`
-    row: tl.tensor,
-    first_token: tl.tensor,
-    slot: tl.tensor,
-    seq_len: tl.tensor,  # without drafts
-    kv_end: tl.tensor,  # of the last split: `seq_len` plus the row's drafts
-    BLOCK: tl.constexpr,  # at least the row's number of splits
-) -> None:
-    """Write a `DecodeItem` for each of one row's KV splits."""
-    all_rows = tl.arange(0, splits_per_row.shape[0])
-    split = tl.arange(0, BLOCK)
-    earlier_splits = tl.where(all_rows < row, splits_per_row, 0)
-    num_splits = tl.sum(tl.where(all_rows == row, splits_per_row, 0))
-    split_len = tl.cdiv(tl.cdiv(seq_len, num_splits), _MIN_SPLIT) * _MIN_SPLIT
-    item_ptrs = work_ptr + (1 + tl.sum(earlier_splits) + split) * work_stride
-    mask = split < num_splits
-    tl.store(item_ptrs + DECODE_FIRST_TOKEN, first_token, mask)
-    tl.store(item_ptrs + DECODE_SLOT, slot, mask)
-    tl.store(item_ptrs + DECODE_KV_START, split * split_len, mask)
-    tl.store(
-        item_ptrs + DECODE_KV_END,
-        tl.where(split == num_splits - 1, kv_end, (split + 1) * split_len),
-        mask,
-    )
-    tl.store(item_ptrs + DECODE_SEQ_LEN, seq_len, mask)
-    tl.store(item_ptrs + DECODE_SPLIT, split, mask)
-    tl.store(item_ptrs + DECODE_NUM_SPLITS, num_splits, mask)
-    # Rows of one split store no partial result.
-    tl.store(
-        item_ptrs + DECODE_FIRST_PARTIAL,
-        tl.sum(tl.where(earlier_splits > 1, earlier_splits, 0)),
-        mask,
-    )
+            write_prefill_items(
+                prefill_work_ptr,
+                tiles_per_row,
+                first_positions,
+                row,
+                first_token,
+                slot,
+                query_len,
+                num_computed,
+            )
 
 
 @triton.jit(do_not_specialize=["num_rows"])

@@ -15,10 +15,12 @@ from stepgraph.kernels.batch import (
     Batch,
     DecodeItem,
     PrefillItem,
+    PrefixRow,
     Row,
     SampleRows,
     SlotState,
 )
+from stepgraph.kernels.host_math import cdiv
 
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
@@ -61,7 +63,7 @@ def prepare_inputs(
     fill(last, row_ends - 1, padding=0)
 
     rows = [Row(*fields) for fields in batch.rows[:num_scheduled].tolist()]
-    write_decode_work(batch, [row for row in rows if row.query_len == 1])
+    write_decode_work(batch, {index: row for index, row in enumerate(rows) if row.query_len == 1})
     _write_prefill_work(batch, [row for row in rows if row.query_len > 1])
 
 
@@ -83,31 +85,37 @@ def fill(buffer: Tensor, values: Tensor, padding: int) -> None:
     buffer[len(values) :] = padding
 
 
-def write_decode_work(batch: Batch, rows: list[Row]) -> None:
-    """Plan split-KV attention: cut decode or verify rows into KV splits of similar length.
+def write_decode_work(batch: Batch, rows: dict[int, Row]) -> None:
+    """Plan split-KV attention: cut decode or verify rows, by index, into splits of similar length.
 
-    A row is split as if it had no drafts, and its last split is then extended to cover them.
+    The splits start after a row's shared prefix. A row is split as if it had no drafts, and its
+    last split is then extended to cover them.
     """
     target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
-    seq_lens = [row.seq_len - row.query_len + 1 for row in rows]
-    even_share = _cdiv(sum(seq_lens), target_num_splits)
+    prefixes = read_prefix_rows(batch)
+    seq_lens = {index: row.seq_len - row.query_len + 1 for index, row in rows.items()}
+    own_lens = {index: seq_lens[index] - prefixes[index].shared_len for index in rows}
+    even_share = cdiv(sum(own_lens.values()), target_num_splits)
     max_split_len = _round_up(max(even_share, 1), MIN_SPLIT_TOKENS)
     items = []
     first_partial = 0
-    for row, seq_len in zip(rows, seq_lens, strict=True):
-        num_splits = _cdiv(seq_len, max_split_len)
-        split_len = _round_up(_cdiv(seq_len, num_splits), MIN_SPLIT_TOKENS)
+    for index, row in rows.items():
+        prefix = prefixes[index]
+        num_splits = cdiv(own_lens[index], max_split_len)
+        split_len = _round_up(cdiv(own_lens[index], num_splits), MIN_SPLIT_TOKENS)
         for split in range(num_splits):
-            is_last = split == num_splits - 1
+            kv_start = prefix.shared_len + split * split_len
             item = DecodeItem(
                 first_token=row.first_token,
                 slot=row.slot,
-                kv_start=split * split_len,
-                kv_end=row.seq_len if is_last else (split + 1) * split_len,
-                seq_len=seq_len,
+                kv_start=kv_start,
+                kv_end=row.seq_len if split == num_splits - 1 else kv_start + split_len,
+                seq_len=seq_lens[index],
                 split=split,
                 num_splits=num_splits,
                 first_partial=first_partial,
+                first_prefix_partial=prefix.first_partial,
+                num_prefix_partials=prefix.num_partials if split == 0 else 0,
             )
             items.append(item)
         if num_splits > 1:  # a row of one split stores no partial result
@@ -115,11 +123,17 @@ def write_decode_work(batch: Batch, rows: list[Row]) -> None:
     _write_work_list(batch.decode_work, items)
 
 
+def read_prefix_rows(batch: Batch) -> list[PrefixRow]:
+    """One for each of the batch's rows, even if the step cannot share."""
+    if batch.prefix_rows is None or not batch.shares_prefixes:
+        return [PrefixRow(0, 0, 0, 0)] * len(batch.rows)
+    return [PrefixRow(*fields) for fields in batch.prefix_rows.tolist()]
+
+
 def _write_prefill_work(batch: Batch, rows: list[Row]) -> None:
     items = []
     for row in rows:
-        # A row's last tile sees the most keys, so it is listed first.
-        for tile_start in reversed(range(0, row.query_len, PREFILL_TILE)):
+        for tile_start in range(0, row.query_len, PREFILL_TILE):
             item = PrefillItem(
                 first_token=row.first_token + tile_start,
                 slot=row.slot,
@@ -127,6 +141,7 @@ def _write_prefill_work(batch: Batch, rows: list[Row]) -> None:
                 first_position=row.seq_len - row.query_len + tile_start,
             )
             items.append(item)
+    items.sort(key=lambda item: -item.first_position)
     _write_work_list(batch.prefill_work, items)
 
 
@@ -136,9 +151,5 @@ def _write_work_list(work: Tensor, items: Sequence[tuple[int, ...]]) -> None:
         work[1 : 1 + len(items), : len(items[0])] = torch.tensor(items)
 
 
-def _cdiv(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
 def _round_up(value: int, multiple: int) -> int:
-    return _cdiv(value, multiple) * multiple
+    return cdiv(value, multiple) * multiple

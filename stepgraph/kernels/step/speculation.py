@@ -23,8 +23,8 @@ from stepgraph.kernels.step.fields import (
     SCHEDULE_SLOT,
     schedule_field,
 )
-from stepgraph.kernels.step.inputs import count_kv_splits, write_decode_items
 from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, QueryRange
+from stepgraph.kernels.step.work_items import count_kv_splits, write_decode_items
 
 MAX_QUERY_LEN = tl.constexpr(32)
 """The most tokens in a verify row: one for each thread of a warp."""
@@ -43,6 +43,7 @@ def prepare_spans(
         schedule_ptr=schedule,
         history_ptr=state.tokens,
         computed_ptr=state.computed,
+        prefix_rows_ptr=batch.prefix_rows if batch.shares_prefixes else None,
         input_ids_ptr=tokens,
         positions_ptr=batch.positions,
         token_slots_ptr=batch.owners,
@@ -98,6 +99,7 @@ def _prepare_verify_inputs(
     schedule_ptr: tl.tensor,  # [1 + max rows, 2] the row count, then each `ScheduleEntry`
     history_ptr: tl.tensor,  # [slots, history_stride] each sequence's token ids, then its drafts
     computed_ptr: tl.tensor,  # [slots] tokens in the KV cache
+    prefix_rows_ptr: tl.tensor,  # [num_rows, 4] each `PrefixRow`; None if the step cannot share
     # Outputs
     input_ids_ptr: tl.tensor,  # [num_rows * step_query_len]
     positions_ptr: tl.tensor,  # like input_ids_ptr
@@ -139,7 +141,7 @@ def _prepare_verify_inputs(
     seq_lens = tl.where(
         query_lens > 0, tl.load(computed_ptr + slots, is_scheduled, 0) + shift + 1, 0
     )
-    splits_per_row = count_kv_splits(seq_lens, target_num_splits)
+    splits_per_row = count_kv_splits(seq_lens, prefix_rows_ptr, target_num_splits)
     if row == 0:
         tl.store(decode_work_ptr, tl.sum(splits_per_row))
 
@@ -180,6 +182,7 @@ def _prepare_verify_inputs(
             decode_work_ptr,
             decode_work_stride,
             splits_per_row,
+            prefix_rows_ptr,
             row,
             first_token,
             slot,

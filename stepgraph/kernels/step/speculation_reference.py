@@ -77,7 +77,8 @@ def prepare_spans(
     rows = torch.stack([slots, first_tokens, query_lens, first_positions + query_lens], 1)
     is_running = query_lens > 0
     fill(batch.rows, rows * is_running[:, None], padding=0)
-    write_decode_work(batch, [Row(*fields) for fields in rows[is_running].tolist()])
+    all_rows = [Row(*fields) for fields in rows.tolist()]
+    write_decode_work(batch, {index: row for index, row in enumerate(all_rows) if row.query_len})
 
 
 def accept_drafts(

@@ -57,7 +57,7 @@ class SelfAttention(nn.Module):
         self.kv_b_proj = Linear(kv_rank, num_heads * (nope_dim + config.v_head_dim), packable=False)
         self.kv_b_proj.supports_lora = False
         scale = self.head_dim**-0.5 * _yarn_score_scale(config)
-        self.attention = MLAAttention(kv_rank, rope_dim, scale)
+        self.attention = MLAAttention(num_heads, kv_rank, rope_dim, scale)
         self.o_proj = Linear(num_heads * config.v_head_dim, config.hidden_size)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:

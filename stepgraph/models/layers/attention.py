@@ -93,10 +93,11 @@ class Attention(CachedLayer):
 class MLAAttention(CachedLayer):
     """MLA: causal attention that caches one compressed KV vector and one RoPE key per token."""
 
-    def __init__(self, kv_lora_rank: int, rope_dim: int, scale: float) -> None:
+    def __init__(self, num_heads: int, kv_lora_rank: int, rope_dim: int, scale: float) -> None:
         super().__init__()
         if kv_lora_rank > MAX_HEAD_DIM:
             raise ValueError(f"kv_lora_rank {kv_lora_rank} is above the limit of {MAX_HEAD_DIM}")
+        self.num_heads = num_heads
         self.latent_dim = kv_lora_rank + rope_dim
         self.scale = scale
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.attention import Attention, CachedLayer
+from stepgraph.models.layers.attention import Attention, CachedLayer, MLAAttention
 from stepgraph.models.layers.basic import Embedding, LayerNorm, RMSNorm
 from stepgraph.models.layers.linear import Linear, LinearBase
 from stepgraph.models.layers.moe import Experts
@@ -146,7 +146,11 @@ def _shard_attention_heads(
     That group is smaller than `tp_group` when KV heads are replicated, as there are too few.
     """
     layer = next((child for child in block.children() if isinstance(child, CachedLayer)), None)
-    if not isinstance(layer, Attention):  # an MLP, or MLA, whose latent every rank caches
+    if isinstance(layer, MLAAttention):  # every rank caches the whole latent
+        start, end = tp_group.local_range(layer.num_heads, "attention heads")
+        layer.num_heads = end - start
+        return tp_group
+    if not isinstance(layer, Attention):  # an MLP, or cross-attention
         if layer and num_heads:
             tp_group.local_range(num_heads, "attention heads")  # raises unless they divide evenly
         return tp_group

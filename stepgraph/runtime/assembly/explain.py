@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from stepgraph.runtime.assembly.engine import Engine
+from stepgraph.runtime.assembly.shared_prefixes import sharing_layers
 from stepgraph.runtime.builder import ExplainSections
 from stepgraph.runtime.runner.memory_budget import gib
 
@@ -15,6 +16,8 @@ def explanation(engine: Engine) -> str:
         "Compilation": _compilation(engine),
         "CUDA graphs": _graphs(engine),
     }
+    if engine.plan.task == "generate":
+        sections["Shared prefixes"] = _shared_prefixes(engine)
     for builder in engine.builders:
         sections |= builder.explain()
     sections["Memory"] = _memory(engine)
@@ -55,6 +58,18 @@ def _graphs(engine: Engine) -> Iterator[_Line]:
     if captured:
         yield "time capturing", f"{graphs.capture_seconds:.2f} s"
         yield "memory taken", gib(graphs.capture_bytes)
+
+
+def _shared_prefixes(engine: Engine) -> Iterator[_Line]:
+    num_layers = len(sharing_layers(engine.model, engine.plan))
+    reason = "those without a sliding window"
+    if not engine.plan.graphs.shares_prefixes:
+        reason = "disable_cascade_attn is True"
+    yield "layers that read them once", str(num_layers), f"({reason})"
+    stats = engine.core.scheduler.prefix_stats
+    percent = 100 * stats.saved_tokens / max(stats.decode_kv_tokens, 1)
+    total = f"of decoding's {stats.decode_kv_tokens:,} so far ({percent:.0f}%)"
+    yield "token reads saved", f"{stats.saved_tokens:,}", total
 
 
 def _memory(engine: Engine) -> Iterator[_Line]:

@@ -59,6 +59,7 @@ def _profile(
         sampler_level=runner.head.profiled_level,
         graphed=False,
         variant=len(runner.variants) - 1,
+        shares_prefixes=plan.graphs.shares_prefixes,
     )
     runner.dummy_run(largest)
     for builder in builders:

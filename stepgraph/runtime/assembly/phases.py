@@ -11,6 +11,7 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
 from stepgraph.models.loading.weights import weight_bytes
 from stepgraph.models.registry import build_model, cached_layers
+from stepgraph.runtime.assembly.shared_prefixes import make_prefix_planner
 from stepgraph.runtime.builder import (
     BuildContext,
     DeviceResources,
@@ -183,7 +184,12 @@ def make_core(
     plan = context.plan
     wiring = context.wiring
     scheduler = wiring.scheduler_class(
-        resources.cache.config, num_blocks, features, wiring.draft_policy, wiring.kv_connector
+        resources.cache.config,
+        num_blocks,
+        features,
+        wiring.draft_policy,
+        wiring.kv_connector,
+        make_prefix_planner(context),
     )
     replica = context.topology.replica_index
     seed = [context.config.seed, replica] if replica else context.config.seed

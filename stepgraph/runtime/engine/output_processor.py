@@ -128,6 +128,7 @@ class OutputProcessor:
         num_waiting = len(self.unfinished) - num_running
         usage = 1 - scheduler.pool.num_free / scheduler.pool.num_blocks
         metrics = self.totals.report(scheduler.num_preemptions, num_running, num_waiting, usage)
+        metrics += scheduler.prefix_stats.report()
         if scheduler.draft_policy:
             metrics += scheduler.draft_policy.acceptance.report()
         return metrics

@@ -5,6 +5,7 @@ from stepgraph.graphs.keys import GraphPolicy
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.attention.backends import BACKENDS, DEFAULT_BACKEND
 from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.kernels.platforms import Platform
 from stepgraph.models.config import ModelConfig
 from stepgraph.runtime.planning.choices import Choices
 
@@ -12,6 +13,28 @@ from stepgraph.runtime.planning.choices import Choices
 def choose_attention_backend(config: EngineConfig, choices: Choices) -> AttentionBackend:
     asked = config.attention_backend
     return BACKENDS[choices.choose("attention_backend", asked, DEFAULT_BACKEND.name, "the default")]
+
+
+def choose_prefix_sharing(
+    config: EngineConfig,
+    platform: Platform,
+    backend: AttentionBackend,
+    generates: bool,
+    choices: Choices,
+) -> bool:
+    """Whether decode rows may read a shared prefix together."""
+    obstacle = None
+    if not generates:
+        obstacle = "no row decodes"
+    elif config.batch_invariant:
+        obstacle = "with batch_invariant, a row's rounding must not depend on the other rows"
+    elif not backend.shares_prefixes:
+        obstacle = f"{backend.display_name} reads each row's keys apart"
+    elif not platform.shares_prefixes:
+        obstacle = "the platform does not set shares_prefixes"
+    reason = obstacle or "a shared prefix is read once wherever that pays"
+    asked = config.disable_cascade_attn or None
+    return not choices.choose("disable_cascade_attn", asked, obstacle is not None, reason)
 
 
 def check_attention_backend(

@@ -19,7 +19,11 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.models.quantization.schemes import Scheme
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.planning.attention import check_attention_backend, choose_attention_backend
+from stepgraph.runtime.planning.attention import (
+    check_attention_backend,
+    choose_attention_backend,
+    choose_prefix_sharing,
+)
 from stepgraph.runtime.planning.choices import Choices
 from stepgraph.runtime.planning.compilation import choose_compilation, choose_splitting_ops
 from stepgraph.runtime.planning.cuda_graphs import choose_graphs
@@ -92,7 +96,8 @@ def make_plan(
         config, device, limits, splitting_ops, has_fused_kernels, choices
     )
     capturable = platform.capturable and device.type == "cuda"
-    graphs = choose_graphs(config, capturable, attention, limits, choices)
+    shares_prefixes = choose_prefix_sharing(config, platform, attention, pooling is None, choices)
+    graphs = choose_graphs(config, capturable, attention, limits, shares_prefixes, choices)
     check_attention_backend(attention, config, model_config, graphs, splitting_ops)
 
     if config.batch_invariant:

@@ -46,6 +46,7 @@ class BatchDescriptor(NamedTuple):
     sampler_level: int = 0
     separate_sampler: int = 0  # the sampler must be a graph of its own
     variant: int = 0
+    shares_prefixes: int = 0
 
 
 class StepGraphs(NamedTuple):
@@ -98,9 +99,11 @@ class ModelRunner:
             sampler_level=self.head.level(step.slots),
             separate_sampler=separate_sampler,
             variant=variant_for(self.variants, step),
+            shares_prefixes=step.prefix_plan is not None,
         )
         graphs = self._graphs_for(self._agree_on(batch))  # a capture overwrites the packet
         self._packet.send(step)
+        self.buffers.prefixes.send(step.prefix_plan)
         return graphs
 
     def fetch_tokens(self, step: Step) -> np.ndarray:
@@ -118,23 +121,21 @@ class ModelRunner:
                 graphs.sample()
         return bool(batch.is_busy)
 
-    def prepare_inputs(
-        self, num_tokens: int, num_rows: int, decode: bool, decode_query_len: int = 1
-    ) -> tuple[Tensor, Batch]:
+    def prepare_inputs(self, key: StepKey) -> tuple[Tensor, Batch]:
         """Apply the packet, and build the model's arguments and attention's work lists from it."""
         buffers = self.buffers
         schedule = self._packet.schedule
-        tokens = buffers.tokens[:num_tokens]
-        batch = buffers.batch(num_tokens, num_rows, decode)
-        sample_rows = buffers.sample_rows(num_rows, decode_query_len)
+        tokens = buffers.tokens[: key.num_tokens]
+        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode, key.shares_prefixes)
+        sample_rows = buffers.sample_rows(key.num_rows, key.decode_query_len)
 
         self._packet.apply()
-        if decode_query_len > 1:
+        if key.decode_query_len > 1:
             self._platform.prepare_spans(
                 schedule, self.state, QueryRange(), tokens, batch, sample_rows
             )
         else:
-            last_tokens = buffers.last_token_indices[:num_rows]
+            last_tokens = buffers.last_token_indices[: key.num_rows]
             self._platform.prepare_inputs(
                 schedule, self.state, tokens, batch, sample_rows, last_tokens
             )
@@ -159,6 +160,7 @@ class ModelRunner:
     def abandon_step(self) -> None:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
+        self.buffers.prefixes.clear()
         DeviceEvent(self.device).wait()
 
     def _agree_on(self, batch: BatchDescriptor) -> BatchDescriptor:
@@ -172,6 +174,7 @@ class ModelRunner:
             batch.num_rows,
             not batch.has_prefill,
             batch.decode_query_len,
+            shares_prefixes=bool(batch.shares_prefixes),
             level=batch.sampler_level,
             separate_sampler=bool(batch.separate_sampler),
         )
@@ -197,10 +200,7 @@ class ModelRunner:
         buffers = self.buffers
         runs_forward = key.num_tokens > 0
         if runs_forward:
-            inputs = self.prepare_inputs(
-                key.num_tokens, key.num_rows, key.decode, key.decode_query_len
-            )
-            hidden = self.variants[key.variant].compiled.forward(*inputs)
+            hidden = self.variants[key.variant].compiled.forward(*self.prepare_inputs(key))
             if key.sampler_level is None or buffers.saves_hidden_states:
                 buffers.hidden[: key.num_tokens] = hidden
         elif key.decode_query_len > 1:

@@ -9,6 +9,7 @@ from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.batch import ROW_FIELDS, Batch, SampleRows
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.runner.prefix_buffers import PrefixBuffers
 
 _MIN_LOGITS_ROWS = 256
 """Prompt logprobs pass through the logits buffer in chunks, and smaller ones make a slow GEMM."""
@@ -45,6 +46,7 @@ class StepBuffers:
         self.token_slots = int32_zeros(max_tokens)
         self.rows = int32_zeros((max_rows, ROW_FIELDS))
         self._work_lists = attention.make_work_lists(self.rows, max_tokens, cache.num_kv_heads)
+        self.prefixes = PrefixBuffers(limits, hidden.device)
 
         # For each row of logits: its slot, the position that it predicts, and the sampled token.
         logits_rows = max(limits.max_num_samples, min(max_tokens, _MIN_LOGITS_ROWS))
@@ -66,9 +68,15 @@ class StepBuffers:
         self.rows.zero_()
         self.last_token_indices.zero_()
         self._work_lists.clear()
+        self.prefixes.clear()
 
-    def batch(self, num_tokens: int, num_rows: int, decode: bool) -> Batch:
-        """Views for a step of this size. With `decode`, it has no room for prefill work."""
+    def batch(
+        self, num_tokens: int, num_rows: int, decode: bool, shares_prefixes: bool = False
+    ) -> Batch:
+        """Views for a step of this size. With `decode`, it has no room for prefill work.
+
+        `shares_prefixes` is only for the scheduler's own rows, which the plan refers to.
+        """
         return Batch(
             positions=self._positions[:num_tokens],
             owners=self.token_slots[:num_tokens],
@@ -79,6 +87,8 @@ class StepBuffers:
             caches=self._cache.tensors,
             platform=self._platform_name,
             attention_backend=self._attention.name,
+            prefix_work=self.prefixes.prefix_work(num_rows, shares_prefixes),
+            prefix_rows=self.prefixes.prefix_rows(num_rows),
         )
 
     def sample_rows(self, num_rows: int, query_len: int = 1) -> SampleRows:

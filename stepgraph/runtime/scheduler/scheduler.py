@@ -5,12 +5,14 @@ from typing import Protocol
 
 import numpy as np
 
+from stepgraph.metrics import SharedPrefixStats
 from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.coordinator import KVCacheCoordinator, PrefixHit
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
+from stepgraph.runtime.scheduler.shared_prefixes import PrefixPlan, SharedPrefixPlanner
 from stepgraph.runtime.scheduler.step import AdmittedSequence, Step
 from stepgraph.runtime.scheduler.waiting_queue import WaitingQueue
 
@@ -55,15 +57,18 @@ class Scheduler:
         slot_hooks: Iterable[SlotHooks] = (),
         draft_policy: DraftLengthPolicy | None = None,
         connector: KVConnectorScheduler | None = None,
+        prefix_planner: SharedPrefixPlanner | None = None,
     ) -> None:
         limits = cache_config.limits
         self.limits = limits
         self.draft_policy = draft_policy
         self.num_preemptions = 0
+        self.prefix_stats = SharedPrefixStats()
         self.token_ids = np.zeros((limits.max_num_seqs, limits.token_table_width), np.int32)
         self._cache_config = cache_config
         self._slot_hooks = list(slot_hooks)
         self._connector = connector
+        self._prefix_planner = prefix_planner
         self._num_admissions = 0
         self._reset(num_blocks)
 
@@ -89,6 +94,8 @@ class Scheduler:
         self._prefilling_slots: list[int] = []
         self._waiting = WaitingQueue(self.limits)
         self._deferred: list[Sequence] = []
+        if self._prefix_planner:
+            self._prefix_planner.reset()
 
     @property
     def pool(self) -> BlockPool:
@@ -142,6 +149,7 @@ class Scheduler:
             admitted=admitted,
             new_blocks=self._cache.take_updates(),
             decode_query_len=decode_query_len,
+            prefix_plan=self._plan_shared_prefixes(slots[:num_decodes], decode_query_len),
         )
 
     def active_row_mask(self, step: Step) -> np.ndarray:
@@ -191,6 +199,8 @@ class Scheduler:
         sequence.tokens = self.get_token_ids(sequence).copy()
         self._cache_output_blocks(sequence)
         self._cache.release(sequence)
+        if self._prefix_planner:
+            self._prefix_planner.remove(slot)
         sequence.slot = -1
         del self.running[slot]
         self._max_lengths[slot] = 0
@@ -265,6 +275,14 @@ class Scheduler:
         query_lens = np.minimum(ends, self._capacity[slots]) - num_computed
         self._num_drafts_in_flight[slots] += query_lens - 1
         return query_lens
+
+    def _plan_shared_prefixes(self, slots: np.ndarray, query_len: int) -> PrefixPlan | None:
+        """`slots` are the step's decode rows, which have been advanced past it."""
+        plan = self._prefix_planner.plan(slots, query_len) if self._prefix_planner else None
+        self.prefix_stats.decode_kv_tokens += int(self._num_computed[slots].sum())
+        if plan:
+            self.prefix_stats.saved_tokens += plan.saved_tokens
+        return plan
 
     def _free_blocks_outside_window(self, sequence: Sequence) -> None:
         """Let the cache free the blocks that are not needed even if all drafts are rejected."""
@@ -390,6 +408,8 @@ class Scheduler:
         sequence.slot = slot
         self.running[slot] = sequence
         self._cache.admit(sequence, hit)
+        if self._prefix_planner:
+            self._prefix_planner.add(sequence)
 
         num_cached = num_hit_tokens
         if self._connector:

@@ -7,6 +7,7 @@ import numpy as np
 
 from stepgraph.runtime.cache.coordinator import BlockTableUpdates
 from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.scheduler.shared_prefixes import PrefixPlan
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,8 @@ class Step:
     new_blocks: BlockTableUpdates | None
     decode_query_len: int = 1
     """Above 1 this is a verify step: every row decodes, and is padded to this query length."""
+    prefix_plan: PrefixPlan | None = None
+    """How the decode rows read their shared prefixes, if that pays."""
 
     @property
     def shape(self) -> tuple[int, int, bool, int]:

@@ -51,11 +51,11 @@ class HeadDrafter(LearnedDrafter):
     def dummy_run(self, largest: StepKey) -> None:
         self._run_head(largest._replace(part=_FULL_FORWARD))
 
-    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+    def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
         shift = draft_position - 1
         lookahead = 1
         span = QueryRange(shift, lookahead, draft_position)
-        tokens, batch = self._prepare_inputs(num_rows, 1, span)
+        tokens, batch = self._prepare_inputs(key, 1, span)
         if previous is None:
             slots = batch.rows[:, 0]
             return torch.index_select(self._last_hidden, 0, slots)
@@ -67,7 +67,7 @@ class HeadDrafter(LearnedDrafter):
         Positions after a rejected draft get wrong keys and values, which the next step overwrites.
         """
         buffers = self._context.buffers
-        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode)
+        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode, key.shares_prefixes)
         next_tokens = self._context.state.tokens[:, 1:][batch.owners, batch.positions]
         batch = replace(
             batch, hidden=self._model.combine_hidden_states(buffers.hidden[: key.num_tokens])

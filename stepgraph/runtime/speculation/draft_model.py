@@ -59,12 +59,12 @@ class ModelDrafter(LearnedDrafter):
     def dummy_run(self, largest: StepKey) -> None:
         self._prefill(largest)
 
-    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+    def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
         query_len = _FIRST_QUERY_LEN if draft_position == 0 else 1
         shift = draft_position + 1 - query_len
         lookahead = 0
         span = QueryRange(shift, lookahead, draft_position)
-        tokens, batch = self._prepare_inputs(num_rows, query_len, span)
+        tokens, batch = self._prepare_inputs(key, query_len, span)
         hidden = self._compiled.forward(tokens, batch)
         return hidden[query_len - 1 :: query_len]  # each row's last token
 

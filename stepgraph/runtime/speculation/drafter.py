@@ -66,4 +66,5 @@ class DeviceDrafter(Drafter, abc.ABC):
         """Queue the work that writes the drafts for a verify step of this shape."""
 
     def _forward_key(self, step: Step) -> StepKey:
-        return self._context.graphs.policy.forward_key(*step.shape)
+        shares_prefixes = step.prefix_plan is not None
+        return self._context.graphs.policy.forward_key(*step.shape, shares_prefixes)

@@ -42,7 +42,7 @@ class LearnedDrafter(DeviceDrafter):
         """Shares the target's tokens, so that drafts are written there, but not its lengths."""
 
     @abc.abstractmethod
-    def _draft_hidden(self, num_rows: int, draft_position: int, previous: Tensor | None) -> Tensor:
+    def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
         """Prepare the inputs for one draft position, and return [num_rows, hidden_size] for it.
 
         `previous` is the result for the position before, or None at position 0.
@@ -60,7 +60,7 @@ class LearnedDrafter(DeviceDrafter):
         context.packet.apply()  # the blocks for the drafts may be new
         hidden = None
         for draft_position in range(key.decode_query_len - 1):
-            hidden = self._draft_hidden(key.num_rows, draft_position, hidden)
+            hidden = self._draft_hidden(key, draft_position, hidden)
             self._model.logits(hidden, logits)
             context.platform.draw(
                 logits, sample_rows, temperature, seed, None, sampled, self._draft_to_target_ids
@@ -68,14 +68,17 @@ class LearnedDrafter(DeviceDrafter):
             context.platform.commit_step(self._draft_state, rows, sample_rows, sampled)
 
     def _prepare_inputs(
-        self, num_rows: int, query_len: int, span: QueryRange
+        self, key: StepKey, query_len: int, span: QueryRange
     ) -> tuple[Tensor, Batch]:
         """The token ids and batch of a decode step over the tokens that `span` selects."""
         context = self._context
         buffers = context.buffers
+        num_rows = key.num_rows
         num_tokens = num_rows * query_len
         tokens = buffers.tokens[:num_tokens]
-        batch = buffers.batch(num_tokens, num_rows, decode=True)
+        batch = buffers.batch(
+            num_tokens, num_rows, decode=True, shares_prefixes=key.shares_prefixes
+        )
         context.platform.prepare_spans(
             context.packet.schedule,
             context.state,

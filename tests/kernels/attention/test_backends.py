@@ -92,7 +92,7 @@ def test_work_lists_keep_their_addresses_and_clear(name):
     work_lists = BACKENDS[name].make_work_lists(rows, max_tokens=200, num_kv_heads=2)
     largest = [work_lists.decode_work(8), work_lists.prefill_work(200, 8, decode=False)]
     smallest = [work_lists.decode_work(1), work_lists.prefill_work(1, 1, decode=True)]
-    assert [len(x) for x in largest] == [1 + 132 + 8, 1 + 3 + 8]
+    assert [len(x) for x in largest] == [1 + 132 + 8, 1 + 1 + 8]
     assert [len(x) for x in smallest] == [1 + 132 + 1, 1]
     assert [x.data_ptr() for x in smallest] == [x.data_ptr() for x in largest]
     for work in largest:

@@ -1,0 +1,1 @@
+"""Prefill and shared-prefix attention on Hopper, in Gluon. `prefill.py` is the place to start."""

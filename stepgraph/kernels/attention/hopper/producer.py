@@ -1,0 +1,76 @@
+"""The producer warpgroup: it copies queries, keys and values into shared memory.
+
+The copies are `cp.async`. For blocks of 16 tokens that measures faster than TMA, and its mask keeps
+out unwritten cache, which may hold NaN.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy
+
+from stepgraph.kernels.attention.hopper.query_tiles import (
+    ROW_MAJOR,
+    WARPGROUP_M,
+    Work,
+    count_waves,
+    load_member_rows,
+    load_tile,
+)
+from stepgraph.kernels.attention.hopper.ring_buffer import fill
+
+
+@gluon.jit
+def produce(
+    work: Work,
+    rings: gl.tuple,  # of queries, keys and values
+    inputs: gl.tuple,  # the kernel's arguments that are named below
+    # Constants
+    NUM_HEADS: gl.constexpr,
+    NUM_KV_HEADS: gl.constexpr,
+    HEAD_DIM: gl.constexpr,
+    QUERY_LEN: gl.constexpr,
+    WINDOW: gl.constexpr,
+    BLOCK_SIZE: gl.constexpr,
+) -> None:
+    """For each query tile, copy its queries, then its keys and values from last to first."""
+    q_ring, k_ring, v_ring = rings
+    q_ptr, cache_ptr, block_table_ptr, q_token_stride, q_head_stride, block_table_stride = inputs
+    GROUP_SIZE: gl.constexpr = NUM_HEADS // NUM_KV_HEADS
+    KV_STRIDE: gl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    BLOCK_N: gl.constexpr = k_ring[0].shape[1]
+    BLOCK_D: gl.constexpr = k_ring[0].shape[2]
+    offs_d = gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROW_MAJOR))[None, :]
+    offs_n = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_MAJOR))[:, None]
+    q_turn = gl.to_tensor(0).to(gl.uint32)
+    kv_turn = gl.to_tensor(0).to(gl.uint32)
+    for wave in range(count_waves(work)):
+        tile = load_tile(work, wave, NUM_HEADS, NUM_KV_HEADS, QUERY_LEN, WINDOW)
+        if tile.start_m < tile.end_m:
+            for consumer in gl.static_range(2):
+                offs_m = gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, ROW_MAJOR))[:, None]
+                offs_m += tile.start_m + consumer * WARPGROUP_M
+                token = tile.first + offs_m // GROUP_SIZE
+                if tile.partial >= 0:
+                    row = load_member_rows(work, tile, offs_m, QUERY_LEN * GROUP_SIZE)
+                    token = row * QUERY_LEN + offs_m // GROUP_SIZE % QUERY_LEN
+                head = tile.kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
+                q_ptrs = q_ptr + token.to(gl.int64) * q_token_stride + head * q_head_stride + offs_d
+                fill(q_ring, q_turn, q_ptrs, (offs_m < tile.end_m) & (offs_d < HEAD_DIM))
+                q_turn += 1
+
+            blocks_ptr = block_table_ptr + tile.slot * block_table_stride
+            head_cache_ptr = cache_ptr + tile.kv_head * (BLOCK_SIZE * HEAD_DIM)
+            num_kv_tiles = gl.cdiv(tile.kv_end - tile.kv_start, BLOCK_N)
+            for step in range(num_kv_tiles):
+                start_n = tile.kv_start + (num_kv_tiles - 1 - step) * BLOCK_N
+                mask_n = offs_n < tile.kv_end - start_n
+                position = (start_n + offs_n).to(gl.uint32)  # unsigned divides with fewer registers
+                block = gl.load(blocks_ptr + position // BLOCK_SIZE, mask_n, 0).to(gl.int64)
+                k_ptrs = head_cache_ptr + (position % BLOCK_SIZE).to(gl.int32) * HEAD_DIM + offs_d
+                k_ptrs += block * (2 * KV_STRIDE)
+                fill(k_ring, kv_turn, k_ptrs, mask_n & (offs_d < HEAD_DIM))
+                fill(v_ring, kv_turn, k_ptrs + KV_STRIDE, mask_n & (offs_d < HEAD_DIM))
+                kv_turn += 1
+    # A thread must not exit before its copies have arrived on their barriers.
+    async_copy.commit_group()
+    async_copy.wait_group(0)

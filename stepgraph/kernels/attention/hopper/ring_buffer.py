@@ -1,0 +1,65 @@
+"""A ring of tiles in shared memory, which one warpgroup fills and others read. For Gluon kernels.
+
+A ring is a tuple: the tiles, and for each of them two mbarriers, *full* and *empty*. Both sides
+count their *turns* from 0. Turn t uses stage t % num_stages, and each pass over the stages flips
+the barriers' phase. Turns are unsigned, which makes that arithmetic cheap.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+_WARPGROUP_THREADS = gl.constexpr(128)
+
+
+@gluon.jit
+def allocate_ring(
+    DTYPE: gl.constexpr,  # of 16 bits
+    NUM_STAGES: gl.constexpr,
+    NUM_ROWS: gl.constexpr,
+    NUM_COLUMNS: gl.constexpr,
+    NUM_READERS: gl.constexpr,  # warpgroups that read each tile
+) -> gl.tuple:
+    LAYOUT: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16)
+    tiles = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, NUM_ROWS, NUM_COLUMNS], LAYOUT)
+    full = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(NUM_STAGES):
+        mbarrier.init(full.index(stage), _WARPGROUP_THREADS)
+        mbarrier.init(empty.index(stage), NUM_READERS)
+    return tiles, full, empty
+
+
+@gluon.jit
+def fill(ring: gl.tuple, turn: gl.tensor, pointers: gl.tensor, mask: gl.tensor) -> None:
+    """Once the turn's stage is empty, start copying into it. What is masked becomes 0."""
+    tiles, full, empty = ring
+    stage, phase = _stage_and_phase(ring, turn)
+    mbarrier.wait(empty.index(stage), phase ^ 1)  # in the first pass, this does not wait
+    async_copy.async_copy_global_to_shared(tiles.index(stage), pointers, mask, cache_modifier=".cg")
+    async_copy.mbarrier_arrive(full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def wait_until_full(ring: gl.tuple, turn: gl.tensor) -> gl.shared_memory_descriptor:
+    """Returns the turn's tile."""
+    tiles, full, _ = ring
+    stage, phase = _stage_and_phase(ring, turn)
+    mbarrier.wait(full.index(stage), phase)
+    return tiles.index(stage)
+
+
+@gluon.jit
+def release(ring: gl.tuple, turn: gl.tensor) -> None:
+    """This warpgroup has finished reading the turn's tile."""
+    _, _, empty = ring
+    stage, _phase = _stage_and_phase(ring, turn)
+    tl.debug_barrier()  # one thread arrives for all four warps
+    mbarrier.arrive(empty.index(stage))
+
+
+@gluon.jit
+def _stage_and_phase(ring: gl.tuple, turn: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    NUM_STAGES: gl.constexpr = ring[0].shape[0]
+    return (turn % NUM_STAGES).to(gl.int32), (turn // NUM_STAGES % 2).to(gl.int32)

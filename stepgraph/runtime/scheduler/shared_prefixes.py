@@ -1,0 +1,276 @@
+"""Planning shared-prefix attention: which decode rows read which blocks together.
+
+Running sequences are kept sorted by their block tables. Those that share a prefix are then
+neighbours, and the lengths that neighbours have in common describe the whole prefix tree. A plan
+cuts that tree into groups, one level at a time, and each group into the work items of
+`kernels/attention/shared_prefix.py`.
+
+It depends only on which sequences decode, so most steps reuse the previous step's plan.
+"""
+
+import bisect
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from stepgraph.runtime.limits import Limits
+from stepgraph.runtime.request import Sequence
+
+MIN_PREFIX_TOKENS = 128
+"""A group must share this many tokens beyond its parent's, to pay for the partial results."""
+MIN_SAVED_BYTES = 32 * 2**20
+"""A step must save a layer this many bytes of reading, to pay for two more kernels."""
+
+# The cost model that chooses KV splits. It is an H100's, and counts in a tile's keys.
+_NUM_SMS = 132
+_KV_TILE = 128
+"""A KV split is whole tiles of this many keys, unless it is its group's last."""
+_ITEM_OVERHEAD = 256
+_SPLIT_CANDIDATES = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32])[:, None]
+
+
+class AttentionShape(NamedTuple):
+    """What the planner needs to know of the layers that can share."""
+
+    cache_group: int  # whose block tables are compared
+    num_kv_heads: int
+    tokens_per_item: int  # the most query tokens that a work item may have
+    token_bytes: int  # of one layer's cache
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixPlan:
+    """One step's plan, as columns named after the fields in `kernels/batch.py`."""
+
+    items: dict[str, np.ndarray]
+    """Of `PrefixItem`."""
+    rows: dict[str, np.ndarray]
+    """Of `PrefixRow`, for the step's decode rows."""
+    saved_tokens: int
+    """How many fewer tokens' keys and values a layer reads."""
+
+
+class _Groups(NamedTuple):
+    """Nodes of the prefix tree. Each is a range of the sorted rows, and a range of their keys."""
+
+    first_member: np.ndarray
+    num_members: np.ndarray
+    kv_start: np.ndarray
+    kv_end: np.ndarray
+
+
+class SharedPrefixPlanner:
+    """Owns the running sequences' order by block table, and the latest plan."""
+
+    def __init__(self, limits: Limits, shape: AttentionShape) -> None:
+        self._limits = limits
+        self._shape = shape
+        self.reset()
+
+    def reset(self) -> None:
+        self._tables: list[bytes] = []
+        """Sorted. Each is the part of a block table that other sequences may share."""
+        self._slots: list[int] = []
+        self._common_lens: list[int] = []
+        """For each table, the tokens that it has in common with the one before."""
+        self._may_share: bool | None = None
+        self._planned_for: tuple[bytes, int] | None = None
+        self._plan: PrefixPlan | None = None
+
+    def add(self, sequence: Sequence) -> None:
+        """It has its slot and its prompt's blocks."""
+        # Without the last token, which a draft model reads again as a query.
+        num_blocks = (sequence.prefill_length - 1) // self._limits.block_size
+        if num_blocks * self._limits.block_size < MIN_PREFIX_TOKENS:
+            return
+        blocks = sequence.blocks[self._shape.cache_group][:num_blocks]
+        table = np.array(blocks, np.int32).tobytes()
+        index = bisect.bisect(self._tables, table)
+        self._tables.insert(index, table)
+        self._slots.insert(index, sequence.slot)
+        self._common_lens.insert(index, self._common_len(index))
+        if index + 1 < len(self._tables):
+            self._common_lens[index + 1] = self._common_len(index + 1)
+        self._forget_plan()
+
+    def remove(self, slot: int) -> None:
+        if slot not in self._slots:
+            return
+        index = self._slots.index(slot)
+        del self._tables[index]
+        del self._slots[index]
+        common_len = self._common_lens.pop(index)
+        if index < len(self._tables):
+            self._common_lens[index] = min(self._common_lens[index], common_len)
+        self._forget_plan()
+
+    def plan(self, slots: np.ndarray, query_len: int) -> PrefixPlan | None:
+        """For a step whose first rows decode these slots. None if sharing would not pay."""
+        if self._may_share is None:
+            self._may_share = max(self._common_lens, default=0) >= MIN_PREFIX_TOKENS
+        if not self._may_share:
+            return None
+        step = (slots.tobytes(), query_len)
+        if step != self._planned_for:
+            self._plan = self._make_plan(slots, query_len)
+            self._planned_for = step
+        return self._plan
+
+    def _forget_plan(self) -> None:
+        self._may_share = None
+        self._planned_for = None
+
+    def _common_len(self, index: int) -> int:
+        if index == 0:
+            return 0
+        previous = self._tables[index - 1]
+        table = self._tables[index]
+        if previous[:4] != table[:4]:  # the first block: the usual case, and quick
+            return 0
+        count = min(len(previous), len(table)) // 4
+        differs = np.frombuffer(previous, np.int32, count) != np.frombuffer(table, np.int32, count)
+        num_blocks = int(differs.argmax()) if differs.any() else count
+        return num_blocks * self._limits.block_size
+
+    def _make_plan(self, slots: np.ndarray, query_len: int) -> PrefixPlan | None:
+        num_rows = len(slots)
+        row_by_slot = np.full(self._limits.max_num_seqs, -1)
+        row_by_slot[slots] = np.arange(num_rows)
+        rows = row_by_slot[self._slots]
+        (decoding,) = (rows >= 0).nonzero()
+        if len(decoding) < 2:
+            return None
+        members = rows[decoding]
+        # Two members have in common the least of what all the tables between them do.
+        links = np.array(self._common_lens[1 : decoding[-1] + 1])
+        common_lens = np.minimum.reduceat(links, decoding[:-1])
+
+        max_partials = self._limits.max_prefix_partials(num_rows)
+        levels = _find_levels(common_lens, max_partials)
+        if not levels:
+            return None
+        groups = _Groups(*map(np.concatenate, zip(*levels, strict=True)))
+        rows_per_item = max(1, self._shape.tokens_per_item // query_len)
+        num_tiles = -(-groups.num_members // rows_per_item)
+        kv_lens = groups.kv_end - groups.kv_start
+        saved_tokens = int((groups.num_members - num_tiles) @ kv_lens)
+        if saved_tokens * self._shape.token_bytes < MIN_SAVED_BYTES:
+            return None
+
+        split_lens = _choose_split_lens(groups, num_tiles * self._shape.num_kv_heads, max_partials)
+        num_splits = -(-kv_lens // split_lens)
+        group, offset = _enumerate_ranges(groups.num_members)
+        member_rows = members[groups.first_member[group] + offset]
+        shared_lens = np.bincount(member_rows, kv_lens[group], num_rows).astype(int)
+        num_partials = np.bincount(member_rows, num_splits[group], num_rows).astype(int)
+        return PrefixPlan(
+            items=_make_items(
+                groups,
+                slots[members],
+                rows_per_item,
+                split_lens,
+                _count_ancestor_partials(levels, num_splits, len(members)),
+            ),
+            rows={
+                "shared_len": shared_lens,
+                "first_partial": num_partials.cumsum() - num_partials,
+                "num_partials": num_partials,
+                "member": members,
+            },
+            saved_tokens=saved_tokens,
+        )
+
+
+def _choose_split_lens(groups: _Groups, num_tiles: np.ndarray, max_partials: int) -> np.ndarray:
+    """Each group's length of KV split, so that the SMs finish soonest and the partials fit.
+
+    A candidate cuts the longest prefix into so many splits, and the others into splits as long.
+    The arrays here are [candidates, groups]. `num_tiles` counts all KV heads.
+    """
+    kv_lens = groups.kv_end - groups.kv_start
+    num_splits = -(-kv_lens * _SPLIT_CANDIDATES // kv_lens.max())
+    split_lens = -(-kv_lens // (num_splits * _KV_TILE)) * _KV_TILE
+    num_splits = -(-kv_lens // split_lens)
+
+    num_programs = num_splits @ num_tiles
+    mean_cost = kv_lens @ num_tiles / num_programs + _ITEM_OVERHEAD
+    num_waves = -(-num_programs // _NUM_SMS)
+    cost = np.maximum(num_waves * mean_cost, split_lens.max(1) + _ITEM_OVERHEAD)
+    cost[num_splits @ groups.num_members > max_partials] = np.inf  # never the first candidate
+    return split_lens[cost.argmin()]
+
+
+def _find_levels(common_lens: np.ndarray, max_partials: int) -> list[_Groups]:
+    """The groups of each level, from the root. `common_lens[i]` is of the members i and i + 1.
+
+    A member needs a partial for each level above it. If the tree is too deep for that, the search
+    starts again, and joins more of the short levels to their children.
+    """
+    min_len = MIN_PREFIX_TOKENS
+    levels: list[_Groups] = []
+    shared_lens = np.zeros_like(common_lens)  # for each pair of members, by the levels so far
+    num_partials = 0
+    while (is_linked := common_lens >= shared_lens + min_len).any():
+        (edges,) = np.diff(is_linked, prepend=False, append=False).nonzero()
+        first = edges[0::2]
+        num_links = edges[1::2] - first
+        # Each range reaches to the next group's start, so the links between must not count.
+        kv_end = np.minimum.reduceat(np.where(is_linked, common_lens, common_lens.max()), first)
+        levels.append(_Groups(first, num_links + 1, shared_lens[first], kv_end))
+        shared_lens[is_linked] = kv_end.repeat(num_links)
+
+        num_partials += int(num_links.sum()) + len(first)
+        if num_partials > max_partials:
+            min_len *= 2
+            levels = []
+            shared_lens[:] = 0
+            num_partials = 0
+    return levels
+
+
+def _count_ancestor_partials(
+    levels: list[_Groups], num_splits: np.ndarray, num_members: int
+) -> np.ndarray:
+    """For each group of all levels, how many partials the groups above it give a member."""
+    by_member = np.zeros(num_members, int)
+    counts = []
+    first_group = 0
+    for level in levels:
+        counts.append(by_member[level.first_member])
+        group, offset = _enumerate_ranges(level.num_members)
+        by_member[level.first_member[group] + offset] += num_splits[first_group + group]
+        first_group += len(level.first_member)
+    return np.concatenate(counts)
+
+
+def _make_items(
+    groups: _Groups,
+    member_slots: np.ndarray,
+    rows_per_item: int,
+    split_lens: np.ndarray,
+    first_partials: np.ndarray,
+) -> dict[str, np.ndarray]:
+    """An item for each tile of each KV split of each group, the longest first."""
+    num_tiles = -(-groups.num_members // rows_per_item)
+    num_splits = -(-(groups.kv_end - groups.kv_start) // split_lens)
+    group, offset = _enumerate_ranges(num_tiles * num_splits)
+    split, tile = np.divmod(offset, num_tiles[group])
+    kv_start = groups.kv_start[group] + split * split_lens[group]
+    kv_end = np.minimum(kv_start + split_lens[group], groups.kv_end[group])
+    items = {
+        "slot": member_slots[groups.first_member[group]],
+        "kv_start": kv_start,
+        "kv_end": kv_end,
+        "first_member": groups.first_member[group] + tile * rows_per_item,
+        "num_members": np.minimum(groups.num_members[group] - tile * rows_per_item, rows_per_item),
+        "partial": first_partials[group] + split,
+    }
+    order = (kv_start - kv_end).argsort(kind="stable")
+    return {name: column[order] for name, column in items.items()}
+
+
+def _enumerate_ranges(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For ranges laid end to end, each element's range and its offset in that range."""
+    ranges = np.arange(len(lengths)).repeat(lengths)
+    return ranges, np.arange(len(ranges)) - (lengths.cumsum() - lengths)[ranges]
