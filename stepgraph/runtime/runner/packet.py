@@ -86,10 +86,21 @@ class Packet:
         self._ring = PinnedRing(buffer, limits.max_steps_in_flight)
         self.schedule = buffer[: self._writes_start]
         self._writes = buffer[self._writes_start :]
+        self._on_device: tuple[bytes, bytes] | None = None
+        """The slots and query lengths of the packet there, if the next step could use it again."""
 
     def send(self, step: Step) -> None:
         """Start copying a step's schedule, and all queued writes, to the device."""
         self._tables.update(step)
+        writes = self._memory.take_writes()
+        # Most decode steps repeat the one before, and a copy between two graphs idles the GPU.
+        # In a verify step, a drafter may change the device's schedule.
+        is_reusable = not writes and step.decode_query_len == 1
+        content = (step.slots.tobytes(), step.query_lens.tobytes()) if is_reusable else None
+        if content and content == self._on_device:
+            return
+        self._on_device = None
+
         staged = self._ring.advance()
         num_rows = len(step.slots)
         staged[0, 0] = num_rows
@@ -98,7 +109,6 @@ class Packet:
 
         num_writes = 0
         staged[self._writes_start, 0] = 0
-        writes = self._memory.take_writes()
         if writes:
             addresses, values = writes
             if len(addresses) <= self._max_writes:
@@ -107,9 +117,11 @@ class Packet:
             else:
                 self._apply_separately(addresses, values)
         self._ring.send(self._writes_start + 1 + num_writes)
+        self._on_device = content
 
     def clear(self) -> None:
         """Make it a step of nothing but padding, which changes no state."""
+        self._on_device = None
         self.schedule[0].zero_()
         self._writes[0].zero_()
 
