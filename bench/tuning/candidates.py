@@ -30,6 +30,9 @@ def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[T
         sizes = _MLA_DECODE_SIZES if is_mla else _DECODE_SIZES
         for (block_n, num_warps), num_stages in itertools.product(sizes, (3, 5, 7)):
             yield DecodeTiles(block_n, num_warps, num_stages)
+        if kernel == "decode" and not is_mla:
+            yield DecodeTiles(32, num_warps=1, num_stages=5, prefetch_tokens=0)
+            yield DecodeTiles(64, num_warps=4, num_stages=3, preload=True)
         return
     if kernel == "prefill":
         for block_n, num_stages in itertools.product((32, 64), (2, 3, 5)):

@@ -3,8 +3,8 @@
 `pdl_launch_dependents` lets the next kernel start. `pdl_wait` blocks until the previous kernel has
 finished and its writes are visible. The rules for a kernel launched with `pdl_options()`:
 
-- Before `pdl_wait`, a program may read only what no kernel of the model writes: weights, and the
-  step's work lists. It may write nothing.
+- Before `pdl_wait`, a program may read only what no kernel of the model writes: weights, the
+  step's work lists, and keys and values that earlier steps cached. It may write nothing.
 - If a kernel calls `pdl_wait` before `pdl_launch_dependents`, all earlier kernels have finished by
   the time the next one starts. That one may then read their results before its own `pdl_wait`.
 

@@ -43,6 +43,8 @@ class DecodeTiles(NamedTuple):
     block_n: int  # key positions
     num_warps: int
     num_stages: int
+    prefetch_tokens: int = 128  # of each KV split. More would evict each other from the L2 cache
+    preload: bool = False  # whether decode loads its first tile of keys before `pdl_wait`
 
 
 class PrefillTiles(NamedTuple):
@@ -173,7 +175,21 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     return GemvTiles(block_n, num_warps=4 if weight.bits == 16 else 8)
 
 
-def for_decode(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTiles:
+def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:
+    num_kv_heads = cache.shape[2]
+    if key_bytes > 256 or cache.itemsize != 2 or not _has_large_shared_memory():
+        return _for_few_queries(num_rows, num_heads, key_bytes)
+    # A program waits for several loads in a row before its first key. With many rows, programs of
+    # one warp hide that, because six fit on an SM.
+    if num_rows * num_kv_heads > 5 * _NUM_SMS and num_heads <= 16 * num_kv_heads:
+        block_n = 32 if key_bytes > 128 else 64
+        return DecodeTiles(block_n, num_warps=1, num_stages=5, prefetch_tokens=0)
+    if num_rows <= 2 and key_bytes == 256 and num_heads <= 16:
+        return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
+    return _for_few_queries(num_rows, num_heads, key_bytes)
+
+
+def _for_few_queries(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTiles:
     if key_bytes > 256:
         block_n = max(16, 16384 // key_bytes)
         return DecodeTiles(block_n=block_n, num_warps=4, num_stages=3 if key_bytes <= 1024 else 1)
@@ -191,7 +207,7 @@ def for_decode(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTiles:
 def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
     """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
     if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
-        return for_decode(num_rows, num_heads, key_bytes)
+        return _for_few_queries(num_rows, num_heads, key_bytes)
     # Not tuned. More queries get more warps only because they need the registers.
     query_bytes = block_m * key_bytes
     return DecodeTiles(
@@ -203,7 +219,7 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
 
 def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:
     """For kernels without KV splits: the tiles of a large decode batch, whatever the step."""
-    return for_decode(_NUM_SMS, num_heads, key_bytes)
+    return _for_few_queries(_NUM_SMS, num_heads, key_bytes)
 
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:

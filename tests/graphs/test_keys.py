@@ -17,7 +17,7 @@ def test_padding_is_bounded_and_only_large_steps_go_without_a_graph():
 @pytest.mark.parametrize("mode", CUDAGraphMode)
 @pytest.mark.parametrize("max_rows", [5, 100, 3000])
 def test_warming_up_covers_every_graph_that_a_step_can_ask_for(mode, max_rows):
-    policy = GraphPolicy(mode, SIZES, {1: max_rows, 4: 5})
+    policy = GraphPolicy(mode, SIZES, {1: max_rows, 4: 5}, shares_prefixes=True)
     steps = [(rows, rows, True) for rows in range(1, max_rows + 1)]
     steps += [(rows + 2, rows, True, 4) for rows in range(1, 6)]
     steps += [(tokens, min(tokens, max_rows), False) for tokens in range(1, 8193)]
@@ -25,8 +25,20 @@ def test_warming_up_covers_every_graph_that_a_step_can_ask_for(mode, max_rows):
         key
         for step in steps
         for separate_sampler in (0, 1)
-        for key in policy.keys_for(*step, level=1, separate_sampler=separate_sampler)
+        for shares in {False, step[1] > 1}
+        for key in policy.keys_for(
+            *step, level=1, separate_sampler=separate_sampler, shares_prefixes=shares
+        )
     }
     assert {key for key in asked if key.graphed} <= set(
         policy.all_keys([0, 1], separate_sampler=True)
     )
+
+
+def test_shared_prefixes_take_no_more_graphs():
+    plain, sharing = (
+        GraphPolicy(CUDAGraphMode.FULL, SIZES, {1: 1024}, shares_prefixes=x).all_keys([0, 1], False)
+        for x in (False, True)
+    )
+    assert {key._replace(shares_prefixes=False) for key in sharing} == set(plain)
+    assert len(sharing) == len(plain)

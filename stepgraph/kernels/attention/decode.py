@@ -18,7 +18,10 @@ from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     apply_softcap,
     attend_kv_range,
+    cast_query_for_cache,
+    load_kv_tile,
     online_softmax_init,
+    online_softmax_update,
     padded_head_dim,
     to_cache_dtype,
 )
@@ -48,9 +51,6 @@ from stepgraph.kernels.step.fields import (
     DECODE_SPLIT,
 )
 
-_PREFETCH_TOKENS = tl.constexpr(128)
-"""Tokens of each KV split that are prefetched. More would evict each other from the L2 cache."""
-
 
 def decode_attention(
     query: Tensor,
@@ -72,11 +72,12 @@ def decode_attention(
     block_d = padded_head_dim(head_dim)
     merge_m = next_power_of_2(num_heads // num_kv_heads)
     partials = allocate_partials(batch, num_heads, block_d)
-    config = tiles.for_decode(len(batch.rows), num_heads, block_d * query.element_size())
+    config = tiles.for_decode(len(batch.rows), num_heads, cache, block_d * query.itemsize)
+    num_programs = num_decode_programs(batch, num_kv_heads, config.num_warps)
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
     v_strides = q_strides if value is None else value.stride()
-    _decode_attention[(num_kv_heads, num_decode_programs(batch, num_kv_heads))](
+    _decode_attention[(num_kv_heads, num_programs)](
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
@@ -111,6 +112,8 @@ def decode_attention(
         BLOCK_D=block_d,
         MERGE_M=merge_m,
         MERGE_SPLITS=max(1, 512 * config.num_warps // (merge_m * block_d)),
+        PREFETCH_TOKENS=config.prefetch_tokens,
+        PRELOAD=config.preload and key is not None,
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -161,6 +164,8 @@ def _decode_attention(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     MERGE_M: tl.constexpr,  # query heads for each KV head, padded to a power of two
     MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    PREFETCH_TOKENS: tl.constexpr,  # of each KV split, into L2
+    PRELOAD: tl.constexpr,  # whether to load the first tile of keys before `pdl_wait`
     NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -203,6 +208,7 @@ def _decode_attention(
             KV_STRIDE,
             BLOCK_SIZE,
             HEAD_DIM,
+            PREFETCH_TOKENS,
             NUM_THREADS,
             USE_PDL,
         )
@@ -210,6 +216,19 @@ def _decode_attention(
         q_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM)
         k_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM)
         last_block = tl.load(blocks_ptr + (seq_len - 1) // BLOCK_SIZE).to(tl.int64)
+        if PRELOAD:  # a decode step writes no key but each row's newest
+            first_n = kv_start + tl.arange(0, BLOCK_N)
+            first_k, first_v = load_kv_tile(
+                head_cache_ptr,
+                blocks_ptr,
+                first_n,
+                tl.minimum(kv_end, seq_len - 1),
+                NUM_KV_HEADS,
+                BLOCK_SIZE,
+                HEAD_DIM,
+                BLOCK_D,
+                MASKED=True,
+            )
         pdl_wait(USE_PDL)
         pdl_launch_dependents(USE_PDL)
 
@@ -260,6 +279,16 @@ def _decode_attention(
             row_max = tl.where(kv_end == seq_len, score, row_max)
             row_sum += tl.where(kv_end == seq_len, 1.0, 0.0)
             kv_end = tl.minimum(kv_end, seq_len - 1)
+
+        if PRELOAD:
+            q = cast_query_for_cache(q, cache_ptr)
+            scores = tl.dot(q, tl.trans(first_k.to(q.dtype)), input_precision="ieee") * qk_scale
+            scores = apply_softcap(scores, SOFTCAP)
+            scores = tl.where((first_n < kv_end)[None, :], scores, float("-inf"))
+            acc, row_max, row_sum = online_softmax_update(
+                scores, first_v.to(q.dtype), acc, row_max, row_sum
+            )
+            kv_start += BLOCK_N
 
         # The query sees every key of the range, so it needs no causal or sliding-window mask.
         q_positions = tl.full((BLOCK_M,), 2**30, tl.int32)
@@ -319,14 +348,15 @@ def prefetch_kv(
     KV_STRIDE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    PREFETCH_TOKENS: tl.constexpr,
     NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
     """Prefetch a KV split's first blocks into L2. Even threads take keys, and odd ones values."""
-    kv_end = tl.minimum(kv_end, kv_start + _PREFETCH_TOKENS)
+    kv_end = tl.minimum(kv_end, kv_start + PREFETCH_TOKENS)
     thread = tl.arange(0, NUM_THREADS)
     block_index = kv_start // BLOCK_SIZE + thread // 2
     mask = block_index * BLOCK_SIZE < kv_end
     half_block = tl.load(blocks_ptr + block_index, mask, 0).to(tl.int64) * 2 + thread % 2
-    num_elements = tl.where(mask, min(BLOCK_SIZE, _PREFETCH_TOKENS) * HEAD_DIM, 0)
+    num_elements = tl.where(mask, min(BLOCK_SIZE, PREFETCH_TOKENS) * HEAD_DIM, 0)
     prefetch(head_cache_ptr + half_block * KV_STRIDE, num_elements, USE_PDL)

@@ -137,7 +137,8 @@ def absorbed_attention(
     split_info = batch.rows.new_empty((num_tokens, _INFO_STRIDE.value))
     programs_per_item = cdiv(queries_per_row, _DECODE_BLOCK_M.value)
     config = tiles.for_mla_decode(num_rows, query.itemsize)
-    _mla_decode[(programs_per_item, num_decode_programs(batch, programs_per_item))](
+    num_programs = num_decode_programs(batch, programs_per_item, config.num_warps)
+    _mla_decode[(programs_per_item, num_programs)](
         work_ptr=batch.decode_work,
         work_stride=batch.decode_work.stride(0),
         partials_ptr=partials,

@@ -1,7 +1,8 @@
 """Choosing the MLA prefill rows whose keys and values are expanded, and expanding them.
 
 At DeepSeek's sizes, a query and a key cost 2,176 FLOPs for each head in the absorbed form, and 640
-in the expanded form. Expanding the key costs 262,144, so it pays only for a row of many queries.
+in the expanded form. Expanding the key costs 262,144, so it pays for a row of many queries.
+Absorbing a query costs as much, so it also pays for a row with few cached tokens.
 
 The contexts of those rows are *packed*: laid end to end, each from a multiple of `_ALIGNMENT`. The
 scratch buffer holds one range of the packed tokens, and a layer makes one *pass* for each range.
@@ -22,8 +23,8 @@ from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import ROW_QUERY_LEN, ROW_SEQ_LEN, ROW_SLOT, ROW_STRIDE
 
-MIN_QUERY_LEN = 256
-"""A row with fewer tokens in the step stays in the absorbed form."""
+MIN_QUERY_LEN = 128
+"""A row with this many tokens in the step is expanded. A quarter will do if it is mostly new."""
 TOKENS_PER_PASS = 512
 """A step gets at most one pass for this many of its tokens, so that empty passes cost it little."""
 MAX_SCRATCH_BYTES = 256 * 2**20
@@ -160,8 +161,9 @@ def _mla_plan_expansion(
         slot = tl.load(row_ptrs + ROW_SLOT, row < num_rows, 0)
         query_len = tl.load(row_ptrs + ROW_QUERY_LEN, row < num_rows, 0)
         seq_len = tl.load(row_ptrs + ROW_SEQ_LEN, row < num_rows, 0)
+        is_long = query_len >= tl.where(seq_len <= 2 * query_len, MIN_QUERY_LEN // 4, MIN_QUERY_LEN)
         # A context that could never fit takes no room from the rows after it.
-        is_long = (query_len >= MIN_QUERY_LEN) & (seq_len <= capacity)
+        is_long &= seq_len <= capacity
         aligned_len = tl.where(is_long, tl.cdiv(seq_len, _ALIGNMENT) * _ALIGNMENT, 0)
         end = running_sum + tl.cumsum(aligned_len, 0)
         is_expanded = is_long & (end <= capacity)

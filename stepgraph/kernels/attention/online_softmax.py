@@ -49,25 +49,20 @@ def attend_kv_range(
     MASKED: tl.constexpr,  # False if the range is whole tiles that every query sees
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Continue the online softmax over the cached keys at positions [kv_start, kv_end)."""
-    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
-    offs_d = tl.arange(0, q.shape[1])
     q = cast_query_for_cache(q, head_cache_ptr)
     for start_n in range(kv_start, kv_end, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
-        if MASKED:
-            block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE, offs_n < kv_end, 0)
-        else:
-            block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE)
-        k_offsets = block.to(tl.int64) * (2 * KV_STRIDE) + offs_n % BLOCK_SIZE * HEAD_DIM
-        k_ptrs = head_cache_ptr + k_offsets[:, None] + offs_d[None, :]
-        if MASKED or q.shape[1] != HEAD_DIM:
-            kv_mask = (offs_n < kv_end)[:, None] & (offs_d < HEAD_DIM)[None, :]
-            k = tl.load(k_ptrs, kv_mask, 0.0)
-            v = tl.load(k_ptrs + KV_STRIDE, kv_mask, 0.0)
-        else:
-            k = tl.load(k_ptrs)
-            v = tl.load(k_ptrs + KV_STRIDE)
-
+        k, v = load_kv_tile(
+            head_cache_ptr,
+            blocks_ptr,
+            offs_n,
+            kv_end,
+            NUM_KV_HEADS,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            q.shape[1],
+            MASKED,
+        )
         scores = tl.dot(q, tl.trans(k.to(q.dtype)), input_precision="ieee") * qk_scale
         scores = apply_softcap(scores, SOFTCAP)
         if MASKED:
@@ -78,6 +73,38 @@ def attend_kv_range(
             scores = tl.where(visible, scores, float("-inf"))
         acc, row_max, row_sum = online_softmax_update(scores, v.to(q.dtype), acc, row_max, row_sum)
     return acc, row_max, row_sum
+
+
+@triton.jit
+def load_kv_tile(
+    head_cache_ptr: tl.tensor,  # the KV head's keys in block 0
+    blocks_ptr: tl.tensor,  # [max_blocks] the sequence's entry in the block table
+    offs_n: tl.tensor,  # [BLOCK_N] positions
+    kv_end: tl.tensor,
+    # Constants
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    MASKED: tl.constexpr,  # False if all positions are below `kv_end`
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values, each [BLOCK_N, BLOCK_D]. They are 0 from `kv_end` on."""
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    offs_d = tl.arange(0, BLOCK_D)
+    if MASKED:
+        block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE, offs_n < kv_end, 0)
+    else:
+        block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE)
+    k_offsets = block.to(tl.int64) * (2 * KV_STRIDE) + offs_n % BLOCK_SIZE * HEAD_DIM
+    k_ptrs = head_cache_ptr + k_offsets[:, None] + offs_d[None, :]
+    if MASKED or BLOCK_D != HEAD_DIM:
+        kv_mask = (offs_n < kv_end)[:, None] & (offs_d < HEAD_DIM)[None, :]
+        k = tl.load(k_ptrs, kv_mask, 0.0)
+        v = tl.load(k_ptrs + KV_STRIDE, kv_mask, 0.0)
+    else:
+        k = tl.load(k_ptrs)
+        v = tl.load(k_ptrs + KV_STRIDE)
+    return k, v
 
 
 @triton.jit

@@ -27,12 +27,13 @@ _TAIL_ROW_MAX = tl.constexpr(0)
 _TAIL_ROW_SUM = tl.constexpr(1)
 
 
-def num_decode_programs(batch: Batch, programs_per_item: int) -> int:
+def num_decode_programs(batch: Batch, programs_per_item: int, num_warps: int) -> int:
     """The grid's size along the decode work list. In a mixed step, programs loop over items."""
     max_items = len(batch.decode_work) - 1
     if batch.is_decode_step:
         return max_items
-    return min(max_items, cdiv(_MIXED_STEP_PROGRAMS, programs_per_item))
+    max_programs = _MIXED_STEP_PROGRAMS * (4 if num_warps == 1 else 1)  # more of those fit an SM
+    return min(max_items, cdiv(max_programs, programs_per_item))
 
 
 def allocate_partials(batch: Batch, queries_per_row: int, block_d: int) -> Tensor:

@@ -107,6 +107,7 @@ def verify_attention(
         MERGE_SPLITS=min(
             16, max(1, _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d))
         ),
+        PREFETCH_TOKENS=config.prefetch_tokens,
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
@@ -160,6 +161,7 @@ def _verify_attention(
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     MERGE_M: tl.constexpr,  # like BLOCK_M, but padded only to a power of two
     MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    PREFETCH_TOKENS: tl.constexpr,  # of each KV split, into L2
     NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -194,6 +196,7 @@ def _verify_attention(
             KV_STRIDE,
             BLOCK_SIZE,
             HEAD_DIM,
+            PREFETCH_TOKENS,
             NUM_THREADS,
             USE_PDL,
         )

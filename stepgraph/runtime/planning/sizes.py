@@ -9,6 +9,8 @@ from stepgraph.runtime.limits import STEPS_IN_FLIGHT, Limits
 from stepgraph.runtime.planning.choices import Choices
 
 _LARGE_GPU_BYTES = 64 * 2**30
+_LONG_STEP_TOKENS = 16384
+_LARGE_HIDDEN_SIZE = 2048
 
 
 def choose_limits(
@@ -23,9 +25,13 @@ def choose_limits(
     chunked_prefill = config.enable_chunked_prefill and not is_encoder
 
     max_seqs, max_tokens, reason = _usual_step_size(device, is_encoder)
+    tokens_reason = reason
+    if _gains_from_long_steps(config, model_config, is_encoder, device):
+        max_tokens = _LONG_STEP_TOKENS
+        tokens_reason = "suits a large model on a large GPU"
     max_tokens = max(max_tokens, config.max_num_seqs or 1, 1 if chunked_prefill else max_model_len)
     max_tokens = choices.choose(
-        "max_num_batched_tokens", config.max_num_batched_tokens, max_tokens, reason
+        "max_num_batched_tokens", config.max_num_batched_tokens, max_tokens, tokens_reason
     )
     max_seqs = choices.choose(
         "max_num_seqs", config.max_num_seqs, min(max_seqs, max_tokens), reason
@@ -94,7 +100,25 @@ def _usual_step_size(device: torch.device, is_encoder: bool) -> tuple[int, int, 
     """Sequences, tokens, and the reason for them."""
     if device.type != "cuda":
         return 64, 1024, "suits a CPU"
-    is_large = torch.cuda.get_device_properties(device).total_memory > _LARGE_GPU_BYTES
-    max_seqs = 1024 if is_large else 256
+    max_seqs = 1024 if _is_large_gpu(device) else 256
     max_tokens = 8192 if is_encoder else 4096  # no decoding sequence waits for an encoder's step
     return max_seqs, max_tokens, "suits the GPU's memory"
+
+
+def _gains_from_long_steps(
+    config: EngineConfig, model_config: ModelConfig, is_encoder: bool, device: torch.device
+) -> bool:
+    """They prefill a little faster, but have no CUDA graph.
+
+    A small model, or a shard of a large one, would then wait for the host to launch its kernels.
+    A pipeline needs short steps to keep all its stages busy.
+    """
+    is_whole = config.tensor_parallel_size == config.pipeline_parallel_size == 1
+    is_large = (model_config.get("hidden_size") or 0) >= _LARGE_HIDDEN_SIZE
+    return _is_large_gpu(device) and is_large and is_whole and not is_encoder
+
+
+def _is_large_gpu(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return torch.cuda.get_device_properties(device).total_memory > _LARGE_GPU_BYTES

@@ -17,16 +17,19 @@ import numpy as np
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 
+# The cost model is measured on Hopper. Its unit is the time in which one row reads one key alone.
+TILE_COST = 2
+"""Of each key, for a work item. Rows that read the same key often find it in the L2 cache."""
+_ITEM_OVERHEAD = 256
+"""Starting and ending a work item takes as long as so many of its keys."""
 MIN_PREFIX_TOKENS = 128
 """A group must share this many tokens beyond its parent's, to pay for the partial results."""
-MIN_SAVED_BYTES = 32 * 2**20
-"""A step must save a layer this many bytes of reading, to pay for two more kernels."""
+MIN_SAVED_BYTES = 16 * 2**20
+"""A step must gain the time of reading this much in each layer, to pay for two more kernels."""
 
-# The cost model that chooses KV splits. It is an H100's, and counts in a tile's keys.
 _NUM_SMS = 132
 _KV_TILE = 128
 """A KV split is whole tiles of this many keys, unless it is its group's last."""
-_ITEM_OVERHEAD = 256
 _SPLIT_CANDIDATES = np.array([1, 2, 3, 4, 5, 6, 8, 11, 16, 22, 32])[:, None]
 
 
@@ -139,7 +142,8 @@ class SharedPrefixPlanner:
         row_by_slot[slots] = np.arange(num_rows)
         rows = row_by_slot[self._slots]
         (decoding,) = (rows >= 0).nonzero()
-        if len(decoding) < 2:
+        rows_per_item = self._shape.tokens_per_item // query_len
+        if min(len(decoding), rows_per_item) < 2:
             return None
         members = rows[decoding]
         # Two members have in common the least of what all the tables between them do.
@@ -147,17 +151,15 @@ class SharedPrefixPlanner:
         common_lens = np.minimum.reduceat(links, decoding[:-1])
 
         max_partials = self._limits.max_prefix_partials(num_rows)
-        levels = _find_levels(common_lens, max_partials)
+        levels = _find_levels(common_lens, rows_per_item, max_partials)
         if not levels:
             return None
         groups = _Groups(*map(np.concatenate, zip(*levels, strict=True)))
-        rows_per_item = max(1, self._shape.tokens_per_item // query_len)
-        num_tiles = -(-groups.num_members // rows_per_item)
-        kv_lens = groups.kv_end - groups.kv_start
-        saved_tokens = int((groups.num_members - num_tiles) @ kv_lens)
-        if saved_tokens * self._shape.token_bytes < MIN_SAVED_BYTES:
+        if _gains(groups, rows_per_item).sum() * self._shape.token_bytes < MIN_SAVED_BYTES:
             return None
 
+        num_tiles = -(-groups.num_members // rows_per_item)
+        kv_lens = groups.kv_end - groups.kv_start
         split_lens = _choose_split_lens(groups, num_tiles * self._shape.num_kv_heads, max_partials)
         num_splits = -(-kv_lens // split_lens)
         group, offset = _enumerate_ranges(groups.num_members)
@@ -178,7 +180,7 @@ class SharedPrefixPlanner:
                 "num_partials": num_partials,
                 "member": members,
             },
-            saved_tokens=saved_tokens,
+            saved_tokens=int((groups.num_members - num_tiles) @ kv_lens),
         )
 
 
@@ -201,31 +203,44 @@ def _choose_split_lens(groups: _Groups, num_tiles: np.ndarray, max_partials: int
     return split_lens[cost.argmin()]
 
 
-def _find_levels(common_lens: np.ndarray, max_partials: int) -> list[_Groups]:
-    """The groups of each level, from the root. `common_lens[i]` is of the members i and i + 1.
+def _gains(groups: _Groups, rows_per_item: int) -> np.ndarray:
+    """The time that each group gains by reading its keys together. It may be negative."""
+    kv_lens = groups.kv_end - groups.kv_start
+    num_tiles = -(-groups.num_members // rows_per_item)
+    return groups.num_members * kv_lens - TILE_COST * num_tiles * (kv_lens + _ITEM_OVERHEAD)
 
-    A member needs a partial for each level above it. If the tree is too deep for that, the search
-    starts again, and joins more of the short levels to their children.
+
+def _find_levels(common_lens: np.ndarray, rows_per_item: int, max_partials: int) -> list[_Groups]:
+    """The groups that gain, by level from the root. `common_lens[i]` is of members i and i + 1.
+
+    The keys of a node that would not gain go to its children. A member needs a partial for each
+    group that it is in. If they do not fit, the search starts again and passes over more nodes.
     """
     min_len = MIN_PREFIX_TOKENS
     levels: list[_Groups] = []
-    shared_lens = np.zeros_like(common_lens)  # for each pair of members, by the levels so far
     num_partials = 0
-    while (is_linked := common_lens >= shared_lens + min_len).any():
+    # For each pair of members: how far the search has come, and how far its groups reach.
+    depths = np.zeros_like(common_lens)
+    shared_lens = np.zeros_like(common_lens)
+    while (is_linked := common_lens >= depths + min_len).any():
         (edges,) = np.diff(is_linked, prepend=False, append=False).nonzero()
         first = edges[0::2]
         num_links = edges[1::2] - first
-        # Each range reaches to the next group's start, so the links between must not count.
+        # Each range reaches to the next node's start, so the links between must not count.
         kv_end = np.minimum.reduceat(np.where(is_linked, common_lens, common_lens.max()), first)
-        levels.append(_Groups(first, num_links + 1, shared_lens[first], kv_end))
-        shared_lens[is_linked] = kv_end.repeat(num_links)
-
-        num_partials += int(num_links.sum()) + len(first)
+        nodes = _Groups(first, num_links + 1, shared_lens[first], kv_end)
+        pays = _gains(nodes, rows_per_item) > 0
+        depths[is_linked] = kv_end.repeat(num_links)
+        shared_lens[is_linked] = np.where(pays, kv_end, nodes.kv_start).repeat(num_links)
+        if pays.any():
+            levels.append(_Groups(*(column[pays] for column in nodes)))
+            num_partials += int(levels[-1].num_members.sum())
         if num_partials > max_partials:
             min_len *= 2
             levels = []
-            shared_lens[:] = 0
             num_partials = 0
+            depths[:] = 0
+            shared_lens[:] = 0
     return levels
 
 

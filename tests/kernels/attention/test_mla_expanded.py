@@ -85,9 +85,16 @@ def test_rows_that_do_not_fit_stay_absorbed(shrink):
 
 
 def test_a_step_of_short_rows_has_only_empty_passes(shrink):
-    rows = [(0, 31, 0), (9, 5, 0)]
+    rows = [(40, 31, 0), (0, 7, 0)]
     shrink(128, DTYPES[-1])
     assert plan_for(rows)[1] == [-1, -1]
+    assert_matches_reference(rows, DTYPES[-1], *SMALL)
+
+
+def test_a_short_row_is_expanded_if_it_is_mostly_new(shrink):
+    rows = [(9, 9, 0), (10, 9, 0), (0, 8, 0), (100, 31, 0)]
+    shrink(256, DTYPES[-1])
+    assert plan_for(rows)[1] == [0, -1, 128, -1]
     assert_matches_reference(rows, DTYPES[-1], *SMALL)
 
 
@@ -105,7 +112,7 @@ def test_small_steps_and_verify_steps_have_no_plan():
 
 def test_the_scratch_is_no_larger_than_the_step_could_need():
     plan, _ = plan_for([(0, 600, 0)], sizes=V2_LITE)
-    assert plan.scratch_tokens == 2 * 640
+    assert plan.scratch_tokens == 3 * 640  # the row, and two of padding
 
 
 def test_the_scratch_is_bounded():

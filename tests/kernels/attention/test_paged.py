@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams, apply_qk_norm_and_rope
 from stepgraph.kernels.batch import ScoreParams
 from tests.engines import DEVICE
@@ -169,3 +170,15 @@ def test_a_cache_of_over_two_billion_elements():
         kernels().write_cache(key, value, cache, step.batch)
         outputs.append(kernels().attend(query, cache, step.batch, ScoreParams(0.2))[:-2])
     assert torch.equal(*outputs)
+
+
+@pytest.mark.parametrize("window", [0, 100])
+@pytest.mark.parametrize("num_rows", [1, 1000], ids=["first keys preloaded", "one warp"])
+def test_the_decode_tiles_of_very_few_and_very_many_rows(monkeypatch, num_rows, window):
+    rule = tiles.for_decode
+    monkeypatch.setattr(tiles, "for_decode", lambda _, *rest: rule(num_rows, *rest))
+    rotation = RopeParams(normal(701, 128).clamp(-1, 1), None, None, 0.0)
+    arguments = (STEPS["decode"], 4, 2, 128, torch.float16, window)
+    actual, _ = run_attention(kernels(), *arguments, rotation=rotation)
+    expected, _ = run_attention(references(), *arguments, rotation=rotation)
+    torch.testing.assert_close(actual, expected, atol=TOLERANCE[torch.float16], rtol=0)

@@ -37,6 +37,7 @@ PREFILL_ROWS = [(70, 66, 0), (16, 1, 5)]
 def share_whatever_it_saves(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_PREFIX_TOKENS", 1)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES", 1)
+    monkeypatch.setattr(shared_prefixes, "TILE_COST", 0)
 
 
 def sharing_step(platform, kind, group_size=2, tree=TREE, is_planned=True, **cache_shape):

@@ -43,6 +43,7 @@ SAVED = "shared_prefix_saved_tokens"
 def share_short_prefixes(monkeypatch):
     monkeypatch.setattr(shared_prefixes, "MIN_PREFIX_TOKENS", 1)
     monkeypatch.setattr(shared_prefixes, "MIN_SAVED_BYTES", 1)
+    monkeypatch.setattr(shared_prefixes, "TILE_COST", 0)
     monkeypatch.setattr(waiting_queue, "PREFIX_STEP_TOKENS", 32)
 
 
