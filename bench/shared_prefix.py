@@ -6,6 +6,7 @@ python -m bench.shared_prefix llama-3.2-1b
 import argparse
 import json
 import random
+import statistics
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -100,19 +101,23 @@ def all_cases(max_rows: int, max_prefix_tokens: int) -> Iterator[Case]:
 
 
 def step_ms(llm: LLM, prompts: Prompts, num_steps: int) -> float:
+    """The median of three parts of the run, so that one pause of the host does not count."""
+    part_steps = max(1, num_steps // 3)
+    seconds = []
     with decoding_prompts(llm, prompts, **GREEDY) as driver, driver.exclusive():
         core = driver.core
         core.drain()
         num_preemptions = core.scheduler.num_preemptions
-        started = time.perf_counter()
-        for _ in range(num_steps):
-            core.step()
-        core.drain()
-        seconds = time.perf_counter() - started
+        for _ in range(3):
+            started = time.perf_counter()
+            for _ in range(part_steps):
+                core.step()
+            core.drain()
+            seconds.append(time.perf_counter() - started)
         is_whole_batch = len(core.scheduler.running) == len(prompts)
         if not is_whole_batch or core.scheduler.num_preemptions > num_preemptions:
             raise RuntimeError("some rows left the batch; raise --kv-cache-gib")
-    return 1e3 * seconds / num_steps
+    return 1e3 * statistics.median(seconds) / part_steps
 
 
 def measure(plain: LLM, sharing: LLM, prompts: Prompts, num_steps: int) -> dict[str, float]:
@@ -166,7 +171,7 @@ def sweep(plain: LLM, sharing: LLM, num_steps: int) -> Iterator[tuple[Case, dict
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", help=f"a folder with a config.json, or one of {shape_names()}")
-    parser.add_argument("--steps", type=int, default=30, help="decode steps to time")
+    parser.add_argument("--steps", type=int, default=48, help="decode steps to time")
     parser.add_argument("--kv-cache-gib", type=float, default=20, help="for each of two engines")
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     parser.add_argument("--save", type=Path, help="append each row to this JSON Lines file")

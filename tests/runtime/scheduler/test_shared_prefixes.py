@@ -43,7 +43,7 @@ class Running:
         self.planner.remove(slot)
 
     def checked_plan(self, slots=None, query_len=1):
-        """Each row's items must cover its shared keys exactly once, from blocks that are its own."""
+        """A row's items must cover its shared keys exactly once, from blocks that are its own."""
         slots = list(self.tables) if slots is None else slots
         plan = self.planner.plan(np.array(slots), query_len)
         if plan is None:
