@@ -15,7 +15,7 @@ class StepKey(NamedTuple):
 
     num_tokens: int  # 0 leaves the forward out
     num_rows: int  # batch rows, one per sequence
-    decode: bool  # whether every row is a decode row
+    decode: bool  # whether the forward takes only decode rows. A mixed one takes any
     sampler_level: int | None  # how much of the sampler runs; None leaves it out
     graphed: bool  # False if this shape runs without a graph
     decode_query_len: int = 1  # of a decode row, draft tokens included
@@ -74,7 +74,7 @@ class GraphPolicy:
     ) -> StepKey:
         """The key of a step's forward alone."""
         max_rows = self._max_rows[decode_query_len]
-        # In other modes, a mixed step's graphs are slower than a decode step's.
+        # Such a decode step reuses a mixed step's graph. In other modes that one is slower.
         if shares_prefixes and decode_query_len == 1 and self.mode is CUDAGraphMode.FULL:
             decode = False
         if decode:

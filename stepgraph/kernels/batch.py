@@ -16,6 +16,8 @@ PREFILL_TILE = 128
 """The most query tokens in one prefill work item."""
 PREFIX_TILE = 128
 """The most queries in one shared-prefix work item, for each KV head: rows by tokens by heads."""
+MLA_DECODE_TILE = 16
+"""Queries that read a key together in MLA's decode: the fewest that fill a tensor core."""
 MIN_SPLIT_TOKENS = 64
 """The length of a KV split is a multiple of this, unless it is a row's last."""
 

@@ -14,9 +14,16 @@ from stepgraph.sampling_params import SamplingParams
 
 _LOGPROB_ENTRY_BYTES = 12  # three 32-bit words: token id, logprob and rank
 
-Order = tuple[int, int]
-"""(priority, rank). A waiting sequence's rank is its arrival number, until it first starts."""
-_FIRST_STARTED_RANK = -(2**62)
+
+class Order(NamedTuple):
+    """A sequence's place in line, compared field by field."""
+
+    priority: int
+    is_new: bool  # False once it has been admitted
+    number: int  # of its arrival while it is new, and then of its first admission
+
+
+_NOT_QUEUED = Order(priority=0, is_new=True, number=0)
 
 
 class EmbeddingRange(NamedTuple):
@@ -120,7 +127,7 @@ class Sequence:
     """The prompt and the output so far. Out of date in a slot: see `Scheduler.get_token_ids`."""
     max_length: int
     """In tokens, prompt included."""
-    order: Order = (0, 0)
+    order: Order = _NOT_QUEUED
     """The lowest is preempted last, and admitted first but for what `WaitingQueue` lets ahead."""
     seed: int = 0
     max_cached_tokens: int = 2**31
@@ -143,12 +150,12 @@ class Sequence:
 
     @property
     def has_started(self) -> bool:
-        return self.order[1] < 0
+        return not self.order.is_new
 
     def mark_started(self, admission_id: int) -> None:
         """Rank it before all of its priority that have not started, and after those that have."""
         if not self.has_started:
-            self.order = (self.order[0], _FIRST_STARTED_RANK + admission_id)
+            self.order = Order(self.order.priority, False, admission_id)
 
     @property
     def prompt_length(self) -> int:

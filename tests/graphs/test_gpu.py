@@ -61,6 +61,24 @@ def test_full_size_bfloat16_is_as_close_to_float32_as_transformers_is(full_size,
     assert ours.max() < 3 * theirs.max()
 
 
+def test_full_size_rollouts_are_as_close_to_float32_with_shared_prefixes(full_size):
+    """Two levels, and enough rows for the decode kernel's programs of one warp."""
+    common, *own = (prompt["prompt_token_ids"] for prompt in prompts_of(500, *range(600, 608)))
+    prompts = [{"prompt_token_ids": common + tokens} for tokens in own]
+    small = {"max_model_len": 2048, "max_num_seqs": 128, "num_gpu_blocks_override": 1000}
+    errors = {}
+    for is_off in (False, True):
+        with LLM(full_size, disable_cascade_attn=is_off, **small) as llm:
+            outputs = run(llm, prompts, sampled(24, n=16, logprobs=3, seed=0))
+            saved = metric(llm, "shared_prefix_saved_tokens") / metric(llm, "decode_kv_tokens")
+        assert saved == 0 if is_off else saved > 0.8
+        errors[is_off] = torch.cat(
+            [logprob_errors(full_size, x, device="cuda") for x in outputs[::4]]
+        )
+    assert errors[False].mean() < 1.2 * errors[True].mean()
+    assert errors[False].max() < 2 * errors[True].max()
+
+
 def test_a_full_size_float8_cache_stays_close_over_long_contexts(full_size):
     small = {"max_model_len": 1024, "max_num_seqs": 8, "max_num_batched_tokens": 1024}
     with LLM(full_size, kv_cache_dtype="fp8", num_gpu_blocks_override=600, **small) as llm:

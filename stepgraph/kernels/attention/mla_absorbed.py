@@ -37,7 +37,7 @@ from stepgraph.kernels.attention.split_kv import (
     num_decode_programs,
     store_partial,
 )
-from stepgraph.kernels.batch import PREFILL_TILE, Batch
+from stepgraph.kernels.batch import MLA_DECODE_TILE, PREFILL_TILE, Batch
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
@@ -64,8 +64,7 @@ from stepgraph.kernels.step.fields import (
     ROW_STRIDE,
 )
 
-_DECODE_BLOCK_M = tl.constexpr(16)
-"""Queries in a decode program's tile: the fewest that fill a tensor-core instruction."""
+_DECODE_BLOCK_M = tl.constexpr(MLA_DECODE_TILE)
 
 # The decode kernel leaves two fields of its work items for the merge, at each row's first token.
 _INFO_NUM_SPLITS = tl.constexpr(0)

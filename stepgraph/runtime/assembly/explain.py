@@ -64,7 +64,7 @@ def _shared_prefixes(engine: Engine) -> Iterator[_Line]:
     num_layers = len(sharing_layers(engine.model, engine.plan))
     reason = "those without a sliding window"
     if not engine.plan.graphs.shares_prefixes:
-        reason = "disable_cascade_attn is True"
+        reason = f"disable_cascade_attn: {engine.plan.choices['disable_cascade_attn'].reason}"
     yield "layers that read them once", str(num_layers), f"({reason})"
     stats = engine.core.scheduler.prefix_stats
     percent = 100 * stats.saved_tokens / max(stats.decode_kv_tokens, 1)

@@ -61,6 +61,9 @@ def _profile(
         variant=len(runner.variants) - 1,
         shares_prefixes=plan.graphs.shares_prefixes,
     )
+    largest_graph_bytes = 0
+    if plan.graphs.sizes and plan.graphs.sizes[-1] < largest.num_tokens:
+        largest_graph_bytes = _scratch_bytes(runner, largest, plan.graphs.sizes[-1])
     runner.dummy_run(largest)
     for builder in builders:
         builder.dummy_run(largest)
@@ -71,7 +74,7 @@ def _profile(
         fraction = plan.graphs.sizes[-1] / plan.limits.max_num_batched_tokens
         if largest.sampler_level is not None:
             fraction = 1
-        resources.graphs.pool_bytes = int(activation_bytes * fraction)
+        resources.graphs.pool_bytes = max(int(activation_bytes * fraction), largest_graph_bytes)
         keys = plan.graphs.all_keys(runner.head.levels, separate_sampler=True)
         num_forwards = sum(key.num_tokens > 0 for key in keys)
         # The base model counts once and each other variant twice: LoRA doubles the kernels.
@@ -79,3 +82,13 @@ def _profile(
         driver_bytes = num_forwards * resources.cache.num_layers * _GRAPH_BYTES_PER_LAYER
         budget.usage["graphs (reserved)"] = resources.graphs.pool_bytes + driver_bytes
     budget.usage["slack"] = _SLACK_BYTES + len(resources.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES
+
+
+def _scratch_bytes(runner: ModelRunner, largest: StepKey, num_tokens: int) -> int:
+    """What a smaller forward takes. Some of attention's buffers do not shrink with the step."""
+    num_rows = min(largest.num_rows, num_tokens)
+    before = torch.cuda.memory_reserved(runner.device)
+    runner.dummy_run(largest._replace(num_tokens=num_tokens, num_rows=num_rows, sampler_level=None))
+    size = torch.cuda.memory_reserved(runner.device) - before
+    torch.cuda.empty_cache()
+    return size

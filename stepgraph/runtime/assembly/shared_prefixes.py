@@ -1,6 +1,6 @@
 """Fitting the planner of shared-prefix attention to a model's layers."""
 
-from stepgraph.kernels.batch import PREFIX_TILE
+from stepgraph.kernels.batch import MLA_DECODE_TILE, PREFIX_TILE
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.attention import Attention, MLAAttention
 from stepgraph.models.registry import cached_layers
@@ -43,4 +43,5 @@ def _shape_of(layer: Attention | MLAAttention, plan: Plan) -> AttentionShape:
         num_kv_heads=num_kv_heads,
         tokens_per_item=PREFIX_TILE * num_kv_heads // layer.num_heads,
         token_bytes=num_planes * num_kv_heads * head_dim * plan.cache_dtype.itemsize,
+        reads_per_token=layer.num_heads / MLA_DECODE_TILE if isinstance(layer, MLAAttention) else 0,
     )

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from stepgraph.metrics import EngineStats, Metric
-from stepgraph.runtime.request import Request, Sequence, TextDelta
+from stepgraph.runtime.request import Order, Request, Sequence, TextDelta
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import AdmittedSequence
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -61,7 +61,7 @@ class OutputProcessor:
                 continue
             if params and params.seed is None:
                 sequence.seed = self._seeds.bit_generator.random_raw()
-            sequence.order = (request.priority, next(self._arrival_order))
+            sequence.order = Order(request.priority, True, next(self._arrival_order))
             self.unfinished[sequence] = None
             self._scheduler.add(sequence)
 

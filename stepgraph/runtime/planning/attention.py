@@ -5,6 +5,7 @@ from stepgraph.graphs.keys import GraphPolicy
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.attention.backends import BACKENDS, DEFAULT_BACKEND
 from stepgraph.kernels.attention.ops import ATTENTION
+from stepgraph.kernels.batch import PREFIX_TILE
 from stepgraph.kernels.platforms import Platform
 from stepgraph.models.config import ModelConfig
 from stepgraph.runtime.planning.choices import Choices
@@ -17,12 +18,14 @@ def choose_attention_backend(config: EngineConfig, choices: Choices) -> Attentio
 
 def choose_prefix_sharing(
     config: EngineConfig,
+    model_config: ModelConfig,
     platform: Platform,
     backend: AttentionBackend,
     generates: bool,
     choices: Choices,
 ) -> bool:
     """Whether decode rows may read a shared prefix together."""
+    is_mla = bool(model_config.get("kv_lora_rank"))
     obstacle = None
     if not generates:
         obstacle = "no row decodes"
@@ -32,6 +35,10 @@ def choose_prefix_sharing(
         obstacle = f"{backend.display_name} reads each row's keys apart"
     elif not platform.shares_prefixes:
         obstacle = "the platform does not set shares_prefixes"
+    elif (
+        is_mla and 2 * model_config.num_attention_heads > PREFIX_TILE * config.tensor_parallel_size
+    ):
+        obstacle = "one row's heads leave a tile of queries no room for a second row"
     reason = obstacle or "a shared prefix is read once wherever that pays"
     asked = config.disable_cascade_attn or None
     return not choices.choose("disable_cascade_attn", asked, obstacle is not None, reason)

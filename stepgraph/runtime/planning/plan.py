@@ -96,7 +96,9 @@ def make_plan(
         config, device, limits, splitting_ops, has_fused_kernels, choices
     )
     capturable = platform.capturable and device.type == "cuda"
-    shares_prefixes = choose_prefix_sharing(config, platform, attention, pooling is None, choices)
+    shares_prefixes = choose_prefix_sharing(
+        config, model_config, platform, attention, pooling is None, choices
+    )
     graphs = choose_graphs(config, capturable, attention, limits, shares_prefixes, choices)
     check_attention_backend(attention, config, model_config, graphs, splitting_ops)
 

@@ -111,11 +111,13 @@ def _gains_from_long_steps(
     """They prefill a little faster, but have no CUDA graph.
 
     A small model, or a shard of a large one, would then wait for the host to launch its kernels.
-    A pipeline needs short steps to keep all its stages busy.
+    A pipeline needs short steps to keep all its stages busy. A layer with a sliding window must
+    cache a whole step beside its window, so long steps would take room from the context.
     """
     is_whole = config.tensor_parallel_size == config.pipeline_parallel_size == 1
     is_large = (model_config.get("hidden_size") or 0) >= _LARGE_HIDDEN_SIZE
-    return _is_large_gpu(device) and is_large and is_whole and not is_encoder
+    has_window = model_config.get("sliding_window") and model_config.get("use_sliding_window", True)
+    return _is_large_gpu(device) and is_large and is_whole and not (is_encoder or has_window)
 
 
 def _is_large_gpu(device: torch.device) -> bool:

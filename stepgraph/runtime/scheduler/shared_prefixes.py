@@ -9,6 +9,9 @@ It depends only on which sequences decode, so most steps reuse the previous step
 """
 
 import bisect
+import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -40,6 +43,7 @@ class AttentionShape(NamedTuple):
     num_kv_heads: int
     tokens_per_item: int  # the most query tokens that a work item may have
     token_bytes: int  # of one layer's cache
+    reads_per_token: float = 0  # of each key without sharing, if a row's queries fill several tiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,11 +155,13 @@ class SharedPrefixPlanner:
         common_lens = np.minimum.reduceat(links, decoding[:-1])
 
         max_partials = self._limits.max_prefix_partials(num_rows)
-        levels = _find_levels(common_lens, rows_per_item, max_partials)
+        reads_per_row = max(1, math.ceil(self._shape.reads_per_token * query_len))
+        gains = functools.partial(_gains, rows_per_item, reads_per_row)
+        levels = _find_levels(common_lens, gains, max_partials)
         if not levels:
             return None
         groups = _Groups(*map(np.concatenate, zip(*levels, strict=True)))
-        if _gains(groups, rows_per_item).sum() * self._shape.token_bytes < MIN_SAVED_BYTES:
+        if gains(groups).sum() * self._shape.token_bytes < MIN_SAVED_BYTES:
             return None
 
         num_tiles = -(-groups.num_members // rows_per_item)
@@ -203,14 +209,17 @@ def _choose_split_lens(groups: _Groups, num_tiles: np.ndarray, max_partials: int
     return split_lens[cost.argmin()]
 
 
-def _gains(groups: _Groups, rows_per_item: int) -> np.ndarray:
+def _gains(rows_per_item: int, reads_per_row: int, groups: _Groups) -> np.ndarray:
     """The time that each group gains by reading its keys together. It may be negative."""
     kv_lens = groups.kv_end - groups.kv_start
     num_tiles = -(-groups.num_members // rows_per_item)
-    return groups.num_members * kv_lens - TILE_COST * num_tiles * (kv_lens + _ITEM_OVERHEAD)
+    cost_apart = groups.num_members * reads_per_row * kv_lens
+    return cost_apart - TILE_COST * num_tiles * (kv_lens + _ITEM_OVERHEAD)
 
 
-def _find_levels(common_lens: np.ndarray, rows_per_item: int, max_partials: int) -> list[_Groups]:
+def _find_levels(
+    common_lens: np.ndarray, gains: Callable[[_Groups], np.ndarray], max_partials: int
+) -> list[_Groups]:
     """The groups that gain, by level from the root. `common_lens[i]` is of members i and i + 1.
 
     The keys of a node that would not gain go to its children. A member needs a partial for each
@@ -229,7 +238,7 @@ def _find_levels(common_lens: np.ndarray, rows_per_item: int, max_partials: int)
         # Each range reaches to the next node's start, so the links between must not count.
         kv_end = np.minimum.reduceat(np.where(is_linked, common_lens, common_lens.max()), first)
         nodes = _Groups(first, num_links + 1, shared_lens[first], kv_end)
-        pays = _gains(nodes, rows_per_item) > 0
+        pays = gains(nodes) > 0
         depths[is_linked] = kv_end.repeat(num_links)
         shared_lens[is_linked] = np.where(pays, kv_end, nodes.kv_start).repeat(num_links)
         if pays.any():

@@ -72,13 +72,11 @@ class WaitingQueue:
             self._last_prefixes = prefixes
 
     def _may_overtake(self, sequence: Sequence, first: Sequence) -> bool:
-        priority, arrival = sequence.order
-        first_priority, first_arrival = first.order
-        if priority != first_priority:
+        if sequence.order.priority != first.order.priority:
             return False
         # A call returns when its last request ends, so the order within it starves nobody.
         is_same_call = sequence.request.call_id == first.request.call_id
-        return is_same_call or arrival - first_arrival <= self._max_overtakes
+        return is_same_call or sequence.order.number - first.order.number <= self._max_overtakes
 
     def _drop_removed(self, heap: list[Order]) -> None:
         while heap and heap[0] not in self._sequences:
@@ -97,7 +95,7 @@ class WaitingQueue:
             if request.block_extra_keys:
                 blocks = slice(start // self._block_size, end // self._block_size)
                 checksum = zlib.crc32(b"".join(request.block_extra_keys[blocks]), checksum)
-            keys.append((sequence.order[0], end, checksum))
+            keys.append((sequence.order.priority, end, checksum))
         return keys
 
 

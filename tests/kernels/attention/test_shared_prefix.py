@@ -138,20 +138,28 @@ def test_many_rows_at_a_real_shape(kind, num_heads, head_dim, cache_dtype):
 
 @pytest.mark.parametrize("platform", [kernels, references])
 @pytest.mark.parametrize("kind", ["mixed", "verify"])
-def test_sharing_changes_nothing_in_mla(platform, kind):
+@pytest.mark.parametrize(
+    "sizes", [(4, 16, 16, 32), pytest.param((16, 128, 64, 512), marks=pytest.mark.gpu)], ids=str
+)
+def test_sharing_changes_nothing_in_mla(platform, kind, sizes):
+    num_heads, nope_dim, rope_dim, latent_dim = sizes
     dtype = DTYPES[-1] if DEVICE == "cuda" else torch.float32
-    shape = {"num_kv_heads": 1, "head_dim": 48, "kv_parts": 1, "dtype": dtype}
+    shape = {"num_kv_heads": 1, "head_dim": latent_dim + rope_dim, "kv_parts": 1, "dtype": dtype}
 
     def attend_latents(platform, batch):
         num_tokens = len(batch.positions)
-        expansion = normal(4 * 32, 32, seed=3, dtype=dtype) / 6
-        latent = MLAParams(normal(32, dtype=dtype), 1e-6, normal(600, 16), False, expansion)
-        query = normal(num_tokens, 4, 32, seed=1, dtype=dtype)
-        compressed = normal(num_tokens, 48, seed=2, dtype=dtype)
+        expansion = (
+            normal(num_heads * 2 * nope_dim, latent_dim, seed=3, dtype=dtype) / latent_dim**0.5
+        )
+        angles = normal(600, rope_dim // 2)
+        table = torch.cat([angles.cos(), angles.sin()], 1)
+        latent = MLAParams(1 + normal(latent_dim, dtype=dtype) / 9, 1e-6, table, False, expansion)
+        query = normal(num_tokens, num_heads, nope_dim + rope_dim, seed=1, dtype=dtype)
+        compressed = normal(num_tokens, latent_dim + rope_dim, seed=2, dtype=dtype)
         output = platform.attend_latents(query, compressed, latent, *batch.caches, batch, 0.1)
         return output[batch.owners >= 0].float()
 
     plain = sharing_step(references(), kind, is_planned=False, **shape).batch
     expected = attend_latents(references(), plain)
-    actual = attend_latents(platform(), sharing_step(platform(), kind, 4, **shape).batch)
+    actual = attend_latents(platform(), sharing_step(platform(), kind, num_heads, **shape).batch)
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[dtype], rtol=0)

@@ -12,7 +12,7 @@ from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import FullAttentionManager, SlidingWindowManager
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.request import Order, Request, Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 
@@ -57,7 +57,7 @@ class Scheduling(RuleBasedStateMachine):
     )
     def submit(self, prompt, outputs, priority):
         self.arrivals += 1
-        tokens, order = np.array(prompt, np.int32), (priority, self.arrivals)
+        tokens, order = np.array(prompt, np.int32), Order(priority, True, self.arrivals)
         request = Request("", None, tokens, priority, RequestMetrics(0), SamplingParams(), salt=b"")
         self.unfinished.append(Sequence(request, 0, tokens, len(prompt) + outputs, order))
         self.scheduler.add(self.unfinished[-1])

@@ -116,6 +116,14 @@ def test_there_is_no_plan_where_it_would_not_pay(num_groups, size, num_tokens, q
     assert running.checked_plan(query_len=query_len) is None
 
 
+def test_two_rows_of_mla_with_drafts_gain_from_one_tile():
+    running = Running()
+    shape = AttentionShape(0, 1, tokens_per_item=8, token_bytes=1152, reads_per_token=1)
+    running.planner = SharedPrefixPlanner(LIMITS, shape)
+    running.add_group(32, 4096)
+    assert running.checked_plan(query_len=4).saved_tokens == 16 * 4096
+
+
 def test_a_deep_tree_keeps_its_long_prefix_within_the_room_for_partials():
     running = Running()
     prefix = []

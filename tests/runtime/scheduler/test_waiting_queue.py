@@ -12,7 +12,7 @@ from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import FullAttentionManager
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.request import Order, Request, Sequence
 from stepgraph.runtime.scheduler import waiting_queue
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.waiting_queue import OVERTAKES_PER_SLOT, WaitingQueue
@@ -41,7 +41,8 @@ class Arrivals:
         request = Request(str(number), None, tokens, priority, RequestMetrics(0), SamplingParams())
         request.call_id = call_id
         request.salt = salt
-        sequence = Sequence(request, 0, tokens, len(tokens) + num_outputs, (priority, number))
+        order = Order(priority, True, number)
+        sequence = Sequence(request, 0, tokens, len(tokens) + num_outputs, order)
         request.sequences.append(sequence)
         return sequence
 
