@@ -182,7 +182,7 @@ def test_rope_patterns(change, rotated, normed):
             heads, (8,), norm_weight, 0.5 if change == "another eps for keys" else 1e-6
         )
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
-        rest = (cache, *[at if "too" in change else positions] * 6, "torch", "paged", 1.0, 0, 0.0)
+        rest = (cache, *[at if "too" in change else positions] * 8, "torch", "paged", 1.0, 0, 0.0)
         output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
         return output + query if change == "queries read again" else output
 

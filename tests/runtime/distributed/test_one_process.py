@@ -13,7 +13,7 @@ from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import FullAttentionManager
 from stepgraph.runtime.limits import Limits
-from stepgraph.runtime.request import Request, Sequence
+from stepgraph.runtime.request import Order, Request, Sequence
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from tests.engines import greedy, run_python
 
@@ -51,7 +51,7 @@ def test_every_stage_of_a_pipeline_has_a_step_of_other_requests(stages):
     in_flight = []
     for index in range(12):
         request = Request("", None, [1], 0, RequestMetrics(0), greedy())
-        scheduler.add(Sequence(request, 0, np.ones(1, np.int32), 99, (0, index)))
+        scheduler.add(Sequence(request, 0, np.ones(1, np.int32), 99, Order(0, True, index)))
     for turn in range(30):
         if step := scheduler.schedule():
             in_flight.append(step.slots)
