@@ -9,7 +9,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 from matplotlib.axes import Axes
 
-from bench.ratios import DEVICE, LABELS, MODELS, RESULTS, Comparison, load_comparisons
+from bench.ratios import LABELS, MODELS, RESULTS, Comparison, load_comparisons
 
 CHART = Path(__file__).parents[1] / "docs/speed.png"
 _FASTER = "#3182bd"
@@ -35,10 +35,9 @@ def _draw_model(axes: Axes, rows: list[Comparison], workloads: list[str]) -> Non
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--device", default=DEVICE, help="how the GPU's name begins")
     parser.add_argument("--output", type=Path, default=CHART)
     args = parser.parse_args()
-    comparisons = load_comparisons(args.results, args.device)
+    comparisons = load_comparisons(args.results)
     models = list(dict.fromkeys(row.model for row in comparisons))
     workloads = [name for name in LABELS if any(row.workload == name for row in comparisons)]
     ratios = [row.ratio for row in comparisons]
@@ -52,7 +51,7 @@ def main() -> None:
     columns[0].set_xlim(0.9 * min(1, *ratios), 3 * max(1, *ratios))
     columns[0].set_yticks(range(len(workloads)), [LABELS[name] for name in workloads], fontsize=9)
     columns[0].invert_yaxis()
-    title = f"Times as fast as vLLM's best run on an {args.device}. Log scale; red is slower."
+    title = "Times as fast as vLLM's best run on any host. Log scale; red is slower."
     figure.suptitle(title, fontsize=10)
     figure.savefig(args.output, dpi=110)
 

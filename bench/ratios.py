@@ -1,4 +1,4 @@
-"""Print stepgraph's latest saved figures beside vLLM's best, as a Markdown table.
+"""Print stepgraph's latest saved figures beside vLLM's, as a Markdown table.
 
 python -m bench.ratios
 """
@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 RESULTS = Path(__file__).with_name("results") / "against_vllm.jsonl"
-DEVICE = "NVIDIA H100 80GB HBM3"
 MODELS = {
     "qwen3-0.6b": "Qwen3-0.6B",
     "qwen3-8b": "Qwen3-8B",
@@ -33,7 +32,9 @@ LABELS = {
     "few_shot_tokens_per_s": "few-shot",
     "documents_tokens_per_s": "documents",
 }
-_SAME_WORK_OPTIONS = {"disable_cascade_attn", "max_model_len"}
+_SIZE_OPTIONS = {"gpu_memory_utilization", "kv_cache_memory_bytes", "max_model_len"}
+"""A run with only these still counts as one at default settings."""
+_SAME_WORK_OPTIONS = _SIZE_OPTIONS | {"disable_cascade_attn"}
 """A run of vLLM with these may be its best. Others, such as quantization, change the work."""
 
 Run = dict[str, Any]
@@ -43,13 +44,14 @@ Run = dict[str, Any]
 class Comparison:
     model: str
     workload: str
+    device: str
     ours: float
-    theirs: float
-    num_vllm_runs: int
+    beside: float  # vLLM's latest at default settings, on the same kind of GPU
+    best: float  # vLLM's, on any host and GPU
 
     @property
     def ratio(self) -> float:
-        return speedup(self.workload, self.ours, self.theirs)
+        return speedup(self.workload, self.ours, self.best)
 
 
 def is_throughput(workload: str) -> bool:
@@ -60,30 +62,35 @@ def speedup(workload: str, ours: float, theirs: float) -> float:
     return ours / theirs if is_throughput(workload) else theirs / ours
 
 
-def load_comparisons(path: Path, device: str) -> list[Comparison]:
-    """One for each row that both engines have run on this kind of GPU."""
+def load_comparisons(path: Path) -> list[Comparison]:
+    """One for each row that vLLM has run on the kind of GPU that our latest run had."""
     runs = [json.loads(line) for line in path.read_text().splitlines() if line.strip()]
-    runs = [run for run in runs if run["device"].startswith(device)]
-    our_runs = [run for run in runs if run["engine"] == "stepgraph" and not run["options"]]
-    their_runs = [
-        run for run in runs if run["engine"] == "vllm" and set(run["options"]) <= _SAME_WORK_OPTIONS
-    ]
-
     comparisons = []
     for model in dict.fromkeys([*MODELS, *(run["model"] for run in runs)]):
         for workload in LABELS:
-            ours = _figures(our_runs, model, workload)
-            theirs = _figures(their_runs, model, workload)
-            if ours and theirs:
-                best = max(theirs) if is_throughput(workload) else min(theirs)
-                comparisons.append(Comparison(model, workload, ours[-1], best, len(theirs)))
+            of_row = [run for run in runs if run["model"] == model and workload in run]
+            ours = _runs_of(of_row, "stepgraph", _SIZE_OPTIONS)
+            if not ours:
+                continue
+            device = ours[-1]["device"]
+            beside = [x for x in _runs_of(of_row, "vllm", _SIZE_OPTIONS) if x["device"] == device]
+            if not beside:
+                continue
+            theirs = [run[workload] for run in _runs_of(of_row, "vllm", _SAME_WORK_OPTIONS)]
+            best = max(theirs) if is_throughput(workload) else min(theirs)
+            figures = (ours[-1][workload], beside[-1][workload], best)
+            comparisons.append(Comparison(model, workload, device, *figures))
     if not comparisons:
-        raise SystemExit(f"{path} has no row that both engines ran on {device}")
+        raise SystemExit(f"{path} has no row that both engines ran on one kind of GPU")
     return comparisons
 
 
-def _figures(runs: list[Run], model: str, workload: str) -> list[float]:
-    return [run[workload] for run in runs if run["model"] == model and workload in run]
+def _runs_of(runs: list[Run], engine: str, allowed_options: set[str]) -> list[Run]:
+    return [x for x in runs if x["engine"] == engine and set(x["options"]) <= allowed_options]
+
+
+def _ratio_cell(ratio: float) -> str:
+    return f"{ratio:.2f}" if ratio >= 1 else f"**{ratio:.2f}, slower**"
 
 
 def _three_digits(value: float) -> str:
@@ -93,21 +100,24 @@ def _three_digits(value: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS)
-    parser.add_argument("--device", default=DEVICE, help="how the GPU's name begins")
     args = parser.parse_args()
-    comparisons = load_comparisons(args.results, args.device)
-    print("| Model | Workload | stepgraph | vLLM's best | vLLM's runs | Speed-up |")
-    print("|---|---|--:|--:|--:|--:|")
-    for row in comparisons:
+    print("| Model | Workload | GPU | stepgraph | vLLM beside it | Speed-up ", end="")
+    print("| vLLM's best | Speed-up over that |")
+    print("|---|---|---|--:|--:|--:|--:|--:|")
+    previous_model = None
+    for row in load_comparisons(args.results):
         unit = "tokens/s" if is_throughput(row.workload) else "ms"
         cells = [
-            MODELS.get(row.model, row.model),
+            "" if row.model == previous_model else MODELS.get(row.model, row.model),
             f"{LABELS[row.workload]} ({unit})",
+            row.device.removeprefix("NVIDIA ").split()[0],
             _three_digits(row.ours),
-            _three_digits(row.theirs),
-            str(row.num_vllm_runs),
-            f"{row.ratio:.2f}" if row.ratio >= 1 else f"**{row.ratio:.2f}, slower**",
+            _three_digits(row.beside),
+            _ratio_cell(speedup(row.workload, row.ours, row.beside)),
+            _three_digits(row.best),
+            _ratio_cell(row.ratio),
         ]
+        previous_model = row.model
         print(f"| {' | '.join(cells)} |")
 
 
