@@ -1,13 +1,23 @@
-"""Integer helpers for launchers.
+"""Integer helpers for the host. This module needs neither torch nor Triton.
 
-Triton has functions of the same names, which can also run inside kernels. A call of those costs
+Triton has some of them too, which can also run inside kernels. A call of those costs
 microseconds, and a launcher makes several for every layer of every step that is not replayed.
 """
 
+from typing import TypeVar
 
-def cdiv(numerator: int, denominator: int) -> int:
+import numpy as np
+
+_Integers = TypeVar("_Integers", int, np.ndarray)
+
+
+def cdiv(numerator: _Integers, denominator: _Integers | int) -> _Integers:
     """Division that rounds up."""
     return (numerator + denominator - 1) // denominator
+
+
+def round_up(value: _Integers, multiple: int) -> _Integers:
+    return cdiv(value, multiple) * multiple
 
 
 def next_power_of_2(n: int) -> int:

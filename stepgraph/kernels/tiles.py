@@ -1,7 +1,8 @@
 """Rules that choose each kernel's tile sizes, warps and pipeline stages from its shapes.
 
-They come from `bench/tuning/tune.py` on an H100. Nothing is autotuned at run time. In the attention
-rules, `key_bytes` is the size of one head's key: the padded head_dim times the size of an element.
+They were measured on an H100 or H200, most with `bench/tuning/tune.py`. Nothing is autotuned at run
+time. In the attention rules, `key_bytes` is the size of one head's key: the padded head_dim times
+the size of an element.
 """
 
 from typing import NamedTuple

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from stepgraph.kernels.host_math import cdiv
+
 STEPS_IN_FLIGHT = 3
 """How many steps the host may have launched without having processed their outputs."""
 _MAX_VERIFY_TOKENS = 256
@@ -61,4 +63,4 @@ class Limits:
         return 3 * num_rows + min(32 * num_rows, 1024)
 
     def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
+        return cdiv(num_tokens, self.block_size)

@@ -5,8 +5,8 @@ latent, then its RoPE key) is every head's key, and the latent alone is every he
 *query* here is a (token, head) pair, and any queries of one row can share a tile.
 
 Decode and verify rows use split-KV: one kernel stores each KV split's partial results, and a second
-merges them by LSE. Prefill rows run an online softmax over all their keys. Their kernel also runs
-the work items of `shared_prefix.py`, so it comes first.
+merges them by LSE. `mla_absorbed_prefill.py` runs the prefill rows and the shared prefixes, so it
+comes first.
 """
 
 import triton
@@ -14,21 +14,16 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.mla_absorbed_prefill import absorbed_prefill_attention
+from stepgraph.kernels.attention.mla_online_softmax import attend_latent_range
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
-    cast_query_for_cache,
-    online_softmax_init,
-    online_softmax_update,
     padded_head_dim,
 )
-from stepgraph.kernels.attention.prefill import num_prefill_programs
 from stepgraph.kernels.attention.shared_prefix import (
-    ITEM_QUERIES,
     NO_PREFIX_PARTIALS,
     allocate_prefix_partials,
-    locate_prefix_queries,
     merge_prefix_partials,
-    store_prefix_partials,
 )
 from stepgraph.kernels.attention.split_kv import (
     PARTIAL_TAIL,
@@ -37,7 +32,7 @@ from stepgraph.kernels.attention.split_kv import (
     num_decode_programs,
     store_partial,
 )
-from stepgraph.kernels.batch import MLA_DECODE_TILE, PREFILL_TILE, Batch
+from stepgraph.kernels.batch import MLA_DECODE_TILE, Batch
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
@@ -49,16 +44,6 @@ from stepgraph.kernels.step.fields import (
     DECODE_SEQ_LEN,
     DECODE_SLOT,
     DECODE_SPLIT,
-    PREFILL_FIRST_POSITION,
-    PREFILL_FIRST_TOKEN,
-    PREFILL_NUM_TOKENS,
-    PREFILL_SLOT,
-    PREFILL_STRIDE,
-    PREFIX_KV_END,
-    PREFIX_KV_START,
-    PREFIX_NUM_MEMBERS,
-    PREFIX_SLOT,
-    PREFIX_STRIDE,
     ROW_FIRST_TOKEN,
     ROW_QUERY_LEN,
     ROW_STRIDE,
@@ -93,43 +78,16 @@ def absorbed_attention(
     prefix = NO_PREFIX_PARTIALS
     if batch.shares_prefixes:
         prefix = allocate_prefix_partials(batch, num_heads, block_latent, query.dtype)
-    shared_by_all = {
+    if batch.shares_prefixes or not batch.is_decode_step:
+        absorbed_prefill_attention(query, cache, batch, scale, context_starts, output, prefix)
+
+    shared_by_both = {
         "out_ptr": output,
         "NUM_HEADS": num_heads,
         "LATENT_DIM": latent_dim,
         "BLOCK_LATENT": block_latent,
         **pdl_options(),
     }
-    shared_by_attention = {
-        "q_ptr": query,
-        "cache_ptr": cache,
-        "block_table_ptr": batch.block_table,
-        "block_table_stride": batch.block_table.stride(0),
-        "prefix_out_ptr": prefix.output,
-        "prefix_lse_ptr": prefix.lse,
-        "qk_scale": scale * LOG2_E,
-        "QUERY_LEN": query_len,
-        "ENTRY_DIM": entry_dim,
-        "BLOCK_ROPE": padded_head_dim(entry_dim - latent_dim),
-        "BLOCK_SIZE": cache.shape[3],
-        **shared_by_all,
-    }
-
-    if batch.shares_prefixes or not batch.is_decode_step:
-        prefill_config = tiles.for_mla_prefill(query.itemsize)
-        programs_per_item = num_heads * PREFILL_TILE // prefill_config.block_m
-        _mla_prefill[(programs_per_item, num_prefill_programs(batch, programs_per_item))](
-            work_ptr=batch.prefill_work,
-            context_starts_ptr=context_starts,
-            prefix_work_ptr=batch.prefix_work,
-            prefix_rows_ptr=batch.prefix_rows,
-            HAS_PREFILL=not batch.is_decode_step,
-            BLOCK_M=prefill_config.block_m,
-            BLOCK_N=prefill_config.block_n,
-            num_warps=prefill_config.num_warps,
-            num_stages=prefill_config.num_stages,
-            **shared_by_attention,
-        )
 
     queries_per_row = query_len * num_heads
     partials = allocate_partials(batch, queries_per_row, block_latent)
@@ -138,14 +96,25 @@ def absorbed_attention(
     config = tiles.for_mla_decode(num_rows, query.itemsize)
     num_programs = num_decode_programs(batch, programs_per_item, config.num_warps)
     _mla_decode[(programs_per_item, num_programs)](
+        q_ptr=query,
+        cache_ptr=cache,
+        block_table_ptr=batch.block_table,
+        block_table_stride=batch.block_table.stride(0),
+        qk_scale=scale * LOG2_E,
         work_ptr=batch.decode_work,
         work_stride=batch.decode_work.stride(0),
+        prefix_out_ptr=prefix.output,
+        prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         split_info_ptr=split_info,
+        ENTRY_DIM=entry_dim,
+        BLOCK_SIZE=cache.shape[3],
+        QUERY_LEN=query_len,
+        BLOCK_ROPE=padded_head_dim(entry_dim - latent_dim),
         BLOCK_N=config.block_n,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
-        **shared_by_attention,
+        **shared_by_both,
     )
     merge_m = 4 if num_rows > 32 and num_heads % 4 == 0 else 1
     _mla_merge[(num_rows, queries_per_row // merge_m)](
@@ -155,7 +124,7 @@ def absorbed_attention(
         QUERY_LEN=query_len,
         MERGE_M=merge_m,
         MERGE_SPLITS=16 // merge_m,
-        **shared_by_all,
+        **shared_by_both,
     )
     return output
 
@@ -211,7 +180,7 @@ def _mla_decode(
         q_positions = tl.full((_DECODE_BLOCK_M,), 2**30, tl.int32)  # one token sees every key
         if QUERY_LEN > 1:
             q_positions = tl.load(item_ptr + DECODE_SEQ_LEN) - 1 + offs_m // NUM_HEADS
-        acc, row_max, row_sum = _attend_latent_range(
+        acc, row_max, row_sum = attend_latent_range(
             q_ptr,
             q_index,
             offs_m < NUM_QUERIES,
@@ -299,161 +268,3 @@ def _mla_merge(
             MERGE_SPLITS=MERGE_SPLITS,
             QUERY_LEN=1,
         )
-
-
-@triton.jit
-def _mla_prefill(
-    # Queries, cache and output
-    q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, ENTRY_DIM] absorbed
-    cache_ptr: tl.tensor,  # [num_blocks, 1, 1, BLOCK_SIZE, ENTRY_DIM]
-    block_table_ptr: tl.tensor,  # [slots, max_blocks]
-    block_table_stride: tl.tensor,
-    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, LATENT_DIM]
-    qk_scale: tl.tensor,  # the softmax scale times log2(e)
-    # Work list
-    work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
-    context_starts_ptr: tl.tensor,  # [slots] -1 unless the row is expanded; or None
-    # Shared prefixes
-    prefix_work_ptr: tl.tensor,  # the item count, then each `PrefixItem`
-    prefix_rows_ptr: tl.tensor,  # [num_rows, 4] each `PrefixRow`
-    prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if the step cannot share
-    prefix_lse_ptr: tl.tensor,
-    # Constants
-    NUM_HEADS: tl.constexpr,
-    LATENT_DIM: tl.constexpr,  # kv_lora_rank
-    ENTRY_DIM: tl.constexpr,  # LATENT_DIM plus the size of the RoPE key
-    BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
-    HAS_PREFILL: tl.constexpr,  # False in a decode step, which has only shared prefixes
-    QUERY_LEN: tl.constexpr,  # tokens in each decode row
-    BLOCK_M: tl.constexpr,  # queries in a tile
-    BLOCK_N: tl.constexpr,  # keys in a tile
-    BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
-    BLOCK_ROPE: tl.constexpr,  # the size of the RoPE key, padded
-    USE_PDL: tl.constexpr,
-) -> None:
-    """One program attends for BLOCK_M consecutive (token, head) pairs of a work item.
-
-    Grid: (heads * PREFILL_TILE / BLOCK_M, work items). Programs loop if there are more items.
-    """
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
-    if prefix_out_ptr is not None:
-        NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
-        TILES_PER_ITEM: tl.constexpr = ITEM_QUERIES.value // BLOCK_M
-        program = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
-        num_programs = tl.num_programs(1) * tl.num_programs(0)
-        for index in range(program, tl.load(prefix_work_ptr) * TILES_PER_ITEM, num_programs):
-            prefix_ptr = prefix_work_ptr + (1 + index // TILES_PER_ITEM) * PREFIX_STRIDE
-            first = index % TILES_PER_ITEM * BLOCK_M
-            if first < tl.load(prefix_ptr + PREFIX_NUM_MEMBERS) * NUM_QUERIES:
-                queries = first + tl.arange(0, BLOCK_M)
-                row, partial_index, is_query = locate_prefix_queries(
-                    prefix_ptr, prefix_rows_ptr, queries, 0, 1, NUM_QUERIES
-                )
-                acc, row_max, row_sum = _attend_latent_range(
-                    q_ptr,
-                    row * NUM_QUERIES + queries % NUM_QUERIES,
-                    is_query,
-                    tl.full((BLOCK_M,), 2**30, tl.int32),  # every query sees every key
-                    cache_ptr,
-                    block_table_ptr + tl.load(prefix_ptr + PREFIX_SLOT) * block_table_stride,
-                    tl.load(prefix_ptr + PREFIX_KV_START),
-                    tl.load(prefix_ptr + PREFIX_KV_END),
-                    qk_scale,
-                    LATENT_DIM,
-                    ENTRY_DIM,
-                    BLOCK_SIZE,
-                    BLOCK_N,
-                    BLOCK_LATENT,
-                    BLOCK_ROPE,
-                )
-                store_prefix_partials(
-                    prefix_out_ptr, prefix_lse_ptr, partial_index, is_query, acc, row_max, row_sum
-                )
-
-    start_m = tl.program_id(0) * BLOCK_M
-    offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
-    offs_m = start_m + tl.arange(0, BLOCK_M)
-    num_items = tl.load(work_ptr) if HAS_PREFILL else 0
-    for item in range(tl.program_id(1), num_items, tl.num_programs(1)):
-        item_ptr = work_ptr + (1 + item) * PREFILL_STRIDE
-        q_index = tl.load(item_ptr + PREFILL_FIRST_TOKEN).to(tl.int64) * NUM_HEADS + offs_m
-        num_tokens = tl.load(item_ptr + PREFILL_NUM_TOKENS)
-        first_position = tl.load(item_ptr + PREFILL_FIRST_POSITION)
-        slot = tl.load(item_ptr + PREFILL_SLOT)
-        has_work = start_m < num_tokens * NUM_HEADS
-        if context_starts_ptr is not None:
-            has_work &= tl.load(context_starts_ptr + slot) < 0
-        if has_work:
-            mask_m = offs_m < num_tokens * NUM_HEADS
-            blocks_ptr = block_table_ptr + slot * block_table_stride
-            kv_end = first_position + tl.minimum(num_tokens, tl.cdiv(start_m + BLOCK_M, NUM_HEADS))
-            q_positions = first_position + offs_m // NUM_HEADS
-            acc, _, row_sum = _attend_latent_range(
-                q_ptr,
-                q_index,
-                mask_m,
-                q_positions,
-                cache_ptr,
-                blocks_ptr,
-                0,
-                kv_end,
-                qk_scale,
-                LATENT_DIM,
-                ENTRY_DIM,
-                BLOCK_SIZE,
-                BLOCK_N,
-                BLOCK_LATENT,
-                BLOCK_ROPE,
-            )
-            out_ptrs = out_ptr + q_index[:, None] * LATENT_DIM + offs_latent
-            tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_latent < LATENT_DIM))
-
-
-@triton.jit
-def _attend_latent_range(
-    q_ptr: tl.tensor,
-    q_index: tl.tensor,  # [BLOCK_M] token * NUM_HEADS + head
-    mask_m: tl.tensor,  # [BLOCK_M]
-    q_positions: tl.tensor,  # [BLOCK_M] a query sees no key beyond its position
-    cache_ptr: tl.tensor,
-    blocks_ptr: tl.tensor,  # [max_blocks] the sequence's entry in the block table
-    kv_start: tl.tensor,
-    kv_end: tl.tensor,
-    qk_scale: tl.tensor,
-    LATENT_DIM: tl.constexpr,
-    ENTRY_DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_LATENT: tl.constexpr,
-    BLOCK_ROPE: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Run an online softmax over the cache entries at positions [kv_start, kv_end).
-
-    The latent and the RoPE key are separate tiles, because their sizes add up to no power of two.
-    """
-    offs_latent = tl.arange(0, BLOCK_LATENT)[None, :]
-    offs_rope = LATENT_DIM + tl.arange(0, BLOCK_ROPE)[None, :]
-    q_ptrs = q_ptr + q_index[:, None] * ENTRY_DIM
-    q_latent = tl.load(q_ptrs + offs_latent, mask_m[:, None] & (offs_latent < LATENT_DIM), 0.0)
-    q_rope = tl.load(q_ptrs + offs_rope, mask_m[:, None] & (offs_rope < ENTRY_DIM), 0.0)
-    q_latent = cast_query_for_cache(q_latent, cache_ptr)
-    q_rope = cast_query_for_cache(q_rope, cache_ptr)
-    acc, row_max, row_sum = online_softmax_init(q_index.shape[0], BLOCK_LATENT)
-    for start_n in range(kv_start, kv_end, BLOCK_N):
-        offs_n = start_n + tl.arange(0, BLOCK_N)
-        mask_n = offs_n < kv_end
-        block = tl.load(blocks_ptr + offs_n // BLOCK_SIZE, mask_n, 0).to(tl.int64)
-        # Multiplied out, because Triton overestimates the alignment of (a + b) * ENTRY_DIM.
-        entry_offsets = block * (BLOCK_SIZE * ENTRY_DIM) + offs_n % BLOCK_SIZE * ENTRY_DIM
-        k_ptrs = cache_ptr + entry_offsets[:, None]
-        latent = tl.load(k_ptrs + offs_latent, mask_n[:, None] & (offs_latent < LATENT_DIM), 0.0)
-        latent = latent.to(q_latent.dtype)
-        k_rope = tl.load(k_ptrs + offs_rope, mask_n[:, None] & (offs_rope < ENTRY_DIM), 0.0)
-        k_rope = k_rope.to(q_latent.dtype)
-        scores = tl.dot(q_latent, tl.trans(latent), input_precision="ieee")
-        scores = tl.dot(q_rope, tl.trans(k_rope), scores, input_precision="ieee") * qk_scale
-        visible = (q_positions[:, None] >= offs_n[None, :]) & mask_n[None, :]
-        scores = tl.where(visible, scores, float("-inf"))
-        acc, row_max, row_sum = online_softmax_update(scores, latent, acc, row_max, row_sum)
-    return acc, row_max, row_sum

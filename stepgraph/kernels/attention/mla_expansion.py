@@ -19,7 +19,7 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import padded_head_dim
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.host_math import cdiv, round_up
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import ROW_QUERY_LEN, ROW_SEQ_LEN, ROW_SLOT, ROW_STRIDE
 
@@ -58,7 +58,7 @@ def plan_expansion(expansion: Tensor, cache: Tensor, batch: Batch) -> ExpansionP
     num_rows = len(batch.rows)
     num_slots, max_blocks = batch.block_table.shape
     alignment = _ALIGNMENT.value
-    max_context = cdiv(max_blocks * cache.shape[3], alignment) * alignment
+    max_context = round_up(max_blocks * cache.shape[3], alignment)
     max_packed_len = min(num_rows, num_tokens // MIN_QUERY_LEN) * max_context
     bytes_per_token = len(expansion) * expansion.itemsize
     max_scratch_tokens = max(1, MAX_SCRATCH_BYTES // bytes_per_token // alignment) * alignment

@@ -12,6 +12,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.gather_reference import GATHERED_TOKENS, gather_kv
 from stepgraph.kernels.attention.shared_prefix_reference import attend_sharing_rows
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.host_math import cdiv
 
 
 class RopeParams(NamedTuple):
@@ -91,7 +92,7 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> 
         group_size = min(num_similar, max(1, GATHERED_TOKENS // max_seq_len))
         seq_lens, slots, indices = map(list, zip(*decode_rows[:group_size], strict=True))
         del decode_rows[:group_size]
-        num_blocks = -(-max_seq_len // cache.shape[3])
+        num_blocks = cdiv(max_seq_len, cache.shape[3])
         block_table = batch.block_table[slots, :num_blocks]
         output[indices] = _attend(query[indices, None], cache, block_table, seq_lens, scoring)[:, 0]
     return output

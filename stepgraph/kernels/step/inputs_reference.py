@@ -20,7 +20,7 @@ from stepgraph.kernels.batch import (
     SampleRows,
     SlotState,
 )
-from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.host_math import cdiv, round_up
 
 
 def apply_writes(memory: Tensor, writes: Tensor) -> None:
@@ -96,13 +96,13 @@ def write_decode_work(batch: Batch, rows: dict[int, Row]) -> None:
     seq_lens = {index: row.seq_len - row.query_len + 1 for index, row in rows.items()}
     own_lens = {index: seq_lens[index] - prefixes[index].shared_len for index in rows}
     even_share = cdiv(sum(own_lens.values()), target_num_splits)
-    max_split_len = _round_up(max(even_share, 1), MIN_SPLIT_TOKENS)
+    max_split_len = round_up(max(even_share, 1), MIN_SPLIT_TOKENS)
     items = []
     first_partial = 0
     for index, row in rows.items():
         prefix = prefixes[index]
         num_splits = cdiv(own_lens[index], max_split_len)
-        split_len = _round_up(cdiv(own_lens[index], num_splits), MIN_SPLIT_TOKENS)
+        split_len = round_up(cdiv(own_lens[index], num_splits), MIN_SPLIT_TOKENS)
         for split in range(num_splits):
             kv_start = prefix.shared_len + split * split_len
             item = DecodeItem(
@@ -149,7 +149,3 @@ def _write_work_list(work: Tensor, items: Sequence[tuple[int, ...]]) -> None:
     work[0, 0] = len(items)
     if items:
         work[1 : 1 + len(items), : len(items[0])] = torch.tensor(items)
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return cdiv(value, multiple) * multiple

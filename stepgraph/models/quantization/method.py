@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.ops import Epilogue, ProjectCall, WeightArguments
 from stepgraph.kernels.linear.weight import INT4_PACK_SIZE, QUANTIZED_BITS, Weight
 from stepgraph.kernels.op_arguments import pack
@@ -77,7 +78,7 @@ class QuantizedLinearMethod(LinearMethod):
         shape = [weight.num_rows, weight.in_features]
         if weight.data.ndim != 2 or shape != [num_rows, num_inputs]:
             raise ValueError(f"it has shape {shape}, not {[num_rows, num_inputs]}")
-        groups_shape = (num_rows, -(-num_inputs // weight.group_size))
+        groups_shape = (num_rows, cdiv(num_inputs, weight.group_size))
         fit = all(x is None or x.shape == groups_shape for x in (weight.scales, weight.zeros))
         if not fit or weight.group_size < min(INT4_PACK_SIZE, num_inputs):
             raise ValueError(
@@ -116,4 +117,4 @@ class QuantizedLinearMethod(LinearMethod):
     def scales_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """[..., outputs, groups], for a layer of shape [..., outputs, inputs]."""
         *leading, num_inputs = shape
-        return (*leading, -(-num_inputs // (self.group_size or num_inputs)))
+        return (*leading, cdiv(num_inputs, self.group_size or num_inputs))

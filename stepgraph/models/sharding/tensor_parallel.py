@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.attention import Attention, CachedLayer, MLAAttention
@@ -71,7 +72,7 @@ def shard_vocabulary(model: CausalLM, tp_group: RankGroup, vocab_size: int) -> N
         if not model.shard.holds(path):
             continue
         num_rows = layer.get_parameter("weight").shape[0]
-        rows_per_rank = -(-num_rows // (8 * tp_group.size)) * 8
+        rows_per_rank = cdiv(num_rows, 8 * tp_group.size) * 8
         start = tp_group.index * rows_per_rank
         ranges = ((start, start + rows_per_rank),)
         model.shard.layer_shards[path] = LayerShard(OUTPUT_AXIS, num_rows, ranges)

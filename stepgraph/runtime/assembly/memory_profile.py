@@ -63,7 +63,7 @@ def _profile(
     )
     largest_graph_bytes = 0
     if plan.graphs.sizes and plan.graphs.sizes[-1] < largest.num_tokens:
-        largest_graph_bytes = _scratch_bytes(runner, largest, plan.graphs.sizes[-1])
+        largest_graph_bytes = _forward_bytes(runner, largest, plan.graphs.sizes[-1])
     runner.dummy_run(largest)
     for builder in builders:
         builder.dummy_run(largest)
@@ -84,7 +84,7 @@ def _profile(
     budget.usage["slack"] = _SLACK_BYTES + len(resources.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES
 
 
-def _scratch_bytes(runner: ModelRunner, largest: StepKey, num_tokens: int) -> int:
+def _forward_bytes(runner: ModelRunner, largest: StepKey, num_tokens: int) -> int:
     """What a smaller forward takes. Some of attention's buffers do not shrink with the step."""
     num_rows = min(largest.num_rows, num_tokens)
     before = torch.cuda.memory_reserved(runner.device)

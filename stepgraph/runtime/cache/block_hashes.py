@@ -28,7 +28,7 @@ class BlockHasher:
             self._hash_remaining(hashes, tokens, salt, extra_keys)
             return
         if (salt, extra_keys) == self._last_keys:
-            num_common = _common_prefix_length(tokens, self._last_tokens)
+            num_common = common_prefix_length(tokens, self._last_tokens)
             hashes += self._last_hashes[: max(0, num_common - self._lookahead) // self._block_size]
         self._hash_remaining(hashes, tokens, salt, extra_keys)
         self._last_tokens = tokens.copy()  # it may be a view of a slot's row
@@ -49,7 +49,7 @@ class BlockHasher:
             hashes.append(digest)
 
 
-def _common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix_length(first: np.ndarray, second: np.ndarray) -> int:
     length = min(len(first), len(second))
     differs = first[:length] != second[:length]
     return int(differs.argmax()) if differs.any() else length

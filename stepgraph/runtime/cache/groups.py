@@ -12,6 +12,7 @@ from stepgraph.kernels.attention.cache_spec import (
     MLASpec,
     SlidingWindowSpec,
 )
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import (
@@ -103,7 +104,7 @@ def _group_size(layer_counts: list[int]) -> int:
     """Layers in a group: the largest size that leaves the least of a block unused."""
 
     def num_groups(size: int) -> int:
-        return sum(-(-count // size) for count in layer_counts)
+        return sum(cdiv(count, size) for count in layer_counts)
 
     sizes = [size for size in range(sum(layer_counts), 0, -1) if num_groups(size) <= _MAX_GROUPS]
     return min(sizes, key=lambda size: size * num_groups(size))

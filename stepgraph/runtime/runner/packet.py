@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from stepgraph.kernels.batch import History, SlotState
+from stepgraph.kernels.host_math import round_up
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.limits import Limits
@@ -80,7 +81,7 @@ class Packet:
         self._tables = tables
         self._platform = platform
         # Rounded up to an even number of pairs, because kernels want 16-byte alignment.
-        self._writes_start = -(-(1 + limits.max_num_seqs) // 2) * 2
+        self._writes_start = round_up(1 + limits.max_num_seqs, 2)
         self._max_writes = 2 * limits.max_num_batched_tokens + 4 * limits.max_num_seqs
         buffer = memory.data.new_zeros((self._writes_start + 1 + self._max_writes, 2))
         self._ring = PinnedRing(buffer, limits.max_steps_in_flight)

@@ -11,6 +11,8 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from stepgraph.kernels.host_math import round_up
+
 _ALIGNMENT_WORDS = 32
 _MAX_WORDS = 2**31  # addresses are int32
 
@@ -33,7 +35,7 @@ class SlotMemory:
         table = Table(self, self._num_words, width, dtype)
         self._tables.append(table)
         table_words = self.num_slots * table.width
-        self._num_words += -(-table_words // _ALIGNMENT_WORDS) * _ALIGNMENT_WORDS
+        self._num_words += round_up(table_words, _ALIGNMENT_WORDS)
         if self._num_words > _MAX_WORDS:
             raise ValueError("max_num_seqs * max_model_len is too large; lower one of them")
         return table

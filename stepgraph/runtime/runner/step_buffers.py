@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.batch import ROW_FIELDS, Batch, SampleRows
+from stepgraph.kernels.host_math import round_up
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.prefix_buffers import PrefixBuffers
@@ -103,5 +104,5 @@ def empty_vocab_matrix(
     num_rows: int, vocab_size: int, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """Uninitialized [num_rows, vocab_size] with aligned rows: odd strides slow GEMMs and loads."""
-    stride = -(-vocab_size // 64) * 64
+    stride = round_up(vocab_size, 64)
     return torch.empty_strided((num_rows, vocab_size), (stride, 1), dtype=dtype, device=device)

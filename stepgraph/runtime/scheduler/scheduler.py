@@ -5,6 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.metrics import SharedPrefixStats
 from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
@@ -238,7 +239,7 @@ class Scheduler:
             if num_stages > 1:
                 # In a pipeline, a sequence waits for its token to come back from the last stage.
                 has_last_token = self.lengths[slots] == self._optimistic_lengths[slots]
-                microbatch_size = -(-len(self.running) // num_stages)
+                microbatch_size = cdiv(len(self.running), num_stages)
                 slots = slots[has_last_token][:microbatch_size]
             num_computed = self._num_computed[slots]
             full_slots = slots[num_computed == self._capacity[slots]]

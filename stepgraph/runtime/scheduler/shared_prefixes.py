@@ -17,6 +17,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stepgraph.kernels.host_math import cdiv
+from stepgraph.runtime.cache.block_hashes import common_prefix_length
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 
@@ -65,6 +67,13 @@ class _Groups(NamedTuple):
     num_members: np.ndarray
     kv_start: np.ndarray
     kv_end: np.ndarray
+
+    @property
+    def kv_lens(self) -> np.ndarray:
+        return self.kv_end - self.kv_start
+
+    def num_tiles(self, rows_per_item: int) -> np.ndarray:
+        return cdiv(self.num_members, rows_per_item)
 
 
 class SharedPrefixPlanner:
@@ -135,9 +144,9 @@ class SharedPrefixPlanner:
         table = self._tables[index]
         if previous[:4] != table[:4]:  # the first block: the usual case, and quick
             return 0
-        count = min(len(previous), len(table)) // 4
-        differs = np.frombuffer(previous, np.int32, count) != np.frombuffer(table, np.int32, count)
-        num_blocks = int(differs.argmax()) if differs.any() else count
+        num_blocks = common_prefix_length(
+            np.frombuffer(previous, np.int32), np.frombuffer(table, np.int32)
+        )
         return num_blocks * self._limits.block_size
 
     def _make_plan(self, slots: np.ndarray, query_len: int) -> PrefixPlan | None:
@@ -164,21 +173,15 @@ class SharedPrefixPlanner:
         if gains(groups).sum() * self._shape.token_bytes < MIN_SAVED_BYTES:
             return None
 
-        num_tiles = -(-groups.num_members // rows_per_item)
-        kv_lens = groups.kv_end - groups.kv_start
+        num_tiles = groups.num_tiles(rows_per_item)
         split_lens = _choose_split_lens(groups, num_tiles * self._shape.num_kv_heads, max_partials)
-        num_splits = -(-kv_lens // split_lens)
-        group, offset = _enumerate_ranges(groups.num_members)
-        member_rows = members[groups.first_member[group] + offset]
-        shared_lens = np.bincount(member_rows, kv_lens[group], num_rows).astype(int)
-        num_partials = np.bincount(member_rows, num_splits[group], num_rows).astype(int)
+        num_splits = cdiv(groups.kv_lens, split_lens)
+        shared_lens, num_partials, first_partials = _walk_levels(
+            levels, num_splits, members, num_rows
+        )
         return PrefixPlan(
             items=_make_items(
-                groups,
-                slots[members],
-                rows_per_item,
-                split_lens,
-                _count_ancestor_partials(levels, num_splits, len(members)),
+                groups, slots[members], rows_per_item, split_lens, num_splits, first_partials
             ),
             rows={
                 "shared_len": shared_lens,
@@ -186,7 +189,7 @@ class SharedPrefixPlanner:
                 "num_partials": num_partials,
                 "member": members,
             },
-            saved_tokens=int((groups.num_members - num_tiles) @ kv_lens),
+            saved_tokens=int((groups.num_members - num_tiles) @ groups.kv_lens),
         )
 
 
@@ -196,14 +199,14 @@ def _choose_split_lens(groups: _Groups, num_tiles: np.ndarray, max_partials: int
     A candidate cuts the longest prefix into so many splits, and the others into splits as long.
     The arrays here are [candidates, groups]. `num_tiles` counts all KV heads.
     """
-    kv_lens = groups.kv_end - groups.kv_start
-    num_splits = -(-kv_lens * _SPLIT_CANDIDATES // kv_lens.max())
-    split_lens = -(-kv_lens // (num_splits * _KV_TILE)) * _KV_TILE
-    num_splits = -(-kv_lens // split_lens)
+    kv_lens = groups.kv_lens
+    num_splits = cdiv(kv_lens * _SPLIT_CANDIDATES, kv_lens.max())
+    split_lens = cdiv(kv_lens, num_splits * _KV_TILE) * _KV_TILE
+    num_splits = cdiv(kv_lens, split_lens)
 
     num_programs = num_splits @ num_tiles
     mean_cost = kv_lens @ num_tiles / num_programs + _ITEM_OVERHEAD
-    num_waves = -(-num_programs // _NUM_SMS)
+    num_waves = cdiv(num_programs, _NUM_SMS)
     cost = np.maximum(num_waves * mean_cost, split_lens.max(1) + _ITEM_OVERHEAD)
     cost[num_splits @ groups.num_members > max_partials] = np.inf  # never the first candidate
     return split_lens[cost.argmin()]
@@ -211,10 +214,9 @@ def _choose_split_lens(groups: _Groups, num_tiles: np.ndarray, max_partials: int
 
 def _gains(rows_per_item: int, reads_per_row: int, groups: _Groups) -> np.ndarray:
     """The time that each group gains by reading its keys together. It may be negative."""
-    kv_lens = groups.kv_end - groups.kv_start
-    num_tiles = -(-groups.num_members // rows_per_item)
-    cost_apart = groups.num_members * reads_per_row * kv_lens
-    return cost_apart - TILE_COST * num_tiles * (kv_lens + _ITEM_OVERHEAD)
+    cost_apart = groups.num_members * reads_per_row * groups.kv_lens
+    cost_together = TILE_COST * groups.num_tiles(rows_per_item) * (groups.kv_lens + _ITEM_OVERHEAD)
+    return cost_apart - cost_together
 
 
 def _find_levels(
@@ -253,19 +255,25 @@ def _find_levels(
     return levels
 
 
-def _count_ancestor_partials(
-    levels: list[_Groups], num_splits: np.ndarray, num_members: int
-) -> np.ndarray:
-    """For each group of all levels, how many partials the groups above it give a member."""
-    by_member = np.zeros(num_members, int)
-    counts = []
+def _walk_levels(
+    levels: list[_Groups], num_splits: np.ndarray, members: np.ndarray, num_rows: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From the root down, each group gives its rows one partial for each of its KV splits.
+
+    Returns each row's shared length and number of partials, and each group's first partial.
+    """
+    shared_lens = np.zeros(num_rows, int)
+    num_partials = np.zeros(num_rows, int)
+    first_partials = []
     first_group = 0
     for level in levels:
-        counts.append(by_member[level.first_member])
+        first_partials.append(num_partials[members[level.first_member]])
         group, offset = _enumerate_ranges(level.num_members)
-        by_member[level.first_member[group] + offset] += num_splits[first_group + group]
+        rows = members[level.first_member[group] + offset]
+        shared_lens[rows] = level.kv_end[group]
+        num_partials[rows] += num_splits[first_group + group]
         first_group += len(level.first_member)
-    return np.concatenate(counts)
+    return shared_lens, num_partials, np.concatenate(first_partials)
 
 
 def _make_items(
@@ -273,11 +281,11 @@ def _make_items(
     member_slots: np.ndarray,
     rows_per_item: int,
     split_lens: np.ndarray,
+    num_splits: np.ndarray,
     first_partials: np.ndarray,
 ) -> dict[str, np.ndarray]:
     """An item for each tile of each KV split of each group, the longest first."""
-    num_tiles = -(-groups.num_members // rows_per_item)
-    num_splits = -(-(groups.kv_end - groups.kv_start) // split_lens)
+    num_tiles = groups.num_tiles(rows_per_item)
     group, offset = _enumerate_ranges(num_tiles * num_splits)
     split, tile = np.divmod(offset, num_tiles[group])
     kv_start = groups.kv_start[group] + split * split_lens[group]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_private
+from stepgraph.kernels.host_math import round_up
 from stepgraph.runtime.interrupts import uninterrupted
 
 _ALIGNMENT = 512
@@ -81,7 +82,7 @@ class CudaRegion(MemoryRegion):
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
         self._granularity = self._call("cuMemGetAllocationGranularity", self._properties, minimum)
         _, total_bytes = torch.cuda.mem_get_info(device)
-        self._reserved_bytes = _round_up(total_bytes, self._granularity)
+        self._reserved_bytes = round_up(total_bytes, self._granularity)
         self._base = int(self._call("cuMemAddressReserve", self._reserved_bytes, 0, 0, 0))
         self._used_bytes = 0
         self._mapping_sizes: list[int] = []
@@ -113,7 +114,7 @@ class CudaRegion(MemoryRegion):
         self._call("cuMemAddressFree", self._base, self._reserved_bytes)
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
-        start = _round_up(self._used_bytes, _ALIGNMENT)
+        start = round_up(self._used_bytes, _ALIGNMENT)
         self._map_up_to(start + size)
         self._used_bytes = start + size
         return torch_private.storage_at(self._base + start, size, self._device)
@@ -121,7 +122,7 @@ class CudaRegion(MemoryRegion):
     @uninterrupted()
     def _map_up_to(self, end: int) -> None:
         mapped = sum(self._mapping_sizes)
-        size = _round_up(end, self._granularity) - mapped
+        size = round_up(end, self._granularity) - mapped
         if size <= 0:
             return
         create = functools.partial(self._call, "cuMemCreate", size, self._properties, 0)
@@ -144,7 +145,3 @@ class CudaRegion(MemoryRegion):
         if status != self._driver.CUresult.CUDA_SUCCESS:
             raise RuntimeError(f"{name} failed with {status.name}")
         return results[0] if results else None
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple

@@ -18,11 +18,10 @@ from stepgraph.kernels.attention.hopper.consumer import consume
 from stepgraph.kernels.attention.hopper.producer import produce
 from stepgraph.kernels.attention.hopper.query_tiles import WARPGROUP_M, Work
 from stepgraph.kernels.attention.hopper.ring_buffer import allocate_ring
-from stepgraph.kernels.attention.online_softmax import LOG2_E
+from stepgraph.kernels.attention.online_softmax import LOG2_E, padded_head_dim
 from stepgraph.kernels.attention.shared_prefix import PrefixPartials
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.gpu import INTERPRETED, architecture, num_sms
-from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
@@ -51,7 +50,7 @@ def prefill_attention(
     """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
-    block_d = next_power_of_2(head_dim)
+    block_d = padded_head_dim(head_dim)
     config = tiles.for_hopper_prefill(block_d)
     # Warpgroups cannot be handed None, so what a step lacks is a tensor that is never used.
     has_prefix = prefix.output is not None

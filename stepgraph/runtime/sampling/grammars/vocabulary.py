@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _TOKEN_IDS = re.compile(r"<\[([0-9,-]+)\]>")
@@ -21,7 +22,7 @@ class Vocabulary:
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]) -> None:
         self._source = tokenizer
         self._size = max(vocab_size, len(tokenizer.wrapped))
-        self.mask_words = -(-self._size // 32)
+        self.mask_words = cdiv(self._size, 32)
         self.eos_ids = sorted(x for x in eos_ids if x < min(vocab_size, len(tokenizer.wrapped)))
         self._thinking_masks: dict[tuple[bytes, bytes], np.ndarray] = {}
 
