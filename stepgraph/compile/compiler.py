@@ -48,6 +48,11 @@ class CompiledModel:
     summary: dict[str, Any] = field(default_factory=dict)
     """The pieces, the splits and the fusions, as the cache entry lists them."""
 
+    def forward_last_tokens(self, tokens: Tensor, batch: Batch, indices: Tensor) -> Tensor:
+        """See `Program.forward_last_tokens`."""
+        assert isinstance(self.forward, Program), "the plan allows this only in mode 3"
+        return self.forward.forward_last_tokens(tokens, batch, indices)
+
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:
         """Run a forward only to write the KV cache. A `Program` skips what follows the writes."""
         getattr(self.forward, "fill_caches", self.forward)(tokens, batch)

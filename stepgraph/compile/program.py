@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.compile.inputs import Source, model_tensors, step_tensors
+from stepgraph.kernels.attention.work_lists import last_prefill_items
 from stepgraph.kernels.batch import Batch
 
 PieceId = tuple[int, int | None]
@@ -33,6 +34,11 @@ class CallPlan:
     calls: list[Call]
     output: int
     num_values: int
+    token_inputs: dict[int, int | None] | None
+    """The last piece's inputs that grow with the step, each with its dimension of tokens.
+
+    The token count itself has None. All is None if that piece cannot run on some tokens alone.
+    """
 
 
 class Program:
@@ -61,8 +67,35 @@ class Program:
             ]
 
     def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
-        values = self._run(tokens, batch, self._plan.calls)
+        values = self._bind(tokens, batch)
+        self._run(values, slice(None), len(tokens))
         return values[self._plan.output]
+
+    def forward_last_tokens(self, tokens: Tensor, batch: Batch, indices: Tensor) -> Tensor:
+        """The forward's result at `indices`, which are those of each row's last token.
+
+        Once the last layer has cached its keys and values, nothing reads what it makes of the
+        other tokens. So its attention and the piece after that leave them out.
+        """
+        plan = self._plan
+        if plan.token_inputs is None:
+            return self(tokens, batch).index_select(0, indices)
+        last_items = last_prefill_items(batch.prefill_work, indices)
+        values = self._bind(tokens, batch)
+        self._run(values, slice(-2), len(tokens))
+
+        for index, source in self._step_inputs:
+            if source == Source("prefill_work"):
+                values[index] = last_items
+        self._run(values, slice(-2, -1), len(tokens))
+
+        for index, dimension in plan.token_inputs.items():
+            is_count = dimension is None
+            values[index] = (
+                len(indices) if is_count else values[index].index_select(dimension, indices)
+            )
+        self._run(values, slice(-1, None), len(indices))
+        return values[plan.output]
 
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:
         """Run the forward only up to the last call that takes a KV cache."""
@@ -71,20 +104,23 @@ class Program:
         calls = self._plan.calls.copy()
         while caches.isdisjoint(calls[-1].arguments):
             calls.pop()
-        self._run(tokens, batch, calls)
+        self._run(self._bind(tokens, batch), slice(len(calls)), len(tokens))
 
-    def _run(self, tokens: Tensor, batch: Batch, calls: list[Call]) -> list[Any]:
+    def _bind(self, tokens: Tensor, batch: Batch) -> list[Any]:
+        """The values that a forward starts with."""
         values = self._initial_values.copy()
         tensors = step_tensors(tokens, batch)
         for index, (name, dimension) in self._step_inputs:
             values[index] = tensors[name] if dimension is None else tensors[name].shape[dimension]
-        functions = self._functions.get(len(tokens)) or self._functions[None]
-        for call, function in zip(calls, functions, strict=False):
+        return values
+
+    def _run(self, values: list[Any], calls: slice, num_tokens: int) -> None:
+        functions = self._functions.get(num_tokens) or self._functions[None]
+        for call, function in zip(self._plan.calls[calls], functions[calls], strict=True):
             # Local names for the arguments or the result would keep them past their last use.
             _store(values, call.results, function(*[values[index] for index in call.arguments]))
             for index in call.last_uses:
                 values[index] = None
-        return values
 
 
 def _store(values: list[Any], indices: tuple[int | None, ...] | int, returned: Any) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -13,6 +13,7 @@ from stepgraph import torch_private
 from stepgraph.compile.inputs import Source
 from stepgraph.compile.program import Call, CallPlan
 from stepgraph.compile.trace import Trace
+from stepgraph.kernels.attention.ops import ATTENTIONS
 from stepgraph.kernels.eager import is_eager_op
 
 
@@ -51,7 +52,7 @@ def split_graph(trace: Trace, splitting_ops: Collection[str]) -> Split:
         else:
             pending.append(node)
     output = graph.output_node().all_input_nodes[0]
-    return Split(builder.finish(output), list(pieces.values()))
+    return Split(builder.finish(output, trace.token_counts), list(pieces.values()))
 
 
 def _extract(
@@ -170,7 +171,7 @@ class _CallPlanBuilder:
             unpacked = tuple(None if node is None else self._add_value(node) for node in results)
             self._calls.append(Call(target, indices, unpacked))
 
-    def finish(self, output: fx.Node) -> CallPlan:
+    def finish(self, output: fx.Node, token_counts: Sequence[torch.SymInt]) -> CallPlan:
         """Find each value's last use, so that activations are freed as early as possible."""
         needed_later = {self._indices[output], *self._sources, *self._constants}
         calls = []
@@ -184,7 +185,30 @@ class _CallPlanBuilder:
             calls=calls[::-1],
             output=self._indices[output],
             num_values=len(self._indices),
+            token_inputs=self._token_inputs(token_counts),
         )
+
+    def _token_inputs(self, token_counts: Sequence[torch.SymInt]) -> dict[int, int | None] | None:
+        """See `CallPlan.token_inputs`."""
+        *earlier, last = self._calls
+        if not earlier or earlier[-1].target not in ATTENTIONS or isinstance(last.target, str):
+            return None
+        counts = {torch_private.expression_of(count) for count in token_counts}
+        nodes = list(self._indices)
+        inputs: dict[int, int | None] = {}
+        for index in last.arguments:
+            x = cast(fx.Node, nodes[index]).meta["example_value"]
+            sizes = dict(enumerate(x.shape)) if isinstance(x, Tensor) else {None: x}
+            for dimension, size in sizes.items():
+                expression = torch_private.expression_of(size)
+                if not expression.free_symbols:
+                    continue
+                # Selecting tokens gives a dense tensor, and the piece has the traced strides.
+                is_dense = dimension is None or x.is_contiguous()
+                if expression not in counts or index in inputs or not is_dense:
+                    return None
+                inputs[index] = dimension
+        return inputs
 
     def _argument_index(self, argument: Any) -> int:
         if isinstance(argument, fx.Node):

@@ -8,6 +8,10 @@ from stepgraph.config import CUDAGraphMode
 
 _PADDING_LIMIT = 256
 """A step that would need this many tokens of padding, or more, runs without a graph."""
+_LAST_TOKENS_ROWS = 256
+"""The rows of every `last_tokens_only` graph, so that each token count needs just one."""
+_MIN_TOKENS_PER_ROW = 4
+"""With fewer, leaving tokens out of the last layer saves too little."""
 
 
 class StepKey(NamedTuple):
@@ -22,6 +26,7 @@ class StepKey(NamedTuple):
     part: str = ""  # names a feature's own graph for a step of this shape, such as a drafter's
     variant: int = 0  # which variant of the model runs, such as the LoRA variant
     shares_prefixes: bool = False  # whether attention follows the step's plan of shared prefixes
+    last_tokens_only: bool = False  # whether the last layer computes only each row's last token
 
 
 class _StepShape(NamedTuple):
@@ -33,6 +38,7 @@ class _StepShape(NamedTuple):
     decode_query_len: int = 1
     separate_sampler: bool = False
     shares_prefixes: bool = False
+    needs_all_hidden_states: bool = True
 
 
 class GraphPolicy:
@@ -52,6 +58,7 @@ class GraphPolicy:
         max_rows: Mapping[int, int],
         warmup_sizes: Sequence[int] = (),
         shares_prefixes: bool = False,
+        allows_last_tokens: bool = False,
     ) -> None:
         """`max_rows` maps each decode query length to the most rows that a step can have.
 
@@ -61,6 +68,7 @@ class GraphPolicy:
         self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
         self.shares_prefixes = shares_prefixes
         """Whether any step may."""
+        self._allows_last_tokens = allows_last_tokens
         self._max_rows = max_rows
         self._warmup_sizes = warmup_sizes
 
@@ -111,6 +119,7 @@ class GraphPolicy:
         level: int,
         separate_sampler: bool,
         shares_prefixes: bool = False,
+        needs_all_hidden_states: bool = True,
     ) -> tuple[StepKey, ...]:
         """The keys of a step, in the order they run.
 
@@ -129,6 +138,8 @@ class GraphPolicy:
             graphed=padded_rows is not None,
             decode_query_len=decode_query_len,
         )
+        if self._allows_last_tokens and not (decode or needs_all_hidden_states):
+            forward = self._last_tokens_if_long(forward, sampler.num_rows)
         return forward, sampler
 
     def forward_keys(self) -> list[StepKey]:
@@ -138,16 +149,17 @@ class GraphPolicy:
 
     def all_keys(self, levels: Sequence[int], separate_sampler: bool) -> list[StepKey]:
         """Every graph that a step could ask for, largest first."""
-        return [key for key in self._keys_at(self.sizes, levels, separate_sampler) if key.graphed]
+        keys = self._keys_at(self.sizes, levels, separate_sampler, with_last_tokens=True)
+        return [key for key in keys if key.graphed]
 
     def ungraphed_warmup_keys(self, levels: Sequence[int]) -> list[StepKey]:
         """Keys that, between them, run every kernel that a step without a graph could."""
         # The largest step below each capture size that is too small to be padded up to it.
         unpadded = [size - _PADDING_LIMIT for size in self.sizes if size > _PADDING_LIMIT]
         sizes = [*self._warmup_sizes, *unpadded]
-        return [
-            key for key in self._keys_at(sizes, levels, separate_sampler=True) if not key.graphed
-        ]
+        # `last_tokens_only` brings no kernel that a decode step lacks.
+        keys = self._keys_at(sizes, levels, separate_sampler=True, with_last_tokens=False)
+        return [key for key in keys if not key.graphed]
 
     def is_piecewise(self, key: StepKey) -> bool:
         """Whether the splitting operations stay out of this key's graph."""
@@ -155,11 +167,25 @@ class GraphPolicy:
             return not key.decode
         return self.mode is CUDAGraphMode.PIECEWISE
 
+    def _last_tokens_if_long(self, forward: StepKey, num_sampler_rows: int) -> StepKey:
+        """The forward must prepare every row that the sampler reads."""
+        num_rows = _LAST_TOKENS_ROWS if forward.graphed else forward.num_rows
+        is_long = forward.num_tokens >= _MIN_TOKENS_PER_ROW * num_rows
+        if is_long and num_sampler_rows <= num_rows:
+            return forward._replace(num_rows=min(num_rows, forward.num_rows), last_tokens_only=True)
+        return forward
+
     def _keys_at(
-        self, sizes: Sequence[int], levels: Sequence[int], separate_sampler: bool
+        self,
+        sizes: Sequence[int],
+        levels: Sequence[int],
+        separate_sampler: bool,
+        with_last_tokens: bool,
     ) -> list[StepKey]:
         """The distinct keys of steps with each of `sizes` tokens or rows, largest first."""
         shapes = [_StepShape(size, num_rows=1, decode=False) for size in sizes]
+        if with_last_tokens:
+            shapes += [shape._replace(needs_all_hidden_states=False) for shape in shapes]
         for query_len, max_rows in self._max_rows.items():
             for num_rows in {min(size, max_rows) for size in sizes}:
                 decode_shape = _StepShape(
@@ -184,6 +210,7 @@ class GraphPolicy:
                     level=level,
                     separate_sampler=shape.separate_sampler,
                     shares_prefixes=shape.shares_prefixes,
+                    needs_all_hidden_states=shape.needs_all_hidden_states,
                 )
         return list(dict.fromkeys(keys))
 

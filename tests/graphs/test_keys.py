@@ -17,22 +17,38 @@ def test_padding_is_bounded_and_only_large_steps_go_without_a_graph():
 @pytest.mark.parametrize("mode", CUDAGraphMode)
 @pytest.mark.parametrize("max_rows", [5, 100, 3000])
 def test_warming_up_covers_every_graph_that_a_step_can_ask_for(mode, max_rows):
-    policy = GraphPolicy(mode, SIZES, {1: max_rows, 4: 5}, shares_prefixes=True)
+    policy = GraphPolicy(mode, SIZES, {1: max_rows, 4: 5}, (), True, allows_last_tokens=True)
     steps = [(rows, rows, True) for rows in range(1, max_rows + 1)]
     steps += [(rows + 2, rows, True, 4) for rows in range(1, 6)]
     steps += [(tokens, min(tokens, max_rows), False) for tokens in range(1, 8193)]
+    steps += [(tokens, 1, False) for tokens in range(1, 8193, 7)]
     asked = {
         key
         for step in steps
         for separate_sampler in (0, 1)
         for shares in {False, step[1] > 1}
+        for needs_all in (False, True)
         for key in policy.keys_for(
-            *step, level=1, separate_sampler=separate_sampler, shares_prefixes=shares
+            *step,
+            level=1,
+            separate_sampler=separate_sampler,
+            shares_prefixes=shares,
+            needs_all_hidden_states=needs_all,
         )
     }
     assert {key for key in asked if key.graphed} <= set(
         policy.all_keys([0, 1], separate_sampler=True)
     )
+
+
+@pytest.mark.parametrize("sizes", [SIZES, [100, 300, 2048]])
+def test_a_forward_on_last_tokens_prepares_every_row_that_the_sampler_reads(sizes):
+    policy = GraphPolicy(CUDAGraphMode.FULL, sizes, {1: 1024}, allows_last_tokens=True)
+    options = {"level": 0, "separate_sampler": False, "needs_all_hidden_states": False}
+    for tokens in (2000, 3000):
+        steps = [policy.keys_for(tokens, rows, False, **options) for rows in range(1, 1025)]
+        assert all(forward.num_rows >= sampler.num_rows for forward, sampler in steps)
+        assert {forward.last_tokens_only for forward, _ in steps} == {True, False}
 
 
 def test_shared_prefixes_take_no_more_graphs():

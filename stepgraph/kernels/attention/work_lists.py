@@ -1,5 +1,6 @@
 """The buffers that hold a step's attention plan."""
 
+import torch
 from torch import Tensor
 
 from stepgraph.kernels.batch import DECODE_FIELDS, PREFILL_FIELDS, PREFILL_TILE, target_num_splits
@@ -36,6 +37,17 @@ class WorkLists:
     def _decode_size(self, num_rows: int) -> int:
         """A header, the KV splits that a step aims for, and a short last one for each row."""
         return 1 + self._target_num_splits + num_rows
+
+
+def last_prefill_items(prefill_work: Tensor, last_token_indices: Tensor) -> Tensor:
+    """A work list of the same size, with only the items that hold a row's last token."""
+    items = prefill_work[1:]
+    first_tokens, _, num_tokens, _ = items.unbind(1)
+    is_kept = ((first_tokens + num_tokens - 1)[:, None] == last_token_indices).any(1)
+    is_kept &= torch.arange(len(items), device=items.device) < prefill_work[0, 0]
+    kept_first = is_kept.int().argsort(descending=True, stable=True)
+    header = is_kept.sum(dtype=torch.int32).expand(1, PREFILL_FIELDS)
+    return torch.cat([header, items[kept_first]])
 
 
 def _prefill_size(num_tokens: int, num_rows: int) -> int:

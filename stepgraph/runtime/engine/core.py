@@ -144,7 +144,11 @@ class EngineCore:
         if host_features and self._is_pipeline:
             # The last stage cannot process outputs while it waits for this step's activations.
             self.drain()
-        graphs = self.runner.prepare(step, separate_sampler=bool(host_features))
+        has_prefill = step.num_decodes < len(step.slots)
+        needs_all = has_prefill and any(x.needs_all_hidden_states(step) for x in features)
+        graphs = self.runner.prepare(
+            step, separate_sampler=bool(host_features), needs_all_hidden_states=needs_all
+        )
 
         for feature in features:
             if feature.needs_tokens_before_forward(step):

@@ -55,6 +55,10 @@ class Feature:
     def before_step(self, step: Step) -> None:
         """Nothing of the step has been queued yet."""
 
+    def needs_all_hidden_states(self, step: Step) -> bool:
+        """For a step with prefill: whether `after_step` reads more than each row's last token."""
+        return False
+
     def needs_tokens_before_forward(self, step: Step) -> bool:
         """Whether `before_forward` must see all earlier steps' tokens. The device then idles."""
         return False

@@ -12,6 +12,7 @@ from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationConfig, CompilationMode, EngineConfig, checks
 from stepgraph.kernels.attention.ops import ATTENTIONS
+from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.choices import Choices
 from stepgraph.runtime.planning.device import has_triton, missing_for_triton
@@ -68,6 +69,32 @@ def choose_compilation(
         max_tokens=limits.max_num_batched_tokens,
         dump_path=Path(asked.debug_dump_path).expanduser() if asked.debug_dump_path else None,
     )
+
+
+def choose_last_tokens_only(
+    config: EngineConfig,
+    model_class: type[Backbone],
+    compilation: CompileSettings,
+    limits: Limits,
+    choices: Choices,
+) -> bool:
+    """Whether a long step's last layer may leave out the tokens that nothing is sampled from."""
+    speculation = config.speculative_config
+    obstacle = None
+    if not limits.generates:
+        obstacle = "pooling reads every token's hidden state"
+    elif compilation.splitting_ops != ATTENTIONS:
+        obstacle = "it needs mode 3 with the default splitting_ops"
+    elif not is_built_in(model_class):
+        obstacle = "a user's model may mix or record tokens after its last attention"
+    elif config.enable_lora:
+        obstacle = "LoRA finds a token's adapter by its index in the step"
+    elif limits.num_pipeline_stages > 1:
+        obstacle = "a pipeline's stages pass every token on"
+    elif speculation and speculation.has_model:
+        obstacle = "the drafter may read every token's hidden state"
+    reason = obstacle or "only a row's last token needs that layer's output"
+    return choices.choose("last layer on last tokens", None, obstacle is None, reason)
 
 
 def _choose_mode(config: EngineConfig, device: torch.device, choices: Choices) -> CompilationMode:

@@ -16,6 +16,7 @@ def choose_graphs(
     attention: AttentionBackend,
     limits: Limits,
     shares_prefixes: bool,
+    allows_last_tokens: bool,
     choices: Choices,
 ) -> GraphPolicy:
     mode = _choose_mode(config, capturable, attention, choices)
@@ -23,7 +24,7 @@ def choose_graphs(
     max_rows = {limits.verify_query_len: limits.max_verify_rows, 1: limits.max_num_seqs}
     # Without Triton only stock Dynamo minds a step's size, and only whether it is 1.
     samples = kernel_warmup_sizes(min(limits.max_num_batched_tokens, 2**31 if capturable else 3))
-    return GraphPolicy(mode, sizes, max_rows, samples, shares_prefixes)
+    return GraphPolicy(mode, sizes, max_rows, samples, shares_prefixes, allows_last_tokens)
 
 
 def _choose_mode(

@@ -25,7 +25,11 @@ from stepgraph.runtime.planning.attention import (
     choose_prefix_sharing,
 )
 from stepgraph.runtime.planning.choices import Choices
-from stepgraph.runtime.planning.compilation import choose_compilation, choose_splitting_ops
+from stepgraph.runtime.planning.compilation import (
+    choose_compilation,
+    choose_last_tokens_only,
+    choose_splitting_ops,
+)
 from stepgraph.runtime.planning.cuda_graphs import choose_graphs
 from stepgraph.runtime.planning.device import (
     choose_device,
@@ -99,7 +103,10 @@ def make_plan(
     shares_prefixes = choose_prefix_sharing(
         config, model_config, platform, attention, pooling is None, choices
     )
-    graphs = choose_graphs(config, capturable, attention, limits, shares_prefixes, choices)
+    last_tokens = choose_last_tokens_only(config, model_class, compilation, limits, choices)
+    graphs = choose_graphs(
+        config, capturable, attention, limits, shares_prefixes, last_tokens, choices
+    )
     check_attention_backend(attention, config, model_config, graphs, splitting_ops)
 
     if config.batch_invariant:

@@ -47,6 +47,7 @@ class BatchDescriptor(NamedTuple):
     separate_sampler: int = 0  # the sampler must be a graph of its own
     variant: int = 0
     shares_prefixes: int = 0
+    needs_all_hidden_states: int = 0
 
 
 class StepGraphs(NamedTuple):
@@ -85,7 +86,9 @@ class ModelRunner:
         self._max_over_replicas = max_over_replicas
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
-    def prepare(self, step: Step, separate_sampler: bool) -> StepGraphs:
+    def prepare(
+        self, step: Step, separate_sampler: bool, needs_all_hidden_states: bool
+    ) -> StepGraphs:
         """Find or capture the step's graphs, and send its packet.
 
         With `separate_sampler`, the host can work between the forward and the sampler.
@@ -100,6 +103,7 @@ class ModelRunner:
             separate_sampler=separate_sampler,
             variant=variant_for(self.variants, step),
             shares_prefixes=step.prefix_plan is not None,
+            needs_all_hidden_states=needs_all_hidden_states,
         )
         graphs = self._graphs_for(self._agree_on(batch))  # a capture overwrites the packet
         self._packet.send(step)
@@ -175,6 +179,7 @@ class ModelRunner:
             not batch.has_prefill,
             batch.decode_query_len,
             shares_prefixes=bool(batch.shares_prefixes),
+            needs_all_hidden_states=bool(batch.needs_all_hidden_states),
             level=batch.sampler_level,
             separate_sampler=bool(batch.separate_sampler),
         )
@@ -198,17 +203,20 @@ class ModelRunner:
 
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
-        runs_forward = key.num_tokens > 0
-        if runs_forward:
-            hidden = self.variants[key.variant].compiled.forward(*self.prepare_inputs(key))
+        model = self.variants[key.variant].compiled
+        last_tokens = buffers.last_token_indices[: key.num_rows]
+        if key.last_tokens_only:
+            hidden = model.forward_last_tokens(*self.prepare_inputs(key), last_tokens)
+            buffers.hidden[: key.num_rows] = hidden
+            torch.arange(key.num_rows, out=last_tokens)
+        elif key.num_tokens:
+            hidden = model.forward(*self.prepare_inputs(key))
             if key.sampler_level is None or buffers.saves_hidden_states:
                 buffers.hidden[: key.num_tokens] = hidden
         elif key.decode_query_len > 1:
             hidden = buffers.hidden
         else:
-            hidden = torch.index_select(
-                buffers.hidden, 0, buffers.last_token_indices[: key.num_rows]
-            )
+            hidden = torch.index_select(buffers.hidden, 0, last_tokens)
 
         if key.sampler_level is not None:
             self.head.run(hidden[: key.num_rows * key.decode_query_len], key, key.sampler_level)

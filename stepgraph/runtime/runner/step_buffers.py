@@ -56,7 +56,7 @@ class StepBuffers:
         self.sampled = int32_zeros(logits_rows)
 
         self.last_token_indices = int32_zeros(max_rows)
-        """The index in the step of each row's last token."""
+        """The index of each row's last token: in the step, and after the forward in `hidden`."""
         self.hidden = hidden.new_zeros((max_tokens, len(hidden)))
         vocab_size = limits.vocab_size if limits.generates else 1
         self.logits = empty_vocab_matrix(logits_rows, vocab_size, hidden.dtype, hidden.device)

@@ -101,6 +101,9 @@ class PromptLogprobs(Feature):
     def release(self, slot: int) -> None:
         self._sequences.pop(slot, None)
 
+    def needs_all_hidden_states(self, step: Step) -> bool:
+        return not self._sequences.keys().isdisjoint(step.slots[step.num_decodes :].tolist())
+
     def after_step(self, step: Step) -> OutputHandler | None:
         if not self._sequences or step.num_decodes == len(step.slots):
             return None
