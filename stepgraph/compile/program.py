@@ -14,6 +14,8 @@ from stepgraph.kernels.batch import Batch
 PieceId = tuple[int, int | None]
 """Which distinct piece, and the token count it is specialized for, if any."""
 
+_EARLIER_CALLS, _LAST_ATTENTION, _LAST_PIECE = slice(-2), slice(-2, -1), slice(-1, None)
+
 
 @dataclass(frozen=True)
 class Call:
@@ -81,20 +83,21 @@ class Program:
         if plan.token_inputs is None:
             return self(tokens, batch).index_select(0, indices)
         last_items = last_prefill_items(batch.prefill_work, indices)
+        indices = indices.maximum(indices[0])  # padding has 0, a token that attention may skip
         values = self._bind(tokens, batch)
-        self._run(values, slice(-2), len(tokens))
+        self._run(values, _EARLIER_CALLS, len(tokens))
 
         for index, source in self._step_inputs:
             if source == Source("prefill_work"):
                 values[index] = last_items
-        self._run(values, slice(-2, -1), len(tokens))
+        self._run(values, _LAST_ATTENTION, len(tokens))
 
         for index, dimension in plan.token_inputs.items():
             is_count = dimension is None
             values[index] = (
                 len(indices) if is_count else values[index].index_select(dimension, indices)
             )
-        self._run(values, slice(-1, None), len(indices))
+        self._run(values, _LAST_PIECE, len(indices))
         return values[plan.output]
 
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:

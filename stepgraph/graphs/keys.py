@@ -9,8 +9,8 @@ from stepgraph.config import CUDAGraphMode
 _PADDING_LIMIT = 256
 """A step that would need this many tokens of padding, or more, runs without a graph."""
 _LAST_TOKENS_ROWS = 256
-"""The rows of every `last_tokens_only` graph, so that each token count needs just one."""
-_MIN_TOKENS_PER_ROW = 4
+"""The most rows of a `last_tokens_only` step. Its graph has all, so a token count needs one."""
+_MIN_LONG_STEP_TOKENS = 1024
 """With fewer, leaving tokens out of the last layer saves too little."""
 
 
@@ -169,11 +169,10 @@ class GraphPolicy:
 
     def _last_tokens_if_long(self, forward: StepKey, num_sampler_rows: int) -> StepKey:
         """The forward must prepare every row that the sampler reads."""
-        num_rows = _LAST_TOKENS_ROWS if forward.graphed else forward.num_rows
-        is_long = forward.num_tokens >= _MIN_TOKENS_PER_ROW * num_rows
-        if is_long and num_sampler_rows <= num_rows:
-            return forward._replace(num_rows=min(num_rows, forward.num_rows), last_tokens_only=True)
-        return forward
+        if forward.num_tokens < _MIN_LONG_STEP_TOKENS or num_sampler_rows > _LAST_TOKENS_ROWS:
+            return forward
+        num_rows = min(forward.num_rows, _LAST_TOKENS_ROWS)
+        return forward._replace(num_rows=num_rows, last_tokens_only=True)
 
     def _keys_at(
         self,

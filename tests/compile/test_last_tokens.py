@@ -46,6 +46,7 @@ def last_piece_tokens(monkeypatch):
 @pytest.fixture
 def short_steps_too(monkeypatch):
     monkeypatch.setattr(keys, "_LAST_TOKENS_ROWS", 4)
+    monkeypatch.setattr(keys, "_MIN_LONG_STEP_TOKENS", 16)
 
 
 def assert_right(llm, folder, lengths=(5, 150, 1, 70, 33, 2), tolerance=1e-3):
@@ -62,7 +63,7 @@ def test_each_family_equals_transformers(checkpoint, last_piece_tokens, name):
     with small_llm(checkpoint(name), compilation_config=3) as llm:
         assert_right(llm, checkpoint(name))
     assert last_piece_tokens
-    assert max(last_piece_tokens) <= 8
+    assert max(last_piece_tokens) <= 4
 
 
 @pytest.mark.usefixtures("short_steps_too")

@@ -83,7 +83,7 @@ def choose_last_tokens_only(
     obstacle = None
     if not limits.generates:
         obstacle = "pooling reads every token's hidden state"
-    elif compilation.splitting_ops != ATTENTIONS:
+    elif set(compilation.splitting_ops) != set(ATTENTIONS):
         obstacle = "it needs mode 3 with the default splitting_ops"
     elif not is_built_in(model_class):
         obstacle = "a user's model may mix or record tokens after its last attention"

@@ -208,7 +208,7 @@ class ModelRunner:
         if key.last_tokens_only:
             hidden = model.forward_last_tokens(*self.prepare_inputs(key), last_tokens)
             buffers.hidden[: key.num_rows] = hidden
-            torch.arange(key.num_rows, out=last_tokens)
+            torch.arange(key.num_rows, out=last_tokens)  # where the sampler now finds them
         elif key.num_tokens:
             hidden = model.forward(*self.prepare_inputs(key))
             if key.sampler_level is None or buffers.saves_hidden_states:

@@ -87,9 +87,7 @@ def test_steps_hold_no_padding(shared, saved, monkeypatch):
     monkeypatch.setattr(
         runner,
         "prepare",
-        lambda step, separate_sampler: (
-            steps.append(step.num_tokens) or prepare(step, separate_sampler)
-        ),
+        lambda step, **options: steps.append(step.num_tokens) or prepare(step, **options),
     )
     outputs = shared.embed(TEXTS, truncate_prompt_tokens=-1, use_tqdm=False)
     assert sum(steps) == sum(len(x.prompt_token_ids) for x in outputs) and len(steps) <= 4
