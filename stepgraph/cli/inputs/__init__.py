@@ -1,0 +1,1 @@
+"""Reading a batch job's rows from a file or a pipe."""
