@@ -1,0 +1,226 @@
+"""`stepgraph export`: a job's JSON Lines results as a Parquet file."""
+
+import argparse
+import array
+import contextlib
+import json
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from stepgraph.cli.export_schema import SCHEMA, encode_row, json_text
+from stepgraph.cli.result_file import FORMAT_VERSION
+from stepgraph.config import checks
+
+if TYPE_CHECKING:
+    import duckdb
+
+EXPORT_VERSION = 1
+_VERSION_KEY = "stepgraph.export_version"
+_SETTINGS_KEY = "stepgraph.settings"
+_RESULT_START = b'{"version": '
+_ROW_GROUP_BYTES = 2**23
+"""A row group is in memory while it is written."""
+_SQL_TYPES = {int: "BIGINT", float: "DOUBLE", str: "VARCHAR"}
+
+
+def add_commands(commands: Any) -> None:
+    parser = commands.add_parser("export", help="turn a batch job's results into Parquet")
+    parser.add_argument("results", type=Path, metavar="RESULTS.jsonl", help="what a job wrote")
+    parser.add_argument(
+        "target", type=Path, metavar="OUT.parquet", help="a new file, or an earlier export"
+    )
+    parser.set_defaults(run=_export)
+
+
+def _export(args: argparse.Namespace) -> None:
+    count = export_parquet(args.results, args.target)
+    print(f"Wrote {count} {'row' if count == 1 else 'rows'} to {args.target}", file=sys.stderr)
+
+
+def export_parquet(results: Path, target: Path) -> int:
+    """Replace `target` atomically with the results in input order. Returns the number of rows."""
+    check_target(target)
+    resolved = target.resolve()  # a link stays a link
+    # Beside the target, because /tmp may be memory. They have no names, so a kill leaves nothing.
+    with tempfile.TemporaryFile(dir=resolved.parent) as ordered:
+        with tempfile.TemporaryFile(dir=resolved.parent) as unordered:
+            indices, offsets, settings = _convert(results, unordered)
+            count, longest = _copy_in_order(unordered, indices, offsets, ordered)
+        with _replacing(resolved) as file:
+            _write_parquet(ordered, count, longest, settings, file, target)
+            check_target(target)  # a long export leaves time for another file to appear
+    return count
+
+
+def check_target(target: Path) -> None:
+    """Raise unless `target` can be written, and is new or an earlier export."""
+    folder = target.resolve().parent
+    if not folder.is_dir():
+        raise ValueError(f"cannot write {target}: there is no folder {folder}")
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise ValueError(f"cannot write {target}: the folder {folder} is read-only")
+    if not target.exists():
+        return
+    version = _export_version(target) if target.is_file() else None
+    if version is None:
+        raise ValueError(
+            f"{target} exists and is not an earlier export; remove it, or name another"
+        )
+    if version not in map(str, range(1, EXPORT_VERSION + 1)):
+        raise ValueError(
+            f"{target} is an export in format version {version}, from a newer stepgraph; "
+            "remove it, or name another"
+        )
+
+
+def _export_version(path: Path) -> str | None:
+    import duckdb
+
+    query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = encode(?)"
+    with path.open("rb") as file, _connect() as connection:
+        try:
+            found = connection.execute(query, [_duckdb_path(file), _VERSION_KEY]).fetchone()
+        except (duckdb.Error, UnicodeDecodeError):  # not Parquet; the message may quote its bytes
+            return None
+    return found[0].decode(errors="replace") if found else None
+
+
+def _convert(results: Path, rows: IO[bytes]) -> tuple[array.array, array.array, Any]:
+    """Write a row for each result. Returns their indices and offsets, and the job's settings."""
+    indices, offsets = array.array("q"), array.array("q")
+    jobs: dict[int, Any] = {}  # by format version: a resumed file has a checksum for each
+    settings = None
+    with results.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                result = _parse(line)
+                if result is None:
+                    continue
+                if jobs.setdefault(result["version"], result.get("job")) != result.get("job"):
+                    # Its indices would replace the first job's rows.
+                    raise ValueError("it is a result of another job than the lines before it")
+                row = encode_row(result)
+            except (ValueError, RecursionError) as error:
+                raise ValueError(f"cannot export line {number} of {results}: {error}") from None
+            settings = result.get("settings", settings)
+            indices.append(result["index"])
+            offsets.append(rows.tell())
+            rows.write(row)
+    return indices, offsets, settings
+
+
+def _parse(line: bytes) -> dict[str, Any] | None:
+    """None for a blank line, and for a last line that a kill cut short."""
+    if not line.strip():
+        return None
+    try:
+        result = json.loads(line.decode())
+    except (json.JSONDecodeError, UnicodeDecodeError):
+        if not line.endswith(b"\n") and _RESULT_START.startswith(line[: len(_RESULT_START)]):
+            return None
+        raise ValueError("it is not JSON in UTF-8") from None
+    if not isinstance(result, dict) or result.get("version") not in range(1, FORMAT_VERSION + 1):
+        raise ValueError(f"it is not a result in format version 1 to {FORMAT_VERSION}")
+    checks.integer("index", result.get("index"), 0, 2**63 - 1)
+    return result
+
+
+def _copy_in_order(
+    rows: IO[bytes], indices: array.array, offsets: array.array, ordered: IO[bytes]
+) -> tuple[int, int]:
+    """Copy the last row of each index. Returns how many there are, and the longest one's size.
+
+    Only offsets are sorted. DuckDB's ORDER BY would hold the rows themselves.
+    """
+    import numpy as np
+
+    _, from_end = np.unique(np.asarray(indices)[::-1], return_index=True)
+    longest = 0
+    for position in from_end:
+        rows.seek(offsets[-1 - position])
+        longest = max(longest, ordered.write(rows.readline()))
+    return len(from_end), longest
+
+
+def _write_parquet(
+    rows: IO[bytes], count: int, longest: int, settings: Any, file: IO[bytes], target: Path
+) -> None:
+    import duckdb
+
+    group_rows = max(1, count * _ROW_GROUP_BYTES // max(1, rows.tell()))
+    rows.seek(0)  # flushes
+    columns = {name: _sql_type(kind) for name, kind in SCHEMA.items()}
+    # Not every DuckDB takes parameters in COPY's options, and hex digits need no quoting.
+    metadata = (
+        f"{{'{_VERSION_KEY}': '{EXPORT_VERSION}', "
+        f"'{_SETTINGS_KEY}': unhex('{json_text(settings).encode().hex()}')}}"
+    )
+    query = f"""
+        COPY (
+            FROM read_json(
+                '{_duckdb_path(rows)}', format = 'newline_delimited', columns = {columns},
+                maximum_object_size = {max(2 * longest, 2**22)}
+            )
+        ) TO '{_duckdb_path(file)}' (
+            FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false,
+            ROW_GROUP_SIZE {group_rows}, KV_METADATA {metadata}
+        )
+    """
+    with _connect() as connection:
+        try:
+            connection.execute(query)
+        except duckdb.Error as error:
+            raise OSError(f"cannot write {target}: {error}") from None
+        except RuntimeError as error:
+            if isinstance(error.__cause__, KeyboardInterrupt):  # DuckDB wraps Ctrl-C
+                raise KeyboardInterrupt from None
+            raise
+
+
+def _sql_type(kind: Any) -> str:
+    if isinstance(kind, list):
+        return f"{_sql_type(kind[0])}[]"
+    if isinstance(kind, dict):
+        fields = ", ".join(f'"{name}" {_sql_type(field)}' for name, field in kind.items())
+        return f"STRUCT({fields})"
+    return _SQL_TYPES[kind]
+
+
+def _connect() -> "duckdb.DuckDBPyConnection":
+    import duckdb
+
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "temp_directory": "",
+            "threads": 1,  # more would each hold row groups
+        }
+    )
+    connection.execute("SET enable_progress_bar = false")
+    return connection
+
+
+def _duckdb_path(file: IO[bytes]) -> str:
+    """DuckDB would take the file's own name as a glob or a URL."""
+    return f"/dev/fd/{file.fileno()}"
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `target` if the block succeeds."""
+    partial = target.with_name(f".stepgraph-{secrets.token_hex(8)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+            if target.exists():
+                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
+            os.fsync(file.fileno())
+        os.replace(partial, target)
+    finally:
+        partial.unlink(missing_ok=True)
