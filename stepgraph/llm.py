@@ -32,8 +32,9 @@ from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.client import EngineClient, UseTqdm
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests
 from stepgraph.runtime.executors.executor import Executor
+from stepgraph.runtime.generation.default_params import params_or_default
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
-from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLM"]
@@ -390,15 +391,11 @@ class LLM:
 
     @property
     def _tokenizer(self) -> Tokenizer:
-        tokenizer = self.executor.tokenizer()
-        if tokenizer is None:
-            raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
-        return tokenizer
+        return require_tokenizer(self.executor.tokenizer())
 
     def _params_or_default(self, params: _Params) -> _Params:
-        if not self.executor.info.generates:
-            raise ValueError('with runner="pooling" an engine cannot generate; call embed')
-        return self.get_default_sampling_params() if params is None else params
+        info = self.executor.info
+        return params_or_default(params, info.default_sampling, info.generates)
 
     @functools.cached_property
     def chat_renderer(self) -> ChatRenderer:

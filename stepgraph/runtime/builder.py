@@ -164,6 +164,13 @@ class FeatureBuilder:
     def explain(self) -> ExplainSections:
         return {}
 
+    def make_request_checks(self) -> list[Feature]:
+        """For `RequestChecker`, in place of all phases above: features to call only `check` on.
+
+        A feature whose `check` may refuse a request must be here. The model has no weights.
+        """
+        return []
+
 
 class TaskBuilder(FeatureBuilder, abc.ABC):
     """What an engine does with the backbone's hidden states: generate or pool. It has one task."""

@@ -84,7 +84,7 @@ class GenerationDefaults:
 
     eos_ids: frozenset[int]
     sampling: dict[str, Any]
-    """For `default_sampling_params`."""
+    """For `default_sampling_params`. It has `max_tokens` only if the checkpoint states a limit."""
     suppression: Suppression | None
 
 
@@ -139,6 +139,9 @@ def default_sampling_params(arguments: Mapping[str, Any]) -> SamplingParams:
     unsupported = [f"{name}={value!r}" for name, value in arguments.items() if name not in known]
     if unsupported:
         raise ValueError(f"{_FILE} has {', '.join(unsupported)}, which is not supported; {advice}")
+    min_tokens = arguments.get("min_tokens")
+    if isinstance(min_tokens, int) and min_tokens > (SamplingParams.max_tokens or 0):
+        arguments = {"max_tokens": min_tokens, **arguments}
     try:
         return SamplingParams(**arguments)
     except ValueError as error:
@@ -147,9 +150,6 @@ def default_sampling_params(arguments: Mapping[str, Any]) -> SamplingParams:
 
 def _sampling_defaults(fields: dict[str, Any], eos_ids: frozenset[int]) -> dict[str, Any]:
     arguments = sampling_arguments(fields)
-    min_tokens = arguments.get("min_tokens")
-    if isinstance(min_tokens, int) and min_tokens > (SamplingParams.max_tokens or 0):
-        arguments.setdefault("max_tokens", min_tokens)
     bad_words = arguments.get("bad_words_ids")
     if isinstance(bad_words, list) and all(_is_one_token(word) for word in bad_words):
         del arguments["bad_words_ids"]

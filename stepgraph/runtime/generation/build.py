@@ -12,7 +12,7 @@ from stepgraph.runtime.request import Request
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.sampling.build import build_sampler
-from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs
+from stepgraph.runtime.sampling.prompt_logprobs import PromptLogprobs, PromptLogprobsCheck
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
@@ -43,10 +43,14 @@ class GenerationBuilder(TaskBuilder):
             self.context.wiring.variants,
             resources.buffers,
             resources.tables.state.tokens,
-            config.max_logprobs,
             normalize=config.logprobs_mode.endswith("logprobs"),
         )
-        return [self._sampler, *self._sampler.stages, prompt_logprobs]
+        return [self._sampler, *self.make_request_checks(), prompt_logprobs]
+
+    def make_request_checks(self) -> list[Feature]:
+        max_logprobs = self.context.config.max_logprobs
+        vocab_size = self.context.plan.limits.vocab_size
+        return [*self._sampler.stages, PromptLogprobsCheck(max_logprobs, vocab_size)]
 
     def make_head(self, resources: DeviceResources) -> GenerationHead:
         return GenerationHead(

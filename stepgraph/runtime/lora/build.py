@@ -1,5 +1,9 @@
 """Wiring LoRA: a variant of the model with adapter slots, for the steps that need one."""
 
+import torch
+from torch import Tensor
+
+from stepgraph.models.backbone import Backbone
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.files import AdapterReader
@@ -24,21 +28,10 @@ class LoRABuilder(FeatureBuilder):
             context.wiring.needs_base_variant = False
 
     def compile(self, resources: DeviceResources) -> None:
-        config = self.context.config
-        plan = self.context.plan
-        model = self.context.model
-        token_slots = resources.buffers.token_slots
-        buffers = LoRABuffers(
-            max_loras=config.max_loras or _DEFAULT_MAX_LORAS,
-            max_rank=config.max_lora_rank or _DEFAULT_MAX_RANK,
-            adapter_slots=token_slots.new_full((plan.limits.max_num_seqs,), -1),
-            token_slots=token_slots,
-            sample_slots=resources.buffers.sample_slots,
-            platform=plan.platform_name,
-        )
-        lora_model, targets = make_lora_variant(model, buffers)
-        self._manager = LoRAManager(buffers, targets, AdapterReader(model, targets))
-        compiled = resources.compiler.compile(lora_model, plan.model_config, "adapters")
+        buffers = resources.buffers
+        lora_model, self._manager = self._make_variant(buffers.token_slots, buffers.sample_slots)
+        model_config = self.context.plan.model_config
+        compiled = resources.compiler.compile(lora_model, model_config, "adapters")
 
         wiring = self.context.wiring
         wiring.variants.append(ModelVariant(lora_model, compiled, self._manager.needed_by))
@@ -48,3 +41,25 @@ class LoRABuilder(FeatureBuilder):
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:
         return [self._manager]
+
+    def make_request_checks(self) -> list[Feature]:
+        no_slots = torch.empty(0, dtype=torch.int32, device="meta")
+        _, manager = self._make_variant(no_slots, no_slots)
+        return [manager]
+
+    def _make_variant(
+        self, token_slots: Tensor, sample_slots: Tensor
+    ) -> tuple[Backbone, LoRAManager]:
+        config = self.context.config
+        plan = self.context.plan
+        model = self.context.model
+        buffers = LoRABuffers(
+            max_loras=config.max_loras or _DEFAULT_MAX_LORAS,
+            max_rank=config.max_lora_rank or _DEFAULT_MAX_RANK,
+            adapter_slots=token_slots.new_full((plan.limits.max_num_seqs,), -1),
+            token_slots=token_slots,
+            sample_slots=sample_slots,
+            platform=plan.platform_name,
+        )
+        lora_model, targets = make_lora_variant(model, buffers)
+        return lora_model, LoRAManager(buffers, targets, AdapterReader(model, targets))

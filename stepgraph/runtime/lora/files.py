@@ -178,6 +178,8 @@ def _shard_matrices(
 
 def _equal_up_to_dtype(base: Tensor, stored: Tensor) -> bool:
     """Whether either, rounded to the other's dtype, equals it. Chunks bound the memory needed."""
+    if base.is_meta:  # `RequestChecker` has no weights to compare
+        return True
     chunks = zip(base.split(_ROWS_PER_COMPARISON), stored.split(_ROWS_PER_COMPARISON), strict=True)
     return all(
         torch.equal(ours, theirs.to(ours))

@@ -1,21 +1,15 @@
 """Audio prompts for Whisper. The encoder fills a request's cross-attention cache on admission."""
 
-import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.families.whisper.model import Whisper
-from stepgraph.models.families.whisper.spectrogram import SAMPLE_RATE
-from stepgraph.runtime.engine.modality import Modality
-from stepgraph.runtime.multimodal.audio_reader import read_audio
-from stepgraph.runtime.request import Request
+from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
@@ -24,23 +18,18 @@ MAX_CLIPS_PER_BATCH = 8
 """Enough to saturate a GPU. More would only take memory from the KV cache."""
 
 
-class Audio(Modality):
-    """Reads each prompt's clip, and runs the encoder on batches of newly admitted clips."""
-
-    name = "audio"
-    special_tokens = False
+class Audio(Feature):
+    """Runs the encoder on batches of newly admitted clips."""
 
     def __init__(
         self,
         model: Whisper,
         encoder_forward: Callable[[Tensor, Batch], Tensor],
         buffers: StepBuffers,
-        start_token: int,
     ) -> None:
         self._model = model
         self._encoder_forward = encoder_forward
         self._buffers = buffers
-        self._start_token = start_token
         # For each frame of a full batch: its position in its clip, and the index of its clip.
         num_frames = model.encoder.num_frames
         index = torch.arange(MAX_CLIPS_PER_BATCH * num_frames, device=buffers.tokens.device).int()
@@ -55,36 +44,6 @@ class Audio(Modality):
         max_clips = MAX_CLIPS_PER_BATCH if self._positions.is_cuda else 1
         for num_clips in range(1, max_clips + 1):
             self.dummy_run(num_clips)
-
-    def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Merge `encoder_prompt` and `decoder_prompt`. An empty text becomes the start token."""
-        if "encoder_prompt" in prompt:
-            rest = dict(prompt)
-            encoder_prompt = checks.mapping("encoder_prompt", rest.pop("encoder_prompt"))
-            if encoder_prompt.pop("prompt", None) or encoder_prompt.pop("prompt_token_ids", None):
-                raise ValueError("this encoder takes only audio; put the text in decoder_prompt")
-            decoder_prompt = rest.pop("decoder_prompt", None) or ""
-            if isinstance(decoder_prompt, str):
-                decoder_prompt = {"prompt": decoder_prompt}
-            prompt = rest | encoder_prompt | checks.mapping("decoder_prompt", decoder_prompt)
-        if prompt.get("prompt") in (None, "") and prompt.get("prompt_token_ids") is None:
-            return {**prompt, "prompt_token_ids": [self._start_token]}
-        return prompt
-
-    def attach(self, tokens: np.ndarray, items: list[Any]) -> tuple[np.ndarray, np.ndarray]:
-        if len(items) != 1:
-            raise ValueError(
-                f"this model needs one clip a prompt, not {len(items)}; "
-                'pass "multi_modal_data": {"audio": (samples, rate)}'
-            )
-        if self._start_token not in tokens:
-            tokens = np.insert(tokens, 0, self._start_token)
-        return tokens, read_audio(items[0], SAMPLE_RATE, self._model.encoder.num_samples)
-
-    def check(self, request: Request) -> None:
-        """Make the prefix cache's block hashes depend on the audio."""
-        if request.salt is not None:
-            request.salt = b"audio:" + hashlib.sha256(request.media.data).digest() + request.salt
 
     def before_step(self, step: Step) -> None:
         waiting = [x.sequence for x in step.admitted if x.sequence.needs_encoder]

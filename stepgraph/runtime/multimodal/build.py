@@ -16,6 +16,7 @@ from stepgraph.models.loading.generation_config import read_generation_config
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.multimodal.audio import MAX_CLIPS_PER_BATCH, Audio
+from stepgraph.runtime.multimodal.audio_input import AudioInput
 from stepgraph.runtime.multimodal.image_reader import ImageReader
 from stepgraph.runtime.multimodal.images import Images
 from stepgraph.runtime.multimodal.input_embeddings import InputEmbeddingWriter
@@ -48,6 +49,12 @@ class AudioBuilder(FeatureBuilder):
         )
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:
+        audio_input = self.make_request_checks()
+        audio = Audio(self._model, self._encoder.forward, resources.buffers)
+        _profile_encoder(audio.dummy_run, resources.budget)
+        return [*audio_input, audio]
+
+    def make_request_checks(self) -> list[Feature]:
         context = self.context
         model_config = context.plan.model_config
         num_samples = self._model.encoder.num_samples
@@ -55,11 +62,9 @@ class AudioBuilder(FeatureBuilder):
         generation = read_generation_config(
             context.checkpoint, model_config, context.config.generation_config
         )
-        start = start_token(generation, model_config)
-        audio = Audio(self._model, self._encoder.forward, resources.buffers, start)
-        _profile_encoder(audio.dummy_run, resources.budget)
-        context.wiring.modality = audio
-        return [audio]
+        audio_input = AudioInput(start_token(generation, model_config), num_samples)
+        context.wiring.modality = audio_input
+        return [audio_input]
 
 
 class ImageBuilder(FeatureBuilder):
@@ -68,12 +73,21 @@ class ImageBuilder(FeatureBuilder):
         return isinstance(context.model, VisionLanguageModel)
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:
+        cache_bytes = self.context.config.image_cache_bytes
+        if cache_bytes is None:
+            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, resources.budget.remaining // 8)
+        images = self._make_modality(cache_bytes)
+        resources.budget.usage["image features"] = cache_bytes
+        _profile_encoder(images.dummy_run, resources.budget)
+        return [images]
+
+    def make_request_checks(self) -> list[Feature]:
+        return [self._make_modality(cache_bytes=0)]
+
+    def _make_modality(self, cache_bytes: int) -> Images:
         config = self.context.config
         model = self.context.model
         assert isinstance(model, VisionLanguageModel)
-        cache_bytes = config.image_cache_bytes
-        if cache_bytes is None:
-            cache_bytes = min(_DEFAULT_IMAGE_CACHE_BYTES, resources.budget.remaining // 8)
         options = config.mm_processor_kwargs or {}
         images = Images(
             model,
@@ -83,10 +97,8 @@ class ImageBuilder(FeatureBuilder):
             block_size=config.block_size,
             cache_bytes=cache_bytes,
         )
-        resources.budget.usage["image features"] = cache_bytes
-        _profile_encoder(images.dummy_run, resources.budget)
         self.context.wiring.modality = images
-        return [images]
+        return images
 
 
 class InputEmbeddingsBuilder(FeatureBuilder):
@@ -107,6 +119,11 @@ class InputEmbeddingsBuilder(FeatureBuilder):
             PromptEmbeddings(self._embeddings, self.context.config.block_size),
             InputEmbeddingWriter(self._embeddings),
         ]
+
+    def make_request_checks(self) -> list[Feature]:
+        vocab_size = self.context.plan.limits.vocab_size
+        embeddings = InputEmbeddings(self.context.model, vocab_size, max_tokens=0)
+        return [PromptEmbeddings(embeddings, self.context.config.block_size)]
 
 
 def _profile_encoder(dummy_run: Callable[[], None], budget: MemoryBudget) -> None:

@@ -74,8 +74,9 @@ def make_plan(
     model_config: ModelConfig,
     model_class: type[Backbone] | None = None,
     pooling: PoolingConfig | None = None,
+    device: torch.device | None = None,
 ) -> Plan:
-    """Without `model_class`, the config's architecture decides it."""
+    """By default the config's architecture decides `model_class`, and the platform `device`."""
     choices = Choices()
     model_class = model_class or _choose_model_class(config, model_config, choices)
     model_config = model_class.read_config(model_config)
@@ -85,7 +86,7 @@ def make_plan(
 
     platform_name = choose_platform(config, choices)
     platform = find_platform(platform_name)
-    device = choose_device(config, platform_name, platform, choices)
+    device = device or choose_device(config, platform_name, platform, choices)
     dtype = choose_dtype(config, model_config, model_class, device, choices)
     limits = choose_limits(config, model_config, pooling, model_class.is_encoder, device, choices)
     model_config.max_model_len = limits.max_model_len

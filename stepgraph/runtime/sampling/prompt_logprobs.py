@@ -48,6 +48,26 @@ class _PendingEntries:
     batches: list[np.ndarray]  # each [positions, entries, 3], valid once the step has finished
 
 
+class PromptLogprobsCheck(Feature):
+    """Checks a request's `prompt_logprobs`, and gives it the array that `PromptLogprobs` fills."""
+
+    def __init__(self, max_logprobs: int, vocab_size: int) -> None:
+        self._max_logprobs = max_logprobs
+        self._vocab_size = vocab_size
+
+    def check(self, request: Request) -> None:
+        requested = request.params.prompt_logprobs
+        if requested is None:
+            return
+        count = num_alternatives("prompt_logprobs", requested, self._max_logprobs, self._vocab_size)
+        num_entries = 1 + count
+        num_positions = len(request.prompt_token_ids) - 1
+        if num_positions * num_entries * _ENTRY_BYTES > _MAX_REQUEST_BYTES:
+            raise ValueError(f"prompt_logprobs={requested} would take over 16 GiB for this prompt")
+        request.prompt_logprobs = np.empty((num_positions, num_entries, 3), np.int32)
+        request.sequences[0].max_cached_tokens = 0
+
+
 class PromptLogprobs(Feature):
     """Owns the running sequences whose prompts still need logprobs.
 
@@ -61,7 +81,6 @@ class PromptLogprobs(Feature):
         variants: list[ModelVariant],
         buffers: StepBuffers,
         tokens: Tensor,
-        max_logprobs: int,
         normalize: bool,
     ) -> None:
         """`tokens` is [slots, max_model_len]."""
@@ -69,7 +88,6 @@ class PromptLogprobs(Feature):
         self._variants = variants
         self._buffers = buffers
         self._tokens = tokens
-        self._max_logprobs = max_logprobs
         # Every slot asks for the whole vocabulary, and the shape of the output limits it.
         whole_vocab = tokens.new_full((len(tokens),), buffers.logits.shape[1])
         self._query = reference.LogprobQuery(whole_vocab, normalize=normalize)
@@ -80,19 +98,6 @@ class PromptLogprobs(Feature):
         logits = self._buffers.logits[:1]
         entries = self._tokens.new_empty((1, 1, 3))
         self._platform.rank_tokens(logits, padding_row, self._tokens, self._query, entries)
-
-    def check(self, request: Request) -> None:
-        requested = request.params.prompt_logprobs
-        if requested is None:
-            return
-        vocab_size = self._buffers.logits.shape[1]
-        count = num_alternatives("prompt_logprobs", requested, self._max_logprobs, vocab_size)
-        num_entries = 1 + count
-        num_positions = len(request.prompt_token_ids) - 1
-        if num_positions * num_entries * _ENTRY_BYTES > _MAX_REQUEST_BYTES:
-            raise ValueError(f"prompt_logprobs={requested} would take over 16 GiB for this prompt")
-        request.prompt_logprobs = np.empty((num_positions, num_entries, 3), np.int32)
-        request.sequences[0].max_cached_tokens = 0
 
     def admit(self, sequence: Sequence) -> None:
         if sequence.is_prompt_only or sequence.max_cached_tokens < sequence.prompt_length - 1:

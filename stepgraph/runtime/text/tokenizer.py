@@ -216,3 +216,9 @@ class Tokenizer:
                     f"the prompt has {len(text)} characters; the limit is {max_characters}"
                 )
         return None
+
+
+def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:
+    if tokenizer is None:
+        raise ValueError("there is no tokenizer, because skip_tokenizer_init is set")
+    return tokenizer
