@@ -30,8 +30,13 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+def add_engine_options(parser: argparse.ArgumentParser, model_flag: bool = False) -> None:
+    """With `model_flag` the model is `--model MODEL`, as in vLLM's `run-batch`."""
+    model_help = "a Hugging Face name or a folder"
+    if model_flag:
+        parser.add_argument("--model", required=True, help=model_help)
+    else:
+        parser.add_argument("model", metavar="MODEL", help=model_help)
     group = parser.add_argument_group("engine")
     group.add_argument("--dtype", help="bfloat16, float16 or float32")
     group.add_argument("--quantization", help="'fp8' quantizes the weights while loading")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stepgraph.cli.row_requests import JobOptions
 from stepgraph.config import EngineConfig
 
 # Arguments of LLM that change speed, memory or limits, and a result by rounding at most.
@@ -59,6 +60,7 @@ _FILE_DESCRIPTIONS = {
     "processor": "the image processor",
 }
 _FORMAT = "--format"
+_CHAT_LIMIT = "chat.max_tokens"
 _MAX_RECORDED_CHARACTERS = 24
 
 
@@ -84,7 +86,7 @@ class JobSettings:
         """How the `values` of an earlier job differ, for an error message."""
         names = earlier.keys() | self.values.keys()
         changed = [name for name in sorted(names) if earlier.get(name) != self.values.get(name)]
-        options = [name for name in changed if name not in _FILE_DESCRIPTIONS]
+        options = [name for name in changed if name not in (*_FILE_DESCRIPTIONS, _CHAT_LIMIT)]
         files = [name for name in changed if name in _FILE_DESCRIPTIONS]
         if options:  # such as dummy weights, which explain why a checksum is missing
             files = [name for name in files if name in earlier and name in self.values]
@@ -96,21 +98,35 @@ class JobSettings:
         return phrases
 
 
-def job_settings(
-    config: EngineConfig, sampling: Mapping[str, Any], chat: bool, is_json: bool
-) -> JobSettings:
+def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -> JobSettings:
     from stepgraph.cli.model_checksums import model_checksums  # `--help` should not import torch
 
     values = model_checksums(config)
-    values[_FORMAT] = "jsonl" if is_json else "text"
-    if chat:
+    values[_FORMAT] = input_format
+    columns, sampling = options.columns, options.sampling
+    if columns.chat:
         values["--chat"] = "set"
+    if "max_tokens" not in sampling and not options.limits_chats:
+        values[_CHAT_LIMIT] = "null"
+    column_options = {
+        "--column": columns.prompt_column,
+        "--template": columns.template.text if columns.template else None,
+        "--system": columns.system,
+        "--keep-column": sorted(columns.kept) or None,
+    }
+    set_options = {name: _recorded_value(x) for name, x in column_options.items() if x is not None}
+    values |= set_options
     for name, value in _engine_options(config).items():
         values[f"engine.{name}"] = _recorded_value(value)
     for name, value in sorted(sampling.items()):
         values[f"sampling.{name}"] = _recorded_value(value)
-    version_1 = _crc([Path(config.model).name, config.seed, chat, sampling])
-    return JobSettings(values, version_1, chat)
+    version_1 = _crc([Path(config.model).name, config.seed, columns.chat, sampling, *set_options])
+    return JobSettings(values, version_1, columns.chat)
+
+
+def limits_chats(earlier: Mapping[str, Any]) -> bool:
+    """Whether the job whose settings had these `values` ends a chat at 16 tokens by default."""
+    return _CHAT_LIMIT not in earlier and "sampling.max_tokens" not in earlier
 
 
 def _engine_options(config: EngineConfig) -> dict[str, Any]:

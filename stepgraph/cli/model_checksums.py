@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from stepgraph.cli.progress import with_progress
 from stepgraph.config import EngineConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import computation_fields
@@ -84,7 +85,8 @@ def _files_checksum(paths: list[Path]) -> str:
     for path in paths:
         chunks += [(path, start) for start in range(0, path.stat().st_size, _CHUNK_BYTES)]
     with ThreadPoolExecutor(min(_THREADS, os.cpu_count() or 1)) as pool:
-        return _json_checksum(list(pool.map(_chunk_checksum, chunks)))
+        checksums = pool.map(_chunk_checksum, chunks)
+        return _json_checksum(list(with_progress(checksums, "Checksumming the model", len(chunks))))
 
 
 def _chunk_checksum(chunk: tuple[Path, int]) -> int:

@@ -1,23 +1,18 @@
 """The JSON Lines that a batch job writes, and reads again to resume."""
 
 import array
-import contextlib
-import dataclasses
-import fcntl
 import itertools
 import json
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
+from stepgraph.cli.inputs.row import Row, checksum_of
 from stepgraph.cli.job_settings import JobSettings
-from stepgraph.cli.prompt_file import Line, checksum_of
+from stepgraph.cli.output_file import replacing
+from stepgraph.cli.progress import Totals, with_progress
 from stepgraph.config import checks
-
-if TYPE_CHECKING:
-    from stepgraph.outputs import Logprob, Logprobs, RequestOutput
 
 FORMAT_VERSION = 2
 _ABSENT = -1
@@ -34,38 +29,66 @@ class ResultFile:
         """By format version."""
         self._prompt_checksums = array.array("q")
         """By prompt index, or `_ABSENT` without a result. Eight bytes each, for huge jobs."""
-        self.failures = 0
+        self._num_lines = 0
+        self._failed_lines: dict[int, int] = {}
+        """By prompt index: the number of the line that has its error."""
+        self._outdated_lines: set[int] = set()
+        """The numbers of those lines whose prompt has a later result."""
+        self.totals = Totals()
 
-    def resume(self, lines: Iterator[Line]) -> Iterator[Line]:
-        """The lines that have no result yet. The file changes only once every check has passed."""
+    def resume(self, rows: Iterator[Row], retry_failed: bool) -> Iterator[Row]:
+        """The rows to run. The file changes only once every check has passed."""
         self._file.seek(0)
         last = b""
         is_truncated = False
-        for number, last in enumerate(self._file, 1):
+        for last in with_progress(self._file, "Reading the results so far"):
             is_truncated = self._is_truncated(last)
+            self._num_lines += not is_truncated
             if last.strip() and not is_truncated:
-                self._read_result(last, number)
-        gaps = self._check_input(lines)
+                self._read_result(last, self._num_lines)
+        gaps = self._check_input(rows, retry_failed)
         if is_truncated:
             self._file.truncate(self._file.tell() - len(last))
         elif last and not last.endswith(b"\n"):
             self._file.write(b"\n")
         self._file.seek(0, os.SEEK_END)
-        return itertools.chain(gaps, lines)
+        return itertools.chain(gaps, rows)
 
-    def write(self, line: Line, fields: dict[str, Any]) -> None:
+    def write(self, row: Row, fields: dict[str, Any]) -> None:
         record = {
             "version": FORMAT_VERSION,
             "job": self._job_checksums[FORMAT_VERSION],
-            "index": line.index,
-            "checksum": line.checksum,
+            "index": row.index,
+            "checksum": row.checksum,
             **fields,
             "settings": self._settings.values,
         }
-        self.failures += "error" in fields
         text = json.dumps(record, ensure_ascii=False) + "\n"
         self._file.write(text.encode(errors="backslashreplace"))
         self._file.flush()
+        self._num_lines += 1
+        self._count(record)
+
+    def drop_outdated_errors(self, path: Path) -> None:
+        """Leave one line for each prompt. Nothing may be written after this.
+
+        A retry only appends, so that a kill loses nothing. Until this call, the later line counts.
+        """
+        if self._outdated_lines:
+            self._file.seek(0)
+            numbered = enumerate(self._file, 1)
+            with replacing(path) as new:
+                new.writelines(x for number, x in numbered if number not in self._outdated_lines)
+
+    def _count(self, record: dict[str, Any]) -> None:
+        """Take note of the file's last line."""
+        index = record["index"]
+        if index in self._failed_lines:
+            self._outdated_lines.add(self._failed_lines.pop(index))
+            self.totals.remove_failure()
+        if "error" in record:
+            self._failed_lines[index] = self._num_lines
+        self.totals.add(record)
 
     def _is_truncated(self, line: bytes) -> bool:
         """Whether `line` is a partly written result of this job, as a killed process leaves."""
@@ -96,7 +119,7 @@ class ResultFile:
             itertools.repeat(_ABSENT, 1 + index - len(self._prompt_checksums))
         )
         self._prompt_checksums[index] = checksum
-        self.failures += "error" in record
+        self._count(record)
 
     def _refuse_other_job(self, record: dict[str, Any]) -> NoReturn:
         earlier = record.get("settings")
@@ -121,46 +144,38 @@ class ResultFile:
                 f"is now {self._settings.input_format}"
             )
 
-    def _check_input(self, lines: Iterator[Line]) -> list[Line]:
-        """Read `lines` up to the last one that has a result, and return those that have none."""
+    def _check_input(self, rows: Iterator[Row], retry_failed: bool) -> list[Row]:
+        """Read `rows` up to the last one that has a result, and return those to run."""
         gaps = []
         for index, checksum in enumerate(self._prompt_checksums):
-            line = next(lines, None)
-            if line is None:
+            row = next(rows, None)
+            if row is None:
                 raise ValueError(
                     f"cannot resume: the input is shorter than before. It has {index} prompts, and "
                     f"{self._file.name} has a result for prompt number "
                     f"{len(self._prompt_checksums)}"
                 )
-            if checksum == _ABSENT:
-                gaps.append(line)
-            elif checksum != line.checksum:
+            has_failed = index in self._failed_lines
+            if checksum == _ABSENT or (has_failed and retry_failed):
+                gaps.append(row)
+            elif checksum != row.checksum:
+                advice = "only a row that failed may change"
+                if has_failed:
+                    advice = "it had failed, and --retry-failed runs it as it is now"
                 raise ValueError(
-                    f"line {line.number} is not the prompt that {self._file.name} has a result "
-                    "for; --resume needs the same input"
+                    f"{row.location} is not the prompt that {self._file.name} has a result for; "
+                    f"{advice}"
                 )
         return gaps
 
 
-@contextlib.contextmanager
-def open_output(path: Path | None, resume: bool) -> Iterator[BinaryIO]:
-    """Locked against other jobs. Unless it is to be resumed, it must be empty."""
-    if path is None:
-        if resume:
-            raise ValueError("--resume needs --output")
-        yield sys.stdout.buffer
-        return
-    if resume and path.exists() and not path.is_file():
-        raise ValueError(f"--resume needs a file to read, and {path} is not one")
-    with path.open("a+b" if resume else "ab") as file:
-        if path.is_file():  # and not a pipe or a device
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ValueError(f"another job is writing to {path}") from None
-            if file.seek(0, os.SEEK_END) and not resume:
-                raise ValueError(f"{path} is not empty; pass --resume, or remove it")
-        yield file
+def first_settings(file: BinaryIO) -> dict[str, Any] | None:
+    """Those of the file's first result: empty in version 1, and None without a whole result."""
+    file.seek(0)
+    record = _parsed(next((line for line in file if line.strip()), b""))
+    if not isinstance(record, dict):
+        return None
+    return record["settings"] if isinstance(record.get("settings"), dict) else {}
 
 
 def _parsed(line: bytes) -> Any:
@@ -169,44 +184,3 @@ def _parsed(line: bytes) -> Any:
         return json.loads(line)
     except (ValueError, RecursionError):
         return None
-
-
-def describe(output: "RequestOutput") -> dict[str, Any]:
-    """The fields of a result that come from the engine's output."""
-    completions = []
-    for completion in output.outputs:
-        entry: dict[str, Any] = {
-            "text": completion.text,
-            "token_ids": completion.token_ids,
-            "finish_reason": completion.finish_reason,
-            "stop_reason": completion.stop_reason,
-        }
-        if completion.logprobs is not None:
-            entry["logprobs"] = _describe_logprobs(completion.logprobs)
-        completions.append(entry)
-
-    fields: dict[str, Any] = {"prompt": output.prompt, "outputs": completions}
-    failed = [completion for completion in output.outputs if completion.finish_reason == "error"]
-    if failed:
-        fields["error"] = failed[0].stop_reason
-    if output.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = _describe_logprobs(output.prompt_logprobs)
-    return fields
-
-
-def _describe_logprobs(logprobs: "Logprobs") -> list[Any]:
-    positions: list[Any] = []
-    for position in logprobs:
-        if position is None:  # a prompt's first token
-            positions.append(None)
-        else:
-            positions.append([_describe_logprob(*item) for item in position.items()])
-    return positions
-
-
-def _describe_logprob(token_id: int, value: "Logprob") -> dict[str, Any]:
-    entry: dict[str, Any] = {"token_id": token_id, **dataclasses.asdict(value)}
-    is_possible = value.logprob > float("-inf")
-    if not is_possible:  # JSON has no infinity or NaN
-        entry["logprob"] = None
-    return entry

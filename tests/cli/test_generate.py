@@ -4,7 +4,7 @@ import tracemalloc
 
 import pytest
 
-from stepgraph.cli.prompt_file import read_lines
+from stepgraph.cli.inputs.input_file import open_input
 from tests.engines import complete, greedy
 
 PROMPTS = ["The tide", "Un café, 潮 🌊", "  indented\u2028still one line"]
@@ -24,7 +24,7 @@ SAVED_AS = {
 def test_prompts_as_arguments(command, llm):
     status, records, errors = command("--temperature", 0, "--logprobs", 1, *PROMPTS)
     assert status == 0
-    assert "3 prompts" in errors
+    assert "stepgraph: 3 rows, " in errors
     for prompt, record in zip(PROMPTS, records, strict=True):
         expected, (got,) = complete(llm, prompt, greedy(4, ignore_eos=False)), record["outputs"]
         assert (record["prompt"], got["text"]) == (prompt, expected.text)
@@ -44,12 +44,11 @@ def test_however_a_file_was_saved_the_results_are_the_same(command, tmp_path, li
 
 @pytest.mark.parametrize("indent", [None, 2])
 @pytest.mark.parametrize("document", [["a", "b"], [{"prompt": "a"}]], ids=["strings", "objects"])
-def test_a_json_array_is_not_taken_for_text_unless_asked(command, tmp_path, document, indent):
+def test_a_json_array_is_its_elements_unless_text_is_asked_for(command, tmp_path, document, indent):
     path, text = tmp_path / "prompts", json.dumps(document, indent=indent)
     path.write_text(text)
-    status, records, errors = command("-i", path)
-    assert (status, records) == (2, [])
-    assert "one JSON document" in errors
+    status, records, _ = command("-i", path)
+    assert (status, [record["prompt"] for record in records]) == (0, ["a", "b"][: len(document)])
     _, records, _ = command("-i", path, "--format", "text")
     assert [record["prompt"] for record in records] == text.split("\n")
 
@@ -84,7 +83,7 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
         b'{"prompt": "caf\xe9"}': "character 16 cannot be decoded",
         b'{"text": "a"}': "it needs exactly one of prompt",
         b'{"prompt": "a", "temprature": 1}': "'temprature' is not a field",
-        b'{"prompt": "a", "max_new_tokens": 1}': "'max_new_tokens' is not a field",
+        b'{"prompt": "a", "max_new_tokens": 1}': "'max_new_tokens' is not supported; use",
         b'{"prompt": "a", "top_p": 7}': "top_p must be",
         b'{"prompt": "\\ud800", "id": "\\ud800"}': "the prompt has a lone surrogate",
         b'{"prompt_token_ids": [9999]}': "an id in prompt_token_ids",
@@ -102,8 +101,8 @@ def test_bad_lines_are_reported_by_number_and_the_rest_run(command, tmp_path):
 def test_memory_does_not_grow_with_the_number_of_prompts(llm, tmp_path):
     (tmp_path / "in.txt").write_text("boat\n" * 600)
     sizes = []
-    with (tmp_path / "in.txt").open("rb") as file:
-        jobs = ((line.text, greedy(1)) for line in read_lines(file, None, None))
+    with open_input(tmp_path / "in.txt", None, None, ["prompt"]) as source:
+        jobs = ((row.fields(), greedy(1)) for row in source.rows)
         tracemalloc.start()
         for count, _ in enumerate(llm.generate_unordered(jobs)):
             if count in (100, 500):

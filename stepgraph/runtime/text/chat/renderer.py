@@ -55,9 +55,11 @@ class ChatRenderer:
                 raise ValueError(f"prompt {number}: {error}") from error
         return prompts
 
-    def render_tokenized(self, conversation: Any, options: dict[str, Any]) -> dict[str, Any]:
+    def render_tokenized(
+        self, conversation: Any, options: dict[str, Any], content_format: str = "auto"
+    ) -> dict[str, Any]:
         """One conversation as a prompt with token ids, which can join prompts of any kind."""
-        (prompt,) = self.render([checks.listed("messages", conversation)], options)
+        (prompt,) = self.render([checks.listed("messages", conversation)], options, content_format)
         if "prompt_token_ids" not in prompt:
             prompt["prompt_token_ids"] = self._encode(prompt["prompt"], add_special_tokens=False)
         return prompt
@@ -121,3 +123,8 @@ class ChatRenderer:
             template = build()
             self._templates[key] = template
         return template
+
+
+def template_options(extra: Any, **options: Any) -> dict[str, Any]:
+    """For `ChatRenderer.render`: a call's named options, with its `chat_template_kwargs`."""
+    return options | checks.mapping("chat_template_kwargs", extra or {})

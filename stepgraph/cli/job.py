@@ -1,0 +1,60 @@
+"""Running a batch job's rows on an engine."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from stepgraph.cli.inputs.row import Row
+from stepgraph.cli.progress import ProgressBar
+from stepgraph.cli.result_file import ResultFile
+from stepgraph.cli.result_record import describe
+from stepgraph.cli.row_requests import JobOptions, Request, RowRequests
+from stepgraph.config import EngineConfig, ReasoningConfig
+from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stepgraph.llm import LLM
+
+
+class Job:
+    """Feeds rows to the engine, and writes their results. Owns the rows that have none yet."""
+
+    def __init__(
+        self,
+        llm: "LLM",
+        config: EngineConfig,
+        options: JobOptions,
+        results: ResultFile,
+        progress: ProgressBar,
+    ) -> None:
+        self._llm = llm
+        self._requests = RowRequests(options, llm.executor.info.default_sampling, llm)
+        self._results = results
+        self._progress = progress
+        self._thinking_end = (config.reasoning_config or ReasoningConfig()).reasoning_end_str
+        self._running: dict[int, tuple[Row, dict[str, Any], SamplingParams]] = {}
+        """By order of submission: the row, what its result repeats, and its params."""
+
+    def run(self, rows: Iterable[Row]) -> None:
+        for position, output in self._llm.generate_unordered(self._read(rows)):
+            row, label, params = self._running.pop(position)
+            if isinstance(output, ValueError):
+                self._report(row, label | {"error": str(output)})
+            else:
+                self._report(row, label | describe(output, params, self._thinking_end))
+
+    def _read(self, rows: Iterable[Row]) -> Iterator[Request]:
+        positions = itertools.count()
+        for row in rows:
+            label, request = self._requests.read(row)
+            if isinstance(request, ValueError):
+                self._report(row, label | {"error": str(request)})
+            else:
+                self._running[next(positions)] = row, label, request[1]
+                yield request
+
+    def _report(self, row: Row, fields: dict[str, Any]) -> None:
+        if "error" in fields:
+            self._progress.print(f"{row.location}: {fields['error']}")
+        self._results.write(row, fields)
+        self._progress.advance()

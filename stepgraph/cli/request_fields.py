@@ -1,0 +1,172 @@
+"""The fields of one request, under the names of `generate`, `chat` and OpenAI's API."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from stepgraph.config import checks
+from stepgraph.lora.request import LoRARequest
+from stepgraph.sampling_params import SamplingParams
+
+SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages", "encoder_prompt")
+_PROMPT_PARTS = ("cache_salt", "multi_modal_data", "decoder_prompt")
+_TEMPLATE_OPTIONS = (
+    "tools",
+    "documents",
+    "reasoning_effort",
+    "chat_template",
+    "chat_template_content_format",
+    "add_generation_prompt",
+    "continue_final_message",
+)
+_OTHER_FIELDS = (
+    "chat_template_kwargs",
+    "lora_request",
+    "max_completion_tokens",
+    "response_format",
+    "top_logprobs",
+    "vllm_xargs",
+)
+
+_STRUCTURED = "use response_format or structured_outputs"
+_NO_BEAMS = "there is no beam search"
+_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+    "add_special_tokens": ([], "pass prompt_token_ids to choose them"),
+    "best_of": ([1], "use n, which returns every completion"),
+    "do_sample": ([True], "use temperature 0"),
+    "echo": ([False], "a result has its prompt, and prompt_logprobs scores it"),
+    "enable_thinking": ([], "put it in chat_template_kwargs"),
+    "function_call": ([], "use tools"),
+    "functions": ([[]], "use tools"),
+    "guided_choice": ([], _STRUCTURED),
+    "guided_decoding": ([], _STRUCTURED),
+    "guided_grammar": ([], _STRUCTURED),
+    "guided_json": ([], _STRUCTURED),
+    "guided_regex": ([], _STRUCTURED),
+    "include_reasoning": ([True], "the text keeps a model's thinking"),
+    "length_penalty": ([1], _NO_BEAMS),
+    "max_length": ([], "use max_tokens"),
+    "max_new_tokens": ([], "use max_tokens"),
+    "max_output_tokens": ([], "use max_tokens"),
+    "min_new_tokens": ([], "use min_tokens"),
+    "mm_processor_kwargs": ([{}], "set it for all rows, in --engine"),
+    "modalities": ([["text"]], "answers are text"),
+    "no_repeat_ngram_size": ([0], "use repetition_penalty"),
+    "num_beams": ([1], _NO_BEAMS),
+    "num_return_sequences": ([1], "use n"),
+    "parallel_tool_calls": ([True], "the model decides how many tools to call"),
+    "prompt_embeds": ([], "only Python can pass a tensor"),
+    "stop_sequences": ([[]], "use stop"),
+    "stop_strings": ([[]], "use stop"),
+    "suffix": ([""], "write the model's fill-in-the-middle tokens into the prompt"),
+    "tool_choice": (["auto"], "the model decides whether to call a tool"),
+    "truncate_prompt_tokens": ([], "shorten the prompt"),
+    "typical_p": ([1], "use top_p or min_p"),
+    "use_beam_search": ([False], _NO_BEAMS),
+    "verbosity": (["medium"], "ask for it in a message"),
+    "web_search_options": ([], "nothing is fetched from the network"),
+}
+"""Fields that would shape an answer elsewhere: the values that change nothing, and what to do."""
+
+FIELDS = (
+    *SAMPLING_FIELDS,
+    *PROMPT_FIELDS,
+    *_PROMPT_PARTS,
+    *_TEMPLATE_OPTIONS,
+    *_OTHER_FIELDS,
+    *_UNSUPPORTED,
+)
+
+
+@dataclass(frozen=True)
+class RequestFields:
+    """A request in the engine's terms. Its chat is not rendered yet, nor its values checked."""
+
+    prompt: dict[str, Any]
+    """As `generate` takes it. For a chat, only what goes beside the rendered text."""
+    messages: Any
+    """None unless it is a chat."""
+    template_options: dict[str, Any]
+    sampling: dict[str, Any]
+    """Only the fields of `SamplingParams` that the request sets."""
+    lora_request: LoRARequest | None
+
+
+def parse_request(given: Mapping[str, Any]) -> RequestFields:
+    """`given` has only names from `FIELDS`, and no None."""
+    if sum(name in given for name in PROMPT_FIELDS) != 1:
+        raise ValueError("it needs exactly one of prompt, prompt_token_ids, messages")
+    if "tool_choice" in given and given["tool_choice"] == "none":
+        given = {name: x for name, x in given.items() if name not in ("tools", "tool_choice")}
+    for name in given.keys() & _UNSUPPORTED.keys():
+        harmless, advice = _UNSUPPORTED[name]
+        if given[name] not in harmless:
+            raise ValueError(f"{name!r} is not supported; {advice}")
+
+    options = _pick(given, _TEMPLATE_OPTIONS)
+    options |= checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
+    if "messages" not in given and (set_options := [x for x in options if options[x] != []]):
+        raise ValueError(f"{set_options[0]} is for chats, so it needs messages or --chat")
+    if "messages" in given and "multi_modal_data" in given:
+        raise ValueError("a chat takes images as parts of its messages, not in multi_modal_data")
+    return RequestFields(
+        prompt=_pick(given, ("prompt", "prompt_token_ids", "encoder_prompt", *_PROMPT_PARTS)),
+        messages=given.get("messages"),
+        template_options=options,
+        sampling=_sampling(given),
+        lora_request=_lora_request(given.get("lora_request")),
+    )
+
+
+def _pick(given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name, value in given.items() if name in names}
+
+
+def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
+    sampling = _pick(given, SAMPLING_FIELDS)
+    if "max_completion_tokens" in given:  # OpenAI's newer name, which wins there too
+        sampling["max_tokens"] = given["max_completion_tokens"]
+    if "vllm_xargs" in given:
+        sampling["extra_args"] = given["vllm_xargs"]
+
+    # In OpenAI's chats `logprobs` is a flag, and `top_logprobs` the number of alternatives.
+    if sampling.get("logprobs") is True:
+        sampling["logprobs"] = given.get("top_logprobs", 0)
+    elif given.get("top_logprobs"):
+        raise ValueError("top_logprobs needs logprobs to be true")
+    elif sampling.get("logprobs") is False:
+        sampling["logprobs"] = None
+
+    if "response_format" in given:
+        if "structured_outputs" in given:
+            raise ValueError("it has both response_format and structured_outputs")
+        sampling["structured_outputs"] = _structured_outputs(given["response_format"])
+    return sampling
+
+
+def _structured_outputs(response_format: Any) -> dict[str, Any] | None:
+    fields = checks.mapping("response_format", response_format)
+    kinds = ["text", "json_object", "json_schema"]
+    kind = checks.choice("the type of response_format", fields.get("type"), kinds)
+    if kind == "json_schema":
+        described = checks.mapping("json_schema in response_format", fields.get("json_schema"))
+        if described.get("schema") is None:
+            raise ValueError("json_schema in response_format needs its schema under 'schema'")
+        return {"json": described["schema"]}
+    if fields.get("schema") is not None or fields.get("json_schema") is not None:
+        raise ValueError(f"response_format has a schema, so its type must be {kinds[-1]!r}")
+    return {"json_object": True} if kind == "json_object" else None
+
+
+def _lora_request(given: Any) -> LoRARequest | None:
+    if given is None:
+        return None
+    if isinstance(given, str):
+        return LoRARequest(given, 1, given)
+    fields = checks.mapping("lora_request", given)
+    names = [field.name for field in dataclasses.fields(LoRARequest)]
+    if fields.keys() != set(names):
+        checks.refuse("lora_request", f"a path, or an object with {', '.join(names)}", given)
+    return LoRARequest(**fields)

@@ -1,0 +1,73 @@
+"""The fields of a result that come from the engine's output."""
+
+import contextlib
+import dataclasses
+import json
+from typing import TYPE_CHECKING, Any
+
+from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stepgraph.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+
+
+def describe(output: "RequestOutput", params: SamplingParams, thinking_end: str) -> dict[str, Any]:
+    """`thinking_end` is the marker that an answer in JSON may follow."""
+    grammar = params.structured_outputs
+    wants_json = grammar is not None and grammar.constraint()[0] in ("json", "json_object")
+    completions = []
+    for completion in output.outputs:
+        entry: dict[str, Any] = {
+            "text": completion.text,
+            "token_ids": completion.token_ids,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
+        }
+        if wants_json:
+            entry |= _parsed_answer(completion, thinking_end)
+        if completion.logprobs is not None:
+            entry["logprobs"] = _describe_logprobs(completion.logprobs)
+        completions.append(entry)
+
+    fields: dict[str, Any] = {
+        "prompt": output.prompt,
+        "prompt_tokens": len(output.prompt_token_ids),
+        "outputs": completions,
+    }
+    if params.logprobs is not None:
+        fields["top_logprobs"] = params.logprobs
+    failed = [completion for completion in output.outputs if completion.finish_reason == "error"]
+    if failed:
+        fields["error"] = failed[0].stop_reason
+    if output.prompt_logprobs is not None:
+        fields["prompt_logprobs"] = _describe_logprobs(output.prompt_logprobs)
+    return fields
+
+
+def _parsed_answer(completion: "CompletionOutput", thinking_end: str) -> dict[str, Any]:
+    """Nothing for an answer that was cut short: the start of a number would parse too."""
+    for text in (completion.text, completion.text.partition(thinking_end)[2]):
+        with contextlib.suppress(ValueError, RecursionError):
+            answer = json.loads(text)
+            json.dumps(answer, allow_nan=False)  # 1e999 parses, and cannot be written again
+            if completion.finish_reason == "stop" or isinstance(answer, dict | list):
+                return {"json": answer}
+    return {}
+
+
+def _describe_logprobs(logprobs: "Logprobs") -> list[Any]:
+    positions: list[Any] = []
+    for position in logprobs:
+        if position is None:  # a prompt's first token
+            positions.append(None)
+        else:
+            positions.append([_describe_logprob(*item) for item in position.items()])
+    return positions
+
+
+def _describe_logprob(token_id: int, value: "Logprob") -> dict[str, Any]:
+    entry: dict[str, Any] = {"token_id": token_id, **dataclasses.asdict(value)}
+    is_possible = value.logprob > float("-inf")
+    if not is_possible:  # JSON has no infinity or NaN
+        entry["logprob"] = None
+    return entry

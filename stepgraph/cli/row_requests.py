@@ -1,0 +1,96 @@
+"""Turning a job's rows into the engine's requests."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from stepgraph.cli.columns import Columns
+from stepgraph.cli.inputs.row import Row
+from stepgraph.cli.request_fields import SAMPLING_FIELDS, RequestFields, parse_request
+from stepgraph.config import checks
+from stepgraph.lora.request import LoRARequest
+from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stepgraph.runtime.text.chat.renderer import ChatRenderer
+
+Request = tuple[Any, SamplingParams, LoRARequest | None]
+"""A prompt, its sampling params and its adapter."""
+
+
+class Chats(Protocol):
+    """An `LLM` or a `RequestChecker`. Only a chat asks for the renderer: it needs a tokenizer."""
+
+    @property
+    def chat_renderer(self) -> "ChatRenderer": ...
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    """What the command's options say about every row."""
+
+    columns: Columns
+    sampling: dict[str, Any]
+    seed: int
+    limits_chats: bool = False
+    """Whether a chat without a stated limit ends at 16 tokens: in a job that began that way."""
+
+
+class RowRequests:
+    """A row's fields go before the command's options, and those before the model's defaults."""
+
+    def __init__(
+        self, options: JobOptions, model_defaults: Mapping[str, Any], chats: Chats
+    ) -> None:
+        from stepgraph.models.loading.generation_config import default_sampling_params
+
+        self._options = options
+        self._chats = chats
+        self._sampling = vars(default_sampling_params(model_defaults)) | options.sampling
+        self._chat_sampling = self._sampling
+        has_limit = "max_tokens" in model_defaults or "max_tokens" in options.sampling
+        if not (has_limit or options.limits_chats):
+            self._chat_sampling = self._sampling | {"max_tokens": None}
+        # Check the options together with the model's defaults.
+        sampling_params(self._chat_sampling if options.columns.chat else self._sampling)
+
+    def read(self, row: Row) -> tuple[dict[str, Any], Request | ValueError]:
+        """What the row's result repeats, and its request or why it has none."""
+        label: dict[str, Any] = {}
+        columns = self._options.columns
+        try:
+            cells = row.fields()
+            label, rest = columns.split(cells)
+            fields = parse_request(columns.fields(cells, rest, row.has_text_cells))
+            if fields.messages is not None:
+                label["messages"] = fields.messages
+            params = self._params(fields, row.index)
+            return label, (self._prompt(fields), params, fields.lora_request)
+        except ValueError as error:
+            return label, error
+        except RecursionError:
+            return {}, ValueError("it is nested too deeply")
+
+    def _params(self, fields: RequestFields, index: int) -> SamplingParams:
+        defaults = self._sampling if fields.messages is None else self._chat_sampling
+        params = SamplingParams(**defaults | fields.sampling)
+        if params.seed is None:  # by index, so that resuming does not change what is sampled
+            digest = hashlib.sha256(f"{self._options.seed} {index}".encode()).digest()
+            params.seed = int.from_bytes(digest[:7])
+        return params
+
+    def _prompt(self, fields: RequestFields) -> dict[str, Any]:
+        if fields.messages is None:
+            return fields.prompt
+        options = dict(fields.template_options)
+        content_format = options.pop("chat_template_content_format", "auto")
+        renderer = self._chats.chat_renderer
+        return renderer.render_tokenized(fields.messages, options, content_format) | fields.prompt
+
+
+def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
+    """From the command's options, whose names are not checked yet."""
+    for name in options.keys() - set(SAMPLING_FIELDS):
+        raise ValueError(f"{name!r} is not a field; {checks.nearest(name, SAMPLING_FIELDS)}")
+    return SamplingParams(**options)

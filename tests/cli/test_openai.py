@@ -1,0 +1,69 @@
+"""OpenAI's batch files run as they are, and its client's types read what `run-batch` writes."""
+
+import json
+
+import pytest
+
+from stepgraph.cli.main import main
+from tests.cli.conftest import write_rows
+from tests.cli.test_columns import HI, RESPONSE_FORMAT
+from tests.engines import complete, greedy
+
+
+def request(name, url, **body):
+    body = {"model": "gpt-4o", "temperature": 0, "user": "me"} | body
+    return {"custom_id": name, "method": "POST", "url": url, "body": body}
+
+
+CHAT = "/v1/chat/completions"
+REQUESTS = [
+    request("a", CHAT, messages=HI, response_format=RESPONSE_FORMAT),
+    request("b", CHAT, messages=HI, max_completion_tokens=3, logprobs=True, top_logprobs=2),
+    request("c", "/v1/completions", prompt=["Hi"], logprobs=1, ignore_eos=True),
+    request("d", "/v1/embeddings", prompt="Hi"),
+    request("e", CHAT, prompt="Hi"),
+    request("f", CHAT, messages=HI, topic="mine"),
+]
+
+
+@pytest.fixture
+def results(command, tiny, tmp_path):
+    files = "-i", write_rows(tmp_path / "in.jsonl", REQUESTS), "-o", tmp_path / "out.jsonl"
+    arguments = [str(x) for x in ("run-batch", *files, "--model", tiny, "--served-model-name", "m")]
+    assert main(arguments) == 1
+    assert main(arguments) == 2  # it would replace the output
+    return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+
+
+def test_generate_takes_them_too(rows):
+    first, *_ = rows(REQUESTS, "--chat", max_tokens=None)
+    assert (first["id"], first["extra"]) == ("a", {"method": "POST", "url": CHAT})
+    assert first["outputs"][0]["json"].keys() == {"tide"}
+
+
+def test_results_are_in_input_order_with_errors_in_their_places(results, llm):
+    assert [result["custom_id"] for result in results] == list("abcdef")
+    assert [x["response"]["status_code"] for x in results] == [200] * 3 + [400] * 3
+    messages = [result["error"]["message"] for result in results[3:]]
+    for message, start in zip(messages, ["url must", "the body of", "'topic' is not"], strict=True):
+        assert message.startswith(start)
+    assert results[2]["response"]["body"]["choices"][0]["text"] == (
+        complete(llm, "Hi", greedy(16)).text
+    )
+
+
+def test_openais_types_read_the_bodies(results):
+    types = pytest.importorskip("openai.types")
+    chat = pytest.importorskip("openai.types.chat")
+    bodies = [result["response"]["body"] for result in results]
+    structured, scored = (chat.ChatCompletion.model_validate(x, strict=True) for x in bodies[:2])
+    assert json.loads(structured.choices[0].message.content).keys() == {"tide"}
+    assert (scored.model, scored.usage.completion_tokens) == ("m", 3)
+    assert scored.choices[0].finish_reason == "length"
+    for position in scored.choices[0].logprobs.content:
+        best, second = position.top_logprobs
+        assert position.logprob == best.logprob >= second.logprob
+
+    completion = types.Completion.model_validate(bodies[2], strict=True)
+    assert len(completion.choices[0].logprobs.token_logprobs) == 16
+    assert types.ErrorObject.model_validate(bodies[3]["error"]).type == "invalid_request_error"
