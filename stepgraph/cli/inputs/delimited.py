@@ -54,8 +54,19 @@ def _records(text: IO[str], header: Header) -> Iterator[tuple[int, list[str], st
             is_paired = all(cell.count('"') % 2 == 0 for cell in cells)
             if not is_paired or header.separator not in ("\t", NO_SEPARATOR):
                 problem = f"it has a stray quote; {_QUOTING}"
+        if len(record) > 1 and _are_whole_tsv_rows(record, header):
+            raise ValueError(
+                f"lines {number} to {number + len(record) - 1} could be one row with a quoted cell,"
+                f" or a row each with stray quotes; save the file as CSV, where {_QUOTING}"
+            )
         if any(map(str.strip, cells)):
             yield number, cells, problem
+
+
+def _are_whole_tsv_rows(lines: list[str], header: Header) -> bool:
+    """Commas prove nothing, but a cell hardly ever has just a row's tabs on each of its lines."""
+    tabs = len(header.names) - 1
+    return header.separator == "\t" and all(x.count("\t") == tabs for x in lines if x.strip())
 
 
 def _by_name(cells: list[str], names: list[str]) -> dict[str, str | None]:

@@ -1,11 +1,13 @@
 """Which format an input has, from its name and its first lines."""
 
 import json
-import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
-PARQUET_MAGIC = b"PAR1"
+from stepgraph.cli.inputs.table_detection import is_table
+
+PARQUET_START = b"PAR1\x15"
+"""The magic number could begin a prompt, but the Thrift field after it could not."""
 HEAD_LINES = 20
 """How many lines, not counting blank ones, are searched for a table's header."""
 
@@ -18,8 +20,6 @@ _SUFFIXES = {
     ".tsv": "tsv",
     ".parquet": "parquet",
 }
-_QUOTED = re.compile(r'"[^"]*"')
-_COLUMN_NAME = re.compile(r"[^\W\d][\w.()/#%-]*( [\w.()/#%-]+){0,2}(?<!\.)")
 
 
 def format_of_name(path: Path | None) -> str | None:
@@ -33,7 +33,7 @@ def detect_format(named: str | None, lines: Sequence[str], prompt_columns: Colle
     if not lines:
         return "jsonl" if named == "json" else named or "text"
     start = _without_spaces(lines[0])
-    if start == "{" and named != "text":
+    if start == "{":
         raise _one_document_error()
     if _is_json_array(named, lines):
         return "json"
@@ -44,7 +44,7 @@ def detect_format(named: str | None, lines: Sequence[str], prompt_columns: Colle
         return "jsonl"
     if named in ("csv", "tsv"):
         return named
-    return "csv" if _is_table(lines, prompt_columns) else "text"
+    return "csv" if is_table(lines, prompt_columns) else "text"
 
 
 def check_json_lines(lines: Sequence[str]) -> None:
@@ -85,35 +85,3 @@ def _is_json_array(named: str | None, lines: Sequence[str]) -> bool:
         # Either it goes on past this line, or this is text such as `["a" or "b"] means`.
         return named == "json" or line.endswith((",", "}", '"', "]")) or len(line) > 2**13
     return end == len(line) and (named is None or len(lines) == 1)
-
-
-def _is_table(lines: Sequence[str], prompt_columns: Collection[str]) -> bool:
-    """Whether what might be text starts with a header. Raises ValueError if it could be either."""
-    if lines[0].strip().strip('"').lower() in prompt_columns:
-        return True
-    for position, line in enumerate(lines):
-        cells = re.split("[,;\t|]", line)
-        names = [name for cell in cells if (name := cell.strip().strip('"'))]
-        if len(cells) < 2 or not names:
-            continue
-        separator = line[len(cells[0])]
-        below = lines[position + 1 :]
-        agreeing = sum(_QUOTED.sub("", row).count(separator) == len(cells) - 1 for row in below)
-        is_spaced = any(cell.startswith(" ") for cell in cells)  # as prose is
-        are_names = all(map(_COLUMN_NAME.fullmatch, names))
-        if any(name.lower() in prompt_columns for name in names):
-            if position == 0 and (are_names or not is_spaced):
-                return True
-            is_likely = agreeing > len(below) / 2
-        elif is_spaced:
-            is_words = not any(" " in name for name in names)
-            is_likely = position == 0 and are_names and is_words and agreeing == len(below) > 1
-        else:
-            is_likely = are_names and (agreeing > len(below) / 2 or position == len(below) == 0)
-            is_likely |= are_names and position == 0 and all(map(str.isascii, names))
-        if is_likely:
-            raise ValueError(
-                f"the input may be a table with the header {line[:200]!r}; pass --format csv, with"
-                " --column or --template for the prompt, or --format text for a prompt on each line"
-            )
-    return False

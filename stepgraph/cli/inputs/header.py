@@ -44,7 +44,7 @@ def find_header(text: IO[str], prompt_columns: Collection[str]) -> Header | None
     if not starts:
         return None
     with database.connect() as connection:
-        rows = []
+        rows: list[Header] = []
         for start in starts:
             if rows and start < rows[-1].last_line:
                 continue

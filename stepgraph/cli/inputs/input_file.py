@@ -47,11 +47,11 @@ def open_input(
         check_encoding(encoding)
     with contextlib.ExitStack() as stack:
         source = Source(path, stack)
-        while len(source.head) < len(formats.PARQUET_MAGIC) and source.extend_head():
-            pass
+        while len(source.head) < len(formats.PARQUET_START) and b"\n" not in source.head:
+            if not source.extend_head():
+                break
         named = formats.format_of_name(path)
-        # The magic number could begin a prompt, but the byte after it could not.
-        has_magic = source.head.startswith(formats.PARQUET_MAGIC + b"\x15")
+        has_magic = source.head.startswith(formats.PARQUET_START)
         if (format or ("parquet" if has_magic else named)) == "parquet":
             rows, total = stack.enter_context(open_parquet(source.seekable_file(), prompt_columns))
             yield InputFile("parquet", rows, total)
@@ -97,7 +97,9 @@ def _first_lines(source: Source, encoding: str) -> list[str]:
 
 
 def _check_is_text(lines: list[str]) -> None:
-    if any("\0" in line for line in lines[:2]) and not lines[0].startswith("{"):
+    """One zero byte within a line is left to its row."""
+    has_zeros = any(line.count("\0") > 1 or line.strip("\0") != line for line in lines[:2])
+    if has_zeros and not lines[0].startswith("{"):
         raise ValueError(
             "the input has zero bytes, so it is not text, or it needs --encoding; save a"
             " spreadsheet as CSV, and unpack any archive but gzip"
