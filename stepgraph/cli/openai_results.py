@@ -39,6 +39,7 @@ def export_openai(results: Path, target: Path, model: str) -> None:
 def _batch_result(record: Record, model: str, created: int) -> dict[str, Any]:
     name = f"{record['job']:08x}{record['checksum']:08x}{record['index']:x}"
     error = None
+    body: dict[str, Any]
     if "error" in record:
         message, kind = record["error"], "invalid_request_error"
         error = {"code": kind, "message": message}
@@ -57,7 +58,7 @@ def _completion(record: Record, name: str) -> dict[str, Any]:
     is_chat = "messages" in record
     choices = []
     for index, output in enumerate(record["outputs"]):
-        choice = {"index": index, "logprobs": None}
+        choice: dict[str, Any] = {"index": index, "logprobs": None}
         if is_chat:
             choice["message"] = {"role": "assistant", "content": output["text"], "refusal": None}
         else:
