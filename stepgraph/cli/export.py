@@ -177,7 +177,7 @@ def _write_parquet(
         except duckdb.Error as error:
             raise OSError(f"cannot write {target}: {error}") from None
         except RuntimeError as error:
-            if isinstance(error.__cause__, KeyboardInterrupt):  # DuckDB wraps Ctrl-C
+            if str(error) == "Query interrupted":  # how DuckDB reports Ctrl-C
                 raise KeyboardInterrupt from None
             raise
 

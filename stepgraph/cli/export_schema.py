@@ -151,10 +151,10 @@ def _check(value: Any, kind: Any, name: str) -> bool:
     if type(value) is not expected or expected is int:
         raise ValueError(f"{name} is not {_KINDS[expected]}")
     has_unknown_fields = False
-    if expected is list:
+    if isinstance(value, list):
         for item in value:
             has_unknown_fields |= _check(item, kind[0], name)
-    elif expected is dict:
+    elif isinstance(value, dict):
         for key, item in value.items():
             path = f"{name}.{key}" if name else key
             has_unknown_fields |= key not in kind or _check(item, kind[key], path)
