@@ -29,7 +29,6 @@ def open_parquet(
             names = _column_names(connection, path)
             if not columns.has_prompt_column(names, prompt_columns):
                 raise columns.no_prompt_column_error(names, prompt_columns)
-            columns.check_unique(names)
             filled = " OR ".join(f"#{i + 1} IS NOT NULL" for i in range(len(names)))
             query = f"SELECT count(*) FROM {table} WHERE {filled}"
             total = connection.execute(query).fetchall()[0][0]
@@ -37,17 +36,19 @@ def open_parquet(
 
 
 def _column_names(connection: "DuckDBPyConnection", path: str) -> list[str]:
-    """From the schema, since a query would rename a repeated name without a word."""
+    """From the schema, since a query would rename a repeated column or field without a word."""
     schema = connection.execute(f"SELECT name, num_children FROM parquet_schema('{path}')")
-    names = []
-    descendants = 0
-    for name, children in schema.fetchall()[1:]:  # depth first, from the root
-        if descendants:
-            descendants -= 1
-        else:
+    nodes = iter(schema.fetchall())  # depth first, from the root
+
+    def names_of_children(count: int | None) -> list[str]:
+        names = []
+        for name, children in itertools.islice(nodes, count or 0):
             names.append(name.strip())
-        descendants += children or 0
-    return names
+            names_of_children(children)
+        columns.check_unique(names)
+        return names
+
+    return names_of_children(next(nodes)[1])
 
 
 def _rows(connection: "DuckDBPyConnection", table: str, names: list[str]) -> Iterator[Row]:
