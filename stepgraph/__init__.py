@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from stepgraph.models.registry import register_model
     from stepgraph.outputs import CompletionOutput, EmbeddingRequestOutput, Logprob, RequestOutput
     from stepgraph.proposers import Proposer
+    from stepgraph.runtime.text.stream import TextStream
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "SpeculativeConfig",
     "StructuredOutputsParams",
     "TextPrompt",
+    "TextStream",
     "TokensPrompt",
     "compilation_counter",
     "eager",
@@ -66,6 +68,7 @@ _HOMES = {
     "EmbeddingRequestOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",
+    "TextStream": "runtime.text.stream",
     "LogitsProcessor": "logits_processors",
     "NoRepeatNGram": "logits_processors",
     "Proposer": "proposers",

@@ -30,17 +30,22 @@ from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.client import EngineClient, UseTqdm
-from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests
+from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests, unpack_job
 from stepgraph.runtime.executors.executor import Executor
-from stepgraph.runtime.generation.default_params import params_or_default
-from stepgraph.runtime.text.chat.renderer import ChatRenderer
+from stepgraph.runtime.generation.default_params import chat_defaults, params_or_default
+from stepgraph.runtime.text.chat.renderer import ChatRenderer, template_options
+from stepgraph.runtime.text.stream import TextStream
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
-from stepgraph.sampling_params import SamplingParams
+from stepgraph.sampling_params import SamplingParams, refuse_sampling_arguments
 
 __all__ = ["LLM"]
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 _LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
+_Job = (
+    tuple[PromptType, SamplingParams | None]
+    | tuple[PromptType, SamplingParams | None, LoRARequest | None]
+)
 _RPC_METHODS = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
 
 
@@ -120,10 +125,11 @@ class LLM:
         distributed_executor_backend: str | None = None,
         distributed_timeout_seconds: float | None = None,
         devices: Sequence[int] | None = None,
-        **unknown: Never,  # refused with the nearest known name
+        **unknown: Never,  # refused, with a hint at what was meant
     ) -> None:
         given = locals().copy()
         arguments = {field.name: given[field.name] for field in dataclasses.fields(EngineConfig)}
+        refuse_sampling_arguments(unknown, arguments)
         self._config = EngineConfig.from_arguments(arguments | unknown)
         self._client = EngineClient(self._config)
 
@@ -167,7 +173,8 @@ class LLM:
 
         Args:
             messages: A list of dicts with "role" and "content", or a list of such lists.
-            sampling_params, use_tqdm, lora_request, priority: As for `generate`.
+            sampling_params: As for `generate`, but by default an answer runs to its natural end.
+            use_tqdm, lora_request, priority: As for `generate`.
             chat_template: The text of a Jinja template, in place of the checkpoint's.
             chat_template_content_format: How the template gets a message's content: as a
                 "string", or as "openai" parts. "auto" goes by what the template reads.
@@ -176,19 +183,18 @@ class LLM:
             tools: The JSON schemas of the functions that the template offers to the model.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        options = {
-            "chat_template": chat_template,
-            "add_generation_prompt": add_generation_prompt,
-            "continue_final_message": continue_final_message,
-            "tools": tools,
-            **checks.mapping("chat_template_kwargs", chat_template_kwargs or {}),
-        }
+        options = template_options(
+            chat_template_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+        )
         prompts = self.chat_renderer.render(
             messages, options, chat_template_content_format or "auto"
         )
-        requests = self._prepare(
-            prompts, sampling_params, priority, lora_request, add_special_tokens=False
-        )
+        params = self._chat_params_or_default(sampling_params)
+        requests = self._prepare(prompts, params, priority, lora_request, add_special_tokens=False)
         return self._client.run(requests, use_tqdm)
 
     def embed(
@@ -231,19 +237,56 @@ class LLM:
         sampling_params: SamplingParams | None = None,
         *,
         lora_request: LoRARequest | None = None,
-    ) -> Iterator[str]:
+    ) -> TextStream:
         """Yield one completion's text as it comes. Dropping the iterator aborts the request.
+
+        Once exhausted, it has `finish_reason`, `num_prompt_tokens` and `num_output_tokens`.
 
         Args:
             prompt, sampling_params, lora_request: As for `generate`, but one of each.
         """
         raw = RawRequest(prompt, self._params_or_default(sampling_params), lora=lora_request)
-        (request,) = self.executor.prepare([raw], streamed=True)
-        return self._client.stream(request)
+        return self._stream(raw)
+
+    def stream_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling_params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str | None = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> TextStream:
+        """`stream`, for the answer to one conversation.
+
+        Args:
+            messages, sampling_params, lora_request: As for `chat`, but one of each.
+            chat_template, chat_template_content_format, add_generation_prompt,
+            continue_final_message, tools, chat_template_kwargs: As for `chat`.
+        """
+        options = template_options(
+            chat_template_kwargs,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+        )
+        prompts = self.chat_renderer.render(
+            messages, options, chat_template_content_format or "auto"
+        )
+        if len(prompts) != 1:
+            raise ValueError(f"stream_chat takes one conversation, not {len(prompts)}; use chat")
+        params = self._chat_params_or_default(sampling_params)
+        raw = RawRequest(prompts[0], params, lora=lora_request, add_special_tokens=False)
+        return self._stream(raw)
 
     def generate_unordered(
         self,
-        jobs: Iterable[tuple[PromptType, SamplingParams | None]],
+        jobs: Iterable[_Job],
         *,
         lora_request: LoRARequest | None = None,
     ) -> Iterator[tuple[int, RequestOutput | ValueError]]:
@@ -252,12 +295,14 @@ class LLM:
         A prompt that is refused yields its `ValueError` in place of an output. The others go on.
 
         Args:
-            jobs: (prompt, sampling_params) pairs, which are read only as they are needed.
-            lora_request: The adapter for all prompts.
+            jobs: Each is (prompt, sampling_params) or (prompt, sampling_params, lora_request).
+                They are read only as they are needed.
+            lora_request: The adapter for the jobs that name none.
         """
 
-        def prepare(prompt: PromptType, params: SamplingParams | None) -> Any:
-            (request,) = self._prepare([prompt], params, lora_request=lora_request)
+        def prepare(job: _Job) -> Any:
+            prompt, params, lora = unpack_job(job, lora_request)
+            (request,) = self._prepare([prompt], params, lora_request=lora)
             return request
 
         return self._client.run_unordered(jobs, prepare)
@@ -267,7 +312,7 @@ class LLM:
         return self._tokenizer.wrapped
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The sampling params of a call that passes none: the checkpoint's defaults."""
+        """The sampling params of a `generate` that passes none: the checkpoint's defaults."""
         return default_sampling_params(self.executor.info.default_sampling)
 
     @property
@@ -373,6 +418,10 @@ class LLM:
         """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
         self._client.close()
 
+    def __repr__(self) -> str:
+        client = getattr(self, "_client", None)  # a debugger also asks while `__init__` runs
+        return f"<{type(self).__name__} {client.describe() if client else 'not loaded'}>"
+
     def __enter__(self) -> Self:
         return self
 
@@ -396,6 +445,14 @@ class LLM:
     def _params_or_default(self, params: _Params) -> _Params:
         info = self.executor.info
         return params_or_default(params, info.default_sampling, info.generates)
+
+    def _chat_params_or_default(self, params: _Params) -> _Params:
+        info = self.executor.info
+        return params_or_default(params, chat_defaults(info.default_sampling), info.generates)
+
+    def _stream(self, raw: RawRequest) -> TextStream:
+        (request,) = self.executor.prepare([raw], streamed=True)
+        return TextStream(self._client.stream(request))
 
     @functools.cached_property
     def chat_renderer(self) -> ChatRenderer:

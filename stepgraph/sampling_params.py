@@ -2,11 +2,18 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any
 
-from stepgraph.config import checks
-from stepgraph.config.fields import Check, declarations, documented, integer_in, number_in
+from stepgraph.config import checks, hints
+from stepgraph.config.fields import (
+    Check,
+    declarations,
+    documented,
+    integer_in,
+    number_in,
+    with_hints,
+)
 
 __all__ = ["SamplingParams", "StructuredOutputsParams"]
 
@@ -19,6 +26,7 @@ MAX_STRINGS = 2**20
 """Of `stop` and of `bad_words`."""
 
 
+@with_hints
 @dataclasses.dataclass(kw_only=True)
 class StructuredOutputsParams:
     """What the output must look like. Set exactly one field."""
@@ -90,6 +98,7 @@ def _structured_outputs(name: str, value: Any) -> StructuredOutputsParams:
     return StructuredOutputsParams(**value)
 
 
+@with_hints
 @documented
 @dataclasses.dataclass(kw_only=True)
 class SamplingParams:
@@ -222,6 +231,18 @@ class SamplingParams:
             nearest = checks.nearest(name, _FIELD_NAMES)
             raise ValueError(f"SamplingParams has no field {name!r}; {nearest}")
         return SamplingParams(**vars(self))
+
+
+def refuse_sampling_arguments(names: Iterable[str], engine_arguments: Collection[str]) -> None:
+    """Raise if one of these unknown arguments of `LLM` belongs in `SamplingParams`."""
+    for name in names:
+        field = name if name in _FIELD_NAMES else hints.our_name_for(name, _FIELD_NAMES)
+        if field and not hints.our_name_for(name, engine_arguments):
+            advice = f": {hints.ADVICE[name]}" if name in hints.ADVICE else ""
+            raise TypeError(
+                f"unknown argument {name!r}; pass SamplingParams({field}=...) to generate or chat"
+                + advice
+            )
 
 
 # Read once, because every request builds a SamplingParams.

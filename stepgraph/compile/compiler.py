@@ -32,6 +32,7 @@ from stepgraph.compile.trace import Trace, trace_model
 from stepgraph.config import CompilationMode
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.loading.progress import status_line
 
 logger = logging.getLogger("stepgraph")
 
@@ -103,7 +104,9 @@ def compile_model(
                 return found
             outcome = f"miss: {found}"
         logger.info("compiling the model (cache %s)", outcome)
-        compilation = _compile(model, example, settings)
+        reuse = " (later starts reuse the result)" if cache else ""
+        with status_line(f"Compiling the model{reuse}", at_once=True):
+            compilation = _compile(model, example, settings)
 
     if cache and isinstance(compilation.dependencies, Uncacheable):
         outcome = f"not used, because {compilation.dependencies}"

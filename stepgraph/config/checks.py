@@ -8,6 +8,9 @@ import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
+from stepgraph.config import hints
+
+_MAX_NAMES_LISTED = 8
 MAX_LIST_LENGTH = 2**25
 """Of any list argument. A `range` can be far longer than memory, so lengths are checked first."""
 
@@ -88,8 +91,13 @@ def choice(name: str, value: Any, choices: Collection[Any]) -> Any:
 
 
 def nearest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    import difflib  # here, to keep it out of `import stepgraph`
-
-    matches = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0)
-    return f"the nearest known one is {matches[0]!r}" if matches else "none is known"
+    """The end of a message about an unknown name. It names another only if that was meant."""
+    name = str(name)
+    names = [str(other) for other in known]
+    if ours := hints.our_name_for(name, names):
+        return hints.ADVICE.get(name, f"use {ours!r}")
+    if spelling := hints.intended_spelling(name, names):
+        return f"the nearest known one is {spelling!r}"
+    if 0 < len(names) <= _MAX_NAMES_LISTED:
+        return f"the known ones are {', '.join(map(repr, sorted(names)))}"
+    return "no known name is like it"

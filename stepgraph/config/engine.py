@@ -50,7 +50,7 @@ class EngineConfig(
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """None means the default. An unknown name is a `TypeError` that names the nearest one."""
+        """None means the default. An unknown name is a `TypeError` that says what was meant."""
         if arguments.get("model") is None:
             checks.refuse("model", "a name or a path", None)
         return build_config(cls, arguments)

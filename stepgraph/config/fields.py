@@ -9,6 +9,7 @@ These are standard dataclasses because pydantic would add about 150 ms to `impor
 """
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -83,11 +84,31 @@ def check_fields(config: Any) -> None:
 
 def build_config(config_class: type[_Config], arguments: Mapping[str, Any]) -> _Config:
     """Call the class with these arguments. None means the default."""
-    known = [field.name for field in declarations(config_class)]
-    unknown = [name for name in arguments if name not in known]
-    if unknown:
-        raise TypeError(f"unknown argument {unknown[0]!r}; {checks.nearest(unknown[0], known)}")
+    _refuse_unknown(arguments, [field.name for field in declarations(config_class)])
     return config_class(**{name: value for name, value in arguments.items() if value is not None})
+
+
+def with_hints(config_class: type[_Config]) -> type[_Config]:
+    """Make a dataclass's `TypeError` for an unknown argument say what was meant."""
+    initialize = config_class.__init__
+    known = list(inspect.signature(config_class).parameters)
+
+    @functools.wraps(initialize)
+    def initialize_or_hint(self: _Config, /, *positional: Any, **arguments: Any) -> None:
+        try:
+            initialize(self, *positional, **arguments)
+        except TypeError:
+            _refuse_unknown(arguments, known)
+            raise
+
+    config_class.__init__ = initialize_or_hint  # type: ignore[assignment,method-assign]
+    return config_class
+
+
+def _refuse_unknown(names: Iterable[str], known: list[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise TypeError(f"unknown argument {name!r}; {checks.nearest(name, known)}") from None
 
 
 def integer_in(low: int, high: int = 2**31 - 1) -> Check:

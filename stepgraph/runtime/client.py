@@ -4,7 +4,7 @@ import logging
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -28,6 +28,7 @@ class EngineClient:
     """
 
     def __init__(self, config: EngineConfig) -> None:
+        self._config = config
         self._log_stats = not config.disable_log_stats
         # Closing empties this list to free the engine's memory, so nothing else may keep the
         # executor: not even a local variable of a suspended generator.
@@ -48,6 +49,20 @@ class EngineClient:
     def close(self) -> None:
         self._finalizer()
 
+    def describe(self) -> str:
+        """The model and its main settings, in one line. It does not wait for the engine."""
+        config = self._config
+        if self.is_closed:
+            return f"{config.model!r}, closed"
+        info = self.executor.info
+        parts = [repr(config.model), info.weights, f"max_model_len={info.max_model_len}"]
+        if not info.generates:
+            parts.append("runner='pooling'")
+        for name in ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size"):
+            if getattr(config, name) > 1:
+                parts.append(f"{name}={getattr(config, name)}")
+        return ", ".join(parts)
+
     def run(self, requests: list[Any], use_tqdm: UseTqdm) -> list[Any]:
         """The outputs of all requests, in their order."""
         output_queue: deque[Any] = deque()
@@ -66,8 +81,8 @@ class EngineClient:
             progress.log_summary()
         return [outputs[request] for request in requests]
 
-    def stream(self, request: Any) -> Iterator[str]:
-        """Yield each new piece of a streamed request's text."""
+    def stream(self, request: Any) -> Generator[str, None, Any]:
+        """Yield each new piece of a streamed request's text, and return its output."""
         output_queue: deque[Any] = deque()
         try:
             self.executor.submit([request], output_queue)
@@ -78,18 +93,16 @@ class EngineClient:
             _, output = self.executor.next_output(output_queue)
         finally:
             self._end_call([request])
-        (completion,) = output.outputs
-        if completion.finish_reason == "error":
-            raise RuntimeError(f"the request failed: {completion.stop_reason}")
+        return output
 
     def run_unordered(
-        self, pairs: Iterable[tuple[Any, Any]], prepare: Callable[[Any, Any], Any]
+        self, jobs: Iterable[Any], prepare: Callable[[Any], Any]
     ) -> Iterator[tuple[int, Any]]:
-        """Yield (a pair's position, its output) as each finishes, reading `pairs` as needed.
+        """Yield (a job's position, its output) as each finishes, reading `jobs` as needed.
 
-        `prepare` makes a request of a (prompt, params) pair. Its `ValueError` becomes the output.
+        `prepare` makes a request of a job. Its `ValueError` becomes the output.
         """
-        upcoming = enumerate(pairs)
+        upcoming = enumerate(jobs)
         window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
         positions: dict[Any, int] = {}  # of the unfinished requests
         output_queue: deque[Any] = deque()
@@ -99,9 +112,9 @@ class EngineClient:
                     numbered = next(upcoming, None)
                     if numbered is None:
                         break
-                    position, (prompt, params) = numbered
+                    position, job = numbered
                     try:
-                        request = prepare(prompt, params)
+                        request = prepare(job)
                     except ValueError as error:
                         yield position, error
                     else:

@@ -11,6 +11,8 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
+from stepgraph.models.loading.progress import status_line
+
 _NO_EXIST_FOLDER = ".stepgraph_no_exist"
 """Our markers of absent files, in the repository's cache folder, laid out like `.no_exist`."""
 _NO_CONNECTION = (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.ConnectTimeout)
@@ -34,9 +36,11 @@ class HubRepository:
                 )
                 if cached is not None:
                     return Path(cached) if isinstance(cached, str) else None
-            path = Path(
-                huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
-            )
+            # huggingface_hub's own bar shows only on a terminal.
+            with status_line(f"Downloading {filename} of {self.name}"):
+                path = Path(
+                    huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
+                )
         except errors.LocalEntryNotFoundError as error:
             cause = error.__cause__
             if _is_not_found(cause):

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import Linear, LinearBase
+from stepgraph.models.loading.progress import progress_bar, status_line
 from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
 
 _LM_HEAD = "lm_head.weight"
@@ -65,7 +65,8 @@ def load_weights(
     loaded = _tensors_to_load(model, tensors, borrowed.keys())
     if quantized_loader:
         by_name = {item.model_name: item.tensor for item in loaded}
-        unquantized = quantized_loader.load(model, by_name)
+        with status_line("Loading quantized weights"):
+            unquantized = quantized_loader.load(model, by_name)
         loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
     _allocate(model, device, dtype, borrowed)
     _fill(model, loaded, borrowed.keys())
@@ -112,7 +113,7 @@ def _fill(model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collectio
     missing = set(targets)
     stored_head: Tensor | None = None
     total = sum(parameter.nbytes for parameter in model.parameters())
-    with tqdm(desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False) as bar:
+    with progress_bar("Loading weights", total=total, unit="B", unit_scale=True) as bar:
         for checkpoint_name, name, tensor in tensors:
             check_weight(checkpoint_name, tensor, targets.get(name))
             target = targets[name]

@@ -8,6 +8,7 @@ import torch
 
 from stepgraph.config import checks
 from stepgraph.metrics import Metric
+from stepgraph.models.loading.progress import status_line
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.engine.driver import Driver
 from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, SleepMode
@@ -39,7 +40,7 @@ class Controls:
         return self._core.output_processor.metrics()
 
     def warm_up(self) -> None:
-        with self._driver.exclusive():
+        with self._driver.exclusive(), status_line("Compiling kernels and capturing CUDA graphs"):
             self._core.warm_up()
 
     def reset_prefix_cache(self) -> None:

@@ -5,6 +5,7 @@ import logging
 import torch
 
 from stepgraph.graphs.keys import StepKey
+from stepgraph.models.loading.progress import status_line
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.runner import ModelRunner
@@ -27,7 +28,8 @@ def allocate_kv_cache(
     """Returns the number of blocks."""
     cache = resources.cache
     if context.plan.device.type == "cuda":
-        _profile(context.plan, builders, resources, runner)
+        with status_line("Compiling kernels and measuring memory"):
+            _profile(context.plan, builders, resources, runner)
     num_blocks = resources.budget.num_cache_blocks(context.config, cache.config, cache.block_bytes)
     if ranks := context.topology.replica_group:  # their schedulers must decide alike
         num_blocks = min(ranks.all_gather_object(num_blocks))

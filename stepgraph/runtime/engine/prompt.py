@@ -34,6 +34,8 @@ class Prompt:
 
 def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) -> Prompt:
     fields = {"prompt": given} if isinstance(given, str) else given
+    if not isinstance(given, str) and _is_chat(given):
+        raise ValueError("messages are not a prompt; use chat, or stream_chat for a stream")
     if not isinstance(fields, Mapping):
         checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", fields)
     if modality:
@@ -85,6 +87,14 @@ def token_array(token_ids: Any, vocab_size: int) -> np.ndarray:
             checks.integer("an id in prompt_token_ids", token, 0, vocab_size - 1)
         checks.refuse("prompt_token_ids", "a list of integers", token_ids)
     return tokens.view(np.int32)
+
+
+def _is_chat(given: Any) -> bool:
+    """Whether it is a message, a list of them, or a dict that holds such a list."""
+    first = given[0] if isinstance(given, list | tuple) and given else given
+    if not isinstance(first, Mapping) or not first.keys().isdisjoint(_KEYS):
+        return False
+    return "role" in first or "messages" in first
 
 
 def _is_empty(value: Any) -> bool:

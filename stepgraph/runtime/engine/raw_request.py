@@ -1,7 +1,7 @@
 """A call's arguments, split into one unchecked request for each prompt."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepgraph.config import checks
@@ -45,6 +45,15 @@ def raw_requests(
         strict=False,
     )
     return list(map(RawRequest._make, columns))
+
+
+def unpack_job(job: Any, default_lora: Any) -> tuple[Any, Any, Any]:
+    """The prompt, the params and the adapter of one of `generate_unordered`'s jobs."""
+    parts = [] if isinstance(job, str | Mapping) or not isinstance(job, Iterable) else list(job)
+    if len(parts) not in (2, 3):
+        checks.refuse("a job", "(prompt, params) or (prompt, params, lora_request)", job)
+    prompt, params, lora = parts if len(parts) == 3 else (*parts, None)
+    return prompt, params, default_lora if lora is None else lora
 
 
 def _one_per_prompt(name: str, given: Any, count: int) -> list[Any]:

@@ -17,6 +17,7 @@ from stepgraph.runtime.assembly.explain import explanation
 from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo, Executor
+from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
@@ -37,6 +38,7 @@ class UniprocExecutor(Executor[Request]):
             generates=limits.generates,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
+            weights=_describe_weights(self.engine.plan),
         )
 
     @property
@@ -135,6 +137,12 @@ def take_text(request: Request, start: int) -> str:
         delta = request.text_deltas.popleft()
         text += delta.text[start + len(text) - delta.start :]
     return text
+
+
+def _describe_weights(plan: Plan) -> str:
+    dtype = str(plan.dtype).removeprefix("torch.")
+    quantized = f" ({plan.quantization})" if plan.quantization else ""
+    return f"{dtype}{quantized} on {plan.device.type}"
 
 
 def _require_streamable(request: Request) -> None:

@@ -13,6 +13,7 @@ from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch, SlotState
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.step.speculation_reference import QueryRange
+from stepgraph.models.loading.progress import status_line
 from stepgraph.runtime.runner.packet import Packet
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import DeviceEvent, PinnedRing
@@ -191,7 +192,8 @@ class ModelRunner:
         if not key.graphed:
             return partial(self._run, key)
         self._pad_everything()
-        return self.graphs.capture_missing([key], self._run)[0]
+        with status_line("Compiling kernels for a CUDA graph"):
+            return self.graphs.capture_missing([key], self._run)[0]
 
     def _in_each_variant(self, keys: list[StepKey]) -> list[StepKey]:
         return [key._replace(variant=index) for key in keys for index in range(len(self.variants))]
