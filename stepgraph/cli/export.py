@@ -2,22 +2,19 @@
 
 import argparse
 import array
-import contextlib
 import json
 import os
-import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
+from stepgraph.cli import database
 from stepgraph.cli.export_schema import SCHEMA, encode_row, json_text
+from stepgraph.cli.output_file import replacing
+from stepgraph.cli.progress import with_progress
 from stepgraph.cli.result_file import FORMAT_VERSION
 from stepgraph.config import checks
-
-if TYPE_CHECKING:
-    import duckdb
 
 EXPORT_VERSION = 1
 _VERSION_KEY = "stepgraph.export_version"
@@ -51,7 +48,7 @@ def export_parquet(results: Path, target: Path) -> int:
         with tempfile.TemporaryFile(dir=resolved.parent) as unordered:
             indices, offsets, settings = _convert(results, unordered)
             count, longest = _copy_in_order(unordered, indices, offsets, ordered)
-        with _replacing(resolved) as file:
+        with replacing(target) as file:
             _write_parquet(ordered, count, longest, settings, file, target)
             check_target(target)  # a long export leaves time for another file to appear
     return count
@@ -82,9 +79,9 @@ def _export_version(path: Path) -> str | None:
     import duckdb
 
     query = "SELECT value FROM parquet_kv_metadata(?) WHERE key = encode(?)"
-    with path.open("rb") as file, _connect() as connection:
+    with path.open("rb") as file, database.connect() as connection:
         try:
-            found = connection.execute(query, [_duckdb_path(file), _VERSION_KEY]).fetchone()
+            found = connection.execute(query, [database.path_of(file), _VERSION_KEY]).fetchone()
         except (duckdb.Error, UnicodeDecodeError):  # not Parquet; the message may quote its bytes
             return None
     return found[0].decode(errors="replace") if found else None
@@ -96,7 +93,7 @@ def _convert(results: Path, rows: IO[bytes]) -> tuple[array.array, array.array, 
     jobs: dict[int, Any] = {}  # by format version: a resumed file has a checksum for each
     settings = None
     with results.open("rb") as file:
-        for number, line in enumerate(file, 1):
+        for number, line in enumerate(with_progress(file, "Exporting"), 1):
             try:
                 result = _parse(line)
                 if result is None:
@@ -163,15 +160,15 @@ def _write_parquet(
     query = f"""
         COPY (
             FROM read_json(
-                '{_duckdb_path(rows)}', format = 'newline_delimited', columns = {columns},
+                '{database.path_of(rows)}', format = 'newline_delimited', columns = {columns},
                 maximum_object_size = {max(2 * longest, 2**22)}
             )
-        ) TO '{_duckdb_path(file)}' (
+        ) TO '{database.path_of(file)}' (
             FORMAT parquet, COMPRESSION zstd, USE_TMP_FILE false,
             ROW_GROUP_SIZE {group_rows}, KV_METADATA {metadata}
         )
     """
-    with _connect() as connection:
+    with database.connect() as connection:
         try:
             connection.execute(query)
         except duckdb.Error as error:
@@ -189,38 +186,3 @@ def _sql_type(kind: Any) -> str:
         fields = ", ".join(f'"{name}" {_sql_type(field)}' for name, field in kind.items())
         return f"STRUCT({fields})"
     return _SQL_TYPES[kind]
-
-
-def _connect() -> "duckdb.DuckDBPyConnection":
-    import duckdb
-
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "temp_directory": "",
-            "threads": 1,  # more would each hold row groups
-        }
-    )
-    connection.execute("SET enable_progress_bar = false")
-    return connection
-
-
-def _duckdb_path(file: IO[bytes]) -> str:
-    """DuckDB would take the file's own name as a glob or a URL."""
-    return f"/dev/fd/{file.fileno()}"
-
-
-@contextlib.contextmanager
-def _replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `target` if the block succeeds."""
-    partial = target.with_name(f".stepgraph-{secrets.token_hex(8)}.partial")
-    try:
-        with partial.open("xb") as file:
-            yield file
-            if target.exists():
-                os.fchmod(file.fileno(), target.stat().st_mode & 0o777)
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -40,7 +40,7 @@ SCHEMA: dict[str, Any] = {
 """A list holds its items' type, and a dict its fields' types. Any value may be null."""
 
 _RESULT = {
-    **dict.fromkeys(("version", "job", "index", "checksum", "prompt_tokens"), int),
+    **dict.fromkeys(("version", "job", "index", "checksum", "prompt_tokens", "top_logprobs"), int),
     **dict.fromkeys(("id", "extra", "settings", "messages"), object),
     "prompt": str,
     "error": str,

@@ -102,7 +102,7 @@ def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -
     from stepgraph.cli.model_checksums import model_checksums  # `--help` should not import torch
 
     values = model_checksums(config)
-    values[_FORMAT] = input_format
+    values[_FORMAT] = "csv" if input_format == "tsv" else input_format  # the separator may change
     columns, sampling = options.columns, options.sampling
     if columns.chat:
         values["--chat"] = "set"

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import secrets
 import shutil
 import sys
 from collections.abc import Iterator
@@ -42,7 +43,7 @@ def _lock(file: BinaryIO, path: Path) -> bool:
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """A new file, which takes the place and permissions of `path` only once it is whole."""
     path = path.resolve()  # a link stays a link
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(f".stepgraph-{secrets.token_hex(8)}.partial")
     try:
         with partial.open("xb") as file:
             if path.exists():

@@ -13,7 +13,8 @@ from pathlib import Path
 import duckdb
 import pytest
 
-from stepgraph.cli.inputs import database, json_array
+from stepgraph.cli import database
+from stepgraph.cli.inputs import json_array
 from stepgraph.cli.inputs.input_file import FORMATS, input_of_arguments, open_input
 
 PROMPT_COLUMNS = {"prompt", "messages"}

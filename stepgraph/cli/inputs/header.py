@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING
 
-from stepgraph.cli.inputs import columns, database
+from stepgraph.cli import database
+from stepgraph.cli.inputs import columns
 from stepgraph.cli.inputs.decoding import BYTE_ORDER_MARK, UNDECODED
 from stepgraph.cli.inputs.formats import HEAD_LINES
 from stepgraph.cli.inputs.row import MAX_ROW_CHARACTERS

@@ -7,7 +7,8 @@ import json
 from collections.abc import Collection, Iterator
 from typing import IO, TYPE_CHECKING, Any
 
-from stepgraph.cli.inputs import columns, database
+from stepgraph.cli import database
+from stepgraph.cli.inputs import columns
 from stepgraph.cli.inputs.parquet_values import conversion_of
 from stepgraph.cli.inputs.row import Row
 

@@ -34,7 +34,8 @@ def conversion_of(kind: Any) -> Conversion:
             fields = {name: conversion_of(child) for name, child in kind.children}
             return Conversion(
                 duckdb.struct_type({name: field.fetch_as for name, field in fields.items()}),
-                lambda x: {name: field.to_json(x[name]) for name, field in fields.items()},
+                # A struct has every row's fields, and nulls would end up in schemas and prompts.
+                lambda x: {k: fields[k].to_json(v) for k, v in x.items() if v is not None},
             )
         case "map":
             item = conversion_of(kind.children[1][1])

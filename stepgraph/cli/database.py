@@ -1,4 +1,4 @@
-"""DuckDB, set up to read open files and nothing else."""
+"""DuckDB, set up to read and write open files, and nothing else."""
 
 from typing import IO, TYPE_CHECKING
 
@@ -15,7 +15,7 @@ def connect() -> "DuckDBPyConnection":
             "autoload_known_extensions": False,
             "enable_external_file_cache": False,  # it would grow with the file
             "temp_directory": "",  # else .tmp in the user's folder
-            "threads": 1,
+            "threads": 1,  # more would each hold row groups
         }
     )
     connection.execute("SET enable_progress_bar = false")
