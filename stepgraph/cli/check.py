@@ -8,8 +8,6 @@ from stepgraph.config import EngineConfig
 
 def check_rows(source: InputFile, config: EngineConfig, options: JobOptions) -> int:
     """Prints each bad row on standard output. Returns the exit status."""
-    from tqdm import tqdm
-
     from stepgraph.runtime.assembly.request_checker import RequestChecker
 
     num_rows = num_bad = num_tokens = 0
@@ -24,6 +22,6 @@ def check_rows(source: InputFile, config: EngineConfig, options: JobOptions) -> 
                 num_tokens += checker.check(*request)
             except ValueError as error:
                 num_bad += 1
-                tqdm.write(f"{row.location}: {error}".encode(errors="backslashreplace").decode())
+                print(f"{row.location}: {error}".encode(errors="backslashreplace").decode())
     say(f"{counted(num_rows, 'row')}, {counted(num_tokens, 'prompt token')}, {num_bad:,} bad")
     return 1 if num_bad else 0

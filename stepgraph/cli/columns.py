@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.cli.prompt_template import PromptTemplate
-from stepgraph.cli.request_fields import FIELDS, PROMPT_FIELDS, SAMPLING_FIELDS
+from stepgraph.cli.request_fields import FIELDS, PROMPT_FIELDS, SAMPLING_FIELDS, set_once
 from stepgraph.config import checks
 
 _NESTED = ("sampling_params", "extra_body")
@@ -38,7 +38,7 @@ _OPENAI_URLS = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 """The endpoints of OpenAI's batch files that generate, and where each has its prompt."""
 
 _TYPO_TARGETS = (
-    *SAMPLING_FIELDS,
+    *(name for name in SAMPLING_FIELDS if len(name) > 4),
     "cache_salt",
     "chat_template_kwargs",
     "max_completion_tokens",
@@ -99,19 +99,16 @@ class Columns:
         fields: dict[str, Any] = {}
         _collect(fields, rest, has_text_cells)
         if self._prompt_sources:
-            _put(fields, "prompt", self._prompt(row))
-        elif not any(name in fields for name in PROMPT_FIELDS):
-            raise ValueError(
-                "it needs exactly one of prompt, prompt_token_ids, messages; "
-                "--column or --template takes the prompt from other columns"
-            )
+            set_once(fields, "prompt", self._prompt(row))
         if _is_openai(row):
             _check_url(row.get("url"), fields)
         _name_prompt_by_type(fields)
+        if isinstance(media := fields.get("multi_modal_data"), dict):
+            fields["multi_modal_data"] = {kind: _media_sources(x) for kind, x in media.items()}
 
         if self.chat and "prompt" in fields and "messages" not in fields and not _is_openai(row):
             fields["messages"] = [_user_message(fields)]
-        if self.system is not None:
+        if self.system is not None and not fields.keys().isdisjoint(PROMPT_FIELDS):
             fields["messages"] = _with_system_message(fields.get("messages"), self.system)
         return fields
 
@@ -181,27 +178,43 @@ def _collect(fields: dict[str, Any], columns: Mapping[str, Any], has_text_cells:
                 "--keep-column marks a column as your own"
             )
         value = _typed(name, cell, has_text_cells)
+        if value is None:
+            continue
         if name in (*_NESTED, "body"):
             _collect(fields, checks.mapping(column, value), has_text_cells=False)
         else:
-            _put(fields, name, value)
-
-
-def _put(fields: dict[str, Any], name: str, value: Any) -> None:
-    if fields.setdefault(name, value) is not value and fields[name] != value:
-        raise ValueError(f"it sets {name} twice, to different values")
+            set_once(fields, name, value)
 
 
 def _typed(name: str, cell: Any, has_text_cells: bool) -> Any:
     """Tables hold numbers and objects as text, and whole numbers beside an empty cell as floats."""
     if isinstance(cell, str) and name not in _TEXT_FIELDS:
-        if name in ("stop", "bad_words") and not (has_text_cells and cell.startswith('["')):
-            return cell
+        if name in ("stop", "bad_words"):
+            return _strings(name, cell) if has_text_cells else cell
         try:
             cell = json.loads(cell.lower() if cell.lower() in ("true", "false") else cell)
         except (ValueError, RecursionError):
             return cell  # the field's own check refuses it, unless it takes text
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
+
+
+def _strings(name: str, cell: str) -> str | list[Any]:
+    """One string, such as "[END]", unless the cell starts like a list of them."""
+    if not re.match(r"""\[\s*["'\]]""", cell):
+        return cell
+    try:
+        return json.loads(cell)
+    except ValueError:
+        checks.refuse(name, "a string, or a list in JSON with double quotes", cell)
+
+
+def _media_sources(given: Any) -> Any:
+    """`datasets` stores an image or a clip as an object with its bytes or its path."""
+    if isinstance(given, list):
+        return [_media_sources(x) if isinstance(x, dict) else x for x in given]
+    if isinstance(given, dict) and given and given.keys() <= {"bytes", "path"}:
+        return given.get("bytes") or given.get("path") or given
+    return given
 
 
 def _name_prompt_by_type(fields: dict[str, Any]) -> None:
@@ -210,7 +223,7 @@ def _name_prompt_by_type(fields: dict[str, Any]) -> None:
     if not isinstance(prompt, list) or not prompt:
         return
     if isinstance(prompt[0], dict | int):
-        _put(fields, "messages" if isinstance(prompt[0], dict) else "prompt_token_ids", prompt)
+        set_once(fields, "messages" if isinstance(prompt[0], dict) else "prompt_token_ids", prompt)
         del fields["prompt"]
     elif len(prompt) == 1:
         fields["prompt"] = prompt[0]
@@ -225,10 +238,9 @@ def _user_message(fields: dict[str, Any]) -> dict[str, Any]:
     media = fields.get("multi_modal_data")
     if not isinstance(media, dict) or media.keys() != {"image"}:
         return {"role": "user", "content": text}
-    images = fields.pop("multi_modal_data")["image"] or []
-    parts = [
-        {"type": "image", "image": x} for x in (images if isinstance(images, list) else [images])
-    ]
+    images = fields.pop("multi_modal_data")["image"]
+    listed = images if isinstance(images, list) else [images]
+    parts = [{"type": "image", "image": image} for image in listed if image is not None]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 

@@ -4,7 +4,6 @@ import argparse
 import array
 import json
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import IO, Any
@@ -12,7 +11,7 @@ from typing import IO, Any
 from stepgraph.cli import database
 from stepgraph.cli.export_schema import SCHEMA, encode_row, json_text
 from stepgraph.cli.output_file import replacing
-from stepgraph.cli.progress import with_progress
+from stepgraph.cli.progress import counted, say, with_progress
 from stepgraph.cli.result_file import FORMAT_VERSION
 from stepgraph.config import checks
 
@@ -36,7 +35,7 @@ def add_commands(commands: Any) -> None:
 
 def _export(args: argparse.Namespace) -> None:
     count = export_parquet(args.results, args.target)
-    print(f"Wrote {count} {'row' if count == 1 else 'rows'} to {args.target}", file=sys.stderr)
+    say(f"wrote {counted(count, 'row')} to {args.target}")
 
 
 def export_parquet(results: Path, target: Path) -> int:
@@ -48,6 +47,8 @@ def export_parquet(results: Path, target: Path) -> int:
         with tempfile.TemporaryFile(dir=resolved.parent) as unordered:
             indices, offsets, settings = _convert(results, unordered)
             count, longest = _copy_in_order(unordered, indices, offsets, ordered)
+        if not count and target.exists():
+            raise ValueError(f"{results} has no results, so {target} is not replaced")
         with replacing(target) as file:
             _write_parquet(ordered, count, longest, settings, file, target)
             check_target(target)  # a long export leaves time for another file to appear

@@ -19,7 +19,7 @@ from stepgraph.cli.inputs.row import Row
 from stepgraph.cli.job import Job
 from stepgraph.cli.job_options import add_job_options, job_options
 from stepgraph.cli.job_settings import job_settings, limits_chats
-from stepgraph.cli.openai_results import export_openai
+from stepgraph.cli.openai_results import check_openai_target, export_openai
 from stepgraph.cli.output_file import open_output
 from stepgraph.cli.progress import ProgressBar, Totals, counted, say
 from stepgraph.cli.result_file import ResultFile, first_settings
@@ -28,6 +28,7 @@ from stepgraph.config import EngineConfig
 
 Export = Callable[[Path, Path], object]
 """Writes a finished job's results, from the first file, to the second in another format."""
+_UNWRITTEN_SUFFIXES = (".csv", ".tsv", ".gz")
 
 
 def add_commands(commands: Any) -> None:
@@ -52,11 +53,19 @@ def _generate(args: argparse.Namespace) -> int:
     if args.output and args.output.suffix.lower() == ".parquet":
         check_target(args.output)
         return _run(args, export_parquet)
+    _refuse_suffixes(args.output, _UNWRITTEN_SUFFIXES, "JSON Lines or Parquet")
     return _run(args, None)
 
 
 def _run_batch(args: argparse.Namespace) -> int:
+    _refuse_suffixes(args.output, (".parquet", *_UNWRITTEN_SUFFIXES), "JSON Lines")
+    check_openai_target(args.output)
     return _run(args, functools.partial(export_openai, model=args.served_model_name or args.model))
+
+
+def _refuse_suffixes(output: Path | None, suffixes: tuple[str, ...], formats: str) -> None:
+    if output and output.suffix.lower() in suffixes:
+        raise ValueError(f"the output cannot be {output.suffix}: this command writes {formats}")
 
 
 def _run(args: argparse.Namespace, export: Export | None) -> int:
@@ -66,13 +75,17 @@ def _run(args: argparse.Namespace, export: Export | None) -> int:
         if args.check:
             return check_rows(source, config, options)
         path = _results_beside(args.output) if export else args.output
-        with open_output(path, resume=args.resume or args.retry_failed) as output:
-            totals = _run_rows(source, config, options, output, path, args.retry_failed)
-            if export:
+        totals = Totals()
+        with (
+            open_output(path, resume=args.resume or args.retry_failed) as output,
+            _explaining_interrupts(totals, path, args.retry_failed),
+        ):
+            _run_rows(source, config, options, output, path, args.retry_failed, totals)
+            if export and totals.rows:
                 export(path, args.output)
     say(totals.summary())
     if totals.failures and path:
-        say("correct the failed rows, and run the same command with --retry-failed")
+        say("correct the failed rows in place, and run the same command with --retry-failed")
     return 1 if totals.failures else 0
 
 
@@ -93,13 +106,14 @@ def _run_rows(
     output: BinaryIO,
     path: Path | None,
     retry_failed: bool,
-) -> Totals:
+    totals: Totals,
+) -> None:
     resumes = path is not None and path.is_file() and output.tell() > 0
     rows = _unless_empty(source.rows)
     if rows is None:
         if resumes:
             raise ValueError(f"cannot resume {path}: the input is shorter, and empty")
-        return Totals()
+        return
     if resumes and (earlier := first_settings(output)) is not None:
         options = dataclasses.replace(options, limits_chats=limits_chats(earlier))
 
@@ -107,11 +121,10 @@ def _run_rows(
         # The job's settings hash the weights, which downloads them. A new job loads the engine
         # first, so that an unsupported model is refused before that download.
         llm = None if resumes else stack.enter_context(load(config))
-        results = ResultFile(output, job_settings(config, options, source.format))
-        totals = results.totals
+        results = ResultFile(output, job_settings(config, options, source.format), totals)
         if resumes:
             rows = _unless_empty(results.resume(rows, retry_failed))
-        stack.enter_context(_explaining_interrupts(totals, source.total, path, retry_failed))
+        totals.is_whole = True
         if rows is not None:
             llm = llm or stack.enter_context(load(config))
             num_done = totals.rows - totals.failures * retry_failed
@@ -120,7 +133,6 @@ def _run_rows(
             Job(llm, config, options, results, progress).run(rows)
     if path:
         results.drop_outdated_errors(path)
-    return totals
 
 
 def _unless_empty(rows: Iterator[Row]) -> Iterator[Row] | None:
@@ -129,18 +141,16 @@ def _unless_empty(rows: Iterator[Row]) -> Iterator[Row] | None:
 
 
 @contextlib.contextmanager
-def _explaining_interrupts(
-    totals: Totals, num_rows: int | None, path: Path | None, retry_failed: bool
-) -> Iterator[None]:
+def _explaining_interrupts(totals: Totals, path: Path | None, retry_failed: bool) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        saved = counted(totals.rows, "row") + ("" if num_rows is None else f" of {num_rows:,}")
+        saved = counted(totals.rows, "row") if totals.is_whole else "any earlier rows"
         if path and path.is_file():
             flag = "--retry-failed" if retry_failed else "--resume"
             say(f"interrupted, with {saved} saved in {path}; the same command with {flag} goes on")
         else:
-            say(f"interrupted after {saved}; only a job that writes to a file can be resumed")
+            say("interrupted; only a job that writes to a file can be resumed")
         raise
 
 

@@ -47,6 +47,8 @@ class Job:
         positions = itertools.count()
         for row in rows:
             label, request = self._requests.read(row)
+            if row.index == 0 and "extra" in label:  # one such as `system` may be meant as a field
+                self._progress.print(f"stepgraph: copied to extra: {', '.join(label['extra'])}")
             if isinstance(request, ValueError):
                 self._report(row, label | {"error": str(request)})
             else:

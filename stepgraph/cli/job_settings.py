@@ -112,7 +112,6 @@ def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -
         "--column": columns.prompt_column,
         "--template": columns.template.text if columns.template else None,
         "--system": columns.system,
-        "--keep-column": sorted(columns.kept) or None,
     }
     set_options = {name: _recorded_value(x) for name, x in column_options.items() if x is not None}
     values |= set_options

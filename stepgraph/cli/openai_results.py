@@ -17,6 +17,15 @@ _LOWEST_LOGPROB = -9999.0
 Record = Mapping[str, Any]
 
 
+def check_openai_target(target: Path, job: int | None = None) -> None:
+    """Raise unless `target` is new, or holds earlier results: those of `job`, if it is known."""
+    start = '{"id": "batch_req_' + ("" if job is None else f"{job:08x}")
+    if target.is_file():
+        with target.open("rb") as file:
+            if file.read(len(start)) not in (b"", start.encode()):
+                raise ValueError(f"{target} is not this job's output; remove it, or name another")
+
+
 def export_openai(results: Path, target: Path, model: str) -> None:
     """In input order. `results` are those of a finished job: one for each row."""
     created = int(time.time())
@@ -25,7 +34,8 @@ def export_openai(results: Path, target: Path, model: str) -> None:
         offset = 0
         for line in file:
             if line.strip():
-                index = json.loads(line)["index"]
+                record = json.loads(line)
+                index = record["index"]
                 offsets.extend(itertools.repeat(0, 1 + index - len(offsets)))
                 offsets[index] = offset
             offset += len(line)
@@ -34,6 +44,7 @@ def export_openai(results: Path, target: Path, model: str) -> None:
             result = _batch_result(json.loads(file.readline()), model, created)
             text = json.dumps(result, ensure_ascii=False) + "\n"
             output.write(text.encode(errors="backslashreplace"))
+        check_openai_target(target, record["job"])
 
 
 def _batch_result(record: Record, model: str, created: int) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class Totals:
     output_tokens: int = 0
     prompt_tokens: int | None = 0
     """None if some results do not say."""
+    is_whole: bool = False
+    """Whether the results from before a resume have all been counted."""
 
     def add(self, record: Mapping[str, Any]) -> None:
         self.rows += 1

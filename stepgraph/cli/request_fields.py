@@ -34,19 +34,25 @@ _STRUCTURED = "use response_format or structured_outputs"
 _NO_BEAMS = "there is no beam search"
 _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "add_special_tokens": ([], "pass prompt_token_ids to choose them"),
+    "bad_words_ids": ([[]], "use bad_words"),
     "best_of": ([1], "use n, which returns every completion"),
     "do_sample": ([True], "use temperature 0"),
     "echo": ([False], "a result has its prompt, and prompt_logprobs scores it"),
     "enable_thinking": ([], "put it in chat_template_kwargs"),
+    "eos_token_id": ([], "use stop_token_ids"),
     "function_call": ([], "use tools"),
     "functions": ([[]], "use tools"),
+    "generation_config": ([{}], "use sampling_params"),
     "guided_choice": ([], _STRUCTURED),
     "guided_decoding": ([], _STRUCTURED),
     "guided_grammar": ([], _STRUCTURED),
     "guided_json": ([], _STRUCTURED),
     "guided_regex": ([], _STRUCTURED),
+    "guided_whitespace_pattern": ([], _STRUCTURED),
     "include_reasoning": ([True], "the text keeps a model's thinking"),
     "length_penalty": ([1], _NO_BEAMS),
+    "logits_processors": ([[]], "only Python can pass them, to LLM"),
+    "lora_path": ([], "use lora_request"),
     "max_length": ([], "use max_tokens"),
     "max_new_tokens": ([], "use max_tokens"),
     "max_output_tokens": ([], "use max_tokens"),
@@ -58,9 +64,13 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "num_return_sequences": ([1], "use n"),
     "parallel_tool_calls": ([True], "the model decides how many tools to call"),
     "prompt_embeds": ([], "only Python can pass a tensor"),
+    "stop_sequence": ([], "use stop"),
     "stop_sequences": ([[]], "use stop"),
     "stop_strings": ([[]], "use stop"),
+    "stop_words": ([[]], "use stop"),
+    "structural_tag": ([], _STRUCTURED),
     "suffix": ([""], "write the model's fill-in-the-middle tokens into the prompt"),
+    "tokenization_kwargs": ([{}], "pass prompt_token_ids"),
     "tool_choice": (["auto"], "the model decides whether to call a tool"),
     "truncate_prompt_tokens": ([], "shorten the prompt"),
     "typical_p": ([1], "use top_p or min_p"),
@@ -96,8 +106,10 @@ class RequestFields:
 
 def parse_request(given: Mapping[str, Any]) -> RequestFields:
     """`given` has only names from `FIELDS`, and no None."""
-    if sum(name in given for name in PROMPT_FIELDS) != 1:
-        raise ValueError("it needs exactly one of prompt, prompt_token_ids, messages")
+    prompts = [name for name in PROMPT_FIELDS if name in given]
+    if len(prompts) != 1:
+        advice = "" if prompts else "; --column or --template takes it from other columns"
+        raise ValueError(f"it needs exactly one of {', '.join(PROMPT_FIELDS)}{advice}")
     if "tool_choice" in given and given["tool_choice"] == "none":
         given = {name: x for name, x in given.items() if name not in ("tools", "tool_choice")}
     for name in given.keys() & _UNSUPPORTED.keys():
@@ -106,7 +118,9 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
             raise ValueError(f"{name!r} is not supported; {advice}")
 
     options = _pick(given, _TEMPLATE_OPTIONS)
-    options |= checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
+    kwargs = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
+    for name, value in kwargs.items():
+        set_once(options, name, value)
     if "messages" not in given and (set_options := [x for x in options if options[x] != []]):
         raise ValueError(f"{set_options[0]} is for chats, so it needs messages or --chat")
     if "messages" in given and "multi_modal_data" in given:
@@ -118,6 +132,11 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
         sampling=_sampling(given),
         lora_request=_lora_request(given.get("lora_request")),
     )
+
+
+def set_once(fields: dict[str, Any], name: str, value: Any) -> None:
+    if fields.setdefault(name, value) is not value and fields[name] != value:
+        raise ValueError(f"it sets {name} twice, to different values")
 
 
 def _pick(given: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Any]:

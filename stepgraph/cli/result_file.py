@@ -22,7 +22,7 @@ _MAX_PROMPTS = 10**8
 class ResultFile:
     """Owns one job's output, and the record of which prompts it has results for."""
 
-    def __init__(self, file: BinaryIO, settings: JobSettings) -> None:
+    def __init__(self, file: BinaryIO, settings: JobSettings, totals: Totals) -> None:
         self._file = file
         self._settings = settings
         self._job_checksums = {1: settings.version_1_checksum, FORMAT_VERSION: settings.checksum}
@@ -34,10 +34,13 @@ class ResultFile:
         """By prompt index: the number of the line that has its error."""
         self._outdated_lines: set[int] = set()
         """The numbers of those lines whose prompt has a later result."""
-        self.totals = Totals()
+        self._totals = totals
 
     def resume(self, rows: Iterator[Row], retry_failed: bool) -> Iterator[Row]:
         """The rows to run. The file changes only once every check has passed."""
+        if retry_failed and self._has_only_errors_of_another_job():
+            self._file.truncate(0)  # an option was at fault, and there is no result to keep
+            return rows
         self._file.seek(0)
         last = b""
         is_truncated = False
@@ -85,10 +88,20 @@ class ResultFile:
         index = record["index"]
         if index in self._failed_lines:
             self._outdated_lines.add(self._failed_lines.pop(index))
-            self.totals.remove_failure()
+            self._totals.remove_failure()
         if "error" in record:
             self._failed_lines[index] = self._num_lines
-        self.totals.add(record)
+        self._totals.add(record)
+
+    def _has_only_errors_of_another_job(self) -> bool:
+        self._file.seek(0)
+        return all(
+            isinstance(record, dict)
+            and record.keys() >= {"version", "job", "index", "checksum", "error"}
+            and "outputs" not in record
+            and record["job"] not in self._job_checksums.values()
+            for record in map(_parsed, self._file)
+        )
 
     def _is_truncated(self, line: bytes) -> bool:
         """Whether `line` is a partly written result of this job, as a killed process leaves."""
@@ -153,7 +166,7 @@ class ResultFile:
                 raise ValueError(
                     f"cannot resume: the input is shorter than before. It has {index} prompts, and "
                     f"{self._file.name} has a result for prompt number "
-                    f"{len(self._prompt_checksums)}"
+                    f"{len(self._prompt_checksums)}. Rows are known by their places, so delete none"
                 )
             has_failed = index in self._failed_lines
             if checksum == _ABSENT or (has_failed and retry_failed):

@@ -3,8 +3,12 @@
 import csv
 import json
 
+import duckdb
 import pytest
 
+from stepgraph.cli.columns import Columns
+from stepgraph.cli.inputs.input_file import open_input
+from stepgraph.runtime.multimodal.sources import read_encoded
 from tests.engines import complete, greedy
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -65,7 +69,7 @@ def test_a_field_that_cannot_be_applied_is_refused(rows, fields, message):
 def test_the_users_columns_ride_along(rows):
     own = {"url": "a", "model": "b", "metadata": {"n": 9}, "custom_id": 1, "body": "c", "user": ""}
     own |= {"priority": "high", "prediction": 1, "document": "d", "temperature": 31, "speed": 2}
-    kept = "--keep-column", "Temperature", "--keep-column", "speed"
+    kept = "--keep-column", "Temperature"
     (record,) = rows([{"prompt": "Hi", "ID": 7} | own], *kept)
     assert (record["id"], record["extra"]) == (7, own)
     assert record["outputs"] == rows([{"prompt": "Hi"}])[0]["outputs"]
@@ -101,6 +105,24 @@ def test_a_csv_gives_the_results_of_the_same_rows_as_json_lines(command, rows, t
     for ours, expected in zip(records, rows(table), strict=True):
         for key in ("id", "prompt", "outputs", "extra"):
             assert ours[key] == expected[key]
+
+
+def test_cells_that_look_like_lists_or_nulls(command, tmp_path):
+    cells = ["\"['e', 'a']\",", "[END],", "[],null"]
+    lines = ["prompt,ignore_eos,stop,max_tokens", *(f"Hi,TRUE,{x}" for x in cells)]
+    (tmp_path / "in.csv").write_text("\n".join(lines))
+    refused, *others = lengths(command("-i", tmp_path / "in.csv")[1])
+    assert ("a list in JSON" in refused, others) == (True, [4, 4])
+
+
+def test_images_come_from_parquet_as_datasets_stores_them(tmp_path):
+    picture = b"\x89PNG\xff"
+    query = "COPY (SELECT 'Hi' AS prompt, {'image': {'bytes': ?, 'path': 'a'}} AS multi_modal_data)"
+    duckdb.connect().execute(f"{query} TO '{tmp_path}/in.parquet'", [picture])
+    with open_input(tmp_path / "in.parquet", None, None, ["prompt"]) as source:
+        cells = next(source.rows).fields()
+    (message,) = Columns(chat=True).fields(cells, cells, has_text_cells=False)["messages"]
+    assert read_encoded(message["content"][0]["image"])[0] == picture
 
 
 def test_column_picks_the_prompt(rows):

@@ -114,7 +114,7 @@ def test_command_exports_version_1(tmp_path, capsys):
     export.add_commands(parser.add_subparsers())
     args = parser.parse_args(["export", str(VERSION_1), str(tmp_path / "out.parquet")])
     assert not args.run(args)
-    assert "Wrote 4 rows" in capsys.readouterr().err
+    assert "wrote 4 rows" in capsys.readouterr().err
     rows = read(args.target)
     assert [row["id"] for row in rows] == ["a", "b", "c", "d"]
     assert (rows[1]["prompt_text"], rows[1]["extra"]) == ("Un café, 潮 🌊", '{"source": "menu"}')

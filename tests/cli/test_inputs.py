@@ -282,7 +282,7 @@ def test_parquet_values_become_json_values(read, tmp_path):
         "1.10::DECIMAL(4, 2)": 1.1,
         "12345678901234567890.12": "12345678901234567890.12",
         "9007199254740993": 9007199254740993,
-        "['hi'::BLOB, '\\xFF'::BLOB]": ["hi", "/w=="],
+        "['hi'::BLOB, '\\xFF'::BLOB]": ["hi", "data:application/octet-stream;base64,/w=="],
         "MAP {7: -100}": {"7": -100},
         "'{\"a\": [1]}'::JSON": {"a": [1]},
         "true": True,

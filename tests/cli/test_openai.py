@@ -35,6 +35,16 @@ def results(command, tiny, tmp_path):
     return [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.usefixtures("results")
+@pytest.mark.parametrize("text", ["my notes", '{"id": "batch_req_00000000"}'])
+def test_another_file_at_the_outputs_name_is_left_alone(tiny, tmp_path, text):
+    files = "-i", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl"
+    arguments = [str(x) for x in ("run-batch", *files, "--model", tiny, "--resume")]
+    assert main(arguments) == 1
+    files[3].write_text(text)
+    assert (main(arguments), files[3].read_text()) == (2, text)
+
+
 def test_generate_takes_them_too(rows):
     first, *_ = rows(REQUESTS, "--chat", max_tokens=None)
     assert (first["id"], first["extra"]) == ("a", {"method": "POST", "url": CHAT})

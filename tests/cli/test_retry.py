@@ -81,7 +81,7 @@ def test_a_retry_that_is_stopped_loses_nothing(command, rows, files, monkeypatch
 def test_an_interrupted_job_says_what_it_saved(command, tmp_path, monkeypatch):
     interrupt_after(monkeypatch, 2)
     _, _, errors = command("a", "b", "c", "-o", tmp_path / "out.parquet")
-    assert f"2 rows of 3 saved in {tmp_path}/out.parquet.results.jsonl" in errors
+    assert f"2 rows saved in {tmp_path}/out.parquet.results.jsonl" in errors
     assert not (tmp_path / "out.parquet").exists()
 
 
@@ -99,6 +99,19 @@ def test_a_resumed_job_keeps_the_limit_that_it_began_with(command, tmp_path):
         assert command("-i", source, "-o", output, "--resume", max_tokens=None)[0] == 0
         length = len(by_index(output.read_text())[1]["outputs"][0]["token_ids"])
         assert (length == 16) == is_limited
+
+
+def test_a_retry_may_keep_a_column_or_mend_an_option_that_failed_every_row(command, tmp_path):
+    source = write_rows(tmp_path / "in.jsonl", [GOOD[0], GOOD[1] | {"temperature": "warm"}])
+    files = "-i", source, "-o", tmp_path / "out.jsonl"
+    assert command(*files, "--sampling", '{"structured_outputs": {"regex": "("}}')[0] == 1
+    assert command(*files, "--resume")[0] == 2
+    assert "1 failed" in command(*files, "--retry-failed")[2]
+    assert command(*files, "--retry-failed", "--keep-column", "temperature")[0] == 0
+    assert [x.get("extra") for x in by_index(files[3].read_text())] == [
+        None,
+        {"temperature": "warm"},
+    ]
 
 
 def test_options_for_columns_stop_a_resume(command, files):

@@ -1,7 +1,6 @@
 """Finding the header of a CSV or TSV file, and its separator."""
 
 import csv
-import sys
 import tempfile
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from stepgraph.cli.inputs import columns
 from stepgraph.cli.inputs.decoding import BYTE_ORDER_MARK, UNDECODED
 from stepgraph.cli.inputs.formats import HEAD_LINES
 from stepgraph.cli.inputs.row import MAX_ROW_CHARACTERS
+from stepgraph.cli.progress import say
 
 if TYPE_CHECKING:
     from duckdb import DuckDBPyConnection
@@ -148,7 +148,4 @@ def _skip_titles(titles: list[Header], header: Header) -> None:
                 " title, or name one of its columns with --column or --template"
             )
     if titles:
-        print(
-            f"stepgraph: line {header.last_line} is the header; the lines above it are skipped",
-            file=sys.stderr,
-        )
+        say(f"line {header.last_line} is the header; the lines above it are skipped")

@@ -77,4 +77,5 @@ def _text_of_bytes(value: bytes) -> str:
     try:
         return value.decode()  # some writers store strings as bytes
     except UnicodeDecodeError:
-        return base64.b64encode(value).decode()
+        # As a URL, so that an image or a clip can go into a prompt.
+        return "data:application/octet-stream;base64," + base64.b64encode(value).decode()
