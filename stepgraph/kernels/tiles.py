@@ -96,6 +96,11 @@ def for_linear(
     return None
 
 
+def prefers_gated_gemm(x: Tensor, projection: Projection) -> bool:
+    """Whether Hopper's GEMM, with the activation in its epilogue, beats cuBLAS and a kernel."""
+    return projection.gated and len(x) > 256
+
+
 def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) -> tuple[int, int]:
     num_tokens, K = x.shape
     weight = projection.weight
@@ -106,7 +111,8 @@ def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) 
             return 256, 3
         return 128, 4
     if K >= 4096 and num_tokens <= 32:
-        return 256, 3
+        # If there are several programs for each SM, shorter tiles let them all run at once.
+        return (128 if weight.num_rows > 2 * 64 * _NUM_SMS else 256), 3
     return (128, 5) if allow_split_k else (64, 8)
 
 
@@ -149,9 +155,19 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
     tokens_per_expert = 5 * num_tokens * top_k // (4 * num_experts)
     max_block_m = 128 if _has_large_shared_memory() else 64
     block_m = min(max(16, next_power_of_2(tokens_per_expert)), max_block_m)
-    if block_m == 128:
+    if block_m < 128:
+        return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
+    if architecture() != 90 or projection.weight.format != UNQUANTIZED:
         return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=4, num_warps=8)
-    return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
+    if projection.gated:
+        return GemmTiles(block_m=128, block_n=256, block_k=64, num_stages=4, num_warps=8)
+    # K is short here. With two programs on an SM, one multiplies during the other's epilogue.
+    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=4)
+
+
+def prefers_hopper_experts(num_tokens: int, top_k: int, num_experts: int) -> bool:
+    """Whether Hopper's GEMM beats the portable one: once most experts fill two tiles or more."""
+    return num_tokens > 256 and next_power_of_2(num_tokens) * top_k >= 256 * num_experts
 
 
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
@@ -171,6 +187,8 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     if weight.format == FP8:
         block_n = min(32, max(2, 16384 // block_k))
         return GemvTiles(block_n, num_warps=4 if has_short_rows else 8)
+    if num_tokens == 1 and block_k == 4096 <= weight.num_rows and weight.bits == 16:
+        return GemvTiles(block_n=4, num_warps=8)
     tile_elements = 4096 if projection.gated else 8192
     block_n = min(16, max(2, tile_elements // block_k))
     return GemvTiles(block_n, num_warps=4 if weight.bits == 16 else 8)
@@ -185,7 +203,7 @@ def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> 
     if num_rows * num_kv_heads > 5 * _NUM_SMS and num_heads <= 16 * num_kv_heads:
         block_n = 32 if key_bytes > 128 else 64
         return DecodeTiles(block_n, num_warps=1, num_stages=5, prefetch_tokens=0)
-    if num_rows <= 2 and key_bytes == 256 and num_heads <= 16:
+    if num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
         return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
     return _for_few_queries(num_rows, num_heads, key_bytes)
 

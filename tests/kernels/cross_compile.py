@@ -97,7 +97,7 @@ def linear_and_moe(kernels):
     from tests.kernels.steps import random_weight
 
     for quantization, token_counts in (
-        (None, (1, 32, 64, 1000)),
+        (None, (1, 32, 64, 200, 1000)),
         ("4-bit with zeros", (1, 32, 1000)),
     ):
         weight = functools.partial(random_weight, quantization, torch.bfloat16)

@@ -10,6 +10,7 @@ from stepgraph.kernels import tiles
 from stepgraph.kernels.linear.dequantize import dequantize_for_cublas
 from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.gemv import can_fuse_norm, gemv
+from stepgraph.kernels.linear.hopper import gemm as hopper
 from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_activation, apply_norm
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 
@@ -25,6 +26,8 @@ def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
         x = apply_norm(x, norm)
     if tiling is not None:
         return gemm(permute_for_act_order(x, projection), projection, tiling)[0]
+    if tiles.prefers_gated_gemm(x, projection) and hopper.supports(x, projection):
+        return hopper.gated_gemm(x, projection)
     y = _cublas_linear(x, projection)
     if projection.activation or projection.factor != 1:
         return apply_activation(y, projection)

@@ -95,13 +95,12 @@ def write_decode_work(batch: Batch, rows: dict[int, Row]) -> None:
     prefixes = read_prefix_rows(batch)
     seq_lens = {index: row.seq_len - row.query_len + 1 for index, row in rows.items()}
     own_lens = {index: seq_lens[index] - prefixes[index].shared_len for index in rows}
-    even_share = cdiv(sum(own_lens.values()), target_num_splits)
-    max_split_len = round_up(max(even_share, 1), MIN_SPLIT_TOKENS)
+    longest = max_split_len(list(own_lens.values()), target_num_splits)
     items = []
     first_partial = 0
     for index, row in rows.items():
         prefix = prefixes[index]
-        num_splits = cdiv(own_lens[index], max_split_len)
+        num_splits = cdiv(own_lens[index], longest)
         split_len = round_up(cdiv(own_lens[index], num_splits), MIN_SPLIT_TOKENS)
         for split in range(num_splits):
             kv_start = prefix.shared_len + split * split_len
@@ -121,6 +120,21 @@ def write_decode_work(batch: Batch, rows: dict[int, Row]) -> None:
         if num_splits > 1:  # a row of one split stores no partial result
             first_partial += num_splits
     _write_work_list(batch.decode_work, items)
+
+
+def max_split_len(lens: Sequence[int], target_num_splits: int) -> int:
+    """An even share of all the keys, or up to half as much again if that meets the target.
+
+    Each row rounds its number of splits up. Those beyond the target would run as a second wave, on
+    a mostly idle GPU. Short rows do not count, since they soon make room.
+    """
+    even_share = max(cdiv(sum(lens), target_num_splits), 1)
+    long_lens = [length for length in lens if 4 * length > even_share]
+    candidates = [round_up(even_share * eighths // 8, MIN_SPLIT_TOKENS) for eighths in range(8, 13)]
+    for candidate in candidates:
+        if sum(cdiv(length, candidate) for length in long_lens) <= target_num_splits:
+            return candidate
+    return candidates[0]
 
 
 def read_prefix_rows(batch: Batch) -> list[PrefixRow]:

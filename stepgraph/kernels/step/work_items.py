@@ -40,14 +40,20 @@ def count_kv_splits(
     prefix_rows_ptr: tl.tensor,  # each `PrefixRow`, or None
     target_num_splits: tl.tensor,
 ) -> tl.tensor:
-    """Each row's number of KV splits, if none is much longer than an even share of all the keys."""
+    """Each row's number of KV splits. `inputs_reference.max_split_len` has the rule."""
     own_lens = seq_lens
     if prefix_rows_ptr is not None:
         prefix_ptrs = prefix_rows_ptr + tl.arange(0, seq_lens.shape[0]) * PREFIX_ROW_STRIDE
         own_lens -= tl.load(prefix_ptrs + PREFIX_ROW_SHARED_LEN, seq_lens > 0, 0)
-    even_share = tl.cdiv(tl.sum(own_lens), target_num_splits)
-    max_split_len = tl.cdiv(tl.maximum(even_share, 1), _MIN_SPLIT) * _MIN_SPLIT
-    return tl.cdiv(own_lens, max_split_len)
+    even_share = tl.maximum(tl.cdiv(tl.sum(own_lens), target_num_splits), 1)
+    max_split_len = tl.cdiv(even_share, _MIN_SPLIT) * _MIN_SPLIT
+    long_lens = tl.where(4 * own_lens > even_share, own_lens, 0)
+    eighths = 8
+    length = max_split_len
+    while (eighths <= 12) & (tl.sum(tl.cdiv(long_lens, length)) > target_num_splits):
+        eighths += 1
+        length = tl.cdiv(even_share * eighths // 8, _MIN_SPLIT) * _MIN_SPLIT
+    return tl.cdiv(own_lens, tl.where(eighths <= 12, length, max_split_len))
 
 
 @triton.jit

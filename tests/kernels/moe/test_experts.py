@@ -114,3 +114,18 @@ def test_quantized_experts_match_the_reference(quantization, num_tokens):
 @pytest.mark.parametrize("num_tokens", [1, 32, 200, 2048])
 def test_a_published_size_matches_the_reference(num_tokens):
     assert_matches_reference(num_tokens, torch.bfloat16, 32, 8, 1024, 512)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("num_tokens", "num_unpadded", "num_experts", "top_k"),
+    [(700, 650, 5, 2), (3000, 3000, 60, 4), (1000, 990, 30, 4), (1500, 0, 4, 1), (5000, 9, 160, 6)],
+)
+def test_long_steps_with_ragged_tiles_and_idle_experts(
+    num_tokens, num_unpadded, num_experts, top_k, dtype
+):
+    """Hopper has a kernel of its own for these. Neither size is a multiple of its tiles."""
+    assert_matches_reference(
+        num_tokens, dtype, num_experts, top_k, 320, 192, num_unpadded=num_unpadded
+    )

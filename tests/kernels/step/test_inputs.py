@@ -14,6 +14,23 @@ def test_inputs_and_commits_match_the_reference(rows):
     assert steps[kernels()].values() == steps[references()].values()
 
 
+@pytest.mark.parametrize(
+    ("lens", "num_splits"),
+    [
+        ([1000, 2000, 3000, 4100], 10),  # an even share would give 14
+        ([330] * 11, 11),
+        ([9000, *[20] * 10], 22),  # short rows take no splits from the long one
+        ([500] * 40, 40),  # there are too many rows to meet the target
+    ],
+)
+def test_kv_splits_fit_in_one_wave_where_they_can(lens, num_splits):
+    """The target is 12."""
+    rows = [(length - 1, 1, 0) for length in lens]
+    ours, expected = (prepared_step(x, rows, 8, 1) for x in (kernels(), references()))
+    assert ours.values() == expected.values()
+    assert ours.batch.decode_work[0, 0] == num_splits
+
+
 def test_padding_writes_nowhere_and_unfinished_prompts_sample_nothing():
     step = prepared_step(kernels(), [(4, 1, 0), (2, 3, 9)])
     assert step.batch.positions.tolist() == [4, 2, 3, 4, 0, 0]

@@ -9,17 +9,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from stepgraph.kernels.attention.hopper.query_tiles import (
-    ROW_MAJOR,
-    WARPGROUP_M,
     QueryTile,
     Work,
     count_waves,
     load_member_rows,
     load_tile,
 )
-from stepgraph.kernels.attention.hopper.ring_buffer import release, wait_until_full
 from stepgraph.kernels.attention.online_softmax import apply_softcap
+from stepgraph.kernels.ring_buffer import release, wait_until_full
 from stepgraph.kernels.step.fields import PREFIX_ROW_FIRST_PARTIAL, PREFIX_ROW_STRIDE
+from stepgraph.kernels.warpgroups import ROW_MAJOR, WARPGROUP_M
 
 _FIRST_TURN_BARRIER = gl.constexpr(8)
 """The consumers' two named barriers. Triton gives lower numbers to the warpgroups."""

@@ -16,13 +16,14 @@ from triton.experimental.gluon import language as gl
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.hopper.consumer import consume
 from stepgraph.kernels.attention.hopper.producer import produce
-from stepgraph.kernels.attention.hopper.query_tiles import WARPGROUP_M, Work
-from stepgraph.kernels.attention.hopper.ring_buffer import allocate_ring
+from stepgraph.kernels.attention.hopper.query_tiles import Work
 from stepgraph.kernels.attention.online_softmax import LOG2_E, padded_head_dim
 from stepgraph.kernels.attention.shared_prefix import PrefixPartials
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.gpu import INTERPRETED, architecture, num_sms
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.ring_buffer import allocate_ring
+from stepgraph.kernels.warpgroups import WARPGROUP_M
 
 
 def supports(query: Tensor, cache: Tensor, scoring: ScoreParams) -> bool:

@@ -9,14 +9,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from stepgraph.kernels.attention.hopper.query_tiles import (
-    ROW_MAJOR,
-    WARPGROUP_M,
     Work,
     count_waves,
     load_member_rows,
     load_tile,
 )
-from stepgraph.kernels.attention.hopper.ring_buffer import fill
+from stepgraph.kernels.ring_buffer import fill
+from stepgraph.kernels.warpgroups import ROW_MAJOR, WARPGROUP_M
 
 
 @gluon.jit

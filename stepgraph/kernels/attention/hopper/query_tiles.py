@@ -29,10 +29,6 @@ from stepgraph.kernels.step.fields import (
 )
 
 BLOCK_M = gl.constexpr(PREFILL_TILE)
-WARPGROUP_M = gl.constexpr(PREFILL_TILE // 2)
-"""One consumer's half of a tile: the 64 rows of a `wgmma`."""
-ROW_MAJOR = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-"""For global memory: each thread takes 16 bytes at a time, and eight threads a 128-byte line."""
 
 
 class Work(NamedTuple):

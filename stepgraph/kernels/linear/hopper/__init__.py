@@ -1,0 +1,1 @@
+"""The GEMM for long steps on Hopper, in Gluon."""
