@@ -96,7 +96,9 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
     for kernel in overrides.keys() & _ATTENTION_RULES.keys():
         for rule_name in _ATTENTION_RULES[kernel]:
             rules[rule_name] = always(overrides[kernel])
-    # Hopper's own prefill kernel has fixed tiles, so candidates are for the portable one.
+    # Hopper's own kernels have fixed tiles, so candidates are for the portable ones.
+    if overrides.keys() & {"up", "down"}:
+        rules["prefers_hopper_experts"] = lambda *_: False
     supports = (lambda *_: False) if "prefill" in overrides else hopper.supports
     with mock.patch.multiple(tiles, **rules), mock.patch.object(hopper, "supports", supports):
         yield

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels import tiles
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
@@ -22,7 +23,7 @@ from stepgraph.kernels.linear.hopper import gemm as hopper
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
-from stepgraph.kernels.tiles import GemmTiles, prefers_hopper_experts
+from stepgraph.kernels.tiles import GemmTiles
 
 
 class ExpertGroups(NamedTuple):
@@ -69,7 +70,7 @@ def grouped_gemm(
     num_experts, num_tokens = groups.pair_ids.shape
     num_pairs = num_tokens * groups.top_k
     output = x.new_empty((num_pairs, projection.out_features))
-    is_long = prefers_hopper_experts(num_tokens, groups.top_k, num_experts)
+    is_long = tiles.prefers_hopper_experts(num_tokens, groups.top_k, num_experts)
     if is_long and hopper.supports(x, projection):
         hopper.launch(x, projection, output, groups.counts, groups.pair_ids, topk_weights)
         return output

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+_MIN_REMEMBERED_TOKENS = 256
+"""A shorter prompt is hashed sooner than it is compared and copied."""
+
 
 class BlockHasher:
     """Owns the hashes of the last prompt, so that a prefix of consecutive prompts is hashed once.
@@ -24,7 +27,7 @@ class BlockHasher:
         self, hashes: list[bytes], tokens: np.ndarray, salt: bytes, extra_keys: Sequence[bytes]
     ) -> None:
         """Append to `hashes` those of the full blocks of `tokens` that it lacks."""
-        if hashes:
+        if hashes or len(tokens) < _MIN_REMEMBERED_TOKENS:
             self._hash_remaining(hashes, tokens, salt, extra_keys)
             return
         if (salt, extra_keys) == self._last_keys:

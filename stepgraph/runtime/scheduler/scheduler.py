@@ -279,6 +279,8 @@ class Scheduler:
 
     def _plan_shared_prefixes(self, slots: np.ndarray, query_len: int) -> PrefixPlan | None:
         """`slots` are the step's decode rows, which have been advanced past it."""
+        if not len(slots):
+            return None
         plan = self._prefix_planner.plan(slots, query_len) if self._prefix_planner else None
         self.prefix_stats.decode_kv_tokens += int(self._num_computed[slots].sum())
         if plan:

@@ -21,7 +21,8 @@ def expected_hashes(tokens, lookahead, salt, extra_keys):
 
 
 @pytest.mark.parametrize("lookahead", [0, 1])
-def test_hashes_do_not_depend_on_earlier_prompts(lookahead):
+def test_hashes_do_not_depend_on_earlier_prompts(lookahead, monkeypatch):
+    monkeypatch.setattr("stepgraph.runtime.cache.block_hashes._MIN_REMEMBERED_TOKENS", 5)
     chance = random.Random(0)
     hasher = BlockHasher(BLOCK_SIZE, lookahead)
     for _ in range(500):
