@@ -72,8 +72,8 @@ class Columns:
 
     @property
     def prompt_columns(self) -> list[str]:
-        """A table's header has at least one of these."""
-        return [name.casefold() for name in self._prompt_sources or PROMPT_FIELDS]
+        """A table's header has at least one of these. `open_input` takes them in lower case."""
+        return [name.lower() for name in self._prompt_sources or PROMPT_FIELDS]
 
     def split(self, row: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The `id` and `extra` that a result repeats, and the columns for `fields`. Never fails."""

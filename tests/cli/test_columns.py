@@ -134,6 +134,12 @@ def test_column_picks_the_prompt(rows):
     assert "it needs one column 'question', and has 'q'" in missing["error"]
 
 
+def test_a_header_is_found_by_a_name_that_case_folding_changes(command, tmp_path):
+    (tmp_path / "in.csv").write_text("id,Straße\n1,Hi\n", encoding="utf-8")
+    status, records, _ = command("-i", tmp_path / "in.csv", "--column", "Straße")
+    assert (status, [record["prompt"] for record in records]) == (0, ["Hi"])
+
+
 def test_a_templates_values_stay_text(rows):
     row = {"text": "{n} {0.__class__} {{ 1 }}", "n": 3, "a.b": None}
     (record,) = rows([row], "--template", "{{{TEXT}}} x{n}{a.b}", "--system", "Be {n}.")
