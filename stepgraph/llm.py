@@ -33,7 +33,7 @@ from stepgraph.runtime.client import EngineClient, UseTqdm
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests, unpack_job
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.generation.default_params import chat_defaults, params_or_default
-from stepgraph.runtime.text.chat.renderer import ChatRenderer, template_options
+from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.stream import TextStream
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
 from stepgraph.sampling_params import SamplingParams, refuse_sampling_arguments
@@ -183,15 +183,14 @@ class LLM:
             tools: The JSON schemas of the functions that the template offers to the model.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        options = template_options(
+        prompts = self._render_chats(
+            messages,
+            chat_template_content_format,
             chat_template_kwargs,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
-        )
-        prompts = self.chat_renderer.render(
-            messages, options, chat_template_content_format or "auto"
         )
         params = self._chat_params_or_default(sampling_params)
         requests = self._prepare(prompts, params, priority, lora_request, add_special_tokens=False)
@@ -268,15 +267,14 @@ class LLM:
             chat_template, chat_template_content_format, add_generation_prompt,
             continue_final_message, tools, chat_template_kwargs: As for `chat`.
         """
-        options = template_options(
+        prompts = self._render_chats(
+            messages,
+            chat_template_content_format,
             chat_template_kwargs,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             tools=tools,
-        )
-        prompts = self.chat_renderer.render(
-            messages, options, chat_template_content_format or "auto"
         )
         if len(prompts) != 1:
             raise ValueError(f"stream_chat takes one conversation, not {len(prompts)}; use chat")
@@ -449,6 +447,12 @@ class LLM:
     def _chat_params_or_default(self, params: _Params) -> _Params:
         info = self.executor.info
         return params_or_default(params, chat_defaults(info.default_sampling), info.generates)
+
+    def _render_chats(
+        self, messages: Any, content_format: str | None, template_kwargs: Any, **options: Any
+    ) -> list[dict[str, Any]]:
+        options |= checks.mapping("chat_template_kwargs", template_kwargs or {})
+        return self.chat_renderer.render(messages, options, content_format or "auto")
 
     def _stream(self, raw: RawRequest) -> TextStream:
         (request,) = self.executor.prepare([raw], streamed=True)

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from stepgraph.cli import database
-from stepgraph.cli.export_schema import SCHEMA, encode_row, json_text
+from stepgraph.cli.export_schema import SCHEMA, encode_row
+from stepgraph.cli.json_lines import encode_json, lines_by_index
 from stepgraph.cli.output_file import replacing
 from stepgraph.cli.progress import counted, say, with_progress
 from stepgraph.cli.result_file import FORMAT_VERSION
@@ -46,7 +47,11 @@ def export_parquet(results: Path, target: Path) -> int:
     with tempfile.TemporaryFile(dir=resolved.parent) as ordered:
         with tempfile.TemporaryFile(dir=resolved.parent) as unordered:
             indices, offsets, settings = _convert(results, unordered)
-            count, longest = _copy_in_order(unordered, indices, offsets, ordered)
+            count = longest = 0
+            # DuckDB's ORDER BY would hold the rows in memory.
+            for row in lines_by_index(unordered, indices, offsets):
+                count += 1
+                longest = max(longest, ordered.write(row))
         if not count and target.exists():
             raise ValueError(f"{results} has no results, so {target} is not replaced")
         with replacing(target) as file:
@@ -128,23 +133,6 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return result
 
 
-def _copy_in_order(
-    rows: IO[bytes], indices: array.array, offsets: array.array, ordered: IO[bytes]
-) -> tuple[int, int]:
-    """Copy the last row of each index. Returns how many there are, and the longest one's size.
-
-    Only offsets are sorted. DuckDB's ORDER BY would hold the rows themselves.
-    """
-    import numpy as np
-
-    _, from_end = np.unique(np.asarray(indices)[::-1], return_index=True)
-    longest = 0
-    for position in from_end:
-        rows.seek(offsets[-1 - position])
-        longest = max(longest, ordered.write(rows.readline()))
-    return len(from_end), longest
-
-
 def _write_parquet(
     rows: IO[bytes], count: int, longest: int, settings: Any, file: IO[bytes], target: Path
 ) -> None:
@@ -156,7 +144,7 @@ def _write_parquet(
     # Not every DuckDB takes parameters in COPY's options, and hex digits need no quoting.
     metadata = (
         f"{{'{_VERSION_KEY}': '{EXPORT_VERSION}', "
-        f"'{_SETTINGS_KEY}': unhex('{json_text(settings).encode().hex()}')}}"
+        f"'{_SETTINGS_KEY}': unhex('{encode_json(settings).hex()}')}}"
     )
     query = f"""
         COPY (

@@ -9,6 +9,8 @@ import json
 import re
 from typing import Any
 
+from stepgraph.cli.json_lines import encode_json
+
 _LOGPROBS = [[{"token_id": int, "logprob": float, "rank": int, "decoded_token": str}]]
 _OUTPUT = {
     "text": str,
@@ -82,8 +84,7 @@ def encode_row(result: dict[str, Any]) -> bytes:
 
 
 def json_text(value: Any) -> str:
-    """With lone surrogates escaped, so that it is valid UTF-8."""
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return encode_json(value).decode()
 
 
 def _row(result: dict[str, Any]) -> dict[str, Any]:

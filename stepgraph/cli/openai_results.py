@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from stepgraph.cli.json_lines import encode_json, lines_by_index
 from stepgraph.cli.output_file import replacing
 from stepgraph.cli.progress import with_progress
 
@@ -30,20 +31,15 @@ def export_openai(results: Path, target: Path, model: str) -> None:
     """In input order. `results` are those of a finished job: one for each row."""
     created = int(time.time())
     with results.open("rb") as file, replacing(target) as output:
-        offsets = array.array("q")  # by index
-        offset = 0
+        indices, offsets = array.array("q"), array.array("q")
         for line in file:
             if line.strip():
-                record = json.loads(line)
-                index = record["index"]
-                offsets.extend(itertools.repeat(0, 1 + index - len(offsets)))
-                offsets[index] = offset
-            offset += len(line)
-        for offset in with_progress(offsets, f"Writing {target}"):
-            file.seek(offset)
-            result = _batch_result(json.loads(file.readline()), model, created)
-            text = json.dumps(result, ensure_ascii=False) + "\n"
-            output.write(text.encode(errors="backslashreplace"))
+                indices.append(json.loads(line)["index"])
+                offsets.append(file.tell() - len(line))
+        lines = lines_by_index(file, indices, offsets)
+        for line in with_progress(lines, f"Writing {target}", len(indices)):
+            record = json.loads(line)
+            output.write(encode_json(_batch_result(record, model, created)) + b"\n")
         check_openai_target(target, record["job"])
 
 

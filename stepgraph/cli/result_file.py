@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, NoReturn
 
 from stepgraph.cli.inputs.row import Row, checksum_of
 from stepgraph.cli.job_settings import JobSettings
+from stepgraph.cli.json_lines import encode_json
 from stepgraph.cli.output_file import replacing
 from stepgraph.cli.progress import Totals, with_progress
 from stepgraph.config import checks
@@ -66,8 +67,7 @@ class ResultFile:
             **fields,
             "settings": self._settings.values,
         }
-        text = json.dumps(record, ensure_ascii=False) + "\n"
-        self._file.write(text.encode(errors="backslashreplace"))
+        self._file.write(encode_json(record) + b"\n")
         self._file.flush()
         self._num_lines += 1
         self._count(record)

@@ -44,14 +44,13 @@ class RowRequests:
         self, options: JobOptions, model_defaults: Mapping[str, Any], chats: Chats
     ) -> None:
         from stepgraph.models.loading.generation_config import default_sampling_params
+        from stepgraph.runtime.generation.default_params import chat_defaults
 
         self._options = options
         self._chats = chats
         self._sampling = vars(default_sampling_params(model_defaults)) | options.sampling
-        self._chat_sampling = self._sampling
-        has_limit = "max_tokens" in model_defaults or "max_tokens" in options.sampling
-        if not (has_limit or options.limits_chats):
-            self._chat_sampling = self._sampling | {"max_tokens": None}
+        for_chats = model_defaults if options.limits_chats else chat_defaults(model_defaults)
+        self._chat_sampling = vars(default_sampling_params(for_chats)) | options.sampling
         # Check the options together with the model's defaults.
         sampling_params(self._chat_sampling if options.columns.chat else self._sampling)
 

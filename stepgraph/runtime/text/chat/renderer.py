@@ -123,8 +123,3 @@ class ChatRenderer:
             template = build()
             self._templates[key] = template
         return template
-
-
-def template_options(extra: Any, **options: Any) -> dict[str, Any]:
-    """For `ChatRenderer.render`: a call's named options, with its `chat_template_kwargs`."""
-    return options | checks.mapping("chat_template_kwargs", extra or {})
