@@ -15,7 +15,7 @@ def check_rows(source: InputFile, config: EngineConfig, options: JobOptions) -> 
         requests = RowRequests(options, checker.default_sampling, checker)
         for row in with_progress(source.rows, "Checking", source.total):
             num_rows += 1
-            _, request = requests.read(row)
+            request = requests.read([row])[0].request
             try:
                 if isinstance(request, ValueError):
                     raise request

@@ -8,12 +8,17 @@ from stepgraph.cli.inputs.row import Row
 from stepgraph.cli.progress import ProgressBar
 from stepgraph.cli.result_file import ResultFile
 from stepgraph.cli.result_record import describe
-from stepgraph.cli.row_requests import JobOptions, Request, RowRequests
+from stepgraph.cli.row_requests import JobOptions, Request, RowRequest, RowRequests
+from stepgraph.compile.garbage_collection import gc_threshold
 from stepgraph.config import EngineConfig, ReasoningConfig
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from stepgraph.llm import LLM
+
+_BATCH_ROWS = 64
+_GC_THRESHOLD = 100_000
+"""At Python's usual 700, batches of rows would keep setting off collections of the whole heap."""
 
 
 class Job:
@@ -36,17 +41,17 @@ class Job:
         """By order of submission: the row, what its result repeats, and its params."""
 
     def run(self, rows: Iterable[Row]) -> None:
-        for position, output in self._llm.generate_unordered(self._read(rows)):
-            row, label, params = self._running.pop(position)
-            if isinstance(output, ValueError):
-                self._report(row, label | {"error": str(output)})
-            else:
-                self._report(row, label | describe(output, params, self._thinking_end))
+        with gc_threshold(_GC_THRESHOLD):
+            for position, output in self._llm.generate_unordered(self._read(rows)):
+                row, label, params = self._running.pop(position)
+                if isinstance(output, ValueError):
+                    self._report(row, label | {"error": str(output)})
+                else:
+                    self._report(row, label | describe(output, params, self._thinking_end))
 
     def _read(self, rows: Iterable[Row]) -> Iterator[Request]:
         positions = itertools.count()
-        for row in rows:
-            label, request = self._requests.read(row)
+        for row, label, request in self._in_batches(iter(rows)):
             if row.index == 0 and "extra" in label:  # one such as `system` may be meant as a field
                 self._progress.print(f"stepgraph: copied to extra: {', '.join(label['extra'])}")
             if isinstance(request, ValueError):
@@ -54,6 +59,10 @@ class Job:
             else:
                 self._running[next(positions)] = row, label, request[1]
                 yield request
+
+    def _in_batches(self, rows: Iterator[Row]) -> Iterator[RowRequest]:
+        while batch := list(itertools.islice(rows, _BATCH_ROWS)):
+            yield from self._requests.read(batch)
 
     def _report(self, row: Row, fields: dict[str, Any]) -> None:
         if "error" in fields:

@@ -1,9 +1,9 @@
 """Turning a job's rows into the engine's requests."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from stepgraph.cli.columns import Columns
 from stepgraph.cli.inputs.row import Row
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
 
 Request = tuple[Any, SamplingParams, LoRARequest | None]
 """A prompt, its sampling params and its adapter."""
+
+
+class RowRequest(NamedTuple):
+    """A row, what its result repeats, and its request or why it has none."""
+
+    row: Row
+    label: dict[str, Any]
+    request: Request | ValueError
 
 
 class Chats(Protocol):
@@ -54,8 +62,19 @@ class RowRequests:
         # Check the options together with the model's defaults.
         sampling_params(self._chat_sampling if options.columns.chat else self._sampling)
 
-    def read(self, row: Row) -> tuple[dict[str, Any], Request | ValueError]:
-        """What the row's result repeats, and its request or why it has none."""
+    def read(self, rows: Sequence[Row]) -> list[RowRequest]:
+        """Many rows at a time take half as long: their chats are tokenized in one call."""
+        read = [self._read(row) for row in rows]
+        chats = [
+            request[0]
+            for _, label, request in read
+            if "messages" in label and not isinstance(request, ValueError)
+        ]
+        if chats:
+            self._chats.chat_renderer.tokenize(chats)
+        return read
+
+    def _read(self, row: Row) -> RowRequest:
         label: dict[str, Any] = {}
         columns = self._options.columns
         try:
@@ -65,11 +84,11 @@ class RowRequests:
             if fields.messages is not None:
                 label["messages"] = fields.messages
             params = self._params(fields, row.index)
-            return label, (self._prompt(fields), params, fields.lora_request)
+            return RowRequest(row, label, (self._prompt(fields), params, fields.lora_request))
         except ValueError as error:
-            return label, error
+            return RowRequest(row, label, error)
         except RecursionError:
-            return {}, ValueError("it is nested too deeply")
+            return RowRequest(row, {}, ValueError("it is nested too deeply"))
 
     def _params(self, fields: RequestFields, index: int) -> SamplingParams:
         defaults = self._sampling if fields.messages is None else self._chat_sampling
@@ -85,7 +104,7 @@ class RowRequests:
         options = dict(fields.template_options)
         content_format = options.pop("chat_template_content_format", "auto")
         renderer = self._chats.chat_renderer
-        return renderer.render_tokenized(fields.messages, options, content_format) | fields.prompt
+        return renderer.render_one(fields.messages, options, content_format) | fields.prompt
 
 
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:

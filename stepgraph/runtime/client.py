@@ -112,7 +112,9 @@ class EngineClient:
         output_queue: deque[Any] = deque()
         try:
             while True:
-                while len(positions) < window:
+                # Preparing several requests in a row keeps the CPU's caches warm.
+                refills = window - len(positions) > max_num_seqs // 16
+                while refills and len(positions) < window:
                     numbered = next(upcoming, None)
                     if numbered is None:
                         break

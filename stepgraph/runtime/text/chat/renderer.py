@@ -55,14 +55,21 @@ class ChatRenderer:
                 raise ValueError(f"prompt {number}: {error}") from error
         return prompts
 
-    def render_tokenized(
+    def render_one(
         self, conversation: Any, options: dict[str, Any], content_format: str = "auto"
     ) -> dict[str, Any]:
-        """One conversation as a prompt with token ids, which can join prompts of any kind."""
+        """One conversation as a prompt that `tokenize` will not refuse."""
         (prompt,) = self.render([checks.listed("messages", conversation)], options, content_format)
         if "prompt_token_ids" not in prompt:
-            prompt["prompt_token_ids"] = self._encode(prompt["prompt"], add_special_tokens=False)
+            self._check_text(prompt["prompt"])
         return prompt
+
+    def tokenize(self, prompts: list[dict[str, Any]]) -> None:
+        """Add token ids to prompts of `render_one`, which can then join prompts of any kind."""
+        if pending := [prompt for prompt in prompts if "prompt_token_ids" not in prompt]:
+            encoded = self._tokenizer.encode([x["prompt"] for x in pending], False)
+            for prompt, token_ids in zip(pending, encoded, strict=True):
+                prompt["prompt_token_ids"] = token_ids
 
     def _prompt(
         self, template: ChatTemplate, conversation: Any, tools: list[Any] | None
@@ -74,12 +81,12 @@ class ChatRenderer:
             prompt["multi_modal_data"] = {"image": images}
         # A template writes BOS if the model wants one, but a processor's may leave that out.
         if takes_images and not text.startswith(self._tokenizer.wrapped.bos_token or "\0"):
-            prompt["prompt_token_ids"] = self._encode(text, add_special_tokens=True)
+            self._check_text(text)
+            (prompt["prompt_token_ids"],) = self._tokenizer.encode([text], add_special_tokens=True)
         return prompt
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def _check_text(self, text: str) -> None:
         self._tokenizer.check_length(checks.text("the prompt", text), self._max_model_len)
-        return self._tokenizer.encode([text], add_special_tokens)[0]
 
     def _source(self, given: Any, tools: list[Any] | None) -> str:
         """As in vLLM, the processor's template goes before the tokenizer's, except for tools."""
