@@ -48,6 +48,8 @@ class CompiledModel:
     cache_outcome: str = "not used"
     summary: dict[str, Any] = field(default_factory=dict)
     """The pieces, the splits and the fusions, as the cache entry lists them."""
+    is_new: bool = False
+    """Whether it was traced just now. Its Triton kernels are then unlikely to be cached."""
 
     def forward_last_tokens(self, tokens: Tensor, batch: Batch, indices: Tensor) -> Tensor:
         """See `Program.forward_last_tokens`."""
@@ -115,7 +117,7 @@ def compile_model(
         _save_to_cache(cache, factors, compilation)
     functions = {name: piece.function for name, piece in compilation.pieces.items()}
     program = Program(compilation.plan, functions, model)
-    return CompiledModel(program, outcome, compilation.summary)
+    return CompiledModel(program, outcome, compilation.summary, is_new=True)
 
 
 def _load_from_cache(

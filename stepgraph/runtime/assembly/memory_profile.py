@@ -53,6 +53,9 @@ def _profile(
     budget = resources.budget
     torch.cuda.empty_cache()
     budget.measure("compiler")
+    if plan.precompiles and runner.variants[0].compiled.is_new:
+        runner.precompile()
+        torch.cuda.empty_cache()
 
     largest = StepKey(
         num_tokens=plan.limits.max_num_batched_tokens,

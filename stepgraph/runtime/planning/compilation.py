@@ -97,6 +97,18 @@ def choose_last_tokens_only(
     return choices.choose("last layer on last tokens", None, obstacle is None, reason)
 
 
+def choose_precompilation(
+    config: EngineConfig, model_class: type[Backbone], limits: Limits, has_fused_kernels: bool
+) -> bool:
+    """Whether steps may run with their Triton kernels left out, to compile those all at once.
+
+    A user's code and the pooler could keep the uninitialized values, or index with them. Ranks
+    would have to agree on which of them compiles.
+    """
+    has_only_our_code = is_built_in(model_class) and not config.logits_processors
+    return has_fused_kernels and has_only_our_code and limits.generates and config.world_size == 1
+
+
 def _choose_mode(config: EngineConfig, device: torch.device, choices: Choices) -> CompilationMode:
     asked = config.compilation_config.mode
     obstacle = _obstacle_to_compiling(config, device)

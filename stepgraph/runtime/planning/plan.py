@@ -28,6 +28,7 @@ from stepgraph.runtime.planning.choices import Choices
 from stepgraph.runtime.planning.compilation import (
     choose_compilation,
     choose_last_tokens_only,
+    choose_precompilation,
     choose_splitting_ops,
 )
 from stepgraph.runtime.planning.cuda_graphs import choose_graphs
@@ -59,6 +60,8 @@ class Plan:
     limits: Limits
     steps_in_flight: int
     compile: CompileSettings
+    precompiles: bool
+    """Whether a start on a cold cache compiles all Triton kernels at once."""
     graphs: GraphPolicy
     graph_breaks: tuple[str, ...]
     """The operations that piecewise CUDA graphs leave out."""
@@ -129,6 +132,7 @@ def make_plan(
         limits=limits,
         steps_in_flight=choose_steps_in_flight(limits, platform.capturable),
         compile=compilation,
+        precompiles=choose_precompilation(config, model_class, limits, has_fused_kernels),
         graphs=graphs,
         graph_breaks=splitting_ops,
         choices=choices,

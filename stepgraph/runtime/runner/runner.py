@@ -162,6 +162,24 @@ class ModelRunner:
         for key in self._in_each_variant(policy.ungraphed_warmup_keys(levels)):
             self._run(key)
 
+    def precompile(self) -> None:
+        """Compile the Triton kernels of every step on all cores. Call it before any request."""
+        from stepgraph.compile.precompile import precompile_kernels  # it needs Triton
+
+        policy = self.graphs.policy
+        levels = self.head.levels
+        keys = policy.all_keys(levels, separate_sampler=True) + policy.ungraphed_warmup_keys(levels)
+        # A whole step has no kernel that its forward and its sampler lack.
+        halves = [key for key in keys if key.sampler_level is None or not key.num_tokens]
+
+        def run_all() -> None:
+            for key in self._in_each_variant(halves):
+                self._run(key)
+
+        self._pad_everything()
+        precompile_kernels(run_all)
+        self.buffers.hidden.zero_()  # it was copied from uninitialized memory
+
     def abandon_step(self) -> None:
         """Forget a step that was cut short, and let the device finish what it was given."""
         self._packet.discard_writes()
