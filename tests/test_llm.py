@@ -7,17 +7,7 @@ import pytest
 
 from stepgraph import LLM, SamplingParams
 from tests.checkpoints import EOS, VOCAB_SIZE
-from tests.engines import (
-    DEVICE,
-    complete,
-    greedy,
-    metric,
-    prompts_of,
-    run,
-    run_ahead,
-    small_llm,
-    tokens_of,
-)
+from tests.engines import DEVICE, complete, greedy, run, small_llm
 from tests.runtime.lora.adapters import KINDS, save_adapter
 
 CHAT = [{"role": "user", "content": "The tide"}]
@@ -117,19 +107,6 @@ def test_a_job_names_its_own_adapter(tiny, tmp_path):
     assert [outputs[x].outputs for x in range(3)] == [output.outputs for output in expected]
     assert str(outputs[3]).startswith("lora_request must be a LoRARequest")
     assert str(outputs[4]).startswith("a job must be (prompt, params) or")
-
-
-def test_steps_go_on_while_the_caller_takes_outputs_that_came_at_once(tiny):
-    prompts = prompts_of(*[3] * 96)
-    with small_llm(tiny, max_num_seqs=32, max_num_batched_tokens=128) as llm:
-        expected = tokens_of(run(llm, prompts, greedy(6)))
-        run_ahead(llm)
-        outputs, generated = {}, []
-        for position, output in llm.generate_unordered((x, greedy(6)) for x in prompts):
-            outputs[position] = output
-            generated.append(metric(llm, "generation_tokens"))
-    assert tokens_of(outputs[x] for x in range(96)) == expected
-    assert generated[0] < generated[31]  # the first 32 ended in one step
 
 
 def test_repr(tiny):

@@ -16,9 +16,6 @@ from stepgraph.runtime.executors.uniproc import UniprocExecutor
 
 logger = logging.getLogger("stepgraph")
 
-_OUTPUTS_PER_STEP = 8
-"""A caller handles about so many outputs, and their successors, in a small model's step."""
-
 UseTqdm = bool | Callable[..., Any]
 """Whether to show a progress bar, or a function that makes one from tqdm's arguments."""
 
@@ -106,8 +103,7 @@ class EngineClient:
         `prepare` makes a request of a job. Its `ValueError` becomes the output.
         """
         upcoming = enumerate(jobs)
-        max_num_seqs = self.executor.info.max_num_seqs
-        window = 2 * max_num_seqs  # so that a free slot always has a request
+        window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
         positions: dict[Any, int] = {}  # of the unfinished requests
         output_queue: deque[Any] = deque()
         try:
@@ -128,12 +124,6 @@ class EngineClient:
                         self.executor.submit([request], output_queue)
                 if not positions:
                     return
-                # Many requests end in one step, and the device would idle while the caller takes
-                # them. Counting outputs, not time, gives a job the same batches in every run.
-                num_ready = len(output_queue)
-                has_full_batch = len(positions) - num_ready >= max_num_seqs
-                if num_ready and num_ready % _OUTPUTS_PER_STEP == 0 and has_full_batch:
-                    self.executor.run_ahead()
                 request, output = self.executor.next_output(output_queue)
                 yield positions.pop(request), output
         finally:

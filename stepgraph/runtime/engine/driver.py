@@ -59,11 +59,6 @@ class Driver:
                     break
             self._pause()
 
-    def step_unless_locked(self) -> None:
-        """One step, unless another thread is running them."""
-        if not self.lock.mutex.locked():
-            self.run_steps(1, done=lambda: True)
-
     def flush(self) -> None:
         """Apply the input queue without a step. All ranks of the replica must call it."""
         with self.exclusive():

@@ -50,9 +50,6 @@ class Executor(abc.ABC, Generic[Handle]):
     def next_output(self, output_queue: deque[Handle]) -> tuple[Handle, Any]:
         """Wait for a request of the queue to finish. Returns it and its output."""
 
-    def run_ahead(self) -> None:
-        """Keep the device busy while the caller works. Workers do so by themselves."""
-
     @abc.abstractmethod
     def text_after(self, request: Handle, start: int) -> str:
         """Wait for a streamed request's text past `start`. It is empty once there is no more."""

@@ -82,12 +82,6 @@ class UniprocExecutor(Executor[Request]):
             output = stages.all_gather_object(output if is_last else None)[-1]
         return request, output
 
-    def run_ahead(self) -> None:
-        engine = self.engine
-        # Ranks must take their steps at the same points, and a CPU would only make the caller wait.
-        if engine.core.max_steps_in_flight > 1 and engine.config.world_size == 1:
-            engine.driver.step_unless_locked()
-
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
         with self.engine.core.profiler_range("stepgraph: build outputs"):
