@@ -9,7 +9,7 @@ from stepgraph.cli.progress import ProgressBar
 from stepgraph.cli.result_file import ResultFile
 from stepgraph.cli.result_record import describe
 from stepgraph.cli.row_requests import JobOptions, Request, RowRequest, RowRequests
-from stepgraph.compile.garbage_collection import gc_threshold
+from stepgraph.compile.garbage_collection import gc_threshold_raised
 from stepgraph.config import EngineConfig, ReasoningConfig
 from stepgraph.sampling_params import SamplingParams
 
@@ -17,8 +17,6 @@ if TYPE_CHECKING:
     from stepgraph.llm import LLM
 
 _BATCH_ROWS = 64
-_GC_THRESHOLD = 100_000
-"""At Python's usual 700, batches of rows would keep setting off collections of the whole heap."""
 
 
 class Job:
@@ -41,7 +39,7 @@ class Job:
         """By order of submission: the row, what its result repeats, and its params."""
 
     def run(self, rows: Iterable[Row]) -> None:
-        with gc_threshold(_GC_THRESHOLD):
+        with gc_threshold_raised():
             for position, output in self._llm.generate_unordered(self._read(rows)):
                 row, label, params = self._running.pop(position)
                 if isinstance(output, ValueError):

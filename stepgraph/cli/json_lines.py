@@ -5,10 +5,12 @@ import json
 from collections.abc import Iterator
 from typing import IO, Any
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
 
 def encode_json(value: Any) -> bytes:
     """With lone surrogates escaped, so that it is valid UTF-8."""
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+    return _ENCODER.encode(value).encode(errors="backslashreplace")
 
 
 def lines_by_index(file: IO[bytes], indices: array.array, offsets: array.array) -> Iterator[bytes]:

@@ -4,6 +4,9 @@ import contextlib
 import gc
 from collections.abc import Iterator
 
+_HIGH_THRESHOLD = 100_000
+"""New objects between collections. Python's 700 soon lead to one of the whole heap, at 0.2 s."""
+
 
 @contextlib.contextmanager
 def gc_disabled() -> Iterator[None]:
@@ -17,10 +20,10 @@ def gc_disabled() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def gc_threshold(num_objects: int) -> Iterator[None]:
-    """Collect only once there are so many more objects than after the last collection."""
+def gc_threshold_raised() -> Iterator[None]:
+    """For long work that may leave cycles behind, and so cannot do without the collector."""
     before = gc.get_threshold()
-    gc.set_threshold(num_objects)
+    gc.set_threshold(_HIGH_THRESHOLD)
     try:
         yield
     finally:

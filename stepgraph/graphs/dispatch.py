@@ -25,6 +25,7 @@ class GraphDispatcher:
         self._device = device
         self._splitting_ops = splitting_ops
         self._pool: object = None
+        self._loaded_forwards: set[StepKey] = set()
         self.captured_graphs: dict[StepKey, CapturedGraph] = {}
         self.pool_bytes = 0
         """The first capture allocates this as one block, so capture order causes no growth."""
@@ -70,8 +71,16 @@ class GraphDispatcher:
             self.capture_bytes += max(0, free_before - free_after)
         return [self.captured_graphs[key].replay for key in keys]
 
+    def _load_kernels(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
+        """A capture may not compile or load them. The sampler's levels share a step's forward."""
+        forward = key._replace(sampler_level=None)
+        if key.sampler_level is not None and forward in self._loaded_forwards:
+            key = key._replace(num_tokens=0)
+        run(key)
+        self._loaded_forwards.add(forward)
+
     def _capture(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
-        run(key)  # compiles and loads kernels, which a capture may not do
+        self._load_kernels(key, run)
         pool = self._pool or torch.cuda.graph_pool_handle()
 
         def step() -> None:

@@ -109,7 +109,7 @@ class EngineClient:
         try:
             while True:
                 # Preparing several requests in a row keeps the CPU's caches warm.
-                refills = window - len(positions) > max_num_seqs // 16
+                refills = window - len(positions) > window // 32
                 while refills and len(positions) < window:
                     numbered = next(upcoming, None)
                     if numbered is None:

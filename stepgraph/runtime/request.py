@@ -154,7 +154,7 @@ class Sequence:
 
     def mark_started(self, admission_id: int) -> None:
         """Rank it before all of its priority that have not started, and after those that have."""
-        if not self.has_started:
+        if self.order.is_new:
             self.order = Order(self.order.priority, False, admission_id)
 
     @property

@@ -3,6 +3,7 @@
 import contextlib
 
 from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.garbage_collection import gc_threshold_raised
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.assembly import phases
 from stepgraph.runtime.assembly.controls import Controls
@@ -16,7 +17,7 @@ from stepgraph.runtime.engine.input_processor import InputContext
 
 def build(config: EngineConfig, is_worker: bool = False) -> Engine:
     stopwatch = Stopwatch()
-    with contextlib.ExitStack() as cleanup:
+    with gc_threshold_raised(), contextlib.ExitStack() as cleanup:
         # Decide everything, and refuse what cannot work, before any weight is read.
         context, stated_config = phases.plan_engine(config, cleanup)
         builders, task = make_builders(context)

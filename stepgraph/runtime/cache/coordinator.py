@@ -42,6 +42,8 @@ class KVCacheCoordinator:
         self._new_blocks: list[int] = []
 
     def find_prefix(self, sequence: Sequence, max_tokens: int) -> PrefixHit:
+        if not self._managers:  # an encoder
+            return PrefixHit(0, [])
         hashes = self._hashes(sequence, sequence.tokens)
         num_blocks = min(len(hashes), max_tokens // self._limits.block_size)
         # A shorter hit needs earlier blocks of a sliding window, so check those groups again.
@@ -58,6 +60,8 @@ class KVCacheCoordinator:
 
     def num_blocks_needed(self, sequence: Sequence, hit: PrefixHit) -> int:
         """The most free blocks that the sequence's prefill will take."""
+        if not self._managers:
+            return 0
         num_prompt_blocks = self._limits.blocks_for(sequence.prefill_length)
         needed = 0
         for manager, table in zip(self._managers, hit.tables, strict=True):
@@ -69,6 +73,8 @@ class KVCacheCoordinator:
 
     def admit(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Share every group's hit first, so that no allocation evicts it."""
+        if not self._managers:
+            return
         sequence.blocks = hit.tables
         for group, table in enumerate(hit.tables):
             if held := _held_blocks(table):
@@ -112,7 +118,7 @@ class KVCacheCoordinator:
         """Add the blocks that the tokens from `start` to `end` complete to the prefix cache."""
         first = start // self._limits.block_size
         last = end // self._limits.block_size
-        if first >= last:
+        if first >= last or sequence.request.salt is None:
             return
         if hashes := self._hashes(sequence, tokens)[:last]:
             for manager, table in zip(self._managers, sequence.blocks, strict=True):

@@ -69,8 +69,9 @@ class InputProcessor(abc.ABC, Generic[Params]):
             if raw is None or raw.position is None:
                 raise
             raise ValueError(f"prompt {raw.position}: {error}") from None
+        call_id = int(requests[0].id) if requests else 0
         for request in requests:
-            request.call_id = int(requests[0].id)
+            request.call_id = call_id
         return requests
 
     @abc.abstractmethod

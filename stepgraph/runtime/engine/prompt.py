@@ -2,7 +2,7 @@
 
 import array
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
@@ -19,10 +19,10 @@ class Prompt:
     """A prompt's parts. `token_ids` is unchecked, and None until a text is tokenized."""
 
     text: str | None
-    token_ids: Any
-    cache_salt: str
-    embeddings: Any
-    media: list[Any]
+    token_ids: Any = None
+    cache_salt: str = ""
+    embeddings: Any = None
+    media: list[Any] = field(default_factory=list)
 
     def truncate(self, length: int) -> None:
         if not hasattr(self.token_ids, "__getitem__") or isinstance(self.token_ids, dict):
@@ -33,8 +33,10 @@ class Prompt:
 
 
 def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) -> Prompt:
+    if isinstance(given, str) and modality is None:  # most prompts, and a job may have millions
+        return Prompt(checks.text("the prompt", given))
     fields = {"prompt": given} if isinstance(given, str) else given
-    if not isinstance(given, str) and _is_chat(given):
+    if _is_chat(fields):
         raise ValueError("messages are not a prompt; use chat, or stream_chat for a stream")
     if not isinstance(fields, Mapping):
         checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", fields)

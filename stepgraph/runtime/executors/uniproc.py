@@ -50,12 +50,13 @@ class UniprocExecutor(Executor[Request]):
     def prepare(self, raw_requests: Sequence[RawRequest], streamed: bool = False) -> list[Request]:
         engine = self.engine
         engine.core.require_ready()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(engine.core.profiler_range("stepgraph: check and tokenize"))
-            if any(raw.lora for raw in raw_requests):  # a rank checks only its part of an adapter
-                stack.enter_context(engine.topology.raise_on_all_ranks())
+        has_lora = any(raw.lora for raw in raw_requests)  # a rank checks only its part of one
+        with (
+            engine.core.profiler_range("stepgraph: check and tokenize"),
+            engine.topology.raise_on_all_ranks() if has_lora else contextlib.nullcontext(),
             # Many new requests would set off collections of the whole heap, and none is garbage.
-            stack.enter_context(gc_disabled())
+            gc_disabled(),
+        ):
             requests = engine.input_processor.process(raw_requests)
         if streamed:
             for request in requests:

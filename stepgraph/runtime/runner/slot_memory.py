@@ -29,6 +29,7 @@ class SlotMemory:
         self._addresses: list[int] = []
         self._values: list[int] = []
         self._array_writes: list[tuple[np.ndarray, ArrayLike]] = []
+        self._range_writes: list[tuple[int, np.ndarray]] = []
 
     def table(self, width: int | None = None, dtype: torch.dtype = torch.int32) -> "Table":
         """Declare a [num_slots] or [num_slots, width] int32 or float32 table, before `allocate`."""
@@ -56,12 +57,18 @@ class SlotMemory:
     def write_many(self, addresses: np.ndarray, values: ArrayLike) -> None:
         self._array_writes.append((addresses, values))
 
+    def write_range(self, first: int, words: np.ndarray) -> None:
+        self._range_writes.append((first, words))
+
     def take_writes(self) -> tuple[np.ndarray, np.ndarray] | None:
         """The addresses and values written since the last call. No address may occur twice."""
         if self._addresses:
             self._array_writes.append((np.array(self._addresses), self._values))
             self._addresses = []
             self._values = []
+        if self._range_writes:
+            self._array_writes.append(_joined(self._range_writes))
+            self._range_writes = []
         if not self._array_writes:
             return None
         pending = self._array_writes
@@ -96,8 +103,16 @@ class Table:
         words = np.asarray(values, numpy_dtype).view(np.int32)
         if len(words) > self.width:
             raise IndexError(f"{len(words)} values do not fit in a row of {self.width}")
-        first = self.start + slot * self.width
-        self._memory.write_many(np.arange(first, first + len(words)), words)
+        self._memory.write_range(self.start + slot * self.width, words)
 
     def set_cells(self, slots: np.ndarray, columns: np.ndarray, values: list[int]) -> None:
         self._memory.write_many(self.start + slots * self.width + columns, values)
+
+
+def _joined(ranges: list[tuple[int, np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+    """Their addresses and values, in a few NumPy calls however many sequences a step admits."""
+    lengths = np.array([len(words) for _, words in ranges])
+    values = np.concatenate([words for _, words in ranges])
+    first_addresses = np.array([first for first, _ in ranges])
+    first_indices = lengths.cumsum() - lengths
+    return np.arange(len(values)) + (first_addresses - first_indices).repeat(lengths), values

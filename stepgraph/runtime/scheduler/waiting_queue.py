@@ -40,17 +40,18 @@ class WaitingQueue:
 
     def add(self, sequence: Sequence) -> None:
         order = sequence.order
-        prefixes = [] if sequence.has_started else self._prefix_keys(sequence)
+        may_share = order.is_new and sequence.request.salt is not None
+        prefixes = self._prefix_keys(sequence) if may_share else []
         self._sequences[order] = (sequence, prefixes)
         heapq.heappush(self._all, order)
-        if _can_reuse_prefix(sequence):
+        if prefixes and _can_reuse_prefix(sequence):
             for key in prefixes:
                 heapq.heappush(self._by_prefix.setdefault(key, []), order)
 
     def peek(self) -> Sequence:
         """The sequence to admit next. The queue must not be empty."""
         first, _ = self._sequences[self._all[0]]
-        if first.has_started or first.finish_reason:
+        if not self._by_prefix or first.has_started or first.finish_reason:
             return first
         for key in reversed(self._last_prefixes):
             if heap := self._by_prefix.get(key):
@@ -85,8 +86,7 @@ class WaitingQueue:
     def _prefix_keys(self, sequence: Sequence) -> list[_PrefixKey]:
         """Shortest first. Block hashes would cost far more, and all before a job's first step."""
         request = sequence.request
-        if request.salt is None:
-            return []
+        assert request.salt is not None
         keys = []
         checksum = zlib.crc32(request.salt)
         for end in range(PREFIX_STEP_TOKENS, sequence.prefill_length, PREFIX_STEP_TOKENS):
