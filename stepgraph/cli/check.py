@@ -1,5 +1,7 @@
 """`--check`: finding every row that a job would refuse, without loading weights."""
 
+import contextlib
+
 from stepgraph.cli.inputs.input_file import InputFile
 from stepgraph.cli.progress import counted, say, with_progress
 from stepgraph.cli.row_requests import JobOptions, RowRequests
@@ -11,7 +13,7 @@ def check_rows(source: InputFile, config: EngineConfig, options: JobOptions) -> 
     from stepgraph.runtime.assembly.request_checker import RequestChecker
 
     num_rows = num_bad = num_tokens = 0
-    with RequestChecker(config) as checker:
+    with contextlib.closing(RequestChecker(config)) as checker:
         requests = RowRequests(options, checker.default_sampling, checker)
         for row in with_progress(source.rows, "Checking", source.total):
             num_rows += 1

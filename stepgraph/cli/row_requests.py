@@ -63,7 +63,7 @@ class RowRequests:
         sampling_params(self._chat_sampling if options.columns.chat else self._sampling)
 
     def read(self, rows: Sequence[Row]) -> list[RowRequest]:
-        """Many rows at a time take half as long: their chats are tokenized in one call."""
+        """Their chats are tokenized in one call, which the tokenizer spreads over threads."""
         read = [self._read(row) for row in rows]
         chats = [
             request[0]
@@ -109,6 +109,7 @@ class RowRequests:
 
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:
     """From the command's options, whose names are not checked yet."""
-    for name in options.keys() - set(SAMPLING_FIELDS):
+    if unknown := options.keys() - set(SAMPLING_FIELDS):
+        name = unknown.pop()
         raise ValueError(f"{name!r} is not a field; {checks.nearest(name, SAMPLING_FIELDS)}")
     return SamplingParams(**options)

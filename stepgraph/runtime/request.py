@@ -148,10 +148,6 @@ class Sequence:
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 
-    @property
-    def has_started(self) -> bool:
-        return not self.order.is_new
-
     def mark_started(self, admission_id: int) -> None:
         """Rank it before all of its priority that have not started, and after those that have."""
         if self.order.is_new:

@@ -19,13 +19,13 @@ _QUOTING = 'a cell with quotes goes in quotes, with its own doubled: "say ""hi""
 
 
 def read_delimited(text: IO[str], header: Header) -> Iterator[Row]:
-    for index, (number, cells, problem) in enumerate(_records(text, header)):
+    for index, (number, cells, problem) in enumerate(split_records(text, header)):
         values = _by_name(cells, header.names)
         parse = functools.partial(_fields, values, problem or _problem(cells, header))
         yield Row(index, f"line {number}", checksum_of_cells(values), True, parse)
 
 
-def _records(text: IO[str], header: Header) -> Iterator[tuple[int, list[str], str | None]]:
+def split_records(text: IO[str], header: Header) -> Iterator[tuple[int, list[str], str | None]]:
     """For each row that is not empty: its first line, its cells, and any fault in its quotes."""
     record: list[str] = []
 

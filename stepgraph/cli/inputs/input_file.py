@@ -9,7 +9,7 @@ from pathlib import Path
 
 from stepgraph.cli.inputs import formats
 from stepgraph.cli.inputs.decoding import check_encoding, decode, detect_encoding
-from stepgraph.cli.inputs.delimited import read_delimited
+from stepgraph.cli.inputs.delimited import read_delimited, split_records
 from stepgraph.cli.inputs.header import find_header
 from stepgraph.cli.inputs.json_array import array_elements, read_json_array
 from stepgraph.cli.inputs.lines import numbered_lines, read_lines, row_of_line
@@ -82,7 +82,7 @@ def _open_text(
     header = find_header(decode(source.read(), encoding, newline=""), prompt_columns)
     if header is None:
         return InputFile(format, iter(()), 0)
-    total = _count(read_delimited(decode(source.read(), encoding, newline=""), header))
+    total = _count(split_records(decode(source.read(), encoding, newline=""), header))
     rows = read_delimited(decode(source.read(), encoding, newline=""), header)
     return InputFile(format, rows, total)
 

@@ -3,8 +3,7 @@
 import contextlib
 import functools
 from dataclasses import replace
-from types import TracebackType
-from typing import Any, Self
+from typing import Any
 
 import torch
 
@@ -93,17 +92,6 @@ class RequestChecker:
 
     def close(self) -> None:
         self._cleanup.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self.close()
 
 
 def _plan_without_device(config: EngineConfig, cleanup: contextlib.ExitStack) -> BuildContext:

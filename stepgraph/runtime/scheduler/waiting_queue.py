@@ -51,7 +51,7 @@ class WaitingQueue:
     def peek(self) -> Sequence:
         """The sequence to admit next. The queue must not be empty."""
         first, _ = self._sequences[self._all[0]]
-        if not self._by_prefix or first.has_started or first.finish_reason:
+        if not self._by_prefix or not first.order.is_new or first.finish_reason:
             return first
         for key in reversed(self._last_prefixes):
             if heap := self._by_prefix.get(key):

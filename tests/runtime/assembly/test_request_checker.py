@@ -23,7 +23,8 @@ def one(**fields):
 
 
 def checker_of(folder, **arguments):
-    return RequestChecker(EngineConfig.from_arguments({"model": folder} | arguments))
+    config = EngineConfig.from_arguments({"model": folder} | arguments)
+    return contextlib.closing(RequestChecker(config))
 
 
 def without_weights(folder, copy):
