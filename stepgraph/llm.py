@@ -307,7 +307,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's tokenizer, as transformers loads it."""
-        return self._tokenizer.wrapped
+        return self._tokenizer.of_transformers()
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The sampling params of a `generate` that passes none: the checkpoint's defaults."""

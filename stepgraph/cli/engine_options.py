@@ -5,6 +5,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 import stepgraph
+from stepgraph.cli.model_class import register_model_class
 from stepgraph.config import EngineConfig
 
 if TYPE_CHECKING:
@@ -42,6 +43,9 @@ def add_engine_options(parser: argparse.ArgumentParser, model_flag: bool = False
     group.add_argument("--quantization", help="'fp8' quantizes the weights while loading")
     group.add_argument("--max-model-len", type=int, metavar="TOKENS")
     group.add_argument("--load-format", help="'dummy' runs on random weights")
+    group.add_argument(
+        "--model-class", metavar="FILE[:CLASS]", help="your own class, from a file or a module"
+    )
     group.add_argument("--enforce-eager", action="store_true", default=None)
     group.add_argument("--trust-remote-code", action="store_true", default=None)
     group.add_argument(
@@ -53,9 +57,12 @@ def engine_config(args: argparse.Namespace) -> EngineConfig:
     flags = {name: getattr(args, name) for name in ("model", *_FLAGS)}
     set_flags = {name: value for name, value in flags.items() if value is not None}
     try:
-        return EngineConfig.from_arguments(args.engine | set_flags)
+        config = EngineConfig.from_arguments(args.engine | set_flags)
     except TypeError as error:
         raise ValueError(f"--engine: {error}") from None
+    if args.model_class:
+        register_model_class(args.model_class, config)
+    return config
 
 
 def load(config: EngineConfig) -> "LLM":

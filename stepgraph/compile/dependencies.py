@@ -70,13 +70,18 @@ class Dependencies:
             except Uncacheable:
                 changed = True
             if changed:
-                return Change(len(self.reads) - index, _name_of(self.reads, index))
+                return Change(len(self.reads) - index, _names_of(self.reads[: index + 1])[-1])
         op = custom_ops.first_change(self.op_calls)
         return Change(0, op) if op else None
 
-    def read_names(self) -> list[str]:
-        names = [_name_of(self.reads, index) for index in range(len(self.reads))]
-        return sorted({*names, *(call.name for call in self.op_calls)})
+    def read_values(self) -> dict[str, str]:
+        """What the trace read, by name, with each value as far as people can read it."""
+        names = _names_of(self.reads)
+        values: dict[str, str] = {}
+        for name, read in zip(names, self.reads, strict=True):
+            values.setdefault(name, _readable(read.fingerprint, names))
+        values |= {call.name: f"#{digest(call.fingerprint)}" for call in self.op_calls}
+        return dict(sorted(values.items()))
 
 
 def record_dependencies(
@@ -259,12 +264,27 @@ def _functions_on(paths: list[Path], local: Mapping[str, Any]) -> Iterator[tuple
                     yield (*base_path, ("member", name), ("function", index)), function
 
 
-def _name_of(reads: list[Read], index: int) -> str:
-    steps = []
-    while index != _ROOT:
-        steps.append(reads[index].step)
-        index = reads[index].parent
-    return _path_name(tuple(reversed(steps)))
+def _names_of(reads: list[Read]) -> list[str]:
+    paths: list[Path] = []
+    for read in reads:
+        paths.append((read.step,) if read.parent == _ROOT else (*paths[read.parent], read.step))
+    return list(map(_path_name, paths))
+
+
+def _readable(fingerprint: object, names: list[str]) -> str:
+    """`_Walk.visit`'s result as text. Code and other objects appear as "#" and a digest."""
+    match fingerprint:
+        case None:
+            return "absent"
+        case str():
+            return fingerprint
+        case int():
+            return f"the same as {names[fingerprint]}"
+        case (int(), (_, _, (_, (shape, _, str(dtype), str(device)), bool()))):
+            return f"a tensor {list(shape)} of {dtype.removeprefix('torch.')} on {device}"
+        case (int(), description):
+            return f"#{digest(description)}"
+    return f"#{digest(fingerprint)}"
 
 
 def _path_name(path: Path) -> str:

@@ -14,38 +14,36 @@ from typing import Any
 import torch
 from torch import nn
 
-from stepgraph.compile.cache import checksum
+from stepgraph.compile.entries import checksum
 from stepgraph.compile.fingerprints import Uncacheable, digest
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.config import ModelConfig
 from stepgraph.torch_private import state
 
 _PACKAGE = Path(__file__).parents[1]
 
 
-def cache_factors(
-    model: nn.Module, config: ModelConfig, batch: Batch, settings: CompileSettings
-) -> dict[str, Any]:
+def cache_factors(model: nn.Module, batch: Batch, settings: CompileSettings) -> dict[str, Any]:
     """Raises `Uncacheable` for a setting that cannot be compared between processes."""
     device = batch.positions.device
-    options = state.compiler_options(settings.inductor_options)
-    options = {name: _describe_option(name, value) for name, value in options.items()}
+    if state.may_have_set_options():
+        described_options(settings)  # only code can have set one that cannot be compared
+    asked = state.options_that_shape_code(settings.inductor_options)
     factors = {
         "model class": f"{type(model).__module__}.{type(model).__qualname__}",
         "weight shapes": digest([(x.shape, x.dtype) for x in model.parameters()]),
         "dtype": str(next(x.dtype for x in model.parameters())),
         "kv_cache_dtype": str(batch.caches[0].dtype) if batch.caches else None,
         "block_size": batch.caches[0].shape[3] if batch.caches else None,
-        "max_model_len": config.max_model_len,
-        "max_num_batched_tokens": settings.max_tokens,
         "platform": batch.platform,
         "attention_backend": batch.attention_backend,
         "mode": settings.mode.name,
         "splitting_ops": sorted(settings.splitting_ops),
         "passes": settings.passes,
         "compile_sizes": settings.compile_sizes,
-        "Inductor's options": digest(options),
+        "inductor_compile_config": {
+            name: repr(_describe_option(name, value)) for name, value in asked.items()
+        },
         **_torch_settings(),
         "stepgraph source": _own_source(),
         "python": platform.python_version(),
@@ -55,6 +53,12 @@ def cache_factors(
         "device": _describe_device(device),
     }
     return json.loads(json.dumps(factors))  # with lists for tuples, as in a stored entry
+
+
+def described_options(settings: CompileSettings) -> dict[str, object]:
+    """All of Inductor's options. They matter only to an entry that has code of Inductor's."""
+    options = state.compiler_options(settings.inductor_options)
+    return {name: _describe_option(name, value) for name, value in options.items()}
 
 
 def _torch_settings() -> dict[str, Any]:

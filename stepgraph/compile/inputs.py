@@ -1,6 +1,7 @@
 """Naming the tensors that a traced model reads, so that a new process can find them again."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import Tensor, nn
@@ -36,8 +37,10 @@ def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
     return {"tokens": tokens} | fields | caches | tables
 
 
-def dynamic_example(tokens: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
-    """Uninitialized inputs to trace with, whose sizes that vary by step are marked dynamic.
+def example_inputs(
+    tokens: Tensor, batch: Batch, mark_dynamic: Callable[..., None] | None = None
+) -> tuple[Tensor, Batch]:
+    """Uninitialized inputs to trace with. `mark_dynamic` gets the dimensions that vary by step.
 
     Unrelated sizes get different values, so that Dynamo does not take them to be equal.
     """
@@ -45,7 +48,8 @@ def dynamic_example(tokens: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
     def like(tensor: Tensor, *leading: int) -> Tensor:
         """`tensor`, with its leading dimensions resized and made dynamic."""
         example = tensor.new_empty((*leading, *tensor.shape[len(leading) :]))
-        torch_private.mark_dynamic(example, *range(len(leading)))
+        if mark_dynamic:
+            mark_dynamic(example, *range(len(leading)))
         return example
 
     return like(tokens, _TOKEN_HINT), dataclasses.replace(

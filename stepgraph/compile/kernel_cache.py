@@ -9,7 +9,7 @@ from typing import Any
 from triton import knobs
 from triton.runtime.cache import CacheManager
 
-from stepgraph.compile.cache import checksum, publishing
+from stepgraph.compile.entries import checksum, mark_used, publishing
 from stepgraph.compile.folders import active_kernel_folder, scratch_folder
 
 logger = logging.getLogger("stepgraph")
@@ -53,6 +53,7 @@ class CheckedKernelCache(CacheManager):
             for path in folder.glob(f"{'[0-9a-f]' * 16}.{filename}"):
                 try:
                     if path.name.startswith(checksum(path.read_bytes())):
+                        mark_used(folder)
                         return str(path)
                     _warn_once(f"rebuilding damaged kernels in {self._root}")
                     path.unlink()

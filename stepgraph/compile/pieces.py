@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, fx
 
 from stepgraph import torch_private
+from stepgraph.compile import fx_code
 from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.program import PieceId
+from stepgraph.torch_private import state
 
 
 @dataclass(frozen=True)
@@ -17,7 +19,16 @@ class CompiledPiece:
     """A piece as a callable, and serialized for the compile cache."""
 
     function: Callable[..., Any]
-    artifact: bytes
+    artifact: bytes | str
+    """Inductor's, or the source of a piece that needed no Inductor."""
+    generated_code: str = ""
+    """What Inductor wrote for it."""
+
+
+def load_piece(artifact: bytes | str, options: Mapping[str, Any]) -> Callable[..., Any]:
+    if isinstance(artifact, str):
+        return fx_code.load(artifact)
+    return torch_private.load_piece(artifact, options)
 
 
 def compile_for_any_size(
@@ -54,7 +65,12 @@ def _compile(
     piece: fx.GraphModule, examples: list[Any], options: Mapping[str, Any], static: bool
 ) -> CompiledPiece:
     compilation_counter.num_inductor_compiles += 1
-    return CompiledPiece(*torch_private.compile_piece(piece, examples, options, static))
+    is_customized = static or options or state.has_custom_passes()
+    if not is_customized and not fx_code.needs_inductor(piece):
+        return CompiledPiece(fx_code.load(piece.code), piece.code)
+    with torch_private.generated_code() as sources:
+        function, artifact = torch_private.compile_piece(piece, examples, options, static)
+    return CompiledPiece(function, artifact, "\n".join(sources))
 
 
 def _examples(piece: fx.GraphModule) -> list[Any]:

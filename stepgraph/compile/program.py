@@ -1,12 +1,15 @@
 """A compiled model: pieces and operations, called in order. It is data, so a cache can hold it."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stepgraph import torch_private
 from stepgraph.compile.inputs import Source, model_tensors, step_tensors
 from stepgraph.kernels.attention.work_lists import last_prefill_items
 from stepgraph.kernels.batch import Batch
@@ -25,6 +28,10 @@ class Call:
     arguments: tuple[int, ...]
     results: tuple[int | None, ...] | int  # a tuple unpacks the result; None drops an element
     last_uses: tuple[int, ...] = ()  # values that can be freed after this call
+
+    @property
+    def name(self) -> str:
+        return self.target if isinstance(self.target, str) else f"piece {self.target}"
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Program:
         self, plan: CallPlan, pieces: Mapping[PieceId, Callable[..., Any]], model: nn.Module
     ) -> None:
         self._plan = plan
+        self._skips_repeats = False
         weights = model_tensors(model)
         self._initial_values = [plan.constants.get(index) for index in range(plan.num_values)]
         self._step_inputs: list[tuple[int, Source]] = []
@@ -117,13 +125,46 @@ class Program:
             values[index] = tensors[name] if dimension is None else tensors[name].shape[dimension]
         return values
 
+    @contextlib.contextmanager
+    def skipping_repeats(self) -> Iterator[None]:
+        """Run each distinct call once. The result is meaningless, but every kernel is launched."""
+        self._skips_repeats = True
+        try:
+            yield
+        finally:
+            self._skips_repeats = False
+
     def _run(self, values: list[Any], calls: slice, num_tokens: int) -> None:
-        functions = self._functions.get(num_tokens) or self._functions[None]
-        for call, function in zip(self._plan.calls[calls], functions[calls], strict=True):
+        functions = (self._functions.get(num_tokens) or self._functions[None])[calls]
+        planned = self._plan.calls[calls]
+        if self._skips_repeats:
+            results: dict[Hashable, Any] = {}
+            functions = [partial(_once, results, *x) for x in zip(planned, functions, strict=True)]
+        elif torch_private.is_profiling():
+            functions = [partial(_named, *x) for x in zip(planned, functions, strict=True)]
+        for call, function in zip(planned, functions, strict=True):
             # Local names for the arguments or the result would keep them past their last use.
             _store(values, call.results, function(*[values[index] for index in call.arguments]))
             for index in call.last_uses:
                 values[index] = None
+
+
+def _once(results: dict[Hashable, Any], call: Call, function: Any, *arguments: Any) -> Any:
+    """A piece's inputs have one layout. Those of an operation may differ between layers."""
+    key: Hashable = call.target
+    if isinstance(call.target, str):
+        key = key, *[(x.shape, x.stride()) if isinstance(x, Tensor) else str(x) for x in arguments]
+    if key not in results:
+        results[key] = function(*arguments)
+    return results[key]
+
+
+def _named(call: Call, function: Any, *arguments: Any) -> Any:
+    """A profile shows an operation by itself, and a piece under its name in a dump."""
+    if isinstance(call.target, str):
+        return function(*arguments)
+    with torch.profiler.record_function(call.name):
+        return function(*arguments)
 
 
 def _store(values: list[Any], indices: tuple[int | None, ...] | int, returned: Any) -> None:

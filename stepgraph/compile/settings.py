@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stepgraph.compile.dumps.report import EngineFacts
 from stepgraph.config import CompilationMode
 
 
@@ -18,3 +19,6 @@ class CompileSettings:
     inductor_options: dict[str, Any]
     max_tokens: int  # the most tokens in one step
     dump_path: Path | None
+    gpu_passes: tuple[str, ...]
+    """The passes that a GPU would run, where they differ from `passes`. A dump shows them too."""
+    engine: EngineFacts | None = None

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from stepgraph import torch_private
 from stepgraph.compile.inputs import Source
 from stepgraph.compile.program import Call, CallPlan
+from stepgraph.compile.source_lines import inherit_lines
 from stepgraph.compile.trace import Trace
 from stepgraph.kernels.attention.ops import ATTENTIONS
 from stepgraph.kernels.eager import is_eager_op
@@ -24,19 +25,23 @@ class Split:
     plan: CallPlan
     pieces: list[fx.GraphModule]
     """Without duplicates. Weights are inputs, so all the middle layers of a model share a piece."""
+    splitting_nodes: list[fx.Node]
 
 
 def split_graph(trace: Trace, splitting_ops: Collection[str]) -> Split:
     graph = trace.graph.graph
     builder = _CallPlanBuilder(graph.find_nodes(op="placeholder"), trace.sources)
     pieces: dict[str, fx.GraphModule] = {}
+    splitting_nodes: list[fx.Node] = []
     pending: list[fx.Node] = []  # the nodes since the last splitting operation
 
     def end_piece() -> None:
         piece, inputs, outputs = _extract(trace.graph, pending, builder.sizes)
         if outputs or any(_may_mutate(node) for node in pending):
             signature = _signature(piece)
-            pieces.setdefault(signature, piece)
+            kept = pieces.setdefault(signature, piece)
+            for node, twin in zip(kept.graph.nodes, piece.graph.nodes, strict=True):
+                inherit_lines(node, [twin])
             builder.add_call(list(pieces).index(signature), inputs, outputs)
         pending.clear()
 
@@ -49,10 +54,12 @@ def split_graph(trace: Trace, splitting_ops: Collection[str]) -> Split:
         elif name is not None and (name in splitting_ops or is_eager_op(name)):
             end_piece()
             builder.add_call(name, _positional_arguments(node), _result_nodes(node))
+            splitting_nodes.append(node)
         else:
             pending.append(node)
     output = graph.output_node().all_input_nodes[0]
-    return Split(builder.finish(output, trace.token_counts), list(pieces.values()))
+    plan = builder.finish(output, trace.token_counts)
+    return Split(plan, list(pieces.values()), splitting_nodes)
 
 
 def _extract(

@@ -1,6 +1,6 @@
 """Tracing a model once, for every token count."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,7 +12,8 @@ from stepgraph import torch_private
 from stepgraph.compile.counters import compilation_counter
 from stepgraph.compile.dependencies import Dependencies, record_dependencies
 from stepgraph.compile.fingerprints import Uncacheable
-from stepgraph.compile.inputs import Source, dynamic_example, model_tensors, step_tensors
+from stepgraph.compile.inputs import Source, example_inputs, model_tensors, step_tensors
+from stepgraph.compile.source_lines import record_lines
 from stepgraph.kernels.batch import Batch
 from stepgraph.torch_private.observer import observing
 
@@ -34,24 +35,32 @@ class Trace:
 
         Compiled pieces run without guards, so what they assume must always hold.
         """
+        for assumption, condition in self.token_assumptions():
+            count = _first_false(condition, counts)
+            if count is not None:
+                raise ValueError(
+                    message.format(location=assumption.location, condition=condition, count=count)
+                )
+
+    def holds_for(self, counts: Sequence[int]) -> bool:
+        return all(_first_false(x, counts) is None for _, x in self.token_assumptions())
+
+    def token_assumptions(self) -> Iterator[tuple[torch_private.SizeAssumption, Any]]:
+        """Those about the token count alone, each with its condition on the symbol "tokens"."""
         import sympy
 
         symbols = {torch_private.symbol_of(count) for count in self.token_counts}
         num_tokens = sympy.Symbol("tokens")
         for assumption in torch_private.size_assumptions(self.token_counts[0]):
             condition = assumption.condition.xreplace(dict.fromkeys(symbols, num_tokens))
-            if not condition.free_symbols <= {num_tokens}:
-                continue
-            count = _first_false(condition, num_tokens, counts)
-            if count is not None:
-                raise ValueError(
-                    message.format(location=assumption.location, condition=condition, count=count)
-                )
+            if condition.free_symbols <= {num_tokens} and condition is not sympy.true:
+                yield assumption, condition
 
 
-def _first_false(condition: Any, symbol: Any, values: Sequence[int]) -> int | None:
+def _first_false(condition: Any, values: Sequence[int]) -> int | None:
     import sympy
 
+    symbol = sympy.Symbol("tokens")
     holds = sympy.lambdify(symbol, condition, "math")  # far faster than substituting
     try:
         return next((x for x in values if not holds(x)), None)
@@ -70,7 +79,7 @@ def trace_model(
 
     `use` is a callback because symbolic shapes are valid only inside Dynamo's backend.
     """
-    tokens, batch = dynamic_example(*example)
+    tokens, batch = example_inputs(*example, torch_private.mark_dynamic)
     named = model_tensors(model) | step_tensors(tokens, batch)
     names = {id(tensor): name for name, tensor in named.items()}
     results: list[_Result] = []
@@ -84,6 +93,7 @@ def trace_model(
 
     def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         compilation_counter.num_graphs_seen += 1
+        record_lines(graph.graph)
         sources, token_counts = _name_inputs(graph, inputs, names)
         dependencies: Dependencies | Uncacheable
         try:

@@ -51,11 +51,15 @@ class GraphDispatcher:
         replay()
 
     def capture_missing(
-        self, keys: Sequence[StepKey], run: Callable[[StepKey], None]
+        self,
+        keys: Sequence[StepKey],
+        run: Callable[[StepKey], None],
+        load_kernels: Callable[[StepKey], None] | None = None,
     ) -> list[Callable[[], None]]:
         """Capture the missing graphs, and return each key's replay function.
 
-        `run` must have no effect on any request.
+        `run` must have no effect on any request. `load_kernels` is a quicker way to launch each of
+        its kernels once.
         """
         missing = [key for key in keys if key not in self.captured_graphs]
         if missing:
@@ -65,6 +69,7 @@ class GraphDispatcher:
             for key in missing:
                 while key not in self.captured_graphs:
                     with contextlib.suppress(RetryCapture):
+                        self._load_kernels(key, load_kernels or run)
                         self._capture(key, run)
             self.capture_seconds += time.perf_counter() - started
             free_after, _ = torch.cuda.mem_get_info(self._device)
@@ -80,7 +85,6 @@ class GraphDispatcher:
         self._loaded_forwards.add(forward)
 
     def _capture(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
-        self._load_kernels(key, run)
         pool = self._pool or torch.cuda.graph_pool_handle()
 
         def step() -> None:

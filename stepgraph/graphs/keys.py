@@ -65,7 +65,8 @@ class GraphPolicy:
         Between them, steps of `warmup_sizes` tokens use every variant of every kernel.
         """
         self.mode = mode
-        self.sizes = [] if mode is CUDAGraphMode.NONE else sorted(sizes)
+        self.asked_sizes = sorted(sizes)
+        self.sizes = [] if mode is CUDAGraphMode.NONE else self.asked_sizes
         self.shares_prefixes = shares_prefixes
         """Whether any step may."""
         self._allows_last_tokens = allows_last_tokens

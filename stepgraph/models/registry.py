@@ -1,6 +1,7 @@
 """The model registry: finds the model class for a config's `architectures`, and builds it."""
 
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ from stepgraph.models.families.qwen_moe import Qwen2MoE, Qwen3MoE
 from stepgraph.models.families.vision_language import Idefics3, Llava, VisionLanguageModel
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.layers.attention import CachedLayer
+
+ENTRY_POINT_GROUP = "stepgraph.models"
 
 _ENCODERS: dict[str, type[Backbone]] = {
     "Bert": Bert,
@@ -89,6 +92,15 @@ def register_model(architecture: str, model_class: type[CausalLM]) -> None:
     _architectures[architecture] = model_class
 
 
+def _register_installed(architectures: list[Any]) -> None:
+    """Packages name their classes by architecture. Looking takes time, so a known one does not."""
+    names = [str(name) for name in architectures]
+    if names and _first_known_class(names) is None:
+        for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
+            if entry_point.name in names:
+                register_model(entry_point.name, entry_point.load())
+
+
 def registered_models() -> dict[str, type[Backbone]]:
     """The classes that users have registered, by architecture."""
     return {name: cls for name, cls in _architectures.items() if not is_built_in(cls)}
@@ -100,6 +112,7 @@ def architectures_of(fields: dict[str, Any]) -> list[str]:
     An unknown name is kept, since it may mean another head or the checkpoint's own code.
     """
     stated = checks.listed("architectures in config.json", fields.get("architectures") or [])
+    _register_installed(stated)
     if any(str(name) in registered_models() for name in stated):
         return stated
     names = [_canonical_name(str(name)) for name in stated]
@@ -150,6 +163,7 @@ def _transformers_decoders() -> Mapping[str, str]:
 def native_model_class(config: ModelConfig) -> type[Backbone] | None:
     """The built-in or registered class for this config, if there is one."""
     names = checks.listed("architectures in config.json", config.get("architectures", []))
+    _register_installed(names)
     model_class = _first_known_class(names)
     if model_class and issubclass(model_class, VisionLanguageModel):
         return model_class.with_decoder(config)

@@ -143,7 +143,7 @@ class FeatureBuilder:
         self.context = context
 
     def load_weights(self, budget: MemoryBudget) -> None:
-        """The model's own weights are loaded."""
+        """The model's own weights are loaded, unless the plan `compiles_while_loading`."""
 
     def inspect_model(self, resources: DeviceResources) -> None:
         """The model can run, and no builder has changed it since it was loaded."""

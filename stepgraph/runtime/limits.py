@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
-from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.host_math import cdiv, round_up
 
 STEPS_IN_FLIGHT = 3
 """How many steps the host may have launched without having processed their outputs."""
 _MAX_VERIFY_TOKENS = 256
 """A larger verify step is compute-bound, so that drafts cost more than they gain."""
+_ROW_ALIGNMENT = 16
+"""Triton compiles a kernel again for a table whose width is no multiple of this."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +49,13 @@ class Limits:
 
     @property
     def token_table_width(self) -> int:
-        """A prompt that is only scored may have one token more than `max_model_len`.
-
-        Adding 16 rather than 1 keeps the rows aligned.
-        """
-        return self.max_model_len + 16
+        """A prompt that is only scored may have one token more than `max_model_len`."""
+        return round_up(self.max_model_len + 1, _ROW_ALIGNMENT)
 
     @property
     def max_blocks(self) -> int:
         """The length of one sequence's block table in one cache group."""
-        return self.blocks_for(self.max_model_len)
+        return round_up(self.blocks_for(self.max_model_len), _ROW_ALIGNMENT)
 
     def max_prefix_partials(self, num_rows: int) -> int:
         """Room for the partial results of shared prefixes: three levels, and their KV splits."""

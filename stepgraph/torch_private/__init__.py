@@ -73,6 +73,15 @@ def op_may_mutate(target: object) -> bool:
     return any(schema.is_mutable for schema in packet._schemas.values())
 
 
+def op_argument_names(name: str) -> list[str]:
+    """Those of an operation that has one overload."""
+    return [argument.name for argument in torch._C._get_schema(name, "").arguments]
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
 def require_equal(size: int, other: int) -> None:
     """Tell the tracer that two dynamic sizes are equal."""
     torch._check(size == other)
@@ -265,11 +274,27 @@ def inductor_backend() -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def generated_code() -> Iterator[list[str]]:
-    """Collects the source of each module that Inductor generates or finds in its caches."""
+    """Collects the source of each module that Inductor generates or finds in its caches.
+
+    A comment names the graph's nodes before each call, as Inductor's own does for all but C++.
+    """
+    from torch._inductor.codegen.cpp import CppScheduling
     from torch._inductor.graph import GraphLowering
+    from torch._inductor.utils import get_kernel_metadata
+    from torch._inductor.virtualized import V
+
+    define_kernel = CppScheduling.define_kernel
+
+    def define_with_comment(self: Any, source: str, nodes: Any, *rest: Any, **named: Any) -> Any:
+        wrapper = V.graph.wrapper_code
+        wrapper.make_comment(get_kernel_metadata(nodes, wrapper)[0])
+        return define_kernel(self, source, nodes, *rest, **named)
 
     sources: list[str] = []
-    with mock.patch.object(GraphLowering, "save_output_code", sources.append):
+    with (
+        mock.patch.object(GraphLowering, "save_output_code", sources.append),
+        mock.patch.object(CppScheduling, "define_kernel", define_with_comment),
+    ):
         yield sources
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -43,7 +44,22 @@ def compiler_options(overrides: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in autograd.get_config_copy().items():
         if "cache" not in name:
             options[f"functorch.{name}"] = value
+    return options_that_shape_code(options)
+
+
+def options_that_shape_code(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in sorted(options.items()) if not _is_ignored(name)}
+
+
+def may_have_set_options() -> bool:
+    """Whether code may have set Inductor's options. Reading them takes an import of seconds."""
+    return "torch._inductor.config" in sys.modules
+
+
+def has_custom_passes() -> bool:
+    """Whether the user has set a pass of their own in Inductor's config."""
+    options = compiler_options({}) if may_have_set_options() else {}
+    return any(value for name, value in options.items() if "custom" in name and "pass" in name)
 
 
 def _is_ignored(name: str) -> bool:

@@ -10,7 +10,8 @@ import torch
 
 from stepgraph import compilation_counter
 from stepgraph.cli.main import main
-from stepgraph.compile.cache import CompileCache, factors_digest
+from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.entries import Entries, factors_digest
 from stepgraph.compile.folders import kernel_folder
 from stepgraph.compile.kernel_cache import CheckedKernelCache
 from stepgraph.compile.passes import PASSES
@@ -134,8 +135,8 @@ def test_clear_leaves_a_users_folder_as_it_was(one_layer, tmp_path, capsys):
         kernels = CheckedKernelCache("A" * 52)
     kernels.put(b"binary", "kernel.cubin")
     Path(kernels.put(b"text", "kernel.ptx")).write_bytes(b"damaged")
-    (entry,) = CompileCache(folder).entries()
-    written = CompileCache(folder).path(entry.key).read_bytes()
+    (entry,) = CompileCache(folder).programs.infos()
+    written = CompileCache(folder).programs.path(entry.key).read_bytes()
     (folder / f"programs/{'b' * 32}.zip").write_bytes(written[:200])
 
     assert "Removed 2" in cache_command(folder, capsys, "clear")
@@ -171,7 +172,7 @@ def factors_of(one_layer, monkeypatch):
             small_llm(one_layer, **usual | arguments)
         return stop.value.args[0]
 
-    monkeypatch.setattr(CompileCache, "candidates", stop_with)
+    monkeypatch.setattr(Entries, "candidates", stop_with)
     return factors
 
 
@@ -190,8 +191,6 @@ def test_every_setting_that_shapes_the_code_is_a_miss(factors_of, monkeypatch):
         {"kv_cache_dtype": "fp8"},
         {"model_impl": "transformers"},
         {"block_size": 8},
-        {"max_model_len": 128},
-        {"max_num_batched_tokens": 32},
         {"attention_backend": "flex"},
         {"platform": "torch" if torch.cuda.is_available() else "triton"},
         {"hf_overrides": {"attention_bias": True}},
@@ -201,7 +200,6 @@ def test_every_setting_that_shapes_the_code_is_a_miss(factors_of, monkeypatch):
     ]
     keys = [factors_digest(factors_of(**arguments)) for arguments in settings]
     torch_settings = [
-        torch._inductor.config.patch(emulate_precision_casts=True),
         torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
         torch.device("cpu"),
     ]
@@ -228,16 +226,32 @@ def test_other_settings_are_a_hit(one_layer):
     small_llm(one_layer, compilation_config=3).close()
     config = {"inductor_compile_config": {"compile_threads": 4, "verbose_progress": True}}
     others = {"seed": 4, "max_num_seqs": 3, "num_gpu_blocks_override": 50, "max_logprobs": 2}
+    others |= {"max_model_len": 100, "max_num_batched_tokens": 500}
     with compilation_counter.expect(num_graphs_seen=0, num_models_seen=1):
         small_llm(one_layer, compilation_config=config, **others).close()
+
+
+@pytest.mark.usefixtures("without_inductor")
+def test_inductors_options_are_checked_however_they_were_set(one_layer, capsys):
+    unfused = {"pass_config": dict.fromkeys(PASSES, False)}
+    small_llm(one_layer, compilation_config=unfused).close()
+    with (
+        torch._inductor.config.patch(emulate_precision_casts=True),
+        small_llm(one_layer, compilation_config=unfused) as llm,
+    ):
+        llm.explain()
+    assert "differs in Inductor's options" in capsys.readouterr().out
+    with compilation_counter.expect(num_graphs_seen=0):
+        small_llm(one_layer, compilation_config=unfused).close()
 
 
 def test_a_miss_names_its_cause(factors_of, tmp_path):
     base = factors_of()
     cache = CompileCache(tmp_path)
     assert cache.open()
-    assert cache.write(base, "0" * 16, {}, {})
-    assert cache.why_missing(factors_of(block_size=8)) == "the nearest entry differs in block_size"
+    assert cache.programs.write(base, "0" * 16, {}, {})
+    reason = cache.programs.why_missing(factors_of(block_size=8))
+    assert reason == "the nearest entry differs in block_size"
 
 
 @pytest.mark.usefixtures("without_inductor")

@@ -59,13 +59,17 @@ def assert_fused_model_matches(folder, capsys, off, counts):
     assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
 
+def count_fusions(name, graph):
+    return len(PASSES[name].run(graph.graph, "torch").rewrites)
+
+
 def fusions(function):
     """What the projection passes count in `function(x, weight, norm_weight)`. Checks its result."""
     counts = []
 
     def backend(graph, inputs):
         names = ("fuse_projections", "fuse_norms", "fuse_residuals")
-        counts.extend(PASSES[name](graph.graph, "torch") for name in names)
+        counts.extend(count_fusions(name, graph) for name in names)
         graph.graph.lint()
         graph.recompile()
         return graph
@@ -189,7 +193,7 @@ def test_rope_patterns(change, rotated, normed):
     found = []
 
     def backend(graph, inputs):
-        count = PASSES["fuse_rotation"](graph.graph, "torch")
+        count = count_fusions("fuse_rotation", graph)
         (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.attention)
         found.extend([count == 1, call.args[4] is not None])
         return lambda *inputs: inputs[:1]
@@ -233,7 +237,7 @@ def test_moe_sum_patterns(case):
         return after(torch.ops.stepgraph.moe_compute(*pack(compute)), x)
 
     def backend(graph, inputs):
-        PASSES["fuse_expert_sums"](graph.graph, "torch")
+        count_fusions("fuse_expert_sums", graph)
         graph.graph.lint()
         graph.recompile()
         (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.moe_compute)
@@ -293,7 +297,7 @@ def test_lora_patterns(after, count):
         )
 
     def backend(graph, inputs):
-        found.append(PASSES["fuse_adapters"](graph.graph, "torch"))
+        found.append(count_fusions("fuse_adapters", graph))
         graph.graph.lint()
         graph.recompile()
         return graph

@@ -1,7 +1,7 @@
 """Matching patterns of nodes in a traced graph, for the fusion passes."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from stepgraph.kernels.op_arguments import unpack
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED.split())}
-_MAX_NORM_SIZE = 32768
+MAX_NORM_SIZE = 32768
 
 
 class NormCall(NamedTuple):
@@ -85,7 +85,7 @@ def norm_call(node: Any) -> NormCall | None:
     else:
         return None
     one_size = isinstance(shape, Sequence) and len(shape) == 1 and isinstance(shape[0], int)
-    plain = one_size and shape[0] <= _MAX_NORM_SIZE and isinstance(eps, float)
+    plain = one_size and shape[0] <= MAX_NORM_SIZE and isinstance(eps, float)
     return call if plain and are_weights([call.weight, call.bias], x) else None
 
 
@@ -132,7 +132,26 @@ def may_mutate(node: fx.Node) -> bool:
     return bool(asks or known or torch_private.op_may_mutate(node.target))
 
 
-def erase(*nodes: fx.Node) -> None:
-    """Remove nodes from their graph. List each node after its users."""
+def erase(*nodes: fx.Node) -> list[fx.Node]:
+    """Remove nodes from their graph, and return them. List each node after its users."""
     for node in nodes:
         node.graph.erase_node(node)
+    return list(nodes)
+
+
+def replace(old: fx.Node, new: fx.Node) -> None:
+    new.meta = dict(old.meta)
+    old.replace_all_uses_with(new)
+
+
+def operation_name(node: fx.Node) -> str:
+    """What a node calls, as in "rms_norm" or "stepgraph::attention"."""
+    name = torch_private.op_name(node.target)
+    return name or str(getattr(node.target, "__name__", node.target))
+
+
+def names_of(nodes: Iterable[fx.Node]) -> str:
+    """The operations of these nodes, for a message."""
+    kinds = {"placeholder": "an input", "output": "the model's caller"}
+    names = (kinds.get(node.op) or f"`{operation_name(node)}`" for node in nodes)
+    return " and ".join(dict.fromkeys(names)) or "nothing"

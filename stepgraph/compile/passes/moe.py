@@ -4,12 +4,14 @@ import operator
 
 from torch import fx
 
+from stepgraph.compile.passes.fusion import NotFused, Pass, Rewrite
 from stepgraph.compile.passes.matching import (
     calls,
     constant_factor,
     erase,
     like_terms,
     named_arguments,
+    names_of,
     nothing_mutates,
     only_user,
 )
@@ -19,18 +21,15 @@ from stepgraph.kernels.op_arguments import pack
 _ADDEND_FIELDS = ("first_addend", "second_addend")
 
 
-def fuse_expert_sums(graph: fx.Graph, platform: str) -> int:
+def _fuse(compute: fx.Node, platform: str) -> Rewrite:
     """A constant factor, and then up to two addends: shared experts and the residual stream."""
-    return sum(_fuse(node) for node in list(graph.nodes) if calls(node, MOE_COMPUTE))
-
-
-def _fuse(compute: fx.Node) -> bool:
+    removed = []
     call = named_arguments(compute, ComputeCall)
     scaling = constant_factor(compute)
     if scaling:
         product, factor = scaling
         call = call._replace(factor=factor)
-        _absorb(compute, product)
+        removed += _absorb(compute, product)
 
     # `compute` moves down to each addition that it absorbs, and its routing moves with it.
     chain = [*_own_routing(compute), compute]
@@ -45,13 +44,18 @@ def _fuse(compute: fx.Node) -> bool:
         call = call._replace(**{field: addend})
         for node in chain:
             addition.prepend(node)
-        _absorb(compute, addition)
+        removed += _absorb(compute, addition)
 
+    if not removed:
+        raise NotFused(
+            f"the experts' sum is read by {names_of(compute.users)}, not by one addition of a "
+            "like tensor or one product with a constant"
+        )
     compute.args = pack(call)
     if calls(chain[0], MOE_ROUTE):
         route = chain[0]
         route.args = pack(named_arguments(route, RouteCall)._replace(run_after=addends))
-    return bool(scaling or addends)
+    return Rewrite([compute], removed)
 
 
 def _own_routing(compute: fx.Node) -> list[fx.Node]:
@@ -65,6 +69,13 @@ def _own_routing(compute: fx.Node) -> list[fx.Node]:
     return [route, *route.users]
 
 
-def _absorb(compute: fx.Node, user: fx.Node) -> None:
+def _absorb(compute: fx.Node, user: fx.Node) -> list[fx.Node]:
     user.replace_all_uses_with(compute)
-    erase(user)
+    return erase(user)
+
+
+FUSE_EXPERT_SUMS = Pass(
+    "a constant factor, shared experts and the residual into the sum of a token's experts",
+    lambda node: calls(node, MOE_COMPUTE),
+    _fuse,
+)

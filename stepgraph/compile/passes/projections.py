@@ -1,13 +1,15 @@
-"""Fusing linear layers with what stands around them. The last two passes build on the first."""
+"""Fusing linear layers with the norm before them and the epilogue after them."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import fx
 
+from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.compile.passes.matching import (
+    MAX_NORM_SIZE,
     NormCall,
     are_weights,
     arguments,
@@ -16,20 +18,14 @@ from stepgraph.compile.passes.matching import (
     erase,
     example,
     is_weight,
-    like_terms,
     named_arguments,
+    names_of,
     norm_call,
     nothing_mutates,
     only_user,
+    replace,
 )
-from stepgraph.kernels.linear.ops import (
-    NO_WEIGHT,
-    PROJECT,
-    AddAndProjectCall,
-    Epilogue,
-    ProjectCall,
-    WeightArguments,
-)
+from stepgraph.kernels.linear.ops import PROJECT, Epilogue, ProjectCall, WeightArguments
 from stepgraph.kernels.linear.projection_reference import Norm
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.op_arguments import pack
@@ -47,53 +43,32 @@ class _EpilogueMatch(NamedTuple):
     factor: float = 1.0
 
 
-def fuse_projections(graph: fx.Graph, platform: str) -> int:
-    """A linear layer, plain or quantized, with the activation, gate or constant factor after it."""
-    count = 0
-    for node in list(graph.nodes):
+def _fuse_projection(node: fx.Node, platform: str) -> Rewrite:
+    try:
         call = _as_projection(node, platform)
-        if call is not None:
-            _fuse_epilogue(node, call)
-            count += 1
-        elif is_batch_invariant(platform) and _multiplies_a_weight(node):
+    except NotFused as reason:
+        if is_batch_invariant(platform) and _multiplies_a_weight(node):
             raise ValueError(
                 f"batch_invariant cannot cover this model's {node.name}: every product with a "
                 "weight must be a linear layer over [tokens, inputs]"
-            )
-    return count
+            ) from reason
+        raise
+    return _fuse_epilogue(node, call)
 
 
-def fuse_norms(graph: fx.Graph, platform: str) -> int:
-    """A norm, into the one projection that reads it."""
-    count = 0
-    for node in [node for node in graph.nodes if calls(node, PROJECT)]:
-        call = named_arguments(node, ProjectCall)
-        source = call.x
-        norm = norm_call(source)
-        if norm and only_user(source) and nothing_mutates(source, node):
-            node.args = pack(call._replace(x=norm.x, norm=_norm_arguments(norm)))
-            erase(source)
-            count += 1
-    return count
-
-
-def fuse_residuals(graph: fx.Graph, platform: str) -> int:
-    """A projection, its addition to the residual stream, and the norm and projection after that."""
-    additions = [node for node in graph.nodes if like_terms(node)]
-    return sum(_fuse_residual(node, platform) for node in additions)
-
-
-def _as_projection(node: fx.Node, platform: str) -> ProjectCall | None:
+def _as_projection(node: fx.Node, platform: str) -> ProjectCall:
     """The arguments for `project`, if `node` is a linear layer that the kernels can run."""
     if calls(node, PROJECT):
         return named_arguments(node, ProjectCall)
     if not calls(node, F.linear):
-        return None
+        raise NotFused(f"the product is written with {names_of([node])}, not as a linear layer")
     x, weight, bias = arguments(node, input=None, weight=None, bias=None)
-    if example(x).ndim != 2 or not are_weights([weight, bias], x) or example(weight).ndim != 2:
-        return None
+    if example(x).ndim != 2 or example(weight).ndim != 2:
+        raise NotFused("its input is not [tokens, inputs], or its weight is no matrix")
+    if not are_weights([weight, bias], x):
+        raise NotFused("its weights are computed, not contiguous, or not of its input's dtype")
     if bias is not None and example(bias).shape != example(weight).shape[:1]:
-        return None
+        raise NotFused("its bias is broadcast")
     return ProjectCall(x, WeightArguments(UNQUANTIZED, weight), Epilogue(bias), platform)
 
 
@@ -105,15 +80,15 @@ def _multiplies_a_weight(node: fx.Node) -> bool:
     return any(is_weight(x) and example(x).ndim > 1 for x in operands)
 
 
-def _fuse_epilogue(linear: fx.Node, call: ProjectCall) -> None:
+def _fuse_epilogue(linear: fx.Node, call: ProjectCall) -> Rewrite:
     match = _match_epilogue(linear)
     epilogue = Epilogue(call.epilogue.bias, match.activation, match.gated, match.factor)
     call = call._replace(epilogue=epilogue)
     with linear.graph.inserting_before(linear):
         fused = linear.graph.call_function(torch.ops.stepgraph.project, pack(call))
     replaced = [*match.nodes, linear]
-    _replace(replaced[0], fused)
-    erase(*replaced)
+    replace(replaced[0], fused)
+    return Rewrite([fused], erase(*replaced))
 
 
 def _match_epilogue(linear: fx.Node) -> _EpilogueMatch:
@@ -162,64 +137,34 @@ def _activation_name(node: fx.Node) -> str:
     return "silu" if calls(node, F.silu) else ""
 
 
-def _fuse_residual(addition: fx.Node, platform: str) -> bool:
-    # Nodes compare by their position: take the last such projection and the first such norm.
-    terms = like_terms(addition)
-    into = max(filter(_can_add_residual, terms), default=None)
-    onward = min(filter(_starts_with_norm, addition.users), default=None)
-    if into is None or onward is None or not nothing_mutates(into, onward):
-        return False
-
-    residual: Any = terms[1] if terms[0] is into else terms[0]
-    into_call = named_arguments(into, ProjectCall)
-    onward_call = _as_normed_projection(onward, platform)
-    call = AddAndProjectCall(
-        x=into_call.x,
-        into=into_call.weight,
-        into_epilogue=into_call.epilogue,
-        residual=residual,
-        norm=onward_call.norm,
-        onward=onward_call.weight,
-        onward_epilogue=onward_call.epilogue,
-        platform=onward_call.platform,
-    )
-    graph = addition.graph
-    with graph.inserting_before(addition):
-        fused = graph.call_function(torch.ops.stepgraph.add_and_project, pack(call))
-        fused.meta["example_value"] = (example(addition), example(onward))
-        for index, old in enumerate((addition, onward)):
-            _replace(old, graph.call_function(operator.getitem, (fused, index)))
-    erase(onward, addition, into)
-    return True
-
-
-def _can_add_residual(node: fx.Node) -> bool:
-    """Whether it is a projection with one user, and without a norm or an activation."""
-    if not calls(node, PROJECT) or only_user(node) is None:
-        return False
-    call = named_arguments(node, ProjectCall)
-    return not call.norm.kind and not call.epilogue.activation
-
-
-def _starts_with_norm(node: fx.Node) -> bool:
-    """Whether it is a norm, or a projection that has one fused in."""
-    if calls(node, PROJECT):
-        return bool(named_arguments(node, ProjectCall).norm.kind)
-    return norm_call(node) is not None
-
-
-def _as_normed_projection(node: fx.Node, platform: str) -> ProjectCall:
-    """For a node that starts with a norm. A norm alone counts as a projection without a weight."""
-    norm: Any = norm_call(node)
+def _fuse_norm(node: fx.Node, platform: str) -> Rewrite:
+    norm = norm_call(node)
     if norm is None:
-        return named_arguments(node, ProjectCall)
-    return ProjectCall(norm.x, NO_WEIGHT, Epilogue(), platform, _norm_arguments(norm))
+        raise NotFused(
+            f"only a norm over one dimension of up to {MAX_NORM_SIZE} elements is fused, with a "
+            "float for eps and weights that are stored in its input's dtype"
+        )
+    user = only_user(node)
+    if not (user and calls(user, PROJECT) and named_arguments(user, ProjectCall).x is node):
+        raise NotFused(f"its result is read by {names_of(node.users)}, not by one fused projection")
+    if not nothing_mutates(node, user):
+        raise NotFused(MUTATED)
+    call = named_arguments(user, ProjectCall)
+    user.args = pack(call._replace(x=norm.x, norm=norm_arguments(norm)))
+    return Rewrite([user], erase(node))
 
 
-def _norm_arguments(norm: NormCall) -> Norm:
+def norm_arguments(norm: NormCall) -> Norm:
     return Norm(norm.kind, norm.weight, norm.bias, norm.eps)  # type: ignore[arg-type]
 
 
-def _replace(old: fx.Node, new: fx.Node) -> None:
-    new.meta = dict(old.meta)
-    old.replace_all_uses_with(new)
+FUSE_PROJECTIONS = Pass(
+    "a linear layer with its bias, and a constant factor or an activation, gated or not",
+    lambda node: calls(node, PROJECT, F.linear) or _multiplies_a_weight(node),
+    _fuse_projection,
+)
+FUSE_NORMS = Pass(
+    "an RMS or layer norm into the one projection that reads it",
+    lambda node: calls(node, F.rms_norm, torch.rms_norm, F.layer_norm, torch.layer_norm),
+    _fuse_norm,
+)

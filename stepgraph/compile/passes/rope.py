@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from stepgraph.compile.passes import matching
+from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
 from stepgraph.kernels.attention.paged_reference import RopeParams
@@ -20,19 +21,15 @@ class _Rope(NamedTuple):
     table: Any
 
 
-def fuse_rotation(graph: fx.Graph, platform: str) -> int:
-    return sum(_fuse(node) for node in list(graph.nodes) if matching.calls(node, ATTENTION))
-
-
-def _fuse(attention: fx.Node) -> bool:
+def _fuse(attention: fx.Node, platform: str) -> Rewrite:
     call = unpack(AttentionCall, attention.args)
     positions = call.layer.positions
     if not _are_untouched(positions):
-        return False
+        raise NotFused("the model changes `batch.positions`")
     query = _match_rope(call.query, positions)
     key = _match_rope(call.key, positions)
-    if not (query and key) or query.node is key.node or query.table is not key.table:
-        return False
+    if query.node is key.node or query.table is not key.table:
+        raise NotFused("the query and the key are one tensor, or are rotated by different tables")
 
     fused = [query.node, key.node]
     query_norm: Any = _own_rms_norm(query.heads)
@@ -50,10 +47,9 @@ def _fuse(attention: fx.Node) -> bool:
         rope = RopeParams(table=query.table, query_gain=None, key_gain=None, eps=0.0)
         call = call._replace(query=query.heads, key=key.heads, rope=rope)
     if not matching.nothing_mutates(min(fused), attention):
-        return False
+        raise NotFused(MUTATED)
     attention.args = pack(call)
-    matching.erase(*fused)
-    return True
+    return Rewrite([attention], matching.erase(*fused))
 
 
 def _are_untouched(positions: object) -> bool:
@@ -64,20 +60,30 @@ def _are_untouched(positions: object) -> bool:
     return not any(map(matching.may_mutate, others))
 
 
-def _match_rope(node: object, positions: object) -> _Rope | None:
-    """If `node` rotates whole heads at `positions` by a float32 table, and has one reader."""
-    if not isinstance(node, fx.Node) or not matching.calls(node, "stepgraph::rotate"):
-        return None
+def _match_rope(node: Any, positions: object) -> _Rope:
+    """`node` must rotate whole heads at `positions` by a float32 table, and have one reader."""
+    if not matching.calls(node, "stepgraph::rotate"):
+        source = matching.names_of([node])
+        raise NotFused(f"its query or key comes from {source}, not straight from a `Rotary` layer")
     heads, table, at = matching.arguments(node, heads=None, table=None, positions=None)
-    if at is not positions or not matching.only_user(node) or not matching.is_weight(table):
-        return None
+    if at is not positions:
+        raise NotFused("the rotation is at other positions than `batch.positions`")
+    if not matching.only_user(node):
+        raise NotFused("the rotated query or key has another reader")
     cos_sin = matching.example(table)
-    head_dim = matching.example(heads).shape[2]
-    if cos_sin.dtype != torch.float32 or cos_sin.shape[1] != head_dim:
-        return None
+    is_whole = cos_sin.shape[1] == matching.example(heads).shape[2]
+    if not (matching.is_weight(table) and cos_sin.dtype == torch.float32 and is_whole):
+        raise NotFused("RoPE's table is computed, not float32, or for only part of a head")
     return _Rope(node, heads, table)
 
 
 def _own_rms_norm(node: fx.Node) -> matching.NormCall | None:
     call = matching.norm_call(node) if matching.only_user(node) else None
     return call if call and call.kind == "rms" and call.weight else None
+
+
+FUSE_ROTATION = Pass(
+    "RoPE, and RMS norms of each query and key head, into attention",
+    lambda node: matching.calls(node, ATTENTION),
+    _fuse,
+)

@@ -10,6 +10,8 @@ from stepgraph.config import checks
 from stepgraph.kernels.attention import ops  # noqa: F401  (defines stepgraph::rotate)
 from stepgraph.models.config import FULL, SLIDING, ModelConfig
 
+_LONGEST_SHARED_TABLE = 2**17
+
 
 class Rotary(nn.Module):
     """Owns RoPE's cos/sin table. Build one, and share it between layers.
@@ -17,7 +19,7 @@ class Rotary(nn.Module):
     It rotates the two halves of each head (NeoX style). `head_size` is head_dim.
     """
 
-    table: Tensor  # [max_model_len, head_dim] cosines, then sines, always in float32
+    table: Tensor  # [at least max_model_len, head_dim] cosines, then sines, always in float32
 
     def __init__(self, config: ModelConfig, head_size: int) -> None:
         super().__init__()
@@ -31,7 +33,7 @@ class Rotary(nn.Module):
             raise ValueError(
                 f"{rope['rope_type']} RoPE scaling needs {missing} in rope_parameters"
             ) from None
-        positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
+        positions = torch.arange(_table_length(config), dtype=torch.float32, device="cpu")
         angles = positions[:, None] * inv_freq
         table = torch.cat([angles.cos(), angles.sin()], -1) * mscale
         self.register_buffer("table", table, persistent=False)
@@ -39,6 +41,13 @@ class Rotary(nn.Module):
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
         """`heads` is [num_tokens, num_heads, head_dim], and `positions` is [num_tokens]."""
         return torch.ops.stepgraph.rotate(heads, self.table, positions)
+
+
+def _table_length(config: ModelConfig) -> int:
+    """Compiled code depends on the table's shape, so that seldom follows `max_model_len`."""
+    length = max(_LONGEST_SHARED_TABLE, 1 << (config.max_model_len - 1).bit_length())
+    stated = config.get("max_position_embeddings", 0)
+    return max(config.max_model_len, min(length, stated))
 
 
 def _check_rope(rope: dict[str, Any], config: ModelConfig) -> None:

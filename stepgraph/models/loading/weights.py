@@ -43,7 +43,7 @@ def randomize_weights(
     generator = torch.Generator(device).manual_seed(seed)
     if quantized_loader:
         quantized_loader.randomize(model, generator)
-    _allocate(model, device, dtype, borrowed)
+    allocate_weights(model, device, dtype, borrowed)
     for name, parameter in model.named_parameters():
         is_norm_weight = parameter.ndim == 1 and name.endswith("weight")
         if name not in borrowed:
@@ -68,8 +68,19 @@ def load_weights(
         with status_line("Loading quantized weights"):
             unquantized = quantized_loader.load(model, by_name)
         loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
-    _allocate(model, device, dtype, borrowed)
-    _fill(model, loaded, borrowed.keys())
+    allocate_weights(model, device, dtype, borrowed)
+    untie_head(model, _fill(model, loaded, borrowed.keys()))
+
+
+def fill_weights(model: Backbone, tensors: Iterable[tuple[str, Tensor]]) -> nn.Parameter | None:
+    """The copies of `load_weights`, for an unquantized model. Pass the result to `untie_head`."""
+    return _fill(model, _tensors_to_load(model, tensors, ()), ())
+
+
+def untie_head(model: Backbone, weight: nn.Parameter | None) -> None:
+    lm_head = model.get_lm_head()
+    if lm_head and weight is not None:
+        lm_head.weight = weight
 
 
 def _tensors_to_load(
@@ -82,7 +93,7 @@ def _tensors_to_load(
                 yield _LoadedTensor(checkpoint_name, model_name, tensor)
 
 
-def _allocate(
+def allocate_weights(
     model: Backbone, device: torch.device, dtype: torch.dtype, borrowed: Mapping[str, nn.Parameter]
 ) -> None:
     """Replace meta parameters with uninitialized ones on `device`. Tied parameters stay tied."""
@@ -102,8 +113,13 @@ def _allocate(
     model.to(device)
 
 
-def _fill(model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collection[str]) -> None:
-    """Copy the tensors into the allocated model, and raise if any weight is left unfilled."""
+def _fill(
+    model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collection[str]
+) -> nn.Parameter | None:
+    """Copy the tensors into the allocated model, and raise if any weight is left unfilled.
+
+    Returns the LM head's weight, if it must be untied from the embedding.
+    """
     targets = {name: target for name, target in weight_targets(model) if name not in borrowed}
     # The first name of the LM head's weight is the embedding's, if the two are tied.
     lm_head = model.get_lm_head()
@@ -130,8 +146,9 @@ def _fill(model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collectio
 
     if head_is_tied:
         missing.discard(_LM_HEAD)
+    untied = None
     if lm_head and stored_head is not None:
-        _load_tied_head(lm_head, stored_head, embedding_loaded=tied_to not in missing)
+        untied = _load_tied_head(lm_head, stored_head, embedding_loaded=tied_to not in missing)
         missing.discard(tied_to)
     if missing:
         missing -= _tied_to_loaded(targets, missing)
@@ -145,20 +162,24 @@ def _fill(model: Backbone, tensors: Iterable[_LoadedTensor], borrowed: Collectio
             f"the checkpoint lacks the weight {format_names(missing)}; "
             "check that config.json belongs to it and that the download is whole"
         )
+    return untied
 
 
-def _load_tied_head(lm_head: Linear, stored_head: Tensor, embedding_loaded: bool) -> None:
+def _load_tied_head(
+    lm_head: Linear, stored_head: Tensor, embedding_loaded: bool
+) -> nn.Parameter | None:
     """Handle a checkpoint that stores an LM head although its config ties it to the embedding.
 
-    If the embedding is missing, the head fills both. If the two differ, they are untied.
+    If the embedding is missing, the head fills both. If the two differ, the head is returned.
     """
     tied_weight = lm_head.weight
     if not embedding_loaded:
         tied_weight.copy_(stored_head)
-        return
+        return None
     stored_head = stored_head.to(tied_weight)
-    if not torch.equal(stored_head, tied_weight):
-        lm_head.weight = nn.Parameter(stored_head.clone(), requires_grad=False)
+    if torch.equal(stored_head, tied_weight):
+        return None
+    return nn.Parameter(stored_head.clone(), requires_grad=False)
 
 
 def _tied_to_loaded(targets: Mapping[str, Tensor], missing: set[str]) -> set[str]:

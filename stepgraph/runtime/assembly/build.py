@@ -13,6 +13,7 @@ from stepgraph.runtime.assembly.memory_profile import allocate_kv_cache
 from stepgraph.runtime.assembly.scopes import DeviceScope, Stopwatch, out_of_memory_as_value_error
 from stepgraph.runtime.engine.driver import Driver
 from stepgraph.runtime.engine.input_processor import InputContext
+from stepgraph.runtime.weights.updates import WeightUpdater
 
 
 def build(config: EngineConfig, is_worker: bool = False) -> Engine:
@@ -21,31 +22,38 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
         # Decide everything, and refuse what cannot work, before any weight is read.
         context, stated_config = phases.plan_engine(config, cleanup)
         builders, task = make_builders(context)
-        budget = phases.open_budget(context)
-        stopwatch.lap("config and device")
-
-        tokenizer, defaults = phases.load_tokenizer(context)
-        stopwatch.lap("tokenizer")
-
         compile_cache = CompileCache(config.compilation_config.cache_dir)
         usable_cache = compile_cache if compile_cache.open() else None
+        with phases.hashing_triton(context.plan):
+            budget = phases.open_budget(context)
+            stopwatch.lap("config and device")
+
+            tokenizer, defaults = phases.load_tokenizer(context, usable_cache)
+        stopwatch.lap("tokenizer")
+
         kernel_cache = usable_cache.kernels if usable_cache else None
         scope = DeviceScope.on_current_stream(context.plan.device, kernel_cache)
         with out_of_memory_as_value_error(), scope():
-            weights = phases.load_weights(context, builders, stated_config, budget)
+            with phases.loading_weights(context, builders, budget, scope):
+                weights = WeightUpdater(context.model, stated_config, config, context.plan)
+                stopwatch.lap("weights")
+
+                resources = phases.allocate_resources(
+                    context, task, tokenizer, defaults, weights, budget, usable_cache
+                )
+                for builder in builders:
+                    builder.inspect_model(resources)
+                for builder in builders:
+                    builder.before_compile(resources)
+                budget.measure("request state and sampler")
+                stopwatch.lap("buffers")
+
+                phases.compile_base_model(context, resources)
+                stopwatch.lap("compile")
             stopwatch.lap("weights")
 
-            resources = phases.allocate_resources(
-                context, task, tokenizer, defaults, weights, budget, usable_cache
-            )
             for builder in builders:
-                builder.inspect_model(resources)
-            for builder in builders:
-                builder.before_compile(resources)
-            budget.measure("request state and sampler")
-            stopwatch.lap("buffers")
-
-            compiled = phases.compile_models(context, builders, resources)
+                builder.compile(resources)
             stopwatch.lap("compile")
 
             features = [x for builder in builders for x in builder.make_features(resources)]
@@ -77,7 +85,8 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
             modality=modality,
             cleanup=cleanup.pop_all(),
             builders=builders,
-            compiled=compiled,
+            compiled=context.wiring.variants[0].compiled,
             budget=budget,
             startup_seconds=stopwatch.laps,
+            why_not_cached=resources.compiler.why_not_cached,
         )

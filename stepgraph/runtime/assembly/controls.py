@@ -47,8 +47,8 @@ class Controls:
         with self._driver.exclusive():
             self._core.scheduler.pool.reset_prefix_cache()
 
-    def start_profile(self) -> None:
-        self._profiler = torch.profiler.profile(acc_events=True)
+    def start_profile(self, record_shapes: bool = False) -> None:
+        self._profiler = torch.profiler.profile(acc_events=True, record_shapes=record_shapes)
         self._profiler.start()
         self._core.profiler_range = torch.profiler.record_function
 

@@ -47,3 +47,4 @@ class Engine:
     compiled: CompiledModel
     budget: MemoryBudget
     startup_seconds: dict[str, float]
+    why_not_cached: list[str]

@@ -1,9 +1,10 @@
 """The phases of `build`, in its order."""
 
 import contextlib
+from collections.abc import Iterator
 
+from stepgraph.compile import triton_version
 from stepgraph.compile.cache import CompileCache
-from stepgraph.compile.compiler import CompiledModel
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.models.config import ModelConfig
@@ -11,6 +12,7 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
 from stepgraph.models.loading.weights import weight_bytes
 from stepgraph.models.registry import build_model, cached_layers
+from stepgraph.runtime.assembly.scopes import DeviceScope
 from stepgraph.runtime.assembly.shared_prefixes import make_prefix_planner
 from stepgraph.runtime.builder import (
     BuildContext,
@@ -29,7 +31,7 @@ from stepgraph.runtime.engine.failures import RequestFailures
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.engine.input_queue import InputQueue
 from stepgraph.runtime.engine.output_processor import OutputProcessor
-from stepgraph.runtime.planning.plan import make_plan
+from stepgraph.runtime.planning.plan import Plan, make_plan
 from stepgraph.runtime.planning.task import choose_task
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.runner.model_compiler import ModelCompiler
@@ -39,6 +41,7 @@ from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.runtime.weights.background import BackgroundLoad
 from stepgraph.runtime.weights.loading import load_model, read_model_config, stored_tensors
 from stepgraph.runtime.weights.updates import WeightUpdater
 
@@ -79,9 +82,11 @@ def open_budget(context: BuildContext) -> MemoryBudget:
     return budget
 
 
-def load_tokenizer(context: BuildContext) -> tuple[Tokenizer | None, GenerationDefaults]:
+def load_tokenizer(
+    context: BuildContext, cache: CompileCache | None
+) -> tuple[Tokenizer | None, GenerationDefaults]:
     config = context.config
-    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config)
+    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config, cache)
     defaults = read_generation_defaults(
         context.checkpoint,
         context.plan.model_config,
@@ -91,18 +96,31 @@ def load_tokenizer(context: BuildContext) -> tuple[Tokenizer | None, GenerationD
     return tokenizer, defaults
 
 
-def load_weights(
-    context: BuildContext,
-    builders: list[FeatureBuilder],
-    stated_config: ModelConfig,
-    budget: MemoryBudget,
-) -> WeightUpdater:
+@contextlib.contextmanager
+def loading_weights(
+    context: BuildContext, builders: list[FeatureBuilder], budget: MemoryBudget, scope: DeviceScope
+) -> Iterator[None]:
+    """The weights have their shapes inside the block, and their values at the latest after it."""
+    model, plan = context.model, context.plan
     tensors = stored_tensors(context.checkpoint, context.config.load_format)
-    load_model(context.model, tensors, context.config, context.plan, {})
-    budget.measure("weights", weight_bytes(context.model, context.plan.dtype))
-    for builder in builders:
-        builder.load_weights(budget)
-    return WeightUpdater(context.model, stated_config, context.config, context.plan)
+    with contextlib.ExitStack() as stack:
+        load = None
+        if plan.compiles_while_loading:
+            load = stack.enter_context(BackgroundLoad(model, tensors, plan, scope))
+            load.give_head_start()
+        else:
+            load_model(model, tensors, context.config, plan, {})
+        budget.measure("weights", weight_bytes(model, plan.dtype))
+        for builder in builders:
+            builder.load_weights(budget)
+        yield
+        if load:
+            load.finish()
+
+
+def hashing_triton(plan: Plan) -> contextlib.AbstractContextManager[None]:
+    launches_kernels = plan.device.type == "cuda" and plan.platform_name.startswith("triton")
+    return triton_version.hashing() if launches_kernels else contextlib.nullcontext()
 
 
 def allocate_resources(
@@ -145,17 +163,10 @@ def allocate_resources(
     )
 
 
-def compile_models(
-    context: BuildContext, builders: list[FeatureBuilder], resources: DeviceResources
-) -> CompiledModel:
-    """Returns the first variant's program."""
-    variants = context.wiring.variants
+def compile_base_model(context: BuildContext, resources: DeviceResources) -> None:
     if context.wiring.needs_base_variant:
-        compiled = resources.compiler.compile(context.model, context.plan.model_config)
-        variants.append(ModelVariant(context.model, compiled))
-    for builder in builders:
-        builder.compile(resources)
-    return variants[0].compiled
+        compiled = resources.compiler.compile(context.model)
+        context.wiring.variants.append(ModelVariant(context.model, compiled))
 
 
 def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -> ModelRunner:
@@ -169,6 +180,7 @@ def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -
         resources.buffers,
         resources.graphs,
         max_over_replicas=lockstep.all_reduce_max if lockstep else None,
+        skips_repeats=context.plan.precompiles,
     )
 
 

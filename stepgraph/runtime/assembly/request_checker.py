@@ -45,7 +45,7 @@ class RequestChecker:
         with contextlib.ExitStack() as cleanup:
             context = _plan_without_device(config, cleanup)
             builders, task = make_builders(context)
-            self._tokenizer, defaults = phases.load_tokenizer(context)
+            self._tokenizer, defaults = phases.load_tokenizer(context, cache=None)
             cache_config, num_blocks = _cache_layout(context)
 
             memory = SlotMemory(context.plan.limits.max_num_seqs)  # never allocated

@@ -140,7 +140,7 @@ class OutputProcessor:
         endings = {stop[-1] for stop in params.stop or ()}
         for ending in endings - self._stop_endings:
             assert self._tokenizer, "the input processor refuses stop strings without one"
-            tokens = np.array(self._tokenizer.tokens_that_may_write(ending), np.int64)
+            tokens = self._tokenizer.tokens_that_may_write(ending)
             self._may_stop[tokens[tokens < len(self._may_stop)]] = True
             self._stop_endings.add(ending)
 

@@ -63,7 +63,7 @@ class Executor(abc.ABC, Generic[Handle]):
 
     @abc.abstractmethod
     def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        """Call `explain` or a method of `Controls` on every rank. Returns each one's result."""
+        """Each rank's result of `explain`, `why_not_cached` or a method of `Controls`."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import ClosableLock
@@ -160,7 +161,10 @@ class MultiprocExecutor(Executor[RemoteRequest]):
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        return None if self._config.skip_tokenizer_init else Tokenizer.load(self._config)
+        if self._config.skip_tokenizer_init:
+            return None
+        cache = CompileCache(self._config.compilation_config.cache_dir)
+        return Tokenizer.load(self._config, cache if cache.open() else None)
 
     def _assign_to_replicas(
         self, raw_requests: dict[int, RawRequest]

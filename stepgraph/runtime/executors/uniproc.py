@@ -114,6 +114,8 @@ class UniprocExecutor(Executor[Request]):
     def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
         if method == "explain":
             return [explanation(self.engine)]
+        if method == "why_not_cached":
+            return [self.engine.why_not_cached]
         return [getattr(self.engine.controls, method)(*arguments, **keywords)]
 
     def close(self) -> None:

@@ -40,6 +40,9 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
             for name in _TEXT_FIELDS:
                 if getattr(params, name) not in (None, []):
                     raise ValueError(f"{name} needs a tokenizer, but skip_tokenizer_init is set")
+        else:
+            for stop in params.stop or ():  # here, so that the step loop finds them ready
+                self._tokenizer.tokens_that_may_write(stop[-1])
         return params
 
     def _check_length(self, length: int, params: SamplingParams) -> None:

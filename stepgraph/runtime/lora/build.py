@@ -30,8 +30,7 @@ class LoRABuilder(FeatureBuilder):
     def compile(self, resources: DeviceResources) -> None:
         buffers = resources.buffers
         lora_model, self._manager = self._make_variant(buffers.token_slots, buffers.sample_slots)
-        model_config = self.context.plan.model_config
-        compiled = resources.compiler.compile(lora_model, model_config, "adapters")
+        compiled = resources.compiler.compile(lora_model, "adapters")
 
         wiring = self.context.wiring
         wiring.variants.append(ModelVariant(lora_model, compiled, self._manager.needed_by))

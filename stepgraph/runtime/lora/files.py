@@ -17,6 +17,7 @@ from stepgraph.models.loading.weights import weight_targets
 from stepgraph.models.sharding.layer_shard import INPUT_AXIS, LayerShard
 from stepgraph.runtime.lora.layers import LoRATarget
 from stepgraph.runtime.lora.peft_config import CONFIG_FILE, PeftConfig
+from stepgraph.runtime.runner.transfer import pinned
 
 _WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _LORA_MATRIX_NAME = re.compile(
@@ -100,6 +101,10 @@ class AdapterReader:
             if shard.holds(name):
                 target = self._targets.get(name)
                 matrices[name] = _check_and_scale(layer, target, lora_a, lora_b, config)
+        if matrices:
+            device = self._targets[next(iter(matrices))].layer.lora_a.device
+            copies = iter(pinned([x for pair in matrices.values() for x in pair], device))
+            matrices = {name: (next(copies), next(copies)) for name in matrices}
         return Adapter(digest.digest(), matrices, copies_base_weights)
 
     def _read_matrices(self, file: Path) -> tuple[dict[_StoredLayer, dict[str, Tensor]], bool]:

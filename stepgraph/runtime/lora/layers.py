@@ -93,8 +93,9 @@ class LoRATarget(NamedTuple):
 
     def load(self, adapter_slot: int, lora_a: Tensor, lora_b: Tensor) -> None:
         rank = len(lora_a)
-        self.layer.lora_a[adapter_slot, self.part, :rank] = lora_a
-        self.layer.lora_b[adapter_slot, self.rows, :rank] = lora_b
+        is_async = self.layer.lora_a.is_cuda  # the matrices are pinned, so no step is waited for
+        self.layer.lora_a[adapter_slot, self.part, :rank].copy_(lora_a, non_blocking=is_async)
+        self.layer.lora_b[adapter_slot, self.rows, :rank].copy_(lora_b, non_blocking=is_async)
         self.layer.ranks[adapter_slot, self.part].fill_(rank)
 
 

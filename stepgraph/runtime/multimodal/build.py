@@ -42,7 +42,6 @@ class AudioBuilder(FeatureBuilder):
         encoder = self._model.encoder
         self._encoder = resources.compiler.compile(
             encoder,
-            self.context.plan.model_config,
             dump_folder="encoder",
             hidden=resources.buffers.hidden[:1],
             max_tokens=MAX_CLIPS_PER_BATCH * encoder.num_frames,

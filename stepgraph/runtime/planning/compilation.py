@@ -60,14 +60,18 @@ def choose_compilation(
                 raise ValueError(f"unknown Inductor option {name!r}; {checks.nearest(name, known)}")
 
     wants_passes = has_fused_kernels or config.batch_invariant
+    pass_config = asked.pass_config or {}
+    passes = _choose_passes(pass_config, traces, wants_passes, choices)
+    gpu_passes = tuple(name for name in PASSES if pass_config.get(name, True))
     return CompileSettings(
         mode=mode,
         splitting_ops=splitting_ops if mode is CompilationMode.PIECEWISE else (),
-        passes=_choose_passes(asked.pass_config or {}, traces, wants_passes, choices),
+        passes=passes,
         compile_sizes=tuple(asked.compile_sizes or ()),
         inductor_options=inductor_options,
         max_tokens=limits.max_num_batched_tokens,
         dump_path=Path(asked.debug_dump_path).expanduser() if asked.debug_dump_path else None,
+        gpu_passes=gpu_passes if device.type != "cuda" and gpu_passes != passes else (),
     )
 
 
@@ -107,6 +111,27 @@ def choose_precompilation(
     """
     has_only_our_code = is_built_in(model_class) and not config.logits_processors
     return has_fused_kernels and has_only_our_code and limits.generates and config.world_size == 1
+
+
+def choose_compiling_while_loading(
+    config: EngineConfig,
+    model_class: type[Backbone],
+    compilation: CompileSettings,
+    is_quantized: bool,
+) -> bool:
+    """Whether nothing before the end of the model's compilation needs the weights' values.
+
+    Quantized weights get their shapes as they load, and the features named here read the model.
+    """
+    reads_model = config.speculative_config or config.kv_transfer_config or model_class.modality
+    is_plain = is_built_in(model_class) and model_class.finish_loading is Backbone.finish_loading
+    return (
+        compilation.mode >= CompilationMode.DYNAMO_TRACE_ONCE
+        and config.load_format != "dummy"
+        and config.world_size == 1
+        and is_plain
+        and not (reads_model or is_quantized)
+    )
 
 
 def _choose_mode(config: EngineConfig, device: torch.device, choices: Choices) -> CompilationMode:

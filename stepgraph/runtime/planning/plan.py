@@ -3,11 +3,12 @@
 A choice that the user forced and that cannot work is an error.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
+from stepgraph.compile.dumps.report import EngineFacts
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.keys import GraphPolicy
@@ -27,6 +28,7 @@ from stepgraph.runtime.planning.attention import (
 from stepgraph.runtime.planning.choices import Choices
 from stepgraph.runtime.planning.compilation import (
     choose_compilation,
+    choose_compiling_while_loading,
     choose_last_tokens_only,
     choose_precompilation,
     choose_splitting_ops,
@@ -62,6 +64,7 @@ class Plan:
     compile: CompileSettings
     precompiles: bool
     """Whether a start on a cold cache compiles all Triton kernels at once."""
+    compiles_while_loading: bool
     graphs: GraphPolicy
     graph_breaks: tuple[str, ...]
     """The operations that piecewise CUDA graphs leave out."""
@@ -131,8 +134,11 @@ def make_plan(
         attention_backend=attention,
         limits=limits,
         steps_in_flight=choose_steps_in_flight(limits, platform.capturable),
-        compile=compilation,
+        compile=replace(compilation, engine=_engine_facts(config, graphs, choices)),
         precompiles=choose_precompilation(config, model_class, limits, has_fused_kernels),
+        compiles_while_loading=choose_compiling_while_loading(
+            config, model_class, compilation, quantization is not None
+        ),
         graphs=graphs,
         graph_breaks=splitting_ops,
         choices=choices,
@@ -153,6 +159,15 @@ def _choose_model_class(
         reason = "only transformers' code has this type of RoPE"
     choices.choose("model_impl", None if config.model_impl == "auto" else impl, impl, reason)
     return model_class
+
+
+def _engine_facts(config: EngineConfig, graphs: GraphPolicy, choices: Choices) -> EngineFacts:
+    return EngineFacts(
+        model=str(config.model),
+        cudagraph_mode=graphs.mode.name,
+        cudagraph_reason=choices["cudagraph_mode"].reason,
+        capture_sizes=graphs.asked_sizes,
+    )
 
 
 def _check_batch_invariance(compilation: CompileSettings) -> None:

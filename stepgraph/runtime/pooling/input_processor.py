@@ -24,7 +24,7 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         self._tokenizer_lock = threading.Lock()  # a tokenizer keeps its truncation as state
         self._lowercase_in_python = False
         if pooling.lower_case and self._tokenizer:
-            backend = getattr(self._tokenizer.wrapped, "backend_tokenizer", None)
+            backend = getattr(self._tokenizer.of_transformers(), "backend_tokenizer", None)
             if backend:
                 _add_lowercase_normalizer(backend)
             else:

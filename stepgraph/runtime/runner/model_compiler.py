@@ -1,7 +1,7 @@
 """Compiling a module for an engine's buffers: the model, or one that runs beside it."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from stepgraph.compile.cache import CompileCache
 from stepgraph.compile.compiler import CompiledModel, compile_model
 from stepgraph.compile.settings import CompileSettings
-from stepgraph.models.config import ModelConfig
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 
 
@@ -21,11 +20,12 @@ class ModelCompiler:
     buffers: StepBuffers
     cache: CompileCache | None
     cleanup: contextlib.ExitStack
+    why_not_cached: list[str] = field(default_factory=list)
+    """A reason for each module that the next start will compile again."""
 
     def compile(
         self,
         module: nn.Module,
-        model_config: ModelConfig,
         dump_folder: str = "",
         hidden: Tensor | None = None,
         max_tokens: int | None = None,
@@ -42,7 +42,10 @@ class ModelCompiler:
             settings = replace(settings, max_tokens=max_tokens, compile_sizes=())
         batch = replace(self.buffers.batch(1, 1, decode=False), hidden=hidden)
         example = (self.buffers.tokens, batch)
-        return compile_model(module, model_config, example, settings, self.cache, self.cleanup)
+        compiled = compile_model(module, example, settings, self.cache, self.cleanup)
+        if compiled.why_not_cached:
+            self.why_not_cached.append(compiled.why_not_cached)
+        return compiled
 
 
 def _rank_folder() -> str:

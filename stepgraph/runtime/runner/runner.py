@@ -1,5 +1,6 @@
 """The model runner: one step on the device, as CUDA graphs or eagerly."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -74,8 +75,12 @@ class ModelRunner:
         buffers: StepBuffers,
         graphs: GraphDispatcher,
         max_over_replicas: Callable[[Sequence[int]], list[int]] | None = None,
+        skips_repeats: bool = False,
     ) -> None:
-        """`max_over_replicas` is for replicas that share experts, and so run the same graphs."""
+        """`max_over_replicas` is for replicas that share experts, and so run the same graphs.
+
+        With `skips_repeats`, one of each kind of layer is enough to load a step's kernels.
+        """
         self.variants = variants
         self.head = head
         self.state = state
@@ -85,6 +90,7 @@ class ModelRunner:
         self._platform = platform
         self._packet = packet
         self._max_over_replicas = max_over_replicas
+        self._skips_repeats = skips_repeats
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
     def prepare(
@@ -156,11 +162,10 @@ class ModelRunner:
         policy = self.graphs.policy
         levels = self.head.levels
         self._pad_everything()
-        self.graphs.capture_missing(
-            self._in_each_variant(policy.all_keys(levels, separate_sampler)), self._run
-        )
+        keys = self._in_each_variant(policy.all_keys(levels, separate_sampler))
+        self.graphs.capture_missing(keys, self._run, self._load_kernels)
         for key in self._in_each_variant(policy.ungraphed_warmup_keys(levels)):
-            self._run(key)
+            self._load_kernels(key)
 
     def precompile(self) -> None:
         """Compile the Triton kernels of every step on all cores. Call it before any request."""
@@ -174,7 +179,7 @@ class ModelRunner:
 
         def run_all() -> None:
             for key in self._in_each_variant(halves):
-                self._run(key)
+                self._load_kernels(key)
 
         self._pad_everything()
         precompile_kernels(run_all)
@@ -211,7 +216,7 @@ class ModelRunner:
             return partial(self._run, key)
         self._pad_everything()
         with status_line("Compiling kernels for a CUDA graph"):
-            return self.graphs.capture_missing([key], self._run)[0]
+            return self.graphs.capture_missing([key], self._run, self._load_kernels)[0]
 
     def _in_each_variant(self, keys: list[StepKey]) -> list[StepKey]:
         return [key._replace(variant=index) for key in keys for index in range(len(self.variants))]
@@ -220,6 +225,12 @@ class ModelRunner:
         """The buffers too: a sampler that runs alone would sample the last step's rows again."""
         self._packet.clear()
         self.buffers.clear()
+
+    def _load_kernels(self, key: StepKey) -> None:
+        """Only for a step of padding, since the hidden states are meaningless."""
+        model = self.variants[key.variant].compiled
+        with model.skipping_repeats() if self._skips_repeats else contextlib.nullcontext():
+            self._run(key)
 
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers

@@ -10,6 +10,16 @@ def host_tensor(shape: tuple[int, ...], device: torch.device) -> Tensor:
     return torch.empty(shape, dtype=torch.int32, device="cpu", pin_memory=device.type == "cuda")
 
 
+def pinned(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Host tensors of one dtype, as views of one pinned allocation if `device` is a GPU."""
+    if device.type != "cuda":
+        return tensors
+    with torch.cuda.device(device):
+        flat = torch.cat([x.flatten() for x in tensors]).pin_memory()
+    parts = flat.split([x.numel() for x in tensors])
+    return [part.view(x.shape) for part, x in zip(parts, tensors, strict=True)]
+
+
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
     """An int32 device copy, for occasional data. Torch keeps the pinned buffer alive."""
     staged = host_tensor(array.shape, device)

@@ -73,9 +73,7 @@ class SpeculationBuilder(FeatureBuilder):
         hidden = None
         if isinstance(model, DraftHead):
             hidden = model.combine_hidden_states(resources.buffers.hidden[:1])
-        self._compiled = resources.compiler.compile(
-            model, self.draft.plan.model_config, "drafter", hidden
-        )
+        self._compiled = resources.compiler.compile(model, "drafter", hidden)
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:
         sampling_state = self.context.wiring.sampling_state

@@ -8,8 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
+from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
+from stepgraph.runtime.text.cached_tokenizer import CachedTokenizer
 from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text_after
+from stepgraph.runtime.text.tokenizer_cache import load_through_cache
 from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
 
 __all__ = ["CONTEXT_TOKENS", "Tokenizer"]
@@ -27,27 +32,43 @@ _USUAL_CHARACTERS_PER_TOKEN = 6
 _MAX_CHARACTERS_PER_TOKEN = 256
 _MAX_CHARACTERS = 2**24
 """The larger of these two limits bounds a text that is nearly all dropped, such as spaces."""
+_MAX_REMEMBERED_CHARACTERS = 1024
 
 
 class Tokenizer:
     """Wraps a tokenizer of transformers, and owns the tables derived from its vocabulary."""
 
     def __init__(self, wrapped: Any) -> None:
+        self._wrap(wrapped)
+        self._tokens_by_character: dict[str, np.ndarray] = {}
+
+    def _wrap(self, wrapped: Any) -> None:
         self.wrapped = wrapped
+        """A `CachedTokenizer` has only part of transformers' interface."""
         self._size = len(wrapped)
         backend = getattr(wrapped, "backend_tokenizer", None)
-        # Cleaning up spaces would change text that has already been streamed.
-        slow = functools.partial(wrapped.decode, clean_up_tokenization_spaces=False)
-        self._decode: Callable[..., str] = backend.decode if backend else slow
+        self._decode: Callable[..., str] = backend.decode if backend else self._decode_in_python
         self._skips_unknown_ids = backend is not None
 
     @classmethod
-    def load(cls, config: EngineConfig) -> "Tokenizer":
+    def load(cls, config: EngineConfig, cache: CompileCache | None = None) -> "Tokenizer":
         name = os.path.expanduser(config.tokenizer or config.model)
         revision = config.tokenizer_revision or None
         if revision is None and not config.tokenizer:
             revision = config.revision
-        return cls(load_tokenizer(name, revision, config.trust_remote_code))
+        source = (name, revision, config.trust_remote_code)
+        return cls(
+            load_through_cache(cache.tokenizers, *source) if cache else load_tokenizer(*source)
+        )
+
+    def of_transformers(self) -> Any:
+        """transformers' own object. The engine then uses it, so changes to it take effect."""
+        if isinstance(self.wrapped, CachedTokenizer):
+            self._wrap(self.wrapped.original)
+        return self.wrapped
+
+    def apply_chat_template(self, messages: list[Any], **options: Any) -> str:
+        return self.wrapped.apply_chat_template(messages, tokenize=False, **options)
 
     def check_length(self, text: str, max_model_len: int) -> None:
         """Refuse a text that is far too long, without tokenizing all of it.
@@ -101,6 +122,12 @@ class Tokenizer:
             text = self._decode(ids, skip_special_tokens=skip_special_tokens)
         return text
 
+    def _decode_in_python(self, ids: list[int], skip_special_tokens: bool) -> str:
+        # Cleaning up spaces would change text that has already been streamed.
+        return self.wrapped.decode(
+            ids, skip_special_tokens=skip_special_tokens, clean_up_tokenization_spaces=False
+        )
+
     def with_text(self, ids: list[int], skip_special_tokens: bool) -> list[int]:
         """Those of `ids` that `decode` does not skip."""
         skipped = self.special_tokens if skip_special_tokens else ()
@@ -112,15 +139,27 @@ class Tokenizer:
         texts = (self.decode([*before, token], False).rstrip(REPLACEMENT) for token in ids)
         return [text_after(settled, text) for text in texts]
 
-    def tokens_that_may_write(self, character: str) -> list[int]:
-        """A superset of the tokens whose text can contain `character`."""
+    def tokens_that_may_write(self, character: str) -> np.ndarray:
+        """A superset of the tokens whose text can contain `character`. A first call is slow."""
+        tokens = self._tokens_by_character.get(character)
+        if tokens is None:
+            if len(self._tokens_by_character) >= _MAX_REMEMBERED_CHARACTERS:
+                self._tokens_by_character.clear()
+            tokens = self._tokens_by_character[character] = self._find_writers(character)
+        return tokens
+
+    def _find_writers(self, character: str) -> np.ndarray:
         if character == " ":  # decoders add and drop spaces by context
-            return list(range(self._size))
-        signs = {character} if character.isascii() else {character, REPLACEMENT}
-        return [token for token, text in enumerate(self._texts) if not signs.isdisjoint(text)]
+            return np.arange(self._size)
+        other = character if character.isascii() else REPLACEMENT
+        return np.flatnonzero([character in text or other in text for text in self._texts])
 
     @functools.cached_property
     def _texts(self) -> list[str]:
+        if backend := getattr(self.wrapped, "backend_tokenizer", None):
+            # One call, which releases the GIL to a thread that is running steps.
+            tokens = [[token] for token in range(self._size)]
+            return backend.decode_batch(tokens, skip_special_tokens=False)
         return [self.decode([token], False) for token in range(self._size)]
 
     @functools.cached_property

@@ -13,7 +13,7 @@ from typing import Any
 from stepgraph.models.loading.checkpoint import Checkpoint
 
 _SPECIAL_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
-_OPTIONAL_FILES = (*_SPECIAL_TOKEN_FILES, "chat_template.jinja")
+_OPTIONAL_FILES: tuple[str, ...] = (*_SPECIAL_TOKEN_FILES, "chat_template.jinja")
 _OTHER_VOCABULARY_FILES = (
     "tokenizer.model",
     "tekken.json",
@@ -46,18 +46,28 @@ def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> 
     return tokenizer
 
 
+def fetch_files(checkpoint: Checkpoint) -> dict[str, Path | None]:
+    """Fetch first: transformers takes a file that it cannot fetch for one that does not exist."""
+    found = {file: checkpoint.find(file) for file in ("tokenizer_config.json", "tokenizer.json")}
+    other_files = _OPTIONAL_FILES
+    if found["tokenizer.json"] is None:
+        other_files += _OTHER_VOCABULARY_FILES
+    required = True
+    if not checkpoint.folder:
+        from huggingface_hub import constants
+
+        # Few checkpoints have these, so a cache that is used offline need not know of each.
+        required = not constants.HF_HUB_OFFLINE
+    return found | {file: checkpoint.find(file, required) for file in other_files}
+
+
 def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
-    from huggingface_hub import constants
     from transformers import AutoTokenizer  # takes seconds, so only when text is needed
 
-    # transformers takes a file that it cannot fetch for one that does not exist, so fetch first.
     checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision)
+    found = fetch_files(checkpoint)
     config = checkpoint.read_json("tokenizer_config.json") or {}
-    tokenizer_file = checkpoint.find("tokenizer.json")
-    other_files = _OPTIONAL_FILES if tokenizer_file else _OPTIONAL_FILES + _OTHER_VOCABULARY_FILES
-    # Few checkpoints have these, so a cache that is used offline need not know of each.
-    required = not constants.HF_HUB_OFFLINE
-    found = {file: checkpoint.find(file, required_offline=required) for file in other_files}
+    tokenizer_file = found["tokenizer.json"]
 
     options = {
         "revision": revision,

@@ -87,7 +87,7 @@ def test_a_published_config_gives_transformers_model(name):
             angles = torch.arange(POSITIONS)[:, None] * getattr(their_rotary, prefix + "inv_freq")
             scale = getattr(their_rotary, prefix + "attention_scaling")
             expected = torch.cat([angles.cos(), angles.sin()], -1) * scale
-            torch.testing.assert_close(rotary.table, expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(rotary.table[:POSITIONS], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

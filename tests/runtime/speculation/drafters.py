@@ -44,7 +44,9 @@ def speculating(folder, drafting, depth=3, **arguments):
             run(key)
             graphs.captured_graphs[key] = CapturedGraph(lambda: run(key), 1)
 
-        graphs.capture_missing = lambda keys, run: [capture(x, run) or graphs.find(x) for x in keys]
+        graphs.capture_missing = lambda keys, run, *_: [
+            capture(x, run) or graphs.find(x) for x in keys
+        ]
     return llm
 
 

@@ -117,8 +117,7 @@ class ChatRenderer:
             raise ValueError("continue_final_message needs add_generation_prompt=False")
 
         def build() -> ChatTemplate:
-            tokenizer = self._tokenizer.wrapped
-            return ChatTemplate(tokenizer, source, options, content_format, self._image_token)
+            return ChatTemplate(self._tokenizer, source, options, content_format, self._image_token)
 
         if not all(isinstance(value, str | int | float | None) for value in options.values()):
             return build()  # the caller may change such a value before the next call

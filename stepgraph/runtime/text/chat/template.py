@@ -10,6 +10,7 @@ from typing import Any
 
 from stepgraph.runtime.text.chat.formats import MessageFormat, candidate_formats, write_messages
 from stepgraph.runtime.text.chat.messages import Message, ToolCall, developer_as_system, text_part
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("stepgraph")
 
@@ -40,7 +41,7 @@ class ChatTemplate:
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: Tokenizer,
         source: str,
         options: dict[str, Any],
         content_format: str,
@@ -119,7 +120,7 @@ class ChatTemplate:
         options = self._options | {"continue_final_message": False}
         try:
             text = self._tokenizer.apply_chat_template(
-                written, chat_template=self._source, tokenize=False, **options
+                written, chat_template=self._source, **options
             )
         except Exception:  # a template can raise anything
             return "prefer string"
@@ -206,7 +207,6 @@ class ChatTemplate:
                 write_messages(messages, form, self._image_token),
                 chat_template=self._source,
                 tools=tools,
-                tokenize=False,
                 **self._options,
             )
         except Exception as error:  # a template can raise anything

@@ -4,16 +4,21 @@ import json
 import re
 from pathlib import Path
 
-from stepgraph.compile.cache import checksum, publishing
+from stepgraph.compile.cache import REPORT
+from stepgraph.compile.dumps.page import TITLE
+from stepgraph.compile.entries import checksum, publishing
 
-TITLE = "# How stepgraph compiled this model"
+HTML = "index.html"
+MARKDOWN = "index.md"
+TRACE = "trace.json"
 
 _FOLDERS = ("graphs", "pieces", "kernels", "depyf")
-_INDEX = "index.md"
+_FILES = (HTML, MARKDOWN, REPORT, TRACE)
 _LISTING = ".stepgraph-dump.json"
 _LISTING_VERSION = 1
 _OUR_NAMES = re.compile(
-    r"index\.md|graphs/\d+_(traced|after_fuse_\w+)\.py|(pieces|kernels)/\d+\.py|pieces/order\.txt"
+    r"index\.(md|html)|report\.json|graphs/\d+_(traced|after_fuse_\w+)\.py"
+    r"|(pieces|kernels)/\d+(_at_\d+_tokens)?\.py|pieces/order\.txt"
     r"|depyf/(__compiled_fn|__transformed_code|full_code_for)_[^/]+"
 )
 
@@ -39,11 +44,21 @@ class DumpFolder:
         except OSError as error:
             raise ValueError(f"cannot write to debug_dump_path {self._path}: {error}") from error
 
-    def write(self, name: str, content: bytes) -> None:
+    def resume(self) -> None:
+        """Go on with the dump that is in the folder."""
+        self._checksums = self._read_listing()
+
+    @property
+    def names(self) -> set[str]:
+        return set(self._checksums)
+
+    def write(self, name: str, text: str | bytes) -> None:
+        """It replaces only a file of this dump."""
+        content = text.encode(errors="backslashreplace") if isinstance(text, str) else text
         path = self._path / name
         path.parent.mkdir(exist_ok=True)
         try:
-            with path.open("xb") as file:
+            with path.open("wb" if name in self._checksums else "xb") as file:
                 file.write(content)
         except FileExistsError:
             raise self._conflict_error(name) from None
@@ -52,7 +67,7 @@ class DumpFolder:
 
     def _existing_names(self) -> list[str]:
         paths = [path for folder in _FOLDERS for path in self._path.glob(f"{folder}/*")]
-        paths += self._path.glob(_INDEX)
+        paths += [path for name in _FILES for path in self._path.glob(name)]
         return [path.relative_to(self._path).as_posix() for path in paths]
 
     def _earlier_files(self) -> list[str]:
@@ -67,14 +82,14 @@ class DumpFolder:
             ]
 
         # A dump of version 0.1 kept no listing. Its index links to all but itself and depyf/.
-        index = (self._path / _INDEX).read_bytes() if _INDEX in files else b""
-        if index.startswith(TITLE.encode()):
+        index = (self._path / MARKDOWN).read_bytes() if MARKDOWN in files else b""
+        if index.startswith(f"# {TITLE}".encode()):
             ours = [name for name in files if _OUR_NAMES.fullmatch(name)]
-            unlinked = (_INDEX, "depyf/")
+            unlinked = (MARKDOWN, "depyf/")
             return [
                 name for name in ours if name.startswith(unlinked) or f"]({name})".encode() in index
             ]
-        for name in (*_FOLDERS, _INDEX):
+        for name in (*_FOLDERS, MARKDOWN):
             if (self._path / name).exists():
                 raise self._conflict_error(name)
         return []
