@@ -280,7 +280,7 @@ def _readable(fingerprint: object, names: list[str]) -> str:
             return fingerprint
         case int():
             return f"the same as {names[fingerprint]}"
-        case (int(), (_, _, (_, (shape, _, str(dtype), str(device)), bool()))):
+        case (int(), (_, _, (_, (tuple(shape), _, str(dtype), str(device)), bool()))):
             return f"a tensor {list(shape)} of {dtype.removeprefix('torch.')} on {device}"
         case (int(), description):
             return f"#{digest(description)}"

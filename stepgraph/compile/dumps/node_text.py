@@ -18,7 +18,7 @@ class _Name(str):
 
 def node_text(node: fx.Node, arguments: Any, input_names: Mapping[fx.Node, str]) -> str:
     """`arguments` are the `args` and `kwargs` that it has, or had before a pass."""
-    args, kwargs = fx.map_arg(arguments, lambda x: _Name(input_names.get(x, x.name)))  # type: ignore
+    args, kwargs = fx.map_arg(arguments, lambda x: _Name(input_names.get(x, x.name)))
     name = operation_name(node)
     if name == "getitem":
         return f"{node.name} = {args[0]!r}[{args[1]!r}]"

@@ -80,6 +80,11 @@ class Feature:
         """Queue more work or copies behind the step, without waiting for the device."""
         return None
 
+    # Called by the executor, in the caller's thread.
+
+    def before_output(self, request: Request) -> None:
+        """A request with `feature_state` has finished. Its output waits until this returns."""
+
     # Called by the core, between steps.
 
     def require_ready(self) -> None:

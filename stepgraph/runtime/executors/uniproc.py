@@ -85,6 +85,9 @@ class UniprocExecutor(Executor[Request]):
 
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
+        if request.feature_state:
+            for feature in self.engine.core.features:
+                feature.before_output(request)
         with self.engine.core.profiler_range("stepgraph: build outputs"):
             output = self.engine.task.output_of(request)
         request.sequences = []  # they point back, so its media would wait for the garbage collector

@@ -29,6 +29,7 @@ class KVConnectorBuilder(FeatureBuilder):
         asked = context.config.kv_transfer_config
         assert asked
         connector = _make_connector(asked, resources.cache)
+        context.cleanup.callback(connector.close)
         key = ConnectorKey(
             context.config,
             context.plan,

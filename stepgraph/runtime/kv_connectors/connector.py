@@ -2,6 +2,8 @@
 
 import abc
 from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from torch import Tensor
 
@@ -12,6 +14,10 @@ class Connector(abc.ABC):
     `claim` and `refresh` only look keys up. `load` and `save` copy `blocks`, a uint8 tensor of
     [len(keys), block_bytes] on the device, in stream order with the device's other work.
     """
+
+    def prefetch(self, keys: Sequence[bytes]) -> Future[Any] | None:
+        """Start on the next `claim`, if that would be slow. It is quick once the result is done."""
+        return None
 
     @abc.abstractmethod
     def claim(self, keys: Sequence[bytes]) -> int:
@@ -32,3 +38,10 @@ class Connector(abc.ABC):
     @abc.abstractmethod
     def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
         """Store `blocks`, evicting the least recently used to make room."""
+
+    def last_save(self) -> Future[None] | None:
+        """It is done once other processes can see all that has been saved so far."""
+        return None
+
+    def close(self) -> None:
+        """Finish every save."""

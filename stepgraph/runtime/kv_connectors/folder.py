@@ -1,169 +1,115 @@
-"""Blocks as files, which processes share. docs/training.md gives the format."""
+"""Blocks in a folder. A thread reads and writes them, so that steps do not wait for the disk."""
 
-import contextlib
-import logging
-import os
-import re
-import stat
-import struct
-import time
-import uuid
-import zlib
+import collections
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from stepgraph.runtime.kv_connectors.block_files import BlockFiles
 from stepgraph.runtime.kv_connectors.connector import Connector
+from stepgraph.runtime.runner.transfer import DeviceEvent
 
-logger = logging.getLogger("stepgraph")
+_MAX_UNWRITTEN_BYTES = 2**30
+"""Past this, steps wait for the disk after all, or memory would grow with the job."""
+_MAX_INLINE_BYTES = 2**22
+"""So little is read sooner than the next step would begin."""
 
-FORMAT_VERSION = 1
-_MAGIC = b"SGKV"
-_HEADER = struct.Struct("<4sI32sQI")  # magic, version, key, payload bytes, payload's CRC-32
-_FILE_NAME = re.compile(r"[0-9a-f]{64}\.(kv|[0-9a-f]{32}\.partial)")
-_SCANS_PER_FILL = 8
-"""How often the folder is scanned for other processes' files while `max_bytes` are written."""
+
+class _Write(NamedTuple):
+    keys: Sequence[bytes]
+    done: Future[None]
 
 
 class FolderConnector(Connector):
-    """Owns a folder with one file for each block. Modification times give the LRU order."""
+    """Owns the thread, and the blocks that are on their way to or from the files."""
 
     def __init__(self, folder: Path, max_bytes: int, block_bytes: int) -> None:
-        try:
-            _make_private_folder(folder)
-            self._file_mode = _file_mode(folder)
-        except OSError as error:
-            raise ValueError(f"shared_storage_path cannot be a folder: {error}") from error
-        self._folder = folder
+        self._files = BlockFiles(folder, max_bytes, block_bytes)
         self._block_bytes = block_bytes
-        self._file_bytes = _HEADER.size + block_bytes
-        self._max_bytes = max(max_bytes, self._file_bytes)
-        self._bytes_until_scan = 0
+        # One thread, so that a read sees every write before it.
+        self._thread = ThreadPoolExecutor(1, "stepgraph KV connector")
+        self._writes: collections.deque[_Write] = collections.deque()
+        self._unwritten: dict[bytes, Future[None]] = {}
+        self._prefetched: Future[dict[bytes, bytearray]] | None = None
         self._claimed: dict[bytes, bytearray] = {}
-        self._warned: set[str] = set()
+
+    def prefetch(self, keys: Sequence[bytes]) -> Future[Any] | None:
+        is_large = len(keys) * self._block_bytes > _MAX_INLINE_BYTES
+        if not (is_large and (keys[0] in self._unwritten or self._files.exists(keys[0]))):
+            return None
+        self._prefetched = self._thread.submit(self._read_leading, keys)
+        return self._prefetched
 
     def claim(self, keys: Sequence[bytes]) -> int:
-        """Files are read now, so that one that vanishes or is damaged is a plain miss."""
+        """Files are read by now, so that one that vanishes or is damaged is a plain miss."""
+        prefetched, self._prefetched = self._prefetched, None
+        found = prefetched.result() if prefetched else {}
         for count, key in enumerate(keys):
-            data = self._claimed.get(key) or self._read(key)
+            data = self._claimed.get(key) or found.get(key) or self._read_once_written(key)
             if data is None:
                 return count
             self._claimed[key] = data
         return len(keys)
 
     def refresh(self, key: bytes) -> bool:
-        try:
-            self._touch(self._path(key))
-        except OSError as error:
-            return not isinstance(error, FileNotFoundError)  # it may be another user's
-        return True
+        self._forget_written()
+        return key in self._unwritten or self._files.refresh(key)
 
     def load(self, keys: Sequence[bytes], blocks: Tensor) -> None:
-        for key, block in zip(keys, blocks, strict=True):
-            block.copy_(torch.frombuffer(self._claimed[key], dtype=torch.uint8))
+        staged = _host_like(blocks)
+        for key, block in zip(keys, staged.numpy(), strict=True):
+            block[:] = np.frombuffer(self._claimed[key], np.uint8)
+        blocks.copy_(staged, non_blocking=blocks.is_cuda)
 
     def drop_claims(self) -> None:
         self._claimed.clear()
 
     def save(self, keys: Sequence[bytes], blocks: Tensor) -> None:
-        """Waits for the device and the disk, so a finished request's blocks are there to load."""
-        for key, block in zip(keys, blocks.cpu().numpy(), strict=True):
-            partial = self._folder / f"{key.hex()}.{uuid.uuid4().hex}.partial"
-            try:
-                self._make_room()
-                with open(partial, "xb", opener=self._create) as file:
-                    file.writelines([self._header(key, block.data), block.data])
-                self._touch(partial)
-                partial.replace(self._path(key))
-            except OSError as error:
-                self._warn_once("cannot save KV blocks", error)
-                with contextlib.suppress(OSError):
-                    partial.unlink()
+        while len(self._unwritten) * self._block_bytes > _MAX_UNWRITTEN_BYTES and self._writes:
+            self._writes[0].done.result()
+            self._forget_written()
+        staged = _host_like(blocks).copy_(blocks, non_blocking=blocks.is_cuda)
+        done = self._thread.submit(self._write, keys, staged, DeviceEvent(blocks.device))
+        self._writes.append(_Write(keys, done))
+        self._unwritten |= dict.fromkeys(keys, done)
 
-    def _create(self, path: str, flags: int) -> int:
-        return os.open(path, flags, self._file_mode)
+    def last_save(self) -> Future[None] | None:
+        return self._writes[-1].done if self._writes else None
 
-    def _read(self, key: bytes) -> bytearray | None:
-        path = self._path(key)
-        data = bytearray(self._block_bytes)
-        try:
-            with path.open("rb") as file:
-                header = file.read(_HEADER.size)
-                size = file.readinto(data)
-            if size == len(data) and header == self._header(key, data):
-                return data
-            self._warn_once("computing damaged KV blocks again", path)
-            path.unlink()
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            self._warn_once("cannot use saved KV blocks", error)
-        return None
+    def close(self) -> None:
+        self._thread.shutdown()
 
-    def _make_room(self) -> None:
-        """Account for one more file. A scan evicts enough for all writes until the next scan."""
-        if self._bytes_until_scan < self._file_bytes:
-            headroom = max(self._max_bytes // _SCANS_PER_FILL, self._file_bytes)
-            files = sorted(self._scan())
-            excess = sum(size for _, size, _ in files) + headroom - self._max_bytes
-            for _, size, path in files:
-                if excess <= 0:
-                    break
-                _remove_if_ours(Path(path))
-                excess -= size  # a file that is not ours does not count
-            self._bytes_until_scan = headroom
-        self._bytes_until_scan -= self._file_bytes
+    def _forget_written(self) -> None:
+        while self._writes and self._writes[0].done.done():
+            keys, done = self._writes.popleft()
+            for key in keys:
+                self._unwritten.pop(key, None)
+            done.result()
 
-    def _scan(self) -> list[tuple[int, int, str]]:
-        """(modification time, size, path) of each file that is named like a connector's."""
-        files = []
-        for entry in os.scandir(self._folder):
-            if not _FILE_NAME.fullmatch(entry.name):
-                continue
-            with contextlib.suppress(FileNotFoundError):
-                status = entry.stat(follow_symlinks=False)
-                if stat.S_ISREG(status.st_mode):
-                    files.append((status.st_mtime_ns, status.st_size, entry.path))
-        return files
+    def _read_once_written(self, key: bytes) -> bytearray | None:
+        if written := self._unwritten.get(key):
+            written.result()
+        return self._files.read(key)
 
-    def _path(self, key: bytes) -> Path:
-        return self._folder / f"{key.hex()}.kv"
+    def _read_leading(self, keys: Sequence[bytes]) -> dict[bytes, bytearray]:
+        found = {}
+        for key in keys:
+            data = self._files.read(key)
+            if data is None:
+                break
+            found[key] = data
+        return found
 
-    def _header(self, key: bytes, data: bytearray | memoryview) -> bytes:
-        return _HEADER.pack(_MAGIC, FORMAT_VERSION, key, len(data), zlib.crc32(data))
-
-    def _touch(self, path: Path) -> None:
-        now = time.time_ns()  # finer than the file system's own clock
-        os.utime(path, ns=(now, now))
-
-    def _warn_once(self, problem: str, detail: object) -> None:
-        if problem not in self._warned:
-            self._warned.add(problem)
-            logger.warning("%s: %s", problem, detail)
+    def _write(self, keys: Sequence[bytes], blocks: Tensor, copied: DeviceEvent) -> None:
+        copied.wait()
+        for key, block in zip(keys, blocks.numpy(), strict=True):
+            self._files.write(key, block.data)
 
 
-def _make_private_folder(folder: Path) -> None:
-    """Blocks reveal their prompts. A folder that exists keeps the permissions that it has."""
-    if not folder.parent.exists():
-        _make_private_folder(folder.parent)
-    folder.mkdir(mode=0o700, exist_ok=True)
-
-
-def _file_mode(folder: Path) -> int:
-    """Files are shared with those whom the folder is shared with, unless it is public like /tmp."""
-    mode = folder.stat().st_mode
-    if mode & stat.S_ISVTX and mode & stat.S_IWOTH:
-        return 0o600
-    return 0o600 | (mode & 0o066)
-
-
-def _remove_if_ours(path: Path) -> None:
-    """Other programs name files by a hash too, so the header decides."""
-    with contextlib.suppress(FileNotFoundError, PermissionError):
-        with path.open("rb") as file:
-            start = file.read(len(_MAGIC))
-        # A writer that was killed may have left an empty temporary file.
-        if start == _MAGIC or (not start and path.suffix == ".partial"):
-            path.unlink()
+def _host_like(blocks: Tensor) -> Tensor:
+    return torch.empty(blocks.shape, dtype=blocks.dtype, device="cpu", pin_memory=blocks.is_cuda)

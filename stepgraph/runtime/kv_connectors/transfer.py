@@ -2,6 +2,8 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,6 +12,8 @@ from torch import Tensor
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.kv_connectors.connector import Connector
+from stepgraph.runtime.request import Request
+from stepgraph.runtime.request import Sequence as TokenSequence
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
 
@@ -37,9 +41,22 @@ class KVTransfer(Feature):
         self._loads: _Transfers = []
         self._saves_before_step: _Transfers = []
         self._saves_after_step: _Transfers = []
+        self._prefetch: tuple[Sequence[bytes], Future[Any] | None] = ((), None)
+        """The hashes that `can_load` was last asked about, and their reading."""
+        self._prefilling: dict[int, Request] = {}
+        """By slot: the requests whose prompts may have blocks left to save."""
+
+    def can_load(self, hashes: Sequence[bytes]) -> bool:
+        if not self._is_consumer:
+            return True
+        if self._prefetch[0] != hashes:
+            self._prefetch = hashes, self._connector.prefetch(self._keys(hashes))
+        _, reading = self._prefetch
+        return reading is None or reading.done()
 
     def schedule_loads(self, hashes: Sequence[bytes], blocks: Sequence[int]) -> int:
         keys = self._keys(hashes) if self._is_consumer else []
+        self._prefetch = (), None
         num_found = self._connector.claim(keys)
         self._loads += zip(keys[:num_found], blocks, strict=False)
         return num_found
@@ -50,6 +67,12 @@ class KVTransfer(Feature):
         if self._is_producer:
             saves = self._saves_after_step if after_step else self._saves_before_step
             saves.extend(zip(self._keys(hashes), blocks, strict=False))
+
+    def admit(self, sequence: TokenSequence) -> None:
+        self._prefilling[sequence.slot] = sequence.request
+
+    def release(self, slot: int) -> None:
+        self._prefilling.pop(slot, None)
 
     def before_step(self, step: Step) -> None:
         # Save first: this step may reuse the blocks of finished or preempted sequences.
@@ -63,11 +86,24 @@ class KVTransfer(Feature):
 
     def after_step(self, step: Step) -> None:
         self._save(self._saves_after_step)
+        if self._prefilling:
+            for request in self._prefilling.values():
+                request.feature_state[self] = self._connector.last_save()
+            for slot in step.slots[step.is_sampling].tolist():
+                self._prefilling.pop(slot, None)
+
+    def before_output(self, request: Request) -> None:
+        """A result tells another process that it can load the prompt's blocks."""
+        if saved := request.feature_state.get(self):
+            saved.result()
 
     def on_idle(self) -> None:
         self._save(self._saves_before_step)
+        if saved := self._connector.last_save():
+            saved.result()
 
     def on_cache_reset(self) -> None:
+        self._prefetch = (), None
         self._loads = []
         self._saves_before_step = []
         self._saves_after_step = []

@@ -9,6 +9,9 @@ class KVConnectorScheduler(Protocol):
     `hashes[i]` is the hash of `blocks[i]`. `blocks` may be the longer list.
     """
 
+    def can_load(self, hashes: list[bytes]) -> bool:
+        """Whether `schedule_loads` would be quick. If not, the connector is working on it."""
+
     def schedule_loads(self, hashes: list[bytes], blocks: list[int]) -> int:
         """Returns how many leading blocks the connector will fill before the next forward pass."""
 

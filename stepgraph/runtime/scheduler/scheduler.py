@@ -372,6 +372,10 @@ class Scheduler:
             hit = self._cache.find_prefix(sequence, max_cached_tokens)
             if not self._fits(sequence, hit, token_budget):
                 return None
+            if self._connector and self.running:  # with nothing to run, waiting costs nothing
+                hashes = self._hashes_to_load(sequence, hit, max_cached_tokens)
+                if not self._connector.can_load(hashes):
+                    return None
             slot = self._free_slots[-1]
             is_reserved = all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks)
             self._waiting.remove(sequence, is_admitted=is_reserved)
@@ -379,6 +383,9 @@ class Scheduler:
                 return self._admit(sequence, hit, max_cached_tokens)
             self._deferred.append(sequence)
         return None
+
+    def _hashes_to_load(self, sequence: Sequence, hit: PrefixHit, max_tokens: int) -> list[bytes]:
+        return sequence.block_hashes[hit.num_blocks : max_tokens // self.limits.block_size]
 
     def _fits(self, sequence: Sequence, hit: PrefixHit, token_budget: int) -> bool:
         # Blocks to leave free, so that the next step need not preempt.
@@ -416,7 +423,7 @@ class Scheduler:
 
         num_cached = num_hit_tokens
         if self._connector:
-            hashes = sequence.block_hashes[num_hit_blocks : max_cached_tokens // block_size]
+            hashes = self._hashes_to_load(sequence, hit, max_cached_tokens)
             num_loaded = self._connector.schedule_loads(hashes, sequence.blocks[0][num_hit_blocks:])
             num_cached += num_loaded * block_size
             self._cache.cache_blocks(sequence, sequence.tokens, num_hit_tokens, num_cached)

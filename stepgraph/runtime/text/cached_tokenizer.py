@@ -101,7 +101,8 @@ class CachedTokenizer:
     def apply_chat_template(self, messages: list[Any], **options: Any) -> str:
         from stepgraph.runtime.text.chat.jinja_environment import compile_template
 
-        variables = {"tools": None, "documents": None, "add_generation_prompt": False} | options
+        variables: dict[str, Any] = {"tools": None, "documents": None}
+        variables |= {"add_generation_prompt": False} | options
         template = compile_template(variables.pop("chat_template"))
         del variables["tokenize"]
         if not variables.get("continue_final_message"):

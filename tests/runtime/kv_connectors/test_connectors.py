@@ -3,6 +3,7 @@ import os
 import shutil
 import stat
 import struct
+import threading
 import zlib
 
 import pytest
@@ -12,8 +13,11 @@ from safetensors.torch import load_file, save_file
 from stepgraph import KVTransferConfig, eager, register_model
 from stepgraph.models import registry
 from stepgraph.models.families.qwen import Qwen3
+from stepgraph.runtime.kv_connectors import folder as folder_connector
+from stepgraph.runtime.kv_connectors.block_files import BlockFiles
 from tests.checkpoints import logprob_errors
 from tests.engines import (
+    engine_of,
     fill_kv_cache_with_nan,
     greedy,
     metric,
@@ -336,3 +340,56 @@ def test_bad_configs_are_refused(tiny):
             small_llm(tiny, kv_transfer_config=KVTransferConfig(**fields))
     with pytest.raises(ValueError, match="leave prefix caching on"):
         small_llm(tiny, kv_transfer_config=on_host(), enable_prefix_caching=False)
+
+
+def hold_until_steps_have_run(monkeypatch, llm, method, steps):
+    """A disk that answers only once `steps` more steps have run. Returns whether they did."""
+    core, real = engine_of(llm).core, getattr(BlockFiles, method)
+    asked, went_on, waits = threading.Event(), threading.Event(), []
+    step, remaining = core.step, iter(range(steps, -1, -1))
+
+    def slowly(*arguments):
+        asked.set()
+        waits.append(went_on.wait(20))
+        went_on.set()
+        return real(*arguments)
+
+    def counted_step():
+        if asked.wait(0.01) and not next(remaining, 0):
+            went_on.set()
+        return step()
+
+    monkeypatch.setattr(BlockFiles, method, slowly)
+    monkeypatch.setattr(core, "step", counted_step)
+    return waits
+
+
+def test_steps_go_on_while_blocks_are_written(tiny, tmp_path, monkeypatch):
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
+        waits = hold_until_steps_have_run(monkeypatch, llm, "write", steps=5)
+        run(llm, prompts_of(40), greedy(20))
+    assert waits
+    assert all(waits)
+
+
+def test_steps_go_on_while_blocks_are_read(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(folder_connector, "_MAX_INLINE_BYTES", 0)
+    stored = prompts_of(100)
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
+        run(llm, stored, greedy(1))
+        clear_kv_cache(llm)
+        waits = hold_until_steps_have_run(monkeypatch, llm, "read", steps=5)
+        prompts, params = prompts_of(9, seed=1) + stored, [greedy(30, logprobs=1), SCORED]
+        assert cached(llm, tiny, prompts, params, priority=[0, 1]) == [0, 96]
+    assert waits
+    assert all(waits)
+
+
+def test_a_prompts_blocks_are_on_a_slow_disk_before_its_result(tiny, tmp_path, monkeypatch):
+    write = BlockFiles.write
+    monkeypatch.setattr(BlockFiles, "write", lambda *x: (threading.Event().wait(0.2), write(*x)))
+    (prompt,), (other,) = prompts_of(50), prompts_of(3, seed=1)
+    with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
+        results = llm.generate_unordered([(prompt, greedy(1)), (other, greedy(10))])
+        assert next(results)[0] == 0
+        assert len(list(tmp_path.glob("*.kv"))) == 3
