@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# What `make bench` times: a folder in bench/shapes. ARGS has more options for pytest.
+SHAPE ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),qwen3-0.6b,opt-125m)
 
 # Compiling every installed module takes longer than installing it, and most are never imported.
 INSTALL = $(BIN)/pip install -q --no-compile -c constraints.txt
@@ -34,7 +36,8 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 bench: $(VENV)/.dev
-	$(BIN)/pytest bench
+	$(BIN)/pytest --pyargs stepgraph.benchmarks.suites --stepgraph-model bench/shapes/$(SHAPE) \
+		--stepgraph-engine '{"load_format": "dummy", "skip_tokenizer_init": true, "max_model_len": 2048}' $(ARGS)
 
 $(VENV)/.runtime: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

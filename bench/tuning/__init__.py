@@ -1,0 +1,1 @@
+"""Kernels alone: their speed, and the search for their tiles."""

@@ -11,13 +11,15 @@ from functools import partial
 
 import torch
 
-from bench.checkpoints import shape_names
-from bench.decoding import advance, decoding
-from bench.dummy import dummy_llm
-from bench.workloads import Timer
+from bench.harness.checkpoints import shape_names
+from bench.harness.dummy import dummy_engine
+from bench.harness.workloads import Timer
 from stepgraph import LLM, SamplingParams
+from stepgraph.benchmarks.decode import decoding
+from stepgraph.benchmarks.engine import BenchmarkEngine
 
 _DECODE_STEPS = 20
+_WARM_UPS = 2
 _KERNELS_SHOWN = 12
 
 
@@ -26,7 +28,7 @@ def report(title: str, work: Callable[[], object], num_steps: int) -> None:
 
     With PDL kernels overlap, so each is charged only the time after the previous one has ended.
     """
-    for _ in range(2):  # warm-up
+    for _ in range(_WARM_UPS):
         work()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -50,10 +52,13 @@ def report(title: str, work: Callable[[], object], num_steps: int) -> None:
         print(f"  {sum(times) / num_steps:8.1f} us in {len(times) / num_steps:5.1f} x {name}")
 
 
-def report_decode(llm: LLM, batch_size: int, context_len: int, **sampling: object) -> None:
+def report_decode(
+    engine: BenchmarkEngine, batch_size: int, context_len: int, **sampling: object
+) -> None:
     title = f"decode {batch_size}x{context_len} {sampling}"
-    with decoding(llm, batch_size, context_len, **sampling) as driver:
-        report(title, partial(advance, driver, _DECODE_STEPS), _DECODE_STEPS)
+    prompts = engine.prompts.batch([context_len] * batch_size)
+    with decoding(engine, prompts, (_WARM_UPS + 1) * _DECODE_STEPS, **sampling) as batch:
+        report(title, partial(batch.run_steps, _DECODE_STEPS), _DECODE_STEPS)
 
 
 def report_prefill(llm: LLM, prompt_len: int) -> None:
@@ -69,12 +74,12 @@ def main() -> None:
     parser.add_argument("--sampling", type=json.loads, default={"temperature": 0})
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     args = parser.parse_args()
-    llm = dummy_llm(args.shape, **args.options)
-    for size in args.decode:
-        batch_size, context_len = map(int, size.split("x"))
-        report_decode(llm, batch_size, context_len, **args.sampling)
-    for prompt_len in args.prefill:
-        report_prefill(llm, prompt_len)
+    with dummy_engine(args.shape, **args.options) as engine:
+        for size in args.decode:
+            batch_size, context_len = map(int, size.split("x"))
+            report_decode(engine, batch_size, context_len, **args.sampling)
+        for prompt_len in args.prefill:
+            report_prefill(engine.llm, prompt_len)
 
 
 if __name__ == "__main__":

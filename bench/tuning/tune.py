@@ -22,7 +22,7 @@ from unittest import mock
 import torch
 from triton.runtime.errors import OutOfResources
 
-from bench.checkpoints import shape_config
+from bench.harness.checkpoints import shape_config
 from bench.tuning.candidates import Tiling, candidates
 from bench.tuning.layer_chain import LayerChain, Requests
 from bench.tuning.moe_chain import MoEChain

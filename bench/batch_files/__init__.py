@@ -1,0 +1,1 @@
+"""The speed of `stepgraph generate` and of its input formats."""

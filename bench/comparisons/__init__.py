@@ -1,0 +1,1 @@
+"""stepgraph beside vLLM, transformers and sentence-transformers."""

@@ -1,0 +1,1 @@
+"""What one feature costs or gains."""

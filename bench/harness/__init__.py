@@ -1,0 +1,1 @@
+"""Checkpoints, engines and workloads that the other tools share."""

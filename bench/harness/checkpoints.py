@@ -1,0 +1,65 @@
+"""Seeded random checkpoints in published shapes, so that every engine runs the same weights."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+SHAPES = Path(__file__).parents[1] / "shapes"
+
+
+def shape_names() -> list[str]:
+    return sorted(path.name for path in SHAPES.iterdir())
+
+
+def shape_config(shape: str) -> dict:
+    return json.loads((SHAPES / shape / "config.json").read_text())
+
+
+def random_checkpoint(shape: str) -> Path:
+    """A subprocess writes it, so that importing torch still counts in the caller's start-up."""
+    folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}")
+    if not folder.exists():
+        subprocess.run([sys.executable, "-P", __file__, SHAPES / shape, folder], check=True)
+    return folder
+
+
+def random_adapters(shape: str, count: int, rank: int) -> list[Path]:
+    """LoRA adapters saved by PEFT, on every linear layer of the decoder blocks."""
+    folder = Path(tempfile.gettempdir(), f"stepgraph-bench-{shape}-{count}-adapters-{rank}")
+    if not folder.exists():
+        from peft import LoraConfig, get_peft_model
+        from transformers import AutoModelForCausalLM
+
+        config = LoraConfig(r=rank, target_modules="all-linear", init_lora_weights=False)
+        model = get_peft_model(
+            AutoModelForCausalLM.from_pretrained(random_checkpoint(shape)), config
+        )
+        unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+        for index in range(count):
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data.normal_(0, 0.01)
+            model.save_pretrained(unfinished / str(index))
+        unfinished.rename(folder)
+    return sorted(folder.iterdir())
+
+
+def _write(shape: Path, folder: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(shape)
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype)
+    unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
+    model.save_pretrained(unfinished, max_shard_size="4GB")
+    shutil.copy(shape / "config.json", unfinished)  # older engines cannot read a newer layout
+    unfinished.rename(folder)
+
+
+if __name__ == "__main__":
+    _write(*map(Path, sys.argv[1:]))

@@ -1,0 +1,1 @@
+"""How right the results are, on real weights."""

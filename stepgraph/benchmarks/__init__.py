@@ -1,0 +1,1 @@
+"""Timing an engine: what the latency suites, their pytest fixtures and `stepgraph bench` share."""

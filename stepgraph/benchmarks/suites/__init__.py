@@ -1,0 +1,1 @@
+"""The latency suites: `pytest --pyargs stepgraph.benchmarks.suites --stepgraph-model MODEL`."""

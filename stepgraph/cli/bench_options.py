@@ -1,0 +1,218 @@
+"""The flags of `stepgraph bench`, which are those of vLLM's commands of the same names."""
+
+import argparse
+import json
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stepgraph.cli.engine_options import add_engine_options, json_object
+from stepgraph.config import EngineConfig
+from stepgraph.config.fields import Declaration, declarations
+
+DATASET_FLAGS = {
+    "random": {
+        "--input-len": "input_len",
+        "--output-len": "output_len",
+        "--prefix-len": "prefix_len",
+        "--random-range-ratio": "range_ratio",
+    },
+    "sharegpt": {
+        "--dataset-path": "path",
+        "--output-len": "output_len",
+        "--no-oversample": "no_oversample",
+    },
+    "prefix_repetition": {
+        "--prefix-repetition-prefix-len": "prefix_len",
+        "--prefix-repetition-suffix-len": "suffix_len",
+        "--prefix-repetition-num-prefixes": "num_prefixes",
+        "--prefix-repetition-output-len": "output_len",
+    },
+}
+"""By dataset: the flags that it takes, each with the argument of its class."""
+
+_SHORT_FLAGS = {
+    "tensor_parallel_size": ["-tp"],
+    "pipeline_parallel_size": ["-pp"],
+    "data_parallel_size": ["-dp"],
+    "enable_expert_parallel": ["-ep"],
+    "compilation_config": ["-cc"],
+}
+_REFUSED_BY_BOTH = {"--profiler-config": "--profile FILE names the trace"}
+_REFUSED_BY_LATENCY = {"--use-beam-search": "stepgraph has no beam search"}
+_REFUSED_BY_THROUGHPUT = {
+    "--async-engine": "stepgraph has no async engine",
+    "--prequeue-requests": "the time always includes checking and queueing the requests",
+    "--hf-max-batch-size --hf-enable-torch-compile": "only stepgraph's engine is timed",
+    "--hf-subset --hf-split --hf-name --custom-output-len --enable-multimodal-chat "
+    "--random-batch-size --no-reranker --asr-min-audio-len-sec --asr-max-audio-len-sec "
+    "--random-mm-base-items-per-request --random-mm-num-mm-items-range-ratio "
+    "--random-mm-limit-mm-per-prompt --random-mm-bucket-config": (
+        f"it is for a dataset other than {', '.join(DATASET_FLAGS)}"
+    ),
+}
+
+
+def add_latency_options(parser: argparse.ArgumentParser) -> None:
+    for flag, low, default, meaning in (
+        ("--input-len", 1, 32, "tokens in a prompt"),
+        ("--output-len", 1, 128, "tokens in a completion"),
+        ("--batch-size", 1, 8, "prompts in the batch"),
+        ("--num-iters-warmup", 0, 10, "untimed batches"),
+        ("--num-iters", 1, 30, "timed batches"),
+    ):
+        help_text = f"{meaning} (default: {default})"
+        parser.add_argument(flag, type=_at_least(low), default=default, metavar="N", help=help_text)
+    _add_shared_options(parser)
+    _refuse(parser, _REFUSED_BY_LATENCY)
+
+
+def add_throughput_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--backend", choices=["stepgraph", "vllm"], help="both mean stepgraph's LLM.generate"
+    )
+    parser.add_argument(
+        "--num-prompts", type=_at_least(1), default=1000, metavar="N", help="(default: 1000)"
+    )
+    parser.add_argument(
+        "--num-warmups", type=_at_least(0), default=0, metavar="N", help="untimed prompts"
+    )
+    parser.add_argument(
+        "--lora-assignment", choices=["random", "round-robin"], help="(default: random)"
+    )
+    _add_dataset_options(parser.add_argument_group("dataset"))
+    _add_shared_options(parser)
+    _refuse(parser, _REFUSED_BY_THROUGHPUT)
+
+
+def flag_value(args: argparse.Namespace, flag: str) -> Any:
+    return getattr(args, flag.removeprefix("--").replace("-", "_"))
+
+
+def engine_flag_values(args: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `LLM` that were given by the flags which only these commands have."""
+    values = {name: getattr(args, name) for name in args.engine_flags}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _add_dataset_options(group: Any) -> None:
+    group.add_argument(
+        "--dataset-name",
+        choices=list(DATASET_FLAGS),
+        help="(default: sharegpt with --dataset-path, and else random)",
+    )
+    group.add_argument("--dataset-path", "--dataset", metavar="FILE", help="ShareGPT's JSON")
+    group.add_argument(
+        "--no-oversample",
+        action="store_true",
+        default=None,
+        help="run fewer prompts than --num-prompts rather than repeat any",
+    )
+    for flags, low, meaning in (
+        ("--input-len --random-input-len", 1, "tokens after the prefix (default: 1024)"),
+        ("--output-len --random-output-len", 1, "(default: 128, or that of ShareGPT's answer)"),
+        ("--prefix-len --random-prefix-len", 0, "tokens that all prompts share (default: 0)"),
+        ("--prefix-repetition-prefix-len", 1, "(default: 256)"),
+        ("--prefix-repetition-suffix-len", 1, "(default: 256)"),
+        ("--prefix-repetition-num-prefixes", 1, "(default: 10)"),
+        ("--prefix-repetition-output-len", 1, "(default: 128)"),
+    ):
+        group.add_argument(*flags.split(), type=_at_least(low), metavar="N", help=meaning)
+    group.add_argument(
+        "--random-range-ratio",
+        type=_range_ratio,
+        metavar="RATIO",
+        help='how far lengths vary either way: 0.2, or {"input": 0.2, "output": 0.5}',
+    )
+
+
+def _add_shared_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--n", type=_at_least(1), default=1, help="completions of each prompt")
+    parser.add_argument("--disable-detokenize", action="store_true", help="make no text")
+    parser.add_argument(
+        "--lora-path", action="append", default=[], metavar="PATH", help="an adapter; may repeat"
+    )
+    parser.add_argument("--output-json", metavar="FILE", help="save the results")
+    parser.add_argument(
+        "--profile",
+        nargs="?",
+        const="stepgraph-trace.json",
+        metavar="FILE",
+        help="trace one more, untimed run for Perfetto (default: %(const)s)",
+    )
+    add_engine_options(parser, model_flag=True)
+    _add_other_engine_flags(parser)
+    _refuse(parser, _REFUSED_BY_BOTH)
+
+
+def _add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """vLLM's commands have a flag for every argument of `LLM`."""
+    group = parser.add_argument_group("other arguments of LLM")
+    group.add_argument("-q", dest="quantization", help="short for --quantization")
+    names = []
+    for field in declarations(EngineConfig):
+        flags = ["--" + field.name.replace("_", "-"), *_SHORT_FLAGS.get(field.name, [])]
+        if flags[0] not in parser._option_string_actions:  # argparse has no public way to ask
+            group.add_argument(*flags, help=field.description.replace("%", "%%"), **_parsing(field))
+            names.append(field.name)
+    parser.set_defaults(engine_flags=names)
+
+
+def _parsing(field: Declaration) -> dict[str, Any]:
+    is_optional = type(None) in typing.get_args(field.type)
+    value_type = typing.get_args(field.type)[0] if is_optional else field.type
+    if value_type is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if value_type in (int, float, str):
+        return {"type": value_type, "metavar": value_type.__name__.upper()}
+    return {"type": _json_value, "metavar": "JSON"}
+
+
+def _refuse(parser: argparse.ArgumentParser, reasons: Mapping[str, str]) -> None:
+    for flags, reason in reasons.items():
+        parser.add_argument(
+            *flags.split(),
+            action=_Refusal,
+            nargs="?",
+            const=reason,
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
+        )
+
+
+class _Refusal(argparse.Action):
+    """For a flag of vLLM's that cannot be honoured. `const` is the reason."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, args: Any, value: Any, flag: str | None = None
+    ) -> None:
+        parser.exit(2, f"stepgraph: {flag} is not supported: {self.const}\n")
+
+
+def _at_least(low: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < low:
+            raise argparse.ArgumentTypeError(f"must be at least {low}, not {text}")
+        return int(text)
+
+    return integer
+
+
+def _json_value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
+
+
+def _range_ratio(text: str) -> tuple[float, float]:
+    """Of the input and of the output."""
+    if text.lstrip().startswith("{"):
+        ratios = json_object(text)
+    else:
+        ratios = dict.fromkeys(("input", "output"), float(text))
+    if ratios.keys() != {"input", "output"}:
+        raise argparse.ArgumentTypeError('must have just the keys "input" and "output"')
+    if not all(isinstance(x, int | float) and 0 <= x < 1 for x in ratios.values()):
+        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text}")
+    return ratios["input"], ratios["output"]
