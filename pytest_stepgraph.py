@@ -84,7 +84,7 @@ def stepgraph_llm(
     return _stepgraph_session.engine(_stepgraph_settings).llm
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")  # so that it runs before the session imports torch
 def _stepgraph_needs_pytest_benchmark(request: "pytest.FixtureRequest") -> None:
     if request.config.getoption("benchmark_min_rounds", None) is None:
         message = "stepgraph_benchmark needs pytest-benchmark: pip install 'stepgraph[bench]'"

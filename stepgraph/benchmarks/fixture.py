@@ -102,6 +102,8 @@ class LatencyBenchmark:
         generates = engine.plan.limits.generates
         if sampling and not generates:
             raise ValueError(f"a pooling model does not sample; leave out {', '.join(sampling)}")
+        if "max_tokens" in sampling:
+            raise ValueError("max_tokens cannot be set for a first token; leave it out")
         params = SamplingParams(**sampling or _GREEDY)
         prefix = engine.prompts.tokens(prefix_len)
         salt = new_salt()
