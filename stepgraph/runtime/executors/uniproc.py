@@ -85,6 +85,9 @@ class UniprocExecutor(Executor[Request]):
 
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
+        if request.feature_state:
+            for feature in self.engine.core.features:
+                feature.before_output(request)
         with self.engine.core.profiler_range("stepgraph: build outputs"):
             output = self.engine.task.output_of(request)
         request.sequences = []  # they point back, so its media would wait for the garbage collector
@@ -114,6 +117,8 @@ class UniprocExecutor(Executor[Request]):
     def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
         if method == "explain":
             return [explanation(self.engine)]
+        if method == "why_not_cached":
+            return [self.engine.why_not_cached]
         return [getattr(self.engine.controls, method)(*arguments, **keywords)]
 
     def close(self) -> None:
