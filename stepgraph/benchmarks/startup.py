@@ -1,6 +1,7 @@
 """Timing a new process, from its start to its first output."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +15,7 @@ import cloudpickle
 from stepgraph.benchmarks.prompts import Prompt
 from stepgraph.config import EngineConfig
 from stepgraph.lora.request import LoRARequest
+from stepgraph.runtime.executors.worker_setup import RegisteredCode
 
 
 class StartupTimes(NamedTuple):
@@ -30,10 +32,12 @@ def time_startup(
     with tempfile.TemporaryDirectory() as folder:
         # A file, because the model's code and its libraries may print.
         report = Path(folder, "times.json")
-        job = cloudpickle.dumps((config, prompt, loras[0] if loras else None))
+        code = RegisteredCode.needed_by(config)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        job = cloudpickle.dumps((config, code, prompt, loras[0] if loras else None))
         command = [sys.executable, "-m", "stepgraph.benchmarks.startup_process", str(report)]
         started = time.time()  # the clock that both processes share
-        process = subprocess.run(command, input=job, capture_output=True)
+        process = subprocess.run(command, input=job, capture_output=True, env=environment)
         if process.returncode:
             errors = process.stderr.decode(errors="replace")[-4000:]
             raise RuntimeError(f"the timed process exited with {process.returncode}:\n{errors}")

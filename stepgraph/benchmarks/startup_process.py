@@ -10,7 +10,8 @@ import stepgraph
 
 
 def main() -> None:
-    config, prompt, lora = pickle.load(sys.stdin.buffer)
+    config, code, prompt, lora = pickle.load(sys.stdin.buffer)
+    code.register()
     with stepgraph.LLM(**vars(config)) as llm:
         if llm.executor.info.generates:
             # The second token comes from a decode step, which has its own kernels and graph.

@@ -62,7 +62,7 @@ def job_options(args: argparse.Namespace, seed: int) -> JobOptions:
         flags["structured_outputs"] = {"json": _read_schema(args.json_schema)}
     sampling = args.sampling | {name: value for name, value in flags.items() if value is not None}
     sampling_params({"max_tokens": None} | sampling)  # refuse a bad option before the model loads
-    return JobOptions(columns, sampling, seed)
+    return JobOptions(columns, sampling, seed, args.model_class)
 
 
 def _read_schema(path: Path) -> Any:

@@ -115,6 +115,8 @@ def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -
     }
     set_options = {name: _recorded_value(x) for name, x in column_options.items() if x is not None}
     values |= set_options
+    if options.model_class:
+        values["--model-class"] = _recorded_value(Path(options.model_class).name)
     for name, value in _engine_options(config).items():
         values[f"engine.{name}"] = _recorded_value(value)
     for name, value in sorted(sampling.items()):

@@ -41,6 +41,7 @@ class JobOptions:
     columns: Columns
     sampling: dict[str, Any]
     seed: int
+    model_class: str | None = None
     limits_chats: bool = False
     """Whether a chat without a stated limit ends at 16 tokens: in a job that began that way."""
 

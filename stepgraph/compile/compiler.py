@@ -60,6 +60,7 @@ def compile_model(
     settings: CompileSettings,
     cache: CompileCache | None,
     cleanup: contextlib.ExitStack,
+    on_cache_miss: Callable[[], None],
 ) -> CompiledModel:
     """`example` is one step's inputs. `cleanup` must stay open while the result is in use."""
     if settings.mode is CompilationMode.NONE:
@@ -89,6 +90,7 @@ def compile_model(
                 return CompiledModel(found.program, f"hit, {found.key}", found.summary)
             outcome = f"miss: {found}"
         logger.info("compiling the model (cache %s)", outcome)
+        on_cache_miss()
         reuse = " (later starts reuse the result)" if cache else ""
         with status_line(f"Compiling the model{reuse}", at_once=True):
             compilation = lower_model(model, example, settings)

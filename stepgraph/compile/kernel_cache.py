@@ -8,6 +8,7 @@ from typing import Any
 
 from triton import knobs
 from triton.runtime.cache import CacheManager
+from triton.runtime.jit import DependenciesFinder
 
 from stepgraph.compile.entries import checksum, mark_used, publishing
 from stepgraph.compile.folders import active_kernel_folder, scratch_folder
@@ -24,6 +25,21 @@ def install() -> None:
     knob = _ManagerClassKnob("TRITON_CACHE_MANAGER", "CacheManager")
     knob.__set_name__(knobs.cache_knobs, "manager_class")
     knobs.cache_knobs.manager_class = knob
+    _hash_callees_first()
+
+
+def _hash_callees_first() -> None:
+    """Give a kernel one cache key, whichever kernels the process has launched before it.
+
+    Before 3.9, Triton adds a callee's global constants only if it has hashed that callee already.
+    """
+    add_callee = DependenciesFinder._update_hash
+
+    def hash_and_add_callee(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key
+        add_callee(finder, callee)
+
+    DependenciesFinder._update_hash = hash_and_add_callee
 
 
 class _ManagerClassKnob(knobs.env_class):

@@ -2,44 +2,95 @@
 
 import contextvars
 import functools
+import importlib
+import io
+import logging
+import pkgutil
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import cloudpickle
 import triton
 from triton.runtime import JITFunction, driver
+from triton.runtime.cache import triton_key
+
+from stepgraph.compile import folders
+from stepgraph.compile.fork_server import ForkServer
+
+logger = logging.getLogger("stepgraph")
 
 _seen_launches: contextvars.ContextVar[set[Hashable] | None]
 _seen_launches = contextvars.ContextVar("seen_launches", default=None)
 """Set in a thread that is inside `precompile_kernels`."""
 
 
-def precompile_kernels(run: Callable[[], None]) -> None:
+def precompile_kernels(run: Callable[[], None], server: ForkServer) -> None:
     """Call `run`, and compile the kernels that it asks for instead of launching them.
 
     Their outputs stay uninitialized, so `run` may neither index with them nor keep them.
     A kernel that fails to compile raises its error when it is really launched.
     """
     _install_launch_hook()
+    server.start()
 
     def dry_run() -> None:
         _seen_launches.set(set())
-        with _CompilePool() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+        with _CompilePool(server) as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
             run()
 
     contextvars.copy_context().run(dry_run)  # Triton's mode stays set if Ctrl-C cuts its exit short
 
 
+def prepare_server() -> None:
+    """What every process that compiles a kernel would otherwise repeat."""
+    importlib.import_module("stepgraph.kernels.triton_platform")
+    importlib.import_module("stepgraph.compile.kernel_cache")
+    triton_key()
+
+
 class _CompilePool(ThreadPoolExecutor):
-    """Threads are enough: Triton's passes release the GIL, and ptxas and gcc are processes."""
+    """Triton's front end holds the GIL, so a process fills the cache for each thread to read."""
+
+    def __init__(self, server: ForkServer) -> None:
+        super().__init__()
+        self._server = server
 
     def submit(self, compile_kernel: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]
+        folder = folders.active_kernel_folder.get()
+        assert folder is not None
+        launcher_class = driver.active.launcher_cls
+
         def build() -> Any:
-            kernel = compile_kernel()
-            driver.active.launcher_cls(kernel.src, kernel.metadata)  # caches its C launcher
+            with folders.kernel_folder(folder):
+                kernel = compile_kernel()
+                launcher_class(kernel.src, kernel.metadata)  # caches its C launcher
             return kernel
 
-        return super().submit(contextvars.copy_context().run, build)  # it has the cache's folder
+        job = io.BytesIO()
+        _KernelPickler(job).dump(build)
+
+        def build_there_and_load() -> Any:
+            if not self._server.run(job.getvalue()):
+                logger.info("a kernel did not compile in its own process, and is tried in this one")
+            return build()
+
+        return super().submit(build_there_and_load)
+
+
+class _KernelPickler(cloudpickle.Pickler):
+    """A kernel travels by its name."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, JITFunction):
+            return _find_kernel, (f"{value.fn.__module__}:{value.fn.__qualname__}",)
+        return super().reducer_override(value)
+
+
+def _find_kernel(name: str) -> Any:
+    kernel = pkgutil.resolve_name(name)
+    kernel.compile = triton.compile  # as its first launch would set it, but without a GPU
+    return kernel
 
 
 @functools.cache

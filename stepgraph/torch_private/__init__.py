@@ -82,6 +82,12 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+def needs_only_shapes(tensor: Tensor) -> bool:
+    """Whether it is a fake tensor whose operations no graph records, as in Dynamo's examples."""
+    is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+    return isinstance(tensor, torch._subclasses.FakeTensor) and not is_recorded
+
+
 def require_equal(size: int, other: int) -> None:
     """Tell the tracer that two dynamic sizes are equal."""
     torch._check(size == other)

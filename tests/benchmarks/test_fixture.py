@@ -9,6 +9,8 @@ from stepgraph.benchmarks.engine import BenchmarkEngine, UnsupportedCase
 from stepgraph.benchmarks.fixture import LatencyBenchmark
 from stepgraph.benchmarks.floor import decode_step_bytes
 from stepgraph.benchmarks.session import EngineSession, EngineSettings
+from stepgraph.models import registry
+from stepgraph.models.families.qwen import Qwen3
 from tests.benchmarks.arguments import SMALL
 from tests.engines import engine_of, greedy, metric, prompts_of, run, run_ahead
 from tests.runtime.lora.adapters import KINDS, save_adapter
@@ -173,8 +175,13 @@ def test_an_engine_in_a_worker(timed_with, tiny):
 
 
 @pytest.mark.slow
-def test_start_up_closes_the_shared_engine(timed_with, tiny):
-    timed = timed_with(tiny, enforce_eager=True)
+class Mine(Qwen3):
+    pass
+
+
+def test_start_up_closes_the_shared_engine_and_has_the_users_class(timed_with, tiny, monkeypatch):
+    monkeypatch.setitem(registry._architectures, "Mine", Mine)
+    timed = timed_with(tiny, enforce_eager=True, hf_overrides={"architectures": ["Mine"]})
     llm = timed_with.session.engine(timed._settings).llm
     assert 0 < timed.startup(cold=True) <= timed.extra_info["ready_seconds"]
     assert "closed" in repr(llm)

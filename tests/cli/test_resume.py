@@ -11,6 +11,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from stepgraph.cli.main import main
+from stepgraph.models import registry
+from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
 from tests.cli.conftest import by_index
 from tests.engines import ROOT
@@ -55,6 +57,15 @@ class HalfDone:
 @pytest.fixture
 def job(command, tiny, tmp_path):
     return HalfDone(command, tiny, tmp_path)
+
+
+class Other(Qwen3):
+    pass
+
+
+def test_another_model_class_is_noticed(job, monkeypatch):
+    monkeypatch.setattr(registry, "_architectures", registry._architectures.copy())
+    assert "--model-class was not set" in job.refusal("--model-class", f"{__name__}:Other")
 
 
 def test_another_option_is_named(job):

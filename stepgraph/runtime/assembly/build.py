@@ -24,15 +24,15 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
         builders, task = make_builders(context)
         compile_cache = CompileCache(config.compilation_config.cache_dir)
         usable_cache = compile_cache if compile_cache.open() else None
-        with phases.hashing_triton(context.plan):
-            budget = phases.open_budget(context)
-            stopwatch.lap("config and device")
-
-            tokenizer, defaults = phases.load_tokenizer(context, usable_cache)
-        stopwatch.lap("tokenizer")
-
         kernel_cache = usable_cache.kernels if usable_cache else None
         scope = DeviceScope.on_current_stream(context.plan.device, kernel_cache)
+        wait_for_triton = phases.start_triton(context.plan, scope)
+        budget = phases.open_budget(context)
+        stopwatch.lap("config and device")
+
+        tokenizer, defaults = phases.load_tokenizer(context, usable_cache)
+        stopwatch.lap("tokenizer")
+
         with out_of_memory_as_value_error(), scope():
             with phases.loading_weights(context, builders, budget, scope):
                 weights = WeightUpdater(context.model, stated_config, config, context.plan)
@@ -58,6 +58,7 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
 
             features = [x for builder in builders for x in builder.make_features(resources)]
             runner = phases.make_runner(context, resources, task.make_head(resources))
+            wait_for_triton()
             num_blocks = allocate_kv_cache(context, builders, resources, runner)
             stopwatch.lap("memory profile")
 

@@ -1,5 +1,6 @@
 """Memory profiling: the KV cache gets what the largest step and the CUDA graphs leave."""
 
+import contextlib
 import logging
 
 import torch
@@ -53,9 +54,10 @@ def _profile(
     budget = resources.budget
     torch.cuda.empty_cache()
     budget.measure("compiler")
-    if plan.precompiles and runner.variants[0].compiled.is_new:
-        runner.precompile()
-        torch.cuda.empty_cache()
+    with resources.compiler.kernel_server or contextlib.nullcontext() as server:
+        if server and runner.variants[0].compiled.is_new:
+            runner.precompile(server)
+            torch.cuda.empty_cache()
 
     largest = StepKey(
         num_tokens=plan.limits.max_num_batched_tokens,

@@ -1,10 +1,11 @@
 """The phases of `build`, in its order."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from stepgraph.compile import triton_version
+from stepgraph.compile import triton_start
 from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.fork_server import ForkServer
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.models.config import ModelConfig
@@ -118,9 +119,10 @@ def loading_weights(
             load.finish()
 
 
-def hashing_triton(plan: Plan) -> contextlib.AbstractContextManager[None]:
+def start_triton(plan: Plan, scope: DeviceScope) -> Callable[[], None]:
+    """Returns a function that waits for it."""
     launches_kernels = plan.device.type == "cuda" and plan.platform_name.startswith("triton")
-    return triton_version.hashing() if launches_kernels else contextlib.nullcontext()
+    return triton_start.start(scope) if launches_kernels else lambda: None
 
 
 def allocate_resources(
@@ -150,7 +152,10 @@ def allocate_resources(
         saves_hidden_states=context.wiring.saves_hidden_states,
     )
     packet = Packet(memory, tables, plan.limits, plan.platform)
-    packet.apply()  # the first launch compiles Triton's C launcher, into our kernel cache
+    kernel_server = None
+    if plan.precompiles and plan.device.type == "cuda":
+        kernel_server = ForkServer("stepgraph.compile.precompile:prepare_server")
+        context.cleanup.enter_context(kernel_server)
     return DeviceResources(
         weight_updater=weights,
         budget=budget,
@@ -159,7 +164,9 @@ def allocate_resources(
         packet=packet,
         buffers=buffers,
         graphs=GraphDispatcher(plan.graphs, plan.device, plan.graph_breaks),
-        compiler=ModelCompiler(plan.compile, buffers, compile_cache, context.cleanup),
+        compiler=ModelCompiler(
+            plan.compile, buffers, compile_cache, context.cleanup, kernel_server
+        ),
     )
 
 

@@ -10,8 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from stepgraph.kernels.platforms import register_platform
-from stepgraph.models.registry import register_model
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo
@@ -46,10 +44,7 @@ class WorkerCommands:
 
     def start(self, setup: WorkerSetup, rendezvous_file: str) -> EngineInfo:
         config = setup.config
-        for architecture, model_class in setup.models.items():
-            register_model(architecture, model_class)
-        for name, platform in setup.platforms.items():
-            register_platform(name, platform)
+        setup.code.register()
         if setup.device is not None:
             torch.cuda.set_device(setup.device)
         dist.init_process_group(

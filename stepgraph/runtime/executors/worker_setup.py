@@ -2,14 +2,35 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 
 from stepgraph.config import EngineConfig
-from stepgraph.kernels.platforms import Platform, registered_platforms
+from stepgraph.kernels.platforms import Platform, register_platform, registered_platforms
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.registry import registered_models
+from stepgraph.models.registry import register_model, registered_models
+
+
+@dataclass(frozen=True)
+class RegisteredCode:
+    """Those of the user's classes and platforms that an engine in another process needs."""
+
+    models: dict[str, Any]
+    platforms: dict[str, Platform]
+
+    @classmethod
+    def needed_by(cls, config: EngineConfig) -> Self:
+        platforms = {
+            name: x for name, x in registered_platforms().items() if name == config.platform
+        }
+        return cls(_needed_models(config), platforms)
+
+    def register(self) -> None:
+        for architecture, model_class in self.models.items():
+            register_model(architecture, model_class)
+        for name, platform in self.platforms.items():
+            register_platform(name, platform)
 
 
 @dataclass(frozen=True)
@@ -17,20 +38,15 @@ class WorkerSetup:
     config: EngineConfig
     rank: int
     device: int | None
-    models: dict[str, Any]
-    platforms: dict[str, Platform]
+    code: RegisteredCode
 
 
 def worker_setups(config: EngineConfig) -> list[WorkerSetup]:
     """One for each rank."""
     devices = _devices(config)
-    models = _needed_models(config)
-    platforms = {name: x for name, x in registered_platforms().items() if name == config.platform}
+    code = RegisteredCode.needed_by(config)
     launched = replace(config, distributed_executor_backend="external_launcher")
-    return [
-        WorkerSetup(launched, rank, device, models, platforms)
-        for rank, device in enumerate(devices)
-    ]
+    return [WorkerSetup(launched, rank, device, code) for rank, device in enumerate(devices)]
 
 
 def _devices(config: EngineConfig) -> Sequence[int | None]:

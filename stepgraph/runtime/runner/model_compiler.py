@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stepgraph.compile.cache import CompileCache
 from stepgraph.compile.compiler import CompiledModel, compile_model
+from stepgraph.compile.fork_server import ForkServer
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 
@@ -20,6 +21,8 @@ class ModelCompiler:
     buffers: StepBuffers
     cache: CompileCache | None
     cleanup: contextlib.ExitStack
+    kernel_server: ForkServer | None
+    """Where Triton kernels will be compiled, if they are to be compiled all at once."""
     why_not_cached: list[str] = field(default_factory=list)
     """A reason for each module that the next start will compile again."""
 
@@ -42,10 +45,17 @@ class ModelCompiler:
             settings = replace(settings, max_tokens=max_tokens, compile_sizes=())
         batch = replace(self.buffers.batch(1, 1, decode=False), hidden=hidden)
         example = (self.buffers.tokens, batch)
-        compiled = compile_model(module, example, settings, self.cache, self.cleanup)
+        compiled = compile_model(
+            module, example, settings, self.cache, self.cleanup, self._start_kernel_server
+        )
         if compiled.why_not_cached:
             self.why_not_cached.append(compiled.why_not_cached)
         return compiled
+
+    def _start_kernel_server(self) -> None:
+        """Its imports then run beside the trace."""
+        if self.kernel_server:
+            self.kernel_server.start()
 
 
 def _rank_folder() -> str:

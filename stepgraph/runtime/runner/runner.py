@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepgraph.compile.fork_server import ForkServer
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch, SlotState
@@ -167,7 +168,7 @@ class ModelRunner:
         for key in self._in_each_variant(policy.ungraphed_warmup_keys(levels)):
             self._load_kernels(key)
 
-    def precompile(self) -> None:
+    def precompile(self, server: ForkServer) -> None:
         """Compile the Triton kernels of every step on all cores. Call it before any request."""
         from stepgraph.compile.precompile import precompile_kernels  # it needs Triton
 
@@ -182,7 +183,7 @@ class ModelRunner:
                 self._load_kernels(key)
 
         self._pad_everything()
-        precompile_kernels(run_all)
+        precompile_kernels(run_all, server)
         self.buffers.hidden.zero_()  # it was copied from uninitialized memory
 
     def abandon_step(self) -> None:
