@@ -13,7 +13,7 @@ from typing import Any
 
 from stepgraph.compile.cache import OPTIONS, READS, REPORT, CompileCache
 from stepgraph.compile.dumps.folder import HTML, DumpFolder
-from stepgraph.compile.dumps.report import REPORT_VERSION
+from stepgraph.compile.dumps.report import REPORT_VERSION, for_any_layer
 from stepgraph.compile.dumps.writing import write_report
 from stepgraph.compile.entries import EntryInfo
 
@@ -24,7 +24,6 @@ _BYTES = {"b": 1} | {
     for suffix, base in (("", 1024), ("ib", 1024), ("b", 1000))
 }
 _MAX_DIFFERENCES = 40
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 
 def add_commands(commands: Any) -> None:
@@ -61,8 +60,15 @@ def _quantity(units: Mapping[str, int]) -> Callable[[str], float]:
     return parse
 
 
-def _list(args: argparse.Namespace) -> None:
+def _cache(args: argparse.Namespace) -> CompileCache:
     cache = CompileCache(args.cache_dir)
+    if cache.folder.is_file():
+        raise ValueError(f"{cache.folder} is a file, not a cache's folder")
+    return cache
+
+
+def _list(args: argparse.Namespace) -> None:
+    cache = _cache(args)
     entries = cache.programs.infos()
     total = _mib(sum(item.size for item in cache.items()))
     print(f"{cache.folder}: {len(entries)} entries; {total} with kernels and tokenizers")
@@ -79,13 +85,13 @@ def _list(args: argparse.Namespace) -> None:
 
 
 def _show(args: argparse.Namespace) -> None:
-    cache = CompileCache(args.cache_dir)
+    cache = _cache(args)
     entry = _find(cache, args.key)
     print(json.dumps(vars(entry) | {"reads": list(_json_file(cache, entry, READS))}, indent=2))
 
 
 def _diff(args: argparse.Namespace) -> None:
-    cache = CompileCache(args.cache_dir)
+    cache = _cache(args)
     entries = [_find(cache, key) for key in (args.a, args.b)]
     for label, entry in zip("AB", entries, strict=True):
         print(f"{label}: {entry.key}  {_printable(entry.summary.get('model', ''))}")
@@ -105,18 +111,24 @@ def _diff(args: argparse.Namespace) -> None:
 
 
 def _differences(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
-    """Layers that differ alike get one line. Values come before digests and missing names."""
-    lines = {}
+    """Layers that differ alike get one line. Those with values that people can read come first."""
+    ranks = {}
     for name in {**a, **b}:
         if a.get(name, ...) != b.get(name, ...):
             values = [str(x.get(name, "(not there)")) for x in (a, b)]
-            line = _printable(f"{_LAYER_NUMBER.sub('*', name)}: {values[0]} -> {values[1]}")
-            lines[line] = (name not in a or name not in b, values[0].startswith("#"))
-    return sorted(lines, key=lines.__getitem__)
+            line = _printable(f"{for_any_layer(name)}: {values[0]} -> {values[1]}")
+            is_opaque = all(x.startswith(("#", "the same as")) for x in values)
+            ranks[line] = (is_opaque, name not in a or name not in b)
+    lines = sorted(ranks, key=ranks.__getitem__)
+    readable = [line for line in lines if not ranks[line][0]]
+    if a.keys() != b.keys() and readable != lines:
+        # A digest covers the attributes that the whole trace names, so most have then changed.
+        return [*readable, f"{len(lines) - len(readable)} digests, since they read other names"]
+    return lines
 
 
 def _inspect(args: argparse.Namespace) -> None:
-    cache = CompileCache(args.cache_dir)
+    cache = _cache(args)
     report = _json_file(cache, _find(cache, args.key), REPORT)
     if report.get("version") != REPORT_VERSION:
         raise ValueError("another version of stepgraph wrote this entry; use `stepgraph inspect`")
@@ -131,14 +143,14 @@ def _prune(args: argparse.Namespace) -> None:
     limits = [args.older_than, args.max_size]
     if limits == [None, None]:
         raise ValueError("prune needs --older-than or --max-size")
-    cache = CompileCache(args.cache_dir)
+    cache = _cache(args)
     removed = cache.prune(*(math.inf if limit is None else limit for limit in limits))
     freed = _mib(sum(item.size for item in removed))
     print(f"Removed {len(removed)} entries, kernels and tokenizers ({freed}) from {cache.folder}")
 
 
 def _clear(args: argparse.Namespace) -> None:
-    cache = CompileCache(args.cache_dir)
+    cache = _cache(args)
     count = cache.clear()
     print(f"Removed {count} entries from {cache.folder}")
 

@@ -17,6 +17,7 @@ _FLAGS = (
     "max_model_len",
     "load_format",
     "enforce_eager",
+    "skip_tokenizer_init",
     "trust_remote_code",
 )
 
@@ -46,7 +47,8 @@ def add_engine_options(parser: argparse.ArgumentParser, model_flag: bool = False
     group.add_argument(
         "--model-class", metavar="FILE[:CLASS]", help="your own class, from a file or a module"
     )
-    group.add_argument("--enforce-eager", action="store_true", default=None)
+    group.add_argument("--enforce-eager", action=argparse.BooleanOptionalAction)
+    group.add_argument("--skip-tokenizer-init", action=argparse.BooleanOptionalAction)
     group.add_argument("--trust-remote-code", action="store_true", default=None)
     group.add_argument(
         "--engine", type=json_object, default={}, metavar="JSON", help="other arguments of LLM"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stepgraph.cli.engine_options import add_engine_options, engine_config, load
-from stepgraph.compile.cache import CompileCache
+from stepgraph.compile.cache import REPORT, CompileCache
 from stepgraph.compile.dumps.folder import HTML
 from stepgraph.compile.dumps.writing import add_profile
 from stepgraph.config import CUDAGraphMode, EngineConfig, checks
@@ -38,9 +38,14 @@ def _compile(args: argparse.Namespace) -> None:
     with load(config) as llm:
         llm.warmup()
         reasons = [x for rank in llm.executor.collective_rpc("why_not_cached") for x in rank]
+        info = llm.executor.info
     if reasons:
         raise ValueError(f"later starts will compile again: {reasons[0]}")
-    print(f"Compiled into {CompileCache(config.compilation_config.cache_dir).folder}")
+    folder = CompileCache(config.compilation_config.cache_dir).folder
+    if info.is_compiled:
+        print(f"Compiled for {info.weights}, into {folder}")
+    else:
+        print(f"The model runs uncompiled, in {info.weights}. {folder} has all else that it needs")
 
 
 def _explain(args: argparse.Namespace) -> None:
@@ -57,6 +62,9 @@ def _inspect(args: argparse.Namespace) -> None:
     dumping.compilation_config.debug_dump_path = str(folder)
     load(dumping).close()
     print(f"Open {folder / HTML}")
+    for page in sorted(folder.glob(f"*/**/{HTML}")):
+        if page.with_name(REPORT).is_file():  # of another rank, a drafter or LoRA's program
+            print(f"and {page}")
     if step:
         from stepgraph.benchmarks.kernel_profile import profile_decode  # it imports torch
 

@@ -52,13 +52,18 @@ class CompileCache:
         self._subfolders = (self.programs.folder, self.tokenizers.folder, self.kernels)
 
     def open(self) -> bool:
-        """Create the folders, private to this user. False if others could put code in them."""
+        """Create the folders, private to this user. False if they are unreadable or unsafe."""
         for folder in (self.folder, *self._subfolders):
-            try:
+            with contextlib.suppress(OSError):  # reported if and when there is something to write
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            try:
                 status = folder.stat()
+                os.scandir(folder).close()
+            except PermissionError:
+                logger.warning("not using the compile cache: this user may not read %s", folder)
+                return False
             except OSError:
-                continue  # reported if and when there is something to write
+                continue
             others_can_write = status.st_uid not in (os.getuid(), 0) or status.st_mode & 0o022
             if others_can_write and folder != self.folder:
                 logger.warning("not using the compile cache: other users can write to %s", folder)

@@ -5,9 +5,10 @@ import functools
 import importlib
 import io
 import logging
+import os
 import pkgutil
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import cloudpickle
@@ -17,8 +18,11 @@ from triton.runtime.cache import triton_key
 
 from stepgraph.compile import folders
 from stepgraph.compile.fork_server import ForkServer
+from stepgraph.compile.thread_pool import ThreadPool
 
 logger = logging.getLogger("stepgraph")
+
+_MAX_PROCESSES = 32
 
 _seen_launches: contextvars.ContextVar[set[Hashable] | None]
 _seen_launches = contextvars.ContextVar("seen_launches", default=None)
@@ -49,11 +53,11 @@ def prepare_server() -> None:
     triton_key()
 
 
-class _CompilePool(ThreadPoolExecutor):
+class _CompilePool(ThreadPool):
     """Triton's front end holds the GIL, so a process fills the cache for each thread to read."""
 
     def __init__(self, server: ForkServer) -> None:
-        super().__init__()
+        super().__init__(min(_MAX_PROCESSES, len(os.sched_getaffinity(0))), "stepgraph compile")
         self._server = server
 
     def submit(self, compile_kernel: Callable[[], Any]) -> Future[Any]:  # type: ignore[override]

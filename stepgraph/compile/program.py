@@ -163,7 +163,7 @@ def _named(call: Call, function: Any, *arguments: Any) -> Any:
     """A profile shows an operation by itself, and a piece under its name in a dump."""
     if isinstance(call.target, str):
         return function(*arguments)
-    with torch.profiler.record_function(call.name):
+    with torch_private.profiler_range(call.name):
         return function(*arguments)
 
 

@@ -1,8 +1,9 @@
 """What Triton does once before its first launch, done in a thread while the model loads."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+
+from stepgraph.compile.thread_pool import ThreadPool
 
 
 def start(device_scope: Callable[[], AbstractContextManager[None]]) -> Callable[[], None]:
@@ -15,6 +16,6 @@ def start(device_scope: Callable[[], AbstractContextManager[None]]) -> Callable[
             driver.active.get_current_target()  # compiles its C module, into our kernel cache
         triton_key()  # hashes hundreds of megabytes of Triton's own files, and remembers that
 
-    thread = ThreadPoolExecutor(1, "stepgraph start-up")
+    thread = ThreadPool(1, "stepgraph start-up")
     thread.submit(load)
     return thread.shutdown

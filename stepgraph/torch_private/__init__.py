@@ -82,6 +82,14 @@ def is_profiling() -> bool:
     return torch.autograd._profiler_enabled()
 
 
+@contextlib.contextmanager
+def profiler_range(name: str) -> Iterator[None]:
+    """`record_function`, without the range "CompiledFxGraph None" that Inductor would add."""
+    profiler: Any = torch.autograd.profiler
+    with profiler.record_function(name), mock.patch.object(profiler, "_is_profiler_enabled", False):
+        yield
+
+
 def needs_only_shapes(tensor: Tensor) -> bool:
     """Whether it is a fake tensor whose operations no graph records, as in Dynamo's examples."""
     is_recorded = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None

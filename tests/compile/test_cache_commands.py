@@ -99,3 +99,12 @@ def test_pruning_needs_a_limit_with_a_unit(tmp_path, capsys):
     errors = capsys.readouterr().err
     assert "needs --older-than or --max-size" in errors
     assert "not a number with one of b, k" in errors
+
+
+def test_a_cache_that_this_user_cannot_read_is_not_used(tmp_path, monkeypatch, caplog):
+    def refuse(folder):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setattr(os, "scandir", refuse)  # no permission stops root, who may run the tests
+    assert not CompileCache(tmp_path).open()
+    assert f"may not read {tmp_path}" in caplog.text

@@ -107,7 +107,11 @@ def test_the_profile_and_its_timeline_use_the_pages_names(dump, report):
     with_floor = {(x["place"], x["calls"]) for x in kernels if x["floor_microseconds"]}
     assert {("piece 0", 1), ("piece 1", 2), ("between pieces", 3)} <= with_floor
     events = json.loads((dump / "trace.json").read_text())["traceEvents"]
-    assert "piece 1" in {event.get("name") for event in events}
+    names = {event.get("name", "") for event in events}
+    assert "piece 1" in names
+    assert not [name for name in names if "CompiledFxGraph" in name]
+    profile = (dump / "index.md").read_text().partition("## Profile")[2]
+    assert [row for row in profile.splitlines() if " #2`" in row and "gate_up_proj" in row]
 
 
 def test_the_page_loads_nothing_and_its_links_lead_to_files(dump):
@@ -143,8 +147,12 @@ def checked(x: torch.Tensor) -> torch.Tensor:
 
 
 class WithBreak(Qwen3):
+    def __init__(self, config):
+        super().__init__(config)
+        self._gains = [1.25]
+
     def forward(self, tokens, batch):
-        x = super().forward(tokens, batch)
+        x = super().forward(tokens, batch) * self._gains[0]
         x += checked(x)
         return x
 
@@ -157,6 +165,7 @@ def test_an_eager_function_and_an_addition_in_place_are_explained(one_layer, tmp
     rows = [x for x in (tmp_path / "index.md").read_text().splitlines() if "x += checked" in x]
     assert [row for row in rows if "It is an `@eager` function" in row]
     assert [row for row in rows if "works in place" in row]
+    assert "| `model._gains[0]` | 1.25 |" in (tmp_path / "index.md").read_text()
 
 
 @pytest.mark.parametrize(

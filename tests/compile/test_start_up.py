@@ -154,3 +154,19 @@ def test_a_fault_that_shows_after_the_trace_is_raised(tmp_path):
     folder = with_weights(tmp_path, lambda x: {k: x[k] for k in x if k != "model.norm.weight"})
     with pytest.raises(ValueError, match=r"lacks the weight norm\.weight"):
         small_llm(folder, compilation_config=3)
+
+
+def test_an_error_leaves_no_thread_inside_torch(tiny, monkeypatch):
+    tensors = Checkpoint.tensors
+
+    def slow_tensors(*arguments):
+        for tensor in tensors(*arguments):
+            threading.Event().wait(0.2)
+            yield tensor
+
+    monkeypatch.setattr(background, "_HEAD_START_SECONDS", 0)
+    monkeypatch.setattr(Checkpoint, "tensors", slow_tensors)
+    monkeypatch.setattr(phases, "compile_base_model", lambda *_: int("x"))
+    with pytest.raises(ValueError, match="invalid literal"):
+        small_llm(tiny, compilation_config=3)
+    assert "stepgraph weights" not in [thread.name for thread in threading.enumerate()]

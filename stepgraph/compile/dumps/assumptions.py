@@ -4,11 +4,12 @@ import re
 import sys
 
 from stepgraph.compile.dependencies import Dependencies
-from stepgraph.compile.dumps.report import Assumptions
+from stepgraph.compile.dumps.report import Assumptions, for_any_layer
 from stepgraph.compile.trace import Trace
 
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LIBRARIES = {"torch", "stepgraph", "transformers", "batch", "tokens", "function_modes"}
+_INTERNAL = re.compile(r"\.__|\._\w*(hook|compiled_call)|\[[a-z]|\(|environ")
+"""Python's and nn.Module's own attributes, parts of functions, and the environment."""
 _OPAQUE = ("#", "{}", "absent", "the same as")
 
 
@@ -20,7 +21,7 @@ def assumptions_of(trace: Trace, model_conditions: dict[str, str], max_tokens: i
     values: dict[str, dict[str, None]] = {}
     for name, value in reads.items():
         if _is_the_authors(name, value):
-            values.setdefault(_LAYER_NUMBER.sub("*", name), {})[value] = None
+            values.setdefault(for_any_layer(name), {})[value] = None
     return Assumptions(
         max_tokens=max_tokens,
         sizes=list(model_conditions.items()),
@@ -35,7 +36,7 @@ def _is_the_authors(name: str, value: str) -> bool:
     """Dumps are shared, so the environment's values stay out: one may be a secret."""
     root = re.split(r"[.\[(]", name)[0]
     is_library = root in _LIBRARIES or root in sys.stdlib_module_names
-    is_internal = "._" in name or "[" in name or "(" in name or "environ" in name
+    is_internal = _INTERNAL.search(name)
     return not (is_library or is_internal or value.startswith(_OPAQUE))
 
 

@@ -33,7 +33,9 @@ code { background: var(--tint); padding: 0 .25em; border-radius: 3px; overflow-w
 pre { background: var(--tint); padding: .6rem; margin: .4rem 0; overflow-x: auto }
 table { border-collapse: collapse; width: 100% }
 th, td { text-align: left; vertical-align: top; padding: .3rem .8rem .3rem 0 }
-td:first-child { width: 24%; overflow-wrap: anywhere }
+td:first-child:has(code, a) { width: 30%; overflow-wrap: anywhere }
+td:first-child:nth-last-child(2):has(code, a) { width: 50% }
+th, td:first-child:not(:has(code, a)) { white-space: nowrap }
 tr { border-bottom: 1px solid var(--line) }
 ins, del { display: block; text-decoration: none; white-space: pre-wrap; padding-left: 4ch; text-indent: -4ch }
 ins { background: #2a43 }

@@ -1,5 +1,6 @@
 """What a dump's page says: a section for each question that a model's author has."""
 
+import collections
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import PurePath
 
@@ -20,6 +21,7 @@ from stepgraph.compile.dumps.document import (
 from stepgraph.compile.dumps.report import (
     Assumptions,
     GraphBreak,
+    Kernel,
     KernelTime,
     Line,
     PassReport,
@@ -40,7 +42,11 @@ _CUDAGRAPH_MODES = {
     "FULL_DECODE_ONLY": "A decode step is one graph. The forward of other steps has none.",
     "PIECEWISE": "Every step's graph is cut at the splitting operations.",
 }
+_DEPYF_PIECE = ".Forward_graph."
 _FILE_NOTES = {
+    ".BEFORE_PRE_GRAD.": "depyf's copy of a piece as Inductor received it",
+    _DEPYF_PIECE: "depyf's copy of a piece as ATen operations",
+    ".AFTER_POST_GRAD.": "depyf's copy of a piece after Inductor's passes",
     "depyf/full_code_": "depyf's source for Dynamo's guards and bytecode. The guards are never run",
     "depyf/__transformed": "depyf's source for the forward as Dynamo rewrote it",
     "graphs/0_": "the model as Dynamo traced it",
@@ -61,7 +67,7 @@ def page(report: Report, files: Collection[str]) -> list[Block]:
         *_fusions(report),
         *_breaks(report),
         *_assumptions(report["assumptions"]),
-        *_profile(report.get("profile")),
+        *_profile(report.get("profile"), report["pieces"]),
         *_files(files),
     ]
 
@@ -77,11 +83,21 @@ def _pieces(report: Report, files: Collection[str]) -> Iterator[Block]:
         "layers share one. A forward calls:"
     )
     yield Paragraph([Code(_with_repeats(report["calls"]))])
+    for name in files:
+        if name.startswith("depyf/full_code_"):
+            yield Paragraph(["depyf has ", Link("the whole forward, decompiled", name), "."])
+    # depyf numbers the graphs that reach Inductor, which are fewer if its own cache had one.
+    depyf_graphs = sorted((x for x in files if _DEPYF_PIECE in x), key=lambda x: (len(x), x))
+    compiled = [index for index, x in enumerate(report["pieces"]) if x["generated_code"]]
+    by_piece = dict(zip(compiled, depyf_graphs, strict=False))
     for index, piece in enumerate(report["pieces"]):
-        yield from _piece(index, piece, files)
+        depyf_graph = by_piece.get(index) if len(depyf_graphs) >= len(compiled) else None
+        yield from _piece(index, piece, files, depyf_graph)
 
 
-def _piece(index: int, piece: Piece, files: Collection[str]) -> Iterator[Block]:
+def _piece(
+    index: int, piece: Piece, files: Collection[str], depyf_graph: str | None
+) -> Iterator[Block]:
     yield Heading(3, f"piece {index}")
     code_file = f"kernels/{index}.py"
     about: Text = [f"It runs {_times(piece['uses'])} in a forward. Its graph is "]
@@ -90,16 +106,27 @@ def _piece(index: int, piece: Piece, files: Collection[str]) -> Iterator[Block]:
         about += [", and Inductor's code is ", Link(code_file, code_file), "."]
     else:
         about += [". It left Inductor nothing to fuse, so it runs as that graph."]
+    if depyf_graph:
+        about += [" depyf has it ", Link("as ATen operations", depyf_graph), "."]
     yield Paragraph(about)
     rows: list[list[Text]] = []
-    for kernel in piece["kernels"]:
-        name = kernel["name"]
+    for name, kernel in _numbered(piece["kernels"]):
         shown = Link(name, code_file) if kernel["origin"] == "Inductor" else Code(name)
         rows.append([[shown], [kernel["origin"]], _lines(kernel["lines"])])
     yield Table(["Kernel, in order", "From", "The model's lines in it"], rows)
     yield Listing("The graph", piece["graph"])
     if piece["generated_code"]:
         yield Listing("Inductor's code", piece["generated_code"])
+
+
+def _numbered(kernels: Iterable[Kernel]) -> Iterator[tuple[str, Kernel]]:
+    """Each with its name in a profile, where a piece's second `aten::mm` is "aten::mm #2"."""
+    counts: collections.Counter[str] = collections.Counter()
+    for kernel in kernels:
+        name = kernel["name"]
+        counts[name] += 1
+        is_repeat = counts[name] > 1 and kernel["origin"] != "Inductor"
+        yield f"{name} #{counts[name]}" if is_repeat else name, kernel
 
 
 def _fusions(report: Report) -> Iterator[Block]:
@@ -114,6 +141,8 @@ def _fusions(report: Report) -> Iterator[Block]:
     names = {each["name"] for each in passes}
     if off := [f"`{name}`" for name in report["passes_off"] if name not in names]:
         yield _say(f"These passes were off: {', '.join(off)}. `pass_config` turns them on.")
+        if report["device"] == "cpu" and not passes:
+            yield _say("`stepgraph inspect MODEL` shows what they would fuse on a GPU.")
     for each in passes:
         yield from _pass(each)
 
@@ -172,7 +201,9 @@ def _assumptions(assumptions: Assumptions) -> Iterator[Block]:
     if sizes:
         yield Table(["Condition", "Assumed at"], [[[Code(x)], [where]] for x, where in sizes])
     if conditions := ", ".join(f"`{x}`" for x in assumptions["inductor_sizes"]):
-        yield _say(f"Inductor chose layouts and index types for {conditions}.")
+        yield _say(
+            f"Inductor chose layouts and index types for {conditions}. One token runs that too."
+        )
     if reason := assumptions["uncacheable"]:
         yield Paragraph([f"The model is compiled on every start, because {reason}."])
         return
@@ -185,7 +216,7 @@ def _assumptions(assumptions: Assumptions) -> Iterator[Block]:
     yield Table(["Name", "Value"], rows)
 
 
-def _profile(profile: Profile | None) -> Iterator[Block]:
+def _profile(profile: Profile | None, pieces: Sequence[Piece]) -> Iterator[Block]:
     yield Heading(2, "Profile")
     if profile is None:
         yield _say("`stepgraph inspect MODEL --profile` adds each kernel's share of a step here.")
@@ -202,7 +233,16 @@ def _profile(profile: Profile | None) -> Iterator[Block]:
     kernels = sorted(profile["kernels"], key=lambda kernel: -kernel["microseconds"])
     columns = ["Where", "Kernel", "Calls", "µs", "Share of the step", "Floor, µs", "Floor / time"]
     least = _SMALLEST_SHARE * total
-    rows = [_kernel_time(x, total) for x in kernels if x["place"] or x["microseconds"] >= least]
+    lines = {
+        (f"piece {index}", name): kernel["lines"]
+        for index, piece in enumerate(pieces)
+        for name, kernel in _numbered(piece["kernels"])
+    }
+    rows = [
+        _kernel_time(x, total, lines.get((x["place"], x["operation"] or x["kernel"]), []))
+        for x in kernels
+        if x["place"] or x["microseconds"] >= least
+    ]
     if rest := [x for x in kernels if not x["place"] and x["microseconds"] < least]:
         others = KernelTime(
             place="",
@@ -212,17 +252,18 @@ def _profile(profile: Profile | None) -> Iterator[Block]:
             microseconds=sum(x["microseconds"] for x in rest),
             floor_microseconds=None,
         )
-        rows.append(_kernel_time(others, total))
+        rows.append(_kernel_time(others, total, []))
     yield Table(columns, rows)
 
 
-def _kernel_time(kernel: KernelTime, total: float) -> list[Text]:
+def _kernel_time(kernel: KernelTime, total: float, lines: Sequence[Line]) -> list[Text]:
     names = dict.fromkeys(filter(None, (kernel["operation"], kernel["kernel"])))
+    titles: list[Text] = [[Code(name)] for name in names]
     time = kernel["microseconds"]
     floor = kernel["floor_microseconds"]
     return [
         [kernel["place"] or "outside the forward"],
-        _stacked([Code(name)] for name in names),
+        _stacked([*titles, *(_lines([line]) for line in lines)]),
         [f"{kernel['calls']:g}"],
         [f"{time:,.1f}"],
         [Share(time / total)],
@@ -235,8 +276,8 @@ def _files(files: Collection[str]) -> Iterator[Block]:
     yield Heading(2, "Files")
     rows: list[list[Text]] = []
     for name in sorted(files):
-        notes = (note for start, note in _FILE_NOTES.items() if name.startswith(start))
-        rows.append([[Link(name, name)], [next(notes, "depyf's copy of a graph at that stage")]])
+        notes = (note for part, note in _FILE_NOTES.items() if part in name)
+        rows.append([[Link(name, name)], [next(notes, "depyf's copy of another stage")]])
     yield Table(["File", "What it holds"], rows)
     if not any(name.startswith("depyf/") for name in files):
         yield _say("depyf's files and the whole graphs need a trace: `stepgraph inspect MODEL`.")

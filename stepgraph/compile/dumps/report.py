@@ -1,5 +1,6 @@
 """All that a dump's page says, as JSON. A cache entry keeps it. This module imports no torch."""
 
+import re
 from typing import NotRequired, TypedDict
 
 REPORT_VERSION = 1
@@ -103,3 +104,8 @@ class Report(TypedDict):
     breaks: list[GraphBreak]
     assumptions: Assumptions
     profile: NotRequired[Profile]
+
+
+def for_any_layer(name: str) -> str:
+    """As in "model.layers.*.eps"."""
+    return re.sub(r"(?<=\.)\d+(?=\.|$)", "*", name)

@@ -83,7 +83,7 @@ def _own_rms_norm(node: fx.Node) -> matching.NormCall | None:
 
 
 FUSE_ROTATION = Pass(
-    "RoPE, and RMS norms of each query and key head, into attention",
+    "RoPE into attention, with the query's and key's RMS norms if those act on each head apart",
     lambda node: matching.calls(node, ATTENTION),
     _fuse,
 )

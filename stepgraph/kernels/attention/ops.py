@@ -78,7 +78,8 @@ define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like
 
 
 def _rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
-    if torch_private.needs_only_shapes(heads):  # the arithmetic would take a fifth of the trace
+    # The arithmetic would take a fifth of the trace. Wrong shapes go through it, for its error.
+    if torch_private.needs_only_shapes(heads) and heads.shape[2:] == table.shape[1:]:
         return heads.new_empty(heads.shape)
     return rotate(heads, table, positions)
 

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.config import checks
@@ -19,7 +20,7 @@ class Rotary(nn.Module):
     It rotates the two halves of each head (NeoX style). `head_size` is head_dim.
     """
 
-    table: Tensor  # [at least max_model_len, head_dim] cosines, then sines, always in float32
+    table: Tensor  # [max_model_len and padding, head_dim] cosines, then sines, in float32
 
     def __init__(self, config: ModelConfig, head_size: int) -> None:
         super().__init__()
@@ -33,9 +34,10 @@ class Rotary(nn.Module):
             raise ValueError(
                 f"{rope['rope_type']} RoPE scaling needs {missing} in rope_parameters"
             ) from None
-        positions = torch.arange(_table_length(config), dtype=torch.float32, device="cpu")
+        positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
         angles = positions[:, None] * inv_freq
         table = torch.cat([angles.cos(), angles.sin()], -1) * mscale
+        table = F.pad(table, (0, 0, 0, _table_length(config) - len(table)))
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:

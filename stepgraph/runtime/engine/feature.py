@@ -1,6 +1,7 @@
 """How a feature attaches to the step loop. The engine core and the runner know none by name."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
@@ -82,8 +83,9 @@ class Feature:
 
     # Called by the executor, in the caller's thread.
 
-    def before_output(self, request: Request) -> None:
-        """A request with `feature_state` has finished. Its output waits until this returns."""
+    def output_waits_for(self, request: Request) -> Future[None] | None:
+        """Work that must end before a finished request with `feature_state` gives its output."""
+        return None
 
     # Called by the core, between steps.
 

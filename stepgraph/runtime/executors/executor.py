@@ -26,6 +26,7 @@ class EngineInfo:
     """The modality's, which goes before the tokenizer's."""
     image_token: str | None
     """The text that marks an image's place in a prompt."""
+    is_compiled: bool
     weights: str
     """Their type and their kind of device, in words."""
 

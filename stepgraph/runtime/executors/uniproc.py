@@ -5,12 +5,13 @@ import gc
 import math
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 
 from stepgraph.compile.garbage_collection import gc_disabled
-from stepgraph.config import EngineConfig
+from stepgraph.config import CompilationMode, EngineConfig
 from stepgraph.runtime.assembly.build import build
 from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.assembly.explain import explanation
@@ -38,6 +39,7 @@ class UniprocExecutor(Executor[Request]):
             generates=limits.generates,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
+            is_compiled=self.engine.plan.compile.mode is not CompilationMode.NONE,
             weights=_describe_weights(self.engine.plan),
         )
 
@@ -71,8 +73,8 @@ class UniprocExecutor(Executor[Request]):
 
     def next_output(self, output_queue: deque[Request]) -> tuple[Request, Any]:
         # Enter the driver even for a last waiting output, so that `on_idle` runs before we return.
-        if len(output_queue) < 2:
-            self.engine.driver.run_until(lambda: output_queue)
+        if len(output_queue) < 2 or not self.has_output(output_queue):
+            self.engine.driver.run_until(lambda: self.has_output(output_queue))
         request = output_queue.popleft()
         has_logprobs = request.prompt_logprobs is not None or request.sequences[0].logprobs
         output = self.output_of(request)
@@ -83,11 +85,25 @@ class UniprocExecutor(Executor[Request]):
             output = stages.all_gather_object(output if is_last else None)[-1]
         return request, output
 
+    def has_output(self, output_queue: deque[Request]) -> bool:
+        """Steps go on while the first output waits for other work, such as a write to the disk."""
+        try:
+            first = output_queue[0]
+        except IndexError:  # the queue's own thread may empty it while the leader asks
+            return False
+        if not first.feature_state or all(work.done() for work in self._awaited_by(first)):
+            return True
+        return not self.engine.core.has_unfinished_requests()
+
+    def _awaited_by(self, request: Request) -> list[Future[None]]:
+        features = self.engine.core.features
+        return [work for feature in features if (work := feature.output_waits_for(request))]
+
     def output_of(self, request: Request) -> Any:
         """Once for each request, when it has finished."""
         if request.feature_state:
-            for feature in self.engine.core.features:
-                feature.before_output(request)
+            for work in self._awaited_by(request):
+                work.result()
         with self.engine.core.profiler_range("stepgraph: build outputs"):
             output = self.engine.task.output_of(request)
         request.sequences = []  # they point back, so its media would wait for the garbage collector

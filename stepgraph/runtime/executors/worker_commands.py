@@ -91,7 +91,8 @@ class WorkerCommands:
 
     def _has_outputs_to_send(self) -> bool:
         """Replicas in lockstep must all take as many steps, whatever each has finished."""
-        return self._may_stop_early and bool(self._output_queue or self._num_chars_sent)
+        has_output = self._executor.has_output(self._output_queue)
+        return self._may_stop_early and bool(has_output or self._num_chars_sent)
 
     def _take_outputs(self, not_ready: str | None = None) -> WorkerOutputs:
         outputs = WorkerOutputs({}, {}, not_ready)
@@ -99,7 +100,7 @@ class WorkerCommands:
             text = take_text(self._requests[request_id], start)
             outputs.text_deltas[request_id] = text
             self._num_chars_sent[request_id] += len(text)
-        while self._output_queue:
+        while self._executor.has_output(self._output_queue):
             request = self._output_queue.popleft()
             if request not in self._ids:  # it was aborted
                 continue

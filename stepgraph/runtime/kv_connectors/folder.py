@@ -2,7 +2,7 @@
 
 import collections
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepgraph.compile.thread_pool import ThreadPool
 from stepgraph.runtime.kv_connectors.block_files import BlockFiles
 from stepgraph.runtime.kv_connectors.connector import Connector
 from stepgraph.runtime.runner.transfer import DeviceEvent
@@ -32,7 +33,7 @@ class FolderConnector(Connector):
         self._files = BlockFiles(folder, max_bytes, block_bytes)
         self._block_bytes = block_bytes
         # One thread, so that a read sees every write before it.
-        self._thread = ThreadPoolExecutor(1, "stepgraph KV connector")
+        self._thread = ThreadPool(1, "stepgraph KV connector")
         self._writes: collections.deque[_Write] = collections.deque()
         self._unwritten: dict[bytes, Future[None]] = {}
         self._prefetched: Future[dict[bytes, bytearray]] | None = None

@@ -92,10 +92,9 @@ class KVTransfer(Feature):
             for slot in step.slots[step.is_sampling].tolist():
                 self._prefilling.pop(slot, None)
 
-    def before_output(self, request: Request) -> None:
+    def output_waits_for(self, request: Request) -> Future[None] | None:
         """A result tells another process that it can load the prompt's blocks."""
-        if saved := request.feature_state.get(self):
-            saved.result()
+        return request.feature_state.get(self)
 
     def on_idle(self) -> None:
         self._save(self._saves_before_step)

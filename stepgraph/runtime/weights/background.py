@@ -13,6 +13,8 @@ from stepgraph.runtime.planning.plan import Plan
 
 _HEAD_START_SECONDS = 0.5
 """A checkpoint that does not fit its config shows that at once, and need not wait for a compile."""
+_CANCEL_SECONDS = 3.0
+"""Time to finish one tensor: the process would abort if it exited with the thread inside torch."""
 
 
 class BackgroundLoad:
@@ -48,6 +50,7 @@ class BackgroundLoad:
 
     def __exit__(self, *exception: object) -> None:
         self._is_cancelled = True
+        self._thread.join(_CANCEL_SECONDS)
 
     def give_head_start(self) -> None:
         self._wait(_HEAD_START_SECONDS)

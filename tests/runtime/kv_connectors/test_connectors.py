@@ -367,7 +367,7 @@ def hold_until_steps_have_run(monkeypatch, llm, method, steps):
 def test_steps_go_on_while_blocks_are_written(tiny, tmp_path, monkeypatch):
     with small_llm(tiny, kv_transfer_config=in_folder(tmp_path)) as llm:
         waits = hold_until_steps_have_run(monkeypatch, llm, "write", steps=5)
-        run(llm, prompts_of(40), greedy(20))
+        run(llm, prompts_of(40, 17), [greedy(20), greedy(1)])  # the second's output must wait
     assert waits
     assert all(waits)
 
@@ -393,3 +393,23 @@ def test_a_prompts_blocks_are_on_a_slow_disk_before_its_result(tiny, tmp_path, m
         results = llm.generate_unordered([(prompt, greedy(1)), (other, greedy(10))])
         assert next(results)[0] == 0
         assert len(list(tmp_path.glob("*.kv"))) == 3
+
+
+def test_it_works_in_a_thread_that_outlives_the_main_one(tiny, tmp_path):
+    code = """
+    import sys, threading
+    from stepgraph import KVTransferConfig
+    from tests.engines import greedy, prompts_of, run, small_llm
+
+    store = {"shared_storage_path": sys.argv[2]}
+    config = KVTransferConfig(kv_connector="ExampleConnector", kv_connector_extra_config=store)
+    llm = small_llm(sys.argv[1], kv_transfer_config=config)
+
+    def serve():
+        threading.main_thread().join()
+        run(llm, prompts_of(50), greedy(1))
+
+    threading.Thread(target=serve).start()
+    """
+    run_python(code, tiny, tmp_path)
+    assert len(list(tmp_path.glob("*.kv"))) == 3
