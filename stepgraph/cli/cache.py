@@ -72,15 +72,15 @@ def _list(args: argparse.Namespace) -> None:
     entries = cache.programs.infos()
     total = _mib(sum(item.size for item in cache.items()))
     print(f"{cache.folder}: {len(entries)} entries; {total} with kernels and tokenizers")
-    rows = [["KEY", "MODEL", "CREATED", "LAST USED", "SIZE", "CLASS", "DTYPE", "DEVICE"]]
+    rows = []
     for entry in entries:
         model = _printable(entry.summary.get("model", ""))
-        times = [_date(entry.created), _date(entry.last_used)]
+        times = [f"made {_date(entry.created)}", f"used {_date(entry.last_used)}"]
         about = [str(entry.factors.get(name, "")) for name in ("model class", "dtype", "device")]
         about[0] = about[0].rpartition(".")[2]
         rows.append([entry.key, model, *times, _mib(entry.size), *about])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows if entries else ():
+    for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 

@@ -27,10 +27,10 @@ def test_the_list_has_the_model_and_its_last_use(one_layer, tmp_path, capsys):
     cached_llm(one_layer, tmp_path).close()
     (entry,) = CompileCache(tmp_path).programs.paths()
     os.utime(entry, (10**9 + DAY / 2,) * 2)
-    row = cache_command(tmp_path, capsys, "list").splitlines()[2]
+    row = cache_command(tmp_path, capsys, "list").splitlines()[1]
     assert row.split()[:2] == [entry.stem, str(one_layer)]
     assert row.count("2001-09-") == 1
-    assert cache_command(tmp_path, capsys, "list").splitlines()[2] == row  # listing is no use
+    assert cache_command(tmp_path, capsys, "list").splitlines()[1] == row  # listing is no use
 
     cached_llm(one_layer, tmp_path).close()
     assert "2001-09-" not in cache_command(tmp_path, capsys, "list")

@@ -27,12 +27,11 @@ OUTCOMES = """
         outcomes.setdefault(name, []).append(compiled.cache_outcome)
         return compiled
 
-    def compile_and_stop(*arguments):
-        compile_models(*arguments)
+    def stop(*arguments):
         raise Compiled
 
     compile_module, ModelCompiler.compile = ModelCompiler.compile, compile_and_record
-    compile_models, phases.compile_models = phases.compile_models, compile_and_stop
+    phases.make_runner = stop
     torch_private.compile_piece = lambda *_: (None, b"")
     torch_private.load_piece = lambda *_: None
     outcomes = {}
