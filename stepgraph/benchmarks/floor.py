@@ -58,6 +58,12 @@ def decode_step_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int =
     It is a lower bound for any tokens: they may all be routed to the same experts, and may all be
     the same row of an embedding table. Adapters and a draft model are not counted.
     """
+    kv_cache = kv_cache_bytes(llm, batch_size, context, prefix_len)
+    return StepBytes(_weight_bytes(_engine_of(llm).model), kv_cache)
+
+
+def kv_cache_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int = 0) -> int:
+    """The part of `decode_step_bytes` that changes from step to step."""
     checks.integer("batch_size", batch_size, 1)
     checks.integer("context", context, 1)
     checks.integer("prefix_len", prefix_len, 0, context)
@@ -67,7 +73,7 @@ def decode_step_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int =
         spec = layer.cache_spec
         num_tokens = _tokens_read(spec, batch_size, context, prefix_len)
         kv_elements += num_tokens * torch.Size(spec.token_shape).numel()
-    return StepBytes(_weight_bytes(engine.model), kv_elements * engine.plan.cache_dtype.itemsize)
+    return kv_elements * engine.plan.cache_dtype.itemsize
 
 
 def _engine_of(llm: LLM) -> Engine:

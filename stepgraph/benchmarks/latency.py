@@ -8,7 +8,7 @@ import numpy as np
 from tqdm import trange
 
 from stepgraph.benchmarks.engine import BenchmarkEngine
-from stepgraph.benchmarks.floor import decode_step_bytes
+from stepgraph.benchmarks.floor import decode_step_bytes, kv_cache_bytes
 from stepgraph.benchmarks.jobs import BenchmarkRequest, run_job
 from stepgraph.sampling_params import SamplingParams
 
@@ -30,11 +30,11 @@ class LatencyCase:
 
     def floor_bytes(self, engine: BenchmarkEngine) -> int:
         """Prefill reads the weights at least once, and gives the first token."""
-        total = decode_step_bytes(engine.llm, 1, self.input_len).weights
+        total = self.output_len * decode_step_bytes(engine.llm, 1, self.input_len).weights
         for context in range(self.input_len + 1, self.input_len + self.output_len):
             # The completions of one prompt may share its keys and values.
-            step = decode_step_bytes(engine.llm, self.params.n, context, self.input_len)
-            total += step.weights + self.batch_size * step.kv_cache
+            per_prompt = kv_cache_bytes(engine.llm, self.params.n, context, self.input_len)
+            total += self.batch_size * per_prompt
         return total
 
 

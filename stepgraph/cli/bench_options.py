@@ -1,12 +1,11 @@
 """The flags of `stepgraph bench`, which are those of vLLM's commands of the same names."""
 
 import argparse
-import json
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepgraph.cli.engine_options import add_engine_options, json_object
+from stepgraph.cli.engine_options import add_engine_options, json_object, json_value
 from stepgraph.config import EngineConfig
 from stepgraph.config.fields import Declaration, declarations
 
@@ -165,7 +164,7 @@ def _parsing(field: Declaration) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if value_type in (int, float, str):
         return {"type": value_type, "metavar": value_type.__name__.upper()}
-    return {"type": _json_value, "metavar": "JSON"}
+    return {"type": json_value, "metavar": "JSON"}
 
 
 def _refuse(parser: argparse.ArgumentParser, reasons: Mapping[str, str]) -> None:
@@ -196,13 +195,6 @@ def _at_least(low: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
-
-
-def _json_value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
 
 
 def _range_ratio(text: str) -> tuple[float, float]:
