@@ -9,7 +9,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
-from stepgraph.kernels.linear.weight import UNQUANTIZED, WEIGHT_CLASSES, Weight
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
+from stepgraph.kernels.linear.weight import UNQUANTIZED, WEIGHT_CLASSES
 from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform
 
@@ -18,21 +19,27 @@ ADD_AND_PROJECT = "stepgraph::add_and_project"
 
 
 class WeightArguments(NamedTuple):
-    """A `Weight` as an operation takes it: its format's name, and its tensors."""
+    """A `Weight` as an operation takes it: its format's name, its tensors, and W8A8's settings."""
 
     format: str
     data: Tensor | None  # None only in `NO_WEIGHT`
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None
+    input_scheme: str = ""  # as in `Projection`
+    input_scale: Tensor | None = None
 
-    def to_weight(self) -> Weight:
+    def to_projection(
+        self, epilogue: "Epilogue", output_quant: ActivationQuant = NO_QUANT
+    ) -> Projection:
         # `tuple.__new__` takes half the time of a NamedTuple's constructor.
-        return tuple.__new__(WEIGHT_CLASSES[self.format], self[1:])
+        weight = tuple.__new__(WEIGHT_CLASSES[self.format], self[1:5])
+        quant = output_quant if output_quant.format else None
+        return tuple.__new__(Projection, (weight, *epilogue, *self[5:], quant))
 
 
 class Epilogue(NamedTuple):
-    """What follows the GEMM. These are the fields of `Projection` after its weight."""
+    """What follows the GEMM. These are the four fields of `Projection` after its weight."""
 
     bias: Tensor | None = None
     activation: str = ""
@@ -51,12 +58,13 @@ class ProjectCall(NamedTuple):
     epilogue: Epilogue
     platform: str
     norm: Norm = NO_NORM
+    output_quant: ActivationQuant = NO_QUANT  # `fuse_quantization` fills it in
 
 
 class AddAndProjectCall(NamedTuple):
     """`residual + into(x)`, and `onward(norm(...))` of that sum. The operation returns both."""
 
-    x: Tensor  # [num_tokens, in_features]
+    x: Tensor  # [num_tokens, in_features]; after `fuse_quantization`, quantized for `into`
     into: WeightArguments
     into_epilogue: Epilogue
     residual: Tensor  # [num_tokens, hidden_size]
@@ -64,42 +72,43 @@ class AddAndProjectCall(NamedTuple):
     onward: WeightArguments  # with `NO_WEIGHT`, the second result is the norm's
     onward_epilogue: Epilogue
     platform: str
+    output_quant: ActivationQuant = NO_QUANT  # of `onward`'s result
 
 
 def _project(call: ProjectCall) -> Tensor:
     norm = call.norm if call.norm.kind else None
-    projection = _projection(call.weight, call.epilogue)
+    projection = call.weight.to_projection(call.epilogue, call.output_quant)
     return find_platform(call.platform).project(call.x.contiguous(), norm, projection)
 
 
 def _project_fake(call: ProjectCall) -> Tensor:
-    return _empty_result(call.x, call.weight, call.epilogue)
+    return _empty_result(call.x, call.weight.to_projection(call.epilogue, call.output_quant))
 
 
 def _add_and_project(call: AddAndProjectCall) -> tuple[Tensor, Tensor]:
-    into = _projection(call.into, call.into_epilogue)
-    onward = None
-    if call.onward.data is not None:
-        onward = _projection(call.onward, call.onward_epilogue)
+    into = call.into.to_projection(call.into_epilogue)
     return find_platform(call.platform).add_and_project(
-        call.x.contiguous(), into, call.residual.contiguous(), call.norm, onward
+        call.x.contiguous(), into, call.residual.contiguous(), call.norm, _onward(call)
     )
 
 
 def _add_and_project_fake(call: AddAndProjectCall) -> tuple[Tensor, Tensor]:
     residual = call.residual
-    output = _empty_result(residual, call.onward, call.onward_epilogue)
-    return residual.new_empty(residual.shape), output
+    return residual.new_empty(residual.shape), _empty_result(residual, _onward(call))
 
 
-def _projection(weight: WeightArguments, epilogue: Epilogue) -> Projection:
-    return tuple.__new__(Projection, (weight.to_weight(), *epilogue))
+def _onward(call: AddAndProjectCall) -> Projection | None:
+    if call.onward.data is None:
+        return None
+    return call.onward.to_projection(call.onward_epilogue, call.output_quant)
 
 
-def _empty_result(x: Tensor, weight: WeightArguments, epilogue: Epilogue) -> Tensor:
-    if weight.data is None:
+def _empty_result(x: Tensor, projection: Projection | None) -> Tensor:
+    if projection is None:
         return x.new_empty(x.shape)
-    return x.new_empty((x.shape[0], _projection(weight, epilogue).out_features))
+    if projection.output_quant is not None:
+        return projection.output_quant.empty(x, x.shape[0], projection.out_features)
+    return x.new_empty((x.shape[0], projection.out_features))
 
 
 define_named_op(PROJECT, ProjectCall, _project, _project_fake)

@@ -4,9 +4,18 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph.kernels.linear.quantize_reference import (
+    PER_BLOCK,
+    PER_GROUP,
+    ActivationQuant,
+    dequantize_activations,
+    is_quantized,
+    quantize,
+)
 from stepgraph.kernels.linear.weight import Weight, dequantize
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,7 +42,7 @@ class Projection(NamedTuple):
     """A linear layer and its epilogue: `activation(x @ weight.T + bias) * factor`.
 
     A gated layer (SwiGLU and its like) has its gate rows first and its up rows after them, and
-    gives `activation(gate) * up * factor`.
+    gives `activation(gate) * up * factor`. A W8A8 layer first quantizes `x` to its weight's format.
     """
 
     weight: Weight
@@ -41,6 +50,19 @@ class Projection(NamedTuple):
     activation: str = ""  # a key of `ACTIVATIONS`, or "" for none
     gated: bool = False
     factor: float = 1.0
+    input_scheme: str = ""  # for W8A8, one of those in `quantize_reference.py`
+    input_scale: Tensor | None = None  # [1] float32, for the static scheme
+    output_quant: ActivationQuant | None = None  # quantizes the result for the next layer
+
+    @property
+    def input_quant(self) -> ActivationQuant | None:
+        if not self.input_scheme:
+            return None
+        weight = self.weight
+        has_groups = self.input_scheme in (PER_GROUP, PER_BLOCK)
+        if has_groups and weight.group_size < weight.in_features:
+            return ActivationQuant(weight.format, weight.group_size)
+        return ActivationQuant(weight.format, static_scale=self.input_scale)
 
     @property
     def out_features(self) -> int:
@@ -51,13 +73,7 @@ def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
     """Apply `norm`, if any, and then `projection` to a contiguous `x` [num_tokens, in_features]."""
     if norm is not None:
         x = _normalize(x, norm)
-    y = F.linear(x, dequantize(projection.weight, x.dtype), projection.bias)
-    if projection.gated:
-        gate, up = y.chunk(2, dim=-1)
-        y = ACTIVATIONS[projection.activation](gate) * up
-    elif projection.activation:
-        y = ACTIVATIONS[projection.activation](y)
-    return y if projection.factor == 1 else y * projection.factor
+    return _apply_epilogue(_linear(x, projection, x.dtype), projection)
 
 
 def add_and_project(
@@ -67,11 +83,35 @@ def add_and_project(
 
     `into` projects into the residual stream (o_proj, down_proj), and `onward` out of it (qkv_proj,
     gate_up_proj). Returns the new residual and `onward`'s result or, without `onward`, the norm's.
+    If `into` is W8A8, `x` may be quantized already.
     """
-    residual = residual + project(x, None, into)
+    residual = residual + _apply_epilogue(_linear(x, into, residual.dtype), into)
     if onward is None:
         return residual, _normalize(residual, norm)
     return residual, project(residual, norm, onward)
+
+
+def _linear(x: Tensor, projection: Projection, dtype: torch.dtype) -> Tensor:
+    weight = projection.weight
+    quant = projection.input_quant
+    if quant is None:
+        return F.linear(x, dequantize(weight, dtype), projection.bias)
+    rows = x if is_quantized(x) else quantize(x, quant)
+    # Tensor cores multiply the 8-bit values exactly, so neither operand is rounded to `dtype`.
+    x = dequantize_activations(rows, quant, weight.in_features)
+    bias = None if projection.bias is None else projection.bias.float()
+    return F.linear(x, dequantize(weight, torch.float32), bias).to(dtype)
+
+
+def _apply_epilogue(y: Tensor, projection: Projection) -> Tensor:
+    if projection.gated:
+        gate, up = y.chunk(2, dim=-1)
+        y = ACTIVATIONS[projection.activation](gate) * up
+    elif projection.activation:
+        y = ACTIVATIONS[projection.activation](y)
+    if projection.factor != 1:
+        y = y * projection.factor
+    return y if projection.output_quant is None else quantize(y, projection.output_quant)
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

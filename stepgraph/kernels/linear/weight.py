@@ -1,11 +1,8 @@
-"""A linear layer's weight on the device: floats, or quantized to FP8 or INT4 with group scales.
-
-Quantization is weight-only (W8A16, W4A16). GEMV and GEMM kernels dequantize as they read, and
-activations stay in the model's dtype.
+"""A linear layer's weight on the device: floats, or FP8, INT8 or INT4 values with group scales.
 
 INT4 values are stored in packs of 32, which take 16 bytes. Seen as eight int16 words, nibble p of
 word j holds value 8 * p + j. So one shift and one mask, applied to all eight words, give the values
-of eight adjacent input features.
+of eight adjacent input features, and each int32 holds what one thread feeds to a tensor core.
 """
 
 from typing import NamedTuple
@@ -18,8 +15,9 @@ from stepgraph.kernels.host_math import cdiv, next_power_of_2
 # The weight formats, by the names that operations and kernels know them by.
 UNQUANTIZED = "unquantized"
 FP8 = "fp8"
+INT8 = "int8"
 INT4 = "int4"
-QUANTIZED_BITS = {FP8: 8, INT4: 4}
+QUANTIZED_BITS = {FP8: 8, INT8: 8, INT4: 4}
 
 INT4_PACK_SIZE = 32
 """INT4 values in one 16-byte pack."""
@@ -37,11 +35,11 @@ class Weight(NamedTuple):
     field, so that a platform can unpack any weight into the same four tensors.
     """
 
-    # [num_rows, in_features] floats or FP8; for INT4, [num_rows, in_features / 8] int32
+    # [num_rows, in_features] floats, FP8 or INT8; for INT4, [num_rows, in_features / 8] int32
     data: Tensor
     # [num_rows, num_groups]; None if the weight is not quantized
     scales: Tensor | None = None
-    # [num_rows, num_groups] uint8 zero points, for asymmetric INT4
+    # [num_rows, num_groups] zero points, if asymmetric: uint8 for INT4, and int8 for INT8
     zeros: Tensor | None = None
     # [in_features] int32: the input feature of each stored column (GPTQ's act-order)
     order: Tensor | None = None
@@ -82,6 +80,13 @@ class Fp8Weight(Weight):
     format = FP8
 
 
+class Int8Weight(Weight):
+    """Signed values. With zero points or an order, it serves only weight-only layers."""
+
+    __slots__ = ()
+    format = INT8
+
+
 class Int4Weight(Weight):
     """Values from 0 to 15, as `pack_nibbles` packs them."""
 
@@ -89,7 +94,12 @@ class Int4Weight(Weight):
     format = INT4
 
 
-WEIGHT_CLASSES: dict[str, type[Weight]] = {UNQUANTIZED: Weight, FP8: Fp8Weight, INT4: Int4Weight}
+WEIGHT_CLASSES: dict[str, type[Weight]] = {
+    UNQUANTIZED: Weight,
+    FP8: Fp8Weight,
+    INT8: Int8Weight,
+    INT4: Int4Weight,
+}
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -103,6 +113,8 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if weight.format == INT4:
         zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)
         values = unpack_nibbles(weight.data).float() - zeros
+    elif weight.format == INT8:
+        values = weight.data.float() - (0 if weight.zeros is None else per_column(weight.zeros))
     elif weight.format == FP8:
         values = weight.data.float()
     else:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.custom_op import define_op
-from stepgraph.kernels.linear.ops import WeightArguments
-from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.ops import Epilogue, WeightArguments
 from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.op_arguments import define_named_op
@@ -80,8 +79,8 @@ def _route_fake(call: RouteCall) -> tuple[Tensor, Tensor]:
 def _compute(call: ComputeCall) -> Tensor:
     mix_experts = find_platform(call.platform).mix_experts
     tokens = RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
-    gate_up = Projection(call.gate_up.to_weight(), activation=call.activation, gated=True)
-    down = Projection(call.down.to_weight(), factor=call.factor)
+    gate_up = call.gate_up.to_projection(Epilogue(activation=call.activation, gated=True))
+    down = call.down.to_projection(Epilogue(factor=call.factor))
     addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
     shard = call.shard
     if shard.num_local_experts == shard.num_experts:

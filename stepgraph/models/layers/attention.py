@@ -32,11 +32,15 @@ MAX_HEAD_DIM = 512
 class CachedLayer(nn.Module):
     """A layer that uses the KV cache, and declares in `cache_spec` what it keeps there."""
 
+    kv_scales: Tensor | None
+    """[2] float32, from the checkpoint: an FP8 cache holds keys and values divided by these."""
+
     def __init__(self) -> None:
         super().__init__()
         # Both are set when the engine is built.
         self.cache_index = -1
         self.group = -1
+        self.register_buffer("kv_scales", None, persistent=False)
 
     @property
     def cache_spec(self) -> CacheSpec:
