@@ -15,6 +15,7 @@ from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     apply_softcap,
     cast_query_for_cache,
+    load_kv_scales,
     online_softmax_init,
     online_softmax_update,
     padded_head_dim,
@@ -27,6 +28,8 @@ from stepgraph.kernels.linear.gemm import gemm
 from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_norm
 from stepgraph.kernels.linear.projection import permute_for_act_order
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
+from stepgraph.kernels.linear.quantize import quantize
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
@@ -55,8 +58,10 @@ def store_and_attend(
     cache: Tensor,
     batch: Batch,
     scoring: ScoreParams,
+    kv_scales: Tensor | None = None,
+    output_quant: ActivationQuant = NO_QUANT,
 ) -> Tensor:
-    query = rotate_and_store(query, key, value, rotation, cache, batch)
+    query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
     num_tokens, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     block_d = padded_head_dim(head_dim)
@@ -65,6 +70,7 @@ def store_and_attend(
     _batch_invariant_attention[(num_tokens * num_kv_heads,)](
         q_ptr=query,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
         token_slots_ptr=batch.owners,
         positions_ptr=batch.positions,
@@ -87,7 +93,7 @@ def store_and_attend(
         num_stages=tiling.num_stages,
         **pdl_options(),
     )
-    return output
+    return quantize(output.flatten(1), output_quant) if output_quant.format else output
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -95,6 +101,7 @@ def _batch_invariant_attention(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     cache_ptr: tl.tensor,  # [num_blocks, 2 (K and V), NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [request slots, max blocks]
     token_slots_ptr: tl.tensor,  # [num_tokens] each token's request slot, or -1 for padding
     positions_ptr: tl.tensor,  # [num_tokens] each token's position in its sequence
@@ -150,6 +157,9 @@ def _batch_invariant_attention(
         head_cache_ptr = cache_ptr + kv_head * BLOCK_SIZE * HEAD_DIM
         tokens = tokens.to(tl.int64)[:, None]
         heads = (kv_head * GROUP_SIZE + offs_m % GROUP_SIZE)[:, None]
+        if kv_scales_ptr is not None:
+            k_scale, v_scale = load_kv_scales(kv_scales_ptr)
+            scale *= k_scale
         pdl_wait(USE_PDL)
         pdl_launch_dependents(USE_PDL)
 
@@ -177,6 +187,8 @@ def _batch_invariant_attention(
             scores = tl.where(visible, scores, float("-inf"))
             acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
 
+        if kv_scales_ptr is not None:
+            acc *= v_scale
         row_sum = tl.where(mask_m, row_sum, 1.0)
         out_ptrs = out_ptr + (tokens * NUM_HEADS + heads) * HEAD_DIM + offs_d
         tl.store(out_ptrs, acc / row_sum[:, None], mask=q_mask)

@@ -47,6 +47,8 @@ class Platform:
     attend: attention.Attend = paged_reference.attend
     store_and_attend: attention.StoreAndAttend | None = None
     """None runs RoPE, `write_cache` and `attend` in turn."""
+    store_and_attend_quantized: attention.StoreAndAttendQuantized | None = None
+    """None scales and quantizes in PyTorch, around the operations above."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
     attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
@@ -112,6 +114,7 @@ def register_batch_invariant(name: str) -> str:
             project=batch_invariant.project,
             add_and_project=batch_invariant.add_and_project,
             store_and_attend=batch_invariant.store_and_attend,
+            store_and_attend_quantized=batch_invariant.store_and_attend,
         )
     else:
         variant = dataclasses.replace(
@@ -119,6 +122,7 @@ def register_batch_invariant(name: str) -> str:
             project=batch_invariant_reference.project,
             add_and_project=batch_invariant_reference.add_and_project,
             store_and_attend=batch_invariant_reference.store_and_attend,
+            store_and_attend_quantized=None,
             adapt=batch_invariant_reference.adapt,
         )
     variant_name = f"{name}, batch-invariant"

@@ -19,6 +19,7 @@ TRITON = Platform(
     write_cache=paged.write_cache,
     attend=paged.attend,
     store_and_attend=paged.store_and_attend,
+    store_and_attend_quantized=paged.store_and_attend,
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
     attend_to_source=non_causal.attend_to_source,

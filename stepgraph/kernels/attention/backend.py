@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.attention.calls import AttentionCall, MLACall
+from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_inputs
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, apply_qk_norm_and_rope
 from stepgraph.kernels.attention.work_lists import WorkLists
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, quantize
 from stepgraph.kernels.platforms import Platform
 
 _MAX_QUERY_ELEMENTS = 2**14
@@ -41,7 +44,26 @@ class AttentionBackend(abc.ABC):
 
     @abc.abstractmethod
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run one layer: QK-norm and RoPE if the call has them, the cache write, and attention."""
+        """Run one layer: QK-norm and RoPE if the call has them, the cache write, and attention.
+
+        The call has no `kv_scales` and no `output_quant`.
+        """
+
+    def attend_quantized(self, platform: Platform, call: AttentionCall) -> Tensor:
+        """Run a layer that has either of those. The default is plain PyTorch around `attend`."""
+        plain = call._replace(kv_scales=None, output_quant=NO_QUANT)
+        if call.kv_scales is None:
+            output = self.attend(platform, plain)
+        else:
+            query, key = apply_qk_norm_and_rope(
+                call.query, call.key, call.rope, call.layer.positions
+            )
+            query, key, value = scale_inputs(query, key, call.value, call.kv_scales)
+            scaled = plain._replace(query=query, key=key, value=value, rope=NO_ROPE)
+            output = multiply(self.attend(platform, scaled), call.kv_scales[1])
+        if call.output_quant.format:
+            return quantize(output.flatten(1), call.output_quant)
+        return output
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         """Run one MLA layer."""

@@ -7,6 +7,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 
 
 class LayerBatch(NamedTuple):
@@ -69,6 +70,8 @@ class AttentionCall(NamedTuple):
     rope: RopeParams  # `NO_ROPE`, until the pass fuse_rotation moves RoPE into the call
     layer: LayerBatch
     scoring: ScoreParams
+    kv_scales: Tensor | None = None  # [2] float32: the cache holds keys and values divided by these
+    output_quant: ActivationQuant = NO_QUANT  # if a pass sets it, the result is quantized rows
 
 
 class MLACall(NamedTuple):

@@ -19,6 +19,8 @@ from stepgraph.kernels.attention.online_softmax import (
     apply_softcap,
     attend_kv_range,
     cast_query_for_cache,
+    divide_by_scale,
+    load_kv_scales,
     load_kv_tile,
     online_softmax_init,
     online_softmax_update,
@@ -39,6 +41,7 @@ from stepgraph.kernels.attention.split_kv import (
 )
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -62,10 +65,13 @@ def decode_attention(
     scoring: ScoreParams,
     output: Tensor,
     prefix: PrefixPartials = NO_PREFIX_PARTIALS,
+    kv_scales: Tensor | None = None,
+    output_quant: ActivationQuant = NO_QUANT,
 ) -> None:
     """Write the tokens of `output` that belong to one-token rows.
 
     Given `key` and `value`, it also stores them in the cache. Only a decode step may pass them.
+    With `output_quant`, `output` is rows of values and scales.
     """
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
@@ -86,12 +92,14 @@ def decode_attention(
         k_norm_weight_ptr=rotation.key_gain,
         eps=rotation.eps,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
         work_ptr=batch.decode_work,
         prefix_out_ptr=prefix.output,
         prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         out_ptr=output,
+        static_scale_ptr=output_quant.static_scale,
         qk_scale=scoring.scale * LOG2_E,
         q_token_stride=q_strides[0],
         q_head_stride=q_strides[1],
@@ -107,6 +115,8 @@ def decode_attention(
         HEAD_DIM=head_dim,
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
+        OUT_STRIDE=output.stride(0),
+        QUANT_GROUP=output_quant.group_size,
         BLOCK_M=max(16, merge_m),
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
@@ -134,13 +144,15 @@ def _decode_attention(
     eps: tl.tensor,
     # Cache, work list and results
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
     prefix_out_ptr: tl.tensor,  # see `PrefixPartials`; None if this layer shares no prefix
     prefix_lse_ptr: tl.tensor,
     # A split's partial result: acc, then row_max, row_sum and padding.
     partials_ptr: tl.tensor,  # [max_partials, NUM_HEADS, BLOCK_D + 4]
-    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM], or quantized rows if of 8 bits
+    static_scale_ptr: tl.tensor,  # [1] of a quantized output; or None
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
     # Strides
@@ -159,6 +171,8 @@ def _decode_attention(
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
+    OUT_STRIDE: tl.constexpr,  # from one token to the next
+    QUANT_GROUP: tl.constexpr,  # columns of a quantized output that share a scale, or 0 for all
     BLOCK_M: tl.constexpr,  # query heads for each KV head, padded for tl.dot
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -177,6 +191,10 @@ def _decode_attention(
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
     HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    if kv_scales_ptr is not None:
+        k_scale, v_scale = load_kv_scales(kv_scales_ptr)
+        qk_scale *= k_scale
+    static_scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
     kv_head = tl.program_id(0)
     offs_m = tl.arange(0, BLOCK_M)
     offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_M, BLOCK_D))
@@ -242,6 +260,9 @@ def _decode_attention(
             k_head_ptr = k_ptr + token * k_token_stride + kv_head * k_head_stride
             k_pairs = load_rope_pairs(k_head_ptr, new_mask, offs_d, HEAD_DIM, HAS_ROPE)
             k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+            if kv_scales_ptr is not None:
+                k = divide_by_scale(k, k_scale)
+                v = divide_by_scale(v, v_scale)
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
 
         acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
@@ -311,12 +332,14 @@ def _decode_attention(
             BLOCK_N=BLOCK_N,
             MASKED=True,
         )
+        if kv_scales_ptr is not None:
+            acc *= v_scale
         # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,
             row_sum,
-            out_ptr + token * NUM_HEADS * HEAD_DIM,
+            out_ptr + token * OUT_STRIDE,
             partials_ptr,
             item_ptr,
             work_stride,
@@ -324,12 +347,15 @@ def _decode_attention(
             num_splits,
             first_partial,
             kv_head,
+            static_scale,
             NUM_HEADS,
             GROUP_SIZE,
             MERGE_M,
             HEAD_DIM,
             MERGE_SPLITS,
             QUERY_LEN=1,
+            OUT_STRIDE=OUT_STRIDE,
+            QUANT_GROUP=QUANT_GROUP,
         )
         # A decode step (k_ptr is given) has a program for each item. A condition that is always
         # false lets the compiler remove the loop, which saves registers.

@@ -12,12 +12,17 @@ multiply the softmax scale and the soft cap by `LOG2_E`.
 
 A layer's paged KV cache is [num_blocks, 2, num_kv_heads, block_size, head_dim]. In every kernel,
 `KV_STRIDE` is the stride of its second dimension: the distance from a key to its value.
+
+With `kv_scales`, the cache holds key / k_scale and value / v_scale. A kernel multiplies k_scale
+into the softmax scale and v_scale into its output, so the inner loop knows of neither.
 """
 
 import triton
 import triton.language as tl
 
+from stepgraph.kernels.gpu import INTERPRETED
 from stepgraph.kernels.host_math import next_power_of_2
+from stepgraph.kernels.linear.quantize import reciprocal, round_to
 
 LOG2_E = 1.4426950408889634
 
@@ -158,9 +163,24 @@ def load_block_id(
 
 
 @triton.jit
+def load_kv_scales(kv_scales_ptr: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """k_scale and v_scale. Like weights, they may be read before `pdl_wait`."""
+    return tl.load(kv_scales_ptr), tl.load(kv_scales_ptr + 1)
+
+
+@triton.jit
+def divide_by_scale(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    """A new key or value as the cache holds it, but still in its own dtype."""
+    return (x.to(tl.float32) * reciprocal(scale)).to(x.dtype)
+
+
+@triton.jit
 def to_cache_dtype(x: tl.tensor, cache_ptr: tl.tensor) -> tl.tensor:
     """Unlike the reference, this needs no clamp: the GPU's conversion to float8 saturates."""
-    return x.to(cache_ptr.dtype.element_ty)
+    DTYPE: tl.constexpr = cache_ptr.dtype.element_ty
+    if INTERPRETED and DTYPE.is_fp8():
+        x = round_to(x.to(tl.float32), DTYPE)
+    return x.to(DTYPE)
 
 
 @triton.jit

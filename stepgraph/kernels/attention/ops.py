@@ -29,7 +29,11 @@ def _run_attention(call: AttentionCall) -> Tensor:
             key=_with_dense_heads(call.key),
             value=_with_dense_heads(call.value),
         )
-    return BACKENDS[call.layer.backend].attend(find_platform(call.layer.platform), call)
+    backend = BACKENDS[call.layer.backend]
+    platform = find_platform(call.layer.platform)
+    if call.kv_scales is None and not call.output_quant.format:
+        return backend.attend(platform, call)
+    return backend.attend_quantized(platform, call)
 
 
 def _run_mla(call: MLACall) -> Tensor:
@@ -65,13 +69,22 @@ def _like_query(call: AttentionCall | EncoderAttentionCall | CrossAttentionCall)
     return call.query.new_empty(call.query.shape)
 
 
+def _like_attention_output(call: AttentionCall) -> Tensor:
+    if not call.output_quant.format:
+        return _like_query(call)
+    num_tokens, num_heads, head_dim = call.query.shape
+    return call.output_quant.empty(call.query, num_tokens, num_heads * head_dim)
+
+
 def _like_mla_output(call: MLACall) -> Tensor:
     _, w_uv = call.mla.up_projections(call.query)
     num_heads, v_head_dim, _ = w_uv.shape
     return call.query.new_empty((call.query.shape[0], num_heads, v_head_dim))
 
 
-define_named_op(ATTENTION, AttentionCall, _run_attention, _like_query, mutates=("layer_cache",))
+define_named_op(
+    ATTENTION, AttentionCall, _run_attention, _like_attention_output, mutates=("layer_cache",)
+)
 define_named_op(LATENT_ATTENTION, MLACall, _run_mla, _like_mla_output, mutates=("layer_cache",))
 define_named_op(ENCODER_ATTENTION, EncoderAttentionCall, _run_encoder_attention, _like_query)
 define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like_query)

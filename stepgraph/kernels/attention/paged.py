@@ -5,6 +5,8 @@
 - In a mixed step, the kernel in this file does QK-norm, RoPE and the cache write for every token.
   Then `prefill.py` attends for the rows of several tokens and over the shared prefixes, and
   `decode.py` for the one-token rows. A decode step that shares prefixes runs the same way.
+
+In a decode step the split-KV kernel stores every token's output, so it can also quantize it.
 """
 
 from collections.abc import Callable
@@ -16,33 +18,55 @@ from torch import Tensor
 from stepgraph.kernels.attention.decode import decode_attention
 from stepgraph.kernels.attention.hopper import prefill as hopper
 from stepgraph.kernels.attention.online_softmax import (
+    divide_by_scale,
     load_block_id,
+    load_kv_scales,
     padded_head_dim,
     to_cache_dtype,
 )
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.attention.prefill import prefill_attention
+from stepgraph.kernels.attention.quantized_output import can_quantize_in_store
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.shared_prefix import NO_PREFIX_PARTIALS, allocate_prefix_partials
 from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
+from stepgraph.kernels.linear.quantize import quantize
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
-    _, num_heads, head_dim = query.shape
     output = query.new_empty(query.shape)
+    _attend(query, cache, batch, scoring, output, None, NO_QUANT)
+    return output
+
+
+def _attend(
+    query: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    output: Tensor,
+    kv_scales: Tensor | None,
+    output_quant: ActivationQuant,
+) -> None:
+    _, num_heads, head_dim = query.shape
     prefix = NO_PREFIX_PARTIALS
     if _shares_prefixes(batch, scoring):
         prefix = allocate_prefix_partials(batch, num_heads, padded_head_dim(head_dim), query.dtype)
     if not batch.is_decode_step or prefix.output is not None:
         is_hopper = hopper.supports(query, cache, scoring)
         attend_tiles = hopper.prefill_attention if is_hopper else prefill_attention
-        attend_tiles(query, cache, batch, scoring, output, prefix)
-    _split_kv_attention(batch)(query, None, None, NO_ROPE, cache, batch, scoring, output, prefix)
-    return output
+        # A quantized output means a decode step, in which this writes only `prefix`. The query
+        # then fills the argument, so that the kernel is not compiled for another dtype.
+        tiles_output = query if output_quant.format else output
+        attend_tiles(query, cache, batch, scoring, tiles_output, prefix, kv_scales)
+    _split_kv_attention(batch)(
+        query, None, None, NO_ROPE, cache, batch, scoring, output, prefix, kv_scales, output_quant
+    )
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -58,15 +82,38 @@ def store_and_attend(
     cache: Tensor,
     batch: Batch,
     scoring: ScoreParams,
+    kv_scales: Tensor | None = None,
+    output_quant: ActivationQuant = NO_QUANT,
 ) -> Tensor:
-    """QK-norm, RoPE, the cache write and attention."""
+    """QK-norm, RoPE, the cache write and attention. It is also `store_and_attend_quantized`."""
+    if output_quant.format:
+        num_tokens, num_heads, head_dim = query.shape
+        if not (batch.is_decode_step and can_quantize_in_store(output_quant, head_dim)):
+            output = store_and_attend(query, key, value, rotation, cache, batch, scoring, kv_scales)
+            return quantize(output.flatten(1), output_quant)
+        output = output_quant.empty(query, num_tokens, num_heads * head_dim)
+    else:
+        output = query.new_empty(query.shape)
+
     if batch.is_decode_step and not _shares_prefixes(batch, scoring):
         # No row reads what another writes, so one kernel can do it all.
-        output = query.new_empty(query.shape)
-        _split_kv_attention(batch)(query, key, value, rotation, cache, batch, scoring, output)
-        return output
-    query = rotate_and_store(query, key, value, rotation, cache, batch)
-    return attend(query, cache, batch, scoring)
+        _split_kv_attention(batch)(
+            query,
+            key,
+            value,
+            rotation,
+            cache,
+            batch,
+            scoring,
+            output,
+            NO_PREFIX_PARTIALS,
+            kv_scales,
+            output_quant,
+        )
+    else:
+        query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
+        _attend(query, cache, batch, scoring, output, kv_scales, output_quant)
+    return output
 
 
 def _shares_prefixes(batch: Batch, scoring: ScoreParams) -> bool:
@@ -79,7 +126,13 @@ def _split_kv_attention(batch: Batch) -> Callable[..., None]:
 
 
 def rotate_and_store(
-    query: Tensor, key: Tensor, value: Tensor, rotation: RopeParams, cache: Tensor, batch: Batch
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rotation: RopeParams,
+    cache: Tensor,
+    batch: Batch,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     """Apply QK-norm and RoPE, store the keys and values, and return the rotated query."""
     num_tokens, num_heads, head_dim = query.shape
@@ -98,6 +151,7 @@ def rotate_and_store(
         block_table_ptr=batch.block_table,
         q_out_ptr=rotated,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_stride=batch.block_table.stride(0),
         q_token_stride=query.stride(0),
         q_head_stride=query.stride(1),
@@ -135,6 +189,7 @@ def _rotate_and_store(
     # Results
     q_out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] not written without RoPE
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     # Strides
     block_table_stride: tl.tensor,
     q_token_stride: tl.tensor,
@@ -172,6 +227,8 @@ def _rotate_and_store(
     k_offs_d = offs_d + 0 * kv_head
     q_factors = load_rope_factors(cos_sin_ptr, position, q_norm_weight_ptr, q_offs_d, HEAD_DIM)
     k_factors = load_rope_factors(cos_sin_ptr, position, k_norm_weight_ptr, k_offs_d, HEAD_DIM)
+    if kv_scales_ptr is not None:
+        k_scale, v_scale = load_kv_scales(kv_scales_ptr)
     pdl_wait(USE_PDL)
 
     kv_mask = (kv_head < tl.where(block >= 0, NUM_KV_HEADS, 0)) & (offs_d < HEAD_DIM)
@@ -187,5 +244,8 @@ def _rotate_and_store(
     block_ptr = cache_ptr + block * (2 * KV_STRIDE)
     k_cache_ptrs = block_ptr + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + offs_d
     k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+    if kv_scales_ptr is not None:
+        k = divide_by_scale(k, k_scale)
+        v = divide_by_scale(v, v_scale)
     tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), kv_mask)
     tl.store(k_cache_ptrs + KV_STRIDE, to_cache_dtype(v, cache_ptr), kv_mask)

@@ -5,6 +5,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.kernels.attention.calls import AttentionCall, MLACall
 from stepgraph.kernels.attention.paged_reference import apply_qk_norm_and_rope
+from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.platforms import Platform
 
 
@@ -24,9 +25,7 @@ class PagedBackend(AttentionBackend):
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
         cache = call.layer.cache
         batch = call.layer.as_batch()
-        scoring = call.scoring
-        if scoring.window and scoring.window >= batch.block_table.shape[1] * cache.shape[3]:
-            scoring = scoring._replace(window=0)  # no sequence is longer, so prefixes may be shared
+        scoring = _effective_scoring(call)
         if platform.store_and_attend:
             return platform.store_and_attend(
                 call.query, call.key, call.value, call.rope, cache, batch, scoring
@@ -35,9 +34,32 @@ class PagedBackend(AttentionBackend):
         platform.write_cache(key, call.value, cache, batch)
         return platform.attend(query, cache, batch, scoring)
 
+    def attend_quantized(self, platform: Platform, call: AttentionCall) -> Tensor:
+        if platform.store_and_attend_quantized is None:
+            return super().attend_quantized(platform, call)
+        return platform.store_and_attend_quantized(
+            call.query,
+            call.key,
+            call.value,
+            call.rope,
+            call.layer.cache,
+            call.layer.as_batch(),
+            _effective_scoring(call),
+            call.kv_scales,
+            call.output_quant,
+        )
+
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         cache = call.layer.cache
         batch = call.layer.as_batch()
         return platform.attend_latents(
             call.query, call.compressed, call.mla, cache, batch, call.scale
         )
+
+
+def _effective_scoring(call: AttentionCall) -> ScoreParams:
+    """Drop a sliding window that no sequence can exceed, so that prefixes may be shared."""
+    window = call.scoring.window
+    if window and window >= call.layer.block_table.shape[1] * call.layer.cache.shape[3]:
+        return call.scoring._replace(window=0)
+    return call.scoring

@@ -17,6 +17,7 @@ from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
+    load_kv_scales,
     online_softmax_init,
     padded_head_dim,
 )
@@ -54,6 +55,7 @@ def prefill_attention(
     scoring: ScoreParams,
     output: Tensor,
     prefix: PrefixPartials,
+    kv_scales: Tensor | None = None,
 ) -> None:
     """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
@@ -65,6 +67,7 @@ def prefill_attention(
     _prefill_attention[(programs_per_item, num_programs)](
         q_ptr=query,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
         work_ptr=batch.prefill_work,
         out_ptr=output,
@@ -98,6 +101,7 @@ def _prefill_attention(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] after RoPE
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, 4] the item count, then each `PrefillItem`
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
@@ -130,6 +134,9 @@ def _prefill_attention(
 
     Grid: (heads * PREFILL_TILE / BLOCK_M, work items). Programs loop if there are more items.
     """
+    if kv_scales_ptr is not None:
+        k_scale, v_scale = load_kv_scales(kv_scales_ptr)
+        qk_scale *= k_scale
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
     if prefix_out_ptr is not None:
@@ -218,6 +225,8 @@ def _prefill_attention(
                 BLOCK_N,
                 MASKED=True,
             )
+            if kv_scales_ptr is not None:
+                acc *= v_scale
             row_sum = tl.where(offs_m < num_queries, row_sum, 1.0)
             out_ptrs = out_ptr + (token[:, None] * NUM_HEADS + head) * HEAD_DIM + offs_d[None, :]
             tl.store(out_ptrs, acc / row_sum[:, None], q_mask)

@@ -46,7 +46,10 @@ _MERGE_BLOCK_N = tl.constexpr(16)
 
 
 class PrefixPartials(NamedTuple):
-    """One layer's prefix partials. `num_queries` are a row's for one KV head: tokens by heads."""
+    """One layer's prefix partials. `num_queries` are a row's for one KV head: tokens by heads.
+
+    The outputs are not yet multiplied by v_scale, since they are merged with cached values.
+    """
 
     output: Tensor | None  # [max_partials, num_kv_heads * num_queries, block_d] normalized
     lse: Tensor | None  # [max_partials, num_kv_heads * num_queries] in base 2

@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.online_softmax import online_softmax_init
+from stepgraph.kernels.attention.quantized_output import store_quantized_output
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.step.fields import DECODE_COUNTERS
@@ -49,7 +50,7 @@ def finish_split(
     acc: tl.tensor,  # [BLOCK_M, BLOCK_D] for GROUP_SIZE heads of each of QUERY_LEN tokens
     row_max: tl.tensor,  # [BLOCK_M]
     row_sum: tl.tensor,  # [BLOCK_M]
-    out_ptr: tl.tensor,  # [QUERY_LEN, NUM_HEADS, HEAD_DIM] the row's output
+    out_ptr: tl.tensor,  # [QUERY_LEN, OUT_STRIDE] the row's output; quantized if of 8 bits
     partials_ptr: tl.tensor,  # from `allocate_partials`
     item_ptr: tl.tensor,  # this split's work item
     work_stride: tl.tensor,
@@ -57,6 +58,7 @@ def finish_split(
     num_splits: tl.tensor,
     first_partial: tl.tensor,
     kv_head: tl.tensor,
+    static_scale: tl.tensor,  # of a quantized output; or None
     # Constants
     NUM_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
@@ -64,6 +66,8 @@ def finish_split(
     HEAD_DIM: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
     QUERY_LEN: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,  # NUM_HEADS * HEAD_DIM, unless the output is quantized
+    QUANT_GROUP: tl.constexpr,  # columns of a quantized output that share a scale, or 0 for all
 ) -> None:
     """Store one KV head's output if the row has one split, and otherwise its partial results.
 
@@ -71,13 +75,28 @@ def finish_split(
     """
     BLOCK_D: tl.constexpr = acc.shape[1]
     NUM_QUERIES: tl.constexpr = QUERY_LEN * GROUP_SIZE
+    IS_QUANTIZED: tl.constexpr = out_ptr.dtype.element_ty.primitive_bitwidth == 8
     offs_m = tl.arange(0, acc.shape[0])
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     out_head = kv_head * GROUP_SIZE + _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
     mask_m = offs_m < NUM_QUERIES
     if num_splits == 1:
-        out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d
-        tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_d < HEAD_DIM))
+        if IS_QUANTIZED:
+            store_quantized_output(
+                out_ptr,
+                acc / row_sum[:, None],
+                kv_head,
+                static_scale,
+                NUM_HEADS,
+                GROUP_SIZE,
+                HEAD_DIM,
+                QUERY_LEN,
+                OUT_STRIDE,
+                QUANT_GROUP,
+            )
+        else:
+            out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d
+            tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_d < HEAD_DIM))
     else:
         split_start = (first_partial + split) * (QUERY_LEN * NUM_HEADS)
         partial_index = split_start + (kv_head * NUM_QUERIES + offs_m)
@@ -88,18 +107,43 @@ def finish_split(
         if tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1:
             tl.store(counter_ptr, 0)  # reset for the next layer
             first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
-            merge_splits(
-                partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL),
-                num_splits,
-                out_ptr + kv_head * GROUP_SIZE * HEAD_DIM,
-                NUM_HEADS,
-                GROUP_SIZE,
-                MERGE_M,
-                HEAD_DIM,
-                BLOCK_D,
-                MERGE_SPLITS,
-                QUERY_LEN,
-            )
+            first_ptr = partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL)
+            if IS_QUANTIZED:
+                merged, merged_sum = _merge_partials(
+                    first_ptr,
+                    num_splits,
+                    NUM_HEADS,
+                    GROUP_SIZE,
+                    MERGE_M,
+                    BLOCK_D,
+                    MERGE_SPLITS,
+                    QUERY_LEN,
+                )
+                store_quantized_output(
+                    out_ptr,
+                    merged / merged_sum[:, None],
+                    kv_head,
+                    static_scale,
+                    NUM_HEADS,
+                    GROUP_SIZE,
+                    HEAD_DIM,
+                    QUERY_LEN,
+                    OUT_STRIDE,
+                    QUANT_GROUP,
+                )
+            else:
+                merge_splits(
+                    first_ptr,
+                    num_splits,
+                    out_ptr + kv_head * GROUP_SIZE * HEAD_DIM,
+                    NUM_HEADS,
+                    GROUP_SIZE,
+                    MERGE_M,
+                    HEAD_DIM,
+                    BLOCK_D,
+                    MERGE_SPLITS,
+                    QUERY_LEN,
+                )
 
 
 @triton.jit
@@ -142,7 +186,31 @@ def merge_splits(
     MERGE_SPLITS: tl.constexpr,  # splits to read at once
     QUERY_LEN: tl.constexpr,
 ) -> None:
-    """The LSE merge: an online softmax over a row's partial results.
+    """Merge a row's partial results, and store its output."""
+    acc, row_sum = _merge_partials(
+        partials_ptr, num_splits, NUM_HEADS, GROUP_SIZE, MERGE_M, BLOCK_D, MERGE_SPLITS, QUERY_LEN
+    )
+    offs_m = tl.arange(0, MERGE_M)
+    offs_d = tl.arange(0, BLOCK_D)
+    out_mask = (offs_m < QUERY_LEN * GROUP_SIZE)[:, None] & (offs_d < HEAD_DIM)[None, :]
+    out_head = _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
+    out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d[None, :]
+    tl.store(out_ptrs, acc / row_sum[:, None], out_mask)
+
+
+@triton.jit
+def _merge_partials(
+    partials_ptr: tl.tensor,
+    num_splits: tl.tensor,
+    # Constants, as in `merge_splits`
+    NUM_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    MERGE_M: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    MERGE_SPLITS: tl.constexpr,
+    QUERY_LEN: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The LSE merge: an online softmax over a row's partial results. Returns acc and row_sum.
 
     It takes them in split order, so the output does not depend on which split finished first.
     """
@@ -168,8 +236,4 @@ def merge_splits(
         row_sum = row_sum * rescale + tl.sum(split_sum * split_rescale, 0)
         acc = acc * rescale[:, None] + tl.sum(split_acc * split_rescale[:, :, None], 0)
         row_max = new_max
-    out_mask = (offs_m < QUERY_LEN * GROUP_SIZE)[:, None] & (offs_d < HEAD_DIM)[None, :]
-    row_sum = tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)
-    out_head = _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
-    out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d[None, :]
-    tl.store(out_ptrs, acc / row_sum[:, None], out_mask)
+    return acc, tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)

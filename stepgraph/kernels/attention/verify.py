@@ -15,6 +15,8 @@ from stepgraph.kernels.attention.decode import prefetch_kv
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
+    divide_by_scale,
+    load_kv_scales,
     online_softmax_init,
     padded_head_dim,
     to_cache_dtype,
@@ -29,6 +31,7 @@ from stepgraph.kernels.attention.shared_prefix import (
 from stepgraph.kernels.attention.split_kv import allocate_partials, finish_split
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -55,8 +58,13 @@ def verify_attention(
     scoring: ScoreParams,
     output: Tensor,
     prefix: PrefixPartials = NO_PREFIX_PARTIALS,
+    kv_scales: Tensor | None = None,
+    output_quant: ActivationQuant = NO_QUANT,
 ) -> None:
-    """Attend for a verify step. Given `key` and `value`, it first stores them in the cache."""
+    """Attend for a verify step. Given `key` and `value`, it first stores them in the cache.
+
+    With `output_quant`, `output` is rows of values and scales.
+    """
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     query_len = batch.width
@@ -76,6 +84,7 @@ def verify_attention(
         k_norm_weight_ptr=rotation.key_gain,
         eps=rotation.eps,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
         work_ptr=batch.decode_work,
         positions_ptr=batch.positions,
@@ -83,6 +92,7 @@ def verify_attention(
         prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         out_ptr=output,
+        static_scale_ptr=output_quant.static_scale,
         qk_scale=scoring.scale * LOG2_E,
         q_token_stride=q_strides[0],
         q_head_stride=q_strides[1],
@@ -100,6 +110,8 @@ def verify_attention(
         SOFTCAP=scoring.cap * LOG2_E,
         QUERY_LEN=query_len,
         PADDED_QUERY_LEN=next_power_of_2(query_len),
+        OUT_STRIDE=output.stride(0),
+        QUANT_GROUP=output_quant.group_size,
         BLOCK_M=max(16, merge_m),
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
@@ -128,6 +140,7 @@ def _verify_attention(
     eps: tl.tensor,
     # Cache, work list and results
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
     work_ptr: tl.tensor,  # [1 + max_items, work_stride] the item count, then each `DecodeItem`
     positions_ptr: tl.tensor,  # [num_tokens] 0 for padding
@@ -135,7 +148,8 @@ def _verify_attention(
     prefix_lse_ptr: tl.tensor,
     # A split's partial result: acc, then row_max, row_sum and padding.
     partials_ptr: tl.tensor,  # [max_partials, QUERY_LEN * NUM_HEADS, BLOCK_D + 4]
-    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM], or quantized rows if of 8 bits
+    static_scale_ptr: tl.tensor,  # [1] of a quantized output; or None
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
     # Strides
@@ -156,6 +170,8 @@ def _verify_attention(
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
     QUERY_LEN: tl.constexpr,  # tokens in each row, padding included
     PADDED_QUERY_LEN: tl.constexpr,  # to a power of two
+    OUT_STRIDE: tl.constexpr,  # from one token to the next
+    QUANT_GROUP: tl.constexpr,  # columns of a quantized output that share a scale, or 0 for all
     BLOCK_M: tl.constexpr,  # QUERY_LEN times the query heads for each KV head, padded for tl.dot
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -174,6 +190,10 @@ def _verify_attention(
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
     HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    if kv_scales_ptr is not None:
+        k_scale, v_scale = load_kv_scales(kv_scales_ptr)
+        qk_scale *= k_scale
+    static_scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
     kv_head = tl.program_id(0)
     item_ptr = work_ptr + (1 + tl.program_id(1)) * work_stride
     if tl.program_id(1) < tl.load(work_ptr):
@@ -233,6 +253,9 @@ def _verify_attention(
             k_ptrs = k_ptr + (first_token + offs_new) * k_token_stride + kv_head * k_head_stride
             k_pairs = load_rope_pairs(k_ptrs, new_mask, k_offs_d, HEAD_DIM, HAS_ROPE)
             k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+            if kv_scales_ptr is not None:
+                k = divide_by_scale(k, k_scale)
+                v = divide_by_scale(v, v_scale)
             block_ptrs = head_cache_ptr + block * (2 * KV_STRIDE)
             k_cache_ptrs = block_ptrs + k_positions % BLOCK_SIZE * HEAD_DIM + k_offs_d
             tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), new_mask)
@@ -275,12 +298,14 @@ def _verify_attention(
             BLOCK_N,
             MASKED=True,
         )
+        if kv_scales_ptr is not None:
+            acc *= v_scale
         # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,
             row_sum,
-            out_ptr + first_token * NUM_HEADS * HEAD_DIM,
+            out_ptr + first_token * OUT_STRIDE,
             partials_ptr,
             item_ptr,
             work_stride,
@@ -288,12 +313,15 @@ def _verify_attention(
             num_splits,
             first_partial,
             kv_head,
+            static_scale,
             NUM_HEADS,
             GROUP_SIZE,
             MERGE_M,
             HEAD_DIM,
             MERGE_SPLITS,
             QUERY_LEN,
+            OUT_STRIDE,
+            QUANT_GROUP,
         )
     if tl.program_id(1) == 0:  # some program must wait, even if the step is all padding
         pdl_wait(USE_PDL)

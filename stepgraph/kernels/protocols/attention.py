@@ -7,6 +7,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 
 
 class WriteCache(Protocol):
@@ -35,6 +36,28 @@ class StoreAndAttend(Protocol):
         cache: Tensor,
         batch: Batch,
         scoring: ScoreParams,
+        /,
+    ) -> Tensor: ...
+
+
+class StoreAndAttendQuantized(Protocol):
+    """`StoreAndAttend` for a layer whose cache has scales, whose output is quantized, or both.
+
+    `kv_scales` is [2] float32: the cache holds key / k_scale and value / v_scale. Unless
+    `output_quant` is `NO_QUANT`, the result is [num_tokens, row_size] rows of values and scales.
+    """
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rotation: RopeParams,
+        cache: Tensor,
+        batch: Batch,
+        scoring: ScoreParams,
+        kv_scales: Tensor | None,
+        output_quant: ActivationQuant,
         /,
     ) -> Tensor: ...
 

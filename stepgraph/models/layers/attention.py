@@ -20,10 +20,12 @@ from stepgraph.kernels.attention.calls import (
     MLACall,
     layer_batch,
 )
+from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_mla_inputs
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.batch import Batch, ScoreParams
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT
 from stepgraph.kernels.op_arguments import pack
 
 MAX_HEAD_DIM = 512
@@ -90,6 +92,8 @@ class Attention(CachedLayer):
             rope=NO_ROPE,
             layer=layer_batch(batch, self.cache_index, self.group),
             scoring=ScoreParams(self.scale, self.window, self.softcap),
+            kv_scales=self.kv_scales,
+            output_quant=NO_QUANT,
         )
         return torch.ops.stepgraph.attention(*pack(call)).flatten(1)
 
@@ -110,6 +114,10 @@ class MLAAttention(CachedLayer):
         return MLASpec(self.latent_dim)
 
     def forward(self, query: Tensor, compressed: Tensor, latent: MLAParams, batch: Batch) -> Tensor:
+        if self.kv_scales is not None:
+            query, compressed, latent = scale_mla_inputs(
+                query, compressed, latent, self.kv_scales[0]
+            )
         call = MLACall(
             query=query,
             compressed=compressed,
@@ -117,7 +125,8 @@ class MLAAttention(CachedLayer):
             layer=layer_batch(batch, self.cache_index, self.group),
             scale=self.scale,
         )
-        return torch.ops.stepgraph.latent_attention(*pack(call)).flatten(1)
+        output = torch.ops.stepgraph.latent_attention(*pack(call)).flatten(1)
+        return output if self.kv_scales is None else multiply(output, self.kv_scales[0])
 
 
 class CrossAttention(CachedLayer):
@@ -137,9 +146,13 @@ class CrossAttention(CachedLayer):
     def store(self, kv: Tensor, batch: Batch, blocks: Tensor) -> None:
         """Write `kv` [num_requests * length, 2 * hidden_size] to each request's row of `blocks`."""
         kv = kv.view(len(blocks), self.length, *self.cache_spec.token_shape)
+        if self.kv_scales is not None:
+            kv = multiply(kv, self.kv_scales.reciprocal()[:, None, None])
         store_encoder_kv(kv, batch.caches[self.cache_index], blocks)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        if self.kv_scales is not None:
+            query = multiply(query, self.kv_scales[0])
         call = CrossAttentionCall(
             query=query,
             cache=batch.caches[self.cache_index],
@@ -149,7 +162,8 @@ class CrossAttention(CachedLayer):
             num_encoder_tokens=self.length,
             scale=self.scale,
         )
-        return torch.ops.stepgraph.cross_attention(*call).flatten(1)
+        output = torch.ops.stepgraph.cross_attention(*call).flatten(1)
+        return output if self.kv_scales is None else multiply(output, self.kv_scales[1])
 
 
 class EncoderAttention(nn.Module):

@@ -28,7 +28,7 @@ _FIRST_TURN_BARRIER = gl.constexpr(8)
 def consume(
     work: Work,
     rings: gl.tuple,  # of queries, keys and values
-    outputs: gl.tuple,  # the kernel's out_ptr, prefix_out_ptr and prefix_lse_ptr
+    outputs: gl.tuple,  # the kernel's out_ptr, prefix_out_ptr and prefix_lse_ptr, then any v_scale
     qk_scale: gl.tensor,
     # Constants
     NUM_HEADS: gl.constexpr,
@@ -119,7 +119,10 @@ def consume(
             acc = warpgroup_mma(_unpack(packed, DTYPE, ACC_LAYOUT), v, acc)
             release(v_ring, kv_turn)
             kv_turn += 1
-            output = gl.convert_layout(_scale_rows(acc, 1.0 / row_sum).to(DTYPE), ROW_MAJOR)
+            factors = 1.0 / row_sum
+            if len(outputs) > 3:
+                factors *= gl.where(tile.partial < 0, outputs[3], 1.0)  # see `PrefixPartials`
+            output = gl.convert_layout(_scale_rows(acc, factors).to(DTYPE), ROW_MAJOR)
             if tile.partial < 0:
                 _store_output(outputs[0], output, tile, start_m, NUM_HEADS, GROUP_SIZE, HEAD_DIM)
             else:
@@ -213,7 +216,8 @@ def _store_partials(
     NUM_QUERIES: gl.constexpr,  # of one row, for one KV head
 ) -> None:
     """See `PrefixPartials`."""
-    _, prefix_out_ptr, prefix_lse_ptr = outputs
+    prefix_out_ptr = outputs[1]
+    prefix_lse_ptr = outputs[2]
     BLOCK_D: gl.constexpr = output.shape[1]
     offs_m = start_m + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, ROW_MAJOR))
     offs_d = gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROW_MAJOR))[None, :]

@@ -17,7 +17,7 @@ from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.hopper.consumer import consume
 from stepgraph.kernels.attention.hopper.producer import produce
 from stepgraph.kernels.attention.hopper.query_tiles import Work
-from stepgraph.kernels.attention.online_softmax import LOG2_E, padded_head_dim
+from stepgraph.kernels.attention.online_softmax import LOG2_E, load_kv_scales, padded_head_dim
 from stepgraph.kernels.attention.shared_prefix import PrefixPartials
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.gpu import INTERPRETED, architecture, num_sms
@@ -47,6 +47,7 @@ def prefill_attention(
     scoring: ScoreParams,
     output: Tensor,
     prefix: PrefixPartials,
+    kv_scales: Tensor | None = None,
 ) -> None:
     """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
@@ -58,6 +59,7 @@ def prefill_attention(
     _hopper_prefill_attention[(num_sms(),)](
         q_ptr=query,
         cache_ptr=cache,
+        kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
         prefill_work_ptr=batch.prefill_work,
         out_ptr=output,
@@ -92,6 +94,7 @@ def _hopper_prefill_attention(
     # Pointers
     q_ptr: gl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] after RoPE
     cache_ptr: gl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
+    kv_scales_ptr: gl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: gl.tensor,  # [slots, max_blocks]
     prefill_work_ptr: gl.tensor,  # the item count, then each `PrefillItem`
     out_ptr: gl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
@@ -139,6 +142,10 @@ def _hopper_prefill_attention(
     )
     inputs = (q_ptr, cache_ptr, block_table_ptr, q_token_stride, q_head_stride, block_table_stride)
     outputs = (out_ptr, prefix_out_ptr, prefix_lse_ptr)
+    if kv_scales_ptr is not None:
+        k_scale, v_scale = load_kv_scales(kv_scales_ptr)
+        qk_scale *= k_scale
+        outputs = (out_ptr, prefix_out_ptr, prefix_lse_ptr, v_scale)
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
 
