@@ -55,6 +55,27 @@ def attend_kv_range(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Continue the online softmax over the cached keys at positions [kv_start, kv_end)."""
     q = cast_query_for_cache(q, head_cache_ptr)
+    IS_FP8: tl.constexpr = head_cache_ptr.dtype.element_ty.is_fp8() and q.dtype == tl.float16
+    # With more queries, arithmetic takes the time. Half a head must be wide enough for `tl.dot`.
+    if IS_FP8 and q.shape[0] <= 32 and HEAD_DIM % 32 == 0:
+        return _attend_fp8_range(
+            q,
+            q_positions,
+            acc,
+            row_max,
+            row_sum,
+            head_cache_ptr,
+            blocks_ptr,
+            kv_start,
+            kv_end,
+            qk_scale,
+            NUM_KV_HEADS,
+            BLOCK_SIZE,
+            HEAD_DIM,
+            WINDOW,
+            SOFTCAP,
+            BLOCK_N,
+        )
     for start_n in range(kv_start, kv_end, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
         k, v = load_kv_tile(
@@ -78,6 +99,80 @@ def attend_kv_range(
             scores = tl.where(visible, scores, float("-inf"))
         acc, row_max, row_sum = online_softmax_update(scores, v.to(q.dtype), acc, row_max, row_sum)
     return acc, row_max, row_sum
+
+
+@triton.jit
+def _attend_fp8_range(
+    q: tl.tensor,  # float16. All parameters are as in `attend_kv_range`
+    q_positions: tl.tensor,
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
+    head_cache_ptr: tl.tensor,
+    blocks_ptr: tl.tensor,
+    kv_start: tl.tensor,
+    kv_end: tl.tensor,
+    qk_scale: tl.tensor,
+    # Constants
+    NUM_KV_HEADS: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`attend_kv_range` for a few queries and an FP8 cache, in half the instructions.
+
+    The tensor cores need values transposed. `ldmatrix` transposes only 16-bit elements, so FP8
+    values would leave shared memory a byte at a time. Here they are read as pairs of neighbouring
+    columns, and the even and the odd columns each have their own half of `acc`.
+    """
+    KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+    BLOCK_D: tl.constexpr = q.shape[1]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_pair = tl.arange(0, BLOCK_D // 2)[None, :]
+    last_visible = tl.minimum(q_positions, kv_end - 1)[:, None]
+    acc_even, acc_odd = tl.split(tl.reshape(acc, (q.shape[0], BLOCK_D // 2, 2)))
+    for start_n in range(kv_start, kv_end, BLOCK_N):
+        offs_n = start_n + tl.arange(0, BLOCK_N)
+        mask_n = offs_n < kv_end
+        position = offs_n.to(tl.uint32)  # unsigned takes fewer instructions to divide and widen
+        block = tl.load(blocks_ptr + position // BLOCK_SIZE, mask_n, 0).to(tl.uint32)
+        k_offsets = block.to(tl.int64) * (2 * KV_STRIDE) + position % BLOCK_SIZE * HEAD_DIM
+        k_ptrs = head_cache_ptr + k_offsets[:, None]
+        k = tl.load(k_ptrs + offs_d, mask_n[:, None] & (offs_d < HEAD_DIM), 0.0)
+        v_ptrs = (k_ptrs + KV_STRIDE).to(tl.pointer_type(tl.int16))
+        v_pairs = tl.load(v_ptrs + offs_pair, mask_n[:, None] & (offs_pair < HEAD_DIM // 2), 0)
+
+        scores = apply_softcap(tl.dot(q, tl.trans(k.to(tl.float16))) * qk_scale, SOFTCAP)
+        visible = offs_n[None, :] <= last_visible
+        if WINDOW:
+            visible &= offs_n[None, :] > q_positions[:, None] - WINDOW
+        scores = tl.where(visible, scores, float("-inf"))
+        # The compiler computes the softmax of these two calls only once.
+        v_even = _fp8_of_pairs(v_pairs, 0)
+        v_odd = _fp8_of_pairs(v_pairs, 1)
+        acc_even, _, _ = online_softmax_update(scores, v_even, acc_even, row_max, row_sum)
+        acc_odd, row_max, row_sum = online_softmax_update(scores, v_odd, acc_odd, row_max, row_sum)
+    return tl.interleave(acc_even, acc_odd), row_max, row_sum
+
+
+@triton.jit
+def _fp8_of_pairs(pairs: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
+    """Byte 0 or 1 of each int16, converted from FP8 to float16."""
+    if INTERPRETED:
+        return (pairs >> (8 * BYTE)).to(tl.int8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    # Triton's code for the line above takes more than twice the instructions.
+    return tl.inline_asm_elementwise(
+        "{ .reg .b32 sorted; .reg .b16 even, odd; "
+        "prmt.b32 sorted, $1, 0, 0x3120; mov.b32 {even, odd}, sorted; "
+        "cvt.rn.f16x2.e4m3x2 $0, " + ("odd" if BYTE else "even") + "; }",
+        constraints="=r,r",
+        args=[pairs],
+        dtype=tl.float16,
+        is_pure=True,
+        pack=2,
+    )
 
 
 @triton.jit

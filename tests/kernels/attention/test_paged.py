@@ -134,20 +134,28 @@ def test_softcap(kind):
     assert_matches_reference(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROPE)
 
 
-@pytest.mark.gpu  # the interpreter rounds to float8 wrongly
 @pytest.mark.parametrize(
     ("dtype", "head_dim"), [*((x, 32) for x in DTYPES), (DTYPES[-1], 128)], ids=str
 )
-@pytest.mark.parametrize("kind", ["decode", "mixed"])
+@pytest.mark.parametrize("kind", ["decode", slow("mixed")])
 def test_a_float8_cache(kind, dtype, head_dim):
     options = {"rotation": NO_ROPE, "cache_dtype": torch.float8_e4m3fn}
     assert_matches_reference(STEPS[kind], 4, 2, head_dim, dtype, **options)
 
 
-@pytest.mark.gpu
-def test_drafts_in_a_float8_cache():
+@pytest.mark.parametrize(("head_dim", "window", "cap"), [(128, 0, 0.0), (96, 70, 2.0)])
+def test_drafts_in_a_float8_cache(head_dim, window, cap):
     options = {"rotation": NO_ROPE, "cache_dtype": torch.float8_e4m3fn, "query_len": 3}
-    assert_matches_reference(VERIFY_ROWS, 8, 2, 128, DTYPES[-1], **options)
+    assert_matches_reference(
+        VERIFY_ROWS, 8, 2, head_dim, DTYPES[-1], window=window, cap=cap, **options
+    )
+
+
+@pytest.mark.parametrize(("block_n", "num_warps"), [(32, 1), (128, 4)])
+def test_decode_tiles_for_a_float8_cache(monkeypatch, block_n, num_warps):
+    monkeypatch.setattr(tiles, "for_decode", lambda *_: tiles.DecodeTiles(block_n, num_warps, 5))
+    options = {"rotation": NO_ROPE, "cache_dtype": torch.float8_e4m3fn, "block_size": 12}
+    assert_matches_reference(STEPS["decode"], 4, 1, 128, DTYPES[-1], window=200, **options)
 
 
 @pytest.mark.slow

@@ -61,7 +61,7 @@ def make_call(kind, platform="triton", backend="paged", head_dim=HEAD_DIM, cache
     else:
         batch = prepared_step(references(), STEPS[kind], **shape).batch
     heads = normal(len(batch.positions), 10, head_dim, dtype=DTYPE)
-    if kind != "shared verify":  # its merge multiplies the padding within a row by 0
+    if not kind.endswith("verify"):  # padding within a row is attended, so it is finite
         heads[batch.owners < 0] = torch.nan
     angles = normal(800, head_dim // 2)
     norm_weights = 1 + normal(2, head_dim, dtype=DTYPE) / 9
@@ -74,9 +74,9 @@ def make_call(kind, platform="triton", backend="paged", head_dim=HEAD_DIM, cache
 
 
 def run(call):
-    """The result for the tokens that are not padding."""
+    """The result for the tokens that are not padding, selected as a step's last tokens are."""
     output = torch.ops.stepgraph.attention(*pack(call))
-    return output.view(torch.uint8)[call.layer.owners >= 0].view(output.dtype)
+    return output.index_select(0, (call.layer.owners >= 0).nonzero()[:, 0])
 
 
 def assert_scales_are_used(kind, *arguments):

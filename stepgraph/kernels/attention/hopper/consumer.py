@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from stepgraph.kernels.attention.hopper.fp8_cache import convert_queries
 from stepgraph.kernels.attention.hopper.query_tiles import (
     QueryTile,
     Work,
@@ -43,6 +44,7 @@ def consume(
     q_ring, k_ring, v_ring = rings
     GROUP_SIZE: gl.constexpr = NUM_HEADS // NUM_KV_HEADS
     DTYPE: gl.constexpr = k_ring[0].dtype
+    OUT_DTYPE: gl.constexpr = outputs[0].dtype.element_ty  # that of the queries in memory
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     BLOCK_D: gl.constexpr = k_ring[0].shape[2]
     SCORE_LAYOUT: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, 16])
@@ -70,6 +72,8 @@ def consume(
 
             # The first tile of keys has no earlier probabilities to multiply meanwhile.
             q = wait_until_full(q_ring, q_turn)
+            if OUT_DTYPE != DTYPE:
+                convert_queries(q)
             k = wait_until_full(k_ring, kv_turn)
             scores = warpgroup_mma(q, k.permute((1, 0)), no_scores, use_acc=False)
             release(k_ring, kv_turn)
@@ -122,7 +126,7 @@ def consume(
             factors = 1.0 / row_sum
             if len(outputs) > 3:
                 factors *= gl.where(tile.partial < 0, outputs[3], 1.0)  # see `PrefixPartials`
-            output = gl.convert_layout(_scale_rows(acc, factors).to(DTYPE), ROW_MAJOR)
+            output = gl.convert_layout(_scale_rows(acc, factors).to(OUT_DTYPE), ROW_MAJOR)
             if tile.partial < 0:
                 _store_output(outputs[0], output, tile, start_m, NUM_HEADS, GROUP_SIZE, HEAD_DIM)
             else:

@@ -2,7 +2,8 @@
 
 Each SM runs one persistent program of three warpgroups. The `producer` copies queries, keys and
 values into ring buffers in shared memory, and two `consumer`s multiply them. All three walk the
-same `query_tiles`, so they exchange nothing but that data.
+same `query_tiles`, so they exchange nothing but that data. An FP8 cache takes a few more steps,
+which are in `fp8_cache`.
 
 It does what `attention/prefill.py` does. Triton's interpreter cannot run Gluon, so only a GPU tests
 this folder.
@@ -14,8 +15,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.hopper import fp8_cache
 from stepgraph.kernels.attention.hopper.consumer import consume
-from stepgraph.kernels.attention.hopper.producer import produce
+from stepgraph.kernels.attention.hopper.fp8_cache import allocate_staging
+from stepgraph.kernels.attention.hopper.producer import produce, produce_from_fp8
 from stepgraph.kernels.attention.hopper.query_tiles import Work
 from stepgraph.kernels.attention.online_softmax import LOG2_E, load_kv_scales, padded_head_dim
 from stepgraph.kernels.attention.shared_prefix import PrefixPartials
@@ -23,18 +26,19 @@ from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.gpu import INTERPRETED, architecture, num_sms
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.ring_buffer import allocate_ring
-from stepgraph.kernels.warpgroups import WARPGROUP_M
+from stepgraph.kernels.warpgroups import WARPGROUP_M, WARPGROUP_THREADS
 
 
 def supports(query: Tensor, cache: Tensor, scoring: ScoreParams) -> bool:
     head_dim = query.shape[2]
+    is_fp8 = cache.dtype == torch.float8_e4m3fn
     is_aligned = not (query.data_ptr() | query.stride(0) | query.stride(1) | head_dim) % 16
     return (
         architecture() == 90
         and not INTERPRETED.value
         and query.itemsize == 2
-        and cache.dtype == query.dtype  # an FP8 cache would have to pass through registers
-        and 32 < head_dim <= 256
+        and (is_fp8 or cache.dtype == query.dtype)
+        and 32 < head_dim <= (fp8_cache.MAX_HEAD_DIM if is_fp8 else 256)
         and is_aligned
         and scoring.scale > 0  # a row's maximum is found before the scores are scaled
     )
@@ -128,7 +132,9 @@ def _hopper_prefill_attention(
 
     Grid: (SMs,).
     """
-    DTYPE: gl.constexpr = q_ptr.dtype.element_ty
+    IS_FP8: gl.constexpr = cache_ptr.dtype.element_ty.is_fp8()
+    DTYPE: gl.constexpr = gl.float16 if IS_FP8 else q_ptr.dtype.element_ty
+    KV_ARRIVALS: gl.constexpr = 1 if IS_FP8 else WARPGROUP_THREADS
     num_prefix_tiles = has_prefix * gl.load(prefix_work_ptr) * NUM_KV_HEADS
     num_tiles = num_prefix_tiles + has_prefill * gl.load(prefill_work_ptr) * NUM_HEADS
     if gl.program_id(0) >= gl.maximum(num_tiles, 1):  # leave the SM to the next kernel
@@ -137,9 +143,12 @@ def _hopper_prefill_attention(
     work = Work(prefill_work_ptr, prefix_work_ptr, prefix_rows_ptr, num_prefix_tiles, num_tiles)
     rings = (
         allocate_ring(DTYPE, 2, WARPGROUP_M, BLOCK_D, NUM_READERS=1),  # a stage for each consumer
-        allocate_ring(DTYPE, NUM_STAGES, BLOCK_N, BLOCK_D, NUM_READERS=2),
-        allocate_ring(DTYPE, NUM_STAGES, BLOCK_N, BLOCK_D, NUM_READERS=2),
+        allocate_ring(DTYPE, NUM_STAGES, BLOCK_N, BLOCK_D, NUM_READERS=2, NUM_ARRIVALS=KV_ARRIVALS),
+        allocate_ring(DTYPE, NUM_STAGES, BLOCK_N, BLOCK_D, NUM_READERS=2, NUM_ARRIVALS=KV_ARRIVALS),
     )
+    if IS_FP8:
+        staging = allocate_staging(cache_ptr.dtype.element_ty, BLOCK_N, BLOCK_D)
+        q_ptr = q_ptr.to(gl.pointer_type(DTYPE))  # the bits are copied, and converted later
     inputs = (q_ptr, cache_ptr, block_table_ptr, q_token_stride, q_head_stride, block_table_stride)
     outputs = (out_ptr, prefix_out_ptr, prefix_lse_ptr)
     if kv_scales_ptr is not None:
@@ -151,16 +160,31 @@ def _hopper_prefill_attention(
 
     # The constants are spelled out, because a tuple that has a name would make tensors of them.
     # fmt: off
-    gl.warp_specialize(
-        [
-            (consume, (work, rings, outputs, qk_scale,
-                       NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 0)),
-            (consume, (work, rings, outputs, qk_scale,
-                       NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 1)),
-            (produce, (work, rings, inputs,
-                       NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, BLOCK_SIZE)),
-        ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[232, 40],
-    )
+    if IS_FP8:
+        gl.warp_specialize(
+            [
+                (consume, (work, rings, outputs, qk_scale,
+                           NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 0)),
+                (consume, (work, rings, outputs, qk_scale,
+                           NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 1)),
+                (produce_from_fp8, (work, rings, staging, inputs,
+                                    NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW,
+                                    BLOCK_SIZE)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[224, 56],  # converting takes the producer more registers
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (work, rings, outputs, qk_scale,
+                           NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 0)),
+                (consume, (work, rings, outputs, qk_scale,
+                           NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 1)),
+                (produce, (work, rings, inputs,
+                           NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, BLOCK_SIZE)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[232, 40],
+        )
     # fmt: on
