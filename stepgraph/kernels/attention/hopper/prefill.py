@@ -150,7 +150,7 @@ def _hopper_prefill_attention(
         staging = allocate_staging(cache_ptr.dtype.element_ty, BLOCK_N, BLOCK_D)
         q_ptr = q_ptr.to(gl.pointer_type(DTYPE))  # the bits are copied, and converted later
     inputs = (q_ptr, cache_ptr, block_table_ptr, q_token_stride, q_head_stride, block_table_stride)
-    outputs = (out_ptr, prefix_out_ptr, prefix_lse_ptr)
+    outputs: gl.tuple = (out_ptr, prefix_out_ptr, prefix_lse_ptr)
     if kv_scales_ptr is not None:
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
         qk_scale *= k_scale
