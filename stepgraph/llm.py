@@ -70,6 +70,7 @@ class LLM:
         skip_tokenizer_init: bool | None = None,
         dtype: str | torch.dtype | None = None,
         quantization: str | None = None,
+        quantize_activations: bool | None = None,
         model_impl: str | None = None,
         load_format: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,

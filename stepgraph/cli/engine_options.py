@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 _FLAGS = (
     "dtype",
     "quantization",
+    "quantize_activations",
     "max_model_len",
     "load_format",
     "enforce_eager",
@@ -46,6 +47,11 @@ def add_engine_options(parser: argparse.ArgumentParser, model_flag: bool = False
     group = parser.add_argument_group("engine")
     group.add_argument("--dtype", help="bfloat16, float16 or float32")
     group.add_argument("--quantization", help="'fp8' quantizes the weights while loading")
+    group.add_argument(
+        "--quantize-activations",
+        action=argparse.BooleanOptionalAction,
+        help="W8A8 or weight-only; by default the scheme decides",
+    )
     group.add_argument("--max-model-len", type=int, metavar="TOKENS")
     group.add_argument("--load-format", help="'dummy' runs on random weights")
     group.add_argument(

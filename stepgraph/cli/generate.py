@@ -18,11 +18,11 @@ from stepgraph.cli.inputs.input_file import InputFile, input_of_arguments, open_
 from stepgraph.cli.inputs.row import Row
 from stepgraph.cli.job import Job
 from stepgraph.cli.job_options import add_job_options, job_options
-from stepgraph.cli.job_settings import job_settings, limits_chats
+from stepgraph.cli.job_settings import job_settings, limits_chats, quantized_activations
 from stepgraph.cli.openai_results import check_openai_target, export_openai
 from stepgraph.cli.output_file import open_output
 from stepgraph.cli.progress import ProgressBar, Totals, counted, say
-from stepgraph.cli.result_file import ResultFile, first_settings
+from stepgraph.cli.result_file import ResultFile, first_settings, has_outputs
 from stepgraph.cli.row_requests import JobOptions
 from stepgraph.config import EngineConfig
 
@@ -114,13 +114,22 @@ def _run_rows(
         if resumes:
             raise ValueError(f"cannot resume {path}: the input is shorter, and empty")
         return
-    if resumes and (earlier := first_settings(output)) is not None:
+    earlier = first_settings(output) if resumes else None
+    if earlier is not None:
         options = dataclasses.replace(options, limits_chats=limits_chats(earlier))
+        starts_over = retry_failed and not has_outputs(output)
+        if config.quantize_activations is None and not starts_over:
+            is_w8a8 = quantized_activations(earlier)
+            config = dataclasses.replace(config, quantize_activations=is_w8a8)
 
     with contextlib.ExitStack() as stack:
         # The job's settings hash the weights, which downloads them. A new job loads the engine
         # first, so that an unsupported model is refused before that download.
-        llm = None if resumes else stack.enter_context(load(config))
+        llm = None
+        if config.quantize_activations is None or not resumes:
+            llm = stack.enter_context(load(config))
+            is_w8a8 = llm.executor.info.quantizes_activations
+            config = dataclasses.replace(config, quantize_activations=is_w8a8)
         results = ResultFile(output, job_settings(config, options, source.format), totals)
         if resumes:
             rows = _unless_empty(results.resume(rows, retry_failed))

@@ -61,6 +61,7 @@ _FILE_DESCRIPTIONS = {
 }
 _FORMAT = "--format"
 _CHAT_LIMIT = "chat.max_tokens"
+_QUANTIZE_ACTIVATIONS = "engine.quantize_activations"
 _MAX_RECORDED_CHARACTERS = 24
 
 
@@ -99,6 +100,7 @@ class JobSettings:
 
 
 def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -> JobSettings:
+    """`config.quantize_activations` must say what the job runs with, not leave it to the scheme."""
     from stepgraph.cli.model_checksums import model_checksums  # `--help` should not import torch
 
     values = model_checksums(config)
@@ -130,6 +132,11 @@ def limits_chats(earlier: Mapping[str, Any]) -> bool:
     return _CHAT_LIMIT not in earlier and "sampling.max_tokens" not in earlier
 
 
+def quantized_activations(earlier: Mapping[str, Any]) -> bool:
+    """Whether the job whose settings had these `values` ran as W8A8."""
+    return _QUANTIZE_ACTIVATIONS in earlier
+
+
 def _engine_options(config: EngineConfig) -> dict[str, Any]:
     """The engine arguments that can change a result, and are not at their defaults."""
     defaults = EngineConfig(model=config.model)
@@ -138,6 +145,8 @@ def _engine_options(config: EngineConfig) -> dict[str, Any]:
         is_default = value in (getattr(defaults, name), [], {})
         if not (is_default or name in _RESULT_NEUTRAL_ARGUMENTS or name in _FILE_ARGUMENTS):
             options[name] = value
+    if not config.quantize_activations:
+        options.pop("quantize_activations", None)  # as in the results of releases without W8A8
     if config.load_format != "dummy":
         options.pop("load_format", None)
     if config.generation_config != "vllm":

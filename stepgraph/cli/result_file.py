@@ -191,6 +191,12 @@ def first_settings(file: BinaryIO) -> dict[str, Any] | None:
     return record["settings"] if isinstance(record.get("settings"), dict) else {}
 
 
+def has_outputs(file: BinaryIO) -> bool:
+    """Whether any row has a result, and not just an error."""
+    file.seek(0)
+    return any(isinstance(record, dict) and "outputs" in record for record in map(_parsed, file))
+
+
 def _parsed(line: bytes) -> Any:
     """None if it is not JSON."""
     try:

@@ -9,7 +9,16 @@ from stepgraph.config.fields import (
     one_of,
 )
 
-QUANTIZATIONS = ("fp8", "awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors")
+QUANTIZATIONS = (
+    "fp8",
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "compressed-tensors",
+    "auto-round",
+    "modelopt",
+)
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 
 
@@ -58,6 +67,11 @@ class ModelArguments:
         str | None,
         one_of(*QUANTIZATIONS),
         "'fp8' quantizes the weights while loading; by default the checkpoint decides.",
+    ] = None
+    quantize_activations: Annotated[
+        bool | None,
+        checks.flag,
+        "True is W8A8 and False is weight-only; by default the scheme decides, where it can run.",
     ] = None
     model_impl: Annotated[
         str,

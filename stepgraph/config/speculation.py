@@ -74,6 +74,11 @@ class SpeculativeConfig:
         one_of(*QUANTIZATIONS),
         "'fp8' quantizes the draft model's weights while loading.",
     ] = None
+    quantize_activations: Annotated[
+        bool | None,
+        checks.flag,
+        "As for `LLM`. By default the draft model's scheme decides, unless the target's is False.",
+    ] = None
     draft_tensor_parallel_size: Annotated[
         int | None,
         integer_in(1, MAX_RANKS),
@@ -124,7 +129,7 @@ class SpeculativeConfig:
         else:
             unused = ["prompt_lookup_min", "prompt_lookup_max"]
         if not self.has_model or self.method == "mtp":
-            unused += ["revision", "quantization"]
+            unused += ["revision", "quantization", "quantize_activations"]
         given = [name for name in unused if getattr(self, name) is not None]
         if given:
             raise ValueError(f"speculative_config's {given[0]} has no effect with this method")

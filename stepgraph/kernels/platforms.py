@@ -35,6 +35,12 @@ class Platform:
     """No operation waits for the device, so steps can be CUDA graphs and the host can run ahead."""
     shares_prefixes: bool = False
     """Its attention operations follow `Batch.prefix_work`. Otherwise that is left empty."""
+    supports_w8a8: bool = False
+    """Its own `project`, `add_and_project` and `mix_experts` take W8A8 layers and INT8 weights.
+
+    They then follow `Projection.input_scheme` and `output_quant`, and take an `x` that is quantized
+    already. Otherwise activations stay unquantized, and INT8 checkpoints are refused.
+    """
 
     apply_writes: step.ApplyWrites = inputs_reference.apply_writes
     prepare_inputs: step.PrepareInputs = inputs_reference.prepare_inputs
@@ -70,6 +76,15 @@ class Platform:
     find_cutoffs: sampling.FindCutoffs = top_k_top_p_reference.find_cutoffs
     draw: sampling.Draw = gumbel_reference.draw
     rank_tokens: sampling.RankTokens = logprobs_reference.rank_tokens
+
+    @property
+    def runs_w8a8(self) -> bool:
+        """The references do, so a platform that keeps all three needs no flag."""
+        return self.supports_w8a8 or (
+            self.project is projection_reference.project
+            and self.add_and_project is projection_reference.add_and_project
+            and self.mix_experts is moe_reference.mix_experts
+        )
 
 
 _registered: dict[str, Platform] = {"torch": Platform(shares_prefixes=True)}

@@ -10,6 +10,7 @@ from stepgraph.kernels.step import inputs, ngram_lookup, speculation
 TRITON = Platform(
     capturable=True,
     shares_prefixes=True,
+    supports_w8a8=True,
     apply_writes=inputs.apply_writes,
     prepare_inputs=inputs.prepare_inputs,
     commit_step=inputs.commit_step,

@@ -54,6 +54,9 @@ class DraftModel(Protocol):
     def model(self) -> Backbone: ...
 
     @property
+    def plan(self) -> Plan: ...
+
+    @property
     def config_fields(self) -> dict[str, Any]: ...
 
 

@@ -14,7 +14,7 @@ from stepgraph.cli.main import main
 from stepgraph.models import registry
 from stepgraph.models.families.qwen import Qwen3
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
-from tests.cli.conftest import by_index
+from tests.cli.conftest import by_index, write_rows
 from tests.engines import ROOT
 
 VERSION_1 = Path(__file__).parent / "version-1"
@@ -75,6 +75,7 @@ def test_another_option_is_named(job):
     for arguments, message in [
         (["--dtype", "float16"], "engine.dtype was not set and is now float16"),
         (["--quantization", "fp8"], "engine.quantization"),
+        (["--quantize-activations"], "engine.quantize_activations was not set and is now true"),
         (["--max-model-len", 9], "engine.max_model_len"),
         (engine(seed=1), "engine.seed"),
         (engine(kv_cache_dtype="fp8"), "engine.kv_cache_dtype"),
@@ -215,6 +216,27 @@ def test_a_half_finished_file_of_version_1_is_resumed(command, tiny, tmp_path):
     assert resume()[0] == 1
     assert "engine.dtype was float32" in resume("--dtype", "float16")[2]
     assert output.read_bytes() == finished
+
+
+@pytest.mark.parametrize("begun_with", [[], ["--no-quantize-activations"]], ids=["W8A8", "W8A16"])
+def test_a_job_goes_on_with_the_activations_that_it_began_with(tmp_path, capfd, begun_with):
+    """A weight-only job records what those of releases without W8A8 did."""
+    prompts = write_rows(tmp_path / "in.jsonl", [{"prompt_token_ids": [5, n]} for n in (6, 7)])
+    output = tmp_path / "out.jsonl"
+    arguments = ["generate", QUANTIZED_CHECKPOINTS / "ct-int8", "-i", prompts, "-o", output]
+    arguments += ["--skip-tokenizer-init", "--enforce-eager", "--max-tokens", 2, "--logprobs", 1]
+    arguments += ["--engine", '{"max_num_seqs": 1, "num_gpu_blocks_override": 8}']
+    arguments = list(map(str, arguments))
+    assert main([*arguments, *begun_with]) == 0
+    whole = output.read_text()
+    assert ("engine.quantize_activations" in whole) == (not begun_with)
+
+    output.write_text(whole.splitlines(keepends=True)[0])
+    other = "--quantize-activations" if begun_with else "--no-quantize-activations"
+    assert main([*arguments, "--resume", other]) == 2
+    assert "engine.quantize_activations was" in capfd.readouterr().err
+    assert main([*arguments, "--resume"]) == 0
+    assert output.read_text() == whole
 
 
 def test_the_settings_of_version_2_stay_the_same(command):

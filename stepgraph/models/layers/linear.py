@@ -79,19 +79,30 @@ class WeightPart(NamedTuple):
 
 
 class QuantizedWeight(nn.Module):
-    """Owns the tensors of a quantized `Weight`, as buffers."""
+    """Owns the tensors of a quantized `Weight` as buffers, and W8A8's settings for its input."""
 
     data: Tensor
     scales: Tensor | None
     zeros: Tensor | None
     order: Tensor | None
+    input_scale: Tensor | None  # [1] float32, for the static scheme
 
-    def __init__(self, weight: Weight, platform: str) -> None:
+    def __init__(self, weight: Weight, platform: str, input_scheme: str = "") -> None:
         super().__init__()
         self.platform = platform
+        self.input_scheme = input_scheme
         self._weight_class = type(weight)
         for name, tensor in weight._asdict().items():
             self.register_buffer(name, tensor, persistent=False)
+        self.register_buffer("input_scale", None, persistent=False)
+        self._input_scale_of_part: dict[str, float] = {}
+
+    def set_input_scales(self, scale_of_part: Mapping[str, float]) -> None:
+        """Set the static scales of some parts. All share one input, which gets the largest."""
+        if self.input_scale is None:
+            self.input_scale = self.data.new_empty(1, dtype=torch.float32)
+        self._input_scale_of_part.update(scale_of_part)
+        self.input_scale.fill_(max(self._input_scale_of_part.values()))
 
     def as_weight(self) -> Weight:
         return self._weight_class(self.data, self.scales, self.zeros, self.order)

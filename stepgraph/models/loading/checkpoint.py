@@ -1,8 +1,9 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import itertools
 import json
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 _WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
+_AUTOGPTQ_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".bin", ".pt")}
 _INDEX_SUFFIX = ".index.json"
 
 
@@ -103,15 +105,15 @@ class Checkpoint:
     def _find_weight_files(self, load_format: str) -> tuple[list[Path], dict[str, Path]]:
         """The files, and the file of each tensor if there is an index."""
         wanted = [name for kind, name in _WEIGHT_FILES.items() if load_format in ("auto", kind)]
-        candidates = [name + suffix for name in wanted for suffix in ("", _INDEX_SUFFIX)]
         config = self.read_json("config.json") or {}
         if named := config.get("transformers_weights"):
             wanted = [_checked_relative_path("transformers_weights in config.json", named)]
-            candidates = wanted
         # Offline, whichever form of the weights was cached will do. If none was, the second
         # round says which file could not be fetched.
         for required_offline in (False, True):
-            for filename in candidates:
+            gptq_names = self._autogptq_names(config, load_format, required_offline)
+            names = itertools.chain(wanted, gptq_names)
+            for filename in wanted if named else _whole_or_sharded(names):
                 if path := self.find(filename, required_offline):
                     return (
                         self._find_shard_files(filename)
@@ -122,6 +124,24 @@ class Checkpoint:
             f"{self.name!r} has no {' or '.join(wanted)}, whole or sharded; "
             'to run on random weights, pass load_format="dummy"'
         )
+
+    def _autogptq_names(
+        self, config: dict[str, Any], load_format: str, required_offline: bool
+    ) -> Iterator[str]:
+        """Such as gptq_model-4bit-128g.safetensors. Nothing is fetched until a name is needed."""
+        fields = config.get("quantization_config")
+        if not isinstance(fields, dict) or fields.get("quant_method") != "gptq":
+            fields = {}
+        if self.find("quantize_config.json", required_offline):
+            fields = fields | self.read_json("quantize_config.json")
+        base_names = []
+        if stated := fields.get("model_file_base_name"):
+            base_names.append(_checked_relative_path("model_file_base_name", stated))
+        if "bits" in fields:
+            base_names.append(f"gptq_model-{fields['bits']}bit-{fields.get('group_size', -1)}g")
+        for kind, suffixes in _AUTOGPTQ_SUFFIXES.items():
+            if load_format in ("auto", kind):
+                yield from (name + suffix for name in base_names for suffix in suffixes)
 
     def _find_shard_files(self, index: str) -> tuple[list[Path], dict[str, Path]]:
         weight_map = self.read_json(index).get("weight_map")
@@ -137,6 +157,12 @@ class Checkpoint:
             shards[filename] = path
         file_of_tensor = {name: shards[str(filename)] for name, filename in weight_map.items()}
         return list(shards.values()), file_of_tensor
+
+
+def _whole_or_sharded(names: Iterable[str]) -> Iterator[str]:
+    for name in names:
+        yield name
+        yield name + _INDEX_SUFFIX
 
 
 def _checked_relative_path(what: str, filename: Any) -> str:

@@ -10,6 +10,7 @@ from stepgraph.config import checks
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import LinearBase, WeightPart
 from stepgraph.models.loading.weights import check_weight, weight_targets
+from stepgraph.models.quantization.kv_scales import KVScaleLoader
 from stepgraph.models.quantization.loader import QuantizedLoader
 
 WeightWrites = dict[str, Callable[[], object]]
@@ -19,9 +20,15 @@ WeightWrites = dict[str, Callable[[], object]]
 class WeightOverwriter:
     """Owns the map from checkpoint names to views of a loaded model's weights."""
 
-    def __init__(self, model: Backbone, quantized_loader: QuantizedLoader | None) -> None:
+    def __init__(
+        self,
+        model: Backbone,
+        quantized_loader: QuantizedLoader | None,
+        kv_scale_loader: KVScaleLoader | None,
+    ) -> None:
         self._model = model
         self._quantized_loader = quantized_loader
+        self._kv_scale_loader = kv_scale_loader
         self._targets = dict(weight_targets(model))
 
         self._canonical_names: dict[str, str] = {}
@@ -45,14 +52,26 @@ class WeightOverwriter:
         self.parameter_names = frozenset(unquantized | quantized)
         """What a full update must cover: all that a trainer has as parameters, so no buffers."""
 
-    def plan(self, pairs: Iterable[tuple[str, Tensor]]) -> WeightWrites:
-        """Check every tensor, and return the writes without running them."""
-        tensors: dict[str, Tensor] = {}
-        for checkpoint_name, tensor in pairs:
-            tensors.update(self._model.map_weights(checkpoint_name, tensor))
+    def plan(self, pairs: Iterable[tuple[str, Tensor]], is_whole: bool = False) -> WeightWrites:
+        """Check every tensor, and return the writes without running them.
+
+        `is_whole` says that they are all of a checkpoint's.
+        """
         writes: WeightWrites = {}
+        if self._kv_scale_loader:
+            kv_scales, pairs = self._kv_scale_loader.split(pairs)
+            writes |= self._kv_scale_loader.plan_writes(self._model, kv_scales, is_whole)
+        tensors: dict[str, Tensor] = {}
+        checkpoint_names: dict[str, str] = {}
+        for checkpoint_name, whole in pairs:
+            for name, tensor in self._model.map_weights(checkpoint_name, whole):
+                tensors[name] = tensor
+                checkpoint_names[name] = checkpoint_name
         if self._quantized_loader:
-            writes, tensors = self._quantized_loader.plan_writes(self._layers, tensors)
+            layer_writes, tensors = self._quantized_loader.plan_writes(
+                self._layers, tensors, checkpoint_names
+            )
+            writes |= layer_writes
         first_given: dict[str, Tensor] = {}
         for name, tensor in tensors.items():
             if name not in self._targets:

@@ -13,6 +13,7 @@ from stepgraph.models.quantization.loader import QuantizedLoader, count_quantiza
 
 _LM_HEAD = "lm_head.weight"
 _MAX_NAMES_SHOWN = 5
+_MODELOPT_ADVICE = 'ModelOpt made it, pass quantization="modelopt"'
 
 
 class _LoadedTensor(NamedTuple):
@@ -64,9 +65,11 @@ def load_weights(
     """
     loaded = _tensors_to_load(model, tensors, borrowed.keys())
     if quantized_loader:
-        by_name = {item.model_name: item.tensor for item in loaded}
+        items = list(loaded)
+        by_name = {item.model_name: item.tensor for item in items}
+        checkpoint_names = {item.model_name: item.checkpoint_name for item in items}
         with status_line("Loading quantized weights"):
-            unquantized = quantized_loader.load(model, by_name)
+            unquantized = quantized_loader.load(model, by_name, checkpoint_names)
         loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
     allocate_weights(model, device, dtype, borrowed)
     untie_head(model, _fill(model, loaded, borrowed.keys()))
@@ -222,8 +225,10 @@ def _persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
 def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
     """Raise a `ValueError` unless `tensor` can be copied into `target`."""
     advice = "check that config.json belongs to this checkpoint"
-    if name.endswith(".qweight"):
+    if name.endswith((".qweight", ".qzeros", ".scales", ".g_idx")):
         advice = 'if it is quantized, pass quantization="gptq" or "awq"'
+    elif name.endswith((".weight_scale", ".input_scale", "_proj.k_scale", "_proj.v_scale")):
+        advice = f"if {_MODELOPT_ADVICE}"
     if target is None:
         raise ValueError(f"the checkpoint has an unexpected weight {name}; {advice}")
     if tensor.shape != target.shape:
@@ -232,5 +237,6 @@ def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
         )
     if target.is_floating_point() and (tensor.itemsize < 2 or not tensor.is_floating_point()):
         raise ValueError(
-            f"weight {name} is quantized ({tensor.dtype}) in a way that config.json does not name"
+            f"weight {name} is quantized ({tensor.dtype}) in a way that config.json does not name; "
+            f"if {_MODELOPT_ADVICE}"
         )

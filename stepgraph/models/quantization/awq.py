@@ -6,13 +6,9 @@ from typing import ClassVar
 from torch import Tensor
 
 from stepgraph.kernels.linear.weight import Weight
-from stepgraph.models.quantization.config_checks import (
-    checked_group_size,
-    require,
-    require_four_bits_in_overrides,
-)
-from stepgraph.models.quantization.int4 import Int4LinearMethod, int4_weight, unpack_int4
+from stepgraph.models.quantization.config_checks import checked_group_size, layer_settings, require
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
+from stepgraph.models.quantization.packed import PackedLinearMethod
 from stepgraph.models.sharding.layer_shard import shard_input_major
 
 _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -20,7 +16,7 @@ _NIBBLE_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
 @dataclass(frozen=True)
-class AwqLinearMethod(Int4LinearMethod):
+class AwqLinearMethod(PackedLinearMethod):
     """Values and zero points are both bit-packed along the outputs."""
 
     marker_tensors = frozenset({"qweight"})
@@ -30,27 +26,28 @@ class AwqLinearMethod(Int4LinearMethod):
         "scales": shard_input_major,  # [groups, outputs]
     }
 
-    @classmethod
-    def from_config(cls, fields: ConfigFields) -> tuple[QuantizedLinearMethod, ...]:
-        layouts = ("gemm", None)
-        require("awq", fields, bits=(4, None), zero_point=(True, None))
-        require("awq", fields, version=layouts, format=layouts, checkpoint_format=layouts)
-        if fields.get("backend") == "llm-awq":
-            raise ValueError(
-                "awq with backend='llm-awq', which packs differently, is not supported"
-            )
-        require_four_bits_in_overrides("awq", fields)
-        group_size = checked_group_size("awq", fields.get("group_size"))
-        return (cls(group_size=group_size, has_zeros=True),)
-
     def read(self, tensors: LayerTensors) -> Weight:
-        values = _unpack_outputs(tensors["qweight"])
+        values = self._unpack_outputs(tensors["qweight"])
         scales = tensors["scales"].t()
-        zeros = _unpack_outputs(tensors["qzeros"])
-        return int4_weight(values, scales, zeros)
+        zeros = self._unpack_outputs(tensors["qzeros"])
+        return self.to_weight(values, scales, zeros)
+
+    def _unpack_outputs(self, words: Tensor) -> Tensor:
+        """From [n, outputs / 8] words to [outputs, n] values."""
+        by_word = self.unpack(words).unflatten(1, (-1, 8))
+        return by_word[..., _NIBBLE_OF_OUTPUT].flatten(1).t()
 
 
-def _unpack_outputs(words: Tensor) -> Tensor:
-    """From [n, outputs / 8] words to [outputs, n] values."""
-    by_word = unpack_int4(words).unflatten(1, (-1, 8))
-    return by_word[..., _NIBBLE_OF_OUTPUT].flatten(1).t()
+def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
+    layouts = ("gemm", None)
+    require("awq", fields, zero_point=(True, None))
+    require("awq", fields, version=layouts, format=layouts, checkpoint_format=layouts)
+    if fields.get("backend") == "llm-awq":
+        raise ValueError("awq with backend='llm-awq', which packs differently, is not supported")
+    return [awq_method(name, settings) for name, settings in layer_settings("awq", fields)]
+
+
+def awq_method(name: str, settings: ConfigFields) -> AwqLinearMethod:
+    require(name, settings, bits=(4, None))
+    group_size = checked_group_size(name, settings.get("group_size"))
+    return AwqLinearMethod(group_size=group_size, has_zeros=True)

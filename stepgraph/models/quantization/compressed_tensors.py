@@ -1,122 +1,162 @@
-"""INT4 and FP8 weights in compressed-tensors' layouts. One checkpoint may have both."""
+"""compressed-tensors' checkpoints. Each config group has a format and activations of its own."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import torch
 
 from stepgraph.config import checks
-from stepgraph.kernels.linear.weight import SYMMETRIC_ZERO, Weight
+from stepgraph.kernels.linear.quantize_reference import PER_GROUP, PER_TOKEN, STATIC
+from stepgraph.kernels.linear.weight import INT8, Weight
 from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales
 from stepgraph.models.quantization.config_checks import (
-    checked_block_width,
+    checked_block_size,
     checked_group_size,
     require,
 )
 from stepgraph.models.quantization.fp8 import Fp8LinearMethod
-from stepgraph.models.quantization.int4 import (
-    Int4LinearMethod,
-    int4_weight,
-    shard_group_ids,
-    unpack_int4,
-)
+from stepgraph.models.quantization.int8 import Int8LinearMethod
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
+from stepgraph.models.quantization.packed import (
+    PACKED_FORMATS,
+    PackedLinearMethod,
+    shard_group_ids,
+)
 from stepgraph.models.sharding.layer_shard import shard_output_major
 
 _NAME = "compressed-tensors"
-_FORMATS = ("pack-quantized", "float-quantized", "naive-quantized", None)
+_PACKED = "pack-quantized"
+_FORMATS = (_PACKED, "float-quantized", "int-quantized", "naive-quantized", None)
 
 
 @dataclass(frozen=True)
-class CompressedTensorsFp8LinearMethod(Fp8LinearMethod):
-    """Its FP8 layers are stored as those of other FP8 checkpoints are."""
-
-    def accepts(self, tensors: LayerTensors) -> bool:
-        return "weight_packed" not in tensors
-
-
-@dataclass(frozen=True)
-class CompressedTensorsInt4LinearMethod(Int4LinearMethod):
+class CompressedTensorsPackedLinearMethod(PackedLinearMethod):
     """The "pack-quantized" layout: values are bit-packed along the inputs."""
 
     marker_tensors = frozenset({"weight_packed", "weight_scale"})
     checkpoint_tensors: ClassVar = {
-        "weight_packed": shard_output_major,  # [outputs, inputs / 8] int32
+        "weight_packed": shard_output_major,  # [outputs, inputs * bits / 32] int32
         "weight_scale": shard_block_scales,  # [outputs, groups]
-        "weight_zero_point": shard_output_major,  # [outputs / 8, groups] int32, or not packed
+        # [outputs * bits / 32, groups] int32, or not packed
+        "weight_zero_point": shard_output_major,
         "weight_g_idx": shard_group_ids,  # [inputs]
     }
-
-    required_tensors: frozenset[str] = frozenset()
-    """Those that the layout leaves optional, and that the config promises for every layer."""
-
-    @classmethod
-    def from_config(cls, fields: ConfigFields) -> tuple[QuantizedLinearMethod, ...]:
-        """A method for each of the two formats. A layer's own tensors show which it has."""
-        require(_NAME, fields, format=(*_FORMATS, "mixed-precision"), transform_config=(None, {}))
-        require(_NAME, fields, quantization_status=("compressed", "frozen", None))
-        require(f"{_NAME} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
-        groups = fields.get("config_groups") or {}
-        methods = [_method_for_group(group) for group in groups.values()]
-        if not methods:
-            raise ValueError(f"{_NAME} without quantized weights (config_groups) is not supported")
-
-        int4_methods = [method for method in methods if isinstance(method, cls)]
-        if not int4_methods:
-            return methods[0], cls()
-        required: frozenset[str] = frozenset()
-        if len(int4_methods) == len(methods):
-            required = frozenset.intersection(*(x.required_tensors for x in int4_methods))
-        int4_method = replace(int4_methods[0], required_tensors=required)
-        return int4_method, CompressedTensorsFp8LinearMethod()
 
     def accepts(self, tensors: LayerTensors) -> bool:
         return "weight_packed" in tensors
 
     def read(self, tensors: LayerTensors) -> Weight:
-        lacking = self.required_tensors - tensors.keys()
+        promised = {"weight_zero_point": self.has_zeros, "weight_g_idx": self.act_order}
+        lacking = [name for name in promised if promised[name] and name not in tensors]
         if lacking:
-            raise ValueError(
-                f"it lacks {min(lacking)!r}, which 'symmetric' or 'actorder' calls for"
-            )
-        values = unpack_int4(tensors["weight_packed"])
+            raise ValueError(f"it lacks {lacking[0]!r}, which 'symmetric' or 'actorder' calls for")
+        values = self.unpack(tensors["weight_packed"])
         num_rows = len(values)
+        symmetric_zero = 2 ** (self.bits - 1)
         zeros = tensors.get("weight_zero_point")
         if zeros is not None and zeros.dtype == torch.int32:
-            zeros = unpack_int4(zeros.t()).t()[:num_rows]
-        elif zeros is not None:  # signed, from -8 to 7
-            zeros = per_channel(zeros, num_rows) + SYMMETRIC_ZERO
+            zeros = self.unpack(zeros.t()).t()[:num_rows]
+        elif zeros is not None:  # signed
+            zeros = per_channel(zeros, num_rows).short() + symmetric_zero
+        if zeros is not None and not self.has_zeros and (zeros == symmetric_zero).all():
+            zeros = None
         scales = per_channel(tensors["weight_scale"], num_rows)
-        return int4_weight(values, scales, zeros, tensors.get("weight_g_idx"))
+        return self.to_weight(values, scales, zeros, tensors.get("weight_g_idx"))
 
 
-def _method_for_group(group: Any) -> QuantizedLinearMethod:
-    """For one entry of `config_groups`, which describes some of the layers."""
+def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
+    """A method for each config group. One that targets every linear layer comes first."""
+    require(_NAME, fields, transform_config=(None, {}))
+    require(_NAME, fields, quantization_status=("compressed", "frozen", None))
+    require(f"{_NAME} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
+    groups = checks.mapping("config_groups", fields.get("config_groups") or {})
+    if groups:
+        require(_NAME, fields, format=(*_FORMATS, "mixed-precision"))
+    methods = [_method_for_group(group, fields.get("format")) for group in groups.values()]
+    return sorted(methods, key=lambda method: "Linear" not in method.targets)
+
+
+def _method_for_group(group: Any, default_layout: str | None) -> QuantizedLinearMethod:
     if not isinstance(group, dict):
         checks.refuse(f"each of {_NAME}' config_groups", "a dict with 'weights'", group)
-    weights = group.get("weights") or {}
     require(_NAME, group, format=_FORMATS)
-    require(_NAME, weights, strategy=("tensor", "channel", "group", "block"))
+    weights = checks.mapping("a config group's weights", group.get("weights") or {})
+    method = _method_for_weights(weights, group.get("format") or default_layout)
+    method = replace(method, targets=_checked_targets(group.get("targets") or []))
+    try:
+        return replace(method, input_scheme=_input_scheme(group, weights, method))
+    except ValueError as error:
+        return replace(method, input_refusal=str(error))
+
+
+def _method_for_weights(weights: ConfigFields, layout: str | None) -> QuantizedLinearMethod:
+    require(f"{_NAME} weights", weights, strategy=("tensor", "channel", "group", "block"))
     kind = weights.get("type")
     bits = weights.get("num_bits", 0)
-    if (kind, bits) not in (("int", 4), ("float", 8)):
-        raise ValueError(f"{_NAME} with {kind}{bits} is not supported; known: int4, float8")
+    if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
+        raise ValueError(f"{_NAME} with {kind}{bits} is not supported; known: int4, int8, float8")
+    block_height = 1
     group_size = checked_group_size(_NAME, weights.get("group_size"))
     if group_size is None:
-        group_size = checked_block_width(_NAME, weights.get("block_structure"))
+        block_height, group_size = checked_block_size(_NAME, weights.get("block_structure"))
     if kind == "float":
-        return CompressedTensorsFp8LinearMethod(group_size=group_size)
+        return Fp8LinearMethod(group_size=group_size, block_height=block_height)
 
     has_zeros = not weights.get("symmetric", True)
     act_order = weights.get("actorder") in ("group", "dynamic", True)
-    required = set()
-    if has_zeros:
-        required.add("weight_zero_point")
+    if bits == 4 or layout == _PACKED:
+        return CompressedTensorsPackedLinearMethod(
+            weight_format=PACKED_FORMATS[bits],
+            group_size=group_size,
+            block_height=block_height,
+            has_zeros=has_zeros,
+            act_order=act_order,
+        )
     if act_order:
-        required.add("weight_g_idx")
-    return CompressedTensorsInt4LinearMethod(
-        group_size=group_size,
-        has_zeros=has_zeros,
-        act_order=act_order,
-        required_tensors=frozenset(required),
-    )
+        raise ValueError(f"{_NAME} with actorder is supported only in the format {_PACKED!r}")
+    return Int8LinearMethod(group_size=group_size, block_height=block_height, has_zeros=has_zeros)
+
+
+def _input_scheme(group: ConfigFields, weights: ConfigFields, method: QuantizedLinearMethod) -> str:
+    """Raises a `ValueError` for activations that cannot be quantized as the group says."""
+    if group.get("output_activations"):
+        raise ValueError(f"{_NAME} with output_activations is not supported")
+    if not group.get("input_activations"):
+        return ""
+    inputs = checks.mapping("a config group's input_activations", group["input_activations"])
+    weight_type = f"{weights['type']}{weights['num_bits']}"
+    input_type = f"{inputs.get('type', 'int')}{inputs.get('num_bits', 8)}"
+    if method.bits != 8 or input_type != weight_type:
+        raise ValueError(
+            f"{_NAME} with {input_type} input_activations for {weight_type} weights is not "
+            "supported"
+        )
+    name = f"{_NAME} input_activations"
+    require(name, inputs, symmetric=(True, None), dynamic=(True, False, None))
+    if method.weight_format == INT8:
+        static_orders = ("weight", "static", False, None)
+        require(f"{name} for weights", weights, symmetric=(True, None), actorder=static_orders)
+    if not inputs.get("dynamic"):
+        require(f"static {name}", inputs, strategy=("tensor", None))
+        return STATIC
+    require(f"dynamic {name}", inputs, strategy=("token", "tensor", "group", None))
+    if inputs.get("strategy") != "group":
+        return PER_TOKEN  # also for "tensor", whose scale would depend on the step's other requests
+    if method.group_size is None or inputs.get("group_size") != method.group_size:
+        raise ValueError(
+            f"{name} in groups of {inputs.get('group_size')!r}, which are not the weights' "
+            "groups, are not supported"
+        )
+    return PER_GROUP
+
+
+def _checked_targets(targets: Any) -> tuple[str, ...]:
+    names = [checks.text("a config group's target", x) for x in checks.listed("targets", targets)]
+    for name in names:
+        if name.startswith("re:"):
+            try:
+                re.compile(name.removeprefix("re:"))
+            except re.error as error:
+                raise ValueError(f"the target {name!r} is no regular expression: {error}") from None
+    return tuple(sorted(names))

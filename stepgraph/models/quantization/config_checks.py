@@ -1,5 +1,6 @@
 """Checks on the fields of a `quantization_config`. `name` is the scheme's, for the messages."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from stepgraph.config import checks
@@ -17,12 +18,19 @@ def require(name: str, fields: ConfigFields, **allowed: tuple[Any, ...]) -> None
             raise ValueError(f"{name} with {field}={value!r} is not supported; known: {known}")
 
 
-def require_four_bits_in_overrides(name: str, fields: ConfigFields) -> None:
-    """GPTQModel's `dynamic` and AutoRound's `extra_config` give layers settings of their own."""
+def layer_settings(name: str, fields: ConfigFields) -> Iterator[tuple[str, ConfigFields]]:
+    """The config's own settings, then those of each override, with a name for the messages.
+
+    GPTQModel's `dynamic` and AutoRound's `extra_config` give layers settings of their own.
+    """
+    yield name, fields
     for field in ("dynamic", "extra_config"):
-        for layers, settings in checks.mapping(field, fields.get(field) or {}).items():
-            if isinstance(settings, dict):  # at 16 bits or more, a layer is not quantized
-                require(f"{name} whose {field} has {layers!r}", settings, bits=(4, 16, 32, None))
+        for layers, overrides in checks.mapping(field, fields.get(field) or {}).items():
+            if not isinstance(overrides, dict):
+                continue
+            stated = {key: value for key, value in overrides.items() if value is not None}
+            if stated.get("bits") not in (16, 32):  # which leave a layer unquantized
+                yield f"{name} whose {field} has {layers!r}", {**fields, **stated}
 
 
 def checked_group_size(name: str, size: Any) -> int | None:
@@ -37,11 +45,11 @@ def checked_group_size(name: str, size: Any) -> int | None:
     return size
 
 
-def checked_block_width(name: str, sides: Any) -> int | None:
-    """The group size along the inputs, from a scale block's [height, width]."""
-    if not isinstance(sides, list) or len(sides) != 2:
-        return checked_group_size(name, sides)
+def checked_block_size(name: str, sides: Any) -> tuple[int, int | None]:
+    """A scale block's height, and its width as a group size. Without blocks, each row has one."""
+    if not isinstance(sides, list | tuple) or len(sides) != 2:
+        return 1, checked_group_size(name, sides)
     height, width = sides
     if height != 1:
-        checked_group_size(name, height)
-    return checked_group_size(name, width)
+        height = checked_group_size(name, height) or 1
+    return height, checked_group_size(name, width)

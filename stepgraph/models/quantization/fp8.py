@@ -1,13 +1,14 @@
-"""FP8 weights (W8A16), with a scale for each tensor, output channel or block."""
+"""FP8 weights, with a scale for each tensor, output channel or block."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
 
+from stepgraph.kernels.linear.quantize_reference import PER_GROUP, PER_TOKEN, STATIC
 from stepgraph.kernels.linear.weight import FP8, Fp8Weight, Weight
 from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales
-from stepgraph.models.quantization.config_checks import checked_block_width, require
+from stepgraph.models.quantization.config_checks import checked_block_size, require
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
 from stepgraph.models.sharding.layer_shard import shard_output_major, shard_weight
 
@@ -18,7 +19,6 @@ _FLOAT8 = torch.float8_e4m3fn
 class Fp8LinearMethod(QuantizedLinearMethod):
     """For checkpoints that store E4M3 values under `weight`, and their scales beside them."""
 
-    weight_format = FP8
     marker_tensors = frozenset({"weight_scale", "weight_scale_inv"})
     checkpoint_tensors: ClassVar = {
         "weight": shard_weight,  # [outputs, inputs]
@@ -27,10 +27,10 @@ class Fp8LinearMethod(QuantizedLinearMethod):
         "weight_zero_point": shard_output_major,  # must be all zeros
     }
 
-    @classmethod
-    def from_config(cls, fields: ConfigFields) -> tuple[QuantizedLinearMethod, ...]:
-        require("fp8", fields, fmt=("e4m3", None))
-        return (cls(group_size=checked_block_width("fp8", fields.get("weight_block_size"))),)
+    weight_format: str = FP8
+
+    def accepts(self, tensors: LayerTensors) -> bool:
+        return "weight" in tensors and tensors["weight"].dtype == _FLOAT8
 
     def read(self, tensors: LayerTensors) -> Weight:
         data = tensors["weight"]
@@ -59,6 +59,8 @@ class OnlineFp8LinearMethod(Fp8LinearMethod):
 
     quantizes_on_load = True
 
+    input_scheme: str = PER_TOKEN
+
     def read(self, tensors: LayerTensors) -> Weight:
         if tensors["weight"].itemsize < 2:
             raise ValueError("it is quantized already, and config.json does not say how")
@@ -66,3 +68,16 @@ class OnlineFp8LinearMethod(Fp8LinearMethod):
         fp8_max = torch.finfo(_FLOAT8).max
         scales = values.abs().amax(1, keepdim=True).clamp(min=1e-12) / fp8_max
         return Fp8Weight((values / scales).clamp(-fp8_max, fp8_max).to(_FLOAT8), scales)
+
+
+def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
+    require("fp8", fields, fmt=("e4m3", None))
+    block_height, group_size = checked_block_size("fp8", fields.get("weight_block_size"))
+    method = Fp8LinearMethod(group_size=group_size, block_height=block_height)
+    try:
+        require("fp8", fields, activation_scheme=("dynamic", "static", None))
+    except ValueError as error:
+        return [replace(method, input_refusal=str(error))]
+    if str(fields.get("activation_scheme")).lower() == "static":
+        return [replace(method, input_scheme=STATIC)]
+    return [replace(method, input_scheme=PER_GROUP if group_size else PER_TOKEN)]

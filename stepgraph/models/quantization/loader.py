@@ -5,41 +5,73 @@ import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.linear.quantize_reference import (
+    MAX_VALUES,
+    PER_BLOCK,
+    PER_GROUP,
+    SCALE_BLOCK,
+    STATIC,
+)
 from stepgraph.kernels.linear.weight import Weight, dequantize
 from stepgraph.models.backbone import Backbone
-from stepgraph.models.layers.linear import LinearBase, WeightPart
+from stepgraph.models.layers.linear import LinearBase, QuantizedWeight, WeightPart
+from stepgraph.models.quantization.compressed_tensors import CompressedTensorsPackedLinearMethod
+from stepgraph.models.quantization.fp8 import Fp8LinearMethod
+from stepgraph.models.quantization.gptq import GptqLinearMethod
+from stepgraph.models.quantization.input_scales import (
+    INPUT_TENSORS,
+    check_block_scales,
+    read_static_scale,
+    starts_on_blocks,
+)
 from stepgraph.models.quantization.merging import check_can_overwrite, copy_part, merge_parts
-from stepgraph.models.quantization.method import LayerTensors
-from stepgraph.models.quantization.schemes import QUANT_METHODS, Scheme
+from stepgraph.models.quantization.method import LayerTensors, QuantizedLinearMethod
+from stepgraph.models.quantization.schemes import WEIGHT_ONLY_ADVICE, Scheme
 
 logger = logging.getLogger("stepgraph")
 
-# Of all methods, so that a layer in another layout than the config's is refused as unreadable.
-_MARKER_SUFFIXES = {suffix for cls in QUANT_METHODS.values() for suffix in cls.marker_tensors}
-_WEIGHT_SUFFIXES = {suffix for cls in QUANT_METHODS.values() for suffix in cls.checkpoint_tensors}
-
-_CACHE_SCALES = {"k_scale", "v_scale", "kv_scale", "q_scale", "k_zero_point", "v_zero_point"}
-_INPUT_SCALES = {"input_scale", "input_zero_point", "output_scale", "activation_scale"}
-_IGNORED_SUFFIXES = {"weight_shape", *_INPUT_SCALES, *_CACHE_SCALES}
-"""Activations are not quantized, and a float8 cache has no scales."""
+# These have the tensors of all layouts, so that a layer in another layout than the config's is
+# refused as unreadable.
+_LAYOUTS = (CompressedTensorsPackedLinearMethod, Fp8LinearMethod, GptqLinearMethod)
+_MARKER_SUFFIXES = {suffix for cls in _LAYOUTS for suffix in cls.marker_tensors}
+_WEIGHT_SUFFIXES = {suffix for cls in _LAYOUTS for suffix in cls.checkpoint_tensors}
+_IGNORED_SUFFIXES = {"weight_shape", "output_scale", "output_zero_point"}
+"""A config with output activations runs only weight-only."""
+_MAX_DUMMY_INPUT = 16.0
+"""The range of a dummy static scale. Dummy weights give activations of about 1."""
 
 _TensorsByLayer = dict[str, dict[str, Tensor]]
 """A checkpoint's tensors, by layer name and then by the last part of their own names."""
 
 
+class _StoredLayer(NamedTuple):
+    """One of the checkpoint's quantized layers, and the rows that it fills."""
+
+    part: WeightPart
+    method: QuantizedLinearMethod
+    tensors: LayerTensors
+
+
 @dataclass(frozen=True)
 class QuantizedLoader:
-    """Finds a checkpoint's quantized layers, and has the scheme's linear methods load them."""
+    """Finds a checkpoint's quantized layers, and has the scheme's linear methods load them.
+
+    Tensors come by their names in the model. `checkpoint_names` gives their names in the
+    checkpoint, which a config's targets refer to.
+    """
 
     scheme: Scheme
     device: torch.device
     platform: str
 
-    def load(self, model: Backbone, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def load(
+        self, model: Backbone, tensors: dict[str, Tensor], checkpoint_names: Mapping[str, str]
+    ) -> dict[str, Tensor]:
         """Load every layer that the checkpoint has quantized, and return the other tensors."""
         stored = _by_layer(tensors)
         dequantized: list[str] = []
@@ -47,28 +79,32 @@ class QuantizedLoader:
             parts = list(layer.weight_parts(path))
             quantizable = _is_quantizable(layer, model)
             quantized = [x for x in parts if self._is_quantized(stored[x.name], quantizable)]
+            sources = [self._take(x, layer, stored[x.name], checkpoint_names) for x in quantized]
             if quantizable and quantized == parts:
-                self._load_layer(layer, parts, stored)
+                self._load_layer(model, layer, sources)
                 continue
             if quantized and quantized[0].expert:
                 other = next(part.name for part in parts if part not in quantized)
                 raise ValueError(f"{other} is missing, or not quantized as other experts are")
-            for part in quantized:
-                weight = self._read(part, layer, stored[part.name])
-                stored[part.name]["weight"] = dequantize(weight, torch.float32).cpu()
+            for source in sources:
+                weight = self._read(source, layer)
+                stored[source.part.name]["weight"] = dequantize(weight, torch.float32).cpu()
                 if quantizable:
-                    dequantized.append(part.name)
+                    dequantized.append(source.part.name)
         if dequantized:
             logger.warning(
                 "dequantizing %s and %d more, which run as one GEMM with unquantized layers; "
-                "results do not change, but they take more memory",
+                "they take more memory, and their inputs are not quantized",
                 dequantized[0],
                 len(dequantized) - 1,
             )
         return _by_name(stored)
 
     def plan_writes(
-        self, parts: Mapping[str, tuple[LinearBase, WeightPart]], tensors: dict[str, Tensor]
+        self,
+        parts: Mapping[str, tuple[LinearBase, WeightPart]],
+        tensors: dict[str, Tensor],
+        checkpoint_names: Mapping[str, str],
     ) -> tuple[dict[str, Callable[[], object]], dict[str, Tensor]]:
         """`load`, for an in-place update: a write for each quantized layer, and the other tensors.
 
@@ -80,14 +116,12 @@ class QuantizedLoader:
             if name not in parts:
                 continue
             layer, part = parts[name]
-            given = layer_tensors.copy()
-            if self._is_quantized(given, quantizable=layer.quantized is not None):
-                weight = self._read(part, layer, layer_tensors)
-                if layer.quantized is not None:
-                    check_can_overwrite(weight, part, layer.quantized.as_weight())
-                del weight
-                writes[f"{name}.weight"] = partial(self._overwrite, part, layer, given)
-            elif layer.quantized is not None and given.keys() & _WEIGHT_SUFFIXES:
+            held = layer.quantized
+            if self._is_quantized(layer_tensors, quantizable=held is not None):
+                source = self._take(part, layer, layer_tensors, checkpoint_names)
+                self._check_update(source, layer)
+                writes[f"{name}.weight"] = partial(self._overwrite, source, layer)
+            elif held is not None and layer_tensors.keys() & _suffixes_read_by(held):
                 raise ValueError(
                     f"{name} is {self.scheme}; pass all its quantized tensors in one call"
                 )
@@ -97,10 +131,18 @@ class QuantizedLoader:
         """Give every layer that may be quantized a dummy weight."""
         method = self.scheme.main_method
         for path, layer in _linear_layers(model):
-            if _is_quantizable(layer, model):
-                method.check_inputs(path, layer.shape[-1])
-                weight = method.random_weight(layer.shape, self.device, generator)
-                method.install(layer, weight, self.platform)
+            if not _is_quantizable(layer, model):
+                continue
+            method.check_inputs(path, layer.shape[-1])
+            weight = method.random_weight(layer.shape, self.device, generator)
+            parts = list(layer.weight_parts(path))
+            held = QuantizedWeight(
+                weight, self.platform, _input_scheme(method, weight, parts, model)
+            )
+            if held.input_scheme == STATIC:
+                scale = _MAX_DUMMY_INPUT / MAX_VALUES[weight.format]
+                held.set_input_scales({part.name: scale for part in parts})
+            method.install(layer, held)
 
     def _is_quantized(self, tensors: LayerTensors, quantizable: bool) -> bool:
         """Whether a checkpoint layer is quantized, or will be as it is read."""
@@ -108,30 +150,65 @@ class QuantizedLoader:
             return "weight" in tensors
         return not _MARKER_SUFFIXES.isdisjoint(tensors)
 
-    def _load_layer(
-        self, layer: LinearBase, parts: list[WeightPart], stored: _TensorsByLayer
-    ) -> None:
-        method = self.scheme.method_for(stored[parts[0].name])
-        weights = ((part, self._read(part, layer, stored[part.name])) for part in parts)
-        method.install(layer, merge_parts(weights, layer.shape), self.platform)
-
-    def _overwrite(self, part: WeightPart, layer: LinearBase, stored: dict[str, Tensor]) -> None:
-        weight = self._read(part, layer, stored.copy())
-        if layer.quantized is None:
-            part.of(layer.weight).copy_(dequantize(weight, torch.float32))
-        else:
-            copy_part(weight, part, layer.quantized.as_weight())
-
-    def _read(self, part: WeightPart, layer: LinearBase, stored: dict[str, Tensor]) -> Weight:
-        """Convert one checkpoint layer. The tensors that it reads are removed from `stored`."""
-        tensors = {
-            name: stored.pop(name).to(self.device) for name in _WEIGHT_SUFFIXES & stored.keys()
-        }
+    def _take(
+        self,
+        part: WeightPart,
+        layer: LinearBase,
+        stored: dict[str, Tensor],
+        checkpoint_names: Mapping[str, str],
+    ) -> _StoredLayer:
+        """Remove a quantized layer's tensors from `stored`, and find its method."""
+        suffixes = sorted(stored.keys() & (_WEIGHT_SUFFIXES | INPUT_TENSORS))
+        tensors = {suffix: stored.pop(suffix) for suffix in suffixes}
         if layer.transposed and "weight" in tensors:
             tensors["weight"] = tensors["weight"].t()
         if layer.bias is None and "bias" in stored and not stored["bias"].any():
             del stored["bias"]  # AutoGPTQ gives every layer one
-        method = self.scheme.method_for(tensors)
+        checkpoint_layer = checkpoint_names[f"{part.name}.{suffixes[0]}"].rpartition(".")[0]
+        return _StoredLayer(part, self.scheme.method_for(checkpoint_layer, tensors), tensors)
+
+    def _load_layer(self, model: Backbone, layer: LinearBase, sources: list[_StoredLayer]) -> None:
+        first = sources[0]
+        for source in sources:
+            _require_same_inputs(source, first.method, "the layers that it runs with as one GEMM")
+        weight = merge_parts(((x.part, self._read(x, layer)) for x in sources), layer.shape)
+        parts = [source.part for source in sources]
+        held = QuantizedWeight(
+            weight, self.platform, _input_scheme(first.method, weight, parts, model)
+        )
+        if held.input_scheme == STATIC:
+            held.set_input_scales({x.part.name: _static_scale(x) for x in sources})
+        elif held.input_scheme == PER_BLOCK:
+            check_block_scales(f"{first.part.name} or a layer merged with it", weight)
+        first.method.install(layer, held)
+
+    def _check_update(self, source: _StoredLayer, layer: LinearBase) -> None:
+        weight = self._read(source, layer)
+        held = layer.quantized
+        if held is None:
+            return
+        assert isinstance(layer.linear_method, QuantizedLinearMethod)
+        _require_same_inputs(source, layer.linear_method, "the loaded layer")
+        check_can_overwrite(weight, source.part, held.as_weight())
+        if held.input_scheme == STATIC:
+            _static_scale(source)
+        elif held.input_scheme == PER_BLOCK:
+            check_block_scales(source.part.name, weight)
+
+    def _overwrite(self, source: _StoredLayer, layer: LinearBase) -> None:
+        weight = self._read(source, layer)
+        held = layer.quantized
+        if held is None:
+            source.part.of(layer.weight).copy_(dequantize(weight, torch.float32))
+            return
+        copy_part(weight, source.part, held.as_weight())
+        if held.input_scheme == STATIC:
+            held.set_input_scales({source.part.name: _static_scale(source)})
+
+    def _read(self, source: _StoredLayer, layer: LinearBase) -> Weight:
+        """Convert one checkpoint layer, on the device."""
+        part, method, stored = source
+        tensors = {name: stored[name].to(self.device) for name in _WEIGHT_SUFFIXES & stored.keys()}
         try:
             weight = method.load(tensors, part.num_rows, layer.shape[-1])
         except torch.OutOfMemoryError:
@@ -141,6 +218,42 @@ class QuantizedLoader:
             raise ValueError(f"cannot read {part.name} as {self.scheme}: {cause}") from error
         method.check_inputs(part.name, weight.in_features)
         return weight
+
+
+def _input_scheme(
+    method: QuantizedLinearMethod, weight: Weight, parts: list[WeightPart], model: Backbone
+) -> str:
+    """The method's, or `PER_BLOCK` where the layer's rows keep the checkpoint's blocks aligned."""
+    has_blocks = (
+        method.input_scheme == PER_GROUP
+        and method.block_height % SCALE_BLOCK == 0
+        and method.group_size == weight.group_size == SCALE_BLOCK
+    )
+    shards = model.shard.layer_shards
+    if has_blocks and all(starts_on_blocks(part, shards.get(part.name)) for part in parts):
+        return PER_BLOCK
+    return method.input_scheme
+
+
+def _require_same_inputs(source: _StoredLayer, other: QuantizedLinearMethod, others: str) -> None:
+    if source.method.input_scheme != other.input_scheme:
+        raise ValueError(
+            f"{source.part.name} differs in its input_activations from {others}; "
+            f"{WEIGHT_ONLY_ADVICE}"
+        )
+
+
+def _static_scale(source: _StoredLayer) -> float:
+    try:
+        return read_static_scale(source.tensors)
+    except ValueError as error:
+        raise ValueError(
+            f"cannot run {source.part.name} as W8A8: {error}; {WEIGHT_ONLY_ADVICE}"
+        ) from None
+
+
+def _suffixes_read_by(held: QuantizedWeight) -> set[str]:
+    return _WEIGHT_SUFFIXES | INPUT_TENSORS if held.input_scheme == STATIC else _WEIGHT_SUFFIXES
 
 
 def count_quantizable_elements(model: Backbone) -> int:
@@ -168,8 +281,10 @@ def _by_layer(tensors: dict[str, Tensor]) -> _TensorsByLayer:
 
 
 def _by_name(stored: _TensorsByLayer) -> dict[str, Tensor]:
+    """Without the input scales that are left, which are of layers whose inputs stay unquantized."""
     return {
         f"{layer}.{suffix}".lstrip("."): tensor
         for layer, suffixes in stored.items()
         for suffix, tensor in suffixes.items()
+        if suffix not in INPUT_TENSORS
     }

@@ -1,7 +1,6 @@
 """The base class of the linear methods for quantized weights.
 
-A format's file, such as `fp8.py` or `int4.py`, subclasses it. Where checkpoints store one format in
-several layouts, each layout has a further subclass, such as that in `awq.py`.
+Each layout that checkpoints store weights in has a subclass, as in `fp8.py` and `awq.py`.
 """
 
 from abc import abstractmethod
@@ -28,26 +27,26 @@ LayerTensors = Mapping[str, Tensor]
 class QuantizedLinearMethod(LinearMethod):
     """Creates, loads, shards and applies the weights of one format, from one checkpoint layout.
 
-    The fields are what the config says. A loaded layer follows its own tensors, so they serve where
-    there are no tensors yet: for dummy weights and for sharding.
+    The fields are what the config says. A loaded layer's groups follow its own tensors, so
+    `group_size` serves where there are no tensors yet: for dummy weights and for sharding.
     """
 
-    weight_format: ClassVar[str]
     marker_tensors: ClassVar[frozenset[str]]
     """Any of these among a checkpoint layer's tensors shows that the layer is quantized."""
     quantizes_on_load: ClassVar[bool] = False
     """The checkpoint is unquantized, and `read` quantizes it."""
 
+    weight_format: str
     group_size: int | None = None
     """Inputs that share a scale. None means a whole row."""
-
-    @classmethod
-    @abstractmethod
-    def from_config(cls, fields: ConfigFields) -> "tuple[QuantizedLinearMethod, ...]":
-        """The methods that the checkpoint's layers may need, the main one first.
-
-        Raises a `ValueError` that names any setting that is not supported.
-        """
+    block_height: int = 1
+    """Rows that share a group's scale."""
+    input_scheme: str = ""
+    """For W8A8: `PER_TOKEN`, `PER_GROUP` or `STATIC`. Loading finds the layers for `PER_BLOCK`."""
+    input_refusal: str = ""
+    """Why activations cannot be quantized as the config says. The weights can run without."""
+    targets: tuple[str, ...] = ()
+    """Its layers, as compressed-tensors names them: by name, by "re:" and a regex, or by class."""
 
     @abstractmethod
     def read(self, tensors: LayerTensors) -> Weight:
@@ -84,6 +83,8 @@ class QuantizedLinearMethod(LinearMethod):
             raise ValueError(
                 f"its scales are not for groups of a power of two from {INT4_PACK_SIZE}"
             )
+        if self.input_scheme and not (weight.zeros is None and weight.order is None):
+            raise ValueError("it has zero points or an activation order, which W8A8 cannot have")
         return weight
 
     def check_inputs(self, name: str, num_inputs: int) -> None:
@@ -93,10 +94,10 @@ class QuantizedLinearMethod(LinearMethod):
                 f"{self.input_alignment}"
             )
 
-    def install(self, layer: LinearBase, weight: Weight, platform: str) -> None:
-        """Make `layer` hold `weight` in place of its unquantized one, and run by this method."""
+    def install(self, layer: LinearBase, quantized: QuantizedWeight) -> None:
+        """Make `layer` hold `quantized` in place of its weight, and run by this method."""
         layer.register_parameter("weight", None)
-        layer.quantized = QuantizedWeight(weight, platform)
+        layer.quantized = quantized
         layer.linear_method = self
 
     def can_shard_inputs(self, num_inputs: int, num_ranks: int) -> bool:
@@ -106,7 +107,15 @@ class QuantizedLinearMethod(LinearMethod):
 
     def weight_arguments(self, layer: LinearBase) -> WeightArguments:
         held: Any = layer.quantized
-        return WeightArguments(self.weight_format, held.data, held.scales, held.zeros, held.order)
+        return WeightArguments(
+            self.weight_format,
+            held.data,
+            held.scales,
+            held.zeros,
+            held.order,
+            held.input_scheme,
+            held.input_scale,
+        )
 
     def apply(self, layer: LinearBase, x: Tensor) -> Tensor:
         held: Any = layer.quantized

@@ -1,25 +1,41 @@
 """The quantization scheme that a config names. An unsupported one is refused before loading."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stepgraph.config import checks
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.quantization.awq import AwqLinearMethod
-from stepgraph.models.quantization.compressed_tensors import CompressedTensorsInt4LinearMethod
-from stepgraph.models.quantization.fp8 import Fp8LinearMethod, OnlineFp8LinearMethod
-from stepgraph.models.quantization.gptq import GptqLinearMethod
-from stepgraph.models.quantization.method import LayerTensors, QuantizedLinearMethod
+from stepgraph.models.quantization import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
 
-QUANT_METHODS: dict[str, type[QuantizedLinearMethod]] = {
-    "awq": AwqLinearMethod,
-    "compressed-tensors": CompressedTensorsInt4LinearMethod,
-    "fp8": Fp8LinearMethod,
-    "gptq": GptqLinearMethod,
+QUANT_METHODS: dict[str, Callable[[ConfigFields], list[QuantizedLinearMethod]]] = {
+    "auto-round": auto_round.methods_from_config,
+    "awq": awq.methods_from_config,
+    "compressed-tensors": compressed_tensors.methods_from_config,
+    "fp8": fp8.methods_from_config,
+    "gptq": gptq.methods_from_config,
+    "modelopt": modelopt.methods_from_config,
 }
-"""By config.json's `quant_method`: the class whose `from_config` reads the other fields."""
-_ALIASES = {"awq_marlin": "awq", "gptq_marlin": "gptq", "fbgemm_fp8": "fp8"}
+"""By config.json's `quant_method`: the function that reads the other fields.
+
+It returns the methods that the checkpoint's layers may need, the main one first, or raises a
+`ValueError` that names a setting that is not supported.
+"""
+WEIGHT_ONLY_ADVICE = "pass quantize_activations=False to run it with only its weights quantized"
+_ALIASES = {
+    "awq_marlin": "awq",
+    "fbgemm_fp8": "fp8",
+    "gptq_marlin": "gptq",
+    "intel/auto-round": "auto-round",
+}
+_SCHEME_FILES = {
+    "gptq": "quantize_config.json",
+    "awq": "quant_config.json",
+    "modelopt": "hf_quant_config.json",
+}
 
 
 @dataclass(frozen=True)
@@ -32,56 +48,103 @@ class Scheme:
 
     @property
     def main_method(self) -> QuantizedLinearMethod:
-        """Assumed where there are no tensors yet: for dummy weights, sharding and estimates."""
+        """The method of dummy weights."""
         return self.methods[0]
 
     @property
     def bits(self) -> int:
-        return self.main_method.bits
+        """The fewest of any layer."""
+        return min(method.bits for method in self.methods)
 
-    def method_for(self, tensors: LayerTensors) -> QuantizedLinearMethod:
-        """The method of the quantized layer that has these tensors."""
-        return next(method for method in self.methods if method.accepts(tensors))
+    @property
+    def quantizes_activations(self) -> bool:
+        return any(method.input_scheme or method.input_refusal for method in self.methods)
+
+    def weight_only(self) -> "Scheme":
+        methods = (replace(x, input_scheme="", input_refusal="") for x in self.methods)
+        return replace(self, methods=tuple(methods))
+
+    def method_for(self, layer: str, tensors: LayerTensors) -> QuantizedLinearMethod:
+        """The method of the quantized layer that has these tensors, and this checkpoint name."""
+        fitting = [method for method in self.methods if method.accepts(tensors)]
+        if not fitting:
+            return self.main_method  # its `read` says what is wrong with them
+        by_target = {target: method for method in fitting for target in method.targets}
+        if not by_target or len({replace(method, targets=()) for method in fitting}) == 1:
+            return fitting[0]
+        # compressed-tensors' order of precedence: a name, a regular expression, a class.
+        patterns = sorted(target for target in by_target if target.startswith("re:"))
+        matching = [x for x in patterns if re.match(x.removeprefix("re:"), layer)]
+        for target in (layer, *matching, "Linear"):
+            if target in by_target:
+                return by_target[target]
+        raise ValueError(f"{layer} is quantized, and is no target of the config_groups")
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.bits}-bit weights"
+        bits = sorted({method.bits for method in self.methods})
+        return f"{self.name}, {'- and '.join(map(str, bits))}-bit weights"
 
 
 def read_config_with_quantization(checkpoint: Checkpoint, asked: str | None) -> dict[str, Any]:
-    """Early GPTQ and AWQ checkpoints name their scheme in a file of its own.
+    """Early GPTQ, AWQ and ModelOpt checkpoints name their scheme in a file of its own.
 
     The hub is asked for it only if the user named a scheme, as each request slows every start.
     """
     fields = checkpoint.config()
     if fields.get("quantization_config") or not (checkpoint.folder or asked):
         return fields
-    for name, filename in (("gptq", "quantize_config.json"), ("awq", "quant_config.json")):
+    for name, filename in _SCHEME_FILES.items():
+        # Offline, a cache that never looked for ModelOpt's file must serve other checkpoints.
+        if name == "modelopt" and not checkpoint.find(filename, required_offline=asked == name):
+            continue
         if file_fields := checkpoint.read_json(filename):
             old = {"bits": file_fields.get("w_bit"), "group_size": file_fields.get("q_group_size")}
             return fields | {"quantization_config": {"quant_method": name} | old | file_fields}
     return fields
 
 
-def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:
-    """`asked` is the `quantization` argument. None as the result means unquantized."""
+def quantization_fields(config: ModelConfig) -> ConfigFields:
+    """The config's `quantization_config`, with our name of its `quant_method`. It may be empty."""
     fields = config.get("quantization_config") or config.get("compression_config")
-    asked = _ALIASES.get(asked or "", asked)
     if not fields:
-        return _scheme_applied_on_load(asked)
+        return {}
+    if isinstance(fields, dict) and "quant_algo" in modelopt.flat_fields(fields):
+        fields = {"quant_method": "modelopt"} | fields  # its early versions leave that out
     if not isinstance(fields, dict) or "quant_method" not in fields:
         checks.refuse("quantization_config in config.json", "a dict with 'quant_method'", fields)
     name = str(fields["quant_method"]).lower()
-    name = _ALIASES.get(name, name)
+    return fields | {"quant_method": _ALIASES.get(name, name)}
+
+
+def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:
+    """`asked` is the `quantization` argument. None as the result means unquantized weights."""
+    fields = quantization_fields(config)
+    asked = _ALIASES.get(asked or "", asked)
+    if not fields:
+        return _scheme_applied_on_load(asked)
+    name = fields["quant_method"]
     if name not in QUANT_METHODS:
         raise ValueError(
             f"the checkpoint is quantized with {name!r} (quant_method), which is not supported; "
             f"known: {', '.join(QUANT_METHODS)}"
         )
-    scheme = Scheme(name, QUANT_METHODS[name].from_config(fields))
+    methods = QUANT_METHODS[name](fields)
+    if not methods and kv_cache_scheme(fields):
+        return None if asked == name else _scheme_applied_on_load(asked)
+    if not methods:
+        raise ValueError(f"{name} that quantizes neither weights nor the KV cache is not supported")
+    scheme = Scheme(name, tuple(dict.fromkeys(methods)))
     # "fp8" is a scheme's name, and also that of a format, which other schemes have too.
     if asked not in (None, name, scheme.main_method.weight_format):
         raise ValueError(f"quantization={asked!r}, but the checkpoint is quantized with {name}")
     return scheme
+
+
+def kv_cache_scheme(fields: ConfigFields) -> Any:
+    """What the checkpoint's KV cache scales were calibrated for, or None if it does not say."""
+    fields = modelopt.flat_fields(fields)
+    names = ("kv_cache_scheme", "kv_cache_quant_algo", "static_kv_dtype")
+    return next((fields[name] for name in names if fields.get(name)), None)
 
 
 def _scheme_applied_on_load(asked: str | None) -> Scheme | None:
@@ -92,4 +155,4 @@ def _scheme_applied_on_load(asked: str | None) -> Scheme | None:
             f"quantization={asked!r} needs a checkpoint that is quantized so; only "
             '"fp8" can be applied while loading'
         )
-    return Scheme("fp8", (OnlineFp8LinearMethod(),))
+    return Scheme("fp8", (fp8.OnlineFp8LinearMethod(),))

@@ -219,9 +219,9 @@ def _shard_outputs_and_gather(
 
 
 def _can_shard_inputs(layer: LinearBase, tp_group: RankGroup, scheme: Scheme | None) -> bool:
-    """Nothing is loaded yet, so a layer of a quantized model is taken to be quantized."""
-    method = layer.linear_method if scheme is None else scheme.main_method
-    return method.can_shard_inputs(layer.shape[-1], tp_group.size)
+    """Nothing is loaded yet, so a layer of a quantized model may have any of its methods."""
+    methods = (layer.linear_method,) if scheme is None else scheme.methods
+    return all(method.can_shard_inputs(layer.shape[-1], tp_group.size) for method in methods)
 
 
 def _base_name(path: str) -> str:

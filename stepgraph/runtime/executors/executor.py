@@ -27,6 +27,7 @@ class EngineInfo:
     image_token: str | None
     """The text that marks an image's place in a prompt."""
     is_compiled: bool
+    quantizes_activations: bool
     weights: str
     """Their type and their kind of device, in words."""
 

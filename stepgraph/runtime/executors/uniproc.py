@@ -40,6 +40,7 @@ class UniprocExecutor(Executor[Request]):
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
             is_compiled=self.engine.plan.compile.mode is not CompilationMode.NONE,
+            quantizes_activations=self.engine.plan.quantizes_activations,
             weights=_describe_weights(self.engine.plan),
         )
 

@@ -46,12 +46,16 @@ class ConnectorKey:
         }
         if config.batch_invariant:  # it promises equal bits, which other kernels do not give
             settings["batch_invariant"] = plan.device.type, plan.platform_name
+        if plan.quantizes_activations:
+            settings["quantize_activations"] = True
         if draft:  # its keys and values share the target's blocks
             settings["draft"] = {
                 "method": draft.method,
                 "config": computation_fields(draft.config_fields),
                 "code": _describe_code(draft.model, buffers),
             }
+            if draft.plan.quantizes_activations:
+                settings["draft_quantize_activations"] = True
         described = json.dumps(settings, sort_keys=True, default=repr)
         self._settings = hashlib.sha256(described.encode()).digest()
 

@@ -9,11 +9,9 @@ import torch
 from stepgraph.compile import toolchain
 from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
-from stepgraph.kernels.linear.weight import FP8
 from stepgraph.kernels.platforms import Platform
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.quantization.schemes import Scheme, find_scheme
 from stepgraph.runtime.planning.choices import Choice, Choices
 
 logger = logging.getLogger("stepgraph")
@@ -84,25 +82,3 @@ def choose_dtype(
     if model_class.is_encoder or model_class.modality == "audio":
         return choices.choose("dtype", asked, torch.float16, "the finer type of 16 bits")
     return choices.choose("dtype", asked, torch.bfloat16, "half the bytes of float32")
-
-
-def choose_quantization(
-    config: EngineConfig,
-    model_config: ModelConfig,
-    platform_name: str,
-    device: torch.device,
-    dtype: torch.dtype,
-    choices: Choices,
-) -> tuple[Scheme | None, torch.dtype]:
-    """The weights' scheme, and the KV cache's type."""
-    scheme = find_scheme(model_config, config.quantization)
-    asked_scheme = scheme if config.quantization else None
-    choices.choose("quantization", asked_scheme, scheme, "the checkpoint's")
-
-    asked_cache_dtype = None if config.kv_cache_dtype == "auto" else torch.float8_e4m3fn
-    uses_float8 = asked_cache_dtype or (scheme and scheme.main_method.weight_format == FP8)
-    if uses_float8 and platform_name == "triton" and device.type == "cuda":
-        capability = torch.cuda.get_device_capability(device)
-        if capability < (8, 9):
-            raise ValueError(f"float8 needs compute capability 8.9, and the GPU has {capability}")
-    return scheme, choices.choose("kv_cache_dtype", asked_cache_dtype, dtype, "the model's")

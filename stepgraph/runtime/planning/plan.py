@@ -18,7 +18,7 @@ from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.pooling_config import PoolingConfig
-from stepgraph.models.quantization.schemes import Scheme
+from stepgraph.models.quantization.schemes import Scheme, quantization_fields
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.attention import (
     check_attention_backend,
@@ -34,12 +34,8 @@ from stepgraph.runtime.planning.compilation import (
     choose_splitting_ops,
 )
 from stepgraph.runtime.planning.cuda_graphs import choose_graphs
-from stepgraph.runtime.planning.device import (
-    choose_device,
-    choose_dtype,
-    choose_platform,
-    choose_quantization,
-)
+from stepgraph.runtime.planning.device import choose_device, choose_dtype, choose_platform
+from stepgraph.runtime.planning.quantization import choose_cache_dtype, choose_quantization
 from stepgraph.runtime.planning.sizes import choose_limits, choose_steps_in_flight
 
 
@@ -74,6 +70,10 @@ class Plan:
     def task(self) -> Literal["generate", "pooling"]:
         return "pooling" if self.pooling else "generate"
 
+    @property
+    def quantizes_activations(self) -> bool:
+        return self.quantization is not None and self.quantization.quantizes_activations
+
 
 def make_plan(
     config: EngineConfig,
@@ -96,9 +96,9 @@ def make_plan(
     dtype = choose_dtype(config, model_config, model_class, device, choices)
     limits = choose_limits(config, model_config, pooling, model_class.is_encoder, device, choices)
     model_config.max_model_len = limits.max_model_len
-    quantization, cache_dtype = choose_quantization(
-        config, model_config, platform_name, device, dtype, choices
-    )
+    quantization = choose_quantization(config, model_config, platform_name, device, choices)
+    cache_dtype = choose_cache_dtype(config, model_config, platform_name, device, dtype, choices)
+    is_quantized = quantization is not None or bool(quantization_fields(model_config))
 
     attention = choose_attention_backend(config, choices)
     splitting_ops = choose_splitting_ops(config.compilation_config)
@@ -137,7 +137,7 @@ def make_plan(
         compile=replace(compilation, engine=_engine_facts(config, graphs, choices)),
         precompiles=choose_precompilation(config, model_class, limits, has_fused_kernels),
         compiles_while_loading=choose_compiling_while_loading(
-            config, model_class, compilation, quantization is not None
+            config, model_class, compilation, is_quantized
         ),
         graphs=graphs,
         graph_breaks=splitting_ops,

@@ -74,9 +74,13 @@ def find_draft(
                 raise ValueError("mtp reads the target's own checkpoint, so leave `model` out")
             draft_checkpoint = checkpoint
             quantization = config.quantization
+            quantize_activations = config.quantize_activations
         else:
             draft_checkpoint = Checkpoint(name, speculative.revision)
             quantization = speculative.quantization
+            quantize_activations = speculative.quantize_activations
+            if quantize_activations is None and config.quantize_activations is False:
+                quantize_activations = False
         draft_config = replace(
             config,
             model=name,
@@ -84,6 +88,7 @@ def find_draft(
             speculative_config=None,
             batch_invariant=False,
             quantization=quantization,
+            quantize_activations=quantize_activations,
             dtype=str(plan.dtype),
             max_model_len=plan.limits.max_model_len,
         )

@@ -14,8 +14,13 @@ from stepgraph.models.loading import weights
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.overrides import apply_hf_overrides
 from stepgraph.models.loading.pooling_config import as_embedding_config
+from stepgraph.models.quantization.kv_scales import KVScaleLoader
 from stepgraph.models.quantization.loader import QuantizedLoader
-from stepgraph.models.quantization.schemes import read_config_with_quantization
+from stepgraph.models.quantization.schemes import (
+    kv_cache_scheme,
+    quantization_fields,
+    read_config_with_quantization,
+)
 from stepgraph.runtime.planning.plan import Plan
 
 
@@ -55,6 +60,14 @@ def quantized_loader_for(plan: Plan) -> QuantizedLoader | None:
     return QuantizedLoader(scheme, plan.device, plan.platform_name) if scheme else None
 
 
+def kv_scale_loader_for(plan: Plan) -> KVScaleLoader | None:
+    fields = quantization_fields(plan.model_config)
+    if not (fields or plan.quantization):
+        return None
+    is_fp8_cache = plan.cache_dtype == torch.float8_e4m3fn
+    return KVScaleLoader(is_fp8_cache, bool(kv_cache_scheme(fields)), plan.device)
+
+
 def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[str, Tensor]]:
     if load_format != "dummy":
         yield from checkpoint.tensors(load_format)
@@ -69,7 +82,10 @@ def load_model(
 ) -> None:
     """`borrowed` are another model's parameters, which this one shares and does not load."""
     quantized_loader = quantized_loader_for(plan)
+    kv_scale_loader = kv_scale_loader_for(plan)
     device = plan.device
+    if kv_scale_loader:
+        kv_scales, tensors = kv_scale_loader.split(tensors)
     if config.load_format == "dummy":
         weights.randomize_weights(
             model, config.seed, device, plan.dtype, quantized_loader, borrowed
@@ -77,5 +93,7 @@ def load_model(
     else:
         weights.load_weights(model, tensors, device, plan.dtype, quantized_loader, borrowed)
     model.finish_loading()
+    if kv_scale_loader:
+        kv_scale_loader.load(model, kv_scales)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # free the temporaries of quantized loading

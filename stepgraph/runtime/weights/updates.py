@@ -11,16 +11,19 @@ from torch import Tensor
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.linear import QuantizedWeight
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import differing_fields, digest_tensors
 from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
 from stepgraph.models.loading.weights import format_names
-from stepgraph.models.quantization.schemes import find_scheme
+from stepgraph.models.quantization.kv_scales import check_kv_cache_scheme
+from stepgraph.models.quantization.schemes import find_scheme, quantization_fields
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.weights.loading import (
+    kv_scale_loader_for,
     quantized_loader_for,
     read_model_config,
     stored_tensors,
@@ -96,7 +99,8 @@ class WeightUpdater(Feature):
             )
         checkpoint = Checkpoint(source.model, source.revision)
         self._require_same_model(read_model_config(checkpoint, source), source.model)
-        writes = self._overwriter.plan(stored_tensors(checkpoint, source.load_format))
+        tensors = stored_tensors(checkpoint, source.load_format)
+        writes = self._overwriter.plan(tensors, is_whole=True)
         lacking = self._overwriter.parameter_names - writes.keys()
         if lacking:
             raise ValueError(f"{source.model!r} lacks the weight {format_names(lacking)}")
@@ -139,14 +143,20 @@ class WeightUpdater(Feature):
 
     @functools.cached_property
     def _overwriter(self) -> WeightOverwriter:
-        return WeightOverwriter(self.model, quantized_loader_for(self._plan))
+        plan = self._plan
+        return WeightOverwriter(self.model, quantized_loader_for(plan), kv_scale_loader_for(plan))
 
     def _require_same_model(self, other: ModelConfig, name: str) -> None:
         differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
         # A quantizer also records how it was run, so the schemes are compared instead.
         differing -= _QUANTIZATION_FIELDS
-        if find_scheme(other, self.source.quantization) != self._plan.quantization:
+        scheme = find_scheme(other, self.source.quantization)
+        if scheme and not self._plan.quantizes_activations:
+            scheme = scheme.weight_only()
+        if scheme != self._plan.quantization:
             differing.add("quantization_config")
+        if self._plan.cache_dtype == torch.float8_e4m3fn:
+            check_kv_cache_scheme(quantization_fields(other))
         if self._can_ignore_max_positions(other):
             differing.discard("max_position_embeddings")
         if differing:
@@ -165,7 +175,7 @@ class WeightUpdater(Feature):
 
 
 def updatable_weights(model: Backbone) -> list[Tensor]:
-    """The tensors that a full weight update overwrites."""
+    """The tensors that a full weight update overwrites, without the few bytes of static scales."""
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
         if isinstance(module, QuantizedWeight):
@@ -179,8 +189,10 @@ def checkpoint_tensors(model: Backbone) -> list[Tensor]:
     saved = model.state_dict().keys()
     tensors += [buffer for name, buffer in model.named_buffers() if name in saved]
     for module in model.modules():
-        if isinstance(module, QuantizedWeight) and module.order is not None:
-            tensors.append(module.order)
+        if isinstance(module, QuantizedWeight):
+            tensors += [x for x in (module.order, module.input_scale) if x is not None]
+        elif isinstance(module, CachedLayer) and module.kv_scales is not None:
+            tensors.append(module.kv_scales)
     return tensors
 
 

@@ -16,6 +16,7 @@ from stepgraph import SamplingParams
 from stepgraph.models.loading.checkpoint import Checkpoint
 from tests.checkpoints import save_checkpoint
 from tests.engines import complete, greedy, small_llm
+from tests.models.quantization.engines import SMALL, edited, fresh_logprobs, logprobs_of
 
 NAME = "someone/model"
 COMMIT = "c" * 40
@@ -157,3 +158,22 @@ def test_offline_the_cached_form_of_the_weights_is_used(hub, go_offline):
         huggingface_hub.hf_hub_download(NAME, file.name)
     go_offline()
     assert answer(NAME) == answer(hub.folder)
+
+
+@pytest.mark.parametrize(("name", "method"), [("gptq", "gptq"), ("modelopt-kv", "modelopt")])
+def test_a_scheme_in_its_own_file_and_autogptqs_name_for_the_weights(
+    hub, go_offline, tmp_path, name, method
+):
+    hub.folder = edited(name, tmp_path / "early", quantization_config=None)
+    if method == "gptq":
+        (hub.folder / "model.safetensors").rename(hub.folder / "gptq_model-4bit-32g.safetensors")
+
+    def logprobs(**arguments):
+        with small_llm(NAME, max_num_batched_tokens=23, **SMALL, **arguments) as llm:
+            return logprobs_of(llm).tolist()
+
+    with pytest.raises(ValueError, match=f'pass quantization="{method}"'):
+        logprobs()
+    online = logprobs(quantization=method)
+    go_offline()
+    assert logprobs(quantization=method) == online == fresh_logprobs(name).tolist()

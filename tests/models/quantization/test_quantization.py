@@ -12,26 +12,27 @@ from safetensors.torch import load_file, save_file
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, logprob_errors
 from tests.engines import engine_of, greedy, prompts_of, run, small_llm, tokens_of
+from tests.models.quantization.engines import (
+    NAMES,
+    SMALL,
+    edited,
+    expected_logprobs,
+    logprobs_of,
+    quantized_layers,
+    quantized_llm,
+    stored_scheme,
+    stored_tensors,
+)
 
-NAMES = sorted(path.parent.name for path in QUANTIZED_CHECKPOINTS.glob("*/config.json"))
-SMALL = {"max_model_len": 64, "skip_tokenizer_init": True, "max_logprobs": -1}
 LAYER = "model.layers.0.self_attn.k_proj"
 WITH_LOGPROBS = greedy(8, logprobs=3, prompt_logprobs=2)
 
 
 def errors_of(name, **arguments):
-    """Of every logprob after a prompt, and after its last token as a step of its own."""
-    expected = load_file(QUANTIZED_CHECKPOINTS / name / "expected.safetensors")
-    with small_llm(
-        QUANTIZED_CHECKPOINTS / name, max_num_batched_tokens=23, **SMALL | arguments
-    ) as llm:
-        prompt = {"prompt_token_ids": expected["tokens"]}
-        (output,) = run(llm, prompt, greedy(1, logprobs=-1, prompt_logprobs=-1))
-        model = engine_of(llm).model
-    assert any(x.dtype in (torch.int32, torch.float8_e4m3fn) for x in model.buffers())
-    found = [*output.prompt_logprobs[1:], *output.outputs[0].logprobs]
-    ours = torch.tensor([[entry[token].logprob for token in sorted(entry)] for entry in found])
-    return (ours - expected["logits"].log_softmax(-1)).abs()
+    """With only the weights quantized."""
+    with quantized_llm(name, quantize_activations=False, **arguments) as llm:
+        assert quantized_layers(llm)
+        return (logprobs_of(llm) - expected_logprobs(name)["logits"]).abs()
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -44,7 +45,10 @@ def test_each_format_gives_its_librarys_logprobs(name):
     [
         pytest.param("gptq-moe", marks=pytest.mark.slow),
         pytest.param("fp8-deepseek", marks=pytest.mark.slow),
+        pytest.param("auto-round", marks=pytest.mark.slow),
         pytest.param("awq", marks=pytest.mark.gpu),
+        pytest.param("gptq-int8", marks=pytest.mark.gpu),
+        pytest.param("gptq-int8-moe", marks=pytest.mark.gpu),
     ],
 )
 def test_compiled_and_fused_in_sixteen_bits(name):
@@ -56,12 +60,76 @@ def test_on_transformers_own_code():
     assert errors_of("gptq-act-order", model_impl="transformers").max() < 1e-3
 
 
-def test_a_scheme_in_a_file_of_its_own(tmp_path):
-    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "gptq-act-order", tmp_path / "model")
-    fields = json.loads((folder / "config.json").read_text())
-    del fields["quantization_config"]
-    (folder / "config.json").write_text(json.dumps(fields))
+@pytest.mark.parametrize("name", ["gptq-act-order", "modelopt-kv", "modelopt-channel"])
+def test_a_scheme_in_a_file_of_its_own(tmp_path, name):
+    assert errors_of(edited(name, tmp_path / "model", quantization_config=None)).max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("name", "removed", "added"),
+    [
+        ("modelopt-kv", "quant_method", {}),
+        ("auto-round", "packing_format", {}),
+        ("auto-round-awq", "packing_format", {"backend": "auto_round:auto_awq"}),
+    ],
+)
+def test_the_configs_of_earlier_versions(tmp_path, name, removed, added):
+    scheme = {key: x for key, x in stored_scheme(name).items() if key != removed} | added
+    assert errors_of(edited(name, tmp_path / "model", quantization_config=scheme)).max() < 1e-3
+
+
+def test_each_of_autorounds_layers_has_the_settings_of_its_override():
+    with quantized_llm("auto-round") as llm:
+        weights = {name: held.as_weight() for name, held in quantized_layers(llm).items()}
+        assert "auto-round, 4- and 8-bit weights" in repr(llm)
+    assert {name: (x.format, x.group_size) for name, x in weights.items()} == {
+        "qkv_proj": ("int4", 32),
+        "gate_up_proj": ("int8", 32),
+        "down_proj": ("int4", 64),
+    }
+
+
+def test_layers_that_run_as_one_gemm_must_have_the_same_bits(tmp_path):
+    four_bits = {
+        key: x for key, x in stored_tensors("auto-round-asymmetric").items() if LAYER in key
+    }
+    eight_bits = {key: x for key, x in stored_tensors("gptq-int8").items() if LAYER in key}
+    assert four_bits.keys() < eight_bits.keys()
+    folder = edited("auto-round", tmp_path / "model", {key: eight_bits[key] for key in four_bits})
+    with pytest.raises(ValueError, match="k_proj differs in its bits"):
+        quantized_llm(folder)
+
+
+@pytest.mark.parametrize(
+    ("filename", "base_name"),
+    [
+        ("gptq_model-4bit-32g.safetensors", None),
+        ("gptq_model-4bit-32g.bin", None),
+        ("gptq_model-4bit-32g.safetensors", "renamed since"),
+        ("mine.v2.safetensors", "mine.v2"),
+    ],
+)
+def test_autogptqs_file_names(tmp_path, filename, base_name):
+    folder = edited("gptq", tmp_path / "model", quantization_config=None)
+    fields = json.loads((folder / "quantize_config.json").read_text())
+    fields["model_file_base_name"] = base_name
+    (folder / "quantize_config.json").write_text(json.dumps(fields))
+    (folder / "model.safetensors").unlink()
+    save = save_file if filename.endswith(".safetensors") else torch.save
+    save(stored_tensors("gptq"), folder / filename)
     assert errors_of(folder).max() < 1e-3
+    other_format = "pt" if save is save_file else "safetensors"
+    with pytest.raises(ValueError, match="whole or sharded"):
+        quantized_llm(folder, load_format=other_format)
+
+
+def test_a_base_name_cannot_leave_the_checkpoint(tmp_path):
+    scheme = stored_scheme("gptq") | {"model_file_base_name": "../model"}
+    folder = edited("gptq", tmp_path / "model", quantization_config=scheme)
+    (folder / "model.safetensors").rename(tmp_path / "model.safetensors")
+    (folder / "quantize_config.json").unlink()
+    with pytest.raises(ValueError, match="model_file_base_name must be a file of the checkpoint"):
+        quantized_llm(folder)
 
 
 def test_one_unquantized_part_of_a_merged_layer(tmp_path, caplog):
@@ -84,6 +152,7 @@ def weight_bytes(llm):
     [
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 0.53),
         ({"quant_method": "awq", "bits": 4, "group_size": 128}, 0.27),
+        ({"quant_method": "gptq", "bits": 8, "group_size": 128}, 0.53),
     ],
 )
 def test_weights_stay_quantized(tiny, scheme, fraction):
@@ -105,7 +174,7 @@ def test_quantizing_while_loading_equals_rounding_each_row(checkpoint, tmp_path,
             scale = x.abs().amax(0 if name == "gpt2" else -1, keepdim=True) / 448
             weights[key] = (x / scale).to(torch.float8_e4m3fn).float() * scale
     save_file(weights, rounded / "model.safetensors", {"format": "pt"})
-    with small_llm(checkpoint(name), quantization="fp8") as llm:
+    with small_llm(checkpoint(name), quantization="fp8", quantize_activations=False) as llm:
         (output,) = run(llm, prompts_of(30), WITH_LOGPROBS)
     assert (
         logprob_errors(rounded, output).max()
@@ -139,6 +208,9 @@ def test_the_checkpoints_own_method_may_be_named():
         small_llm(QUANTIZED_CHECKPOINTS / "awq", quantization="fp8", **SMALL)
 
 
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32}
+
+
 def int_weights(bits):
     weights = {"type": "int", "num_bits": bits, "strategy": "channel"}
     return {"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": weights}}}
@@ -147,18 +219,30 @@ def int_weights(bits):
 @pytest.mark.parametrize(
     ("scheme", "message"),
     [
-        ({"quant_method": "bitsandbytes"}, "quantized with 'bitsandbytes'.*known: awq"),
-        ({"quant_method": "gptq", "bits": 8}, "gptq with bits=8"),
+        ({"quant_method": "bitsandbytes"}, "quantized with 'bitsandbytes'.*known: auto-round"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq with bits=3"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "format='marlin'"),
         ({"quant_method": "gptq", "bits": 4, "group_size": 96}, "groups of 96"),
         ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "version='GEMV'"),
         ({"quant_method": "awq", "bits": 4, "backend": "llm-awq"}, "backend='llm-awq'"),
         (
-            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 8}}},
-            "dynamic.*bits=8",
+            {"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*up": {"bits": 2}}},
+            "dynamic.*bits=2",
         ),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt='e5m2'"),
-        (int_weights(8), "compressed-tensors with int8"),
+        (AUTO_ROUND | {"bits": 2}, "auto-round with bits=2"),
+        (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type='mx_fp'"),
+        (AUTO_ROUND | {"act_bits": 8}, "act_bits=8"),
+        (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (AUTO_ROUND | {"spinquant_config": {"r3": True}}, "spinquant_config"),
+        (AUTO_ROUND | {"extra_config": {".*up": {"bits": 3}}}, r"has '\.\*up' with bits=3"),
+        (AUTO_ROUND | {"extra_config": {"a": {"group_size": 16}}}, "has 'a' with groups of 16"),
+        (AUTO_ROUND | {"bits": 8, "packing_format": "auto_round:auto_awq"}, "awq with bits=8"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "quant_algo='NVFP4'"),
+        ({"quant_method": "modelopt", "quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ({"quant_method": "compressed-tensors"}, "neither weights nor the KV cache"),
+        (int_weights(2), "compressed-tensors with int2"),
         (int_weights(4) | {"transform_config": {"config_groups": 1}}, "transform_config"),
         (int_weights(4) | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24"),
         (None, "quantization='awq' needs a checkpoint that is quantized so"),
@@ -210,6 +294,7 @@ def test_tensors_that_the_config_promises_must_be_there(tmp_path, name, suffix):
 CHECKED_FIELDS = {
     *("quant_method", "bits", "group_size", "desc_act", "format", "zero_point", "backend"),
     *("weight_block_size", "config_groups", "quantization_status"),
+    *("activation_scheme", "activation_scale_ub", "kv_cache_scheme"),
 }
 FIELDS_THAT_THE_TENSORS_SHOW = {
     *("sym", "scale_fmt", "ignore", "modules_to_convert", "modules_to_not_convert"),
@@ -221,17 +306,15 @@ FIELDS_OF_CALIBRATION_OR_KERNELS = {
     *("max_input_length", "cache_block_outputs", "global_compression_ratio", "run_compressed"),
     *("dequantize", "use_optimized_inference"),
 }
-FIELDS_OF_ACTIVATIONS_AND_CACHE = {"activation_scheme", "activation_scale_ub", "kv_cache_scheme"}
-"""Only weights are quantized."""
 
 
 @pytest.mark.parametrize(
-    "name", ["GPTQ", "Awq", "FineGrainedFP8", "FbgemmFp8", "CompressedTensors"]
+    "name", ["GPTQ", "Awq", "FineGrainedFP8", "FbgemmFp8", "CompressedTensors", "AutoRound"]
 )
 def test_each_field_of_transformers_quantization_configs_is_known(name):
     fields = inspect.signature(getattr(transformers, f"{name}Config").__init__).parameters
     known = CHECKED_FIELDS | FIELDS_THAT_THE_TENSORS_SHOW | FIELDS_OF_CALIBRATION_OR_KERNELS
-    assert fields.keys() - known - FIELDS_OF_ACTIVATIONS_AND_CACHE <= {"self", "kwargs"}
+    assert fields.keys() - known <= {"self", "kwargs"}
 
 
 def test_quantized_tensors_without_their_config_are_never_taken_for_plain_ones(tmp_path):

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from stepgraph import LoRARequest
@@ -81,7 +82,16 @@ def job(vocab_size=517, seed=0):
     ]
 
 
-def check(folder, adapters=(), retrained=None, **options):
+def assert_close(outputs, expected, median_error):
+    """For rounded activations, where a sum in another order may change a later token."""
+    pairs = zip(outputs, expected, strict=True)
+    ((ours, theirs),) = (
+        (x.prompt_logprobs, y.prompt_logprobs) for x, y in pairs if x.prompt_logprobs
+    )
+    assert np.median(abs(ours.logprobs - theirs.logprobs)) < median_error
+
+
+def check(folder, adapters=(), retrained=None, median_error=None, **options):
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     config = json.loads(Path(folder, "config.json").read_text())
     shared = {"skip_tokenizer_init": True, "max_model_len": 64, "max_num_batched_tokens": 32}
@@ -107,7 +117,11 @@ def check(folder, adapters=(), retrained=None, **options):
             run(split, prompts, params)
             split.sleep(2), split.wake_up()
             split.load_weights(torch.load(Path(retrained, "trainer.pt")))
-        assert_same(run(split, prompts, params, **loras), expected)
+        outputs = run(split, prompts, params, **loras)
+        if median_error:
+            assert_close(outputs, expected, median_error)
+        else:
+            assert_same(outputs, expected)
         assert len(prompts) == 1 or metric(split, "num_preemptions")
         assert not options.get("speculative_config") or metric(
             split, "spec_decode_num_accepted_tokens"

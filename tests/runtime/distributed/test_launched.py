@@ -8,6 +8,7 @@ import torch
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, VARIANTS, reference_model, save_checkpoint
 from tests.engines import DEVICE
+from tests.models.quantization.engines import edited
 from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, launch
 
 COMPILED = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}}
@@ -61,8 +62,41 @@ def test_quantized_weights(part):
         "ct-int4-asymmetric",
         "ct-fp8-block",
         "fp8-deepseek",
+        "auto-round",
+        "auto-round-awq",
+        "gptq-int8",
+        "gptq-int8-moe",
+        "ct-int8",
+        "ct-int8-packed",
+        "ct-mixed",
+        "modelopt-channel",
     ]
-    launch(2, *((QUANTIZED_CHECKPOINTS / name, TENSORS) for name in names[part]))
+    weight_only = TENSORS | {"quantize_activations": False}
+    launch(2, *((QUANTIZED_CHECKPOINTS / name, weight_only) for name in names[part]))
+
+
+@pytest.mark.slow
+@in_parts
+def test_quantized_activations_and_kv_cache_scales(part, tmp_path):
+    same_scales = {"median_error": 0.1 if DEVICE == "cuda" else 1e-3}
+    # A shard takes a token's scale from its own inputs, and a static one from its own experts.
+    own_scales = {"median_error": 0.25}
+    fp8_cache = {"kv_cache_dtype": "fp8"}
+    kv_scales = {
+        f"model.layers.{x}.self_attn.k_scale": torch.tensor(0.003 * (1 + x)) for x in range(2)
+    }
+    two_layers = edited("fp8-deepseek", tmp_path / "two layers", kv_scales)
+    cases = [
+        ("fp8-block", TENSORS | same_scales),
+        ("ct-int8-static-moe", TENSORS | same_scales),
+        ("modelopt-kv", TENSORS | same_scales | fp8_cache),
+        (two_layers, TENSORS | same_scales | fp8_cache),
+        (two_layers, STAGES | same_scales | fp8_cache),
+        ("ct-int8-static-moe", SPREAD | own_scales),
+        ("ct-int8", TENSORS | own_scales),
+        ("ct-fp8-moe", TENSORS | own_scales),
+    ]
+    launch(2, *((QUANTIZED_CHECKPOINTS / name, split) for name, split in cases[part]))
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_over_a_quantized_base_it_matches_peft_over_the_same_values(tiny, adapte
         scale = weights[name].abs().amax(1, keepdim=True) / 448
         weights[name] = (weights[name] / scale).to(torch.float8_e4m3fn).float() * scale
     save_file(weights, rounded / "model.safetensors")
-    with small_llm(tiny, quantization="fp8", **LORA) as llm:
+    with small_llm(tiny, quantization="fp8", quantize_activations=False, **LORA) as llm:
         assert_a_mixed_batch_matches_peft(llm, rounded, adapters)
 
 

@@ -8,6 +8,7 @@ from shared import (
     HERE,
     UNQUANTIZED,
     calibration_inputs,
+    merged_input_scales,
     random_model,
     store,
     stored,
@@ -15,6 +16,22 @@ from shared import (
 )
 from transformers import FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
+
+
+def input_rounding(folder, block):
+    """transformers quantizes activations only in GPU kernels, so this follows their formula."""
+    static_scales = merged_input_scales(folder)
+
+    def round_input(layer, x):
+        if block is None:
+            groups, scales = x, static_scales[layer]
+        else:
+            groups = x.unflatten(-1, (-1, block[1]))
+            scales = groups.abs().amax(-1, keepdim=True) / 448
+        rounded = (groups / scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return (rounded.float() * scales).view(x.shape)
+
+    return round_input
 
 
 def make(name, family, block):
@@ -39,7 +56,8 @@ def make(name, family, block):
     static = {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]}
     model.config.quantization_config = config if block else static
     model.config.save_pretrained(folder)
-    write_expected(folder, weights)
+    has_experts = family == "deepseek_v3"  # Stacked experts have no layers whose inputs to round.
+    write_expected(folder, weights, None if has_experts else input_rounding(folder, block))
 
 
 if __name__ == "__main__":

@@ -25,10 +25,10 @@ def pack(linear, inputs, config):
     return layer
 
 
-def make(name, family, **options):
+def make(name, family, bits=4, **options):
     folder = HERE / name
     model = random_model(name, family, torch.float16)
-    config = BaseQuantizeConfig(bits=4, true_sequential=False, **options)
+    config = BaseQuantizeConfig(bits=bits, true_sequential=False, **options)
     inputs = calibration_inputs(model)
     layers = {key: pack(linear, inputs[key], config) for key, linear in projections(model).items()}
     for key, layer in layers.items():
@@ -48,3 +48,5 @@ if __name__ == "__main__":
     make("gptq-act-order", "llama", group_size=GROUP, desc_act=True, sym=False)
     make("gptq-channel", "llama", group_size=-1, desc_act=False, sym=True)
     make("gptq-moe", "qwen2_moe", group_size=GROUP, desc_act=True, sym=True)
+    make("gptq-int8", "llama", bits=8, group_size=GROUP, desc_act=True, sym=False)
+    make("gptq-int8-moe", "qwen2_moe", bits=8, group_size=GROUP, desc_act=False, sym=True)

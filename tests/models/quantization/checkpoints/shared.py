@@ -1,13 +1,14 @@
 """The random models that get quantized, and the logits expected of a quantized checkpoint."""
 
 import json
+import re
 import tempfile
 import zlib
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, DynamicCache
 
 HERE = Path(__file__).parent
 VOCAB = 96
@@ -107,6 +108,12 @@ def calibration_inputs(model):
     return inputs
 
 
+def calibration_kv(model):
+    """The keys and values that the first layer caches on random tokens."""
+    layer = model(calibration_tokens(), use_cache=True).past_key_values.layers[0]
+    return layer.keys, layer.values
+
+
 def stored(folder):
     return load_file(folder / "model.safetensors")
 
@@ -116,19 +123,42 @@ def store(folder, tensors):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def write_expected(folder, dequantized):
-    """Runs the checkpoint in float32, with `dequantized[name]` as each projection's weight."""
+def merged_input_scales(folder):
+    """Each projection's static scale: the largest among those that run as one GEMM."""
+
+    def gemm(name):
+        name = re.sub(r"experts\.\d+", "experts", name)
+        return re.sub(r"(gate|up)_proj", "gate_up_proj", re.sub(r"[qkv]_proj", "qkv_proj", name))
+
+    scales = {
+        key.removesuffix(".input_scale"): tensor.float().reshape(())
+        for key, tensor in stored(folder).items()
+        if key.endswith(".input_scale")
+    }
+    return {
+        name: max(scale for other, scale in scales.items() if gemm(other) == gemm(name))
+        for name in scales
+    }
+
+
+def write_expected(folder, dequantized, fake_quantize=None, fake_quantize_kv=None):
+    """Runs the checkpoint in float32, with `dequantized[name]` as each projection's weight.
+
+    `fake_quantize(name, x)` rounds a projection's input, and gives `w8a8_logits` too.
+    `fake_quantize_kv(keys, values)` rounds those of the one layer, and gives `fp8_cache_logits`.
+    """
     (folder / "generation_config.json").unlink(missing_ok=True)
     tensors = {
         key: tensor
         for key, tensor in stored(folder).items()
         if key.rpartition(".")[0] not in dequantized or (key.endswith(".bias") and tensor.any())
     }
+    tensors = {key: x for key, x in tensors.items() if not key.endswith(("k_scale", "v_scale"))}
     for name, weight in dequantized.items():
         assert weight.dtype == torch.float32, name
         tensors[f"{name}.weight"] = weight
     config = json.loads((folder / "config.json").read_text())
-    del config["quantization_config"]
+    config.pop("quantization_config", None)
     with tempfile.TemporaryDirectory() as plain:
         store(Path(plain), {key: tensor.float() for key, tensor in tensors.items()})
         Path(plain, "config.json").write_text(json.dumps(config))
@@ -137,5 +167,28 @@ def write_expected(folder, dequantized):
         )
         assert not any(problems.values()), problems
         tokens = torch.randint(2, VOCAB, (24,), generator=torch.Generator().manual_seed(0))
-        logits = model(tokens[None]).logits[0]
-    save_file({"tokens": tokens, "logits": logits}, folder / "expected.safetensors")
+        expected = {"tokens": tokens, "logits": model(tokens[None]).logits[0]}
+        if fake_quantize_kv:
+            cache = RoundingCache(fake_quantize_kv)
+            expected["fp8_cache_logits"] = model(tokens[None], past_key_values=cache).logits[0]
+        if fake_quantize:
+            round_inputs(model, dequantized, fake_quantize)
+            expected["w8a8_logits"] = model(tokens[None]).logits[0]
+    save_file(expected, folder / "expected.safetensors")
+
+
+class RoundingCache(DynamicCache):
+    def __init__(self, fake_quantize_kv):
+        super().__init__()
+        self.fake_quantize_kv = fake_quantize_kv
+
+    def update(self, keys, values, *args, **kwargs):
+        return super().update(*self.fake_quantize_kv(keys, values), *args, **kwargs)
+
+
+def round_inputs(model, names, fake_quantize):
+    def hook(name):
+        return lambda _, args: fake_quantize(name, args[0]) if args[0].numel() else None
+
+    for name in names:
+        model.get_submodule(name).register_forward_pre_hook(hook(name))
