@@ -88,3 +88,21 @@ def edited(name, folder, tensors=None, **fields):
     config = {key: x for key, x in config.items() if x is not None or key not in fields}
     (folder / "config.json").write_text(json.dumps(config))
     return folder
+
+
+def with_blocks_of_128(folder):
+    """Random FP8 weights with the blocks of published checkpoints, too large to keep as a file."""
+    torch.manual_seed(0)
+    size = 256
+    tensors = {}
+    for key in stored_tensors("fp8-block"):
+        if key.endswith("_proj.weight"):
+            tensors[key] = torch.randn(size, size).to(torch.float8_e4m3fn)
+            tensors[f"{key}_scale_inv"] = torch.empty(2, 2).uniform_(0.02, 0.1)
+        elif key.endswith(("layernorm.weight", "model.norm.weight")):
+            tensors[key] = torch.ones(size)
+    tensors["model.embed_tokens.weight"] = 0.1 * torch.randn(96, size)
+    sizes = {"hidden_size": size, "intermediate_size": size}
+    sizes |= {"num_attention_heads": 8, "num_key_value_heads": 8}
+    scheme = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return edited("fp8-block", folder, tensors, quantization_config=scheme, **sizes)

@@ -32,6 +32,7 @@ from tests.models.quantization.engines import (
     quantized_llm,
     stored_scheme,
     stored_tensors,
+    with_blocks_of_128,
 )
 
 W8A8_NAMES = [name for name in NAMES if "w8a8_logits" in expected_logprobs(name)]
@@ -238,7 +239,23 @@ def test_other_blocks_go_by_group(checkpoint, block):
     assert set(schemes.values()) == {"group"}
 
 
-def test_scales_that_differ_within_a_block_are_refused():
+def test_a_checkpoint_with_blocks_of_128_gives_what_it_gives_by_group(tmp_path):
+    folder = with_blocks_of_128(tmp_path / "model")
+    results = {}
+    for height, scheme in [(128, "block"), (1, "group")]:
+        overrides = {"quantization_config": BLOCKS | {"weight_block_size": [height, 128]}}
+        with quantized_llm(folder, hf_overrides=overrides) as llm:
+            assert set(input_schemes(llm).values()) == {scheme}
+            results[scheme] = logprobs_of(llm)
+    effect = (results["group"] - fresh_logprobs(folder, quantize_activations=False)).abs().median()
+    assert (results["block"] - results["group"]).abs().median() < effect / 2
+
+    by_row = {f"{ATTENTION}.v_proj.weight_scale_inv": torch.rand(256, 2)}
+    with pytest.raises(ValueError, match="q_proj or a layer merged with it differ within a block"):
+        quantized_llm(edited(folder, tmp_path / "by row", by_row))
+
+
+def test_an_update_whose_scales_differ_within_a_block_is_refused():
     sizes = {"hidden_size": 128, "intermediate_size": 256, "quantization_config": BLOCKS}
     name = "model.layers.0.mlp.down_proj.weight"
     weight = {name: torch.ones(128, 256).to(torch.float8_e4m3fn)}
@@ -282,6 +299,13 @@ def test_fp8_is_weight_only_before_compute_capability_8_9(monkeypatch):
         plan_for("fp8-block", (8, 6), monkeypatch, quantize_activations=True)
     with pytest.raises(ValueError, match=r"an FP8 KV cache needs compute capability 8\.9"):
         plan_for("ct-int8", (8, 0), monkeypatch, kv_cache_dtype="fp8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ct-int8", "fp8-tensor"])
+def test_batch_invariant_gives_the_weight_only_logprobs(name):
+    found = fresh_logprobs(name, batch_invariant=True, compilation_config=3)
+    torch.testing.assert_close(found, expected_logprobs(name)["logits"], atol=1e-3, rtol=0)
 
 
 def test_batch_invariant_is_weight_only(monkeypatch):

@@ -8,7 +8,7 @@ import torch
 from stepgraph.compile.passes import PASSES
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, VARIANTS, reference_model, save_checkpoint
 from tests.engines import DEVICE
-from tests.models.quantization.engines import edited
+from tests.models.quantization.engines import edited, with_blocks_of_128
 from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, launch
 
 COMPILED = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}}
@@ -88,6 +88,7 @@ def test_quantized_activations_and_kv_cache_scales(part, tmp_path):
     two_layers = edited("fp8-deepseek", tmp_path / "two layers", kv_scales)
     cases = [
         ("fp8-block", TENSORS | same_scales),
+        (with_blocks_of_128(tmp_path / "blocks"), TENSORS | same_scales),
         ("ct-int8-static-moe", TENSORS | same_scales),
         ("modelopt-kv", TENSORS | same_scales | fp8_cache),
         (two_layers, TENSORS | same_scales | fp8_cache),

@@ -78,7 +78,8 @@ def test_sampled_output_follows_the_targets_distribution(setup, method):
         slow("gemma2", {"block_size": 4}),
         ("olmo2", {}),
         slow("qwen3", {"attention_backend": "flex"}),
-        ("qwen3", {"quantization": "fp8"}),
+        # On a GPU, verifying drafts takes other kernels, which may round an activation otherwise.
+        ("qwen3", {"quantization": "fp8", "quantize_activations": not torch.cuda.is_available()}),
     ],
     ids=str,
 )
