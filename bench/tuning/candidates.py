@@ -8,11 +8,12 @@ import triton
 
 from bench.tuning.layer_chain import LayerChain, Requests
 from stepgraph.kernels import tiles
+from stepgraph.kernels.linear.hopper.tiles import HopperTiles
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED
+from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.tiles import DecodeTiles, GemmTiles, GemvTiles, PrefillTiles
 
-Tiling = GemvTiles | GemmTiles | DecodeTiles | PrefillTiles | None
+Tiling = GemvTiles | GemmTiles | HopperTiles | DecodeTiles | PrefillTiles | None
 """None stands for cuBLAS."""
 
 # (BLOCK_N, num_warps)
@@ -21,6 +22,16 @@ _MLA_DECODE_SIZES = ((16, 4), (32, 4), (32, 8), (64, 4), (64, 8))
 # (BLOCK_K, num_stages)
 _DENSE_PIPELINES = ((64, 4), (64, 8), (128, 3), (128, 5), (256, 3))
 _QUANTIZED_OR_MOE_PIPELINES = ((64, 4), (128, 3), (128, 4), (256, 3))
+# (BLOCK_N, BLOCK_K, num_stages, programs for each SM)
+_HOPPER_PIPELINES = (
+    (64, 128, 3, 3),
+    (64, 128, 5, 3),
+    (64, 128, 4, 2),
+    (64, 256, 4, 2),
+    (64, 256, 4, 1),
+    (128, 128, 3, 2),
+    (128, 128, 4, 1),
+)
 
 
 def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[Tiling]:
@@ -47,10 +58,13 @@ def candidates(chain: LayerChain, requests: Requests, kernel: str) -> Iterator[T
     elif projection.weight.data.ndim == 3:  # experts
         x = torch.empty(num_tokens, 0).half()
         block_m = tiles.for_experts(x, chain.top_k, projection).block_m
-        yield from _quantized_or_moe_gemms({block_m, max(16, block_m // 2)}, split_ks=[1])
+        yield from _quantized_or_moe_gemms({block_m, max(16, block_m // 2)}, projection, [1])
+        yield from _hopper_gemms(block_m, projection, split_ks=[1])
     elif projection.weight.format != UNQUANTIZED:
         block_m = min(max(16, num_tokens), 64)
-        yield from _quantized_or_moe_gemms([block_m], split_ks=[2, 4, 8] if allow_split_k else [1])
+        split_ks = [2, 4, 8] if allow_split_k else [1]
+        yield from _quantized_or_moe_gemms([block_m], projection, split_ks)
+        yield from _hopper_gemms(min(max(16, num_tokens), 128), projection, split_ks)
     elif num_tokens <= 256:
         yield None
         yield from _dense_gemms(num_tokens, projection, allow_split_k)
@@ -68,7 +82,7 @@ def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
         if projection.gated and block_n == 1:  # a tile must hold a gate row and its up row
             continue
         tile_counts = {1}
-        if weight.format == INT4:
+        if weight.format != UNQUANTIZED:
             for num_programs in (264, 396, 528, 792):  # 2, 3, 4 and 6 for each SM
                 tile_counts.add(triton.cdiv(weight.num_rows, block_n * num_programs))
         for tiles_per_program in sorted(tile_counts):
@@ -76,14 +90,30 @@ def _gemvs(projection: Projection) -> Iterator[GemvTiles]:
 
 
 def _quantized_or_moe_gemms(
-    block_ms: Iterable[int], split_ks: Iterable[int]
+    block_ms: Iterable[int], projection: Projection, split_ks: Iterable[int]
 ) -> Iterator[GemmTiles]:
     combinations = itertools.product(block_ms, (64, 128), _QUANTIZED_OR_MOE_PIPELINES, split_ks)
     for block_m, block_n, (block_k, num_stages), split_k in combinations:
         num_warps = 8 if block_m * block_n > 8192 else 4
         tiling = GemmTiles(block_m, block_n, block_k, num_stages, split_k, num_warps)
-        if _fits_shared_memory(tiling):
+        spans_groups = projection.input_scheme and block_k > projection.weight.group_size
+        if _fits_shared_memory(tiling) and not spans_groups:
             yield tiling
+
+
+def _hopper_gemms(
+    block_m: int, projection: Projection, split_ks: Iterable[int]
+) -> Iterator[HopperTiles]:
+    if projection.weight.format == UNQUANTIZED or torch.cuda.get_device_capability() != (9, 0):
+        return
+    for pipeline, split_k in itertools.product(_HOPPER_PIPELINES, split_ks):
+        block_n, block_k, num_stages, programs_per_sm = pipeline
+        warps = 8 if block_n == 128 and programs_per_sm == 1 else 4
+        # More programs leave too few registers for a large accumulator.
+        if block_m * block_n * programs_per_sm <= 16384:
+            yield HopperTiles(
+                block_m, block_n, block_k, num_stages, split_k, warps, programs_per_sm
+            )
 
 
 def _dense_gemms(

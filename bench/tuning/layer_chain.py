@@ -10,6 +10,7 @@ from stepgraph.kernels import batch as layout
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import Batch, SampleRows, ScoreParams, SlotState
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
+from stepgraph.kernels.linear.quantize_reference import PER_BLOCK, PER_TOKEN
 from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.step.speculation_reference import QueryRange
@@ -20,6 +21,9 @@ _BLOCK_SIZE = 16
 _MAX_VERIFY_QUERY_LEN = 32
 _MIN_WEIGHT_BYTES = 150 * 2**20
 """Well over the size of the L2 cache, so that weights come from memory as in a whole model."""
+
+PRECISIONS = {"bf16": "", "fp8": PER_TOKEN, "fp8-block": PER_BLOCK, "w8a16": "", "int4": ""}
+"""Each with its input scheme."""
 
 Requests = list[tuple[int, int]]
 """Each request's cached tokens and query length. A mean of up to 32 is a decode or verify step."""
@@ -39,9 +43,9 @@ class LayerChain:
     A config with `intermediate_size` gives Qwen3's layers, and one with `ffn_dim` gives OPT's.
     """
 
-    def __init__(self, config: dict, layers: int | None = None, bits: int = 16) -> None:
+    def __init__(self, config: dict, layers: int | None = None, precision: str = "bf16") -> None:
         self._config = config
-        self._bits = bits
+        self._precision = precision
         self.hidden_size = config["hidden_size"]
         self.num_heads = config["num_attention_heads"]
         self.num_kv_heads = config.get("num_key_value_heads", self.num_heads)
@@ -164,27 +168,42 @@ class LayerChain:
             "paged",
         )
 
+    def _make_projection(self, *shape: int, activation: str = "") -> Projection:
+        return Projection(
+            self._make_weight(*shape),
+            activation=activation,
+            gated=activation == "silu",
+            input_scheme=PRECISIONS[self._precision],
+        )
+
     def _make_weight(self, *shape: int) -> Weight:
-        """FP8 has a scale for each row. INT4 has a scale and a zero point for each 128 columns."""
+        """INT4 has a scale and a zero point for each 128 columns."""
         *rows, in_features = shape
-        if self._bits == 16:
-            return Weight(normal(*shape, scale=in_features**-0.5))
-        if self._bits == 8:
-            return Fp8Weight(normal(*shape).to(torch.float8_e4m3fn), normal(*rows, 1).float() / 64)
-        scales = normal(*rows, in_features // 128, scale=0.003).half()
-        zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-        return Int4Weight(normal(*rows, in_features // 4).view(torch.int32), scales, zeros)
+        scale = in_features**-0.5
+        if self._precision == "bf16":
+            return Weight(normal(*shape, scale=scale))
+        if self._precision == "int4":
+            scales = normal(*rows, in_features // 128, scale=scale / 5)
+            zeros = torch.full_like(scales, 8, dtype=torch.uint8)
+            words = _int_zeros(*rows, in_features // 8).random_(-(2**31), 2**31)
+            return Int4Weight(words, scales, zeros)
+        num_groups = in_features // 128 if self._precision == "fp8-block" else 1
+        scales = normal(num_groups, scale=scale / 100).float().expand(*rows, -1).contiguous()
+        return Fp8Weight(normal(*shape, scale=80).clamp_(-448, 448).to(torch.float8_e4m3fn), scales)
 
     def _make_layer(self) -> dict[str, Projection]:
         def linear(num_rows: int, in_features: int, activation: str = "") -> Projection:
             bias = None if self._gated else normal(num_rows)
-            weight = self._make_weight(num_rows, in_features)
-            return Projection(weight, bias, activation, gated=activation == "silu")
+            projection = self._make_projection(num_rows, in_features, activation=activation)
+            return projection._replace(bias=bias)
 
         up_rows = 2 * self._intermediate_size if self._gated else self._intermediate_size
-        return {
+        layer = {
             "qkv": linear(self._qkv_size, self.hidden_size),
             "out": linear(self.hidden_size, self.num_heads * self.head_dim),
             "up": linear(up_rows, self.hidden_size, "silu" if self._gated else "relu"),
             "down": linear(self.hidden_size, self._intermediate_size),
         }
+        if self._precision == "fp8-block":  # as `fuse_quantization` does
+            layer["up"] = layer["up"]._replace(output_quant=layer["down"].input_quant)
+        return layer

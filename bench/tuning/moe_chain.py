@@ -5,15 +5,18 @@ from torch import Tensor
 from bench.tuning.layer_chain import MAX_POSITIONS, LayerChain, normal
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.weight import Weight
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.platforms import find_platform
+
+_EXPERT_COUNTS = ("num_local_experts", "n_routed_experts", "num_experts")
 
 
 class MoEChain(LayerChain):
     """A `LayerChain` in which each layer has a router, and "up" and "down" hold all experts."""
 
-    def __init__(self, config: dict, layers: int | None = None, bits: int = 16) -> None:
-        super().__init__(config, layers, bits)
+    def __init__(self, config: dict, layers: int | None = None, precision: str = "bf16") -> None:
+        super().__init__(config, layers, precision)
         self.top_k = config["num_experts_per_tok"]
         self._mla = None
         kv_lora_rank = config.get("kv_lora_rank")
@@ -51,14 +54,13 @@ class MoEChain(LayerChain):
             rope_dim = config["qk_rope_head_dim"]
             query_rows = self.num_heads * (config["qk_nope_head_dim"] + rope_dim)
             num_rows = query_rows + kv_lora_rank + rope_dim
-            layer["qkv"] = Projection(self._make_weight(num_rows, self.hidden_size))
+            layer["qkv"] = self._make_projection(num_rows, self.hidden_size)
 
-        num_experts = config.get("num_local_experts") or config["n_routed_experts"]
+        num_experts = next(config[name] for name in _EXPERT_COUNTS if name in config)
         intermediate_size = config.get("moe_intermediate_size", self._intermediate_size)
-        router = self._make_weight(num_experts, self.hidden_size)
-        up = self._make_weight(num_experts, 2 * intermediate_size, self.hidden_size)
-        down = self._make_weight(num_experts, self.hidden_size, intermediate_size)
-        layer["router"] = Projection(router)
-        layer["up"] = Projection(up, activation="silu", gated=True)
-        layer["down"] = Projection(down)
+        router = normal(num_experts, self.hidden_size, scale=self.hidden_size**-0.5)
+        up_shape = (num_experts, 2 * intermediate_size, self.hidden_size)
+        layer["router"] = Projection(Weight(router))
+        layer["up"] = self._make_projection(*up_shape, activation="silu")
+        layer["down"] = self._make_projection(num_experts, self.hidden_size, intermediate_size)
         return layer

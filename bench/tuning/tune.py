@@ -1,7 +1,7 @@
-"""Search for better tiles than the rules in `stepgraph/kernels/tiles.py` give.
+"""Search for better tiles than the rules in the kernels' `tiles.py` files give.
 
 python -m bench.tuning.tune qwen3-0.6b opt-125m --save trials.jsonl
-python -m bench.tuning.tune qwen3-8b:4 --cases 1 32    # with 4-bit weights
+python -m bench.tuning.tune qwen3-8b:int4 --cases 1 32    # see PRECISIONS in layer_chain.py
 
 With PDL a kernel overlaps its neighbours, so each trial times whole layers. Kernels are tuned one
 after another, and each keeps its best tiles while the next is tuned.
@@ -28,6 +28,8 @@ from bench.tuning.layer_chain import LayerChain, Requests
 from bench.tuning.moe_chain import MoEChain
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.hopper import prefill as hopper
+from stepgraph.kernels.linear.hopper import tiles as hopper_tiles
+from stepgraph.kernels.linear.hopper.tiles import HopperTiles
 
 PROJECTIONS = ("up", "down", "qkv", "out")
 _ATTENTION_RULES = {
@@ -66,11 +68,11 @@ CASES = {
 }
 
 
-def _make_chain(shape_and_bits: str, layers: int | None = None) -> LayerChain:
-    shape, _, bits = shape_and_bits.partition(":")
+def _make_chain(shape_and_precision: str, layers: int | None = None) -> LayerChain:
+    shape, _, precision = shape_and_precision.partition(":")
     config = shape_config(shape)
     chain_class = MoEChain if "num_experts_per_tok" in config else LayerChain
-    return chain_class(config, layers, int(bits or 16))
+    return chain_class(config, layers, precision or "bf16")
 
 
 @contextlib.contextmanager
@@ -82,7 +84,12 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
     def with_overrides(rule: Callable[..., Tiling], projection_index: int) -> Callable[..., Tiling]:
         def patched_rule(*args: Any, **kwargs: Any) -> Tiling:
             name = name_by_shape[args[projection_index].weight.data.shape]
-            return overrides.get(name, rule(*args, **kwargs))
+            tiling = overrides.get(name, rule(*args, **kwargs))
+            is_hopper_rule = rule.__module__ == hopper_tiles.__name__
+            if isinstance(tiling, HopperTiles) == is_hopper_rule:
+                return tiling
+            # Hopper's GEMM runs if its rule gives tiles, whatever the portable rule gives.
+            return None if is_hopper_rule else rule(*args, **kwargs)
 
         return patched_rule
 
@@ -96,18 +103,24 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
     for kernel in overrides.keys() & _ATTENTION_RULES.keys():
         for rule_name in _ATTENTION_RULES[kernel]:
             rules[rule_name] = always(overrides[kernel])
-    # Hopper's own kernels have fixed tiles, so candidates are for the portable ones.
-    if overrides.keys() & {"up", "down"}:
-        rules["prefers_hopper_experts"] = lambda *_: False
+    hopper_rules = {
+        "for_linear": with_overrides(hopper_tiles.for_linear, projection_index=1),
+        "for_experts": with_overrides(hopper_tiles.for_experts, projection_index=2),
+    }
+    # Hopper's prefill kernel has fixed tiles, so candidates are for the portable one.
     supports = (lambda *_: False) if "prefill" in overrides else hopper.supports
-    with mock.patch.multiple(tiles, **rules), mock.patch.object(hopper, "supports", supports):
+    with (
+        mock.patch.multiple(tiles, **rules),
+        mock.patch.multiple(hopper_tiles, **hopper_rules),
+        mock.patch.object(hopper, "supports", supports),
+    ):
         yield
 
 
 def _worker_for(kernel: str, tiling: Tiling, num_workers: int) -> int:
     """Candidates that compile to the same code go to the same worker, which compiles it once."""
-    # Only "up" has an activation, and a GEMM's code does not depend on split_k, its fifth field.
-    code_key = (kernel == "up", tiling[:4])
+    # Only "up" has an activation, and only Hopper's GEMM depends on split_k, the fifth field.
+    code_key = (kernel, tiling) if isinstance(tiling, HopperTiles) else (kernel == "up", tiling[:4])
     return zlib.crc32(repr(code_key).encode()) % num_workers
 
 
@@ -153,7 +166,7 @@ def _search(chain: LayerChain, shape: str, case: str, log: TextIO) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shapes", nargs="+", metavar="SHAPE[:BITS]")
+    parser.add_argument("shapes", nargs="+", metavar="SHAPE[:PRECISION]")
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--save", type=Path, default=os.devnull, help="every trial, as JSON Lines")
     args = parser.parse_args()

@@ -121,6 +121,6 @@ def _compile(seen: set[Hashable], kernel: Any, grid: Any, *arguments: Any, **opt
 
 def _outline(argument: Any) -> Any:
     """If this hides a difference that Triton minds, that variant compiles at its launch."""
-    if isinstance(argument, int | float | str):
+    if isinstance(argument, int | float | str | tuple):
         return argument
     return getattr(argument, "dtype", type(argument))

@@ -40,8 +40,8 @@ def split_graph(trace: Trace, splitting_ops: Collection[str]) -> Split:
         if outputs or any(_may_mutate(node) for node in pending):
             signature = _signature(piece)
             kept = pieces.setdefault(signature, piece)
-            for node, twin in zip(kept.graph.nodes, piece.graph.nodes, strict=True):
-                inherit_lines(node, [twin])
+            for node, duplicate in zip(kept.graph.nodes, piece.graph.nodes, strict=True):
+                inherit_lines(node, [duplicate])
             builder.add_call(list(pieces).index(signature), inputs, outputs)
         pending.clear()
 

@@ -15,16 +15,23 @@ from stepgraph.kernels.warpgroups import WARPGROUP_THREADS
 TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
 
 
+@gluon.constexpr_function
+def tile_layout(bits: int, num_columns: int) -> gl.NVMMASharedLayout:
+    """The widest swizzle that a row fills. For 64 or more 16-bit columns it is `TILE_LAYOUT`."""
+    return gl.NVMMASharedLayout(min(128, bits * num_columns // 8), element_bitwidth=bits)
+
+
 @gluon.jit
 def allocate_ring(
-    DTYPE: gl.constexpr,  # of 16 bits
+    DTYPE: gl.constexpr,
     NUM_STAGES: gl.constexpr,
     NUM_ROWS: gl.constexpr,
     NUM_COLUMNS: gl.constexpr,
     NUM_READERS: gl.constexpr,  # warpgroups that read each tile
     NUM_ARRIVALS: gl.constexpr = WARPGROUP_THREADS,  # that fill a stage; `fill` has each thread's
 ) -> gl.tuple:
-    tiles = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, NUM_ROWS, NUM_COLUMNS], TILE_LAYOUT)
+    LAYOUT: gl.constexpr = tile_layout(DTYPE.primitive_bitwidth, NUM_COLUMNS)
+    tiles = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, NUM_ROWS, NUM_COLUMNS], LAYOUT)
     full = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [NUM_STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(NUM_STAGES):

@@ -12,9 +12,9 @@ from torch import Tensor
 from stepgraph.kernels.gpu import architecture
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED
+from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED
 
-_NUM_SMS = 132
+NUM_SMS = 132
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""
 
@@ -64,14 +64,17 @@ def for_linear(
     x: Tensor, projection: Projection, allow_split_k: bool
 ) -> GemvTiles | GemmTiles | None:
     """None means cuBLAS, which wins once the arithmetic costs more than reading the weight."""
-    num_tokens, K = x.shape
+    num_tokens = len(x)
     weight = projection.weight
+    K = weight.in_features
     is_quantized = weight.format != UNQUANTIZED
     is_large = not is_quantized and weight.data.nbytes >= 2**25
     # An MoE router's weight has too few rows to fill the GPU with the usual GEMM tiles.
     is_router = not is_quantized and weight.num_rows <= min(256, K // 8)
     if num_tokens <= (32 if is_router else 2) and K <= _MAX_GEMV_K:
         return _for_gemv(projection, num_tokens)
+    if projection.input_scheme:
+        return _for_w8a8(num_tokens, projection, allow_split_k)
     if x.itemsize > 2 or num_tokens > (64 if is_large else 256):
         return None
     if is_router and not allow_split_k:
@@ -84,21 +87,40 @@ def for_linear(
     num_n_tiles = cdiv(weight.num_rows, block_n)
     if allow_split_k:
         # Dequantizing takes time, so a quantized weight gets several programs on each SM.
-        target_programs = 4 * _NUM_SMS if is_quantized else _NUM_SMS
+        target_programs = 4 * NUM_SMS if is_quantized else NUM_SMS
         num_tiles = num_n_tiles * cdiv(num_tokens, block_m)
         split_k = _split_k(K, block_k, limit=min(target_programs // num_tiles, K // 256))
         return GemmTiles(block_m, block_n, block_k, num_stages, split_k)
     for smallest_block_m in (16, 32, 64, 128):
-        if num_n_tiles * cdiv(num_tokens, smallest_block_m) <= _NUM_SMS:
+        if num_n_tiles * cdiv(num_tokens, smallest_block_m) <= NUM_SMS:
             return GemmTiles(smallest_block_m, block_n, block_k, num_stages)
     if num_tokens <= 64 or is_quantized:
         return GemmTiles(block_m, block_n, block_k, num_stages)
     return None
 
 
-def prefers_gated_gemm(x: Tensor, projection: Projection) -> bool:
-    """Whether Hopper's GEMM, with the activation in its epilogue, beats cuBLAS and a kernel."""
-    return projection.gated and len(x) > 256
+def _for_w8a8(num_tokens: int, projection: Projection, allow_split_k: bool) -> GemmTiles:
+    """Our GEMM takes any number of tokens, since cuBLAS takes few of the schemes."""
+    weight = projection.weight
+    K = weight.in_features
+    block_m = min(128, max(16, next_power_of_2(num_tokens)))
+    block_k = _w8a8_block_k(projection)
+    if num_tokens > 256 and weight.group_size >= K:
+        tiling = GemmTiles(block_m, 128, block_k, num_stages=3, num_warps=8)
+    elif block_m == 128:
+        tiling = GemmTiles(block_m, 64, block_k, num_stages=3)
+    else:
+        tiling = GemmTiles(block_m, 64, block_k, num_stages=6 if _has_large_shared_memory() else 4)
+    if not allow_split_k:
+        return tiling
+    num_tiles = cdiv(weight.num_rows, tiling.block_n) * cdiv(num_tokens, block_m)
+    limit = min(2 * NUM_SMS // num_tiles, K // 256)
+    return tiling._replace(split_k=_split_k(K, block_k, limit))
+
+
+def _w8a8_block_k(projection: Projection) -> int:
+    """A tile lies within one group of scales."""
+    return min(128, max(32, projection.weight.group_size))
 
 
 def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) -> tuple[int, int]:
@@ -112,7 +134,7 @@ def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) 
         return 128, 4
     if K >= 4096 and num_tokens <= 32:
         # If there are several programs for each SM, shorter tiles let them all run at once.
-        return (128 if weight.num_rows > 2 * 64 * _NUM_SMS else 256), 3
+        return (128 if weight.num_rows > 2 * 64 * NUM_SMS else 256), 3
     return (128, 5) if allow_split_k else (64, 8)
 
 
@@ -133,7 +155,7 @@ def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
     num_n_tiles = cdiv(projection.weight.num_rows, 64)
     for block_m in (16, 32, 64, 128):
         num_programs = num_n_tiles * cdiv(num_tokens, block_m)
-        if num_tokens <= min(block_m, 64) or num_programs <= _NUM_SMS:
+        if num_tokens <= min(block_m, 64) or num_programs <= NUM_SMS:
             return GemmTiles(block_m=block_m, block_n=64, block_k=64, num_stages=num_stages)
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
 
@@ -148,13 +170,16 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
         and max(projection.weight.in_features, projection.out_features) <= _MAX_GEMV_K
     ):
         return _for_gemv(projection, num_tokens=1)
-    if x.itemsize > 2:
+    if x.itemsize > 2 and not projection.input_scheme:
         return _FLOAT32_GEMM
     num_tokens = cdiv(num_tokens, 16) * 16 if num_tokens <= 256 else next_power_of_2(num_tokens)
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
     tokens_per_expert = 5 * num_tokens * top_k // (4 * num_experts)
     max_block_m = 128 if _has_large_shared_memory() else 64
     block_m = min(max(16, next_power_of_2(tokens_per_expert)), max_block_m)
+    if projection.input_scheme:
+        block_k = _w8a8_block_k(projection)
+        return GemmTiles(block_m, block_n=64, block_k=block_k, num_stages=3)
     if block_m < 128:
         return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
     if architecture() != 90 or projection.weight.format != UNQUANTIZED:
@@ -163,11 +188,6 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
         return GemmTiles(block_m=128, block_n=256, block_k=64, num_stages=4, num_warps=8)
     # K is short here. With two programs on an SM, one multiplies during the other's epilogue.
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=4)
-
-
-def prefers_hopper_experts(num_tokens: int, top_k: int, num_experts: int) -> bool:
-    """Whether Hopper's GEMM beats the portable one: once most experts fill two tiles or more."""
-    return num_tokens > 256 and next_power_of_2(num_tokens) * top_k >= 256 * num_experts
 
 
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
@@ -179,14 +199,24 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
         if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
             return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
         num_tiles = cdiv(weight.num_rows, block_n)
-        resident_programs = (4 if has_short_rows else 3) * _NUM_SMS
+        resident_programs = (4 if has_short_rows else 3) * NUM_SMS
         tiles_per_program = 1
         if num_tiles >= 2 * resident_programs:
             tiles_per_program = cdiv(num_tiles, resident_programs)
         return GemvTiles(block_n, num_warps=4, tiles_per_program=tiles_per_program)
-    if weight.format == FP8:
+    if weight.bits == 8:
+        num_warps = 4 if has_short_rows else 8
         block_n = min(32, max(2, 16384 // block_k))
-        return GemvTiles(block_n, num_warps=4 if has_short_rows else 8)
+        if num_tokens > 1 or weight.data.ndim == 3 or not projection.input_scheme:
+            return GemvTiles(block_n, num_warps)
+        # Each program quantizes the activations for itself, so one wave of programs does it all.
+        resident_programs = (4 if has_short_rows else 2) * NUM_SMS
+        for rows in (block_n, 2 * block_n):
+            if cdiv(weight.num_rows, rows) <= resident_programs:
+                return GemvTiles(rows, num_warps)
+        block_n = max(2, block_n // 2)
+        resident_programs = (6 if has_short_rows else 2) * NUM_SMS
+        return GemvTiles(block_n, num_warps, cdiv(weight.num_rows, block_n * resident_programs))
     if num_tokens == 1 and block_k == 4096 <= weight.num_rows and weight.bits == 16:
         return GemvTiles(block_n=4, num_warps=8)
     tile_elements = 4096 if projection.gated else 8192
@@ -196,14 +226,17 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
 
 def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:
     num_kv_heads = cache.shape[2]
-    if key_bytes > 256 or cache.itemsize != 2 or not _has_large_shared_memory():
+    if key_bytes > 256 or cache.itemsize > 2 or not _has_large_shared_memory():
         return _for_few_queries(num_rows, num_heads, key_bytes)
     # A program waits for several loads in a row before its first key. With many rows, programs of
     # one warp hide that, because six fit on an SM.
-    if num_rows * num_kv_heads > 5 * _NUM_SMS and num_heads <= 16 * num_kv_heads:
+    if num_rows * num_kv_heads > 5 * NUM_SMS and num_heads <= 16 * num_kv_heads:
         block_n = 32 if key_bytes > 128 else 64
         return DecodeTiles(block_n, num_warps=1, num_stages=5, prefetch_tokens=0)
-    if num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
+    if cache.itemsize == 1:
+        if num_rows > 2 and key_bytes == 256:  # more warps share the conversion from FP8
+            return DecodeTiles(block_n=128, num_warps=4, num_stages=7)
+    elif num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
         return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
     return _for_few_queries(num_rows, num_heads, key_bytes)
 
@@ -238,7 +271,7 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
 
 def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:
     """For kernels without KV splits: the tiles of a large decode batch, whatever the step."""
-    return _for_few_queries(_NUM_SMS, num_heads, key_bytes)
+    return _for_few_queries(NUM_SMS, num_heads, key_bytes)
 
 
 def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from stepgraph import Platform
 from stepgraph.compile.passes import PASSES
 from stepgraph.kernels import platforms
+from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.linear.ops import WeightArguments
+from stepgraph.kernels.linear.quantize_reference import NO_QUANT
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.moe.expert_parallel import ExpertShard
 from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
@@ -16,7 +18,7 @@ from stepgraph.kernels.op_arguments import pack, unpack
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 
-ALL = dict.fromkeys(PASSES.keys() - {"fuse_adapters"}, True)
+ALL = dict.fromkeys(PASSES.keys() - {"fuse_adapters", "fuse_quantization"}, True)
 
 
 FUSED = [
@@ -54,7 +56,9 @@ def assert_fused_model_matches(folder, capsys, off, counts):
         llm.explain()
     lines = capsys.readouterr().out.splitlines()
     assert [
-        int(line.split()[-1]) for line in lines if "fusions by" in line and "adapt" not in line
+        int(line.split()[-1])
+        for line in lines
+        if "fusions by" in line and "adapt" not in line and "quantization" not in line
     ] == counts
     assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
@@ -187,7 +191,7 @@ def test_rope_patterns(change, rotated, normed):
         )
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
         rest = (cache, *[at if "too" in change else positions] * 8, "torch", "paged", 1.0, 0, 0.0)
-        output = torch.ops.stepgraph.attention(query, key, heads, None, None, None, 0.0, *rest)
+        output = torch.ops.stepgraph.attention(query, key, heads, *NO_ROPE, *rest, None, *NO_QUANT)
         return output + query if change == "queries read again" else output
 
     found = []
@@ -307,3 +311,31 @@ def test_lora_patterns(after, count):
         torch.compile(function, backend=backend, fullgraph=True)(x), function(x)
     )
     assert found == [count]
+
+
+def w8a8_config(scheme):
+    if scheme == "block":
+        return {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    return {"quant_method": "fp8", "activation_scheme": scheme}
+
+
+@pytest.mark.usefixtures("without_inductor")
+@pytest.mark.parametrize(
+    ("scheme", "head_dim", "count"),
+    [("block", 128, 6), ("block", 64, 3), ("static", 64, 6), ("dynamic", 64, 0)],
+)
+def test_fused_quantization_changes_no_result(tiny, capsys, scheme, head_dim, count):
+    """Three layers, each with an activation and an attention. Half a group is no whole head."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": head_dim}
+    overrides = sizes | {"quantization_config": w8a8_config(scheme)}
+    logprobs = []
+    for is_fused in (False, True):
+        config = {"pass_config": ALL | {"fuse_quantization": is_fused}}
+        options = {"load_format": "dummy", "hf_overrides": overrides, "compilation_config": config}
+        with small_llm(tiny, **options) as llm:
+            outputs = run(llm, prompts_of(1, 70, 9), greedy(2, logprobs=0))
+            llm.explain()
+        logprobs.append([x.outputs[0].cumulative_logprob for x in outputs])
+    (line,) = (x for x in capsys.readouterr().out.splitlines() if "by fuse_quantization" in x)
+    assert int(line.split()[-1]) == count
+    assert logprobs[1] == pytest.approx(logprobs[0], abs=0.1 if DEVICE == "cuda" else 1e-5)

@@ -87,18 +87,19 @@ def needs_of(kernel):
         "shared": kernel.metadata.shared,
         "tensor_columns": kernel.metadata.tmem_size or 0,
         "stages": kernel.metadata.num_stages,
-        "constants": {name: x for name, x in constants.items() if name.isupper()},
+        "constants": {name: str(x) for name, x in constants.items() if name.isupper()},
     }
 
 
-def linear_and_moe(kernels):
+def linear_and_moe(kernels, capability):
     from stepgraph.kernels.linear.projection_reference import Norm, Projection
     from stepgraph.kernels.moe.reference import Routing
-    from tests.kernels.steps import random_weight
+    from tests.kernels.steps import random_weight, w8a8_projection
 
     for quantization, token_counts in (
         (None, (1, 32, 64, 200, 1000)),
         ("4-bit with zeros", (1, 32, 1000)),
+        ("float8 by channel", (1, 32, 1000)),
     ):
         weight = functools.partial(random_weight, quantization, torch.bfloat16)
         into = Projection(weight(1024, 128))
@@ -112,6 +113,9 @@ def linear_and_moe(kernels):
                 empty(num_tokens, 4), None, Routing(2), torch.zeros(num_tokens).int()
             )
             kernels.mix_experts(x, *topk, up, down, (x, None))
+    for name in ["int8 by token", *(["fp8 by token", "fp8 in blocks"] if capability >= 89 else [])]:
+        for num_tokens in (1, 32, 3000):
+            kernels.project(empty(num_tokens, 256), None, w8a8_projection(name, 1024, 256))
 
 
 def attention(kernels):
@@ -202,7 +206,7 @@ def every_kernel(folder, capability):
     register_platform("absent", kernels)
     with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
         engine_of(llm).core.runner.dummy_run(StepKey(64, 8, False, 1, False))
-    linear_and_moe(kernels)
+    linear_and_moe(kernels, int(capability))
     attention(kernels)
     encoders(kernels)
     speculation(kernels)

@@ -14,7 +14,7 @@ from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight
+from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Int8Weight, Weight
 from stepgraph.kernels.moe.reference import Routing
 from tests.kernels.steps import STEPS, prepared_step, references, with_room_for_prefixes
 
@@ -45,6 +45,8 @@ def weight(weight_format, *shape):
         return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, 1, dtype=FP32))
     if weight_format == "fp8 by block":
         return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, in_features // 128, dtype=FP32))
+    if weight_format == "int8":
+        return Int8Weight(empty(*shape, dtype=torch.int8), empty(*rows, 1, dtype=FP32))
     if weight_format == "int4":
         groups = (*rows, in_features // 128)
         packed = empty(*rows, in_features // 8, dtype=torch.int32)
@@ -54,14 +56,27 @@ def weight(weight_format, *shape):
     return Weight(empty(*shape, dtype=weight_format))
 
 
+def layer(weight_format, *shape, activation=""):
+    """A format may end in its input scheme. An activation quantizes its result if it can."""
+    name, _, scheme = str(weight_format).partition(", W8A8 ")
+    projection = Projection(
+        weight(name if scheme else weight_format, *shape),
+        activation=activation,
+        gated=bool(activation),
+        input_scheme=scheme,
+        input_scale=empty(1, dtype=FP32) if scheme == "static" else None,
+    )
+    if activation and scheme in ("static", "block"):
+        return projection._replace(output_quant=projection.input_quant)
+    return projection
+
+
 def dense_layers(kernels, weight_format, sizes):
     """The projection into the residual stream, the norm, and the gated projection after it."""
     dtype = FP32 if weight_format is FP32 else BF16
     hidden_size, intermediate_size = sizes
-    into = Projection(weight(weight_format, hidden_size, hidden_size))
-    onward = Projection(
-        weight(weight_format, 2 * intermediate_size, hidden_size), None, "silu", True
-    )
+    into = layer(weight_format, hidden_size, hidden_size)
+    onward = layer(weight_format, 2 * intermediate_size, hidden_size, activation="silu")
     norm = Norm("rms", empty(hidden_size, dtype=dtype), None, 1e-6)
     for num_tokens in TOKENS:
         x = empty(num_tokens, hidden_size, dtype=dtype)
@@ -72,10 +87,8 @@ def experts(kernels, weight_format, sizes):
     dtype = FP32 if weight_format is FP32 else BF16
     hidden_size, intermediate_size, num_experts, top_k = sizes
     router = Projection(weight(dtype, num_experts, hidden_size))
-    up = Projection(
-        weight(weight_format, num_experts, 2 * intermediate_size, hidden_size), None, "silu", True
-    )
-    down = Projection(weight(weight_format, num_experts, hidden_size, intermediate_size))
+    up = layer(weight_format, num_experts, 2 * intermediate_size, hidden_size, activation="silu")
+    down = layer(weight_format, num_experts, hidden_size, intermediate_size)
     for num_tokens in (1, 64, 256, 512, 4096):
         x = empty(num_tokens, hidden_size, dtype=dtype)
         logits = kernels.project(x, None, router)
@@ -169,10 +182,13 @@ def lora(kernels, rank, dtype):
 
 
 def cases(kernels, invariant, has_fp8):
-    """Yields (label, a call that launches its kernels). Engines refuse FP8 before sm_89."""
-    fp8_formats = ["fp8 by channel", "fp8 by block"] if has_fp8 else []
+    """Yields (label, a call that launches its kernels). Before sm_89, only weights may be FP8."""
+    formats = [BF16, FP32, "int4", "int8", "int8, W8A8 token", "fp8 by channel", "fp8 by block"]
+    if has_fp8:
+        formats += [f"fp8 by channel, W8A8 {scheme}" for scheme in ("token", "static")]
+        formats += ["fp8 by block, W8A8 block"]
     types = [(BF16, BF16), (FP32, FP32), *([(BF16, FP8)] if has_fp8 else [])]
-    for weight_format in [BF16, FP32, "int4", *fp8_formats]:
+    for weight_format in formats:
         for name, sizes in DENSE.items():
             yield (
                 f"{name}, {weight_format}",
@@ -183,8 +199,9 @@ def cases(kernels, invariant, has_fp8):
                 f"{name}, {weight_format}",
                 functools.partial(experts, kernels, weight_format, sizes),
             )
-        call = functools.partial(dense_layers, invariant, weight_format, DENSE["Qwen3-0.6B"])
-        yield f"Qwen3-0.6B, {weight_format}, batch invariant", call
+        if "W8A8" not in str(weight_format):
+            call = functools.partial(dense_layers, invariant, weight_format, DENSE["Qwen3-0.6B"])
+            yield f"Qwen3-0.6B, {weight_format}, batch invariant", call
     for dtype, cache_dtype in types:
         for name, sizes in ATTENTION.items():
             label = f"{name}, {dtype}, cache of {cache_dtype}"

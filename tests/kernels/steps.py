@@ -6,7 +6,9 @@ import torch
 
 from stepgraph.kernels import batch as layout
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
-from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Weight, pack_nibbles
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.quantize_reference import MAX_VALUES
+from stepgraph.kernels.linear.weight import WEIGHT_CLASSES, Weight, pack_nibbles
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from tests.engines import DEVICE
@@ -36,36 +38,77 @@ def normal(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(DEVICE, dtype)
 
 
-# (bits, group size, has zero points, has an activation order)
+# (format, group size, has zero points, has an activation order)
 QUANTIZATIONS = {
-    "float8 by channel": (8, None, False, False),
-    "float8 in groups": (8, 32, False, False),
-    "symmetric 4-bit": (4, 64, False, False),
-    "4-bit with zeros": (4, 32, True, False),
-    "4-bit by channel": (4, None, True, False),
-    "4-bit in another order": (4, 32, True, True),
+    "float8 by channel": ("fp8", None, False, False),
+    "float8 in groups": ("fp8", 32, False, False),
+    "int8 by channel": ("int8", None, False, False),
+    "int8 with zeros in another order": ("int8", 32, True, True),
+    "symmetric 4-bit": ("int4", 64, False, False),
+    "4-bit with zeros": ("int4", 32, True, False),
+    "4-bit by channel": ("int4", None, True, False),
+    "4-bit in another order": ("int4", 32, True, True),
 }
 
 
 def random_weight(quantization, dtype, *shape):
-    """Random, and scaled so that outputs are as large as inputs. `quantization` may be None."""
+    """Random, and scaled so that outputs are as large as inputs.
+
+    `quantization` is None, or a key of `QUANTIZATIONS`, or like one of its values.
+    """
     generator, inputs = torch.Generator().manual_seed(sum(shape)), shape[-1]
     values = torch.randn(shape, generator=generator)
     if quantization is None:
         return Weight((values * inputs**-0.5).to(DEVICE, dtype))
-    bits, group, has_zeros, ordered = QUANTIZATIONS[quantization]
+    kind, group, has_zeros, ordered = QUANTIZATIONS.get(quantization, quantization)
     groups = (*shape[:-1], -(-inputs // (group or inputs)))
     scales = (0.5 + torch.rand(groups, generator=generator)) * inputs**-0.5
     parts = values.to(torch.float8_e4m3fn), scales
-    if bits == 4:
+    if kind == "int8":
+        parts = (
+            torch.randint(-128, 128, shape, generator=generator).char(),
+            scales / 74,
+            torch.randint(-20, 20, groups, generator=generator).char() if has_zeros else None,
+            values[..., 0, :].argsort().int() if ordered else None,
+        )
+    if kind == "int4":
         parts = (
             pack_nibbles(torch.randint(16, shape, generator=generator)),
             (scales / 6).half(),
             torch.randint(4, 12, groups, generator=generator).byte() if has_zeros else None,
             values[..., 0, :].argsort().int() if ordered else None,
         )
-    kind = Int4Weight if bits == 4 else Fp8Weight
-    return kind(*(x if x is None else x.to(DEVICE) for x in parts))
+    return WEIGHT_CLASSES[kind](*(x if x is None else x.to(DEVICE) for x in parts))
+
+
+# (format, the weight's group size, input scheme)
+W8A8 = {
+    "fp8 by token": ("fp8", None, "token"),
+    "fp8 static": ("fp8", None, "static"),
+    "fp8 in groups": ("fp8", 32, "group"),
+    "fp8 in groups of 128": ("fp8", 128, "group"),
+    "fp8 in blocks": ("fp8", 128, "block"),
+    "fp8 blocks by token": ("fp8", 128, "token"),
+    "int8 by token": ("int8", None, "token"),
+    "int8 static": ("int8", None, "static"),
+}
+
+
+def w8a8_projection(name, *shape, **epilogue):
+    """Its static scale clamps activations above 3."""
+    kind, group, scheme = W8A8[name]
+    weight = random_weight((kind, group, False, False), None, *shape)
+    if scheme == "block":
+        first_rows = torch.arange(shape[-2], device=DEVICE) // 128 * 128
+        weight = weight._replace(scales=weight.scales[..., first_rows, :].contiguous())
+    scale = floats([3 / MAX_VALUES[kind]]) if scheme == "static" else None
+    return Projection(weight, input_scheme=scheme, input_scale=scale, **epilogue)
+
+
+def relative_errors(got, wanted):
+    """Of each row. A value near a tie may round either way, so W8A8 is not compared by element."""
+    wanted = wanted.float()
+    return (got.float() - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-20)
 
 
 def reference_weight(weight):

@@ -15,7 +15,7 @@ from stepgraph.kernels.platforms import (
 )
 from tests.kernels.steps import kernels
 
-REPLACED = {"project", "add_and_project", "store_and_attend"}
+REPLACED = {"project", "add_and_project", "store_and_attend", "store_and_attend_quantized"}
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +47,8 @@ def test_a_users_batch_invariant_variant_runs_the_references():
     register_platform("mine", mine)
     variant = find_platform(register_batch_invariant("mine"))
     assert differences(variant, mine) == REPLACED | {"adapt"}
-    for operation in differences(variant, mine):
+    assert variant.store_and_attend_quantized is None
+    for operation in differences(variant, mine) - {"store_and_attend_quantized"}:
         assert getattr(variant, operation) is getattr(batch_invariant_reference, operation)
     assert registered_platforms() == {"mine": mine}  # what workers are sent
 

@@ -4,6 +4,7 @@ from stepgraph.compile.passes.fusion import Pass
 from stepgraph.compile.passes.lora import FUSE_ADAPTERS
 from stepgraph.compile.passes.moe import FUSE_EXPERT_SUMS
 from stepgraph.compile.passes.projections import FUSE_NORMS, FUSE_PROJECTIONS
+from stepgraph.compile.passes.quantization import FUSE_QUANTIZATION
 from stepgraph.compile.passes.residuals import FUSE_RESIDUALS
 from stepgraph.compile.passes.rope import FUSE_ROTATION
 
@@ -14,5 +15,6 @@ PASSES: dict[str, Pass] = {
     "fuse_adapters": FUSE_ADAPTERS,
     "fuse_residuals": FUSE_RESIDUALS,
     "fuse_expert_sums": FUSE_EXPERT_SUMS,
+    "fuse_quantization": FUSE_QUANTIZATION,
 }
 """In the order they run."""

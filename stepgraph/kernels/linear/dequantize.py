@@ -1,4 +1,4 @@
-"""Dequantize tiles of FP8 and INT4 weights to the activations' dtype: `(value - zero) * scale`.
+"""Dequantize tiles of quantized weights to the activations' dtype: `(value - zero) * scale`.
 
 The GEMM kernels do it in registers, with `load_dequantized_tile`. For cuBLAS, a kernel writes a
 dequantized copy of the whole weight.
@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels.gpu import INTERPRETED
+from stepgraph.kernels.gpu import INTERPRETED, architecture
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear import weight as weight_formats
 from stepgraph.kernels.linear.epilogue import weight_rows
@@ -23,7 +23,16 @@ SYMMETRIC_ZERO = tl.constexpr(weight_formats.SYMMETRIC_ZERO)
 
 def data_for_tiles(weight: Weight) -> Tensor:
     """`weight.data` as `load_dequantized_tile` reads it: INT4 values come in int16 words."""
-    return weight.data.view(torch.int16) if weight.format == weight_formats.INT4 else weight.data
+    if weight.format == weight_formats.INT4:
+        return weight.data.view(torch.int16)
+    return loadable_data(weight)
+
+
+def loadable_data(weight: Weight) -> Tensor:
+    """Triton has no FP8 type before compute capability 8.9, so there `widen` gets the bytes."""
+    if weight.format == weight_formats.FP8 and architecture() < 89:
+        return weight.data.view(torch.uint8)
+    return weight.data
 
 
 def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
@@ -53,15 +62,15 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
 @triton.jit
 def _dequantize(
     # Pointers
-    weight_ptr: tl.tensor,  # [N, K] FP8, or [N, K / 4] int16 words of INT4
+    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of INT4
     scales_ptr: tl.tensor,  # [N, num_groups]
-    zeros_ptr: tl.tensor,  # [N, num_groups] INT4 zero points, or None
+    zeros_ptr: tl.tensor,  # [N, num_groups] zero points, or None
     out_ptr: tl.tensor,  # [N, K]
     # Scalars
     N: tl.tensor,  # the weight's rows
     K: tl.tensor,  # input features
     # Constants
-    FORMAT: tl.constexpr,  # "fp8" or "int4"
+    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -81,20 +90,20 @@ def _dequantize(
 
 @triton.jit
 def load_dequantized_tile(
-    weight_ptr: tl.tensor,  # [N, K] FP8, or [N, K / 4] int16 words of INT4
-    scales_ptr: tl.tensor,  # [N, num_groups], or None to leave FP8 values unscaled
-    zeros_ptr: tl.tensor,  # [N, num_groups] INT4 zero points, or None
+    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of INT4
+    scales_ptr: tl.tensor,  # [N, num_groups], or None to leave 8-bit values unscaled
+    zeros_ptr: tl.tensor,  # [N, num_groups] zero points, or None
     rows: tl.tensor,  # [BLOCK_N, 1]
     k_start: tl.tensor,  # the first column, a multiple of BLOCK_K
     K: tl.tensor,
-    FORMAT: tl.constexpr,  # "fp8" or "int4"
+    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] of the weight in `DTYPE`. Columns past K are zero."""
     IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8")
+    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
     VALUES_PER_WORD: tl.constexpr = 4 if IS_INT4 else 1
     # Offsets are computed in 16-byte vectors, so that the compiler sees that loads are aligned.
     WORDS_PER_VECTOR: tl.constexpr = 8 if IS_INT4 else 16
@@ -105,7 +114,7 @@ def load_dequantized_tile(
     word_ptrs = weight_ptr + rows * words_per_row + offs_word
     words = tl.load(word_ptrs, mask=offs_word < words_per_row, other=0.0)
     if scales_ptr is None:
-        return words.to(tl.float32).to(DTYPE)
+        return widen(words).to(DTYPE)
     else:
         GROUPS_PER_TILE: tl.constexpr = max(1, BLOCK_K // max(GROUP_SIZE, INT4_PACK_SIZE))
         group_starts = k_start + tl.arange(0, GROUPS_PER_TILE)[None, :] * GROUP_SIZE
@@ -119,7 +128,23 @@ def load_dequantized_tile(
                 zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
             return _dequantize_int4(words, scales, zeros, DTYPE)
         else:
-            return (words.to(tl.float32) * _per_column(scales, BLOCK_K)).to(DTYPE)
+            values = widen(words)
+            if zeros_ptr is not None:
+                zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
+                values -= _per_column(zeros.to(tl.float32), BLOCK_K)
+            return (values * _per_column(scales, BLOCK_K)).to(DTYPE)
+
+
+@triton.jit
+def widen(values: tl.tensor) -> tl.tensor:
+    """The 8-bit values of `loadable_data`, in float32."""
+    if values.dtype == tl.uint8:
+        # E4M3's fields, moved to their places in a float16, whose exponent's bias is 8 larger.
+        bits = values.to(tl.uint16)
+        bits = (bits & 0x80) << 8 | (bits & 0x7F) << 7
+        return bits.to(tl.float16, bitcast=True).to(tl.float32) * 256.0
+    else:
+        return values.to(tl.float32)
 
 
 @triton.jit

@@ -1,12 +1,10 @@
-"""A tensor-core GEMM with optional split-K, for batches so small that reading the weight dominates.
+"""The portable tensor-core GEMM, with optional split-K.
 
 It computes `x @ weight.T` for `x` [M, K]: M counts tokens, N output features and K input features.
-The weight's tile is the left operand of `tl.dot`, because tensor cores need that operand to have
-many rows and M may be small. So the accumulator is transposed: [BLOCK_N, BLOCK_M].
+`main_loop.py` multiplies, and the epilogue applies the bias, the activation and the factor.
 
-Quantized weights are dequantized in registers. The epilogue applies the bias, the activation and
-the factor. With split-K, several programs share the K dimension of an output tile so that all SMs
-have work. Each writes a float32 partial result, and the caller sums them.
+With split-K, several programs share the K dimension of an output tile so that all SMs have work.
+Each writes a float32 partial result, and the caller sums them.
 """
 
 import torch
@@ -15,18 +13,17 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv
-from stepgraph.kernels.linear.dequantize import data_for_tiles, load_dequantized_tile
+from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
+from stepgraph.kernels.linear.main_loop import format_constants, gemm_main_loop
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels.linear.quantize import fused_output_quant, quant_arguments, store_result
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.tiles import GemmTiles
 
 _PREFETCH_K = tl.constexpr(1024)
 """Columns of each weight row that are prefetched into L2 while the previous kernel still runs."""
-_PER_CHANNEL = tl.constexpr(2**30)
-"""The `GROUP_SIZE` of a weight that has one scale for each row, or no scales."""
 
 
 def gemm(
@@ -35,14 +32,20 @@ def gemm(
     """[split_k, num_tokens, out_features], in float32 if `split_k` is over 1.
 
     Split-K needs a projection without an epilogue. For an act-order weight, the columns of `x` must
-    be permuted already.
+    be permuted already. For W8A8, `x` must be quantized already, and `out_dtype` given. The result
+    is quantized if a tile is wide enough for the projection's `output_quant`.
     """
-    M, K = x.shape
-    N = projection.out_features
     weight = projection.weight
+    M, x_stride = x.shape
+    K = weight.in_features
+    N = projection.out_features
     if tiling.split_k > 1:
         out_dtype = torch.float32
-    output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
+    quant = fused_output_quant(projection, tiling.block_n // (1 + projection.gated))
+    if quant is None:
+        output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
+    else:
+        output = quant.empty(x, M, N)[None]
     k_per_split = cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
     num_m_tiles = cdiv(M, tiling.block_m)
     num_n_tiles = cdiv(weight.num_rows, tiling.block_n)
@@ -58,48 +61,53 @@ def gemm(
         N=N,
         k_per_split=k_per_split,
         factor=projection.factor,
+        x_stride=x_stride,
+        out_stride=output.shape[2],
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
-        FORMAT=weight.format,
-        GROUP_SIZE=kernel_group_size(weight),
+        NUM_STAGES=tiling.num_stages,
         NUM_THREADS=32 * tiling.num_warps,
         EVEN_K=k_per_split * tiling.split_k == K,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        **format_constants(projection),
+        **quant_arguments(quant),
         **pdl_options(),
     )
     return output
 
 
-def kernel_group_size(weight: Weight) -> int:
-    """The `GROUP_SIZE` constant. Weights without groups share one, and so one compiled kernel."""
-    return weight.group_size if weight.group_size < weight.in_features else _PER_CHANNEL.value
-
-
 @triton.jit(do_not_specialize=["M"])
 def _gemm(
     # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
-    x_ptr: tl.tensor,  # [M, K]
-    weight_ptr: tl.tensor,  # [num_rows, K] floats or FP8, or [num_rows, K / 4] int16 words of INT4
+    x_ptr: tl.tensor,  # [M, x_stride] floats, or quantized activations
+    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 4 int16 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups], or None if not quantized
-    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     bias_ptr: tl.tensor,  # [num_rows], or None
-    out_ptr: tl.tensor,  # [SPLIT_K, M, N]
+    out_ptr: tl.tensor,  # [SPLIT_K, M, out_stride]
+    static_scale_ptr: tl.tensor,  # see `store_result`
     # Scalars
     M: tl.tensor,  # tokens
     K: tl.tensor,  # input features
     N: tl.tensor,  # output features
     k_per_split: tl.tensor,  # a multiple of BLOCK_K
     factor: tl.tensor,  # multiplies the result
+    # Strides
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
     # Constants
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
-    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8" or "int4"
+    NUM_STAGES: tl.constexpr,
+    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
+    X_HAS_GROUPS: tl.constexpr,  # see `gemm_main_loop`
+    QUANT_GROUP: tl.constexpr,  # see `store_result`
     NUM_THREADS: tl.constexpr,
     EVEN_K: tl.constexpr,  # the splits cover K exactly, so columns need no mask
     ACTIVATION: tl.constexpr,
@@ -137,84 +145,21 @@ def _gemm(
         zeros_ptr=zeros_ptr,
         order_ptr=None,
         rows=rows,
-        x_row_ptrs=x_ptr + offs_m * K,
+        x_row_ptrs=x_ptr + offs_m * x_stride,
         mask_m=offs_m < M,
         k_start=split * k_per_split,
         k_length=k_per_split,
         K=K,
         FORMAT=FORMAT,
         GROUP_SIZE=GROUP_SIZE,
+        X_HAS_GROUPS=X_HAS_GROUPS,
         BLOCK_K=BLOCK_K,
+        NUM_STAGES=NUM_STAGES,
         EVEN_K=EVEN_K,
-        EVICTION_POLICY="evict_first",
+        EVICTION_POLICY="evict_first" if BLOCK_M < 128 or FORMAT == "unquantized" else "",
     )
 
     y = activation_epilogue(tl.trans(acc + bias), ACTIVATION, GATED) * factor
-    offs_n = tl.program_id(2) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    out_ptrs = out_ptr + (split * M + offs_m) * N + offs_n
-    tl.store(out_ptrs, y, mask=(offs_m < M) & (offs_n < N))
-
-
-@triton.jit
-def gemm_main_loop(
-    # The weight
-    weight_ptr: tl.tensor,
-    scales_ptr: tl.tensor,  # None if not quantized
-    zeros_ptr: tl.tensor,  # None unless it is asymmetric INT4
-    order_ptr: tl.tensor,  # [K] the column of `x` for each of the weight's, or None if the same
-    rows: tl.tensor,  # [BLOCK_N, 1] the weight rows to read
-    # The tokens
-    x_row_ptrs: tl.tensor,  # [BLOCK_M, 1] the start of each token's row of `x`
-    mask_m: tl.tensor,  # [BLOCK_M, 1] False for tokens past the end
-    # The columns to sum over
-    k_start: tl.tensor,
-    k_length: tl.tensor,
-    K: tl.tensor,
-    # Constants
-    FORMAT: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    EVEN_K: tl.constexpr,
-    EVICTION_POLICY: tl.constexpr,  # for loads of a weight that is not quantized
-) -> tl.tensor:
-    """The float32 accumulator [BLOCK_N, BLOCK_M], over `k_length` columns from `k_start`."""
-    DTYPE: tl.constexpr = x_row_ptrs.dtype.element_ty
-    # A per-channel FP8 scale is the same for all of K, so it is applied once, after the loop.
-    SCALE_LAST: tl.constexpr = FORMAT == "fp8" and GROUP_SIZE == _PER_CHANNEL
-    offs_k = k_start + tl.arange(0, BLOCK_K)[None, :]
-    weight_ptrs = weight_ptr + rows * K + offs_k
-    x_ptrs = x_row_ptrs + offs_k
-    acc = tl.zeros((rows.shape[0], x_row_ptrs.shape[0]), tl.float32)
-    for k in range(0, k_length, BLOCK_K):
-        mask_k = True if EVEN_K else offs_k + k < K
-        if SCALE_LAST:
-            w = load_dequantized_tile(
-                weight_ptr, None, None, rows, k_start + k, K, FORMAT, 0, BLOCK_K, DTYPE
-            )
-        elif FORMAT != "unquantized":
-            w = load_dequantized_tile(
-                weight_ptr,
-                scales_ptr,
-                zeros_ptr,
-                rows,
-                k_start + k,
-                K,
-                FORMAT,
-                GROUP_SIZE,
-                BLOCK_K,
-                DTYPE,
-            )
-        elif EVEN_K:
-            w = tl.load(weight_ptrs + k, eviction_policy=EVICTION_POLICY)
-        else:
-            w = tl.load(weight_ptrs + k, mask=mask_k, other=0.0)
-
-        if order_ptr is None:
-            x_tile_ptrs = x_ptrs + k
-        else:
-            x_tile_ptrs = x_row_ptrs + tl.load(order_ptr + offs_k + k, mask=mask_k, other=0)
-        x = tl.load(x_tile_ptrs, mask=mask_m & mask_k, other=0.0)
-        acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
-    if SCALE_LAST:
-        acc *= tl.load(scales_ptr + rows)
-    return acc
+    row_ptrs = out_ptr + (split * M + offs_m) * out_stride
+    start_n = tl.program_id(2) * y.shape[1]
+    store_result(row_ptrs, offs_m < M, y, start_n, N, static_scale_ptr, QUANT_GROUP)

@@ -14,12 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
+from stepgraph.kernels.linear.dequantize import loadable_data
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.gemv_quantized import (
     load_quantized_rows,
     prepare_activations,
     quantized_dot,
 )
+from stepgraph.kernels.linear.gemv_w8a8 import prepare_w8a8_activations, w8a8_dot, w8a8_words
 from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
 from stepgraph.kernels.linear.weight import UNQUANTIZED
@@ -49,6 +51,8 @@ def gemv(
     For MoE, `topk_ids` [num_tokens, top_k] gives the experts and M is num_tokens * top_k. The up
     projection's `x` has a row for each token. The down projection's has one for each pair, and its
     results are multiplied by `topk_weights` [num_tokens, top_k].
+
+    For W8A8, `x` may be floats or quantized activations. The result is never quantized.
     """
     weight = projection.weight
     norm = norm or NO_NORM
@@ -68,7 +72,6 @@ def gemv(
         "topk_ids_ptr": topk_ids,
         "topk_weights_ptr": topk_weights,
         "out_ptr": output,
-        "weight_ptr": weight.data,
         "eps": norm.eps,
         "factor": projection.factor,
         "N": projection.out_features,
@@ -84,12 +87,19 @@ def gemv(
         **pdl_options(),
     }
     if weight.format == UNQUANTIZED:
-        _gemv[(num_n_programs, M // block_m)](norm_bias_ptr=norm.shift, **common_arguments)
+        _gemv[(num_n_programs, M // block_m)](
+            weight_ptr=weight.data, norm_bias_ptr=norm.shift, **common_arguments
+        )
     else:
+        quant = projection.input_quant
         _gemv_quantized[(num_n_programs, M // block_m)](
+            weight_ptr=w8a8_words(weight, output.dtype) if quant else loadable_data(weight),
             scales_ptr=weight.scales,
             zeros_ptr=weight.zeros,
             order_ptr=weight.order,
+            input_scale_ptr=projection.input_scale,
+            X_STRIDE=x.shape[1],
+            X_GROUP_SIZE=quant and (quant.group_size or next_power_of_2(weight.in_features)),
             FORMAT=weight.format,
             GROUP_SIZE=weight.group_size,
             TILES_PER_PROGRAM=tiling.tiles_per_program,
@@ -166,25 +176,28 @@ def _gemv(
 @triton.jit
 def _gemv_quantized(
     # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
-    x_ptr: tl.tensor,  # [M / X_REPEATS, K]
+    x_ptr: tl.tensor,  # [M / X_REPEATS, X_STRIDE] floats, or quantized activations
     norm_weight_ptr: tl.tensor,  # [K], or None
     bias_ptr: tl.tensor,  # [num_rows], or None
     residual_ptr: tl.tensor,  # [M, N], or None
     topk_ids_ptr: tl.tensor,  # [M] each pair's expert; None unless MoE
     topk_weights_ptr: tl.tensor,  # [M] routing weights; None unless an MoE down projection
     out_ptr: tl.tensor,  # [M, N]
+    input_scale_ptr: tl.tensor,  # [1] W8A8's static scale, or None
     # Scalars
     eps: tl.tensor,  # the norm's
     factor: tl.tensor,  # multiplies the result, before the residual is added
     # Pointers to the weight. For MoE, each has a leading [num_experts] dimension.
-    weight_ptr: tl.tensor,  # [num_rows, K] FP8, or [num_rows, K / 8] int32 words of INT4
+    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 8 int32 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups]
-    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     order_ptr: tl.tensor,  # [K] act-order: the column of `x` for each of the weight's, or None
     # Constants
     N: tl.constexpr,  # output features
     K: tl.constexpr,  # input features
-    FORMAT: tl.constexpr,  # the weight's: "fp8" or "int4"
+    X_STRIDE: tl.constexpr,
+    X_GROUP_SIZE: tl.constexpr,  # for W8A8, activations that share a scale; else None
+    FORMAT: tl.constexpr,  # the weight's: "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_M: tl.constexpr,  # 1 or 2 tokens
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
@@ -199,7 +212,8 @@ def _gemv_quantized(
     """One program multiplies several tiles of BLOCK_N quantized rows by BLOCK_M tokens.
 
     Preparing the activations is costly, so a program does it once for all its tiles. It loads the
-    next tile while it multiplies the current one. `gemv_quantized.py` has the arithmetic.
+    next tile while it multiplies the current one. `gemv_quantized.py` and `gemv_w8a8.py` have the
+    arithmetic.
 
     Grid: (tiles of weight rows / TILES_PER_PROGRAM, M / BLOCK_M).
     """
@@ -221,10 +235,23 @@ def _gemv_quantized(
     m_start = tl.program_id(1) * BLOCK_M
     activations = ()
     for i in tl.static_range(BLOCK_M):
-        x_row_ptr = x_ptr + (m_start + i) // X_REPEATS * K
-        prepared = prepare_activations(
-            x_row_ptr, order_ptr, norm_weight_ptr, eps, next_tile[0], K, FORMAT, NORM
-        )
+        x_row_ptr = x_ptr + (m_start + i) // X_REPEATS * X_STRIDE
+        if X_GROUP_SIZE is None:
+            prepared = prepare_activations(
+                x_row_ptr, order_ptr, norm_weight_ptr, eps, next_tile[0], K, FORMAT, NORM
+            )
+        else:
+            prepared = prepare_w8a8_activations(
+                x_row_ptr,
+                norm_weight_ptr,
+                input_scale_ptr,
+                eps,
+                next_tile[0],
+                K,
+                FORMAT,
+                X_GROUP_SIZE,
+                NORM,
+            )
         activations += (prepared,)  # type: ignore[assignment]
 
     for iteration in tl.range(TILES_PER_PROGRAM, num_stages=1):
@@ -250,7 +277,10 @@ def _gemv_quantized(
         for i in tl.static_range(BLOCK_M):
             offs_out = (m_start + i) * N + offs_n
             residual = load_optional(residual_ptr, offs_out, offs_n < N, 0.0)
-            acc = quantized_dot(tile, activations[i], FORMAT) + bias
+            if X_GROUP_SIZE is None:
+                acc = quantized_dot(tile, activations[i], FORMAT) + bias
+            else:
+                acc = w8a8_dot(tile, activations[i]) + bias
             y = activation_epilogue(acc, ACTIVATION, GATED)
             out_ptrs = out_ptr + offs_out
             y = y * factor + residual

@@ -1,8 +1,8 @@
-"""The arithmetic of the GEMV on FP8 and INT4 weights, whose kernel is in `gemv.py`.
+"""The arithmetic of the GEMV on quantized weights, whose kernel is in `gemv.py`.
 
-A row is cut into chunks, and one thread loads one chunk: 8 FP8 values, or a pack of 32 INT4 values
-in 4 int32 words. Tensors are [chunks, rows, words]. Triton spreads threads along the first
-dimension, so they all get the same layout and no data moves between threads until the last sum.
+A row is cut into chunks, and one thread loads one chunk: 8 FP8 or INT8 values, or a pack of
+32 INT4 values in 4 int32 words. Tensors are [chunks, rows, words]. Triton spreads threads along the
+first dimension, so they all get one layout and no data moves between threads until the last sum.
 
 At 4 bits, dequantizing each value could take as long as reading it. So it is avoided:
 
@@ -16,26 +16,27 @@ At 4 bits, dequantizing each value could take as long as reading it. So it is av
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO
+from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO, widen
 from stepgraph.kernels.linear.norm_activation import load_optional
 
 
 @triton.jit
 def load_quantized_rows(
-    weight_ptr: tl.tensor,  # [num_rows, K] FP8, or [num_rows, K / 8] int32 words of INT4
+    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 8 int32 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups]
-    zeros_ptr: tl.tensor,  # [num_rows, num_groups] INT4 zero points, or None
+    zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     rows: tl.tensor,  # [1, BLOCK_N]
     enabled: tl.tensor,  # False masks the loads, for a tile that will not be used
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
-    FORMAT: tl.constexpr,  # "fp8" or "int4"
+    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
     IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8")
-    WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 8
+    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
+    WORD_BITS: tl.constexpr = weight_ptr.dtype.element_ty.primitive_bitwidth
+    WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 64 // WORD_BITS
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
     chunk = tl.arange(0, BLOCK_K // CHUNK_SIZE)[:, None]
@@ -50,9 +51,9 @@ def load_quantized_rows(
     else:
         offs_group = rows * tl.cdiv(K, GROUP_SIZE) + chunk // (GROUP_SIZE // CHUNK_SIZE)
         group_mask = mask
-    zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO, tl.uint8)
+    zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO if IS_INT4 else 0, tl.int8)
     if zeros_ptr is not None:
-        zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
+        zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0).to(tl.int8)
     scales = tl.load(scales_ptr + offs_group, mask=group_mask, other=0.0)
     return words, scales, zeros
 
@@ -65,20 +66,20 @@ def prepare_activations(
     eps: tl.tensor,
     words: tl.tensor,  # from `load_quantized_rows`; only its shape is used
     K: tl.constexpr,
-    FORMAT: tl.constexpr,  # "fp8" or "int4"
+    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
     NORM: tl.constexpr,  # "rms", or "" for none
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
 
     Returns three things:
-    - a tuple of [chunks, 1, words] multipliers: one for FP8, and one for each of an INT4 word's
+    - a tuple of [chunks, 1, words] multipliers: one at 8 bits, and one for each of an INT4 word's
       eight nibbles;
     - each chunk's sum [chunks, 1], for the zero points;
     - the RMSNorm's `1 / rms` [1, 1], which is applied last.
     """
     NUM_CHUNKS: tl.constexpr = words.shape[0]
     IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8")
+    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
     CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
     chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
     multipliers = ()
@@ -121,7 +122,9 @@ def quantized_dot(tile: tl.tuple, activations: tl.tuple, FORMAT: tl.constexpr) -
             acc += _nibble_as_float(words, i % 2 * 16 + i // 2 * 4) * multipliers[i]
         chunk_sums = tl.sum(acc, 2) * 2.0**49 - zeros.to(tl.float32) * x_sums
     else:
-        chunk_sums = tl.sum(words.to(tl.float32) * multipliers[0], 2)
+        chunk_sums = tl.sum(widen(words) * multipliers[0], 2)
+        if FORMAT == "int8":
+            chunk_sums -= zeros.to(tl.float32) * x_sums
     return tl.sum(chunk_sums * scales.to(tl.float32), 0, keep_dims=True) * inv_rms
 
 

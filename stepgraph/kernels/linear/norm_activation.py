@@ -6,11 +6,13 @@ from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
+from stepgraph.kernels.linear.quantize import empty_result, quant_arguments, store_result
+from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
-def apply_norm(x: Tensor, norm: Norm) -> Tensor:
-    _, normed = add_and_normalize(x[None], norm)
+def apply_norm(x: Tensor, norm: Norm, quant: ActivationQuant | None = None) -> Tensor:
+    _, normed = add_and_normalize(x[None], norm, quant=quant)
     return normed
 
 
@@ -21,16 +23,17 @@ def add_and_normalize(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     factor: float = 1.0,
+    quant: ActivationQuant | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The split-K reduction, the residual add and the norm, in one kernel.
 
     `partials` is [split_k, num_tokens, hidden_size]. Returns the new residual, which is
     `(partials.sum(0) + bias) * factor + residual`, and its norm. `bias`, `factor` and split-K are
-    for use with `residual`: without it, only the norm is computed.
+    for use with `residual`: without it, only the norm is computed. `quant` quantizes the norm.
     """
     split_k, num_tokens, hidden_size = partials.shape
     new_residual = partials[0] if residual is None else residual.new_empty(residual.shape)
-    normed = new_residual.new_empty(new_residual.shape)
+    normed = empty_result(new_residual, (num_tokens, hidden_size), None, quant)
     block_n = next_power_of_2(hidden_size)
     columns_per_warp = 128 if split_k > 1 else 256
     _add_and_normalize[(num_tokens,)](
@@ -46,8 +49,10 @@ def add_and_normalize(
         SPLIT_K=split_k,
         N=hidden_size,
         BLOCK_N=block_n,
+        NORMED_STRIDE=normed.shape[1],
         NORM=norm.kind,
         num_warps=min(max(block_n // columns_per_warp, 1), 16),
+        **quant_arguments(quant),
         **pdl_options(),
     )
     return new_residual, normed
@@ -81,7 +86,8 @@ def _add_and_normalize(
     norm_weight_ptr: tl.tensor,  # [N], or None
     norm_bias_ptr: tl.tensor,  # [N], or None
     new_residual_ptr: tl.tensor,  # [num_tokens, N] written only if there is a residual
-    normed_ptr: tl.tensor,  # [num_tokens, N] written
+    normed_ptr: tl.tensor,  # [num_tokens, NORMED_STRIDE] written; quantized if it is of 8 bits
+    static_scale_ptr: tl.tensor,  # see `store_result`
     # Scalars
     eps: tl.tensor,
     factor: tl.tensor,  # multiplies the linear layer's result, before the residual is added
@@ -89,7 +95,9 @@ def _add_and_normalize(
     SPLIT_K: tl.constexpr,
     N: tl.constexpr,  # the hidden size
     BLOCK_N: tl.constexpr,  # N, rounded up to a power of two
+    NORMED_STRIDE: tl.constexpr,
     NORM: tl.constexpr,  # "rms" or "layer"
+    QUANT_GROUP: tl.constexpr,  # see `store_result`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program sums a token's partials, adds its residual and normalizes it. Grid: (tokens,)."""
@@ -109,9 +117,13 @@ def _add_and_normalize(
         x = x * factor + tl.load(residual_ptr + offs, mask=mask, other=0.0)
         x = x.to(new_residual_ptr.dtype.element_ty)  # the norm sees what is stored
         tl.store(new_residual_ptr + offs, x, mask=mask)
-    normed_ptrs = normed_ptr + offs
     normed = normalize_unweighted(x, mask, eps, N, NORM) * norm_weight + norm_bias
-    tl.store(normed_ptrs, normed, mask=mask)
+    if normed_ptr.dtype.element_ty.primitive_bitwidth == 8:
+        token = tl.full((1, 1), tl.program_id(0), tl.int64)
+        row_ptr = normed_ptr + token * NORMED_STRIDE
+        store_result(row_ptr, token >= 0, normed[None, :], 0, N, static_scale_ptr, QUANT_GROUP)
+    else:
+        tl.store(normed_ptr + offs, normed, mask=mask)
 
 
 @triton.jit

@@ -5,6 +5,7 @@
 
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from stepgraph.kernels.gpu import INTERPRETED
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear import quantize_reference as reference
+from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.linear.weight import FP8, INT8
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
@@ -38,6 +40,26 @@ def quantize(x: Tensor, quant: ActivationQuant) -> Tensor:
         **pdl_options(),
     )
     return output
+
+
+def ensure_quantized(x: Tensor, quant: ActivationQuant | None) -> Tensor:
+    """Quantize `x` if there is a `quant`, unless the kernel that wrote it has done so."""
+    return x if quant is None or reference.is_quantized(x) else quantize(x, quant)
+
+
+def fused_output_quant(projection: Projection, tile_width: int) -> ActivationQuant | None:
+    """The layer's `output_quant`, if a program with so many output features can apply it."""
+    quant = projection.output_quant
+    if quant is None or columns_per_scale(quant, projection.out_features) > tile_width:
+        return None
+    return quant
+
+
+def empty_result(
+    like: Tensor, shape: tuple[int, int], dtype: torch.dtype | None, quant: ActivationQuant | None
+) -> Tensor:
+    """For `store_result` to fill. `shape` is (tokens, features)."""
+    return like.new_empty(shape, dtype=dtype) if quant is None else quant.empty(like, *shape)
 
 
 def columns_per_scale(quant: ActivationQuant, num_features: int) -> int:

@@ -14,6 +14,7 @@ from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.gemv import gemv
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.quantize import ensure_quantized
 from stepgraph.kernels.moe.grouped_gemm import group_by_expert, grouped_gemm
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
@@ -29,6 +30,9 @@ def mix_experts(
     """`chosen` and `shares` are the top-k expert ids and routing weights, [num_tokens, top_k]."""
     num_tokens, hidden_size = x.shape
     top_k = chosen.shape[1]
+    down_quant = down.input_quant
+    if down_quant is not None:
+        up = up._replace(output_quant=down_quant)
     up_tiling = tiles.for_experts(x, top_k, up)
     down_tiling = tiles.for_experts(x, top_k, down)
     if isinstance(up_tiling, tiles.GemvTiles):
@@ -37,9 +41,11 @@ def mix_experts(
         expert_outputs = gemv(intermediate, down, down_tiling, topk_ids=chosen, topk_weights=shares)
     else:
         assert isinstance(down_tiling, tiles.GemmTiles)
+        inputs = ensure_quantized(x, up.input_quant)
         groups = group_by_expert(chosen, num_experts=len(up.weight.data))
-        intermediate = grouped_gemm(x, up, up_tiling, groups)
-        expert_outputs = grouped_gemm(intermediate, down, down_tiling, groups, topk_weights=shares)
+        intermediate = grouped_gemm(inputs, up, up_tiling, groups, x.dtype)
+        intermediate = ensure_quantized(intermediate, down_quant)
+        expert_outputs = grouped_gemm(intermediate, down, down_tiling, groups, x.dtype, shares)
 
     output = x.new_empty(x.shape)
     block_n = 1024

@@ -8,30 +8,28 @@ The host never learns how many pairs an expert has, which lets a CUDA graph hold
 grid is sized for the worst case, and each program finds its own expert from the counts.
 """
 
-from typing import NamedTuple
-
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels import tiles
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
-from stepgraph.kernels.linear.gemm import gemm_main_loop, kernel_group_size
+from stepgraph.kernels.linear.expert_groups import ExpertGroups
 from stepgraph.kernels.linear.hopper import gemm as hopper
+from stepgraph.kernels.linear.hopper import tiles as hopper_tiles
+from stepgraph.kernels.linear.main_loop import format_constants, gemm_main_loop
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.quantize import (
+    empty_result,
+    fused_output_quant,
+    quant_arguments,
+    store_result,
+)
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import GemmTiles
-
-
-class ExpertGroups(NamedTuple):
-    """The pairs that were routed to each expert."""
-
-    counts: Tensor  # [num_experts]
-    pair_ids: Tensor  # [num_experts, num_tokens] in token order; valid up to the expert's count
-    top_k: int
 
 
 def group_by_expert(topk_ids: Tensor, num_experts: int) -> ExpertGroups:
@@ -59,26 +57,24 @@ def grouped_gemm(
     projection: Projection,
     tiling: GemmTiles,
     groups: ExpertGroups,
+    dtype: torch.dtype,
     topk_weights: Tensor | None = None,
 ) -> Tensor:
     """[num_pairs, out_features]. The rows of pairs that are in no group are not written.
 
     The up projection's `x` has a row for each token. The down projection's has one for each pair,
-    and its results are multiplied by `topk_weights` [num_tokens, top_k].
+    and its results are multiplied by `topk_weights` [num_tokens, top_k]. W8A8 is as in `gemm`.
     """
     weight = projection.weight
     num_experts, num_tokens = groups.pair_ids.shape
     num_pairs = num_tokens * groups.top_k
-    output = x.new_empty((num_pairs, projection.out_features))
-    is_long = tiles.prefers_hopper_experts(num_tokens, groups.top_k, num_experts)
-    if is_long and hopper.supports(x, projection):
-        hopper.launch(x, projection, output, groups.counts, groups.pair_ids, topk_weights)
-        return output
-    max_m_tiles = min(
-        num_pairs,  # a tile has at least one pair
-        num_pairs // tiling.block_m + num_experts,  # an expert has at most one partial tile
-        num_experts * cdiv(num_tokens, tiling.block_m),  # and each token at most once
-    )
+    hopper_tiling = hopper_tiles.for_experts(num_tokens, groups.top_k, projection)
+    if hopper_tiling is not None and hopper.supports(x, projection, hopper_tiling, dtype):
+        return hopper.gemm(x, projection, hopper_tiling, dtype, groups, topk_weights)[0]
+
+    quant = fused_output_quant(projection, tiling.block_n // (1 + projection.gated))
+    output = empty_result(x, (num_pairs, projection.out_features), dtype, quant)
+    max_m_tiles = groups.max_m_tiles(tiling.block_m)
     num_n_tiles = cdiv(weight.num_rows, tiling.block_n)
     _grouped_gemm[(max_m_tiles * num_n_tiles,)](
         x_ptr=x,
@@ -97,16 +93,19 @@ def grouped_gemm(
         NUM_EXPERTS=num_experts,
         PADDED_EXPERTS=next_power_of_2(num_experts),
         X_REPEATS=num_pairs // len(x),
+        x_stride=x.shape[1],
+        out_stride=output.shape[1],
         BLOCK_M=tiling.block_m,
         BLOCK_N=tiling.block_n,
         BLOCK_K=tiling.block_k,
-        FORMAT=weight.format,
-        GROUP_SIZE=kernel_group_size(weight),
+        NUM_STAGES=tiling.num_stages,
         EVEN_K=weight.in_features % tiling.block_k == 0,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
+        **format_constants(projection),
+        **quant_arguments(quant),
         **pdl_options(),
     )
     return output
@@ -149,20 +148,24 @@ def _group_by_expert(
 @triton.jit(do_not_specialize=["num_tokens"])
 def _grouped_gemm(
     # Pointers. An expert's weight has num_rows = N rows, or 2 * N if GATED.
-    x_ptr: tl.tensor,  # [num_pairs / X_REPEATS, K]
+    x_ptr: tl.tensor,  # [num_pairs / X_REPEATS, x_stride] floats, or quantized activations
     weight_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, K]; for INT4, K / 4 int16 words
     scales_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups], or None if not quantized
-    zeros_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups] INT4 zero points, or None
+    zeros_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups] zero points, or None
     order_ptr: tl.tensor,  # [NUM_EXPERTS, K] act-order permutations, or None
     counts_ptr: tl.tensor,  # [NUM_EXPERTS] each expert's number of pairs
     pair_ids_ptr: tl.tensor,  # [NUM_EXPERTS, num_tokens] each expert's pairs
     topk_weights_ptr: tl.tensor,  # [num_pairs] routing weights; None for the up projection
-    out_ptr: tl.tensor,  # [num_pairs, N]
+    out_ptr: tl.tensor,  # [num_pairs, out_stride]
+    static_scale_ptr: tl.tensor,  # see `store_result`
     # Scalars
     num_tokens: tl.tensor,
     K: tl.tensor,  # input features
     N: tl.tensor,  # output features
     factor: tl.tensor,  # multiplies the result
+    # Strides
+    x_stride: tl.tensor,
+    out_stride: tl.tensor,
     # Constants
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,  # rounded up to a power of two
@@ -170,8 +173,11 @@ def _grouped_gemm(
     BLOCK_M: tl.constexpr,  # pairs in a tile
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
-    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8" or "int4"
+    NUM_STAGES: tl.constexpr,
+    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8", "int8" or "int4"
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
+    X_HAS_GROUPS: tl.constexpr,  # see `gemm_main_loop`
+    QUANT_GROUP: tl.constexpr,  # see `store_result`
     EVEN_K: tl.constexpr,  # BLOCK_K divides K, so columns need no mask
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -215,22 +221,23 @@ def _grouped_gemm(
             zeros_ptr=zeros_ptr,
             order_ptr=order_ptr,
             rows=rows + expert * num_rows,
-            x_row_ptrs=x_ptr + pair_ids // X_REPEATS * K,
+            x_row_ptrs=x_ptr + pair_ids // X_REPEATS * x_stride,
             mask_m=mask_m,
             k_start=0,
             k_length=K,
             K=K,
             FORMAT=FORMAT,
             GROUP_SIZE=GROUP_SIZE,
+            X_HAS_GROUPS=X_HAS_GROUPS,
             BLOCK_K=BLOCK_K,
+            NUM_STAGES=NUM_STAGES,
             EVEN_K=EVEN_K,
             EVICTION_POLICY="evict_first" if BLOCK_M <= 32 else "",
         )
 
         y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED)
         y *= factor * load_optional(topk_weights_ptr, pair_ids, mask_m, 1)
-        offs_n = n_tile * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-        out_ptrs = out_ptr + pair_ids * N + offs_n
-        tl.store(out_ptrs, y, mask=mask_m & (offs_n < N))
+        row_ptrs = out_ptr + pair_ids * out_stride
+        store_result(row_ptrs, mask_m, y, n_tile * y.shape[1], N, static_scale_ptr, QUANT_GROUP)
     elif tl.program_id(0) == 0:  # PDL needs some program to wait, even if the step is all padding
         pdl_wait(USE_PDL)

@@ -83,8 +83,8 @@ class _ForwardCost:
         flops = 0.0
         for (active_fraction, bytes_per_weight), num_weights in self._num_weights.items():
             if not is_gemv:
-                # Dequantizing for a GEMM takes as long as reading unquantized weights.
-                bytes_per_weight = self._itemsize
+                # A GEMM takes as long to dequantize 4-bit weights as to read 8-bit ones.
+                bytes_per_weight = max(bytes_per_weight, 1)
             fraction_read = 1 - (1 - active_fraction) ** num_tokens
             bytes_read += num_weights * bytes_per_weight * fraction_read
             flops += 2 * num_weights * active_fraction * num_tokens

@@ -84,8 +84,15 @@ def test_quantized_weights_match_the_reference(quantization, num_tokens):
     assert_matches_reference(block, num_tokens, DTYPES[-1], 544, 96, 45, quantization)
 
 
+@pytest.mark.parametrize("num_tokens", [1, 20, slow(300)])
+@pytest.mark.parametrize("quantization", ["float8 by channel", "float8 in groups"])
+def test_fp8_weights_are_read_as_bytes_before_ada(monkeypatch, quantization, num_tokens):
+    monkeypatch.setattr("stepgraph.kernels.linear.dequantize.architecture", lambda: 80)
+    assert_matches_reference("llama", num_tokens, DTYPES[-1], 544, 96, 45, quantization)
+
+
 def test_a_quantized_gemv_with_several_tiles_per_program(monkeypatch):
-    monkeypatch.setattr("stepgraph.kernels.tiles._NUM_SMS", 1)
+    monkeypatch.setattr("stepgraph.kernels.tiles.NUM_SMS", 1)
     assert_matches_reference("biased-gate", 1, DTYPES[-1], 64, 160, 200, "4-bit with zeros")
 
 

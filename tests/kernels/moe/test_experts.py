@@ -129,3 +129,14 @@ def test_long_steps_with_ragged_tiles_and_idle_experts(
     assert_matches_reference(
         num_tokens, dtype, num_experts, top_k, 320, 192, num_unpadded=num_unpadded
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("num_tokens", "num_unpadded"), [(32, 30), (300, 300), (2100, 2000), (9, 0)]
+)
+@pytest.mark.parametrize("quantization", ["symmetric 4-bit", "4-bit with zeros"])
+def test_4_bit_experts_of_a_published_size(quantization, num_tokens, num_unpadded):
+    assert_matches_reference(
+        num_tokens, torch.bfloat16, 24, 4, 2048, 768, quantization, num_unpadded
+    )

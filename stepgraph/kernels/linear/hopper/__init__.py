@@ -1,1 +1,1 @@
-"""The GEMM for long steps on Hopper, in Gluon."""
+"""The GEMMs for Hopper, in Gluon. Triton's interpreter cannot run it, so only a GPU tests them."""

@@ -4,20 +4,24 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from stepgraph.kernels.linear.hopper.layer import Operands
 from stepgraph.kernels.linear.hopper.output_tiles import (
-    BLOCK_K,
-    HALF_N,
     Problem,
     count_m_tiles,
     count_n_tiles,
     find_tile,
+    first_weight_rows,
     load_output_rows,
+    weight_rows,
 )
+from stepgraph.kernels.linear.hopper.store import row_major, store_tile
 from stepgraph.kernels.linear.norm_activation import activate
+from stepgraph.kernels.linear.quantize import first_scale_ptrs
 from stepgraph.kernels.ring_buffer import release, stage_and_phase, wait_until_full
-from stepgraph.kernels.warpgroups import ROW_MAJOR, WARPGROUP_M
+from stepgraph.kernels.warpgroups import WARPGROUP_M
 
-_ACC_LAYOUT = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 2 * HALF_N.value, 16]))
+_MIN_BLOCK_SCALE = gl.constexpr(1e-28)
+"""A sum is held in units of a block's scale, and must stay finite if that scale is 0."""
 
 
 @gluon.jit
@@ -25,41 +29,72 @@ def consume(
     problem: Problem,
     ring: gl.tuple,  # of the weight's tiles
     x_tiles: gl.shared_memory_descriptor,  # one for each of its stages
-    outputs: gl.tuple,  # the kernel's out_ptr, topk_weights_ptr and factor
+    operands: Operands,
     # Constants
-    K: gl.constexpr,
-    N: gl.constexpr,
-    NUM_EXPERTS: gl.constexpr,
-    ACTIVATION: gl.constexpr,
-    GATED: gl.constexpr,
-    MUL_ROUTED_WEIGHT: gl.constexpr,
+    LAYER: gl.constexpr,
     CONSUMER: gl.constexpr,  # 0 or 1: which half of each tile's rows is this one's
 ) -> None:
-    out_ptr, topk_weights_ptr, factor = outputs
-    offs_m = CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, ROW_MAJOR))
-    acc_offs_m = CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, _ACC_LAYOUT))
-    NUM_N_TILES: gl.constexpr = count_n_tiles(N, GATED)
-    m_tile_ends = count_m_tiles(problem, NUM_EXPERTS)
+    BLOCK_M: gl.constexpr = x_tiles.shape[1]
+    BLOCK_N: gl.constexpr = ring[0].shape[1]
+    N: gl.constexpr = LAYER.out_features
+    NUM_EXPERTS: gl.constexpr = LAYER.num_experts
+    NUM_N_TILES: gl.constexpr = count_n_tiles(N, LAYER.gated, BLOCK_N)
+    INSTRUCTION_K: gl.constexpr = x_tiles.shape[2] // 4
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, BLOCK_N, INSTRUCTION_K])
+    PER_THREAD: gl.constexpr = 128 // operands.out_ptr.dtype.element_ty.primitive_bitwidth
+    STORED: gl.constexpr = row_major(BLOCK_N // 2, PER_THREAD, 4)
+    offs_m = CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, STORED))
+    acc_offs_m = CONSUMER * WARPGROUP_M + gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, ACC))
+    # Until the epilogue, a value for each column takes two registers this way rather than 64.
+    offs_n = gl.arange(0, BLOCK_N, gl.BlockedLayout([2], [32], [4], [0]))
+    m_tile_ends = count_m_tiles(problem, NUM_EXPERTS, BLOCK_M)
     num_tiles = gl.max(m_tile_ends, 0) * NUM_N_TILES
     turn = gl.to_tensor(0).to(gl.uint32)
     for index in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         # These loads finish during the multiplications.
-        tile = find_tile(m_tile_ends, index, NUM_N_TILES, NUM_EXPERTS)
+        tile = find_tile(m_tile_ends, index, NUM_N_TILES, NUM_EXPERTS, BLOCK_M)
         rows = load_output_rows(problem, tile, offs_m, NUM_EXPERTS)
-        if MUL_ROUTED_WEIGHT:
-            pair_ids = load_output_rows(problem, tile, acc_offs_m, NUM_EXPERTS)
-            topk_weights = gl.load(topk_weights_ptr + pair_ids, pair_ids >= 0, 0.0)
+        acc_rows = gl.maximum(load_output_rows(problem, tile, acc_offs_m, NUM_EXPERTS), 0)
+        channels = weight_rows(tile, offs_n, N, LAYER.gated, BLOCK_N)
+        x_row_ptrs = operands.x_ptr + (acc_rows // LAYER.x_repeats).to(gl.int64) * LAYER.x_stride
+        x_scale_ptrs = first_scale_ptrs(x_row_ptrs, LAYER.in_features)
+        if LAYER.has_topk_weights:
+            topk_weights = gl.load(operands.topk_weights_ptr + acc_rows)
+        if LAYER.has_bias:
+            bias = gl.load(operands.bias_ptr + channels).to(gl.float32)
 
-        acc, turn = _multiply(ring, x_tiles, turn, K, CONSUMER)
-
-        if MUL_ROUTED_WEIGHT:
-            acc *= (factor * topk_weights)[:, None]
-        first, second = gl.split(acc.reshape(WARPGROUP_M, 2, HALF_N).permute(0, 2, 1))
-        if GATED:
-            _store(out_ptr, _activate(first, ACTIVATION) * second, rows, tile.n_tile * HALF_N, N)
+        if LAYER.num_scale_groups > 1:
+            first_rows = first_weight_rows(tile, N, LAYER.gated, BLOCK_N)
+            last_row = (tile.expert + 1) * (2 * N if LAYER.gated else N) - 1
+            scale_ptrs = (
+                x_scale_ptrs,
+                operands.scales_ptr + first_rows[0] * LAYER.num_scale_groups,
+                operands.scales_ptr + gl.minimum(first_rows[1], last_row) * LAYER.num_scale_groups,
+            )
+            acc, turn = _multiply_blocks(ring, x_tiles, turn, scale_ptrs, LAYER, CONSUMER, ACC)
+        elif LAYER.num_scale_groups == 1:
+            x_scales = gl.load(x_scale_ptrs)
+            weight_scales = gl.load(operands.scales_ptr + channels)
+            acc, turn = _multiply(ring, x_tiles, turn, LAYER, CONSUMER, ACC)
+            acc = acc * x_scales[:, None] * _as_row(weight_scales, ACC)
         else:
-            _store(out_ptr, first, rows, 2 * tile.n_tile * HALF_N, N)
-            _store(out_ptr, second, rows, (2 * tile.n_tile + 1) * HALF_N, N)
+            acc, turn = _multiply(ring, x_tiles, turn, LAYER, CONSUMER, ACC)
+
+        if LAYER.has_bias:
+            acc += _as_row(bias, ACC)
+        if LAYER.has_topk_weights:
+            acc *= (operands.factor * topk_weights)[:, None]
+        elif LAYER.has_factor:
+            acc *= operands.factor
+        first, second = gl.split(acc.reshape(WARPGROUP_M, 2, BLOCK_N // 2).permute(0, 2, 1))
+        first = _activate(first, LAYER.activation)
+        if LAYER.gated:
+            _store(operands, first * second, rows, tile.n_tile, LAYER)
+        else:
+            _store(operands, first, rows, 2 * tile.n_tile, LAYER)
+            if 2 * NUM_N_TILES * (BLOCK_N // 2) - N >= BLOCK_N // 2:  # the last half is empty
+                rows = gl.where(tile.n_tile < NUM_N_TILES - 1, rows, -1)
+            _store(operands, _activate(second, LAYER.activation), rows, 2 * tile.n_tile + 1, LAYER)
 
 
 @gluon.jit
@@ -67,21 +102,106 @@ def _multiply(
     ring: gl.tuple,
     x_tiles: gl.shared_memory_descriptor,
     turn: gl.tensor,
-    K: gl.constexpr,
+    LAYER: gl.constexpr,
     CONSUMER: gl.constexpr,
+    ACC: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """One tile's float32 accumulator, and the next turn."""
-    acc = gl.zeros((WARPGROUP_M, 2 * HALF_N), gl.float32, _ACC_LAYOUT)
-    for k in range(0, K, BLOCK_K):
-        weight = wait_until_full(ring, turn)
-        x = x_tiles.index(stage_and_phase(ring, turn)[0]).slice(CONSUMER * WARPGROUP_M, WARPGROUP_M)
-        acc = warpgroup_mma(x, weight.permute((1, 0)), acc, is_async=True)
+    BLOCK_N: gl.constexpr = ring[0].shape[1]
+    acc = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, ACC)
+    for k in range(0, LAYER.in_features, x_tiles.shape[2]):
+        acc = _start_multiplying(ring, x_tiles, turn, acc, CONSUMER)
         acc = warpgroup_mma_wait(1, [acc])  # for the previous turn's
         release(ring, turn - 1, k > 0)
         turn += 1
     acc = warpgroup_mma_wait(0, [acc])
     release(ring, turn - 1)
     return acc, turn
+
+
+@gluon.jit
+def _multiply_blocks(
+    ring: gl.tuple,
+    x_tiles: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    scale_ptrs: gl.tuple,  # the first scale of each token, and of each half of the weight's rows
+    LAYER: gl.constexpr,
+    CONSUMER: gl.constexpr,
+    ACC: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """`_multiply`, with scales that change at every turn.
+
+    There are no registers for a second accumulator. So the one is kept in units of the current
+    scales, and is rescaled between turns, while the other consumer has the tensor cores.
+    """
+    BLOCK_N: gl.constexpr = ring[0].shape[1]
+    is_first_half = gl.arange(0, BLOCK_N, gl.SliceLayout(0, ACC))[None, :] < BLOCK_N // 2
+    acc = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, ACC)
+    first, second = _block_scales(_load_scales(scale_ptrs, 0, LAYER))
+    upcoming = _load_scales(scale_ptrs, 1, LAYER)
+    for group in range(LAYER.num_scale_groups):
+        acc = _start_multiplying(ring, x_tiles, turn, acc, CONSUMER)
+        next_first, next_second = _block_scales(upcoming)
+        upcoming = _load_scales(scale_ptrs, group + 2, LAYER)
+        first_ratio = (first / next_first)[:, None]
+        second_ratio = (second / next_second)[:, None]
+        acc = warpgroup_mma_wait(0, [acc])
+        release(ring, turn)
+        acc *= gl.where(is_first_half, first_ratio, second_ratio)
+        first = next_first
+        second = next_second
+        turn += 1
+    return acc, turn
+
+
+@gluon.jit
+def _load_scales(scale_ptrs: gl.tuple, group: gl.tensor, LAYER: gl.constexpr) -> gl.tuple:
+    """They are 1 past the last group, so the last rescaling gives the result itself."""
+    exists = group < LAYER.num_scale_groups
+    return (
+        gl.load(scale_ptrs[0] + group, exists, 1.0),
+        gl.load(scale_ptrs[1] + group, exists, 1.0),
+        gl.load(scale_ptrs[2] + group, exists, 1.0),
+    )
+
+
+@gluon.jit
+def _block_scales(scales: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
+    """Each token's scale times that of each half of the weight's rows."""
+    first = scales[0] * scales[1]
+    second = scales[0] * scales[2]
+    return _away_from_zero(first), _away_from_zero(second)
+
+
+@gluon.jit
+def _away_from_zero(scales: gl.tensor) -> gl.tensor:
+    return gl.where(gl.abs(scales) < _MIN_BLOCK_SCALE, _MIN_BLOCK_SCALE, scales)
+
+
+@gluon.jit
+def _start_multiplying(
+    ring: gl.tuple,
+    x_tiles: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    acc: gl.tensor,
+    CONSUMER: gl.constexpr,
+) -> gl.tensor:
+    weight = wait_until_full(ring, turn)
+    x = x_tiles.index(stage_and_phase(ring, turn)[0]).slice(CONSUMER * WARPGROUP_M, WARPGROUP_M)
+    return warpgroup_mma(x, weight.permute((1, 0)), acc, is_async=True)
+
+
+@gluon.jit
+def _as_row(per_column: gl.tensor, ACC: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(per_column, gl.SliceLayout(0, ACC))[None, :]
+
+
+@gluon.jit
+def _store(
+    operands: Operands, y: gl.tensor, rows: gl.tensor, half: gl.tensor, LAYER: gl.constexpr
+) -> None:
+    """`half` counts halves of tiles along the output features."""
+    store_tile(operands.out_ptr, operands.static_scale_ptr, y, rows, half * y.shape[1], LAYER)
 
 
 @gluon.jit
@@ -98,13 +218,3 @@ def _activate(x: gl.tensor, ACTIVATION: gl.constexpr) -> gl.tensor:
         )
     else:
         return activate(x, ACTIVATION)
-
-
-@gluon.jit
-def _store(
-    out_ptr: gl.tensor, y: gl.tensor, rows: gl.tensor, start_n: gl.tensor, N: gl.constexpr
-) -> None:
-    offs_n = start_n + gl.arange(0, HALF_N, gl.SliceLayout(0, ROW_MAJOR))[None, :]
-    y = gl.convert_layout(y.to(out_ptr.dtype.element_ty), ROW_MAJOR)
-    mask = (rows >= 0)[:, None] & (offs_n < N)
-    gl.store(out_ptr + rows.to(gl.int64)[:, None] * N + offs_n, y, mask)

@@ -1,12 +1,12 @@
-"""A persistent, warp-specialized GEMM, for a gated layer or an MoE layer's experts in a long step.
+"""Hopper's persistent, warp-specialized GEMM, for dense layers and for experts.
 
-cuBLAS can neither apply a gated activation nor gather an expert's tokens. Here each SM runs one
-program of three warpgroups: the `producer` fills a ring buffer in shared memory, and two
-`consumer`s multiply its tiles. All three walk the same `output_tiles`.
-
-Triton's interpreter cannot run Gluon, so only a GPU tests this folder.
+It does what cuBLAS cannot: apply a gated activation, gather an expert's tokens, and dequantize. In
+each program the `producer` warpgroup fills a ring buffer in shared memory, and the others multiply
+its tiles. All walk the same `output_tiles`. Long steps in 16 bits or FP8 have two `consumer`s.
+INT4 weights, and FP8 in short steps, have a `swap_ab_consumer`.
 """
 
+import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -14,133 +14,271 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from stepgraph.kernels.gpu import INTERPRETED, architecture, num_sms
+from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.linear.dequantize import data_for_tiles
+from stepgraph.kernels.linear.expert_groups import ExpertGroups
 from stepgraph.kernels.linear.hopper.consumer import consume
-from stepgraph.kernels.linear.hopper.output_tiles import BLOCK_K, BLOCK_M, HALF_N, Problem
+from stepgraph.kernels.linear.hopper.layer import Layer, Operands, as_constants
+from stepgraph.kernels.linear.hopper.output_tiles import (
+    Problem,
+    count_m_tiles,
+    count_n_tiles,
+    find_tile,
+    weight_rows,
+)
 from stepgraph.kernels.linear.hopper.producer import produce
+from stepgraph.kernels.linear.hopper.swap_ab_consumer import consume_swapped
+from stepgraph.kernels.linear.hopper.tiles import HopperTiles
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import UNQUANTIZED
-from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
-from stepgraph.kernels.ring_buffer import TILE_LAYOUT, allocate_ring
+from stepgraph.kernels.linear.quantize_reference import (
+    PER_BLOCK,
+    PER_GROUP,
+    SCALE_BLOCK,
+    ActivationQuant,
+)
+from stepgraph.kernels.linear.weight import FP8, INT4
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
+from stepgraph.kernels.ring_buffer import allocate_ring, tile_layout
 from stepgraph.kernels.warpgroups import WARPGROUP_THREADS
 
-_NUM_STAGES = gl.constexpr(4)
-"""They take 192 KiB."""
+_REGISTERS_PER_SM = 65536
+_PREFETCH_BYTES = gl.constexpr(512)
+"""Of each weight row. More delays the previous kernel by as much as it saves."""
 
 
-def supports(x: Tensor, projection: Projection) -> bool:
-    """`x` stands for the input's dtype and alignment."""
+def supports(x: Tensor, projection: Projection, tiling: HopperTiles, dtype: torch.dtype) -> bool:
+    """`x` stands for the input's dtype and alignment. TMA and stores move 16 bytes at a time."""
     weight = projection.weight
-    K = weight.in_features
     return (
         architecture() == 90
         and not INTERPRETED.value
-        and x.itemsize == 2
-        and weight.format == UNQUANTIZED
-        and projection.bias is None
-        and (projection.factor == 1 if projection.gated else not projection.activation)
-        and K % BLOCK_K.value == 0
+        and dtype.itemsize == 2
+        and _has_consumer(x, projection, tiling)
+        and weight.in_features % (tiling.block_k * tiling.split_k) == 0
         and (x.data_ptr() | weight.data.data_ptr() | projection.out_features) % 16 == 0
         and weight.data.is_contiguous()
     )
 
 
-def gated_gemm(x: Tensor, projection: Projection) -> Tensor:
-    """`activation(gate) * up`."""
-    output = x.new_empty((len(x), projection.out_features))
-    launch(x, projection, output)
+def _has_consumer(x: Tensor, projection: Projection, tiling: HopperTiles) -> bool:
+    weight = projection.weight
+    if weight.format == INT4:
+        # A dense layer's input comes permuted for act-order, but each expert has its own order.
+        return tiling.swap_ab and (weight.order is None or weight.data.ndim == 2)
+    if not tiling.swap_ab and projection.activation and projection.factor != 1:
+        return False
+    if weight.scales is None:
+        return not tiling.swap_ab
+    if weight.format != FP8 or x.dtype != weight.data.dtype:
+        return False
+    if weight.scales.shape[-1] == 1:
+        return True
+    if tiling.swap_ab:
+        return weight.group_size == SCALE_BLOCK and projection.input_scheme in (
+            PER_GROUP,
+            PER_BLOCK,
+        )
+    # Each half of a tile's rows must lie in one block.
+    is_aligned = not projection.gated or projection.out_features % SCALE_BLOCK == 0
+    return projection.input_scheme == PER_BLOCK and is_aligned
+
+
+def gemm(
+    x: Tensor,
+    projection: Projection,
+    tiling: HopperTiles,
+    dtype: torch.dtype,
+    groups: ExpertGroups | None = None,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    """As the portable `gemm` or, with `groups`, as `grouped_gemm` with a first dimension of 1."""
+    weight = projection.weight
+    K = weight.in_features
+    N = projection.out_features
+    if groups is None:
+        M = len(x)
+        num_m_tiles = cdiv(M, tiling.block_m)
+    else:
+        M = groups.num_pairs
+        num_m_tiles = groups.max_m_tiles(tiling.block_m)
+    quant = _fused_output_quant(projection, tiling)
+    if quant is None:
+        out_dtype = dtype if tiling.split_k == 1 else torch.float32
+        output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
+    else:
+        output = quant.empty(x, M, N)[None]
+
+    layer = Layer(
+        in_features=K,
+        out_features=N,
+        num_experts=0 if groups is None else len(groups.counts),
+        split_k=tiling.split_k,
+        x_repeats=M // len(x),
+        x_stride=x.shape[1],
+        out_stride=output.shape[2],
+        activation=projection.activation,
+        gated=projection.gated,
+        group_size=weight.group_size,
+        num_scale_groups=0 if weight.scales is None else weight.scales.shape[-1],
+        quant_group=0 if quant is None else quant.group_size,
+        has_zeros=weight.zeros is not None,
+        has_bias=projection.bias is not None,
+        has_topk_weights=topk_weights is not None,
+        has_factor=projection.factor != 1,
+    )
+    optional = {
+        "scales_ptr": weight.scales,
+        "zeros_ptr": weight.zeros,
+        "bias_ptr": projection.bias,
+        "topk_weights_ptr": topk_weights,
+        "static_scale_ptr": quant and quant.static_scale,
+        "counts_ptr": groups and groups.counts,
+        "pair_ids_ptr": groups and groups.pair_ids,
+    }
+    words = data_for_tiles(weight)
+    row_words = words.shape[-1]
+    weight_desc = _describe(words, row_words, tiling.block_n // 2, tiling.block_k * row_words // K)
+    num_tiles = num_m_tiles * cdiv(weight.num_rows, tiling.block_n)
+    max_programs = num_sms() * tiling.programs_per_sm // tiling.split_k
+    num_threads = 32 * tiling.consumer_warps + WARPGROUP_THREADS.value
+    _hopper_gemm[(min(num_tiles, max_programs), tiling.split_k)](
+        x_desc=weight_desc if groups else _describe(x, K, tiling.block_m, tiling.block_k),
+        weight_desc=weight_desc,
+        x_ptr=x,
+        weight_ptr=words,
+        out_ptr=output,
+        **{name: output if tensor is None else tensor for name, tensor in optional.items()},
+        num_tokens=len(x) if groups is None else groups.pair_ids.shape[1],
+        factor=float(projection.factor),
+        LAYER=as_constants(layer),
+        BLOCK_M=tiling.block_m,
+        BLOCK_N=tiling.block_n,
+        BLOCK_K=tiling.block_k,
+        NUM_STAGES=tiling.num_stages,
+        SWAP_AB=tiling.swap_ab,
+        num_warps=tiling.consumer_warps if tiling.swap_ab else 4,
+        maxnreg=_REGISTERS_PER_SM // (tiling.programs_per_sm * num_threads) // 8 * 8,  # the mean
+        **pdl_options(),
+    )
     return output
 
 
-def launch(
-    x: Tensor,
-    projection: Projection,
-    output: Tensor,
-    counts: Tensor | None = None,
-    pair_ids: Tensor | None = None,
-    topk_weights: Tensor | None = None,
-) -> None:
-    """The last three are for experts, as in `moe/grouped_gemm.py`.
-
-    A projection that is not gated needs `topk_weights`, which take its factor.
-    """
-    K = x.shape[1]
-    assert projection.gated == (topk_weights is None)
-    is_grouped = pair_ids is not None
-    # Warpgroups cannot be handed None, so what a layer lacks is a tensor that is never used.
-    _hopper_gemm[(num_sms(),)](
-        x=x if is_grouped else _describe(x),
-        weight_desc=_describe(projection.weight.data.view(-1, K)),
-        counts_ptr=output if counts is None else counts,
-        pair_ids_ptr=output if pair_ids is None else pair_ids,
-        topk_weights_ptr=output if topk_weights is None else topk_weights,
-        out_ptr=output,
-        num_tokens=len(x) if pair_ids is None else pair_ids.shape[1],
-        factor=float(projection.factor),
-        K=K,
-        N=projection.out_features,
-        NUM_EXPERTS=0 if counts is None else len(counts),
-        X_REPEATS=len(output) // len(x),
-        ACTIVATION=projection.activation,
-        GATED=projection.gated,
-        MUL_ROUTED_WEIGHT=topk_weights is not None,
-        num_warps=4,
-        maxnreg=168,  # the mean of the three warpgroups' registers
-        **pdl_options(),
-    )
+def _fused_output_quant(projection: Projection, tiling: HopperTiles) -> ActivationQuant | None:
+    """The layer's `output_quant`, if `store_tile` can apply it."""
+    quant = projection.output_quant
+    if quant is None or quant.static_scale is not None:
+        return quant
+    stores_halves = projection.gated or not tiling.swap_ab
+    return quant if quant.group_size == tiling.block_n // (1 + stores_halves) else None
 
 
-def _describe(matrix: Tensor) -> TensorDescriptor:
-    """For TMA. A tile of the input has the shape of half a tile of the weight."""
-    return TensorDescriptor.from_tensor(matrix, [HALF_N.value, BLOCK_K.value], TILE_LAYOUT.value)
+def _describe(rows: Tensor, num_columns: int, block_rows: int, block_k: int) -> TensorDescriptor:
+    """For TMA: the first `num_columns` of a contiguous tensor's rows."""
+    stride = rows.shape[-1]
+    shape = [rows.numel() // stride, num_columns]
+    layout = tile_layout(8 * rows.itemsize, block_k)
+    return TensorDescriptor(rows, shape, [stride, 1], [block_rows, block_k], layout)
 
 
 @gluon.jit(do_not_specialize=["num_tokens"])
 def _hopper_gemm(
-    x: gl.tensor,  # a descriptor of [num_tokens, K], or for experts a pointer
-    weight_desc: tma.tensor_descriptor,  # [rows of all experts, K]: N each, or 2 * N if GATED
+    # Descriptors
+    x_desc: tma.tensor_descriptor,  # [num_tokens, in_features]; not used for experts
+    weight_desc: tma.tensor_descriptor,  # [rows of all experts, words]; INT4 has int16 words
     # Pointers
+    weight_ptr: gl.tensor,
+    x_ptr: gl.tensor,  # see `Operands`
+    scales_ptr: gl.tensor,
+    zeros_ptr: gl.tensor,
+    bias_ptr: gl.tensor,
+    topk_weights_ptr: gl.tensor,
+    out_ptr: gl.tensor,
+    static_scale_ptr: gl.tensor,
     counts_ptr: gl.tensor,  # see `Problem`
     pair_ids_ptr: gl.tensor,
-    topk_weights_ptr: gl.tensor,  # [num_pairs] routing weights, if MUL_ROUTED_WEIGHT
-    out_ptr: gl.tensor,  # [num_tokens or num_pairs, N]
     # Scalars
     num_tokens: gl.tensor,
-    factor: gl.tensor,  # multiplies the routing weights
+    factor: gl.tensor,
     # Constants
-    K: gl.constexpr,  # input features
-    N: gl.constexpr,  # output features
-    NUM_EXPERTS: gl.constexpr,  # 0 for a dense layer
-    X_REPEATS: gl.constexpr,  # rows of the output for each row of `x`
-    ACTIVATION: gl.constexpr,
-    GATED: gl.constexpr,
-    MUL_ROUTED_WEIGHT: gl.constexpr,
+    LAYER: gl.constexpr,
+    BLOCK_M: gl.constexpr,  # the rest are those of `HopperTiles`
+    BLOCK_N: gl.constexpr,
+    BLOCK_K: gl.constexpr,
+    NUM_STAGES: gl.constexpr,
+    SWAP_AB: gl.constexpr,
     USE_PDL: gl.constexpr,
 ) -> None:
-    """One program computes one output tile after another.
+    """One program computes one output tile after another, over one split of K.
 
-    Grid: (SMs,).
+    Grid: (programs, splits), which all fit on the GPU at once.
     """
-    DTYPE: gl.constexpr = out_ptr.dtype.element_ty
+    DTYPE: gl.constexpr = x_ptr.dtype.element_ty
+    WORD: gl.constexpr = weight_ptr.dtype.element_ty
+    BLOCK_WORDS: gl.constexpr = weight_desc.block_shape[1]
     problem = Problem(counts_ptr, pair_ids_ptr, num_tokens)
-    # A stage is a tile of each operand, under one barrier. All TMA copies make one arrival.
-    NUM_ARRIVALS: gl.constexpr = 1 + (WARPGROUP_THREADS if NUM_EXPERTS else 0)
-    ring = allocate_ring(DTYPE, _NUM_STAGES, 2 * HALF_N, BLOCK_K, 2, NUM_ARRIVALS)
-    x_tiles = gl.allocate_shared_memory(DTYPE, [_NUM_STAGES, BLOCK_M, BLOCK_K], TILE_LAYOUT)
-    outputs = (out_ptr, topk_weights_ptr, factor)
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
-
-    # fmt: off
-    gl.warp_specialize(
-        [
-            (consume, (problem, ring, x_tiles, outputs,
-                       K, N, NUM_EXPERTS, ACTIVATION, GATED, MUL_ROUTED_WEIGHT, 0)),
-            (consume, (problem, ring, x_tiles, outputs,
-                       K, N, NUM_EXPERTS, ACTIVATION, GATED, MUL_ROUTED_WEIGHT, 1)),
-            (produce, (problem, ring, x_tiles, x, weight_desc,
-                       K, N, NUM_EXPERTS, X_REPEATS, GATED)),
-        ],
-        worker_num_warps=[4, 4],
-        worker_num_regs=[216, 72],
+    operands = Operands(
+        x_ptr, scales_ptr, zeros_ptr, bias_ptr, topk_weights_ptr, out_ptr, static_scale_ptr, factor
     )
-    # fmt: on
+    STARTS_EARLY: gl.constexpr = SWAP_AB and not LAYER.num_experts
+    if STARTS_EARLY:
+        pdl_launch_dependents(USE_PDL)
+        ROW_WORDS: gl.constexpr = LAYER.in_features // BLOCK_K * BLOCK_WORDS
+        _prefetch_first_tile(problem, weight_ptr, scales_ptr, LAYER, BLOCK_M, BLOCK_N, ROW_WORDS)
+    # A stage is a tile of each operand, under one barrier. All TMA copies make one arrival.
+    NUM_ARRIVALS: gl.constexpr = 1 + (WARPGROUP_THREADS if LAYER.num_experts else 0)
+    NUM_READERS: gl.constexpr = 1 if SWAP_AB else 2
+    ring = allocate_ring(WORD, NUM_STAGES, BLOCK_N, BLOCK_WORDS, NUM_READERS, NUM_ARRIVALS)
+    X_LAYOUT: gl.constexpr = tile_layout(DTYPE.primitive_bitwidth, BLOCK_K)
+    x_tiles = gl.allocate_shared_memory(DTYPE, [NUM_STAGES, BLOCK_M, BLOCK_K], X_LAYOUT)
+    pdl_wait(USE_PDL)
+    pdl_launch_dependents(USE_PDL and not STARTS_EARLY)
+
+    if SWAP_AB:
+        gl.warp_specialize(
+            [
+                (consume_swapped, (problem, ring, x_tiles, operands, LAYER)),
+                (produce, (problem, ring, x_tiles, x_ptr, x_desc, weight_desc, LAYER)),
+            ],
+            worker_num_warps=[4],
+            worker_num_regs=[56 if LAYER.num_experts and BLOCK_M > 32 else 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (consume, (problem, ring, x_tiles, operands, LAYER, 0)),
+                (consume, (problem, ring, x_tiles, operands, LAYER, 1)),
+                (produce, (problem, ring, x_tiles, x_ptr, x_desc, weight_desc, LAYER)),
+            ],
+            worker_num_warps=[4, 4],
+            worker_num_regs=[216, 72],
+        )
+
+
+@gluon.jit
+def _prefetch_first_tile(
+    problem: Problem,
+    weight_ptr: gl.tensor,
+    scales_ptr: gl.tensor,
+    LAYER: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    ROW_WORDS: gl.constexpr,
+) -> None:
+    """While the previous kernel runs, bring the start of each row and its scales into L2."""
+    NUM_N_TILES: gl.constexpr = count_n_tiles(LAYER.out_features, LAYER.gated, BLOCK_N)
+    NUM_WARPS: gl.constexpr = gl.num_warps()
+    SPLIT_WORDS: gl.constexpr = ROW_WORDS // LAYER.split_k
+    WORD_BITS: gl.constexpr = weight_ptr.dtype.element_ty.primitive_bitwidth
+    COUNT: gl.constexpr = min(SPLIT_WORDS, 8 * _PREFETCH_BYTES // WORD_BITS)
+    tile = find_tile(count_m_tiles(problem, 0, BLOCK_M), gl.program_id(0), NUM_N_TILES, 0, BLOCK_M)
+    if tile.start_m == 0:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [NUM_WARPS], [0])
+        offs_n = gl.arange(0, max(BLOCK_N, 32 * NUM_WARPS), LAYOUT)
+        is_row = (offs_n < BLOCK_N).to(gl.int32)
+        rows = weight_rows(tile, offs_n, LAYER.out_features, LAYER.gated, BLOCK_N).to(gl.int64)
+        if LAYER.num_scale_groups > 1:
+            scale_ptrs = scales_ptr + rows * LAYER.num_scale_groups
+            prefetch(scale_ptrs, is_row * LAYER.num_scale_groups, True)
+        prefetch(
+            weight_ptr + rows * ROW_WORDS + gl.program_id(1) * SPLIT_WORDS, is_row * COUNT, True
+        )

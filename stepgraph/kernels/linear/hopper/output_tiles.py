@@ -1,7 +1,8 @@
-"""Which tile of the output a persistent program works on.
+"""Which tile of the output a program works on.
 
-A tile multiplies BLOCK_M rows of the input by 256 rows of the weight. In a grouped GEMM the rows
-are one expert's pairs (see `moe/grouped_gemm.py`), and tiles are numbered expert after expert.
+A tile multiplies BLOCK_M rows of the input by BLOCK_N rows of the weight. In a grouped GEMM the
+input's rows are one expert's pairs (see `moe/grouped_gemm.py`), and tiles are numbered expert after
+expert. In a gated layer, half of the weight's rows are gate rows and the other half up rows.
 """
 
 from typing import NamedTuple
@@ -9,10 +10,6 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-BLOCK_M = gl.constexpr(128)
-HALF_N = gl.constexpr(128)
-"""Half of a tile's weight rows. In a gated layer one half is gate rows and the other up rows."""
-BLOCK_K = gl.constexpr(64)
 _DENSE_GROUP_M = gl.constexpr(16)
 """Tiles run down this many tiles of rows first, so that a wave's operands fit in the L2 cache."""
 
@@ -32,16 +29,42 @@ class OutputTile(NamedTuple):
 
 
 @gluon.constexpr_function
-def count_n_tiles(N: int, GATED: bool) -> int:
-    return -(-N // (HALF_N.value if GATED else 2 * HALF_N.value))
+def count_n_tiles(N: int, GATED: bool, BLOCK_N: int) -> int:
+    return -(-N // (BLOCK_N // 2 if GATED else BLOCK_N))
 
 
 @gluon.jit
-def count_m_tiles(problem: Problem, NUM_EXPERTS: gl.constexpr) -> gl.tensor:
+def first_weight_rows(
+    tile: OutputTile, N: gl.constexpr, GATED: gl.constexpr, BLOCK_N: gl.constexpr
+) -> tuple[gl.tensor, gl.tensor]:
+    """Where each half of the tile starts, among the rows of all experts.
+
+    Rows past the weight's end give outputs that are never stored.
+    """
+    if GATED:
+        first_half = tile.expert * 2 * N + tile.n_tile * (BLOCK_N // 2)
+        return first_half, first_half + N
+    else:
+        first_half = tile.expert * N + tile.n_tile * BLOCK_N
+        return first_half, first_half + BLOCK_N // 2
+
+
+@gluon.jit
+def weight_rows(
+    tile: OutputTile, offs_n: gl.tensor, N: gl.constexpr, GATED: gl.constexpr, BLOCK_N: gl.constexpr
+) -> gl.tensor:
+    """The row at each of the tile's `offs_n`, clamped to the expert's last."""
+    first_half, second_half = first_weight_rows(tile, N, GATED, BLOCK_N)
+    rows = gl.where(offs_n < BLOCK_N // 2, first_half, second_half) + offs_n % (BLOCK_N // 2)
+    return gl.minimum(rows, (tile.expert + 1) * (2 * N if GATED else N) - 1)
+
+
+@gluon.jit
+def count_m_tiles(problem: Problem, NUM_EXPERTS: gl.constexpr, BLOCK_M: gl.constexpr) -> gl.tensor:
     """The running sum of the experts' tiles of rows. Without experts it has one element."""
     # Each warp holds the whole vector, so that reducing it needs no barrier.
     SIZE: gl.constexpr = _padded(NUM_EXPERTS)
-    LAYOUT: gl.constexpr = gl.BlockedLayout([(SIZE + 31) // 32], [32], [4], [0])
+    LAYOUT: gl.constexpr = gl.BlockedLayout([(SIZE + 31) // 32], [32], [gl.num_warps()], [0])
     if NUM_EXPERTS:
         experts = gl.arange(0, SIZE, LAYOUT)
         counts = gl.load(problem.counts_ptr + experts, experts < NUM_EXPERTS, 0)
@@ -52,7 +75,11 @@ def count_m_tiles(problem: Problem, NUM_EXPERTS: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def find_tile(
-    m_tile_ends: gl.tensor, index: gl.tensor, NUM_N_TILES: gl.constexpr, NUM_EXPERTS: gl.constexpr
+    m_tile_ends: gl.tensor,
+    index: gl.tensor,
+    NUM_N_TILES: gl.constexpr,
+    NUM_EXPERTS: gl.constexpr,
+    BLOCK_M: gl.constexpr,
 ) -> OutputTile:
     if NUM_EXPERTS:
         m_tile = index // NUM_N_TILES

@@ -1,0 +1,140 @@
+"""The loops over K of `swap_ab_consumer.py`, one for each format.
+
+Each adds one tile's products to `acc` [BLOCK_N, BLOCK_M], and returns it with the next turn.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from stepgraph.kernels.linear.dequantize import SYMMETRIC_ZERO
+from stepgraph.kernels.linear.hopper.dequantize import (
+    CHUNK_K,
+    dequantize_chunk,
+    load_chunk,
+    pack_groups,
+)
+from stepgraph.kernels.linear.hopper.group_scales import (
+    allocate_scales,
+    groups_at_once,
+    load_scales,
+    store_scales,
+)
+from stepgraph.kernels.linear.hopper.layer import Operands
+from stepgraph.kernels.ring_buffer import release, stage_and_phase, wait_until_full
+
+
+@gluon.jit
+def multiply_fp8(
+    ring: gl.tuple,
+    x_tiles: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    acc: gl.tensor,
+    LAYER: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """The caller applies the scales, which are the same for all of K."""
+    for k in range(0, LAYER.in_features // LAYER.split_k, x_tiles.shape[2]):
+        weight = wait_until_full(ring, turn)
+        x = x_tiles.index(stage_and_phase(ring, turn)[0])
+        acc = warpgroup_mma(weight, x.permute((1, 0)), acc, is_async=True)
+        acc = warpgroup_mma_wait(1, [acc])  # for the previous turn's
+        release(ring, turn - 1, k > 0)
+        turn += 1
+    acc = warpgroup_mma_wait(0, [acc])
+    release(ring, turn - 1)
+    return acc, turn
+
+
+@gluon.jit
+def multiply_fp8_groups(
+    ring: gl.tuple,
+    x_tiles: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    acc: gl.tensor,
+    weight_scale_ptrs: gl.tensor,  # [BLOCK_N] each row's first scale
+    x_scale_ptrs: gl.tensor,  # [BLOCK_M] each token's
+    LAYER: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Both operands have a scale for each group of columns, whose sum is scaled by itself."""
+    GROUP_SIZE: gl.constexpr = LAYER.group_size
+    BLOCK_N: gl.constexpr = acc.shape[0]
+    BLOCK_M: gl.constexpr = acc.shape[1]
+    GROUPS_PER_TURN: gl.constexpr = x_tiles.shape[2] // GROUP_SIZE
+    GROUPS_PER_SPLIT: gl.constexpr = LAYER.num_scale_groups // LAYER.split_k
+    AT_ONCE: gl.constexpr = groups_at_once(GROUPS_PER_SPLIT, 1, BLOCK_N + BLOCK_M)
+    weight_table = allocate_scales(gl.float32, AT_ONCE, BLOCK_N)
+    x_table = allocate_scales(gl.float32, AT_ONCE, BLOCK_M)
+    for start in range(0, GROUPS_PER_SPLIT, AT_ONCE):
+        first_group = gl.program_id(1) * GROUPS_PER_SPLIT + start
+        weight_scales = load_scales(weight_scale_ptrs, first_group, AT_ONCE, LAYER.num_scale_groups)
+        x_scales = load_scales(x_scale_ptrs, first_group, AT_ONCE, LAYER.num_scale_groups)
+        store_scales(weight_table, weight_scales)
+        store_scales(x_table, x_scales)
+        for group in range(0, gl.minimum(AT_ONCE, GROUPS_PER_SPLIT - start), GROUPS_PER_TURN):
+            weight_tile = wait_until_full(ring, turn)
+            x_tile = x_tiles.index(stage_and_phase(ring, turn)[0])
+            for i in gl.static_range(GROUPS_PER_TURN):
+                weight = weight_tile.slice(i * GROUP_SIZE, GROUP_SIZE, dim=1)
+                x = x_tile.slice(i * GROUP_SIZE, GROUP_SIZE, dim=1).permute((1, 0))
+                sums = warpgroup_mma(weight, x, gl.zeros_like(acc), use_acc=False, is_async=True)
+                per_row = weight_table.index(group + i).load(gl.SliceLayout(1, acc.type.layout))
+                per_token = x_table.index(group + i).load(gl.SliceLayout(0, acc.type.layout))
+                sums = warpgroup_mma_wait(0, [sums])
+                if i == GROUPS_PER_TURN - 1:
+                    release(ring, turn)
+                acc += sums * per_token[None, :] * per_row[:, None]
+            turn += 1
+    return acc, turn
+
+
+@gluon.jit
+def multiply_int4(
+    ring: gl.tuple,
+    x_tiles: gl.shared_memory_descriptor,
+    turn: gl.tensor,
+    acc: gl.tensor,
+    operands: Operands,
+    channels: gl.tensor,  # [BLOCK_N] the tile's rows of the weight
+    LAYER: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """A chunk is dequantized while the tensor cores multiply the one before."""
+    BLOCK_N: gl.constexpr = acc.shape[0]
+    BLOCK_K: gl.constexpr = x_tiles.shape[2]
+    DTYPE: gl.constexpr = x_tiles.dtype
+    GROUP_SIZE: gl.constexpr = LAYER.group_size
+    NUM_GROUPS: gl.constexpr = LAYER.num_scale_groups
+    K_PER_SPLIT: gl.constexpr = LAYER.in_features // LAYER.split_k
+    AT_ONCE: gl.constexpr = groups_at_once(K_PER_SPLIT, min(GROUP_SIZE, BLOCK_K), BLOCK_N)
+    COLUMNS_AT_ONCE: gl.constexpr = AT_ONCE * min(GROUP_SIZE, BLOCK_K)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    table = allocate_scales(gl.uint32, AT_ONCE, BLOCK_N)
+    for start in range(0, K_PER_SPLIT, COLUMNS_AT_ONCE):
+        k_start = gl.program_id(1) * K_PER_SPLIT + start
+        first_group = k_start // GROUP_SIZE
+        offsets = channels * NUM_GROUPS
+        scales = load_scales(operands.scales_ptr + offsets, first_group, AT_ONCE, NUM_GROUPS)
+        if LAYER.has_zeros:
+            zeros = load_scales(operands.zeros_ptr + offsets, first_group, AT_ONCE, NUM_GROUPS)
+        else:
+            zeros = gl.to_tensor(SYMMETRIC_ZERO)
+        store_scales(table, pack_groups(scales, zeros, DTYPE))
+
+        for k in range(0, gl.minimum(COLUMNS_AT_ONCE, K_PER_SPLIT - start), BLOCK_K):
+            weight = wait_until_full(ring, turn)
+            x_tile = x_tiles.index(stage_and_phase(ring, turn)[0])
+            group = (k_start + k) // GROUP_SIZE - first_group
+            chunks = ()
+            for i in gl.static_range(BLOCK_K // CHUNK_K):
+                chunk = load_chunk(weight, table, group, i, GROUP_SIZE, OPERAND)
+                chunks += (chunk,)  # type: ignore[assignment]
+            for i in gl.static_range(BLOCK_K // CHUNK_K):
+                w = dequantize_chunk(chunks[i][0], chunks[i][1], DTYPE)
+                x = x_tile.slice(i * CHUNK_K, CHUNK_K, dim=1)
+                acc = warpgroup_mma(w, x.permute((1, 0)), acc, is_async=True)
+                acc = warpgroup_mma_wait(1, [acc])  # for the previous chunk's
+                if i == 0:
+                    release(ring, turn - 1, k > 0)
+            turn += 1
+        acc = warpgroup_mma_wait(0, [acc])
+        release(ring, turn - 1)
+    return acc, turn

@@ -1,0 +1,90 @@
+"""When Hopper's GEMM is the fastest, and its tiles. `kernels/tiles.py` has the other rules."""
+
+from typing import NamedTuple
+
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
+from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
+from stepgraph.kernels.tiles import NUM_SMS
+
+
+class HopperTiles(NamedTuple):
+    """The launch configuration of Hopper's GEMM."""
+
+    block_m: int  # tokens
+    block_n: int  # weight rows
+    block_k: int  # input features
+    num_stages: int
+    split_k: int = 1
+    consumer_warps: int = 4
+    programs_per_sm: int = 1  # they share its registers equally
+    swap_ab: bool = True  # whether the weight is the left operand
+
+
+def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> HopperTiles | None:
+    """None if the portable GEMM or cuBLAS is faster."""
+    weight = projection.weight
+    if weight.format == UNQUANTIZED:
+        # It beats cuBLAS only by the activation that it fuses.
+        return _for_long_step(weight) if projection.gated and num_tokens > 256 else None
+    num_long_tiles = cdiv(num_tokens, 128) * cdiv(weight.num_rows, 256)
+    if projection.input_scheme and num_tokens > 256 and num_long_tiles > NUM_SMS // 2:
+        return _for_long_step(weight)
+    if weight.format == INT4 and num_tokens > 4096:
+        return None  # writing a dequantized copy for cuBLAS costs little beside so many tokens
+
+    tiling = _for_short_step(num_tokens, weight)
+    if not allow_split_k:
+        return tiling
+    # One program on each SM reads FP8 as fast as memory gives it. Dequantizing takes more.
+    max_programs = NUM_SMS * (tiling.programs_per_sm if weight.format == INT4 else 1)
+    num_tiles = cdiv(weight.num_rows, tiling.block_n) * cdiv(num_tokens, tiling.block_m)
+    for split_k in (8, 6, 4, 3, 2):
+        is_even = weight.in_features % (tiling.block_k * split_k) == 0
+        if is_even and num_tiles * split_k <= max_programs:
+            return tiling._replace(split_k=split_k)
+    return tiling
+
+
+def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTiles | None:
+    """None if the portable grouped GEMM is faster."""
+    weight = projection.weight
+    num_experts = len(weight.data)
+    # Once most experts fill two tiles or more.
+    is_long = num_tokens > 256 and next_power_of_2(num_tokens) * top_k >= 256 * num_experts
+    if is_long and weight.format != INT4:
+        return _for_long_step(weight)
+    if weight.format == UNQUANTIZED:
+        return None
+    # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
+    block_m = _block_m(5 * next_power_of_2(num_tokens) * top_k // (4 * num_experts))
+    if block_m == 128:
+        return HopperTiles(block_m, 128, 128, num_stages=4, consumer_warps=8)
+    return HopperTiles(block_m, 128, 128, num_stages=3, programs_per_sm=2)
+
+
+def _for_long_step(weight: Weight) -> HopperTiles:
+    """The only tiles of the consumers that do not swap their operands. The stages take 192 KiB."""
+    block_k = 64 if weight.format == UNQUANTIZED else 128
+    return HopperTiles(128, 256, block_k, num_stages=4, consumer_warps=8, swap_ab=False)
+
+
+def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
+    """Memory's latency bounds these, so each SM has as much of the weight on its way as fits."""
+    is_int4 = weight.format == INT4
+    block_m = _block_m(num_tokens)
+    block_k = 256 if weight.in_features % 256 == 0 else 128
+    if num_tokens > 128:
+        return HopperTiles(block_m, 128, 128, num_stages=4 if is_int4 else 5, consumer_warps=8)
+    if block_m == 128:
+        return HopperTiles(block_m, 64, 128 if is_int4 else block_k, num_stages=4)
+    if cdiv(weight.num_rows, 64) <= 2 * NUM_SMS:
+        programs_per_sm = 2 if block_m < 64 else 1
+        return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=programs_per_sm)
+    if is_int4 and block_m == 16:
+        return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=3)
+    return HopperTiles(block_m, 64, 128, num_stages=5 if block_m < 64 else 3, programs_per_sm=3)
+
+
+def _block_m(num_tokens: int) -> int:
+    return min(128, max(16, next_power_of_2(num_tokens)))
