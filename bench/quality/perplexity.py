@@ -61,7 +61,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     name = parser.parse_args().model
-    for options in ({}, {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}):
+    weight_only = {"quantization": "fp8", "quantize_activations": False}
+    for options in ({}, {"quantization": "fp8"}, weight_only, {"kv_cache_dtype": "fp8"}):
         print(f"{options or 'as published'}: {perplexity(name, name, **options):.2f}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         save_in_four_bits(name, folder)

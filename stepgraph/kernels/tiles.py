@@ -214,8 +214,9 @@ def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
         for rows in (block_n, 2 * block_n):
             if cdiv(weight.num_rows, rows) <= resident_programs:
                 return GemvTiles(rows, num_warps)
-        block_n = max(2, block_n // 2)
-        resident_programs = (6 if has_short_rows else 2) * NUM_SMS
+        if has_short_rows and weight.group_size >= weight.in_features:  # it needs fewer registers
+            block_n = max(2, block_n // 2)
+            resident_programs = 6 * NUM_SMS
         return GemvTiles(block_n, num_warps, cdiv(weight.num_rows, block_n * resident_programs))
     if num_tokens == 1 and block_k == 4096 <= weight.num_rows and weight.bits == 16:
         return GemvTiles(block_n=4, num_warps=8)

@@ -9,9 +9,6 @@ from triton.experimental.gluon import language as gl
 
 from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE
 
-CHUNK_K = gl.constexpr(64)
-"""Columns that are dequantized and multiplied together."""
-
 
 @gluon.jit
 def pack_groups(scales: gl.tensor, zeros: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
@@ -29,7 +26,8 @@ def load_chunk(
     weight: gl.shared_memory_descriptor,  # [BLOCK_N, BLOCK_K / 4] int16
     table: gl.shared_memory_descriptor,  # [groups, BLOCK_N] from `pack_groups`
     first_group: gl.tensor,  # the index there of the tile's first column
-    CHUNK: gl.constexpr,
+    CHUNK: gl.constexpr,  # its index in the tile
+    CHUNK_K: gl.constexpr,  # its columns: 32 or 64
     GROUP_SIZE: gl.constexpr,
     OPERAND: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
@@ -48,6 +46,7 @@ def load_chunk(
 def dequantize_chunk(words: gl.tensor, groups: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """[BLOCK_N, CHUNK_K], in the layout of `words`."""
     BLOCK_N: gl.constexpr = words.shape[0]
+    CHUNK_K: gl.constexpr = 4 * words.shape[1]
     scales = groups.to(gl.uint16)
     offsets = (groups >> 16).to(gl.uint16)
     nibbles = gl.inline_asm_elementwise(

@@ -18,6 +18,7 @@ from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.dequantize import data_for_tiles
 from stepgraph.kernels.linear.expert_groups import ExpertGroups
 from stepgraph.kernels.linear.hopper.consumer import consume
+from stepgraph.kernels.linear.hopper.group_scales import prefetch_scales
 from stepgraph.kernels.linear.hopper.layer import Layer, Operands, as_constants
 from stepgraph.kernels.linear.hopper.output_tiles import (
     Problem,
@@ -237,7 +238,7 @@ def _hopper_gemm(
         gl.warp_specialize(
             [
                 (consume_swapped, (problem, ring, x_tiles, operands, LAYER)),
-                (produce, (problem, ring, x_tiles, x_ptr, x_desc, weight_desc, LAYER)),
+                (produce, (problem, ring, x_tiles, operands, x_desc, weight_desc, LAYER)),
             ],
             worker_num_warps=[4],
             worker_num_regs=[56 if LAYER.num_experts and BLOCK_M > 32 else 40],
@@ -247,7 +248,7 @@ def _hopper_gemm(
             [
                 (consume, (problem, ring, x_tiles, operands, LAYER, 0)),
                 (consume, (problem, ring, x_tiles, operands, LAYER, 1)),
-                (produce, (problem, ring, x_tiles, x_ptr, x_desc, weight_desc, LAYER)),
+                (produce, (problem, ring, x_tiles, operands, x_desc, weight_desc, LAYER)),
             ],
             worker_num_warps=[4, 4],
             worker_num_regs=[216, 72],
@@ -276,9 +277,6 @@ def _prefetch_first_tile(
         offs_n = gl.arange(0, max(BLOCK_N, 32 * NUM_WARPS), LAYOUT)
         is_row = (offs_n < BLOCK_N).to(gl.int32)
         rows = weight_rows(tile, offs_n, LAYER.out_features, LAYER.gated, BLOCK_N).to(gl.int64)
-        if LAYER.num_scale_groups > 1:
-            scale_ptrs = scales_ptr + rows * LAYER.num_scale_groups
-            prefetch(scale_ptrs, is_row * LAYER.num_scale_groups, True)
-        prefetch(
-            weight_ptr + rows * ROW_WORDS + gl.program_id(1) * SPLIT_WORDS, is_row * COUNT, True
-        )
+        prefetch_scales(scales_ptr, tile, LAYER, BLOCK_N)
+        row_ptrs = weight_ptr + rows * ROW_WORDS + gl.program_id(1) * SPLIT_WORDS
+        prefetch(row_ptrs, is_row * COUNT, True)

@@ -10,7 +10,9 @@ from triton import cdiv, next_power_of_2
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from stepgraph.kernels.linear.hopper.output_tiles import OutputTile, first_weight_rows
 from stepgraph.kernels.linear.hopper.store import row_major
+from stepgraph.kernels.pdl import prefetch
 
 
 @gluon.constexpr_function
@@ -26,6 +28,22 @@ def allocate_scales(
 ) -> gl.shared_memory_descriptor:
     LAYOUT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return gl.allocate_shared_memory(DTYPE, [NUM_GROUPS, NUM_ROWS], LAYOUT)
+
+
+@gluon.jit
+def prefetch_scales(
+    scales_ptr: gl.tensor, tile: OutputTile, LAYER: gl.constexpr, BLOCK_N: gl.constexpr
+) -> None:
+    """Bring the weight's scales for a tile into L2. Two threads ask for a half each."""
+    if LAYER.num_scale_groups > 1:
+        NUM_WARPS: gl.constexpr = gl.num_warps()
+        NUM_ROWS: gl.constexpr = LAYER.out_features * (2 if LAYER.gated else 1)
+        thread = gl.arange(0, 32 * NUM_WARPS, gl.BlockedLayout([1], [32], [NUM_WARPS], [0]))
+        first_half, second_half = first_weight_rows(tile, LAYER.out_features, LAYER.gated, BLOCK_N)
+        start = gl.where(thread == 0, first_half, second_half)
+        num_rows = gl.minimum(BLOCK_N // 2, (tile.expert + 1) * NUM_ROWS - start)
+        count = gl.where(thread < 2, num_rows * LAYER.num_scale_groups, 0)
+        prefetch(scales_ptr + start * LAYER.num_scale_groups, count, True)
 
 
 @gluon.jit

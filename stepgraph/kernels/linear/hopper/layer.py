@@ -29,9 +29,9 @@ class Layer(NamedTuple):
 
 
 class Operands(NamedTuple):
-    """What the consumers read and write in global memory."""
+    """What the warpgroups read and write in global memory, without TMA."""
 
-    x_ptr: gl.tensor  # [rows, x_stride]; they read only the scales of quantized activations
+    x_ptr: gl.tensor  # [rows, x_stride] floats, or quantized activations
     scales_ptr: gl.tensor  # [rows of all experts, num_scale_groups] the weight's
     zeros_ptr: gl.tensor  # like `scales_ptr`
     bias_ptr: gl.tensor  # [the weight's rows]

@@ -4,6 +4,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
+from stepgraph.kernels.linear.hopper.group_scales import prefetch_scales
+from stepgraph.kernels.linear.hopper.layer import Operands
 from stepgraph.kernels.linear.hopper.output_tiles import (
     Problem,
     count_m_tiles,
@@ -21,8 +23,8 @@ def produce(
     problem: Problem,
     ring: gl.tuple,  # of the weight's tiles
     x_tiles: gl.shared_memory_descriptor,  # one for each of its stages
-    x_ptr: gl.tensor,  # see the kernel's arguments
-    x_desc: tma.tensor_descriptor,
+    operands: Operands,
+    x_desc: tma.tensor_descriptor,  # see the kernel's arguments
     weight_desc: tma.tensor_descriptor,
     LAYER: gl.constexpr,
 ) -> None:
@@ -46,10 +48,11 @@ def produce(
     for index in range(gl.program_id(0), num_tiles, gl.num_programs(0)):
         tile = find_tile(m_tile_ends, index, NUM_N_TILES, NUM_EXPERTS, BLOCK_M)
         first_half, second_half = first_weight_rows(tile, LAYER.out_features, LAYER.gated, BLOCK_N)
+        prefetch_scales(operands.scales_ptr, tile, LAYER, BLOCK_N)
         if NUM_EXPERTS:
             x_rows = gl.maximum(load_output_rows(problem, tile, offs_m, NUM_EXPERTS), 0)
             x_rows = (x_rows // LAYER.x_repeats).to(gl.int64)
-            x_ptrs = x_ptr + x_rows[:, None] * LAYER.x_stride + offs_k
+            x_ptrs = operands.x_ptr + x_rows[:, None] * LAYER.x_stride + offs_k
 
         for k in range(k_start, k_start + K_PER_SPLIT, BLOCK_K):
             weight, full = wait_until_empty(ring, turn)

@@ -9,7 +9,6 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from stepgraph.kernels.linear.dequantize import SYMMETRIC_ZERO
 from stepgraph.kernels.linear.hopper.dequantize import (
-    CHUNK_K,
     dequantize_chunk,
     load_chunk,
     pack_groups,
@@ -100,6 +99,7 @@ def multiply_int4(
     """A chunk is dequantized while the tensor cores multiply the one before."""
     BLOCK_N: gl.constexpr = acc.shape[0]
     BLOCK_K: gl.constexpr = x_tiles.shape[2]
+    CHUNK_K: gl.constexpr = min(64, BLOCK_K // 2)  # two at least, to take turns in the registers
     DTYPE: gl.constexpr = x_tiles.dtype
     GROUP_SIZE: gl.constexpr = LAYER.group_size
     NUM_GROUPS: gl.constexpr = LAYER.num_scale_groups
@@ -125,7 +125,7 @@ def multiply_int4(
             group = (k_start + k) // GROUP_SIZE - first_group
             chunks = ()
             for i in gl.static_range(BLOCK_K // CHUNK_K):
-                chunk = load_chunk(weight, table, group, i, GROUP_SIZE, OPERAND)
+                chunk = load_chunk(weight, table, group, i, CHUNK_K, GROUP_SIZE, OPERAND)
                 chunks += (chunk,)  # type: ignore[assignment]
             for i in gl.static_range(BLOCK_K // CHUNK_K):
                 w = dequantize_chunk(chunks[i][0], chunks[i][1], DTYPE)

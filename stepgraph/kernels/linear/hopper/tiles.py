@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
+from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED, Weight
 from stepgraph.kernels.tiles import NUM_SMS
 
 
@@ -28,7 +28,9 @@ def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> 
         # It beats cuBLAS only by the activation that it fuses.
         return _for_long_step(weight) if projection.gated and num_tokens > 256 else None
     num_long_tiles = cdiv(num_tokens, 128) * cdiv(weight.num_rows, 256)
-    if projection.input_scheme and num_tokens > 256 and num_long_tiles > NUM_SMS // 2:
+    # With swapped operands, a scale for each group costs twice the arithmetic.
+    most_swapped = 64 if _has_fp8_groups(weight) else 256
+    if projection.input_scheme and num_tokens > most_swapped and num_long_tiles > NUM_SMS // 2:
         return _for_long_step(weight)
     if weight.format == INT4 and num_tokens > 4096:
         return None  # writing a dequantized copy for cuBLAS costs little beside so many tokens
@@ -36,8 +38,9 @@ def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> 
     tiling = _for_short_step(num_tokens, weight)
     if not allow_split_k:
         return tiling
-    # One program on each SM reads FP8 as fast as memory gives it. Dequantizing takes more.
-    max_programs = NUM_SMS * (tiling.programs_per_sm if weight.format == INT4 else 1)
+    # One program on each SM reads FP8 as fast as memory gives it. Scaling groups takes more.
+    has_groups = weight.format == INT4 or (_has_fp8_groups(weight) and num_tokens > 64)
+    max_programs = NUM_SMS * (tiling.programs_per_sm if has_groups else 1)
     num_tiles = cdiv(weight.num_rows, tiling.block_n) * cdiv(num_tokens, tiling.block_m)
     for split_k in (8, 6, 4, 3, 2):
         is_even = weight.in_features % (tiling.block_k * split_k) == 0
@@ -60,7 +63,12 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
     block_m = _block_m(5 * next_power_of_2(num_tokens) * top_k // (4 * num_experts))
     if block_m == 128:
         return HopperTiles(block_m, 128, 128, num_stages=4, consumer_warps=8)
-    return HopperTiles(block_m, 128, 128, num_stages=3, programs_per_sm=2)
+    if block_m == 64:
+        return HopperTiles(block_m, 128, 128, num_stages=3, programs_per_sm=2)
+    if weight.format == INT4:
+        return HopperTiles(block_m, 128, 128, num_stages=6, programs_per_sm=2)
+    # A tile of 128 outputs can quantize them for the down projection.
+    return HopperTiles(block_m, 256, 128, 4, consumer_warps=8) if projection.gated else None
 
 
 def _for_long_step(weight: Weight) -> HopperTiles:
@@ -74,6 +82,10 @@ def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
     is_int4 = weight.format == INT4
     block_m = _block_m(num_tokens)
     block_k = 256 if weight.in_features % 256 == 0 else 128
+    if num_tokens > 64 and _has_fp8_groups(weight):  # one program multiplies while another scales
+        if num_tokens > 128:
+            return HopperTiles(128, 64, 128, num_stages=4, programs_per_sm=2)
+        return HopperTiles(64, 64, block_k, num_stages=3, programs_per_sm=2)
     if num_tokens > 128:
         return HopperTiles(block_m, 128, 128, num_stages=4 if is_int4 else 5, consumer_warps=8)
     if block_m == 128:
@@ -84,6 +96,10 @@ def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
     if is_int4 and block_m == 16:
         return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=3)
     return HopperTiles(block_m, 64, 128, num_stages=5 if block_m < 64 else 3, programs_per_sm=3)
+
+
+def _has_fp8_groups(weight: Weight) -> bool:
+    return weight.format == FP8 and weight.group_size < weight.in_features
 
 
 def _block_m(num_tokens: int) -> int:
