@@ -12,7 +12,7 @@ from torch import Tensor
 from stepgraph.kernels.gpu import architecture
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED
+from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
 
 NUM_SMS = 132
 _MAX_GEMV_K = 16384
@@ -193,36 +193,47 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     weight = projection.weight
     block_k = next_power_of_2(weight.in_features)
-    has_short_rows = block_k <= 8192
     if weight.format == INT4:
-        block_n = min(32, max(2, 32768 // block_k))
-        if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
-            return GemvTiles(max(2, block_n // 2), num_warps=4 if has_short_rows else 8)
-        num_tiles = cdiv(weight.num_rows, block_n)
-        resident_programs = (4 if has_short_rows else 3) * NUM_SMS
-        tiles_per_program = 1
-        if num_tiles >= 2 * resident_programs:
-            tiles_per_program = cdiv(num_tiles, resident_programs)
-        return GemvTiles(block_n, num_warps=4, tiles_per_program=tiles_per_program)
+        return _for_4_bit_gemv(weight, block_k, num_tokens)
     if weight.bits == 8:
-        num_warps = 4 if has_short_rows else 8
-        block_n = min(32, max(2, 16384 // block_k))
-        if num_tokens > 1 or weight.data.ndim == 3 or not projection.input_scheme:
-            return GemvTiles(block_n, num_warps)
-        # Each program quantizes the activations for itself, so one wave of programs does it all.
-        resident_programs = (4 if has_short_rows else 2) * NUM_SMS
-        for rows in (block_n, 2 * block_n):
-            if cdiv(weight.num_rows, rows) <= resident_programs:
-                return GemvTiles(rows, num_warps)
-        if has_short_rows and weight.group_size >= weight.in_features:  # it needs fewer registers
-            block_n = max(2, block_n // 2)
-            resident_programs = 6 * NUM_SMS
-        return GemvTiles(block_n, num_warps, cdiv(weight.num_rows, block_n * resident_programs))
+        return _for_8_bit_gemv(projection, block_k, num_tokens)
     if num_tokens == 1 and block_k == 4096 <= weight.num_rows and weight.bits == 16:
         return GemvTiles(block_n=4, num_warps=8)
     tile_elements = 4096 if projection.gated else 8192
     block_n = min(16, max(2, tile_elements // block_k))
     return GemvTiles(block_n, num_warps=4 if weight.bits == 16 else 8)
+
+
+def _for_4_bit_gemv(weight: Weight, block_k: int, num_tokens: int) -> GemvTiles:
+    has_short_rows = block_k <= 8192
+    # A thread takes 32 columns. With more threads than a row has work for, values move among them.
+    num_warps = min(4, max(1, block_k // 1024))
+    block_n = min(8, max(2, 32768 // block_k))
+    if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
+        return GemvTiles(max(2, block_n // 2), num_warps if has_short_rows else 8)
+    num_tiles = cdiv(weight.num_rows, block_n)
+    resident_programs = (16 // num_warps if has_short_rows else 3) * NUM_SMS
+    if num_tiles < 2 * resident_programs:
+        return GemvTiles(block_n, num_warps)
+    return GemvTiles(block_n, num_warps, cdiv(num_tiles, resident_programs))
+
+
+def _for_8_bit_gemv(projection: Projection, block_k: int, num_tokens: int) -> GemvTiles:
+    weight = projection.weight
+    has_short_rows = block_k <= 8192
+    num_warps = 4 if has_short_rows else 8
+    block_n = min(32, max(2, 16384 // block_k))
+    if num_tokens > 1 or weight.data.ndim == 3 or not projection.input_scheme:
+        return GemvTiles(block_n, num_warps)
+    # Each program quantizes the activations for itself, so one wave of programs does it all.
+    resident_programs = (4 if has_short_rows else 2) * NUM_SMS
+    for rows in (block_n, 2 * block_n):
+        if cdiv(weight.num_rows, rows) <= resident_programs:
+            return GemvTiles(rows, num_warps)
+    if has_short_rows and weight.group_size >= weight.in_features:  # it needs fewer registers
+        block_n = max(2, block_n // 2)
+        resident_programs = 6 * NUM_SMS
+    return GemvTiles(block_n, num_warps, cdiv(weight.num_rows, block_n * resident_programs))
 
 
 def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:

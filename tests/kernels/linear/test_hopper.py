@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 
 LONG_16_BIT = HopperTiles(128, 256, 64, 4, consumer_warps=8, swap_ab=False)
 LONG_FP8 = LONG_16_BIT._replace(block_k=128)
+LONG_4_BIT = HopperTiles(256, 128, 64, 5, consumer_warps=8)
 SWAPPED = [
     HopperTiles(16, 64, 128, 5, programs_per_sm=3),
     HopperTiles(32, 64, 256, 4, split_k=3, programs_per_sm=2),
@@ -72,7 +73,7 @@ def test_16_bit_weights(hopper, num_tokens, num_inputs, num_outputs, activation,
     torch.testing.assert_close(output, expected, rtol=2**-7, atol=1e-3)
 
 
-@pytest.mark.parametrize("tiling", SWAPPED, ids=lambda tiling: str(tiling.block_m))
+@pytest.mark.parametrize("tiling", [*SWAPPED, LONG_4_BIT], ids=lambda tiling: str(tiling.block_m))
 @pytest.mark.parametrize(
     ("group_size", "has_zeros", "dtype"),
     [

@@ -93,7 +93,7 @@ def test_fp8_weights_are_read_as_bytes_before_ada(monkeypatch, quantization, num
 
 def test_a_quantized_gemv_with_several_tiles_per_program(monkeypatch):
     monkeypatch.setattr("stepgraph.kernels.tiles.NUM_SMS", 1)
-    assert_matches_reference("biased-gate", 1, DTYPES[-1], 64, 160, 200, "4-bit with zeros")
+    assert_matches_reference("biased-gate", 1, DTYPES[-1], 64, 160, 300, "4-bit with zeros")
 
 
 @pytest.mark.parametrize("num_tokens", [9, slow(40)])
@@ -102,7 +102,7 @@ def test_a_router_matches_the_reference(num_tokens):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("num_tokens", [1, 2, 32])
+@pytest.mark.parametrize("num_tokens", [1, 2, 32, 128, 2100])
 @pytest.mark.parametrize("quantization", ["float8 by channel", "4-bit with zeros"])
 def test_quantized_weights_of_a_published_size_match_the_reference(quantization, num_tokens):
     assert_matches_reference("llama", num_tokens, torch.bfloat16, 12288, 4096, 1024, quantization)

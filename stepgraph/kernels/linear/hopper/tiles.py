@@ -32,8 +32,8 @@ def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> 
     most_swapped = 64 if _has_fp8_groups(weight) else 256
     if projection.input_scheme and num_tokens > most_swapped and num_long_tiles > NUM_SMS // 2:
         return _for_long_step(weight)
-    if weight.format == INT4 and num_tokens > 4096:
-        return None  # writing a dequantized copy for cuBLAS costs little beside so many tokens
+    if weight.format == INT4 and _prefers_256_tokens(num_tokens, weight):
+        return HopperTiles(256, 128, 64, num_stages=5, consumer_warps=8)
 
     tiling = _for_short_step(num_tokens, weight)
     if not allow_split_k:
@@ -53,16 +53,16 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
     """None if the portable grouped GEMM is faster."""
     weight = projection.weight
     num_experts = len(weight.data)
-    # Once most experts fill two tiles or more.
-    is_long = num_tokens > 256 and next_power_of_2(num_tokens) * top_k >= 256 * num_experts
-    if is_long and weight.format != INT4:
-        return _for_long_step(weight)
-    if weight.format == UNQUANTIZED:
-        return None
+    num_pairs = next_power_of_2(num_tokens) * top_k
+    if weight.format == UNQUANTIZED:  # it wins once most experts fill two tiles or more
+        is_long = num_tokens > 256 and num_pairs >= 256 * num_experts
+        return _for_long_step(weight) if is_long else None
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
-    block_m = _block_m(5 * next_power_of_2(num_tokens) * top_k // (4 * num_experts))
-    if block_m == 128:
+    block_m = _block_m(5 * num_pairs // (4 * num_experts))
+    if block_m == 128 and weight.format == INT4:
         return HopperTiles(block_m, 128, 128, num_stages=4, consumer_warps=8)
+    if block_m == 128:
+        return _for_long_step(weight)
     if block_m == 64:
         return HopperTiles(block_m, 128, 128, num_stages=3, programs_per_sm=2)
     if weight.format == INT4:
@@ -96,6 +96,14 @@ def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
     if is_int4 and block_m == 16:
         return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=3)
     return HopperTiles(block_m, 64, 128, num_stages=5 if block_m < 64 else 3, programs_per_sm=3)
+
+
+def _prefers_256_tokens(num_tokens: int, weight: Weight) -> bool:
+    """Such tiles dequantize half as often, and take 1.8 times as long as those of 128."""
+    num_n_tiles = cdiv(weight.num_rows, 128)
+    large_waves = cdiv(cdiv(num_tokens, 256) * num_n_tiles, NUM_SMS)
+    small_waves = cdiv(cdiv(num_tokens, 128) * num_n_tiles, NUM_SMS)
+    return 1.8 * large_waves < small_waves
 
 
 def _has_fp8_groups(weight: Weight) -> bool:
