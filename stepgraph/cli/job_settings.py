@@ -93,8 +93,9 @@ class JobSettings:
             files = [name for name in files if name in earlier and name in self.values]
         phrases = [f"{_FILE_DESCRIPTIONS[name]} changed" for name in files]
         for name in options:
-            before = earlier.get(name, "not set")
-            now = self.values.get(name, "not set")
+            absent = "false" if name == _QUANTIZE_ACTIVATIONS else "not set"
+            before = earlier.get(name, absent)
+            now = self.values.get(name, absent)
             phrases.append(f"{name} was {before} and is now {now}")
         return phrases
 

@@ -12,12 +12,10 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from stepgraph.kernels.warpgroups import WARPGROUP_THREADS
 
-TILE_LAYOUT = gl.constexpr(gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16))
-
 
 @gluon.constexpr_function
 def tile_layout(bits: int, num_columns: int) -> gl.NVMMASharedLayout:
-    """The widest swizzle that a row fills. For 64 or more 16-bit columns it is `TILE_LAYOUT`."""
+    """The widest swizzle that a row fills."""
     return gl.NVMMASharedLayout(min(128, bits * num_columns // 8), element_bitwidth=bits)
 
 

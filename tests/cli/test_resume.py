@@ -75,7 +75,7 @@ def test_another_option_is_named(job):
     for arguments, message in [
         (["--dtype", "float16"], "engine.dtype was not set and is now float16"),
         (["--quantization", "fp8"], "engine.quantization"),
-        (["--quantize-activations"], "engine.quantize_activations was not set and is now true"),
+        (["--quantize-activations"], "engine.quantize_activations was false and is now true"),
         (["--max-model-len", 9], "engine.max_model_len"),
         (engine(seed=1), "engine.seed"),
         (engine(kv_cache_dtype="fp8"), "engine.kv_cache_dtype"),

@@ -102,7 +102,8 @@ class QuantizedWeight(nn.Module):
         if self.input_scale is None:
             self.input_scale = self.data.new_empty(1, dtype=torch.float32)
         self._input_scale_of_part.update(scale_of_part)
-        self.input_scale.fill_(max(self._input_scale_of_part.values()))
+        if largest := max(self._input_scale_of_part.values()):  # an uncalibrated expert has 0
+            self.input_scale.fill_(largest)
 
     def as_weight(self) -> Weight:
         return self._weight_class(self.data, self.scales, self.zeros, self.order)

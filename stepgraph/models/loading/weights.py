@@ -13,7 +13,9 @@ from stepgraph.models.quantization.loader import QuantizedLoader, count_quantiza
 
 _LM_HEAD = "lm_head.weight"
 _MAX_NAMES_SHOWN = 5
-_MODELOPT_ADVICE = 'ModelOpt made it, pass quantization="modelopt"'
+_QUANTIZED_ADVICE = (
+    "only a language model's layers may be quantized, by a scheme that config.json names"
+)
 
 
 class _LoadedTensor(NamedTuple):
@@ -228,7 +230,7 @@ def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
     if name.endswith((".qweight", ".qzeros", ".scales", ".g_idx")):
         advice = 'if it is quantized, pass quantization="gptq" or "awq"'
     elif name.endswith((".weight_scale", ".input_scale", "_proj.k_scale", "_proj.v_scale")):
-        advice = f"if {_MODELOPT_ADVICE}"
+        advice = _QUANTIZED_ADVICE
     if target is None:
         raise ValueError(f"the checkpoint has an unexpected weight {name}; {advice}")
     if tensor.shape != target.shape:
@@ -236,7 +238,4 @@ def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:
             f"weight {name} has shape {list(tensor.shape)}, not {list(target.shape)}; {advice}"
         )
     if target.is_floating_point() and (tensor.itemsize < 2 or not tensor.is_floating_point()):
-        raise ValueError(
-            f"weight {name} is quantized ({tensor.dtype}) in a way that config.json does not name; "
-            f"if {_MODELOPT_ADVICE}"
-        )
+        raise ValueError(f"weight {name} is quantized ({tensor.dtype}); {_QUANTIZED_ADVICE}")

@@ -14,16 +14,21 @@ _AWQ_PACKING = "auto_round:auto_awq"
 _DEFAULT_PACKING = "auto_round:auto_gptq"
 _ZERO_OFFSETS = {_DEFAULT_PACKING: 1, "auto_round:gptqmodel": 0, "auto_round": 0}
 """By the packings that have GPTQ's layout."""
+_ALIASES = {
+    "auto": _DEFAULT_PACKING,
+    "auto_round:gptq": _DEFAULT_PACKING,
+    "auto_round:awq": _AWQ_PACKING,
+}
 _ROTATIONS = ("rotation_config", "hadamard_config", "spinquant_config")
 """They ask for activations to be rotated while the model runs."""
 
 
 def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
     # Early versions name the packing under `backend`.
-    is_early = "packing_format" not in fields and fields.get("backend") != "auto"
-    packing_field = "backend" if is_early else "packing_format"
-    require(_NAME, fields, **{packing_field: (*_ZERO_OFFSETS, _AWQ_PACKING, None)})
+    packing_field = "packing_format" if "packing_format" in fields else "backend"
+    require(_NAME, fields, **{packing_field: (*_ZERO_OFFSETS, _AWQ_PACKING, *_ALIASES, None)})
     packing = (fields.get(packing_field) or _DEFAULT_PACKING).lower()
+    packing = _ALIASES.get(packing, packing)
 
     methods: list[QuantizedLinearMethod] = []
     for name, settings in layer_settings(_NAME, fields):

@@ -81,7 +81,12 @@ def _method_for_group(group: Any, default_layout: str | None) -> QuantizedLinear
     if not isinstance(group, dict):
         checks.refuse(f"each of {_NAME}' config_groups", "a dict with 'weights'", group)
     require(_NAME, group, format=_FORMATS)
-    weights = checks.mapping("a config group's weights", group.get("weights") or {})
+    if not group.get("weights"):
+        raise ValueError(
+            f"{_NAME} with a config group that quantizes no weights (its targets are "
+            f"{group.get('targets')!r}) is not supported"
+        )
+    weights = checks.mapping("a config group's weights", group["weights"])
     method = _method_for_weights(weights, group.get("format") or default_layout)
     method = replace(method, targets=_checked_targets(group.get("targets") or []))
     try:
@@ -152,6 +157,8 @@ def _input_scheme(group: ConfigFields, weights: ConfigFields, method: QuantizedL
 
 
 def _checked_targets(targets: Any) -> tuple[str, ...]:
+    if isinstance(targets, str):
+        targets = [targets]
     names = [checks.text("a config group's target", x) for x in checks.listed("targets", targets)]
     for name in names:
         if name.startswith("re:"):

@@ -14,8 +14,14 @@ INPUT_TENSORS = frozenset({"input_scale", "activation_scale", "input_zero_point"
 """Those of a static scheme. `activation_scale` is transformers' name for `input_scale`."""
 
 
+def is_calibrated(tensors: LayerTensors) -> bool:
+    """An expert that calibration sent no token to has no static scale, or one of 0 or NaN."""
+    scale = tensors.get(_scale_name(tensors))
+    return scale is not None and bool(scale.float().nan_to_num().any())
+
+
 def read_static_scale(tensors: LayerTensors) -> float:
-    name = "activation_scale" if "activation_scale" in tensors else "input_scale"
+    name = _scale_name(tensors)
     if name not in tensors:
         raise ValueError("it lacks 'input_scale', which static activations call for")
     if tensors[name].numel() != 1:
@@ -26,6 +32,10 @@ def read_static_scale(tensors: LayerTensors) -> float:
     if "input_zero_point" in tensors and tensors["input_zero_point"].float().any():
         raise ValueError("its input_zero_point is not 0, and only symmetric inputs are supported")
     return scale
+
+
+def _scale_name(tensors: LayerTensors) -> str:
+    return "activation_scale" if "activation_scale" in tensors else "input_scale"
 
 
 def starts_on_blocks(part: WeightPart, shard: LayerShard | None) -> bool:

@@ -57,9 +57,10 @@ class KVScaleLoader:
                 others.append((name, tensor))
         return taken if self.is_fp8_cache else [], others
 
-    def load(self, model: Backbone, tensors: _Pairs) -> None:
+    def load(self, model: Backbone, tensors: _Pairs, is_dummy: bool) -> None:
         """Call it last: the transformers bridge creates its attention layers after loading."""
-        if not (tensors or (self.is_fp8_cache and self.is_declared)):
+        # The weights that replace dummy ones may bring scales.
+        if not (tensors or (self.is_fp8_cache and (self.is_declared or is_dummy))):
             return
         for layer in _cached_layers(model).values():
             layer.kv_scales = torch.ones(2, dtype=torch.float32, device=self.device)

@@ -26,6 +26,7 @@ from stepgraph.models.quantization.gptq import GptqLinearMethod
 from stepgraph.models.quantization.input_scales import (
     INPUT_TENSORS,
     check_block_scales,
+    is_calibrated,
     read_static_scale,
     starts_on_blocks,
 )
@@ -177,7 +178,13 @@ class QuantizedLoader:
             weight, self.platform, _input_scheme(first.method, weight, parts, model)
         )
         if held.input_scheme == STATIC:
-            held.set_input_scales({x.part.name: _static_scale(x) for x in sources})
+            scales = {x.part.name: _static_scale(x) for x in sources}
+            if not any(scales.values()):
+                raise ValueError(
+                    f"cannot run {first.part.name} as W8A8: no expert of its layer has an "
+                    f"input_scale; {WEIGHT_ONLY_ADVICE}"
+                )
+            held.set_input_scales(scales)
         elif held.input_scheme == PER_BLOCK:
             check_block_scales(f"{first.part.name} or a layer merged with it", weight)
         first.method.install(layer, held)
@@ -244,6 +251,9 @@ def _require_same_inputs(source: _StoredLayer, other: QuantizedLinearMethod, oth
 
 
 def _static_scale(source: _StoredLayer) -> float:
+    """0 for an uncalibrated expert, which runs with the other experts' scale."""
+    if source.part.expert and not is_calibrated(source.tensors):
+        return 0.0
     try:
         return read_static_scale(source.tensors)
     except ValueError as error:

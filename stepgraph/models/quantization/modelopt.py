@@ -15,6 +15,12 @@ def flat_fields(fields: ConfigFields) -> ConfigFields:
     return {**fields, **nested} if isinstance(nested, dict) else fields
 
 
+def quantizes_anything(fields: ConfigFields) -> bool:
+    """An unquantized export has the file too."""
+    fields = flat_fields(fields)
+    return bool(fields.get("quant_algo") or fields.get("kv_cache_quant_algo"))
+
+
 def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
     fields = flat_fields(fields)
     if fields.get("quant_algo") is None:

@@ -88,16 +88,20 @@ class Scheme:
 def read_config_with_quantization(checkpoint: Checkpoint, asked: str | None) -> dict[str, Any]:
     """Early GPTQ, AWQ and ModelOpt checkpoints name their scheme in a file of its own.
 
-    The hub is asked for it only if the user named a scheme, as each request slows every start.
+    Each request to the hub slows a first start, so GPTQ's and AWQ's are asked for only if the user
+    named a scheme.
     """
     fields = checkpoint.config()
-    if fields.get("quantization_config") or not (checkpoint.folder or asked):
+    if fields.get("quantization_config"):
         return fields
     for name, filename in _SCHEME_FILES.items():
-        # Offline, a cache that never looked for ModelOpt's file must serve other checkpoints.
-        if name == "modelopt" and not checkpoint.find(filename, required_offline=asked == name):
-            continue
-        if file_fields := checkpoint.read_json(filename):
+        if name == "modelopt":
+            # Offline, a cache that never looked for this file must serve other checkpoints.
+            is_wanted = bool(checkpoint.find(filename, required_offline=asked == name))
+        else:
+            is_wanted = bool(checkpoint.folder or asked)
+        file_fields = checkpoint.read_json(filename) if is_wanted else None
+        if file_fields and (name != "modelopt" or modelopt.quantizes_anything(file_fields)):
             old = {"bits": file_fields.get("w_bit"), "group_size": file_fields.get("q_group_size")}
             return fields | {"quantization_config": {"quant_method": name} | old | file_fields}
     return fields

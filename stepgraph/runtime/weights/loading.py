@@ -94,6 +94,6 @@ def load_model(
         weights.load_weights(model, tensors, device, plan.dtype, quantized_loader, borrowed)
     model.finish_loading()
     if kv_scale_loader:
-        kv_scale_loader.load(model, kv_scales)
+        kv_scale_loader.load(model, kv_scales, is_dummy=config.load_format == "dummy")
     if device.type == "cuda":
         torch.cuda.empty_cache()  # free the temporaries of quantized loading

@@ -175,7 +175,7 @@ class WeightUpdater(Feature):
 
 
 def updatable_weights(model: Backbone) -> list[Tensor]:
-    """The tensors that a full weight update overwrites, without the few bytes of static scales."""
+    """The tensors that a full weight update overwrites, but for input and KV cache scales."""
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
         if isinstance(module, QuantizedWeight):

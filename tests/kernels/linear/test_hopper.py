@@ -103,6 +103,14 @@ def test_fp8_weights(hopper, name, tiling):
     assert relative_errors(*run(hopper, x, projection, tiling)).max() < 8e-3
 
 
+@pytest.mark.parametrize("name", ["fp8 by token", "fp8 in blocks"])
+def test_a_long_fp8_sum_stays_precise(hopper, name):
+    """The tensor cores keep fewer bits of an FP8 sum than float32 has. K is Llama-70B's longest."""
+    x = normal(128, 28672, dtype=torch.bfloat16).abs()
+    error = relative_errors(*run(hopper, x, w8a8_projection(name, 256, 28672), LONG_FP8)).max()
+    assert error < 0.012  # a third of what rounding both operands to FP8 costs
+
+
 def test_blocks_of_a_weight_that_ends_inside_a_tile(hopper):
     projection = w8a8_projection("fp8 in blocks", 576, 1024, factor=0.5)
     x = normal(300, 1024, dtype=torch.bfloat16)

@@ -172,8 +172,10 @@ def test_a_scheme_in_its_own_file_and_autogptqs_name_for_the_weights(
         with small_llm(NAME, max_num_batched_tokens=23, **SMALL, **arguments) as llm:
             return logprobs_of(llm).tolist()
 
-    with pytest.raises(ValueError, match=f'pass quantization="{method}"'):
-        logprobs()
-    online = logprobs(quantization=method)
+    if method == "gptq":
+        with pytest.raises(ValueError, match='pass quantization="gptq"'):
+            logprobs()
+    asked = "gptq" if method == "gptq" else None
+    online = logprobs(quantization=asked)
     go_offline()
-    assert logprobs(quantization=method) == online == fresh_logprobs(name).tolist()
+    assert logprobs(quantization=asked) == online == fresh_logprobs(name).tolist()

@@ -155,6 +155,12 @@ def test_dummy_weights_have_the_scales_that_the_config_declares():
         assert torch.equal(logprobs_of(llm), fresh_logprobs("modelopt-kv", **FP8_CACHE))
 
 
+def test_dummy_weights_take_scales_that_the_config_does_not_declare():
+    with quantized_llm("fp8-tensor", load_format="dummy", **FP8_CACHE) as llm:
+        llm.load_weights(in_attention(kv_scale=2.0))
+        assert scales_of(llm) == [[2.0, 2.0]]
+
+
 def test_an_engine_without_scales_refuses_new_ones():
     with (
         quantized_llm("fp8-tensor", **FP8_CACHE) as llm,

@@ -17,6 +17,7 @@ from tests.models.quantization.engines import (
     SMALL,
     edited,
     expected_logprobs,
+    fresh_logprobs,
     logprobs_of,
     quantized_layers,
     quantized_llm,
@@ -324,3 +325,40 @@ def test_quantized_tensors_without_their_config_are_never_taken_for_plain_ones(t
     for asked in (None, "fp8"):
         with pytest.raises(ValueError, match=r"is quantized|unexpected weight"):
             small_llm(folder, quantization=asked, **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "packing"),
+    [
+        ("auto-round", "auto"),
+        ("auto-round", "auto_round:gptq"),
+        ("auto-round-awq", "auto_round:awq"),
+    ],
+)
+def test_auto_rounds_other_names_for_its_packings(tmp_path, name, packing):
+    scheme = stored_scheme(name) | {"packing_format": packing}
+    folder = edited(name, tmp_path / "model", quantization_config=scheme)
+    assert torch.equal(fresh_logprobs(folder), fresh_logprobs(name))
+
+
+def test_one_target_may_be_a_string(tmp_path):
+    scheme = stored_scheme("ct-int4")
+    for group in scheme["config_groups"].values():
+        group["targets"] = "Linear"
+    folder = edited("ct-int4", tmp_path / "model", quantization_config=scheme)
+    assert torch.equal(fresh_logprobs(folder), fresh_logprobs("ct-int4"))
+
+
+def test_a_config_group_without_weights_is_refused_by_its_targets(tmp_path):
+    scheme = stored_scheme("ct-int4")
+    scheme["config_groups"]["attention"] = {"targets": ["LlamaAttention"], "weights": None}
+    with pytest.raises(ValueError, match=r"quantizes no weights.*LlamaAttention"):
+        quantized_llm(edited("ct-int4", tmp_path / "model", quantization_config=scheme))
+
+
+def test_modelopts_file_may_say_that_nothing_is_quantized(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    fields = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": None}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(fields))
+    with small_llm(folder) as llm:
+        assert not quantized_layers(llm)

@@ -169,6 +169,18 @@ def test_a_bad_static_scale_is_named(tmp_path, tensors, message):
         quantized_llm(edited("fp8-tensor", tmp_path / "model", tensors))
 
 
+@pytest.mark.parametrize("scale", [None, torch.tensor(0.0), torch.tensor(torch.nan)])
+def test_an_uncalibrated_expert_takes_the_others_scale(tmp_path, scale):
+    name = "ct-int8-static-moe"
+    keys = [key for key in stored_tensors(name) if "experts" in key and "input_scale" in key]
+    of_one = [key for key in keys if "experts.1." in key]
+    smallest = edited(name, tmp_path / "smallest", dict.fromkeys(of_one, torch.tensor(1e-9)))
+    uncalibrated = edited(name, tmp_path / "one", dict.fromkeys(of_one, scale))
+    assert torch.equal(fresh_logprobs(uncalibrated), fresh_logprobs(smallest))
+    with pytest.raises(ValueError, match=f"no expert of its layer has an input_scale.*{ADVICE}"):
+        quantized_llm(edited(name, tmp_path / "all", dict.fromkeys(keys, scale)))
+
+
 def test_transformers_name_for_a_static_scale(tmp_path):
     scales = {key: x for key, x in stored_tensors("fp8-tensor").items() if "input_scale" in key}
     renamed = {key.replace("input_scale", "activation_scale"): x for key, x in scales.items()}

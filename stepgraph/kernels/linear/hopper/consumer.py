@@ -92,8 +92,6 @@ def consume(
             _store(operands, first * second, rows, tile.n_tile, LAYER)
         else:
             _store(operands, first, rows, 2 * tile.n_tile, LAYER)
-            if 2 * NUM_N_TILES * (BLOCK_N // 2) - N >= BLOCK_N // 2:  # the last half is empty
-                rows = gl.where(tile.n_tile < NUM_N_TILES - 1, rows, -1)
             _store(operands, _activate(second, LAYER.activation), rows, 2 * tile.n_tile + 1, LAYER)
 
 

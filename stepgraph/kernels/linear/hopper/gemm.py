@@ -170,7 +170,9 @@ def _fused_output_quant(projection: Projection, tiling: HopperTiles) -> Activati
     if quant is None or quant.static_scale is not None:
         return quant
     stores_halves = projection.gated or not tiling.swap_ab
-    return quant if quant.group_size == tiling.block_n // (1 + stores_halves) else None
+    width = tiling.block_n // (1 + stores_halves)
+    # A partial tile has columns past the end, which must not set a group's scale.
+    return quant if quant.group_size == width and projection.out_features % width == 0 else None
 
 
 def _describe(rows: Tensor, num_columns: int, block_rows: int, block_k: int) -> TensorDescriptor:

@@ -26,7 +26,8 @@ def store_tile(
             scales = dynamic_scale(gl.max(gl.abs(y), 1), DTYPE)
             y = round_to(y * reciprocal(scales)[:, None], DTYPE)
             scales = gl.convert_layout(scales, rows.type.layout)
-            gl.store(scale_ptrs + start_n // LAYER.quant_group, scales, rows >= 0)
+            mask = (rows >= 0) & (start_n < N)
+            gl.store(scale_ptrs + start_n // LAYER.quant_group, scales, mask)
         else:
             scale = gl.load(static_scale_ptr)
             y = round_to(y * reciprocal(scale), DTYPE)
