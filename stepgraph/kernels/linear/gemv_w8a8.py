@@ -63,7 +63,9 @@ def prepare_w8a8_activations(
         else:
             scales = tl.full((1, 1), tl.load(static_scale_ptr), tl.float32)
         values = round_to(x * (inv_rms * reciprocal(scales))[:, :, None], DTYPE)
-    return values.to(tl.float16) * (1 / _HEADROOM), scales * _HEADROOM
+    # The ptxas of Triton 3.6 converts some FP8 zeros to 0.5 if it knows that a load is masked.
+    values = tl.where(mask, values.to(tl.float16) * (1 / _HEADROOM), 0.0)
+    return values, scales * _HEADROOM
 
 
 @triton.jit

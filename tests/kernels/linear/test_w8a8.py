@@ -29,8 +29,16 @@ from tests.marks import grid
 DTYPE = DTYPES[-1]
 # The same 8-bit values on both sides, and then only the sum's and the result's rounding differ.
 SAME_VALUES = 6e-3 if DEVICE == "cuda" else 1e-3
-# A value that one side has rounded to 16 bits first may land on the neighbouring 8-bit one.
-NEAR_VALUES = 0.04
+
+
+def assert_near(got, wanted, num_roundings=1):
+    """A value that one side has rounded to 16 bits first may land on the next 8-bit one.
+
+    That is an eighth of it, so in a short row one such value makes a large error.
+    """
+    errors = relative_errors(got, wanted)
+    assert errors.max() < 0.07 * num_roundings
+    assert errors.mean() < 0.03 * num_roundings
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
@@ -77,14 +85,14 @@ def assert_layers_match(name, num_tokens, dtype, in_features, hidden_size, out_f
     for given in (x, quantize_reference.quantize(x, into.input_quant)):
         ours = kernels().add_and_project(given, into, residual, norm, onward)
         assert relative_errors(ours[0], expected[0]).max() < SAME_VALUES
-        assert relative_errors(ours[1], expected[1]).max() < 2 * NEAR_VALUES
+        assert_near(ours[1], expected[1], num_roundings=2)
 
     quant = w8a8_projection(name, 16, out_features).input_quant
     unquantized = kernels().project(residual, norm, onward)
     rows = kernels().project(residual, norm, onward._replace(output_quant=quant))
     wanted = quantize_reference.quantize(unquantized, quant)
     values = [dequantize_activations(y, quant, out_features) for y in (rows, wanted)]
-    assert relative_errors(*values).max() < NEAR_VALUES
+    assert_near(*values)
 
 
 @pytest.mark.parametrize(
@@ -93,6 +101,19 @@ def assert_layers_match(name, num_tokens, dtype, in_features, hidden_size, out_f
 )
 def test_layers_match_the_reference(name, num_tokens):
     assert_layers_match(name, num_tokens, DTYPE, 544, 160, 144)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("num_tokens", [1, 2])
+@pytest.mark.parametrize("in_features", [3072, 12288])
+def test_a_gemv_adds_nothing_for_the_columns_past_the_end(in_features, num_tokens, dtype):
+    """A quarter of these tiles is masked, which the compiler can prove."""
+    into = w8a8_projection("fp8 static", 32, in_features)
+    into.weight.data.view(torch.uint8).zero_()
+    x = quantize_reference.quantize(normal(num_tokens, in_features), into.input_quant)
+    zeros = torch.zeros(num_tokens, 32, dtype=dtype, device=DEVICE)
+    residual, _ = kernels().add_and_project(x, into, zeros, Norm("rms", None, None, 1.0), None)
+    assert not residual.any()
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])
@@ -138,7 +159,7 @@ def assert_experts_match(name, num_tokens, num_experts, top_k, hidden_size, inte
         platform.mix_experts(x, *topk, up, down, (None, None))[:num_real]
         for platform in (kernels(), references())
     )
-    assert relative_errors(ours, expected).max() < NEAR_VALUES
+    assert_near(ours, expected)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

@@ -292,7 +292,7 @@ def test_dummy_weights_run_and_then_take_the_checkpoints(name):
 
 def plan_for(name, capability, monkeypatch, **arguments):
     """The scheme and the choices for Triton on a GPU of this compute capability."""
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: capability)
     folder = str(QUANTIZED_CHECKPOINTS / name)
     choices = Choices()
     given = EngineConfig(model=folder, **arguments), ModelConfig(Checkpoint(folder).config())
