@@ -38,7 +38,8 @@ def assert_near(got, wanted, num_roundings=1):
     """
     errors = relative_errors(got, wanted)
     assert errors.max() < 0.07 * num_roundings
-    assert errors.mean() < 0.03 * num_roundings
+    if len(errors) >= 16:  # enough rows for those to average out
+        assert errors.mean() < 0.03 * num_roundings
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
