@@ -1,5 +1,6 @@
 import gc
 import json
+import sys
 import tracemalloc
 
 import pytest
@@ -107,6 +108,7 @@ def test_memory_does_not_grow_with_the_number_of_prompts(llm, tmp_path):
         for count, _ in enumerate(llm.generate_unordered(jobs)):
             if count in (100, 500):
                 gc.collect()
+                sys._clear_type_cache()  # it keeps thousands of attribute names that torch looks up
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < 400 * 100
