@@ -1,7 +1,5 @@
 """Choosing how weights, activations and the KV cache are quantized."""
 
-import logging
-
 import torch
 
 from stepgraph.config import EngineConfig
@@ -18,8 +16,6 @@ from stepgraph.models.quantization.schemes import (
     quantization_fields,
 )
 from stepgraph.runtime.planning.choices import Choices
-
-logger = logging.getLogger("stepgraph")
 
 _FP8_CAPABILITY = (8, 9)
 _SCALES_IN_WORDS = {
@@ -52,7 +48,7 @@ def choose_quantization(
     has_int8 = any(method.weight_format == INT8 for method in scheme.methods)
     if has_int8 and not find_platform(platform_name).runs_w8a8:
         raise ValueError(f"the checkpoint has INT8 weights, and {_lacks_w8a8(platform_name)}")
-    obstacle = _obstacle_to_w8a8(config, scheme, platform_name, device)
+    obstacle = _obstacle_to_w8a8(config, model_config, scheme, platform_name, device)
     if asked and obstacle:
         raise ValueError(f"quantize_activations=True cannot be followed: {obstacle}")
     if asked is False or obstacle:
@@ -64,13 +60,6 @@ def choose_quantization(
         raise ValueError(f"{refusals[0]}; {WEIGHT_ONLY_ADVICE}")
     scales = {_SCALES_IN_WORDS[x.input_scheme] for x in scheme.methods if x.input_scheme}
     reason = f"the scheme's: {', '.join(sorted(scales))}"
-    if bound := quantization_fields(model_config).get("activation_scale_ub"):
-        reason += ", without activation_scale_ub"
-        logger.warning(
-            "activation_scale_ub=%s is not applied: a token's larger values are kept, where "
-            "fbgemm would clamp them. quantize_activations=False leaves activations unquantized",
-            bound,
-        )
     choices.choose("quantize_activations", asked, True, reason)
     return scheme
 
@@ -96,10 +85,17 @@ def choose_cache_dtype(
 
 
 def _obstacle_to_w8a8(
-    config: EngineConfig, scheme: Scheme, platform_name: str, device: torch.device
+    config: EngineConfig,
+    model_config: ModelConfig,
+    scheme: Scheme,
+    platform_name: str,
+    device: torch.device,
 ) -> str | None:
     if not scheme.quantizes_activations:
         return "the scheme quantizes only weights"
+    if bound := quantization_fields(model_config).get("activation_scale_ub"):
+        # Without the clamp, an outlier would cost a token's other values their precision.
+        return f"the scheme clamps activations to activation_scale_ub={bound}, and our W8A8 cannot"
     if config.batch_invariant:
         return "batch_invariant has only weight-only kernels"
     if not find_platform(platform_name).runs_w8a8:

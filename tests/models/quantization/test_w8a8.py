@@ -145,12 +145,14 @@ def test_activations_that_cannot_be_followed_are_refused_and_the_weights_run(nam
     torch.testing.assert_close(found, expected_logprobs(name)["logits"], atol=1e-3, rtol=0)
 
 
-def test_fbgemms_bound_is_not_applied_and_says_so(caplog):
+def test_a_checkpoint_with_fbgemms_bound_runs_weight_only():
+    name = "ct-fp8-channel"
     scheme = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
-    with quantized_llm("ct-fp8-channel", hf_overrides={"quantization_config": scheme}) as llm:
-        assert set(input_schemes(llm).values()) == {"token"}
-        assert "without activation_scale_ub" in explanation(llm)
-    assert "activation_scale_ub=1200.0 is not applied" in caplog.text
+    overrides = {"hf_overrides": {"quantization_config": scheme}}
+    found = fresh_logprobs(name, **overrides)
+    torch.testing.assert_close(found, expected_logprobs(name)["logits"], atol=1e-3, rtol=0)
+    with pytest.raises(ValueError, match=r"cannot be followed.*activation_scale_ub=1200"):
+        quantized_llm(name, quantize_activations=True, **overrides)
 
 
 @pytest.mark.parametrize(
