@@ -29,7 +29,7 @@ from stepgraph.kernels.linear.norm_activation import add_and_normalize, apply_no
 from stepgraph.kernels.linear.projection import permute_for_act_order
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.quantize import quantize
-from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
+from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
@@ -59,7 +59,7 @@ def store_and_attend(
     batch: Batch,
     scoring: ScoreParams,
     kv_scales: Tensor | None = None,
-    output_quant: ActivationQuant = NO_QUANT,
+    output_quant: ActivationQuant | None = None,
 ) -> Tensor:
     query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
     num_tokens, num_heads, head_dim = query.shape
@@ -93,7 +93,7 @@ def store_and_attend(
         num_stages=tiling.num_stages,
         **pdl_options(),
     )
-    return quantize(output.flatten(1), output_quant) if output_quant.format else output
+    return output if output_quant is None else quantize(output.flatten(1), output_quant)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])

@@ -41,7 +41,8 @@ from stepgraph.kernels.attention.split_kv import (
 )
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
-from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
+from stepgraph.kernels.linear.quantize import quant_arguments
+from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.step.fields import (
     DECODE_FIRST_PARTIAL,
@@ -66,7 +67,7 @@ def decode_attention(
     output: Tensor,
     prefix: PrefixPartials = NO_PREFIX_PARTIALS,
     kv_scales: Tensor | None = None,
-    output_quant: ActivationQuant = NO_QUANT,
+    output_quant: ActivationQuant | None = None,
 ) -> None:
     """Write the tokens of `output` that belong to one-token rows.
 
@@ -99,7 +100,6 @@ def decode_attention(
         prefix_lse_ptr=prefix.lse,
         partials_ptr=partials,
         out_ptr=output,
-        static_scale_ptr=output_quant.static_scale,
         qk_scale=scoring.scale * LOG2_E,
         q_token_stride=q_strides[0],
         q_head_stride=q_strides[1],
@@ -116,7 +116,6 @@ def decode_attention(
         WINDOW=scoring.window,
         SOFTCAP=scoring.cap * LOG2_E,
         OUT_STRIDE=output.stride(0),
-        QUANT_GROUP=output_quant.group_size,
         BLOCK_M=max(16, merge_m),
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
@@ -127,6 +126,7 @@ def decode_attention(
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
+        **quant_arguments(output_quant),
         **pdl_options(),
     )
 

@@ -256,15 +256,16 @@ def _mla_merge(
     first_partial = tl.load(info_ptr + _INFO_FIRST_PARTIAL, is_decode_row, 0)
     if num_splits > 1:
         # The row's queries are contiguous, so they merge as if they were the heads of one token.
-        merge_splits(
+        merged = merge_splits(
             partials_ptr + (first_partial * NUM_QUERIES + start_m) * (BLOCK_LATENT + PARTIAL_TAIL),
             num_splits,
-            out_ptr + (first_token * NUM_HEADS + start_m) * LATENT_DIM,
             NUM_HEADS=NUM_QUERIES,
             GROUP_SIZE=MERGE_M,
             MERGE_M=MERGE_M,
-            HEAD_DIM=LATENT_DIM,
             BLOCK_D=BLOCK_LATENT,
             MERGE_SPLITS=MERGE_SPLITS,
             QUERY_LEN=1,
         )
+        query = first_token * NUM_HEADS + start_m + tl.arange(0, MERGE_M)[:, None]
+        offs_d = tl.arange(0, BLOCK_LATENT)[None, :]
+        tl.store(out_ptr + query * LATENT_DIM + offs_d, merged, offs_d < LATENT_DIM)

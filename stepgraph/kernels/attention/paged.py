@@ -24,23 +24,23 @@ from stepgraph.kernels.attention.online_softmax import (
     padded_head_dim,
     to_cache_dtype,
 )
+from stepgraph.kernels.attention.output import can_quantize_in_store
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.attention.prefill import prefill_attention
-from stepgraph.kernels.attention.quantized_output import can_quantize_in_store
 from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
 from stepgraph.kernels.attention.shared_prefix import NO_PREFIX_PARTIALS, allocate_prefix_partials
 from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.linear.quantize import quantize
-from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
+from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
     output = query.new_empty(query.shape)
-    _attend(query, cache, batch, scoring, output, None, NO_QUANT)
+    _attend(query, cache, batch, scoring, output, None, None)
     return output
 
 
@@ -51,7 +51,7 @@ def _attend(
     scoring: ScoreParams,
     output: Tensor,
     kv_scales: Tensor | None,
-    output_quant: ActivationQuant,
+    output_quant: ActivationQuant | None,
 ) -> None:
     _, num_heads, head_dim = query.shape
     prefix = NO_PREFIX_PARTIALS
@@ -62,7 +62,7 @@ def _attend(
         attend_tiles = hopper.prefill_attention if is_hopper else prefill_attention
         # A quantized output means a decode step, in which this writes only `prefix`. The query
         # then fills the argument, so that the kernel is not compiled for another dtype.
-        tiles_output = query if output_quant.format else output
+        tiles_output = output if output_quant is None else query
         attend_tiles(query, cache, batch, scoring, tiles_output, prefix, kv_scales)
     _split_kv_attention(batch)(
         query, None, None, NO_ROPE, cache, batch, scoring, output, prefix, kv_scales, output_quant
@@ -83,10 +83,10 @@ def store_and_attend(
     batch: Batch,
     scoring: ScoreParams,
     kv_scales: Tensor | None = None,
-    output_quant: ActivationQuant = NO_QUANT,
+    output_quant: ActivationQuant | None = None,
 ) -> Tensor:
     """QK-norm, RoPE, the cache write and attention. It is also `store_and_attend_quantized`."""
-    if output_quant.format:
+    if output_quant is not None:
         num_tokens, num_heads, head_dim = query.shape
         if not (batch.is_decode_step and can_quantize_in_store(output_quant, head_dim)):
             output = store_and_attend(query, key, value, rotation, cache, batch, scoring, kv_scales)

@@ -46,7 +46,7 @@ class PagedBackend(AttentionBackend):
             call.layer.as_batch(),
             _effective_scoring(call),
             call.kv_scales,
-            call.output_quant,
+            call.output_quant.or_none(),
         )
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.online_softmax import online_softmax_init
-from stepgraph.kernels.attention.quantized_output import store_quantized_output
+from stepgraph.kernels.attention.output import store_output
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.step.fields import DECODE_COUNTERS
@@ -75,17 +75,46 @@ def finish_split(
     """
     BLOCK_D: tl.constexpr = acc.shape[1]
     NUM_QUERIES: tl.constexpr = QUERY_LEN * GROUP_SIZE
-    IS_QUANTIZED: tl.constexpr = out_ptr.dtype.element_ty.primitive_bitwidth == 8
-    offs_m = tl.arange(0, acc.shape[0])
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    out_head = kv_head * GROUP_SIZE + _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
-    mask_m = offs_m < NUM_QUERIES
+    first_head = kv_head * GROUP_SIZE
     if num_splits == 1:
-        if IS_QUANTIZED:
-            store_quantized_output(
+        store_output(
+            out_ptr,
+            acc / row_sum[:, None],
+            first_head,
+            static_scale,
+            NUM_HEADS,
+            GROUP_SIZE,
+            HEAD_DIM,
+            QUERY_LEN,
+            OUT_STRIDE,
+            QUANT_GROUP,
+        )
+    else:
+        offs_m = tl.arange(0, acc.shape[0])
+        split_start = (first_partial + split) * (QUERY_LEN * NUM_HEADS)
+        partial_index = split_start + (kv_head * NUM_QUERIES + offs_m)
+        store_partial(partials_ptr, partial_index, offs_m < NUM_QUERIES, acc, row_max, row_sum)
+        # The arrival counters are in the row's first work item.
+        counter_ptr = item_ptr - split * work_stride + DECODE_COUNTERS + kv_head
+        tl.debug_barrier()  # all threads must have stored before one of them counts the arrival
+        if tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1:
+            tl.store(counter_ptr, 0)  # reset for the next layer
+            first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
+            first_ptr = partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL)
+            merged = merge_splits(
+                first_ptr,
+                num_splits,
+                NUM_HEADS,
+                GROUP_SIZE,
+                MERGE_M,
+                BLOCK_D,
+                MERGE_SPLITS,
+                QUERY_LEN,
+            )
+            store_output(
                 out_ptr,
-                acc / row_sum[:, None],
-                kv_head,
+                merged,
+                first_head,
                 static_scale,
                 NUM_HEADS,
                 GROUP_SIZE,
@@ -94,66 +123,6 @@ def finish_split(
                 OUT_STRIDE,
                 QUANT_GROUP,
             )
-        else:
-            out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d
-            tl.store(out_ptrs, acc / row_sum[:, None], mask_m[:, None] & (offs_d < HEAD_DIM))
-    else:
-        split_start = (first_partial + split) * (QUERY_LEN * NUM_HEADS)
-        partial_index = split_start + (kv_head * NUM_QUERIES + offs_m)
-        store_partial(partials_ptr, partial_index, mask_m, acc, row_max, row_sum)
-        # The arrival counters are in the row's first work item.
-        counter_ptr = item_ptr - split * work_stride + DECODE_COUNTERS + kv_head
-        tl.debug_barrier()  # all threads must have stored before one of them counts the arrival
-        if tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1:
-            tl.store(counter_ptr, 0)  # reset for the next layer
-            first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
-            first_ptr = partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL)
-            if IS_QUANTIZED:
-                merged, merged_sum = _merge_partials(
-                    first_ptr,
-                    num_splits,
-                    NUM_HEADS,
-                    GROUP_SIZE,
-                    MERGE_M,
-                    BLOCK_D,
-                    MERGE_SPLITS,
-                    QUERY_LEN,
-                )
-                store_quantized_output(
-                    out_ptr,
-                    merged / merged_sum[:, None],
-                    kv_head,
-                    static_scale,
-                    NUM_HEADS,
-                    GROUP_SIZE,
-                    HEAD_DIM,
-                    QUERY_LEN,
-                    OUT_STRIDE,
-                    QUANT_GROUP,
-                )
-            else:
-                merge_splits(
-                    first_ptr,
-                    num_splits,
-                    out_ptr + kv_head * GROUP_SIZE * HEAD_DIM,
-                    NUM_HEADS,
-                    GROUP_SIZE,
-                    MERGE_M,
-                    HEAD_DIM,
-                    BLOCK_D,
-                    MERGE_SPLITS,
-                    QUERY_LEN,
-                )
-
-
-@triton.jit
-def _output_head_offset(
-    offs_m: tl.tensor, NUM_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, QUERY_LEN: tl.constexpr
-) -> tl.tensor:
-    """Map an index in [QUERY_LEN, GROUP_SIZE] to one in the output's [QUERY_LEN, NUM_HEADS]."""
-    if QUERY_LEN > 1:
-        offs_m = offs_m // GROUP_SIZE * NUM_HEADS + offs_m % GROUP_SIZE
-    return offs_m
 
 
 @triton.jit
@@ -176,41 +145,15 @@ def store_partial(
 def merge_splits(
     partials_ptr: tl.tensor,  # the first query's partial result in the row's first split
     num_splits: tl.tensor,
-    out_ptr: tl.tensor,  # the first query's output
     # Constants
     NUM_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # consecutive heads to merge, of each of QUERY_LEN tokens
     MERGE_M: tl.constexpr,  # QUERY_LEN * GROUP_SIZE, padded to a power of two
-    HEAD_DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    BLOCK_D: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,  # splits to read at once
     QUERY_LEN: tl.constexpr,
-) -> None:
-    """Merge a row's partial results, and store its output."""
-    acc, row_sum = _merge_partials(
-        partials_ptr, num_splits, NUM_HEADS, GROUP_SIZE, MERGE_M, BLOCK_D, MERGE_SPLITS, QUERY_LEN
-    )
-    offs_m = tl.arange(0, MERGE_M)
-    offs_d = tl.arange(0, BLOCK_D)
-    out_mask = (offs_m < QUERY_LEN * GROUP_SIZE)[:, None] & (offs_d < HEAD_DIM)[None, :]
-    out_head = _output_head_offset(offs_m, NUM_HEADS, GROUP_SIZE, QUERY_LEN)
-    out_ptrs = out_ptr + out_head[:, None] * HEAD_DIM + offs_d[None, :]
-    tl.store(out_ptrs, acc / row_sum[:, None], out_mask)
-
-
-@triton.jit
-def _merge_partials(
-    partials_ptr: tl.tensor,
-    num_splits: tl.tensor,
-    # Constants, as in `merge_splits`
-    NUM_HEADS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
-    MERGE_M: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    MERGE_SPLITS: tl.constexpr,
-    QUERY_LEN: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The LSE merge: an online softmax over a row's partial results. Returns acc and row_sum.
+) -> tl.tensor:
+    """The LSE merge: an online softmax over a row's partial results. Returns [MERGE_M, BLOCK_D].
 
     It takes them in split order, so the output does not depend on which split finished first.
     """
@@ -236,4 +179,4 @@ def _merge_partials(
         row_sum = row_sum * rescale + tl.sum(split_sum * split_rescale, 0)
         acc = acc * rescale[:, None] + tl.sum(split_acc * split_rescale[:, :, None], 0)
         row_max = new_max
-    return acc, tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)
+    return acc / tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)[:, None]

@@ -18,7 +18,12 @@ from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.main_loop import format_constants, gemm_main_loop
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.quantize import fused_output_quant, quant_arguments, store_result
+from stepgraph.kernels.linear.quantize import (
+    empty_result,
+    fused_output_quant,
+    quant_arguments,
+    store_result,
+)
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.tiles import GemmTiles
 
@@ -42,10 +47,7 @@ def gemm(
     if tiling.split_k > 1:
         out_dtype = torch.float32
     quant = fused_output_quant(projection, tiling.block_n // (1 + projection.gated))
-    if quant is None:
-        output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
-    else:
-        output = quant.empty(x, M, N)[None]
+    output = empty_result(x, (tiling.split_k, M, N), out_dtype, quant)
     k_per_split = cdiv(K, tiling.split_k * tiling.block_k) * tiling.block_k
     num_m_tiles = cdiv(M, tiling.block_m)
     num_n_tiles = cdiv(weight.num_rows, tiling.block_n)

@@ -34,8 +34,7 @@ class WeightArguments(NamedTuple):
     ) -> Projection:
         # `tuple.__new__` takes half the time of a NamedTuple's constructor.
         weight = tuple.__new__(WEIGHT_CLASSES[self.format], self[1:5])
-        quant = output_quant if output_quant.format else None
-        return tuple.__new__(Projection, (weight, *epilogue, *self[5:], quant))
+        return tuple.__new__(Projection, (weight, *epilogue, *self[5:], output_quant.or_none()))
 
 
 class Epilogue(NamedTuple):

@@ -56,10 +56,12 @@ def fused_output_quant(projection: Projection, tile_width: int) -> ActivationQua
 
 
 def empty_result(
-    like: Tensor, shape: tuple[int, int], dtype: torch.dtype | None, quant: ActivationQuant | None
+    like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None, quant: ActivationQuant | None
 ) -> Tensor:
-    """For `store_result` to fill. `shape` is (tokens, features)."""
-    return like.new_empty(shape, dtype=dtype) if quant is None else quant.empty(like, *shape)
+    """For `store_result` to fill. `shape` ends in (tokens, features)."""
+    if quant is None:
+        return like.new_empty(shape, dtype=dtype)
+    return quant.empty(like, *shape)
 
 
 def columns_per_scale(quant: ActivationQuant, num_features: int) -> int:
@@ -70,7 +72,7 @@ def columns_per_scale(quant: ActivationQuant, num_features: int) -> int:
 
 
 def quant_arguments(quant: ActivationQuant | None) -> dict[str, Any]:
-    """For a kernel that calls `store_result`."""
+    """For a kernel that can quantize its result."""
     if quant is None:
         return {"static_scale_ptr": None, "QUANT_GROUP": 0}
     return {"static_scale_ptr": quant.static_scale, "QUANT_GROUP": quant.group_size}
@@ -113,18 +115,13 @@ def store_result(
 ) -> None:
     """Store a tile of activations. If the rows are of 8 bits, quantize it and store its scales."""
     DTYPE: tl.constexpr = row_ptrs.dtype.element_ty
-    BLOCK_M: tl.constexpr = y.shape[0]
     BLOCK_N: tl.constexpr = y.shape[1]
     offs_n = start_n + tl.arange(0, BLOCK_N)[None, :]
     if DTYPE.primitive_bitwidth == 8:
         NUM_GROUPS: tl.constexpr = BLOCK_N // QUANT_GROUP if QUANT_GROUP else 1
+        static_scale = None if static_scale_ptr is None else tl.load(static_scale_ptr)
         y = tl.where(offs_n < N, y.to(tl.float32), 0.0)
-        groups = tl.reshape(y, (BLOCK_M, NUM_GROUPS, BLOCK_N // NUM_GROUPS))
-        if static_scale_ptr is None:
-            scales = dynamic_scale(tl.max(tl.abs(groups), 2), DTYPE)
-        else:
-            scales = tl.full((BLOCK_M, 1), tl.load(static_scale_ptr), tl.float32)
-        y = tl.reshape(round_to(groups * reciprocal(scales)[:, :, None], DTYPE), (BLOCK_M, BLOCK_N))
+        y, scales = quantize_tile(y, static_scale, NUM_GROUPS, DTYPE)
         if QUANT_GROUP:
             offs_group = start_n // QUANT_GROUP + tl.arange(0, NUM_GROUPS)[None, :]
             group_mask = mask_m & (offs_group * QUANT_GROUP < N)
@@ -132,6 +129,25 @@ def store_result(
         else:
             tl.store(first_scale_ptrs(row_ptrs, N), scales, mask=mask_m & (start_n == 0))
     tl.store(row_ptrs + offs_n, y, mask=mask_m & (offs_n < N))
+
+
+@triton.jit
+def quantize_tile(
+    y: tl.tensor,  # [BLOCK_M, BLOCK_N] float32
+    static_scale: tl.tensor,  # or None
+    NUM_GROUPS: tl.constexpr,  # of columns that share a scale
+    DTYPE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The values, and their scales [BLOCK_M, NUM_GROUPS]."""
+    BLOCK_M: tl.constexpr = y.shape[0]
+    BLOCK_N: tl.constexpr = y.shape[1]
+    groups = tl.reshape(y, (BLOCK_M, NUM_GROUPS, BLOCK_N // NUM_GROUPS))
+    if static_scale is None:
+        scales = dynamic_scale(tl.max(tl.abs(groups), 2), DTYPE)
+    else:
+        scales = tl.full((BLOCK_M, NUM_GROUPS), static_scale, tl.float32)
+    values = round_to(groups * reciprocal(scales)[:, :, None], DTYPE)
+    return tl.reshape(values, (BLOCK_M, BLOCK_N)), scales
 
 
 @triton.jit

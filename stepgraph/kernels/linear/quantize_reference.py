@@ -48,12 +48,17 @@ class ActivationQuant(NamedTuple):
         scale_bytes = 4 * self.num_groups(num_features)
         return num_features + cdiv(scale_bytes, _ROW_ALIGNMENT) * _ROW_ALIGNMENT
 
-    def empty(self, like: Tensor, num_tokens: int, num_features: int) -> Tensor:
-        shape = (num_tokens, self.row_size(num_features))
-        return like.new_empty(shape, dtype=DTYPES[self.format])
+    def empty(self, like: Tensor, *shape: int) -> Tensor:
+        """The rows for activations of this shape, which ends in their features."""
+        return like.new_empty((*shape[:-1], self.row_size(shape[-1])), dtype=DTYPES[self.format])
+
+    def or_none(self) -> "ActivationQuant | None":
+        """As kernels take it."""
+        return self if self.format else None
 
 
 NO_QUANT = ActivationQuant("")
+"""Stands for None in an operation's arguments, whose schema has a place for each field."""
 
 
 def is_quantized(x: Tensor) -> bool:

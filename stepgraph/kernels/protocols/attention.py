@@ -44,7 +44,7 @@ class StoreAndAttendQuantized(Protocol):
     """`StoreAndAttend` for a layer whose cache has scales, whose output is quantized, or both.
 
     `kv_scales` is [2] float32: the cache holds key / k_scale and value / v_scale. Unless
-    `output_quant` is `NO_QUANT`, the result is [num_tokens, row_size] rows of values and scales.
+    `output_quant` is None, the result is [num_tokens, row_size] rows of values and scales.
     """
 
     def __call__(
@@ -57,7 +57,7 @@ class StoreAndAttendQuantized(Protocol):
         batch: Batch,
         scoring: ScoreParams,
         kv_scales: Tensor | None,
-        output_quant: ActivationQuant,
+        output_quant: ActivationQuant | None,
         /,
     ) -> Tensor: ...
 

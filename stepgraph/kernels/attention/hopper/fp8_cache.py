@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
 )
 
+from stepgraph.kernels.attention.hopper.kv_tiles import locate_kv_tile
 from stepgraph.kernels.attention.hopper.query_tiles import QueryTile
 from stepgraph.kernels.ring_buffer import wait_until_empty
 from stepgraph.kernels.warpgroups import ROW_MAJOR
@@ -58,14 +59,18 @@ def start_staging(
     """Start copying a tile. `convert_staged` counts groups, so it commits even an empty one."""
     LAYOUT: gl.constexpr = _whole_rows(16, staging.shape[1])
     if start_n >= tile.kv_start:
-        offs_n = gl.arange(0, staging.shape[0], gl.SliceLayout(1, LAYOUT))[:, None]
-        offs_d = gl.arange(0, staging.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
-        mask_n = offs_n < tile.kv_end - start_n
-        position = (start_n + offs_n).to(gl.uint32)
-        block = gl.load(blocks_ptr + position // BLOCK_SIZE, mask_n, 0).to(gl.int64)
-        pointers = head_cache_ptr + (position % BLOCK_SIZE).to(gl.int32) * HEAD_DIM + offs_d
-        pointers += block * (2 * KV_STRIDE)
-        mask = mask_n & (offs_d < HEAD_DIM)
+        pointers, mask = locate_kv_tile(
+            head_cache_ptr,
+            blocks_ptr,
+            tile,
+            start_n,
+            staging.shape[0],
+            staging.shape[1],
+            LAYOUT,
+            KV_STRIDE,
+            BLOCK_SIZE,
+            HEAD_DIM,
+        )
         async_copy.async_copy_global_to_shared(staging, pointers, mask, cache_modifier=".cg")
     async_copy.commit_group()
 

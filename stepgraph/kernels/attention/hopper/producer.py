@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
 from stepgraph.kernels.attention.hopper.fp8_cache import convert_staged, start_staging
+from stepgraph.kernels.attention.hopper.kv_tiles import locate_kv_tile
 from stepgraph.kernels.attention.hopper.query_tiles import (
     QueryTile,
     Work,
@@ -40,28 +41,33 @@ def produce(
     KV_STRIDE: gl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     BLOCK_N: gl.constexpr = k_ring[0].shape[1]
     BLOCK_D: gl.constexpr = k_ring[0].shape[2]
-    offs_d = gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROW_MAJOR))[None, :]
-    offs_n = gl.arange(0, BLOCK_N, gl.SliceLayout(1, ROW_MAJOR))[:, None]
     q_turn = gl.to_tensor(0).to(gl.uint32)
     kv_turn = gl.to_tensor(0).to(gl.uint32)
     for wave in range(count_waves(work)):
         tile = load_tile(work, wave, NUM_HEADS, NUM_KV_HEADS, QUERY_LEN, WINDOW)
         if tile.start_m < tile.end_m:
             q_turn = _copy_queries(
-                q_ring, q_turn, work, tile, inputs, offs_d, GROUP_SIZE, HEAD_DIM, QUERY_LEN
+                q_ring, q_turn, work, tile, inputs, GROUP_SIZE, HEAD_DIM, QUERY_LEN
             )
             blocks_ptr = block_table_ptr + tile.slot * block_table_stride
-            head_cache_ptr = cache_ptr + tile.kv_head * (BLOCK_SIZE * HEAD_DIM)
+            k_ptr = cache_ptr + tile.kv_head * (BLOCK_SIZE * HEAD_DIM)
             num_kv_tiles = gl.cdiv(tile.kv_end - tile.kv_start, BLOCK_N)
             for step in range(num_kv_tiles):
                 start_n = tile.kv_start + (num_kv_tiles - 1 - step) * BLOCK_N
-                mask_n = offs_n < tile.kv_end - start_n
-                position = (start_n + offs_n).to(gl.uint32)  # unsigned divides with fewer registers
-                block = gl.load(blocks_ptr + position // BLOCK_SIZE, mask_n, 0).to(gl.int64)
-                k_ptrs = head_cache_ptr + (position % BLOCK_SIZE).to(gl.int32) * HEAD_DIM + offs_d
-                k_ptrs += block * (2 * KV_STRIDE)
-                fill(k_ring, kv_turn, k_ptrs, mask_n & (offs_d < HEAD_DIM))
-                fill(v_ring, kv_turn, k_ptrs + KV_STRIDE, mask_n & (offs_d < HEAD_DIM))
+                k_ptrs, mask = locate_kv_tile(
+                    k_ptr,
+                    blocks_ptr,
+                    tile,
+                    start_n,
+                    BLOCK_N,
+                    BLOCK_D,
+                    ROW_MAJOR,
+                    KV_STRIDE,
+                    BLOCK_SIZE,
+                    HEAD_DIM,
+                )
+                fill(k_ring, kv_turn, k_ptrs, mask)
+                fill(v_ring, kv_turn, k_ptrs + KV_STRIDE, mask)
                 kv_turn += 1
     # A thread must not exit before its copies have arrived on their barriers.
     async_copy.commit_group()
@@ -89,8 +95,6 @@ def produce_from_fp8(
     GROUP_SIZE: gl.constexpr = NUM_HEADS // NUM_KV_HEADS
     KV_STRIDE: gl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     BLOCK_N: gl.constexpr = k_staging.shape[0]
-    BLOCK_D: gl.constexpr = k_staging.shape[1]
-    offs_d = gl.arange(0, BLOCK_D, gl.SliceLayout(0, ROW_MAJOR))[None, :]
     q_turn = gl.to_tensor(0).to(gl.uint32)
     kv_turn = gl.to_tensor(0).to(gl.uint32)
     for wave in range(count_waves(work)):
@@ -108,7 +112,7 @@ def produce_from_fp8(
                 v_staging, v_ptr, blocks_ptr, tile, start_n, KV_STRIDE, BLOCK_SIZE, HEAD_DIM
             )
             q_turn = _copy_queries(
-                q_ring, q_turn, work, tile, inputs, offs_d, GROUP_SIZE, HEAD_DIM, QUERY_LEN
+                q_ring, q_turn, work, tile, inputs, GROUP_SIZE, HEAD_DIM, QUERY_LEN
             )
             while start_n >= tile.kv_start:
                 start_n -= BLOCK_N
@@ -131,7 +135,6 @@ def _copy_queries(
     work: Work,
     tile: QueryTile,
     inputs: gl.tuple,
-    offs_d: gl.tensor,  # [1, BLOCK_D]
     # Constants
     GROUP_SIZE: gl.constexpr,
     HEAD_DIM: gl.constexpr,
@@ -139,6 +142,7 @@ def _copy_queries(
 ) -> gl.tensor:
     """Start copying each consumer's half of the tile's queries. Returns the next turn."""
     q_ptr, _, _, q_token_stride, q_head_stride, _ = inputs
+    offs_d = gl.arange(0, q_ring[0].shape[2], gl.SliceLayout(0, ROW_MAJOR))[None, :]
     for consumer in gl.static_range(2):
         offs_m = gl.arange(0, WARPGROUP_M, gl.SliceLayout(1, ROW_MAJOR))[:, None]
         offs_m += tile.start_m + consumer * WARPGROUP_M

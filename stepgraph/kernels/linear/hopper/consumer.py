@@ -2,9 +2,10 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from stepgraph.kernels.linear.hopper.layer import Operands
+from stepgraph.kernels.linear.hopper.main_loop import multiply, start_multiplying
 from stepgraph.kernels.linear.hopper.output_tiles import (
     Problem,
     count_m_tiles,
@@ -17,7 +18,7 @@ from stepgraph.kernels.linear.hopper.output_tiles import (
 from stepgraph.kernels.linear.hopper.store import row_major, store_tile
 from stepgraph.kernels.linear.norm_activation import activate
 from stepgraph.kernels.linear.quantize import first_scale_ptrs
-from stepgraph.kernels.ring_buffer import release, stage_and_phase, wait_until_full
+from stepgraph.kernels.ring_buffer import release
 from stepgraph.kernels.warpgroups import WARPGROUP_M
 
 _MIN_BLOCK_SCALE = gl.constexpr(1e-28)
@@ -63,6 +64,7 @@ def consume(
         if LAYER.has_bias:
             bias = gl.load(operands.bias_ptr + channels).to(gl.float32)
 
+        acc = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, ACC)
         if LAYER.num_scale_groups > 1:
             first_rows = first_weight_rows(tile, N, LAYER.gated, BLOCK_N)
             last_row = (tile.expert + 1) * (2 * N if LAYER.gated else N) - 1
@@ -71,14 +73,14 @@ def consume(
                 operands.scales_ptr + first_rows[0] * LAYER.num_scale_groups,
                 operands.scales_ptr + gl.minimum(first_rows[1], last_row) * LAYER.num_scale_groups,
             )
-            acc, turn = _multiply_blocks(ring, x_tiles, turn, scale_ptrs, LAYER, CONSUMER, ACC)
+            acc, turn = _multiply_blocks(ring, x_tiles, turn, acc, scale_ptrs, LAYER, CONSUMER)
         elif LAYER.num_scale_groups == 1:
             x_scales = gl.load(x_scale_ptrs)
             weight_scales = gl.load(operands.scales_ptr + channels)
-            acc, turn = _multiply(ring, x_tiles, turn, LAYER, CONSUMER, ACC)
+            acc, turn = multiply(ring, x_tiles, turn, acc, LAYER, CONSUMER)
             acc = acc * x_scales[:, None] * _as_row(weight_scales, ACC)
         else:
-            acc, turn = _multiply(ring, x_tiles, turn, LAYER, CONSUMER, ACC)
+            acc, turn = multiply(ring, x_tiles, turn, acc, LAYER, CONSUMER)
 
         if LAYER.has_bias:
             acc += _as_row(bias, ACC)
@@ -96,49 +98,27 @@ def consume(
 
 
 @gluon.jit
-def _multiply(
-    ring: gl.tuple,
-    x_tiles: gl.shared_memory_descriptor,
-    turn: gl.tensor,
-    LAYER: gl.constexpr,
-    CONSUMER: gl.constexpr,
-    ACC: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """One tile's float32 accumulator, and the next turn."""
-    BLOCK_N: gl.constexpr = ring[0].shape[1]
-    acc = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, ACC)
-    for k in range(0, LAYER.in_features, x_tiles.shape[2]):
-        acc = _start_multiplying(ring, x_tiles, turn, acc, CONSUMER)
-        acc = warpgroup_mma_wait(1, [acc])  # for the previous turn's
-        release(ring, turn - 1, k > 0)
-        turn += 1
-    acc = warpgroup_mma_wait(0, [acc])
-    release(ring, turn - 1)
-    return acc, turn
-
-
-@gluon.jit
 def _multiply_blocks(
     ring: gl.tuple,
     x_tiles: gl.shared_memory_descriptor,
     turn: gl.tensor,
+    acc: gl.tensor,  # zeros
     scale_ptrs: gl.tuple,  # the first scale of each token, and of each half of the weight's rows
     LAYER: gl.constexpr,
     CONSUMER: gl.constexpr,
-    ACC: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
-    """`_multiply`, with scales that change at every turn.
+    """`multiply`, with scales that change at every turn.
 
     There are no registers for a second accumulator. So the one is kept in units of the current
     scales, and is rescaled between turns, while the other consumer has the tensor cores.
     """
     BLOCK_N: gl.constexpr = ring[0].shape[1]
+    ACC: gl.constexpr = acc.type.layout
     is_first_half = gl.arange(0, BLOCK_N, gl.SliceLayout(0, ACC))[None, :] < BLOCK_N // 2
-    acc = gl.zeros((WARPGROUP_M, BLOCK_N), gl.float32, ACC)
     first, second = _block_scales(_load_scales(scale_ptrs, 0, LAYER))
     upcoming = _load_scales(scale_ptrs, 1, LAYER)
     for group in range(LAYER.num_scale_groups):
-        acc = _start_multiplying(ring, x_tiles, turn, acc, CONSUMER)
+        acc = start_multiplying(ring, x_tiles, turn, acc, CONSUMER)
         next_first, next_second = _block_scales(upcoming)
         upcoming = _load_scales(scale_ptrs, group + 2, LAYER)
         first_ratio = (first / next_first)[:, None]
@@ -174,19 +154,6 @@ def _block_scales(scales: gl.tuple) -> tuple[gl.tensor, gl.tensor]:
 @gluon.jit
 def _away_from_zero(scales: gl.tensor) -> gl.tensor:
     return gl.where(gl.abs(scales) < _MIN_BLOCK_SCALE, _MIN_BLOCK_SCALE, scales)
-
-
-@gluon.jit
-def _start_multiplying(
-    ring: gl.tuple,
-    x_tiles: gl.shared_memory_descriptor,
-    turn: gl.tensor,
-    acc: gl.tensor,
-    CONSUMER: gl.constexpr,
-) -> gl.tensor:
-    weight = wait_until_full(ring, turn)
-    x = x_tiles.index(stage_and_phase(ring, turn)[0]).slice(CONSUMER * WARPGROUP_M, WARPGROUP_M)
-    return warpgroup_mma(x, weight.permute((1, 0)), acc, is_async=True)
 
 
 @gluon.jit

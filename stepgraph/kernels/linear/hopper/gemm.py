@@ -6,6 +6,8 @@ its tiles. All walk the same `output_tiles`. Long steps in 16 bits or FP8 have t
 INT4 weights, and FP8 in short steps, have a `swap_ab_consumer`.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -31,6 +33,7 @@ from stepgraph.kernels.linear.hopper.producer import produce
 from stepgraph.kernels.linear.hopper.swap_ab_consumer import consume_swapped
 from stepgraph.kernels.linear.hopper.tiles import HopperTiles
 from stepgraph.kernels.linear.projection_reference import Projection
+from stepgraph.kernels.linear.quantize import empty_result
 from stepgraph.kernels.linear.quantize_reference import (
     PER_BLOCK,
     PER_GROUP,
@@ -45,6 +48,7 @@ from stepgraph.kernels.warpgroups import WARPGROUP_THREADS
 _REGISTERS_PER_SM = 65536
 _PREFETCH_BYTES = gl.constexpr(512)
 """Of each weight row. More delays the previous kernel by as much as it saves."""
+_cached_tile_layout = functools.cache(tile_layout)  # it is slow to make, and needed at each launch
 
 
 def supports(x: Tensor, projection: Projection, tiling: HopperTiles, dtype: torch.dtype) -> bool:
@@ -96,26 +100,24 @@ def gemm(
     weight = projection.weight
     K = weight.in_features
     N = projection.out_features
+    num_x_rows, x_stride = x.shape
     if groups is None:
-        M = len(x)
+        M = num_x_rows
         num_m_tiles = cdiv(M, tiling.block_m)
     else:
         M = groups.num_pairs
         num_m_tiles = groups.max_m_tiles(tiling.block_m)
     quant = _fused_output_quant(projection, tiling)
-    if quant is None:
-        out_dtype = dtype if tiling.split_k == 1 else torch.float32
-        output = x.new_empty((tiling.split_k, M, N), dtype=out_dtype)
-    else:
-        output = quant.empty(x, M, N)[None]
+    out_dtype = dtype if tiling.split_k == 1 else torch.float32
+    output = empty_result(x, (tiling.split_k, M, N), out_dtype, quant)
 
     layer = Layer(
         in_features=K,
         out_features=N,
         num_experts=0 if groups is None else len(groups.counts),
         split_k=tiling.split_k,
-        x_repeats=M // len(x),
-        x_stride=x.shape[1],
+        x_repeats=M // num_x_rows,
+        x_stride=x_stride,
         out_stride=output.shape[2],
         activation=projection.activation,
         gated=projection.gated,
@@ -149,7 +151,7 @@ def gemm(
         weight_ptr=words,
         out_ptr=output,
         **{name: output if tensor is None else tensor for name, tensor in optional.items()},
-        num_tokens=len(x) if groups is None else groups.pair_ids.shape[1],
+        num_tokens=M if groups is None else groups.pair_ids.shape[1],
         factor=float(projection.factor),
         LAYER=as_constants(layer),
         BLOCK_M=tiling.block_m,
@@ -179,7 +181,7 @@ def _describe(rows: Tensor, num_columns: int, block_rows: int, block_k: int) -> 
     """For TMA: the first `num_columns` of a contiguous tensor's rows."""
     stride = rows.shape[-1]
     shape = [rows.numel() // stride, num_columns]
-    layout = tile_layout(8 * rows.itemsize, block_k)
+    layout = _cached_tile_layout(8 * rows.itemsize, block_k)
     return TensorDescriptor(rows, shape, [stride, 1], [block_rows, block_k], layout)
 
 

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from stepgraph.kernels.linear.hopper.layer import Operands
+from stepgraph.kernels.linear.hopper.main_loop import multiply
 from stepgraph.kernels.linear.hopper.output_tiles import (
     Problem,
     count_m_tiles,
@@ -17,11 +18,7 @@ from stepgraph.kernels.linear.hopper.output_tiles import (
     weight_rows,
 )
 from stepgraph.kernels.linear.hopper.store import row_major, store_tile
-from stepgraph.kernels.linear.hopper.swap_ab_loops import (
-    multiply_fp8,
-    multiply_fp8_groups,
-    multiply_int4,
-)
+from stepgraph.kernels.linear.hopper.swap_ab_loops import multiply_fp8_groups, multiply_int4
 from stepgraph.kernels.linear.norm_activation import activate
 from stepgraph.kernels.linear.quantize import first_scale_ptrs
 
@@ -82,7 +79,7 @@ def consume_swapped(
             else:
                 x_scales = gl.load(x_scale_ptrs)
                 weight_scales = gl.load(weight_scale_ptrs)
-                acc, turn = multiply_fp8(ring, x_tiles, turn, acc, LAYER)
+                acc, turn = multiply(ring, x_tiles, turn, acc, LAYER, None)
                 x_scales = gl.convert_layout(x_scales, gl.SliceLayout(0, ACC))
                 acc = acc * weight_scales[:, None] * x_scales[None, :]
 

@@ -1,4 +1,4 @@
-"""The loops over K of `swap_ab_consumer.py`, one for each format.
+"""The loops over K of `swap_ab_consumer.py` for weights that have scales in groups.
 
 Each adds one tile's products to `acc` [BLOCK_N, BLOCK_M], and returns it with the next turn.
 """
@@ -21,27 +21,6 @@ from stepgraph.kernels.linear.hopper.group_scales import (
 )
 from stepgraph.kernels.linear.hopper.layer import Operands
 from stepgraph.kernels.ring_buffer import release, stage_and_phase, wait_until_full
-
-
-@gluon.jit
-def multiply_fp8(
-    ring: gl.tuple,
-    x_tiles: gl.shared_memory_descriptor,
-    turn: gl.tensor,
-    acc: gl.tensor,
-    LAYER: gl.constexpr,
-) -> tuple[gl.tensor, gl.tensor]:
-    """The caller applies the scales, which are the same for all of K."""
-    for k in range(0, LAYER.in_features // LAYER.split_k, x_tiles.shape[2]):
-        weight = wait_until_full(ring, turn)
-        x = x_tiles.index(stage_and_phase(ring, turn)[0])
-        acc = warpgroup_mma(weight, x.permute((1, 0)), acc, is_async=True)
-        acc = warpgroup_mma_wait(1, [acc])  # for the previous turn's
-        release(ring, turn - 1, k > 0)
-        turn += 1
-    acc = warpgroup_mma_wait(0, [acc])
-    release(ring, turn - 1)
-    return acc, turn
 
 
 @gluon.jit
