@@ -11,6 +11,7 @@ from stepgraph.config.fields import (
 
 QUANTIZATIONS = (
     "fp8",
+    "fbgemm_fp8",
     "awq",
     "awq_marlin",
     "gptq",

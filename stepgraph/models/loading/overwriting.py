@@ -69,7 +69,7 @@ class WeightOverwriter:
                 checkpoint_names[name] = checkpoint_name
         if self._quantized_loader:
             layer_writes, tensors = self._quantized_loader.plan_writes(
-                self._layers, tensors, checkpoint_names
+                self._layers, tensors, checkpoint_names, is_whole
             )
             writes |= layer_writes
         first_given: dict[str, Tensor] = {}

@@ -39,8 +39,8 @@ class AwqLinearMethod(PackedLinearMethod):
 
 
 def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
+    """`zero_point` is not read: AutoRound sets it to false if symmetric, and stores them anyway."""
     layouts = ("gemm", None)
-    require("awq", fields, zero_point=(True, None))
     require("awq", fields, version=layouts, format=layouts, checkpoint_format=layouts)
     if fields.get("backend") == "llm-awq":
         raise ValueError("awq with backend='llm-awq', which packs differently, is not supported")

@@ -13,6 +13,7 @@ from stepgraph.models.quantization.block_scales import per_channel, shard_block_
 from stepgraph.models.quantization.config_checks import (
     checked_block_size,
     checked_group_size,
+    lowercase,
     require,
 )
 from stepgraph.models.quantization.fp8 import Fp8LinearMethod
@@ -70,24 +71,35 @@ def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
     require(_NAME, fields, transform_config=(None, {}))
     require(_NAME, fields, quantization_status=("compressed", "frozen", None))
     require(f"{_NAME} sparsity", fields.get("sparsity_config") or {}, format=("dense", None))
-    groups = checks.mapping("config_groups", fields.get("config_groups") or {})
+    stated = checks.mapping("config_groups", fields.get("config_groups") or {})
+    groups = [group for group in stated.values() if not _is_fp8_attention(group)]
     if groups:
         require(_NAME, fields, format=(*_FORMATS, "mixed-precision"))
-    methods = [_method_for_group(group, fields.get("format")) for group in groups.values()]
+    methods = [_method_for_group(group, lowercase(fields, "format")) for group in groups]
     return sorted(methods, key=lambda method: "Linear" not in method.targets)
+
+
+def _is_fp8_attention(group: Any) -> bool:
+    """Such a group has the KV cache's scales, which `kv_scales.py` loads, and those of queries."""
+    if not isinstance(group, dict) or group.get("weights") or not group.get("input_activations"):
+        return False
+    inputs = checks.mapping("a config group's input_activations", group["input_activations"])
+    is_fp8 = (lowercase(inputs, "type"), inputs.get("num_bits", 8)) == ("float", 8)
+    targets = _checked_targets(group.get("targets") or "Linear")
+    return is_fp8 and all(x.rstrip("$").endswith(("Attention", "attn")) for x in targets)
 
 
 def _method_for_group(group: Any, default_layout: str | None) -> QuantizedLinearMethod:
     if not isinstance(group, dict):
         checks.refuse(f"each of {_NAME}' config_groups", "a dict with 'weights'", group)
-    require(_NAME, group, format=_FORMATS)
     if not group.get("weights"):
         raise ValueError(
             f"{_NAME} with a config group that quantizes no weights (its targets are "
             f"{group.get('targets')!r}) is not supported"
         )
+    require(_NAME, group, format=_FORMATS)
     weights = checks.mapping("a config group's weights", group["weights"])
-    method = _method_for_weights(weights, group.get("format") or default_layout)
+    method = _method_for_weights(weights, lowercase(group, "format") or default_layout)
     method = replace(method, targets=_checked_targets(group.get("targets") or []))
     try:
         return replace(method, input_scheme=_input_scheme(group, weights, method))
@@ -97,7 +109,7 @@ def _method_for_group(group: Any, default_layout: str | None) -> QuantizedLinear
 
 def _method_for_weights(weights: ConfigFields, layout: str | None) -> QuantizedLinearMethod:
     require(f"{_NAME} weights", weights, strategy=("tensor", "channel", "group", "block"))
-    kind = weights.get("type")
+    kind = lowercase(weights, "type")
     bits = weights.get("num_bits", 0)
     if (kind, bits) not in (("int", 4), ("int", 8), ("float", 8)):
         raise ValueError(f"{_NAME} with {kind}{bits} is not supported; known: int4, int8, float8")
@@ -109,7 +121,7 @@ def _method_for_weights(weights: ConfigFields, layout: str | None) -> QuantizedL
         return Fp8LinearMethod(group_size=group_size, block_height=block_height)
 
     has_zeros = not weights.get("symmetric", True)
-    act_order = weights.get("actorder") in ("group", "dynamic", True)
+    act_order = lowercase(weights, "actorder") in ("group", "dynamic", True)
     if bits == 4 or layout == _PACKED:
         return CompressedTensorsPackedLinearMethod(
             weight_format=PACKED_FORMATS[bits],
@@ -130,8 +142,8 @@ def _input_scheme(group: ConfigFields, weights: ConfigFields, method: QuantizedL
     if not group.get("input_activations"):
         return ""
     inputs = checks.mapping("a config group's input_activations", group["input_activations"])
-    weight_type = f"{weights['type']}{weights['num_bits']}"
-    input_type = f"{inputs.get('type', 'int')}{inputs.get('num_bits', 8)}"
+    weight_type = f"{lowercase(weights, 'type')}{weights['num_bits']}"
+    input_type = f"{lowercase(inputs, 'type') or 'int'}{inputs.get('num_bits', 8)}"
     if method.bits != 8 or input_type != weight_type:
         raise ValueError(
             f"{_NAME} with {input_type} input_activations for {weight_type} weights is not "
@@ -146,7 +158,7 @@ def _input_scheme(group: ConfigFields, weights: ConfigFields, method: QuantizedL
         require(f"static {name}", inputs, strategy=("tensor", None))
         return STATIC
     require(f"dynamic {name}", inputs, strategy=("token", "tensor", "group", None))
-    if inputs.get("strategy") != "group":
+    if lowercase(inputs, "strategy") != "group":
         return PER_TOKEN  # also for "tensor", whose scale would depend on the step's other requests
     if method.group_size is None or inputs.get("group_size") != method.group_size:
         raise ValueError(

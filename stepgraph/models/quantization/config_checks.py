@@ -8,12 +8,17 @@ from stepgraph.kernels.linear.weight import INT4_PACK_SIZE
 from stepgraph.models.quantization.method import ConfigFields
 
 
+def lowercase(fields: ConfigFields, field: str) -> Any:
+    """The field's value, or None. Libraries take names in either case."""
+    value = fields.get(field)
+    return value.lower() if isinstance(value, str) else value
+
+
 def require(name: str, fields: ConfigFields, **allowed: tuple[Any, ...]) -> None:
     """Each field must have one of its allowed values. None allows it to be absent."""
     for field, values in allowed.items():
-        value = fields.get(field)
-        lowercase = value.lower() if isinstance(value, str) else value
-        if lowercase not in values:
+        if lowercase(fields, field) not in values:
+            value = fields.get(field)
             known = ", ".join(repr(x) for x in values if x not in (None, {})) or "none"
             raise ValueError(f"{name} with {field}={value!r} is not supported; known: {known}")
 

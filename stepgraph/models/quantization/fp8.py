@@ -8,7 +8,7 @@ import torch
 from stepgraph.kernels.linear.quantize_reference import PER_GROUP, PER_TOKEN, STATIC
 from stepgraph.kernels.linear.weight import FP8, Fp8Weight, Weight
 from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales
-from stepgraph.models.quantization.config_checks import checked_block_size, require
+from stepgraph.models.quantization.config_checks import checked_block_size, lowercase, require
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
 from stepgraph.models.sharding.layer_shard import shard_output_major, shard_weight
 
@@ -78,6 +78,6 @@ def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
         require("fp8", fields, activation_scheme=("dynamic", "static", None))
     except ValueError as error:
         return [replace(method, input_refusal=str(error))]
-    if str(fields.get("activation_scheme")).lower() == "static":
+    if lowercase(fields, "activation_scheme") == "static":
         return [replace(method, input_scheme=STATIC)]
     return [replace(method, input_scheme=PER_GROUP if group_size else PER_TOKEN)]

@@ -4,7 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from stepgraph.kernels.linear.weight import Weight
-from stepgraph.models.quantization.config_checks import checked_group_size, layer_settings, require
+from stepgraph.models.quantization.config_checks import (
+    checked_group_size,
+    layer_settings,
+    lowercase,
+    require,
+)
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
 from stepgraph.models.quantization.packed import (
     PACKED_FORMATS,
@@ -46,7 +51,7 @@ def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
     require("gptq", fields, checkpoint_format=versions, format=versions)
     require("gptq", fields, is_marlin_format=(False, None), pack_dtype=("int32", None))
     require("gptq", fields, adapter=(None,), rotation=(None,))
-    is_v2 = "gptq_v2" in (fields.get("checkpoint_format"), fields.get("format"))
+    is_v2 = "gptq_v2" in (lowercase(fields, "checkpoint_format"), lowercase(fields, "format"))
     zero_offset = 0 if is_v2 else 1
     return [gptq_method(name, x, zero_offset) for name, x in layer_settings("gptq", fields)]
 

@@ -1,6 +1,7 @@
 """The scales of a W8A8 layer's input: the checkpoint's static one, or those by block."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -8,19 +9,47 @@ from stepgraph.kernels.linear.quantize_reference import SCALE_BLOCK
 from stepgraph.kernels.linear.weight import Weight
 from stepgraph.models.layers.linear import WeightPart
 from stepgraph.models.quantization.method import LayerTensors
+from stepgraph.models.quantization.schemes import WEIGHT_ONLY_ADVICE
 from stepgraph.models.sharding.layer_shard import OUTPUT_AXIS, LayerShard
 
 INPUT_TENSORS = frozenset({"input_scale", "activation_scale", "input_zero_point"})
 """Those of a static scheme. `activation_scale` is transformers' name for `input_scale`."""
 
 
-def is_calibrated(tensors: LayerTensors) -> bool:
+def read_static_scales(
+    given: Sequence[tuple[WeightPart, LayerTensors]], current: Mapping[str, float]
+) -> dict[str, float]:
+    """The scale of each of a layer's parts, once the `given` parts have replaced theirs.
+
+    An uncalibrated expert has 0, and runs with the other experts' scale.
+    """
+    scales = dict(current)
+    for part, tensors in given:
+        is_left_out = _scale_name(tensors) not in tensors and current.get(part.name)
+        if part.expert and not _is_calibrated(tensors) and not is_left_out:
+            scales[part.name] = 0.0
+            continue
+        try:
+            scales[part.name] = _read_static_scale(tensors)
+        except ValueError as error:
+            raise ValueError(
+                f"cannot run {part.name} as W8A8: {error}; {WEIGHT_ONLY_ADVICE}"
+            ) from None
+    if not any(scales.values()):
+        raise ValueError(
+            f"cannot run {given[0][0].name} as W8A8: no expert of its layer has an input_scale; "
+            f"{WEIGHT_ONLY_ADVICE}"
+        )
+    return scales
+
+
+def _is_calibrated(tensors: LayerTensors) -> bool:
     """An expert that calibration sent no token to has no static scale, or one of 0 or NaN."""
     scale = tensors.get(_scale_name(tensors))
     return scale is not None and bool(scale.float().nan_to_num().any())
 
 
-def read_static_scale(tensors: LayerTensors) -> float:
+def _read_static_scale(tensors: LayerTensors) -> float:
     name = _scale_name(tensors)
     if name not in tensors:
         raise ValueError("it lacks 'input_scale', which static activations call for")

@@ -26,8 +26,7 @@ from stepgraph.models.quantization.gptq import GptqLinearMethod
 from stepgraph.models.quantization.input_scales import (
     INPUT_TENSORS,
     check_block_scales,
-    is_calibrated,
-    read_static_scale,
+    read_static_scales,
     starts_on_blocks,
 )
 from stepgraph.models.quantization.merging import check_can_overwrite, copy_part, merge_parts
@@ -106,6 +105,7 @@ class QuantizedLoader:
         parts: Mapping[str, tuple[LinearBase, WeightPart]],
         tensors: dict[str, Tensor],
         checkpoint_names: Mapping[str, str],
+        is_whole: bool,
     ) -> tuple[dict[str, Callable[[], object]], dict[str, Tensor]]:
         """`load`, for an in-place update: a write for each quantized layer, and the other tensors.
 
@@ -113,6 +113,7 @@ class QuantizedLoader:
         """
         stored = _by_layer(tensors)
         writes: dict[str, Callable[[], object]] = {}
+        static_parts = collections.defaultdict(list)
         for name, layer_tensors in stored.items():
             if name not in parts:
                 continue
@@ -122,10 +123,15 @@ class QuantizedLoader:
                 source = self._take(part, layer, layer_tensors, checkpoint_names)
                 self._check_update(source, layer)
                 writes[f"{name}.weight"] = partial(self._overwrite, source, layer)
+                if held is not None and held.input_scheme == STATIC:
+                    static_parts[held].append((part, source.tensors))
             elif held is not None and layer_tensors.keys() & _suffixes_read_by(held):
                 raise ValueError(
                     f"{name} is {self.scheme}; pass all its quantized tensors in one call"
                 )
+        for held, given in static_parts.items():
+            scales = read_static_scales(given, {} if is_whole else held.input_scale_of_part)
+            writes[f"{given[0][0].name}.input_scale"] = partial(held.set_input_scales, scales)
         return writes, _by_name(stored)
 
     def randomize(self, model: Backbone, generator: torch.Generator) -> None:
@@ -178,13 +184,7 @@ class QuantizedLoader:
             weight, self.platform, _input_scheme(first.method, weight, parts, model)
         )
         if held.input_scheme == STATIC:
-            scales = {x.part.name: _static_scale(x) for x in sources}
-            if not any(scales.values()):
-                raise ValueError(
-                    f"cannot run {first.part.name} as W8A8: no expert of its layer has an "
-                    f"input_scale; {WEIGHT_ONLY_ADVICE}"
-                )
-            held.set_input_scales(scales)
+            held.set_input_scales(read_static_scales([(x.part, x.tensors) for x in sources], {}))
         elif held.input_scheme == PER_BLOCK:
             check_block_scales(f"{first.part.name} or a layer merged with it", weight)
         first.method.install(layer, held)
@@ -197,9 +197,7 @@ class QuantizedLoader:
         assert isinstance(layer.linear_method, QuantizedLinearMethod)
         _require_same_inputs(source, layer.linear_method, "the loaded layer")
         check_can_overwrite(weight, source.part, held.as_weight())
-        if held.input_scheme == STATIC:
-            _static_scale(source)
-        elif held.input_scheme == PER_BLOCK:
+        if held.input_scheme == PER_BLOCK:
             check_block_scales(source.part.name, weight)
 
     def _overwrite(self, source: _StoredLayer, layer: LinearBase) -> None:
@@ -209,8 +207,6 @@ class QuantizedLoader:
             source.part.of(layer.weight).copy_(dequantize(weight, torch.float32))
             return
         copy_part(weight, source.part, held.as_weight())
-        if held.input_scheme == STATIC:
-            held.set_input_scales({source.part.name: _static_scale(source)})
 
     def _read(self, source: _StoredLayer, layer: LinearBase) -> Weight:
         """Convert one checkpoint layer, on the device."""
@@ -250,20 +246,12 @@ def _require_same_inputs(source: _StoredLayer, other: QuantizedLinearMethod, oth
         )
 
 
-def _static_scale(source: _StoredLayer) -> float:
-    """0 for an uncalibrated expert, which runs with the other experts' scale."""
-    if source.part.expert and not is_calibrated(source.tensors):
-        return 0.0
-    try:
-        return read_static_scale(source.tensors)
-    except ValueError as error:
-        raise ValueError(
-            f"cannot run {source.part.name} as W8A8: {error}; {WEIGHT_ONLY_ADVICE}"
-        ) from None
-
-
 def _suffixes_read_by(held: QuantizedWeight) -> set[str]:
     return _WEIGHT_SUFFIXES | INPUT_TENSORS if held.input_scheme == STATIC else _WEIGHT_SUFFIXES
+
+
+def has_quantized_layers(model: Backbone) -> bool:
+    return any(layer.quantized is not None for _, layer in _linear_layers(model))
 
 
 def count_quantizable_elements(model: Backbone) -> int:

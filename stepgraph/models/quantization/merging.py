@@ -17,11 +17,7 @@ def merge_parts(parts: Iterable[tuple[WeightPart, Weight]], shape: tuple[int, ..
         if merged is None:
             merged = _empty_merged(weight, shape)
         order = orders.setdefault(part.expert, weight.order)
-        if not _fits(weight, merged, order):
-            raise ValueError(
-                f"{part.name} differs in its bits, groups or activation order from the layers "
-                "that it runs with as one GEMM"
-            )
+        _require_fit(weight, part, merged, order, "the layers that it runs with as one GEMM")
         copy_part(weight, part, merged)
     assert merged is not None
     if all(order is None for order in orders.values()):
@@ -39,10 +35,7 @@ def copy_part(weight: Weight, part: WeightPart, merged: Weight) -> None:
 
 def check_can_overwrite(weight: Weight, part: WeightPart, merged: Weight) -> None:
     order = None if merged.order is None else merged.order[part.expert]
-    if not _fits(weight, merged, order):
-        raise ValueError(
-            f"{part.name} differs in its bits, groups or activation order from the loaded layer"
-        )
+    _require_fit(weight, part, merged, order, "the loaded layer")
 
 
 def _empty_merged(like: Weight, shape: tuple[int, ...]) -> Weight:
@@ -52,6 +45,24 @@ def _empty_merged(like: Weight, shape: tuple[int, ...]) -> Weight:
         for x in (like.scales, like.zeros)
     )
     return type(like)(data, scales, zeros)
+
+
+def _require_fit(
+    weight: Weight, part: WeightPart, merged: Weight, order: Tensor | None, merged_name: str
+) -> None:
+    if not _fits(weight, merged, order):
+        raise ValueError(
+            f"{part.name} differs in its bits, groups or activation order from {merged_name}"
+        )
+    assert weight.scales is not None
+    assert merged.scales is not None
+    given, held = weight.scales.dtype, merged.scales.dtype
+    # Dummy INT4 weights have float16 scales, and a checkpoint that replaces them may have bfloat16.
+    if torch.finfo(given).eps < torch.finfo(held).eps:
+        raise ValueError(
+            f"the scales of {part.name} are {given}, and would be rounded to the {held} of "
+            f"{merged_name}"
+        )
 
 
 def _fits(weight: Weight, merged: Weight, order: Tensor | None) -> bool:
@@ -74,5 +85,5 @@ def _row_tensors(weight: Weight) -> tuple[Tensor | None, ...]:
     return weight.data, weight.scales, weight.zeros
 
 
-def _row_layout(weight: Weight) -> list[tuple[int, torch.dtype] | None]:
-    return [None if x is None else (x.shape[-1], x.dtype) for x in _row_tensors(weight)]
+def _row_layout(weight: Weight) -> list[int | None]:
+    return [None if x is None else x.shape[-1] for x in _row_tensors(weight)]

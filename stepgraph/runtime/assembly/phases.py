@@ -43,7 +43,12 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.background import BackgroundLoad
-from stepgraph.runtime.weights.loading import load_model, read_model_config, stored_tensors
+from stepgraph.runtime.weights.loading import (
+    check_quantized,
+    load_model,
+    read_model_config,
+    stored_tensors,
+)
 from stepgraph.runtime.weights.updates import WeightUpdater
 
 
@@ -111,6 +116,7 @@ def loading_weights(
             load.give_head_start()
         else:
             load_model(model, tensors, context.config, plan, {})
+            check_quantized(model, context.config, plan)
         budget.measure("weights", weight_bytes(model, plan.dtype))
         for builder in builders:
             builder.load_weights(budget)

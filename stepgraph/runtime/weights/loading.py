@@ -1,5 +1,6 @@
 """Reading the model's config and loading its weights, as an engine's settings ask."""
 
+import logging
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,13 +16,15 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.overrides import apply_hf_overrides
 from stepgraph.models.loading.pooling_config import as_embedding_config
 from stepgraph.models.quantization.kv_scales import KVScaleLoader
-from stepgraph.models.quantization.loader import QuantizedLoader
+from stepgraph.models.quantization.loader import QuantizedLoader, has_quantized_layers
 from stepgraph.models.quantization.schemes import (
     kv_cache_scheme,
     quantization_fields,
     read_config_with_quantization,
 )
 from stepgraph.runtime.planning.plan import Plan
+
+logger = logging.getLogger("stepgraph")
 
 
 def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConfig:
@@ -97,3 +100,17 @@ def load_model(
         kv_scale_loader.load(model, kv_scales, is_dummy=config.load_format == "dummy")
     if device.type == "cuda":
         torch.cuda.empty_cache()  # free the temporaries of quantized loading
+
+
+def check_quantized(model: Backbone, config: EngineConfig, plan: Plan) -> None:
+    """A checkpoint that was dequantized and saved again often keeps its quantization_config."""
+    if plan.quantization is None or has_quantized_layers(model):
+        return
+    problem = f"the scheme is {plan.quantization}, but no layer of the checkpoint is quantized"
+    # One stage of a pipeline may hold only layers that the scheme leaves out.
+    if (config.quantization or config.quantize_activations) and config.pipeline_parallel_size == 1:
+        raise ValueError(
+            f'{problem}; to run it as it is, or with quantization="fp8", pass '
+            'hf_overrides={"quantization_config": None}'
+        )
+    logger.warning("%s, so all run unquantized", problem)

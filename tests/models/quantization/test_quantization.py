@@ -10,6 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from stepgraph.compile.passes import PASSES
+from stepgraph.models.config import ModelConfig
+from stepgraph.models.quantization.schemes import find_scheme
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, logprob_errors
 from tests.engines import engine_of, greedy, prompts_of, run, small_llm, tokens_of
 from tests.models.quantization.engines import (
@@ -235,6 +237,7 @@ def int_weights(bits):
         (AUTO_ROUND | {"data_type": "mx_fp"}, "data_type='mx_fp'"),
         (AUTO_ROUND | {"act_bits": 8}, "act_bits=8"),
         (AUTO_ROUND | {"packing_format": "auto_round:llm_compressor"}, "llm_compressor"),
+        (AUTO_ROUND | {"backend": "auto_round:gptq:marlin"}, "backend='auto_round:gptq:marlin'"),
         (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         (AUTO_ROUND | {"spinquant_config": {"r3": True}}, "spinquant_config"),
         (AUTO_ROUND | {"extra_config": {".*up": {"bits": 3}}}, r"has '\.\*up' with bits=3"),
@@ -332,13 +335,78 @@ def test_quantized_tensors_without_their_config_are_never_taken_for_plain_ones(t
     [
         ("auto-round", "auto"),
         ("auto-round", "auto_round:gptq"),
+        ("auto-round", "auto_round:gptq:exllamav2"),
+        ("auto-round", "gptq:tritonv2"),
         ("auto-round-awq", "auto_round:awq"),
+        ("auto-round-awq", "awq:gemm"),
     ],
 )
 def test_auto_rounds_other_names_for_its_packings(tmp_path, name, packing):
     scheme = stored_scheme(name) | {"packing_format": packing}
     folder = edited(name, tmp_path / "model", quantization_config=scheme)
     assert torch.equal(fresh_logprobs(folder), fresh_logprobs(name))
+
+
+def test_auto_rounds_symmetric_export_as_awq(tmp_path):
+    scheme = stored_scheme("auto-round-awq") | {"quant_method": "awq", "zero_point": False}
+    folder = edited("auto-round-awq", tmp_path / "model", quantization_config=scheme)
+    assert torch.equal(fresh_logprobs(folder), fresh_logprobs("auto-round-awq"))
+
+
+def in_capitals(fields):
+    """With the values that name a format or a strategy in upper case."""
+    names = ("format", "checkpoint_format", "type", "strategy", "actorder", "activation_scheme")
+    return {
+        key: in_capitals(x) if isinstance(x, dict) else x.upper() if key in names and x else x
+        for key, x in fields.items()
+    }
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_scheme_is_the_same_in_upper_case(name):
+    fields = json.loads((QUANTIZED_CHECKPOINTS / name / "config.json").read_text())
+    scheme = fields.get("quantization_config") or {"quant_method": "gptq", "bits": 4}
+    scheme |= {"checkpoint_format": "gptq_v2"} if scheme["quant_method"] == "gptq" else {}
+    lower, upper = (ModelConfig({"quantization_config": x}) for x in (scheme, in_capitals(scheme)))
+    assert find_scheme(upper, None) == find_scheme(lower, None)
+
+
+def test_a_scheme_that_no_layer_has_is_reported(tiny, caplog):
+    stale = {"quantization_config": {"quant_method": "fp8"}}
+    with small_llm(tiny, hf_overrides=stale):
+        assert "no layer of the checkpoint is quantized" in caplog.text
+    for asked in ({"quantization": "fp8"}, {"quantize_activations": True}):
+        with pytest.raises(ValueError, match=r"no layer of the checkpoint.*hf_overrides"):
+            small_llm(tiny, hf_overrides=stale, **asked)
+
+
+def test_a_config_group_for_fp8_attention_changes_nothing(tmp_path):
+    scheme = stored_scheme("ct-fp8-kv")
+    scheme["config_groups"]["attention"] = {
+        "targets": ["LlamaAttention"],
+        "weights": None,
+        "input_activations": scheme["kv_cache_scheme"],
+        "format": "dense",
+    }
+    q_scale = {"model.layers.0.self_attn.q_scale": torch.tensor([0.1])}
+    folder = edited("ct-fp8-kv", tmp_path / "model", q_scale, quantization_config=scheme)
+    found = fresh_logprobs(folder, kv_cache_dtype="fp8")
+    assert torch.equal(found, fresh_logprobs("ct-fp8-kv", kv_cache_dtype="fp8"))
+
+
+@pytest.mark.parametrize("name", ["ct-int4", "ct-int4-moe"])
+def test_bfloat16_scales_replace_dummy_ones(name):
+    with quantized_llm(name, load_format="dummy") as llm:
+        llm.update_config({"load_format": "auto"})
+        llm.reload_weights()
+        torch.testing.assert_close(logprobs_of(llm), fresh_logprobs(name))
+
+
+def test_an_update_whose_scales_would_be_rounded_is_refused():
+    tensors = {key: x for key, x in stored_tensors("ct-int4").items() if "o_proj" in key}
+    finer = {key: x.float() for key, x in tensors.items() if key.endswith("weight_scale")}
+    with quantized_llm("ct-int4") as llm, pytest.raises(ValueError, match=r"float32.*rounded"):
+        llm.load_weights(tensors | finer)
 
 
 def test_one_target_may_be_a_string(tmp_path):

@@ -149,7 +149,7 @@ def test_a_checkpoint_with_fbgemms_bound_runs_weight_only():
     name = "ct-fp8-channel"
     scheme = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
     overrides = {"hf_overrides": {"quantization_config": scheme}}
-    found = fresh_logprobs(name, **overrides)
+    found = fresh_logprobs(name, quantization="fbgemm_fp8", **overrides)
     torch.testing.assert_close(found, expected_logprobs(name)["logits"], atol=1e-3, rtol=0)
     with pytest.raises(ValueError, match=r"cannot be followed.*activation_scale_ub=1200"):
         quantized_llm(name, quantize_activations=True, **overrides)
@@ -181,6 +181,26 @@ def test_an_uncalibrated_expert_takes_the_others_scale(tmp_path, scale):
     assert torch.equal(fresh_logprobs(uncalibrated), fresh_logprobs(smallest))
     with pytest.raises(ValueError, match=f"no expert of its layer has an input_scale.*{ADVICE}"):
         quantized_llm(edited(name, tmp_path / "all", dict.fromkeys(keys, scale)))
+
+
+def test_an_update_cannot_take_the_experts_static_scales_away(tmp_path):
+    name = "ct-int8-static-moe"
+    experts = {key: x for key, x in stored_tensors(name).items() if ".experts." in key}
+    scales = [key for key in experts if "input_scale" in key]
+    with quantized_llm(name) as llm:
+        before = logprobs_of(llm)
+        with pytest.raises(ValueError, match="lacks 'input_scale'"):
+            llm.load_weights({key: x for key, x in experts.items() if key not in scales})
+        with pytest.raises(ValueError, match="no expert of its layer"):
+            llm.load_weights(experts | dict.fromkeys(scales, torch.tensor(0.0)))
+        with pytest.raises(ValueError, match="no expert of its layer"):
+            llm.reload_weights(edited(name, tmp_path / "none", dict.fromkeys(scales)))
+        assert torch.equal(logprobs_of(llm), before)
+
+        of_one = [key for key in scales if "experts.1." in key]
+        uncalibrated = edited(name, tmp_path / "one", dict.fromkeys(of_one))
+        llm.reload_weights(uncalibrated)
+        assert torch.equal(logprobs_of(llm), fresh_logprobs(uncalibrated))
 
 
 def test_transformers_name_for_a_static_scale(tmp_path):
