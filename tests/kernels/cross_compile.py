@@ -91,6 +91,13 @@ def needs_of(kernel):
     }
 
 
+def programs_per_sm(kernel):
+    """Hopper's GEMM divides an SM's registers among them. Its producer adds four warps."""
+    if kernel.name != "_hopper_gemm":
+        return 1
+    return 65536 // (32 * (kernel.metadata.num_warps + 4) * kernel.metadata.maxnreg)
+
+
 def linear_and_moe(kernels, capability):
     from stepgraph.kernels.linear.projection_reference import Norm, Projection
     from stepgraph.kernels.moe.reference import Routing
@@ -229,5 +236,8 @@ def real_shapes(capability, pattern=""):
             compiled.clear()
             call()
             kernels = [x for variants in compiled.values() for x in variants.values()]
-            needs += [needs_of(x) | {"case": label} for x in kernels]
+            needs += [
+                needs_of(x) | {"case": label, "programs_per_sm": programs_per_sm(x)}
+                for x in kernels
+            ]
     print(json.dumps(needs))

@@ -211,6 +211,7 @@ def cases(kernels, invariant, has_fp8):
             yield f"{label}, batch invariant", call
         label = f"DeepSeek, {dtype}, cache of {cache_dtype}"
         yield label, functools.partial(mla, kernels, 16, dtype, cache_dtype)
+    yield "Mixtral, int4", functools.partial(experts, kernels, "int4", (4096, 14336, 8, 2))
     yield "DeepSeek-V3", functools.partial(mla, kernels, 128, BF16, BF16)
     for dtype in (torch.half, FP32):
         yield f"Whisper large-v3, {dtype}", functools.partial(encoders, kernels, 20, 64, dtype)

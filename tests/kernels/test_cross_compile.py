@@ -16,13 +16,15 @@ TENSOR_MEMORY_COLUMNS = 512
 def cross_compile(pytestconfig, tmp_path):
     """Triton's cache is keyed by the source, so it is kept between runs where pytest has one."""
     cache = getattr(pytestconfig, "cache", None)
-    environment = {
-        "TRITON_INTERPRET": None,
-        "CUDA_VISIBLE_DEVICES": "",
-        "TRITON_CACHE_DIR": cache.mkdir("triton") if cache else tmp_path,
-    }
 
     def call(function, *arguments):
+        # Triton 3.6 would give one function the other's kernels, which stop before machine code.
+        folder = cache.mkdir(f"triton-{function}") if cache else tmp_path
+        environment = {
+            "TRITON_INTERPRET": None,
+            "CUDA_VISIBLE_DEVICES": "",
+            "TRITON_CACHE_DIR": folder,
+        }
         code = f"import sys, tests.kernels.cross_compile as it; it.{function}(*sys.argv[1:])"
         return json.loads(run_python(code, *arguments, **environment)[0])
 
@@ -50,7 +52,10 @@ def test_every_kernel_compiles(cross_compile, tiny, capability):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_published_shapes_fit_in_shared_memory(cross_compile, capability):
-    assert too_large(cross_compile("real_shapes", capability), capability) == []
+    needs = cross_compile("real_shapes", capability)
+    assert too_large(needs, capability) == []
+    sm_bytes = (SHARED_KIB[capability] + 1) * 1024  # each program has 1 KiB reserved
+    assert [x for x in needs if x["programs_per_sm"] * (x["shared"] + 1024) > sm_bytes] == []
 
 
 def test_deepseek_fits_on_a_b200(cross_compile):
