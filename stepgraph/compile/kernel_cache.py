@@ -25,21 +25,26 @@ def install() -> None:
     knob = _ManagerClassKnob("TRITON_CACHE_MANAGER", "CacheManager")
     knob.__set_name__(knobs.cache_knobs, "manager_class")
     knobs.cache_knobs.manager_class = knob
-    _hash_callees_first()
+    _leave_constants_to_callees()
 
 
-def _hash_callees_first() -> None:
-    """Give a kernel one cache key, whichever kernels the process has launched before it.
+def _leave_constants_to_callees() -> None:
+    """Keep the global constants of our device functions out of the kernels that call them.
 
-    Before 3.9, Triton adds a callee's global constants only if it has hashed that callee already.
+    A callee's own key covers them. Before 3.9, Triton adds them to the caller's only if it has
+    hashed that callee already, so a key would depend on which kernels ran first. It also compares
+    each of them again at every launch, which takes a microsecond apiece.
     """
     add_callee = DependenciesFinder._update_hash
 
-    def hash_and_add_callee(finder: Any, callee: Any) -> None:
-        _ = callee.cache_key
+    def add_only_its_key(finder: Any, callee: Any) -> None:
+        _ = callee.cache_key  # so that a library's callee always adds its constants
+        own_constants = dict(finder.used_global_vals)
         add_callee(finder, callee)
+        if callee.fn.__module__.startswith("stepgraph."):
+            finder.used_global_vals = own_constants
 
-    DependenciesFinder._update_hash = hash_and_add_callee
+    DependenciesFinder._update_hash = add_only_its_key
 
 
 class _ManagerClassKnob(knobs.env_class):

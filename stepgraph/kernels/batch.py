@@ -140,16 +140,16 @@ class Batch:
     @property
     def shares_prefixes(self) -> bool:
         """Whether the step may have `PrefixItem`s. Only the device knows whether it has any."""
-        return self.prefix_work is not None and len(self.prefix_work) > 1
+        return self.prefix_work is not None and self.prefix_work.shape[0] > 1
 
     @property
     def is_decode_step(self) -> bool:
-        return len(self.prefill_work) == 1
+        return self.prefill_work.shape[0] == 1
 
     @property
     def width(self) -> int:
         """The query length of the rows in `decode_work`: more than 1 only in a verify step."""
-        return len(self.positions) // len(self.rows) if self.is_decode_step else 1
+        return self.positions.shape[0] // self.rows.shape[0] if self.is_decode_step else 1
 
     @property
     def block_table(self) -> Tensor:

@@ -64,7 +64,7 @@ def for_linear(
     x: Tensor, projection: Projection, allow_split_k: bool
 ) -> GemvTiles | GemmTiles | None:
     """None means cuBLAS, which wins once the arithmetic costs more than reading the weight."""
-    num_tokens = len(x)
+    num_tokens = x.shape[0]
     weight = projection.weight
     K = weight.in_features
     is_quantized = weight.format != UNQUANTIZED

@@ -89,6 +89,21 @@ def test_a_kernels_key_does_not_depend_on_the_kernels_before_it(tmp_path):
     assert first == second
 
 
+def test_a_kernels_key_covers_the_constants_of_its_callees_callees(tmp_path):
+    code = """
+    import pathlib, sys
+    import triton.language as tl
+    from stepgraph.compile.folders import kernel_folder
+    from stepgraph.kernels.linear import gemm, quantize
+
+    quantize._MIN_SCALE = tl.constexpr(float(sys.argv[2]))
+    with kernel_folder(pathlib.Path(sys.argv[1])):
+        print(gemm._gemm.cache_key)
+    """
+    first, second = [run_python(code, tmp_path, x, TRITON_INTERPRET=None)[0] for x in (1e-9, 1e-8)]
+    assert first != second
+
+
 def test_a_fork_server_runs_jobs_at_once_and_leaves_no_process():
     def job(function, *arguments):
         return pickle.dumps(functools.partial(function, *arguments))

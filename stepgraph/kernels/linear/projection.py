@@ -77,7 +77,7 @@ def _multiply(
 ) -> Tensor:
     """[split_k, num_tokens, out_features]. `tiling` is the portable GEMM's, or None for cuBLAS."""
     x = ensure_quantized(permute_for_act_order(x, projection), projection.input_quant)
-    hopper_tiling = hopper_tiles.for_linear(len(x), projection, allow_split_k)
+    hopper_tiling = hopper_tiles.for_linear(x.shape[0], projection, allow_split_k)
     if hopper_tiling is not None and hopper.supports(x, projection, hopper_tiling, dtype):
         return hopper.gemm(x, projection, hopper_tiling, dtype)
     if tiling is not None:
