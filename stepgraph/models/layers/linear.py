@@ -95,14 +95,15 @@ class QuantizedWeight(nn.Module):
         for name, tensor in weight._asdict().items():
             self.register_buffer(name, tensor, persistent=False)
         self.register_buffer("input_scale", None, persistent=False)
-        self.input_scale_of_part: Mapping[str, float] = {}
+        self.input_scale_of_part: dict[str, float] = {}
 
     def set_input_scales(self, scale_of_part: Mapping[str, float]) -> None:
-        """Set the static scales of all parts. They share one input, which gets the largest."""
+        """Set the static scales of some parts. All share one input, which gets the largest."""
         if self.input_scale is None:
             self.input_scale = self.data.new_empty(1, dtype=torch.float32)
-        self.input_scale_of_part = scale_of_part
-        self.input_scale.fill_(max(scale_of_part.values()))
+        self.input_scale_of_part.update(scale_of_part)
+        if largest := max(self.input_scale_of_part.values()):  # an uncalibrated expert has 0
+            self.input_scale.fill_(largest)
 
     def as_weight(self) -> Weight:
         return self._weight_class(self.data, self.scales, self.zeros, self.order)

@@ -112,8 +112,7 @@ class QuantizedLoader:
         A layer is read now to check it and again to write it, so that only one is ever held.
         """
         stored = _by_layer(tensors)
-        writes: dict[str, Callable[[], object]] = {}
-        static_parts = collections.defaultdict(list)
+        sources: dict[LinearBase, list[_StoredLayer]] = collections.defaultdict(list)
         for name, layer_tensors in stored.items():
             if name not in parts:
                 continue
@@ -122,16 +121,17 @@ class QuantizedLoader:
             if self._is_quantized(layer_tensors, quantizable=held is not None):
                 source = self._take(part, layer, layer_tensors, checkpoint_names)
                 self._check_update(source, layer)
-                writes[f"{name}.weight"] = partial(self._overwrite, source, layer)
-                if held is not None and held.input_scheme == STATIC:
-                    static_parts[held].append((part, source.tensors))
+                sources[layer].append(source)
             elif held is not None and layer_tensors.keys() & _suffixes_read_by(held):
                 raise ValueError(
                     f"{name} is {self.scheme}; pass all its quantized tensors in one call"
                 )
-        for held, given in static_parts.items():
-            scales = read_static_scales(given, {} if is_whole else held.input_scale_of_part)
-            writes[f"{given[0][0].name}.input_scale"] = partial(held.set_input_scales, scales)
+        writes: dict[str, Callable[[], object]] = {}
+        for layer, given in sources.items():
+            scales = _updated_static_scales(layer, given, is_whole)
+            for source in given:
+                name = source.part.name
+                writes[f"{name}.weight"] = partial(self._overwrite, source, layer, scales.get(name))
         return writes, _by_name(stored)
 
     def randomize(self, model: Backbone, generator: torch.Generator) -> None:
@@ -200,13 +200,15 @@ class QuantizedLoader:
         if held.input_scheme == PER_BLOCK:
             check_block_scales(source.part.name, weight)
 
-    def _overwrite(self, source: _StoredLayer, layer: LinearBase) -> None:
+    def _overwrite(self, source: _StoredLayer, layer: LinearBase, scale: float | None) -> None:
         weight = self._read(source, layer)
         held = layer.quantized
         if held is None:
             source.part.of(layer.weight).copy_(dequantize(weight, torch.float32))
             return
         copy_part(weight, source.part, held.as_weight())
+        if scale is not None:
+            held.set_input_scales({source.part.name: scale})
 
     def _read(self, source: _StoredLayer, layer: LinearBase) -> Weight:
         """Convert one checkpoint layer, on the device."""
@@ -244,6 +246,17 @@ def _require_same_inputs(source: _StoredLayer, other: QuantizedLinearMethod, oth
             f"{source.part.name} differs in its input_activations from {others}; "
             f"{WEIGHT_ONLY_ADVICE}"
         )
+
+
+def _updated_static_scales(
+    layer: LinearBase, given: list[_StoredLayer], is_whole: bool
+) -> dict[str, float]:
+    """By part. It is empty unless the layer has static scales."""
+    held = layer.quantized
+    if held is None or held.input_scheme != STATIC:
+        return {}
+    current = {} if is_whole else held.input_scale_of_part
+    return read_static_scales([(x.part, x.tensors) for x in given], current)
 
 
 def _suffixes_read_by(held: QuantizedWeight) -> set[str]:

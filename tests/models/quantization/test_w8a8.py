@@ -203,6 +203,17 @@ def test_an_update_cannot_take_the_experts_static_scales_away(tmp_path):
         assert torch.equal(logprobs_of(llm), fresh_logprobs(uncalibrated))
 
 
+def test_a_reload_after_sleep_keeps_the_static_scale_of_a_pushed_part():
+    part = f"{ATTENTION}.v_proj."
+    tensors = {key: x for key, x in stored_tensors("fp8-tensor").items() if key.startswith(part)}
+    with quantized_llm("fp8-tensor", enable_sleep_mode=True) as llm:
+        llm.sleep(2)
+        llm.wake_up()
+        llm.load_weights(tensors | {f"{part}input_scale": torch.tensor(2.0)})
+        llm.reload_weights()
+        assert quantized_layers(llm)["qkv_proj"].input_scale.item() == 2.0
+
+
 def test_transformers_name_for_a_static_scale(tmp_path):
     scales = {key: x for key, x in stored_tensors("fp8-tensor").items() if "input_scale" in key}
     renamed = {key.replace("input_scale", "activation_scale"): x for key, x in scales.items()}
