@@ -41,7 +41,7 @@ def _leave_constants_to_callees() -> None:
         _ = callee.cache_key  # so that a library's callee always adds its constants
         own_constants = dict(finder.used_global_vals)
         add_callee(finder, callee)
-        if callee.fn.__module__.startswith("stepgraph."):
+        if str(callee.__module__).startswith("stepgraph."):
             finder.used_global_vals = own_constants
 
     DependenciesFinder._update_hash = add_only_its_key
