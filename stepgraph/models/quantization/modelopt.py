@@ -1,7 +1,7 @@
 """NVIDIA ModelOpt's FP8 checkpoints, whose layers are stored as those of other FP8 ones are."""
 
 from stepgraph.kernels.linear.quantize_reference import PER_TOKEN, STATIC
-from stepgraph.models.quantization.config_checks import require
+from stepgraph.models.quantization.config_checks import lowercase, require
 from stepgraph.models.quantization.fp8 import Fp8LinearMethod
 from stepgraph.models.quantization.method import ConfigFields, QuantizedLinearMethod
 
@@ -26,4 +26,4 @@ def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
     if fields.get("quant_algo") is None:
         return []  # it may quantize only the KV cache
     require("modelopt", fields, quant_algo=tuple(_INPUT_SCHEMES))
-    return [Fp8LinearMethod(input_scheme=_INPUT_SCHEMES[fields["quant_algo"].lower()])]
+    return [Fp8LinearMethod(input_scheme=_INPUT_SCHEMES[lowercase(fields, "quant_algo")])]

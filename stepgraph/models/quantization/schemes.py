@@ -86,25 +86,29 @@ class Scheme:
 
 
 def read_config_with_quantization(checkpoint: Checkpoint, asked: str | None) -> dict[str, Any]:
-    """Early GPTQ, AWQ and ModelOpt checkpoints name their scheme in a file of its own.
-
-    Each request to the hub slows a first start, so GPTQ's and AWQ's are asked for only if the user
-    named a scheme.
-    """
+    """Early GPTQ, AWQ and ModelOpt checkpoints name their scheme in a file of its own."""
     fields = checkpoint.config()
     if fields.get("quantization_config"):
         return fields
-    for name, filename in _SCHEME_FILES.items():
-        if name == "modelopt":
-            # Offline, a cache that never looked for this file must serve other checkpoints.
-            is_wanted = bool(checkpoint.find(filename, required_offline=asked == name))
-        else:
-            is_wanted = bool(checkpoint.folder or asked)
-        file_fields = checkpoint.read_json(filename) if is_wanted else None
-        if file_fields and (name != "modelopt" or modelopt.quantizes_anything(file_fields)):
+    for name in _SCHEME_FILES:
+        if file_fields := _read_scheme_file(checkpoint, name, asked):
             old = {"bits": file_fields.get("w_bit"), "group_size": file_fields.get("q_group_size")}
             return fields | {"quantization_config": {"quant_method": name} | old | file_fields}
     return fields
+
+
+def _read_scheme_file(
+    checkpoint: Checkpoint, name: str, asked: str | None
+) -> dict[str, Any] | None:
+    filename = _SCHEME_FILES[name]
+    if name != "modelopt":
+        # Each request to the hub slows a first start, so it waits for the user to name a scheme.
+        return checkpoint.read_json(filename) if checkpoint.folder or asked else None
+    # Offline, a cache that never looked for this file must serve other checkpoints.
+    if not checkpoint.find(filename, required_offline=asked == name):
+        return None
+    fields = checkpoint.read_json(filename)
+    return fields if fields and modelopt.quantizes_anything(fields) else None
 
 
 def quantization_fields(config: ModelConfig) -> ConfigFields:
