@@ -17,7 +17,7 @@ from stepgraph import torch_private
 
 _VIEWS = ("chunk", "flatten", "split", "unflatten", torch.flatten, torch.split, torch.unflatten)
 _SIZE_CHECKS = ("aten::_assert_scalar", operator.eq, "size")
-_DECOMPOSED = "stepgraph::rotate"  # it is plain arithmetic to Inductor
+_DECOMPOSED = ("stepgraph::rotate", "stepgraph::zero_centered_rms_norm")  # arithmetic to Inductor
 
 
 def needs_inductor(piece: fx.GraphModule) -> bool:
@@ -40,7 +40,7 @@ def _runs_as_it_is(node: fx.Node) -> bool:
         return False
     name = torch_private.op_name(node.target) or node.target
     if isinstance(name, str) and name.startswith("stepgraph::"):
-        return name != _DECOMPOSED
+        return name not in _DECOMPOSED
     if name is operator.getitem:
         return not _is_tensor(node.args[0])
     if name in _SIZE_CHECKS:

@@ -149,6 +149,16 @@ def is_batch_invariant(name: str) -> bool:
     return name in _batch_invariant_variants
 
 
+def is_built_in_operation(operation: object) -> bool:
+    """Whether it is one of our kernels or references. Only those take the variants below.
+
+    A user's operation could ignore a zero-centered norm, partial RoPE, relu2 or ungated experts.
+    """
+    # Not `__module__`, which `functools.wraps` copies.
+    module = getattr(operation, "__globals__", {}).get("__name__", "")
+    return bool(module.startswith("stepgraph.kernels."))
+
+
 def _register_installed(name: str) -> None:
     installed = metadata.entry_points(group=ENTRY_POINT_GROUP)
     if name not in installed.names:

@@ -184,7 +184,7 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
         return GemmTiles(block_m=block_m, block_n=64, block_k=128, num_stages=3)
     if architecture() != 90 or projection.weight.format != UNQUANTIZED:
         return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=4, num_warps=8)
-    if projection.gated:
+    if projection.activation:  # the up projection
         return GemmTiles(block_m=128, block_n=256, block_k=64, num_stages=4, num_warps=8)
     # K is short here. With two programs on an SM, one multiplies during the other's epilogue.
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=4)

@@ -92,7 +92,8 @@ define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like
 
 def _rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
     # The arithmetic would take a fifth of the trace. Wrong shapes go through it, for its error.
-    if torch_private.needs_only_shapes(heads) and heads.shape[2:] == table.shape[1:]:
+    has_ranks = heads.ndim == 3 and table.ndim == 2
+    if torch_private.needs_only_shapes(heads) and has_ranks and table.shape[1] <= heads.shape[2]:
         return heads.new_empty(heads.shape)
     return rotate(heads, table, positions)
 

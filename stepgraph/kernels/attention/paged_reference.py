@@ -28,7 +28,14 @@ NO_ROPE = RopeParams(None, None, None, 0.0)
 
 
 def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
-    """RoPE on [num_tokens, num_heads, head_dim], pairing each head's two halves (NeoX style)."""
+    """RoPE on [num_tokens, num_heads, head_dim], pairing each head's two halves (NeoX style).
+
+    A narrower table rotates only the first rotary_dim elements of a head, which is partial RoPE.
+    """
+    rotary_dim = table.shape[1]
+    if rotary_dim < heads.shape[-1]:
+        rotated = rotate(heads[..., :rotary_dim], table, positions)
+        return torch.cat([rotated, heads[..., rotary_dim:]], -1)
     cos, sin = table[positions].unsqueeze(1).chunk(2, dim=-1)
     first, second = heads.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)

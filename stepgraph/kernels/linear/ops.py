@@ -6,9 +6,16 @@ linear layers into it, fill in its norm and epilogue, and join two calls into `a
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
+from stepgraph import torch_private
+from stepgraph.kernels.linear.projection_reference import (
+    NO_NORM,
+    Norm,
+    Projection,
+    zero_centered_rms_norm,
+)
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
 from stepgraph.kernels.linear.weight import UNQUANTIZED, WEIGHT_CLASSES
 from stepgraph.kernels.op_arguments import define_named_op
@@ -16,6 +23,7 @@ from stepgraph.kernels.platforms import find_platform
 
 PROJECT = "stepgraph::project"
 ADD_AND_PROJECT = "stepgraph::add_and_project"
+ZERO_CENTERED_RMS_NORM = "stepgraph::zero_centered_rms_norm"
 
 
 class WeightArguments(NamedTuple):
@@ -112,3 +120,17 @@ def _empty_result(x: Tensor, projection: Projection | None) -> Tensor:
 
 define_named_op(PROJECT, ProjectCall, _project, _project_fake)
 define_named_op(ADD_AND_PROJECT, AddAndProjectCall, _add_and_project, _add_and_project_fake)
+
+
+def _zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    # The arithmetic would slow the trace. Wrong shapes go through it, for its error.
+    if torch_private.needs_only_shapes(x) and x.shape[-1:] == weight.shape:
+        return x.new_empty(x.shape)
+    return zero_centered_rms_norm(x, weight, eps)
+
+
+# One node in a trace, which passes can match, yet plain arithmetic to Inductor.
+torch.library.define(
+    ZERO_CENTERED_RMS_NORM, torch.library.infer_schema(zero_centered_rms_norm, mutates_args=())
+)
+torch.library.impl(ZERO_CENTERED_RMS_NORM, "CompositeImplicitAutograd", _zero_centered_rms_norm)

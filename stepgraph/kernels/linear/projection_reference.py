@@ -18,8 +18,18 @@ from stepgraph.kernels.linear.quantize_reference import (
 )
 from stepgraph.kernels.linear.weight import Weight, dequantize
 
+ZERO_CENTERED_RMS = "zero_centered_rms"
+"""The kind of an RMSNorm that multiplies by 1 + weight, as Gemma's and Qwen3.5's do."""
+RMS_KINDS = ("rms", ZERO_CENTERED_RMS)
+
+
+def _squared_relu(x: Tensor) -> Tensor:
+    return F.relu(x).square()
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu,
+    "relu2": _squared_relu,
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -29,7 +39,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class Norm(NamedTuple):
     """The parameters of an RMSNorm or a LayerNorm."""
 
-    kind: str  # "rms" or "layer"
+    kind: str  # "rms" or "layer"; for our own operations, also `ZERO_CENTERED_RMS`
     gain: Tensor | None  # [hidden_size] the norm weight
     shift: Tensor | None  # [hidden_size] the norm bias, which only a LayerNorm has
     eps: float
@@ -91,6 +101,11 @@ def add_and_project(
     return residual, project(residual, norm, onward)
 
 
+def zero_centered_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """An RMSNorm over the last dimension times 1 + weight, in float32. It rounds once."""
+    return F.rms_norm(x.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype).contiguous()
+
+
 def _linear(x: Tensor, projection: Projection, dtype: torch.dtype) -> Tensor:
     weight = projection.weight
     quant = projection.input_quant
@@ -115,6 +130,8 @@ def _apply_epilogue(y: Tensor, projection: Projection) -> Tensor:
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    if norm.kind == "rms":
+    if norm.kind == ZERO_CENTERED_RMS and norm.gain is not None:
+        return zero_centered_rms_norm(x, norm.gain, norm.eps)
+    if norm.kind in RMS_KINDS:
         return F.rms_norm(x, x.shape[1:], norm.gain, norm.eps)
     return F.layer_norm(x, x.shape[1:], norm.gain, norm.shift, norm.eps)

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.linear.ops import Epilogue, WeightArguments
+from stepgraph.kernels.moe import reference
 from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.op_arguments import define_named_op
-from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.platforms import find_platform, is_built_in_operation
 
 ROUTER_LOGITS = "stepgraph::router_logits"
 MOE_ROUTE = "stepgraph::moe_route"
@@ -41,11 +42,12 @@ class ComputeCall(NamedTuple):
     x: Tensor  # [num_tokens, hidden_size]
     topk_ids: Tensor  # [num_tokens, top_k] among all of the layer's experts
     topk_weights: Tensor  # [num_tokens, top_k]
-    gate_up: WeightArguments  # [local experts, 2 * intermediate_size, hidden_size]
+    gate_up: WeightArguments  # [local experts, (1 + gated) * intermediate_size, hidden_size]
     down: WeightArguments  # [local experts, hidden_size, intermediate_size]
     activation: str
     shard: ExpertShard
     platform: str
+    gated: bool = True
     # `fuse_expert_sums` fills in the rest. An addend is [num_tokens, hidden_size].
     factor: float = 1.0
     first_addend: Tensor | None = None
@@ -78,8 +80,10 @@ def _route_fake(call: RouteCall) -> tuple[Tensor, Tensor]:
 
 def _compute(call: ComputeCall) -> Tensor:
     mix_experts = find_platform(call.platform).mix_experts
+    if (not call.gated or call.activation == "relu2") and not is_built_in_operation(mix_experts):
+        mix_experts = reference.mix_experts  # a user's operation may assume a gate, or ignore relu2
     tokens = RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
-    gate_up = call.gate_up.to_projection(Epilogue(activation=call.activation, gated=True))
+    gate_up = call.gate_up.to_projection(Epilogue(activation=call.activation, gated=call.gated))
     down = call.down.to_projection(Epilogue(factor=call.factor))
     addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
     shard = call.shard

@@ -1,4 +1,4 @@
-"""The reference for MoE: each token goes through the `top_k` gated MLPs that its router picks."""
+"""The reference for MoE: each token goes through the `top_k` MLPs that its router picks."""
 
 from typing import NamedTuple
 

@@ -2,7 +2,6 @@
 
 from typing import Any, ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.config import checks
@@ -18,7 +17,7 @@ from stepgraph.models.config import (
     window_of,
 )
 from stepgraph.models.families.llama import GatedMLP, SelfAttention
-from stepgraph.models.layers.basic import Embedding, RMSNorm, activation_name
+from stepgraph.models.layers.basic import Embedding, ZeroCenteredRMSNorm, activation_name
 from stepgraph.models.layers.rotary import Rotary
 
 _DEFAULTS: dict[str, Any] = {
@@ -38,13 +37,6 @@ _DEFAULTS: dict[str, Any] = {
 }
 
 
-class GemmaRMSNorm(RMSNorm):
-    """An RMSNorm that multiplies by 1 + weight, in float32."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x.float(), (self.size,), 1 + self.weight.float(), self.eps).to(x.dtype)
-
-
 class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig, self_attn: SelfAttention, attention_type: str) -> None:
         super().__init__()
@@ -53,10 +45,10 @@ class DecoderLayer(nn.Module):
         self.attention_type = attention_type
         self.self_attn = self_attn
         self.mlp = GatedMLP(config)
-        self.input_layernorm = GemmaRMSNorm(size, eps)
-        self.post_attention_layernorm = GemmaRMSNorm(size, eps)
-        self.pre_feedforward_layernorm = GemmaRMSNorm(size, eps)
-        self.post_feedforward_layernorm = GemmaRMSNorm(size, eps)
+        self.input_layernorm = ZeroCenteredRMSNorm(size, eps)
+        self.post_attention_layernorm = ZeroCenteredRMSNorm(size, eps)
+        self.pre_feedforward_layernorm = ZeroCenteredRMSNorm(size, eps)
+        self.post_feedforward_layernorm = ZeroCenteredRMSNorm(size, eps)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         y = self.self_attn(self.input_layernorm(x), rotary, batch)
@@ -91,7 +83,7 @@ class Gemma2(CausalLM):
             DecoderLayer(config, self.self_attention(config, attention_type), attention_type)
             for attention_type in attention_types
         )
-        self.norm = GemmaRMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps)
         self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", True))
         self.logit_softcap = config.get("final_logit_softcapping")
 
@@ -173,8 +165,8 @@ class Gemma3(Gemma2):
 
     def self_attention(self, config: ModelConfig, attention_type: str) -> SelfAttention:
         block = super().self_attention(config, attention_type)
-        block.q_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
-        block.k_norm = GemmaRMSNorm(config.head_dim, config.rms_norm_eps)
+        block.q_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps)
+        block.k_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps)
         return block
 
     def map_weight_name(self, checkpoint_name: str) -> str | None:

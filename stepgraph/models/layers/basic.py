@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stepgraph.kernels.linear import ops  # noqa: F401  (defines stepgraph::zero_centered_rms_norm)
 from stepgraph.kernels.linear.projection_reference import ACTIVATIONS
 from stepgraph.models.layers.linear import meta_parameter
 
@@ -68,6 +69,13 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, (self.size,), self.weight, self.eps)
+
+
+class ZeroCenteredRMSNorm(RMSNorm):
+    """An RMSNorm that multiplies by 1 + weight, in float32."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.stepgraph.zero_centered_rms_norm(x, self.weight, self.eps)
 
 
 class LayerNorm(nn.Module):

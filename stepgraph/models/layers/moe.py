@@ -17,6 +17,11 @@ from stepgraph.models.layers.linear import Linear, LinearBase, WeightPart, row_r
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
+_STACKED_PARTS = {
+    "gate_up_proj": ("gate_proj", "up_proj"),
+    "up_proj": ("up_proj",),
+    "down_proj": ("down_proj",),
+}
 
 
 class Router(Linear):
@@ -59,20 +64,31 @@ class _StackedLinear(LinearBase):
 
 
 class Experts(nn.Module):
-    """Gated MLPs, which a checkpoint names `0.gate_proj`, `0.up_proj`, `0.down_proj` and so on."""
+    """Gated MLPs, which a checkpoint names `0.gate_proj`, `0.up_proj`, `0.down_proj` and so on.
+
+    Without `gated` there is no `gate_proj`: an expert is `down_proj(activation(up_proj(x)))`.
+    """
 
     def __init__(
-        self, experts: int, size: int, inner: int, routing: Routing, activation: str = "silu"
+        self,
+        experts: int,
+        size: int,
+        inner: int,
+        routing: Routing,
+        activation: str = "silu",
+        gated: bool = True,
     ) -> None:
         super().__init__()
         _check_routing(experts, routing)
         self.routing: tuple[Any, ...] = tuple(routing)
         self.activation = activation_name(activation)
+        self.gated = gated
         self.top_k = routing.top_k
         self.num_experts = experts  # of the whole layer, also when it is sharded
         self.all_reduce_ranks: list[int] = []
         self.replica_ranks: list[int] = []
-        self.gate_up_proj = _StackedLinear(experts, size, {"gate_proj": inner, "up_proj": inner})
+        parts = {"gate_proj": inner, "up_proj": inner} if gated else {"up_proj": inner}
+        self.gate_up_proj = _StackedLinear(experts, size, parts)
         self.down_proj = _StackedLinear(experts, inner, {"down_proj": size})
 
     def forward(self, x: Tensor, router: Router, batch: Batch) -> Tensor:
@@ -103,6 +119,7 @@ class Experts(nn.Module):
             activation=self.activation,
             shard=shard,
             platform=batch.platform,
+            gated=self.gated,
         )
         y = torch.ops.stepgraph.moe_compute(*pack(compute))
         if self.all_reduce_ranks:
@@ -119,10 +136,10 @@ class Experts(nn.Module):
 
 def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
     """Split a tensor that stacks all experts of a layer, as some checkpoints do. Others pass."""
-    if tensor.ndim != 3 or not name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+    parts = _STACKED_PARTS.get(name.rpartition(".experts.")[2])
+    if tensor.ndim != 3 or ".experts." not in name or parts is None:
         yield name, tensor
         return
-    parts = ["gate_proj", "up_proj"] if name.endswith("gate_up_proj") else ["down_proj"]
     for expert, matrix in enumerate(tensor):
         for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
             yield sibling_path(name, f"{expert}.{part}.weight"), rows

@@ -17,16 +17,25 @@ _LONGEST_SHARED_TABLE = 2**17
 class Rotary(nn.Module):
     """Owns RoPE's cos/sin table. Build one, and share it between layers.
 
-    It rotates the two halves of each head (NeoX style). `head_size` is head_dim.
+    It rotates the two halves of each head (NeoX style). `head_size` is head_dim. With
+    `rotary_dim` (partial RoPE), it rotates the halves of so many leading elements, and the model
+    answers for `partial_rotary_factor`.
     """
 
-    table: Tensor  # [max_model_len and padding, head_dim] cosines, then sines, in float32
+    table: Tensor  # [max_model_len and padding, rotary_dim] cosines, then sines, in float32
 
-    def __init__(self, config: ModelConfig, head_size: int) -> None:
+    def __init__(self, config: ModelConfig, head_size: int, rotary_dim: int | None = None) -> None:
         super().__init__()
         rope = config.rope
-        _check_rope(rope, config)
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device="cpu") / head_size
+        _check_rope(rope, config, allow_partial=rotary_dim is not None)
+        if rotary_dim is None:
+            rotary_dim = head_size
+        elif rotary_dim % 2 or not 0 < rotary_dim <= head_size:
+            raise ValueError(
+                f"RoPE cannot rotate {rotary_dim} of a head's {head_size} elements "
+                "(partial_rotary_factor); it takes an even number, from 2 to all of them"
+            )
+        exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
         inv_freq = 1 / rope["rope_theta"] ** exponents
         try:
             inv_freq, mscale = _SCALINGS[rope["rope_type"]](inv_freq, rope)
@@ -52,10 +61,11 @@ def _table_length(config: ModelConfig) -> int:
     return max(config.max_model_len, min(length, stated))
 
 
-def _check_rope(rope: dict[str, Any], config: ModelConfig) -> None:
+def _check_rope(rope: dict[str, Any], config: ModelConfig, allow_partial: bool) -> None:
     if FULL in rope or SLIDING in rope:
         raise ValueError("this architecture has no rope_parameters for each type of layer")
-    if rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
+    factor = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    if factor != 1 and not allow_partial:
         raise ValueError("a partial_rotary_factor other than 1 is not supported")
     if rope["rope_type"] not in list(_SCALINGS):
         raise ValueError(

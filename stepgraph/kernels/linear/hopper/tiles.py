@@ -69,8 +69,12 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
         # Two programs must fit in shared memory, with their tables of up to 32 groups' scales.
         num_stages = 6 if block_m == 16 or weight.in_features <= 16 * weight.group_size else 5
         return HopperTiles(block_m, 128, 128, num_stages, programs_per_sm=2)
+    if not projection.activation:  # the down projection
+        return None
     # A tile of 128 outputs can quantize them for the down projection.
-    return HopperTiles(block_m, 256, 128, 4, consumer_warps=8) if projection.gated else None
+    if projection.gated:
+        return HopperTiles(block_m, 256, 128, 4, consumer_warps=8)
+    return HopperTiles(block_m, 128, 128, num_stages=4, programs_per_sm=2)  # not tuned
 
 
 def _for_long_step(weight: Weight) -> HopperTiles:
