@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.gate import apply_gate
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     apply_softcap,
@@ -60,6 +61,7 @@ def store_and_attend(
     scoring: ScoreParams,
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
     num_tokens, num_heads, head_dim = query.shape
@@ -93,6 +95,8 @@ def store_and_attend(
         num_stages=tiling.num_stages,
         **pdl_options(),
     )
+    if gate is not None:
+        apply_gate(output, gate)
     return output if output_quant is None else quantize(output.flatten(1), output_quant)
 
 

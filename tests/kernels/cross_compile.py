@@ -146,6 +146,11 @@ def attention(kernels):
             kernels.store_and_attend(
                 query, key, value, rotation, *step.caches, step, ScoreParams(1.0)
             )
+        # Qwen3.5's: partial RoPE, zero-centered norms and an output gate.
+        rotation = rotation._replace(table=torch.zeros(9, 32), norm_kind="zero_centered_rms")
+        kernels.store_and_attend_gated(
+            query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0), None, None, query
+        )
     # Hopper has its own prefill kernel, but not for heads so small.
     batch = with_room_for_prefixes(prepared_step(references(), STEPS["mixed"], 1, 16).batch)
     kernels.attend(torch.zeros(len(batch.positions), 2, 16), *batch.caches, batch, ScoreParams(1.0))

@@ -12,6 +12,7 @@ from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.paged_backend import PagedBackend
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.batch import ScoreParams
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Int8Weight, Weight
@@ -24,6 +25,7 @@ BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
 DENSE = {"Qwen3-0.6B": (1024, 3072), "Qwen3-8B": (4096, 12288)}
 # (hidden size, an expert's size, experts, top-k)
 EXPERTS = {"Qwen3-30B-A3B": (2048, 768, 128, 8)}
+UNGATED_EXPERTS = {"Nemotron 3 Nano": (2688, 1856, 128, 6)}
 # (num_heads, num_kv_heads, head_dim)
 ATTENTION = {
     "SmolLM2-135M": (9, 3, 64),
@@ -31,6 +33,8 @@ ATTENTION = {
     "Gemma 3 4B": (8, 4, 256),
     "Gemma 4's full layers": (8, 2, 512),
 }
+# These also have an output gate, zero-centered QK-norms, and RoPE on a quarter of each head.
+GATED_ATTENTION = {"Qwen3.5-2B": (8, 2, 256), "Qwen3.5-35B-A3B": (16, 2, 256)}
 # The token counts at which the rules in tiles.py change their answers.
 TOKENS = (1, 2, 16, 32, 64, 128, 256, 1024, 4096)
 
@@ -41,14 +45,14 @@ def empty(*shape, dtype=BF16):
 
 def weight(weight_format, *shape):
     *rows, in_features = shape
+    groups = (*rows, cdiv(in_features, 128))
     if weight_format == "fp8 by channel":
         return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, 1, dtype=FP32))
     if weight_format == "fp8 by block":
-        return Fp8Weight(empty(*shape, dtype=FP8), empty(*rows, in_features // 128, dtype=FP32))
+        return Fp8Weight(empty(*shape, dtype=FP8), empty(*groups, dtype=FP32))
     if weight_format == "int8":
         return Int8Weight(empty(*shape, dtype=torch.int8), empty(*rows, 1, dtype=FP32))
     if weight_format == "int4":
-        groups = (*rows, in_features // 128)
         packed = empty(*rows, in_features // 8, dtype=torch.int32)
         return Int4Weight(
             packed, empty(*groups, dtype=torch.half), empty(*groups, dtype=torch.uint8)
@@ -62,7 +66,7 @@ def layer(weight_format, *shape, activation=""):
     projection = Projection(
         weight(name if scheme else weight_format, *shape),
         activation=activation,
-        gated=bool(activation),
+        gated=activation == "silu",
         input_scheme=scheme,
         input_scale=empty(1, dtype=FP32) if scheme == "static" else None,
     )
@@ -83,11 +87,12 @@ def dense_layers(kernels, weight_format, sizes):
         kernels.add_and_project(x, into, x, norm, onward)
 
 
-def experts(kernels, weight_format, sizes):
+def experts(kernels, weight_format, sizes, gated=True):
     dtype = FP32 if weight_format is FP32 else BF16
     hidden_size, intermediate_size, num_experts, top_k = sizes
     router = Projection(weight(dtype, num_experts, hidden_size))
-    up = layer(weight_format, num_experts, 2 * intermediate_size, hidden_size, activation="silu")
+    up_shape = (num_experts, (1 + gated) * intermediate_size, hidden_size)
+    up = layer(weight_format, *up_shape, activation="silu" if gated else "relu2")
     down = layer(weight_format, num_experts, hidden_size, intermediate_size)
     for num_tokens in (1, 64, 256, 512, 4096):
         x = empty(num_tokens, hidden_size, dtype=dtype)
@@ -109,7 +114,8 @@ def batch_of(kind, num_kv_heads, query_len=1):
         references(), rows or [(1, 1, 0)], num_kv_heads, 1, query_len=query_len
     ).batch
     if kind == "few":
-        return dataclasses.replace(batch, rows=batch.rows[:1])
+        first = {name: getattr(batch, name)[:1] for name in ("rows", "positions", "owners")}
+        return dataclasses.replace(batch, **first)
     return with_room_for_prefixes(batch) if kind in ("mixed", "long chunk") else batch
 
 
@@ -124,7 +130,14 @@ def attend(kernels, batch, sizes, dtype, cache_dtype, rotates=True):
     )
     cache = empty(9, 2, num_kv_heads, 16, head_dim, dtype=cache_dtype)
     query, key, value = projected.split([num_heads, num_kv_heads, num_kv_heads], 1)
-    kernels.store_and_attend(query, key, value, rotation, cache, batch, ScoreParams(1.0))
+    rest = cache, batch, ScoreParams(1.0)
+    if sizes in GATED_ATTENTION.values():
+        table = empty(9, head_dim // 4, dtype=FP32)
+        rotation = rotation._replace(table=table, norm_kind="zero_centered_rms")
+        query, gate = empty(len(query), num_heads, 2 * head_dim, dtype=dtype).chunk(2, -1)
+        kernels.store_and_attend_gated(query, key, value, rotation, *rest, None, None, gate)
+    else:
+        kernels.store_and_attend(query, key, value, rotation, *rest)
 
 
 def attention(kernels, sizes, dtype, cache_dtype):
@@ -199,11 +212,14 @@ def cases(kernels, invariant, has_fp8):
                 f"{name}, {weight_format}",
                 functools.partial(experts, kernels, weight_format, sizes),
             )
+        for name, sizes in UNGATED_EXPERTS.items():
+            call = functools.partial(experts, kernels, weight_format, sizes, gated=False)
+            yield f"{name}, {weight_format}", call
         if "W8A8" not in str(weight_format):
             call = functools.partial(dense_layers, invariant, weight_format, DENSE["Qwen3-0.6B"])
             yield f"Qwen3-0.6B, {weight_format}, batch invariant", call
     for dtype, cache_dtype in types:
-        for name, sizes in ATTENTION.items():
+        for name, sizes in (ATTENTION | GATED_ATTENTION).items():
             label = f"{name}, {dtype}, cache of {cache_dtype}"
             yield label, functools.partial(attention, kernels, sizes, dtype, cache_dtype)
             batch = batch_of("mixed", sizes[1])

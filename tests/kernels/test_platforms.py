@@ -15,7 +15,8 @@ from stepgraph.kernels.platforms import (
 )
 from tests.kernels.steps import kernels
 
-REPLACED = {"project", "add_and_project", "store_and_attend", "store_and_attend_quantized"}
+OPTIONAL = {"store_and_attend_quantized", "store_and_attend_gated"}
+REPLACED = {"project", "add_and_project", "store_and_attend", *OPTIONAL}
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +49,8 @@ def test_a_users_batch_invariant_variant_runs_the_references():
     variant = find_platform(register_batch_invariant("mine"))
     assert differences(variant, mine) == REPLACED | {"adapt"}
     assert variant.store_and_attend_quantized is None
-    for operation in differences(variant, mine) - {"store_and_attend_quantized"}:
+    assert variant.store_and_attend_gated is None
+    for operation in differences(variant, mine) - OPTIONAL:
         assert getattr(variant, operation) is getattr(batch_invariant_reference, operation)
     assert registered_platforms() == {"mine": mine}  # what workers are sent
 

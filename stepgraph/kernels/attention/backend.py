@@ -46,11 +46,11 @@ class AttentionBackend(abc.ABC):
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
         """Run one layer: QK-norm and RoPE if the call has them, the cache write, and attention.
 
-        The call has no `kv_scales` and no `output_quant`.
+        The call has no `kv_scales`, no `output_quant` and no `gate`.
         """
 
     def attend_quantized(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run a layer that has either of those. The default is plain PyTorch around `attend`."""
+        """Run a layer with either of the first two. The default is PyTorch around `attend`."""
         plain = call._replace(kv_scales=None, output_quant=NO_QUANT)
         if call.kv_scales is None:
             output = self.attend(platform, plain)
@@ -64,6 +64,16 @@ class AttentionBackend(abc.ABC):
         if call.output_quant.format:
             return quantize(output.flatten(1), call.output_quant)
         return output
+
+    def attend_gated(self, platform: Platform, call: AttentionCall) -> Tensor:
+        """Run a layer that has a `gate`. The default is plain PyTorch around the two above."""
+        assert call.gate is not None
+        ungated = call._replace(gate=None, output_quant=NO_QUANT)
+        attend = self.attend if call.kv_scales is None else self.attend_quantized
+        output = attend(platform, ungated) * call.gate.sigmoid()
+        if call.output_quant.format:
+            return quantize(output.flatten(1), call.output_quant)
+        return output.contiguous()
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         """Run one MLA layer."""

@@ -72,6 +72,7 @@ class AttentionCall(NamedTuple):
     scoring: ScoreParams
     kv_scales: Tensor | None = None  # [2] float32: the cache holds keys and values divided by these
     output_quant: ActivationQuant = NO_QUANT  # if a pass sets it, the result is quantized rows
+    gate: Tensor | None = None  # like `query`: its sigmoid multiplies the result, before quantizing
 
 
 class MLACall(NamedTuple):

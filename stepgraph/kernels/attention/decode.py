@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.gate import gate_arguments
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     apply_softcap,
@@ -28,7 +29,12 @@ from stepgraph.kernels.attention.online_softmax import (
     to_cache_dtype,
 )
 from stepgraph.kernels.attention.paged_reference import RopeParams
-from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.rope import (
+    load_rope_factors,
+    load_rope_pairs,
+    norm_and_rope,
+    rope_arguments,
+)
 from stepgraph.kernels.attention.shared_prefix import (
     NO_PREFIX_PARTIALS,
     PrefixPartials,
@@ -68,11 +74,12 @@ def decode_attention(
     prefix: PrefixPartials = NO_PREFIX_PARTIALS,
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
+    gate: Tensor | None = None,
 ) -> None:
     """Write the tokens of `output` that belong to one-token rows.
 
     Given `key` and `value`, it also stores them in the cache. Only a decode step may pass them.
-    With `output_quant`, `output` is rows of values and scales.
+    With `output_quant`, `output` is rows of values and scales. `gate` applies before that.
     """
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
@@ -88,10 +95,6 @@ def decode_attention(
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
-        cos_sin_ptr=rotation.table,
-        q_norm_weight_ptr=rotation.query_gain,
-        k_norm_weight_ptr=rotation.key_gain,
-        eps=rotation.eps,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -127,6 +130,8 @@ def decode_attention(
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **quant_arguments(output_quant),
+        **rope_arguments(rotation, head_dim),
+        **gate_arguments(gate),
         **pdl_options(),
     )
 
@@ -137,8 +142,9 @@ def _decode_attention(
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
     v_ptr: tl.tensor,  # like k_ptr
+    gate_ptr: tl.tensor,  # like q_ptr: the output is multiplied by its sigmoid; or None
     # QK-norm and RoPE
-    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
     q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
     k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
     eps: tl.tensor,
@@ -162,6 +168,8 @@ def _decode_attention(
     k_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     block_table_stride: tl.tensor,
     work_stride: tl.tensor,
     # Constants
@@ -169,6 +177,8 @@ def _decode_attention(
     NUM_KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    QK_NORM: tl.constexpr,  # the norm's kind
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
     OUT_STRIDE: tl.constexpr,  # from one token to the next
@@ -231,8 +241,12 @@ def _decode_attention(
             USE_PDL,
         )
         # The factors are cos, sin and the QK-norm's weight.
-        q_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM)
-        k_factors = load_rope_factors(cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM)
+        q_factors = load_rope_factors(
+            cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+        )
+        k_factors = load_rope_factors(
+            cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+        )
         last_block = tl.load(blocks_ptr + (seq_len - 1) // BLOCK_SIZE).to(tl.int64)
         if PRELOAD:  # a decode step writes no key but each row's newest
             first_n = kv_start + tl.arange(0, BLOCK_N)
@@ -251,14 +265,16 @@ def _decode_attention(
         pdl_launch_dependents(USE_PDL)
 
         q_ptrs = q_ptr + token * q_token_stride + head[:, None] * q_head_stride
-        q_pairs = load_rope_pairs(q_ptrs, mask_m & (offs_d < HEAD_DIM), offs_d, HEAD_DIM, HAS_ROPE)
+        q_pairs = load_rope_pairs(
+            q_ptrs, mask_m & (offs_d < HEAD_DIM), offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE
+        )
         if k_ptr is not None:
             # Only the row's last split loads the new key and value, once for each query head.
             new_mask = mask_m & (offs_d < tl.where(kv_end == seq_len, HEAD_DIM, 0))
             v_head_ptr = v_ptr + token * v_token_stride + kv_head * v_head_stride
             v = tl.load(v_head_ptr + offs_d, new_mask, 0.0)
             k_head_ptr = k_ptr + token * k_token_stride + kv_head * k_head_stride
-            k_pairs = load_rope_pairs(k_head_ptr, new_mask, offs_d, HEAD_DIM, HAS_ROPE)
+            k_pairs = load_rope_pairs(k_head_ptr, new_mask, offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
             k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
             if kv_scales_ptr is not None:
                 k = divide_by_scale(k, k_scale)
@@ -348,6 +364,9 @@ def _decode_attention(
             first_partial,
             kv_head,
             static_scale,
+            None if gate_ptr is None else gate_ptr + token * gate_token_stride,
+            gate_token_stride,
+            gate_head_stride,
             NUM_HEADS,
             GROUP_SIZE,
             MERGE_M,

@@ -167,7 +167,7 @@ def _mla_rotate_and_store(
     offs_latent = tl.arange(0, BLOCK_LATENT)
     offs_rope = tl.arange(0, BLOCK_ROPE)[None, :]
     norm_weight = load_optional(norm_weight_ptr, offs_latent, offs_latent < LATENT_DIM, 1.0)
-    cos, sin = load_rope_factors(cos_sin_ptr, position, None, offs_rope, ROPE_DIM)
+    cos, sin = load_rope_factors(cos_sin_ptr, position, None, offs_rope, ROPE_DIM, ROPE_DIM, "")
     # The two input elements that each output element is made of.
     own = offs_rope
     partner = (offs_rope + ROPE_DIM // 2) % ROPE_DIM

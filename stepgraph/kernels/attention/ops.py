@@ -31,6 +31,8 @@ def _run_attention(call: AttentionCall) -> Tensor:
         )
     backend = BACKENDS[call.layer.backend]
     platform = find_platform(call.layer.platform)
+    if call.gate is not None:
+        return backend.attend_gated(platform, call._replace(gate=_with_dense_heads(call.gate)))
     if call.kv_scales is None and not call.output_quant.format:
         return backend.attend(platform, call)
     return backend.attend_quantized(platform, call)

@@ -6,7 +6,8 @@
   Then `prefill.py` attends for the rows of several tokens and over the shared prefixes, and
   `decode.py` for the one-token rows. A decode step that shares prefixes runs the same way.
 
-In a decode step the split-KV kernel stores every token's output, so it can also quantize it.
+In a decode step the split-KV kernel stores every token's output, so it can also gate and
+quantize it.
 """
 
 from collections.abc import Callable
@@ -16,6 +17,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention.decode import decode_attention
+from stepgraph.kernels.attention.gate import apply_gate
 from stepgraph.kernels.attention.hopper import prefill as hopper
 from stepgraph.kernels.attention.online_softmax import (
     divide_by_scale,
@@ -27,7 +29,12 @@ from stepgraph.kernels.attention.online_softmax import (
 from stepgraph.kernels.attention.output import can_quantize_in_store
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.attention.prefill import prefill_attention
-from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.rope import (
+    load_rope_factors,
+    load_rope_pairs,
+    norm_and_rope,
+    rope_arguments,
+)
 from stepgraph.kernels.attention.shared_prefix import NO_PREFIX_PARTIALS, allocate_prefix_partials
 from stepgraph.kernels.attention.verify import verify_attention
 from stepgraph.kernels.batch import Batch, ScoreParams
@@ -40,7 +47,7 @@ from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
     output = query.new_empty(query.shape)
-    _attend(query, cache, batch, scoring, output, None, None)
+    _attend(query, cache, batch, scoring, output, None, None, None)
     return output
 
 
@@ -52,6 +59,7 @@ def _attend(
     output: Tensor,
     kv_scales: Tensor | None,
     output_quant: ActivationQuant | None,
+    gate: Tensor | None,
 ) -> None:
     _, num_heads, head_dim = query.shape
     prefix = NO_PREFIX_PARTIALS
@@ -64,9 +72,23 @@ def _attend(
         # then fills the argument, so that the kernel is not compiled for another dtype.
         tiles_output = output if output_quant is None else query
         attend_tiles(query, cache, batch, scoring, tiles_output, prefix, kv_scales)
+    fused_gate = gate if batch.is_decode_step else None
     _split_kv_attention(batch)(
-        query, None, None, NO_ROPE, cache, batch, scoring, output, prefix, kv_scales, output_quant
+        query,
+        None,
+        None,
+        NO_ROPE,
+        cache,
+        batch,
+        scoring,
+        output,
+        prefix,
+        kv_scales,
+        output_quant,
+        fused_gate,
     )
+    if gate is not None and fused_gate is None:
+        apply_gate(output, gate)
 
 
 def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None:
@@ -84,12 +106,15 @@ def store_and_attend(
     scoring: ScoreParams,
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
-    """QK-norm, RoPE, the cache write and attention. It is also `store_and_attend_quantized`."""
+    """QK-norm, RoPE, the cache write and attention. It is also the quantized and gated forms."""
     if output_quant is not None:
         num_tokens, num_heads, head_dim = query.shape
         if not (batch.is_decode_step and can_quantize_in_store(output_quant, head_dim)):
-            output = store_and_attend(query, key, value, rotation, cache, batch, scoring, kv_scales)
+            output = store_and_attend(
+                query, key, value, rotation, cache, batch, scoring, kv_scales, gate=gate
+            )
             return quantize(output.flatten(1), output_quant)
         output = output_quant.empty(query, num_tokens, num_heads * head_dim)
     else:
@@ -109,10 +134,11 @@ def store_and_attend(
             NO_PREFIX_PARTIALS,
             kv_scales,
             output_quant,
+            gate,
         )
     else:
         query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
-        _attend(query, cache, batch, scoring, output, kv_scales, output_quant)
+        _attend(query, cache, batch, scoring, output, kv_scales, output_quant, gate)
     return output
 
 
@@ -142,10 +168,6 @@ def rotate_and_store(
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
-        cos_sin_ptr=rotation.table,
-        q_norm_weight_ptr=rotation.query_gain,
-        k_norm_weight_ptr=rotation.key_gain,
-        eps=rotation.eps,
         positions_ptr=batch.positions,
         token_slots_ptr=batch.owners,
         block_table_ptr=batch.block_table,
@@ -166,6 +188,7 @@ def rotate_and_store(
         PADDED_HEADS=next_power_of_2(num_heads),
         PADDED_KV_HEADS=next_power_of_2(num_kv_heads),
         BLOCK_D=next_power_of_2(head_dim),
+        **rope_arguments(rotation, head_dim),
         **pdl_options(),
     )
     return rotated
@@ -178,7 +201,7 @@ def _rotate_and_store(
     k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]
     v_ptr: tl.tensor,  # like k_ptr
     # QK-norm and RoPE
-    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
     q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
     k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
     eps: tl.tensor,
@@ -203,6 +226,8 @@ def _rotate_and_store(
     NUM_KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    QK_NORM: tl.constexpr,  # the norm's kind
     PADDED_HEADS: tl.constexpr,  # to a power of two
     PADDED_KV_HEADS: tl.constexpr,
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -225,8 +250,12 @@ def _rotate_and_store(
     kv_head = tl.arange(0, PADDED_KV_HEADS)[:, None]
     q_offs_d = offs_d + 0 * head  # broadcast to [heads, BLOCK_D]
     k_offs_d = offs_d + 0 * kv_head
-    q_factors = load_rope_factors(cos_sin_ptr, position, q_norm_weight_ptr, q_offs_d, HEAD_DIM)
-    k_factors = load_rope_factors(cos_sin_ptr, position, k_norm_weight_ptr, k_offs_d, HEAD_DIM)
+    q_factors = load_rope_factors(
+        cos_sin_ptr, position, q_norm_weight_ptr, q_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+    )
+    k_factors = load_rope_factors(
+        cos_sin_ptr, position, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+    )
     if kv_scales_ptr is not None:
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
     pdl_wait(USE_PDL)
@@ -234,11 +263,11 @@ def _rotate_and_store(
     kv_mask = (kv_head < tl.where(block >= 0, NUM_KV_HEADS, 0)) & (offs_d < HEAD_DIM)
     v = tl.load(v_ptr + token * v_token_stride + kv_head * v_head_stride + offs_d, kv_mask)
     k_ptrs = k_ptr + token * k_token_stride + kv_head * k_head_stride
-    k_pairs = load_rope_pairs(k_ptrs, kv_mask, k_offs_d, HEAD_DIM, HAS_ROPE)
+    k_pairs = load_rope_pairs(k_ptrs, kv_mask, k_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
     if HAS_ROPE:
         q_mask = (head < NUM_HEADS) & (offs_d < HEAD_DIM)
         q_ptrs = q_ptr + token * q_token_stride + head * q_head_stride
-        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, HAS_ROPE)
+        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
         tl.store(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, q_mask)
     block_ptr = cache_ptr + block * (2 * KV_STRIDE)

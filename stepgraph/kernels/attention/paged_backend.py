@@ -49,6 +49,23 @@ class PagedBackend(AttentionBackend):
             call.output_quant.or_none(),
         )
 
+    def attend_gated(self, platform: Platform, call: AttentionCall) -> Tensor:
+        if platform.store_and_attend_gated is None:
+            return super().attend_gated(platform, call)
+        assert call.gate is not None
+        return platform.store_and_attend_gated(
+            call.query,
+            call.key,
+            call.value,
+            call.rope,
+            call.layer.cache,
+            call.layer.as_batch(),
+            _effective_scoring(call),
+            call.kv_scales,
+            call.output_quant.or_none(),
+            call.gate,
+        )
+
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         cache = call.layer.cache
         batch = call.layer.as_batch()

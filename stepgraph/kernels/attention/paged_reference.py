@@ -13,15 +13,20 @@ from stepgraph.kernels.attention.gather_reference import GATHERED_TOKENS, gather
 from stepgraph.kernels.attention.shared_prefix_reference import attend_sharing_rows
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.linear.projection_reference import ZERO_CENTERED_RMS, zero_centered_rms_norm
 
 
 class RopeParams(NamedTuple):
-    """What is applied to queries and keys before attention: an optional QK-norm, then RoPE."""
+    """What is applied to queries and keys before attention: an optional QK-norm, then RoPE.
 
-    table: Tensor | None  # [positions, head_dim] cosines, then sines; None without RoPE
+    A user's `store_and_attend` gets only a rotary_dim of head_dim, and only a `norm_kind` of "rms".
+    """
+
+    table: Tensor | None  # [positions, rotary_dim] cosines, then sines; None without RoPE
     query_gain: Tensor | None  # [head_dim] the RMS norm weight of queries; None without QK-norm
     key_gain: Tensor | None  # the same for keys
     eps: float
+    norm_kind: str = "rms"  # or `ZERO_CENTERED_RMS`
 
 
 NO_ROPE = RopeParams(None, None, None, 0.0)
@@ -46,10 +51,17 @@ def apply_qk_norm_and_rope(
 ) -> tuple[Tensor, Tensor]:
     if rotation.table is None:
         return query, key
-    if rotation.key_gain is not None:
-        query = F.rms_norm(query, query.shape[2:], rotation.query_gain, rotation.eps)
-        key = F.rms_norm(key, key.shape[2:], rotation.key_gain, rotation.eps)
+    query = _qk_norm(query, rotation.query_gain, rotation)
+    key = _qk_norm(key, rotation.key_gain, rotation)
     return rotate(query, rotation.table, positions), rotate(key, rotation.table, positions)
+
+
+def _qk_norm(heads: Tensor, weight: Tensor | None, rotation: RopeParams) -> Tensor:
+    if weight is None:
+        return heads
+    if rotation.norm_kind == ZERO_CENTERED_RMS:
+        return zero_centered_rms_norm(heads, weight, rotation.eps)
+    return F.rms_norm(heads, heads.shape[2:], weight, rotation.eps)
 
 
 def saturating_cast(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.attention.gate import gated, load_gate
 from stepgraph.kernels.attention.online_softmax import online_softmax_init
 from stepgraph.kernels.attention.output import store_output
 from stepgraph.kernels.batch import Batch
@@ -59,6 +60,9 @@ def finish_split(
     first_partial: tl.tensor,
     kv_head: tl.tensor,
     static_scale: tl.tensor,  # of a quantized output; or None
+    gate_ptr: tl.tensor,  # [QUERY_LEN, NUM_HEADS, HEAD_DIM] the row's output gate; or None
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     # Constants
     NUM_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
@@ -77,9 +81,23 @@ def finish_split(
     NUM_QUERIES: tl.constexpr = QUERY_LEN * GROUP_SIZE
     first_head = kv_head * GROUP_SIZE
     if num_splits == 1:
+        output = acc / row_sum[:, None]
+        if gate_ptr is not None:
+            gate = load_gate(
+                gate_ptr,
+                gate_token_stride,
+                gate_head_stride,
+                first_head,
+                GROUP_SIZE,
+                HEAD_DIM,
+                QUERY_LEN,
+                acc.shape[0],
+                BLOCK_D,
+            )
+            output = gated(output, gate)
         store_output(
             out_ptr,
-            acc / row_sum[:, None],
+            output,
             first_head,
             static_scale,
             NUM_HEADS,
@@ -101,6 +119,18 @@ def finish_split(
             tl.store(counter_ptr, 0)  # reset for the next layer
             first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
             first_ptr = partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL)
+            if gate_ptr is not None:  # this load finishes during the merge
+                merged_gate = load_gate(
+                    gate_ptr,
+                    gate_token_stride,
+                    gate_head_stride,
+                    first_head,
+                    GROUP_SIZE,
+                    HEAD_DIM,
+                    QUERY_LEN,
+                    MERGE_M,
+                    BLOCK_D,
+                )
             merged = merge_splits(
                 first_ptr,
                 num_splits,
@@ -111,6 +141,8 @@ def finish_split(
                 MERGE_SPLITS,
                 QUERY_LEN,
             )
+            if gate_ptr is not None:
+                merged = gated(merged, merged_gate)
             store_output(
                 out_ptr,
                 merged,

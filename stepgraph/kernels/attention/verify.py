@@ -12,6 +12,7 @@ from torch import Tensor
 
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.decode import prefetch_kv
+from stepgraph.kernels.attention.gate import gate_arguments
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
@@ -22,7 +23,12 @@ from stepgraph.kernels.attention.online_softmax import (
     to_cache_dtype,
 )
 from stepgraph.kernels.attention.paged_reference import RopeParams
-from stepgraph.kernels.attention.rope import load_rope_factors, load_rope_pairs, norm_and_rope
+from stepgraph.kernels.attention.rope import (
+    load_rope_factors,
+    load_rope_pairs,
+    norm_and_rope,
+    rope_arguments,
+)
 from stepgraph.kernels.attention.shared_prefix import (
     NO_PREFIX_PARTIALS,
     PrefixPartials,
@@ -61,10 +67,11 @@ def verify_attention(
     prefix: PrefixPartials = NO_PREFIX_PARTIALS,
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
+    gate: Tensor | None = None,
 ) -> None:
     """Attend for a verify step. Given `key` and `value`, it first stores them in the cache.
 
-    With `output_quant`, `output` is rows of values and scales.
+    With `output_quant`, `output` is rows of values and scales. `gate` applies before that.
     """
     _, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
@@ -80,10 +87,6 @@ def verify_attention(
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
-        cos_sin_ptr=rotation.table,
-        q_norm_weight_ptr=rotation.query_gain,
-        k_norm_weight_ptr=rotation.key_gain,
-        eps=rotation.eps,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -123,6 +126,8 @@ def verify_attention(
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **quant_arguments(output_quant),
+        **rope_arguments(rotation, head_dim),
+        **gate_arguments(gate),
         **pdl_options(),
     )
 
@@ -133,8 +138,9 @@ def _verify_attention(
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
     v_ptr: tl.tensor,  # like k_ptr
+    gate_ptr: tl.tensor,  # like q_ptr: the output is multiplied by its sigmoid; or None
     # QK-norm and RoPE
-    cos_sin_ptr: tl.tensor,  # [positions, HEAD_DIM]; None without RoPE
+    cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
     q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
     k_norm_weight_ptr: tl.tensor,  # like q_norm_weight_ptr
     eps: tl.tensor,
@@ -159,6 +165,8 @@ def _verify_attention(
     k_head_stride: tl.tensor,
     v_token_stride: tl.tensor,
     v_head_stride: tl.tensor,
+    gate_token_stride: tl.tensor,
+    gate_head_stride: tl.tensor,
     block_table_stride: tl.tensor,
     work_stride: tl.tensor,
     # Constants
@@ -166,6 +174,8 @@ def _verify_attention(
     NUM_KV_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    QK_NORM: tl.constexpr,  # the norm's kind
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
     QUERY_LEN: tl.constexpr,  # tokens in each row, padding included
@@ -231,13 +241,19 @@ def _verify_attention(
         q_positions = tl.load(positions_ptr + first_token + q_token, q_token < QUERY_LEN, 0)
         # The factors are cos, sin and the QK-norm's weight.
         q_factors = load_rope_factors(
-            cos_sin_ptr, q_positions[:, None], q_norm_weight_ptr, q_offs_d, HEAD_DIM
+            cos_sin_ptr,
+            q_positions[:, None],
+            q_norm_weight_ptr,
+            q_offs_d,
+            HEAD_DIM,
+            ROTARY_DIM,
+            QK_NORM,
         )
         # `seq_len` counts no draft, so new token i is at position seq_len - 1 + i.
         in_split = seq_len - 1 + offs_new < kv_end
         k_positions = tl.where(in_split, seq_len - 1 + offs_new, 0)
         k_factors = load_rope_factors(
-            cos_sin_ptr, k_positions, k_norm_weight_ptr, k_offs_d, HEAD_DIM
+            cos_sin_ptr, k_positions, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
         )
         block = tl.load(blocks_ptr + k_positions // BLOCK_SIZE, in_split, 0).to(tl.int64)
         pdl_wait(USE_PDL)
@@ -245,13 +261,13 @@ def _verify_attention(
 
         q_ptrs = q_ptr + ((first_token + q_token) * q_token_stride + head * q_head_stride)[:, None]
         q_mask = (q_token < QUERY_LEN)[:, None] & (q_offs_d < HEAD_DIM)
-        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, HAS_ROPE)
+        q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
         if k_ptr is not None:
             new_mask = in_split & (k_offs_d < HEAD_DIM)
             v_ptrs = v_ptr + (first_token + offs_new) * v_token_stride + kv_head * v_head_stride
             v = tl.load(v_ptrs + k_offs_d, new_mask, 0.0)
             k_ptrs = k_ptr + (first_token + offs_new) * k_token_stride + kv_head * k_head_stride
-            k_pairs = load_rope_pairs(k_ptrs, new_mask, k_offs_d, HEAD_DIM, HAS_ROPE)
+            k_pairs = load_rope_pairs(k_ptrs, new_mask, k_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
             k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
             if kv_scales_ptr is not None:
                 k = divide_by_scale(k, k_scale)
@@ -314,6 +330,9 @@ def _verify_attention(
             first_partial,
             kv_head,
             static_scale,
+            None if gate_ptr is None else gate_ptr + first_token * gate_token_stride,
+            gate_token_stride,
+            gate_head_stride,
             NUM_HEADS,
             GROUP_SIZE,
             MERGE_M,

@@ -22,8 +22,12 @@ from stepgraph.kernels.linear.gemv_quantized import (
     quantized_dot,
 )
 from stepgraph.kernels.linear.gemv_w8a8 import prepare_w8a8_activations, w8a8_dot, w8a8_words
-from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
-from stepgraph.kernels.linear.projection_reference import NO_NORM, Norm, Projection
+from stepgraph.kernels.linear.norm_activation import (
+    load_norm_weight,
+    load_optional,
+    normalize_unweighted,
+)
+from stepgraph.kernels.linear.projection_reference import NO_NORM, RMS_KINDS, Norm, Projection
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.tiles import GemvTiles
@@ -32,7 +36,7 @@ from stepgraph.kernels.tiles import GemvTiles
 def can_fuse_norm(norm: Norm, projection: Projection) -> bool:
     """The quantized kernel fuses only an RMSNorm, and only without act-order."""
     weight = projection.weight
-    return weight.format == UNQUANTIZED or (norm.kind == "rms" and weight.order is None)
+    return weight.format == UNQUANTIZED or (norm.kind in RMS_KINDS and weight.order is None)
 
 
 def gemv(
@@ -131,7 +135,7 @@ def _gemv(
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
     X_REPEATS: tl.constexpr,  # results for each row of `x`: top_k in an MoE up projection, else 1
-    NORM: tl.constexpr,  # "rms", "layer", or "" for none
+    NORM: tl.constexpr,  # a `Norm.kind`, or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -151,7 +155,7 @@ def _gemv(
     mask_k = offs_k < K
     weight_ptrs = weight_ptr + rows * K + offs_k
     w = tl.load(weight_ptrs, mask=mask_k, other=0.0, eviction_policy="evict_first")
-    norm_weight = load_optional(norm_weight_ptr, offs_k, mask_k, 1.0)
+    norm_weight = load_norm_weight(norm_weight_ptr, offs_k, mask_k, NORM)
     norm_bias = load_optional(norm_bias_ptr, offs_k, mask_k, 0.0)
     bias = load_optional(bias_ptr, rows, rows >= 0, 0.0)
     pdl_wait(USE_PDL)
@@ -204,7 +208,7 @@ def _gemv_quantized(
     BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
     TILES_PER_PROGRAM: tl.constexpr,
     X_REPEATS: tl.constexpr,  # results for each row of `x`: top_k in an MoE up projection, else 1
-    NORM: tl.constexpr,  # "rms", or "" for none
+    NORM: tl.constexpr,  # one of `RMS_KINDS`, or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     USE_PDL: tl.constexpr,

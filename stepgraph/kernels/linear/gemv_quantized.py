@@ -17,7 +17,7 @@ import triton
 import triton.language as tl
 
 from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO, widen
-from stepgraph.kernels.linear.norm_activation import load_optional
+from stepgraph.kernels.linear.norm_activation import load_norm_weight
 
 
 @triton.jit
@@ -67,7 +67,7 @@ def prepare_activations(
     words: tl.tensor,  # from `load_quantized_rows`; only its shape is used
     K: tl.constexpr,
     FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
-    NORM: tl.constexpr,  # "rms", or "" for none
+    NORM: tl.constexpr,  # one of `RMS_KINDS`, or "" for none
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
 
@@ -95,7 +95,7 @@ def prepare_activations(
         mask = chunk_starts < K
         x = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
         squares += x * x
-        x *= load_optional(norm_weight_ptr, offs_k, mask, 1.0)
+        x *= load_norm_weight(norm_weight_ptr, offs_k, mask, NORM)
         sums += x
         if IS_INT4:
             # Even columns are in the low halves of the words, and odd columns in the high halves.

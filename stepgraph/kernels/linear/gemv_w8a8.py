@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.gpu import INTERPRETED
-from stepgraph.kernels.linear.norm_activation import load_optional
+from stepgraph.kernels.linear.norm_activation import load_norm_weight
 from stepgraph.kernels.linear.quantize import dynamic_scale, first_scale_ptrs, reciprocal, round_to
 from stepgraph.kernels.linear.weight import FP8, Weight
 
@@ -35,7 +35,7 @@ def prepare_w8a8_activations(
     K: tl.constexpr,
     FORMAT: tl.constexpr,  # "fp8" or "int8"
     GROUP_SIZE: tl.constexpr,  # activations that share a scale; K or more if all do
-    NORM: tl.constexpr,  # "rms", or "" for none
+    NORM: tl.constexpr,  # one of `RMS_KINDS`, or "" for none
 ) -> tuple[tl.tensor, tl.tensor]:
     """The quantized values [chunks, 1, 8] in float16, and their scales [chunks, 1] or [1, 1]."""
     NUM_CHUNKS: tl.constexpr = words.shape[0]
@@ -56,7 +56,7 @@ def prepare_w8a8_activations(
         inv_rms = tl.full((1, 1), 1.0, tl.float32)
         if NORM != "":
             inv_rms = tl.rsqrt(tl.sum(tl.sum(x * x, 2), 0, keep_dims=True) / K + eps)
-        x *= load_optional(norm_weight_ptr, offs_k, mask, 1.0)
+        x *= load_norm_weight(norm_weight_ptr, offs_k, mask, NORM)
         if static_scale_ptr is None:
             largest = _max_of_group(tl.max(tl.abs(x), 2), GROUP_SIZE // 8)
             scales = dynamic_scale(largest * inv_rms, DTYPE)

@@ -96,7 +96,7 @@ def _add_and_normalize(
     N: tl.constexpr,  # the hidden size
     BLOCK_N: tl.constexpr,  # N, rounded up to a power of two
     NORMED_STRIDE: tl.constexpr,
-    NORM: tl.constexpr,  # "rms" or "layer"
+    NORM: tl.constexpr,  # a `Norm.kind`
     QUANT_GROUP: tl.constexpr,  # see `store_result`
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -105,7 +105,7 @@ def _add_and_normalize(
     offs_n = tl.arange(0, BLOCK_N)
     mask = offs_n < N
     offs = tl.program_id(0).to(tl.int64) * N + offs_n
-    norm_weight = load_optional(norm_weight_ptr, offs_n, mask, 1.0)
+    norm_weight = load_norm_weight(norm_weight_ptr, offs_n, mask, NORM)
     norm_bias = load_optional(norm_bias_ptr, offs_n, mask, 0.0)
     x = load_optional(bias_ptr, offs_n, mask, 0.0)
     pdl_wait(USE_PDL)
@@ -167,6 +167,17 @@ def load_optional(
 
 
 @triton.jit
+def load_norm_weight(
+    ptr: tl.tensor, offs: tl.tensor, mask: tl.tensor, NORM: tl.constexpr
+) -> tl.tensor:
+    """What a norm of this kind multiplies by, in float32. If `ptr` is None, all 1."""
+    weight = load_optional(ptr, offs, mask, 1.0)
+    if ptr is not None and NORM == "zero_centered_rms":
+        weight += 1.0
+    return weight
+
+
+@triton.jit
 def normalize_unweighted(
     x: tl.tensor, mask: tl.tensor, eps: tl.tensor, SIZE: tl.constexpr, NORM: tl.constexpr
 ) -> tl.tensor:
@@ -186,7 +197,7 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
     elif ACTIVATION == "relu2":
-        x = tl.where(x < 0, 0.0, x * x)
+        x *= tl.maximum(x, 0.0)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
     elif ACTIVATION == "gelu":

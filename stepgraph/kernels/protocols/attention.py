@@ -62,6 +62,28 @@ class StoreAndAttendQuantized(Protocol):
     ) -> Tensor: ...
 
 
+class StoreAndAttendGated(Protocol):
+    """`StoreAndAttendQuantized`, with the output multiplied by `sigmoid(gate)` before quantizing.
+
+    `gate` has the shape of `query`, and strides of its own for tokens and heads.
+    """
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rotation: RopeParams,
+        cache: Tensor,
+        batch: Batch,
+        scoring: ScoreParams,
+        kv_scales: Tensor | None,
+        output_quant: ActivationQuant | None,
+        gate: Tensor,
+        /,
+    ) -> Tensor: ...
+
+
 class AttendLatents(Protocol):
     """MLA: store each token's KV latent and RoPE key, which are `compressed`, then attend."""
 

@@ -129,6 +129,34 @@ def test_verify_step(num_heads, num_kv_heads, head_dim, window):
     )
 
 
+def partial_rope(head_dim, rotary_dim, dtype):
+    """With zero-centered norms, as Qwen3.5 has."""
+    angles = normal(800, rotary_dim // 2)
+    table = torch.cat([angles.cos(), angles.sin()], 1)
+    return RopeParams(table, *normal(2, head_dim, dtype=dtype) / 9, 0.1, "zero_centered_rms")
+
+
+@pytest.mark.parametrize(("head_dim", "rotary_dim"), [(20, 6), slow(20, 20), slow(256, 64)])
+@pytest.mark.parametrize("kind", ["decode", "mixed", "verify"])
+def test_partial_rope_and_zero_centered_norms(kind, head_dim, rotary_dim):
+    rows, query_len = (VERIFY_ROWS, 3) if kind == "verify" else (STEPS[kind], 1)
+    rotation = partial_rope(head_dim, rotary_dim, DTYPES[-1])
+    assert_matches_reference(
+        rows, 4, 1, head_dim, DTYPES[-1], rotation=rotation, query_len=query_len
+    )
+
+
+def test_the_reference_of_partial_rope_multiplies_complex_numbers():
+    rotation = partial_rope(20, 6, torch.float32)
+    heads, positions = normal(5, 2, 20), torch.arange(5, device=DEVICE) * 7
+    actual = apply_qk_norm_and_rope(heads, heads, rotation, positions)
+    turns = torch.complex(*rotation.table[positions, None].chunk(2, -1))
+    for result, weight in zip(actual, (rotation.query_gain, rotation.key_gain), strict=True):
+        x = heads / (heads.square().mean(2, keepdim=True) + 0.1).sqrt() * (1 + weight)
+        turned = torch.complex(x[..., :3], x[..., 3:6]) * turns
+        torch.testing.assert_close(result, torch.cat([turned.real, turned.imag, x[..., 6:]], 2))
+
+
 @pytest.mark.parametrize("kind", ["decode", slow("mixed")])
 def test_softcap(kind):
     assert_matches_reference(STEPS[kind], 2, 1, 16, torch.float32, cap=0.7, rotation=NO_ROPE)

@@ -1,4 +1,4 @@
-"""`stepgraph::attention` with scales for an FP8 cache, and with a quantized output."""
+"""`stepgraph::attention` with scales for an FP8 cache, a quantized output, and an output gate."""
 
 import dataclasses
 
@@ -44,7 +44,9 @@ HEAD_DIM = 128 if DEVICE == "cuda" else 16
 @pytest.fixture(autouse=True)
 def more_platforms(monkeypatch):
     """A user's platform knows nothing of scales. This one has Triton's released operations."""
-    users = dataclasses.replace(kernels(), store_and_attend_quantized=None)
+    users = dataclasses.replace(
+        kernels(), store_and_attend_quantized=None, store_and_attend_gated=None
+    )
     monkeypatch.setitem(platforms._registered, "a user's", users)
     monkeypatch.setattr(platforms, "_batch_invariant_variants", {})
     for name in ("triton", "torch"):
@@ -200,3 +202,54 @@ def test_the_fake_result_has_the_layout_of_the_real_one():
         fakes = [mode.from_tensor(x) if isinstance(x, torch.Tensor) else x for x in arguments]
         fake = torch.ops.stepgraph.attention(*fakes)
     assert (fake.shape, fake.stride(), fake.dtype) == (real.shape, real.stride(), torch.int8)
+
+
+def with_gate(call):
+    """Its heads alternate with others, as they do with the queries in Qwen3.5."""
+    num_tokens, num_heads, head_dim = call.query.shape
+    merged = 2 * normal(num_tokens, num_heads, 2 * head_dim, seed=5, dtype=DTYPE)
+    return call._replace(gate=merged[..., head_dim:])
+
+
+def assert_output_is_gated(call):
+    call = with_gate(call)
+    expected = run(call._replace(gate=None)) / (
+        1 + (-call.gate[call.layer.owners >= 0].float()).exp()
+    )
+    torch.testing.assert_close(run(call).float(), expected, rtol=0, atol=TOLERANCE[DTYPE])
+
+
+@pytest.mark.parametrize("kind", ["decode", "verify", "shared decode", slow("shared verify")])
+def test_a_decode_step_gates_in_its_store(monkeypatch, kind):
+    monkeypatch.delattr(paged, "apply_gate")
+    assert_output_is_gated(make_call(kind, head_dim=20))
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform", "backend"),
+    [
+        ("mixed", "triton", "paged"),
+        slow("shared mixed", "triton", "paged"),
+        slow("verify", "triton, batch-invariant", "paged"),
+        slow("verify", "a user's", "paged"),
+        ("mixed", "torch", "paged"),
+        ("mixed", "torch", "flex"),
+    ],
+)
+def test_other_steps_gate_after_attention(kind, platform, backend):
+    assert_output_is_gated(make_call(kind, platform, backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["decode", "verify", "mixed"])
+def test_a_gate_on_heads_of_256(kind):
+    assert_output_is_gated(make_call(kind, head_dim=256))
+
+
+@pytest.mark.parametrize(
+    ("kind", "platform"), [("decode", "triton"), slow("mixed", "triton"), ("decode", "torch")]
+)
+def test_a_gate_with_kv_scales_and_a_quantized_output(kind, platform):
+    call = make_call(kind, platform, cache_dtype=FP8)._replace(kv_scales=floats([0.37, 1.9]))
+    assert_output_is_gated(call)
+    assert_output_is_quantized(with_gate(call), ActivationQuant("fp8", HEAD_DIM))

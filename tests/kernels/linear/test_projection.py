@@ -20,6 +20,7 @@ BLOCKS = {
     "opt": ("layer", True, "relu", False),
     "gpt2": ("layer", True, "gelu_tanh", False),
     "biased-gate": ("rms", True, "gelu", True),
+    "zero-centered": ("zero_centered_rms", False, "relu2", False),
     "plain": ("rms", False, "", False),
 }
 
@@ -64,7 +65,11 @@ def assert_matches_reference(block, num_tokens, dtype, *sizes):
 
 @pytest.mark.parametrize(
     ("block", "num_tokens"),
-    grid(BLOCKS, [1, 33, 260], quick=[*((x, 1) for x in BLOCKS), ("gpt2", 33), ("llama", 260)]),
+    grid(
+        BLOCKS,
+        [1, 33, 260],
+        quick=[*((x, 1) for x in BLOCKS), ("gpt2", 33), ("llama", 260), ("zero-centered", 33)],
+    ),
 )
 def test_odd_sizes_match_the_reference(block, num_tokens):
     assert_matches_reference(block, num_tokens, torch.float16, 300, 72, 45)
@@ -89,6 +94,22 @@ def test_quantized_weights_match_the_reference(quantization, num_tokens):
 def test_fp8_weights_are_read_as_bytes_before_ada(monkeypatch, quantization, num_tokens):
     monkeypatch.setattr("stepgraph.kernels.linear.dequantize.architecture", lambda: 80)
     assert_matches_reference("llama", num_tokens, DTYPES[-1], 544, 96, 45, quantization)
+
+
+@pytest.mark.parametrize(
+    "quantization", ["float8 by channel", "4-bit with zeros", "4-bit in another order"]
+)
+def test_a_zero_centered_norm_before_quantized_weights(quantization):
+    assert_matches_reference("zero-centered", 1, DTYPES[-1], 64, 96, 45, quantization)
+
+
+def test_the_reference_of_a_zero_centered_norm_and_relu2():
+    x, norm_weight = normal(3, 16), normal(16, seed=1)
+    weight = random_weight(None, torch.float32, 8, 16)
+    norm = Norm("zero_centered_rms", norm_weight, None, 0.05)
+    y = x / (x.square().mean(1, keepdim=True) + 0.05).sqrt() * (1 + norm_weight) @ weight.data.t()
+    actual = references().project(x, norm, Projection(weight, None, "relu2"))
+    torch.testing.assert_close(actual, y * y * (y > 0))
 
 
 def test_a_quantized_gemv_with_several_tiles_per_program(monkeypatch):

@@ -177,3 +177,14 @@ def test_experts_match_the_reference(name, num_tokens):
 @pytest.mark.parametrize("name", ["fp8 by token", "fp8 static", "fp8 in blocks"])
 def test_experts_of_a_published_size_match_the_reference(name, num_tokens):
     assert_experts_match(name, num_tokens, 24, 4, 2048, 768)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 5])
+@pytest.mark.parametrize("name", ["int8 by token", "fp8 in groups"])
+def test_a_zero_centered_norm_adds_1_to_its_weight(name, num_tokens):
+    x = normal(num_tokens, 96)
+    norm_weight = normal(96, seed=1) / 4
+    projection = w8a8_projection(name, 48, 96)
+    actual = kernels().project(x, Norm("zero_centered_rms", norm_weight, None, 0.05), projection)
+    expected = kernels().project(x, Norm("rms", 1 + norm_weight, None, 0.05), projection)
+    torch.testing.assert_close(actual, expected)

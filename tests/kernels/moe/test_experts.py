@@ -1,8 +1,13 @@
+import types
+
 import pytest
 import torch
 
+from stepgraph import Platform
+from stepgraph.kernels import platforms
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.reference import Routing
+from stepgraph.models.layers.moe import Experts, Router, unstack_experts
 from tests.kernels.steps import (
     DTYPES,
     QUANTIZATIONS,
@@ -13,6 +18,8 @@ from tests.kernels.steps import (
     random_weight,
     reference_weight,
     references,
+    relative_errors,
+    w8a8_projection,
 )
 from tests.marks import slow
 
@@ -68,6 +75,7 @@ def assert_matches_reference(
     intermediate_size,
     quantization=None,
     num_unpadded=None,
+    gated=True,
 ):
     num_unpadded = num_tokens if num_unpadded is None else num_unpadded
     x, addend = (
@@ -81,10 +89,12 @@ def assert_matches_reference(
     x[num_unpadded:], logits[:, 1] = torch.nan, logits[:, 1] + 3  # expert 1 is the most used
     topk = references().route(logits, None, Routing(top_k), token_slots)
     up = Projection(
-        random_weight(quantization, dtype, num_experts, 2 * intermediate_size, hidden_size),
+        random_weight(
+            quantization, dtype, num_experts, (1 + gated) * intermediate_size, hidden_size
+        ),
         None,
-        "silu",
-        True,
+        "silu" if gated else "relu2",
+        gated,
     )
     down = Projection(
         random_weight(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
@@ -108,6 +118,73 @@ def test_fused_moe_matches_the_reference(num_tokens, num_unpadded, dtype):
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_quantized_experts_match_the_reference(quantization, num_tokens):
     assert_matches_reference(num_tokens, DTYPES[-1], 4, 3, 160, 64, quantization)
+
+
+@pytest.mark.parametrize("num_tokens", [1, 20])
+@pytest.mark.parametrize("quantization", [None, "float8 by channel", "4-bit with zeros"])
+def test_ungated_experts_match_the_reference(quantization, num_tokens):
+    assert_matches_reference(num_tokens, DTYPES[-1], 4, 2, 160, 96, quantization, gated=False)
+
+
+def assert_ungated_w8a8_experts_match(name, num_tokens, dtype, num_experts, hidden_size, inner):
+    x = normal(num_tokens, hidden_size, dtype=dtype)
+    logits = normal(num_tokens, num_experts, seed=2)
+    topk = references().route(logits, None, Routing(2), integers([0] * num_tokens))
+    up = w8a8_projection(name, num_experts, inner, hidden_size, activation="relu2")
+    down = w8a8_projection(name, num_experts, hidden_size, inner)
+    ours, expected = (
+        y.mix_experts(x, *topk, up, down, (None, None)) for y in (kernels(), references())
+    )
+    assert relative_errors(ours, expected).mean() < 0.04
+
+
+@pytest.mark.parametrize("num_tokens", [1, 9])
+@pytest.mark.parametrize("name", ["int8 static", "fp8 in groups"])
+def test_ungated_w8a8_experts_match_the_reference(name, num_tokens):
+    assert_ungated_w8a8_experts_match(name, num_tokens, DTYPES[-1], 3, 64, 96)
+
+
+@pytest.mark.parametrize("platform", ["torch", "a user's"])
+def test_an_ungated_layer_is_a_sum_of_plain_mlps(monkeypatch, platform):
+    """A user's `mix_experts` may assume a gate, so it is not called."""
+    users = Platform(mix_experts=lambda *_: pytest.fail("it was called"))
+    monkeypatch.setitem(platforms._registered, "a user's", users)
+    x, up, down = normal(5, 8), normal(3, 6, 8, seed=1), normal(3, 8, 6, seed=2)
+    experts, router = Experts(3, 8, 6, Routing(3), "relu2", gated=False), Router(8, 3)
+    assert experts.gate_up_proj.weight.shape == up.shape
+    for layer, weight in (
+        (experts.gate_up_proj, up),
+        (experts.down_proj, down),
+        (router, normal(3, 8, seed=3)),
+    ):
+        layer.weight = torch.nn.Parameter(weight, requires_grad=False)
+    actual = experts(x, router, types.SimpleNamespace(owners=integers([0] * 5), platform=platform))
+    hidden = torch.einsum("th,eih->tei", x, up).clamp(min=0) ** 2
+    expected = torch.einsum("te,tei,ehi->th", router(x).softmax(1), hidden, down)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_stacked_up_projections_are_split_by_expert():
+    stacked = normal(2, 6, 8)
+    parts = dict(unstack_experts("mixer.experts.up_proj", stacked))
+    assert list(parts) == [f"mixer.experts.{index}.up_proj.weight" for index in range(2)]
+    assert torch.equal(torch.stack(list(parts.values())), stacked)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 32, 200, 2100])
+@pytest.mark.parametrize("quantization", [None, "symmetric 4-bit"])
+def test_ungated_experts_of_nemotrons_size(quantization, num_tokens):
+    assert_matches_reference(
+        num_tokens, torch.bfloat16, 16, 6, 2688, 1856, quantization, gated=False
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [1, 32, 100, 200, 2100])
+@pytest.mark.parametrize("name", ["fp8 static", "fp8 in blocks"])
+def test_ungated_w8a8_experts_of_nemotrons_size(name, num_tokens):
+    assert_ungated_w8a8_experts_match(name, num_tokens, torch.bfloat16, 8, 2688, 1856)
 
 
 @pytest.mark.gpu
