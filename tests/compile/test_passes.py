@@ -1,24 +1,33 @@
 """Each pass fires where it should, leaves near misses alone, and changes no result."""
 
+import dataclasses
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 from stepgraph import Platform
+from stepgraph.compile.fx_code import needs_inductor
 from stepgraph.compile.passes import PASSES
 from stepgraph.kernels import platforms
+from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
-from stepgraph.kernels.linear.ops import WeightArguments
+from stepgraph.kernels.linear.ops import ProjectCall, WeightArguments
+from stepgraph.kernels.linear.projection_reference import ACTIVATIONS
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.moe.expert_parallel import ExpertShard
 from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.op_arguments import pack, unpack
+from stepgraph.models.layers.attention import Attention, split_heads
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
+from tests.kernels.steps import STEPS, kernels, normal, prepared_step, references
 
-ALL = dict.fromkeys(PASSES.keys() - {"fuse_adapters", "fuse_quantization"}, True)
+UNCOUNTED = ("fuse_adapters", "fuse_attention_gate", "fuse_quantization")
+ALL = dict.fromkeys(PASSES.keys() - UNCOUNTED, True)
 
 
 FUSED = [
@@ -28,6 +37,7 @@ FUSED = [
     ("opt-350m", None, [0, 14, 1, 6, 0]),
     ("granitemoe", None, [3, 9, 3, 3, 3]),
     ("deepseek-v3", None, [0, 15, 7, 4, 2]),
+    ("gemma3", None, [3, 12, 6, 0, 0]),
     ("qwen3", "fuse_rotation", [12, 6, 6, 0]),
     ("qwen3", "fuse_projections", [3, 0, 0, 0]),
     ("qwen3", "fuse_norms", [3, 12, 6, 0]),
@@ -36,7 +46,7 @@ FUSED = [
 
 
 @pytest.mark.usefixtures("without_inductor")
-@pytest.mark.parametrize(("name", "off", "counts"), FUSED[2:7])
+@pytest.mark.parametrize(("name", "off", "counts"), FUSED[2:8])
 def test_fused_graphs_match_transformers(checkpoint, capsys, name, off, counts):
     assert_fused_model_matches(checkpoint(name), capsys, off, counts)
 
@@ -58,22 +68,22 @@ def assert_fused_model_matches(folder, capsys, off, counts):
     assert [
         int(line.split()[-1])
         for line in lines
-        if "fusions by" in line and "adapt" not in line and "quantization" not in line
+        if "fusions by" in line and not any(name in line for name in UNCOUNTED)
     ] == counts
     assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
 
-def count_fusions(name, graph):
-    return len(PASSES[name].run(graph.graph, "torch").rewrites)
+def count_fusions(name, graph, platform="torch"):
+    return len(PASSES[name].run(graph.graph, platform).rewrites)
 
 
-def fusions(function):
+def fusions(function, platform="torch"):
     """What the projection passes count in `function(x, weight, norm_weight)`. Checks its result."""
     counts = []
 
     def backend(graph, inputs):
         names = ("fuse_projections", "fuse_norms", "fuse_residuals")
-        counts.extend(count_fusions(name, graph) for name in names)
+        counts.extend(count_fusions(name, graph, platform) for name in names)
         graph.graph.lint()
         graph.recompile()
         return graph
@@ -89,6 +99,16 @@ def fusions(function):
 
 def norm(x, norm_weight):
     return F.rms_norm(x, (8,), norm_weight, 1e-6)
+
+
+def zero_centered_block(x, w, g):
+    x = x + F.linear(x, w)
+    return F.linear(torch.ops.stepgraph.zero_centered_rms_norm(x, g, 1e-6), w)
+
+
+def squared_addend(x, w, g):
+    y = F.linear(x, w).relu()
+    return y.square() + y
 
 
 def gate_on_the_second_half(x, w, g):
@@ -144,6 +164,8 @@ def residual_read_before_its_norm(x, w, g):
 
 CASES = {
     "whole block": (lambda x, w, g: F.gelu(F.linear(norm(x + F.linear(x, w), g), w)), [2, 1, 1]),
+    "zero-centered norm": (zero_centered_block, [2, 1, 1]),
+    "ReLU read beside its square": (squared_addend, [1, 0, 0]),
     "computed weight": (lambda x, w, g: F.linear(x, w * 2), [0, 0, 0]),
     "three dimensions": (lambda x, w, g: F.linear(x[None], w), [0, 0, 0]),
     "computed norm weight": (lambda x, w, g: F.linear(norm(x, g + 1), w), [1, 0, 0]),
@@ -171,6 +193,59 @@ def test_projection_patterns(case):
     assert fusions(function) == expected
 
 
+def recording_platform(monkeypatch, name):
+    """Registers "a user's", whose operation `name` records its arguments."""
+    recorded = []
+
+    @functools.wraps(getattr(Platform(), name))
+    def operation(*arguments):
+        recorded.append(arguments)
+        return getattr(Platform(), name)(*arguments)
+
+    monkeypatch.setitem(platforms._registered, "a user's", Platform(**{name: operation}))
+    return recorded
+
+
+@pytest.mark.parametrize("name", ["project", "add_and_project"])
+def test_a_users_platform_gets_no_zero_centered_norm(monkeypatch, name):
+    recording_platform(monkeypatch, name)
+    assert fusions(lambda *inputs: zero_centered_block(*inputs), "a user's") == [2, 0, 0]
+
+
+def gated_relu2(x, w):
+    gate, up = F.linear(x, w).chunk(2, dim=-1)
+    return F.relu(gate).square() * up
+
+
+@pytest.mark.parametrize(
+    ("function", "platform", "expected"),
+    [
+        (lambda x, w: ACTIVATIONS["relu2"](F.linear(x, w)), "torch", ("relu2", False)),
+        (lambda x, w: F.linear(x, w).relu() ** 2, "torch", ("relu2", False)),
+        (lambda x, w: F.linear(x, w).relu() ** 3, "torch", ("relu", False)),
+        (lambda x, w: 2 ** F.linear(x, w).relu(), "torch", ("relu", False)),
+        (lambda x, w: F.linear(x, w).relu().square(), "a user's", ("relu", False)),
+        (gated_relu2, "torch", ("relu2", True)),
+    ],
+)
+def test_relu2_patterns(monkeypatch, function, platform, expected):
+    recording_platform(monkeypatch, "project")
+    found = []
+
+    def backend(graph, inputs):
+        count_fusions("fuse_projections", graph, platform)
+        (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.project)
+        epilogue = unpack(ProjectCall, call.args).epilogue
+        found.append((epilogue.activation, epilogue.gated))
+        graph.recompile()
+        return graph
+
+    inputs = torch.randn(3, 8), torch.randn(8, 8)
+    fused = torch.compile(function, backend=backend, fullgraph=True)
+    torch.testing.assert_close(fused(*inputs), function(*inputs))
+    assert found == [expected]
+
+
 @pytest.mark.parametrize(
     ("change", "rotated", "normed"),
     [
@@ -191,7 +266,9 @@ def test_rope_patterns(change, rotated, normed):
         )
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
         rest = (cache, *[at if "too" in change else positions] * 8, "torch", "paged", 1.0, 0, 0.0)
-        output = torch.ops.stepgraph.attention(query, key, heads, *NO_ROPE, *rest, None, *NO_QUANT)
+        output = torch.ops.stepgraph.attention(
+            query, key, heads, *NO_ROPE, *rest, None, *NO_QUANT, None
+        )
         return output + query if change == "queries read again" else output
 
     found = []
@@ -206,6 +283,89 @@ def test_rope_patterns(change, rotated, normed):
     inputs = torch.ones(3, 2, 8), torch.ones(8), tables, torch.arange(3), torch.ones(4)
     torch.compile(attend, backend=backend, fullgraph=True, dynamic=False)(*inputs)
     assert found == [rotated, normed]
+
+
+def run_passes_on_gated_attention(combine, platform="torch", rotary_dim=4):
+    """Qwen3.5's layer. Returns the graph after all passes, its attention, and the refusals."""
+    shapes = [(64, 8), (8,), (8, 16)]
+    qkv_weight, norm_weight, output_weight = (normal(*shape) / 3 for shape in shapes)
+    table = normal(800, rotary_dim)
+    batch = prepared_step(references(), STEPS["mixed"], 2, 8).batch
+    attention = Attention(2, 2, 8)
+    attention.cache_index = attention.group = 0
+    graphs, refusals = [], []
+
+    def rotated(heads):
+        heads = torch.ops.stepgraph.zero_centered_rms_norm(heads, norm_weight, 1e-6)
+        return torch.ops.stepgraph.rotate(heads, table, batch.positions)
+
+    def layer(x):
+        query_and_gate, key, value = F.linear(x, qkv_weight).split([32, 16, 16], -1)
+        query, gate = split_heads(query_and_gate, 16).chunk(2, dim=-1)
+        output = attention(
+            rotated(query), rotated(split_heads(key, 8)), split_heads(value, 8), batch
+        )
+        return F.linear(combine(split_heads(output, 8), gate).flatten(1), output_weight)
+
+    def backend(graph, inputs):
+        for fusion in PASSES.values():
+            refusals.extend(reason for _, reason in fusion.run(graph.graph, platform).refusals)
+        graph.graph.lint()
+        graph.recompile()
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    batch = dataclasses.replace(batch, platform="torch")
+    x = normal(len(batch.positions), 8)
+    fused = torch.compile(layer, backend=backend, fullgraph=True, dynamic=False)
+    torch.testing.assert_close(fused(x), layer(x))
+    (graph,) = graphs
+    (call,) = graph.graph.find_nodes(op="call_function", target=torch.ops.stepgraph.attention)
+    return graph, unpack(AttentionCall, call.args), refusals
+
+
+def gated(output, gate):
+    return output * gate.sigmoid()
+
+
+def test_gated_attention_leaves_inductor_nothing():
+    graph, call, refusals = run_passes_on_gated_attention(gated)
+    assert call.gate is not None
+    assert call.rope.norm_kind == "zero_centered_rms"
+    assert not refusals
+    assert not needs_inductor(graph)
+
+
+GATES = {
+    "sigmoid first": (lambda y, gate: torch.sigmoid(gate) * y, True),
+    "another function": (lambda y, gate: y * gate.tanh(), False),
+    "output read again": (lambda y, gate: y * gate.sigmoid() + y, False),
+    "one gate for each head": (lambda y, gate: y * gate[..., :1].sigmoid(), False),
+    "gate computed later": (lambda y, gate: y * (gate + 1).sigmoid(), False),
+    "gate changed first": (lambda y, gate: (gate.mul_(2), y * gate.sigmoid())[1], False),
+}
+
+
+@pytest.mark.parametrize("case", GATES)
+def test_attention_gate_patterns(case):
+    combine, is_fused = GATES[case]
+    _, call, _ = run_passes_on_gated_attention(combine)
+    assert (call.gate is not None) == is_fused
+
+
+def test_a_users_attention_gets_only_what_the_release_gave_it(monkeypatch):
+    users = dataclasses.replace(kernels(), store_and_attend=lambda *_: None)
+    monkeypatch.setitem(platforms._registered, "a user's", users)
+    options = {"platform": "a user's"}
+    _, call, refusals = run_passes_on_gated_attention(gated, **options)
+    assert (call.rope, call.gate) == (NO_ROPE, None)
+    assert "the platform's own `store_and_attend` does not take partial RoPE" in refusals
+    assert "the platform's own `store_and_attend` does not take a gate" in refusals
+
+    _, call, _ = run_passes_on_gated_attention(gated, rotary_dim=8, **options)
+    assert call.rope.table is not None
+    assert (call.rope.query_gain, call.rope.norm_kind) == (None, "rms")
 
 
 SUMS = {

@@ -1,5 +1,6 @@
 """Rewrites of the traced graph. They match operations, never model classes."""
 
+from stepgraph.compile.passes.attention_gate import FUSE_ATTENTION_GATE
 from stepgraph.compile.passes.fusion import Pass
 from stepgraph.compile.passes.lora import FUSE_ADAPTERS
 from stepgraph.compile.passes.moe import FUSE_EXPERT_SUMS
@@ -10,6 +11,7 @@ from stepgraph.compile.passes.rope import FUSE_ROTATION
 
 PASSES: dict[str, Pass] = {
     "fuse_rotation": FUSE_ROTATION,
+    "fuse_attention_gate": FUSE_ATTENTION_GATE,
     "fuse_projections": FUSE_PROJECTIONS,
     "fuse_norms": FUSE_NORMS,
     "fuse_adapters": FUSE_ADAPTERS,

@@ -9,12 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 
 from stepgraph import torch_private
+from stepgraph.kernels.linear.ops import ZERO_CENTERED_RMS_NORM
+from stepgraph.kernels.linear.projection_reference import ZERO_CENTERED_RMS
 from stepgraph.kernels.op_arguments import unpack
+from stepgraph.kernels.platforms import find_platform, is_built_in_operation
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _AUGMENTED = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift"
 _IN_PLACE = {operator.setitem, *(getattr(operator, f"i{name}") for name in _AUGMENTED.split())}
 MAX_NORM_SIZE = 32768
+LINEAR_OPERATIONS = ("project", "add_and_project")
+ROPE_OPERATIONS = ("store_and_attend", "store_and_attend_quantized", "store_and_attend_gated")
+"""The fields of `Platform` that take `RopeParams`."""
 
 
 class NormCall(NamedTuple):
@@ -77,6 +83,10 @@ def norm_call(node: Any) -> NormCall | None:
             node, input=None, normalized_shape=(), weight=None, eps=None
         )
         call = NormCall(x, "rms", weight, None, eps)
+    elif calls(node, ZERO_CENTERED_RMS_NORM):
+        x, weight, eps = arguments(node, x=None, weight=None, eps=None)
+        shape = example(weight).shape
+        call = NormCall(x, ZERO_CENTERED_RMS, weight, None, eps)
     elif calls(node, F.layer_norm, torch.layer_norm):
         x, shape, weight, bias, eps = arguments(
             node, input=None, normalized_shape=(), weight=None, bias=None, eps=1e-5
@@ -87,6 +97,15 @@ def norm_call(node: Any) -> NormCall | None:
     one_size = isinstance(shape, Sequence) and len(shape) == 1 and isinstance(shape[0], int)
     plain = one_size and shape[0] <= MAX_NORM_SIZE and isinstance(eps, float)
     return call if plain and are_weights([call.weight, call.bias], x) else None
+
+
+def users_operation(platform: str, names: Iterable[str]) -> str:
+    """The first of these operations of the platform that a user wrote, or "" if there is none."""
+    for name in names:
+        operation = getattr(find_platform(platform), name)
+        if operation is not None and not is_built_in_operation(operation):
+            return name
+    return ""
 
 
 def like_terms(node: Any) -> list[fx.Node]:

@@ -9,6 +9,7 @@ from torch import fx
 
 from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.compile.passes.matching import (
+    LINEAR_OPERATIONS,
     MAX_NORM_SIZE,
     NormCall,
     are_weights,
@@ -24,14 +25,22 @@ from stepgraph.compile.passes.matching import (
     nothing_mutates,
     only_user,
     replace,
+    users_operation,
 )
-from stepgraph.kernels.linear.ops import PROJECT, Epilogue, ProjectCall, WeightArguments
-from stepgraph.kernels.linear.projection_reference import Norm
+from stepgraph.kernels.linear.ops import (
+    PROJECT,
+    ZERO_CENTERED_RMS_NORM,
+    Epilogue,
+    ProjectCall,
+    WeightArguments,
+)
+from stepgraph.kernels.linear.projection_reference import ZERO_CENTERED_RMS, Norm
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.kernels.platforms import is_batch_invariant
 
 _MATMULS = (F.linear, torch.addmm, torch.mm, torch.matmul, torch.einsum, operator.matmul)
+_NORMS = (F.rms_norm, torch.rms_norm, ZERO_CENTERED_RMS_NORM, F.layer_norm, torch.layer_norm)
 
 
 class _EpilogueMatch(NamedTuple):
@@ -81,7 +90,7 @@ def _multiplies_a_weight(node: fx.Node) -> bool:
 
 
 def _fuse_epilogue(linear: fx.Node, call: ProjectCall) -> Rewrite:
-    match = _match_epilogue(linear)
+    match = _match_epilogue(linear, call.platform)
     epilogue = Epilogue(call.epilogue.bias, match.activation, match.gated, match.factor)
     call = call._replace(epilogue=epilogue)
     with linear.graph.inserting_before(linear):
@@ -91,19 +100,19 @@ def _fuse_epilogue(linear: fx.Node, call: ProjectCall) -> Rewrite:
     return Rewrite([fused], erase(*replaced))
 
 
-def _match_epilogue(linear: fx.Node) -> _EpilogueMatch:
+def _match_epilogue(linear: fx.Node, platform: str) -> _EpilogueMatch:
     user = only_user(linear)
     if user is None:
         return _EpilogueMatch([])
-    if activation := _activation_name(user):
-        return _EpilogueMatch([user], activation)
+    if activation := _match_activation(user, platform):
+        return activation
     if scaling := constant_factor(linear):
         product, factor = scaling
         return _EpilogueMatch([product], factor=factor)
-    return _match_gate(user) or _EpilogueMatch([])
+    return _match_gate(user, platform) or _EpilogueMatch([])
 
 
-def _match_gate(split: fx.Node) -> _EpilogueMatch | None:
+def _match_gate(split: fx.Node, platform: str) -> _EpilogueMatch | None:
     """`gate, up = y.chunk(2, dim=1)`, and then `activation(gate) * up`."""
     if not _splits_columns_in_half(split) or len(split.users) != 2:
         return None
@@ -112,12 +121,15 @@ def _match_gate(split: fx.Node) -> _EpilogueMatch | None:
         return None
     activated = only_user(halves[0])
     product = only_user(halves[1])
-    if activated is None or product is None or only_user(activated) is not product:
+    if activated is None or product is None:
         return None
-    activation = _activation_name(activated)
-    if not activation or not calls(product, operator.mul, torch.mul, "mul") or product.kwargs:
+    match = _match_activation(activated, platform)
+    if match is None or only_user(match.nodes[0]) is not product:
         return None
-    return _EpilogueMatch([product, activated, *halves.values(), split], activation, gated=True)
+    if not calls(product, operator.mul, torch.mul, "mul") or product.kwargs:
+        return None
+    nodes = [product, *match.nodes, *halves.values(), split]
+    return _EpilogueMatch(nodes, match.activation, gated=True)
 
 
 def _splits_columns_in_half(node: fx.Node) -> bool:
@@ -126,6 +138,24 @@ def _splits_columns_in_half(node: fx.Node) -> bool:
     _, _, dimension = arguments(node, tensor=None, sizes=None, dim=0)
     parts = example(node)
     return dimension in (1, -1) and len(parts) == 2 and parts[0].shape[1] == parts[1].shape[1]
+
+
+def _match_activation(node: fx.Node, platform: str) -> _EpilogueMatch | None:
+    """The activation that starts at `node`. A user's operation gets only the ReLU of relu2."""
+    activation = _activation_name(node)
+    user = only_user(node)
+    is_relu2 = activation == "relu" and user is not None and _squares(user)
+    if user and is_relu2 and not users_operation(platform, LINEAR_OPERATIONS):
+        return _EpilogueMatch([user, node], "relu2")
+    return _EpilogueMatch([node], activation) if activation else None
+
+
+def _squares(node: fx.Node) -> bool:
+    if node.kwargs:
+        return False
+    if calls(node, operator.pow, torch.pow, "pow"):
+        return isinstance(node.args[1], int | float) and node.args[1] == 2
+    return calls(node, torch.square, "square")
 
 
 def _activation_name(node: fx.Node) -> str:
@@ -150,11 +180,14 @@ def _fuse_norm(node: fx.Node, platform: str) -> Rewrite:
     if not nothing_mutates(node, user):
         raise NotFused(MUTATED)
     call = named_arguments(user, ProjectCall)
-    user.args = pack(call._replace(x=norm.x, norm=norm_arguments(norm)))
+    user.args = pack(call._replace(x=norm.x, norm=norm_arguments(norm, platform)))
     return Rewrite([user], erase(node))
 
 
-def norm_arguments(norm: NormCall) -> Norm:
+def norm_arguments(norm: NormCall, platform: str) -> Norm:
+    """Raises `NotFused` if the platform could take the norm for another kind."""
+    if norm.kind == ZERO_CENTERED_RMS and (name := users_operation(platform, LINEAR_OPERATIONS)):
+        raise NotFused(f"the platform's own `{name}` does not take a zero-centered norm")
     return Norm(norm.kind, norm.weight, norm.bias, norm.eps)  # type: ignore[arg-type]
 
 
@@ -165,6 +198,6 @@ FUSE_PROJECTIONS = Pass(
 )
 FUSE_NORMS = Pass(
     "an RMS or layer norm into the one projection that reads it",
-    lambda node: calls(node, F.rms_norm, torch.rms_norm, F.layer_norm, torch.layer_norm),
+    lambda node: calls(node, *_NORMS),
     _fuse_norm,
 )

@@ -97,7 +97,7 @@ def _as_normed_projection(node: fx.Node, platform: str) -> ProjectCall:
     norm: Any = norm_call(node)
     if norm is None:
         return named_arguments(node, ProjectCall)
-    return ProjectCall(norm.x, NO_WEIGHT, Epilogue(), platform, norm_arguments(norm))
+    return ProjectCall(norm.x, NO_WEIGHT, Epilogue(), platform, norm_arguments(norm, platform))
 
 
 FUSE_RESIDUALS = Pass(

@@ -10,6 +10,7 @@ from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
 from stepgraph.kernels.attention.paged_reference import RopeParams
+from stepgraph.kernels.linear.projection_reference import RMS_KINDS
 from stepgraph.kernels.op_arguments import pack, unpack
 
 
@@ -30,17 +31,23 @@ def _fuse(attention: fx.Node, platform: str) -> Rewrite:
     key = _match_rope(call.key, positions)
     if query.node is key.node or query.table is not key.table:
         raise NotFused("the query and the key are one tensor, or are rotated by different tables")
+    users_operation = matching.users_operation(platform, matching.ROPE_OPERATIONS)
+    is_partial = matching.example(query.table).shape[1] < matching.example(query.heads).shape[2]
+    if is_partial and users_operation:
+        raise NotFused(f"the platform's own `{users_operation}` does not take partial RoPE")
 
     fused = [query.node, key.node]
-    query_norm: Any = _own_rms_norm(query.heads)
-    key_norm: Any = _own_rms_norm(key.heads)
-    if query_norm and key_norm and query_norm.eps == key_norm.eps:
+    norm_kinds = ("rms",) if users_operation else RMS_KINDS
+    query_norm: Any = _own_norm(query.heads, norm_kinds)
+    key_norm: Any = _own_norm(key.heads, norm_kinds)
+    if query_norm and key_norm and _are_alike(query_norm, key_norm):
         fused += [query.heads, key.heads]
         rope = RopeParams(
             table=query.table,
             query_gain=query_norm.weight,
             key_gain=key_norm.weight,
             eps=query_norm.eps,
+            norm_kind=query_norm.kind,
         )
         call = call._replace(query=query_norm.x, key=key_norm.x, rope=rope)
     else:
@@ -61,7 +68,7 @@ def _are_untouched(positions: object) -> bool:
 
 
 def _match_rope(node: Any, positions: object) -> _Rope:
-    """`node` must rotate whole heads at `positions` by a float32 table, and have one reader."""
+    """`node` must rotate heads at `positions` by a float32 table, and have one reader."""
     if not matching.calls(node, "stepgraph::rotate"):
         source = matching.names_of([node])
         raise NotFused(f"its query or key comes from {source}, not straight from a `Rotary` layer")
@@ -71,15 +78,20 @@ def _match_rope(node: Any, positions: object) -> _Rope:
     if not matching.only_user(node):
         raise NotFused("the rotated query or key has another reader")
     cos_sin = matching.example(table)
-    is_whole = cos_sin.shape[1] == matching.example(heads).shape[2]
-    if not (matching.is_weight(table) and cos_sin.dtype == torch.float32 and is_whole):
-        raise NotFused("RoPE's table is computed, not float32, or for only part of a head")
+    if not (matching.is_weight(table) and cos_sin.dtype == torch.float32):
+        raise NotFused("RoPE's table is computed, or not float32")
+    if cos_sin.shape[1] % 2 or cos_sin.shape[1] > matching.example(heads).shape[2]:
+        raise NotFused("RoPE's table is not for pairs of a head's elements")
     return _Rope(node, heads, table)
 
 
-def _own_rms_norm(node: fx.Node) -> matching.NormCall | None:
+def _own_norm(node: fx.Node, kinds: tuple[str, ...]) -> matching.NormCall | None:
     call = matching.norm_call(node) if matching.only_user(node) else None
-    return call if call and call.kind == "rms" and call.weight else None
+    return call if call and call.kind in kinds and call.weight else None
+
+
+def _are_alike(first: matching.NormCall, second: matching.NormCall) -> bool:
+    return first.kind == second.kind and first.eps == second.eps
 
 
 FUSE_ROTATION = Pass(
