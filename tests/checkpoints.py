@@ -66,8 +66,54 @@ _GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+_DELTA_NET = _GATED | {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_SHARED_EXPERT = _QWEN_MOE | {"shared_expert_intermediate_size": 32}
+_MAMBA2 = {"num_heads": 8, "head_dim": 16, "state_size": 24, "n_groups": 2, "chunk_size": 32}
+_GRANITE_H = _GATED | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "shared_intermediate_size": 48,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
+}
+_NEMOTRON_H = _GATED | {
+    "hybrid_override_pattern": "ME*M-",
+    "head_dim": 16,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 12,
+    "ssm_state_size": 16,
+    "n_groups": 2,
+    "chunk_size": 32,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 1.5,
+}
 
-VARIANTS = {
+RECURRENT = {
+    "qwen3.5": ("qwen3_5_text", _DELTA_NET | {"tie_word_embeddings": True}),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _DELTA_NET | _SHARED_EXPERT),
+    "qwen3-next": ("qwen3_next", _DELTA_NET | _SHARED_EXPERT | {"mlp_only_layers": [0]}),
+    "mamba": ("mamba", {"state_size": 8, "use_bias": True}),
+    "mamba2": ("mamba2", _MAMBA2 | {"time_step_limit": (0.55, 0.9), "use_bias": True}),
+    "granite-h": ("granitemoehybrid", _GRANITE_H | _GRANITE),
+    "granite-h-dense": (
+        "granitemoehybrid",
+        _GRANITE_H | {"num_local_experts": 0, "position_embedding_type": "rope"},
+    ),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H),
+    "lfm2": ("lfm2", _GATED | {"full_attn_idxs": [1], "block_multiple_of": 16, "conv_bias": True}),
+}
+"""Families with recurrent layers."""
+VARIANTS = RECURRENT | {
     "qwen3": ("qwen3", _GATED | {"head_dim": 32, "tie_word_embeddings": True}),
     "qwen2": ("qwen2", _GATED),
     "qwen2-window": ("qwen2", _GATED | _WINDOWED),
@@ -122,6 +168,8 @@ def randomized(model, seed=0):
         # The default init (norm weights of one, zero biases, tiny weights) would hide wrong wiring.
         is_norm_weight = weight.ndim == 1 and path.endswith("weight")
         weight.data.normal_(float(is_norm_weight), 0.15, generator=generator)
+        if path.endswith("A_log"):  # some heads must remember hundreds of tokens
+            weight.data.uniform_(-7, 0, generator=generator)
     return model
 
 

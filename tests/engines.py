@@ -67,7 +67,8 @@ def run_ahead(llm, steps=3):
 
 def fill_kv_cache_with_nan(llm):
     """So that reading an entry that was never written shows."""
-    for tensor in engine_of(llm).cache.tensors:
+    cache = engine_of(llm).cache
+    for tensor in (*cache.tensors, *(cache.states.tensors if cache.states else ())):
         tensor.fill_(torch.nan)
 
 

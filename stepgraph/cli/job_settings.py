@@ -36,6 +36,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "kv_cache_memory_bytes",
         "kv_transfer_config",
         "limit_mm_per_prompt",
+        "language_model_only",
         "max_logprobs",
         "max_lora_rank",
         "max_loras",

@@ -18,6 +18,7 @@ from stepgraph.compile.entries import checksum
 from stepgraph.compile.fingerprints import Uncacheable, digest
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.platforms import find_platform, is_built_in_operation
 from stepgraph.torch_private import state
 
 _PACKAGE = Path(__file__).parents[1]
@@ -35,7 +36,14 @@ def cache_factors(model: nn.Module, batch: Batch, settings: CompileSettings) -> 
         "dtype": str(next(x.dtype for x in model.parameters())),
         "kv_cache_dtype": str(batch.caches[0].dtype) if batch.caches else None,
         "block_size": batch.caches[0].shape[3] if batch.caches else None,
+        "state shapes": digest([state.shape[1:] for state in batch.states]),
         "platform": batch.platform,
+        # The passes give only our own operations some fusions.
+        "platform's operations": [
+            name
+            for name, x in vars(find_platform(batch.platform)).items()
+            if is_built_in_operation(x)
+        ],
         "attention_backend": batch.attention_backend,
         "mode": settings.mode.name,
         "splitting_ops": sorted(settings.splitting_ops),

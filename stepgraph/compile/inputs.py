@@ -34,7 +34,8 @@ def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
     fields = {name: value for name, value in vars(batch).items() if isinstance(value, Tensor)}
     caches = {f"caches.{index}": cache for index, cache in enumerate(batch.caches)}
     tables = {f"block_tables.{index}": table for index, table in enumerate(batch.block_tables)}
-    return {"tokens": tokens} | fields | caches | tables
+    states = {f"states.{index}": state for index, state in enumerate(batch.states)}
+    return {"tokens": tokens} | fields | caches | tables | states
 
 
 def example_inputs(
@@ -64,4 +65,7 @@ def example_inputs(
         prefix_work=None if batch.prefix_work is None else like(batch.prefix_work, 19),
         prefix_rows=None if batch.prefix_rows is None else like(batch.prefix_rows, 23),
         caches=tuple(like(cache, 3) for cache in batch.caches),
+        states=tuple(like(state, 29) for state in batch.states),
+        state_rows=None if batch.state_rows is None else like(batch.state_rows, 31),
+        state_chunks=None if batch.state_chunks is None else like(batch.state_chunks, 37),
     )

@@ -20,6 +20,9 @@ class MultimodalArguments:
         _limits_by_modality,
         "The most items of each modality in a prompt, such as {'image': 4}.",
     ] = None
+    language_model_only: Annotated[
+        bool, checks.flag, "Refuse prompts with images or audio, as a limit of 0 on each does."
+    ] = False
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None,
         checks.mapping,

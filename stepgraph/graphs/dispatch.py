@@ -79,7 +79,8 @@ class GraphDispatcher:
     def _load_kernels(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
         """A capture may not compile or load them. The sampler's levels share a step's forward."""
         forward = key._replace(sampler_level=None)
-        if key.sampler_level is not None and forward in self._loaded_forwards:
+        may_draft = key.decode_query_len > 1  # a whole verify step is more than its two halves
+        if key.sampler_level is not None and forward in self._loaded_forwards and not may_draft:
             key = key._replace(num_tokens=0)
         run(key)
         self._loaded_forwards.add(forward)

@@ -81,7 +81,7 @@ def _send_to_next_stage(x: Tensor, send_buffer: Tensor) -> None:
 
 def _recv_from_previous_stage(like: Tensor, recv_buffer: Tensor) -> Tensor:
     """`PipelineStage` has filled the buffer before the step."""
-    return recv_buffer[: len(like)].clone()
+    return recv_buffer[: len(like)].to(like.dtype, copy=True)
 
 
 def _like_input(x: Tensor, *_: Any) -> Tensor:

@@ -4,8 +4,9 @@
 finished and its writes are visible. The rules for a kernel launched with `pdl_options()`:
 
 - Before `pdl_wait`, a program may read only what no kernel of the model writes: weights, the
-  step's work lists, and keys and values that an earlier forward cached. It may write nothing. The
-  kernel that prepares a forward's inputs has no PDL, so all before it have finished.
+  step's work lists, and what an earlier forward cached. It may write nothing but recurrent state
+  that no other kernel of the step touches. The kernels that prepare a forward's inputs have no PDL,
+  so all before them have finished.
 - If a kernel calls `pdl_wait` before `pdl_launch_dependents`, all earlier kernels have finished by
   the time the next one starts. That one may then read their results before its own `pdl_wait`.
 

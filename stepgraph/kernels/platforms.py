@@ -11,7 +11,14 @@ from stepgraph.kernels import batch_invariant_reference
 from stepgraph.kernels.attention import mla_reference, non_causal_reference, paged_reference
 from stepgraph.kernels.linear import lora_reference, projection_reference
 from stepgraph.kernels.moe import reference as moe_reference
-from stepgraph.kernels.protocols import attention, linear, moe, sampling, step
+from stepgraph.kernels.protocols import attention, linear, moe, recurrent, sampling, step
+from stepgraph.kernels.recurrent import (
+    conv_reference,
+    gated_norm_reference,
+    linear_attention_reference,
+    prepare_reference,
+    selective_scan_reference,
+)
 from stepgraph.kernels.sampling import (
     gumbel_reference,
     logit_ops_reference,
@@ -55,9 +62,17 @@ class Platform:
     """None runs RoPE, `write_cache` and `attend` in turn."""
     store_and_attend_quantized: attention.StoreAndAttendQuantized | None = None
     """None scales and quantizes in PyTorch, around the operations above."""
+    store_and_attend_gated: attention.StoreAndAttendGated | None = None
+    """None applies gated attention's output gate in PyTorch, after the operations above."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
     attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
+
+    prepare_states: recurrent.PrepareStates = prepare_reference.prepare_states
+    causal_conv: recurrent.CausalConv = conv_reference.causal_conv
+    linear_attention: recurrent.LinearAttention = linear_attention_reference.linear_attention
+    selective_scan: recurrent.SelectiveScan = selective_scan_reference.selective_scan
+    gated_rms_norm: recurrent.GatedRMSNorm = gated_norm_reference.gated_rms_norm
 
     router_logits: moe.RouterLogits = moe_reference.router_logits
     route: moe.Route = moe_reference.route
@@ -130,6 +145,7 @@ def register_batch_invariant(name: str) -> str:
             add_and_project=batch_invariant.add_and_project,
             store_and_attend=batch_invariant.store_and_attend,
             store_and_attend_quantized=batch_invariant.store_and_attend,
+            store_and_attend_gated=batch_invariant.store_and_attend,
         )
     else:
         variant = dataclasses.replace(
@@ -138,6 +154,7 @@ def register_batch_invariant(name: str) -> str:
             add_and_project=batch_invariant_reference.add_and_project,
             store_and_attend=batch_invariant_reference.store_and_attend,
             store_and_attend_quantized=None,
+            store_and_attend_gated=None,
             adapt=batch_invariant_reference.adapt,
         )
     variant_name = f"{name}, batch-invariant"

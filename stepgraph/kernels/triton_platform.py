@@ -4,6 +4,7 @@ from stepgraph.kernels.attention import mla, non_causal, paged
 from stepgraph.kernels.linear import lora, projection
 from stepgraph.kernels.moe import experts, routing
 from stepgraph.kernels.platforms import Platform
+from stepgraph.kernels.recurrent import conv, gated_norm, linear_attention, prepare, selective_scan
 from stepgraph.kernels.sampling import gumbel, logit_ops, logprobs, penalties, top_k_top_p
 from stepgraph.kernels.step import inputs, ngram_lookup, speculation
 
@@ -21,9 +22,15 @@ TRITON = Platform(
     attend=paged.attend,
     store_and_attend=paged.store_and_attend,
     store_and_attend_quantized=paged.store_and_attend,
+    store_and_attend_gated=paged.store_and_attend,
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
     attend_to_source=non_causal.attend_to_source,
+    prepare_states=prepare.prepare_states,
+    causal_conv=conv.causal_conv,
+    linear_attention=linear_attention.linear_attention,
+    selective_scan=selective_scan.selective_scan,
+    gated_rms_norm=gated_norm.gated_rms_norm,
     router_logits=routing.router_logits,
     route=routing.route,
     mix_experts=experts.mix_experts,

@@ -15,15 +15,22 @@ from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from stepgraph.models.families.gemma import Gemma2, Gemma3
 from stepgraph.models.families.gpt2 import GPT2
 from stepgraph.models.families.granite import GraniteMoE
+from stepgraph.models.families.granite_hybrid import GraniteMoEHybrid
+from stepgraph.models.families.lfm2 import LFM2
 from stepgraph.models.families.llama import Llama
+from stepgraph.models.families.mamba import Mamba, Mamba2
 from stepgraph.models.families.mistral import Mistral
 from stepgraph.models.families.mixtral import Mixtral
+from stepgraph.models.families.nemotron_h import NemotronH
 from stepgraph.models.families.opt import OPT
 from stepgraph.models.families.qwen import Qwen2, Qwen3
+from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
+from stepgraph.models.families.qwen3_next import Qwen3Next
 from stepgraph.models.families.qwen_moe import Qwen2MoE, Qwen3MoE
 from stepgraph.models.families.vision_language import Idefics3, Llava, VisionLanguageModel
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.recurrent import RecurrentLayer
 
 ENTRY_POINT_GROUP = "stepgraph.models"
 
@@ -41,17 +48,27 @@ _architectures: dict[str, type[Backbone]] = {
     "Gemma3ForConditionalGeneration": Gemma3,
     "GPT2LMHeadModel": GPT2,
     "GraniteMoeForCausalLM": GraniteMoE,
+    "GraniteMoeHybridForCausalLM": GraniteMoEHybrid,
     "Idefics3ForConditionalGeneration": Idefics3,
+    "Lfm2ForCausalLM": LFM2,
     "LlamaForCausalLM": Llama,
     "LlavaForConditionalGeneration": Llava,
+    "Mamba2ForCausalLM": Mamba2,
+    "MambaForCausalLM": Mamba,
     "MinistralForCausalLM": Mistral,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
+    "NemotronHForCausalLM": NemotronH,
     "OPTForCausalLM": OPT,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen2MoeForCausalLM": Qwen2MoE,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3MoE,
+    "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3_5ForCausalLM": Qwen35,
+    "Qwen3_5ForConditionalGeneration": Qwen35,
+    "Qwen3_5MoeForCausalLM": Qwen35MoE,
+    "Qwen3_5MoeForConditionalGeneration": Qwen35MoE,
     "WhisperForConditionalGeneration": Whisper,
 } | {
     family + head: model_class
@@ -68,17 +85,27 @@ _MODEL_TYPES = {
     "gemma3_text": "Gemma3ForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "granitemoe": "GraniteMoeForCausalLM",
+    "granitemoehybrid": "GraniteMoeHybridForCausalLM",
     "idefics3": "Idefics3ForConditionalGeneration",
+    "lfm2": "Lfm2ForCausalLM",
     "llama": "LlamaForCausalLM",
     "llava": "LlavaForConditionalGeneration",
+    "mamba": "MambaForCausalLM",
+    "mamba2": "Mamba2ForCausalLM",
     "ministral": "MinistralForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
+    "nemotron_h": "NemotronHForCausalLM",
     "opt": "OPTForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
     "qwen2_moe": "Qwen2MoeForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
+    "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
+    "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
+    "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
     "roberta": "RobertaModel",
     "whisper": "WhisperForConditionalGeneration",
     "xlm-roberta": "XLMRobertaModel",
@@ -207,7 +234,8 @@ def build_model(model_class: type[Backbone], config: ModelConfig) -> Backbone:
 
 def cached_layers(model: Backbone) -> list[CachedLayer]:
     """The model's layers that use the KV cache."""
-    layers = [module for module in model.modules() if isinstance(module, CachedLayer)]
-    if not (layers or model.is_encoder):
-        raise ValueError(f"{type(model).__name__} has no stepgraph Attention layer")
-    return layers
+    return [module for module in model.modules() if isinstance(module, CachedLayer)]
+
+
+def recurrent_layers(model: Backbone) -> list[RecurrentLayer]:
+    return [module for module in model.modules() if isinstance(module, RecurrentLayer)]

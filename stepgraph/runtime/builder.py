@@ -26,7 +26,7 @@ from stepgraph.runtime.request import Request
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.runner.model_compiler import ModelCompiler
 from stepgraph.runtime.runner.packet import Packet, SequenceTables
-from stepgraph.runtime.runner.runner import Head
+from stepgraph.runtime.runner.runner import Head, StepDrafting
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
@@ -71,6 +71,8 @@ class Wiring:
     """Why all self-attention layers must share one block table, if they must."""
     hash_lookahead: int = 0
     """See `KVCacheConfig`."""
+    has_recurrent_state: bool = False
+    """Whether the model has recurrent layers, on any rank."""
     saves_hidden_states: bool = False
     """Whether every step must leave its hidden states in `StepBuffers.hidden`."""
     needs_base_variant: bool = True
@@ -81,6 +83,7 @@ class Wiring:
     scheduler_class: Callable[..., Scheduler] = Scheduler
     """LongRoPE substitutes a subclass."""
     draft_policy: DraftLengthPolicy | None = None
+    drafting: StepDrafting | None = None
     kv_connector: KVConnectorScheduler | None = None
     modality: Modality | None = None
 

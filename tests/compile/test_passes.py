@@ -37,7 +37,7 @@ FUSED = [
     ("opt-350m", None, [0, 14, 1, 6, 0]),
     ("granitemoe", None, [3, 9, 3, 3, 3]),
     ("deepseek-v3", None, [0, 15, 7, 4, 2]),
-    ("gemma3", None, [3, 12, 6, 0, 0]),
+    ("gemma3", None, [3, 12, 1, 0, 0]),
     ("qwen3", "fuse_rotation", [12, 6, 6, 0]),
     ("qwen3", "fuse_projections", [3, 0, 0, 0]),
     ("qwen3", "fuse_norms", [3, 12, 6, 0]),

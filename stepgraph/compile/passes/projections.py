@@ -19,6 +19,7 @@ from stepgraph.compile.passes.matching import (
     erase,
     example,
     is_weight,
+    like_terms,
     named_arguments,
     names_of,
     norm_call,
@@ -179,6 +180,10 @@ def _fuse_norm(node: fx.Node, platform: str) -> Rewrite:
         raise NotFused(f"its result is read by {names_of(node.users)}, not by one fused projection")
     if not nothing_mutates(node, user):
         raise NotFused(MUTATED)
+    if norm.kind == ZERO_CENTERED_RMS and any(map(norm_call, like_terms(norm.x))):
+        raise NotFused(
+            "Inductor makes one kernel of it, the addition before it and that one's norm"
+        )
     call = named_arguments(user, ProjectCall)
     user.args = pack(call._replace(x=norm.x, norm=norm_arguments(norm, platform)))
     return Rewrite([user], erase(node))

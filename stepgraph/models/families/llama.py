@@ -69,10 +69,13 @@ class SelfAttention(nn.Module):
         )
         self.o_proj = Linear(q_size, config.hidden_size, bias=output_bias)
 
-    def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, rotary: Rotary | None, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
-        query = rotary(self.q_norm(query), batch.positions)
-        key = rotary(self.k_norm(key), batch.positions)
+        query = self.q_norm(query)
+        key = self.k_norm(key)
+        if rotary is not None:
+            query = rotary(query, batch.positions)
+            key = rotary(key, batch.positions)
         return self.o_proj(self.attention(query, key, value, batch))
 
 
@@ -108,7 +111,7 @@ class DecoderLayer(nn.Module):
 
 
 class Llama(CausalLM):
-    """A relative overrides `self_attention`, `mlp` or `layer_class` to change its layers."""
+    """A relative overrides `self_attention`, `mlp` or their like to change its layers."""
 
     layer_class: ClassVar[type[DecoderLayer]] = DecoderLayer
     ignored_weights: ClassVar[tuple[str, ...]] = ("rotary_emb.inv_freq",)
@@ -121,13 +124,21 @@ class Llama(CausalLM):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.embed_tokens = Embedding(config.vocab_size, config.hidden_size)
-        self.rotary = Rotary(config, head_dim_of(config))
+        self.rotary = self.make_rotary(config)
         self.layers = nn.ModuleList(
-            self.layer_class(config, self.self_attention(config, index), self.mlp(config, index))
-            for index in range(config.num_hidden_layers)
+            self.decoder_layer(config, index) for index in range(config.num_hidden_layers)
         )
-        self.norm = norm(config, config.hidden_size)
+        self.norm = self.make_norm(config)
         self.lm_head = output_head(self.embed_tokens, config.get("tie_word_embeddings", False))
+
+    def make_rotary(self, config: ModelConfig) -> Rotary | None:
+        return Rotary(config, head_dim_of(config))
+
+    def make_norm(self, config: ModelConfig) -> RMSNorm:
+        return norm(config, config.hidden_size)
+
+    def decoder_layer(self, config: ModelConfig, layer: int) -> nn.Module:
+        return self.layer_class(config, self.self_attention(config, layer), self.mlp(config, layer))
 
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         bias = config.get("attention_bias", False)

@@ -1,4 +1,4 @@
-"""DeepSeek-V3's multi-token prediction (MTP): a drafter stored after the last layer."""
+"""Multi-token prediction (MTP): a drafter that is stored in its target's checkpoint."""
 
 from typing import ClassVar
 
@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.config import ModelConfig
+from stepgraph.models.config import FULL, ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.families.llama import norm
+from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
+from stepgraph.models.families.qwen3_next import Qwen3Next
 from stepgraph.models.layers.linear import Linear
 
 # A checkpoint stores these under the MTP layer's name. Here they are outside the decoder layer.
@@ -54,3 +56,39 @@ class DeepSeekMTP(DraftHead, DeepSeekV2):
         inputs = [self.enorm(self.embed_tokens(tokens)), self.hnorm(batch.hidden)]
         x = self.eh_proj(torch.cat(inputs, -1))
         return self.norm(self.layers[0](x, self.rotary, batch))
+
+
+class Qwen3NextMTP(DraftHead, Qwen3Next):
+    """The tensors under `mtp.`: one attention layer. The embedding and LM head are the target's."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        overrides = {"num_hidden_layers": 1, "layer_types": [FULL], "tie_word_embeddings": False}
+        overrides |= {"mlp_only_layers": [], "decoder_sparse_step": 1}  # these count the target's
+        super().__init__(ModelConfig(config.fields | overrides, config.max_model_len))
+        self.pre_fc_norm_embedding = self.make_norm(config)
+        self.pre_fc_norm_hidden = self.make_norm(config)
+        self.fc = Linear(2 * config.hidden_size, config.hidden_size)
+
+    @classmethod
+    def read_config(cls, config: ModelConfig) -> ModelConfig:
+        """The config is the target's, which the target's class has already resolved."""
+        return ModelConfig(config.fields)
+
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
+        """Only the first layer drafts, at every position."""
+        name = checkpoint_name.removeprefix("mtp.")
+        is_later_layer = name.startswith("layers.") and not name.startswith("layers.0.")
+        return None if name == checkpoint_name or is_later_layer else name
+
+    def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
+        embedding = self.pre_fc_norm_embedding(self.embed_tokens(tokens))
+        x = self.fc(torch.cat([embedding, self.pre_fc_norm_hidden(batch.hidden)], -1))
+        return self.norm(self.layers[0](x, self.rotary, batch))
+
+
+class Qwen35MTP(Qwen3NextMTP, Qwen35):
+    """With Qwen3.5's dense MLP."""
+
+
+class Qwen35MoEMTP(Qwen3NextMTP, Qwen35MoE):
+    """With Qwen3.5's experts."""

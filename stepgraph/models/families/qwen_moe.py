@@ -58,7 +58,7 @@ class Qwen2MoE(Llama):
         return SelfAttention(config, qkv_bias=config.get("qkv_bias", True), window=window)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        return SharedExpertMoE(config) if _is_moe_layer(config, layer) else GatedMLP(config)
+        return SharedExpertMoE(config) if is_moe_layer(config, layer) else GatedMLP(config)
 
 
 class Qwen3MoE(Llama):
@@ -79,10 +79,10 @@ class Qwen3MoE(Llama):
         return SelfAttention(config, qkv_bias=bias, output_bias=bias, qk_norm=True, window=window)
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
-        return RoutedMoE(config) if _is_moe_layer(config, layer) else GatedMLP(config)
+        return RoutedMoE(config) if is_moe_layer(config, layer) else GatedMLP(config)
 
 
-def _is_moe_layer(config: ModelConfig, layer: int) -> bool:
+def is_moe_layer(config: ModelConfig, layer: int) -> bool:
     step = checks.integer("decoder_sparse_step", config.get("decoder_sparse_step", 1), 1)
     if (layer + 1) % step or layer in config.get("mlp_only_layers", ()):
         return False

@@ -9,6 +9,7 @@ from stepgraph.kernels import collectives  # noqa: F401  (defines the operations
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.basic import Embedding
+from stepgraph.models.layers.recurrent import RecurrentLayer
 
 
 class PipelineBuffers(NamedTuple):
@@ -93,15 +94,20 @@ def keep_stage(
 
 
 def _find_decoder_layers(model: CausalLM) -> tuple[str, nn.ModuleList | None]:
-    """The first `nn.ModuleList` whose members all contain attention, and its path."""
+    """The first `nn.ModuleList` whose members all contain attention, and its path.
+
+    A list with any recurrent layer counts too, since a hybrid's layer may be only an MLP.
+    """
     for path, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and all(_has_attention(layer) for layer in module):
+        if not isinstance(module, nn.ModuleList):
+            continue
+        if all(_contains(x, CachedLayer) for x in module) or _contains(module, RecurrentLayer):
             return path, module
     return "", None
 
 
-def _has_attention(layer: nn.Module) -> bool:
-    return any(isinstance(module, CachedLayer) for module in layer.modules())
+def _contains(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    return any(isinstance(module, kind) for module in layer.modules())
 
 
 def _unused_vocabulary_weights(

@@ -14,7 +14,7 @@ class Shard:
     """Owns the record of how a model was sharded, by which checkpoint tensors are sliced."""
 
     layer_shards: dict[str, LayerShard] = field(default_factory=dict)
-    """By layer name. A layer that is not listed is replicated."""
+    """By layer name, or by the name of a tensor such as `A_log`. Any other is replicated."""
     absent: set[str] = field(default_factory=set)
     """Layers and experts that only other ranks hold."""
     scheme: Scheme | None = None
@@ -31,6 +31,8 @@ class Shard:
     def take(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's part of a whole tensor."""
         layer, _, suffix = name.rpartition(".")
+        if name in self.layer_shards:
+            layer, suffix = name, "weight"
         if layer not in self.layer_shards:
             return tensor
         try:

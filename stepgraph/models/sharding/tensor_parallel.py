@@ -30,8 +30,11 @@ _COLUMN_PARALLEL = {
     "up_proj",
     "c_fc",
     "fc1",
+    "input_linear",
 }
-_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "c_proj", "fc2"}
+_ROW_PARALLEL = {"o_proj", "out_proj", "down_proj", "c_proj", "fc2", "output_linear"}
+_NUM_SECTIONS = {"c_attn": 3, "input_linear": 2}
+"""GPT-2 stores Q, K and V as one layer, and Granite a gate and an up projection."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,12 @@ class RankGroup:
             raise ValueError(f"{self.size} ranks cannot share {total} {what} evenly")
         per_rank = total // self.size
         return self.index * per_rank, (self.index + 1) * per_rank
+
+    def for_shared_heads(self, num_heads: int) -> "RankGroup":
+        """The group that shards such heads as KV heads. If they are too few, ranks share one."""
+        if self.size % num_heads:
+            return self
+        return RankGroup(self.ranks[:num_heads], self.index * num_heads // self.size)
 
 
 def shard_vocabulary(model: CausalLM, tp_group: RankGroup, vocab_size: int) -> None:
@@ -99,13 +108,21 @@ def shard_blocks(
             continue
         kv_group = _shard_attention_heads(block, tp_group, num_heads)
         for path, layer in layers.items():
-            if _base_name(path) not in _ROW_PARALLEL:
-                _shard_outputs(model, path, layer, tp_group, kv_group)
-            elif _can_shard_inputs(layer, tp_group, scheme):
-                _shard_inputs(model, path, layer, tp_group)
-                layer.all_reduce_ranks = list(tp_group.ranks)
+            if _base_name(path) in _ROW_PARALLEL:
+                make_row_parallel(model, path, layer, tp_group, scheme)
             else:
-                _shard_outputs_and_gather(model, path, layer, tp_group)
+                _shard_outputs(model, path, layer, tp_group, kv_group)
+
+
+def make_row_parallel(
+    model: Backbone, path: str, layer: Linear, tp_group: RankGroup, scheme: Scheme | None
+) -> None:
+    """For a layer whose input is sharded, and whose result every rank needs whole."""
+    if _can_shard_inputs(layer, tp_group, scheme):
+        _shard_inputs(model, path, layer, tp_group)
+        layer.all_reduce_ranks = list(tp_group.ranks)
+    else:
+        _shard_outputs_and_gather(model, path, layer, tp_group)
 
 
 def shard_experts(
@@ -159,10 +176,7 @@ def _shard_attention_heads(
     if any(norm.size != layer.head_size for norm in norms):
         raise ValueError("its attention has a norm across heads, which ranks cannot share")
     start, end = tp_group.local_range(layer.num_heads, "attention heads")
-    kv_group = tp_group
-    if tp_group.size % layer.num_kv_heads == 0:
-        kv_head = tp_group.index * layer.num_kv_heads // tp_group.size
-        kv_group = RankGroup(tp_group.ranks[: layer.num_kv_heads], kv_head)
+    kv_group = tp_group.for_shared_heads(layer.num_kv_heads)
     kv_start, kv_end = kv_group.local_range(layer.num_kv_heads, "KV heads")
     layer.num_heads = end - start
     layer.num_kv_heads = kv_end - kv_start
@@ -180,7 +194,7 @@ def _shard_outputs(
         if name not in _COLUMN_PARALLEL:
             local_sizes[name] = num_rows
             continue
-        num_sections = 3 if name == "c_attn" else 1  # GPT-2 stores Q, K and V as one layer
+        num_sections = _NUM_SECTIONS.get(name, 1)
         section_size = num_rows // num_sections
         group = kv_group if name in ("k_proj", "v_proj") else tp_group
         start, end = group.local_range(section_size, f"outputs of {part.name}")

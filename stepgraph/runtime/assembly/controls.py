@@ -45,7 +45,7 @@ class Controls:
 
     def reset_prefix_cache(self) -> None:
         with self._driver.exclusive():
-            self._core.scheduler.pool.reset_prefix_cache()
+            self._core.scheduler.reset_prefix_cache()
 
     def start_profile(self, record_shapes: bool = False) -> None:
         self._profiler = torch.profiler.profile(acc_events=True, record_shapes=record_shapes)

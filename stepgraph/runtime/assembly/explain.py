@@ -81,6 +81,9 @@ def _memory(engine: Engine) -> Iterator[_Line]:
     if num_groups := sum(manager.grows for manager in config.managers):
         blocks_per_group = engine.core.scheduler.pool.num_blocks // num_groups
         yield "tokens in the KV cache", f"{blocks_per_group * config.limits.block_size:,}"
+    if states := engine.core.scheduler.states:
+        use = f"(up to {states.max_running:,} for running sequences, and the rest for snapshots)"
+        yield "recurrent states", f"{states.pool.num_blocks:,}", use
     if config.single_group_reason:
         yield "cache groups", f"one, of all tokens ({config.single_group_reason})"
     elif len(config.managers) > 1 or any(manager.frees_blocks for manager in config.managers):

@@ -9,11 +9,13 @@ from stepgraph.runtime.long_rope.build import LongRopeBuilder
 from stepgraph.runtime.lora.build import LoRABuilder
 from stepgraph.runtime.multimodal.build import AudioBuilder, ImageBuilder, InputEmbeddingsBuilder
 from stepgraph.runtime.pooling.build import PoolingBuilder
+from stepgraph.runtime.recurrent.build import RecurrentBuilder
 from stepgraph.runtime.speculation.build import SpeculationBuilder
 from stepgraph.runtime.weights.build import WeightsBuilder
 
 # Builders' phases run in this order, and so do their features' hooks.
 _BUILDERS: tuple[type[FeatureBuilder], ...] = (
+    RecurrentBuilder,  # before a pipeline stage drops layers
     BatchInvarianceBuilder,
     SpeculationBuilder,  # before the sampler, whose stages read the drafts
     GenerationBuilder,

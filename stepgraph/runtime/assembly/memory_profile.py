@@ -9,6 +9,7 @@ from stepgraph.graphs.keys import StepKey
 from stepgraph.models.loading.progress import status_line
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.planning.plan import Plan
+from stepgraph.runtime.runner.cache_size import RECURRENT_STATE, count_blocks, count_state_entries
 from stepgraph.runtime.runner.runner import ModelRunner
 
 logger = logging.getLogger("stepgraph")
@@ -31,10 +32,15 @@ def allocate_kv_cache(
     if context.plan.device.type == "cuda":
         with status_line("Compiling kernels and measuring memory"):
             _profile(context.plan, builders, resources, runner)
-    num_blocks = resources.budget.num_cache_blocks(context.config, cache.config, cache.block_bytes)
-    if ranks := context.topology.replica_group:  # their schedulers must decide alike
-        num_blocks = min(ranks.all_gather_object(num_blocks))
-    resources.budget.usage["KV cache"] = num_blocks * cache.block_bytes
+    budget = resources.budget
+    if states := cache.states:
+        num_entries = _least_of_all_ranks(
+            context, count_state_entries(budget, context.config, cache)
+        )
+        states.allocate(num_entries, context.wiring.allocate_cache)
+        budget.usage[RECURRENT_STATE] = num_entries * states.entry_bytes
+    num_blocks = _least_of_all_ranks(context, count_blocks(budget, context.config, cache))
+    budget.usage["KV cache"] = num_blocks * cache.block_bytes
 
     longest = cache.config.max_len_for_blocks(num_blocks)
     max_model_len = context.plan.limits.max_model_len
@@ -46,6 +52,12 @@ def allocate_kv_cache(
         )
     cache.allocate(num_blocks, context.wiring.allocate_cache)
     return num_blocks
+
+
+def _least_of_all_ranks(context: BuildContext, count: int) -> int:
+    """Their schedulers must decide alike."""
+    ranks = context.topology.replica_group
+    return min(ranks.all_gather_object(count)) if ranks else count
 
 
 def _profile(
@@ -88,7 +100,9 @@ def _profile(
         num_forwards *= 2 * len(runner.variants) - 1
         driver_bytes = num_forwards * resources.cache.num_layers * _GRAPH_BYTES_PER_LAYER
         budget.usage["graphs (reserved)"] = resources.graphs.pool_bytes + driver_bytes
-    budget.usage["slack"] = _SLACK_BYTES + len(resources.cache.tensors) * _ALLOCATOR_ROUNDING_BYTES
+    states = resources.cache.states
+    num_tensors = len(resources.cache.tensors) + (len(states.tensors) if states else 0)
+    budget.usage["slack"] = _SLACK_BYTES + num_tensors * _ALLOCATOR_ROUNDING_BYTES
 
 
 def _forward_bytes(runner: ModelRunner, largest: StepKey, num_tokens: int) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from stepgraph.compile import triton_start
 from stepgraph.compile.cache import CompileCache
@@ -12,7 +13,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
 from stepgraph.models.loading.weights import weight_bytes
-from stepgraph.models.registry import build_model, cached_layers
+from stepgraph.models.registry import build_model, cached_layers, recurrent_layers
 from stepgraph.runtime.assembly.scopes import DeviceScope
 from stepgraph.runtime.assembly.shared_prefixes import make_prefix_planner
 from stepgraph.runtime.builder import (
@@ -25,6 +26,7 @@ from stepgraph.runtime.builder import (
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.groups import assign_groups
 from stepgraph.runtime.cache.kv_cache import KVCache
+from stepgraph.runtime.cache.state_cache import StateCache
 from stepgraph.runtime.distributed.input_queue import ReplicatedInputQueue
 from stepgraph.runtime.distributed.topology import join_ranks
 from stepgraph.runtime.engine.core import EngineCore
@@ -39,6 +41,7 @@ from stepgraph.runtime.runner.model_compiler import ModelCompiler
 from stepgraph.runtime.runner.packet import Packet, SequenceTables
 from stepgraph.runtime.runner.runner import Head, ModelRunner
 from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.runner.state_buffers import StateBuffers
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -148,6 +151,9 @@ def allocate_resources(
     task.declare_state(memory, tables, tokenizer, defaults)
     memory.allocate(plan.device)
 
+    states = None
+    if cache.states and tables.slot_entries is not None:
+        states = StateBuffers(plan.limits, cache.states, tables.slot_entries)
     buffers = StepBuffers(
         plan.limits,
         tables.block_tables,
@@ -156,6 +162,7 @@ def allocate_resources(
         platform_name=plan.platform_name,
         attention=plan.attention_backend,
         saves_hidden_states=context.wiring.saves_hidden_states,
+        states=states,
     )
     packet = Packet(memory, tables, plan.limits, plan.platform)
     kernel_server = None
@@ -194,6 +201,7 @@ def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -
         resources.graphs,
         max_over_replicas=lockstep.all_reduce_max if lockstep else None,
         skips_repeats=context.plan.precompiles,
+        drafting=context.wiring.drafting,
     )
 
 
@@ -215,6 +223,7 @@ def make_core(
         wiring.draft_policy,
         wiring.kv_connector,
         make_prefix_planner(context),
+        resources.cache.states.num_entries if resources.cache.states else 0,
     )
     replica = context.topology.replica_index
     seed = [context.config.seed, replica] if replica else context.config.seed
@@ -237,6 +246,8 @@ def _make_kv_cache(context: BuildContext) -> KVCache:
     plan = context.plan
     wiring = context.wiring
     layers = cached_layers(context.model)
+    if not (layers or wiring.has_recurrent_state or context.model.is_encoder):
+        raise ValueError(f"{type(context.model).__name__} has no stepgraph Attention layer")
     if wiring.draft:
         layers += cached_layers(wiring.draft.model)
     if context.model.is_encoder:
@@ -245,4 +256,8 @@ def _make_kv_cache(context: BuildContext) -> KVCache:
         config = assign_groups(
             layers, plan.limits, wiring.hash_lookahead, wiring.single_group_reason
         )
-    return KVCache(config, layers, plan.cache_dtype, plan.device)
+    states = None
+    if wiring.has_recurrent_state:
+        config = replace(config, has_recurrent_state=True)
+        states = StateCache(recurrent_layers(context.model), plan.limits, plan.dtype, plan.device)
+    return KVCache(config, layers, plan.cache_dtype, plan.device, states)

@@ -142,6 +142,7 @@ def _cache_layout(context: BuildContext) -> tuple[KVCacheConfig, int]:
     layers = [module for module in context.model.modules() if isinstance(module, CachedLayer)]
     # The blocks that a window takes depend on the size of a step, and so on the device.
     has_window = any(isinstance(layer.cache_spec, SlidingWindowSpec) for layer in layers)
-    if num_blocks and layers and not has_window:
+    has_blocks = layers or context.wiring.has_recurrent_state
+    if num_blocks and has_blocks and not has_window:
         return assign_groups(layers, limits), num_blocks
     return KVCacheConfig(limits, managers=()), 0

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockPool:
@@ -12,8 +12,10 @@ class BlockPool:
     empty block is left. Such blocks are then evicted, least recently used first.
     """
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, on_evict: Callable[[bytes], None] | None = None) -> None:
+        """`on_evict` gets the hash of each block that is evicted."""
         self.num_blocks = num_blocks
+        self._on_evict = on_evict
         self._ref_counts = [0] * num_blocks
         self._empty = list(reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -76,6 +78,16 @@ class BlockPool:
             blocks.extend(map(self._hash_to_block.__getitem__, hashes))
         return blocks
 
+    def forget(self, block_hash: bytes) -> None:
+        """Take a hash out of the prefix cache, if it is there."""
+        block = self._hash_to_block.pop(block_hash, None)
+        if block is None:
+            return
+        del self._block_to_hash[block]
+        if not self._ref_counts[block]:
+            del self._evictable[block]
+            self._empty.append(block)
+
     def reset_prefix_cache(self) -> None:
         self._empty += self._evictable
         self._evictable.clear()
@@ -84,5 +96,8 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._evictable.popitem(last=False)
-        del self._hash_to_block[self._block_to_hash.pop(block)]
+        block_hash = self._block_to_hash.pop(block)
+        del self._hash_to_block[block_hash]
+        if self._on_evict:
+            self._on_evict(block_hash)
         return block

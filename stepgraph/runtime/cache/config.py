@@ -17,6 +17,8 @@ class KVCacheConfig:
     """How many later tokens a position's entry depends on, and so a block's hash must cover."""
     single_group_reason: str | None = None
     """Why layers with a sliding window keep all tokens, if they do."""
+    has_recurrent_state: bool = False
+    """Whether a sequence also needs a state entry, and a prefix cache hit a snapshot."""
 
     def peak_blocks(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds in all groups together."""

@@ -9,6 +9,7 @@ from stepgraph.runtime.cache.block_hashes import BlockHasher
 from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import NULL_BLOCK
+from stepgraph.runtime.cache.recurrent import RecurrentStateManager
 from stepgraph.runtime.request import Sequence
 
 BlockTableUpdates = tuple[np.ndarray, np.ndarray, list[int]]
@@ -20,13 +21,15 @@ class PrefixHit(NamedTuple):
 
     num_blocks: int
     tables: list[list[int]]  # by group
+    num_matched: int = 0  # blocks in the prefix cache, with those that no snapshot covers
 
 
 class KVCacheCoordinator:
     """Owns the block pool, and the block table entries that the device has yet to be sent."""
 
-    def __init__(self, config: KVCacheConfig, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
+    def __init__(self, config: KVCacheConfig, num_blocks: int, num_states: int = 0) -> None:
+        self.states = RecurrentStateManager(config.limits, num_states) if num_states else None
+        self.pool = BlockPool(num_blocks, self.states.pool.forget if self.states else None)
         self._limits = config.limits
         self._hasher = BlockHasher(config.limits.block_size, config.hash_lookahead)
         self._managers = config.managers
@@ -45,7 +48,16 @@ class KVCacheCoordinator:
         if not self._managers:  # an encoder
             return PrefixHit(0, [])
         hashes = self._hashes(sequence, sequence.tokens)
-        num_blocks = min(len(hashes), max_tokens // self._limits.block_size)
+        max_blocks = min(len(hashes), max_tokens // self._limits.block_size)
+        num_matched = num_blocks = self._longest_hit(hashes, max_blocks)
+        while self.states and (shorter := self.states.longest_hit(hashes, num_blocks)) < num_blocks:
+            num_blocks = self._longest_hit(hashes, shorter)
+
+        prefix = hashes[:num_blocks]
+        tables = [manager.hit_table(self.pool, sequence, prefix) for manager in self._managers]
+        return PrefixHit(num_blocks, tables, num_matched)
+
+    def _longest_hit(self, hashes: list[bytes], num_blocks: int) -> int:
         # A shorter hit needs earlier blocks of a sliding window, so check those groups again.
         managers = list(self._managers)
         while managers:
@@ -53,10 +65,7 @@ class KVCacheCoordinator:
             for manager in managers:
                 num_blocks = manager.longest_hit(self.pool, hashes, num_blocks)
             managers = self._freeing if num_blocks < longest else []
-
-        prefix = hashes[:num_blocks]
-        tables = [manager.hit_table(self.pool, sequence, prefix) for manager in self._managers]
-        return PrefixHit(num_blocks, tables)
+        return num_blocks
 
     def num_blocks_needed(self, sequence: Sequence, hit: PrefixHit) -> int:
         """The most free blocks that the sequence's prefill will take."""
@@ -75,6 +84,8 @@ class KVCacheCoordinator:
         """Share every group's hit first, so that no allocation evicts it."""
         if not self._managers:
             return
+        if self.states:
+            self.states.admit(sequence, hit.num_blocks, hit.num_matched)
         sequence.blocks = hit.tables
         for group, table in enumerate(hit.tables):
             if held := _held_blocks(table):
@@ -128,6 +139,13 @@ class KVCacheCoordinator:
         for table in sequence.blocks:
             self.pool.release(_held_blocks(table))
         sequence.blocks = []
+        if self.states:
+            self.states.release(sequence.slot)
+
+    def reset_prefix_cache(self) -> None:
+        self.pool.reset_prefix_cache()
+        if self.states:
+            self.states.pool.reset_prefix_cache()
 
     def take_updates(self) -> BlockTableUpdates | None:
         if not self._new_blocks:

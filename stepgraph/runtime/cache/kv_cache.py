@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.runtime.cache.config import KVCacheConfig
+from stepgraph.runtime.cache.state_cache import StateCache
 
 
 class KVCache:
@@ -25,8 +26,10 @@ class KVCache:
         layers: Sequence[CachedLayer],
         dtype: torch.dtype,
         device: torch.device,
+        states: StateCache | None = None,
     ) -> None:
         self.config = config
+        self.states = states
         block_size = config.limits.block_size
         shape_by_index = dict(sorted((x.cache_index, x.cache_spec.token_shape) for x in layers))
         self._block_shapes = [
@@ -35,7 +38,7 @@ class KVCache:
         ]
         self._dtype = dtype
         self._device = device
-        self.num_layers = len(layers)
+        self.num_layers = len(layers) + (states.num_layers if states else 0)
         self.num_kv_heads = max((shape[1] for shape in self._block_shapes), default=1)
         self.block_bytes = sum(shape.numel() for shape in self._block_shapes) * dtype.itemsize
         self.allocate(1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.sharding.recurrent import shard_mixers
 from stepgraph.models.sharding.tensor_parallel import shard_blocks, shard_experts, shard_vocabulary
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.planning.plan import Plan
@@ -18,6 +19,7 @@ def shard_model(model: Backbone, plan: Plan, topology: Topology) -> None:
         num_heads = plan.model_config.get("num_attention_heads")
         shard_vocabulary(model, tensor_group, plan.limits.vocab_size)
         shard_blocks(model, tensor_group, num_heads, plan.quantization)
+        shard_mixers(model, tensor_group, plan.quantization)
     shard_experts(
         model, tensor_group, topology.expert_group, topology.lockstep_group, plan.quantization
     )

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from stepgraph.config import EngineConfig
 from stepgraph.kernels.collectives import ProcessGroups, process_groups
 from stepgraph.models.sharding.tensor_parallel import RankGroup
+from stepgraph.runtime.runner.memory_budget import device_memory
 
 _MIN_GROUP_SIZE = 2
 
@@ -184,7 +185,7 @@ def _own_part_of_free_memory(world: Group, gpus: list[str]) -> int | None:
         return None
     torch.cuda.synchronize()  # creates this rank's CUDA context, which takes memory
     world.barrier()
-    free_bytes, _ = torch.cuda.mem_get_info()
+    free_bytes, _ = device_memory(torch.device("cuda", torch.cuda.current_device()))
     world.barrier()
     return free_bytes // gpus.count(gpus[world.index])
 

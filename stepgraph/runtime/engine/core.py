@@ -117,7 +117,7 @@ class EngineCore:
         self.drain()
         if self.scheduler.running:
             self.output_processor.requeue_all()
-        self.scheduler.pool.reset_prefix_cache()
+        self.scheduler.reset_prefix_cache()
         for feature in self.features:
             feature.on_cache_reset()
 

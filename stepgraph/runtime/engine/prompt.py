@@ -126,6 +126,8 @@ def _media_items(media: Any, config: EngineConfig, modality: Modality | None) ->
             items = given
         elif given is not None:
             items = [given]
+        if items and config.language_model_only:
+            raise ValueError(f"it has {len(items)} of {name!r}, and language_model_only is set")
         limit = (config.limit_mm_per_prompt or {}).get(name, len(items))
         if len(items) > limit:
             raise ValueError(f"it has {len(items)} of {name!r}; limit_mm_per_prompt is {limit}")

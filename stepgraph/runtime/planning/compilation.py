@@ -12,6 +12,7 @@ from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationConfig, CompilationMode, EngineConfig, checks
 from stepgraph.kernels.attention.ops import ATTENTIONS
+from stepgraph.kernels.recurrent.ops import RECURRENT_OPS
 from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.choices import Choices
@@ -22,7 +23,7 @@ logger = logging.getLogger("stepgraph")
 
 def choose_splitting_ops(asked: CompilationConfig) -> tuple[str, ...]:
     if asked.splitting_ops is None:
-        return ATTENTIONS
+        return ATTENTIONS + RECURRENT_OPS
     for name in asked.splitting_ops:
         try:
             find_op(name)
@@ -87,7 +88,7 @@ def choose_last_tokens_only(
     obstacle = None
     if not limits.generates:
         obstacle = "pooling reads every token's hidden state"
-    elif set(compilation.splitting_ops) != set(ATTENTIONS):
+    elif set(compilation.splitting_ops) != {*ATTENTIONS, *RECURRENT_OPS}:
         obstacle = "it needs mode 3 with the default splitting_ops"
     elif not is_built_in(model_class):
         obstacle = "a user's model may mix or record tokens after its last attention"

@@ -1,4 +1,4 @@
-"""What takes a device's memory, and how much is left for the KV cache."""
+"""What takes a device's memory, and how much is left."""
 
 import contextlib
 import os
@@ -8,12 +8,9 @@ from pathlib import Path
 
 import torch
 
-from stepgraph.config import EngineConfig
-from stepgraph.runtime.cache.config import KVCacheConfig
-
 _DEFAULT_UTILIZATION = 0.9
-_CPU_CACHE_BYTES = 4 * 2**30
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUP = Path("/sys/fs/cgroup")
+_MEMINFO = Path("/proc/meminfo")
 
 
 def gib(size: float) -> str:
@@ -45,7 +42,7 @@ class MemoryBudget:
             host_bytes = host_memory()
             return cls(device, host_bytes, int(host_bytes * (utilization or _DEFAULT_UTILIZATION)))
         torch.cuda.empty_cache()
-        free, device_bytes = torch.cuda.mem_get_info(device)
+        free, device_bytes = device_memory(device)
         if utilization is None:
             # A fraction of what is free leaves room for a second engine, whichever starts first.
             total = int(_DEFAULT_UTILIZATION * (rank_free_bytes or free))
@@ -104,43 +101,40 @@ class MemoryBudget:
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved(self.device)
 
-    def num_cache_blocks(self, config: EngineConfig, cache: KVCacheConfig, block_bytes: int) -> int:
-        """The number of KV cache blocks: what the config asks for, or else what fits."""
-        # Twice what running requests can fill, so that the prefix cache has room too.
-        limits = cache.limits
-        max_useful_blocks = max(
-            1, 2 * limits.max_num_seqs * cache.peak_blocks(limits.max_model_len)
-        )
-        if not block_bytes:  # an encoder-only model caches nothing
-            return max_useful_blocks
 
-        override_bytes = (config.num_gpu_blocks_override or 0) * block_bytes
-        requested = override_bytes or config.kv_cache_memory_bytes
-        if requested:
-            if requested < block_bytes:
-                raise ValueError(f"kv_cache_memory_bytes must be at least a block: {block_bytes}")
-            if requested > self.device_bytes:
-                raise ValueError(
-                    f"the KV cache would take {gib(requested)}, and {self.device} has "
-                    f"{gib(self.device_bytes)}; lower kv_cache_memory_bytes or "
-                    "num_gpu_blocks_override"
-                )
-            return requested // block_bytes
+def device_memory(device: torch.device) -> tuple[int, int]:
+    """A GPU's free and total bytes.
 
-        available = self.remaining
-        if self.device.type != "cuda":
-            available = min(available, _CPU_CACHE_BYTES)
-        if available < block_bytes:
-            used = ", ".join(f"{name} {gib(size)}" for name, size in self.usage.items())
-            raise ValueError(
-                f"no memory is left for the KV cache in a budget of {gib(self.total)} ({used}); "
-                "raise gpu_memory_utilization, or lower max_num_seqs or max_num_batched_tokens"
-            )
-        return min(available // block_bytes, max_useful_blocks)
+    An integrated GPU, such as the GB10, shares the host's memory. CUDA counts the host's page cache
+    as used, though Linux gives that up on demand, so there the host's own figures count.
+    """
+    if torch.cuda.get_device_properties(device).is_integrated:
+        return available_host_memory(), host_memory()
+    return torch.cuda.mem_get_info(device)
 
 
 def host_memory() -> int:
     """The host's physical memory in bytes, or the container's limit if that is lower."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return min(physical, int(limit)) if limit.isdigit() else physical
+    return min(physical, _container_limit() or physical)
+
+
+def available_host_memory() -> int:
+    """What this process can take without swapping, within its container's limit."""
+    available = _read_counters(_MEMINFO)["MemAvailable:"] * 1024
+    if limit := _container_limit():
+        used = int((_CGROUP / "memory.current").read_text())
+        page_cache = _read_counters(_CGROUP / "memory.stat")
+        reclaimable = page_cache["active_file"] + page_cache["inactive_file"]
+        available = min(available, limit - used + reclaimable)
+    return available
+
+
+def _container_limit() -> int | None:
+    path = _CGROUP / "memory.max"
+    limit = path.read_text().strip() if path.exists() else ""
+    return int(limit) if limit.isdigit() else None
+
+
+def _read_counters(path: Path) -> dict[str, int]:
+    return {name: int(value) for name, value, *_ in map(str.split, path.read_text().splitlines())}

@@ -6,6 +6,7 @@ from torch import Tensor
 from stepgraph.kernels.batch import History, SlotState
 from stepgraph.kernels.host_math import round_up
 from stepgraph.kernels.platforms import Platform
+from stepgraph.kernels.recurrent.work import SLOT_FIELDS
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.slot_memory import SlotMemory
@@ -29,6 +30,7 @@ class SequenceTables:
         widths = [manager.table_width for manager in cache_config.managers]
         self._block_tables = [memory.table(width) for width in widths]
         self._prompt_lengths = memory.table()
+        self._slot_entries = memory.table(SLOT_FIELDS) if cache_config.has_recurrent_state else None
         # Compiled code needs a tensor for each group, but the scheduler numbers columns across all
         # groups. These give each such column's address in slot 0, and its stride between slots.
         starts = [table.start + np.arange(table.width) for table in self._block_tables]
@@ -47,6 +49,11 @@ class SequenceTables:
     def block_tables(self) -> tuple[Tensor, ...]:
         return tuple(table.data for table in self._block_tables)
 
+    @property
+    def slot_entries(self) -> Tensor | None:
+        """Each slot's `SlotEntries` and snapshots, for a model with recurrent layers."""
+        return self._slot_entries.data if self._slot_entries else None
+
     def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
         """Overwrite tokens, for a pipeline stage that does not sample them itself."""
         self._tokens.set_cells(slots, positions, tokens)
@@ -63,6 +70,9 @@ class SequenceTables:
             slots, columns, blocks = step.new_blocks
             addresses = self._column_starts[columns] + slots * self._column_strides[columns]
             self._memory.write_many(addresses, blocks)
+        if self._slot_entries and step.state_updates:
+            for slot, fields in step.state_updates.items():
+                self._slot_entries.set_row(slot, fields)
 
 
 class Packet:

@@ -38,6 +38,19 @@ class Head(Protocol):
         """`hidden` is [num_rows * decode_query_len, hidden_size]: each row's last tokens."""
 
 
+class StepDrafting(Protocol):
+    """A drafter's work on the device. A verify step that is one graph includes it."""
+
+    is_in_step: bool
+    """Whether the step that was last prepared does. If not, the drafter launches it itself."""
+
+    def draft(self, key: StepKey) -> None:
+        """Before the forward."""
+
+    def follow(self, key: StepKey) -> None:
+        """After the head."""
+
+
 class BatchDescriptor(NamedTuple):
     """What decides a step's graphs. The maximum of each field over several ranks serves all."""
 
@@ -77,6 +90,7 @@ class ModelRunner:
         graphs: GraphDispatcher,
         max_over_replicas: Callable[[Sequence[int]], list[int]] | None = None,
         skips_repeats: bool = False,
+        drafting: StepDrafting | None = None,
     ) -> None:
         """`max_over_replicas` is for replicas that share experts, and so run the same graphs.
 
@@ -92,6 +106,7 @@ class ModelRunner:
         self._packet = packet
         self._max_over_replicas = max_over_replicas
         self._skips_repeats = skips_repeats
+        self._drafting = drafting
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
     def prepare(
@@ -114,6 +129,8 @@ class ModelRunner:
             needs_all_hidden_states=needs_all_hidden_states,
         )
         graphs = self._graphs_for(self._agree_on(batch))  # a capture overwrites the packet
+        if self._drafting:
+            self._drafting.is_in_step = step.decode_query_len > 1 and graphs.sample is None
         self._packet.send(step)
         self.buffers.prefixes.send(step.prefix_plan)
         return graphs
@@ -151,6 +168,9 @@ class ModelRunner:
             self._platform.prepare_inputs(
                 schedule, self.state, tokens, batch, sample_rows, last_tokens
             )
+        if buffers.states:
+            work = buffers.states.work(key.num_tokens, key.num_rows, key.decode)
+            buffers.states.prepare(self._platform, batch.rows, work)
         return tokens, batch
 
     def dummy_run(self, key: StepKey) -> None:
@@ -237,6 +257,11 @@ class ModelRunner:
         buffers = self.buffers
         model = self.variants[key.variant].compiled
         last_tokens = buffers.last_token_indices[: key.num_rows]
+        is_whole_step = key.num_tokens and key.sampler_level is not None
+        drafting = self._drafting if is_whole_step and key.decode_query_len > 1 else None
+        if drafting:
+            drafting.draft(key)
+
         if key.last_tokens_only:
             hidden = model.forward_last_tokens(*self.prepare_inputs(key), last_tokens)
             buffers.hidden[: key.num_rows] = hidden
@@ -252,3 +277,5 @@ class ModelRunner:
 
         if key.sampler_level is not None:
             self.head.run(hidden[: key.num_rows * key.decode_query_len], key, key.sampler_level)
+        if drafting:
+            drafting.follow(key)

@@ -11,6 +11,7 @@ from stepgraph.kernels.host_math import round_up
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.runner.prefix_buffers import PrefixBuffers
+from stepgraph.runtime.runner.state_buffers import StateBuffers
 
 _MIN_LOGITS_ROWS = 256
 """Prompt logprobs pass through the logits buffer in chunks, and smaller ones make a slow GEMM."""
@@ -28,11 +29,13 @@ class StepBuffers:
         platform_name: str,
         attention: AttentionBackend,
         saves_hidden_states: bool,
+        states: StateBuffers | None = None,
     ) -> None:
         """`hidden` is an example of one token's hidden state, for its size, dtype and device."""
         self.limits = limits
         self.saves_hidden_states = saves_hidden_states
         """Whether every step leaves its hidden states in `hidden`, for a draft head to read."""
+        self.states = states
         self._block_tables = block_tables
         self._cache = cache
         self._platform_name = platform_name
@@ -70,6 +73,8 @@ class StepBuffers:
         self.last_token_indices.zero_()
         self._work_lists.clear()
         self.prefixes.clear()
+        if self.states:
+            self.states.clear()
 
     def batch(
         self, num_tokens: int, num_rows: int, decode: bool, shares_prefixes: bool = False
@@ -78,6 +83,7 @@ class StepBuffers:
 
         `shares_prefixes` is only for the scheduler's own rows, which the plan refers to.
         """
+        work = self.states.work(num_tokens, num_rows, decode) if self.states else None
         return Batch(
             positions=self._positions[:num_tokens],
             owners=self.token_slots[:num_tokens],
@@ -90,6 +96,9 @@ class StepBuffers:
             attention_backend=self._attention.name,
             prefix_work=self.prefixes.prefix_work(num_rows, shares_prefixes),
             prefix_rows=self.prefixes.prefix_rows(num_rows),
+            states=self.states.cache.tensors if self.states else (),
+            state_rows=work.rows if work else None,
+            state_chunks=work.chunks if work else None,
         )
 
     def sample_rows(self, num_rows: int, query_len: int = 1) -> SampleRows:

@@ -10,6 +10,7 @@ from stepgraph.metrics import SharedPrefixStats
 from stepgraph.runtime.cache.block_pool import BlockPool
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.coordinator import KVCacheCoordinator, PrefixHit
+from stepgraph.runtime.cache.recurrent import RecurrentStateManager
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
@@ -59,7 +60,9 @@ class Scheduler:
         draft_policy: DraftLengthPolicy | None = None,
         connector: KVConnectorScheduler | None = None,
         prefix_planner: SharedPrefixPlanner | None = None,
+        num_states: int = 0,
     ) -> None:
+        """`num_states` counts the entries for recurrent state."""
         limits = cache_config.limits
         self.limits = limits
         self.draft_policy = draft_policy
@@ -70,12 +73,13 @@ class Scheduler:
         self._slot_hooks = list(slot_hooks)
         self._connector = connector
         self._prefix_planner = prefix_planner
+        self._num_states = num_states
         self._num_admissions = 0
         self._reset(num_blocks)
 
     def _reset(self, num_blocks: int) -> None:
         num_slots = self.limits.max_num_seqs
-        self._cache = KVCacheCoordinator(self._cache_config, num_blocks)
+        self._cache = KVCacheCoordinator(self._cache_config, num_blocks, self._num_states)
         self.running: dict[int, Sequence] = {}
         """By slot."""
         self.lengths = np.zeros(num_slots, np.int32)
@@ -102,6 +106,13 @@ class Scheduler:
     def pool(self) -> BlockPool:
         return self._cache.pool
 
+    @property
+    def states(self) -> RecurrentStateManager | None:
+        return self._cache.states
+
+    def reset_prefix_cache(self) -> None:
+        self._cache.reset_prefix_cache()
+
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
 
@@ -112,6 +123,11 @@ class Scheduler:
         num_decodes = len(slots)
         num_tokens = num_decodes
         query_lens = np.ones(num_decodes, np.int32)
+        states = self._cache.states
+        if states:
+            for slot in states.slots_at_output_snapshot(slots, self._num_computed[slots]):
+                states.schedule_output_snapshot(slot, int(self._num_computed[slot]))
+                self._cache_output_snapshot(self.running[slot])
 
         admitted: list[AdmittedSequence] = []
         if self._prefilling_slots or self._waiting:
@@ -151,6 +167,7 @@ class Scheduler:
             new_blocks=self._cache.take_updates(),
             decode_query_len=decode_query_len,
             prefix_plan=self._plan_shared_prefixes(slots[:num_decodes], decode_query_len),
+            state_updates=states.finish_step() if states else None,
         )
 
     def active_row_mask(self, step: Step) -> np.ndarray:
@@ -199,6 +216,7 @@ class Scheduler:
             return  # a finished sequence is dropped when it reaches the front of the queue
         sequence.tokens = self.get_token_ids(sequence).copy()
         self._cache_output_blocks(sequence)
+        self._cache_output_snapshot(sequence)
         self._cache.release(sequence)
         if self._prefix_planner:
             self._prefix_planner.remove(slot)
@@ -309,6 +327,14 @@ class Scheduler:
         # The step that computes the last token may not have been launched yet.
         self._save_to_connector(sequence, num_hashed, min(end, len(tokens) - 1), after_step=False)
 
+    def _cache_output_snapshot(self, sequence: Sequence) -> None:
+        """Add the output's snapshot to the prefix cache, if the device has written one."""
+        states = self._cache.states
+        slot = sequence.slot
+        if states and states.has_written_output_snapshot(slot, int(self.lengths[slot])):
+            self._cache_output_blocks(sequence)
+            states.cache_output_snapshot(sequence, int(self._num_computed[slot]))
+
     def _save_to_connector(
         self, sequence: Sequence, start: int, end: int, after_step: bool
     ) -> None:
@@ -355,6 +381,8 @@ class Scheduler:
             # the whole step before it reads any.
             self._cache.cache_blocks(sequence, sequence.tokens, start, end)
             self._save_to_connector(sequence, start, end, after_step=True)
+            if self._cache.states:
+                self._cache.states.schedule_prefill(sequence, start, end)
             if end == sequence.prefill_length:
                 self._prefilling_slots.pop(0)
                 self._max_lengths[slot] = sequence.max_length
@@ -391,6 +419,9 @@ class Scheduler:
         # Blocks to leave free, so that the next step need not preempt.
         watermark = len(self.running) // 4 if self._cache.num_growing_groups else 0
         if self._cache.num_blocks_needed(sequence, hit) + watermark > self.pool.num_free:
+            return False
+        states = self._cache.states
+        if states and not states.can_admit(sequence.block_hashes, hit.num_blocks, hit.num_matched):
             return False
         num_cached = hit.num_blocks * self.limits.block_size
         return self.limits.chunked_prefill or sequence.prefill_length - num_cached <= token_budget

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stepgraph.runtime.cache.coordinator import BlockTableUpdates
+from stepgraph.runtime.cache.recurrent import StateUpdates
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.shared_prefixes import PrefixPlan
 
@@ -49,6 +50,7 @@ class Step:
     """Above 1 this is a verify step: every row decodes, and is padded to this query length."""
     prefix_plan: PrefixPlan | None = None
     """How the decode rows read their shared prefixes, if that pays."""
+    state_updates: StateUpdates | None = None
 
     @property
     def shape(self) -> tuple[int, int, bool, int]:

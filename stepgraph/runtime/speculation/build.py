@@ -20,7 +20,7 @@ from stepgraph.runtime.speculation.custom import CustomDrafter, make_proposer
 from stepgraph.runtime.speculation.draft_head import HeadDrafter
 from stepgraph.runtime.speculation.draft_loading import Draft, find_draft
 from stepgraph.runtime.speculation.draft_model import ModelDrafter
-from stepgraph.runtime.speculation.drafter import Drafter, DrafterContext
+from stepgraph.runtime.speculation.drafter import DeviceDrafter, Drafter, DrafterContext
 from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
 from stepgraph.runtime.weights.updates import updatable_weights
 
@@ -89,6 +89,8 @@ class SpeculationBuilder(FeatureBuilder):
             draft_policy=self._policy,
         )
         self._drafter = self._make_drafter(context)
+        if isinstance(self._drafter, DeviceDrafter) and self._drafter.joins_step:
+            self.context.wiring.drafting = self._drafter
         return [self._drafter]
 
     def dummy_run(self, largest: StepKey) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.linear import LinearBase
 from stepgraph.models.layers.moe import Experts
+from stepgraph.models.layers.recurrent import CausalConv1d
 
 _MAX_GEMV_TOKENS = 2
 
@@ -56,7 +57,8 @@ class _ForwardCost:
         parameter = next(model.parameters())
         self._hardware = _CPU if parameter.is_cpu else _H100
         self._itemsize = parameter.itemsize
-        self._num_layers = sum(isinstance(module, CachedLayer) for module in model.modules())
+        # Each recurrent mixer has one convolution.
+        self._num_layers = sum(isinstance(x, CachedLayer | CausalConv1d) for x in model.modules())
 
         active_fractions: dict[nn.Module, float] = {}
         for module in model.modules():

@@ -34,10 +34,15 @@ class HeadDrafter(LearnedDrafter):
         """[max_num_seqs + 1, hidden_size] Padding rows write to the extra row."""
 
     def after_step(self, step: Step) -> None:
+        if self.is_in_step:
+            return
         part = _FULL_FORWARD if self._context.draft_policy.may_draft_next else _KV_ONLY
         self._context.graphs.replay_or_run(
             self._forward_key(step)._replace(part=part), self._run_head
         )
+
+    def follow(self, key: StepKey) -> None:
+        self._run_head(key._replace(part=_FULL_FORWARD))
 
     def warm_up(self) -> None:
         super().warm_up()

@@ -15,15 +15,19 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
 from stepgraph.models.families.eagle import DraftHead, Eagle, Eagle3, eagle_fields
 from stepgraph.models.families.llama import Llama
-from stepgraph.models.families.mtp import DeepSeekMTP
+from stepgraph.models.families.mtp import DeepSeekMTP, Qwen3NextMTP, Qwen35MoEMTP, Qwen35MTP
+from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
+from stepgraph.models.families.qwen3_next import Qwen3Next
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.quantization.schemes import read_config_with_quantization
-from stepgraph.models.registry import architectures_of, build_model
+from stepgraph.models.registry import architectures_of, build_model, recurrent_layers
 from stepgraph.runtime.planning.plan import Plan, make_plan
 from stepgraph.runtime.weights.loading import load_model, stored_tensors
 
 _SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 _ROWS_PER_COMPARISON = 4096
+_QWEN_MTP_CLASSES = {Qwen35MoE: Qwen35MoEMTP, Qwen35: Qwen35MTP, Qwen3Next: Qwen3NextMTP}
+"""By the target's class. Subclasses come first."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def find_draft(
 
         model_class: type[CausalLM] | None = None
         if method == "mtp":
-            model_class = _mtp_class(target)
+            model_class = _mtp_class(target, tensors)
             fields = plan.model_config.fields
         elif method == "draft_model":
             fields = stored_fields | {"architectures": architectures_of(stored_fields)}
@@ -110,6 +114,8 @@ def find_draft(
         model = build_model(draft_plan.model_class, draft_plan.model_config)
         if not isinstance(model, CausalLM):
             raise ValueError("it is an encoder, which cannot generate")
+        if recurrent_layers(model):
+            raise ValueError("it has recurrent layers, which only the target may have")
         if isinstance(model, DraftHead):
             _attach_head(model, draft_plan.model_config, target)
     return Draft(
@@ -131,10 +137,18 @@ def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     return "draft_model"
 
 
-def _mtp_class(target: CausalLM) -> type[CausalLM]:
-    if not isinstance(target, DeepSeekV2) or not target.mtp_layers:
-        raise ValueError("it has no layer for that (DeepSeek-V3's num_nextn_predict_layers)")
-    return DeepSeekMTP
+def _mtp_class(target: CausalLM, tensors: dict[str, Tensor]) -> type[CausalLM]:
+    """With dummy weights there are no `tensors`."""
+    if isinstance(target, DeepSeekV2) and target.mtp_layers:
+        return DeepSeekMTP
+    has_qwen_head = not tensors or any(name.startswith("mtp.") for name in tensors)
+    for target_class, head_class in _QWEN_MTP_CLASSES.items():
+        if has_qwen_head and isinstance(target, target_class):
+            return head_class
+    raise ValueError(
+        "it has no layer for that (DeepSeek-V3's num_nextn_predict_layers, or the mtp.* weights "
+        "of Qwen3.5 and Qwen3-Next)"
+    )
 
 
 def _check_vocabulary(

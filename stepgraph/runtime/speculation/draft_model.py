@@ -29,6 +29,8 @@ _Chunk = tuple[int, int, int]
 class ModelDrafter(LearnedDrafter):
     """Owns the count of how far the draft model's KV cache is behind the target's in each slot."""
 
+    joins_step = False  # its forwards are too large to capture again for each sampler level
+
     def __init__(self, context: DrafterContext, model: CausalLM, compiled: CompiledModel) -> None:
         super().__init__(context, model, compiled)
         self._num_missed = np.zeros(context.limits.max_num_seqs, np.int64)

@@ -2,6 +2,7 @@
 
 import abc
 from dataclasses import dataclass
+from typing import ClassVar
 
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
@@ -46,24 +47,31 @@ class Drafter(Feature):
 
 
 class DeviceDrafter(Drafter, abc.ABC):
-    """Drafts on the device, in CUDA graphs of its own.
+    """Drafts on the device: in a verify step's own CUDA graph, or else in one before it.
 
-    A graph may be captured during a real step, so running `_draft` twice must do no harm.
+    A graph may be captured during a real step, so running `draft` twice must do no harm.
     """
 
+    joins_step: ClassVar[bool] = True
+    """Whether it is the runner's `StepDrafting`."""
+    is_in_step = False
+
     def before_forward(self, step: Step, scheduler: Scheduler) -> None:
-        if step.decode_query_len > 1:
+        if step.decode_query_len > 1 and not self.is_in_step:
             key = self._forward_key(step)._replace(part="draft")
-            self._context.graphs.replay_or_run(key, self._draft)
+            self._context.graphs.replay_or_run(key, self.draft)
 
     def warm_up(self) -> None:
         for key in self._context.graphs.policy.forward_keys():
             if key.decode_query_len > 1:
-                self._context.graphs.replay_or_run(key._replace(part="draft"), self._draft)
+                self._context.graphs.replay_or_run(key._replace(part="draft"), self.draft)
 
     @abc.abstractmethod
-    def _draft(self, key: StepKey) -> None:
+    def draft(self, key: StepKey) -> None:
         """Queue the work that writes the drafts for a verify step of this shape."""
+
+    def follow(self, key: StepKey) -> None:
+        """Queue the work that follows a verify step of this shape."""
 
     def _forward_key(self, step: Step) -> StepKey:
         shares_prefixes = step.prefix_plan is not None

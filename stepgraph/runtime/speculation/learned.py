@@ -48,7 +48,7 @@ class LearnedDrafter(DeviceDrafter):
         `previous` is the result for the position before, or None at position 0.
         """
 
-    def _draft(self, key: StepKey) -> None:
+    def draft(self, key: StepKey) -> None:
         context = self._context
         buffers = context.buffers
         logits = buffers.logits[: key.num_rows, : self._model.lm_head.outputs]

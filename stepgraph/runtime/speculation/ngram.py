@@ -25,7 +25,7 @@ class NGramDrafter(DeviceDrafter):
         self._lookup = lookup
         self._corpus = corpus
 
-    def _draft(self, key: StepKey) -> None:
+    def draft(self, key: StepKey) -> None:
         context = self._context
         schedule = context.packet.schedule
         context.platform.look_up_drafts(

@@ -249,7 +249,7 @@ def test_changing_each_field_alone(checkpoint, tmp_path, name):
         ("gemma2", {"layer_types": None, "sliding_window_pattern": 3}, "equal"),
         ("gemma3", {"rope_theta": 5.0}, "equal"),
         ("llama", {"is_causal": False}, "refused"),
-        ("llama", {"hidden_act": "relu2"}, "refused"),
+        ("llama", {"hidden_act": "relu2"}, "equal"),
         ("mixtral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 7}, "refused"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "refused"),
     ],

@@ -154,6 +154,22 @@ def save_with_prediction_layer(folder):
     return folder
 
 
+def save_with_qwen_head(name, folder):
+    """One of Qwen's hybrids, and `mtp.*` tensors that are shaped like its last layer's."""
+    save_checkpoint(name, folder)
+    weights = load_file(folder / "model.safetensors")
+    shapes = {
+        "mtp.layers.0." + key.partition("layers.3.")[2]: tuple(weight.shape)
+        for key, weight in weights.items()
+        if "layers.3." in key
+    }
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        shapes[f"mtp.{norm}.weight"] = (HIDDEN_SIZE,)
+    shapes["mtp.fc.weight"] = (HIDDEN_SIZE, 2 * HIDDEN_SIZE)
+    save_file(weights | _random(shapes), folder / "model.safetensors")
+    return folder
+
+
 def _norm(x, weight):
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
 
@@ -195,7 +211,8 @@ def reference_draft_logits(method, target, folder, known, drafts):
         x[0]
         for x in model.model(torch.tensor([known[:-1]]), output_hidden_states=True).hidden_states
     ]
-    hidden, run, to_logits = _HEADS[method](model, folder, states)
+    is_qwen_head = method == "mtp" and model.config.model_type.startswith("qwen")
+    hidden, run, to_logits = (_qwen_mtp if is_qwen_head else _HEADS[method])(model, folder, states)
     for count in range(len(drafts) + 1):
         output = run(torch.tensor(known[1:] + drafts[:count]), hidden)[-1:]
         hidden = torch.cat([hidden, output])
@@ -248,6 +265,56 @@ def _mtp(model, folder, states):
         mask = torch.full((1, 1, len(tokens), len(tokens)), -torch.inf).triu(1)
         angles = model.model.rotary_emb(embedded, positions)
         return layer(embedded, hidden[None], angles, mask, positions, None)[0]
+
+    return states[-1], run, model.lm_head
+
+
+def _qwen_mtp(model, folder, states):
+    """transformers has no such head. This is written from the checkpoint's tensors alone."""
+    stored = load_file(folder / "model.safetensors")
+    weights = {key.removeprefix("mtp."): x for key, x in stored.items() if key.startswith("mtp.")}
+    config = model.config
+
+    def norm(name, x):
+        inverse_rms = (x.square().mean(-1, keepdim=True) + config.rms_norm_eps).rsqrt()
+        return x * inverse_rms * (1 + weights[f"{name}.weight"])
+
+    def linear(name, x):
+        return x @ weights[f"layers.0.{name}.weight"].T
+
+    def mlp(name, x):
+        gated = F.silu(linear(f"{name}.gate_proj", x)) * linear(f"{name}.up_proj", x)
+        return linear(f"{name}.down_proj", gated)
+
+    def rotated(name, x):
+        x, size = norm(f"layers.0.self_attn.{name}", x).transpose(0, 1), HEAD_DIM // 4
+        frequencies = config.rope_parameters["rope_theta"] ** (-torch.arange(0, size, 2) / size)
+        angles = torch.arange(x.shape[1])[:, None] * frequencies
+        pairs = torch.complex(*x[..., :size].chunk(2, -1)) * (1j * angles).exp()
+        return torch.cat([pairs.real, pairs.imag, x[..., size:]], -1)
+
+    def attention(x):
+        query, gate = linear("self_attn.q_proj", x).view(len(x), NUM_HEADS, 2, -1).unbind(2)
+        key, value = (linear(f"self_attn.{y}_proj", x).view(len(x), -1, HEAD_DIM) for y in "kv")
+        inputs = rotated("q_norm", query), rotated("k_norm", key), value.transpose(0, 1)
+        attended = F.scaled_dot_product_attention(*inputs, is_causal=True, enable_gqa=True)
+        return linear("self_attn.o_proj", (attended.transpose(0, 1) * gate.sigmoid()).flatten(1))
+
+    def feed_forward(x):
+        if "layers.0.mlp.gate.weight" not in weights:
+            return mlp("mlp", x)
+        probs, chosen = linear("mlp.gate", x).softmax(-1).topk(config.num_experts_per_tok)
+        y = linear("mlp.shared_expert_gate", x).sigmoid() * mlp("mlp.shared_expert", x)
+        for expert in range(config.num_experts):
+            share = (probs * (chosen == expert)).sum(1) / probs.sum(1)
+            y = y + share[:, None] * mlp(f"mlp.experts.{expert}", x)
+        return y
+
+    def run(tokens, hidden):
+        embedded = norm("pre_fc_norm_embedding", model.model.embed_tokens(tokens))
+        x = torch.cat([embedded, norm("pre_fc_norm_hidden", hidden)], -1) @ weights["fc.weight"].T
+        x = x + attention(norm("layers.0.input_layernorm", x))
+        return norm("norm", x + feed_forward(norm("layers.0.post_attention_layernorm", x)))
 
     return states[-1], run, model.lm_head
 

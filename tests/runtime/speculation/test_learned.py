@@ -9,6 +9,7 @@ from stepgraph.runtime.speculation.drafter import Drafter
 from tests.engines import (
     engine_of,
     fill_kv_cache_with_nan,
+    graphs_of,
     greedy,
     metric,
     prompts_of,
@@ -41,6 +42,7 @@ def watch_drafts(llm):
                 seen.append((tokens[:known], tokens[known:], logits))
 
     drafter.before_forward = watching
+    engine.runner._drafting = None  # within the step's own graph, the target overwrites the logits
     return seen
 
 
@@ -54,6 +56,10 @@ def watch_drafts(llm):
         slow("eagle3", 3, 3),
         ("eagle3-speculators", 0, 1),
         ("mtp", 0, 3),
+        ("mtp-qwen3.5-moe", 0, 2),
+        slow("mtp-qwen3.5-moe", 3, 2),
+        slow("mtp-qwen3.5", 0, 3),
+        slow("mtp-qwen3-next", 0, 1),
     ],
 )
 def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
@@ -79,6 +85,9 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
 
         draft_policy.next_query_len = backing_off_at_times
         fill_kv_cache_with_nan(llm)
+        if name.startswith("mtp-"):  # a hit needs a snapshot, which this leaves at 64 tokens
+            run(llm, prompts[0], greedy(1))
+            prompts[1] = {"prompt_token_ids": [*long[:68], 5, 6]}
         run(llm, prompts, params)
         assert metric(llm, "num_preemptions") * metric(llm, "prefix_cache_hits") > 0
         assert acceptance(llm)[1][-1] > 0
@@ -87,6 +96,22 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
     for known, drafted, logits in seen:
         expected = reference_draft_logits(drafting["method"], target, folder, known, drafted[:-1])
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["mtp-qwen3.5-moe", slow("eagle3"), "ngram"])
+def test_a_verify_step_is_one_graph_with_its_drafting(setup, name):
+    results = []
+    for is_joined in (True, False):
+        with speculating(*setup(name)) as llm:
+            if not is_joined:
+                engine_of(llm).core.runner._drafting = None
+            params = sampled(40, seed=0, temperature=30, allowed_token_ids=[5, 6, 7])
+            tokens = tokens_of(run(llm, prompts_of(9, 30), [params, sampled(40, temperature=30)]))
+            results.append((tokens, acceptance(llm)))
+            parts = {key.part for key in graphs_of(llm) if key.decode_query_len > 1}
+            assert (parts == {""}) == is_joined
+    assert results[0] == results[1]
+    assert results[0][1][1][0] > 0
 
 
 @pytest.mark.parametrize("name", ["qwen3", "deepseek-v3"])
