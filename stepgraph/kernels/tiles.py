@@ -15,6 +15,7 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
 
 NUM_SMS = 132
+_SMALL_INT4_WEIGHTS = 2**22
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""
 
@@ -71,7 +72,7 @@ def for_linear(
     is_large = not is_quantized and weight.data.nbytes >= 2**25
     # An MoE router's weight has too few rows to fill the GPU with the usual GEMM tiles.
     is_router = not is_quantized and weight.num_rows <= min(256, K // 8)
-    if num_tokens <= (32 if is_router else 2) and K <= _MAX_GEMV_K:
+    if num_tokens <= (32 if is_router else _max_gemv_tokens(weight)) and K <= _MAX_GEMV_K:
         return _for_gemv(projection, num_tokens)
     if projection.input_scheme:
         return _for_w8a8(num_tokens, projection, allow_split_k)
@@ -97,6 +98,12 @@ def for_linear(
     if num_tokens <= 64 or is_quantized:
         return GemmTiles(block_m, block_n, block_k, num_stages)
     return None
+
+
+def _max_gemv_tokens(weight: Weight) -> int:
+    """A small 4-bit layer is done before a GEMM has filled its pipeline."""
+    is_small = weight.data.ndim == 3 or weight.num_rows * weight.in_features <= _SMALL_INT4_WEIGHTS
+    return 4 if weight.format == INT4 and is_small else 2
 
 
 def _for_w8a8(num_tokens: int, projection: Projection, allow_split_k: bool) -> GemmTiles:
@@ -166,7 +173,7 @@ def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | Ge
     num_experts = len(projection.weight.data)
     # The up projection's K is the down projection's N, so both come to the same answer here.
     if (
-        num_tokens <= 2
+        num_tokens <= _max_gemv_tokens(projection.weight)
         and max(projection.weight.in_features, projection.out_features) <= _MAX_GEMV_K
     ):
         return _for_gemv(projection, num_tokens=1)
@@ -209,10 +216,10 @@ def _for_4_bit_gemv(weight: Weight, block_k: int, num_tokens: int) -> GemvTiles:
     # A thread takes 32 columns. With more threads than a row has work for, values move among them.
     num_warps = min(4, max(1, block_k // 1024))
     block_n = min(8, max(2, 32768 // block_k))
-    if num_tokens > 1:  # several tokens' activations leave no registers for a second tile
+    if num_tokens == 2:  # two tokens' activations leave no registers for a second tile
         return GemvTiles(max(2, block_n // 2), num_warps if has_short_rows else 8)
     num_tiles = cdiv(weight.num_rows, block_n)
-    resident_programs = (16 // num_warps if has_short_rows else 3) * NUM_SMS
+    resident_programs = (16 // num_warps if has_short_rows else 3) * NUM_SMS // num_tokens
     if num_tiles < 2 * resident_programs:
         return GemvTiles(block_n, num_warps)
     return GemvTiles(block_n, num_warps, cdiv(num_tiles, resident_programs))
@@ -279,6 +286,11 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
         num_warps=4 if query_bytes <= 8192 else 8,
         num_stages=3 if query_bytes <= 16384 and key_bytes <= 1024 else 1,
     )
+
+
+def merges_apart(group_size: int, block_d: int) -> bool:
+    """Whether KV splits are merged by a kernel of their own. `group_size` heads share a KV head."""
+    return group_size > 8 or (group_size >= 4 and block_d >= 256)
 
 
 def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:

@@ -5,7 +5,8 @@ parallel. Each split runs an online softmax, and stores a *partial result* for e
 unnormalized `acc`, its `row_max` and its `row_sum`. The last two stand for the split's log-sum-exp,
 LSE = row_max + log2(row_sum). The merge averages the splits' outputs, weighted by exp2(LSE).
 
-The program that finishes a row's last split does the merge, so no second kernel is needed.
+The program that finishes a row's last split does the merge, so no second kernel is needed, but
+for the layers that `merge.py` is for.
 """
 
 import torch
@@ -68,7 +69,7 @@ def finish_split(
     GROUP_SIZE: tl.constexpr,  # query heads for each KV head
     MERGE_M: tl.constexpr,  # QUERY_LEN * GROUP_SIZE, padded to a power of two
     HEAD_DIM: tl.constexpr,
-    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once; 0 leaves it to `merge.py`
     QUERY_LEN: tl.constexpr,
     OUT_STRIDE: tl.constexpr,  # NUM_HEADS * HEAD_DIM, unless the output is quantized
     QUANT_GROUP: tl.constexpr,  # columns of a quantized output that share a scale, or 0 for all
@@ -114,8 +115,7 @@ def finish_split(
         store_partial(partials_ptr, partial_index, offs_m < NUM_QUERIES, acc, row_max, row_sum)
         # The arrival counters are in the row's first work item.
         counter_ptr = item_ptr - split * work_stride + DECODE_COUNTERS + kv_head
-        tl.debug_barrier()  # all threads must have stored before one of them counts the arrival
-        if tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1:
+        if MERGE_SPLITS > 0 and _arrives_last(counter_ptr, num_splits):
             tl.store(counter_ptr, 0)  # reset for the next layer
             first_index = first_partial * (QUERY_LEN * NUM_HEADS) + kv_head * NUM_QUERIES
             first_ptr = partials_ptr + first_index * (BLOCK_D + PARTIAL_TAIL)
@@ -155,6 +155,12 @@ def finish_split(
                 OUT_STRIDE,
                 QUANT_GROUP,
             )
+
+
+@triton.jit
+def _arrives_last(counter_ptr: tl.tensor, num_splits: tl.tensor) -> tl.tensor:
+    tl.debug_barrier()  # all threads must have stored before one of them counts the arrival
+    return tl.atomic_add(counter_ptr, 1, sem="acq_rel") == num_splits - 1
 
 
 @triton.jit

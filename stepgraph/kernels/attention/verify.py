@@ -13,6 +13,7 @@ from torch import Tensor
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention.decode import prefetch_kv
 from stepgraph.kernels.attention.gate import gate_arguments
+from stepgraph.kernels.attention.merge import merge_partials
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,
@@ -80,6 +81,8 @@ def verify_attention(
     merge_m = next_power_of_2(query_len * num_heads // num_kv_heads)
     partials = allocate_partials(batch, query_len * num_heads, block_d)
     config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
+    merges_apart = tiles.merges_apart(num_heads // num_kv_heads, block_d)
+    splits_at_once = _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d)
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
     v_strides = q_strides if value is None else value.stride()
@@ -118,9 +121,7 @@ def verify_attention(
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=min(
-            16, max(1, _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d))
-        ),
+        MERGE_SPLITS=0 if merges_apart else min(16, max(1, splits_at_once)),
         PREFETCH_TOKENS=config.prefetch_tokens,
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
@@ -130,6 +131,9 @@ def verify_attention(
         **gate_arguments(gate),
         **pdl_options(),
     )
+    if merges_apart:
+        head_shape = (num_heads, num_kv_heads, head_dim)
+        merge_partials(partials, batch, head_shape, output, output_quant, gate)
 
 
 @triton.jit

@@ -37,12 +37,13 @@ _LOG2_CHUNK_SIZE = tl.constexpr(CHUNK_SIZE.value.bit_length() - 1)
 
 
 class ChunkMatrices(NamedTuple):
-    """For each token, its row of its chunk's matrices."""
+    """A token has its row of its chunk's two matrices."""
 
     scores: Tensor  # [num_tokens, num_heads, CHUNK_SIZE]
     solver: Tensor | None  # like `scores`; None for Mamba-2
-    read_decays: Tensor  # [num_heads, num_tokens] float32, from the chunk's start to the token
-    write_weights: Tensor  # the same, from the token to the chunk's end; for Mamba-2, times dt
+    # The decays from the chunk's start to each token, and then from each token to the chunk's end.
+    # For Mamba-2 the second include dt.
+    decays: Tensor  # [max_chunks, num_heads, 2, CHUNK_SIZE] float32
 
 
 def chunk_matrices(
@@ -54,8 +55,9 @@ def chunk_matrices(
     matrices = ChunkMatrices(
         scores=qkv.new_empty(shape),
         solver=None if beta is None else qkv.new_empty(shape),
-        read_decays=qkv.new_empty((num_heads, num_tokens), dtype=torch.float32),
-        write_weights=qkv.new_empty((num_heads, num_tokens), dtype=torch.float32),
+        decays=qkv.new_empty(
+            (len(work.chunks) - 1, num_heads, 2, CHUNK_SIZE.value), dtype=torch.float32
+        ),
     )
     # Mamba-2 has little to do for each head, so some share the product of queries and keys.
     heads_per_program = math.gcd(num_heads // heads.num_key_heads, 4) if beta is None else 1
@@ -69,9 +71,7 @@ def chunk_matrices(
         chunks_ptr=work.chunks,
         scores_ptr=matrices.scores,
         solver_ptr=matrices.solver,
-        read_decays_ptr=matrices.read_decays,
-        write_weights_ptr=matrices.write_weights,
-        num_tokens=num_tokens,
+        decays_ptr=matrices.decays,
         dt_min=params.dt_min,
         dt_max=params.dt_max,
         dt_stride=dt.stride(0),
@@ -86,7 +86,7 @@ def chunk_matrices(
     return matrices
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit
 def _chunk_matrices(
     # Inputs
     qkv_ptr: tl.tensor,  # [num_tokens, NUM_CHANNELS]
@@ -98,10 +98,8 @@ def _chunk_matrices(
     # Outputs: see `ChunkMatrices`
     scores_ptr: tl.tensor,
     solver_ptr: tl.tensor,
-    read_decays_ptr: tl.tensor,
-    write_weights_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
     # Scalars
-    num_tokens: tl.tensor,
     dt_min: tl.tensor,
     dt_max: tl.tensor,
     # Strides
@@ -154,8 +152,9 @@ def _chunk_matrices(
                 scores *= dt[None, :]
                 write_weights *= dt
             tl.store(scores_ptr + matrix_offs, scores, mask_t[:, None])
-            tl.store(read_decays_ptr + head * num_tokens + tokens, tl.exp(cumulative), mask_t)
-            tl.store(write_weights_ptr + head * num_tokens + tokens, write_weights, mask_t)
+            decay_ptrs = decays_ptr + (chunk * NUM_HEADS + head) * (2 * CHUNK_SIZE) + offs_t
+            tl.store(decay_ptrs, tl.exp(cumulative))
+            tl.store(decay_ptrs + CHUNK_SIZE, write_weights)
 
             if beta_ptr is not None:
                 beta = tl.load(beta_ptr + tokens * beta_stride + head, mask_t, 0.0)

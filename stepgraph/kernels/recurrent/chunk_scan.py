@@ -50,14 +50,12 @@ def chunk_scan(
         qkv_ptr=qkv,
         scores_ptr=matrices.scores,
         solver_ptr=matrices.solver,
-        read_decays_ptr=matrices.read_decays,
-        write_weights_ptr=matrices.write_weights,
+        decays_ptr=matrices.decays,
         D_ptr=D,
         checkpoints_ptr=checkpoints,
         rows_ptr=work.rows,
         chunks_ptr=work.chunks,
         out_ptr=output,
-        num_tokens=len(qkv),
         NUM_CHANNELS=qkv.shape[1],
         VALUE_DIM=heads.value_dim,
         VALUE_START=heads.value_start,
@@ -70,22 +68,19 @@ def chunk_scan(
     )
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit
 def _chunk_scan(
     # Inputs
     qkv_ptr: tl.tensor,  # [num_tokens, NUM_CHANNELS]
-    scores_ptr: tl.tensor,  # these four are the `ChunkMatrices`
+    scores_ptr: tl.tensor,  # these three are the `ChunkMatrices`
     solver_ptr: tl.tensor,
-    read_decays_ptr: tl.tensor,
-    write_weights_ptr: tl.tensor,
+    decays_ptr: tl.tensor,
     D_ptr: tl.tensor,  # [NUM_HEADS], or None
     # State, work lists and result
     checkpoints_ptr: tl.tensor,  # [entries, NUM_HEADS, VALUE_DIM, KEY_DIM]
     rows_ptr: tl.tensor,  # the row counts, then each `StateRow`
     chunks_ptr: tl.tensor,  # the chunk count, then each `StateChunk`
     out_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, VALUE_DIM]
-    # Scalars
-    num_tokens: tl.tensor,
     # Constants
     NUM_CHANNELS: tl.constexpr,
     NUM_KEY_HEADS: tl.constexpr,
@@ -122,6 +117,7 @@ def _chunk_scan(
     value_offs = offs_t[:, None] * NUM_CHANNELS + VALUE_START + value_columns
     matrix_offs = (offs_t[:, None] * NUM_HEADS + head) * CHUNK_SIZE + offs_t[None, :]
     out_offs = offs_t[:, None] * (NUM_HEADS * VALUE_DIM) + value_columns
+    D = None if D_ptr is None else tl.load(D_ptr + head)
     first_row = tl.load(rows_ptr + NUM_DECODE_ROWS) + tl.program_id(1)
     num_rows = tl.load(rows_ptr + NUM_ROWS)
     pdl_wait(USE_PDL)
@@ -150,10 +146,10 @@ def _chunk_scan(
             v = tl.trans(tl.load(chunk_qkv_ptr + value_offs, mask_t & mask_v, 0.0))
             matrix_start = token * (NUM_HEADS * CHUNK_SIZE)
             scores = tl.load(scores_ptr + matrix_start + matrix_offs, mask_t, 0.0)
-            decay_start = head * num_tokens + token
-            reads = tl.load(read_decays_ptr + decay_start + offs_t, offs_t < chunk_len, 0.0)
-            writes = tl.load(write_weights_ptr + decay_start + offs_t, offs_t < chunk_len, 0.0)
-            chunk_decay = tl.load(read_decays_ptr + decay_start + chunk_len - 1)
+            decay_ptr = decays_ptr + ((first_chunk + index) * NUM_HEADS + head) * (2 * CHUNK_SIZE)
+            reads = tl.load(decay_ptr + offs_t)
+            writes = tl.load(decay_ptr + CHUNK_SIZE + offs_t)
+            chunk_decay = tl.load(decay_ptr + CHUNK_SIZE - 1)
             snapshot = tl.load(state_chunk_ptr(chunks_ptr, first_chunk + index) + CHUNK_SNAPSHOT)
 
             rounded_state = state.to(DTYPE)
@@ -168,7 +164,7 @@ def _chunk_scan(
             state = chunk_dot((updates * writes[None, :]).to(DTYPE), k, state * chunk_decay)
 
             if D_ptr is not None:
-                output += tl.load(D_ptr + head) * v
+                output += D * v
             out_ptrs = out_ptr + token * (NUM_HEADS * VALUE_DIM) + out_offs
             tl.store(out_ptrs, tl.trans(output.to(DTYPE)), mask_t & mask_v)
             if snapshot != NO_ENTRY:

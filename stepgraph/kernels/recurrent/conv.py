@@ -8,11 +8,13 @@ from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.recurrent import tiles
 from stepgraph.kernels.recurrent.calls import Conv, StateWork
 from stepgraph.kernels.recurrent.conv_steps import (
     copy_ring,
     finish_conv,
     l2_normalize,
+    load_conv_weights,
     load_earlier_inputs,
     store_inputs,
     sum_earlier_taps,
@@ -70,6 +72,7 @@ def conv_prefill(
     With `num_key_heads`, the channels start with gated delta net's queries and keys.
     """
     block_c = next_power_of_2(key_dim)
+    tiling = tiles.for_conv_prefill()
     num_tiles = 2 * num_key_heads + cdiv(x.shape[1] - 2 * num_key_heads * key_dim, block_c)
     _conv_prefill[(num_tiles, programs_for_chunks(work, num_tiles))](
         rows_ptr=work.rows,
@@ -79,7 +82,9 @@ def conv_prefill(
         KEY_DIM=key_dim,
         BLOCK_EARLIER=next_power_of_2(conv.weight.shape[2]),
         BLOCK_C=block_c,
-        num_warps=8,
+        BLOCK_T=tiling.block_t,
+        num_warps=tiling.num_warps,
+        num_stages=1,
         **conv_arguments(x, conv),
         **pdl_options(),
     )
@@ -126,6 +131,7 @@ def _conv_decode(
     offs_t = tl.arange(0, BLOCK_T)[:, None]
     channels = tl.program_id(0) * BLOCK_C + tl.arange(0, BLOCK_C)[None, :]
     mask_c = channels < NUM_CHANNELS
+    weights = load_conv_weights(weight_ptr, bias_ptr, channels, mask_c, KERNEL_SIZE)
     for row in range(tl.program_id(1), tl.load(rows_ptr + NUM_DECODE_ROWS), tl.num_programs(1)):
         row_ptr = state_row_ptr(rows_ptr, row)
         ring_ptr = conv_ring_ptr + tl.load(row_ptr + STATE_ENTRY).to(tl.int64) * ENTRY_SIZE
@@ -136,16 +142,14 @@ def _conv_decode(
         if snapshot != NO_ENTRY:
             snapshot_ptr = conv_ring_ptr + snapshot * ENTRY_SIZE
             copy_ring(ring_ptr, snapshot_ptr, channels, mask_c, NUM_CHANNELS, CONV_RING_LEN)
-        conv = (weight_ptr, bias_ptr, ring_ptr, x_ptr + first_token * x_stride, x_stride)
         acc = sum_earlier_taps(
-            conv, position, offs_t, channels, mask_c, NUM_CHANNELS, KERNEL_SIZE, CONV_RING_LEN
+            weights, ring_ptr, position, offs_t, channels, mask_c, NUM_CHANNELS, CONV_RING_LEN
         )
         pdl_wait(USE_PDL)
 
-        y, inputs = finish_conv(
-            acc, conv, query_len, offs_t, channels, mask_c, KERNEL_SIZE, BLOCK_T, ACTIVATION
-        )
         mask = (offs_t < query_len) & mask_c
+        x_ptrs = x_ptr + first_token * x_stride + channels
+        y, inputs = finish_conv(acc, weights, x_ptrs, x_stride, offs_t, mask, BLOCK_T, ACTIVATION)
         tl.store(out_ptr + (first_token + offs_t) * NUM_CHANNELS + channels, y, mask)
         store_inputs(
             ring_ptr, position + offs_t, inputs, channels, mask, NUM_CHANNELS, CONV_RING_LEN
@@ -172,6 +176,7 @@ def _conv_prefill(
     ACTIVATION: tl.constexpr,
     NUM_KEY_HEADS: tl.constexpr,  # of queries and of keys, which are normalized; or 0
     KEY_DIM: tl.constexpr,
+    BLOCK_T: tl.constexpr,  # tokens at a time
     BLOCK_EARLIER: tl.constexpr,  # at least KERNEL_SIZE - 1
     BLOCK_C: tl.constexpr,  # a tile of channels is one query head, one key head, or this many
     USE_PDL: tl.constexpr,
@@ -189,6 +194,7 @@ def _conv_prefill(
     offs_c = tl.arange(0, BLOCK_C)[None, :]
     channels = num_heads_before * KEY_DIM + (tile - num_heads_before) * BLOCK_C + offs_c
     mask_c = (channels < NUM_CHANNELS) & (offs_c < tl.where(is_head, KEY_DIM, BLOCK_C))
+    weights = load_conv_weights(weight_ptr, bias_ptr, channels, mask_c, KERNEL_SIZE)
     num_chunks = tl.load(chunks_ptr)
     pdl_wait(USE_PDL)
 
@@ -201,21 +207,39 @@ def _conv_prefill(
         position = tl.load(row_ptr + STATE_POSITION)
         index = chunk - tl.load(row_ptr + STATE_FIRST_CHUNK)
         row_x_ptr = x_ptr + first_token.to(tl.int64) * x_stride
-        offs_t = index * CHUNK_SIZE + tl.arange(0, CHUNK_SIZE)[:, None]
 
-        conv = (weight_ptr, bias_ptr, source_ptr, row_x_ptr, x_stride)
-        acc = tl.zeros((CHUNK_SIZE, BLOCK_C), tl.float32)
-        if index == 0:
-            acc = sum_earlier_taps(
-                conv, position, offs_t, channels, mask_c, NUM_CHANNELS, KERNEL_SIZE, CONV_RING_LEN
+        for start in range(
+            index * CHUNK_SIZE, tl.minimum((index + 1) * CHUNK_SIZE, query_len), BLOCK_T
+        ):
+            offs_t = start + tl.arange(0, BLOCK_T)[:, None]
+            acc = tl.zeros((BLOCK_T, BLOCK_C), tl.float32)
+            if start < KERNEL_SIZE - 1:
+                acc = sum_earlier_taps(
+                    weights,
+                    source_ptr,
+                    position,
+                    offs_t,
+                    channels,
+                    mask_c,
+                    NUM_CHANNELS,
+                    CONV_RING_LEN,
+                )
+            in_row = (offs_t < query_len) & mask_c
+            y = finish_conv(
+                acc,
+                weights,
+                row_x_ptr + channels,
+                x_stride,
+                offs_t,
+                in_row,
+                KERNEL_SIZE,
+                ACTIVATION,
+            )[0]
+            if is_head:
+                y = l2_normalize(y) * tl.where(tile < NUM_KEY_HEADS, KEY_DIM**-0.5, 1.0)
+            tl.store(
+                out_ptr + (first_token + offs_t).to(tl.int64) * NUM_CHANNELS + channels, y, in_row
             )
-        y = finish_conv(
-            acc, conv, query_len, offs_t, channels, mask_c, KERNEL_SIZE, KERNEL_SIZE, ACTIVATION
-        )[0]
-        if is_head:
-            y = l2_normalize(y) * tl.where(tile < NUM_KEY_HEADS, KEY_DIM**-0.5, 1.0)
-        out_ptrs = out_ptr + (first_token + offs_t).to(tl.int64) * NUM_CHANNELS + channels
-        tl.store(out_ptrs, y, (offs_t < query_len) & mask_c)
 
         # First the chunk's snapshot, and then, in the row's first program, the row's own entry.
         entry = tl.load(chunk_ptr + CHUNK_SNAPSHOT)

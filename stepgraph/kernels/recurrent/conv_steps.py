@@ -6,9 +6,6 @@ the previous kernel, so it is computed before `pdl_wait`.
 
 `offs_t` counts from the row's first token, and broadcasts with `channels` to a tile's shape.
 `mask_c` marks the channels that exist. A `ring_ptr` points to one entry.
-
-`conv` has pointers to the weight [NUM_CHANNELS, KERNEL_SIZE], the bias or None, the ring that the
-row reads and the row's first input, and then the stride between inputs.
 """
 
 import triton
@@ -50,50 +47,59 @@ def store_inputs(
 
 
 @triton.jit
+def load_conv_weights(
+    weight_ptr: tl.tensor,  # [NUM_CHANNELS, KERNEL_SIZE]
+    bias_ptr: tl.tensor,  # [NUM_CHANNELS], or None
+    channels: tl.tensor,
+    mask_c: tl.tensor,
+    KERNEL_SIZE: tl.constexpr,
+) -> tl.tuple:
+    """The taps, from that of the token's own input back, and then the bias."""
+    weights = ()
+    for lag in tl.static_range(KERNEL_SIZE):
+        tap = tl.load(weight_ptr + channels * KERNEL_SIZE + (KERNEL_SIZE - 1 - lag), mask_c, 0.0)
+        weights += (tap.to(tl.float32),)  # type: ignore[assignment]
+    return weights + (load_optional(bias_ptr, channels, mask_c, 0.0),)  # noqa: RUF005
+
+
+@triton.jit
 def sum_earlier_taps(
-    conv: tl.tuple,
+    weights: tl.tuple,  # from `load_conv_weights`
+    ring_ptr: tl.tensor,
     position: tl.tensor,
     offs_t: tl.tensor,
     channels: tl.tensor,
     mask_c: tl.tensor,
     NUM_CHANNELS: tl.constexpr,
-    KERNEL_SIZE: tl.constexpr,
     RING_LEN: tl.constexpr,
 ) -> tl.tensor:
     """What the inputs from before the row add to each output."""
-    weight_ptr = conv[0]
-    ring_ptr = conv[2]
     acc = tl.zeros_like(offs_t + channels).to(tl.float32)
-    for lag in tl.static_range(1, KERNEL_SIZE):
-        inputs = load_earlier_inputs(
+    for lag in tl.static_range(1, len(weights) - 1):
+        acc += weights[lag] * load_earlier_inputs(
             ring_ptr, position, offs_t - lag, channels, mask_c, NUM_CHANNELS, RING_LEN
         )
-        acc += inputs * _load_tap(weight_ptr, lag, channels, mask_c, KERNEL_SIZE)
     return acc
 
 
 @triton.jit
 def finish_conv(
     acc: tl.tensor,  # from `sum_earlier_taps`
-    conv: tl.tuple,
-    query_len: tl.tensor,
+    weights: tl.tuple,
+    x_ptrs: tl.tensor,  # the channels of the row's first token
+    x_stride: tl.tensor,
     offs_t: tl.tensor,
-    channels: tl.tensor,
-    mask_c: tl.tensor,
-    KERNEL_SIZE: tl.constexpr,
+    mask: tl.tensor,  # the row's tokens and the channels that exist
     MAX_QUERY_LEN: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The outputs in float32, which are 0 past the row's end, and the tokens' own inputs."""
-    weight_ptr, bias_ptr, _, x_ptr, x_stride = conv
-    mask = (offs_t < query_len) & mask_c
-    x_ptrs = x_ptr + offs_t.to(tl.int64) * x_stride + channels
+    """The outputs in float32, which are 0 outside `mask`, and the tokens' own inputs."""
+    KERNEL_SIZE: tl.constexpr = len(weights) - 1
+    x_ptrs += offs_t.to(tl.int64) * x_stride
     inputs = tl.load(x_ptrs, mask, 0.0)
-    acc += inputs * _load_tap(weight_ptr, 0, channels, mask_c, KERNEL_SIZE)
+    acc += inputs * weights[0] + weights[KERNEL_SIZE]
     for lag in tl.static_range(1, min(KERNEL_SIZE, MAX_QUERY_LEN)):
-        lagged = tl.load(x_ptrs - lag * x_stride, mask & (offs_t >= lag), 0.0)
-        acc += lagged * _load_tap(weight_ptr, lag, channels, mask_c, KERNEL_SIZE)
-    acc += load_optional(bias_ptr, channels, mask_c, 0.0)
+        acc += weights[lag] * tl.load(x_ptrs - lag * x_stride, mask & (offs_t >= lag), 0.0)
     return tl.where(mask, activate(acc, ACTIVATION), 0.0), inputs
 
 
@@ -115,16 +121,3 @@ def copy_ring(
 @triton.jit
 def l2_normalize(x: tl.tensor) -> tl.tensor:
     return x * tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) + _L2_NORM_EPS)
-
-
-@triton.jit
-def _load_tap(
-    weight_ptr: tl.tensor,
-    LAG: tl.constexpr,
-    channels: tl.tensor,
-    mask_c: tl.tensor,
-    KERNEL_SIZE: tl.constexpr,
-) -> tl.tensor:
-    """The weight of the input that is LAG tokens before the output."""
-    tap_ptrs = weight_ptr + channels * KERNEL_SIZE + (KERNEL_SIZE - 1 - LAG)
-    return tl.load(tap_ptrs, mask_c, 0.0).to(tl.float32)

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
-from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.recurrent import tiles
 from stepgraph.kernels.recurrent.calls import Conv, ScanParams, ScanState, StateWork
 from stepgraph.kernels.recurrent.conv import conv_arguments
@@ -23,6 +23,7 @@ from stepgraph.kernels.recurrent.conv_steps import (
     copy_ring,
     finish_conv,
     l2_normalize,
+    load_conv_weights,
     store_inputs,
     sum_earlier_taps,
 )
@@ -87,7 +88,6 @@ def linear_attention_decode(
         BLOCK_V=tiling.block_v,
         TILES_PER_PROGRAM=tiling.tiles_per_program,
         NUM_STAGES=tiling.num_stages,
-        PREFETCH=tiling.prefetch,
         num_warps=tiling.num_warps,
         num_stages=1,
         **tiles.head_constants(heads),
@@ -143,7 +143,6 @@ def _linear_attention_decode(
     BLOCK_V: tl.constexpr,
     TILES_PER_PROGRAM: tl.constexpr,
     NUM_STAGES: tl.constexpr,
-    PREFETCH: tl.constexpr,  # whether to fetch the checkpoint into L2 before `pdl_wait`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program runs one row's tokens through a few tiles of BLOCK_V rows of one head's state.
@@ -171,8 +170,10 @@ def _linear_attention_decode(
     qk_t = tl.arange(0, 2 * BLOCK_T)[:, None] // 2
     is_key = tl.arange(0, 2 * BLOCK_T)[:, None] % 2 == 1
     qk_channels = tl.where(is_key, KEY_START, QUERY_START) + key_columns
-    A = -tl.exp(tl.load(A_log_ptr + head))
+    qk_weights = load_conv_weights(weight_ptr, bias_ptr, qk_channels, mask_k, KERNEL_SIZE)
+    A_log = tl.load(A_log_ptr + head)
     dt_bias = tl.load(dt_bias_ptr + head)
+    D = None if D_ptr is None else tl.load(D_ptr + head)
 
     row = tl.program_id(1)
     num_rows = tl.load(rows_ptr + NUM_DECODE_ROWS)
@@ -192,9 +193,6 @@ def _linear_attention_decode(
         decays_ptr = log_decays_ptr + entry * (RING_LEN * NUM_HEADS) + head
         ring = (entry_ring_ptr + key_columns, mask_k, decays_ptr, offs_r)
         conv_ptr = conv_ring_ptr + entry * CONV_ENTRY_SIZE
-        if PREFETCH:
-            num_values = tl.minimum(NUM_VALUES, VALUE_DIM - first_value)
-            prefetch(state_ptr + first_value * KEY_DIM, num_values * KEY_DIM, USE_PDL)
 
         if checkpoint > old_checkpoint:
             snapshot = tl.load(row_ptr + STATE_SNAPSHOT).to(tl.int64)
@@ -203,6 +201,7 @@ def _linear_attention_decode(
                 state_ptr + (snapshot - entry) * STATE_SIZE,
                 snapshot != NO_ENTRY,
                 updates_ptr,
+                _ring_offsets(offs_r, old_checkpoint, checkpoint, RING_LEN, RING_WIDTH),
                 _read_ring(ring, old_checkpoint, checkpoint, RING_LEN, RING_WIDTH, NUM_HEADS),
                 first_value,
                 KEY_DIM,
@@ -214,15 +213,32 @@ def _linear_attention_decode(
                 snapshot_ptr = conv_ring_ptr + snapshot * CONV_ENTRY_SIZE
                 _copy_own_channels(conv_ptr, snapshot_ptr, NUM_CHANNELS, CONV_RING_LEN)
             tl.debug_barrier()  # other threads read the new checkpoint below
-        ring_offs, mask_r, ring_keys, ring_decays, checkpoint_decay = _read_ring(
-            ring, checkpoint, position, RING_LEN, RING_WIDTH, NUM_HEADS
-        )
-        conv = (weight_ptr, bias_ptr, conv_ptr, x_ptr + first_token * x_stride, x_stride)
+        # The loads come before any use of them, so that their latencies overlap.
+        ring_offs, mask_r = _ring_offsets(offs_r, checkpoint, position, RING_LEN, RING_WIDTH)
+        tile_ptrs = (state_ptr + offs_k, updates_ptr + ring_offs, weight_ptr, bias_ptr, conv_ptr)
+        tile_rest = (mask_k, mask_r, VALUE_START + head * VALUE_DIM, position, offs_t[None, :])
+        if TILES_PER_PROGRAM == 1:
+            loaded = _load_tile(
+                tile_ptrs,
+                tile_rest,
+                first_value,
+                KEY_DIM,
+                VALUE_DIM,
+                BLOCK_V,
+                NUM_VALUES,
+                NUM_CHANNELS,
+                KERNEL_SIZE,
+                CONV_RING_LEN,
+            )
         qk = sum_earlier_taps(
-            conv, position, qk_t, qk_channels, mask_k, NUM_CHANNELS, KERNEL_SIZE, CONV_RING_LEN
+            qk_weights, conv_ptr, position, qk_t, qk_channels, mask_k, NUM_CHANNELS, CONV_RING_LEN
+        )
+        ring_keys, ring_decays, checkpoint_decay = _read_ring(
+            ring, checkpoint, position, RING_LEN, RING_WIDTH, NUM_HEADS
         )
         pdl_wait(USE_PDL)
 
+        row_x_ptr = x_ptr + first_token * x_stride
         mask_t = offs_t < query_len
         tokens = first_token + offs_t
         dt = tl.load(dt_ptr + tokens * dt_stride + head, mask_t, 0.0).to(tl.float32)
@@ -230,14 +246,19 @@ def _linear_attention_decode(
         if beta_ptr is not None:
             beta = tl.load(beta_ptr + tokens * beta_stride + head, mask_t, 0.0)
             beta = tl.sigmoid(beta.to(tl.float32))
+        qk_mask = (qk_t < query_len) & mask_k
         qk, qk_inputs = finish_conv(
-            qk, conv, query_len, qk_t, qk_channels, mask_k, KERNEL_SIZE, QUERY_LEN, ACTIVATION
+            qk, qk_weights, row_x_ptr + qk_channels, x_stride, qk_t, qk_mask, QUERY_LEN, ACTIVATION
         )
+        if TILES_PER_PROGRAM == 1:
+            v, v_inputs = _convolve_values(
+                loaded, row_x_ptr, x_stride, query_len, offs_t, QUERY_LEN, ACTIVATION
+            )
         if beta_ptr is not None:
             qk = l2_normalize(qk) * tl.where(is_key, 1.0, KEY_DIM**-0.5)
         qk = qk.to(DTYPE)
         dt = tl.where(mask_t, time_step(dt + dt_bias, dt_min, dt_max), 0.0)
-        log_decays = A * dt
+        log_decays = -tl.exp(A_log) * dt
         cumulative = log_decays if QUERY_LEN == 1 else tl.cumsum(log_decays, 0)
         from_start = tl.exp(cumulative)[None, :]
         ring_scores = tl.dot(ring_keys, tl.trans(qk), input_precision="ieee")
@@ -246,19 +267,23 @@ def _linear_attention_decode(
         new_offs = (position + offs_t)[None, :] % RING_LEN * RING_WIDTH
 
         for tile in tl.range(TILES_PER_PROGRAM, num_stages=NUM_STAGES):
-            offs_v = first_value + tile * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]
-            mask_v = _within(offs_v, VALUE_DIM, NUM_VALUES)
-            state = tl.load(state_ptr + offs_v * KEY_DIM + offs_k, mask_v & mask_k, 0.0)
-            ring_updates = tl.load(updates_ptr + ring_offs + offs_v, mask_r & mask_v, 0.0)
-            channels = VALUE_START + head * VALUE_DIM + offs_v
-            v_t = offs_t[None, :]
-            v = sum_earlier_taps(
-                conv, position, v_t, channels, mask_v, NUM_CHANNELS, KERNEL_SIZE, CONV_RING_LEN
-            )
-            v, v_inputs = finish_conv(
-                v, conv, query_len, v_t, channels, mask_v, KERNEL_SIZE, QUERY_LEN, ACTIVATION
-            )
-
+            if TILES_PER_PROGRAM > 1:
+                loaded = _load_tile(
+                    tile_ptrs,
+                    tile_rest,
+                    first_value + tile * BLOCK_V,
+                    KEY_DIM,
+                    VALUE_DIM,
+                    BLOCK_V,
+                    NUM_VALUES,
+                    NUM_CHANNELS,
+                    KERNEL_SIZE,
+                    CONV_RING_LEN,
+                )
+                v, v_inputs = _convolve_values(
+                    loaded, row_x_ptr, x_stride, query_len, offs_t, QUERY_LEN, ACTIVATION
+                )
+            state, ring_updates, offs_v, mask_v, channels = loaded[:5]
             products = tl.dot(state.to(DTYPE), tl.trans(qk), input_precision="ieee")
             products = tl.dot(
                 ring_updates, ring_scores, products * checkpoint_decay, input_precision="ieee"
@@ -272,29 +297,99 @@ def _linear_attention_decode(
                 output * from_start, updates, own_scores, beta, QUERY_LEN
             )
             if D_ptr is not None:
-                output += tl.load(D_ptr + head) * v
+                output += D * v
 
             mask = mask_v & mask_t[None, :]
             out_offs = (tokens[None, :] * NUM_HEADS + head) * VALUE_DIM + offs_v
             tl.store(out_ptr + out_offs, output, mask)
             tl.store(updates_ptr + new_offs + offs_v, updates, mask)
             store_inputs(
-                conv_ptr, position + v_t, v_inputs, channels, mask, NUM_CHANNELS, CONV_RING_LEN
+                conv_ptr,
+                position + offs_t[None, :],
+                v_inputs,
+                channels,
+                mask,
+                NUM_CHANNELS,
+                CONV_RING_LEN,
             )
 
         decay_ptrs = decays_ptr + (position + offs_t) % RING_LEN * NUM_HEADS
         tl.store(decay_ptrs, log_decays, mask_t & (first_value == 0))
         if owns_key:
-            mask = (qk_t < query_len) & mask_k
             key_offs = (position + qk_t) % RING_LEN * RING_WIDTH + key_columns
-            tl.store(entry_ring_ptr + key_offs, qk, mask & is_key)
+            tl.store(entry_ring_ptr + key_offs, qk, qk_mask & is_key)
             store_inputs(
-                conv_ptr, position + qk_t, qk_inputs, qk_channels, mask, NUM_CHANNELS, CONV_RING_LEN
+                conv_ptr,
+                position + qk_t,
+                qk_inputs,
+                qk_channels,
+                qk_mask,
+                NUM_CHANNELS,
+                CONV_RING_LEN,
             )
         # A condition that is always false lets the compiler remove the loop.
         row += tl.num_programs(1)
         has_work = row < (-(2**31) if IS_DECODE_STEP else num_rows)
     pdl_wait(USE_PDL)
+
+
+@triton.jit
+def _load_tile(
+    ptrs: tl.tuple,
+    rest: tl.tuple,
+    first_value: tl.tensor,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    NUM_VALUES: tl.constexpr,
+    NUM_CHANNELS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
+    CONV_RING_LEN: tl.constexpr,
+) -> tl.tuple:
+    """All that BLOCK_V rows of the state need and that the previous kernel does not write."""
+    state_ptrs, update_ptrs, weight_ptr, bias_ptr, conv_ptr = ptrs
+    mask_k, mask_r, first_channel, position, offs_t = rest
+    offs_v = first_value + tl.arange(0, BLOCK_V)[:, None]
+    mask_v = _within(offs_v, VALUE_DIM, NUM_VALUES)
+    channels = first_channel + offs_v
+    state = tl.load(state_ptrs + offs_v * KEY_DIM, mask_v & mask_k, 0.0)
+    updates = tl.load(update_ptrs + offs_v, mask_r & mask_v, 0.0)
+    weights = load_conv_weights(weight_ptr, bias_ptr, channels, mask_v, KERNEL_SIZE)
+    earlier = sum_earlier_taps(
+        weights, conv_ptr, position, offs_t, channels, mask_v, NUM_CHANNELS, CONV_RING_LEN
+    )
+    return state, updates, offs_v, mask_v, channels, weights, earlier
+
+
+@triton.jit
+def _convolve_values(
+    loaded: tl.tuple,  # from `_load_tile`
+    row_x_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    query_len: tl.tensor,
+    offs_t: tl.tensor,
+    QUERY_LEN: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's values [BLOCK_V, BLOCK_T], and the inputs that they come from."""
+    mask_v, channels, weights, earlier = loaded[3:]
+    offs_t = offs_t[None, :]
+    mask = mask_v & (offs_t < query_len)
+    x_ptrs = row_x_ptr + channels
+    return finish_conv(earlier, weights, x_ptrs, x_stride, offs_t, mask, QUERY_LEN, ACTIVATION)
+
+
+@triton.jit
+def _ring_offsets(
+    offs_r: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    RING_LEN: tl.constexpr,
+    RING_WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where the positions from `start` to `end` are in the ring, and their mask: [1, BLOCK_R]."""
+    positions = start + offs_r[None, :]
+    return positions % RING_LEN * RING_WIDTH, positions < end
 
 
 @triton.jit
@@ -305,12 +400,8 @@ def _read_ring(
     RING_LEN: tl.constexpr,
     RING_WIDTH: tl.constexpr,
     NUM_HEADS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """For the positions from `start` to `end`, padded to BLOCK_R.
-
-    Returns their offsets and their mask, each [1, BLOCK_R]; their keys; the decay from each to the
-    end; and the decay over all of them.
-    """
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The keys from `start` to `end`, the decay from each to the end, and that over them all."""
     key_ptrs, mask_k, log_decays_ptr, offs_r = ring
     index = (start + offs_r) % RING_LEN
     mask = start + offs_r < end
@@ -318,8 +409,7 @@ def _read_ring(
     log_decays = tl.load(log_decays_ptr + index * NUM_HEADS, mask, 0.0)
     cumulative = tl.cumsum(log_decays, 0)
     total = tl.min(cumulative)
-    offsets = index[None, :] * RING_WIDTH
-    return offsets, mask[None, :], keys, tl.exp(total - cumulative), tl.exp(total)
+    return keys, tl.exp(total - cumulative), tl.exp(total)
 
 
 @triton.jit
@@ -328,6 +418,7 @@ def _fold(
     snapshot_ptr: tl.tensor,  # like state_ptr
     has_snapshot: tl.tensor,
     updates_ptr: tl.tensor,  # the head's first update in the ring
+    offsets: tl.tuple,  # from `_ring_offsets`
     folded: tl.tuple,  # from `_read_ring`
     first_value: tl.tensor,
     KEY_DIM: tl.constexpr,
@@ -336,7 +427,8 @@ def _fold(
     TILES_PER_PROGRAM: tl.constexpr,
 ) -> None:
     """Advance the program's rows of the checkpoint past some of the ring's tokens."""
-    ring_offs, mask_r, keys, decays, checkpoint_decay = folded
+    ring_offs, mask_r = offsets
+    keys, decays, checkpoint_decay = folded
     offs_k = tl.arange(0, keys.shape[1])[None, :]
     for tile in range(TILES_PER_PROGRAM):
         offs_v = first_value + tile * BLOCK_V + tl.arange(0, BLOCK_V)[:, None]

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from stepgraph.kernels.gpu import architecture
-from stepgraph.kernels.host_math import next_power_of_2
+from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.recurrent.linear_attention_reference import Heads
 
 
@@ -14,7 +14,11 @@ class ScanTiles(NamedTuple):
     num_warps: int
     num_stages: int = 1
     tiles_per_program: int = 1
-    prefetch: bool = True
+
+
+class ConvTiles(NamedTuple):
+    block_t: int  # tokens
+    num_warps: int
 
 
 def head_constants(heads: Heads) -> dict[str, Any]:
@@ -29,10 +33,16 @@ def head_constants(heads: Heads) -> dict[str, Any]:
     }
 
 
+def for_conv_prefill() -> ConvTiles:
+    return ConvTiles(block_t=16, num_warps=4)
+
+
 def for_decode(heads: Heads, num_rows: int, query_len: int) -> ScanTiles:
-    if query_len > 2 or num_rows <= 2:
+    if query_len > 2 or num_rows <= 8:
         return ScanTiles(block_v=min(64, _padded(heads.value_dim)), num_warps=4)
-    return ScanTiles(block_v=16, num_warps=1, num_stages=2, tiles_per_program=4)
+    return ScanTiles(
+        block_v=32, num_warps=2, num_stages=3, tiles_per_program=cdiv(heads.value_dim, 32)
+    )
 
 
 def for_chunk_scan(heads: Heads, itemsize: int) -> ScanTiles:

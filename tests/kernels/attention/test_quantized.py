@@ -246,6 +246,15 @@ def test_a_gate_on_heads_of_256(kind):
     assert_output_is_gated(make_call(kind, head_dim=256))
 
 
+@pytest.mark.parametrize("kind", ["decode", "verify", slow("mixed"), slow("shared decode")])
+def test_a_separate_merge_gives_the_same(monkeypatch, kind):
+    call = with_gate(make_call(kind))
+    expected = run(call)
+    monkeypatch.setattr(tiles, "merges_apart", lambda *_: True)
+    torch.testing.assert_close(run(call), expected, rtol=0, atol=TOLERANCE[DTYPE])
+    assert_output_is_quantized(call, ActivationQuant("fp8", HEAD_DIM))
+
+
 @pytest.mark.parametrize(
     ("kind", "platform"), [("decode", "triton"), slow("mixed", "triton"), ("decode", "torch")]
 )
