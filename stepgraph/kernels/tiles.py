@@ -15,7 +15,8 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
 
 NUM_SMS = 132
-_SMALL_INT4_WEIGHTS = 2**22
+_EXPERT_ROWS = 16
+_SMALL_INT4_WEIGHTS = 2**21
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""
 
@@ -101,9 +102,10 @@ def for_linear(
 
 
 def _max_gemv_tokens(weight: Weight) -> int:
-    """A small 4-bit layer is done before a GEMM has filled its pipeline."""
-    is_small = weight.data.ndim == 3 or weight.num_rows * weight.in_features <= _SMALL_INT4_WEIGHTS
-    return 4 if weight.format == INT4 and is_small else 2
+    """A small 4-bit layer, or an expert, is done before a GEMM has filled its pipeline."""
+    K = weight.in_features
+    is_small = K >= 1024 and weight.num_rows * K <= _SMALL_INT4_WEIGHTS
+    return 4 if weight.format == INT4 and (is_small or weight.data.ndim == 3) else 2
 
 
 def _for_w8a8(num_tokens: int, projection: Projection, allow_split_k: bool) -> GemmTiles:
@@ -216,6 +218,8 @@ def _for_4_bit_gemv(weight: Weight, block_k: int, num_tokens: int) -> GemvTiles:
     # A thread takes 32 columns. With more threads than a row has work for, values move among them.
     num_warps = min(4, max(1, block_k // 1024))
     block_n = min(8, max(2, 32768 // block_k))
+    if block_k <= 512 and weight.data.ndim == 3:  # fewer programs, so that they are one wave
+        return GemvTiles(_EXPERT_ROWS, num_warps)
     if num_tokens == 2:  # two tokens' activations leave no registers for a second tile
         return GemvTiles(max(2, block_n // 2), num_warps if has_short_rows else 8)
     num_tiles = cdiv(weight.num_rows, block_n)
@@ -245,6 +249,9 @@ def _for_8_bit_gemv(projection: Projection, block_k: int, num_tokens: int) -> Ge
 
 def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:
     num_kv_heads = cache.shape[2]
+    is_wide = key_bytes == 512 and cache.itemsize == 2 and num_heads >= 4 * num_kv_heads
+    if is_wide and num_rows <= 2 and _has_large_shared_memory():
+        return DecodeTiles(block_n=64, num_warps=8, num_stages=2, preload=True)
     if key_bytes > 256 or cache.itemsize > 2 or not _has_large_shared_memory():
         return _for_few_queries(num_rows, num_heads, key_bytes)
     # A program waits for several loads in a row before its first key. With many rows, programs of
@@ -279,6 +286,8 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
     """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
     if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
         return _for_few_queries(num_rows, num_heads, key_bytes)
+    if block_m <= 32 and key_bytes == 512 and _has_large_shared_memory():
+        return DecodeTiles(block_n=64, num_warps=4, num_stages=2)
     # Not tuned. More queries get more warps only because they need the registers.
     query_bytes = block_m * key_bytes
     return DecodeTiles(

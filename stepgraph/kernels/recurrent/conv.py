@@ -8,7 +8,6 @@ from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
-from stepgraph.kernels.recurrent import tiles
 from stepgraph.kernels.recurrent.calls import Conv, StateWork
 from stepgraph.kernels.recurrent.conv_steps import (
     copy_ring,
@@ -41,6 +40,7 @@ from stepgraph.kernels.recurrent.grids import programs_for_chunks, programs_for_
 
 _DECODE_CHANNELS = 512
 _PREFILL_CHANNELS = 128
+_PREFILL_TOKENS = 16
 
 
 def causal_conv(x: Tensor, conv: Conv, work: StateWork) -> Tensor:
@@ -72,7 +72,6 @@ def conv_prefill(
     With `num_key_heads`, the channels start with gated delta net's queries and keys.
     """
     block_c = next_power_of_2(key_dim)
-    tiling = tiles.for_conv_prefill()
     num_tiles = 2 * num_key_heads + cdiv(x.shape[1] - 2 * num_key_heads * key_dim, block_c)
     _conv_prefill[(num_tiles, programs_for_chunks(work, num_tiles))](
         rows_ptr=work.rows,
@@ -82,8 +81,7 @@ def conv_prefill(
         KEY_DIM=key_dim,
         BLOCK_EARLIER=next_power_of_2(conv.weight.shape[2]),
         BLOCK_C=block_c,
-        BLOCK_T=tiling.block_t,
-        num_warps=tiling.num_warps,
+        BLOCK_T=_PREFILL_TOKENS,
         num_stages=1,
         **conv_arguments(x, conv),
         **pdl_options(),

@@ -289,7 +289,7 @@ def _linear_attention_decode(
                 ring_updates, ring_scores, products * checkpoint_decay, input_precision="ieee"
             )
             output, recalled = tl.split(tl.reshape(products, (BLOCK_V, BLOCK_T, 2)))
-            if beta_ptr is None:
+            if beta is None:
                 updates = v * dt[None, :]
             else:
                 updates = (v - recalled * from_start) * beta[None, :]

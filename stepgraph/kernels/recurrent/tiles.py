@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from stepgraph.kernels.gpu import architecture
-from stepgraph.kernels.host_math import cdiv, next_power_of_2
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.recurrent.linear_attention_reference import Heads
 
 
@@ -14,11 +14,6 @@ class ScanTiles(NamedTuple):
     num_warps: int
     num_stages: int = 1
     tiles_per_program: int = 1
-
-
-class ConvTiles(NamedTuple):
-    block_t: int  # tokens
-    num_warps: int
 
 
 def head_constants(heads: Heads) -> dict[str, Any]:
@@ -33,16 +28,16 @@ def head_constants(heads: Heads) -> dict[str, Any]:
     }
 
 
-def for_conv_prefill() -> ConvTiles:
-    return ConvTiles(block_t=16, num_warps=4)
-
-
 def for_decode(heads: Heads, num_rows: int, query_len: int) -> ScanTiles:
-    if query_len > 2 or num_rows <= 8:
-        return ScanTiles(block_v=min(64, _padded(heads.value_dim)), num_warps=4)
-    return ScanTiles(
-        block_v=32, num_warps=2, num_stages=3, tiles_per_program=cdiv(heads.value_dim, 32)
-    )
+    value_dim = _padded(heads.value_dim)
+    if query_len > 2:  # more tokens need more warps' registers
+        return ScanTiles(block_v=min(64, value_dim), num_warps=4)
+    # With few rows, latency counts: a program loads its one tile while the previous kernel runs.
+    if num_rows * heads.num_value_heads <= 512:
+        return ScanTiles(block_v=min(32, value_dim), num_warps=2)
+    # Otherwise it takes a whole head, so that the convolution and the ring's scores are done once.
+    block_v, num_warps = (32, 2) if value_dim >= 128 else (16, 1)
+    return ScanTiles(block_v, num_warps, num_stages=3, tiles_per_program=value_dim // block_v)
 
 
 def for_chunk_scan(heads: Heads, itemsize: int) -> ScanTiles:

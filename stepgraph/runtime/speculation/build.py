@@ -21,6 +21,7 @@ from stepgraph.runtime.speculation.draft_head import HeadDrafter
 from stepgraph.runtime.speculation.draft_loading import Draft, find_draft
 from stepgraph.runtime.speculation.draft_model import ModelDrafter
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, Drafter, DrafterContext
+from stepgraph.runtime.speculation.lm_head import quantize_shared_lm_head
 from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
 from stepgraph.runtime.weights.updates import updatable_weights
 
@@ -58,6 +59,7 @@ class SpeculationBuilder(FeatureBuilder):
         context = self.context
         if self.draft:
             self.draft.load(context.causal_lm)
+            quantize_shared_lm_head(self.draft.model, context.causal_lm, context.plan)
             size = weight_bytes(self.draft.model, context.plan.dtype)
             budget.measure("the drafter's weights", size)
             context.wiring.offloaded_tensors += updatable_weights(self.draft.model)
@@ -105,6 +107,8 @@ class SpeculationBuilder(FeatureBuilder):
                 f"{self._config.num_speculative_tokens}, for up to {len(costs)} rows",
             ),
         ]
+        if self.draft and self.draft.model.lm_head.quantized:
+            lines.append(("LM head", "an FP8 copy of the target's"))
         if self._config.back_off:
             break_even = f"{costs[0]:.2f} for one row, {costs[-1]:.2f} for {len(costs)}"
             lines.append(("tokens a step to break even", break_even))

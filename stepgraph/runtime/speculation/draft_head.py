@@ -29,8 +29,8 @@ class HeadDrafter(LearnedDrafter):
 
     def __init__(self, context: DrafterContext, model: DraftHead, compiled: CompiledModel) -> None:
         super().__init__(context, model, compiled, model.token_ids)
-        weight = model.lm_head.weight
-        self._last_hidden = weight.new_zeros((context.limits.max_num_seqs + 1, weight.shape[1]))
+        shape = (context.limits.max_num_seqs + 1, model.lm_head.shape[1])
+        self._last_hidden = context.buffers.hidden.new_zeros(shape)
         """[max_num_seqs + 1, hidden_size] Padding rows write to the extra row."""
 
     def after_step(self, step: Step) -> None:

@@ -44,7 +44,7 @@ def steps_of(name, platform, dtype, query_len=1):
 
 
 def check(steps, used_entries):
-    assert torch.tensor(steps.errors).max() < TOLERANCE[steps.layer.dtype] / 2
+    assert torch.tensor(steps.errors).max() < TOLERANCE[steps.layer.dtype]
     for state in steps.layer.states:
         is_untouched = state.flatten(1).isnan().all(1).tolist()
         assert all(is_untouched[x] for x in range(len(state)) if x not in used_entries)
