@@ -25,9 +25,9 @@ def accepted_tokens(llm: LLM) -> int:
     return sum(getattr(x, "value", 0) for x in llm.get_metrics() if "accepted_tokens" in x.name)
 
 
-def step_ms(llm: LLM, tokens: int, **sampling: Any) -> tuple[float, float]:
+def step_ms(timer: Timer, tokens: int, **sampling: Any) -> tuple[float, float]:
     """Milliseconds per step and tokens per step, from the difference of a long and a short run."""
-    timer = Timer(llm, SamplingParams)
+    llm = timer.llm
     seconds = []
     steps = []
     for count in (32, 16, 16 + tokens):  # the first captures the graphs
@@ -49,20 +49,22 @@ def main() -> None:
         methods["eagle3"] = {"model": EAGLE_HEADS / args.shape}
 
     with dummy_llm(args.shape) as llm:
-        plain, _ = step_ms(llm, 256, **GREEDY)
-        plain_long, _ = step_ms(llm, args.long_run, **GREEDY)
+        timer = Timer(llm, SamplingParams)
+        plain, _ = step_ms(timer, 256, **GREEDY)
+        plain_long, _ = step_ms(timer, args.long_run, **GREEDY)
     print(f"plain: {plain:.3f} ms a step, and {plain_long:.3f} in a long run", flush=True)
     for name, config in methods.items():
         with dummy_llm(args.shape, speculative_config=config | {"back_off": False}) as llm:
-            cost, per_step = step_ms(llm, 256, **GREEDY)
+            cost, per_step = step_ms(Timer(llm, SamplingParams), 256, **GREEDY)
         print(
             f"{name}: {cost:.3f} ms, {cost / plain:.3f} times, for {per_step:.2f} tokens",
             flush=True,
         )
     for name, config in methods.items():
         with dummy_llm(args.shape, speculative_config=config) as llm:
-            step_ms(llm, 64, **NEVER_ACCEPTED[name])  # captures the graphs of steps without drafts
-            cost, per_step = step_ms(llm, args.long_run, **NEVER_ACCEPTED[name])
+            timer = Timer(llm, SamplingParams)
+            step_ms(timer, 64, **NEVER_ACCEPTED[name])  # captures the graphs without drafts
+            cost, per_step = step_ms(timer, args.long_run, **NEVER_ACCEPTED[name])
         print(
             f"{name}, backing off: {cost / plain_long:.3f} times, for {per_step:.3f} tokens a step"
         )

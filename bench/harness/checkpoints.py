@@ -15,7 +15,9 @@ def shape_names() -> list[str]:
 
 
 def shape_config(shape: str) -> dict:
-    return json.loads((SHAPES / shape / "config.json").read_text())
+    """Of a vision-language model, its language model's."""
+    config = json.loads((SHAPES / shape / "config.json").read_text())
+    return config.get("text_config", config)
 
 
 def random_checkpoint(shape: str) -> Path:
@@ -49,12 +51,14 @@ def random_adapters(shape: str, count: int, rank: int) -> list[Path]:
 
 def _write(shape: Path, folder: Path) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
     config = AutoConfig.from_pretrained(shape)
+    has_vision = hasattr(config, "vision_config")
+    model_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        model = AutoModelForCausalLM.from_config(config, dtype=config.dtype)
+        model = model_class.from_config(config, dtype=config.get_text_config().dtype)
     unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
     model.save_pretrained(unfinished, max_shard_size="4GB")
     shutil.copy(shape / "config.json", unfinished)  # older engines cannot read a newer layout

@@ -184,6 +184,15 @@ def speculation(kernels):
         kernels.look_up_drafts(step.schedule, step.state, corpus, NgramParams(1, 9, True), 7)
 
 
+def recurrent(kernels):
+    from tests.kernels.real_shapes import GATED_ATTENTION, attend, batch_of, recurrent_layer
+
+    for name in ("Qwen3.5-35B-A3B", "mamba-130m", "LFM2"):
+        recurrent_layer(kernels, name, torch.bfloat16, query_lens=[1])
+    sizes = next(iter(GATED_ATTENTION.values()))
+    attend(kernels, batch_of("few", sizes[1]), sizes, torch.bfloat16, torch.bfloat16)
+
+
 def lora_and_batch_invariance(kernels, invariant):
     from stepgraph.kernels.attention.paged_reference import NO_ROPE
     from stepgraph.kernels.batch import ScoreParams
@@ -222,6 +231,7 @@ def every_kernel(folder, capability):
     attention(kernels)
     encoders(kernels)
     speculation(kernels)
+    recurrent(kernels)
     lora_and_batch_invariance(kernels, find_platform(register_batch_invariant("triton")))
     print(json.dumps([needs_of(x) for variants in compiled.values() for x in variants.values()]))
 

@@ -17,6 +17,9 @@ from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
 from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Int8Weight, Weight
 from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.recurrent.calls import GatedNorm, StateWork
+from stepgraph.kernels.recurrent.work import STATE_CHUNK_FIELDS, STATE_ROW_FIELDS
+from tests.kernels.recurrent.layers import PUBLISHED
 from tests.kernels.steps import STEPS, prepared_step, references, with_room_for_prefixes
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -36,7 +39,7 @@ ATTENTION = {
 # These also have an output gate, zero-centered QK-norms, and RoPE on a quarter of each head.
 GATED_ATTENTION = {"Qwen3.5-2B": (8, 2, 256), "Qwen3.5-35B-A3B": (16, 2, 256)}
 # The token counts at which the rules in tiles.py change their answers.
-TOKENS = (1, 2, 16, 32, 64, 128, 256, 1024, 4096)
+TOKENS = (1, 2, 3, 16, 32, 64, 128, 256, 1024, 4096)
 
 
 def empty(*shape, dtype=BF16):
@@ -194,6 +197,24 @@ def lora(kernels, rank, dtype):
     )
 
 
+def recurrent_layer(kernels, name, dtype, query_lens=(1, 3, 16)):
+    def work(num_rows, num_chunks):
+        return StateWork(
+            empty(1 + num_rows, STATE_ROW_FIELDS, dtype=torch.int32),
+            empty(1 + num_chunks, STATE_CHUNK_FIELDS, dtype=torch.int32),
+        )
+
+    for query_len in query_lens:
+        layer = PUBLISHED[name](dtype, query_len)
+        steps = [(query_len, work(1, 0)), (64 * query_len, work(64, 0)), (512, work(256, 520))]
+        for num_tokens, step in steps:
+            layer.run(kernels, empty(num_tokens, layer.width, dtype=dtype), step)
+    rows, slots = empty(1, 4, dtype=torch.int32), empty(1024, dtype=torch.int32)
+    kernels.prepare_states(rows, slots, slots, 16, work(1, 0))
+    x = empty(1, 8192, dtype=dtype)
+    kernels.gated_rms_norm(x, x, GatedNorm(x[0], 8192, 1e-5, norm_before_gate=False))
+
+
 def cases(kernels, invariant, has_fp8):
     """Yields (label, a call that launches its kernels). Before sm_89, only weights may be FP8."""
     formats = [BF16, FP32, "int4", "int8", "int8, W8A8 token", "fp8 by channel", "fp8 by block"]
@@ -231,4 +252,6 @@ def cases(kernels, invariant, has_fp8):
     yield "DeepSeek-V3", functools.partial(mla, kernels, 128, BF16, BF16)
     for dtype in (torch.half, FP32):
         yield f"Whisper large-v3, {dtype}", functools.partial(encoders, kernels, 20, 64, dtype)
+        for name in PUBLISHED:
+            yield f"{name}, {dtype}", functools.partial(recurrent_layer, kernels, name, dtype)
         yield f"LoRA of rank 1,024, {dtype}", functools.partial(lora, kernels, 1024, dtype)

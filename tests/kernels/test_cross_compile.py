@@ -8,7 +8,7 @@ import pytest
 from tests.engines import ROOT, run_python
 
 # Shared memory for one thread block, by compute capability, from the CUDA programming guide.
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99, 121: 99}
 TENSOR_MEMORY_COLUMNS = 512
 
 
@@ -38,7 +38,7 @@ def too_large(needs, capability):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [80, 90, 100, 120])  # one for each of Triton's code paths
+@pytest.mark.parametrize("capability", [80, 90, 100, 121])  # one for each of Triton's code paths
 def test_every_kernel_compiles(cross_compile, tiny, capability):
     needs = cross_compile("every_kernel", tiny, capability)
     source = "".join(x.read_text() for x in (ROOT / "stepgraph/kernels").rglob("*.py"))

@@ -41,6 +41,7 @@ from stepgraph.kernels.recurrent.fields import (
 )
 from stepgraph.kernels.recurrent.grids import programs_for_decodes
 from stepgraph.kernels.recurrent.linear_attention_reference import Heads
+from stepgraph.kernels.recurrent.state_spec import max_unfolded
 from stepgraph.kernels.recurrent.time_step import time_step
 
 _COPIED_CHANNELS = tl.constexpr(256)
@@ -59,7 +60,7 @@ def linear_attention_decode(
 ) -> None:
     """Write the decode rows' tokens of `output`."""
     query_len = work.decode_query_len(len(x))
-    tiling = tiles.for_decode(heads, len(work.rows) - 1, query_len)
+    tiling = tiles.for_decode(heads, len(work.rows) - 1, query_len, x.itemsize)
     values_per_program = tiling.block_v * tiling.tiles_per_program
     programs_per_row = heads.num_value_heads * cdiv(heads.value_dim, values_per_program)
     ring_len = state.ring.shape[1]
@@ -84,7 +85,7 @@ def linear_attention_decode(
         QUERY_LEN=query_len,
         IS_DECODE_STEP=work.is_decode_step,
         BLOCK_T=next_power_of_2(query_len),
-        BLOCK_R=max(16, next_power_of_2(ring_len - 1)),
+        BLOCK_R=next_power_of_2(max_unfolded(ring_len)),
         BLOCK_V=tiling.block_v,
         TILES_PER_PROGRAM=tiling.tiles_per_program,
         NUM_STAGES=tiling.num_stages,

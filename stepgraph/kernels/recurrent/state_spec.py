@@ -13,6 +13,9 @@ import abc
 from dataclasses import dataclass
 from typing import NamedTuple
 
+MAX_QUERY_LEN = 16
+"""Of a verify step. Longer rows and their rings would overflow a program's shared memory."""
+
 
 class StateTensor(NamedTuple):
     """One entry of a state tensor."""
@@ -82,6 +85,11 @@ class SelectiveScanSpec(StateSpec):
     def best_checkpoint_interval(self, query_len: int) -> int:
         """Its state is small, and its inputs can only be replayed one after another."""
         return 1
+
+
+def max_unfolded(ring_len: int) -> int:
+    """The most tokens that a checkpoint is behind: its ring, less one row's new tokens."""
+    return max(16, 2 * ring_len // 3)
 
 
 def _scan_ring_len(checkpoint_interval: int, query_len: int) -> int:

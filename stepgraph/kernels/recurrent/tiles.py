@@ -28,8 +28,10 @@ def head_constants(heads: Heads) -> dict[str, Any]:
     }
 
 
-def for_decode(heads: Heads, num_rows: int, query_len: int) -> ScanTiles:
+def for_decode(heads: Heads, num_rows: int, query_len: int, itemsize: int) -> ScanTiles:
     value_dim = _padded(heads.value_dim)
+    if itemsize > 2:
+        return ScanTiles(block_v=16, num_warps=4)
     if query_len > 2:  # more tokens need more warps' registers
         return ScanTiles(block_v=min(64, value_dim), num_warps=4)
     # With few rows, latency counts: a program loads its one tile while the previous kernel runs.

@@ -1,6 +1,7 @@
 """Recurrent layers with random weights, their steps, and what whole sequences should give."""
 
 import dataclasses
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -124,6 +125,22 @@ class SelectiveScanLayer(Layer):
         causal = mask.new_ones(len(x), len(x)).tril()
         output = torch.einsum("ijcn,ij,jc,jn,in->ic", mask, causal, dt * x, B, C)
         return output + self.params.D * x
+
+
+LAYERS = {
+    "conv": ConvLayer,
+    "gated delta net": partial(LinearAttentionLayer, has_delta_rule=True),
+    "mamba-2": partial(LinearAttentionLayer, has_delta_rule=False),
+    "mamba-1": SelectiveScanLayer,
+}
+PUBLISHED = {
+    "Qwen3.5-35B-A3B": partial(LAYERS["gated delta net"], sizes=(16, 32, 128, 128)),
+    "Nemotron-3-Nano": partial(LAYERS["mamba-2"], sizes=(8, 64, 128, 64)),
+    "Nemotron-H-47B": partial(LAYERS["mamba-2"], sizes=(2, 8, 256, 64)),
+    "mamba-130m": partial(SelectiveScanLayer, sizes=(256, 16)),
+    "LFM2": partial(ConvLayer, width=2048),
+}
+"""Their heads' sizes. The third and the fourth have fewer heads or channels than the models."""
 
 
 @dataclasses.dataclass

@@ -2,36 +2,19 @@
 
 import dataclasses
 import random
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.recurrent import tiles
 from stepgraph.kernels.recurrent.calls import GatedNorm
-from tests.kernels.recurrent.layers import (
-    ConvLayer,
-    LinearAttentionLayer,
-    SelectiveScanLayer,
-    Steps,
-)
+from stepgraph.kernels.recurrent.state_spec import MAX_QUERY_LEN, LinearAttentionSpec, max_unfolded
+from tests.kernels.recurrent.layers import LAYERS, PUBLISHED, Steps
 from tests.kernels.steps import DTYPES, TOLERANCE, normal
-from tests.marks import grid
+from tests.marks import grid, slow
 
-LAYERS = {
-    "conv": ConvLayer,
-    "gated delta net": partial(LinearAttentionLayer, has_delta_rule=True),
-    "mamba-2": partial(LinearAttentionLayer, has_delta_rule=False),
-    "mamba-1": SelectiveScanLayer,
-}
-PUBLISHED = {
-    "Qwen3.5-35B": partial(LAYERS["gated delta net"], sizes=(16, 32, 128, 128)),
-    "Qwen3.5-0.8B": partial(LAYERS["gated delta net"], sizes=(16, 16, 128, 128)),
-    "Nemotron-3-Nano": partial(LAYERS["mamba-2"], sizes=(8, 64, 128, 64)),
-    "Nemotron-H-47B": partial(LAYERS["mamba-2"], sizes=(2, 8, 256, 64)),
-    "mamba-130m": partial(SelectiveScanLayer, sizes=(256, 16)),
-}
 PLATFORMS = ["torch", "triton"]
 QUICK = [(name, platform, torch.float32) for name in LAYERS for platform in PLATFORMS]
 CASES = grid(LAYERS, PLATFORMS, DTYPES, quick=QUICK) + [
@@ -71,12 +54,12 @@ def test_chunked_prefill_mixed_steps_and_decoding(name, platform, dtype):
 
 
 @pytest.mark.parametrize(("name", "platform", "dtype"), CASES)
-@pytest.mark.parametrize("query_len", [3, pytest.param(11, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("query_len", [3, pytest.param(16, marks=pytest.mark.slow)])
 def test_rejected_drafts_leave_no_trace(name, platform, dtype, query_len):
     chance = random.Random(0)
     steps = steps_of(name, platform, dtype, query_len)
-    first = steps.sequence(slot=1, entry=7, length=200, prefill_len=50, seed=1, snapshots={64: 2})
-    second = steps.sequence(slot=3, entry=4, length=200, prefill_len=2, seed=2)
+    first = steps.sequence(slot=1, entry=7, length=300, prefill_len=50, seed=1, snapshots={64: 2})
+    second = steps.sequence(slot=3, entry=4, length=300, prefill_len=2, seed=2)
     steps.mixed((first, 50), (second, 2))
     while first.position < 75:
         # The second keeps nothing at times, as after a failed sample.
@@ -92,6 +75,21 @@ def test_rejected_drafts_leave_no_trace(name, platform, dtype, query_len):
     )
     steps.mixed((second, 1), (fork, 6))
     check(steps, used_entries={1, 2, 4, 7})
+
+
+@pytest.mark.parametrize("name", ["gated delta net", slow("mamba-2")])
+def test_a_program_that_takes_a_whole_head(monkeypatch, name):
+    """Large batches get such tiles."""
+    for_decode = tiles.for_decode
+    monkeypatch.setattr(tiles, "for_decode", lambda heads, *_: for_decode(heads, 9999, 1, 2))
+    test_rejected_drafts_leave_no_trace(name, "triton", DTYPES[-1], query_len=2)
+
+
+@pytest.mark.parametrize("query_len", range(1, MAX_QUERY_LEN + 1))
+def test_the_kernels_tile_covers_the_ring(query_len):
+    spec = LinearAttentionSpec(1, 1, 16, 16)
+    _, ring, _ = spec.tensors(spec.best_checkpoint_interval(query_len), query_len)
+    assert max_unfolded(ring.shape[0]) >= ring.shape[0] - query_len
 
 
 @pytest.mark.parametrize("platform", PLATFORMS)
