@@ -70,8 +70,9 @@ class NemotronH(Mamba):
         "hidden_size": 4096,
         "max_position_embeddings": 4096,
         "layer_norm_epsilon": 1e-5,
+        "residual_in_fp32": False,
         "tie_word_embeddings": False,
-        "layer_types": None,
+        "layers_block_type": None,
         "hybrid_override_pattern": "ME*-",
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
@@ -98,7 +99,7 @@ class NemotronH(Mamba):
         "norm_topk_prob": True,
     }
     aliases: ClassVar = {
-        "layers_block_type": "layer_types",
+        "layer_types": "layers_block_type",
         "num_local_experts": "n_routed_experts",
         "mamba_n_groups": "n_groups",
         "mamba_d_conv": "conv_kernel",
@@ -110,9 +111,13 @@ class NemotronH(Mamba):
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """The layers' types, as a list or as a pattern, also say how many there are."""
-        config = super().read_config(config)
-        pattern = [_LAYER_TYPES.get(x, x) for x in str(config.hybrid_override_pattern)]
-        types = checks.listed("layers_block_type", config.get("layer_types", pattern))
+        # The first releases' name for head_dim. transformers reads only the new one, so that wins.
+        old = {"head_dim": config.attention_head_dim} if config.get("attention_head_dim") else {}
+        config = super().read_config(ModelConfig(old | config.fields))
+        if config.get("layers_block_type") is None:
+            types = [_LAYER_TYPES.get(x, x) for x in str(config.hybrid_override_pattern)]
+        else:
+            types = checks.listed("layers_block_type", config.layers_block_type)
         return ModelConfig(config.fields | {"layer_types": types, "num_hidden_layers": len(types)})
 
     def mixer(self, config: ModelConfig, layer: int) -> nn.Module:

@@ -30,14 +30,16 @@ class Qwen35(Qwen3Next):
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         if config.get("text_config") is not None:
             text = checks.mapping("text_config", config.text_config)
-            # In transformers the head belongs to the outer model.
-            head = {"tie_word_embeddings": config.get("tie_word_embeddings", False)}
-            config = ModelConfig(text | outer_fields(config) | head)
+            # In transformers the head belongs to the outer model, if that is the one loaded.
+            is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
+            config = ModelConfig(text | outer_fields(config) | {"tie_word_embeddings": is_tied})
         return super().read_config(config)
 
     def mixer(self, config: ModelConfig) -> nn.Module:
-        # Quantized checkpoints often leave the two small projections in 16 bits.
-        return SeparateGatedDeltaNet(config, as_one_gemm=not quantization_fields(config))
+        mixer = SeparateGatedDeltaNet(config, as_one_gemm=not quantization_fields(config))
+        if mixer.small_proj is not None:
+            mixer.small_proj.packable = False  # as Qwen3-Next's in_proj_ba
+        return mixer
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return GatedMLP(config)

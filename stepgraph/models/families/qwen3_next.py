@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
+from stepgraph.models.causal_lm import PLAIN_DECODER
 from stepgraph.models.config import DEFAULT_ROPE_THETA, FULL, ModelConfig
 from stepgraph.models.families.hybrid import RECURRENT, HybridDecoderLayer, layer_types
 from stepgraph.models.families.llama import GatedMLP, Llama, head_dim_of
@@ -84,6 +85,12 @@ class Qwen3Next(Llama):
             "mlp_only_layers": None,
         }
     )
+    # transformers reads neither of these, and vLLM follows both.
+    supported: ClassVar = {
+        **PLAIN_DECODER,
+        "attn_output_gate": (True,),
+        "output_gate_type": ("silu", "swish"),
+    }
     renames: ClassVar = {".linear_attn.": ".mixer."}
 
     def make_rotary(self, config: ModelConfig) -> Rotary:
@@ -104,7 +111,10 @@ class Qwen3Next(Llama):
         return HybridDecoderLayer(layer_type, block, self.mlp(config, layer), make_norm)
 
     def mixer(self, config: ModelConfig) -> nn.Module:
-        return InterleavedGatedDeltaNet(config)
+        mixer = InterleavedGatedDeltaNet(config)
+        # Most quantized checkpoints leave its few rows in 16 bits, so dummy weights must too.
+        mixer.in_proj_ba.packable = False
+        return mixer
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return SharedExpertMoE(config) if is_moe_layer(config, layer) else GatedMLP(config)

@@ -1,6 +1,7 @@
 """What is particular to the recurrent families. `test_families.py` has them beside the others."""
 
 import copy
+import json
 import shutil
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import (
+    EOS,
     RECURRENT,
     VOCAB_SIZE,
     edit_config,
@@ -15,6 +17,7 @@ from tests.checkpoints import (
     randomized,
     reference_logits,
     save_checkpoint,
+    tokenizer,
 )
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 from tests.marks import slow
@@ -103,6 +106,74 @@ def test_the_published_layout_runs_as_a_text_model(tmp_path, name, language_mode
         )
     got = torch.tensor(output.prompt_logprobs.logprobs)
     torch.testing.assert_close(got, wanted, atol=1e-3, rtol=0)
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("published")
+    save_published_layout("qwen3.5", folder)
+    return folder
+
+
+def with_text_config(source, folder, without=(), **fields):
+    shutil.copytree(source, folder)
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    return edit_config(folder, without, text_config=text | fields)
+
+
+@pytest.mark.parametrize("is_nested", [True, slow(False)])
+def test_overrides_reach_the_text_config(published, tmp_path, is_nested):
+    """Qwen's model cards turn YaRN on so."""
+    rope = json.loads((published / "config.json").read_text())["text_config"]["rope_parameters"]
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    fields = {"rope_parameters": rope | yarn, "rms_norm_eps": 0.1}
+    meant = with_text_config(published, tmp_path / "meant", **fields)
+    overrides = {"text_config": fields} if is_nested else fields
+    assert max_error(published, meant, hf_overrides=overrides, skip_tokenizer_init=True) < 1e-3
+
+
+def test_a_reload_compares_the_text_configs(published, tmp_path):
+    other = with_text_config(published, tmp_path / "other", rms_norm_eps=0.1)
+    llm = small_llm(published, skip_tokenizer_init=True)
+    with llm, pytest.raises(ValueError, match="rms_norm_eps"):
+        llm.reload_weights(other)
+
+
+def test_chat_without_a_generation_config_or_an_image_processor(published, tmp_path):
+    """As in Qwen3.5-0.8B, only the tokenizer names the token that ends a turn."""
+    end_of_text = 7
+    without = ["tie_word_embeddings"]
+    folder = with_text_config(published, tmp_path / "model", without, eos_token_id=end_of_text)
+    (folder / "generation_config.json").unlink()
+    tokenizer().save_pretrained(folder)
+    processor = {"processor_class": "Qwen3VLProcessor", "image_processor_type": "Missing"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    messages = [{"role": "user", "content": "The tide"}]
+    with small_llm(folder) as llm:
+        for eos in (end_of_text, EOS):
+            params = greedy(ignore_eos=False, allowed_token_ids=[eos])
+            (output,) = llm.chat(messages, params, use_tqdm=False)
+            assert output.outputs[0].finish_reason == "stop"
+    assert tokenizer().decode(output.prompt_token_ids) == "<s>[user] The tide\n[assistant]"
+
+
+def test_nemotron_h_runs_without_its_own_code(checkpoint, tmp_path):
+    """With the first release's fields, and a tokenizer."""
+    fields = {
+        "auto_map": {
+            "AutoConfig": "configuration_nemotron_h.NemotronHConfig",
+            "AutoModelForCausalLM": "modeling_nemotron_h.NemotronHForCausalLM",
+        },
+        "hybrid_override_pattern": RECURRENT["nemotron-h"][1]["hybrid_override_pattern"],
+        "attention_head_dim": 16,
+        "rms_norm_eps": 0.5,
+    }
+    source = checkpoint("nemotron-h")
+    folder = shutil.copytree(source, tmp_path / "model")
+    edit_config(folder, ["layers_block_type", "head_dim"], **fields)
+    with small_llm(folder) as llm:
+        (output,) = run(llm, "The tide went out", WITH_LOGPROBS)
+    assert logprob_errors(source, output).max() < 1e-3
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import json
+import math
 import shutil
 
 import pytest
@@ -10,9 +11,11 @@ import torch
 import transformers
 
 from stepgraph.models import ModelConfig, registry
+from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.config_fields import is_harmless, is_read
-from tests.checkpoints import edit_config, logprob_errors, randomized, save_checkpoint
+from tests.checkpoints import RECURRENT, edit_config, logprob_errors, randomized, save_checkpoint
 from tests.engines import greedy, prompts_of, run, small_llm
+from tests.marks import slow
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 DECODERS = [
@@ -31,17 +34,41 @@ DECODERS = [
     "opt",
     "gpt2",
 ]
+HYBRIDS = [name for name in RECURRENT if name != "granite-h-dense"]
 ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
 MODEL_TYPES = [
     *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"),
     *("granitemoe", "deepseek_v2", "deepseek_v3", "gemma2", "gemma3_text", "opt", "gpt2"),
     *("whisper", *ENCODERS),
+    *(RECURRENT[name][0] for name in HYBRIDS),
 ]
+TIME_STEP_INIT = {"time_step_min", "time_step_max", "time_step_floor", "rescale_prenorm_residual"}
 UNUSED_BY_TRANSFORMERS = {
     "deepseek_v2": {"head_dim"},
     "gemma3_text": {"attn_logit_softcapping"},
     "whisper": {"scale_embedding"},
+    "mamba2": {"time_step_rank"},
+    "nemotron_h": {
+        *("attention_bias", "expand", "mamba_proj_bias", "n_shared_experts", "sliding_window"),
+        *("moe_shared_expert_overlap", "mtp_layers_block_type", "num_nextn_predict_layers"),
+    },
 }
+NOT_IN_THE_RESULT = {
+    "mamba": TIME_STEP_INIT
+    | {"time_step_scale", "time_step_init_scheme", "use_mambapy", "use_associative_scan"},
+    "mamba2": TIME_STEP_INIT | {"chunk_size"},
+    "granitemoehybrid": {"mamba_chunk_size"},
+    # transformers clamps dt to time_step_min, but only in prefill. We never do, as vLLM.
+    "nemotron_h": TIME_STEP_INIT
+    | {"chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "num_logits_to_keep"},
+}
+"""They set initial weights, or how transformers runs the scan."""
+DERIVED = {
+    "mamba": ["intermediate_size"],
+    "granitemoehybrid": ["mamba_d_head"],
+    "lfm2": ["layer_types"],
+}
+"""Saved, they would hide the fields that they come from."""
 OTHER_VALUES = {
     "final_logit_softcapping": 1.5,
     "hidden_act": "gelu_fast",
@@ -63,6 +90,13 @@ OTHER_VALUES = {
     "topk_group": 3,
     "n_group": 3,
     "use_bidirectional_attention": True,
+    "mlp_hidden_act": "silu",
+    "mamba_hidden_act": "relu",
+    "norm_eps": 0.1,
+    "time_step_limit": [0.6, 0.8],
+    "position_embedding_type": "rope",
+    "moe_latent_size": 32,
+    "full_attn_idxs": [0, 2],
 }
 ROPES = [
     {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 4.0},
@@ -86,6 +120,12 @@ FOREIGN_FIELDS = {
     "attn_logit_softcapping": 0.5,
 }
 """Some family reads each. Converted checkpoints carry them into families that do not."""
+GRANITE_WITHOUT_MAMBA = {
+    "layer_types": ["attention"] * 3,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+}
 
 
 def error_of(folder, **arguments):
@@ -132,16 +172,19 @@ def test_each_of_transformers_fields_is_read_refused_or_harmless(model_type):
         for name in declared_fields(model_type)
         if not is_read(name, model_class, fields) and not is_harmless(name)
     }
+    unknown -= NOT_IN_THE_RESULT.get(model_type, set())
     assert unknown <= UNUSED_BY_TRANSFORMERS.get(model_type, set())
 
 
 def saved_fields(checkpoint, name):
     if name not in ENCODERS:
-        fields = json.loads((checkpoint(name) / "config.json").read_text())
+        fields = Checkpoint(str(checkpoint(name))).config()
         if name.startswith("deepseek"):  # leave it to derive these from the fields that change
             del fields["head_dim"]
             fields.pop("qk_head_dim", None)
             fields["num_key_value_heads"] = None
+        for derived in DERIVED.get(fields["model_type"], ()):
+            del fields[derived]
         return fields
     inner = "hidden_dim" if name == "distilbert" else "intermediate_size"
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, inner: 48}
@@ -158,12 +201,18 @@ def changes_of(fields):
         if name not in {*model_class.defaults, *model_class.aliases, *model_class.supported}:
             continue
         value = getattr(theirs, name)
-        if name in OTHER_VALUES:
+        if (fields["model_type"], name) == ("nemotron_h", "time_step_limit"):
+            continue  # transformers ignores it. We follow it, as the checkpoints' own code does
+        if name in ("layer_types", "layers_block_type") and set(value or ()) - {FULL, SLIDING}:
+            changes[name] = value[1:] + value[:1]
+        elif name in OTHER_VALUES:
             changes[name] = OTHER_VALUES[name]
         elif isinstance(value, bool):
             changes[name] = not value
         else:
             changes[name] = value * 2
+    if fields["model_type"] == "nemotron_h":  # its experts cannot form three groups
+        changes |= {"n_group": 2, "topk_group": 2}
     return changes
 
 
@@ -208,7 +257,7 @@ def outcome(folder, fields, changes):
     return "equal"
 
 
-@pytest.mark.parametrize("name", DECODERS + ENCODERS)
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *map(slow, HYBRIDS)])
 def test_changing_all_fields_at_once(checkpoint, tmp_path, name):
     fields = saved_fields(checkpoint, name)
     model_class = model_class_of(fields)
@@ -217,16 +266,18 @@ def test_changing_all_fields_at_once(checkpoint, tmp_path, name):
         changes.pop(field, None)
     if "use_sliding_window" in changes:
         changes["use_sliding_window"] = True
+    if name == "mamba2":  # its heads must fill expand * hidden_size
+        changes["head_dim"] = 2 * fields["head_dim"]
     assert outcome(tmp_path, fields, changes) == "equal"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DECODERS + ENCODERS)
+@pytest.mark.parametrize("name", DECODERS + ENCODERS + HYBRIDS)
 def test_changing_each_field_alone(checkpoint, tmp_path, name):
     fields = saved_fields(checkpoint, name)
     foreign = {"is_causal": False} if name in ENCODERS else FOREIGN_FIELDS
     changes = [{field: x} for field, x in (foreign | changes_of(fields)).items()]
-    if name in ("llama", "deepseek-v3", "gemma3"):
+    if name in ("llama", "deepseek-v3", "gemma3", "qwen3.5", "lfm2"):
         changes += [{"rope_parameters": None, "rope_scaling": rope} for rope in ROPES]
     outcomes = [outcome(tmp_path, fields, change) for change in changes]
     assert outcomes.count("equal") > len(outcomes) / 2
@@ -252,6 +303,16 @@ def test_changing_each_field_alone(checkpoint, tmp_path, name):
         ("llama", {"hidden_act": "relu2"}, "equal"),
         ("mixtral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 7}, "refused"),
         ("deepseek-v3", {"scoring_func": "softmax"}, "refused"),
+        slow("qwen3-next", {"layer_types": None, "full_attention_interval": 3}, "equal"),
+        slow("qwen3.5", {"output_gate_type": "swish", "attn_output_gate": True}, "equal"),
+        slow("qwen3.5", {"output_gate_type": "sigmoid"}, "refused"),
+        slow("qwen3.5", {"attn_output_gate": False}, "refused"),
+        ("mamba2", {"time_step_limit": [0.0, math.inf], "tie_word_embeddings": True}, "equal"),
+        ("granite-h", GRANITE_WITHOUT_MAMBA, "equal"),
+        slow("granite-h", {"num_local_experts": 0, "position_embedding_type": "nope"}, "equal"),
+        slow("nemotron-h", {"hybrid_override_pattern": None}, "equal"),
+        slow("nemotron-h", {"mamba_n_groups": 4, "mamba_d_conv": 3}, "equal"),
+        slow("lfm2", {"block_ff_dim": 120, "tie_embedding": False}, "equal"),
     ],
 )
 def test_configs_as_people_have_them(checkpoint, tmp_path, name, changes, expected):

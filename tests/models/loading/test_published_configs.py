@@ -6,6 +6,7 @@ fields that change nothing.
 
 import copy
 import json
+import math
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ import transformers
 
 from stepgraph.models import ModelConfig, Rotary, registry
 from stepgraph.models.layers.attention import Attention, MLAAttention
+from stepgraph.models.loading.weights import weight_targets
 from stepgraph.models.quantization.schemes import find_scheme
 from tests.engines import ROOT
 
@@ -21,8 +23,12 @@ for path in sorted(ROOT.glob("bench/shapes/*/config.json")):
     PUBLISHED[path.parent.name] = json.loads(path.read_text())
 LAYERS = 6
 POSITIONS = 200
-DERIVED = {"head_dim", "num_key_value_heads", "word_embed_proj_dim", "layer_types", "n_inner"}
-"""Where these are null, the comparison of the built models covers them."""
+DERIVED = {
+    *("head_dim", "num_key_value_heads", "word_embed_proj_dim", "layer_types", "n_inner"),
+    *("intermediate_size", "full_attn_idxs", "time_step_rank", "mamba_d_head", "layers_block_type"),
+}
+"""Where these are null or "auto", the comparison of the built models covers them."""
+OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
 def shortened(fields):
@@ -32,6 +38,8 @@ def shortened(fields):
         text["num_hidden_layers"] = LAYERS
         if "layer_types" in text:
             del text["layer_types"][LAYERS:]
+        if pattern := text.get("hybrid_override_pattern"):  # keep a layer of each type
+            text["hybrid_override_pattern"] = pattern[pattern.index("*") + 1 - LAYERS :][:LAYERS]
     return fields
 
 
@@ -47,7 +55,7 @@ def read_by_both(fields):
 def assert_same_fields(model_class, ours, theirs):
     for name in model_class.defaults:
         value = ours.fields[name]
-        if not hasattr(theirs, name) or (value is None and name in DERIVED):
+        if not hasattr(theirs, name) or (value in (None, "auto") and name in DERIVED):
             continue
         expected = getattr(theirs, name)
         if name == "sliding_window" and ours.get("use_sliding_window") is False:
@@ -56,7 +64,21 @@ def assert_same_fields(model_class, ours, theirs):
             value += ours.get("first_position", 0)
         if name.endswith("suppress_tokens") and value is None:  # generation_config.json has them
             continue
+        if name == "layer_types":
+            value = [OLD_LAYER_TYPES.get(x, x) for x in value]
+        if name == "time_step_limit":
+            value, expected = tuple(value or (0, math.inf)), tuple(expected)
         assert (value or None) == (expected or None), name
+
+
+def assert_same_weights(ours, theirs):
+    """By name and shape. A count of parameters would miss our float32 buffers."""
+    their_shapes = {
+        name: tensor.shape
+        for stored_name, whole in theirs.state_dict().items()
+        for name, tensor in ours.map_weights(stored_name, whole)
+    }
+    assert {name: target.shape for name, target in weight_targets(ours)} == their_shapes
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -65,29 +87,36 @@ def test_a_published_config_gives_transformers_model(name):
     assert_same_fields(model_class, config, their_config)
     assert (find_scheme(config, None) is not None) == ("quantization_config" in PUBLISHED[name])
     ours = registry.build_model(model_class, config)
-    if "rope_theta" not in model_class.defaults:
+    is_recurrent = bool(registry.recurrent_layers(ours))
+    if "rope_theta" not in model_class.defaults and not is_recurrent:
         return
 
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(their_config)
-    assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()
+    if is_recurrent:
+        assert_same_weights(ours, theirs)
+    else:
+        assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()
 
     layers = [x for x in ours.modules() if isinstance(x, Attention | MLAAttention)]
+    their_layers = [x for x in theirs.modules() if type(x).__name__.endswith("Attention")]
     usual_window = getattr(their_config, "sliding_window", None)
-    for layer, their_layer in zip(layers, theirs.model.layers, strict=True):
-        assert layer.scale == pytest.approx(their_layer.self_attn.scaling)
-        their_window = getattr(their_layer.self_attn, "sliding_window", usual_window)
+    for layer, their_layer in zip(layers, their_layers, strict=True):
+        assert layer.scale == pytest.approx(their_layer.scaling)
+        their_window = getattr(their_layer, "sliding_window", usual_window)
         assert getattr(layer.cache_spec, "window", 0) == (their_window or 0)
 
-    their_rotary = type(theirs.model.rotary_emb)(their_config)
-    for path, rotary in ours.named_modules():
-        if isinstance(rotary, Rotary):
-            is_nested = "full_attention" in their_config.rope_parameters
-            prefix = path.rpartition(".")[2] + "_" if is_nested else ""
-            angles = torch.arange(POSITIONS)[:, None] * getattr(their_rotary, prefix + "inv_freq")
-            scale = getattr(their_rotary, prefix + "attention_scaling")
-            expected = torch.cat([angles.cos(), angles.sin()], -1) * scale
-            torch.testing.assert_close(rotary.table[:POSITIONS], expected, atol=1e-4, rtol=0)
+    rotaries = {path: x for path, x in ours.named_modules() if isinstance(x, Rotary)}
+    their_rotary_class = type(getattr(theirs.base_model, "rotary_emb", None))
+    assert bool(rotaries) == issubclass(their_rotary_class, torch.nn.Module)
+    for path, rotary in rotaries.items():
+        their_rotary = their_rotary_class(their_config)
+        is_nested = "full_attention" in their_config.rope_parameters
+        prefix = path.rpartition(".")[2] + "_" if is_nested else ""
+        angles = torch.arange(POSITIONS)[:, None] * getattr(their_rotary, prefix + "inv_freq")
+        scale = getattr(their_rotary, prefix + "attention_scaling")
+        expected = torch.cat([angles.cos(), angles.sin()], -1) * scale
+        torch.testing.assert_close(rotary.table[:POSITIONS], expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -106,4 +135,4 @@ def test_missing_fields_have_transformers_defaults(model_type):
             if isinstance(expected, dict):
                 assert rope[name]["rope_theta"] == expected["rope_theta"]
             else:
-                assert rope[name] == expected
+                assert rope.get(name, ours.get(name)) == expected
