@@ -67,7 +67,8 @@ class Qwen3NextMTP(DraftHead, Qwen3Next):
         super().__init__(ModelConfig(config.fields | overrides, config.max_model_len))
         self.pre_fc_norm_embedding = self.make_norm(config)
         self.pre_fc_norm_hidden = self.make_norm(config)
-        self.fc = Linear(2 * config.hidden_size, config.hidden_size)
+        # Qwen's and AutoRound's exports leave it in 16 bits, so dummy weights must too.
+        self.fc = Linear(2 * config.hidden_size, config.hidden_size, packable=False)
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:

@@ -114,16 +114,29 @@ class Checkpoint:
             gptq_names = self._autogptq_names(config, load_format, required_offline)
             names = itertools.chain(wanted, gptq_names)
             for filename in wanted if named else _whole_or_sharded(names):
-                if path := self.find(filename, required_offline):
-                    return (
-                        self._find_shard_files(filename)
-                        if filename.endswith(_INDEX_SUFFIX)
-                        else ([path], {})
-                    )
+                path = self.find(filename, required_offline)
+                if path is None:
+                    continue
+                if filename.endswith(_INDEX_SUFFIX):
+                    return self._find_shard_files(filename)
+                if config.get("quantization_config") and self._is_one_of_shards(filename):
+                    return self._find_shard_files(filename + _INDEX_SUFFIX)
+                return [path], {}
         raise ValueError(
             f"{self.name!r} has no {' or '.join(wanted)}, whole or sharded; "
             'to run on random weights, pass load_format="dummy"'
         )
+
+    def _is_one_of_shards(self, filename: str) -> bool:
+        """AutoRound saves an MTP head beside model.safetensors, and lists both in an index.
+
+        An index that does not list the file is left over from an earlier save.
+        """
+        index = filename + _INDEX_SUFFIX
+        if not self.find(index, required_offline=False):
+            return False
+        weight_map = self.read_json(index).get("weight_map")
+        return isinstance(weight_map, dict) and filename in weight_map.values()
 
     def _autogptq_names(
         self, config: dict[str, Any], load_format: str, required_offline: bool
