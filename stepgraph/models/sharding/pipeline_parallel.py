@@ -63,7 +63,7 @@ def keep_stage(
 ) -> PipelineBuffers:
     """Remove from `model` what the other pipeline stages hold.
 
-    `stages` is their total number. `like` has the shape, dtype and device for the buffers.
+    `stages` is their total number. `like` has the buffers' shape and device, and the model's dtype.
     """
     path, layers = _find_decoder_layers(model)
     if layers is None or len(layers) < stages:
@@ -73,9 +73,10 @@ def keep_stage(
     end = (stage + 1) * len(layers) // stages
     is_first = stage == 0
     is_last = stage == stages - 1
+    dtype = torch.float32 if getattr(model, "residual_in_fp32", False) else like.dtype
     buffers = PipelineBuffers(
-        recv_buffer=None if is_first else torch.zeros_like(like),
-        send_buffer=None if is_last else torch.zeros_like(like),
+        recv_buffer=None if is_first else torch.zeros_like(like, dtype=dtype),
+        send_buffer=None if is_last else torch.zeros_like(like, dtype=dtype),
     )
     for index in range(len(layers)):
         if start <= index < end:

@@ -91,17 +91,36 @@ def assert_close(outputs, expected, median_error):
     assert np.median(abs(ours.logprobs - theirs.logprobs)) < median_error
 
 
-def check(folder, adapters=(), retrained=None, median_error=None, **options):
+def run_from_a_snapshot(llm, **options):
+    """The second prompt starts from the recurrent state that the first left at 64 tokens."""
+    (first,) = prompts_of(85, seed=9)
+    second = {"prompt_token_ids": [*first["prompt_token_ids"][:70], 5, 6]}
+    outputs = [run(llm, x, greedy(20, logprobs=2), **options)[0] for x in (first, second)]
+    assert [output.num_cached_tokens for output in outputs] == [0, 64]
+    return outputs
+
+
+def check(
+    folder, adapters=(), retrained=None, median_error=None, snapshots=False, exact=False, **options
+):
+    """`exact` runs one request, so that both engines run the same steps and round alike."""
     rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     config = json.loads(Path(folder, "config.json").read_text())
     shared = {"skip_tokenizer_init": True, "max_model_len": 64, "max_num_batched_tokens": 32}
+    if snapshots:
+        shared["max_model_len"] = 112
     plain = {name: x for name, x in options.items() if name not in _SPLITTING} | shared
-    prompts, params = job(config["vocab_size"])
+    prompts, params = job(config.get("text_config", config)["vocab_size"])
     if replicas := options.get("data_parallel_size"):  # with uneven work, so that one stands by
         mine = slice(1, 2) if rank >= world // replicas else slice(None)
         prompts, params = prompts[mine], params[mine]
+    if exact:
+        prompts, params = prompts[2:3], params[2:3]
     loras = [LoRARequest("a", 1, path) for path in adapters] + [None] * len(prompts)
-    loras = {"lora_request": loras[: len(prompts)]}
+
+    def run_all(llm):
+        outputs = run(llm, prompts, params, lora_request=loras[: len(prompts)])
+        return outputs + (run_from_a_snapshot(llm, lora_request=loras[0]) if snapshots else [])
 
     devices = [0] * world if DEVICE == "cuda" else None
     launched = {"distributed_executor_backend": "external_launcher", "devices": devices}
@@ -112,16 +131,16 @@ def check(folder, adapters=(), retrained=None, median_error=None, **options):
             "num_gpu_blocks_override": 99,
         }
         with small_llm(retrained or folder, **plain | unsplit) as whole:
-            expected, whole_bytes = run(whole, prompts, params, **loras), _bytes(whole)
+            expected, whole_bytes = run_all(whole), _bytes(whole)
         if retrained:
             run(split, prompts, params)
             split.sleep(2), split.wake_up()
             split.load_weights(torch.load(Path(retrained, "trainer.pt")))
-        outputs = run(split, prompts, params, **loras)
+        outputs = run_all(split)
         if median_error:
             assert_close(outputs, expected, median_error)
         else:
-            assert_same(outputs, expected)
+            assert_same(outputs, expected, 1e-5 if exact else 1e-3)
         assert len(prompts) == 1 or metric(split, "num_preemptions")
         assert not options.get("speculative_config") or metric(
             split, "spec_decode_num_accepted_tokens"
