@@ -13,6 +13,7 @@ from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.linear import QuantizedWeight
+from stepgraph.models.layers.recurrent import RecurrentLayer
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import differing_fields, digest_tensors
 from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
@@ -60,7 +61,7 @@ class WeightUpdater(Feature):
         self._digest: bytes | None = None
 
     def before_sleep(self, level: int) -> None:
-        names = self._overwriter.parameter_names  # builds its views before memory is freed
+        names = self._required_names  # builds the overwriter's views before memory is freed
         if level == 2:
             self._missing = set(names)
             self._pushed = set()
@@ -101,7 +102,7 @@ class WeightUpdater(Feature):
         self._require_same_model(read_model_config(checkpoint, source), source.model)
         tensors = stored_tensors(checkpoint, source.load_format)
         writes = self._overwriter.plan(tensors, is_whole=True)
-        lacking = self._overwriter.parameter_names - writes.keys()
+        lacking = self._required_names - writes.keys()
         if lacking:
             raise ValueError(f"{source.model!r} lacks the weight {format_names(lacking)}")
         return {name: write for name, write in writes.items() if name not in kept}, source
@@ -146,6 +147,16 @@ class WeightUpdater(Feature):
         plan = self._plan
         return WeightOverwriter(self.model, quantized_loader_for(plan), kv_scale_loader_for(plan))
 
+    @functools.cached_property
+    def _required_names(self) -> frozenset[str]:
+        """What a full update must cover. A recurrent layer's buffers are a trainer's parameters."""
+        return self._overwriter.parameter_names | {
+            name
+            for path, module in self.model.named_modules()
+            if isinstance(module, RecurrentLayer)
+            for name, _ in module.named_buffers(path, recurse=False)
+        }
+
     def _require_same_model(self, other: ModelConfig, name: str) -> None:
         differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
         # A quantizer also records how it was run, so the schemes are compared instead.
@@ -175,7 +186,10 @@ class WeightUpdater(Feature):
 
 
 def updatable_weights(model: Backbone) -> list[Tensor]:
-    """The tensors that a full weight update overwrites, but for input and KV cache scales."""
+    """The tensors that a full weight update overwrites, but for small float32 buffers.
+
+    Those are input and KV cache scales, and recurrent layers' A_log, dt_bias and D.
+    """
     tensors: list[Tensor] = list(model.parameters())
     for module in model.modules():
         if isinstance(module, QuantizedWeight):
