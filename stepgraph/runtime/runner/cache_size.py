@@ -27,6 +27,7 @@ def count_state_entries(budget: MemoryBudget, config: EngineConfig, cache: KVCac
         room = available - config.num_gpu_blocks_override * cache.block_bytes
     else:
         room = max(available // 2, available - _max_useful_blocks(cache) * cache.block_bytes)
+        room = min(room, available - cache.block_bytes)
     least = MIN_ENTRIES * entry_bytes + cache.block_bytes
     if available >= least:
         return max(MIN_ENTRIES, min(wanted, room // entry_bytes))
@@ -49,7 +50,7 @@ def count_blocks(budget: MemoryBudget, config: EngineConfig, cache: KVCache) -> 
     if requested := _requested_bytes(budget, config.kv_cache_memory_bytes):
         if requested < block_bytes:
             raise ValueError(f"kv_cache_memory_bytes must be at least a block: {block_bytes}")
-        return max(1, (requested - budget.usage.get(RECURRENT_STATE, 0)) // block_bytes)
+        return (requested - budget.usage.get(RECURRENT_STATE, 0)) // block_bytes
 
     available = _available_bytes(budget)
     if available < block_bytes:

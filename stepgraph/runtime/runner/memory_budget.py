@@ -126,7 +126,7 @@ def available_host_memory() -> int:
         used = int((_CGROUP / "memory.current").read_text())
         page_cache = _read_counters(_CGROUP / "memory.stat")
         reclaimable = page_cache["active_file"] + page_cache["inactive_file"]
-        available = min(available, limit - used + reclaimable)
+        available = min(available, max(0, limit - used + reclaimable))
     return available
 
 
