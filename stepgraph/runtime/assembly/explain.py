@@ -80,7 +80,10 @@ def _memory(engine: Engine) -> Iterator[_Line]:
     config = engine.cache.config
     if num_groups := sum(manager.grows for manager in config.managers):
         blocks_per_group = engine.core.scheduler.pool.num_blocks // num_groups
-        yield "tokens in the KV cache", f"{blocks_per_group * config.limits.block_size:,}"
+        tokens = f"{blocks_per_group * config.limits.block_size:,}"
+        if not engine.cache.block_bytes:
+            tokens += " (without attention layers, blocks only index the snapshots)"
+        yield "tokens in the KV cache", tokens
     if states := engine.core.scheduler.states:
         use = f"(up to {states.max_running:,} for running sequences, and the rest for snapshots)"
         yield "recurrent states", f"{states.pool.num_blocks:,}", use
