@@ -1,5 +1,6 @@
 """The memory floor: the bytes that a step must read, over the bandwidth of the device."""
 
+import collections
 import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -9,15 +10,19 @@ from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.kernels.attention.cache_spec import CacheSpec, CrossAttentionSpec, SlidingWindowSpec
+from stepgraph.kernels.recurrent.ops import CAUSAL_CONV, LINEAR_ATTENTION, SELECTIVE_SCAN
+from stepgraph.kernels.recurrent.state_spec import ConvSpec
 from stepgraph.llm import LLM
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.attention import CrossAttention
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.linear import LinearBase, QuantizedWeight
 from stepgraph.models.layers.moe import Experts
-from stepgraph.models.registry import cached_layers
+from stepgraph.models.layers.recurrent import LinearAttention, RecurrentLayer
+from stepgraph.models.registry import cached_layers, recurrent_layers
 from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
+from stepgraph.runtime.runner.memory_budget import device_memory
 
 # Several times the last-level cache, so that the probe reads memory.
 _CPU_PROBE_BYTES = 2**29
@@ -34,6 +39,7 @@ class StepBytes(NamedTuple):
 
     weights: int
     kv_cache: int
+    recurrent_state: int
 
 
 def memory_bandwidth(device: torch.device) -> float:
@@ -59,7 +65,8 @@ def decode_step_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int =
     the same row of an embedding table. Adapters and a draft model are not counted.
     """
     kv_cache = kv_cache_bytes(llm, batch_size, context, prefix_len)
-    return StepBytes(_weight_bytes(_engine_of(llm).model), kv_cache)
+    state = sum(state_bytes_by_operation(llm, batch_size).values())
+    return StepBytes(_weight_bytes(_engine_of(llm).model), kv_cache, state)
 
 
 def kv_cache_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int = 0) -> int:
@@ -74,6 +81,28 @@ def kv_cache_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int = 0)
         num_tokens = _tokens_read(spec, batch_size, context, prefix_len)
         kv_elements += num_tokens * torch.Size(spec.token_shape).numel()
     return kv_elements * engine.plan.cache_dtype.itemsize
+
+
+def state_bytes_by_operation(llm: LLM, batch_size: int) -> dict[str, int]:
+    """One read of each sequence's checkpoints, and of its convolutions' earlier inputs.
+
+    A scan's ring is left out, since it is empty after a fold.
+    """
+    engine = _engine_of(llm)
+    layers = recurrent_layers(engine.model)
+    fused_convs = {layer.conv1d for layer in layers if isinstance(layer, LinearAttention)}
+    totals: dict[str, int] = collections.defaultdict(int)
+    for layer in layers:
+        spec = layer.state_spec
+        if isinstance(spec, ConvSpec):
+            operation = LINEAR_ATTENTION if layer in fused_convs else CAUSAL_CONV
+            size = (spec.kernel_size - 1) * spec.num_channels * engine.plan.dtype.itemsize
+        else:
+            operation = LINEAR_ATTENTION if isinstance(layer, LinearAttention) else SELECTIVE_SCAN
+            checkpoint, *_ = spec.tensors(checkpoint_interval=1, query_len=1)
+            size = torch.Size(checkpoint.shape).numel() * torch.float32.itemsize
+        totals[operation] += batch_size * size
+    return dict(totals)
 
 
 def _engine_of(llm: LLM) -> Engine:
@@ -117,7 +146,8 @@ def _weight_reads(module: nn.Module) -> Iterator[tuple[Tensor, int]]:
         return
 
     tensors: list[Tensor] = list(module.parameters(recurse=False))
-    if isinstance(module, LinearBase | QuantizedWeight):  # other buffers are tables, as RoPE's is
+    # Other modules' buffers are tables, as RoPE's is.
+    if isinstance(module, LinearBase | QuantizedWeight | RecurrentLayer):
         tensors += module.buffers(recurse=False)
     for tensor in tensors:
         if not tensor.is_meta:  # another pipeline stage holds it
@@ -137,7 +167,7 @@ def _prompt_only_child(module: nn.Module) -> str | None:
 
 def _gpu_probe_bytes(device: torch.device) -> int:
     """An engine may hold nearly all of the GPU's memory."""
-    free, _ = torch.cuda.mem_get_info(device)
+    free, _ = device_memory(device)
     size = min(_GPU_PROBE_BYTES, free // 2)
     needed = _MIN_L2_MULTIPLE * torch.cuda.get_device_properties(device).L2_cache_size
     if size < needed:

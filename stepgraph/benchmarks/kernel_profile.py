@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from stepgraph.benchmarks.floor import decode_step_bytes, memory_bandwidth
+from stepgraph.benchmarks.floor import decode_step_bytes, memory_bandwidth, state_bytes_by_operation
 from stepgraph.benchmarks.trace_events import kernel_times
 from stepgraph.compile.dumps.report import Profile
 from stepgraph.config import checks
@@ -26,6 +26,8 @@ def profile_decode(llm: LLM, batch_size: int, context: int) -> tuple[Profile, st
     engine = llm.executor.engine
     limits = engine.plan.limits
     checks.integer("the batch size, up to max_num_seqs,", batch_size, 1, limits.max_num_seqs)
+    if (states := engine.core.scheduler.states) and batch_size > states.max_running:
+        raise ValueError(f"the memory cannot hold the recurrent state of {batch_size} sequences")
     # Decoding rows leave this much of a step to the prompts, at least.
     room = max(1, limits.max_num_batched_tokens - batch_size + 1)
     prefill_steps = cdiv(batch_size * context, room)
@@ -50,13 +52,13 @@ def profile_decode(llm: LLM, batch_size: int, context: int) -> tuple[Profile, st
 
     bandwidth = memory_bandwidth(engine.plan.device)
     steps = slice(prefill_steps, prefill_steps + _STEPS)
+    events = json.loads(trace)["traceEvents"]
+    state_bytes = state_bytes_by_operation(llm, batch_size)
     profile = Profile(
         batch_size=batch_size,
         context=context,
         bytes_per_second=bandwidth,
         floor_microseconds=sum(step_bytes) / bandwidth * 1e6,
-        kernels=kernel_times(
-            json.loads(trace)["traceEvents"], steps, step_bytes.kv_cache, bandwidth
-        ),
+        kernels=kernel_times(events, steps, step_bytes.kv_cache, bandwidth, state_bytes),
     )
     return profile, trace

@@ -30,7 +30,8 @@ class LatencyCase:
 
     def floor_bytes(self, engine: BenchmarkEngine) -> int:
         """Prefill reads the weights at least once, and gives the first token."""
-        total = self.output_len * decode_step_bytes(engine.llm, 1, self.input_len).weights
+        step = decode_step_bytes(engine.llm, self.batch_size * self.params.n, self.input_len)
+        total = self.output_len * step.weights + (self.output_len - 1) * step.recurrent_state
         for context in range(self.input_len + 1, self.input_len + self.output_len):
             # The completions of one prompt may share its keys and values.
             per_prompt = kv_cache_bytes(engine.llm, self.params.n, context, self.input_len)

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from stepgraph.compile.dumps.report import KernelTime
@@ -59,9 +59,16 @@ class _Intervals:
 
 
 def kernel_times(
-    events: list[Event], steps: slice, kv_cache_bytes: int, bytes_per_second: float
+    events: list[Event],
+    steps: slice,
+    kv_cache_bytes: int,
+    bytes_per_second: float,
+    state_bytes: Mapping[str, int] | None = None,
 ) -> list[KernelTime]:
-    """Averages over the trace's `steps`. On a CPU, an operation counts as one kernel."""
+    """Averages over the trace's `steps`. On a CPU, an operation counts as one kernel.
+
+    `state_bytes` is the recurrent state that a step reads, by the name of the operation.
+    """
     events = [event for event in events if event.get("ph") == "X"]
     ranges = [event for event in events if event.get("cat") == "user_annotation"]
     chosen = _Intervals(_Intervals([x for x in ranges if x["name"] == _STEP]).events[steps])
@@ -82,11 +89,14 @@ def kernel_times(
 
     num_steps = len(chosen.events)
     floors: dict[_Site, float] = collections.defaultdict(float)
+    cache_bytes = dict.fromkeys(_CACHED_ATTENTIONS, kv_cache_bytes) | dict(state_bytes or {})
+    num_calls = collections.Counter(operation["name"] for operation in operations.events)
     for operation in operations.events:
-        if operation["name"] in _READ_INPUTS_WHOLE:
+        name = operation["name"]
+        if name in _READ_INPUTS_WHOLE:
             floors[sites[id(operation)]] += _input_bytes(operation) / num_steps
-        elif operation["name"] in _CACHED_ATTENTIONS:
-            floors[sites[id(operation)]] = kv_cache_bytes
+        elif name in cache_bytes:  # its layers may be in different pieces
+            floors[sites[id(operation)]] += cache_bytes[name] / num_calls[name]
 
     rows = []
     # An operation's floor goes to its longest kernel, which is the one that reads the weights.

@@ -49,7 +49,7 @@ def test_latency(command, llm, tmp_path):
     assert len(results["latencies"]) == 3
     assert results["percentiles"]["50"] == statistics.median(results["latencies"])
     assert results["avg_latency"] == pytest.approx(statistics.mean(results["latencies"]))
-    weights, token_bytes = decode_step_bytes(llm, 1, 1)
+    weights, token_bytes, _ = decode_step_bytes(llm, 1, 1)
     assert results["floor_bytes"] == 2 * weights + 3 * (20 + 2) * token_bytes
     assert command.config.enable_prefix_caching is False
 

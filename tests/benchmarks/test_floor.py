@@ -27,7 +27,7 @@ def step_bytes(folder, *sizes, **arguments):
 
 def test_a_tied_embedding_is_read_once_and_whole(llm, tiny):
     token_bytes = 3 * 2 * 2 * 32 * 4  # layers, keys and values, KV heads, head_dim, float32
-    assert decode_step_bytes(llm, 5, 40) == (stored_bytes(tiny), 5 * 40 * token_bytes)
+    assert decode_step_bytes(llm, 5, 40) == (stored_bytes(tiny), 5 * 40 * token_bytes, 0)
     assert decode_step_bytes(llm, 5, 40, prefix_len=30).kv_cache == (30 + 5 * 10) * token_bytes
 
 
@@ -35,7 +35,7 @@ def test_an_untied_embedding_and_sliding_windows(checkpoint):
     folder = checkpoint("qwen2-window")  # two of its three layers see 12 tokens
     token_bytes = 2 * 2 * 16 * 4
     with small_llm(folder, enforce_eager=True) as llm:
-        weights, kv_cache = decode_step_bytes(llm, 2, 50)
+        weights, kv_cache, _ = decode_step_bytes(llm, 2, 50)
         shared = decode_step_bytes(llm, 2, 50, prefix_len=45).kv_cache
     assert weights == stored_bytes(folder, without=["embed_tokens"]) + ROW_BYTES
     assert kv_cache == 2 * (50 + 12 + 12) * token_bytes
@@ -44,16 +44,39 @@ def test_an_untied_embedding_and_sliding_windows(checkpoint):
 
 def test_experts_and_mla(checkpoint):
     folder = checkpoint("deepseek-v3")  # a token goes to 3 of 12 experts
-    weights, kv_cache = step_bytes(folder, 2, 50)
+    weights, kv_cache, _ = step_bytes(folder, 2, 50)
     dense = stored_bytes(folder, without=["embed_tokens", ".experts."]) + ROW_BYTES
     assert weights == dense + stored_bytes(folder, only=".experts.") * 3 // 12
     assert kv_cache == 2 * 50 * 3 * (32 + 8) * 4  # a latent and a RoPE key in each layer
 
 
+@pytest.mark.parametrize(
+    ("name", "checkpoint_size", "conv_size", "token_size"),
+    [
+        ("granite-h-dense", 2 * 8 * 16 * 16, 2 * 3 * (128 + 2 * 16), 2 * 2 * 16),
+        ("mamba", 3 * 128 * 8, 3 * 3 * 128, 0),
+        slow("qwen3.5", 2 * 4 * 24 * 16, 2 * 3 * (2 * 32 + 96), 2 * 2 * 2 * 32),
+        slow("lfm2", 0, 2 * 2 * 64, 2 * 2 * 16),
+    ],
+)
+def test_recurrent_state_is_read_once_for_each_sequence(
+    checkpoint, name, checkpoint_size, conv_size, token_size
+):
+    """The sizes are a sequence's elements, over all layers. A_log, dt_bias and D are weights."""
+    folder = checkpoint(name)
+    weights, kv_cache, state = step_bytes(folder, 5, 40, 30)
+    if stored_bytes(folder, only="lm_head"):
+        assert weights == stored_bytes(folder, without=["embed"]) + ROW_BYTES
+    else:
+        assert weights == stored_bytes(folder)
+    assert kv_cache == (30 + 5 * 10) * token_size * 4
+    assert state == 5 * (checkpoint_size + conv_size) * 4
+
+
 @pytest.mark.parametrize("name", ["ct-fp8-channel", slow("ct-int4")])
 def test_quantized_weights_count_as_they_are_held(name):
     folder = QUANTIZED_CHECKPOINTS / name
-    weights, _ = step_bytes(folder, 1, 8, dtype="bfloat16", max_model_len=32)
+    weights, *_ = step_bytes(folder, 1, 8, dtype="bfloat16", max_model_len=32)
     read_in_part = ["embed_tokens"] if stored_bytes(folder, only="lm_head") else []
     # Loading may widen the scales, and add zero points.
     assert weights == pytest.approx(stored_bytes(folder, without=read_in_part), rel=0.05)
@@ -69,12 +92,12 @@ def test_encoders_are_not_read(tmp_path):
     whisper = save_whisper(tmp_path / "whisper")
     prompt_only = ["model.encoder.", "encoder_attn.k_proj", "encoder_attn.v_proj", "embed_pos"]
     with small_llm(whisper, max_model_len=32) as llm:
-        weights, _ = decode_step_bytes(llm, 1, 8)
+        weights, *_ = decode_step_bytes(llm, 1, 8)
     assert weights == pytest.approx(stored_bytes(whisper, without=prompt_only), rel=0.01)
 
     llava = save_vision("llava", tmp_path / "llava")
     with small_llm(llava) as llm:
-        weights, _ = decode_step_bytes(llm, 1, 8)
+        weights, *_ = decode_step_bytes(llm, 1, 8)
     decoder = stored_bytes(llava, without=["vision_tower", "projector", "embed_tokens"])
     assert weights == decoder + ROW_BYTES
 
