@@ -11,7 +11,6 @@ import json
 import statistics
 from typing import Any
 
-from bench.features.speculation import step_ms
 from bench.harness.checkpoints import SHAPES, shape_names
 from bench.harness.workloads import ENGINE_OPTIONS, GREEDY, Timer
 
@@ -36,7 +35,7 @@ def engine_options(engine: str, shape: str, num_drafts: int) -> dict[str, Any]:
 
 
 def median_step_ms(timer: Timer) -> float:
-    return statistics.median(step_ms(timer, 256, **GREEDY)[0] for _ in range(3))
+    return statistics.median(timer.speculative_step_ms(256, **GREEDY)[0] for _ in range(3))
 
 
 def main() -> None:

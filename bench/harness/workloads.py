@@ -78,6 +78,22 @@ class Timer:
         long = self.typical([(context, 16 + steps)] * batch, repeats, **sampling)
         return 1e3 * (long - short) / steps
 
+    def speculative_step_ms(self, tokens: int, **sampling: Any) -> tuple[float, float]:
+        """Milliseconds a step and tokens a step at batch 1, from a long run less a short one."""
+        seconds = []
+        steps = []
+        for count in (32, 16, 16 + tokens):  # the first captures the graphs
+            before = self._accepted_tokens()
+            seconds.append(self.once([(128, count)], **sampling))
+            steps.append(count - (self._accepted_tokens() - before))
+        extra_steps = steps[2] - steps[1]
+        extra_seconds = seconds[2] - seconds[1]
+        return 1e3 * extra_seconds / extra_steps, tokens / extra_steps
+
+    def _accepted_tokens(self) -> int:
+        metrics = self.llm.get_metrics()
+        return sum(getattr(x, "value", 0) for x in metrics if "accepted_tokens" in x.name)
+
     def first_token_ms(self, length: int, with_lora: bool = False, repeats: int = 9) -> float:
         return 1e3 * self.typical([(length, 1)], repeats, with_lora=with_lora, **GREEDY)
 

@@ -169,15 +169,20 @@ def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=8)
 
 
-def for_experts(x: Tensor, top_k: int, projection: Projection) -> GemvTiles | GemmTiles:
+def experts_run_as_gemvs(num_tokens: int, up: Projection, down: Projection) -> bool:
     """A layer's up and down projections both get a GEMV, or both get a grouped GEMM."""
+    return all(
+        num_tokens <= _max_gemv_tokens(weight) and weight.in_features <= _MAX_GEMV_K
+        for weight in (up.weight, down.weight)
+    )
+
+
+def for_experts(
+    x: Tensor, top_k: int, projection: Projection, as_gemv: bool = False
+) -> GemvTiles | GemmTiles:
     num_tokens = len(x)
     num_experts = len(projection.weight.data)
-    # The up projection's K is the down projection's N, so both come to the same answer here.
-    if (
-        num_tokens <= _max_gemv_tokens(projection.weight)
-        and max(projection.weight.in_features, projection.out_features) <= _MAX_GEMV_K
-    ):
+    if as_gemv:
         return _for_gemv(projection, num_tokens=1)
     if x.itemsize > 2 and not projection.input_scheme:
         return _FLOAT32_GEMM
@@ -297,7 +302,7 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
     )
 
 
-def merges_apart(group_size: int, block_d: int) -> bool:
+def needs_merge_kernel(group_size: int, block_d: int) -> bool:
     """Whether KV splits are merged by a kernel of their own. `group_size` heads share a KV head."""
     return group_size > 8 or (group_size >= 4 and block_d >= 256)
 

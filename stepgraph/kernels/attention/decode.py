@@ -89,7 +89,7 @@ def decode_attention(
     partials = allocate_partials(batch, num_heads, block_d)
     config = tiles.for_decode(len(batch.rows), num_heads, cache, block_d * query.itemsize)
     num_programs = num_decode_programs(batch, num_kv_heads, config.num_warps)
-    merges_apart = tiles.merges_apart(num_heads // num_kv_heads, block_d)
+    needs_merge_kernel = tiles.needs_merge_kernel(num_heads // num_kv_heads, block_d)
     splits_at_once = max(1, 512 * config.num_warps // (merge_m * block_d))
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
@@ -126,7 +126,7 @@ def decode_attention(
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=0 if merges_apart else splits_at_once,
+        MERGE_SPLITS=0 if needs_merge_kernel else splits_at_once,
         PREFETCH_TOKENS=config.prefetch_tokens,
         PRELOAD=config.preload and key is not None,
         NUM_THREADS=32 * config.num_warps,
@@ -137,7 +137,7 @@ def decode_attention(
         **gate_arguments(gate),
         **pdl_options(),
     )
-    if merges_apart:
+    if needs_merge_kernel:
         head_shape = (num_heads, num_kv_heads, head_dim)
         merge_partials(partials, batch, head_shape, output, output_quant, gate)
 

@@ -81,7 +81,7 @@ def verify_attention(
     merge_m = next_power_of_2(query_len * num_heads // num_kv_heads)
     partials = allocate_partials(batch, query_len * num_heads, block_d)
     config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
-    merges_apart = tiles.merges_apart(num_heads // num_kv_heads, block_d)
+    needs_merge_kernel = tiles.needs_merge_kernel(num_heads // num_kv_heads, block_d)
     splits_at_once = _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d)
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
@@ -121,7 +121,7 @@ def verify_attention(
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
         MERGE_M=merge_m,
-        MERGE_SPLITS=0 if merges_apart else min(16, max(1, splits_at_once)),
+        MERGE_SPLITS=0 if needs_merge_kernel else min(16, max(1, splits_at_once)),
         PREFETCH_TOKENS=config.prefetch_tokens,
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
@@ -131,7 +131,7 @@ def verify_attention(
         **gate_arguments(gate),
         **pdl_options(),
     )
-    if merges_apart:
+    if needs_merge_kernel:
         head_shape = (num_heads, num_kv_heads, head_dim)
         merge_partials(partials, batch, head_shape, output, output_quant, gate)
 

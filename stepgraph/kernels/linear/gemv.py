@@ -1,4 +1,4 @@
-"""GEMV: a linear layer for a token or two, without tensor cores.
+"""GEMV: a linear layer for a few tokens, without tensor cores.
 
 A program holds BLOCK_N whole rows of the weight in registers, multiplies them by a token's K input
 features and sums along K. With PDL it loads those rows while the previous kernel still runs. The

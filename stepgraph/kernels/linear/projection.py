@@ -1,4 +1,4 @@
-"""Fused linear layers: a GEMV for a token or two, our GEMMs for more, and cuBLAS for the most.
+"""Fused linear layers: a GEMV for a few tokens, our GEMMs for more, and cuBLAS for the most.
 
 The rules in `kernels/tiles.py` and `hopper/tiles.py` choose among them. `projection_reference.py`
 defines the operations.

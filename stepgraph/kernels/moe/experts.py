@@ -1,6 +1,6 @@
 """Fused MoE: the experts' up and down projections, and the sum over each token's top-k experts.
 
-Both projections give a row for each (token, chosen expert) pair. For a token or two, each pair is a
+Both projections give a row for each (token, chosen expert) pair. For a few tokens, each pair is a
 GEMV. For more, the pairs are grouped by expert and each projection is one grouped GEMM. The down
 projection's epilogue applies the routing weights, so the last kernel only adds.
 """
@@ -33,8 +33,9 @@ def mix_experts(
     down_quant = down.input_quant
     if down_quant is not None:
         up = up._replace(output_quant=down_quant)
-    up_tiling = tiles.for_experts(x, top_k, up)
-    down_tiling = tiles.for_experts(x, top_k, down)
+    as_gemv = tiles.experts_run_as_gemvs(num_tokens, up, down)
+    up_tiling = tiles.for_experts(x, top_k, up, as_gemv)
+    down_tiling = tiles.for_experts(x, top_k, down, as_gemv)
     if isinstance(up_tiling, tiles.GemvTiles):
         assert isinstance(down_tiling, tiles.GemvTiles)
         intermediate = gemv(x, up, up_tiling, topk_ids=chosen)

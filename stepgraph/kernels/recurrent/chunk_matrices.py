@@ -9,7 +9,7 @@ each update depends on those before it, which is a triangular system (the WY rep
 
     U = inverse(I + beta * K @ K.T * decay, strictly causal) * beta @ (V - decay * K @ S.T)
 
-The factor before the last `@` is `solver`.
+The factor before the last `@` is `inverse`, with beta included.
 """
 
 import math
@@ -40,7 +40,7 @@ class ChunkMatrices(NamedTuple):
     """A token has its row of its chunk's two matrices."""
 
     scores: Tensor  # [num_tokens, num_heads, CHUNK_SIZE]
-    solver: Tensor | None  # like `scores`; None for Mamba-2
+    inverse: Tensor | None  # like `scores`; None for Mamba-2
     # The decays from the chunk's start to each token, and then from each token to the chunk's end.
     # For Mamba-2 the second include dt.
     decays: Tensor  # [max_chunks, num_heads, 2, CHUNK_SIZE] float32
@@ -54,7 +54,7 @@ def chunk_matrices(
     shape = (num_tokens, num_heads, CHUNK_SIZE.value)
     matrices = ChunkMatrices(
         scores=qkv.new_empty(shape),
-        solver=None if beta is None else qkv.new_empty(shape),
+        inverse=None if beta is None else qkv.new_empty(shape),
         decays=qkv.new_empty(
             (len(work.chunks) - 1, num_heads, 2, CHUNK_SIZE.value), dtype=torch.float32
         ),
@@ -70,7 +70,7 @@ def chunk_matrices(
         dt_bias_ptr=params.dt_bias,
         chunks_ptr=work.chunks,
         scores_ptr=matrices.scores,
-        solver_ptr=matrices.solver,
+        inverse_ptr=matrices.inverse,
         decays_ptr=matrices.decays,
         dt_min=params.dt_min,
         dt_max=params.dt_max,
@@ -97,7 +97,7 @@ def _chunk_matrices(
     chunks_ptr: tl.tensor,  # the chunk count, then each `StateChunk`
     # Outputs: see `ChunkMatrices`
     scores_ptr: tl.tensor,
-    solver_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
     decays_ptr: tl.tensor,
     # Scalars
     dt_min: tl.tensor,
@@ -160,8 +160,8 @@ def _chunk_matrices(
                 beta = tl.load(beta_ptr + tokens * beta_stride + head, mask_t, 0.0)
                 beta = tl.sigmoid(beta.to(tl.float32))
                 lower = chunk_dot(k, tl.trans(k)) * decays * beta[:, None]
-                solver = _invert_unit_lower(lower, k.dtype) * beta[None, :]
-                tl.store(solver_ptr + matrix_offs, solver, mask_t[:, None])
+                inverse = _invert_unit_lower(lower, k.dtype) * beta[None, :]
+                tl.store(inverse_ptr + matrix_offs, inverse, mask_t[:, None])
 
 
 @triton.jit

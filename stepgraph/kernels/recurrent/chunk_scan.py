@@ -49,7 +49,7 @@ def chunk_scan(
     _chunk_scan[(programs_per_row, programs_for_prefills(work, programs_per_row))](
         qkv_ptr=qkv,
         scores_ptr=matrices.scores,
-        solver_ptr=matrices.solver,
+        inverse_ptr=matrices.inverse,
         decays_ptr=matrices.decays,
         D_ptr=D,
         checkpoints_ptr=checkpoints,
@@ -73,7 +73,7 @@ def _chunk_scan(
     # Inputs
     qkv_ptr: tl.tensor,  # [num_tokens, NUM_CHANNELS]
     scores_ptr: tl.tensor,  # these three are the `ChunkMatrices`
-    solver_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
     decays_ptr: tl.tensor,
     D_ptr: tl.tensor,  # [NUM_HEADS], or None
     # State, work lists and result
@@ -153,12 +153,12 @@ def _chunk_scan(
             snapshot = tl.load(state_chunk_ptr(chunks_ptr, first_chunk + index) + CHUNK_SNAPSHOT)
 
             rounded_state = state.to(DTYPE)
-            if solver_ptr is None:
+            if inverse_ptr is None:
                 updates = v
             else:
-                solver = tl.load(solver_ptr + matrix_start + matrix_offs, mask_t, 0.0)
+                inverse = tl.load(inverse_ptr + matrix_start + matrix_offs, mask_t, 0.0)
                 errors = v - chunk_dot(rounded_state, tl.trans(k)) * reads[None, :]
-                updates = chunk_dot(errors.to(DTYPE), tl.trans(solver))
+                updates = chunk_dot(errors.to(DTYPE), tl.trans(inverse))
             output = chunk_dot(rounded_state, tl.trans(q)) * reads[None, :]
             output = chunk_dot(updates.to(DTYPE), tl.trans(scores), output)
             state = chunk_dot((updates * writes[None, :]).to(DTYPE), k, state * chunk_decay)

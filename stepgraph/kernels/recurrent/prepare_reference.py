@@ -29,13 +29,13 @@ def prepare_states(
     for index, (slot, first_token, query_len, seq_len) in enumerate(rows.tolist()):
         if not query_len:
             break
-        orders, snapshots = _read_slot(slot_entries[slot].tolist())
+        entries, snapshots = _read_slot(slot_entries[slot].tolist())
         position = seq_len - query_len
         first_chunk = len(chunks)
         snapshot = NO_ENTRY
-        if position >= orders.prefill_len:
+        if position >= entries.prefill_len:
             num_decodes += 1
-            source = orders.entry
+            source = entries.entry
             checkpoint = int(checkpoints[slot])
             new_checkpoint = max(checkpoint, position // interval * interval)
             for snapshot_position, entry in snapshots.items():
@@ -43,7 +43,7 @@ def prepare_states(
                     new_checkpoint = snapshot_position
                     snapshot = entry
         else:
-            source = orders.source
+            source = entries.source
             checkpoint = position
             new_checkpoint = seq_len
             boundaries = range((position // CHUNK_SIZE + 1) * CHUNK_SIZE, seq_len, CHUNK_SIZE)
@@ -52,7 +52,7 @@ def prepare_states(
                 chunks.append(StateChunk(index, token, end - start, snapshots.get(end, NO_ENTRY)))
         checkpoints[slot] = new_checkpoint
         row = StateRow(
-            entry=orders.entry,
+            entry=entries.entry,
             source=source,
             first_token=first_token,
             query_len=query_len,

@@ -13,7 +13,7 @@ NO_ENTRY = -1
 
 
 class SlotEntries(NamedTuple):
-    """The host's orders for a slot. `MAX_SNAPSHOTS` positions follow, and then their entries.
+    """What the host sets for a slot. `MAX_SNAPSHOTS` positions follow, and then their entries.
 
     The state after that many tokens is copied to that entry. An unused position is 0.
     """

@@ -63,10 +63,15 @@ class BlockPool:
                 self._empty.append(block)
 
     def cache_blocks(self, blocks: Sequence[int], hashes: Sequence[bytes]) -> None:
-        """Add full blocks to the prefix cache. Of two blocks with one hash, the first stays."""
+        """Add held blocks to the prefix cache. One with the same hash stays only if it is held."""
         for block, block_hash in zip(blocks, hashes, strict=True):
-            if self._hash_to_block.setdefault(block_hash, block) == block:
-                self._block_to_hash[block] = block_hash
+            cached = self._hash_to_block.setdefault(block_hash, block)
+            if cached != block:
+                if self._ref_counts[cached]:
+                    continue
+                self.forget(block_hash)  # it would be evicted early, and cut off those after it
+                self._hash_to_block[block_hash] = block
+            self._block_to_hash[block] = block_hash
 
     def find(self, block_hash: bytes) -> int | None:
         return self._hash_to_block.get(block_hash)

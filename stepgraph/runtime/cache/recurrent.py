@@ -12,16 +12,17 @@ from typing import NamedTuple
 import numpy as np
 
 from stepgraph.kernels.recurrent.work import CHUNK_SIZE, MAX_SNAPSHOTS, NO_ENTRY, SlotEntries
-from stepgraph.runtime.cache.block_pool import BlockPool
+from stepgraph.runtime.cache.state_pool import StatePool
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.request import Sequence
 
 MIN_ENTRIES = 2
 """One for a sequence, and one for the snapshot that it starts from."""
 
-_DISTANCES_FROM_PROMPT_END = (16, 256, 512, 1024)
-"""The first is for a chat's next turn, which may drop the template's last tokens. The others are
-for another question on the same document, since nothing says where the first question starts."""
+_TEMPLATE_TOKENS = 16
+"""A prompt's last snapshot is before so many tokens, which a chat's next turn may drop."""
+_QUESTION_LENGTHS = (256, 512, 1024)
+"""For another question on the same document, since nothing says where the first one starts."""
 _OUTPUT_INTERVAL = 256
 """Tokens between an output's snapshots. Only the latest is kept."""
 _MIN_GAIN_FOR_WAITING = 256
@@ -34,27 +35,40 @@ StateUpdates = dict[int, list[int]]
 """By slot, its new `SlotEntries` and snapshots."""
 
 
+def entries_to_run(num_sequences: int) -> int:
+    """Enough for so many to run at once."""
+    return num_sequences + num_sequences // (_SNAPSHOT_SHARE - 1) + 1
+
+
+class _PromptSnapshots(NamedTuple):
+    """The positions at which a prefill takes snapshots, in the order that they get entries."""
+
+    divergence: int = 0
+    end: int = 0
+    before_question: tuple[int, ...] = ()
+
+
 class _OutputSnapshot(NamedTuple):
     position: int
     entry: int
 
 
 class RecurrentStateManager:
-    """Owns the pool of state entries, and the orders that the device has yet to be sent.
+    """Owns the pool of state entries, and the updates that the device has yet to be sent.
 
     Entries that a step reads or writes are held until it is scheduled. After that they may be
     evicted, since the device runs steps in order.
     """
 
     def __init__(self, limits: Limits, num_entries: int) -> None:
-        self.pool = BlockPool(num_entries)
-        self.max_running = num_entries - max(1, num_entries // _SNAPSHOT_SHARE)
+        self.pool = StatePool(num_entries)
+        for_snapshots = max(1, num_entries // _SNAPSHOT_SHARE)
+        self.max_running = min(limits.max_num_seqs, num_entries - for_snapshots)
         self._limits = limits
         self._alignment = math.lcm(CHUNK_SIZE, limits.block_size)
         self._entries: dict[int, SlotEntries] = {}
         self._updates: StateUpdates = {}
-        self._prompt_positions: dict[int, set[int]] = {}
-        """By slot, where its prefill takes snapshots."""
+        self._prompt_snapshots: dict[int, _PromptSnapshots] = {}
         self._read_in_step: list[int] = []
         self._written_in_step: dict[bytes, int] = {}
         self._output_due = np.full(limits.max_num_seqs, _NEVER, np.int32)
@@ -70,30 +84,30 @@ class RecurrentStateManager:
         ends = self._snapshot_ends(0, max_blocks)
         return next((end for end in ends if self.pool.find(hashes[end - 1]) is not None), 0)
 
-    def can_admit(self, hashes: list[bytes], num_hit: int, num_matched: int) -> bool:
-        """Of `num_matched` cached blocks, a snapshot covers `num_hit`."""
+    def should_wait(self, hashes: list[bytes], num_hit: int, num_matched: int) -> bool:
+        """Whether this step writes a much later snapshot than the one at `num_hit` blocks."""
         min_gain = self._limits.blocks_for(_MIN_GAIN_FOR_WAITING)
         better_ends = self._snapshot_ends(num_hit + min_gain - 1, num_matched)
-        if any(hashes[end - 1] in self._written_in_step for end in better_ends):
-            return False
+        return any(hashes[end - 1] in self._written_in_step for end in better_ends)
+
+    def has_room(self, hashes: list[bytes], num_hit: int) -> bool:
         source = self.pool.find_leading(hashes[num_hit - 1 : num_hit]) if num_hit else []
-        has_room = self.pool.num_free > self.pool.count_free(source)
-        return has_room and len(self._entries) < self.max_running
+        return self.pool.num_free > self.pool.count_free(source)
 
     def admit(self, sequence: Sequence, num_hit: int, num_matched: int) -> None:
+        """Of `num_matched` cached blocks, a snapshot covers `num_hit`."""
         slot = sequence.slot
-        source = NO_ENTRY
-        if num_hit:
-            (source,) = self.pool.find_leading([sequence.block_hashes[num_hit - 1]])
-            self.pool.share([source])
+        source = self.pool.share_hit(sequence.block_hashes[num_hit - 1]) if num_hit else NO_ENTRY
         (entry,) = self.pool.allocate(1)
         length = sequence.prefill_length
         self._entries[slot] = SlotEntries(entry, source, length)
-        self._prompt_positions[slot] = set()
+        self._prompt_snapshots[slot] = _PromptSnapshots()
         if sequence.request.salt is not None:
-            divergence = num_matched * self._limits.block_size
-            wanted = [divergence, *(length - x for x in _DISTANCES_FROM_PROMPT_END)]
-            self._prompt_positions[slot] = {x - x % self._alignment for x in wanted}
+            self._prompt_snapshots[slot] = _PromptSnapshots(
+                divergence=self._align(num_matched * self._limits.block_size),
+                end=self._align(length - _TEMPLATE_TOKENS),
+                before_question=tuple(self._align(length - x) for x in _QUESTION_LENGTHS),
+            )
             self._output_due[slot] = self._next_output_position(length)
 
     def release(self, slot: int) -> None:
@@ -111,15 +125,20 @@ class RecurrentStateManager:
     def schedule_prefill(self, sequence: Sequence, start: int, end: int) -> None:
         """The step computes the sequence's tokens from `start` to `end`."""
         slot = sequence.slot
+        wanted = self._prompt_snapshots[slot]
         snapshots = {}
-        for position in sorted(self._prompt_positions[slot], reverse=True):
+        for position in (wanted.divergence, wanted.end, *wanted.before_question):
             if not start < position <= end:
                 continue
             block_hash = self._hash_at(sequence, position)
-            is_known = self.pool.find(block_hash) is not None or block_hash in self._written_in_step
-            if self.pool.num_free and not is_known:
-                (snapshots[position],) = self.pool.allocate(1)
-                self._written_in_step[block_hash] = snapshots[position]
+            if self.pool.find(block_hash) is not None or block_hash in self._written_in_step:
+                continue
+            if position == wanted.divergence:  # two prompts have shared it, so it may evict any
+                entry = self.pool.allocate(1)[0] if self.pool.num_free else None
+            else:
+                entry = self.pool.allocate_snapshot(is_probationary=position != wanted.end)
+            if entry is not None:
+                snapshots[position] = self._written_in_step[block_hash] = entry
         self._queue_update(slot, snapshots)
 
         # A later chunk goes on from the sequence's own entry.
@@ -136,10 +155,10 @@ class RecurrentStateManager:
         """The slot's row may be the first at or past the snapshot's position. Drafts decide."""
         if slot in self._output_pending:
             return
-        if not self.pool.num_free:
+        entry = self.pool.allocate_snapshot()
+        if entry is None:
             self._output_due[slot] = self._next_output_position(max_position)
             return
-        (entry,) = self.pool.allocate(1)
         position = int(self._output_due[slot])
         self._output_pending[slot] = _OutputSnapshot(position, entry)
         self._queue_update(slot, {position: entry})
@@ -178,6 +197,9 @@ class RecurrentStateManager:
         """The numbers of blocks at which a snapshot may be, largest first."""
         spacing = self._alignment // self._limits.block_size
         return range(up_to - up_to % spacing, above, -spacing)
+
+    def _align(self, position: int) -> int:
+        return position - position % self._alignment
 
     def _next_output_position(self, after: int) -> int:
         interval = max(1, _OUTPUT_INTERVAL // self._alignment) * self._alignment

@@ -2,7 +2,7 @@
 
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.cache.kv_cache import KVCache
-from stepgraph.runtime.cache.recurrent import MIN_ENTRIES
+from stepgraph.runtime.cache.recurrent import MIN_ENTRIES, entries_to_run
 from stepgraph.runtime.runner.memory_budget import MemoryBudget, gib
 
 RECURRENT_STATE = "recurrent state"
@@ -12,13 +12,23 @@ _CPU_CACHE_BYTES = 4 * 2**30
 _MAX_EMPTY_BLOCKS = 2**20
 """Blocks without attention layers cost only the host's lists."""
 _SPARE_ENTRIES = 16
+_MAX_SNAPSHOTS_PER_SEQUENCE = 7
+_MAX_SPARE_ENTRIES = 256
 
 
 def count_state_entries(budget: MemoryBudget, config: EngineConfig, cache: KVCache) -> int:
-    """Twice what running requests can fill, in half of the memory or what blocks leave of it."""
+    """Twice what running requests can fill, in half of the memory or what blocks leave of it.
+
+    More snapshots than that may fill a quarter, so that more chats find their last turn's.
+    """
     assert cache.states
     entry_bytes = cache.states.entry_bytes
-    wanted = 2 * cache.config.limits.max_num_seqs + _SPARE_ENTRIES
+    max_num_seqs = cache.config.limits.max_num_seqs
+    if config.enable_prefix_caching:
+        wanted = 2 * max_num_seqs + _SPARE_ENTRIES
+        most = (1 + _MAX_SNAPSHOTS_PER_SEQUENCE) * max_num_seqs + _MAX_SPARE_ENTRIES
+    else:
+        wanted = most = entries_to_run(max_num_seqs)
     if not entry_bytes:  # a pipeline stage without recurrent layers
         return wanted
 
@@ -26,8 +36,9 @@ def count_state_entries(budget: MemoryBudget, config: EngineConfig, cache: KVCac
     if config.num_gpu_blocks_override:
         room = available - config.num_gpu_blocks_override * cache.block_bytes
     else:
-        room = max(available // 2, available - _max_useful_blocks(cache) * cache.block_bytes)
-        room = min(room, available - cache.block_bytes)
+        left_by_blocks = available - _max_useful_blocks(cache) * cache.block_bytes
+        room = min(max(available // 2, left_by_blocks), available - cache.block_bytes)
+        wanted = max(wanted, min(most, available // 4 // entry_bytes))
     least = MIN_ENTRIES * entry_bytes + cache.block_bytes
     if available >= least:
         return max(MIN_ENTRIES, min(wanted, room // entry_bytes))

@@ -47,7 +47,7 @@ class StepDrafting(Protocol):
     def draft(self, key: StepKey) -> None:
         """Before the forward."""
 
-    def follow(self, key: StepKey) -> None:
+    def after_verify(self, key: StepKey) -> None:
         """After the head."""
 
 
@@ -195,7 +195,7 @@ class ModelRunner:
         policy = self.graphs.policy
         levels = self.head.levels
         keys = policy.all_keys(levels, separate_sampler=True) + policy.ungraphed_warmup_keys(levels)
-        # A whole step has no kernel that its forward and its sampler lack.
+        # A whole step adds only the drafter's kernels, which compile on first use.
         halves = [key for key in keys if key.sampler_level is None or not key.num_tokens]
 
         def run_all() -> None:
@@ -278,4 +278,4 @@ class ModelRunner:
         if key.sampler_level is not None:
             self.head.run(hidden[: key.num_rows * key.decode_query_len], key, key.sampler_level)
         if drafting:
-            drafting.follow(key)
+            drafting.after_verify(key)

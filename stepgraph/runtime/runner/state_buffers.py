@@ -14,7 +14,7 @@ class StateBuffers:
     """Owns the work lists, and how many tokens each slot's checkpoint covers."""
 
     def __init__(self, limits: Limits, cache: StateCache, slot_entries: Tensor) -> None:
-        """`slot_entries` is the table in the slot memory that has the host's orders."""
+        """`slot_entries` is the table in the slot memory that the host writes."""
         self.cache = cache
         self._slot_entries = slot_entries
         max_rows = limits.max_num_seqs

@@ -356,9 +356,10 @@ class Scheduler:
         """Chunked prefill. Returns each chunk's length by slot, and the sequences admitted."""
         chunks: dict[int, int] = {}
         admitted: list[AdmittedSequence] = []
+        postponed: list[Sequence] = []
         while token_budget:
             if not self._prefilling_slots:
-                scheduled = self._admit_next(token_budget) if may_admit else None
+                scheduled = self._admit_next(token_budget, postponed) if may_admit else None
                 if scheduled is None:
                     break
                 admitted.append(scheduled)
@@ -386,11 +387,19 @@ class Scheduler:
             if end == sequence.prefill_length:
                 self._prefilling_slots.pop(0)
                 self._max_lengths[slot] = sequence.max_length
+        for sequence in postponed:
+            self.add(sequence)
         return chunks, admitted
 
-    def _admit_next(self, token_budget: int) -> AdmittedSequence | None:
-        """Admit the next waiting sequence. If it does not fit, no other may go first."""
-        while self._waiting and self._free_slots:
+    def _admit_next(self, token_budget: int, postponed: list[Sequence]) -> AdmittedSequence | None:
+        """Admit the next waiting sequence. If it does not fit, no other may go first.
+
+        One that can start from a snapshot in the next step goes to `postponed`, and has a slot
+        kept for it.
+        """
+        states = self._cache.states
+        max_running = states.max_running if states else self.limits.max_num_seqs
+        while self._waiting and len(self.running) + len(postponed) < max_running:
             sequence = self._waiting.peek()
             if sequence.finish_reason:
                 self._waiting.remove(sequence, is_admitted=False)
@@ -398,6 +407,14 @@ class Scheduler:
             # The last token is always computed: its logits are needed.
             max_cached_tokens = min(sequence.prefill_length - 1, sequence.max_cached_tokens)
             hit = self._cache.find_prefix(sequence, max_cached_tokens)
+            if states and states.should_wait(
+                sequence.block_hashes, hit.num_blocks, hit.num_matched
+            ):
+                if not sequence.order.is_new:  # nothing overtakes a preempted sequence
+                    return None
+                self._waiting.remove(sequence, is_admitted=False)
+                postponed.append(sequence)
+                continue
             if not self._fits(sequence, hit, token_budget):
                 return None
             if self._connector and self.running:  # with nothing to run, waiting costs nothing
@@ -421,7 +438,7 @@ class Scheduler:
         if self._cache.num_blocks_needed(sequence, hit) + watermark > self.pool.num_free:
             return False
         states = self._cache.states
-        if states and not states.can_admit(sequence.block_hashes, hit.num_blocks, hit.num_matched):
+        if states and not states.has_room(sequence.block_hashes, hit.num_blocks):
             return False
         num_cached = hit.num_blocks * self.limits.block_size
         return self.limits.chunked_prefill or sequence.prefill_length - num_cached <= token_budget

@@ -3,11 +3,13 @@
 import logging
 
 from stepgraph.graphs.keys import StepKey
+from stepgraph.kernels.recurrent.state_spec import MAX_QUERY_LEN
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.layers.attention import Attention
 from stepgraph.models.loading.weights import weight_bytes
+from stepgraph.models.registry import recurrent_layers
 from stepgraph.models.sharding.tensor_parallel import shard_vocabulary
 from stepgraph.runtime.builder import BuildContext, DeviceResources, ExplainSections, FeatureBuilder
 from stepgraph.runtime.distributed.sharding import naming_model_in_errors, shard_model
@@ -152,7 +154,11 @@ class SpeculationBuilder(FeatureBuilder):
 
 
 def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
-    """Refuse more drafts than the attention backend has room for."""
+    """Refuse more drafts than a layer's kernels have room for."""
+    if recurrent_layers(target) and plan.limits.verify_query_len > MAX_QUERY_LEN:
+        raise ValueError(
+            f"with recurrent layers, num_speculative_tokens can be at most {MAX_QUERY_LEN - 1}"
+        )
     for layer in target.modules():
         if not isinstance(layer, Attention):
             continue

@@ -41,7 +41,7 @@ class HeadDrafter(LearnedDrafter):
             self._forward_key(step)._replace(part=part), self._run_head
         )
 
-    def follow(self, key: StepKey) -> None:
+    def after_verify(self, key: StepKey) -> None:
         self._run_head(key._replace(part=_FULL_FORWARD))
 
     def warm_up(self) -> None:

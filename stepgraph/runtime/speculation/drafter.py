@@ -70,7 +70,7 @@ class DeviceDrafter(Drafter, abc.ABC):
     def draft(self, key: StepKey) -> None:
         """Queue the work that writes the drafts for a verify step of this shape."""
 
-    def follow(self, key: StepKey) -> None:
+    def after_verify(self, key: StepKey) -> None:
         """Queue the work that follows a verify step of this shape."""
 
     def _forward_key(self, step: Step) -> StepKey:

@@ -17,10 +17,10 @@ _ROWS_AT_ONCE = 8192
 
 
 def quantize_shared_lm_head(head: CausalLM, target: CausalLM, plan: Plan) -> None:
-    """Only for a quantized target on our GPU kernels, and only if `head` shares its LM head."""
+    """Only for a quantized target on our Triton kernels, and only if `head` shares its LM head."""
     method = OnlineFp8LinearMethod(input_scheme="")
     weight = head.lm_head.weight
-    gains = plan.quantization is not None and weight.is_cuda and plan.platform_name == "triton"
+    gains = plan.quantization is not None and plan.platform_name == "triton"
     if not gains or weight is not target.lm_head.weight or weight.shape[1] % method.input_alignment:
         return
     parts = [method.read({"weight": rows}) for rows in weight.split(_ROWS_AT_ONCE)]

@@ -250,7 +250,7 @@ def test_a_gate_on_heads_of_256(kind):
 def test_a_separate_merge_gives_the_same(monkeypatch, kind):
     call = with_gate(make_call(kind))
     expected = run(call)
-    monkeypatch.setattr(tiles, "merges_apart", lambda *_: True)
+    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *_: True)
     torch.testing.assert_close(run(call), expected, rtol=0, atol=TOLERANCE[DTYPE])
     assert_output_is_quantized(call, ActivationQuant("fp8", HEAD_DIM))
 

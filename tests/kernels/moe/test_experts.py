@@ -76,6 +76,7 @@ def assert_matches_reference(
     quantization=None,
     num_unpadded=None,
     gated=True,
+    quantizes_down=True,
 ):
     num_unpadded = num_tokens if num_unpadded is None else num_unpadded
     x, addend = (
@@ -96,6 +97,7 @@ def assert_matches_reference(
         "silu" if gated else "relu2",
         gated,
     )
+    quantization = quantization if quantizes_down else None
     down = Projection(
         random_weight(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
     )
@@ -118,6 +120,15 @@ def test_fused_moe_matches_the_reference(num_tokens, num_unpadded, dtype):
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_quantized_experts_match_the_reference(quantization, num_tokens):
     assert_matches_reference(num_tokens, DTYPES[-1], 4, 3, 160, 64, quantization)
+
+
+@pytest.mark.parametrize("quantizes_down", [True, False])
+def test_4_bit_experts_for_a_verify_step(quantizes_down):
+    """Only 4-bit weights take a GEMV at 3 tokens, and a checkpoint may leave one projection out."""
+    shape = (4, 3, 160, 64)
+    assert_matches_reference(
+        3, DTYPES[-1], *shape, "symmetric 4-bit", quantizes_down=quantizes_down
+    )
 
 
 @pytest.mark.parametrize("num_tokens", [1, 20])

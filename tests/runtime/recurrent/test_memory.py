@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from stepgraph import LLM
+from stepgraph.runtime.cache.recurrent import RecurrentStateManager
 from stepgraph.runtime.runner import memory_budget
 from stepgraph.runtime.runner.cache_size import RECURRENT_STATE, count_blocks, count_state_entries
 from stepgraph.runtime.runner.memory_budget import MemoryBudget, device_memory, host_memory
@@ -42,17 +43,44 @@ def test_few_states_limit_the_running_sequences_and_all_finish(checkpoint, name,
     assert max(logprob_errors(folder, output).max() for output in outputs) < 2e-3
 
 
-@pytest.mark.parametrize(("entry_bytes", "block_bytes"), [(1000, 30), (30, 1000), (100, 100)])
-def test_no_size_of_budget_is_exceeded(entry_bytes, block_bytes):
-    limits = SimpleNamespace(max_num_seqs=8, max_model_len=64)
-    cache = SimpleNamespace(
+def cache_of(entry_bytes, block_bytes, max_num_seqs=8):
+    limits = SimpleNamespace(max_num_seqs=max_num_seqs, max_model_len=64, block_size=16)
+    return SimpleNamespace(
         states=SimpleNamespace(entry_bytes=entry_bytes),
         block_bytes=block_bytes,
         config=SimpleNamespace(limits=limits, peak_blocks=lambda _: 4),
     )
+
+
+def config_of(size, enable_prefix_caching=True):
+    return SimpleNamespace(
+        kv_cache_memory_bytes=size,
+        num_gpu_blocks_override=None,
+        enable_prefix_caching=enable_prefix_caching,
+    )
+
+
+@pytest.mark.parametrize(("size", "entries"), [(4000, 20), (8000, 32), (40_000, 100), (MIB, 320)])
+def test_snapshots_get_more_entries_where_memory_is_plentiful(size, entries):
+    budget = MemoryBudget(torch.device("cpu"), MIB, MIB)
+    assert count_state_entries(budget, config_of(size), cache_of(100, 100)) == entries
+
+
+def test_without_prefix_caching_the_entries_are_only_enough_for_all_to_run():
+    budget = MemoryBudget(torch.device("cpu"), MIB, MIB)
+    for max_num_seqs in range(1, 300):
+        cache = cache_of(100, 100, max_num_seqs)
+        entries = count_state_entries(budget, config_of(MIB, enable_prefix_caching=False), cache)
+        assert entries <= 1.15 * max_num_seqs + 1
+        assert RecurrentStateManager(cache.config.limits, entries).max_running == max_num_seqs
+
+
+@pytest.mark.parametrize(("entry_bytes", "block_bytes"), [(1000, 30), (30, 1000), (100, 100)])
+def test_no_size_of_budget_is_exceeded(entry_bytes, block_bytes):
+    cache = cache_of(entry_bytes, block_bytes)
     for size in range(2 * entry_bytes + block_bytes, 5000, 7):
         for requested in (size, None):
-            config = SimpleNamespace(kv_cache_memory_bytes=requested, num_gpu_blocks_override=None)
+            config = config_of(requested)
             budget = MemoryBudget(torch.device("cpu"), MIB, MIB if requested else size)
             state_bytes = count_state_entries(budget, config, cache) * entry_bytes
             budget.usage[RECURRENT_STATE] = state_bytes

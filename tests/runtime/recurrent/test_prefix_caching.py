@@ -103,3 +103,23 @@ def test_a_reset_a_salt_and_the_setting_each_prevent_a_hit(llm, folder):
     assert cached(llm, folder, prompt) + cached(llm, folder, prompt) == [0, 64]
     with small_llm(folder, enable_prefix_caching=False) as without:
         assert cached(without, folder, prompt) + cached(without, folder, prompt) == [0, 0]
+
+
+def test_a_fork_that_waits_for_its_snapshot_lets_other_prompts_start(llm):
+    scheduler = engine_of(llm).core.scheduler
+    schedule, steps = scheduler.schedule, []
+    scheduler.schedule = lambda: steps.append(schedule()) or steps[-1]
+    run(llm, prompts_of(300, 301, 302), sampled(2, n=2))
+    admitted = [[x.cached_tokens for x in step.admitted] for step in steps if step]
+    assert admitted[:2] == [[0, 0, 0], [256, 256, 256]]
+
+
+def test_a_chat_keeps_its_prefix_while_older_blocks_are_evicted(folder):
+    """Each turn computes the blocks past its snapshot again, and the new copies must be cached."""
+    with small_llm(folder, **LONG, num_gpu_blocks_override=56, max_num_seqs=4) as llm:
+        chat = tokens(130, 0)
+        for turn in range(1, 6):
+            (output,) = run(llm, {"prompt_token_ids": chat}, greedy(1))
+            assert len(chat) - output.num_cached_tokens <= 70 + 16 + 64
+            chat = chat + tokens(70, turn)
+            run(llm, prompts_of(220, 221, seed=10 + turn), greedy(1))

@@ -161,3 +161,25 @@ def test_the_triton_kernels_draft_and_verify(setup, name):
             results.append((tokens, acceptance(llm)))
     assert results[0] == results[1]
     assert results[0][1][1][0] > 0
+
+
+@pytest.mark.slow
+def test_a_quantized_targets_head_drafts_from_an_fp8_lm_head(setup):
+    options = {"platform": "triton", "quantization": "fp8", "quantize_activations": False}
+    with speculating(*setup("mtp-qwen3.5"), depth=1, dtype="float16", **options) as llm:
+        head, target = draft_of(llm).model, engine_of(llm).task.context.causal_lm
+        assert head.lm_head.quantized.data.itemsize == 1
+        assert target.lm_head.quantized is None
+        hidden = target.lm_head.weight[:3] * 10
+        rounded, exact = hidden.new_empty((2, 3, len(target.lm_head.weight)))
+        head.logits(hidden, rounded)
+        target.logits(hidden, exact)
+        assert 0 < (rounded - exact).float().norm() < 0.04 * exact.float().norm()
+        run(llm, prompts_of(3), sampled(7, seed=0, temperature=30))
+        assert acceptance(llm)[1][0] > 0
+
+
+def test_more_drafts_than_a_recurrent_layer_can_roll_back_are_refused(checkpoint):
+    drafting = {"method": "ngram", "num_speculative_tokens": 16}
+    with pytest.raises(ValueError, match="num_speculative_tokens can be at most 15"):
+        speculating(checkpoint("granite-h-dense"), drafting)
