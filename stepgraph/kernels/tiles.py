@@ -15,7 +15,6 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
 
 NUM_SMS = 132
-_EXPERT_ROWS = 16
 _SMALL_INT4_WEIGHTS = 2**21
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""
@@ -224,7 +223,7 @@ def _for_4_bit_gemv(weight: Weight, block_k: int, num_tokens: int) -> GemvTiles:
     num_warps = min(4, max(1, block_k // 1024))
     block_n = min(8, max(2, 32768 // block_k))
     if block_k <= 512 and weight.data.ndim == 3:  # fewer programs, so that they are one wave
-        return GemvTiles(_EXPERT_ROWS, num_warps)
+        return GemvTiles(16, num_warps)
     if num_tokens == 2:  # two tokens' activations leave no registers for a second tile
         return GemvTiles(max(2, block_n // 2), num_warps if has_short_rows else 8)
     num_tiles = cdiv(weight.num_rows, block_n)

@@ -32,8 +32,10 @@ def for_decode(heads: Heads, num_rows: int, query_len: int, itemsize: int) -> Sc
     value_dim = _padded(heads.value_dim)
     if itemsize > 2:
         return ScanTiles(block_v=16, num_warps=4)
-    if query_len > 2:  # more tokens need more warps' registers
-        return ScanTiles(block_v=min(64, value_dim), num_warps=4)
+    # More tokens need more warps' registers. With 64 rows Triton would use wgmma, and in 3.6 that
+    # build of the kernel makes an illegal memory access from 9 tokens on.
+    if query_len > 2:
+        return ScanTiles(block_v=min(32, value_dim), num_warps=4)
     # With few rows, latency counts: a program loads its one tile while the previous kernel runs.
     if num_rows * heads.num_value_heads <= 512:
         return ScanTiles(block_v=min(32, value_dim), num_warps=2)
