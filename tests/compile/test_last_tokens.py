@@ -9,7 +9,7 @@ from stepgraph.graphs import keys
 from stepgraph.kernels.attention.work_lists import last_prefill_items
 from stepgraph.models import registry
 from stepgraph.models.families.qwen import Qwen3
-from tests.checkpoints import BRIDGED, VARIANTS, logprob_errors
+from tests.checkpoints import BRIDGED, RECURRENT, VARIANTS, logprob_errors
 from tests.engines import (
     fill_kv_cache_with_nan,
     graphs_of,
@@ -23,6 +23,8 @@ from tests.kernels.steps import prepared_step, references
 from tests.marks import slow
 
 FAMILIES = [x if x in ("deepseek-v3", "gpt-neox") else slow(x) for x in VARIANTS | BRIDGED]
+END_IN_A_RECURRENT_LAYER = {name for name in RECURRENT if not name.startswith("qwen")}
+"""Its state needs every token."""
 
 
 class Own(Qwen3):
@@ -62,8 +64,8 @@ def assert_right(llm, folder, lengths=(5, 150, 1, 70, 33, 2), tolerance=1e-3):
 def test_each_family_equals_transformers(checkpoint, last_piece_tokens, name):
     with small_llm(checkpoint(name), compilation_config=3) as llm:
         assert_right(llm, checkpoint(name))
-    assert last_piece_tokens
-    assert max(last_piece_tokens) <= 4
+    assert bool(last_piece_tokens) == (name not in END_IN_A_RECURRENT_LAYER)
+    assert max(last_piece_tokens, default=0) <= 4
 
 
 @pytest.mark.usefixtures("short_steps_too")

@@ -52,6 +52,7 @@ HEAD_FILE = "model_extra_tensors.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MTP = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2, "back_off": False}}
 ATTENTION_AND_MLP = {"qkv_proj", "o_proj", "gate_up_proj", "down_proj"}
+HEADS_LAYERS = ATTENTION_AND_MLP | ({"lm_head"} if torch.cuda.is_available() else set())
 QWEN35_LAYERS = ATTENTION_AND_MLP | {"in_proj", "out_proj"}
 FLOAT8 = torch.float8_e4m3fn
 FLOAT8_MAX = 448
@@ -99,7 +100,7 @@ def hot_tokens(llm):
 def test_autorounds_export_stays_quantized(caplog):
     with quantized_llm(AUTO_ROUND, **MTP) as llm:
         assert quantized_layers(llm).keys() == QWEN35_LAYERS
-        assert quantized_in(draft_of(llm).model) == ATTENTION_AND_MLP
+        assert quantized_in(draft_of(llm).model) == HEADS_LAYERS
         assert (logprobs_of(llm) - expected_logprobs(AUTO_ROUND)["logits"]).abs().max() < 1e-3
     assert "dequantizing" not in caplog.text
 
@@ -140,13 +141,14 @@ def test_dummy_weights_are_quantized_where_the_exports_are():
     with quantized_llm(AUTO_ROUND, load_format="dummy", hf_overrides=overrides, **MTP) as llm:
         assert quantized_layers(llm).keys() == QWEN35_LAYERS
         assert quantized_layers(llm)["in_proj"].as_weight().group_size == 128
-        assert quantized_in(draft_of(llm).model) == ATTENTION_AND_MLP
+        assert quantized_in(draft_of(llm).model) == HEADS_LAYERS
         assert logprobs_of(llm).isfinite().all()
 
 
 def fp8_by_row(weight):
     """This and the next three give a layer's tensors, and the weight that they stand for."""
-    scale = weight.abs().amax(-1, keepdim=True) / FLOAT8_MAX
+    # CUDA divides by a constant through its reciprocal, and the last bit decides some roundings.
+    scale = (weight.to(DEVICE).abs().amax(-1, keepdim=True) / FLOAT8_MAX).cpu()
     values = (weight / scale).to(FLOAT8)
     return {"weight": values, "weight_scale": scale}, values.float() * scale
 

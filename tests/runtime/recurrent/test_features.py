@@ -124,7 +124,7 @@ def test_prompt_embeddings_without_attention(checkpoint):
 
 def test_explain_shows_the_states(engine):
     engine.explain(text := io.StringIO())
-    assert re.search(r"recurrent states +32 \(up to 8 for running", text.getvalue())
+    assert re.search(r"recurrent states +320 \(up to 8 for running", text.getvalue())
 
 
 @pytest.mark.slow

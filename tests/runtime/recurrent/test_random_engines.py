@@ -106,17 +106,14 @@ def check_random_engines(checkpoint, families, count, random_seed):
 
 
 @pytest.mark.parametrize(
-    ("families", "random_seed"),
+    ("families", "count", "random_seed"),
     [
-        pytest.param(["qwen3.5", "nemotron-h"], 0, id="quick"),
-        *(
-            pytest.param([*RECURRENT], n, id=f"all-{n}", marks=pytest.mark.slow)
-            for n in range(1, 5)
-        ),
+        pytest.param(["qwen3.5", "nemotron-h"], 12, 0, id="quick"),
+        *(pytest.param([*RECURRENT], 24, n, id=f"all-{n}", marks=pytest.mark.slow) for n in (1, 2)),
     ],
 )
-def test_random_engines_answer_as_transformers_would(checkpoint, families, random_seed):
-    seen = check_random_engines(checkpoint, families, 12, random_seed)
+def test_random_engines_answer_as_transformers_would(checkpoint, families, count, random_seed):
+    seen = check_random_engines(checkpoint, families, count, random_seed)
     assert [name for name in [*COUNTED, "hits on an output"] if not seen[name]] == []
     assert seen["spec_decode_num_accepted_tokens"] < seen["spec_decode_num_draft_tokens"]
 

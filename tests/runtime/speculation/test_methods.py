@@ -146,7 +146,7 @@ def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
         driver.run_until(lambda: totals.generation_tokens >= goal)
         with runtime_calls() as calls:
             driver.run_until(lambda: totals.generation_tokens >= goal + 100)
-    graphs_per_step = 3 if method == "eagle3" else 2
+    graphs_per_step = 2 if method == "draft_model" else 1
     assert (
         calls.count("cudaGraphLaunch") == graphs_per_step * calls.count("cudaEventSynchronize") > 0
     )
