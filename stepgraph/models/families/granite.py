@@ -1,6 +1,5 @@
 """GraniteMoE: Mixtral with multipliers on embeddings, attention scores, blocks and logits."""
 
-from collections.abc import Iterator
 from typing import ClassVar
 
 from torch import Tensor, nn
@@ -9,7 +8,6 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import FULL, ModelConfig, uniform_window
 from stepgraph.models.families.llama import SHARED_DEFAULTS, DecoderLayer, SelfAttention
 from stepgraph.models.families.mixtral import Mixtral
-from stepgraph.models.layers.moe import unstack_experts
 from stepgraph.models.layers.rotary import Rotary
 
 
@@ -53,15 +51,6 @@ class GraniteMoE(Mixtral):
         scale = config.get("attention_multiplier", 1.0)
         window = uniform_window(config, layer, FULL)
         return SelfAttention(config, qkv_bias=bias, output_bias=bias, scale=scale, window=window)
-
-    def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """FP8 checkpoints stack the experts' scales as they do the weights."""
-        name = self.map_weight_name(checkpoint_name) or ""
-        if not name.endswith("_proj_scale"):
-            yield from super().map_weights(checkpoint_name, tensor)
-            return
-        for weight_name, scales in unstack_experts(name.removesuffix("_scale"), tensor):
-            yield from super().map_weights(f"{weight_name}_scale", scales)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embed_tokens(tokens) * self.embedding_multiplier

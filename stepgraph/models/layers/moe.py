@@ -135,14 +135,15 @@ class Experts(nn.Module):
 
 
 def unstack_experts(name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Split a tensor that stacks all experts of a layer, as some checkpoints do. Others pass."""
-    parts = _STACKED_PARTS.get(name.rpartition(".experts.")[2])
+    """Split a tensor that stacks a layer's experts' weights, or their FP8 scales. Others pass."""
+    stacked, scale, inverse = name.rpartition(".experts.")[2].partition("_scale")
+    parts = _STACKED_PARTS.get(stacked)
     if tensor.ndim != 3 or ".experts." not in name or parts is None:
         yield name, tensor
         return
     for expert, matrix in enumerate(tensor):
         for part, rows in zip(parts, matrix.tensor_split(len(parts)), strict=True):
-            yield sibling_path(name, f"{expert}.{part}.weight"), rows
+            yield sibling_path(name, f"{expert}.{part}.weight{scale}{inverse}"), rows
 
 
 def _check_routing(experts: int, routing: Routing) -> None:

@@ -1,5 +1,6 @@
 """The recurrent families, quantized as their published checkpoints are."""
 
+import itertools
 import json
 import re
 import shutil
@@ -272,6 +273,25 @@ def test_block_fp8(tmp_path, caplog, name, exempt):
         assert list(input_schemes(llm).values()) == [PER_BLOCK] * len(QWEN35_LAYERS)
         assert_rounds_inputs(llm, rounded, ROUTERS_AND_SMALL, scale_by_group)
     assert "dequantizing" not in caplog.text
+
+
+@pytest.mark.slow
+def test_block_fp8_experts_stacked_as_in_transformers_modules(tmp_path):
+    source = save_wide("qwen3.5-moe", tmp_path / "source")
+    folder, rounded = quantized_and_rounded(source, tmp_path, fp8_by_block, ROUTERS, BLOCKS)
+    tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    layers = {key.partition(".0.up_proj")[0] for key in tensors if ".experts.0.up_proj" in key}
+    assert layers
+    stacked = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+    for layer, name, suffix in itertools.product(layers, stacked, ("", "_scale_inv")):
+        experts = []
+        while f"{layer}.{len(experts)}.{stacked[name][0]}.weight{suffix}" in tensors:
+            parts = [f"{layer}.{len(experts)}.{part}.weight{suffix}" for part in stacked[name]]
+            experts.append(torch.cat([tensors.pop(part) for part in parts]))
+        tensors[f"{layer}.{name}{suffix}"] = torch.stack(experts)
+    save_file(tensors, folder / "model.safetensors")
+    with small_llm(folder, quantize_activations=False) as llm:
+        assert errors_of(llm, rounded).max() < 1e-3
 
 
 @pytest.mark.parametrize(
