@@ -17,6 +17,9 @@ MODELS = {
     "granite-1b-a400m": "Granite 1B-A400M",
     "deepseek-v2-lite": "DeepSeek-V2-Lite",
     "qwen3-30b-a3b-16l": "Qwen3-30B-A3B, 16 layers",
+    "qwen3.5-0.8b": "Qwen3.5-0.8B",
+    "qwen3.5-35b-a3b-16l": "Qwen3.5-35B-A3B, 16 layers",
+    "nemotron-3-nano-30b-a3b-13l": "Nemotron-3-Nano, 13 layers",
 }
 LABELS = {
     "step_b1_ms": "decode, batch 1",
