@@ -107,7 +107,7 @@ class LLM:
         pooler_config: Mapping[str, Any] | None = None,
         # Multimodal inputs
         limit_mm_per_prompt: Mapping[str, int] | None = None,
-        language_model_only: bool = False,
+        language_model_only: bool | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         image_cache_bytes: int | None = None,
         enable_prompt_embeds: bool | None = None,

@@ -23,8 +23,10 @@ from tests.kernels.steps import prepared_step, references
 from tests.marks import slow
 
 FAMILIES = [x if x in ("deepseek-v3", "gpt-neox") else slow(x) for x in VARIANTS | BRIDGED]
-END_IN_A_RECURRENT_LAYER = {name for name in RECURRENT if not name.startswith("qwen")}
-"""Its state needs every token."""
+NEED_EVERY_TOKEN = {
+    name for name in RECURRENT if not (name.startswith("qwen") and torch.cuda.is_available())
+}
+"""These end in a recurrent layer, or in attention with a strided gate that only a GPU fuses."""
 
 
 class Own(Qwen3):
@@ -64,7 +66,7 @@ def assert_right(llm, folder, lengths=(5, 150, 1, 70, 33, 2), tolerance=1e-3):
 def test_each_family_equals_transformers(checkpoint, last_piece_tokens, name):
     with small_llm(checkpoint(name), compilation_config=3) as llm:
         assert_right(llm, checkpoint(name))
-    assert bool(last_piece_tokens) == (name not in END_IN_A_RECURRENT_LAYER)
+    assert bool(last_piece_tokens) == (name not in NEED_EVERY_TOKEN)
     assert max(last_piece_tokens, default=0) <= 4
 
 

@@ -151,7 +151,8 @@ def check(folder, job, **options):
     assert_matches_transformers(folder, job, outputs)
 
 
-@pytest.mark.parametrize("seed", [*range(4), *map(slow, range(4, 24))])
+# The job of seed 16 fits in the cache, and so would not test preemption.
+@pytest.mark.parametrize("seed", [*range(4), *(slow(x) for x in range(4, 25) if x != 16)])
 def test_random_prefix_trees_in_random_engines(checkpoint, seed):
     chance = random.Random(seed)
     family = FAMILIES[seed % len(FAMILIES)]
