@@ -74,6 +74,12 @@ class LLM:
         model_impl: str | None = None,
         load_format: str | None = None,
         hf_overrides: Mapping[str, Any] | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        hf_token: str | bool | None = None,
+        # Chat
+        chat_template: str | os.PathLike[str] | None = None,
+        reasoning_parser: str | None = None,
+        tool_call_parser: str | None = None,
         # Scheduler
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -127,6 +133,7 @@ class LLM:
         distributed_executor_backend: str | None = None,
         distributed_timeout_seconds: float | None = None,
         devices: Sequence[int] | None = None,
+        worker_extension_cls: str | None = None,
         **unknown: Never,  # refused, with a hint at what was meant
     ) -> None:
         given = locals().copy()
@@ -247,7 +254,7 @@ class LLM:
             prompt, sampling_params, lora_request: As for `generate`, but one of each.
         """
         raw = RawRequest(prompt, self._params_or_default(sampling_params), lora=lora_request)
-        return self._stream(raw)
+        return TextStream(self._client.stream(raw))
 
     def stream_chat(
         self,
@@ -282,7 +289,7 @@ class LLM:
             raise ValueError(f"stream_chat takes one conversation, not {len(prompts)}; use chat")
         params = self._chat_params_or_default(sampling_params)
         raw = RawRequest(prompts[0], params, lora=lora_request, add_special_tokens=False)
-        return self._stream(raw)
+        return TextStream(self._client.stream(raw))
 
     def generate_unordered(
         self,
@@ -455,10 +462,6 @@ class LLM:
     ) -> list[dict[str, Any]]:
         options |= checks.mapping("chat_template_kwargs", template_kwargs or {})
         return self.chat_renderer.render(messages, options, content_format or "auto")
-
-    def _stream(self, raw: RawRequest) -> TextStream:
-        (request,) = self.executor.prepare([raw], streamed=True)
-        return TextStream(self._client.stream(request))
 
     @functools.cached_property
     def chat_renderer(self) -> ChatRenderer:

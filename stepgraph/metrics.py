@@ -2,9 +2,11 @@
 
 import bisect
 import collections
-import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from stepgraph.outputs import RequestMetrics
 
@@ -28,6 +30,7 @@ _BUCKET_SECONDS = (
     60,
     300,
 )
+_BUCKET_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
 
 
 @dataclass(frozen=True)
@@ -59,21 +62,27 @@ class Histogram(Metric):
     """How many values were at most each bound."""
 
 
-class _DurationHistogram:
-    """Owns a count for each bucket of durations. The last bucket has no upper bound."""
+class _Buckets:
+    """Owns a histogram's count for each bucket. The last bucket has no upper bound."""
 
-    def __init__(self) -> None:
-        self._counts = [0] * (len(_BUCKET_SECONDS) + 1)
+    def __init__(self, bounds: Sequence[float] = _BUCKET_SECONDS) -> None:
+        self._bounds = bounds
+        self._counts = np.zeros(len(bounds) + 1, np.int64)
         self._sum = 0.0
 
-    def add(self, seconds: float) -> None:
-        self._counts[bisect.bisect_left(_BUCKET_SECONDS, seconds)] += 1
-        self._sum += seconds
+    def add(self, value: float) -> None:
+        self._counts[bisect.bisect_left(self._bounds, value)] += 1
+        self._sum += value
+
+    def add_all(self, values: np.ndarray) -> None:
+        buckets = np.searchsorted(self._bounds, values)
+        self._counts += np.bincount(buckets, minlength=len(self._counts))
+        self._sum += float(values.sum())
 
     def histogram(self, name: str) -> Histogram:
-        bounds = [*map(str, _BUCKET_SECONDS), "+Inf"]
-        buckets = dict(zip(bounds, itertools.accumulate(self._counts), strict=True))
-        return Histogram(name, labels={}, count=sum(self._counts), sum=self._sum, buckets=buckets)
+        totals = self._counts.cumsum().tolist()
+        buckets = dict(zip([*map(str, self._bounds), "+Inf"], totals, strict=True))
+        return Histogram(name, labels={}, count=totals[-1], sum=self._sum, buckets=buckets)
 
 
 @dataclass
@@ -127,14 +136,23 @@ class EngineStats:
     cached_tokens: int = 0
     generation_tokens: int = 0
     finish_reasons: collections.Counter[str] = field(default_factory=collections.Counter)
-    first_token: _DurationHistogram = field(default_factory=_DurationHistogram)
-    latency: _DurationHistogram = field(default_factory=_DurationHistogram)
+    queue_time: _Buckets = field(default_factory=_Buckets)
+    first_token: _Buckets = field(default_factory=_Buckets)
+    inter_token: _Buckets = field(default_factory=_Buckets)
+    """Only of streamed requests, since nobody sees the others' tokens arrive."""
+    latency: _Buckets = field(default_factory=_Buckets)
+    prompt_lengths: _Buckets = field(default_factory=lambda: _Buckets(_BUCKET_TOKENS))
+    output_lengths: _Buckets = field(default_factory=lambda: _Buckets(_BUCKET_TOKENS))
 
     def count_prompt(self, tokens: int, cached: int) -> None:
         self.prompt_tokens += tokens
         self.cached_tokens += cached
 
-    def count_request(self, metrics: RequestMetrics) -> None:
+    def count_request(self, metrics: RequestMetrics, num_prompt_tokens: int) -> None:
+        if metrics.first_scheduled_time is not None:
+            self.queue_time.add(metrics.first_scheduled_time - metrics.arrival_time)
+            self.prompt_lengths.add(num_prompt_tokens)
+            self.output_lengths.add(metrics.num_generation_tokens)
         if metrics.time_to_first_token is not None and metrics.finished_time is not None:
             self.first_token.add(metrics.time_to_first_token)
             self.latency.add(metrics.finished_time - metrics.arrival_time)
@@ -151,6 +169,7 @@ class EngineStats:
         return [
             Counter("stepgraph:prompt_tokens", {}, self.prompt_tokens),
             Counter("stepgraph:generation_tokens", {}, self.generation_tokens),
+            Counter("stepgraph:prefix_cache_queries", {}, self.prompt_tokens),
             Counter("stepgraph:prefix_cache_hits", {}, self.cached_tokens),
             Counter("stepgraph:num_preemptions", {}, preemptions),
             *finished,
@@ -159,14 +178,20 @@ class EngineStats:
             Gauge("stepgraph:kv_cache_usage_perc", {}, usage),
             self.first_token.histogram("stepgraph:time_to_first_token_seconds"),
             self.latency.histogram("stepgraph:e2e_request_latency_seconds"),
+            self.inter_token.histogram("stepgraph:inter_token_latency_seconds"),
+            self.queue_time.histogram("stepgraph:request_queue_time_seconds"),
+            self.prompt_lengths.histogram("stepgraph:request_prompt_tokens"),
+            self.output_lengths.histogram("stepgraph:request_generation_tokens"),
         ]
 
 
 def merge_reports(reports: list[list[Metric]]) -> list[Metric]:
-    """Combine the reports of data-parallel replicas: average the fractions, and add the rest."""
-    if len(reports) == 1:
-        return reports[0]
-    return [_merge(metrics) for metrics in zip(*reports, strict=True)]
+    """Combine the reports of data-parallel replicas: average the fractions, and add the rest.
+
+    Each metric comes under our name and then under vLLM's, by which programs written for it look.
+    """
+    ours = [_merge(metrics) for metrics in zip(*reports, strict=True)]
+    return ours + [replace(x, name=x.name.replace("stepgraph:", "vllm:")) for x in ours]
 
 
 def _merge(metrics: tuple[Metric, ...]) -> Metric:

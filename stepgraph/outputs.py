@@ -97,7 +97,7 @@ class Logprobs(list[Position | None]):
         starts_with_none: bool = False,
     ) -> None:
         """`entries` is [positions, 1 + alternatives, 3]: token id, logprob's bits, and rank."""
-        self._entries = entries
+        self.entries = entries
         self._decode = decode
         self._first_row_position = int(starts_with_none)
         self._is_built = False
@@ -150,7 +150,7 @@ class Logprobs(list[Position | None]):
             rows = enumerate(self.token_ids.tolist())
             texts = _Decoded([self._decode(row, ids) for row, ids in rows])
         state = (list.copy(self), self._is_built)
-        return Logprobs, (self._entries, texts, bool(self._first_row_position)), state
+        return Logprobs, (self.entries, texts, bool(self._first_row_position)), state
 
     def __setstate__(self, state: tuple[list[Any], bool]) -> None:
         items, self._is_built = state
@@ -197,6 +197,8 @@ class CompletionOutput:
     """"stop", "length", "abort", or "error" if this completion failed alone."""
     stop_reason: int | str | None = None
     """The stop id or stop string that ended it; after an error, the cause."""
+    message: dict[str, Any] | None = field(default=None, compare=False)
+    """From `chat`: the assistant's message in OpenAI's form, with its reasoning and tool calls."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

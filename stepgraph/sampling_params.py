@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Collection, Iterable, Mapping
 from typing import Annotated, Any
 
@@ -15,7 +16,7 @@ from stepgraph.config.fields import (
     with_hints,
 )
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["BeamSearchParams", "RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
 MAX_COMPLETIONS = 16384
 MAX_LOGIT_BIASES = 4096
@@ -26,10 +27,25 @@ MAX_STRINGS = 2**20
 """Of `stop` and of `bad_words`."""
 
 
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
+
+
+class RequestOutputKind(enum.IntEnum):
+    """What each output of `AsyncLLM` and `LLMEngine` holds."""
+
+    CUMULATIVE = 0
+    """Everything so far."""
+    DELTA = 1
+    """Only what is new."""
+    FINAL_ONLY = 2
+    """There is one output, at the end."""
+
+
 @with_hints
 @dataclasses.dataclass(kw_only=True)
 class StructuredOutputsParams:
-    """What the output must look like. Set exactly one field."""
+    """What the output must look like. Set exactly one field, besides the options for JSON."""
 
     json: Any = None
     """A JSON schema: a dict, its text, or a pydantic class."""
@@ -38,13 +54,22 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None
     """In Lark or GBNF syntax."""
+    structural_tag: Any = None
+    """Free text in which a trigger starts JSON of a given schema: vLLM's object, or its text."""
+    disable_any_whitespace: bool = False
+    """JSON is on one line, with a space only after each comma and colon."""
+    disable_additional_properties: bool = False
+    """An object that lists properties has no others, unless it says that it may."""
 
     def __post_init__(self) -> None:
         self.constraint()
+        for name in _JSON_OPTIONS:
+            checks.flag(f"structured_outputs.{name}", getattr(self, name))
 
     def constraint(self) -> tuple[str, Any]:
         """The field that is set, and its value."""
-        fields = vars(self) | {"json_object": self.json_object or None}
+        fields = {name: getattr(self, name) for name in _CONSTRAINTS}
+        fields["json_object"] = self.json_object or None
         given = [(name, value) for name, value in fields.items() if value is not None]
         if len(given) != 1:
             raise ValueError(f"structured_outputs takes exactly one of {', '.join(fields)}")
@@ -54,6 +79,10 @@ class StructuredOutputsParams:
 def _seed(name: str, value: Any) -> int | None:
     seed = checks.integer(name, value, -(2**63), 2**63 - 1)
     return None if seed == -1 else seed
+
+
+def _output_kind(name: str, value: Any) -> RequestOutputKind:
+    return RequestOutputKind(checks.choice(name, value, list(RequestOutputKind)))
 
 
 def _token_ids(max_length: int) -> Check:
@@ -203,6 +232,11 @@ class SamplingParams:
     extra_args: Annotated[
         dict[str, Any] | None, checks.mapping, "Read by custom logits processors."
     ] = None
+    output_kind: Annotated[
+        RequestOutputKind,
+        _output_kind,
+        "What each output of AsyncLLM and LLMEngine holds. LLM gives only the final one.",
+    ] = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         for name, check, default in _CHECKS:
@@ -231,6 +265,32 @@ class SamplingParams:
             nearest = checks.nearest(name, _FIELD_NAMES)
             raise ValueError(f"SamplingParams has no field {name!r}; {nearest}")
         return SamplingParams(**vars(self))
+
+
+@with_hints
+@documented
+@dataclasses.dataclass
+class BeamSearchParams:
+    """The settings of `LLM.beam_search`."""
+
+    beam_width: Annotated[int, integer_in(1, MAX_COMPLETIONS), "How many sequences to keep."]
+    max_tokens: Annotated[int, integer_in(1), "The most tokens to add to the prompt."]
+    ignore_eos: Annotated[bool, checks.flag, "Go on after an EOS token."] = False
+    temperature: Annotated[
+        float, number_in(0), "Divides the logits, if logprobs_mode is 'processed_logprobs'."
+    ] = 0.0
+    length_penalty: Annotated[
+        float,
+        number_in(-50, 50),
+        "A score is the logprob over the length, prompt included, to this power.",
+    ] = 1.0
+    include_stop_str_in_output: Annotated[bool, checks.flag, "Keep the EOS token in the text."] = (
+        False
+    )
+
+    def __post_init__(self) -> None:
+        for field in declarations(BeamSearchParams):
+            setattr(self, field.name, field.check(field.name, getattr(self, field.name)))
 
 
 def refuse_sampling_arguments(names: Iterable[str], engine_arguments: Collection[str]) -> None:

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stepgraph.cli.prompt_template import PromptTemplate
-from stepgraph.cli.request_fields import FIELDS, PROMPT_FIELDS, SAMPLING_FIELDS, set_once
 from stepgraph.config import checks
+from stepgraph.protocol.request_fields import FIELDS, PROMPT_FIELDS, SAMPLING_FIELDS, set_once
 
 _NESTED = ("sampling_params", "extra_body")
 """Columns that hold more fields, and nothing of the user's."""

@@ -1,7 +1,6 @@
 """A job's results as the output file of OpenAI's Batch API."""
 
 import array
-import itertools
 import json
 import time
 from collections.abc import Mapping
@@ -11,9 +10,7 @@ from typing import Any
 from stepgraph.cli.json_lines import encode_json, lines_by_index
 from stepgraph.cli.output_file import replacing
 from stepgraph.cli.progress import with_progress
-
-_LOWEST_LOGPROB = -9999.0
-"""What OpenAI's API gives for minus infinity."""
+from stepgraph.protocol.logprobs import chat_logprobs, completion_logprobs
 
 Record = Mapping[str, Any]
 
@@ -71,8 +68,11 @@ def _completion(record: Record, name: str) -> dict[str, Any]:
         else:
             choice["text"] = output["text"]
         if "logprobs" in output:
-            describe = _chat_logprobs if is_chat else _completion_logprobs
-            choice["logprobs"] = describe(output["logprobs"], record.get("top_logprobs", -1))
+            choice["logprobs"] = (
+                chat_logprobs(output["logprobs"], record.get("top_logprobs", -1))
+                if is_chat
+                else completion_logprobs(output["logprobs"])
+            )
         choices.append(choice | {key: output[key] for key in ("finish_reason", "stop_reason")})
 
     num_tokens = sum(len(output["token_ids"]) for output in record["outputs"])
@@ -89,41 +89,3 @@ def _completion(record: Record, name: str) -> dict[str, Any]:
     if "prompt_logprobs" in record:
         completion["prompt_logprobs"] = record["prompt_logprobs"]
     return completion
-
-
-def _chat_logprobs(positions: list[list[Record]], num_top: int) -> dict[str, Any]:
-    def describe(entry: Record) -> dict[str, Any]:
-        token = _token(entry)
-        return {"token": token, "logprob": _logprob(entry), "bytes": list(token.encode())}
-
-    content = [
-        describe(entries[0]) | {"top_logprobs": [describe(x) for x in _best(entries, num_top)]}
-        for entries in positions
-    ]
-    return {"content": content, "refusal": None}
-
-
-def _completion_logprobs(positions: list[list[Record]], num_top: int) -> dict[str, Any]:
-    """Here OpenAI's alternatives hold the chosen token too, as ours do."""
-    tokens = [_token(entries[0]) for entries in positions]
-    return {
-        "tokens": tokens,
-        "token_logprobs": [_logprob(entries[0]) for entries in positions],
-        "top_logprobs": [{_token(x): _logprob(x) for x in entries[::-1]} for entries in positions],
-        "text_offset": list(itertools.accumulate(map(len, tokens), initial=0))[:-1],
-    }
-
-
-def _best(entries: list[Record], num_top: int) -> list[Record]:
-    """`num_top` is -1 for all."""
-    ranked = sorted(entries, key=lambda entry: -_logprob(entry))
-    return ranked if num_top < 0 else ranked[:num_top]
-
-
-def _token(entry: Record) -> str:
-    text = entry["decoded_token"]
-    return f"token_id:{entry['token_id']}" if text is None else text
-
-
-def _logprob(entry: Record) -> float:
-    return _LOWEST_LOGPROB if entry["logprob"] is None else max(entry["logprob"], _LOWEST_LOGPROB)

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from stepgraph.cli.columns import Columns
 from stepgraph.cli.inputs.row import Row
-from stepgraph.cli.request_fields import SAMPLING_FIELDS, RequestFields, parse_request
 from stepgraph.config import checks
 from stepgraph.lora.request import LoRARequest
+from stepgraph.protocol.request_fields import SAMPLING_FIELDS, RequestFields, parse_request
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from stepgraph.config import checks
 from stepgraph.config.cache import CacheArguments
+from stepgraph.config.chat import ChatArguments
 from stepgraph.config.compilation import CompilationArguments
 from stepgraph.config.fields import build_config, check_fields, declarations, describe
 from stepgraph.config.kv_transfer import KVTransferArguments, check_kv_transfer
@@ -32,6 +33,7 @@ class EngineConfig(
     CompilationArguments,
     CacheArguments,
     SchedulerArguments,
+    ChatArguments,
     ModelArguments,
 ):
     """Owns the arguments of one `LLM`, checked as far as that needs no checkpoint or device.

@@ -30,6 +30,12 @@ def _dtype(name: str, value: Any) -> str:
     return checks.choice(name, spelled, ("auto", "bfloat16", "float16", "float32"))
 
 
+def _token(name: str, value: Any) -> str | bool:
+    if not isinstance(value, str | bool):  # the message must not show what may be a secret
+        raise ValueError(f"{name} must be a string, True or False")
+    return value
+
+
 @argument_group
 class ModelArguments:
     """Model and tokenizer"""
@@ -87,3 +93,11 @@ class ModelArguments:
     hf_overrides: Annotated[
         dict[str, Any], checks.mapping, "Fields that replace those of the checkpoint's config.json."
     ] = dataclasses.field(default_factory=dict)
+    download_dir: Annotated[
+        str | None, checks.path, "The folder for downloads; by default Hugging Face's cache."
+    ] = None
+    hf_token: Annotated[
+        str | bool | None,
+        _token,
+        "The token for the hub, or False for none; by default the one that you logged in with.",
+    ] = dataclasses.field(default=None, repr=False)

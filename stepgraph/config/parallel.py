@@ -39,6 +39,11 @@ class ParallelArguments:
         float, number_in(2, 10**6), "How long a rank may be stuck before the call raises."
     ] = 300.0
     devices: Annotated[list[int] | None, _device_indices, "The index of each rank's GPU."] = None
+    worker_extension_cls: Annotated[
+        str | None,
+        checks.text,
+        "A class, as 'module.Class', whose methods collective_rpc can call on each rank.",
+    ] = None
 
     @property
     def ranks_per_replica(self) -> int:

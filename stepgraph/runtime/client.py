@@ -10,9 +10,14 @@ from typing import Any
 from tqdm import tqdm
 
 from stepgraph.config import EngineConfig
+from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import CLOSED
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
+from stepgraph.runtime.generation.collector import OutputCollector
+from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.sampling_params import RequestOutputKind, SamplingParams
 
 logger = logging.getLogger("stepgraph")
 
@@ -28,11 +33,11 @@ class EngineClient:
     """
 
     def __init__(self, config: EngineConfig) -> None:
-        self._config = config
+        self.config = config
         self._log_stats = not config.disable_log_stats
         # Closing empties this list to free the engine's memory, so nothing else may keep the
         # executor: not even a local variable of a suspended generator.
-        self._held: list[Executor[Any]] = [_start_executor(config)]
+        self._held: list[Executor[Any]] = [start_executor(config)]
         self._finalizer = weakref.finalize(self, _close, self._held)
         self._finalizer.atexit = config.starts_workers
 
@@ -51,7 +56,7 @@ class EngineClient:
 
     def describe(self) -> str:
         """The model and its main settings, in one line. It does not wait for the engine."""
-        config = self._config
+        config = self.config
         if self.is_closed:
             return f"{config.model!r}, closed"
         info = self.executor.info
@@ -81,16 +86,42 @@ class EngineClient:
             progress.log_summary()
         return [outputs[request] for request in requests]
 
-    def stream(self, request: Any) -> Generator[str, None, Any]:
-        """Yield each new piece of a streamed request's text, and return its output."""
-        output_queue: deque[Any] = deque()
+    def stream(self, raw: RawRequest) -> Generator[str, None, RequestOutput]:
+        """Check a request now. The result yields its text in pieces, and returns its output."""
+        (request,) = self.executor.prepare([raw], streamed=True)
         try:
-            self.executor.submit([request], output_queue)
-            num_sent = 0
-            while text := self.executor.text_after(request, num_sent):
-                num_sent += len(text)
-                yield text
-            _, output = self.executor.next_output(output_queue)
+            params = _streamable(raw.params, self.executor.tokenizer())
+        except ValueError:
+            self._end_call([request])
+            raise
+        collector = OutputCollector(
+            str(request.id),
+            request.prompt,
+            request.prompt_token_ids,
+            params,
+            self.executor.tokenizer(),
+            raw.lora,
+        )
+        return self._pieces(request, collector)
+
+    def _pieces(
+        self, request: Any, collector: OutputCollector
+    ) -> Generator[str, None, RequestOutput]:
+        output_queue: deque[Any] = deque()
+        delta_queue: deque[Any] = deque()
+        num_sent = 0
+        try:
+            self.executor.submit([request], output_queue, delta_queue)
+            while not collector.is_finished:
+                self.executor.run_until(lambda: delta_queue or output_queue)
+                while delta_queue:
+                    collector.add(delta_queue.popleft()[1])
+                if output_queue:
+                    collector.finish(self.executor.next_output(output_queue)[1])
+                output = collector.take()
+                if text := output.outputs[0].text[num_sent:]:
+                    num_sent += len(text)
+                    yield text
         finally:
             self._end_call([request])
         return output
@@ -168,7 +199,19 @@ class _Progress:
         logger.info(message, self._num_requests, self._num_tokens, seconds)
 
 
-def _start_executor(config: EngineConfig) -> Executor[Any]:
+def _streamable(given: SamplingParams, tokenizer: Tokenizer | None) -> SamplingParams:
+    if given.n not in (1, None):
+        raise ValueError("stream gives one completion, so n must be 1")
+    if given.max_tokens == 0:
+        raise ValueError("stream gives text, so max_tokens must be at least 1")
+    params = given.snapshot()
+    if tokenizer is None or not params.detokenize:
+        raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
+    params.output_kind = RequestOutputKind.CUMULATIVE
+    return params
+
+
+def start_executor(config: EngineConfig) -> Executor[Any]:
     if not config.starts_workers:
         return UniprocExecutor(config)
     # Imported here, so that an engine of one rank starts without it.

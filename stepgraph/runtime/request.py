@@ -35,12 +35,32 @@ class EmbeddingRange(NamedTuple):
     """`fetch(begin, end)` is a tensor [end - begin, hidden_size], counted from `position`."""
 
 
-class TextDelta(NamedTuple):
-    """New text of a streamed request."""
+class PrefillResult(NamedTuple):
+    """What is known of a request once its prompt has been computed."""
 
-    start: int
-    """Its offset in the completion. After an interrupt, a delta may repeat earlier text."""
+    prompt_logprobs: np.ndarray | None
+    num_cached_tokens: int
+    metrics: RequestMetrics
+
+
+class SequenceEnd(NamedTuple):
     text: str
+    """The whole completion's, cut at its stop string."""
+    finish_reason: str
+    stop_reason: int | str | None
+
+
+class SequenceDelta(NamedTuple):
+    """What a step added to one sequence of a streamed request. Its reader makes the text."""
+
+    sequence_index: int
+    start: int
+    """The offset of `token_ids` in the completion. After an interrupt, they may be repeats."""
+    token_ids: list[int]
+    logprobs: np.ndarray | None
+    prefill: PrefillResult | None
+    """Only in the first delta of the first sequence."""
+    end: SequenceEnd | None
 
 
 class OutputConstraint(Protocol):
@@ -65,8 +85,8 @@ class LogprobLog:
         start = index * self.width * _LOGPROB_ENTRY_BYTES
         self._data[start:] = entries[:, : self.width].tobytes()
 
-    def first(self, count: int) -> np.ndarray:
-        return np.frombuffer(self._data, np.int32).reshape(-1, self.width, 3)[:count].copy()
+    def read(self, start: int, end: int) -> np.ndarray:
+        return np.frombuffer(self._data, np.int32).reshape(-1, self.width, 3)[start:end].copy()
 
 
 @dataclass(eq=False, slots=True)
@@ -103,8 +123,8 @@ class Request:
     """What the first blocks' hashes must cover besides their tokens, such as images."""
     output_queue: "deque[Request] | None" = None
     """Its call's queue, to which it is appended when it has finished."""
-    text_deltas: deque[TextDelta] | None = None
-    """Only a streamed request has them."""
+    delta_queue: "deque[tuple[Request, SequenceDelta]] | None" = None
+    """Only a streamed request has one. Several may share it."""
 
     @property
     def params(self) -> SamplingParams:
@@ -143,7 +163,7 @@ class Sequence:
     needs_encoder: bool = False
     """Its cross-attention blocks were not in the prefix cache when it was admitted."""
     detokenizer: Detokenizer | None = None
-    num_streamed_chars: int = 0
+    num_streamed_tokens: int = 0
     logprobs: LogprobLog | None = None
     finish_reason: str | None = None
     stop_reason: int | str | None = None

@@ -130,3 +130,8 @@ def is_opaque_to_compiler(overload: Any) -> bool:
         or overload in decomposition.decompositions
         or (overload in lowering.lowerings and overload not in lowering.fallbacks)
     )
+
+
+def module_hooks(module: torch.nn.Module) -> list[Any]:
+    """The functions that run before and after its forward."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]

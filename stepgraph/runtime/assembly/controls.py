@@ -1,22 +1,24 @@
 """All that can be done to an engine besides running requests."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from stepgraph.config import checks
+from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric
 from stepgraph.models.loading.progress import status_line
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.engine.driver import Driver
+from stepgraph.runtime.lora.slots import LoRAManager
 from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, SleepMode
 from stepgraph.runtime.weights.updates import WeightUpdater
 
 
 class Controls:
-    """The methods that `Executor.collective_rpc` calls on every rank.
+    """Methods that `Executor.collective_rpc` calls on every rank.
 
     Each checks its arguments first, so that a refusal costs running requests and the prefix cache
     nothing.
@@ -43,9 +45,26 @@ class Controls:
         with self._driver.exclusive(), status_line("Compiling kernels and capturing CUDA graphs"):
             self._core.warm_up()
 
-    def reset_prefix_cache(self) -> None:
+    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+        checks.flag("reset_running_requests", reset_running_requests)
         with self._driver.exclusive():
-            self._core.scheduler.reset_prefix_cache()
+            if reset_running_requests:
+                self._core.reset_kv_cache()
+            else:
+                self._core.scheduler.reset_prefix_cache()
+
+    def drain(self) -> None:
+        """Record the tokens of the steps in flight."""
+        with self._driver.exclusive():
+            self._core.drain()
+
+    def read_lora(self, lora: LoRARequest) -> None:
+        """Check an adapter and keep it in host memory. Steps may run meanwhile."""
+        managers = [x for x in self._core.features if isinstance(x, LoRAManager)]
+        if not managers:
+            raise ValueError("an adapter needs enable_lora=True")
+        self._require_awake()
+        managers[0].read(lora)
 
     def start_profile(self, record_shapes: bool = False) -> None:
         self._profiler = torch.profiler.profile(acc_events=True, record_shapes=record_shapes)
@@ -97,6 +116,13 @@ class Controls:
 
     def update_config(self, overrides: Mapping[str, Any]) -> None:
         self._weights.update_source(overrides)
+
+    def apply_model(self, function: Callable[[torch.nn.Module], Any]) -> Any:
+        """It may write to the weights, so whatever was computed from them is dropped."""
+        self._require_awake()
+        with self._changing_weights():
+            self._weights.forget_digest()
+            return function(self._weights.model)
 
     @contextlib.contextmanager
     def _changing_weights(self) -> Iterator[None]:

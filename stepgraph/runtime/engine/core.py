@@ -99,7 +99,7 @@ class EngineCore:
             feature.on_idle()
 
     def require_ready(self) -> None:
-        """Raise a `RuntimeError` if no step may run, as while asleep."""
+        """Raise an `EngineNotReadyError` if no step may run, as while asleep."""
         for feature in self.features:
             feature.require_ready()
 

@@ -11,6 +11,10 @@ from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
 
 
+class EngineNotReadyError(RuntimeError):
+    """No step may run until the caller wakes the engine or gives it weights. Nothing is lost."""
+
+
 @dataclass(slots=True)
 class StepOutput:
     """What a step produced, on the host. Output handlers may add to it."""
@@ -90,7 +94,7 @@ class Feature:
     # Called by the core, between steps.
 
     def require_ready(self) -> None:
-        """Raise a `RuntimeError` if no step may run now."""
+        """Raise an `EngineNotReadyError` if no step may run now."""
 
     def warm_up(self) -> None:
         """Load whatever the other hooks would compile on first use."""

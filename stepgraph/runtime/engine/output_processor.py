@@ -7,7 +7,14 @@ import time
 import numpy as np
 
 from stepgraph.metrics import EngineStats, Metric
-from stepgraph.runtime.request import Order, Request, Sequence, TextDelta
+from stepgraph.runtime.request import (
+    Order,
+    PrefillResult,
+    Request,
+    Sequence,
+    SequenceDelta,
+    SequenceEnd,
+)
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import AdmittedSequence
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -43,6 +50,10 @@ class OutputProcessor:
 
         # By slot: from this length on, every token gets a stop check.
         self._check_from_length = np.zeros(scheduler.limits.max_num_seqs, np.int32)
+        # By slot: whether the sequence is streamed, and when it last gained a token, or 0.
+        self._is_streamed = np.zeros(scheduler.limits.max_num_seqs, bool)
+        self._last_token_time = np.zeros(scheduler.limits.max_num_seqs)
+        self._has_streamed = False  # so that a batch job never looks at those
         # By token id: whether it could stop any request that has been added so far.
         self._may_stop = np.zeros(scheduler.limits.vocab_size, bool)
         self._may_stop[list(eos_ids)] = True
@@ -69,6 +80,10 @@ class OutputProcessor:
         sequence = scheduled.sequence
         request = sequence.request
         self._check_from_length[sequence.slot] = 0
+        self._is_streamed[sequence.slot] = request.delta_queue is not None
+        if request.delta_queue is not None:
+            self._last_token_time[sequence.slot] = 0
+            self._has_streamed = True
         if request.metrics.first_scheduled_time is None:
             request.metrics.first_scheduled_time = time.time()
             request.num_cached_tokens = scheduled.cached_tokens
@@ -90,6 +105,8 @@ class OutputProcessor:
         is_due = scheduler.lengths[slots] >= self._check_from_length[slots]
         for slot in slots[is_due | self._may_stop[tokens]].tolist():
             self._check_stop(scheduler.running[slot])
+        if self._has_streamed:
+            self._stream(slots[self._is_streamed[slots]])
 
     def finish(self, sequence: Sequence, reason: str, stop: int | str | None = None) -> None:
         if sequence not in self.unfinished:
@@ -149,8 +166,7 @@ class OutputProcessor:
         params = request.params
         tokens = self._scheduler.get_token_ids(sequence)
         last = int(tokens[-1])
-        is_streamed = request.text_deltas is not None
-        text = sequence.detokenizer if is_streamed or params.stop else None
+        text = sequence.detokenizer if params.stop else None
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
 
@@ -163,10 +179,20 @@ class OutputProcessor:
             self.finish(sequence, "stop", stop_string)
         elif len(tokens) >= sequence.max_length:
             self.finish(sequence, "length")
-        elif is_streamed:
-            _stream_new_text(sequence)
         elif sequence.slot >= 0:
             self._check_from_length[sequence.slot] = sequence.max_length
+
+    def _stream(self, slots: np.ndarray) -> None:
+        """Each of `slots` has gained a token. One that has ended with it has sent its delta."""
+        now = time.monotonic()
+        last_times = self._last_token_time[slots]
+        self.totals.inter_token.add_all(now - last_times[last_times > 0])
+        self._last_token_time[slots] = now
+
+        scheduler = self._scheduler
+        for slot, length in zip(slots.tolist(), scheduler.lengths[slots].tolist(), strict=True):
+            if sequence := scheduler.running.get(slot):
+                _queue_delta(sequence, scheduler.token_ids[slot], length, end=None)
 
     def _finish_without_token(self, sequence: Sequence) -> None:
         """A complete output needs no EOS, which `allowed_token_ids` or `logit_bias` may forbid."""
@@ -186,8 +212,10 @@ class OutputProcessor:
     def _retire(self, sequence: Sequence) -> None:
         request = sequence.request
         self.totals.finish_reasons[sequence.finish_reason or ""] += 1
-        if request.text_deltas is not None:
-            _stream_new_text(sequence)
+        if request.delta_queue is not None:
+            text = sequence.detokenizer.text if sequence.detokenizer else ""
+            end = SequenceEnd(text, sequence.finish_reason or "", sequence.stop_reason)
+            _queue_delta(sequence, sequence.tokens, len(sequence.tokens), end)
         # The last sequences tend to finish last, so looking from there ends the search early.
         if all(x.finish_reason for x in reversed(request.sequences)):
             self._finish_request(request)
@@ -201,7 +229,7 @@ class OutputProcessor:
                 len(sequence.tokens) - sequence.prompt_length for sequence in request.sequences
             )
             metrics.finished_time = time.time()
-            self.totals.count_request(metrics)
+            self.totals.count_request(metrics, len(request.prompt_token_ids))
         output_queue = request.output_queue
         if output_queue is not None:
             request.output_queue = None
@@ -213,11 +241,19 @@ def _may_end_at_stop_id(sequence: Sequence, tokens: np.ndarray) -> bool:
     return constraint is None or constraint.ends_at_stop_id(sequence.index, tokens)
 
 
-def _stream_new_text(sequence: Sequence) -> None:
-    deltas = sequence.request.text_deltas
-    assert sequence.detokenizer and deltas is not None, "the request is streamed"
-    start = sequence.num_streamed_chars
-    end = sequence.detokenizer.stable_length()
-    if end > start:
-        deltas.append(TextDelta(start, sequence.detokenizer.text[start:end]))
-        sequence.num_streamed_chars = end
+def _queue_delta(
+    sequence: Sequence, tokens: np.ndarray, length: int, end: SequenceEnd | None
+) -> None:
+    """Send what is new in `tokens[:length]`."""
+    request = sequence.request
+    assert request.delta_queue is not None, "the request is streamed"
+    start = sequence.num_streamed_tokens
+    token_ids = tokens[len(request.prompt_token_ids) + start : length].tolist()
+    stop = start + len(token_ids)
+    logprobs = sequence.logprobs.read(start, stop) if sequence.logprobs else None
+    prefill = None
+    if start == 0 and sequence.index == 0:
+        prefill = PrefillResult(request.prompt_logprobs, request.num_cached_tokens, request.metrics)
+    delta = SequenceDelta(sequence.index, start, token_ids, logprobs, prefill, end)
+    request.delta_queue.append((request, delta))
+    sequence.num_streamed_tokens = stop

@@ -2,15 +2,21 @@
 
 import abc
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from stepgraph.runtime.engine.raw_request import RawRequest
+from stepgraph.runtime.request import SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 Handle = TypeVar("Handle")
-"""An executor's own object for one request. It is hashable."""
+"""An executor's own object for one request. It is hashable.
+
+One that is to be streamed has the `prompt` and `prompt_token_ids` that its output will have.
+"""
+Method = str | Callable[..., Any]
+"""The name of a method of `RankWorker`, or a function that takes one."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,9 @@ class EngineInfo:
     max_num_seqs: int
     """Over all replicas."""
     default_sampling: dict[str, Any]
+    eos_ids: frozenset[int]
     generates: bool
+    modality: str | None
     chat_template: str | None
     """The modality's, which goes before the tokenizer's."""
     image_token: str | None
@@ -45,16 +53,32 @@ class Executor(abc.ABC, Generic[Handle]):
         """Check and tokenize all of them, or raise a `ValueError`. Nothing runs yet."""
 
     @abc.abstractmethod
-    def submit(self, requests: Sequence[Handle], output_queue: deque[Handle]) -> None:
-        """Each is appended to `output_queue` when it has finished."""
+    def submit(
+        self,
+        requests: Sequence[Handle],
+        output_queue: deque[Handle],
+        delta_queue: deque[tuple[Handle, SequenceDelta]] | None = None,
+    ) -> None:
+        """Each is appended to `output_queue` when it has finished.
+
+        Requests that were prepared as streamed need a `delta_queue`, which gets their new tokens.
+        """
 
     @abc.abstractmethod
     def next_output(self, output_queue: deque[Handle]) -> tuple[Handle, Any]:
         """Wait for a request of the queue to finish. Returns it and its output."""
 
     @abc.abstractmethod
-    def text_after(self, request: Handle, start: int) -> str:
-        """Wait for a streamed request's text past `start`. It is empty once there is no more."""
+    def has_output(self, output_queue: deque[Handle]) -> bool:
+        """Whether a request of the queue has an output."""
+
+    @abc.abstractmethod
+    def take_outputs(self, output_queue: deque[Handle]) -> list[tuple[Handle, Any]]:
+        """The requests of the queue that have an output, each with it. No step runs."""
+
+    @abc.abstractmethod
+    def run_until(self, done: Callable[[], object]) -> None:
+        """Run steps until `done()`, which must be true by the time that all requests have ended."""
 
     @abc.abstractmethod
     def end_call(self, requests: Sequence[Handle]) -> None:
@@ -64,8 +88,11 @@ class Executor(abc.ABC, Generic[Handle]):
     def tokenizer(self) -> Tokenizer | None: ...
 
     @abc.abstractmethod
-    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        """Each rank's result of `explain`, `why_not_cached` or a method of `Controls`."""
+    def collective_rpc(self, method: Method, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        """Each rank's result."""
+
+    def check_health(self) -> None:
+        """Raise if a process of the engine has died."""
 
     @abc.abstractmethod
     def close(self) -> None: ...

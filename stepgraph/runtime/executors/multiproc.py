@@ -13,22 +13,21 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
-
-from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import ClosableLock
+from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.engine.leader import LeaderElection
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.executors.executor import Executor
+from stepgraph.runtime.executors.executor import Executor, Method
 from stepgraph.runtime.executors.load_estimate import estimate_load
 from stepgraph.runtime.executors.processes import Worker, WorkerProcesses, pickle_command
 from stepgraph.runtime.executors.worker_commands import WorkerOutputs
 from stepgraph.runtime.executors.worker_setup import worker_setups
 from stepgraph.runtime.interrupts import uninterrupted
+from stepgraph.runtime.request import SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
-from stepgraph.runtime.weights.updates import checked_pairs
+from stepgraph.runtime.weights.updates import copied_to_host
 
 
 @dataclass(eq=False)
@@ -64,8 +63,11 @@ class RemoteRequest:
     replica: _Replica
     load: float
     output_queue: deque["RemoteRequest"] | None = None  # None until it is submitted
-    text: str = ""  # so far, if it is streamed
     output: RequestOutput | None = None
+    # Only if it is streamed.
+    delta_queue: deque[tuple["RemoteRequest", SequenceDelta]] | None = None
+    prompt: str | None = None
+    prompt_token_ids: Any = None
 
 
 _CommandFor = Callable[[_Replica, Worker], bytes]
@@ -117,12 +119,22 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             except BaseException:
                 self._aborts += [self._requests[x] for x in by_id if x in self._requests]
                 raise
+            for replica in (replica for group in groups for replica in group.replicas):
+                for request_id, prompt in replica.workers[-1].result.items():
+                    request = self._requests[request_id]
+                    request.prompt, request.prompt_token_ids = prompt
             return [self._requests[request_id] for request_id in by_id]
 
-    def submit(self, requests: Sequence[RemoteRequest], output_queue: deque[RemoteRequest]) -> None:
+    def submit(
+        self,
+        requests: Sequence[RemoteRequest],
+        output_queue: deque[RemoteRequest],
+        delta_queue: deque[tuple[RemoteRequest, SequenceDelta]] | None = None,
+    ) -> None:
         with self._before_the_leader(), uninterrupted():
             for request in requests:
                 request.output_queue = output_queue
+                request.delta_queue = delta_queue
                 request.replica.submitted.append(request.id)
                 request.replica.num_running += 1
                 request.replica.load += request.load
@@ -130,14 +142,29 @@ class MultiprocExecutor(Executor[RemoteRequest]):
     def next_output(
         self, output_queue: deque[RemoteRequest]
     ) -> tuple[RemoteRequest, RequestOutput]:
-        self._run_until(lambda: output_queue)
+        self.run_until(lambda: output_queue)
         request = output_queue.popleft()
         assert request.output
         return request, request.output
 
-    def text_after(self, request: RemoteRequest, start: int) -> str:
-        self._run_until(lambda: request.output or len(request.text) > start)
-        return request.text[start:]
+    def has_output(self, output_queue: deque[RemoteRequest]) -> bool:
+        return bool(output_queue)
+
+    def take_outputs(self, output_queue: deque[RemoteRequest]) -> list[tuple[RemoteRequest, Any]]:
+        finished = [output_queue.popleft() for _ in range(len(output_queue))]
+        return [(request, request.output) for request in finished]
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        def lead() -> None:
+            while not done():
+                with self._turnstile:  # waits for other threads' commands
+                    pass
+                with self._exclusive():
+                    if not done():
+                        self._require_ready()
+                        self._keep_running(self._groups)
+
+        self._election.lead_or_follow(done, lead)
 
     def end_call(self, requests: Sequence[RemoteRequest]) -> None:
         self._aborts += [request for request in requests if not request.output]
@@ -145,26 +172,27 @@ class MultiprocExecutor(Executor[RemoteRequest]):
     def tokenizer(self) -> Tokenizer | None:
         return self._tokenizer
 
-    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
+    def collective_rpc(self, method: Method, /, *arguments: Any, **keywords: Any) -> list[Any]:
         if method == "load_weights":
-            arguments = (_copied_to_host(*arguments, **keywords),)
+            arguments = (copied_to_host(*arguments, **keywords),)
             keywords = {}
         with self._before_the_leader():
             # Aborts go first, so that the method sees them done.
             self._execute("run", functools.partial(_run_command, take_steps=False), self._groups)
             command = pickle_command("call", method, arguments, keywords)
-            self._execute(method, lambda *_: command, self._groups)
+            self._execute("call", lambda *_: command, self._groups)
             return [worker.result for worker in self.processes.workers]
+
+    def check_health(self) -> None:
+        with self._before_the_leader():
+            self.processes.check_health([], may_refuse=False)
 
     def close(self) -> None:
         self._lock.close(self.processes.close)
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        if self._config.skip_tokenizer_init:
-            return None
-        cache = CompileCache(self._config.compilation_config.cache_dir)
-        return Tokenizer.load(self._config, cache if cache.open() else None)
+        return Tokenizer.of_remote_engine(self._config)
 
     def _assign_to_replicas(
         self, raw_requests: dict[int, RawRequest]
@@ -204,24 +232,12 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             request.replica.num_running -= 1
         return request
 
-    def _run_until(self, done: Callable[[], object]) -> None:
-        def lead() -> None:
-            while not done():
-                with self._turnstile:  # waits for other threads' commands
-                    pass
-                with self._exclusive():
-                    if not done():
-                        self._require_ready()
-                        self._keep_running(self._groups)
-
-        self._election.lead_or_follow(done, lead)
-
     def _require_ready(self) -> None:
         """Raise once for each refusal. The next call asks the workers again."""
         for group in self._groups:
             if reason := group.not_ready:
                 group.not_ready = None
-                raise RuntimeError(reason)
+                raise EngineNotReadyError(reason)
 
     def _keep_running(self, groups: list[_WorkerGroup]) -> None:
         """Ask the idle ones of `groups` for more steps, and listen to all for a moment."""
@@ -291,9 +307,10 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         group.not_ready = next(filter(None, reasons), None)
         for replica in group.replicas:
             outputs: WorkerOutputs = replica.workers[-1].result
-            for request_id, text in outputs.text_deltas.items():
-                if request_id in self._requests:
-                    self._requests[request_id].text += text
+            for request_id, delta in outputs.deltas:
+                request = self._requests.get(request_id)
+                if request and request.delta_queue is not None:
+                    request.delta_queue.append((request, delta))
             for request_id, output in outputs.finished.items():
                 request = self._retire(request_id)
                 if request and request.output_queue is not None:
@@ -304,7 +321,3 @@ class MultiprocExecutor(Executor[RemoteRequest]):
 
 def _run_command(replica: _Replica, worker: Worker, take_steps: bool) -> bytes:
     return pickle_command("run", replica.submitted, replica.aborted, take_steps)
-
-
-def _copied_to_host(weights: Any) -> list[tuple[str, torch.Tensor]]:
-    return [(name, tensor.to("cpu", copy=True)) for name, tensor in checked_pairs(weights)]

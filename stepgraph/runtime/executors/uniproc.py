@@ -4,7 +4,7 @@ import contextlib
 import gc
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -14,12 +14,12 @@ from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import CompilationMode, EngineConfig
 from stepgraph.runtime.assembly.build import build
 from stepgraph.runtime.assembly.engine import Engine
-from stepgraph.runtime.assembly.explain import explanation
+from stepgraph.runtime.assembly.worker import RankWorker, call_worker, worker_class
 from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.executors.executor import EngineInfo, Executor
+from stepgraph.runtime.executors.executor import EngineInfo, Executor, Method
 from stepgraph.runtime.planning.plan import Plan
-from stepgraph.runtime.request import Request
+from stepgraph.runtime.request import Request, SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
@@ -28,15 +28,19 @@ class UniprocExecutor(Executor[Request]):
 
     def __init__(self, config: EngineConfig, is_worker: bool = False) -> None:
         """With `is_worker`, the parent process orders arrivals, and no rank broadcasts them."""
-        # Closing drops this reference to free the memory, so nothing else may keep the engine.
+        make_worker = worker_class(config.worker_extension_cls)
+        # Closing drops these references to free the memory, so nothing else may keep the engine.
         self._engine: Engine | None = build(config, is_worker)
+        self._worker: RankWorker | None = make_worker(self.engine)
         limits = self.engine.plan.limits
         modality = self.engine.modality
         self.info = EngineInfo(
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,
             default_sampling=self.engine.defaults.sampling,
+            eos_ids=self.engine.defaults.eos_ids,
             generates=limits.generates,
+            modality=modality.name if modality else None,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
             is_compiled=self.engine.plan.compile.mode is not CompilationMode.NONE,
@@ -60,16 +64,17 @@ class UniprocExecutor(Executor[Request]):
             # Many new requests would set off collections of the whole heap, and none is garbage.
             gc_disabled(),
         ):
-            requests = engine.input_processor.process(raw_requests)
-        if streamed:
-            for request in requests:
-                _require_streamable(request)
-                request.text_deltas = deque()
-        return requests
+            return engine.input_processor.process(raw_requests)
 
-    def submit(self, requests: Sequence[Request], output_queue: deque[Request]) -> None:
+    def submit(
+        self,
+        requests: Sequence[Request],
+        output_queue: deque[Request],
+        delta_queue: deque[tuple[Request, SequenceDelta]] | None = None,
+    ) -> None:
         for request in requests:
             request.output_queue = output_queue
+            request.delta_queue = delta_queue
         self.engine.driver.submit(sorted(requests, key=_longest_first))
 
     def next_output(self, output_queue: deque[Request]) -> tuple[Request, Any]:
@@ -110,13 +115,15 @@ class UniprocExecutor(Executor[Request]):
         request.sequences = []  # they point back, so its media would wait for the garbage collector
         return output
 
-    def text_after(self, request: Request, start: int) -> str:
-        while True:
-            self.engine.driver.run_until(lambda: request.finished or request.text_deltas)
-            is_finished = request.finished  # read first: the last delta is queued before it is set
-            text = take_text(request, start)
-            if text or is_finished:
-                return text
+    def take_outputs(self, output_queue: deque[Request]) -> list[tuple[Request, Any]]:
+        outputs = []
+        while self.has_output(output_queue):
+            request = output_queue.popleft()
+            outputs.append((request, self.output_of(request)))
+        return outputs
+
+    def run_until(self, done: Callable[[], object]) -> None:
+        self.engine.driver.run_until(done)
 
     def end_call(self, requests: Sequence[Request]) -> None:
         driver = self.engine.driver
@@ -131,12 +138,10 @@ class UniprocExecutor(Executor[Request]):
     def tokenizer(self) -> Tokenizer | None:
         return self.engine.tokenizer
 
-    def collective_rpc(self, method: str, *arguments: Any, **keywords: Any) -> list[Any]:
-        if method == "explain":
-            return [explanation(self.engine)]
-        if method == "why_not_cached":
-            return [self.engine.why_not_cached]
-        return [getattr(self.engine.controls, method)(*arguments, **keywords)]
+    def collective_rpc(self, method: Method, /, *arguments: Any, **keywords: Any) -> list[Any]:
+        if (worker := self._worker) is None:
+            raise RuntimeError(CLOSED)
+        return [call_worker(worker, method, arguments, keywords)]
 
     def close(self) -> None:
         self.engine.driver.lock.close(self._free)
@@ -147,34 +152,17 @@ class UniprocExecutor(Executor[Request]):
             torch.cuda.synchronize(device)  # steps that ran ahead still use the memory
         cleanup = self.engine.cleanup
         self._engine = None
+        self._worker = None
         cleanup.close()
         gc.collect()
         if device.type == "cuda":
             torch.cuda.empty_cache()
 
 
-def take_text(request: Request, start: int) -> str:
-    """Empty a streamed request's queue of deltas. Returns their text from offset `start` on."""
-    text = ""
-    while request.text_deltas:
-        delta = request.text_deltas.popleft()
-        text += delta.text[start + len(text) - delta.start :]
-    return text
-
-
 def _describe_weights(plan: Plan) -> str:
     dtype = str(plan.dtype).removeprefix("torch.")
     quantized = f" ({plan.quantization})" if plan.quantization else ""
     return f"{dtype}{quantized} on {plan.device.type}"
-
-
-def _require_streamable(request: Request) -> None:
-    if request.params.n != 1:
-        raise ValueError("stream gives one completion, so n must be 1")
-    if request.params.max_tokens == 0:
-        raise ValueError("stream gives text, so max_tokens must be at least 1")
-    if request.sequences[0].detokenizer is None:
-        raise ValueError("stream gives text, so it needs a tokenizer and detokenize=True")
 
 
 def _longest_first(request: Request) -> float:

@@ -49,7 +49,7 @@ class _Sender:
 def main() -> None:
     connection = Connection(int(sys.argv[1]))
     sender = _Sender(connection)
-    threading.Thread(target=_exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
     threading.Thread(target=sender.send_heartbeats, daemon=True).start()
 
     # Importing torch takes seconds, so the threads above start first.
@@ -66,18 +66,18 @@ def main() -> None:
             method, arguments = pickle.loads(data)
             sender.send(Message.RESULT, getattr(commands, method)(*arguments))
         except Exception as error:
-            sender.send(Message.ERROR, (_picklable(error), traceback.format_exc()))
+            sender.send(Message.ERROR, (picklable(error), traceback.format_exc()))
         sender.is_busy = False
 
 
-def _exit_with_parent(parent: int) -> None:
+def exit_with_parent(parent: int) -> None:
     """It works whatever the main thread is stuck in."""
     while os.getppid() == parent:
         time.sleep(_HEARTBEAT_SECONDS)
     os._exit(1)
 
 
-def _picklable(error: Exception) -> Exception:
+def picklable(error: Exception) -> Exception:
     try:
         return pickle.loads(cloudpickle.dumps(error))
     except Exception:  # a user's exception can fail to travel in any way

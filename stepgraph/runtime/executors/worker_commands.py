@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.executors.executor import EngineInfo
-from stepgraph.runtime.executors.uniproc import UniprocExecutor, take_text
+from stepgraph.runtime.executors.executor import EngineInfo, Method
+from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.executors.worker_setup import WorkerSetup
-from stepgraph.runtime.request import Request
+from stepgraph.runtime.request import Request, SequenceDelta
 
 _STEPS_PER_RUN = 16
 """Then the worker looks for commands. Ranks must stop at the same step, so it is no time span."""
@@ -26,7 +27,7 @@ class WorkerOutputs:
     """What a `run` command produced, by request id."""
 
     finished: dict[int, RequestOutput]
-    text_deltas: dict[int, str]
+    deltas: list[tuple[int, SequenceDelta]]
     not_ready: str | None
     """Why no step could run, as when another thread has put the engine to sleep."""
 
@@ -39,8 +40,9 @@ class WorkerCommands:
     def __init__(self) -> None:
         self._requests: dict[int, Request] = {}
         self._ids: dict[Request, int] = {}
-        self._num_chars_sent: dict[int, int] = {}  # of each streamed request
+        self._streamed: set[int] = set()
         self._output_queue: deque[Request] = deque()
+        self._delta_queue: deque[tuple[Request, SequenceDelta]] = deque()
 
     def start(self, setup: WorkerSetup, rendezvous_file: str) -> EngineInfo:
         config = setup.config
@@ -64,42 +66,48 @@ class WorkerCommands:
         self._may_stop_early = self._executor.engine.topology.lockstep_group is None
         return self._executor.info
 
-    def prepare(self, raw_requests: dict[int, RawRequest], streamed: bool) -> None:
+    def prepare(self, raw_requests: dict[int, RawRequest], streamed: bool) -> dict[int, Any]:
+        """Returns the `prompt` and `prompt_token_ids` of each streamed request."""
+        prompts = {}
         requests = self._executor.prepare(list(raw_requests.values()), streamed)
         for request_id, request in zip(raw_requests, requests, strict=True):
             self._requests[request_id] = request
             self._ids[request] = request_id
+            if streamed:
+                self._streamed.add(request_id)
+                prompts[request_id] = (request.prompt, request.prompt_token_ids)
+        return prompts
 
     def run(self, submitted: list[int], aborted: list[int], take_steps: bool) -> WorkerOutputs:
         driver = self._executor.engine.driver
-        self._executor.submit([self._requests[x] for x in submitted], self._output_queue)
-        for request_id in submitted:
-            if self._requests[request_id].text_deltas is not None:
-                self._num_chars_sent[request_id] = 0
+        streamed = [self._requests[x] for x in submitted if x in self._streamed]
+        others = [self._requests[x] for x in submitted if x not in self._streamed]
+        self._executor.submit(streamed, self._output_queue, self._delta_queue)
+        self._executor.submit(others, self._output_queue)
         driver.abort([self._forget(x) for x in aborted if x in self._requests])
         if not take_steps:
             return self._take_outputs()
         try:
             driver.core.require_ready()
-        except RuntimeError as error:  # raising would tell the parent that a step has failed
+        except EngineNotReadyError as error:  # raising would tell the parent that a step has failed
             return self._take_outputs(not_ready=str(error))
         driver.run_steps(_STEPS_PER_RUN, self._has_outputs_to_send)
         return self._take_outputs()
 
-    def call(self, method: str, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return self._executor.collective_rpc(method, *arguments, **keywords)[0]
 
     def _has_outputs_to_send(self) -> bool:
         """Replicas in lockstep must all take as many steps, whatever each has finished."""
         has_output = self._executor.has_output(self._output_queue)
-        return self._may_stop_early and bool(has_output or self._num_chars_sent)
+        return self._may_stop_early and bool(has_output or self._delta_queue)
 
     def _take_outputs(self, not_ready: str | None = None) -> WorkerOutputs:
-        outputs = WorkerOutputs({}, {}, not_ready)
-        for request_id, start in self._num_chars_sent.items():
-            text = take_text(self._requests[request_id], start)
-            outputs.text_deltas[request_id] = text
-            self._num_chars_sent[request_id] += len(text)
+        outputs = WorkerOutputs({}, [], not_ready)
+        while self._delta_queue:
+            request, delta = self._delta_queue.popleft()
+            if self._sends_outputs and request in self._ids:
+                outputs.deltas.append((self._ids[request], delta))
         while self._executor.has_output(self._output_queue):
             request = self._output_queue.popleft()
             if request not in self._ids:  # it was aborted
@@ -111,7 +119,7 @@ class WorkerCommands:
         return outputs
 
     def _forget(self, request_id: int) -> Request:
-        self._num_chars_sent.pop(request_id, None)
+        self._streamed.discard(request_id)
         request = self._requests.pop(request_id)
         del self._ids[request]
         return request

@@ -14,12 +14,11 @@ from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, Tokenizer
 
 
 def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutput:
-    tokenizer = tokenizer if request.params.detokenize else None
+    if not request.params.detokenize or request.delta_queue is not None:
+        tokenizer = None  # the reader of a stream decodes its logprobs, outside the step loop
     prompt_logprobs = None
     if request.prompt_logprobs is not None:
-        decode = (
-            _ContextualDecoder(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
-        )
+        decode = ContextualDecoder(tokenizer, request.sequences[0].tokens, 1) if tokenizer else None
         prompt_logprobs = Logprobs(request.prompt_logprobs, decode, starts_with_none=True)
     completions = [_completion(sequence, tokenizer) for sequence in request.sequences]
     for index in range(len(completions), request.params.n):  # max_tokens=0 runs one sequence
@@ -46,16 +45,16 @@ def _completion(sequence: Sequence, tokenizer: Tokenizer | None) -> CompletionOu
         stop_reason=sequence.stop_reason,
     )
     if sequence.logprobs is not None:
-        entries = sequence.logprobs.first(len(output.token_ids))
+        entries = sequence.logprobs.read(0, len(output.token_ids))
         start = sequence.prompt_length
-        decode = _ContextualDecoder(tokenizer, sequence.tokens, start) if tokenizer else None
+        decode = ContextualDecoder(tokenizer, sequence.tokens, start) if tokenizer else None
         output.logprobs = Logprobs(entries, decode)
         output.cumulative_logprob = float(output.logprobs.logprobs[:, 0].sum(dtype=np.float64))
     return output
 
 
 @dataclass(frozen=True)
-class _ContextualDecoder:
+class ContextualDecoder:
     """Decodes a position's alternatives against the tokens that really came before it."""
 
     tokenizer: Tokenizer

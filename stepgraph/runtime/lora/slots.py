@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
+from stepgraph.lora.request import LoRARequest
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.cache import AdapterCache
 from stepgraph.runtime.lora.files import Adapter, AdapterReader
@@ -48,13 +49,16 @@ class LoRAManager(Feature):
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self._layers for tensor in layer.buffers()]
 
+    def read(self, lora: LoRARequest) -> Adapter:
+        try:
+            return self._cache.get(os.fspath(lora.lora_path))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"cannot use the adapter {lora}: {error}") from None
+
     def check(self, request: Request) -> None:
         if request.lora is None:
             return
-        try:
-            adapter = self._cache.get(os.fspath(request.lora.lora_path))
-        except (ValueError, OSError) as error:
-            raise ValueError(f"cannot use the adapter {request.lora}: {error}") from None
+        adapter = self.read(request.lora)
         request.feature_state[self] = adapter
         if request.salt is not None:  # adapters must not share prefix cache entries
             request.salt = b"adapter:" + adapter.digest + request.salt

@@ -61,6 +61,14 @@ class Tokenizer:
             load_through_cache(cache.tokenizers, *source) if cache else load_tokenizer(*source)
         )
 
+    @classmethod
+    def of_remote_engine(cls, config: EngineConfig) -> "Tokenizer | None":
+        """A copy of the tokenizer that an engine in another process has, if it has one."""
+        if config.skip_tokenizer_init:
+            return None
+        cache = CompileCache(config.compilation_config.cache_dir)
+        return cls.load(config, cache if cache.open() else None)
+
     def of_transformers(self) -> Any:
         """transformers' own object. The engine then uses it, so changes to it take effect."""
         if isinstance(self.wrapped, CachedTokenizer):

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.engine.feature import EngineNotReadyError, Feature
 from stepgraph.runtime.weights.memory_regions import CudaRegion, HostRegion, MemoryRegion
 
 WEIGHTS = "weights"
@@ -77,7 +77,7 @@ class SleepMode(Feature):
     def require_awake(self, tags: Collection[str]) -> None:
         asleep = [tag for tag in tags if tag in self.asleep]
         if asleep:
-            raise RuntimeError(f"the engine is asleep; call wake_up(tags={asleep}) first")
+            raise EngineNotReadyError(f"the engine is asleep; call wake_up(tags={asleep}) first")
 
     def require_ready(self) -> None:
         self.require_awake(TAGS)

@@ -20,7 +20,7 @@ from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
 from stepgraph.models.loading.weights import format_names
 from stepgraph.models.quantization.kv_scales import check_kv_cache_scheme
 from stepgraph.models.quantization.schemes import find_scheme, quantization_fields
-from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.engine.feature import EngineNotReadyError, Feature
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.weights.loading import (
@@ -68,7 +68,7 @@ class WeightUpdater(Feature):
 
     def require_ready(self) -> None:
         if self._missing:
-            raise RuntimeError(
+            raise EngineNotReadyError(
                 f"the engine lacks the weight {format_names(self._missing)}; pass what is "
                 "missing to load_weights, or call reload_weights"
             )
@@ -135,6 +135,10 @@ class WeightUpdater(Feature):
         self.source = replace(self.source, **fields)
         if "revision" in fields:
             self._pushed = None
+
+    def forget_digest(self) -> None:
+        """The caller's own code may have written to the weights."""
+        self._digest = None
 
     def digest(self) -> bytes:
         """Of the weights that the model has now."""
@@ -224,6 +228,11 @@ def checked_pairs(pairs: Any) -> Iterator[tuple[str, Tensor]]:
         if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
             raise ValueError(f"{name} is sharded, sparse or without values; pass the whole tensor")
         yield name, tensor.detach()
+
+
+def copied_to_host(weights: Any) -> list[tuple[str, Tensor]]:
+    """For another process. A view would be pickled with all of its storage."""
+    return [(name, tensor.to("cpu", copy=True)) for name, tensor in checked_pairs(weights)]
 
 
 def _require_unmodified(pairs: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:

@@ -9,7 +9,9 @@ from stepgraph.config import checks
 from stepgraph.lora.request import LoRARequest
 from stepgraph.sampling_params import SamplingParams
 
-SAMPLING_FIELDS = tuple(field.name for field in dataclasses.fields(SamplingParams))
+SAMPLING_FIELDS = tuple(
+    field.name for field in dataclasses.fields(SamplingParams) if field.name != "output_kind"
+)
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages", "encoder_prompt")
 _PROMPT_PARTS = ("cache_salt", "multi_modal_data", "decoder_prompt")
 _TEMPLATE_OPTIONS = (

@@ -1,0 +1,1 @@
+"""OpenAI's request and reply fields, which the server and the batch command share."""
