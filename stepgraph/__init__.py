@@ -21,6 +21,7 @@ from stepgraph.pooling_params import PoolingParams
 from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from stepgraph.engine_args import AsyncEngineArgs, EngineArgs
     from stepgraph.kernels.eager import eager
     from stepgraph.kernels.platforms import Platform, register_platform
     from stepgraph.llm import LLM
@@ -34,12 +35,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "CUDAGraphMode",
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
     "EmbeddingRequestOutput",
     "EmbedsPrompt",
+    "EngineArgs",
     "KVTransferConfig",
     "LoRARequest",
     "LogitsProcessor",
@@ -64,6 +67,8 @@ __all__ = [
 
 _HOMES = {
     "LLM": "llm",
+    "EngineArgs": "engine_args",
+    "AsyncEngineArgs": "engine_args",
     "CompletionOutput": "outputs",
     "EmbeddingRequestOutput": "outputs",
     "Logprob": "outputs",

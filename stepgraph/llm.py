@@ -1,13 +1,12 @@
 """`LLM`, the class through which a program runs a model."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace, TracebackType
-from typing import Any, Never, Self, TextIO
+from typing import Any, Self, TextIO
 
 import torch
 
@@ -21,7 +20,7 @@ from stepgraph.config import (
     checks,
 )
 from stepgraph.config.engine import describe_arguments
-from stepgraph.config.fields import extend_docstring
+from stepgraph.config.fields import declarations, extend_docstring
 from stepgraph.inputs import PromptType
 from stepgraph.logits_processors import LogitsProcessor
 from stepgraph.lora.request import LoRARequest
@@ -134,10 +133,10 @@ class LLM:
         distributed_timeout_seconds: float | None = None,
         devices: Sequence[int] | None = None,
         worker_extension_cls: str | None = None,
-        **unknown: Never,  # refused, with a hint at what was meant
+        **unknown: Any,  # vLLM's other arguments: see config/vllm_arguments.py
     ) -> None:
         given = locals().copy()
-        arguments = {field.name: given[field.name] for field in dataclasses.fields(EngineConfig)}
+        arguments = {field.name: given[field.name] for field in declarations(EngineConfig)}
         refuse_sampling_arguments(unknown, arguments)
         self._config = EngineConfig.from_arguments(arguments | unknown)
         self._client = EngineClient(self._config)

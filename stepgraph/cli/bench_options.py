@@ -1,13 +1,11 @@
 """The flags of `stepgraph bench`, which are those of vLLM's commands of the same names."""
 
 import argparse
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stepgraph.cli.engine_options import add_engine_options, json_object, json_value
-from stepgraph.config import EngineConfig
-from stepgraph.config.fields import Declaration, declarations
+from stepgraph.cli.engine_options import add_engine_options
+from stepgraph.config.flags import add_engine_flags, json_object
 
 DATASET_FLAGS = {
     "random": {
@@ -30,13 +28,6 @@ DATASET_FLAGS = {
 }
 """By dataset: the flags that it takes, each with the argument of its class."""
 
-_SHORT_FLAGS = {
-    "tensor_parallel_size": ["-tp"],
-    "pipeline_parallel_size": ["-pp"],
-    "data_parallel_size": ["-dp"],
-    "enable_expert_parallel": ["-ep"],
-    "compilation_config": ["-cc"],
-}
 _REFUSED_BY_BOTH = {"--profiler-config": "--profile FILE names the trace"}
 _REFUSED_BY_LATENCY = {"--use-beam-search": "stepgraph has no beam search"}
 _REFUSED_BY_THROUGHPUT = {
@@ -140,31 +131,8 @@ def _add_shared_options(parser: argparse.ArgumentParser) -> None:
         help="trace one more, untimed run for Perfetto (default: %(const)s)",
     )
     add_engine_options(parser, model_flag=True)
-    _add_other_engine_flags(parser)
     _refuse(parser, _REFUSED_BY_BOTH)
-
-
-def _add_other_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """vLLM's commands have a flag for every argument of `LLM`."""
-    group = parser.add_argument_group("other arguments of LLM")
-    group.add_argument("-q", dest="quantization", help="short for --quantization")
-    names = []
-    for field in declarations(EngineConfig):
-        flags = ["--" + field.name.replace("_", "-"), *_SHORT_FLAGS.get(field.name, [])]
-        if flags[0] not in parser._option_string_actions:  # argparse has no public way to ask
-            group.add_argument(*flags, help=field.description.replace("%", "%%"), **_parsing(field))
-            names.append(field.name)
-    parser.set_defaults(engine_flags=names)
-
-
-def _parsing(field: Declaration) -> dict[str, Any]:
-    is_optional = type(None) in typing.get_args(field.type)
-    value_type = typing.get_args(field.type)[0] if is_optional else field.type
-    if value_type is bool:
-        return {"action": argparse.BooleanOptionalAction}
-    if value_type in (int, float, str):
-        return {"type": value_type, "metavar": value_type.__name__.upper()}
-    return {"type": json_value, "metavar": "JSON"}
+    parser.set_defaults(engine_flags=add_engine_flags(parser, "other arguments of LLM", {}))
 
 
 def _refuse(parser: argparse.ArgumentParser, reasons: Mapping[str, str]) -> None:

@@ -1,12 +1,12 @@
 """The options of every command that loads a model."""
 
 import argparse
-import json
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import stepgraph
 from stepgraph.cli.model_class import register_model_class
 from stepgraph.config import EngineConfig
+from stepgraph.config.flags import json_object
 
 if TYPE_CHECKING:
     from stepgraph.llm import LLM
@@ -21,20 +21,6 @@ _FLAGS = (
     "skip_tokenizer_init",
     "trust_remote_code",
 )
-
-
-def json_value(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError(f"not JSON: {error}") from None
-
-
-def json_object(text: str) -> dict[str, Any]:
-    value = json_value(text)
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError("not a JSON object")
-    return value
 
 
 def add_engine_options(parser: argparse.ArgumentParser, model_flag: bool = False) -> None:

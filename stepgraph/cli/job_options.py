@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from stepgraph.cli.columns import Columns
-from stepgraph.cli.engine_options import json_object
 from stepgraph.cli.inputs.input_file import FORMATS
 from stepgraph.cli.prompt_template import PromptTemplate
 from stepgraph.cli.row_requests import JobOptions, sampling_params
+from stepgraph.config.flags import json_object
 
 _SAMPLING_FLAGS = {
     "max_tokens": int,

@@ -24,6 +24,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "disable_log_stats",
         "distributed_executor_backend",
         "distributed_timeout_seconds",
+        "download_dir",
         "enable_chunked_prefill",
         "enable_expert_parallel",
         "enable_lora",
@@ -32,6 +33,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "enable_sleep_mode",
         "enforce_eager",
         "gpu_memory_utilization",
+        "hf_token",
         "image_cache_bytes",
         "kv_cache_memory_bytes",
         "kv_transfer_config",
@@ -47,6 +49,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "platform",
         "speculative_config",
         "tensor_parallel_size",
+        "without_effect",
     }
 )
 # These choose files, and the files' checksums stand for them.

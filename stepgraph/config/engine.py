@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from stepgraph.config import checks
+from stepgraph.config import checks, vllm_arguments
 from stepgraph.config.cache import CacheArguments
 from stepgraph.config.chat import ChatArguments
 from stepgraph.config.compilation import CompilationArguments
@@ -41,6 +41,9 @@ class EngineConfig(
     What is left at None or "auto" is decided later, in runtime/planning/.
     """
 
+    without_effect: tuple[str, ...] = ()
+    """The names of vLLM's arguments that were given and change nothing, for `explain`."""
+
     def __post_init__(self) -> None:
         check_fields(self)
         check_parallelism(self, batch_invariant=self.batch_invariant)
@@ -52,10 +55,17 @@ class EngineConfig(
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """None means the default. An unknown name is a `TypeError` that says what was meant."""
+        """Takes vLLM's other arguments too, and the `vars` of a config. None means the default.
+
+        An unknown name is a `TypeError` that says what was meant.
+        """
         if arguments.get("model") is None:
             checks.refuse("model", "a name or a path", None)
-        return build_config(cls, arguments)
+        ours, without_effect = vllm_arguments.translate(arguments)
+        without_effect += ours.pop("without_effect", ())
+        config = build_config(cls, ours)
+        config.without_effect = tuple(sorted(without_effect))
+        return config
 
     def refuse(self, names: Iterable[str], subject: str) -> None:
         """Raise if one of these arguments asks for anything, since `subject` cannot give it."""

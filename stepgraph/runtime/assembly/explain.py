@@ -20,6 +20,8 @@ def explanation(engine: Engine) -> str:
         sections["Shared prefixes"] = _shared_prefixes(engine)
     for builder in engine.builders:
         sections |= builder.explain()
+    if names := engine.config.without_effect:
+        sections["Arguments of vLLM's"] = [(name, "has no effect") for name in names]
     sections["Memory"] = _memory(engine)
     sections["Start-up"] = _startup(engine)
     return "\n\n".join(_section(title, lines) for title, lines in sections.items())
