@@ -158,8 +158,7 @@ class WorkerProcesses:
             status = worker.process.wait(_EXIT_SECONDS)
         except subprocess.TimeoutExpired:
             self._fail(f"rank {worker.rank} hangs: it has stopped responding")
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        self._fail(f"rank {worker.rank} died ({cause})")
+        self._fail(f"rank {worker.rank} died ({describe_exit(status)})")
 
     def _fail(self, failure: str, cause: Exception | None = None) -> NoReturn:
         self._failure = failure
@@ -171,16 +170,7 @@ class WorkerProcesses:
         timeval = struct.pack("ll", math.ceil(self.timeout_seconds), 0)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-        arguments = [str(theirs.fileno()), str(self._owner)]
-        with theirs:
-            # A module of ours, not a copy of the caller's script, so that needs no main guard.
-            process = subprocess.Popen(
-                [sys.executable, "-m", worker_main.__name__, *arguments],
-                env=self._environment(count),
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # out of reach of the terminal's Ctrl-C
-            )
+        process = start_module(worker_main.__name__, theirs, self._environment(count))
         return Worker(rank, process, Connection(ours.detach()))
 
     def _environment(self, num_workers: int) -> dict[str, str]:
@@ -189,12 +179,29 @@ class WorkerProcesses:
         defaults = {"OMP_NUM_THREADS": str(max(1, cores // num_workers)), "PYTHONHASHSEED": "0"}
         forced = {
             "TMPDIR": self._folder.name,
-            "PYTHONUNBUFFERED": "1",
-            "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "GLOO_SOCKET_IFNAME": loopback,
             "NCCL_SOCKET_IFNAME": loopback,
         }
         return defaults | dict(os.environ) | forced
+
+
+def start_module(
+    module: str, connection: socket.socket, variables: dict[str, str]
+) -> subprocess.Popen[bytes]:
+    """Run a module of ours, and hand `connection` over to it. The caller needs no main guard."""
+    python_path = os.pathsep.join(map(os.path.abspath, sys.path))
+    with connection:
+        return subprocess.Popen(
+            [sys.executable, "-m", module, str(connection.fileno()), str(os.getpid())],
+            env=os.environ | variables | {"PYTHONUNBUFFERED": "1", "PYTHONPATH": python_path},
+            stdin=subprocess.DEVNULL,
+            pass_fds=[connection.fileno()],
+            start_new_session=True,  # out of reach of the terminal's Ctrl-C
+        )
+
+
+def describe_exit(status: int) -> str:
+    return str(signal.strsignal(-status)) if status < 0 else f"exit status {status}"
 
 
 def pickle_command(method: str, *arguments: Any) -> bytes:

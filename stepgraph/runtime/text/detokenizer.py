@@ -73,6 +73,7 @@ class Detokenizer:
         self._params = params
         self._prompt_length = prompt_length
         self._stops = list(params.stop or ())
+        self._stop_starts = "".join(stop[0] for stop in self._stops)
         self._longest_stop = max(map(len, self._stops), default=0)
         self._min_length = prompt_length + params.min_tokens
         """Stop strings apply only to a sequence that is longer than this."""
@@ -157,6 +158,8 @@ class Detokenizer:
 
     def _start_of_partial_stop(self) -> int:
         for start in range(max(0, len(self.text) - self._longest_stop + 1), len(self.text)):
+            if self.text[start] not in self._stop_starts:
+                continue
             inside_token = any(
                 special.start < start < special.stop for special in self._provisional
             )
