@@ -15,19 +15,26 @@ from stepgraph.config import (
     ReasoningConfig,
     SpeculativeConfig,
 )
-from stepgraph.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
+from stepgraph.inputs import EmbedsPrompt, PromptType, TextPrompt, TokensPrompt
 from stepgraph.lora.request import LoRARequest
 from stepgraph.pooling_params import PoolingParams
-from stepgraph.sampling_params import SamplingParams, StructuredOutputsParams
+from stepgraph.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from stepgraph.engine_args import AsyncEngineArgs, EngineArgs
     from stepgraph.kernels.eager import eager
     from stepgraph.kernels.platforms import Platform, register_platform
     from stepgraph.llm import LLM
+    from stepgraph.llm_engine import LLMEngine
     from stepgraph.logits_processors import LogitsProcessor, NoRepeatNGram
     from stepgraph.models.registry import register_model
-    from stepgraph.outputs import CompletionOutput, EmbeddingRequestOutput, Logprob, RequestOutput
+    from stepgraph.outputs import (
+        CompletionOutput,
+        EmbeddingOutput,
+        EmbeddingRequestOutput,
+        Logprob,
+        RequestOutput,
+    )
     from stepgraph.proposers import Proposer
     from stepgraph.runtime.text.stream import TextStream
 
@@ -36,20 +43,24 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "BeamSearchParams",
     "CUDAGraphMode",
     "CompilationConfig",
     "CompilationMode",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "EmbedsPrompt",
     "EngineArgs",
     "KVTransferConfig",
+    "LLMEngine",
     "LoRARequest",
     "LogitsProcessor",
     "Logprob",
     "NoRepeatNGram",
     "Platform",
     "PoolingParams",
+    "PromptType",
     "Proposer",
     "ReasoningConfig",
     "RequestOutput",
@@ -67,9 +78,11 @@ __all__ = [
 
 _HOMES = {
     "LLM": "llm",
+    "LLMEngine": "llm_engine",
     "EngineArgs": "engine_args",
     "AsyncEngineArgs": "engine_args",
     "CompletionOutput": "outputs",
+    "EmbeddingOutput": "outputs",
     "EmbeddingRequestOutput": "outputs",
     "Logprob": "outputs",
     "RequestOutput": "outputs",

@@ -39,4 +39,6 @@ class ExplicitEncoderDecoderPrompt(TypedDict):
     decoder_prompt: str | TextPrompt | TokensPrompt | None
 
 
-PromptType = str | TextPrompt | TokensPrompt | EmbedsPrompt | ExplicitEncoderDecoderPrompt
+PromptType = (
+    str | list[int] | TextPrompt | TokensPrompt | EmbedsPrompt | ExplicitEncoderDecoderPrompt
+)

@@ -5,11 +5,12 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from types import SimpleNamespace, TracebackType
-from typing import Any, Self, TextIO
+from types import TracebackType
+from typing import Any, Self
 
 import torch
 
+from stepgraph.beam_search import BeamSearchOutput, run_beam_search
 from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import (
     CompilationConfig,
@@ -21,21 +22,23 @@ from stepgraph.config import (
 )
 from stepgraph.config.engine import describe_arguments
 from stepgraph.config.fields import declarations, extend_docstring
+from stepgraph.engine_args import EngineArgs
+from stepgraph.engine_controls import EngineControls
 from stepgraph.inputs import PromptType
+from stepgraph.llm_engine import LLMEngine
 from stepgraph.logits_processors import LogitsProcessor
 from stepgraph.lora.request import LoRARequest
-from stepgraph.metrics import Metric, merge_reports
 from stepgraph.models.loading.generation_config import default_sampling_params
 from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.client import EngineClient, UseTqdm
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests, unpack_job
-from stepgraph.runtime.executors.executor import Executor
+from stepgraph.runtime.engine.tokenization import tokenization_options
 from stepgraph.runtime.generation.default_params import chat_defaults, params_or_default
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.stream import TextStream
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
-from stepgraph.sampling_params import SamplingParams, refuse_sampling_arguments
+from stepgraph.sampling_params import BeamSearchParams, SamplingParams, refuse_sampling_arguments
 
 __all__ = ["LLM"]
 
@@ -45,10 +48,9 @@ _Job = (
     tuple[PromptType, SamplingParams | None]
     | tuple[PromptType, SamplingParams | None, LoRARequest | None]
 )
-_RPC_METHODS = ("load_weights", "reload_weights", "update_config", "sleep", "wake_up")
 
 
-class LLM:
+class LLM(EngineControls):
     """A model, loaded and ready to generate or embed. It owns an engine, which threads may share.
 
     For each argument, None means the default. docs/reference.md gives the details.
@@ -102,6 +104,7 @@ class LLM:
         batch_invariant: bool | None = None,
         # Sampling
         generation_config: str | os.PathLike[str] | None = None,
+        override_generation_config: Mapping[str, Any] | None = None,
         seed: int | None = None,
         max_logprobs: int | None = None,
         logprobs_mode: str | None = None,
@@ -140,6 +143,12 @@ class LLM:
         refuse_sampling_arguments(unknown, arguments)
         self._config = EngineConfig.from_arguments(arguments | unknown)
         self._client = EngineClient(self._config)
+        self._llm_engine = LLMEngine(self._client)
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """An `LLM` whose arguments are the fields of `engine_args`."""
+        return cls(**vars(engine_args.create_engine_config()))
 
     def generate(
         self,
@@ -149,17 +158,21 @@ class LLM:
         use_tqdm: UseTqdm = True,
         lora_request: _LoRARequests = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Returns the outputs in the prompts' order.
 
         Args:
-            prompts: One prompt or a list. Each is a string, or a dict from `stepgraph.inputs`.
+            prompts: One prompt or a list. Each is text, ids, or a dict from `stepgraph.inputs`.
             sampling_params: One for all prompts, or one for each; by default the checkpoint's.
             use_tqdm: Whether to show a progress bar, or a function that makes one as tqdm does.
             lora_request: One adapter for all prompts, or an adapter or None for each.
             priority: A number for each prompt. Lower numbers start first.
+            tokenization_kwargs: "add_special_tokens"; or "truncate_prompt_tokens", which keeps so
+                many tokens of a prompt's end. docs/reference.md has the others.
         """
-        requests = self._prepare(prompts, sampling_params, priority, lora_request)
+        tokenization = tokenization_options(tokenization_kwargs)
+        requests = self._prepare(prompts, sampling_params, priority, lora_request, **tokenization)
         return self._client.run(requests, use_tqdm)
 
     def chat(
@@ -176,13 +189,14 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them.
 
         Args:
             messages: A list of dicts with "role" and "content", or a list of such lists.
             sampling_params: As for `generate`, but by default an answer runs to its natural end.
-            use_tqdm, lora_request, priority: As for `generate`.
+            use_tqdm, lora_request, priority, tokenization_kwargs: As for `generate`.
             chat_template: The text of a Jinja template, in place of the checkpoint's.
             chat_template_content_format: How the template gets a message's content: as a
                 "string", or as "openai" parts. "auto" goes by what the template reads.
@@ -201,7 +215,8 @@ class LLM:
             tools=tools,
         )
         params = self._chat_params_or_default(sampling_params)
-        requests = self._prepare(prompts, params, priority, lora_request, add_special_tokens=False)
+        tokenization = {"add_special_tokens": False} | tokenization_options(tokenization_kwargs)
+        requests = self._prepare(prompts, params, priority, lora_request, **tokenization)
         return self._client.run(requests, use_tqdm)
 
     def embed(
@@ -212,6 +227,7 @@ class LLM:
         use_tqdm: UseTqdm = True,
         pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
         lora_request: _LoRARequests = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
         """Embed each prompt as one vector. Returns the outputs in the prompts' order.
 
@@ -220,21 +236,19 @@ class LLM:
             truncate_prompt_tokens: Cut longer prompts to this length, or with -1 to
                 `max_model_len`. Without it, a prompt that is too long is refused.
             pooling_params: One for all prompts, or one for each.
+            tokenization_kwargs: As for `generate`, but truncation keeps a prompt's start.
         """
         if self.executor.info.generates:
             raise ValueError('embed needs LLM(runner="pooling")')
-        max_length = self.max_model_len if truncate_prompt_tokens == -1 else truncate_prompt_tokens
-        if max_length is not None:
-            checks.integer("truncate_prompt_tokens", max_length, 1, self.max_model_len)
+        tokenization = tokenization_options(tokenization_kwargs)
+        length = tokenization.setdefault("truncate_prompt_tokens", truncate_prompt_tokens)
+        if truncate_prompt_tokens not in (None, length):
+            raise ValueError("tokenization_kwargs contradicts truncate_prompt_tokens")
         params = PoolingParams() if pooling_params is None else pooling_params
         # These requests make no reference cycles, and collections would take a third of the call.
         with gc_disabled():
             raw = raw_requests(
-                prompts,
-                params,
-                params_name="pooling_params",
-                lora=lora_request,
-                truncate_prompt_tokens=max_length,
+                prompts, params, params_name="pooling_params", lora=lora_request, **tokenization
             )
             return self._client.run(self.executor.prepare(raw), use_tqdm)
 
@@ -313,101 +327,37 @@ class LLM:
 
         return self._client.run_unordered(jobs, prepare)
 
-    def get_tokenizer(self) -> Any:
-        """The model's tokenizer, as transformers loads it."""
-        return self._tokenizer.of_transformers()
+    def beam_search(
+        self,
+        prompts: PromptType | Sequence[PromptType],
+        params: BeamSearchParams,
+        lora_request: _LoRARequests = None,
+        use_tqdm: bool = False,
+        concurrency_limit: int | None = None,
+    ) -> list[BeamSearchOutput]:
+        """Find each prompt's most likely completions. Returns the outputs in the prompts' order.
+
+        Args:
+            prompts, lora_request, use_tqdm: As for `generate`, but only text or token ids.
+            params: One for all prompts.
+            concurrency_limit: The most prompts to search at once; by default all.
+        """
+        return run_beam_search(
+            self._client, prompts, params, lora_request, use_tqdm, concurrency_limit
+        )
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The sampling params of a `generate` that passes none: the checkpoint's defaults."""
         return default_sampling_params(self.executor.info.default_sampling)
 
     @property
-    def max_model_len(self) -> int:
-        """The most tokens of a prompt and its output together."""
-        return self.executor.info.max_model_len
+    def llm_engine(self) -> LLMEngine:
+        """The same engine, to step through by hand. Deleting it closes the engine."""
+        return self._llm_engine
 
-    @property
-    def llm_engine(self) -> SimpleNamespace:
-        """Where programs written for vLLM look for `model_config`."""
-        config = self._config
-        tokenizer_revision = config.tokenizer_revision
-        if tokenizer_revision is None and not config.tokenizer:
-            tokenizer_revision = config.revision
-        model_config = SimpleNamespace(
-            tokenizer=config.tokenizer or config.model,
-            tokenizer_revision=tokenizer_revision,
-            trust_remote_code=config.trust_remote_code,
-            max_model_len=self.max_model_len,
-            logprobs_mode=config.logprobs_mode,
-            get_diff_sampling_param=self.executor.info.default_sampling.copy,
-        )
-        return SimpleNamespace(model_config=model_config)
-
-    def reset_prefix_cache(self) -> bool:
-        """Forget all cached prefixes. Returns True, as vLLM's does when it succeeds."""
-        self.executor.collective_rpc("reset_prefix_cache")
-        return True
-
-    def sleep(self, level: int = 1) -> None:
-        """Give the device's memory back. `level` 1 keeps the weights on the host; 2 drops them."""
-        self.executor.collective_rpc("sleep", level)
-
-    def wake_up(self, tags: Sequence[str] | None = None) -> None:
-        """Take back the memory that `tags` names: "weights", "kv_cache", or by default both."""
-        self.executor.collective_rpc("wake_up", tags)
-
-    def is_sleeping(self) -> bool:
-        """Whether any of the memory that `sleep` gave back has yet to be taken again."""
-        return self.executor.collective_rpc("is_sleeping")[0]
-
-    def load_weights(
-        self, weights: Iterable[tuple[str, torch.Tensor]] | Mapping[str, torch.Tensor]
-    ) -> None:
-        """Overwrite some or all weights in place. `weights` has their Hugging Face names."""
-        self.executor.collective_rpc("load_weights", weights)
-
-    def reload_weights(self, path: str | os.PathLike[str] | None = None) -> None:
-        """Read all weights from the checkpoint at `path`: by default, the last one that was read.
-
-        Without `path`, weights that `load_weights` has written since a level-2 sleep are kept.
-        """
-        self.executor.collective_rpc("reload_weights", path)
-
-    def update_config(self, overrides: Mapping[str, Any]) -> None:
-        """Make `reload_weights` read the "model", "revision" or "load_format" in `overrides`."""
-        self.executor.collective_rpc("update_config", overrides)
-
-    def collective_rpc(
-        self,
-        method: str,
-        timeout: None = None,
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> list[Any]:
-        """Call a method on every rank, as vLLM programs do. Returns each rank's result.
-
-        Args:
-            method: "load_weights", "reload_weights", "update_config", "sleep" or "wake_up".
-            timeout: Must be None.
-            args, kwargs: The method's arguments.
-        """
-        checks.choice("timeout", timeout, [None])
-        checks.choice("method", method, _RPC_METHODS)
-        keywords = checks.mapping("kwargs", kwargs or {})
-        return self.executor.collective_rpc(method, *checks.listed("args", args), **keywords)
-
-    def get_metrics(self) -> list[Metric]:
-        """The counters, gauges and latency histograms of all replicas together."""
-        reports = self.executor.collective_rpc("metrics")
-        return merge_reports(reports[:: self._config.ranks_per_replica])  # one of each replica
-
-    def warmup(self) -> None:
-        """Compile every kernel and capture every graph now, not when a step first needs it."""
-        self.executor.collective_rpc("warm_up")
-
-    def explain(self, file: TextIO | None = None) -> None:
-        """Print to `file` what was chosen and why, what was compiled and captured, and its cost."""
-        print(self.executor.collective_rpc("explain")[0], file=file)
+    @llm_engine.deleter
+    def llm_engine(self) -> None:
+        self.close()
 
     @contextlib.contextmanager
     def profile(self, path: str | os.PathLike[str]) -> Iterator[None]:
@@ -420,14 +370,6 @@ class LLM:
             if not self._client.is_closed:
                 self.executor.collective_rpc("end_profile", os.path.abspath(path))
 
-    def close(self) -> None:
-        """Give all memory back. Leaving a `with` block or dropping the last reference does too."""
-        self._client.close()
-
-    def __repr__(self) -> str:
-        client = getattr(self, "_client", None)  # a debugger also asks while `__init__` runs
-        return f"<{type(self).__name__} {client.describe() if client else 'not loaded'}>"
-
     def __enter__(self) -> Self:
         return self
 
@@ -438,11 +380,6 @@ class LLM:
         traceback: TracebackType | None,
     ) -> None:
         self.close()
-
-    @property
-    def executor(self) -> Executor[Any]:
-        """What runs the requests. For the project's own tests and benchmarks: it may change."""
-        return self._client.executor
 
     @property
     def _tokenizer(self) -> Tokenizer:
@@ -476,7 +413,7 @@ class LLM:
         params: _Params,
         priority: Sequence[int] | None = None,
         lora_request: object = None,
-        add_special_tokens: bool = True,
+        **tokenization: Any,
     ) -> list[Any]:
         raw = raw_requests(
             prompts,
@@ -484,7 +421,7 @@ class LLM:
             params_name="sampling_params",
             priority=priority,
             lora=lora_request,
-            add_special_tokens=add_special_tokens,
+            **tokenization,
         )
         return self.executor.prepare(raw)
 

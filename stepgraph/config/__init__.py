@@ -3,6 +3,7 @@
 from stepgraph.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
 from stepgraph.config.engine import EngineConfig as EngineConfig  # exported, but not public
 from stepgraph.config.kv_transfer import KVTransferConfig
+from stepgraph.config.pooling import PoolerConfig
 from stepgraph.config.sampling import ReasoningConfig
 from stepgraph.config.speculation import SpeculativeConfig
 
@@ -11,6 +12,7 @@ __all__ = [
     "CompilationConfig",
     "CompilationMode",
     "KVTransferConfig",
+    "PoolerConfig",
     "ReasoningConfig",
     "SpeculativeConfig",
 ]

@@ -1,9 +1,16 @@
 """Whether an engine generates or embeds, and how it pools."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from stepgraph.config import checks
 from stepgraph.config.fields import argument_group, one_of
+
+
+class PoolerConfig(TypedDict, total=False):
+    """The keys of `pooler_config`."""
+
+    pooling_type: str
+    normalize: bool
 
 
 @argument_group

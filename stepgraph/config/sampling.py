@@ -38,6 +38,11 @@ class SamplingArguments:
         checks.path,
         "'auto' reads the checkpoint's generation_config.json, 'vllm' ignores it; or a folder.",
     ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any] | None,
+        checks.mapping,
+        "Fields that replace those of generation_config.json, such as {'temperature': 0.6}.",
+    ] = None
     seed: Annotated[
         int, integer_in(0, 2**63 - 1), "The seed of requests that have none, and of dummy weights."
     ] = 0

@@ -44,12 +44,13 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
         disable_async_output_proc disable_chunked_mm_input disable_custom_all_reduce
         disable_hybrid_kv_cache_manager disable_log_requests disable_mm_preprocessor_cache
         disable_nccl_for_dp_synchronization enable_bf16x3_router_gemm enable_cumem_allocator
-        enable_dbo enable_ep_weight_filter enable_eplb enable_flashinfer_autotune
-        enable_layerwise_nvtx_tracing enable_log_requests enable_logging_iteration_details
-        enable_mfu_metrics enable_mm_processor_stats fail_on_environ_validation
-        fully_sharded_loras jit_monitor_verbose kv_cache_metrics kv_sharing_fast_prefill numa_bind
-        ray_workers_use_nsight scheduler_reserve_full_isl skip_mm_profiling specialize_active_lora
-        use_fp64_gumbel use_tqdm_on_load use_v2_block_manager
+        enable_dbo enable_ep_weight_filter enable_eplb enable_extensible_kv_cache
+        enable_flashinfer_autotune enable_layerwise_nvtx_tracing enable_log_requests
+        enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats
+        fail_on_environ_validation fully_sharded_loras jit_monitor_verbose kv_cache_metrics
+        kv_sharing_fast_prefill numa_bind ray_workers_use_nsight scheduler_reserve_full_isl
+        skip_mm_profiling specialize_active_lora use_fp64_gumbel use_tqdm_on_load
+        use_v2_block_manager
     """,
     int: """
         _api_process_count _api_process_rank cp_kv_cache_interleave_size
@@ -147,6 +148,7 @@ UNSUPPORTED = {
     "profiler_config": _Unsupported(dict, "use `with llm.profile(path)`"),
     "quantization_config": _Unsupported(dict, 'pass a quantized checkpoint, or quantization="fp8"'),
     "reasoning_parser_plugin": _Unsupported(str, _NO_PLUGINS),
+    "return_sampling_mask": _Unsupported(bool, "outputs do not record the tokens that top-p kept"),
     "scheduler_cls": _Unsupported(str, _NO_PLUGINS),
     "video_pruning_rate": _Unsupported(float, "prompts cannot have videos"),
     "weight_transfer_config": _Unsupported(dict, "use load_weights or worker_extension_cls"),
@@ -180,6 +182,19 @@ _VALUES_WITHOUT_EFFECT = {
     "distributed_executor_backend": "ray",
     "load_format": "fastsafetensors hf instanttensor runai_streamer",
 }
+# Keys of nested configs, when they are given as dicts.
+_KEYS_WITHOUT_EFFECT = {
+    "compilation_config": """
+        backend compile_cache_save_format compile_mm_encoder compile_ranges_endpoints
+        cudagraph_copy_inputs cudagraph_mm_encoder cudagraph_num_of_warmups
+        cudagraph_specialize_lora custom_ops dynamic_shapes_config use_inductor
+        use_inductor_graph_partition
+    """,
+    "speculative_config": """
+        attention_backend disable_padded_drafter_batch enforce_eager max_model_len moe_backend
+        parallel_drafting use_local_argmax_reduction
+    """,
+}
 # vLLM's ways to write the defaults of our own arguments.
 _DEFAULTS = {
     "max_model_len": (-1, "auto"),
@@ -197,6 +212,10 @@ def translate(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         if isinstance(ours.get(name), str) and ours[name].lower() in values.split():
             without_effect.append(name)
             del ours[name]
+    for name, keys in _KEYS_WITHOUT_EFFECT.items():
+        if isinstance(config := ours.get(name), Mapping):
+            ours[name] = {key: value for key, value in config.items() if key not in keys.split()}
+            without_effect += [f"{name}.{key}" for key in config if key not in ours[name]]
     for name, defaults in _DEFAULTS.items():
         if isinstance(ours.get(name), int | str) and ours[name] in defaults:
             del ours[name]

@@ -33,10 +33,8 @@ def hint_of(function, *arguments, name):
         ("MaxModelLen", "the nearest known one is 'max_model_len'"),
         ("prefix_caching", "the nearest known one is 'enable_prefix_caching'"),
         ("parallel_size", NO_HINT),
-        ("max_cpu_loras", NO_HINT),
         ("token", NO_HINT),
-        ("swap_space", NO_HINT),
-        ("decode_context_parallel_size", NO_HINT),
+        ("context_parallel_size", NO_HINT),
     ],
 )
 def test_an_argument_of_llm(name, hint):

@@ -22,6 +22,8 @@ OTHER_FORMS = {
     "model": {os.PathLike[str]},
     "tokenizer": {os.PathLike[str]},
     "generation_config": {os.PathLike[str]},
+    "download_dir": {os.PathLike[str]},
+    "chat_template": {os.PathLike[str]},
     "dtype": {torch.dtype},
     "compilation_config": {Mapping[str, typing.Any], int},
     "reasoning_config": {Mapping[str, typing.Any]},
@@ -43,6 +45,7 @@ def alternatives(annotation):
 
 def test_the_signature_names_every_field_in_order():
     names = [field.name for field in dataclasses.fields(EngineConfig)]
+    names.remove("without_effect")  # it is no argument
     assert list(PARAMETERS) == [*names, "unknown"]
     assert [field.name for field in FIELDS] == names  # each has a check and a description
 

@@ -17,7 +17,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.config import checks
+from stepgraph.config import checks, hints
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.whisper.init_tokens import InitTokens, read_init_tokens
 from stepgraph.models.loading.checkpoint import Checkpoint
@@ -105,19 +105,25 @@ def read_generation_config(
 
 
 def read_generation_defaults(
-    checkpoint: Checkpoint, config: ModelConfig, source: str, tokenizer_eos: int | None
+    checkpoint: Checkpoint,
+    config: ModelConfig,
+    source: str,
+    tokenizer_eos: int | None,
+    overrides: Mapping[str, Any],
 ) -> GenerationDefaults:
-    """With the `source` "vllm", only the EOS ids are taken."""
+    """With the `source` "vllm", only the EOS ids are taken. An override of None drops a field."""
     fields = read_generation_config(checkpoint, config, source)
+    if source == "vllm":
+        fields = {name: value for name, value in fields.items() if name == "eos_token_id"}
+    _check_overrides(overrides)
+    fields = {name: value for name, value in {**fields, **overrides}.items() if value is not None}
     stated_eos = fields.get("eos_token_id", config.get("eos_token_id"))
     eos_ids = _token_ids("eos_token_id", stated_eos, config.vocab_size)
     eos_ids |= _token_ids("eos_token_id", tokenizer_eos, config.vocab_size)
-    if source == "vllm":
-        return GenerationDefaults(eos_ids=eos_ids, sampling={}, suppression=None)
     return GenerationDefaults(
         eos_ids=eos_ids,
         sampling=_sampling_defaults(fields, eos_ids),
-        suppression=_read_suppression(fields, config),
+        suppression=None if source == "vllm" else _read_suppression(fields, config),
     )
 
 
@@ -146,6 +152,22 @@ def default_sampling_params(arguments: Mapping[str, Any]) -> SamplingParams:
         return SamplingParams(**arguments)
     except ValueError as error:
         raise ValueError(f"in {_FILE}, {error}; {advice}") from None
+
+
+def _check_overrides(overrides: Mapping[str, Any]) -> None:
+    """They are stricter than a file, since whoever passes them can correct them."""
+    known = [*SAMPLING_FIELDS, *UNSUPPORTED_FIELDS, "eos_token_id"]
+    for name in overrides:
+        if name not in known:
+            hint = hints.ADVICE.get(name) or checks.nearest(name, known)
+            raise ValueError(f"override_generation_config cannot set {name!r}; {hint}")
+    arguments = sampling_arguments(overrides)
+    if unsupported := sorted(arguments.keys() & UNSUPPORTED_FIELDS.keys()):
+        raise ValueError(f"override_generation_config's {unsupported[0]} is not supported")
+    try:
+        SamplingParams(**{"max_tokens": None} | arguments)
+    except ValueError as error:
+        raise ValueError(f"in override_generation_config, {error}") from None
 
 
 def _sampling_defaults(fields: dict[str, Any], eos_ids: frozenset[int]) -> dict[str, Any]:

@@ -30,12 +30,14 @@ class Controls:
         weights: WeightUpdater,
         sleep_mode: SleepMode | None,
         topology: Topology,
+        has_connector: bool,
     ) -> None:
         self._driver = driver
         self._core = driver.core
         self._weights = weights
         self._sleep_mode = sleep_mode
         self._topology = topology
+        self._has_connector = has_connector
         self._profiler: torch.profiler.profile | None = None
 
     def metrics(self) -> list[Metric]:
@@ -45,8 +47,15 @@ class Controls:
         with self._driver.exclusive(), status_line("Compiling kernels and capturing CUDA graphs"):
             self._core.warm_up()
 
-    def reset_prefix_cache(self, reset_running_requests: bool = False) -> None:
+    def reset_prefix_cache(
+        self, reset_running_requests: bool = False, reset_connector: bool = False
+    ) -> None:
         checks.flag("reset_running_requests", reset_running_requests)
+        if checks.flag("reset_connector", reset_connector) and self._has_connector:
+            raise ValueError(
+                "reset_connector is not supported: a KV connector's keys cover the weights, so "
+                "its entries are never stale"
+            )
         with self._driver.exclusive():
             if reset_running_requests:
                 self._core.reset_kv_cache()

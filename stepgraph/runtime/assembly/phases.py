@@ -101,6 +101,7 @@ def load_tokenizer(
         context.plan.model_config,
         config.generation_config,
         tokenizer.wrapped.eos_token_id if tokenizer else None,
+        config.override_generation_config or {},
     )
     return tokenizer, defaults
 

@@ -38,6 +38,9 @@ class InputContext:
 class InputProcessor(abc.ABC, Generic[Params]):
     """Checks and tokenizes prompts, and numbers the requests. Each task has a subclass."""
 
+    _truncation_side: str
+    """Of a request that names none."""
+
     def __init__(self, context: InputContext) -> None:
         self._config = context.config
         self._limits = context.cache_config.limits
@@ -82,7 +85,7 @@ class InputProcessor(abc.ABC, Generic[Params]):
     def _encode(
         self, tokenizer: Tokenizer, texts: list[str], raw: RawRequest
     ) -> Sequence[Sequence[int]]:
-        """`raw` is the call's first request. All have the same options for the tokenizer."""
+        """All texts have the tokenizer options of `raw`. `Prompt.truncate` makes the exact cut."""
 
     @abc.abstractmethod
     def _check_params(self, given: Any) -> Params:
@@ -91,6 +94,10 @@ class InputProcessor(abc.ABC, Generic[Params]):
     @abc.abstractmethod
     def _check_length(self, length: int, params: Params) -> None:
         """Refuse a prompt of so many tokens if it cannot run."""
+
+    @abc.abstractmethod
+    def _longest_prompt(self, params: Params) -> int:
+        """The length that `truncate_prompt_tokens=-1` stands for."""
 
     @abc.abstractmethod
     def _add_sequences(self, request: Request, params: Params) -> None:
@@ -104,6 +111,12 @@ class InputProcessor(abc.ABC, Generic[Params]):
             )
 
     def _parse(self, raw: RawRequest) -> Prompt:
+        checks.flag("add_special_tokens", raw.add_special_tokens)
+        if raw.truncate_prompt_tokens not in (None, -1):
+            max_length = self._limits.max_model_len
+            checks.integer("truncate_prompt_tokens", raw.truncate_prompt_tokens, 1, max_length)
+        if raw.truncation_side is not None:
+            checks.choice("truncation_side", raw.truncation_side, ("left", "right"))
         prompt = parse_prompt(raw.prompt, self._config, self._modality)
         if prompt.token_ids is None:
             if self._tokenizer is None:
@@ -112,22 +125,40 @@ class InputProcessor(abc.ABC, Generic[Params]):
         return prompt
 
     def _tokenize(self, prompts: list[Prompt], raw_requests: Sequence[RawRequest]) -> None:
-        """All texts in one call, which the tokenizer spreads over threads."""
-        pending = [prompt for prompt in prompts if prompt.token_ids is None]
-        if not pending:
-            return
-        assert self._tokenizer, "_parse has checked"
-        texts = [str(prompt.text) for prompt in pending]
-        encoded = self._encode(self._tokenizer, texts, raw_requests[0])
-        for prompt, token_ids in zip(pending, encoded, strict=True):
-            prompt.token_ids = token_ids
+        """All texts with the same options in one call, which the tokenizer spreads over threads."""
+        groups: dict[tuple[Any, ...], tuple[RawRequest, list[Prompt]]] = {}
+        for raw, prompt in zip(raw_requests, prompts, strict=True):
+            if prompt.token_ids is None:
+                options = (raw.add_special_tokens, raw.truncate_prompt_tokens, raw.truncation_side)
+                groups.setdefault(options, (raw, []))[1].append(prompt)
+        for raw, pending in groups.values():
+            assert self._tokenizer, "_parse has checked"
+            encoded = self._encode(self._tokenizer, [str(prompt.text) for prompt in pending], raw)
+            num_special = (0, 0)
+            if raw.truncate_prompt_tokens:
+                num_special = self._count_special_tokens(self._tokenizer, raw)
+            for prompt, token_ids in zip(pending, encoded, strict=True):
+                prompt.token_ids = token_ids
+                prompt.num_special = num_special
+
+    def _count_special_tokens(self, tokenizer: Tokenizer, raw: RawRequest) -> tuple[int, int]:
+        """How many tokens `_encode` adds before a text, and how many after it."""
+        whole = raw._replace(truncate_prompt_tokens=None)
+        (wrapped,) = self._encode(tokenizer, ["a"], whole)
+        (bare,) = self._encode(tokenizer, ["a"], whole._replace(add_special_tokens=False))
+        num_added = len(wrapped) - len(bare)
+        for first in range(num_added + 1):
+            if list(wrapped[first : first + len(bare)]) == list(bare):
+                return first, num_added - first
+        return 0, 0
 
     def _request(
         self, prompt: Prompt, params: Params, raw: RawRequest, arrival_time: float
     ) -> Request:
         lora = self._check_lora(raw.lora)
-        if raw.truncate_prompt_tokens:
-            prompt.truncate(raw.truncate_prompt_tokens)
+        if length := raw.truncate_prompt_tokens:
+            side = raw.truncation_side or self._truncation_side
+            prompt.truncate(self._longest_prompt(params) if length == -1 else length, side)
         tokens, media = self._tokens_and_media(prompt, params)
         request = Request(
             id=str(next(self._ids)),

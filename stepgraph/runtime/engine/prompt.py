@@ -23,23 +23,50 @@ class Prompt:
     cache_salt: str = ""
     embeddings: Any = None
     media: list[Any] = field(default_factory=list)
+    num_special: tuple[int, int] = (0, 0)
+    """The tokens that the tokenizer added at the start and at the end, which truncation keeps."""
 
-    def truncate(self, length: int) -> None:
-        if not hasattr(self.token_ids, "__getitem__") or isinstance(self.token_ids, dict):
-            return  # `count_token_ids` refuses it
-        self.token_ids = self.token_ids[:length]
+    def truncate(self, length: int, side: str) -> None:
+        tokens = self.token_ids
+        count = count_token_ids(tokens)
+        if count <= length or not hasattr(tokens, "__getitem__"):
+            return
+        first, last = self.num_special
+        if length <= first + last:
+            raise ValueError(f"truncating to {length} tokens leaves only the special ones")
+        kept = (
+            slice(first, length - last)
+            if side == "right"
+            else slice(count - length + first, count - last)
+        )
+        if first or last:
+            self.token_ids = [*tokens[:first], *tokens[kept], *tokens[count - last :]]
+        else:
+            self.token_ids = tokens[kept]
         if self.embeddings is not None:
-            self.embeddings = self.embeddings[..., :length, :]
+            self.embeddings = self.embeddings[..., kept, :]
+
+
+def is_token_ids(given: Any) -> bool:
+    """Whether it is one prompt's ids, and no list of prompts."""
+    if isinstance(given, list | tuple | range | array.array):
+        return bool(given) and isinstance(given[0], Real)
+    if getattr(given, "ndim", None) != 1 or not len(given):
+        return False
+    first = next(iter(given))  # a pandas column of texts has one dimension too
+    return isinstance(first.item() if getattr(first, "ndim", None) == 0 else first, Real)
 
 
 def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) -> Prompt:
     if isinstance(given, str) and modality is None:  # most prompts, and a job may have millions
         return Prompt(checks.text("the prompt", given))
     fields = {"prompt": given} if isinstance(given, str) else given
+    if is_token_ids(given) or (isinstance(given, list) and not given):
+        fields = {"prompt_token_ids": given}
     if _is_chat(fields):
         raise ValueError("messages are not a prompt; use chat, or stream_chat for a stream")
     if not isinstance(fields, Mapping):
-        checks.refuse("a prompt", "a string or a dict with 'prompt_token_ids'", fields)
+        checks.refuse("a prompt", "a string, a list of token ids or a dict", fields)
     if modality:
         fields = modality.unwrap(fields)
     for key, value in fields.items():

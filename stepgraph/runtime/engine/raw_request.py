@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from stepgraph.config import checks
+from stepgraph.runtime.engine.prompt import is_token_ids
 
 
 class RawRequest(NamedTuple):
@@ -18,6 +19,9 @@ class RawRequest(NamedTuple):
     position: int | None = None
     """For error messages: its position in a call of several prompts."""
     truncate_prompt_tokens: int | None = None
+    """The most tokens to keep, or -1 for as many as fit beside the output."""
+    truncation_side: str | None = None
+    """The side that is cut: by default "left" for generation, and "right" for pooling."""
 
 
 def raw_requests(
@@ -29,9 +33,10 @@ def raw_requests(
     lora: Any = None,
     add_special_tokens: bool = True,
     truncate_prompt_tokens: int | None = None,
+    truncation_side: str | None = None,
 ) -> list[RawRequest]:
     """`params`, `priority` and `lora` are each one value for all prompts, or a list."""
-    is_single = isinstance(prompts, str | Mapping)
+    is_single = isinstance(prompts, str | Mapping) or is_token_ids(prompts)
     prompts = [prompts] if is_single else checks.listed("prompts", prompts)
     count = len(prompts)
     columns = zip(
@@ -42,6 +47,7 @@ def raw_requests(
         itertools.repeat(add_special_tokens),
         range(count) if count > 1 else [None],
         itertools.repeat(truncate_prompt_tokens),
+        itertools.repeat(truncation_side),
         strict=False,
     )
     return list(map(RawRequest._make, columns))

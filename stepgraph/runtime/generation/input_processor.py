@@ -18,14 +18,20 @@ _TEXT_FIELDS = ("stop", "bad_words", "structured_outputs", "thinking_token_budge
 class GenerationInputProcessor(InputProcessor[SamplingParams]):
     """A request gets a sequence for each of its `n` completions."""
 
+    _truncation_side = "left"
+
     def _check_text(self, tokenizer: Tokenizer, text: str, raw: RawRequest) -> None:
         if not text:
             raise ValueError("the prompt is empty")
-        tokenizer.check_length(text, self._limits.max_model_len)
+        if not raw.truncate_prompt_tokens:
+            tokenizer.check_length(text, self._limits.max_model_len)
 
     def _encode(
         self, tokenizer: Tokenizer, texts: list[str], raw: RawRequest
     ) -> abc.Sequence[abc.Sequence[int]]:
+        if raw.truncate_prompt_tokens:
+            side = raw.truncation_side or self._truncation_side
+            texts = tokenizer.shortened(texts, self._limits.max_model_len, side)
         may_add = self._modality is None or self._modality.special_tokens
         return tokenizer.encode(texts, may_add and raw.add_special_tokens)
 
@@ -62,6 +68,12 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
                 f"max_model_len={max_model_len}; shorten it or raise max_model_len"
             )
         self._require_room_in_cache(length, num_computed)
+
+    def _longest_prompt(self, params: SamplingParams) -> int:
+        max_model_len = self._limits.max_model_len
+        if params.max_tokens is None or params.max_tokens >= max_model_len:
+            return max_model_len - 1  # no prompt leaves that much room, so any room will do
+        return max_model_len - params.max_tokens
 
     def _add_sequences(self, request: Request, params: SamplingParams) -> None:
         request.sampling_params = params

@@ -11,6 +11,7 @@ _GENERATION_ARGUMENTS = (
     "speculative_config",
     "logits_processors",
     "reasoning_config",
+    "override_generation_config",
     "max_logprobs",
     "logprobs_mode",
     "kv_transfer_config",

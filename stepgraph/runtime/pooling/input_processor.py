@@ -17,6 +17,8 @@ from stepgraph.runtime.text.tokenizer import Tokenizer
 class PoolingInputProcessor(InputProcessor[PoolingParams]):
     """Tokenizes as sentence-transformers does, and fills in the pooling config's defaults."""
 
+    _truncation_side = "right"
+
     def __init__(self, context: InputContext, pooling: PoolingConfig, embedding_size: int) -> None:
         super().__init__(context)
         self._pooling = pooling
@@ -41,8 +43,16 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         texts = [self._pooling.prefix + text for text in texts]
         if self._lowercase_in_python:
             texts = [text.lower() for text in texts]
+        max_length = raw.truncate_prompt_tokens
+        if max_length == -1:
+            max_length = self._limits.max_model_len
         with self._tokenizer_lock:
-            return tokenizer.encode_batch_fast(texts, raw.truncate_prompt_tokens)
+            if max_length and raw.truncation_side:  # the tokenizer would cut at its own side
+                texts = tokenizer.shortened(texts, max_length, raw.truncation_side)
+                max_length = None
+            if not raw.add_special_tokens:
+                return tokenizer.encode(texts, False, max_length)
+            return tokenizer.encode_batch_fast(texts, max_length)
 
     def _check_params(self, given: Any) -> PoolingParams:
         if not isinstance(given, PoolingParams):
@@ -55,6 +65,9 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         if pooling.normalize_before_truncation and given.dimensions is None:
             return replace(given, dimensions=dimensions)  # `Pooler` normalizes the whole vector
         return replace(given, dimensions=dimensions, normalize=pooling.normalize)
+
+    def _longest_prompt(self, params: PoolingParams) -> int:
+        return self._limits.max_model_len
 
     def _add_sequences(self, request: Request, params: PoolingParams) -> None:
         request.pooling_params = params

@@ -96,7 +96,7 @@ class Tokenizer:
     ) -> list[list[int]]:
         """Texts past `max_tokens` tokens are truncated, and keep their special tokens."""
         if max_tokens:
-            texts = self._shortened(texts, max_tokens)
+            texts = self.shortened(texts, max_tokens)
         options: dict[str, Any] = {
             "return_attention_mask": False,
             "return_token_type_ids": False,
@@ -111,7 +111,7 @@ class Tokenizer:
     ) -> Sequence[Sequence[int]]:
         """With special tokens. It skips the offsets and strings that transformers always builds."""
         if max_tokens:
-            texts = self._shortened(texts, max_tokens)
+            texts = self.shortened(texts, max_tokens)
         # This call also sets the backend's truncation.
         (first,) = self.encode(texts[:1], True, max_tokens)
         if backend := getattr(self.wrapped, "backend_tokenizer", None):
@@ -222,11 +222,11 @@ class Tokenizer:
                 valid += run
         return valid
 
-    def _shortened(self, texts: list[str], max_tokens: int) -> list[str]:
+    def shortened(self, texts: list[str], max_tokens: int, side: str | None = None) -> list[str]:
         """Cut off the bulk of what truncation to `max_tokens` tokens would discard."""
         if max(map(len, texts), default=0) <= _CHUNK:
             return texts
-        from_end = self.wrapped.truncation_side == "left"
+        from_end = (side or self.wrapped.truncation_side) == "left"
         chunk = min(_CHUNK, (max_tokens + _CUT_ERROR) * _USUAL_CHARACTERS_PER_TOKEN)
         shortened = []
         for text in texts:

@@ -110,7 +110,7 @@ def test_what_is_refused_changes_nothing(engine, tiny, retrained, tmp_path):
         engine.reload_weights(other)
     with pytest.raises(ValueError, match="'dtype' cannot change"):
         engine.update_config({"model_config": {"dtype": "float16"}})
-    with pytest.raises(ValueError, match="method must be one of"):
+    with pytest.raises(ValueError, match="the worker has no method 'close'"):
         engine.collective_rpc("close")
 
     assert run(engine, *REQUESTS)[0].num_cached_tokens == 32

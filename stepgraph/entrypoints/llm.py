@@ -1,0 +1,5 @@
+"""The import path `vllm.entrypoints.llm`."""
+
+from stepgraph.llm import LLM
+
+__all__ = ["LLM"]

@@ -1,0 +1,7 @@
+"""The import path `vllm.sequence`."""
+
+from stepgraph.outputs import Logprob
+from stepgraph.outputs import Logprobs as PromptLogprobs
+from stepgraph.outputs import Logprobs as SampleLogprobs
+
+__all__ = ["Logprob", "PromptLogprobs", "SampleLogprobs"]

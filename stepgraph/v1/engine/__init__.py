@@ -1,0 +1,1 @@
+"""The import path `vllm.v1.engine`."""
