@@ -19,7 +19,10 @@ from transformers import AutoTokenizer
 from stepgraph.config import checks
 from stepgraph.evaluation.evaluator import Evaluator
 from stepgraph.llm import LLM
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.pretrained import pretrained_arguments
 from stepgraph.outputs import CompletionOutput
+from stepgraph.runtime.text.tokenizer_loading import fetch_files
 
 __all__ = ["StepgraphLM"]
 
@@ -207,14 +210,17 @@ def _load_tokenizer(llm: LLM, add_bos_token: bool | None) -> Any:
     """The `hf` model's tokenizer. The engine's follows tokenizer.json, and can differ from it."""
     engine_tokenizer = llm.get_tokenizer()
     config = llm.llm_engine.model_config
-    options = {} if add_bos_token is None else {"add_bos_token": add_bos_token}
+    name = os.path.expanduser(config.tokenizer)
+    revision = None if os.path.isdir(name) else config.tokenizer_revision
+    checkpoint = Checkpoint(name, revision, llm._config.hub_access)
+    fetch_files(checkpoint)
+    source, options = pretrained_arguments(checkpoint)
+    if add_bos_token is not None:
+        options["add_bos_token"] = add_bos_token
     tokenizer = AutoTokenizer.from_pretrained(
-        os.path.expanduser(config.tokenizer),
-        revision=config.tokenizer_revision,
-        trust_remote_code=config.trust_remote_code,
-        mistral_format=False,
-        **options,
+        source, trust_remote_code=config.trust_remote_code, mistral_format=False, **options
     )
+    tokenizer.name_or_path = name  # `source` may be a folder of the hub's cache
     if _round_trips(tokenizer) or not _round_trips(engine_tokenizer):
         tokenizer.chat_template = engine_tokenizer.chat_template  # the caller may have set one
         return tokenizer

@@ -91,7 +91,7 @@ class BenchmarkEngine:
 
 def plan_without_loading(config: EngineConfig) -> Plan:
     """What an engine in another process has chosen, or will choose."""
-    checkpoint = Checkpoint(config.model, config.revision)
+    checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     model_config = read_model_config(checkpoint, config)
     return make_plan(config, model_config, pooling=choose_task(checkpoint, config, model_config))
 

@@ -47,6 +47,7 @@ def summarize_environment(environment: dict[str, Any]) -> str:
 def _changed_arguments(config: EngineConfig) -> dict[str, Any]:
     defaults = vars(EngineConfig(model=config.model))
     changed = {name: value for name, value in vars(config).items() if value != defaults[name]}
+    changed.pop("hf_token", None)  # results are shared
     return json.loads(json.dumps(changed, default=_as_json))
 
 

@@ -30,7 +30,7 @@ _THREADS = 16
 
 def model_checksums(config: EngineConfig) -> dict[str, str]:
     """Checksums of the files' contents, so moving a model's folder does not change them."""
-    checkpoint = Checkpoint(config.model, config.revision)
+    checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     fields = read_config_with_quantization(checkpoint, config.quantization)
     # These two do not change a forward pass, but the engine takes its defaults from them.
     defaults = [fields.get("eos_token_id"), fields.get("dtype") or fields.get("torch_dtype")]
@@ -59,7 +59,9 @@ def _generation_config(checkpoint: Checkpoint, config: EngineConfig) -> dict[str
 
 def _tokenizer_checksum(checkpoint: Checkpoint, config: EngineConfig) -> str:
     if config.tokenizer or config.tokenizer_revision:
-        checkpoint = Checkpoint(config.tokenizer or config.model, config.tokenizer_revision)
+        checkpoint = Checkpoint(
+            config.tokenizer or config.model, config.tokenizer_revision, config.hub_access
+        )
     files = {path.name: path for path in _existing(checkpoint, _TOKENIZER_FILES)}
     if "tokenizer.json" not in files or config.tokenizer_mode == "slow":
         files |= {path.name: path for path in _existing(checkpoint, _VOCABULARY_FILES)}

@@ -18,7 +18,8 @@ def register_model_class(source: str, config: EngineConfig) -> None:
     if not (separator and class_name.isidentifier()):
         location, class_name = source, ""
     module = _import(location)
-    fields = Checkpoint(config.model, config.revision).config() | config.hf_overrides
+    checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
+    fields = checkpoint.config() | config.hf_overrides
     architectures = fields.get("architectures") or []
     if not architectures:
         raise ValueError("--model-class needs `architectures` in config.json or in hf_overrides")

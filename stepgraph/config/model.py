@@ -1,6 +1,7 @@
 """Which model and tokenizer are loaded, and in what form."""
 
 import dataclasses
+import os
 from typing import Annotated, Any
 
 from stepgraph.config import checks
@@ -8,6 +9,7 @@ from stepgraph.config.fields import (
     argument_group,
     one_of,
 )
+from stepgraph.config.hub import HubAccess
 
 QUANTIZATIONS = (
     "fp8",
@@ -101,3 +103,8 @@ class ModelArguments:
         _token,
         "The token for the hub, or False for none; by default the one that you logged in with.",
     ] = dataclasses.field(default=None, repr=False)
+
+    @property
+    def hub_access(self) -> HubAccess:
+        folder = self.download_dir and os.path.realpath(os.path.expanduser(self.download_dir))
+        return HubAccess(folder, self.hf_token)

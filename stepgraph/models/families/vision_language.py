@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from stepgraph.config import checks
+from stepgraph.config.hub import DEFAULT_ACCESS, HubAccess
 from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig, outer_fields
@@ -16,6 +17,7 @@ from stepgraph.models.families.mistral import Mistral
 from stepgraph.models.families.on_meta import parameters_on_meta
 from stepgraph.models.families.qwen import Qwen2, Qwen3
 from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.pretrained import pretrained_arguments
 
 _DECODERS = {"llama": Llama, "mistral": Mistral, "qwen2": Qwen2, "qwen3": Qwen3}
 _PILLOW_PROCESSOR = "transformers.models.idefics3.image_processing_pil_idefics3"
@@ -70,14 +72,21 @@ class VisionLanguageModel(CausalLM):
         return super().read_config(ModelConfig(fields))
 
     @classmethod
-    def load_processor(cls, name: str, **options: Any) -> Any:
+    def load_processor(
+        cls,
+        name: str,
+        revision: str | None = None,
+        access: HubAccess = DEFAULT_ACCESS,
+        **options: Any,
+    ) -> Any:
         from huggingface_hub import constants
 
         # Fetch the files first: transformers treats a failed download as a file that is absent.
-        checkpoint = Checkpoint(name, options.get("revision"))
+        checkpoint = Checkpoint(name, revision, access)
         for file in _PROCESSOR_FILES:
             checkpoint.find(file, required_offline=not constants.HF_HUB_OFFLINE)
-        return cls._read_processor(name, **options)
+        source, hub_options = pretrained_arguments(checkpoint)
+        return cls._read_processor(source, **hub_options, **options)
 
     @classmethod
     def _read_processor(cls, name: str, **options: Any) -> Any:

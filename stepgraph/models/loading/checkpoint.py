@@ -3,13 +3,15 @@
 import itertools
 import json
 import pickle
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import safetensors
 import torch
 from torch import Tensor
+
+from stepgraph.config.hub import DEFAULT_ACCESS, HubAccess
 
 _WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _AUTOGPTQ_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".bin", ".pt")}
@@ -19,9 +21,12 @@ _INDEX_SUFFIX = ".index.json"
 class Checkpoint:
     """Finds and reads the files of one model, in a local folder or through the hub's cache."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, access: HubAccess = DEFAULT_ACCESS
+    ) -> None:
         self.name = name
         self.revision = revision
+        self.access = access
         folder = Path(name).expanduser()
         self.folder = folder if folder.is_dir() else None
         if folder.is_file():
@@ -32,7 +37,7 @@ class Checkpoint:
             # Imported here, so that a local folder does not pay for importing huggingface_hub.
             from stepgraph.models.loading.hub import HubRepository
 
-            self._hub = HubRepository(name, revision)
+            self._hub = HubRepository(name, revision, access)
 
     def find(self, filename: str, required_offline: bool = True) -> Path | None:
         """The file on this machine, downloaded if need be; None if the checkpoint has none.
@@ -46,6 +51,10 @@ class Checkpoint:
         if path.is_symlink() and not path.exists():
             raise ValueError(f"{path} is a broken link; download or copy the file again")
         return path if path.is_file() else None
+
+    def download(self, is_wanted: Callable[[str], bool]) -> Path:
+        """A folder with the files whose names are wanted, and those that `find` has found."""
+        return self.folder or self._hub.download(is_wanted)
 
     def read_json(self, filename: str, kind: type = dict) -> Any:
         """The parsed file, which must be a `kind`, or None if the checkpoint has none."""

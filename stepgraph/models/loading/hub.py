@@ -4,6 +4,7 @@ A file is absent only if the hub says so, or if the cache remembers that it did.
 """
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 import httpx
@@ -11,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
+from stepgraph.config.hub import HubAccess
 from stepgraph.models.loading.progress import status_line
 
 _NO_EXIST_FOLDER = ".stepgraph_no_exist"
@@ -21,9 +23,11 @@ _NO_CONNECTION = (errors.OfflineModeIsEnabled, httpx.ConnectError, httpx.Connect
 class HubRepository:
     """Downloads one revision's files, and tells an absent file from an unreachable one."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, access: HubAccess) -> None:
         self.name = name
         self.revision = revision
+        self._token = access.token
+        self._cache_dir = access.cache_dir or constants.HF_HUB_CACHE
         self._commit: str | None = None
         """Known once a file has been fetched. From then on the cache is asked before the hub."""
 
@@ -32,14 +36,20 @@ class HubRepository:
         try:
             if self._commit:
                 cached = huggingface_hub.try_to_load_from_cache(
-                    self.name, filename, revision=self._commit
+                    self.name, filename, self._cache_dir, revision=self._commit
                 )
                 if cached is not None:
                     return Path(cached) if isinstance(cached, str) else None
             # huggingface_hub's own bar shows only on a terminal.
             with status_line(f"Downloading {filename} of {self.name}"):
                 path = Path(
-                    huggingface_hub.hf_hub_download(self.name, filename, revision=self.revision)
+                    huggingface_hub.hf_hub_download(
+                        self.name,
+                        filename,
+                        revision=self.revision,
+                        cache_dir=self._cache_dir,
+                        token=self._token,
+                    )
                 )
         except errors.LocalEntryNotFoundError as error:
             cause = error.__cause__
@@ -59,8 +69,31 @@ class HubRepository:
         self._commit = path.parents[filename.count("/")].name
         return path
 
+    def download(self, is_wanted: Callable[[str], bool]) -> Path:
+        """The cache's folder for this revision, with the files whose names are wanted."""
+        for filename in filter(is_wanted, self._list_files()):
+            self.find(filename)
+        if self._commit is None:
+            raise ValueError(f"{self.name!r} has none of the files that are needed")
+        return self._repository_folder() / "snapshots" / self._commit
+
+    def _list_files(self) -> list[str]:
+        """Empty offline, and on a mirror that lists nothing. `find` needs no list."""
+        revision = self._commit or self.revision
+        try:
+            return huggingface_hub.HfApi().list_repo_files(
+                self.name, revision=revision, token=self._token
+            )
+        except (OSError, httpx.HTTPError):
+            return []
+
+    def _repository_folder(self) -> Path:
+        return Path(self._cache_dir, repo_folder_name(repo_id=self.name, repo_type="model"))
+
     def _is_known_absent(self, filename: str) -> bool:
-        cached = huggingface_hub.try_to_load_from_cache(self.name, filename, revision=self.revision)
+        cached = huggingface_hub.try_to_load_from_cache(
+            self.name, filename, self._cache_dir, revision=self.revision
+        )
         if cached is not None:
             return not isinstance(cached, str)
         marker = self._absence_marker(filename)
@@ -70,7 +103,9 @@ class HubRepository:
         if not hasattr(huggingface_hub, "get_cached_repo_tree"):
             return False
         try:
-            files = huggingface_hub.get_cached_repo_tree(self.name, revision=self.revision)
+            files = huggingface_hub.get_cached_repo_tree(
+                self.name, revision=self.revision, cache_dir=self._cache_dir
+            )
         except errors.CachedRepoTreeNotFoundError:
             return False
         return all(file.path != filename for file in files)
@@ -83,9 +118,7 @@ class HubRepository:
                 marker.touch()
 
     def _absence_marker(self, filename: str) -> Path | None:
-        folder = Path(
-            constants.HF_HUB_CACHE, repo_folder_name(repo_id=self.name, repo_type="model")
-        )
+        folder = self._repository_folder()
         revision = self.revision or "main"
         ref_file = folder / "refs" / revision
         commit = ref_file.read_text() if ref_file.is_file() else revision
@@ -104,7 +137,7 @@ class HubRepository:
         return ValueError(
             f"cannot get {filename} of {self.name!r}: it is not a folder here, and the Hugging "
             f"Face Hub did not serve it ({reason}). Check the name and the revision; for a "
-            "private or gated model, run `hf auth login`"
+            "private or gated model, pass hf_token or run `hf auth login`"
         )
 
 

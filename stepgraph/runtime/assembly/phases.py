@@ -60,7 +60,7 @@ def plan_engine(
 ) -> tuple[BuildContext, ModelConfig]:
     """Also returns the model's config as the checkpoint states it, without a family's defaults."""
     topology = join_ranks(config)
-    checkpoint = Checkpoint(config.model, config.revision)
+    checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     stated_config = read_model_config(checkpoint, config)
     plan = make_plan(config, stated_config, pooling=choose_task(checkpoint, config, stated_config))
     topology.require_same_settings(

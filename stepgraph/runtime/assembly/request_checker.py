@@ -95,7 +95,7 @@ class RequestChecker:
 
 
 def _plan_without_device(config: EngineConfig, cleanup: contextlib.ExitStack) -> BuildContext:
-    checkpoint = Checkpoint(config.model, config.revision)
+    checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     stated_config = read_model_config(checkpoint, config)
     pooling = choose_task(checkpoint, config, stated_config)
     config = _as_one_eager_rank(config)

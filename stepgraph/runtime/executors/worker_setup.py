@@ -67,9 +67,11 @@ def _needed_models(config: EngineConfig) -> dict[str, Any]:
     registered = registered_models()
     if not registered:
         return {}
-    configs = [Checkpoint(config.model, config.revision).config() | config.hf_overrides]
+    target = Checkpoint(config.model, config.revision, config.hub_access)
+    configs = [target.config() | config.hf_overrides]
     speculation = config.speculative_config
     if speculation and speculation.has_model and speculation.model:
-        configs.append(Checkpoint(speculation.model, speculation.revision).config())
+        draft = Checkpoint(speculation.model, speculation.revision, config.hub_access)
+        configs.append(draft.config())
     named = [name for fields in configs for name in fields.get("architectures") or ()]
     return {name: model_class for name, model_class in registered.items() if name in named}

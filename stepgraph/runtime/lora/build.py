@@ -61,4 +61,5 @@ class LoRABuilder(FeatureBuilder):
             platform=plan.platform_name,
         )
         lora_model, targets = make_lora_variant(model, buffers)
-        return lora_model, LoRAManager(buffers, targets, AdapterReader(model, targets))
+        reader = AdapterReader(model, targets)
+        return lora_model, LoRAManager(buffers, targets, reader, config.hub_access)

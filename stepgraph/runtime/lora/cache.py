@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from pathlib import Path
 
+from stepgraph.config.hub import HubAccess
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.runtime.lora.files import Adapter, AdapterReader, adapter_files
 
@@ -17,9 +18,10 @@ class AdapterCache:
     So there is one copy of an adapter's weights, however many requests use it.
     """
 
-    def __init__(self, reader: AdapterReader, capacity: int) -> None:
+    def __init__(self, reader: AdapterReader, capacity: int, access: HubAccess) -> None:
         self._reader = reader
         self._capacity = capacity
+        self._access = access
         self._lock = threading.Lock()
         self._alive = weakref.WeakValueDictionary[Hashable, Adapter]()
         self._recent: OrderedDict[Hashable, Adapter] = OrderedDict()
@@ -50,7 +52,7 @@ class AdapterCache:
                     self._recent.pop(key, None)
 
     def _files(self, name: str) -> tuple[Path, Path]:
-        checkpoint = Checkpoint(name)
+        checkpoint = Checkpoint(name, access=self._access)
         if checkpoint.folder:
             return adapter_files(checkpoint)
         if name not in self._hub_files:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 from torch import Tensor
 
+from stepgraph.config.hub import HubAccess
 from stepgraph.lora.request import LoRARequest
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.lora.cache import AdapterCache
@@ -29,11 +30,15 @@ class LoRAManager(Feature):
     """
 
     def __init__(
-        self, slots: LoRABuffers, targets: Mapping[str, LoRATarget], reader: AdapterReader
+        self,
+        slots: LoRABuffers,
+        targets: Mapping[str, LoRATarget],
+        reader: AdapterReader,
+        access: HubAccess,
     ) -> None:
         self._targets = targets
         self._layers = list(dict.fromkeys(target.layer for target in targets.values()))
-        self._cache = AdapterCache(reader, slots.max_loras + _EXTRA_CACHED_ADAPTERS)
+        self._cache = AdapterCache(reader, slots.max_loras + _EXTRA_CACHED_ADAPTERS, access)
         self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(
             range(slots.max_loras)
         )

@@ -140,6 +140,7 @@ def _load_processor(
         processor = model.load_processor(
             os.path.expanduser(config.model),
             revision=config.revision,
+            access=config.hub_access,
             trust_remote_code=config.trust_remote_code,
         )
         known = processor.image_processor.to_dict()

@@ -80,7 +80,7 @@ def find_draft(
             quantization = config.quantization
             quantize_activations = config.quantize_activations
         else:
-            draft_checkpoint = Checkpoint(name, speculative.revision)
+            draft_checkpoint = Checkpoint(name, speculative.revision, config.hub_access)
             quantization = speculative.quantization
             quantize_activations = speculative.quantize_activations
             if quantize_activations is None and config.quantize_activations is False:

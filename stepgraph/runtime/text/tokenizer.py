@@ -56,7 +56,7 @@ class Tokenizer:
         revision = config.tokenizer_revision or None
         if revision is None and not config.tokenizer:
             revision = config.revision
-        source = (name, revision, config.trust_remote_code)
+        source = (name, revision, config.trust_remote_code, config.hub_access)
         return cls(
             load_through_cache(cache.tokenizers, *source) if cache else load_tokenizer(*source)
         )

@@ -10,7 +10,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from stepgraph.config.hub import HubAccess
 from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.pretrained import pretrained_arguments
 
 _SPECIAL_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 _OPTIONAL_FILES: tuple[str, ...] = (*_SPECIAL_TOKEN_FILES, "chat_template.jinja")
@@ -35,14 +37,17 @@ _BPE_OPTIONS = (
 _ADVICE = "pass tokenizer=..., or skip_tokenizer_init=True and prompts of token ids"
 
 
-def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def load_tokenizer(
+    name: str, revision: str | None, trust_remote_code: bool, access: HubAccess
+) -> Any:
     """A tokenizer of transformers, from a folder or the Hub."""
     try:
-        tokenizer = _load(name, revision, trust_remote_code)
+        tokenizer = _load(name, revision, trust_remote_code, access)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"cannot load a tokenizer from {name!r} ({error}); {_ADVICE}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what no files at all give
         raise ValueError(f"{name!r} has no tokenizer files; {_ADVICE}")
+    tokenizer.name_or_path = name  # it may have been read from a folder of the hub's cache
     return tokenizer
 
 
@@ -61,20 +66,20 @@ def fetch_files(checkpoint: Checkpoint) -> dict[str, Path | None]:
     return found | {file: checkpoint.find(file, required) for file in other_files}
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def _load(name: str, revision: str | None, trust_remote_code: bool, access: HubAccess) -> Any:
     from transformers import AutoTokenizer  # takes seconds, so only when text is needed
 
-    checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision)
+    checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision, access)
     found = fetch_files(checkpoint)
     config = checkpoint.read_json("tokenizer_config.json") or {}
     tokenizer_file = found["tokenizer.json"]
 
-    options = {
-        "revision": revision,
+    source, options = pretrained_arguments(checkpoint)
+    options |= {
         "trust_remote_code": trust_remote_code,
         "mistral_format": False,  # mistral-common's tokenizer has another interface
     }
-    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    tokenizer = AutoTokenizer.from_pretrained(source, **options)
     is_remote_code = not type(tokenizer).__module__.startswith("transformers.")
     if is_remote_code or not hasattr(tokenizer, "backend_tokenizer"):
         return tokenizer
@@ -89,7 +94,7 @@ def _load(name: str, revision: str | None, trust_remote_code: bool) -> Any:
         present = [file for file in _SPECIAL_TOKEN_FILES if found[file]]
         settings = [config, *map(checkpoint.read_json, present)]
         if invented := _invented_special_tokens(tokenizer, description, settings):
-            tokenizer = AutoTokenizer.from_pretrained(name, **options, **dict.fromkeys(invented))
+            tokenizer = AutoTokenizer.from_pretrained(source, **options, **dict.fromkeys(invented))
         _follow_tokenizer_file(tokenizer.backend_tokenizer, tokenizer_file, description, config)
     return tokenizer
 

@@ -98,7 +98,7 @@ class WeightUpdater(Feature):
                 'load_format="dummy" has no weights to read; first call '
                 'update_config({"load_config": {"load_format": "auto"}})'
             )
-        checkpoint = Checkpoint(source.model, source.revision)
+        checkpoint = Checkpoint(source.model, source.revision, source.hub_access)
         self._require_same_model(read_model_config(checkpoint, source), source.model)
         tensors = stored_tensors(checkpoint, source.load_format)
         writes = self._overwriter.plan(tensors, is_whole=True)

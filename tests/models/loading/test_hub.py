@@ -1,11 +1,7 @@
 """Models from a hub that runs in this process."""
 
-import hashlib
-import http.server
 import json
 import shutil
-import threading
-from urllib.parse import urlsplit
 
 import huggingface_hub
 import pytest
@@ -16,58 +12,11 @@ from stepgraph import SamplingParams
 from stepgraph.models.loading.checkpoint import Checkpoint
 from tests.checkpoints import save_checkpoint
 from tests.engines import complete, greedy, small_llm
+from tests.models.loading.mock_hub import serving
 from tests.models.quantization.engines import SMALL, edited, fresh_logprobs, logprobs_of
 
 NAME = "someone/model"
-COMMIT = "c" * 40
 PROMPT = {"prompt_token_ids": [5, 6, 7]}
-
-
-class Hub(http.server.ThreadingHTTPServer):
-    """Serves one folder, and answers with `failures[name]` for those files."""
-
-    def __init__(self, folder):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.folder = folder
-        self.failures = {}
-        self.is_mirror = False
-
-
-class Handler(http.server.BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.wfile.write(self.do_HEAD())
-
-    def do_HEAD(self):
-        status, headers, body = self.answer(urlsplit(self.path).path)
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, str(value))
-        self.end_headers()
-        return body
-
-    def answer(self, path):
-        hub = self.server
-        if path.startswith("/api/"):
-            files = [
-                {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0"}
-                for file in hub.folder.iterdir()
-            ]
-            siblings = [{"rfilename": file["path"]} for file in files]
-            listing = (
-                files if "/tree/" in path else {"id": NAME, "sha": COMMIT, "siblings": siblings}
-            )
-            return 200, {}, json.dumps(listing).encode()
-        file = hub.folder / path.rpartition("/")[2]
-        if file.name in hub.failures:
-            return hub.failures[file.name], {}, b""
-        if not file.is_file():
-            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
-            return 404, {} if hub.is_mirror else headers, b""
-        body = file.read_bytes()
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture(scope="module")
@@ -77,19 +26,8 @@ def sharded(tmp_path_factory):
 
 @pytest.fixture
 def hub(sharded, tmp_path, monkeypatch):
-    server = Hub(shutil.copytree(sharded, tmp_path / "served"))
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # between retries
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving(shutil.copytree(sharded, tmp_path / "served"), tmp_path, monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

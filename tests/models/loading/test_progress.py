@@ -6,6 +6,7 @@ import time
 import huggingface_hub
 import pytest
 
+from stepgraph.config.hub import HubAccess
 from stepgraph.models.loading import progress
 from stepgraph.models.loading.hub import HubRepository
 from tests.engines import DEVICE, engine_of, small_llm
@@ -34,12 +35,14 @@ def test_a_short_phase_is_silent_and_leaves_no_thread(capsys):
 
 
 def test_a_slow_download_shows(wait_to_show, monkeypatch, tmp_path):
-    def download(name, filename, revision):
+    def download(name, filename, **options):
         wait_to_show("Downloading model.safetensors of some/model: 00:0")
         return tmp_path / filename
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert HubRepository("some/model", None).find("model.safetensors").parent == tmp_path
+    assert (
+        HubRepository("some/model", None, HubAccess()).find("model.safetensors").parent == tmp_path
+    )
 
 
 def test_a_slow_warmup_shows(llm, wait_to_show, monkeypatch):

@@ -6,11 +6,14 @@ import re
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepgraph.config import checks
 from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 from stepgraph.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from stepgraph.runtime.sampling.grammars.structural_tag import TagAutomaton
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
@@ -22,8 +25,19 @@ _LIMITS: dict[str, Any] = {
     "step_lexer_fuel": 20_000_000,
 }
 """llguidance's defaults suit a server, and would fail large grammars in the middle of a value."""
+_JSON_OPTIONS = ("disable_any_whitespace", "disable_additional_properties")
+_WITH_JSON = ("json", "json_object", "structural_tag")
 _MAX_BASE_MATCHERS = 32
 _BASE_MATCHER_BUDGET_SECONDS = 0.25
+
+
+class _Source(NamedTuple):
+    """All that a grammar is compiled from, and so its key in the cache."""
+
+    kind: str
+    text: str
+    disable_any_whitespace: bool
+    disable_additional_properties: bool
 
 
 class Grammar:
@@ -32,7 +46,9 @@ class Grammar:
     Copies share their base matcher's tables and lock, so computing masks in parallel needs several.
     """
 
-    def __init__(self, build: Callable[[], Any]) -> None:
+    def __init__(self, build: Callable[[], Any], tag: "TagAutomaton | None") -> None:
+        self.tag = tag
+        """The structural tag that it is made from, if any."""
         started = time.perf_counter()
         self._build = build
         self._base_matchers = {0: build()}
@@ -63,7 +79,7 @@ class GrammarCompiler:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
-        self._in_use = weakref.WeakValueDictionary[tuple[str, str], Grammar]()
+        self._in_use = weakref.WeakValueDictionary[_Source, Grammar]()
         self._recent = functools.lru_cache(32)(self._find_or_compile)
         self._last: tuple[SamplingParams, Grammar] | None = None
 
@@ -72,36 +88,47 @@ class GrammarCompiler:
         last = self._last
         if last and last[0] is params:
             return last[1]
-        assert params.structured_outputs, "only such requests have a grammar"
-        kind, value = params.structured_outputs.constraint()
+        structure = params.structured_outputs
+        assert structure, "only such requests have a grammar"
+        kind, value = structure.constraint()
+        options = {name: getattr(structure, name) for name in _JSON_OPTIONS}
+        for name, is_set in options.items():
+            if is_set and kind not in _WITH_JSON:
+                raise ValueError(
+                    f"structured_outputs.{name} does not apply to {kind}; leave it out"
+                )
         text = _source_text(kind, value, params.bad_words or [])
         if len(text) > MAX_GRAMMAR_CHARACTERS:
             raise ValueError(
                 f"structured_outputs.{kind} has {len(text)} characters; "
                 f"the limit is {MAX_GRAMMAR_CHARACTERS}"
             )
-        grammar = self._recent(kind, text)
+        grammar = self._recent(_Source(kind, text, **options))
         self._last = (params, grammar)
         return grammar
 
-    def _find_or_compile(self, kind: str, text: str) -> Grammar:
-        grammar = self._in_use.get((kind, text)) or self._compile(kind, text)
-        self._in_use[kind, text] = grammar
+    def _find_or_compile(self, source: _Source) -> Grammar:
+        grammar = self._in_use.get(source) or self._compile(source)
+        self._in_use[source] = grammar
         return grammar
 
-    def _compile(self, kind: str, text: str) -> Grammar:
+    def _compile(self, source: _Source) -> Grammar:
         import llguidance
 
+        from stepgraph.runtime.sampling.grammars.structural_tag import TagAutomaton
+
+        kind = source.kind
         tokenizer = self.vocabulary.tokenizer
         try:
-            source = _NO_FORCING + self._lark(kind, text)
+            tag = TagAutomaton(source.text, self.vocabulary) if kind == "structural_tag" else None
+            lark = _NO_FORCING + self._lark(source, tag)
         except ValueError as error:
             raise _unusable(kind, str(error)) from None
         except RecursionError:
             raise _unusable(kind, "it is nested too deeply") from None
         limits = llguidance.LLParserLimits(verbose_errors=False, **_LIMITS)
         grammar = Grammar(
-            lambda: llguidance.LLMatcher(tokenizer, source, log_level=0, limits=limits)
+            lambda: llguidance.LLMatcher(tokenizer, lark, log_level=0, limits=limits), tag
         )
         matcher = grammar.matcher()
         matcher.compute_bitmask()  # finds the grammars that nothing satisfies
@@ -109,23 +136,38 @@ class GrammarCompiler:
             raise _unusable(kind, matcher.get_error())
         return grammar
 
-    def _lark(self, kind: str, text: str) -> str:
+    def _lark(self, source: _Source, tag: "TagAutomaton | None") -> str:
         # Imported late, so that engines without grammars start sooner.
-        import llguidance
-
         from stepgraph.runtime.sampling.grammars import gbnf, gbnf_to_lark, rule_depth, schema
+        from stepgraph.runtime.sampling.grammars.structural_tag_to_lark import (
+            structural_tag_to_lark,
+        )
 
+        def schema_to_lark(text: str) -> str:
+            return schema.schema_to_lark(
+                text, source.disable_any_whitespace, source.disable_additional_properties
+            )
+
+        kind, text = source.kind, source.text
+        if tag:
+            return structural_tag_to_lark(tag, self.vocabulary, schema_to_lark, _regex_to_lark)
         if kind in ("json", "json_object"):
-            return schema.schema_to_lark(text)
+            return schema_to_lark(text)
         if kind == "choice":  # as one lexeme, since the parser would track each label apart
             return f"start: CHOICE\nCHOICE: {' | '.join(map(json.dumps, json.loads(text)))}"
         if kind == "regex":
-            converted = llguidance.LLMatcher.grammar_from_regex(text)
-            return json.loads(converted)["grammars"][0]["lark_grammar"]
+            return _regex_to_lark(text)
         if gbnf.is_gbnf(text):
             text = gbnf_to_lark.gbnf_to_lark(text, self.vocabulary.token_set)
         rule_depth.check_rule_depth(text)
         return text
+
+
+def _regex_to_lark(regex: str) -> str:
+    import llguidance
+
+    converted = llguidance.LLMatcher.grammar_from_regex(regex)
+    return json.loads(converted)["grammars"][0]["lark_grammar"]
 
 
 def _unusable(kind: str, error: str) -> ValueError:
@@ -146,16 +188,20 @@ def _source_text(kind: str, value: Any, bad_words: list[str]) -> str:
         if not labels:
             raise ValueError(f"{name} is empty")
         return json.dumps(_without_words(labels, bad_words), ensure_ascii=False)
-    if kind != "json" or isinstance(value, str):
+    if kind not in _WITH_JSON or isinstance(value, str):
         return checks.text(name, value)
-    if hasattr(value, "model_json_schema"):
+    if kind == "structural_tag":
+        if hasattr(value, "model_dump") and not isinstance(value, type):  # vLLM's or xgrammar's
+            value = value.model_dump(by_alias=True)
+    elif hasattr(value, "model_json_schema"):
         from stepgraph.runtime.sampling.grammars.pydantic_schemas import schema_of_class
 
         value = schema_of_class(value)
     try:
         return json.dumps(value)
     except (TypeError, ValueError, RecursionError) as error:
-        raise ValueError(f"{name} is not a JSON schema: {error}") from None
+        expected = "a JSON schema" if kind == "json" else "JSON"
+        raise ValueError(f"{name} is not {expected}: {error}") from None
 
 
 def _without_words(labels: list[str], bad_words: list[str]) -> list[str]:

@@ -28,7 +28,7 @@ class Constraint:
         self.grammar = grammar
         self.stop_ids = params.stop_token_ids or ()
         self.min_length = len(request.prompt_token_ids) + params.min_tokens
-        self.thinks_first = markers is not None and _thinks_first(markers, request)
+        self.thinks_first = markers is not None and _thinks_first(grammar, markers, request)
         """The grammar begins after the end marker."""
         self._vocabulary = vocabulary
         self._markers = markers
@@ -93,14 +93,22 @@ class Constraint:
         return matcher
 
 
-def _thinks_first(markers: ThinkingMarkers, request: Request) -> bool:
+def _thinks_first(grammar: Grammar, markers: ThinkingMarkers, request: Request) -> bool:
     structure = request.params.structured_outputs
     assert structure, "only such requests have a constraint"
+    tag = grammar.tag
+    has_budget = request.params.thinking_token_budget is not None
     if markers.opened_in_prompt(request.prompt_token_ids) is None:
+        if has_budget and tag and tag.has_free_text:
+            raise ValueError(
+                "thinking_token_budget cannot limit thinking that starts in a structural_tag's "
+                "free text; end the prompt with the start marker, or leave the budget out"
+            )
         return False
-    if not _mentions_end(structure.grammar or structure.regex or "", markers):
+    source = tag.required_text if tag else structure.grammar or structure.regex or ""
+    if not _mentions_end(source, markers):
         return True
-    if request.params.thinking_token_budget is not None:
+    if has_budget:
         raise ValueError(
             f"thinking_token_budget cannot go with a grammar that writes {markers.end!r} itself; "
             "give only the answer's grammar, which then begins after that marker"

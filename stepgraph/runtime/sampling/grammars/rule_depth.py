@@ -16,7 +16,7 @@ _LARK_TOKEN = re.compile(
 )
 
 
-def check_rule_depth(lark: str) -> None:
+def check_rule_depth(lark: str, limit: int = MAX_RULE_DEPTH) -> None:
     """llguidance compiles a rule where it is first used, so this search goes in the same order."""
     uses = _uses(lark)
     seen = set()
@@ -26,8 +26,8 @@ def check_rule_depth(lark: str) -> None:
         if name in seen:
             continue
         seen.add(name)
-        if depth > MAX_RULE_DEPTH:
-            raise ValueError(f"its rules use one another more than {MAX_RULE_DEPTH} levels deep")
+        if depth > limit:
+            raise ValueError(f"its rules use one another more than {limit} levels deep")
         pending += [(used, depth + levels) for used, levels in reversed(uses.get(name, []))]
 
 

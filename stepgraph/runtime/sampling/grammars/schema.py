@@ -34,6 +34,12 @@ MAX_PROPERTIES = 10_000
 
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,32}"
 """Enough to indent. With no bound, a model can fill its whole output with it."""
+_ONE_LINE = {
+    "whitespace_pattern": None,
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+}
 _SHORT_ESCAPES = 'nrbtf\\"'
 """Without \\uXXXX, which llguidance lets a key use to repeat another one with any value."""
 _CONTROL_CHARACTER = re.compile(r"(?<!\\)\\u00(?:[01].|7f)")
@@ -47,22 +53,30 @@ _LARGEST_EXACT_INTEGER = 2**53
 _LARGEST_BOUND = 10**18
 
 
-def schema_to_lark(text: str) -> str:
-    schema = _parse(text)
+def schema_to_lark(
+    text: str, disable_any_whitespace: bool, disable_additional_properties: bool
+) -> str:
+    schema = parse_json(text)
+    if schema is True:
+        schema = {}
+    if not isinstance(schema, dict):
+        checks.refuse("a schema", "a JSON object", schema)
     options = {"whitespace_pattern": _WHITESPACE}
     if not _CONTROL_CHARACTER.search(json.dumps(schema)):
         options["json_allowed_escapes"] = _SHORT_ESCAPES
     try:
         schema["x-guidance"] = options | schema.get("x-guidance", {})
-        _rewrite(SchemaDocument(schema))
+        if disable_any_whitespace:
+            schema["x-guidance"] |= _ONE_LINE
+        _rewrite(SchemaDocument(schema), disable_additional_properties)
     except (AttributeError, OverflowError, TypeError) as error:
         raise ValueError(f"a keyword has a value of the wrong type ({error})") from None
     return f"start: %json {json.dumps(schema, allow_nan=False)}"
 
 
-def _parse(text: str) -> Schema:
-    schema = json.loads(text.removeprefix("\ufeff"))
-    level = [schema]
+def parse_json(text: str) -> Any:
+    parsed = json.loads(text.removeprefix("\ufeff"))
+    level = [parsed]
     for _ in range(MAX_SCHEMA_DEPTH):
         next_level: list[Any] = []
         for value in level:
@@ -73,12 +87,10 @@ def _parse(text: str) -> Schema:
         level = next_level
     if level:
         raise ValueError(f"it is nested more than {MAX_SCHEMA_DEPTH} levels deep")
-    if schema is not True and not isinstance(schema, dict):
-        checks.refuse("a schema", "a JSON object", schema)
-    return {} if schema is True else schema
+    return parsed
 
 
-def _rewrite(document: SchemaDocument) -> None:
+def _rewrite(document: SchemaDocument, closes_objects: bool) -> None:
     document.define_targets()
     subschemas = document.subschemas
     # Branches must be disjoint as the user wrote them, so this comes before any change.
@@ -87,6 +99,8 @@ def _rewrite(document: SchemaDocument) -> None:
         _rewrite_scalars(schema)
     before = json.dumps(document.root) if unions else None
     for schema in subschemas:
+        if closes_objects and ("properties" in schema or "patternProperties" in schema):
+            schema.setdefault("additionalProperties", False)
         if "propertyNames" in schema:
             rewrite_property_names(schema, document)
         if "minProperties" in schema or "maxProperties" in schema:

@@ -42,6 +42,29 @@ class Vocabulary:
     def is_special(self, token: int) -> bool:
         return bool(self.tokenizer.is_special_token(token))
 
+    @functools.cached_property
+    def special_ids(self) -> dict[str, int]:
+        """The tokens that text in a grammar does not match, such as <think>, by their spelling."""
+        added = {text: token for token, text in self._source.added_tokens.items()}
+        return {text: token for text, token in added.items() if text and self.is_special(token)}
+
+    def split_at_special_tokens(self, text: str) -> list[str | int]:
+        """The ids of the special tokens that `text` spells, and the text between them."""
+        parts = self._special_pattern.split(text)
+        return [self.special_ids[x] if index % 2 else x for index, x in enumerate(parts) if x]
+
+    def prefix_of_whole_tokens(self, text: str, length: int) -> str:
+        """`text[:length]`, and the rest of any special token that it ends inside."""
+        for match in self._special_pattern.finditer(text):
+            if match.start() < length < match.end():
+                return text[: match.end()]
+        return text[:length]
+
+    @functools.cached_property
+    def _special_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
     def tokenize_bytes(self, text: bytes) -> list[int]:
         """Some tokens whose bytes are `text`."""
         return list(self.tokenizer.tokenize_bytes(text))
