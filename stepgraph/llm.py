@@ -34,6 +34,7 @@ from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests, unpac
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.generation.default_params import chat_defaults, params_or_default
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
+from stepgraph.runtime.text.parsing.chats import ChatPreparer, PreparedChat, check_parsers
 from stepgraph.runtime.text.stream import TextStream
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
 from stepgraph.sampling_params import SamplingParams, refuse_sampling_arguments
@@ -140,6 +141,7 @@ class LLM:
         arguments = {field.name: given[field.name] for field in dataclasses.fields(EngineConfig)}
         refuse_sampling_arguments(unknown, arguments)
         self._config = EngineConfig.from_arguments(arguments | unknown)
+        check_parsers(self._config)
         self._client = EngineClient(self._config)
 
     def generate(
@@ -192,8 +194,9 @@ class LLM:
             tools: The JSON schemas of the functions that the template offers to the model.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
-        prompts = self._render_chats(
+        chats = self._prepare_chats(
             messages,
+            sampling_params,
             chat_template_content_format,
             chat_template_kwargs,
             chat_template=chat_template,
@@ -201,9 +204,12 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
         )
-        params = self._chat_params_or_default(sampling_params)
+        prompts, params = [chat.prompt for chat in chats], [chat.params for chat in chats]
         requests = self._prepare(prompts, params, priority, lora_request, add_special_tokens=False)
-        return self._client.run(requests, use_tqdm)
+        outputs = self._client.run(requests, use_tqdm)
+        for chat, output in zip(chats, outputs, strict=True):
+            chat.set_messages(output)
+        return outputs
 
     def embed(
         self,
@@ -276,8 +282,9 @@ class LLM:
             chat_template, chat_template_content_format, add_generation_prompt,
             continue_final_message, tools, chat_template_kwargs: As for `chat`.
         """
-        prompts = self._render_chats(
+        chats = self._prepare_chats(
             messages,
+            sampling_params,
             chat_template_content_format,
             chat_template_kwargs,
             chat_template=chat_template,
@@ -285,10 +292,10 @@ class LLM:
             continue_final_message=continue_final_message,
             tools=tools,
         )
-        if len(prompts) != 1:
-            raise ValueError(f"stream_chat takes one conversation, not {len(prompts)}; use chat")
-        params = self._chat_params_or_default(sampling_params)
-        raw = RawRequest(prompts[0], params, lora=lora_request, add_special_tokens=False)
+        if len(chats) != 1:
+            raise ValueError(f"stream_chat takes one conversation, not {len(chats)}; use chat")
+        (chat,) = chats
+        raw = RawRequest(chat.prompt, chat.params, lora=lora_request, add_special_tokens=False)
         return TextStream(self._client.stream(raw))
 
     def generate_unordered(
@@ -457,19 +464,30 @@ class LLM:
         info = self.executor.info
         return params_or_default(params, chat_defaults(info.default_sampling), info.generates)
 
-    def _render_chats(
-        self, messages: Any, content_format: str | None, template_kwargs: Any, **options: Any
-    ) -> list[dict[str, Any]]:
+    def _prepare_chats(
+        self,
+        messages: Any,
+        params: _Params,
+        content_format: str | None,
+        template_kwargs: Any,
+        **options: Any,
+    ) -> list[PreparedChat]:
         options |= checks.mapping("chat_template_kwargs", template_kwargs or {})
-        return self.chat_renderer.render(messages, options, content_format or "auto")
+        return self._chat_preparer.prepare_all(
+            messages,
+            options,
+            self._chat_params_or_default(params),
+            content_format=content_format or "auto",
+        )
 
     @functools.cached_property
     def chat_renderer(self) -> ChatRenderer:
         """For the project's own front ends: it may change."""
-        info = self.executor.info
-        return ChatRenderer(
-            self._tokenizer, info.max_model_len, info.chat_template, info.image_token
-        )
+        return ChatRenderer.of_engine(self._tokenizer, self.executor.info, self._config)
+
+    @functools.cached_property
+    def _chat_preparer(self) -> ChatPreparer:
+        return ChatPreparer(self.chat_renderer, self._tokenizer, self._config)
 
     def _prepare(
         self,

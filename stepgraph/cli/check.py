@@ -14,16 +14,18 @@ def check_rows(source: InputFile, config: EngineConfig, options: JobOptions) -> 
 
     num_rows = num_bad = num_tokens = 0
     with contextlib.closing(RequestChecker(config)) as checker:
-        requests = RowRequests(options, checker.default_sampling, checker)
+        requests = RowRequests(options, checker.default_sampling, checker, config)
         for row in with_progress(source.rows, "Checking", source.total):
             num_rows += 1
-            request = requests.read([row])[0].request
+            (read,) = requests.read([row])
+            request = read.request
             try:
                 if isinstance(request, ValueError):
                     raise request
                 num_tokens += checker.check(*request)
             except ValueError as error:
                 num_bad += 1
-                print(f"{row.location}: {error}".encode(errors="backslashreplace").decode())
+                report = f"{row.location}: {read.describe_refusal(error)}"
+                print(report.encode(errors="backslashreplace").decode())
     say(f"{counted(num_rows, 'row')}, {counted(num_tokens, 'prompt token')}, {num_bad:,} bad")
     return 1 if num_bad else 0

@@ -110,6 +110,11 @@ class Columns:
             fields["messages"] = [_user_message(fields)]
         if self.system is not None and not fields.keys().isdisjoint(PROMPT_FIELDS):
             fields["messages"] = _with_system_message(fields.get("messages"), self.system)
+        if fields.keys().isdisjoint(PROMPT_FIELDS):
+            raise ValueError(
+                f"it needs exactly one of {', '.join(PROMPT_FIELDS)}; "
+                "--column or --template takes it from other columns"
+            )
         return fields
 
     @functools.cached_property

@@ -51,6 +51,7 @@ _RESULT = {
         {
             "text": str,
             "json": object,
+            "message": object,
             "finish_reason": str,
             "stop_reason": object,
             "token_ids": [int],
@@ -74,7 +75,7 @@ def encode_row(result: dict[str, Any]) -> bytes:
     """A line of JSON in `SCHEMA`. Where the columns cannot hold all of `result`, "raw" does."""
     has_unknown_fields = _check(result, _RESULT, "")
     row = _row(result)
-    if not has_unknown_fields:
+    if not has_unknown_fields and not _has_other_messages(result):
         try:
             return (json.dumps(row, ensure_ascii=False) + "\n").encode()
         except UnicodeEncodeError:  # a lone surrogate, which Parquet's strings cannot hold
@@ -96,7 +97,8 @@ def _row(result: dict[str, Any]) -> dict[str, Any]:
     if messages is not None and "error" not in result:
         if not isinstance(messages, list):
             raise ValueError("messages is not a list")
-        messages = [*messages, {"role": "assistant", "content": first["text"]}]
+        answer = result["outputs"][0].get("message")
+        messages = [*messages, answer or {"role": "assistant", "content": first["text"]}]
     row_id = result.get("id")
     return {
         "index": result["index"],
@@ -126,6 +128,12 @@ def _output(output: dict[str, Any] | None) -> dict[str, Any]:
     column = "stop_token_id" if isinstance(stop, int) else "stop_reason"
     _check(stop, _OUTPUT[column], "outputs.stop_reason")
     return row | {column: stop}
+
+
+def _has_other_messages(result: dict[str, Any]) -> bool:
+    """Whether an output has a message that is not the last of the row's "messages"."""
+    outputs = result.get("outputs") or []
+    return any("message" in output for output in (outputs if "error" in result else outputs[1:]))
 
 
 def _is_plain_chat(messages: Any) -> bool:

@@ -31,31 +31,33 @@ class Job:
         progress: ProgressBar,
     ) -> None:
         self._llm = llm
-        self._requests = RowRequests(options, llm.executor.info.default_sampling, llm)
+        self._requests = RowRequests(options, llm.executor.info.default_sampling, llm, config)
         self._results = results
         self._progress = progress
         self._thinking_end = (config.reasoning_config or ReasoningConfig()).reasoning_end_str
-        self._running: dict[int, tuple[Row, dict[str, Any], SamplingParams]] = {}
-        """By order of submission: the row, what its result repeats, and its params."""
+        self._running: dict[int, tuple[RowRequest, SamplingParams]] = {}
+        """By order of submission: each row, and its params."""
 
     def run(self, rows: Iterable[Row]) -> None:
         with gc_threshold_raised():
             for position, output in self._llm.generate_unordered(self._read(rows)):
-                row, label, params = self._running.pop(position)
+                read, params = self._running.pop(position)
                 if isinstance(output, ValueError):
-                    self._report(row, label | {"error": str(output)})
+                    fields = {"error": read.describe_refusal(output)}
                 else:
-                    self._report(row, label | describe(output, params, self._thinking_end))
+                    fields = describe(output, params, self._thinking_end, read.chat)
+                self._report(read.row, read.label | fields)
 
     def _read(self, rows: Iterable[Row]) -> Iterator[Request]:
         positions = itertools.count()
-        for row, label, request in self._in_batches(iter(rows)):
+        for read in self._in_batches(iter(rows)):
+            row, label, request, _ = read
             if row.index == 0 and "extra" in label:  # one such as `system` may be meant as a field
                 self._progress.print(f"stepgraph: copied to extra: {', '.join(label['extra'])}")
             if isinstance(request, ValueError):
                 self._report(row, label | {"error": str(request)})
             else:
-                self._running[next(positions)] = row, label, request[1]
+                self._running[next(positions)] = read, request[1]
                 yield request
 
     def _in_batches(self, rows: Iterator[Row]) -> Iterator[RowRequest]:

@@ -64,7 +64,8 @@ def _completion(record: Record, name: str) -> dict[str, Any]:
     for index, output in enumerate(record["outputs"]):
         choice: dict[str, Any] = {"index": index, "logprobs": None}
         if is_chat:
-            choice["message"] = {"role": "assistant", "content": output["text"], "refusal": None}
+            message = output.get("message") or {"role": "assistant", "content": output["text"]}
+            choice["message"] = message | {"refusal": None}
         else:
             choice["text"] = output["text"]
         if "logprobs" in output:

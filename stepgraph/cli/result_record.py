@@ -8,13 +8,18 @@ from typing import TYPE_CHECKING, Any
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from stepgraph.outputs import CompletionOutput, Logprob, Logprobs, RequestOutput
+    from stepgraph.outputs import Logprob, Logprobs, RequestOutput
+    from stepgraph.runtime.text.parsing.chats import PreparedChat
 
 
-def describe(output: "RequestOutput", params: SamplingParams, thinking_end: str) -> dict[str, Any]:
+def describe(
+    output: "RequestOutput", params: SamplingParams, thinking_end: str, chat: "PreparedChat | None"
+) -> dict[str, Any]:
     """`thinking_end` is the marker that an answer in JSON may follow."""
     grammar = params.structured_outputs
     wants_json = grammar is not None and grammar.constraint()[0] in ("json", "json_object")
+    if chat and chat.forces_call:  # the grammar is ours, not the row's
+        wants_json = False
     completions = []
     for completion in output.outputs:
         entry: dict[str, Any] = {
@@ -23,8 +28,14 @@ def describe(output: "RequestOutput", params: SamplingParams, thinking_end: str)
             "finish_reason": completion.finish_reason,
             "stop_reason": completion.stop_reason,
         }
+        answer = completion.text
+        if chat and chat.answer_format:
+            parser = chat.parse(completion.text)
+            entry["message"] = parser.message()
+            entry["finish_reason"] = parser.finish_reason(entry["finish_reason"])
+            answer = entry["message"]["content"] or ""
         if wants_json:
-            entry |= _parsed_answer(completion, thinking_end)
+            entry |= _parsed_answer(answer, completion.finish_reason, thinking_end)
         if completion.logprobs is not None:
             entry["logprobs"] = _describe_logprobs(completion.logprobs)
         completions.append(entry)
@@ -44,13 +55,13 @@ def describe(output: "RequestOutput", params: SamplingParams, thinking_end: str)
     return fields
 
 
-def _parsed_answer(completion: "CompletionOutput", thinking_end: str) -> dict[str, Any]:
+def _parsed_answer(whole: str, finish_reason: str | None, thinking_end: str) -> dict[str, Any]:
     """Nothing for an answer that was cut short: the start of a number would parse too."""
-    for text in (completion.text, completion.text.partition(thinking_end)[2]):
+    for text in (whole, whole.partition(thinking_end)[2]):
         with contextlib.suppress(ValueError, RecursionError):
             answer = json.loads(text)
             json.dumps(answer, allow_nan=False)  # 1e999 parses, and cannot be written again
-            if completion.finish_reason == "stop" or isinstance(answer, dict | list):
+            if finish_reason == "stop" or isinstance(answer, dict | list):
                 return {"json": answer}
     return {}
 

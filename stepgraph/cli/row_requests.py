@@ -1,5 +1,6 @@
 """Turning a job's rows into the engine's requests."""
 
+import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,13 +8,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from stepgraph.cli.columns import Columns
 from stepgraph.cli.inputs.row import Row
-from stepgraph.config import checks
+from stepgraph.config import EngineConfig, checks
 from stepgraph.lora.request import LoRARequest
-from stepgraph.protocol.request_fields import SAMPLING_FIELDS, RequestFields, parse_request
+from stepgraph.protocol.request_fields import (
+    SAMPLING_FIELDS,
+    ChatOnlyField,
+    RequestFields,
+    parse_request,
+)
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from stepgraph.runtime.text.chat.renderer import ChatRenderer
+    from stepgraph.runtime.text.parsing.chats import ChatPreparer, PreparedChat
 
 Request = tuple[Any, SamplingParams, LoRARequest | None]
 """A prompt, its sampling params and its adapter."""
@@ -25,6 +32,11 @@ class RowRequest(NamedTuple):
     row: Row
     label: dict[str, Any]
     request: Request | ValueError
+    chat: "PreparedChat | None" = None
+
+    def describe_refusal(self, error: ValueError) -> str:
+        """The engine's error for its request, in the row's own terms."""
+        return self.chat.describe_refusal(error) if self.chat else str(error)
 
 
 class Chats(Protocol):
@@ -50,13 +62,18 @@ class RowRequests:
     """A row's fields go before the command's options, and those before the model's defaults."""
 
     def __init__(
-        self, options: JobOptions, model_defaults: Mapping[str, Any], chats: Chats
+        self,
+        options: JobOptions,
+        model_defaults: Mapping[str, Any],
+        chats: Chats,
+        config: EngineConfig,
     ) -> None:
         from stepgraph.models.loading.generation_config import default_sampling_params
         from stepgraph.runtime.generation.default_params import chat_defaults
 
         self._options = options
         self._chats = chats
+        self._config = config
         self._sampling = vars(default_sampling_params(model_defaults)) | options.sampling
         for_chats = model_defaults if options.limits_chats else chat_defaults(model_defaults)
         self._chat_sampling = vars(default_sampling_params(for_chats)) | options.sampling
@@ -66,11 +83,7 @@ class RowRequests:
     def read(self, rows: Sequence[Row]) -> list[RowRequest]:
         """Their chats are tokenized in one call, which the tokenizer spreads over threads."""
         read = [self._read(row) for row in rows]
-        chats = [
-            request[0]
-            for _, label, request in read
-            if "messages" in label and not isinstance(request, ValueError)
-        ]
+        chats = [each.chat.prompt for each in read if each.chat]
         if chats:
             self._chats.chat_renderer.tokenize(chats)
         return read
@@ -85,7 +98,12 @@ class RowRequests:
             if fields.messages is not None:
                 label["messages"] = fields.messages
             params = self._params(fields, row.index)
-            return RowRequest(row, label, (self._prompt(fields), params, fields.lora_request))
+            if fields.messages is None:
+                return RowRequest(row, label, (fields.prompt, params, fields.lora_request))
+            chat = self._chat(fields, params)
+            return RowRequest(row, label, (chat.prompt, chat.params, fields.lora_request), chat)
+        except ChatOnlyField as error:
+            return RowRequest(row, label, ValueError(f"{error} or --chat"))
         except ValueError as error:
             return RowRequest(row, label, error)
         except RecursionError:
@@ -99,13 +117,27 @@ class RowRequests:
             params.seed = int.from_bytes(digest[:7])
         return params
 
-    def _prompt(self, fields: RequestFields) -> dict[str, Any]:
-        if fields.messages is None:
-            return fields.prompt
+    def _chat(self, fields: RequestFields, params: SamplingParams) -> "PreparedChat":
         options = dict(fields.template_options)
         content_format = options.pop("chat_template_content_format", "auto")
+        chat = self._preparer.prepare(
+            fields.messages,
+            options,
+            params,
+            content_format=content_format,
+            tool_choice=fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            include_reasoning=fields.include_reasoning,
+        )
+        chat.prompt.update(fields.prompt)
+        return chat
+
+    @functools.cached_property
+    def _preparer(self) -> "ChatPreparer":
+        from stepgraph.runtime.text.parsing.chats import ChatPreparer
+
         renderer = self._chats.chat_renderer
-        return renderer.render_one(fields.messages, options, content_format) | fields.prompt
+        return ChatPreparer(renderer, renderer.tokenizer, self._config)
 
 
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:

@@ -23,6 +23,12 @@ _TEMPLATE_OPTIONS = (
     "add_generation_prompt",
     "continue_final_message",
 )
+_MESSAGE_OPTIONS: dict[str, list[Any]] = {
+    "tool_choice": ["auto", "none"],
+    "parallel_tool_calls": [True, False],
+    "include_reasoning": [True],
+}
+"""Fields that shape a chat's answer, and the values that change nothing for any other prompt."""
 _OTHER_FIELDS = (
     "chat_template_kwargs",
     "lora_request",
@@ -51,7 +57,6 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "guided_json": ([], _STRUCTURED),
     "guided_regex": ([], _STRUCTURED),
     "guided_whitespace_pattern": ([], _STRUCTURED),
-    "include_reasoning": ([True], "the text keeps a model's thinking"),
     "length_penalty": ([1], _NO_BEAMS),
     "logits_processors": ([[]], "only Python can pass them, to LLM"),
     "lora_path": ([], "use lora_request"),
@@ -59,12 +64,11 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "max_new_tokens": ([], "use max_tokens"),
     "max_output_tokens": ([], "use max_tokens"),
     "min_new_tokens": ([], "use min_tokens"),
-    "mm_processor_kwargs": ([{}], "set it for all rows, in --engine"),
+    "mm_processor_kwargs": ([{}], "it is a setting of the engine, for all requests"),
     "modalities": ([["text"]], "answers are text"),
     "no_repeat_ngram_size": ([0], "use repetition_penalty"),
     "num_beams": ([1], _NO_BEAMS),
     "num_return_sequences": ([1], "use n"),
-    "parallel_tool_calls": ([True], "the model decides how many tools to call"),
     "prompt_embeds": ([], "only Python can pass a tensor"),
     "stop_sequence": ([], "use stop"),
     "stop_sequences": ([[]], "use stop"),
@@ -73,7 +77,6 @@ _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "structural_tag": ([], _STRUCTURED),
     "suffix": ([""], "write the model's fill-in-the-middle tokens into the prompt"),
     "tokenization_kwargs": ([{}], "pass prompt_token_ids"),
-    "tool_choice": (["auto"], "the model decides whether to call a tool"),
     "truncate_prompt_tokens": ([], "shorten the prompt"),
     "typical_p": ([1], "use top_p or min_p"),
     "use_beam_search": ([False], _NO_BEAMS),
@@ -87,9 +90,14 @@ FIELDS = (
     *PROMPT_FIELDS,
     *_PROMPT_PARTS,
     *_TEMPLATE_OPTIONS,
+    *_MESSAGE_OPTIONS,
     *_OTHER_FIELDS,
     *_UNSUPPORTED,
 )
+
+
+class ChatOnlyField(ValueError):
+    """A request that is no chat has a field for chats."""
 
 
 @dataclass(frozen=True)
@@ -104,16 +112,19 @@ class RequestFields:
     sampling: dict[str, Any]
     """Only the fields of `SamplingParams` that the request sets."""
     lora_request: LoRARequest | None
+    tool_choice: Any = None
+    """This and the next two are arguments of `ChatPreparer.prepare`, which checks them."""
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
 
 def parse_request(given: Mapping[str, Any]) -> RequestFields:
     """`given` has only names from `FIELDS`, and no None."""
     prompts = [name for name in PROMPT_FIELDS if name in given]
     if len(prompts) != 1:
-        advice = "" if prompts else "; --column or --template takes it from other columns"
-        raise ValueError(f"it needs exactly one of {', '.join(PROMPT_FIELDS)}{advice}")
+        raise ValueError(f"it needs exactly one of {', '.join(PROMPT_FIELDS)}")
     if "tool_choice" in given and given["tool_choice"] == "none":
-        given = {name: x for name, x in given.items() if name not in ("tools", "tool_choice")}
+        given = {name: value for name, value in given.items() if name != "tools"}
     for name in given.keys() & _UNSUPPORTED.keys():
         harmless, advice = _UNSUPPORTED[name]
         if given[name] not in harmless:
@@ -123,8 +134,14 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
     kwargs = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
     for name, value in kwargs.items():
         set_once(options, name, value)
-    if "messages" not in given and (set_options := [x for x in options if options[x] != []]):
-        raise ValueError(f"{set_options[0]} is for chats, so it needs messages or --chat")
+    message_options = _pick(given, tuple(_MESSAGE_OPTIONS))
+    if "messages" not in given:
+        for_chats = [name for name, value in options.items() if value != []]
+        for_chats += [
+            name for name, x in message_options.items() if x not in _MESSAGE_OPTIONS[name]
+        ]
+        if for_chats:
+            raise ChatOnlyField(f"{for_chats[0]} is for chats, so it needs messages")
     if "messages" in given and "multi_modal_data" in given:
         raise ValueError("a chat takes images as parts of its messages, not in multi_modal_data")
     return RequestFields(
@@ -133,6 +150,7 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
         template_options=options,
         sampling=_sampling(given),
         lora_request=_lora_request(given.get("lora_request")),
+        **message_options,
     )
 
 

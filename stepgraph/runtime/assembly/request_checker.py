@@ -29,6 +29,7 @@ from stepgraph.runtime.planning.task import choose_task
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
+from stepgraph.runtime.text.parsing.chats import check_parsers
 from stepgraph.runtime.text.tokenizer import require_tokenizer
 from stepgraph.runtime.weights.loading import read_model_config
 from stepgraph.sampling_params import SamplingParams
@@ -42,6 +43,8 @@ class RequestChecker:
     """
 
     def __init__(self, config: EngineConfig) -> None:
+        check_parsers(config)
+        self._config = config
         with contextlib.ExitStack() as cleanup:
             context = _plan_without_device(config, cleanup)
             builders, task = make_builders(context)
@@ -88,6 +91,7 @@ class RequestChecker:
             self.max_model_len,
             modality.chat_template if modality else None,
             modality.image_token if modality else None,
+            self._config.chat_template,
         )
 
     def close(self) -> None:

@@ -11,6 +11,8 @@ _GENERATION_ARGUMENTS = (
     "speculative_config",
     "logits_processors",
     "reasoning_config",
+    "reasoning_parser",
+    "tool_call_parser",
     "max_logprobs",
     "logprobs_mode",
     "kv_transfer_config",

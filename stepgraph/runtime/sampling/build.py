@@ -38,7 +38,7 @@ def build_sampler(
     state = SamplingState(memory, limits, device)
     bans = Bans(platform, memory, tables, tokenizer, defaults.eos_ids)
     penalties = Penalties(platform, memory, tables, limits, device)
-    markers = find_markers(tokenizer, config.reasoning_config, defaults.eos_ids)
+    markers = find_markers(tokenizer, config, defaults.eos_ids)
     context.wiring.sampling_state = state
     context.wiring.scratch_tensors += [state.processed_logits, penalties.counts]
 

@@ -88,8 +88,8 @@ class ThinkingBudget(SamplerStage):
             return
         if self._markers is None:
             raise ValueError(
-                "thinking_token_budget needs LLM(reasoning_config=...) to name the markers, "
-                "because the tokenizer has no <think> and </think> tokens"
+                "thinking_token_budget needs a reasoning_parser, or LLM(reasoning_config=...) to "
+                "name the markers, because the tokenizer has no <think> and </think> tokens"
             )
         prompt = request.prompt_token_ids
         opened = self._markers.opened_in_prompt(prompt)

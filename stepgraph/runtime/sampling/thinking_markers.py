@@ -6,7 +6,8 @@ import re
 
 import numpy as np
 
-from stepgraph.config import ReasoningConfig
+from stepgraph.config import EngineConfig
+from stepgraph.runtime.text.parsing.reasoning_formats import engine_reasoning_format
 from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, REPLACEMENT, Tokenizer
 
 _MAX_MARKER_TOKENS = 64
@@ -19,21 +20,17 @@ class ThinkingMarkers:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, config: ReasoningConfig, eos_ids: frozenset[int]
+        self, tokenizer: Tokenizer, start: str, end: str, forced_end: str, eos_ids: frozenset[int]
     ) -> None:
+        """`forced_end` is `end`, or a phrase that leads up to it."""
         self._tokenizer = tokenizer
         self._eos_ids = eos_ids
-        self._start = config.reasoning_start_str
-        self._start_ids = self._encode(self._start)
-        self.end_ids = self._encode(config.reasoning_end_str)
+        self._start = start
+        self._start_ids = self._encode(start)
+        self.end_ids = self._encode(forced_end)
         """The tokens that a thinking budget forces."""
-        self.end = config.reasoning_end_str
+        self.end = end
         """The text that ends thinking."""
-        # A forced phrase may lead up to the default marker. A model that stops by itself writes
-        # only the marker, so that is what to search for.
-        default_end = ReasoningConfig().reasoning_end_str
-        if self.end.endswith(default_end):
-            self.end = default_end
         if self._start == self.end:
             raise ValueError("reasoning_config needs two different markers")
         longest_first = sorted([self._start, self.end], key=len, reverse=True)
@@ -110,16 +107,18 @@ class ThinkingMarkers:
 
 
 def find_markers(
-    tokenizer: Tokenizer | None, config: ReasoningConfig | None, eos_ids: frozenset[int]
+    tokenizer: Tokenizer | None, config: EngineConfig, eos_ids: frozenset[int]
 ) -> ThinkingMarkers | None:
     """The markers that `config` names, or the default ones if the tokenizer has tokens for them."""
+    given = config.reasoning_config
     if tokenizer is None:
-        if config:
-            raise ValueError("reasoning_config needs a tokenizer, but skip_tokenizer_init is set")
+        if given or config.reasoning_parser:
+            name = "reasoning_config" if given else "reasoning_parser"
+            raise ValueError(f"{name} needs a tokenizer, but skip_tokenizer_init is set")
         return None
-    if config is None:
-        config = ReasoningConfig()
-        defaults = {config.reasoning_start_str, config.reasoning_end_str}
-        if not defaults <= set(tokenizer.added_tokens.values()):
-            return None
-    return ThinkingMarkers(tokenizer, config, eos_ids)
+    form = engine_reasoning_format(config, tokenizer)
+    if form is None:
+        return None
+    start, end = form.starts[0], form.ends[0]
+    forced_end = given.reasoning_end_str if given else end
+    return ThinkingMarkers(tokenizer, start, end, forced_end, eos_ids)

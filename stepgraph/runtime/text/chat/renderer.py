@@ -1,14 +1,32 @@
 """Choosing a chat template, and turning a call's conversations into prompts."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol, Self, TypeVar
 
-from stepgraph.config import checks
+from stepgraph.config import EngineConfig, checks
 from stepgraph.runtime.text.chat.messages import read_conversation
 from stepgraph.runtime.text.chat.template import ChatTemplate
+from stepgraph.runtime.text.chat.tools_as_text import ToolsAsText, ToolWriter
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _MAX_TEMPLATES = 16
+_NOT_VARIABLES = ("chat_template", "tools")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class ChatModelInfo(Protocol):
+    """The part of `EngineInfo` that a renderer needs."""
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def chat_template(self) -> str | None: ...
+
+    @property
+    def image_token(self) -> str | None: ...
 
 
 class ChatRenderer:
@@ -20,13 +38,28 @@ class ChatRenderer:
         max_model_len: int,
         processor_template: str | Mapping[str, str] | None,
         image_token: str | None,
+        default_template: str | None = None,
     ) -> None:
-        """A vision-language model has an `image_token`, and its processor may have a template."""
-        self._tokenizer = tokenizer
+        """A vision-language model has an `image_token`, and its processor may have a template.
+
+        `default_template` goes before the checkpoint's, and a call's own before that.
+        """
+        self.tokenizer = tokenizer
         self._max_model_len = max_model_len
         self._processor_template = processor_template
         self._image_token = image_token
-        self._templates: dict[tuple[str, str, str], ChatTemplate] = {}
+        self._default_template = default_template
+        self._templates: dict[tuple[str, str, str], tuple[ChatTemplate, ToolsAsText]] = {}
+
+    @classmethod
+    def of_engine(cls, tokenizer: Tokenizer, info: ChatModelInfo, config: EngineConfig) -> Self:
+        return cls(
+            tokenizer,
+            info.max_model_len,
+            info.chat_template,
+            info.image_token,
+            config.chat_template,
+        )
 
     def render(
         self, messages: Any, options: dict[str, Any], content_format: str = "auto"
@@ -35,67 +68,66 @@ class ChatRenderer:
 
         A prompt without token ids must be tokenized without special tokens.
         """
-        options = dict(options)
-        tools = options.pop("tools", None)
-        if tools is not None:
-            tools = checks.listed("tools", tools)
-        source = self._source(options.pop("chat_template", None), tools)
-        template = self._template(source, options, content_format)
-
-        given = checks.listed("messages", messages)
-        is_batch = bool(given) and not isinstance(given[0], Mapping | str)
-        conversations = given if is_batch else [given]
-        prompts = []
-        for number, conversation in enumerate(conversations):
-            try:
-                prompts.append(self._prompt(template, conversation, tools))
-            except ValueError as error:
-                if len(conversations) == 1:
-                    raise
-                raise ValueError(f"prompt {number}: {error}") from error
-        return prompts
+        return for_each(
+            split_conversations(messages),
+            lambda conversation: self.render_one(conversation, options, content_format),
+        )
 
     def render_one(
-        self, conversation: Any, options: dict[str, Any], content_format: str = "auto"
+        self,
+        conversation: Any,
+        options: dict[str, Any],
+        content_format: str = "auto",
+        tool_writer: ToolWriter | None = None,
     ) -> dict[str, Any]:
-        """One conversation as a prompt that `tokenize` will not refuse."""
-        (prompt,) = self.render([checks.listed("messages", conversation)], options, content_format)
-        if "prompt_token_ids" not in prompt:
-            self._check_text(prompt["prompt"])
-        return prompt
+        """One conversation as a prompt that `tokenize` will not refuse.
 
-    def tokenize(self, prompts: list[dict[str, Any]]) -> None:
-        """Add token ids to prompts of `render_one`, which can then join prompts of any kind."""
-        if pending := [prompt for prompt in prompts if "prompt_token_ids" not in prompt]:
-            encoded = self._tokenizer.encode([x["prompt"] for x in pending], False)
-            for prompt, token_ids in zip(pending, encoded, strict=True):
-                prompt["prompt_token_ids"] = token_ids
-
-    def _prompt(
-        self, template: ChatTemplate, conversation: Any, tools: list[Any] | None
-    ) -> dict[str, Any]:
+        With `tool_writer`, tools and calls that the template would drop become text.
+        """
+        source = self.template_source(options)
+        tools = _tools(options)
+        variables = {name: x for name, x in options.items() if name not in _NOT_VARIABLES}
+        template, tools_as_text = self._template(source, variables, content_format)
         takes_images = self._image_token is not None
-        text, images = template.render(read_conversation(conversation, takes_images), tools)
+        messages = read_conversation(checks.listed("messages", conversation), takes_images)
+        if tool_writer:
+            messages, tools = tools_as_text.rewrite(messages, tools, tool_writer)
+        text, images = template.render(messages, tools)
+        self.tokenizer.check_length(checks.text("the prompt", text), self._max_model_len)
+
         prompt: dict[str, Any] = {"prompt": text}
         if images:
             prompt["multi_modal_data"] = {"image": images}
         # A template writes BOS if the model wants one, but a processor's may leave that out.
-        if takes_images and not text.startswith(self._tokenizer.wrapped.bos_token or "\0"):
-            self._check_text(text)
-            (prompt["prompt_token_ids"],) = self._tokenizer.encode([text], add_special_tokens=True)
+        if takes_images and not text.startswith(self.tokenizer.wrapped.bos_token or "\0"):
+            (prompt["prompt_token_ids"],) = self.tokenizer.encode([text], add_special_tokens=True)
         return prompt
 
-    def _check_text(self, text: str) -> None:
-        self._tokenizer.check_length(checks.text("the prompt", text), self._max_model_len)
+    def append(self, prompt: dict[str, Any], text: str) -> None:
+        """Start the answer to a prompt of `render_one` with `text`."""
+        prompt["prompt"] += text
+        if "prompt_token_ids" in prompt:
+            prompt["prompt_token_ids"] += self.tokenizer.encode([text], False)[0]
 
-    def _source(self, given: Any, tools: list[Any] | None) -> str:
+    def tokenize(self, prompts: list[dict[str, Any]]) -> None:
+        """Add token ids to prompts of `render_one`, which can then join prompts of any kind."""
+        if pending := [prompt for prompt in prompts if "prompt_token_ids" not in prompt]:
+            encoded = self.tokenizer.encode([x["prompt"] for x in pending], False)
+            for prompt, token_ids in zip(pending, encoded, strict=True):
+                prompt["prompt_token_ids"] = token_ids
+
+    def template_source(self, options: Mapping[str, Any]) -> str:
         """As in vLLM, the processor's template goes before the tokenizer's, except for tools."""
-        tokenizer = self._tokenizer.wrapped
+        tokenizer = self.tokenizer.wrapped
+        tools = _tools(options)
+        given = options.get("chat_template")
         if given is not None:
             source = tokenizer.get_chat_template(checks.text("chat_template", given), tools)
             if "{" not in source:
                 checks.refuse("chat_template", "the text of a Jinja template", given)
             return source
+        if self._default_template:
+            return self._default_template
         source = self._processor_template
         if isinstance(source, Mapping):
             source = source.get("default")
@@ -107,7 +139,9 @@ class ChatRenderer:
             )
         return tokenizer.get_chat_template(None, tools)
 
-    def _template(self, source: str, options: dict[str, Any], content_format: str) -> ChatTemplate:
+    def _template(
+        self, source: str, options: dict[str, Any], content_format: str
+    ) -> tuple[ChatTemplate, ToolsAsText]:
         checks.choice("chat_template_content_format", content_format, ["auto", "string", "openai"])
         for name in options:
             checks.text("a name in chat_template_kwargs", name)
@@ -116,8 +150,9 @@ class ChatRenderer:
         if options["add_generation_prompt"] and options.get("continue_final_message"):
             raise ValueError("continue_final_message needs add_generation_prompt=False")
 
-        def build() -> ChatTemplate:
-            return ChatTemplate(self._tokenizer, source, options, content_format, self._image_token)
+        def build() -> tuple[ChatTemplate, ToolsAsText]:
+            built = ChatTemplate(self.tokenizer, source, options, content_format, self._image_token)
+            return built, ToolsAsText(built)
 
         if not all(isinstance(value, str | int | float | None) for value in options.values()):
             return build()  # the caller may change such a value before the next call
@@ -129,3 +164,28 @@ class ChatRenderer:
             template = build()
             self._templates[key] = template
         return template
+
+
+def split_conversations(messages: Any) -> list[Any]:
+    """`messages` is one conversation or a list of them."""
+    given = checks.listed("messages", messages)
+    is_batch = bool(given) and not isinstance(given[0], Mapping | str)
+    return given if is_batch else [given]
+
+
+def for_each(items: list[Item], function: Callable[[Item], Result]) -> list[Result]:
+    """Map a call's prompts. If there are several, an error says which one is at fault."""
+    results = []
+    for number, item in enumerate(items):
+        try:
+            results.append(function(item))
+        except ValueError as error:
+            if len(items) == 1:
+                raise
+            raise ValueError(f"prompt {number}: {error}") from error
+    return results
+
+
+def _tools(options: Mapping[str, Any]) -> list[Any] | None:
+    tools = options.get("tools")
+    return None if tools is None else checks.listed("tools", tools)

@@ -1,0 +1,67 @@
+"""The JSON schema that makes a model call one of some tools."""
+
+from typing import Any
+
+from stepgraph.runtime.text.parsing.tools import Tool
+
+_HOLD_VALUES = ("const", "default", "enum", "examples")
+_HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
+
+
+def calls_schema(tools: list[Tool], parallel: bool) -> dict[str, Any]:
+    """A list of objects with "name" and then "arguments", which is what `ForcedCallReader` reads.
+
+    A call to a single tool has its name too, or the model would not know which it is calling.
+    """
+    definitions = {}
+    calls = []
+    for index, tool in enumerate(tools):
+        key = f"tool{index}"
+        definitions[key] = _arguments_schema(tool, key)
+        properties = {"name": {"const": tool.name}, "arguments": {"$ref": f"#/$defs/{key}"}}
+        calls.append(_closed_object(properties))
+    schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
+    return schema if parallel else schema | {"maxItems": 1}
+
+
+def _closed_object(properties: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": list(properties),
+        "additionalProperties": False,
+    }
+
+
+def _arguments_schema(tool: Tool, key: str) -> dict[str, Any]:
+    if not tool.parameters:
+        return _closed_object({})
+    types = tool.parameters.get("type", "object")
+    if "object" not in (types if isinstance(types, list) else [types]):
+        raise ValueError(f"tools has {tool.name!r}, whose parameters are not of the type 'object'")
+    # It is no longer a document of its own, which these would say.
+    schema = {name: x for name, x in tool.parameters.items() if name not in ("$id", "$schema")}
+    try:
+        return _rebased(schema | {"type": "object"}, key)
+    except RecursionError:
+        raise ValueError(f"tools has {tool.name!r}, which is nested too deeply") from None
+
+
+def _rebased(schema: Any, key: str) -> Any:
+    """A copy whose references hold once it is the definition `key` of another schema."""
+    if isinstance(schema, list):
+        return [_rebased(each, key) for each in schema]
+    if not isinstance(schema, dict) or "$id" in schema:  # references below an $id start from it
+        return schema
+    rebased = dict(schema)
+    for keyword, value in schema.items():
+        if keyword == "$ref" and isinstance(value, str) and value.startswith("#"):
+            is_pointer = value == "#" or value.startswith("#/")
+            rebased[keyword] = f"#/$defs/{key}{value[1:]}" if is_pointer else f"#{key}.{value[1:]}"
+        elif keyword == "$anchor":
+            rebased[keyword] = f"{key}.{value}"
+        elif keyword in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
+            rebased[keyword] = {name: _rebased(each, key) for name, each in value.items()}
+        elif keyword not in _HOLD_VALUES:
+            rebased[keyword] = _rebased(value, key)
+    return rebased

@@ -1,0 +1,70 @@
+"""The markers around each family's thinking, by the name that `reasoning_parser` takes."""
+
+from typing import NamedTuple
+
+from stepgraph.config import EngineConfig, ReasoningConfig, checks
+from stepgraph.runtime.text.tokenizer import Tokenizer
+
+
+class ReasoningFormat(NamedTuple):
+    """Grammars and `thinking_token_budget` go by the first of `starts` and of `ends`."""
+
+    starts: tuple[str, ...]
+    ends: tuple[str, ...]
+    ignored: tuple[str, ...] = ()
+    """Markers that are left out of the content."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return self.starts + self.ends + self.ignored
+
+
+_THINK_TAGS = ReasoningFormat(("<think>",), ("</think>",))
+REASONING_FORMATS = {
+    "cohere_command3": ReasoningFormat(
+        ("<|START_THINKING|>",),
+        ("<|END_THINKING|>",),
+        ignored=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+    ),
+    "deepseek_r1": _THINK_TAGS,
+    "deepseek_v3": _THINK_TAGS,
+    "granite": ReasoningFormat(
+        ("Here is my thought process:", "Here's my thought process:"),
+        ("Here is my response:", "Here's my response:"),
+    ),
+    "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
+    "nemotron_v3": _THINK_TAGS,
+    "olmo3": _THINK_TAGS,
+    "qwen3": _THINK_TAGS,
+}
+
+
+def named_reasoning_format(config: EngineConfig) -> ReasoningFormat | None:
+    """That of `reasoning_parser`, which must agree with `reasoning_config`."""
+    if config.reasoning_parser is None:
+        return None
+    name = checks.choice("reasoning_parser", config.reasoning_parser, REASONING_FORMATS)
+    form = REASONING_FORMATS[name]
+    start, end = form.starts[0], form.ends[0]
+    given = config.reasoning_config
+    if given and not (given.reasoning_start_str == start and given.reasoning_end_str.endswith(end)):
+        raise ValueError(
+            f"reasoning_config has other markers than reasoning_parser={name!r}, "
+            f"which are {start!r} and {end!r}"
+        )
+    return form
+
+
+def engine_reasoning_format(config: EngineConfig, tokenizer: Tokenizer) -> ReasoningFormat | None:
+    """The markers that `config` names, or the default ones if the tokenizer has tokens for them."""
+    if named := named_reasoning_format(config):
+        return named
+    given = config.reasoning_config
+    if given is None:
+        has_tokens = set(_THINK_TAGS.markers) <= set(tokenizer.added_tokens.values())
+        return _THINK_TAGS if has_tokens else None
+    # A forced phrase may lead up to the default marker. A model that stops by itself writes
+    # only the marker, so that is what to search for.
+    default_end = ReasoningConfig().reasoning_end_str
+    end = default_end if given.reasoning_end_str.endswith(default_end) else given.reasoning_end_str
+    return ReasoningFormat((given.reasoning_start_str,), (end,))

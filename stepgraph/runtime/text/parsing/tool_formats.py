@@ -1,0 +1,131 @@
+"""The markers and syntax of each family's tool calls, by the name that `tool_call_parser` takes."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from stepgraph.config import EngineConfig, checks
+from stepgraph.runtime.text.parsing.json_syntax import JsonObjects, MistralCalls, NameThenJson
+from stepgraph.runtime.text.parsing.python_syntax import PythonCalls
+from stepgraph.runtime.text.parsing.syntax import CallSyntax
+from stepgraph.runtime.text.parsing.tools import Call
+from stepgraph.runtime.text.parsing.xml_syntax import XmlCalls
+
+
+class ToolFormat(NamedTuple):
+    """A call runs from one of `starts` to `end`, to the next start, or to the end of the text."""
+
+    syntax: CallSyntax
+    starts: tuple[str, ...] = ()
+    end: str = ""
+    unmarked_start: str = ""
+    """The first character of an answer that may be calls without any marker."""
+    inner: tuple[str, ...] = ()
+    """Markers that `syntax` reads, and that may be special tokens."""
+    ignored: tuple[str, ...] = ()
+    """Markers outside calls that are left out of the content."""
+    layout: str = "{}"
+    """Where `write` puts a body between the markers."""
+    in_template: tuple[str, ...] = ()
+    """Patterns that are all in a chat template of this format."""
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        return tuple(filter(None, (*self.starts, self.end, *self.inner, *self.ignored)))
+
+    def write(self, calls: list[Call]) -> str:
+        start = self.starts[0] if self.starts else ""
+        bodies = self.syntax.write(calls)
+        return "\n".join(start + self.layout.format(body) + self.end for body in bodies)
+
+
+_DEEPSEEK_SEPARATOR = "<｜tool▁sep｜>"
+_DEEPSEEK = ToolFormat(
+    NameThenJson(_DEEPSEEK_SEPARATOR),
+    starts=("<｜tool▁call▁begin｜>",),
+    end="<｜tool▁call▁end｜>",
+    inner=(_DEEPSEEK_SEPARATOR,),
+    ignored=("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),
+    in_template=(_DEEPSEEK_SEPARATOR,),
+)
+_HERMES = ToolFormat(
+    JsonObjects(as_list=False),
+    starts=("<tool_call>",),
+    end="</tool_call>",
+    layout="\n{}\n",
+    in_template=("</tool_call>", r'"arguments\\*":'),
+)
+_QWEN3_CODER = _HERMES._replace(syntax=XmlCalls(), in_template=("</tool_call>", "<function="))
+
+TOOL_FORMATS = {
+    "cohere_command3": ToolFormat(
+        JsonObjects(as_list=True, name_key="tool_name", arguments_key="parameters"),
+        starts=("<|START_ACTION|>",),
+        end="<|END_ACTION|>",
+        ignored=("<|START_RESPONSE|>", "<|END_RESPONSE|>"),
+        in_template=("START_ACTION",),
+    ),
+    "deepseek_v3": _DEEPSEEK._replace(
+        syntax=NameThenJson("\n```json\n", prefix=f"function{_DEEPSEEK_SEPARATOR}", suffix="\n```"),
+        in_template=(_DEEPSEEK_SEPARATOR, "```json"),
+    ),
+    "deepseek_v31": _DEEPSEEK,
+    "granite": ToolFormat(
+        JsonObjects(as_list=True),
+        starts=("<|tool_call|>", "<tool_call>"),
+        unmarked_start="[",
+        in_template=("start_of_role", r"<\|tool_call\|>"),
+    ),
+    "granite4": _HERMES,
+    "hermes": _HERMES,
+    "lfm2": ToolFormat(
+        PythonCalls(as_list=True),
+        starts=("<|tool_call_start|>",),
+        end="<|tool_call_end|>",
+        in_template=(r"<\|tool_(call|list)_start\|>|List of tools: \[",),
+    ),
+    "llama3_json": ToolFormat(
+        JsonObjects(as_list=False, arguments_key="parameters"),
+        starts=("<|python_tag|>",),
+        unmarked_start="{",
+        in_template=("start_header_id", r'"parameters\\*":'),
+    ),
+    "mistral": ToolFormat(
+        MistralCalls(),
+        starts=("[TOOL_CALLS]",),
+        inner=("[ARGS]", "[CALL_ID]"),
+        in_template=(r"\[TOOL_CALLS\]",),
+    ),
+    "nemotron_json": ToolFormat(
+        JsonObjects(as_list=True),
+        starts=("<TOOLCALL>",),
+        end="</TOOLCALL>",
+        in_template=("<TOOLCALL>",),
+    ),
+    "olmo3": ToolFormat(
+        PythonCalls(as_list=False),
+        starts=("<function_calls>",),
+        end="</function_calls>",
+        in_template=("<function_calls>", "<functions>"),
+    ),
+    "pythonic": ToolFormat(PythonCalls(as_list=True), unmarked_start="["),
+    "qwen3_coder": _QWEN3_CODER,
+    "qwen3_xml": _QWEN3_CODER,
+}
+FORCED_FORMAT = ToolFormat(JsonObjects(as_list=True))
+"""What a grammar makes any model write, if `tool_choice` forces a call."""
+
+
+def named_tool_format(config: EngineConfig) -> ToolFormat | None:
+    if config.tool_call_parser is None:
+        return None
+    return TOOL_FORMATS[checks.choice("tool_call_parser", config.tool_call_parser, TOOL_FORMATS)]
+
+
+@functools.lru_cache(maxsize=16)
+def detect_tool_format(template: str) -> ToolFormat | None:
+    """The first format whose patterns are all in the source of a chat template."""
+    for form in TOOL_FORMATS.values():
+        if form.in_template and all(re.search(pattern, template) for pattern in form.in_template):
+            return form
+    return None
