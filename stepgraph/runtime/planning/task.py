@@ -12,6 +12,8 @@ _GENERATION_ARGUMENTS = (
     "logits_processors",
     "reasoning_config",
     "override_generation_config",
+    "reasoning_parser",
+    "tool_call_parser",
     "max_logprobs",
     "logprobs_mode",
     "kv_transfer_config",
