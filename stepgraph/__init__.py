@@ -21,6 +21,7 @@ from stepgraph.pooling_params import PoolingParams
 from stepgraph.sampling_params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from stepgraph.async_llm import AsyncLLM, AsyncLLMEngine
     from stepgraph.engine_args import AsyncEngineArgs, EngineArgs
     from stepgraph.kernels.eager import eager
     from stepgraph.kernels.platforms import Platform, register_platform
@@ -43,6 +44,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "BeamSearchParams",
     "CUDAGraphMode",
     "CompilationConfig",
@@ -79,6 +82,8 @@ __all__ = [
 _HOMES = {
     "LLM": "llm",
     "LLMEngine": "llm_engine",
+    "AsyncLLM": "async_llm",
+    "AsyncLLMEngine": "async_llm",
     "EngineArgs": "engine_args",
     "AsyncEngineArgs": "engine_args",
     "CompletionOutput": "outputs",

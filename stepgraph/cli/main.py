@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 
 import stepgraph
-from stepgraph.cli import bench, cache, export, generate, inspection
+from stepgraph.cli import bench, cache, export, generate, inspection, serve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="stepgraph", description="Run and inspect LLMs.")
     parser.add_argument("--version", action="version", version=stepgraph.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, export, inspection, cache, bench):
+    for module in (generate, serve, export, inspection, cache, bench):
         module.add_commands(commands)
     args = _parse(parser, arguments)
     try:

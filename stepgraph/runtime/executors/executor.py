@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.request import SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -23,6 +25,7 @@ Method = str | Callable[..., Any]
 class EngineInfo:
     """What `LLM` must know of an engine, which may be in another process."""
 
+    dtype: torch.dtype
     max_model_len: int
     max_num_seqs: int
     """Over all replicas."""

@@ -1,0 +1,1 @@
+"""The HTTP server of `stepgraph serve`: OpenAI's API over an `AsyncLLM`."""

@@ -1,0 +1,25 @@
+"""What all routes work with."""
+
+from stepgraph.async_llm import AsyncLLM
+from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
+from stepgraph.server.admission import Admission
+from stepgraph.server.errors import ApiError
+from stepgraph.server.models import ServedModels
+from stepgraph.server.settings import ServerSettings
+
+
+class Backend:
+    def __init__(self, engine: AsyncLLM, settings: ServerSettings) -> None:
+        self.engine = engine
+        self.settings = settings
+        self.info = engine.client.info
+        self.models = ServedModels(engine, settings.served_model_name)
+        self.admission = Admission(engine.client, settings.max_queued_seqs)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return require_tokenizer(self.engine.client.tokenizer)
+
+    def require_generation(self) -> None:
+        if not self.info.generates:
+            raise ApiError(400, "the model makes only embeddings; use /v1/embeddings", "model")

@@ -1,0 +1,45 @@
+"""Rendering a request's messages, under the server's flags."""
+
+from stepgraph.protocol.request_fields import RequestFields
+from stepgraph.runtime.text.chat.renderer import ChatRenderer
+from stepgraph.runtime.text.parsing.chats import ChatPreparer, PreparedChat
+from stepgraph.sampling_params import SamplingParams
+from stepgraph.server.backend import Backend
+
+
+class Conversations:
+    """Its work takes time, and so belongs in a thread."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._settings = backend.settings
+        self._tools: tuple[ChatRenderer, ChatPreparer] | None = None
+        client = backend.engine.client
+        if tokenizer := client.tokenizer:
+            renderer = ChatRenderer.of_engine(tokenizer, client.info, client.config)
+            preparer = ChatPreparer(renderer, tokenizer, client.config, detect_tool_parser=True)
+            self._tools = renderer, preparer
+
+    def prepare(
+        self, fields: RequestFields, params: SamplingParams, add_special_tokens: bool
+    ) -> PreparedChat:
+        """Its prompt has token ids."""
+        if self._tools is None:
+            raise ValueError("messages need a tokenizer, but skip_tokenizer_init is set")
+        renderer, preparer = self._tools
+        settings = self._settings
+        if "chat_template" in fields.template_options and not settings.trust_request_chat_template:
+            raise ValueError("chat_template needs the server's --trust-request-chat-template")
+        chat = preparer.prepare(
+            fields.messages,
+            settings.default_chat_template_kwargs | fields.template_options,
+            params,
+            content_format=settings.chat_template_content_format,
+            tool_choice=fields.tool_choice,
+            parallel_tool_calls=fields.parallel_tool_calls,
+            include_reasoning=fields.include_reasoning,
+        )
+        prompt = chat.prompt
+        if add_special_tokens or "prompt_token_ids" not in prompt:
+            encoded = renderer.tokenizer.encode([prompt["prompt"]], add_special_tokens)
+            prompt["prompt_token_ids"] = encoded[0]
+        return chat
