@@ -189,6 +189,8 @@ class LLM(EngineControls):
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        parallel_tool_calls: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
@@ -205,6 +207,9 @@ class LLM(EngineControls):
             add_generation_prompt: End the prompt with the start of the assistant's turn.
             continue_final_message: Leave the last message open, for the model to continue.
             tools: The JSON schemas of the functions that the template offers to the model.
+            tool_choice: "auto" by default, "none", "required", or OpenAI's object that names a
+                function. The calls are in each completion's `message`.
+            parallel_tool_calls: Whether a message may have several calls.
             chat_template_kwargs: More variables for the template, such as `enable_thinking`.
         """
         chats = self._prepare_chats(
@@ -212,6 +217,8 @@ class LLM(EngineControls):
             sampling_params,
             chat_template_content_format,
             chat_template_kwargs,
+            tool_choice,
+            parallel_tool_calls,
             chat_template=chat_template,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
@@ -406,6 +413,8 @@ class LLM(EngineControls):
         params: _Params,
         content_format: str | None,
         template_kwargs: Any,
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
         **options: Any,
     ) -> list[PreparedChat]:
         options |= checks.mapping("chat_template_kwargs", template_kwargs or {})
@@ -414,6 +423,8 @@ class LLM(EngineControls):
             options,
             self._chat_params_or_default(params),
             content_format=content_format or "auto",
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
         )
 
     @functools.cached_property

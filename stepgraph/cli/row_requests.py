@@ -68,15 +68,14 @@ class RowRequests:
         chats: Chats,
         config: EngineConfig,
     ) -> None:
-        from stepgraph.models.loading.generation_config import default_sampling_params
         from stepgraph.runtime.generation.default_params import chat_defaults
 
         self._options = options
         self._chats = chats
         self._config = config
-        self._sampling = vars(default_sampling_params(model_defaults)) | options.sampling
+        self._sampling = _default_fields(model_defaults) | options.sampling
         for_chats = model_defaults if options.limits_chats else chat_defaults(model_defaults)
-        self._chat_sampling = vars(default_sampling_params(for_chats)) | options.sampling
+        self._chat_sampling = _default_fields(for_chats) | options.sampling
         # Check the options together with the model's defaults.
         sampling_params(self._chat_sampling if options.columns.chat else self._sampling)
 
@@ -138,6 +137,13 @@ class RowRequests:
 
         renderer = self._chats.chat_renderer
         return ChatPreparer(renderer, renderer.tokenizer, self._config)
+
+
+def _default_fields(model_defaults: Mapping[str, Any]) -> dict[str, Any]:
+    from stepgraph.models.loading.generation_config import default_sampling_params
+
+    params = default_sampling_params(model_defaults)
+    return {name: getattr(params, name) for name in SAMPLING_FIELDS}
 
 
 def sampling_params(options: Mapping[str, Any]) -> SamplingParams:

@@ -39,7 +39,7 @@ _OTHER_FIELDS = (
 )
 
 _STRUCTURED = "use response_format or structured_outputs"
-_NO_BEAMS = "there is no beam search"
+_NO_BEAMS = "only Python has beam search, as LLM.beam_search"
 _UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
     "add_special_tokens": ([], "pass prompt_token_ids to choose them"),
     "bad_words_ids": ([[]], "use bad_words"),
@@ -187,15 +187,17 @@ def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _structured_outputs(response_format: Any) -> dict[str, Any] | None:
     fields = checks.mapping("response_format", response_format)
-    kinds = ["text", "json_object", "json_schema"]
+    kinds = ["text", "json_object", "json_schema", "structural_tag"]
     kind = checks.choice("the type of response_format", fields.get("type"), kinds)
+    if kind == "structural_tag":  # in either of vLLM's shapes, which the grammar compiler checks
+        return {"structural_tag": fields}
     if kind == "json_schema":
         described = checks.mapping("json_schema in response_format", fields.get("json_schema"))
         if described.get("schema") is None:
             raise ValueError("json_schema in response_format needs its schema under 'schema'")
         return {"json": described["schema"]}
     if fields.get("schema") is not None or fields.get("json_schema") is not None:
-        raise ValueError(f"response_format has a schema, so its type must be {kinds[-1]!r}")
+        raise ValueError("response_format has a schema, so its type must be 'json_schema'")
     return {"json_object": True} if kind == "json_object" else None
 
 

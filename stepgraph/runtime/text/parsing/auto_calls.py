@@ -23,6 +23,10 @@ class AutoCallReader:
         self._body: list[str] | None = None  # None outside a call
         self._scanner = JsonScanner()
 
+    @property
+    def in_string(self) -> bool:
+        return self._scanner.in_string
+
     def read(self, piece: str) -> None:
         """`piece` is from a `MarkerSplitter`."""
         form = self._format

@@ -24,7 +24,8 @@ class MessageBuilder:
         self._content = _Text(strips_start=False)
         self._reasoning = _Text(strips_start=True)
         self._calls: list[tuple[str, str, list[str]]] = []  # id, name, pieces of the arguments
-        self._call_deltas: list[dict[str, Any]] = []
+        self._num_calls_taken = 0
+        self._new_arguments: list[str] = []  # of the last call that a delta has had
 
     @property
     def has_calls(self) -> bool:
@@ -46,17 +47,13 @@ class MessageBuilder:
             return
         self._content.strips_start = True
         call_id = "".join(secrets.choice(_ID_CHARACTERS) for _ in range(_ID_LENGTH))
-        self._call_deltas.append({"index": len(self._calls), **_call(call_id, name, arguments)})
         self._calls.append((call_id, name, [arguments]))
 
     def add_arguments(self, piece: str) -> None:
         """More of the last call's."""
         self._calls[-1][2].append(piece)
-        if self._call_deltas:  # a delta names each index once
-            self._call_deltas[-1]["function"]["arguments"] += piece
-        else:
-            index = len(self._calls) - 1
-            self._call_deltas.append({"index": index, "function": {"arguments": piece}})
+        if len(self._calls) == self._num_calls_taken:
+            self._new_arguments.append(piece)
 
     def finish(self) -> None:
         if not self._calls:
@@ -68,8 +65,8 @@ class MessageBuilder:
             delta["reasoning"] = reasoning
         if content := self._content.take_new():
             delta["content"] = content
-        if self._call_deltas:
-            delta["tool_calls"], self._call_deltas = self._call_deltas, []
+        if calls := self._take_call_deltas():
+            delta["tool_calls"] = calls
         return delta
 
     def message(self) -> dict[str, Any]:
@@ -79,10 +76,19 @@ class MessageBuilder:
             message["reasoning"] = "".join(self._reasoning.pieces)
         if self._calls:
             message["content"] = content or None
-            message["tool_calls"] = [
-                _call(call_id, name, "".join(pieces)) for call_id, name, pieces in self._calls
-            ]
+            message["tool_calls"] = [_call(*call) for call in self._calls]
         return message
+
+    def _take_call_deltas(self) -> list[dict[str, Any]]:
+        deltas: list[dict[str, Any]] = []
+        if self._new_arguments:
+            function = {"arguments": "".join(self._new_arguments)}
+            deltas.append({"index": self._num_calls_taken - 1, "function": function})
+            self._new_arguments.clear()
+        for index in range(self._num_calls_taken, len(self._calls)):
+            deltas.append({"index": index, **_call(*self._calls[index])})
+        self._num_calls_taken = len(self._calls)
+        return deltas
 
 
 class _Text:
@@ -114,5 +120,6 @@ class _Text:
         return "".join(new)
 
 
-def _call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
-    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+def _call(call_id: str, name: str, arguments: list[str]) -> dict[str, Any]:
+    function = {"name": name, "arguments": "".join(arguments)}
+    return {"id": call_id, "type": "function", "function": function}

@@ -100,7 +100,7 @@ class ChatPreparer:
         *,
         detect_tool_parser: bool = False,
     ) -> None:
-        """With `detect_tool_parser`, calls are always parsed: in the template's format by default."""
+        """With `detect_tool_parser`, an unset `tool_call_parser` follows from the template."""
         self._renderer = renderer
         self._tokenizer = tokenizer
         self._tool_format = named_tool_format(config)
@@ -131,16 +131,25 @@ class ChatPreparer:
         return self._chat(conversation, settings, content_format)
 
     def prepare_all(
-        self, messages: Any, options: dict[str, Any], params: Any, *, content_format: str = "auto"
+        self,
+        messages: Any,
+        options: dict[str, Any],
+        params: Any,
+        *,
+        content_format: str = "auto",
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
     ) -> list[PreparedChat]:
         """For `LLM.chat`: one conversation or a list, with one `SamplingParams` or a list."""
         conversations = split_conversations(messages)
         count = len(conversations)
+        choice = read_tool_choice(tool_choice)
+        parallel = checks.flag("parallel_tool_calls", parallel_tool_calls)
 
         def settings_for(params: Any) -> _Settings:
             if not isinstance(params, SamplingParams):
                 checks.refuse("sampling_params", "a SamplingParams, or a list of them", params)
-            return self._settings(options, params, ToolChoice("auto"), True, True)
+            return self._settings(options, params, choice, parallel, include_reasoning=True)
 
         if isinstance(params, str | dict) or not hasattr(params, "__len__"):
             settings = [settings_for(params)] * count  # the engine checks a shared one only once
@@ -187,6 +196,7 @@ class ChatPreparer:
         markers, hidden = self._markers(reasoning, tool_format, params.skip_special_tokens)
         if hidden:
             params.skip_special_tokens = False
+            params.spaces_between_special_tokens = True  # as it is while they are skipped
         answer_format = AnswerFormat(
             reasoning, include_reasoning, choice, tools, tool_format, parallel, markers, hidden
         )

@@ -23,6 +23,10 @@ class ForcedCallReader:
         self._depth = 0
         self._head: list[str] | None = []  # the text before a call's arguments; None inside them
 
+    @property
+    def in_string(self) -> bool:
+        return self._scanner.in_string
+
     def read(self, piece: str) -> None:
         start = 0
         for index in self._scanner.scan(piece):

@@ -75,7 +75,8 @@ class FormattedMessageParser(MessageParser):
             self._start_reasoning()
 
     def feed(self, text: str, is_last: bool) -> dict[str, Any]:
-        for piece in self._splitter.split(text, is_last) if self._splitter else [text]:
+        pieces = self._splitter.split(text, is_last) if self._splitter else [text]
+        for piece in filter(None, pieces):
             if self._phase is _Phase.ANSWER:
                 self._read_answer(piece)
             elif self._phase is _Phase.REASONING:
@@ -116,7 +117,9 @@ class FormattedMessageParser(MessageParser):
 
     def _read_answer(self, piece: str) -> None:
         is_dropped = piece in self._format.hidden or piece in self._reasoning.ignored
-        if is_dropped and piece not in self._call_markers:
+        # In a string argument, "<s>" is far more likely to be HTML than a special token.
+        is_argument = self._calls is not None and self._calls.in_string
+        if is_dropped and not is_argument and piece not in self._call_markers:
             return
         if self._calls:
             self._calls.read(piece)

@@ -1,11 +1,12 @@
 """How the text between a format's markers spells calls."""
 
+from collections.abc import Hashable
 from typing import Protocol
 
 from stepgraph.runtime.text.parsing.tools import Call, Tool
 
 
-class CallSyntax(Protocol):
+class CallSyntax(Hashable, Protocol):
     is_json: bool
     """Whether a marker inside a JSON string is text."""
 

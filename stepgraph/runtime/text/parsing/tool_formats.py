@@ -108,6 +108,12 @@ TOOL_FORMATS = {
         end="</function_calls>",
         in_template=("<function_calls>", "<functions>"),
     ),
+    "phi4_mini_json": ToolFormat(
+        JsonObjects(as_list=True),
+        starts=("<|tool_call|>", "functools"),  # the second is what vLLM's template asks for
+        end="<|/tool_call|>",
+        in_template=(r"<\|/tool\|>",),
+    ),
     "pythonic": ToolFormat(PythonCalls(as_list=True), unmarked_start="["),
     "qwen3_coder": _QWEN3_CODER,
     "qwen3_xml": _QWEN3_CODER,
