@@ -196,7 +196,6 @@ class ChatPreparer:
         markers, hidden = self._markers(reasoning, tool_format, params.skip_special_tokens)
         if hidden:
             params.skip_special_tokens = False
-            params.spaces_between_special_tokens = True  # as it is while they are skipped
         answer_format = AnswerFormat(
             reasoning, include_reasoning, choice, tools, tool_format, parallel, markers, hidden
         )

@@ -33,7 +33,12 @@ class ToolChoice(NamedTuple):
 
 def read_tools(given: list[Any]) -> list[Tool]:
     """In OpenAI's form, as bare functions, or as the Python functions that transformers takes."""
-    return [_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(given)]
+    tools = [_read_tool(f"tools[{index}]", tool) for index, tool in enumerate(given)]
+    by_name: dict[str, Tool] = {}
+    for tool in tools:
+        if by_name.setdefault(tool.name, tool).parameters != tool.parameters:
+            raise ValueError(f"tools has two different functions named {tool.name!r}")
+    return tools
 
 
 def read_tool_choice(given: Any) -> ToolChoice:
