@@ -226,7 +226,12 @@ class LLM(EngineControls):
         )
         prompts, params = [chat.prompt for chat in chats], [chat.params for chat in chats]
         tokenization = {"add_special_tokens": False} | tokenization_options(tokenization_kwargs)
-        requests = self._prepare(prompts, params, priority, lora_request, **tokenization)
+        try:
+            requests = self._prepare(prompts, params, priority, lora_request, **tokenization)
+        except ValueError as error:
+            if chats[0].forces_call:  # then all do
+                raise ValueError(chats[0].describe_refusal(error)) from None
+            raise
         outputs = self._client.run(requests, use_tqdm)
         for chat, output in zip(chats, outputs, strict=True):
             chat.set_messages(output)
