@@ -32,19 +32,20 @@ class ToolsAsText:
         self, messages: list[Message], tools: list[Any] | None, writer: ToolWriter
     ) -> tuple[list[Message], list[Any] | None]:
         """The messages and tools to render. What the template can show is left as it is."""
-        messages = [self._with_calls_shown(message, writer) for message in messages]
-        if any(message.role == "tool" for message in messages) and not self._shows_results:
-            messages = _results_as_user(messages)
+        keeps_calls = all(map(self._shows_calls, messages))
+        if not keeps_calls:
+            messages = [x if self._shows_calls(x) else _calls_as_text(x, writer) for x in messages]
+        if any(message.role == "tool" for message in messages):
+            # Some templates take a result only after a call that they rendered themselves.
+            shows_results = (keeps_calls and self._shows_one_call) or self._shows_result_after_text
+            messages = messages if shows_results else _results_as_user(messages)
         if tools and not self._shows_tools:
             return _with_instruction(messages, writer.describe_tools()), None
         return messages, tools
 
-    def _with_calls_shown(self, message: Message, writer: ToolWriter) -> Message:
-        calls = list(message.tool_calls)
-        if not calls or (self._shows_one_call if len(calls) == 1 else self._shows_several_calls):
-            return message
-        parts = [part for part in message.parts if part.get("text") != ""]
-        return message._replace(parts=[*parts, text_part(writer.write_calls(calls))], tool_calls=())
+    def _shows_calls(self, message: Message) -> bool:
+        count = len(message.tool_calls)
+        return count == 0 or (self._shows_one_call if count == 1 else self._shows_several_calls)
 
     @functools.cached_property
     def _shows_tools(self) -> bool:
@@ -59,8 +60,8 @@ class ToolsAsText:
         return self._renders_turn({"tool_calls": [_probe_call(0), _probe_call(1)]}, 2)
 
     @functools.cached_property
-    def _shows_results(self) -> bool:
-        return self._shows_one_call or self._renders_turn({"content": "A call."}, 1)
+    def _shows_result_after_text(self) -> bool:
+        return self._renders_turn({"content": "A call."}, 1)
 
     def _renders_turn(self, answer: dict[str, Any], num_results: int) -> bool:
         results = [
@@ -81,6 +82,12 @@ class ToolsAsText:
 def _probe_call(number: int) -> dict[str, Any]:
     function = {"name": "clock", "arguments": {"city": "Oslo"}}
     return {"id": f"call{number:05d}", "type": "function", "function": function}
+
+
+def _calls_as_text(message: Message, writer: ToolWriter) -> Message:
+    parts = [part for part in message.parts if part.get("text") != ""]
+    parts.append(text_part(writer.write_calls(list(message.tool_calls))))
+    return message._replace(parts=parts, tool_calls=())
 
 
 def _results_as_user(messages: list[Message]) -> list[Message]:

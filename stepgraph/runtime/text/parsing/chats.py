@@ -269,7 +269,8 @@ def _force_call(
         nearest = checks.nearest(choice.name, [tool.name for tool in tools])
         raise ValueError(f"tool_choice names {choice.name!r}, which is not in tools; {nearest}")
     schema = calls_schema(allowed, parallel and choice.mode == "required")
-    params.structured_outputs = StructuredOutputsParams(json=schema)
+    # A model that was not trained on this form may otherwise spend its tokens on whitespace.
+    params.structured_outputs = StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
 
 def _is_only_a_value(params: SamplingParams) -> bool:

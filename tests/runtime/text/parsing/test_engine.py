@@ -41,7 +41,8 @@ def mistral_tokenizer(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def arguments(mistral_tokenizer):
-    return {"tokenizer": mistral_tokenizer.name_or_path, "max_model_len": 1024, **PARSERS}
+    longer = {"max_model_len": 1024, "hf_overrides": {"max_position_embeddings": 1024}}
+    return {"tokenizer": mistral_tokenizer.name_or_path, **longer, **PARSERS}
 
 
 @pytest.fixture(scope="module")
