@@ -6,6 +6,7 @@ from stepgraph.runtime.text.parsing.tools import Tool
 
 _HOLD_VALUES = ("const", "default", "enum", "examples")
 _HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
+_ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf")
 
 
 def calls_schema(tools: list[Tool], parallel: bool) -> dict[str, Any]:
@@ -41,10 +42,20 @@ def _arguments_schema(tool: Tool, key: str) -> dict[str, Any]:
         raise ValueError(f"tools has {tool.name!r}, whose parameters are not of the type 'object'")
     # It is no longer a document of its own, which these would say.
     schema = {name: x for name, x in tool.parameters.items() if name not in ("$id", "$schema")}
+    if _lists_all_parameters(schema):  # a function would fail on one that the model made up
+        schema.setdefault("additionalProperties", False)
     try:
         return _rebased(schema | {"type": "object"}, key)
     except RecursionError:
         raise ValueError(f"tools has {tool.name!r}, which is nested too deeply") from None
+
+
+def _lists_all_parameters(schema: dict[str, Any]) -> bool:
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if not isinstance(listed, dict) or not isinstance(required, list):
+        return False
+    lists_required = all(isinstance(name, str) and name in listed for name in required)
+    return lists_required and schema.keys().isdisjoint(_ADD_PROPERTIES)
 
 
 def _rebased(schema: Any, key: str) -> Any:

@@ -16,10 +16,9 @@ from tests.engines import small_llm
 from tests.runtime.sampling.script import Script
 from tests.runtime.text.parsing.answers import QUESTION, calls_of, named, summary, tool
 
-CLOSED = {"additionalProperties": False}
 TOOLS = [
-    tool("tide", {"port": {"enum": ["Oslo", "Hull"]}}, required=["port"], **CLOSED),
-    tool("bell", {"loud": {"type": "boolean"}}, **CLOSED),
+    tool("tide", {"port": {"enum": ["Oslo", "Hull"]}}, required=["port"]),
+    tool("bell", {"loud": {"type": "boolean"}}),
 ]
 PARSERS = {"tool_call_parser": "mistral", "reasoning_parser": "qwen3"}
 ANSWER = '<think>Moon.</think>Wait.[TOOL_CALLS]tide[ARGS]{"port": "Oslo"}'
@@ -93,7 +92,7 @@ def test_a_message_goes_back_into_the_conversation(parsing_llm, script):
 
 
 def test_a_random_model_is_forced_to_call_without_any_parser(llm):
-    tools = [{"name": "bell", "parameters": {"type": "object", **CLOSED}}]
+    tools = [{"name": "bell"}]
     fields = {"max_tokens": 100, "seed": 0, "n": 2}
     for message in messages_of(llm, fields, tools, tool_choice=named("bell")):
         assert (message["content"], calls_of(message)) == (None, [("bell", {})])
@@ -182,8 +181,7 @@ def test_the_batch_command(job, script, tmp_path, capfd):
     assert job(rows, "-o", target, "--resume", engine={"tool_call_parser": "hermes"}) == 2
     assert "tool_call_parser" in capfd.readouterr().err
     assert job(rows[2:3] + rows[4:], "--check") == 1
-    (report,) = capfd.readouterr().out.splitlines()
-    assert report.endswith(refused["error"])
+    assert capfd.readouterr().out == f"line 2: {refused['error']}\n"
 
 
 def test_run_batch_writes_openais_messages(job, script, tmp_path):

@@ -146,6 +146,8 @@ def test_each_tools_references_hold_in_a_forced_calls_schema():
         {"name": "moor", "parameters": Moor.model_json_schema()},
         tool("sell", {"boat": {"$ref": "#/$defs/Boat"}}, **{"$defs": {"Boat": {"type": "string"}}}),
         {"name": "wait"},
+        tool("note", {}, additionalProperties=True),
+        tool("sail", {}, allOf=[{"properties": {"to": {"type": "string"}}}]),
     ]
 
     def allows(calls, tool_choice="required", **choices):
@@ -158,6 +160,8 @@ def test_each_tools_references_hold_in_a_forced_calls_schema():
     assert allows([moor, sell, ("wait", {})]) and allows([sell], named("sell"))
     for calls in [], [("moor", sell[1])], [("sell", moor[1])], [("wait", {"a": 1})]:
         assert not allows(calls)
+    assert allows([("note", {"a": 1}), ("sail", {"to": "Hull"})])
+    assert not allows([("sell", {"boat": "Marta", "made up": 1})])
     assert not allows([moor, sell], parallel_tool_calls=False)
     assert not allows([moor], named("sell")) and not allows([sell, sell], named("sell"))
 
