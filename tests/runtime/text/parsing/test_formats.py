@@ -100,7 +100,7 @@ def test_calls_are_read_alone_and_after_reasoning(name, text):
 @pytest.mark.parametrize("name", TOOL_FORMATS)
 def test_awkward_arguments_survive_writing_and_reading(name):
     values = {
-        "from": "a \"quote\", an ' and a \\ in\ntwo lines: }]) 🦀",
+        "from": 'a "quote", an \' and a \\ in\ntwo lines: }]) 🦀',
         "zip": "75001",
         "ratio": -1.5e-7,
         "nested": {"a": [1, None, True, {"b": "}"}]},
