@@ -100,7 +100,7 @@ class ChatPreparer:
         *,
         detect_tool_parser: bool = False,
     ) -> None:
-        """With `detect_tool_parser`, calls are always parsed: in the template's format by default."""
+        """With `detect_tool_parser`, an unset `tool_call_parser` follows from the template."""
         self._renderer = renderer
         self._tokenizer = tokenizer
         self._tool_format = named_tool_format(config)
@@ -131,16 +131,25 @@ class ChatPreparer:
         return self._chat(conversation, settings, content_format)
 
     def prepare_all(
-        self, messages: Any, options: dict[str, Any], params: Any, *, content_format: str = "auto"
+        self,
+        messages: Any,
+        options: dict[str, Any],
+        params: Any,
+        *,
+        content_format: str = "auto",
+        tool_choice: Any = None,
+        parallel_tool_calls: bool = True,
     ) -> list[PreparedChat]:
         """For `LLM.chat`: one conversation or a list, with one `SamplingParams` or a list."""
         conversations = split_conversations(messages)
         count = len(conversations)
+        choice = read_tool_choice(tool_choice)
+        parallel = checks.flag("parallel_tool_calls", parallel_tool_calls)
 
         def settings_for(params: Any) -> _Settings:
             if not isinstance(params, SamplingParams):
                 checks.refuse("sampling_params", "a SamplingParams, or a list of them", params)
-            return self._settings(options, params, ToolChoice("auto"), True, True)
+            return self._settings(options, params, choice, parallel, include_reasoning=True)
 
         if isinstance(params, str | dict) or not hasattr(params, "__len__"):
             settings = [settings_for(params)] * count  # the engine checks a shared one only once
@@ -260,7 +269,8 @@ def _force_call(
         nearest = checks.nearest(choice.name, [tool.name for tool in tools])
         raise ValueError(f"tool_choice names {choice.name!r}, which is not in tools; {nearest}")
     schema = calls_schema(allowed, parallel and choice.mode == "required")
-    params.structured_outputs = StructuredOutputsParams(json=schema)
+    # A model that was not trained on this form may otherwise spend its tokens on whitespace.
+    params.structured_outputs = StructuredOutputsParams(json=schema, disable_any_whitespace=True)
 
 
 def _is_only_a_value(params: SamplingParams) -> bool:
