@@ -1,16 +1,16 @@
-"""The requests of `stepgraph bench throughput`. Each call gives some that no cache has seen."""
+"""The requests of `stepgraph bench`. Each call gives some that no cache has seen."""
 
 import itertools
 import json
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from stepgraph.benchmarks.engine import BenchmarkEngine
 from stepgraph.benchmarks.jobs import BenchmarkRequest
-from stepgraph.benchmarks.prompts import new_salt, salted
+from stepgraph.benchmarks.prompts import RandomPrompts, new_salt, salted
 
 # vLLM's limits for ShareGPT, so that both engines time the same kind of conversation.
 _MIN_LEN = 4
@@ -18,9 +18,14 @@ _MAX_PROMPT_LEN = 1024
 _MAX_TOTAL_LEN = 2048
 
 
+class PromptSource(NamedTuple):
+    prompts: RandomPrompts
+    get_tokenizer: Callable[[], Any]
+
+
 class Dataset(Protocol):
     def sample(
-        self, engine: BenchmarkEngine, num_requests: int, rng: random.Random
+        self, source: PromptSource, num_requests: int, rng: random.Random
     ) -> list[BenchmarkRequest]: ...
 
 
@@ -35,14 +40,14 @@ class RandomDataset:
     """Of the input and of the output."""
 
     def sample(
-        self, engine: BenchmarkEngine, num_requests: int, rng: random.Random
+        self, source: PromptSource, num_requests: int, rng: random.Random
     ) -> list[BenchmarkRequest]:
         input_ratio, output_ratio = self.range_ratio
         lengths = [
             self.prefix_len + _length_near(self.input_len, input_ratio, rng)
             for _ in range(num_requests)
         ]
-        prompts = engine.prompts.batch(lengths, self.prefix_len)
+        prompts = source.prompts.batch(lengths, self.prefix_len)
         return [
             BenchmarkRequest(prompt, length, _length_near(self.output_len, output_ratio, rng))
             for prompt, length in zip(prompts, lengths, strict=True)
@@ -59,14 +64,14 @@ class PrefixRepetitionDataset:
     output_len: int = 128
 
     def sample(
-        self, engine: BenchmarkEngine, num_requests: int, rng: random.Random
+        self, source: PromptSource, num_requests: int, rng: random.Random
     ) -> list[BenchmarkRequest]:
-        prefixes = [engine.prompts.tokens(self.prefix_len) for _ in range(self.num_prefixes)]
+        prefixes = [source.prompts.tokens(self.prefix_len) for _ in range(self.num_prefixes)]
         prompt_len = self.prefix_len + self.suffix_len
         salt = new_salt()
         requests = []
         for prefix in itertools.islice(itertools.cycle(prefixes), num_requests):
-            prompt = engine.prompts.continuing(prefix, self.suffix_len, salt)
+            prompt = source.prompts.continuing(prefix, self.suffix_len, salt)
             requests.append(BenchmarkRequest(prompt, prompt_len, self.output_len))
         rng.shuffle(requests)
         return requests
@@ -84,9 +89,9 @@ class ShareGPTDataset:
         self._turns = _read_first_turns(path)
 
     def sample(
-        self, engine: BenchmarkEngine, num_requests: int, rng: random.Random
+        self, source: PromptSource, num_requests: int, rng: random.Random
     ) -> list[BenchmarkRequest]:
-        tokenizer = engine.llm.get_tokenizer()
+        tokenizer = source.get_tokenizer()
         shuffled = rng.sample(self._turns, len(self._turns))
         candidates = (self._request(tokenizer, *turns) for turns in shuffled)
         distinct = list(itertools.islice(filter(None, candidates), num_requests))

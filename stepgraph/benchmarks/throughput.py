@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from typing import Any
 
-from stepgraph.benchmarks.datasets import Dataset
+from stepgraph.benchmarks.datasets import Dataset, PromptSource
 from stepgraph.benchmarks.engine import BenchmarkEngine
 from stepgraph.benchmarks.jobs import BenchmarkRequest, run_job
 from stepgraph.lora.request import LoRARequest
@@ -22,7 +22,8 @@ class ThroughputCase:
     ) -> tuple[list[BenchmarkRequest], list[LoRARequest | None]]:
         """The requests and their adapters. The engine's seed decides the lengths."""
         rng = random.Random(engine.config.seed)
-        requests = self.dataset.sample(engine, num_prompts, rng)
+        source = PromptSource(engine.prompts, engine.llm.get_tokenizer)
+        requests = self.dataset.sample(source, num_prompts, rng)
         if engine.loras and self.assigns_loras_at_random:
             return requests, [rng.choice(engine.loras) for _ in requests]
         return requests, engine.loras_in_turn(len(requests))

@@ -1,4 +1,4 @@
-"""`stepgraph bench latency` and `stepgraph bench throughput`.
+"""`stepgraph bench latency`, `throughput` and `serve`.
 
 stepgraph.benchmarks imports torch, so it is imported only once one of them runs.
 """
@@ -6,6 +6,7 @@ stepgraph.benchmarks imports torch, so it is imported only once one of them runs
 import argparse
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,11 +14,14 @@ from typing import TYPE_CHECKING, Any
 from stepgraph.cli.bench_options import (
     DATASET_FLAGS,
     add_latency_options,
+    add_serve_options,
     add_throughput_options,
     engine_flag_values,
     flag_value,
 )
 from stepgraph.cli.engine_options import engine_config, load
+from stepgraph.cli.extras import needing_extra
+from stepgraph.config import EngineConfig
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -36,6 +40,10 @@ def add_commands(commands: Any) -> None:
     throughput = kinds.add_parser("throughput", help="the speed of a job", allow_abbrev=False)
     add_throughput_options(throughput)
     throughput.set_defaults(run=_throughput)
+
+    serve = kinds.add_parser("serve", help="a running server, ours or another", allow_abbrev=False)
+    add_serve_options(serve)
+    serve.set_defaults(run=_serve)
 
 
 def _latency(args: argparse.Namespace) -> None:
@@ -82,6 +90,46 @@ def _throughput(args: argparse.Namespace) -> None:
             print(f"Trace: {args.profile}")
 
 
+def _serve(args: argparse.Namespace) -> None:
+    with needing_extra("serve"):
+        from stepgraph.benchmarks import load_generator, serving
+    from stepgraph.benchmarks.datasets import PromptSource
+    from stepgraph.benchmarks.prompts import RandomPrompts
+    from stepgraph.runtime.text.tokenizer import Tokenizer
+
+    if not args.request_rate > 0:
+        raise ValueError(f"--request-rate must be above 0, not {args.request_rate}")
+    _require_writable(args.output_json)
+    is_chat = args.backend == "openai-chat"
+    base_url = args.base_url or f"http://{args.host}:{args.port}"
+    path = args.endpoint or ("/v1/chat/completions" if is_chat else "/v1/completions")
+    key = os.environ.get("OPENAI_API_KEY")
+    url = base_url.rstrip("/") + path
+    load = load_generator.LoadGenerator(url, key, args.max_concurrency, args.request_rate)
+
+    names = {name: getattr(args, name) for name in ("model", "tokenizer", "trust_remote_code")}
+    tokenizer = Tokenizer.load(EngineConfig(**names))
+    prompts = RandomPrompts(len(tokenizer.wrapped), args.seed)
+    fields = {"model": args.served_model_name or args.model} | args.extra_body
+    if args.temperature is not None:
+        fields["temperature"] = args.temperature
+    source = PromptSource(prompts, tokenizer.of_transformers)
+    case = serving.ServingCase(_dataset(args), source, is_chat, fields, args.seed)
+    if args.num_warmups:
+        case.run(load, args.num_warmups)
+    results = case.run(load, args.num_prompts)
+    print(serving.describe(results))
+    if args.output_json:
+        Path(args.output_json).write_text(json.dumps(results, indent=2) + "\n")
+
+
+def _require_writable(*paths: str | None) -> None:
+    """So that it fails before the work."""
+    for path in filter(None, paths):
+        if Path(path).is_dir() or not Path(path).parent.is_dir():
+            raise ValueError(f"cannot write {path}: it must name a file in a folder that exists")
+
+
 def _params(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(n=args.n, temperature=1.0, detokenize=not args.disable_detokenize)
 
@@ -124,9 +172,7 @@ def _warm_engine(args: argparse.Namespace, **defaults: Any) -> Iterator["Benchma
             f"--max-loras {config.max_loras} needs as many --lora-path flags: an adapter is known "
             "by its weights, so one folder cannot count as several"
         )
-    for path in filter(None, (args.output_json, args.profile)):  # fail before the work
-        if Path(path).is_dir() or not Path(path).parent.is_dir():
-            raise ValueError(f"cannot write {path}: it must name a file in a folder that exists")
+    _require_writable(args.output_json, args.profile)
     with load(config) as llm:
         llm.warmup()
         yield BenchmarkEngine(llm, config, args.lora_path)

@@ -1,6 +1,7 @@
 """The flags of `stepgraph bench`, which are those of vLLM's commands of the same names."""
 
 import argparse
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -29,9 +30,9 @@ DATASET_FLAGS = {
 """By dataset: the flags that it takes, each with the argument of its class."""
 
 _REFUSED_BY_BOTH = {"--profiler-config": "--profile FILE names the trace"}
-_REFUSED_BY_LATENCY = {"--use-beam-search": "stepgraph has no beam search"}
+_REFUSED_BY_LATENCY = {"--use-beam-search": "only sampling is timed"}
 _REFUSED_BY_THROUGHPUT = {
-    "--async-engine": "stepgraph has no async engine",
+    "--async-engine": "`stepgraph bench serve` times the async engine",
     "--prequeue-requests": "the time always includes checking and queueing the requests",
     "--hf-max-batch-size --hf-enable-torch-compile": "only stepgraph's engine is timed",
     "--hf-subset --hf-split --hf-name --custom-output-len --enable-multimodal-chat "
@@ -73,6 +74,29 @@ def add_throughput_options(parser: argparse.ArgumentParser) -> None:
     _add_dataset_options(parser.add_argument_group("dataset"))
     _add_shared_options(parser)
     _refuse(parser, _REFUSED_BY_THROUGHPUT)
+
+
+def add_serve_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a Hugging Face name or a folder, for its tokenizer")
+    add("--served-model-name", metavar="NAME", help="what requests call it (default: --model)")
+    add("--tokenizer", metavar="NAME", help="(default: that of --model)")
+    add("--trust-remote-code", action="store_true")
+    add("--base-url", metavar="URL", help="in place of --host and --port")
+    add("--host", default="127.0.0.1", help="(default: %(default)s)")
+    add("--port", type=_at_least(1), default=8000, help="(default: %(default)s)")
+    add("--backend", choices=["openai", "vllm", "openai-chat"], help="(default: completions)")
+    add("--endpoint", metavar="PATH", help="(default: OpenAI's, for the back end)")
+    add("--num-prompts", type=_at_least(1), default=1000, metavar="N", help="(default: 1000)")
+    add("--num-warmups", type=_at_least(0), default=1, metavar="N", help="(default: 1)")
+    add("--max-concurrency", type=_at_least(1), metavar="N", help="clients (default: no limit)")
+    add("--request-rate", type=float, default=math.inf, metavar="PER_SECOND", help="(default: inf)")
+    add("--temperature", type=float, help="(default: the server's)")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="more request fields")
+    add("--seed", type=int, default=0, help="for the prompts and their arrivals (default: 0)")
+    add("--ignore-eos", action="store_true", help=argparse.SUPPRESS)  # it is always on
+    add("--output-json", "--result-filename", metavar="FILE", help="save the results")
+    _add_dataset_options(parser.add_argument_group("dataset"))
 
 
 def flag_value(args: argparse.Namespace, flag: str) -> Any:

@@ -1,14 +1,14 @@
 """The fields of a result that come from the engine's output."""
 
 import contextlib
-import dataclasses
 import json
 from typing import TYPE_CHECKING, Any
 
+from stepgraph.protocol.logprobs import describe_logprobs
 from stepgraph.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from stepgraph.outputs import Logprob, Logprobs, RequestOutput
+    from stepgraph.outputs import RequestOutput
     from stepgraph.runtime.text.parsing.chats import PreparedChat
 
 
@@ -37,7 +37,7 @@ def describe(
         if wants_json:
             entry |= _parsed_answer(answer, completion.finish_reason, thinking_end)
         if completion.logprobs is not None:
-            entry["logprobs"] = _describe_logprobs(completion.logprobs)
+            entry["logprobs"] = describe_logprobs(completion.logprobs)
         completions.append(entry)
 
     fields: dict[str, Any] = {
@@ -51,7 +51,7 @@ def describe(
     if failed:
         fields["error"] = failed[0].stop_reason
     if output.prompt_logprobs is not None:
-        fields["prompt_logprobs"] = _describe_logprobs(output.prompt_logprobs)
+        fields["prompt_logprobs"] = describe_logprobs(output.prompt_logprobs)
     return fields
 
 
@@ -64,21 +64,3 @@ def _parsed_answer(whole: str, finish_reason: str | None, thinking_end: str) -> 
             if finish_reason == "stop" or isinstance(answer, dict | list):
                 return {"json": answer}
     return {}
-
-
-def _describe_logprobs(logprobs: "Logprobs") -> list[Any]:
-    positions: list[Any] = []
-    for position in logprobs:
-        if position is None:  # a prompt's first token
-            positions.append(None)
-        else:
-            positions.append([_describe_logprob(*item) for item in position.items()])
-    return positions
-
-
-def _describe_logprob(token_id: int, value: "Logprob") -> dict[str, Any]:
-    entry: dict[str, Any] = {"token_id": token_id, **dataclasses.asdict(value)}
-    is_possible = value.logprob > float("-inf")
-    if not is_possible:  # JSON has no infinity or NaN
-        entry["logprob"] = None
-    return entry

@@ -40,7 +40,7 @@ _OTHER_FIELDS = (
 
 _STRUCTURED = "use response_format or structured_outputs"
 _NO_BEAMS = "only Python has beam search, as LLM.beam_search"
-_UNSUPPORTED: dict[str, tuple[list[Any], str]] = {
+UNSUPPORTED_FIELDS: dict[str, tuple[list[Any], str]] = {
     "add_special_tokens": ([], "pass prompt_token_ids to choose them"),
     "bad_words_ids": ([[]], "use bad_words"),
     "best_of": ([1], "use n, which returns every completion"),
@@ -92,7 +92,7 @@ FIELDS = (
     *_TEMPLATE_OPTIONS,
     *_MESSAGE_OPTIONS,
     *_OTHER_FIELDS,
-    *_UNSUPPORTED,
+    *UNSUPPORTED_FIELDS,
 )
 
 
@@ -125,8 +125,8 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
         raise ValueError(f"it needs exactly one of {', '.join(PROMPT_FIELDS)}")
     if "tool_choice" in given and given["tool_choice"] == "none":
         given = {name: value for name, value in given.items() if name != "tools"}
-    for name in given.keys() & _UNSUPPORTED.keys():
-        harmless, advice = _UNSUPPORTED[name]
+    for name in given.keys() & UNSUPPORTED_FIELDS.keys():
+        harmless, advice = UNSUPPORTED_FIELDS[name]
         if given[name] not in harmless:
             raise ValueError(f"{name!r} is not supported; {advice}")
 

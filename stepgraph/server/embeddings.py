@@ -50,7 +50,9 @@ def _response(
     data = []
     for index, output in sorted(outputs.items()):
         vector = output.outputs.data
-        embedding = vector.tolist() if encoding == "float" else base64.b64encode(vector).decode()
+        embedding = (
+            vector.tolist() if encoding == "float" else base64.b64encode(vector.data).decode()
+        )
         data.append({"object": "embedding", "index": index, "embedding": embedding})
     num_tokens = sum(len(output.prompt_token_ids) for output in outputs.values())
     usage = {"prompt_tokens": num_tokens, "total_tokens": num_tokens}

@@ -10,7 +10,7 @@ from starlette.requests import Request
 
 from stepgraph.config import checks
 from stepgraph.config.fields import declarations
-from stepgraph.protocol.request_fields import _UNSUPPORTED as UNSUPPORTED
+from stepgraph.protocol.request_fields import UNSUPPORTED_FIELDS
 from stepgraph.sampling_params import SamplingParams
 from stepgraph.server.errors import ApiError
 
@@ -110,7 +110,7 @@ def read_body(request: Request, fields: Collection[str], required: Collection[st
             raise ApiError(400, f"the request needs the field {name!r}", name)
     for name in body:
         # `parse_request` knows which values of these ask for nothing, and what to do instead.
-        if name not in fields and not ("temperature" in fields and name in UNSUPPORTED):
+        if name not in fields and not ("temperature" in fields and name in UNSUPPORTED_FIELDS):
             shown = name[:100]
             raise ApiError(400, f"{shown!r} is not a field; {checks.nearest(shown, fields)}", shown)
     return body

@@ -28,13 +28,14 @@ class SamplingDefaults:
 
     def __init__(self, defaults: Mapping[str, Any]) -> None:
         self._defaults = vars(default_sampling_params(defaults))
+        del self._defaults["output_kind"]
 
     def params(self, given: dict[str, Any], body: Body) -> SamplingParams:
         checks.integer("n", given.get("n", 1), 1, MAX_N)
         _check_strings("stop", given.get("stop", []), MAX_STOP_STRINGS)
         _check_strings("bad_words", given.get("bad_words", []), MAX_BAD_WORDS)
         kind = RequestOutputKind.DELTA if flag(body, "stream") else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**self._defaults | given | {"output_kind": kind})
+        return SamplingParams(**self._defaults | given, output_kind=kind)
 
 
 class Reply(abc.ABC):

@@ -1,4 +1,4 @@
-"""A request from its first byte to its last: reading its body, and noticing that its client left."""
+"""A request's lifetime: reading its body, and noticing that its client has left."""
 
 import asyncio
 import contextlib

@@ -51,7 +51,9 @@ class ServedModels:
 
     def describe(self) -> list[dict[str, Any]]:
         config = self._engine.model_config
-        origins = [(name, config.model, None) for name in self.names]
+        origins: list[tuple[str, Any, str | None]] = [
+            (name, config.model, None) for name in self.names
+        ]
         origins += [(name, x.lora_path, self.names[0]) for name, x in self._adapters.items()]
         return [
             {

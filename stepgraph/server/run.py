@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import resource
 import signal
 import socket
@@ -68,7 +69,7 @@ class _Server(uvicorn.Server):
             ssl_keyfile=settings.ssl_keyfile,
             ssl_certfile=settings.ssl_certfile,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=settings.shutdown_timeout + _LAST_WRITE_SECONDS,
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + _LAST_WRITE_SECONDS,
         )
         super().__init__(config)
 
