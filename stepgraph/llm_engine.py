@@ -17,6 +17,7 @@ from stepgraph.runtime.client import EngineClient
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.engine.tokenization import tokenization_options
 from stepgraph.runtime.generation.collector import OutputCollector
+from stepgraph.runtime.text.parsing.chats import check_parsers
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLMEngine"]
@@ -53,6 +54,7 @@ class LLMEngine(EngineControls):
     @classmethod
     def from_vllm_config(cls, vllm_config: EngineConfig, usage_context: object = None) -> Self:
         """The same, from the result of `EngineArgs.create_engine_config`."""
+        check_parsers(vllm_config)
         return cls(EngineClient(vllm_config))
 
     def add_request(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -158,8 +157,6 @@ def _engine_options(config: EngineConfig) -> dict[str, Any]:
         options.pop("load_format", None)
     if config.generation_config != "vllm":
         options.pop("generation_config", None)  # a folder, whose file has a checksum
-    if config.chat_template and os.path.isfile(config.chat_template):
-        options["chat_template"] = Path(config.chat_template).read_text(errors="replace")
     return options
 
 

@@ -1,6 +1,5 @@
 """Turning the caller's prompts and `PoolingParams` into pooling requests."""
 
-import threading
 from collections import abc
 from dataclasses import replace
 from typing import Any
@@ -23,7 +22,8 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         super().__init__(context)
         self._pooling = pooling
         self._embedding_size = embedding_size
-        self._tokenizer_lock = threading.Lock()  # a tokenizer keeps its truncation as state
+        if self._tokenizer:
+            self._tokenizer.serialize_encoding()
         self._lowercase_in_python = False
         if pooling.lower_case and self._tokenizer:
             backend = getattr(self._tokenizer.of_transformers(), "backend_tokenizer", None)
@@ -46,13 +46,12 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         max_length = raw.truncate_prompt_tokens
         if max_length == -1:
             max_length = self._limits.max_model_len
-        with self._tokenizer_lock:
-            if max_length and raw.truncation_side:  # the tokenizer would cut at its own side
-                texts = tokenizer.shortened(texts, max_length, raw.truncation_side)
-                max_length = None
-            if not raw.add_special_tokens:
-                return tokenizer.encode(texts, False, max_length)
-            return tokenizer.encode_batch_fast(texts, max_length)
+        if max_length and raw.truncation_side:  # the tokenizer would cut at its own side
+            texts = tokenizer.shortened(texts, max_length, raw.truncation_side)
+            max_length = None
+        if not raw.add_special_tokens:
+            return tokenizer.encode(texts, False, max_length)
+        return tokenizer.encode_batch_fast(texts, max_length)
 
     def _check_params(self, given: Any) -> PoolingParams:
         if not isinstance(given, PoolingParams):

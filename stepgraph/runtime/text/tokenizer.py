@@ -1,10 +1,12 @@
 """A Hugging Face tokenizer, and the few things that the engine asks of it."""
 
 import array
+import contextlib
 import functools
 import itertools
 import os
 import re
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,6 +42,7 @@ class Tokenizer:
 
     def __init__(self, wrapped: Any) -> None:
         self._wrap(wrapped)
+        self._encoding_lock: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self._tokens_by_character: dict[str, np.ndarray] = {}
 
     def _wrap(self, wrapped: Any) -> None:
@@ -49,6 +52,16 @@ class Tokenizer:
         backend = getattr(wrapped, "backend_tokenizer", None)
         self._decode: Callable[..., str] = backend.decode if backend else self._decode_in_python
         self._skips_unknown_ids = backend is not None
+        if backend:  # else the first calls would clear what tokenizer.json sets, perhaps at once
+            backend.no_truncation()
+            backend.no_padding()
+
+    def serialize_encoding(self) -> None:
+        """Call this before any thread passes `max_tokens`: the backend keeps it as state.
+
+        Until then threads encode in parallel, so a long prompt holds up no other.
+        """
+        self._encoding_lock = threading.RLock()
 
     @classmethod
     def load(cls, config: EngineConfig, cache: CompileCache | None = None) -> "Tokenizer":
@@ -104,7 +117,9 @@ class Tokenizer:
         }
         if max_tokens:
             options |= {"truncation": True, "max_length": max_tokens}
-        return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)["input_ids"]
+        with self._encoding_lock:
+            encoded = self.wrapped(texts, add_special_tokens=add_special_tokens, **options)
+        return encoded["input_ids"]
 
     def encode_batch_fast(
         self, texts: list[str], max_tokens: int | None
@@ -112,12 +127,13 @@ class Tokenizer:
         """With special tokens. It skips the offsets and strings that transformers always builds."""
         if max_tokens:
             texts = self.shortened(texts, max_tokens)
-        # This call also sets the backend's truncation.
-        (first,) = self.encode(texts[:1], True, max_tokens)
-        if backend := getattr(self.wrapped, "backend_tokenizer", None):
-            encoded = [array.array("I", each.ids) for each in backend.encode_batch_fast(texts)]
-            if encoded[0].tolist() == first:  # they differ if the class adds tokens itself
-                return encoded
+        with self._encoding_lock:
+            # This call also sets the backend's truncation.
+            (first,) = self.encode(texts[:1], True, max_tokens)
+            if backend := getattr(self.wrapped, "backend_tokenizer", None):
+                encoded = [array.array("I", each.ids) for each in backend.encode_batch_fast(texts)]
+                if encoded[0].tolist() == first:  # they differ if the class adds tokens itself
+                    return encoded
         return self.encode(texts, True, max_tokens)
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:

@@ -1,10 +1,14 @@
 """`tokenization_kwargs` against transformers' tokenizer, and bare lists of ids."""
 
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
 
+from stepgraph import PoolingParams
 from stepgraph.runtime.engine.raw_request import RawRequest
 from tests.checkpoints import TEXT
 from tests.engines import greedy, run, small_llm
@@ -58,20 +62,65 @@ def test_each_request_of_a_batch_has_its_own_options(llm):
     assert first.prompt_token_ids[1:].tolist() == second.prompt_token_ids.tolist()
 
 
-def test_pooling_keeps_the_start_of_a_text(tmp_path):
-    folder = save_embedder("bert", tmp_path)
+@pytest.fixture(scope="module")
+def embedder(tmp_path_factory):
+    folder = save_embedder("bert", tmp_path_factory.mktemp("embedder"))
     with small_llm(folder, max_model_len=32) as llm:
+        yield folder, llm
 
-        def ids(**options):
-            return llm.embed(SHORT, use_tqdm=False, tokenization_kwargs=options)[0].prompt_token_ids
 
-        assert ids(truncation=True) == expected_ids(folder, SHORT, "right", 32)
-        end = ids(truncate_prompt_tokens=9, truncation_side="left")
-        assert end == expected_ids(folder, SHORT, "left", 9)
-        bare = ids(truncate_prompt_tokens=9, add_special_tokens=False)
-        assert bare == expected_ids(folder, SHORT, "right", 9, add_special_tokens=False)
-        with pytest.raises(ValueError, match="contradicts"):
-            llm.embed("a", truncate_prompt_tokens=4, tokenization_kwargs={"truncation": True})
+def test_threads_do_not_see_each_others_truncation(embedder):
+    folder, llm = embedder
+    executor = llm.executor
+
+    def prepare(length):
+        raw = RawRequest(SHORT, PoolingParams(), truncate_prompt_tokens=length)
+        expected = expected_ids(folder, SHORT, "right", length)
+
+        def check():
+            requests = executor.prepare([raw] * 4)
+            executor.end_call(requests)
+            assert [x.prompt_token_ids.tolist() for x in requests] == [expected] * 4
+
+        return check
+
+    def refuse_a_long_text():
+        with pytest.raises(ValueError, match="far more than max_model_len"):
+            executor.prepare([RawRequest(LONG, PoolingParams())])
+
+    def encode_whole():
+        assert executor.tokenizer().encode([SHORT], True) == [whole]
+
+    def repeat_until_done(work):
+        while not long_texts.done():
+            work()
+
+    whole = expected_ids(folder, SHORT, "right", 999)
+    works = [prepare(5), prepare(17), encode_whole]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            long_texts = pool.submit(lambda: [refuse_a_long_text() for _ in range(8)])
+            list(pool.map(repeat_until_done, works))
+            long_texts.result()
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_pooling_keeps_the_start_of_a_text(embedder):
+    folder, llm = embedder
+
+    def ids(**options):
+        return llm.embed(SHORT, use_tqdm=False, tokenization_kwargs=options)[0].prompt_token_ids
+
+    assert ids(truncation=True) == expected_ids(folder, SHORT, "right", 32)
+    end = ids(truncate_prompt_tokens=9, truncation_side="left")
+    assert end == expected_ids(folder, SHORT, "left", 9)
+    bare = ids(truncate_prompt_tokens=9, add_special_tokens=False)
+    assert bare == expected_ids(folder, SHORT, "right", 9, add_special_tokens=False)
+    with pytest.raises(ValueError, match="contradicts"):
+        llm.embed("a", truncate_prompt_tokens=4, tokenization_kwargs={"truncation": True})
 
 
 @pytest.mark.parametrize(
