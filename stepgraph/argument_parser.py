@@ -30,7 +30,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return word
 
     def _with_keys_joined(self, words: list[str]) -> list[str]:
-        objects: dict[str, dict[str, Any]] = {}  # by the flag's first spelling
+        objects: dict[str, dict[str, Any]] = {}  # by flag
+        flags: dict[str | None, str] = {}  # by dest, which several flags may share
         others = []
         remaining = iter(words)
         for word in remaining:
@@ -41,7 +42,7 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
             text = next(remaining, None) if match[3] is None else match[3]
             if text is None:
                 self.error(f"argument {word}: expected one argument")
-            flag = self._option_string_actions[match[1]].option_strings[0]
+            flag = flags.setdefault(self._dest_of(match[1]), match[1])
             *parents, key = match[2].replace("-", "_").split(".")
             inner = objects.setdefault(flag, {})
             for parent in parents:

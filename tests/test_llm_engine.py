@@ -141,7 +141,7 @@ def test_pooling(tiny):
 
 @pytest.mark.slow
 def test_adapters(tiny, tmp_path):
-    lora = LoRARequest("a", 7, str(save_adapter(tiny, tmp_path)))
+    lora = LoRARequest("a", 7, save_adapter(tiny, tmp_path).lora_path)
     engine = LLMEngine.from_engine_args(EngineArgs(tiny, enable_lora=True, **SMALL))
     assert engine.add_lora(lora) and engine.list_loras() == {7}
     engine.add_request("with", "The tide", greedy(), lora_request=lora)

@@ -113,7 +113,7 @@ def test_a_benchmarks_json(access, tmp_path):
 def test_a_batch_job(access, tmp_path):
     (tmp_path / "prompts.jsonl").write_text('{"prompt": "a"}\n')
     engine = json.dumps(access | {"compilation_config": 0, "max_model_len": 64})
-    files = [str(tmp_path / "prompts.jsonl"), "--output", str(tmp_path / "results.jsonl")]
+    files = ["-i", str(tmp_path / "prompts.jsonl"), "-o", str(tmp_path / "results.jsonl")]
     assert main(["generate", NAME, *files, "--engine", engine, "--max-tokens", "2"]) == 0
 
 

@@ -64,6 +64,11 @@ def accepts_tokens(grammar, text):
 
 
 LANGUAGES = {
+    "adjacent values": (
+        sequence(FLAG, FLAG, const(";")),
+        ["truefalse;", "true false;"],
+        [" truefalse;", "truefalse ;", "true" + " " * 40 + "false;"],
+    ),
     "triggers": (
         triggered("<f", tag("<f a>"), tag("<f b>", const("x"), ["!", "\n"]), excludes=["no"]),
         ["", "a <", "<<f a>true; é<f b>x\n<f b>x!.", "<think>a</think><f a>false;"],
@@ -354,7 +359,7 @@ def random_format(chance, depth):
         return chance.choice(
             [
                 (const(text), re.escape(text)),
-                (FLAG, "(?:true|false)"),
+                (FLAG, r"(?:true|false)\s*"),
                 (node("regex", pattern="[ab]{0,3}"), "[ab]{0,3}"),
                 (tag("", ANY_TEXT, text + "]"), f".*{re.escape(text)}]"),
             ]
