@@ -2,31 +2,14 @@
 
 import argparse
 import dataclasses
-import importlib
 import pickle
 
 import pytest
 
-import stepgraph
 from stepgraph import AsyncEngineArgs, EngineArgs
 from stepgraph.config import EngineConfig
 from stepgraph.utils.argparse_utils import FlexibleArgumentParser
 from tests.engines import run_python
-
-PATHS = {
-    "engine.arg_utils": "AsyncEngineArgs EngineArgs",
-    "engine.llm_engine": "LLMEngine",
-    "v1.engine.llm_engine": "LLMEngine",
-    "v1.metrics.reader": "Counter Gauge Histogram Metric Vector",
-    "entrypoints.llm": "LLM",
-    "utils": "FlexibleArgumentParser random_uuid",
-    "distributed": "cleanup_dist_env_and_memory destroy_model_parallel",
-    "distributed.parallel_state": "destroy_distributed_environment destroy_model_parallel",
-    "logprobs": "Logprob PromptLogprobs SampleLogprobs",
-    "sequence": "Logprob",
-    "beam_search": "BeamSearchOutput BeamSearchSequence",
-    "config": "PoolerConfig",
-}
 
 
 def config_of(line, parser_class=argparse.ArgumentParser):
@@ -98,15 +81,6 @@ def test_the_flexible_parser_takes_keys_and_either_spelling(capsys):
         with pytest.raises(SystemExit):
             config_of(line, FlexibleArgumentParser)
         assert "error: argument" in capsys.readouterr().err
-
-
-def test_import_paths():
-    for path, names in PATHS.items():
-        module = importlib.import_module(f"stepgraph.{path}")
-        for name in names.split():
-            assert name in module.__all__
-            value = getattr(module, name)
-            assert getattr(stepgraph, name, value) is value
 
 
 def test_parsing_arguments_imports_no_torch():

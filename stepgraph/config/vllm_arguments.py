@@ -174,7 +174,7 @@ TYPES: dict[str, Any] = {
 """Every name in this file, with the type that its flag takes."""
 
 # Values of our own arguments that only choose among vLLM's implementations.
-_VALUES_WITHOUT_EFFECT = {
+VALUES_WITHOUT_EFFECT = {
     "attention_backend": """
         auto cutlass_mla flash_attn flash_attn_mla flashinfer flashinfer_mla flashmla
         flex_attention torch_sdpa triton_attn triton_mla xformers
@@ -183,7 +183,7 @@ _VALUES_WITHOUT_EFFECT = {
     "load_format": "fastsafetensors hf instanttensor runai_streamer",
 }
 # Keys of nested configs, when they are given as dicts.
-_KEYS_WITHOUT_EFFECT = {
+KEYS_WITHOUT_EFFECT = {
     "compilation_config": """
         backend compile_cache_save_format compile_mm_encoder compile_ranges_endpoints
         cudagraph_copy_inputs cudagraph_mm_encoder cudagraph_num_of_warmups
@@ -208,11 +208,11 @@ def translate(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     ours = {name: value for name, value in arguments.items() if name not in TYPES}
     theirs = {name: x for name, x in arguments.items() if name in TYPES and x is not None}
     without_effect = [name for name in theirs if name in NO_EFFECT]
-    for name, values in _VALUES_WITHOUT_EFFECT.items():
+    for name, values in VALUES_WITHOUT_EFFECT.items():
         if isinstance(ours.get(name), str) and ours[name].lower() in values.split():
             without_effect.append(name)
             del ours[name]
-    for name, keys in _KEYS_WITHOUT_EFFECT.items():
+    for name, keys in KEYS_WITHOUT_EFFECT.items():
         if isinstance(config := ours.get(name), Mapping):
             ours[name] = {key: value for key, value in config.items() if key not in keys.split()}
             without_effect += [f"{name}.{key}" for key in config if key not in ours[name]]

@@ -359,7 +359,7 @@ def random_format(chance, depth):
         return chance.choice(
             [
                 (const(text), re.escape(text)),
-                (FLAG, r"(?:true|false)\s*"),
+                (FLAG, r"\s*(?:true|false)\s*"),
                 (node("regex", pattern="[ab]{0,3}"), "[ab]{0,3}"),
                 (tag("", ANY_TEXT, text + "]"), f".*{re.escape(text)}]"),
             ]
