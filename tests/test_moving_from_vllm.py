@@ -80,8 +80,9 @@ def test_arguments_under_another_name():
 )
 def test_an_example_runs(title, page, printed, tiny, llm, capsys):
     (source,) = examples(title, page)
-    names = {"model": str(tiny), "llm": llm}
-    exec(source.replace("max_model_len=2048", "max_model_len=256"), names)
+    source = source.replace("max_model_len=2048", "enforce_eager=True")
+    source = source.replace("EngineArgs(model)", "EngineArgs(model, enforce_eager=True)")
+    exec(source, names := {"model": str(tiny), "llm": llm})
     assert re.search(printed, capsys.readouterr().out)
     names.clear()
 

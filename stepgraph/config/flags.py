@@ -49,7 +49,7 @@ def add_engine_flags(
             flags = [flag for flag in (dashed, *short) if flag not in taken]
             group.add_argument(*flags, default=defaults.get(name), help=help_text, **parsing)
             added.append(name)
-        hidden = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
         if others := [flag for flag in (f"--{name}", *short) if flag not in taken]:
             group.add_argument(*others, **parsing, **hidden)
         if f"--no-{name}" in taken and f"--no_{name}" not in taken:

@@ -164,8 +164,9 @@ def _check_overrides(overrides: Mapping[str, Any]) -> None:
     arguments = sampling_arguments(overrides)
     if unsupported := sorted(arguments.keys() & UNSUPPORTED_FIELDS.keys()):
         raise ValueError(f"override_generation_config's {unsupported[0]} is not supported")
+    arguments.setdefault("max_tokens", None)  # so that any min_tokens passes
     try:
-        SamplingParams(**{"max_tokens": None} | arguments)
+        SamplingParams(**arguments)
     except ValueError as error:
         raise ValueError(f"in override_generation_config, {error}") from None
 
