@@ -135,7 +135,8 @@ class LLMEngine(EngineControls):
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         """Drop one request or several, without another output. Unknown ids are skipped."""
-        ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
+        is_one = isinstance(request_ids, str)
+        ids = [request_ids] if is_one else checks.listed("request_ids", request_ids)
         handles = [self._handles.pop(x) for x in ids if x in self._handles]
         for handle in handles:
             del self._unfinished[handle]

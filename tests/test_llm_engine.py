@@ -128,6 +128,13 @@ def test_a_refused_request_leaves_the_others_running(llm):
     assert {output.request_id for output in finish(engine)} == {"a"}
 
 
+def test_bad_ids_and_parsers_are_named(llm, tiny):
+    with pytest.raises(ValueError, match="request_ids must be"):
+        llm.llm_engine.abort_request(5)
+    with pytest.raises(ValueError, match="tool_call_parser must be one of"):
+        LLMEngine.from_engine_args(EngineArgs(tiny, tool_call_parser="unknown"))
+
+
 def test_pooling(tiny):
     with small_llm(tiny, runner="pooling") as llm:
         engine = llm.llm_engine
