@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
@@ -133,7 +133,7 @@ class LLMEngine(EngineControls):
         outputs = [self._output_of(handle, final) for handle, final in changed.items()]
         return [output for output in outputs if output is not None]
 
-    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+    def abort_request(self, request_ids: str | Collection[str]) -> None:
         """Drop one request or several, without another output. Unknown ids are skipped."""
         is_one = isinstance(request_ids, str)
         ids = [request_ids] if is_one else checks.listed("request_ids", request_ids)

@@ -148,7 +148,7 @@ def test_a_job_records_its_template_and_not_its_token(tiny, tmp_path, monkeypatc
     def generate(**arguments):
         engine = json.dumps({"chat_template": str(template), "enforce_eager": True} | arguments)
         files = ["-i", str(prompts), "-o", str(tmp_path / "results.jsonl")]
-        return main(["generate", str(tiny), *files, "--engine", engine])
+        return main(["generate", str(tiny), *files, "--resume", "--engine", engine])
 
     assert generate(hf_token=TOKEN, swap_space=4) == 0
     assert not any(TOKEN.encode() in x.read_bytes() for x in tmp_path.rglob("*") if x.is_file())

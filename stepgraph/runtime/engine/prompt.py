@@ -49,7 +49,7 @@ class Prompt:
 
 def is_token_ids(given: Any) -> bool:
     """Whether it is one prompt's ids, and no list of prompts."""
-    if isinstance(given, list | tuple | range | array.array):
+    if isinstance(given, list | tuple | array.array):
         return bool(given) and isinstance(given[0], Real)
     if getattr(given, "ndim", None) != 1 or not len(given):
         return False

@@ -82,7 +82,7 @@ def test_an_interrupt_as_a_request_ends_does_not_lose_it(llm, monkeypatch):
     jobs = llm.generate_unordered([("a", greedy(1)), ("The tide", greedy(3))])
     next(jobs)
 
-    def interrupted(metrics):
+    def interrupted(*_):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
