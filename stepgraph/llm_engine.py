@@ -2,7 +2,7 @@
 
 import functools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, Self
@@ -17,6 +17,7 @@ from stepgraph.runtime.client import EngineClient
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.engine.tokenization import tokenization_options
 from stepgraph.runtime.generation.collector import OutputCollector
+from stepgraph.runtime.text.parsing.chats import check_parsers
 from stepgraph.sampling_params import SamplingParams
 
 __all__ = ["LLMEngine"]
@@ -53,6 +54,7 @@ class LLMEngine(EngineControls):
     @classmethod
     def from_vllm_config(cls, vllm_config: EngineConfig, usage_context: object = None) -> Self:
         """The same, from the result of `EngineArgs.create_engine_config`."""
+        check_parsers(vllm_config)
         return cls(EngineClient(vllm_config))
 
     def add_request(
@@ -131,9 +133,10 @@ class LLMEngine(EngineControls):
         outputs = [self._output_of(handle, final) for handle, final in changed.items()]
         return [output for output in outputs if output is not None]
 
-    def abort_request(self, request_ids: str | Iterable[str]) -> None:
+    def abort_request(self, request_ids: str | Collection[str]) -> None:
         """Drop one request or several, without another output. Unknown ids are skipped."""
-        ids = [request_ids] if isinstance(request_ids, str) else list(request_ids)
+        is_one = isinstance(request_ids, str)
+        ids = [request_ids] if is_one else checks.listed("request_ids", request_ids)
         handles = [self._handles.pop(x) for x in ids if x in self._handles]
         for handle in handles:
             del self._unfinished[handle]
