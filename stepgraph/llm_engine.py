@@ -19,6 +19,7 @@ from stepgraph.runtime.engine.tokenization import tokenization_options
 from stepgraph.runtime.generation.collector import OutputCollector
 from stepgraph.runtime.text.parsing.chats import check_parsers
 from stepgraph.sampling_params import SamplingParams
+from stepgraph.vllm_model_config import vllm_model_config
 
 __all__ = ["LLMEngine"]
 
@@ -174,19 +175,7 @@ class LLMEngine(EngineControls):
     @functools.cached_property
     def model_config(self) -> SimpleNamespace:
         """The fields of vLLM's `ModelConfig` that programs read."""
-        config = self._client.config
-        tokenizer_revision = config.tokenizer_revision
-        if tokenizer_revision is None and not config.tokenizer:
-            tokenizer_revision = config.revision
-        return SimpleNamespace(
-            **vars(self.collective_rpc(lambda worker: worker.model_config)[0]),
-            tokenizer=config.tokenizer or config.model,
-            tokenizer_revision=tokenizer_revision,
-            trust_remote_code=config.trust_remote_code,
-            seed=config.seed,
-            logprobs_mode=config.logprobs_mode,
-            get_diff_sampling_param=self.executor.info.default_sampling.copy,
-        )
+        return vllm_model_config(self._client.config, self.executor.info)
 
     @property
     def model_executor(self) -> "_Internals":

@@ -204,7 +204,7 @@ def test_weights_change_between_requests(engine, tiny, llm, tmp_path):
 
 
 def test_an_adapter_comes_and_goes_while_a_request_runs(engine, tiny, llm, tmp_path):
-    lora = LoRARequest("a", 7, save_adapter(tiny, tmp_path))
+    lora = LoRARequest("a", 7, save_adapter(tiny, tmp_path).lora_path)
 
     async def program():
         running = await started(engine, "base")

@@ -12,7 +12,7 @@ def adapter(tiny, tmp_path_factory):
 @pytest.fixture(scope="package")
 def shared_server(tiny, adapter):
     """It has a key and an adapter, and no flag that allows anything."""
-    lora = ["--enable-lora", "--lora-modules", f"tuned={adapter}"]
+    lora = ["--enable-lora", "--lora-modules", f"tuned={adapter.lora_path}"]
     with serving(tiny, *lora, "--max-queued-seqs", 200, key="secret") as server:
         yield server
 

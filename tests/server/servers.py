@@ -24,7 +24,7 @@ class Server:
         self.process = process
         self.log = log
         self.key = key
-        wait_until(lambda: " at http" in log.read_text() or process.poll() is not None, 400)
+        wait_until(lambda: "Serving " in log.read_text() or process.poll() is not None, 400)
         assert process.poll() is None, log.read_text()
         self.url = re.search(r"Serving .* at (\S+)", log.read_text())[1]
         self.headers = {"authorization": f"Bearer {key}"} if key else {}

@@ -7,7 +7,6 @@ import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from stepgraph import LoRARequest
 from tests.engines import complete, greedy, prompts_of, run, sampled, small_llm
 from tests.server.servers import GREEDY, PROMPT, QUESTION
 
@@ -132,9 +131,7 @@ def test_an_adapter_is_a_model(server, tiny, adapter):
     assert [model.id for model in server.openai.models.list()] == ["tiny", "tuned"]
     assert server.openai.models.retrieve("tuned").parent == "tiny"
     with small_llm(tiny, enable_lora=True) as llm:
-        outputs = run(
-            llm, [PROMPT] * 2, greedy(), lora_request=[None, LoRARequest("a", 1, adapter)]
-        )
+        outputs = run(llm, [PROMPT] * 2, greedy(), lora_request=[None, adapter])
     replies = [
         server.post("/v1/completions", model=x, prompt=PROMPT, **GREEDY) for x in ("tiny", "tuned")
     ]
