@@ -109,7 +109,7 @@ class LLM(EngineControls):
         seed: int | None = None,
         max_logprobs: int | None = None,
         logprobs_mode: str | None = None,
-        logits_processors: Sequence[type[LogitsProcessor]] | None = None,
+        logits_processors: Sequence[type[LogitsProcessor] | str] | None = None,
         reasoning_config: ReasoningConfig | Mapping[str, Any] | None = None,
         # Embeddings
         runner: str | None = None,

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 
 import stepgraph
+from stepgraph.argument_parser import FlexibleArgumentParser
 from stepgraph.cli import bench, cache, export, generate, inspection, serve
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="stepgraph", description="Run and inspect LLMs.")
+    parser = FlexibleArgumentParser(prog="stepgraph", description="Run and inspect LLMs.")
     parser.add_argument("--version", action="version", version=stepgraph.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, serve, export, inspection, cache, bench):

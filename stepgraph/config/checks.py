@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import pkgutil
 import reprlib
 import sys
 from collections.abc import Collection, Iterable, Mapping
@@ -82,6 +83,14 @@ def path(name: str, value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         refuse(name, "a name or a path", value)
     return os.fspath(value)
+
+
+def imported(name: str, value: str) -> Any:
+    """The object that "module:name" or "module.name" stands for."""
+    try:
+        return pkgutil.resolve_name(value)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"cannot import {name}={value!r}: {error}") from error
 
 
 def choice(name: str, value: Any, choices: Collection[Any]) -> Any:

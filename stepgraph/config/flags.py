@@ -83,6 +83,8 @@ def size(text: str) -> int:
 def _parsing(name: str, kind: Any) -> dict[str, Any]:
     if name == "hf_token":  # without a value: the token that the user logged in with
         return {"nargs": "?", "const": True, "metavar": "TOKEN"}
+    if name == "logits_processors":
+        return {"nargs": "+", "metavar": "MODULE:CLASS"}
     if name in _SIZES:
         return {"type": size, "metavar": "INT"}
     if name in vllm_arguments.TYPES and typing.get_origin(kind) is list:

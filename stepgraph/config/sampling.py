@@ -59,7 +59,7 @@ class SamplingArguments:
     logits_processors: Annotated[
         Sequence[Any],
         checks.listed,
-        "Subclasses of LogitsProcessor, which change the logits before sampling.",
+        "Subclasses of LogitsProcessor, or 'module:Class' for each. They change the logits.",
     ] = ()
     reasoning_config: Annotated[
         ReasoningConfig | None,

@@ -95,7 +95,8 @@ def test_bench_serve_counts_what_the_server_made(
     url, results = server.url, tmp_path / "results.json"
     command = (
         f"bench serve --model {tiny} --served-model-name tiny --base-url {url} --backend {backend} "
-        f"--input-len 20 --output-len 8 --num-prompts 12 --max-concurrency 4 --output-json {results}"
+        f"--input-len 20 --output-len 8 --num-prompts 12 --max-concurrency 4 "
+        f"--output-json {results}"
     ).split()
     assert main(command) == 2 and "status 401" in capsys.readouterr().err
     monkeypatch.setenv("OPENAI_API_KEY", server.key)

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.slow
 
 PAGE = "https://chat.example"
 TOOLS = [tool("tide", {"port": {"enum": ["Oslo", "Hull"]}}, required=["port"])]
-ANSWER = '<think>Moon.</think>Wait.<tool_call>{"name": "tide", "arguments": {"port": "Oslo"}}</tool_call>'
+CALL = '{"name": "tide", "arguments": {"port": "Oslo"}}'
+ANSWER = f"<think>Moon.</think>Wait.<tool_call>{CALL}</tool_call>"
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +29,7 @@ def server(tiny):
         "--root-path": "/llm",
         "--tool-call-parser": "hermes",
         "--reasoning-parser": "qwen3",
-        "--logits-processors": '["tests.runtime.sampling.script:Script"]',
+        "--logits-processors": "tests.runtime.sampling.script:Script",
         "--max-model-len": "1K",
         "--hf-overrides.max_position_embeddings": 1024,
         "--default-chat-template-kwargs": '{"greeting": "The tide"}',

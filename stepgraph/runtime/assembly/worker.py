@@ -1,6 +1,5 @@
 """One rank's engine as `collective_rpc` sees it, with the attributes of vLLM's worker."""
 
-import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -76,12 +75,7 @@ def worker_class(extension_name: str | None) -> type[RankWorker]:
     """`RankWorker`, with the methods of the class that `extension_name` names."""
     if not extension_name:
         return RankWorker
-    try:
-        extension = pkgutil.resolve_name(extension_name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"cannot import worker_extension_cls={extension_name!r}: {error}"
-        ) from error
+    extension = checks.imported("worker_extension_cls", extension_name)
     if not isinstance(extension, type):
         checks.refuse("worker_extension_cls", "the name of a class", extension_name)
     taken = {*dir(RankWorker), *_CONTROLS} & set(dir(extension))

@@ -36,6 +36,8 @@ class CustomStage(SamplerStage):
         device: torch.device,
         failures: RequestFailures,
     ) -> None:
+        if isinstance(processor_class, str):
+            processor_class = checks.imported("logits_processors", processor_class)
         if not (isinstance(processor_class, type) and issubclass(processor_class, LogitsProcessor)):
             expected = "a subclass of LogitsProcessor"
             checks.refuse("an entry of logits_processors", expected, processor_class)
