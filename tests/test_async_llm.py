@@ -234,9 +234,9 @@ def test_collective_rpc_takes_a_function_and_reports_its_failure(engine):
 @pytest.mark.slow
 def test_encode_gives_the_offline_embedding_and_a_dropped_engine_ends(tmp_path):
     folder = save_embedder("bert", tmp_path)
-    engine = start(folder, runner="pooling", max_model_len=None)
+    engine = start(folder, runner="pooling", max_model_len=64)
     (output,) = wait(collect(engine.encode(PROMPT, PoolingParams(), "a")))
-    with small_llm(folder, runner="pooling", max_model_len=None) as llm:
+    with small_llm(folder, runner="pooling", max_model_len=64) as llm:
         (expected,) = llm.embed(PROMPT, use_tqdm=False)
     np.testing.assert_allclose(output.outputs.data, expected.outputs.data, atol=1e-5)
     with pytest.raises(ValueError, match="call encode"):

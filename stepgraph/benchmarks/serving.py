@@ -127,7 +127,7 @@ def _summarize(answers: Sequence[_Answer], duration: float) -> dict[str, Any]:
         "total_token_throughput": (num_input + num_output) / duration,
         "tokens_per_event": num_output / sum(len(answer.arrivals) for answer in answers),
     }
-    seconds = {
+    seconds: dict[str, Any] = {
         "ttft": [x.arrivals[0] for x in answers],
         "tpot": [
             np.ptp(x.arrivals) / (x.num_output_tokens - 1)

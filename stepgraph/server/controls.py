@@ -89,9 +89,12 @@ class Adapters:
 
     async def load(self, request: Request) -> Response:
         body = read_body(request, fields.LOAD_LORA, ["lora_name", "lora_path"])
-        with naming_field(body, "lora_path"):
+        with naming_field(body):
             name = checks.text("lora_name", body["lora_name"])
-            await self._models.load(name, body["lora_path"], flag(body, "load_inplace"))
+            replaces = flag(body, "load_inplace")
+            self._models.check_new_name(name, replaces)
+        with naming_field(["lora_path"], "lora_path"):
+            await self._models.load(name, body["lora_path"], replaces)
         return PlainTextResponse(f"The adapter {name!r} is loaded.")
 
     async def unload(self, request: Request) -> Response:

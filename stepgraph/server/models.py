@@ -33,11 +33,14 @@ class ServedModels:
             raise ApiError(404, f"the model {name[:200]!r} does not exist; {hint}", "model")
         return ServedModel(name, self._adapters.get(name))
 
-    async def load(self, name: str, path: str, replaces: bool = False) -> None:
+    def check_new_name(self, name: str, replaces: bool) -> None:
         if name in self.names or not name:
             checks.refuse("lora_name", "a name other than the model's", name)
         if name in self._adapters and not replaces:
             raise ValueError(f"the lora_name {name!r} is in use; load_inplace replaces it")
+
+    async def load(self, name: str, path: str, replaces: bool = False) -> None:
+        self.check_new_name(name, replaces)
         lora = LoRARequest(name, next(self._lora_ids), path)
         await self._engine.add_lora(lora)
         if name in self._adapters:

@@ -62,7 +62,7 @@ def test_the_signature_has_the_types_of_the_fields():
     for field in FIELDS:
         expected = alternatives(field.type) | OTHER_FORMS.get(field.name, set())
         if field.name == "logits_processors":  # config/ cannot import the class
-            expected = {Sequence[type[LogitsProcessor]]}
+            expected = {Sequence[type[LogitsProcessor] | str]}
         assert alternatives(PARAMETERS[field.name].annotation) == expected, field.name
 
 
