@@ -75,6 +75,7 @@ def test_arguments_under_another_name():
     [
         ("Moving from vLLM", "moving-from-vllm.md", "swap_space .*has no effect"),
         ("`LLMEngine`", "reference.md", "(?s)first .* True\n$"),
+        ("The async engine", "async.md", r"\S"),
         ("Beam search", "sampling.md", r"(?s)(-\d+\.\d+ .*The tide.*){4}"),
     ],
 )
