@@ -12,7 +12,8 @@ def test_oldest_txt_pins_each_lower_bound():
     lines = (ROOT / "tests/oldest.txt").read_text().splitlines()
     pinned = dict(line.split("==") for line in lines if not line.startswith("#"))
     extras = project["optional-dependencies"]
-    required = map(Requirement, project["dependencies"] + extras["audio"] + extras["images"])
+    optional = extras["audio"] + extras["images"] + extras["serve"]
+    required = map(Requirement, project["dependencies"] + optional)
     bounds = {
         requirement.name: Version(specifier.version)
         for requirement in required
