@@ -341,7 +341,8 @@ class LLM(EngineControls):
 
         def prepare(job: _Job) -> Any:
             prompt, params, lora = unpack_job(job, lora_request)
-            (request,) = self._prepare([prompt], params, lora_request=lora)
+            raw = RawRequest(prompt, self._params_or_default(params), lora=lora)
+            (request,) = self.executor.prepare([raw])
             return request
 
         return self._client.run_unordered(jobs, prepare)

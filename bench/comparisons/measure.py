@@ -40,7 +40,7 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
         figures[workload] = WORKLOADS[workload](timer)
         print(f"{name} {workload} {figures[workload]:.3f}", file=sys.stderr)
     if "speculative_config" in options and options.get("disable_log_stats") is False:
-        figures |= {f"{x}_tokens": _total(timer.llm, x) for x in ("draft", "accepted")}
+        figures |= {f"{x}_tokens": timer.speculation_count(x) for x in ("draft", "accepted")}
 
     torch = importlib.import_module("torch")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
@@ -52,10 +52,6 @@ def measure(name: str, shape: str, workloads: list[str], options: dict[str, Any]
 def default_workloads(shape: str, options: dict[str, Any]) -> list[str]:
     longest = options.get("max_model_len") or shape_config(shape)["max_position_embeddings"]
     return usual_workloads(longest)
-
-
-def _total(llm: Any, kind: str) -> int:
-    return sum(x.value for x in llm.get_metrics() if x.name.endswith(f"num_{kind}_tokens"))
 
 
 def main() -> None:

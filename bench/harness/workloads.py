@@ -83,16 +83,17 @@ class Timer:
         seconds = []
         steps = []
         for count in (32, 16, 16 + tokens):  # the first captures the graphs
-            before = self._accepted_tokens()
+            before = self.speculation_count("accepted")
             seconds.append(self.once([(128, count)], **sampling))
-            steps.append(count - (self._accepted_tokens() - before))
+            steps.append(count - (self.speculation_count("accepted") - before))
         extra_steps = steps[2] - steps[1]
         extra_seconds = seconds[2] - seconds[1]
         return 1e3 * extra_seconds / extra_steps, tokens / extra_steps
 
-    def _accepted_tokens(self) -> int:
-        metrics = self.llm.get_metrics()
-        return sum(getattr(x, "value", 0) for x in metrics if "accepted_tokens" in x.name)
+    def speculation_count(self, kind: str) -> int:
+        """The "draft" or "accepted" tokens so far."""
+        name = f"vllm:spec_decode_num_{kind}_tokens"  # both engines have it
+        return sum(x.value for x in self.llm.get_metrics() if x.name == name)
 
     def first_token_ms(self, length: int, with_lora: bool = False, repeats: int = 9) -> float:
         return 1e3 * self.typical([(length, 1)], repeats, with_lora=with_lora, **GREEDY)

@@ -47,7 +47,7 @@ def main() -> None:
         with LLM(TARGET, speculative_config=config | {"back_off": False}, **options) as llm:
             chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
             llm.chat(chats, SamplingParams(temperature=temperature, max_tokens=128), use_tqdm=False)
-            metrics = llm.get_metrics()
+            metrics = [x for x in llm.get_metrics() if x.name.startswith("stepgraph:")]
         totals = {x.name.partition(":")[2]: x.value for x in metrics if isinstance(x, Counter)}
         (accepted,) = (x.values for x in metrics if isinstance(x, Vector))
         rates = ", ".join(f"{count / totals['spec_decode_num_drafts']:.0%}" for count in accepted)

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from stepgraph.config import checks
 from stepgraph.outputs import EmbeddingRequestOutput
 from stepgraph.pooling_params import PoolingParams
+from stepgraph.runtime.async_engine.stream import RequestAbortedError
 from stepgraph.server import fields
 from stepgraph.server.admission import read_prompts, response_id
 from stepgraph.server.backend import Backend
@@ -40,7 +41,10 @@ class Embeddings:
             )
             backend.admission.reserve(request, len(prompts))
             stream = backend.admission.add(request, body, model, prompts, params)
-            outputs = {position: output async for position, output in stream}
+            try:
+                outputs = {position: output async for position, output in stream}
+            except RequestAbortedError:
+                raise ApiError(503, "the server paused or stopped first; try later") from None
         return await asyncio.to_thread(_response, header | {"model": model.name}, outputs, encoding)
 
 

@@ -43,6 +43,11 @@ class ServedModels:
         self.check_new_name(name, replaces)
         lora = LoRARequest(name, next(self._lora_ids), path)
         await self._engine.add_lora(lora)
+        try:
+            self.check_new_name(name, replaces)  # another request may have taken it meanwhile
+        except ValueError:
+            await self._engine.remove_lora(lora.lora_int_id)
+            raise
         if name in self._adapters:
             await self.unload(name)
         self._adapters[name] = lora

@@ -112,7 +112,7 @@ def test_throughput_of_sharegpt(command, llm, tmp_path):
         ("latency --use-beam-search", "--use-beam-search is not supported"),
         ("latency --num-iters 0", "--num-iters: must be at least 1"),
         ("latency --input-len 200", "328 tokens, and max_model_len is 256"),
-        ("latency --swap-space 4", "unrecognized arguments: --swap-space"),
+        ("latency --swap-size 4", "unrecognized arguments: --swap-size"),
         ("latency --max-num-seq 4", "unrecognized arguments: --max-num-seq"),
         ("latency --profile missing/trace.json", "cannot write missing/trace.json"),
         ("latency --lora-path x --no-enable-lora", "enable_lora is turned off"),

@@ -1,5 +1,6 @@
 """Models that take images, and models that make embeddings."""
 
+import concurrent.futures
 import functools
 import http.server
 import threading
@@ -10,7 +11,7 @@ import pytest
 from tests.engines import greedy, small_llm
 from tests.runtime.multimodal.checkpoints import picture, save_embedder, save_vision
 from tests.runtime.multimodal.test_images import data_url
-from tests.server.servers import GREEDY, PROMPT, serving
+from tests.server.servers import GREEDY, PROMPT, serving, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -101,3 +102,13 @@ def test_embeddings_in_both_encodings(tmp_path):
         cut = server.post("/v1/embeddings", input=PROMPT * 50, truncate_prompt_tokens=-1)
         assert cut["usage"]["total_tokens"] == 64
         assert "/v1/embeddings" in server.refusal("/v1/completions", prompt=PROMPT)["message"]
+
+
+def test_an_embedding_that_is_aborted_gets_a_503(tmp_path):
+    flags = ["--runner", "pooling", "--max-model-len", 64, "--dev-mode"]
+    with serving(save_embedder("bert", tmp_path), *flags) as server:
+        server.http.post("/pause")  # the request waits, and a later pause aborts it
+        with concurrent.futures.ThreadPoolExecutor() as threads:
+            refused = threads.submit(server.refusal, "/v1/embeddings", 503, input=PROMPT)
+            wait_until(lambda: server.http.post("/pause").is_success and refused.done())
+        assert "paused" in refused.result()["message"]

@@ -22,7 +22,7 @@ from stepgraph.runtime.cache.groups import assign_groups
 from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.engine.failures import RequestFailures
 from stepgraph.runtime.engine.input_processor import InputContext
-from stepgraph.runtime.engine.raw_request import raw_requests
+from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.generation.default_params import params_or_default
 from stepgraph.runtime.planning.plan import make_plan
 from stepgraph.runtime.planning.task import choose_task
@@ -74,8 +74,7 @@ class RequestChecker:
     ) -> int:
         """The number of prompt tokens, or the `ValueError` that `generate_unordered` yields."""
         given = params_or_default(params, self.default_sampling, self._limits.generates)
-        raw = raw_requests([prompt], given, params_name="sampling_params", lora=lora_request)
-        (request,) = self._input_processor.process(raw)
+        (request,) = self._input_processor.process([RawRequest(prompt, given, lora=lora_request)])
         request.sequences = []  # they point back, so its media would wait for the garbage collector
         return len(request.prompt_token_ids)
 

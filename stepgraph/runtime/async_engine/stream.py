@@ -15,6 +15,10 @@ from stepgraph.runtime.request import SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
+class RequestAbortedError(RuntimeError):
+    """An embedding was aborted. Unlike a generation, it has no part to return."""
+
+
 class OutputStream(AsyncIterator[tuple[int, Any]]):
     """Yields (a request's position, its next output). Owns what has arrived and is not yet read.
 
@@ -89,7 +93,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
         if self._release is None:
             return
         if not self._generates:
-            self.fail(RuntimeError(f"the request {self.request_id!r} was aborted"))
+            self.fail(RequestAbortedError(f"the request {self.request_id!r} was aborted"))
             return
         if self._accepted is None:
             self._accept(Accepted([_given_prompt(raw.prompt) for raw in self._raw_requests]))

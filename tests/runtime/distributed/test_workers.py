@@ -210,7 +210,7 @@ def test_sizes_that_do_not_divide_the_model_are_refused_before_loading(checkpoin
         ({"enable_expert_parallel": True}, "needs a tensor_parallel_size"),
         (STAGES | {"speculative_config": {"method": "ngram"}}, "cannot go with a pipeline"),
         (TENSORS | {"distributed_executor_backend": "external_launcher"}, "needs torchrun"),
-        (TENSORS | {"distributed_executor_backend": "ray"}, "must be one of"),
+        (TENSORS | {"distributed_executor_backend": "mpi"}, "must be one of"),
     ],
     ids=range(6),
 )

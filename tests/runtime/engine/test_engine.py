@@ -298,7 +298,7 @@ def test_metrics_and_timings(tiny):
         outputs = [run(llm, prompts_of(40), greedy(5))[0] for _ in range(2)]
         names = ("prompt_tokens", "generation_tokens", "prefix_cache_hits", "request_success")
         assert [metric(llm, name) for name in names] == [80, 10, 32, 2]
-        (waits,) = (x for x in llm.get_metrics() if "time_to_first_token" in x.name)
+        waits = {x.name: x for x in llm.get_metrics()}["stepgraph:time_to_first_token_seconds"]
     assert waits.sum == pytest.approx(sum(x.metrics.time_to_first_token for x in outputs))
     times = outputs[0].metrics
     assert times.arrival_time <= times.first_scheduled_time <= times.first_token_time
