@@ -73,6 +73,10 @@ def test_rollouts_follow_the_trained_weights(trl, tiny, tmp_path, sleeps):
     assert max(drifts[:8]) < 1e-3 and min(drifts[8:]) > 0.02
 
 
+def test_a_hybrids_rollouts_follow_the_trained_weights(trl, checkpoint, tmp_path):
+    test_rollouts_follow_the_trained_weights(trl, checkpoint("qwen3.5"), tmp_path, sleeps=True)
+
+
 @pytest.mark.filterwarnings("ignore:You are importing from 'trl.experimental'")
 @pytest.mark.parametrize(
     ("module_name", "name"),

@@ -246,7 +246,7 @@ def test_a_gate_on_heads_of_256(kind):
     assert_output_is_gated(make_call(kind, head_dim=256))
 
 
-@pytest.mark.parametrize("kind", ["decode", "verify", slow("mixed"), slow("shared decode")])
+@pytest.mark.parametrize("kind", ["decode", slow("verify"), slow("mixed"), slow("shared decode")])
 def test_a_separate_merge_gives_the_same(monkeypatch, kind):
     call = with_gate(make_call(kind))
     expected = run(call)

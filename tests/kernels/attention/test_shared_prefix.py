@@ -17,6 +17,7 @@ from stepgraph.runtime.scheduler import shared_prefixes
 from stepgraph.runtime.scheduler.shared_prefixes import AttentionShape, SharedPrefixPlanner
 from tests.engines import DEVICE
 from tests.kernels.steps import DTYPES, TOLERANCE, kernels, normal, prepared_step, references
+from tests.marks import slow
 
 # For each decode row: its cached tokens, and (an earlier row, the blocks that they share).
 # There are two trees, one of them of three levels, and a row that shares nothing.
@@ -108,7 +109,7 @@ def test_kv_splits_start_after_the_shared_prefix(kind):
         ("mixed", 4, 2, ScoreParams(0.25, window=200)),
         ("verify", 4, 2, ScoreParams(0.25)),
         ("verify", 4, 2, ScoreParams(0.25, window=200)),
-        ("verify", 24, 12, ScoreParams(0.25)),  # a group takes several items
+        slow("verify", 24, 12, ScoreParams(0.25)),  # a group takes several items
     ],
 )
 def test_sharing_changes_nothing(platform, kind, num_heads, planned_group_size, scoring):

@@ -98,7 +98,7 @@ def assert_layers_match(name, num_tokens, dtype, in_features, hidden_size, out_f
 
 @pytest.mark.parametrize(
     ("name", "num_tokens"),
-    grid(W8A8, [1, 2, 20, 150], quick=[(name, n) for name in W8A8 for n in (1, 20)]),
+    grid(W8A8, [1, 2, 20, 150], quick=[(name, 20) for name in W8A8]),
 )
 def test_layers_match_the_reference(name, num_tokens):
     assert_layers_match(name, num_tokens, DTYPE, 544, 160, 144)

@@ -17,6 +17,7 @@ from tests.marks import grid, slow
 
 PLATFORMS = ["torch", "triton"]
 QUICK = [(name, platform, torch.float32) for name in LAYERS for platform in PLATFORMS]
+QUICK.remove(("mamba-2", "triton", torch.float32))  # 20 s in the interpreter
 CASES = grid(LAYERS, PLATFORMS, DTYPES, quick=QUICK) + [
     pytest.param(name, "triton", torch.bfloat16, marks=pytest.mark.gpu) for name in PUBLISHED
 ]

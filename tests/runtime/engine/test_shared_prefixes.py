@@ -200,7 +200,7 @@ def test_an_fp8_cache(checkpoint, family):
     ("family", "method"),
     [
         ("qwen3", "ngram"),
-        ("qwen3", "draft_model"),
+        slow("qwen3", "draft_model"),
         slow("qwen3", "eagle"),
         slow("deepseek-v3", "ngram"),
     ],

@@ -24,6 +24,7 @@ from tests.engines import (
     small_llm,
     tokens_of,
 )
+from tests.marks import slow
 from tests.runtime.multimodal.checkpoints import (
     SAMPLE_RATE,
     START,
@@ -61,7 +62,7 @@ def encoded(shared, monkeypatch):
     return counts
 
 
-@pytest.mark.parametrize("mode", [0, 2, pytest.param(3, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", [0, slow(2), pytest.param(3, marks=pytest.mark.gpu)])
 def test_it_matches_transformers_through_chunks_and_preemption(whisper, mode):
     clips = [sound(seconds, seed) for seed, seconds in enumerate((2, 0.01, 1.3, 2, 0.7))]
     texts = [[START, *range(10, 10 + count)] for count in (0, 3, 45, 15, 1)]

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import test_trl
 from tests.checkpoints import RECURRENT, logprob_errors, reference_model, save_checkpoint
 from tests.engines import DEVICE, engine_of, greedy, prompts_of, run, small_llm
 from tests.marks import slow
@@ -116,9 +115,3 @@ def test_an_update_of_one_float32_weight_drops_the_snapshots(engine, folder):
     (output,) = run(engine, PROMPT, greedy(4, logprobs=1))
     assert output.num_cached_tokens == 0
     assert logprob_errors(folder, output).max() > 2e-3
-
-
-@pytest.mark.slow
-def test_trl_trains_a_hybrid(checkpoint, tmp_path, monkeypatch):
-    folder = checkpoint("qwen3.5")
-    test_trl.test_rollouts_follow_the_trained_weights(folder, tmp_path, monkeypatch, sleeps=True)
