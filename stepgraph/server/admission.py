@@ -17,7 +17,7 @@ from stepgraph.server.models import ServedModel
 from stepgraph.server.settings import MAX_PROMPTS
 
 
-class Admission:
+class AdmissionControl:
     """Owns the count of sequences whose requests have not been answered in full."""
 
     def __init__(self, client: AsyncEngineClient, max_sequences: int) -> None:

@@ -2,7 +2,7 @@
 
 from stepgraph.async_llm import AsyncLLM
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
-from stepgraph.server.admission import Admission
+from stepgraph.server.admission import AdmissionControl
 from stepgraph.server.errors import ApiError
 from stepgraph.server.models import ServedModels
 from stepgraph.server.settings import ServerSettings
@@ -14,7 +14,7 @@ class Backend:
         self.settings = settings
         self.info = engine.client.info
         self.models = ServedModels(engine, settings.served_model_name)
-        self.admission = Admission(engine.client, settings.max_queued_seqs)
+        self.admission = AdmissionControl(engine.client, settings.max_queued_seqs)
 
     @property
     def tokenizer(self) -> Tokenizer:
