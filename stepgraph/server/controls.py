@@ -92,9 +92,8 @@ class Adapters:
         with naming_field(body):
             name = checks.text("lora_name", body["lora_name"])
             replaces = flag(body, "load_inplace")
-            self._models.check_new_name(name, replaces)
-        with naming_field(["lora_path"], "lora_path"):
-            await self._models.load(name, body["lora_path"], replaces)
+        with naming_field(["lora_name", "lora_path"], "lora_path"):
+            await asyncio.shield(self._models.load(name, body["lora_path"], replaces))
         return PlainTextResponse(f"The adapter {name!r} is loaded.")
 
     async def unload(self, request: Request) -> Response:

@@ -1,5 +1,6 @@
 """The names that a request's `model` can have: the model's own, and its adapters'."""
 
+import asyncio
 import itertools
 import time
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ class ServedModels:
         self._engine = engine
         self.names = names or [engine.model_config.model]
         self._adapters: dict[str, LoRARequest] = {}
+        self._loading = asyncio.Lock()
         self._lora_ids = itertools.count(1)
         self._created = int(time.time())
 
@@ -33,24 +35,18 @@ class ServedModels:
             raise ApiError(404, f"the model {name[:200]!r} does not exist; {hint}", "model")
         return ServedModel(name, self._adapters.get(name))
 
-    def check_new_name(self, name: str, replaces: bool) -> None:
+    async def load(self, name: str, path: str, replaces: bool = False) -> None:
         if name in self.names or not name:
             checks.refuse("lora_name", "a name other than the model's", name)
-        if name in self._adapters and not replaces:
-            raise ValueError(f"the lora_name {name!r} is in use; load_inplace replaces it")
-
-    async def load(self, name: str, path: str, replaces: bool = False) -> None:
-        self.check_new_name(name, replaces)
-        lora = LoRARequest(name, next(self._lora_ids), path)
-        await self._engine.add_lora(lora)
-        try:
-            self.check_new_name(name, replaces)  # another request may have taken it meanwhile
-        except ValueError:
-            await self._engine.remove_lora(lora.lora_int_id)
-            raise
-        if name in self._adapters:
-            await self.unload(name)
-        self._adapters[name] = lora
+        async with self._loading:  # or two requests could both find the name free
+            if name in self._adapters and not replaces:
+                raise ValueError(f"the lora_name {name!r} is in use; load_inplace replaces it")
+            lora = LoRARequest(name, next(self._lora_ids), path)
+            await self._engine.add_lora(lora)
+            replaced = self._adapters.get(name)
+            self._adapters[name] = lora  # first, so that no request finds the name missing
+            if replaced:
+                await self._engine.remove_lora(replaced.lora_int_id)
 
     async def unload(self, name: str) -> None:
         if name not in self._adapters:

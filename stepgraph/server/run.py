@@ -1,7 +1,6 @@
 """The server's process: starting the engine and uvicorn, and stopping them."""
 
 import asyncio
-import gc
 import math
 import resource
 import signal
@@ -14,7 +13,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from stepgraph.async_llm import AsyncLLM, EngineDeadError
 from stepgraph.config import EngineConfig
-from stepgraph.runtime.async_engine.process import SWITCH_SECONDS
+from stepgraph.runtime.async_engine.process import tune_interpreter
 from stepgraph.server.app import build_app
 from stepgraph.server.backend import Backend
 from stepgraph.server.listener import bound_socket, describe_address
@@ -48,9 +47,7 @@ async def _serve(backend: Backend, listener: socket.socket) -> None:
     for name, path in backend.settings.lora_modules:
         await backend.models.load(name, path)
     server = _Server(backend)
-    gc.collect()
-    gc.freeze()  # a collection of every imported module would hold up all streams
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     await server.serve([listener])
     await backend.engine.check_health()
 

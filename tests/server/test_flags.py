@@ -88,10 +88,11 @@ def test_adapters_load_and_unload(server, adapter, tmp_path):
 def test_of_two_adapters_with_one_name_only_one_loads(server, adapter):
     def load(_):
         fields = {"lora_name": "raced", "lora_path": adapter.lora_path}
-        return server.http.post("/v1/load_lora_adapter", json=fields).status_code
+        return server.http.post("/v1/load_lora_adapter", json=fields)
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
-        assert sorted(threads.map(load, range(8))) == [200] + [400] * 7
+        refusals = [x.json()["error"] for x in threads.map(load, range(8)) if not x.is_success]
+    assert [(x["code"], x["param"]) for x in refusals] == [(400, "lora_name")] * 7
 
 
 def test_a_requests_template_goes_before_the_servers(server):

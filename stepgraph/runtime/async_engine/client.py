@@ -7,6 +7,7 @@ import os
 import socket
 import subprocess
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -28,6 +29,7 @@ from stepgraph.runtime.async_engine.messages import (
     Pause,
     Resume,
 )
+from stepgraph.runtime.async_engine.ready_queue import ReadyQueue
 from stepgraph.runtime.async_engine.stream import OutputStream
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo, Method
@@ -79,6 +81,7 @@ class AsyncEngineClient:
         self.streams: dict[str, OutputStream] = {}
         """Those that are unfinished, by request id."""
         self._receivers: dict[int, _Receiver] = {}
+        self._ready_queues = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, ReadyQueue]()
         self._ids = itertools.count()
         self._sending = threading.RLock()  # commands leave in the order of their ids
         self._death: tuple[str, BaseException | None] | None = None  # a message, and its cause
@@ -118,8 +121,10 @@ class AsyncEngineClient:
                 raise ValueError(f"the request_id {request_id!r} is in use")
             add = Add(next(self._ids), data)
             release = partial(self._release, request_id, add.id)
-            generates = self.info.generates
-            stream = OutputStream(request_id, raw_requests, self.tokenizer, generates, release)
+            ready_queue = self._ready_queues.setdefault(asyncio.get_running_loop(), ReadyQueue())
+            stream = OutputStream(
+                request_id, raw_requests, self.tokenizer, self.info.generates, ready_queue, release
+            )
             self._send(add, stream)
             self.streams[request_id] = stream
         return stream

@@ -17,9 +17,19 @@ from stepgraph.runtime.async_engine.channel import Channel, packed, unpacked
 from stepgraph.runtime.async_engine.messages import ENGINE, Reply
 from stepgraph.runtime.executors.worker import exit_with_parent
 
-SWITCH_SECONDS = 0.0005
+_SWITCH_SECONDS = 0.0005
 """How long a thread waits for the GIL. Python's 5 ms would be several steps."""
+_GC_THRESHOLD = 10_000
+"""New objects between collections. One step's deltas would pass Python's 700."""
 _FLUSH_SECONDS = 5
+
+
+def tune_interpreter() -> None:
+    """For a process that is ours alone and has loaded everything: the engine's or the server's."""
+    gc.collect()
+    gc.freeze()  # a collection of every imported module would hold up all streams for 0.2 s
+    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_SWITCH_SECONDS)
 
 
 def main() -> None:
@@ -57,9 +67,7 @@ def _run(channel: Channel, messages: Iterator[Any], cleanup: contextlib.ExitStac
     cleanup.callback(executor.close)
     executor.collective_rpc("warm_up")  # so that no request waits for the compiler
 
-    gc.collect()
-    gc.freeze()  # a collection of all this would hold up the steps for 0.2 s
-    sys.setswitchinterval(SWITCH_SECONDS)
+    tune_interpreter()
     channel.send([(ENGINE, 0, Reply(packed(executor.info)))])
     EngineLoop(executor, channel).run(messages)
 

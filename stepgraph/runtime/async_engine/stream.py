@@ -9,6 +9,7 @@ import numpy as np
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.async_engine.channel import unpacked
 from stepgraph.runtime.async_engine.messages import Accepted, Failure
+from stepgraph.runtime.async_engine.ready_queue import ReadyQueue
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.generation.collector import OutputCollector
 from stepgraph.runtime.request import SequenceDelta
@@ -31,6 +32,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
         raw_requests: Sequence[RawRequest],
         tokenizer: Tokenizer | None,
         generates: bool,
+        ready_queue: ReadyQueue,
         release: Callable[[bool], None],
     ) -> None:
         """`release` is called once, when no more events are wanted, with whether to abort."""
@@ -39,6 +41,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
         self._raw_requests = raw_requests
         self._tokenizer = tokenizer
         self._generates = generates
+        self._ready_queue = ready_queue
         self._release: Callable[[bool], None] | None = release
         self._accepted: Accepted | None = None
         self._collectors: list[OutputCollector] = []
@@ -70,11 +73,16 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
             return
         if type(event) is tuple:
             collector = self._collectors[position]
-            collector.add(SequenceDelta(*event))
-            if not collector.has_output:
-                return
-            self._unread[position] = None
-        elif isinstance(event, Accepted):
+            delta = SequenceDelta._make(event)
+            collector.add(delta)
+            if collector.has_output:
+                self._unread[position] = None
+                if delta.start:
+                    self._ready_queue.add(self._changed)
+                else:  # a first token waits for no other stream
+                    self._changed.set()
+            return
+        if isinstance(event, Accepted):
             self._accept(event)
         elif isinstance(event, Failure):
             self.fail(unpacked(event.error))

@@ -1,0 +1,53 @@
+"""The order in which the readers of many streams get their tokens."""
+
+import asyncio
+
+import numpy as np
+
+from stepgraph.outputs import RequestMetrics
+from stepgraph.runtime.async_engine.messages import Accepted
+from stepgraph.runtime.async_engine.ready_queue import ReadyQueue
+from stepgraph.runtime.async_engine.stream import OutputStream
+from stepgraph.runtime.engine.raw_request import RawRequest
+from stepgraph.runtime.request import PrefillResult, SequenceDelta
+from stepgraph.sampling_params import RequestOutputKind, SamplingParams
+
+
+def give_token(stream, position):
+    prefill = None if position else PrefillResult(None, 0, RequestMetrics(0.0))
+    stream.put(0, tuple(SequenceDelta(0, position, [position], None, prefill, None)))
+
+
+def test_a_first_token_passes_busy_streams_and_each_of_those_has_its_turn():
+    read = []
+
+    async def read_all(number, stream):
+        async for _, output in stream:
+            read.append((number, output.outputs[0].token_ids))
+
+    async def main():
+        raw = [RawRequest("", SamplingParams(output_kind=RequestOutputKind.DELTA), 0, None)]
+        queue = ReadyQueue()
+        streams = [OutputStream(str(n), raw, None, True, queue, print) for n in range(101)]
+        *busy, new = streams
+        for stream in streams:
+            stream.put(0, Accepted([(None, np.zeros(1, np.int32))]))
+        readers = [asyncio.create_task(read_all(*pair)) for pair in enumerate(streams)]
+        for position in range(40):  # the engine is faster than the readers
+            for stream in busy:
+                give_token(stream, position)
+            if position == 20:
+                read.append("sent")
+                give_token(new, 0)
+            await asyncio.sleep(0)
+        for _ in range(100):
+            await asyncio.sleep(0)
+        assert not any(reader.done() for reader in readers)
+
+    asyncio.run(main())
+    assert read.index((100, [0])) - read.index("sent") < 20
+    read.remove("sent")
+    for number in range(100):
+        deltas = [tokens for reader, tokens in read if reader == number]
+        assert [token for tokens in deltas for token in tokens] == list(range(40))
+        assert max(map(len, deltas)) < 20
