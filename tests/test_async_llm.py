@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
@@ -114,6 +115,28 @@ def test_each_kind_of_stream_adds_up_to_the_offline_output(engine, llm, kind):
                 whole.finish_reason,
                 whole.stop_reason,
             )
+
+
+def test_two_event_loops_stream_tokens_without_logprobs_at_once(engine, llm):
+    prompts = [[PROMPT, "la la la la"], prompts_of(3, 70)]
+    params = sampled(40, n=2, seed=4)
+    streamed = dataclasses.replace(params, output_kind=RequestOutputKind.DELTA)
+
+    async def program(number):
+        streams = [
+            engine.generate(x, streamed, f"{number}-{i}") for i, x in enumerate(prompts[number])
+        ]
+        return await asyncio.gather(*map(collect, streams))
+
+    with ThreadPoolExecutor(2) as threads:
+        first, second = threads.map(lambda number: wait(program(number)), range(2))
+    expected = run(llm, prompts[0] + prompts[1], params)
+    for outputs, request in zip(first + second, expected, strict=True):
+        for whole in request.outputs:
+            parts = [x for output in outputs for x in output.outputs if x.index == whole.index]
+            assert [token for part in parts for token in part.token_ids] == whole.token_ids
+            assert "".join(part.text for part in parts) == whole.text
+    assert max(map(len, first + second)) > 2
 
 
 def test_a_bad_request_fails_alone(engine, llm):

@@ -57,10 +57,10 @@ class SequenceDelta(NamedTuple):
     start: int
     """The offset of `token_ids` in the completion. After an interrupt, they may be repeats."""
     token_ids: list[int]
-    logprobs: np.ndarray | None
-    prefill: PrefillResult | None
+    logprobs: np.ndarray | None = None
+    prefill: PrefillResult | None = None
     """Only in the first delta of the first sequence."""
-    end: SequenceEnd | None
+    end: SequenceEnd | None = None
 
 
 class OutputConstraint(Protocol):

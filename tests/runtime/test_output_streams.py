@@ -13,9 +13,19 @@ from stepgraph.runtime.request import PrefillResult, SequenceDelta
 from stepgraph.sampling_params import RequestOutputKind, SamplingParams
 
 
+def accepted_stream(queue):
+    raw = RawRequest("", SamplingParams(output_kind=RequestOutputKind.DELTA), 0, None)
+    stream = OutputStream("id", [raw], None, True, queue, lambda aborts: None)
+    stream.put(0, Accepted([(None, np.zeros(1, np.int32))]))
+    return stream
+
+
 def give_token(stream, position):
-    prefill = None if position else PrefillResult(None, 0, RequestMetrics(0.0))
-    stream.put(0, tuple(SequenceDelta(0, position, [position], None, prefill, None)))
+    if position:
+        stream.put_token(0, 0, position, position)
+    else:
+        prefill = PrefillResult(None, 0, RequestMetrics(0.0))
+        stream.put(0, tuple(SequenceDelta(0, 0, [0], prefill=prefill)))
 
 
 def test_a_first_token_passes_busy_streams_and_each_of_those_has_its_turn():
@@ -26,12 +36,8 @@ def test_a_first_token_passes_busy_streams_and_each_of_those_has_its_turn():
             read.append((number, output.outputs[0].token_ids))
 
     async def main():
-        raw = [RawRequest("", SamplingParams(output_kind=RequestOutputKind.DELTA), 0, None)]
         queue = ReadyQueue()
-        streams = [OutputStream(str(n), raw, None, True, queue, print) for n in range(101)]
-        *busy, new = streams
-        for stream in streams:
-            stream.put(0, Accepted([(None, np.zeros(1, np.int32))]))
+        *busy, new = streams = [accepted_stream(queue) for _ in range(101)]
         readers = [asyncio.create_task(read_all(*pair)) for pair in enumerate(streams)]
         for position in range(40):  # the engine is faster than the readers
             for stream in busy:
@@ -51,3 +57,17 @@ def test_a_first_token_passes_busy_streams_and_each_of_those_has_its_turn():
         deltas = [tokens for reader, tokens in read if reader == number]
         assert [token for tokens in deltas for token in tokens] == list(range(40))
         assert max(map(len, deltas)) < 20
+
+
+def test_an_abort_keeps_tokens_that_wait_for_their_turn_and_a_repeat_counts_once():
+    async def main():
+        stream = accepted_stream(ReadyQueue())
+        for position in (0, 1, 2, 1, 2, 3):
+            give_token(stream, position)
+        stream.abort()
+        give_token(stream, 4)
+        await asyncio.sleep(0)
+        return [output.outputs[0] async for _, output in stream]
+
+    (completion,) = asyncio.run(main())
+    assert (completion.token_ids, completion.finish_reason) == ([0, 1, 2, 3], "abort")

@@ -26,6 +26,7 @@ from stepgraph.runtime.async_engine.messages import (
     Command,
     Event,
     Failure,
+    NextTokens,
     Pause,
     Resume,
 )
@@ -192,10 +193,13 @@ class AsyncEngineClient:
         if aborts and not self._death:
             self._channel.send(Abort(add_id))
 
-    def _read(self, messages: Iterator[list[Event]]) -> None:
+    def _read(self, messages: Iterator[list[Event] | NextTokens]) -> None:
         try:
-            for events in messages:
-                self._hand_out(events)
+            for message in messages:
+                if isinstance(message, NextTokens):
+                    self._hand_out_tokens(message)
+                else:
+                    self._hand_out(message)
         except Exception as error:
             self._die(f"the engine's output cannot be read: {error!r}", error)
         else:
@@ -212,6 +216,11 @@ class AsyncEngineClient:
                 self._die(f"the engine has failed: {cause!r}", cause)
         for loop, deliveries in by_loop.items():
             _call_in(loop, partial(_deliver, deliveries))
+
+    def _hand_out_tokens(self, tokens: NextTokens) -> None:
+        streams = list(map(self._receivers.get, tokens.ids))
+        for loop in {stream.loop for stream in streams if stream}:
+            _call_in(loop, partial(_deliver_tokens, streams, tokens))
 
     def _die(self, message: str, cause: BaseException | None = None) -> None:
         with self._sending:
@@ -238,6 +247,13 @@ def _deliver(deliveries: list[tuple[_Receiver, int, Any]]) -> None:
             receiver.put(position, event)
         except Exception as error:  # the other requests must still get theirs
             receiver.fail(error)
+
+
+def _deliver_tokens(streams: list[Any], tokens: NextTokens) -> None:
+    loop = asyncio.get_running_loop()
+    for stream, _, position, index, start, token_id in zip(streams, *tokens, strict=True):
+        if stream and stream.loop is loop:
+            stream.put_token(position, index, start, token_id)
 
 
 def _call_in(loop: asyncio.AbstractEventLoop, function: Callable[[], None]) -> bool:

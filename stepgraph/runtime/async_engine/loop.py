@@ -19,6 +19,7 @@ from stepgraph.runtime.async_engine.messages import (
     Command,
     Event,
     Failure,
+    NextTokens,
     Pause,
     Reply,
     Resume,
@@ -99,20 +100,32 @@ class EngineLoop:
         """Aborted requests are in the queues too, and no longer have an origin."""
         # Outputs are taken first, because other threads may add to both queues meanwhile.
         outputs = self._executor.take_outputs(self._output_queue)
+        # These three are sent in this order, which keeps that of each sequence's deltas.
         events: list[Event] = []
+        next_tokens: list[tuple[int, ...]] = []
+        endings: list[Event] = []
         while self._delta_queue:
             request, delta = self._delta_queue.popleft()
-            if origin := self._origins.get(request):
-                events.append((*origin, tuple(delta)))
+            if not (origin := self._origins.get(request)):
+                continue
+            if delta.start and delta.logprobs is None and delta.end is None:
+                for start, token_id in enumerate(delta.token_ids, delta.start):
+                    next_tokens.append((*origin, delta.sequence_index, start, token_id))
+            else:
+                (endings if delta.end else events).append((*origin, tuple(delta)))
         for request, output in outputs:
             if origin := self._origins.pop(request, None):
-                events.append((*origin, output))
+                endings.append((*origin, output))
                 siblings = self._running[origin[0]]
                 siblings.remove(request)
                 if not siblings:
                     del self._running[origin[0]]
         if events:
             self._channel.send(events)
+        if next_tokens:
+            self._channel.send(NextTokens(*zip(*next_tokens, strict=True)))
+        if endings:
+            self._channel.send(endings)
 
     def _read(self, commands: Any) -> None:
         try:

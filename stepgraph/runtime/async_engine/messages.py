@@ -1,6 +1,7 @@
 """What `AsyncLLM` and its engine's process tell each other.
 
-Each command has an id, greater than all before it. The engine sends lists of `Event`s.
+Each command has an id, greater than all before it. The engine sends lists of `Event`s, and
+`NextTokens`.
 """
 
 from typing import Any, NamedTuple
@@ -66,5 +67,15 @@ Event = tuple[int, int, Any]
 """A command's id, the position of a request in it, and one of:
 
 `Accepted`, `Reply`, `Failure`, a request's output, or the fields of a `SequenceDelta`. Those are
-a plain tuple, which is pickled several times faster, and there is one for every token.
+a plain tuple, which is pickled several times faster, and with logprobs every token has one.
 """
+
+
+class NextTokens(NamedTuple):
+    """Deltas with nothing but tokens, as columns: objects for each would bound the reader."""
+
+    ids: tuple[int, ...]
+    positions: tuple[int, ...]
+    sequence_indices: tuple[int, ...]
+    starts: tuple[int, ...]
+    token_ids: tuple[int, ...]

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import OrderedDict
+from collections.abc import Callable
 
 _READERS_PER_ITERATION = 8
 
@@ -14,16 +15,16 @@ class ReadyQueue:
     """
 
     def __init__(self) -> None:
-        self._due: OrderedDict[asyncio.Event, None] = OrderedDict()
+        self._due: OrderedDict[Callable[[], None], None] = OrderedDict()
 
-    def add(self, wake_up: asyncio.Event) -> None:
+    def add(self, wake: Callable[[], None]) -> None:
         """Call it in the loop. A reader that is already due keeps its place."""
         if not self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)
-        self._due[wake_up] = None
+        self._due[wake] = None
 
     def _wake_some(self) -> None:
         for _ in range(min(len(self._due), _READERS_PER_ITERATION)):
-            self._due.popitem(last=False)[0].set()
+            self._due.popitem(last=False)[0]()
         if self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)

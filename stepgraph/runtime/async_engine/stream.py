@@ -45,6 +45,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
         self._release: Callable[[bool], None] | None = release
         self._accepted: Accepted | None = None
         self._collectors: list[OutputCollector] = []
+        self._merged: dict[tuple[int, int], SequenceDelta] = {}  # not yet in a collector
         self._embeddings: dict[int, Any] = {}
         self._unread: dict[int, None] = {}  # the positions that have an output, in order
         self._unfinished = set(range(len(raw_requests)))
@@ -68,19 +69,25 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
             return position, self._collectors[position].take()
         return position, self._embeddings.pop(position)
 
+    def put_token(self, position: int, index: int, start: int, token_id: int) -> None:
+        """It runs for every token, so all other work waits for the reader's turn."""
+        if delta := self._merged.get((position, index)):
+            delta.token_ids[start - delta.start :] = (token_id,)
+        else:
+            self._merged[position, index] = SequenceDelta(index, start, [token_id])
+            self._ready_queue.add(self._wake)
+
     def put(self, position: int, event: Any) -> None:
         if self._release is None:
             return
+        self._collect_merged()
         if type(event) is tuple:
-            collector = self._collectors[position]
             delta = SequenceDelta._make(event)
-            collector.add(delta)
-            if collector.has_output:
-                self._unread[position] = None
-                if delta.start:
-                    self._ready_queue.add(self._changed)
-                else:  # a first token waits for no other stream
-                    self._changed.set()
+            self._collect(position, delta)
+            if delta.start:
+                self._ready_queue.add(self._wake)
+            else:  # a first token waits for no other stream
+                self._wake()
             return
         if isinstance(event, Accepted):
             self._accept(event)
@@ -92,6 +99,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
 
     def fail(self, error: BaseException) -> None:
         if self._release:
+            self._collect_merged()
             self._error = error
             self.close()
             self._changed.set()
@@ -105,6 +113,7 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
             return
         if self._accepted is None:
             self._accept(Accepted([_given_prompt(raw.prompt) for raw in self._raw_requests]))
+        self._collect_merged()
         self.close()
         for position in sorted(self._unfinished):
             self._collectors[position].abort()
@@ -123,6 +132,23 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
             raise self._error
         self._changed.clear()
         await self._changed.wait()
+
+    def _wake(self) -> None:
+        if self._release:
+            self._collect_merged()
+            if self._unread:
+                self._changed.set()
+
+    def _collect_merged(self) -> None:
+        for (position, _), delta in self._merged.items():
+            self._collect(position, delta)
+        self._merged.clear()
+
+    def _collect(self, position: int, delta: SequenceDelta) -> None:
+        collector = self._collectors[position]
+        collector.add(delta)
+        if collector.has_output:
+            self._unread[position] = None
 
     def _accept(self, accepted: Accepted) -> None:
         self._accepted = accepted
