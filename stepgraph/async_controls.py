@@ -3,13 +3,14 @@
 import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from stepgraph.config import checks
 from stepgraph.lora.request import LoRARequest
-from stepgraph.metrics import Metric, merge_reports
+from stepgraph.metrics import Gauge, Metric, merge_reports
 from stepgraph.runtime.async_engine.client import AsyncEngineClient
 from stepgraph.runtime.executors.executor import Method
 from stepgraph.runtime.weights.updates import copied_to_host
@@ -25,6 +26,7 @@ class AsyncEngineControls:
         self.client = client
         """For the project's own front ends: it may change."""
         self._is_paused = False
+        self._num_pending_sleeps = 0
         self._lora_ids: set[int] = set()
 
     async def pause_generation(
@@ -51,7 +53,7 @@ class AsyncEngineControls:
 
     async def resume_generation(self) -> None:
         self._is_paused = False
-        await self.client.resume()
+        await self._resume_unless_held()
 
     async def is_paused(self) -> bool:
         return self._is_paused
@@ -74,12 +76,13 @@ class AsyncEngineControls:
         checks.choice("mode", mode, _PAUSE_MODES)
         if not self.client.config.enable_sleep_mode:
             raise ValueError("sleep and wake_up need enable_sleep_mode=True")
+        self._num_pending_sleeps += 1
         try:
             await self._pause(mode)
             await self.client.call("sleep", level)
         finally:
-            if not self._is_paused:
-                await self.client.resume()
+            self._num_pending_sleeps -= 1
+            await self._resume_unless_held()
 
     async def wake_up(self, tags: Sequence[str] | None = None) -> None:
         """Take back the memory that `tags` names: "weights", "kv_cache", or by default both."""
@@ -132,18 +135,20 @@ class AsyncEngineControls:
             return await self.client.call(method, *arguments, **keywords)
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Check an adapter and read it now, while steps go on."""
+        """Read an adapter while steps go on. Its requests get these weights until its removal."""
         if not isinstance(lora_request, LoRARequest):
             checks.refuse("lora_request", "a LoRARequest", lora_request)
-        await self.client.call_beside_steps("read_lora", lora_request)
+        await self.client.call_beside_steps("add_lora", lora_request)
         self._lora_ids.add(lora_request.lora_int_id)
         return True
 
     async def remove_lora(self, lora_id: int) -> bool:
-        """Take an id off the list. Its running requests finish, and its memory is then reused."""
-        is_listed = lora_id in self._lora_ids
-        self._lora_ids.discard(lora_id)
-        return is_listed
+        """Its running requests finish, and its memory is then reused."""
+        if lora_id not in self._lora_ids:
+            return False
+        self._lora_ids.remove(lora_id)
+        await self.client.call_beside_steps("remove_lora", lora_id)
+        return True
 
     async def list_loras(self) -> set[int]:
         """The ids that `add_lora` has added."""
@@ -152,7 +157,16 @@ class AsyncEngineControls:
     async def get_metrics(self) -> list[Metric]:
         """As `LLM.get_metrics`."""
         reports = await self.client.call("metrics")
-        return merge_reports(reports[:: self.client.config.ranks_per_replica])
+        metrics = merge_reports(reports[:: self.client.config.ranks_per_replica])
+        num_held = sum(stream.num_held_sequences for stream in list(self.client.streams.values()))
+        for index, metric in enumerate(metrics):
+            if isinstance(metric, Gauge) and metric.name.endswith(":num_requests_waiting"):
+                metrics[index] = replace(metric, value=metric.value + num_held)
+        return metrics
+
+    async def _resume_unless_held(self) -> None:
+        if not (self._is_paused or self._num_pending_sleeps):
+            await self.client.resume()
 
     async def _pause(self, mode: str) -> None:
         earlier = dict(self.client.streams)

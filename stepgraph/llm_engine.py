@@ -150,18 +150,20 @@ class LLMEngine(EngineControls):
         return len(self._unfinished)
 
     def add_lora(self, lora_request: LoRARequest) -> bool:
-        """Check an adapter and read it now, rather than with its first request."""
+        """Check an adapter and read it now. Its requests get these weights until its removal."""
         if not isinstance(lora_request, LoRARequest):
             checks.refuse("lora_request", "a LoRARequest", lora_request)
-        self.executor.collective_rpc("read_lora", lora_request)
+        self.executor.collective_rpc("add_lora", lora_request)
         self._lora_ids.add(lora_request.lora_int_id)
         return True
 
     def remove_lora(self, lora_id: int) -> bool:
-        """Take an id off the list. The adapter's memory is reused when another needs it."""
-        is_listed = lora_id in self._lora_ids
-        self._lora_ids.discard(lora_id)
-        return is_listed
+        """Its running requests finish, and its memory is then reused."""
+        if lora_id not in self._lora_ids:
+            return False
+        self._lora_ids.remove(lora_id)
+        self.executor.collective_rpc("remove_lora", lora_id)
+        return True
 
     def list_loras(self) -> set[int]:
         """The ids that `add_lora` has added."""

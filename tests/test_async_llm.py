@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import gc
+import shutil
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -177,6 +179,8 @@ def test_pausing_or_sleeping_holds_new_requests(engine, llm, mode, sleeps):
         await asyncio.sleep(0.1)
         assert (await engine.is_sleeping(), await engine.is_paused()) == (sleeps, not sleeps)
         assert not later.done() and earlier.done() == (mode != "keep")
+        unfinished = [await metric(engine, f"num_requests_{x}") for x in ("running", "waiting")]
+        assert sum(unfinished) == 1 + (mode == "keep")
         await (engine.wake_up() if sleeps else engine.resume_generation())
         return await earlier, await later
 
@@ -185,6 +189,47 @@ def test_pausing_or_sleeping_holds_new_requests(engine, llm, mode, sleeps):
     assert later.token_ids == expected[:12]
     assert earlier.finish_reason == ("abort" if mode == "abort" else "length")
     assert earlier.token_ids == expected[: len(earlier.token_ids)]
+
+
+def test_a_pause_that_began_during_a_sleep_holds_after_it(engine):
+    async def program():
+        kept = asyncio.create_task(last(await started(engine, "kept")))
+        await engine.sleep(1, "keep")
+        held = asyncio.create_task(last(engine.generate(PROMPT, greedy(1), "held")))
+        await asyncio.sleep(0.1)
+        await engine.pause_generation(mode="wait", clear_cache=False)
+        before = await metric(engine, "generation_tokens")
+        await engine.wake_up()
+        await asyncio.sleep(0.3)
+        assert await metric(engine, "generation_tokens") == before
+        await engine.resume_generation()
+        return await kept, await held
+
+    assert [x.finish_reason for x in wait(program())] == ["length"] * 2
+
+
+def test_resuming_does_not_cut_short_a_sleep_that_waits(engine):
+    async def program():
+        running = await started(engine, "a")
+        sleeping = asyncio.create_task(engine.sleep(1, "wait"))
+        await asyncio.sleep(0)
+        await engine.resume_generation()
+        await sleeping
+        assert not engine.output_processor.get_num_unfinished_requests()
+        await engine.wake_up()
+        return await last(running)
+
+    assert wait(program()).finish_reason == "length"
+
+
+def test_a_closed_event_loop_is_not_kept(engine):
+    async def program():
+        await last(engine.generate(PROMPT, greedy(3), "a"))
+        return weakref.ref(asyncio.get_running_loop())
+
+    loops = [wait(program()) for _ in range(3)]
+    gc.collect()
+    assert [loop() for loop in loops[:-1]] == [None, None]
 
 
 def test_a_refused_sleep_aborts_nothing(engine):
@@ -243,6 +288,31 @@ def test_an_adapter_comes_and_goes_while_a_request_runs(engine, tiny, llm, tmp_p
     adapted, base = wait(program())
     assert error_against_peft(tiny, adapted) < 1e-3
     assert base.token_ids == complete(llm, PROMPT, LONG).token_ids
+
+
+def test_an_added_adapter_keeps_its_weights_whatever_becomes_of_its_files(engine, tiny, tmp_path):
+    folder = tmp_path / "adapter"
+    lora = save_adapter(tiny, folder)
+
+    async def program():
+        async def score():
+            outputs = engine.generate(PROMPT, greedy(logprobs=0), "a", lora_request=lora)
+            return pytest.approx((await last(outputs)).cumulative_logprob, abs=1e-4)
+
+        await engine.add_lora(lora)
+        first = await score()
+        save_adapter(tiny, folder, seed=1)
+        assert (await score()).expected == first
+        await engine.add_lora(lora)
+        second = await score()
+        shutil.rmtree(folder)
+        await engine.reset_prefix_cache()
+        assert (await score()).expected == second != first.expected
+        await engine.remove_lora(lora.lora_int_id)
+        with pytest.raises(ValueError, match="cannot use the adapter"):
+            await score()
+
+    wait(program())
 
 
 def test_collective_rpc_takes_a_function_and_reports_its_failure(engine):

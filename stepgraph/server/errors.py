@@ -15,6 +15,8 @@ _TYPES = {
 _FIELDS_OF_WORD = {
     "max_tokens": ("max_completion_tokens",),
     "structured_outputs": ("response_format",),
+    "tool_choice": ("tool_choice", "tools"),
+    "tag": ("tags",),
     "extra_args": ("vllm_xargs",),
     "logprobs": ("top_logprobs",),
     "prompt_logprobs": ("logprobs",),

@@ -17,10 +17,12 @@ from stepgraph.sampling_params import RequestOutputKind, SamplingParams
 from stepgraph.server.admission import response_id
 from stepgraph.server.errors import ApiError
 from stepgraph.server.fields import Body, flag
-from stepgraph.server.responses import EventStream, json_response
+from stepgraph.server.responses import EventStream, encode_events, json_response
 from stepgraph.server.settings import MAX_BAD_WORDS, MAX_N, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
+_MAX_LOGPROBS_IN_THE_LOOP = 128
+"""Decoding so many takes about a millisecond."""
 
 
 class SamplingDefaults:
@@ -106,19 +108,21 @@ class Reply(abc.ABC):
     def _whole_response(self, outputs: list[RequestOutput]) -> Response:
         return json_response(self._header | self._whole(outputs) | {"usage": self._usage()})
 
-    async def _events(self, stream: OutputStream) -> AsyncIterator[list[Any]]:
-        with_usage = self._stream_options.get("include_usage")
-        always_with_usage = with_usage and self._stream_options.get("continuous_usage_stats")
+    async def _events(self, stream: OutputStream) -> AsyncIterator[bytes]:
         async for position, output in stream:
             self._counted(output)
-            if output.prompt_logprobs is None:
-                chunks = self._chunks(position, output)
+            if self._has_logprobs and _takes_long_to_decode(output):
+                yield await asyncio.to_thread(self._encoded, position, output)
             else:
-                chunks = await asyncio.to_thread(self._chunks, position, output)
-            usage = {"usage": self._usage()} if always_with_usage else {}
-            yield [self._header | chunk | usage for chunk in chunks]
-        if with_usage:
-            yield [self._header | {"choices": [], "usage": self._usage()}]
+                yield self._encoded(position, output)
+        if self._stream_options.get("include_usage"):
+            yield encode_events([self._header | {"choices": [], "usage": self._usage()}])
+
+    def _encoded(self, position: int, output: RequestOutput) -> bytes:
+        options = self._stream_options
+        has_usage = options.get("include_usage") and options.get("continuous_usage_stats")
+        usage = {"usage": self._usage()} if has_usage else {}
+        return encode_events(self._header | x | usage for x in self._chunks(position, output))
 
     def _counted(self, output: RequestOutput) -> RequestOutput:
         for completion in output.outputs:
@@ -147,6 +151,12 @@ class Reply(abc.ABC):
                 f"{self._limit_field}={max_tokens}"
             )
             raise ApiError(400, message, self._limit_field)
+
+
+def _takes_long_to_decode(output: RequestOutput) -> bool:
+    """As do a prompt's logprobs, and those that have gathered for a slow reader."""
+    parts = [output.prompt_logprobs, *(completion.logprobs for completion in output.outputs)]
+    return sum(x.entries[..., 0].size for x in parts if x is not None) > _MAX_LOGPROBS_IN_THE_LOOP
 
 
 def _check_strings(name: str, given: Any, max_count: int) -> None:

@@ -1,10 +1,12 @@
 """The socket that the server listens on."""
 
 import contextlib
+import errno
 import os
 import socket
 import ssl
 from collections.abc import Iterator
+from pathlib import Path
 
 from stepgraph.server.settings import ServerSettings
 
@@ -19,8 +21,9 @@ def bound_socket(settings: ServerSettings) -> Iterator[socket.socket]:
         except OSError as error:
             raise ValueError(f"cannot use --ssl-certfile and --ssl-keyfile: {error}") from None
     with contextlib.ExitStack() as cleanup:
-        try:
+        with _naming_address(settings):
             if settings.uds:
+                _remove_if_stale(settings.uds)
                 listener = cleanup.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(settings.uds)
                 cleanup.callback(_remove, settings.uds)
@@ -30,10 +33,13 @@ def bound_socket(settings: ServerSettings) -> Iterator[socket.socket]:
                 listener = cleanup.enter_context(socket.socket(family, kind, protocol))
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 listener.bind(address)
-        except (OSError, OverflowError) as error:
-            place = settings.uds or f"{settings.host} port {settings.port}"
-            raise ValueError(f"cannot listen on {place}: {error}") from None
         yield listener
+
+
+def listen(listener: socket.socket, settings: ServerSettings) -> None:
+    """Two servers that load at once can bind one port, and uvloop hides the second one's error."""
+    with _naming_address(settings):
+        listener.listen()
 
 
 def describe_address(listener: socket.socket, settings: ServerSettings) -> str:
@@ -42,6 +48,22 @@ def describe_address(listener: socket.socket, settings: ServerSettings) -> str:
     host, port = listener.getsockname()[:2]
     scheme = "https" if settings.ssl_certfile else "http"
     return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+
+
+@contextlib.contextmanager
+def _naming_address(settings: ServerSettings) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError) as error:
+        place = settings.uds or f"{settings.host} port {settings.port}"
+        raise ValueError(f"cannot listen on {place}: {error}") from None
+
+
+def _remove_if_stale(path: str) -> None:
+    """A killed server leaves its file. A live one, listening or not, is of the wrong type here."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        if Path(path).is_socket() and probe.connect_ex(path) == errno.ECONNREFUSED:
+            _remove(path)
 
 
 def _remove(path: str) -> None:

@@ -42,7 +42,10 @@ class ServedModels:
             if name in self._adapters and not replaces:
                 raise ValueError(f"the lora_name {name!r} is in use; load_inplace replaces it")
             lora = LoRARequest(name, next(self._lora_ids), path)
-            await self._engine.add_lora(lora)
+            try:
+                await self._engine.add_lora(lora)
+            except ValueError as error:
+                raise ValueError(f"lora_path: {error}") from None
             replaced = self._adapters.get(name)
             self._adapters[name] = lora  # first, so that no request finds the name missing
             if replaced:

@@ -1,6 +1,6 @@
 """Responses of JSON, whole or as server-sent events."""
 
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, Iterable
 from typing import Any
 
 from pydantic_core import to_json
@@ -28,12 +28,12 @@ def error_response(error: ApiError) -> Response:
 
 
 class EventStream(Response):
-    """Each item of `batches` is a list of events, which leave in one write.
+    """Each item of `batches` is from `encode_events`, and leaves in one write.
 
     A write waits while the client is behind, and its tokens meanwhile gather into larger events.
     """
 
-    def __init__(self, batches: AsyncIterable[list[Any]]) -> None:
+    def __init__(self, batches: AsyncIterable[bytes]) -> None:
         self._batches = batches
         self.background = None
 
@@ -41,15 +41,18 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         last = b""
         try:
-            async for events in self._batches:
-                if events:
-                    body = b"".join(map(_event, events))
+            async for body in self._batches:
+                if body:
                     await send({"type": "http.response.body", "body": body, "more_body": True})
         except ApiError as error:
             last = _event(error.body())
         except EngineDeadError as error:
             last = _event(ApiError(503, str(error)).body())
         await send({"type": "http.response.body", "body": last + b"data: [DONE]\n\n"})
+
+
+def encode_events(events: Iterable[Any]) -> bytes:
+    return b"".join(map(_event, events))
 
 
 def _event(content: Any) -> bytes:

@@ -16,7 +16,7 @@ from stepgraph.config import EngineConfig
 from stepgraph.runtime.async_engine.process import tune_interpreter
 from stepgraph.server.app import build_app
 from stepgraph.server.backend import Backend
-from stepgraph.server.listener import bound_socket, describe_address
+from stepgraph.server.listener import bound_socket, describe_address, listen
 from stepgraph.server.settings import MAX_HEADER_BYTES, ServerSettings
 
 _KEEP_ALIVE_SECONDS = 120
@@ -48,6 +48,7 @@ async def _serve(backend: Backend, listener: socket.socket) -> None:
         await backend.models.load(name, path)
     server = _Server(backend)
     tune_interpreter()
+    listen(listener, backend.settings)
     await server.serve([listener])
     await backend.engine.check_health()
 

@@ -4,12 +4,12 @@ import asyncio
 
 import numpy as np
 
-from stepgraph.outputs import RequestMetrics
+from stepgraph.outputs import CompletionOutput, RequestMetrics, RequestOutput
 from stepgraph.runtime.async_engine.messages import Accepted
 from stepgraph.runtime.async_engine.ready_queue import ReadyQueue
 from stepgraph.runtime.async_engine.stream import OutputStream
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.request import PrefillResult, SequenceDelta
+from stepgraph.runtime.request import PrefillResult, SequenceDelta, SequenceEnd
 from stepgraph.sampling_params import RequestOutputKind, SamplingParams
 
 
@@ -71,3 +71,24 @@ def test_an_abort_keeps_tokens_that_wait_for_their_turn_and_a_repeat_counts_once
 
     (completion,) = asyncio.run(main())
     assert (completion.token_ids, completion.finish_reason) == ([0, 1, 2, 3], "abort")
+
+
+def test_the_last_output_has_the_ending_though_the_engine_sends_them_apart():
+    """As it does while a KV connector saves the request's blocks."""
+
+    async def main():
+        stream = accepted_stream(ReadyQueue())
+        give_token(stream, 0)
+        reader = asyncio.create_task(collect(stream))
+        await asyncio.sleep(0)
+        stream.put(0, tuple(SequenceDelta(0, 1, [1], end=SequenceEnd("", "length", None))))
+        await asyncio.sleep(0.01)
+        whole = CompletionOutput(0, "", [0, 1], finish_reason="length")
+        metrics = RequestMetrics(0.0)
+        stream.put(0, RequestOutput("id", None, [0], None, [whole], True, metrics=metrics))
+        return await reader
+
+    async def collect(stream):
+        return [(x.finished, x.outputs[0].token_ids) async for _, x in stream]
+
+    assert asyncio.run(main()) == [(False, [0]), (True, [1])]

@@ -55,6 +55,7 @@ def test_sleeping_and_reloading_weights_hold_requests(server, tiny, tmp_path):
         expected = complete(llm, PROMPT, greedy()).text
     http = server.http
     assert http.post("/sleep?level=two").json()["error"]["param"] == "level"
+    assert http.post("/wake_up?tags=all").json()["error"]["param"] == "tags"
     assert http.post("/sleep?level=2").is_success and http.get("/is_sleeping").json()["is_sleeping"]
     with concurrent.futures.ThreadPoolExecutor() as threads:
         held = threads.submit(text_of, server)

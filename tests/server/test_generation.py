@@ -1,12 +1,18 @@
 """Completions and chats through OpenAI's client, against what `LLM` gives."""
 
+import asyncio
 import json
+import threading
 
 import jsonschema
+import numpy as np
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
+from stepgraph import SamplingParams
+from stepgraph.outputs import CompletionOutput, Logprobs, RequestOutput
+from stepgraph.server.generation import Reply
 from tests.engines import complete, greedy, prompts_of, run, sampled, small_llm
 from tests.server.servers import GREEDY, PROMPT, QUESTION
 
@@ -166,3 +172,24 @@ def test_metrics_count_a_streamed_request(server):
     assert {(x.labels["model_name"], x.labels["engine"]) for x in server.samples()} == {
         ("tiny", "0")
     }
+
+
+def test_logprobs_that_gathered_for_a_slow_reader_are_decoded_beside_the_event_loop():
+    class Threads(Reply):
+        id_prefix = object_name = chunk_object_name = ""
+        _whole = None
+
+        def _chunks(self, position, output):
+            return [{"in_loop": threading.current_thread() is threading.main_thread()}]
+
+    async def outputs():
+        for num_tokens in (1, 100):
+            logprobs = Logprobs(np.zeros((num_tokens, 6, 3), np.int32), None)
+            completion = CompletionOutput(0, "", [0] * num_tokens, logprobs=logprobs)
+            yield 0, RequestOutput("id", None, [0], None, [completion], False)
+
+    async def main():
+        reply = Threads({"stream": True}, "tiny", SamplingParams(logprobs=5), False)
+        return [json.loads(event[5:])["in_loop"] async for event in reply._events(outputs())]
+
+    assert asyncio.run(main()) == [True, False]

@@ -57,6 +57,14 @@ def test_bad_input_is_a_400_that_names_the_field(server, adapter):
     assert "--max-queued-seqs" in server.refusal(COMPLETIONS, prompt=["a", "b"], n=101)["message"]
 
 
+@pytest.mark.parametrize("repeats", [200, 20_000])
+def test_a_prompt_past_the_context_is_refused_in_the_words_that_clients_look_for(server, repeats):
+    text = PROMPT * repeats
+    chat = {"messages": [{"role": "user", "content": text}]}
+    for error in server.refusal(COMPLETIONS, prompt=text), server.refusal(CHAT, **chat):
+        assert "This model's maximum context length is" in error["message"]
+
+
 def test_bodies_and_their_limits(server):
     def status(content):
         return server.http.post(COMPLETIONS, content=content).status_code

@@ -67,13 +67,14 @@ class Controls:
         with self._driver.exclusive():
             self._core.drain()
 
-    def read_lora(self, lora: LoRARequest) -> None:
+    def add_lora(self, lora: LoRARequest) -> None:
         """Check an adapter and keep it in host memory. Steps may run meanwhile."""
-        managers = [x for x in self._core.features if isinstance(x, LoRAManager)]
-        if not managers:
-            raise ValueError("an adapter needs enable_lora=True")
+        manager = self._lora_manager()
         self._require_awake()
-        managers[0].read(lora)
+        manager.add(lora)
+
+    def remove_lora(self, lora_id: int) -> None:
+        self._lora_manager().remove(lora_id)
 
     def start_profile(self, record_shapes: bool = False) -> None:
         self._profiler = torch.profiler.profile(acc_events=True, record_shapes=record_shapes)
@@ -145,6 +146,12 @@ class Controls:
             yield
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+
+    def _lora_manager(self) -> LoRAManager:
+        for feature in self._core.features:
+            if isinstance(feature, LoRAManager):
+                return feature
+        raise ValueError("an adapter needs enable_lora=True")
 
     def _require_awake(self) -> None:
         if self._sleep_mode:

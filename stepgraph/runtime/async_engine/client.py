@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import threading
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -82,7 +81,7 @@ class AsyncEngineClient:
         self.streams: dict[str, OutputStream] = {}
         """Those that are unfinished, by request id."""
         self._receivers: dict[int, _Receiver] = {}
-        self._ready_queues = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, ReadyQueue]()
+        self._ready_queues: dict[asyncio.AbstractEventLoop, ReadyQueue] = {}
         self._ids = itertools.count()
         self._sending = threading.RLock()  # commands leave in the order of their ids
         self._death: tuple[str, BaseException | None] | None = None  # a message, and its cause
@@ -122,7 +121,7 @@ class AsyncEngineClient:
                 raise ValueError(f"the request_id {request_id!r} is in use")
             add = Add(next(self._ids), data)
             release = partial(self._release, request_id, add.id)
-            ready_queue = self._ready_queues.setdefault(asyncio.get_running_loop(), ReadyQueue())
+            ready_queue = self._ready_queue()
             stream = OutputStream(
                 request_id, raw_requests, self.tokenizer, self.info.generates, ready_queue, release
             )
@@ -164,6 +163,14 @@ class AsyncEngineClient:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+    def _ready_queue(self) -> ReadyQueue:
+        """The running loop's. Those of closed loops are dropped, with the streams left in them."""
+        loop = asyncio.get_running_loop()
+        if loop not in self._ready_queues:
+            open_loops = {x: queue for x, queue in self._ready_queues.items() if not x.is_closed()}
+            self._ready_queues = open_loops | {loop: ReadyQueue()}
+        return self._ready_queues[loop]
 
     def _wait_for_start(self, messages: Iterator[list[Event]]) -> EngineInfo:
         for ((_, _, event),) in messages:

@@ -241,6 +241,7 @@ class EngineLoop:
         if pause and pause.drains:
             if self._can_step or any(add_id < pause.id for add_id in self._preparing):
                 return
+            self._pause = pause._replace(drains=False)  # what a sleep holds must not run on waking
         elif pause:
             self._executor.collective_rpc("drain")
             self._send_outputs()

@@ -52,6 +52,11 @@ class OutputStream(AsyncIterator[tuple[int, Any]]):
         self._error: BaseException | None = None
         self._changed = asyncio.Event()
 
+    @property
+    def num_held_sequences(self) -> int:
+        """Those that the scheduler has not been given yet, as during a pause."""
+        return sum(getattr(raw.params, "n", 1) for raw in self._raw_requests)
+
     async def prompt_lengths(self) -> list[int]:
         """Wait until the engine has checked the requests, and raise if it refuses one."""
         while self._accepted is None:

@@ -43,10 +43,15 @@ class OutputCollector:
             for index in range(params.n)
         ]
         self._changed: set[int] = set()
+        self._unended = set(range(params.n))
         self._prefill: PrefillResult | None = None
         self._prompt_logprobs: Logprobs | None = None
 
     def add(self, delta: SequenceDelta) -> None:
+        if delta.end:
+            self._unended.discard(delta.sequence_index)
+            if not self._unended:  # left to `finish`, whose output would otherwise be empty
+                return
         self._completions[delta.sequence_index].add(
             delta.start, delta.token_ids, delta.logprobs, delta.end
         )

@@ -39,6 +39,8 @@ class LoRAManager(Feature):
         self._targets = targets
         self._layers = list(dict.fromkeys(target.layer for target in targets.values()))
         self._cache = AdapterCache(reader, slots.max_loras + _EXTRA_CACHED_ADAPTERS, access)
+        self._added: dict[int, tuple[LoRARequest, Adapter]] = {}
+        """By id. Their requests get these weights, whatever becomes of the files."""
         self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(
             range(slots.max_loras)
         )
@@ -54,16 +56,17 @@ class LoRAManager(Feature):
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self._layers for tensor in layer.buffers()]
 
-    def read(self, lora: LoRARequest) -> Adapter:
-        try:
-            return self._cache.get(os.fspath(lora.lora_path))
-        except (ValueError, OSError) as error:
-            raise ValueError(f"cannot use the adapter {lora}: {error}") from None
+    def add(self, lora: LoRARequest) -> None:
+        self._added[lora.lora_int_id] = lora, self._read(lora)
+
+    def remove(self, lora_id: int) -> None:
+        self._added.pop(lora_id, None)
 
     def check(self, request: Request) -> None:
         if request.lora is None:
             return
-        adapter = self.read(request.lora)
+        added = self._added.get(request.lora.lora_int_id)
+        adapter = added[1] if added and added[0] == request.lora else self._read(request.lora)
         request.feature_state[self] = adapter
         if request.salt is not None:  # adapters must not share prefix cache entries
             request.salt = b"adapter:" + adapter.digest + request.salt
@@ -105,6 +108,15 @@ class LoRAManager(Feature):
 
     def on_cache_reset(self) -> None:
         self._cache.evict_base_weight_copies()
+        for lora_id, (_, adapter) in list(self._added.items()):
+            if adapter.copies_base_weights:
+                self.remove(lora_id)
+
+    def _read(self, lora: LoRARequest) -> Adapter:
+        try:
+            return self._cache.get(os.fspath(lora.lora_path))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"cannot use the adapter {lora}: {error}") from None
 
     def _find_adapter_slot(self, adapter: Adapter) -> int | None:
         """The adapter's own slot, or else the least recently used free one."""
