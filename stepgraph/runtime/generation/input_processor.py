@@ -64,9 +64,9 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
             )
         if not is_prompt_only and length >= max_model_len:
             raise ValueError(  # OpenAI's clients look for the words of the second sentence
-                f"the prompt has {length} tokens, which leaves no room for output. This model's "
-                f"maximum context length is {max_model_len} tokens; shorten the prompt or raise "
-                "max_model_len"
+                f"the prompt has {length} tokens, which leaves no room for output in "
+                f"max_model_len={max_model_len}. This model's maximum context length is "
+                f"{max_model_len} tokens: shorten the prompt or raise max_model_len"
             )
         self._require_room_in_cache(length, num_computed)
 

@@ -100,9 +100,9 @@ class Tokenizer:
             return
         if self._characters_exceeding(text, max_model_len, _CHUNK) is not None:
             raise ValueError(
-                f"the prompt has {len(text)} characters, far more than max_model_len tokens can "
-                f"hold. This model's maximum context length is {max_model_len} tokens; shorten the "
-                "prompt or raise max_model_len"
+                f"the prompt has {len(text)} characters, far more than "
+                f"max_model_len={max_model_len} tokens can hold. This model's maximum context "
+                f"length is {max_model_len} tokens: shorten the prompt or raise max_model_len"
             )
 
     def encode(

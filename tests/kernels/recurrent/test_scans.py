@@ -13,7 +13,7 @@ from stepgraph.kernels.recurrent.calls import GatedNorm
 from stepgraph.kernels.recurrent.state_spec import MAX_QUERY_LEN, LinearAttentionSpec, max_unfolded
 from tests.kernels.recurrent.layers import LAYERS, PUBLISHED, Steps
 from tests.kernels.steps import DTYPES, TOLERANCE, normal
-from tests.marks import grid, slow
+from tests.marks import grid
 
 PLATFORMS = ["torch", "triton"]
 QUICK = [(name, platform, torch.float32) for name in LAYERS for platform in PLATFORMS]
@@ -78,7 +78,8 @@ def test_rejected_drafts_leave_no_trace(name, platform, dtype, query_len):
     check(steps, used_entries={1, 2, 4, 7})
 
 
-@pytest.mark.parametrize("name", ["gated delta net", slow("mamba-2")])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gated delta net", "mamba-2"])
 def test_a_program_that_takes_a_whole_head(monkeypatch, name):
     """Large batches get such tiles."""
     for_decode = tiles.for_decode

@@ -88,6 +88,7 @@ def test_generated_blocks_serve_the_next_turn(drafting, tiny):
     assert logprob_errors(tiny, second).max() < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("accepts_drafts")
 def test_a_grammar_gives_the_same_whole_output(drafting, llm):
     for fields in ({"temperature": 0.4}, {"logprobs": 1, "min_tokens": 200}):
