@@ -92,8 +92,8 @@ class Adapters:
         with naming_field(body):
             name = checks.text("lora_name", body["lora_name"])
             replaces = flag(body, "load_inplace")
-        with naming_field(["lora_name", "lora_path"], "lora_path"):
-            await asyncio.shield(self._models.load(name, body["lora_path"], replaces))
+        loading = self._models.load(name, body["lora_path"], replaces)
+        await _to_its_end(loading, "lora_name", "lora_path")
         return PlainTextResponse(f"The adapter {name!r} is loaded.")
 
     async def unload(self, request: Request) -> Response:

@@ -55,8 +55,8 @@ def _naming_address(settings: ServerSettings) -> Iterator[None]:
     try:
         yield
     except (OSError, OverflowError) as error:
-        place = settings.uds or f"{settings.host} port {settings.port}"
-        raise ValueError(f"cannot listen on {place}: {error}") from None
+        address = settings.uds or f"{settings.host} port {settings.port}"
+        raise ValueError(f"cannot listen on {address}: {error}") from None
 
 
 def _remove_if_stale(path: str) -> None:

@@ -18,7 +18,7 @@ class ReadyQueue:
         self._due: OrderedDict[Callable[[], None], None] = OrderedDict()
 
     def add(self, wake: Callable[[], None]) -> None:
-        """Call it in the loop. A reader that is already due keeps its place."""
+        """Call it in the loop. A reader that is already due is not queued twice."""
         if not self._due:
             asyncio.get_running_loop().call_soon(self._wake_some)
         self._due[wake] = None
