@@ -8,10 +8,11 @@ import triton
 
 from bench.tuning.layer_chain import LayerChain, Requests
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention.tiles import DecodeTiles, PrefillTiles
 from stepgraph.kernels.linear.hopper.tiles import HopperTiles
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import UNQUANTIZED
-from stepgraph.kernels.tiles import DecodeTiles, GemmTiles, GemvTiles, PrefillTiles
+from stepgraph.kernels.tiles import GemmTiles, GemvTiles
 
 Tiling = GemvTiles | GemmTiles | HopperTiles | DecodeTiles | PrefillTiles | None
 """None stands for cuBLAS."""

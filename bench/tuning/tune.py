@@ -27,6 +27,7 @@ from bench.tuning.candidates import Tiling, candidates
 from bench.tuning.layer_chain import LayerChain, Requests
 from bench.tuning.moe_chain import MoEChain
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles as attention_tiles
 from stepgraph.kernels.attention.hopper import prefill as hopper
 from stepgraph.kernels.linear.hopper import tiles as hopper_tiles
 from stepgraph.kernels.linear.hopper.tiles import HopperTiles
@@ -100,9 +101,11 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
         "for_linear": with_overrides(tiles.for_linear, projection_index=1),
         "for_experts": with_overrides(tiles.for_experts, projection_index=2),
     }
-    for kernel in overrides.keys() & _ATTENTION_RULES.keys():
-        for rule_name in _ATTENTION_RULES[kernel]:
-            rules[rule_name] = always(overrides[kernel])
+    attention_rules = {
+        name: always(overrides[kernel]) if kernel in overrides else getattr(attention_tiles, name)
+        for kernel, names in _ATTENTION_RULES.items()
+        for name in names
+    }
     hopper_rules = {
         "for_linear": with_overrides(hopper_tiles.for_linear, projection_index=1),
         "for_experts": with_overrides(hopper_tiles.for_experts, projection_index=2),
@@ -111,6 +114,7 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
     supports = (lambda *_: False) if "prefill" in overrides else hopper.supports
     with (
         mock.patch.multiple(tiles, **rules),
+        mock.patch.multiple(attention_tiles, **attention_rules),
         mock.patch.multiple(hopper_tiles, **hopper_rules),
         mock.patch.object(hopper, "supports", supports),
     ):

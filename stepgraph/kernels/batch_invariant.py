@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles as attention_tiles
 from stepgraph.kernels.attention.gate import apply_gate
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
@@ -67,7 +68,7 @@ def store_and_attend(
     num_tokens, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     block_d = padded_head_dim(head_dim)
-    tiling = tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
+    tiling = attention_tiles.for_unsplit_attention(num_heads, block_d * query.element_size())
     output = query.new_empty(query.shape)
     _batch_invariant_attention[(num_tokens * num_kv_heads,)](
         q_ptr=query,

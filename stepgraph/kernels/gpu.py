@@ -29,3 +29,8 @@ def num_sms() -> int:
 @functools.cache
 def _num_sms(device: int) -> int:
     return triton.runtime.driver.active.utils.get_device_properties(device)["multiprocessor_count"]
+
+
+def has_large_shared_memory() -> bool:
+    """Whether a program may use over 200 KiB. Other GPUs may allow as little as 99 KiB."""
+    return 90 <= architecture() < 120

@@ -1,15 +1,14 @@
-"""Rules that choose each kernel's tile sizes, warps and pipeline stages from its shapes.
+"""Rules that choose the tile sizes, warps and pipeline stages of linear layers and experts.
 
 They were measured on an H100 or H200, most with `bench/tuning/tune.py`. Nothing is autotuned at run
-time. In the attention rules, `key_bytes` is the size of one head's key: the padded head_dim times
-the size of an element.
+time.
 """
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from stepgraph.kernels.gpu import architecture
+from stepgraph.kernels.gpu import architecture, has_large_shared_memory
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
@@ -37,25 +36,6 @@ class GemmTiles(NamedTuple):
     num_stages: int
     split_k: int = 1
     num_warps: int = 4
-
-
-class DecodeTiles(NamedTuple):
-    """The launch configuration of an attention kernel whose queries all fit in one tile."""
-
-    block_n: int  # key positions
-    num_warps: int
-    num_stages: int
-    prefetch_tokens: int = 128  # of each KV split. More would evict each other from the L2 cache
-    preload: bool = False  # whether decode loads its first tile of keys before `pdl_wait`
-
-
-class PrefillTiles(NamedTuple):
-    """The launch configuration of an attention kernel that tiles its queries too."""
-
-    block_m: int  # query positions
-    block_n: int  # key positions
-    num_warps: int
-    num_stages: int
 
 
 _FLOAT32_GEMM = GemmTiles(block_m=16, block_n=32, block_k=64, num_stages=2)
@@ -118,7 +98,7 @@ def _for_w8a8(num_tokens: int, projection: Projection, allow_split_k: bool) -> G
     elif block_m == 128:
         tiling = GemmTiles(block_m, 64, block_k, num_stages=3)
     else:
-        tiling = GemmTiles(block_m, 64, block_k, num_stages=6 if _has_large_shared_memory() else 4)
+        tiling = GemmTiles(block_m, 64, block_k, num_stages=6 if has_large_shared_memory() else 4)
     if not allow_split_k:
         return tiling
     num_tiles = cdiv(weight.num_rows, tiling.block_n) * cdiv(num_tokens, block_m)
@@ -134,7 +114,7 @@ def _w8a8_block_k(projection: Projection) -> int:
 def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) -> tuple[int, int]:
     num_tokens, K = x.shape
     weight = projection.weight
-    if not _has_large_shared_memory():
+    if not has_large_shared_memory():
         return 64, 4
     if weight.format != UNQUANTIZED:
         if weight.format == INT4 and num_tokens <= 32 and not allow_split_k:
@@ -159,7 +139,7 @@ def for_batch_invariant_gemm(x: Tensor, projection: Projection) -> GemmTiles:
     if x.itemsize > 2:
         return _FLOAT32_GEMM
     num_tokens = len(x) if len(x) <= 256 else next_power_of_2(len(x))
-    num_stages = 8 if _has_large_shared_memory() else 4
+    num_stages = 8 if has_large_shared_memory() else 4
     num_n_tiles = cdiv(projection.weight.num_rows, 64)
     for block_m in (16, 32, 64, 128):
         num_programs = num_n_tiles * cdiv(num_tokens, block_m)
@@ -188,7 +168,7 @@ def for_experts(
     num_tokens = cdiv(num_tokens, 16) * 16 if num_tokens <= 256 else next_power_of_2(num_tokens)
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
     tokens_per_expert = 5 * num_tokens * top_k // (4 * num_experts)
-    max_block_m = 128 if _has_large_shared_memory() else 64
+    max_block_m = 128 if has_large_shared_memory() else 64
     block_m = min(max(16, next_power_of_2(tokens_per_expert)), max_block_m)
     if projection.input_scheme:
         block_k = _w8a8_block_k(projection)
@@ -249,119 +229,3 @@ def _for_8_bit_gemv(projection: Projection, block_k: int, num_tokens: int) -> Ge
         block_n = max(2, block_n // 2)
         resident_programs = 6 * NUM_SMS
     return GemvTiles(block_n, num_warps, cdiv(weight.num_rows, block_n * resident_programs))
-
-
-def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:
-    num_kv_heads = cache.shape[2]
-    is_wide = key_bytes == 512 and cache.itemsize == 2 and num_heads >= 4 * num_kv_heads
-    if is_wide and num_rows <= 2 and _has_large_shared_memory():
-        return DecodeTiles(block_n=64, num_warps=8, num_stages=2, preload=True)
-    if key_bytes > 256 or cache.itemsize > 2 or not _has_large_shared_memory():
-        return _for_few_queries(num_rows, num_heads, key_bytes)
-    # A program waits for several loads in a row before its first key. With many rows, programs of
-    # one warp hide that, because six fit on an SM.
-    if num_rows * num_kv_heads > 5 * NUM_SMS and num_heads <= 16 * num_kv_heads:
-        block_n = 32 if key_bytes > 128 else 64
-        return DecodeTiles(block_n, num_warps=1, num_stages=5, prefetch_tokens=0)
-    if cache.itemsize == 1:
-        if num_rows > 2 and key_bytes == 256:  # more warps share the conversion from FP8
-            return DecodeTiles(block_n=128, num_warps=4, num_stages=7)
-    elif num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
-        return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
-    return _for_few_queries(num_rows, num_heads, key_bytes)
-
-
-def _for_few_queries(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTiles:
-    if key_bytes > 256:
-        block_n = max(16, 16384 // key_bytes)
-        return DecodeTiles(block_n=block_n, num_warps=4, num_stages=3 if key_bytes <= 1024 else 1)
-    if num_rows > 2:
-        return DecodeTiles(
-            block_n=64, num_warps=2, num_stages=7 if _has_large_shared_memory() else 3
-        )
-    # There is little to read. Small programs leave room on the SMs for the next kernel, which PDL
-    # starts early, to load its weights.
-    if key_bytes == 256 and num_heads <= 16:
-        return DecodeTiles(block_n=64, num_warps=2, num_stages=3)
-    return DecodeTiles(block_n=32, num_warps=1, num_stages=3)
-
-
-def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
-    """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
-    if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
-        return _for_few_queries(num_rows, num_heads, key_bytes)
-    if block_m <= 32 and key_bytes == 512 and _has_large_shared_memory():
-        return DecodeTiles(block_n=64, num_warps=4, num_stages=2)
-    # Not tuned. More queries get more warps only because they need the registers.
-    query_bytes = block_m * key_bytes
-    return DecodeTiles(
-        block_n=max(16, min(64, 16384 // key_bytes)),
-        num_warps=4 if query_bytes <= 8192 else 8,
-        num_stages=3 if query_bytes <= 16384 and key_bytes <= 1024 else 1,
-    )
-
-
-def needs_merge_kernel(group_size: int, block_d: int) -> bool:
-    """Whether KV splits are merged by a kernel of their own. `group_size` heads share a KV head."""
-    return group_size > 8 or (group_size >= 4 and block_d >= 256)
-
-
-def for_unsplit_attention(num_heads: int, key_bytes: int) -> DecodeTiles:
-    """For kernels without KV splits: the tiles of a large decode batch, whatever the step."""
-    return _for_few_queries(NUM_SMS, num_heads, key_bytes)
-
-
-def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
-    if key_bytes > 1024:
-        return PrefillTiles(block_m=16, block_n=16, num_warps=4, num_stages=1)
-    block_m = min(64, 32768 // key_bytes) if itemsize == 2 else 32
-    block_n = min(block_m, 16384 // key_bytes)
-    return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
-
-
-def for_hopper_prefill(block_d: int) -> PrefillTiles:
-    """The warps are those of one warpgroup. The rings of keys and values take 128 KiB together."""
-    block_n = 64 if block_d > 128 else 128
-    return PrefillTiles(128, block_n, num_warps=4, num_stages=32768 // (block_n * block_d))
-
-
-def for_mla_decode(num_rows: int, itemsize: int) -> DecodeTiles:
-    if itemsize > 2:
-        return DecodeTiles(block_n=16, num_warps=8, num_stages=1)
-    if not _has_large_shared_memory():
-        return DecodeTiles(block_n=32, num_warps=4, num_stages=2)
-    if num_rows <= 8:
-        return DecodeTiles(block_n=64, num_warps=8, num_stages=3)
-    return DecodeTiles(block_n=32, num_warps=4, num_stages=5)
-
-
-def for_mla_prefill(itemsize: int) -> PrefillTiles:
-    if itemsize > 2:
-        return PrefillTiles(block_m=16, block_n=16, num_warps=8, num_stages=1)
-    # The larger tile fits only on Hopper. Blackwell keeps the operands of `tl.dot` in shared memory
-    # too, and overflows it.
-    if architecture() == 90:
-        return PrefillTiles(block_m=64, block_n=64, num_warps=8, num_stages=2)
-    return PrefillTiles(block_m=32, block_n=32, num_warps=8, num_stages=2)
-
-
-def for_mla_expansion(itemsize: int) -> GemmTiles:
-    """For the GEMM that expands cached latents into keys and values."""
-    if itemsize > 2:
-        return GemmTiles(block_m=64, block_n=64, block_k=32, num_stages=2)
-    # With four warps, two programs fit in the registers of one of Hopper's SMs.
-    num_warps = 4 if architecture() == 90 else 8
-    return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=num_warps)
-
-
-def for_mla_expanded_prefill(itemsize: int) -> PrefillTiles:
-    if itemsize > 2:
-        return PrefillTiles(block_m=32, block_n=32, num_warps=8, num_stages=1)
-    if _has_large_shared_memory():
-        return PrefillTiles(block_m=128, block_n=64, num_warps=8, num_stages=3)
-    return PrefillTiles(block_m=128, block_n=32, num_warps=8, num_stages=3)
-
-
-def _has_large_shared_memory() -> bool:
-    """Whether a program may use over 200 KiB. Other GPUs may allow as little as 99 KiB."""
-    return 90 <= architecture() < 120

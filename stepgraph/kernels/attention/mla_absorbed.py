@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.mla_absorbed_prefill import absorbed_prefill_attention
 from stepgraph.kernels.attention.mla_online_softmax import attend_latent_range
 from stepgraph.kernels.attention.online_softmax import (

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.mla_expansion import ExpansionPlan, expand_latents
 from stepgraph.kernels.attention.online_softmax import LOG2_E, online_softmax_init, padded_head_dim
 from stepgraph.kernels.batch import PREFILL_TILE, Batch

@@ -16,7 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.online_softmax import padded_head_dim
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv, round_up

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     attend_kv_range,

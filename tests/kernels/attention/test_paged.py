@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams, apply_qk_norm_and_rope
 from stepgraph.kernels.batch import ScoreParams
 from tests.engines import DEVICE

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from stepgraph.kernels import platforms, tiles
-from stepgraph.kernels.attention import paged, paged_reference
+from stepgraph.kernels import platforms
+from stepgraph.kernels.attention import paged, paged_reference, tiles
 from stepgraph.kernels.attention.calls import AttentionCall, layer_batch
 from stepgraph.kernels.attention.paged_reference import RopeParams, apply_qk_norm_and_rope
 from stepgraph.kernels.batch import ScoreParams

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from stepgraph.kernels import tiles
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.hopper import fp8_cache
 from stepgraph.kernels.attention.hopper.consumer import consume
 from stepgraph.kernels.attention.hopper.fp8_cache import allocate_staging
