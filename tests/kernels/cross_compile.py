@@ -120,6 +120,9 @@ def linear_and_moe(kernels, capability):
                 empty(num_tokens, 4), None, Routing(2), torch.zeros(num_tokens).int()
             )
             kernels.mix_experts(x, *topk, up, down, (x, None))
+    token_ids = torch.zeros(1).int()
+    routing = Routing(2, "sqrtsoftplus")
+    kernels.route_by_hash(empty(1, 4), torch.zeros(9, 2).int(), token_ids, routing, token_ids)
     for name in ["int8 by token", *(["fp8 by token", "fp8 in blocks"] if capability >= 89 else [])]:
         for num_tokens in (1, 32, 3000):
             kernels.project(empty(num_tokens, 256), None, w8a8_projection(name, 1024, 256))

@@ -34,5 +34,5 @@ def test_unpacking_restores_the_groups():
 
 def test_a_list_is_one_argument():
     route = RouteCall("logits", None, "slots", Routing(2), "torch", run_after=["a", "b"])
-    assert pack(route)[-1] == ["a", "b"]
+    assert ["a", "b"] in pack(route)
     assert unpack(RouteCall, pack(route)) == route

@@ -51,6 +51,7 @@ class _EpilogueMatch(NamedTuple):
     activation: str = ""
     gated: bool = False
     factor: float = 1.0
+    limit: float | None = None
 
 
 def _fuse_projection(node: fx.Node, platform: str) -> Rewrite:
@@ -92,7 +93,9 @@ def _multiplies_a_weight(node: fx.Node) -> bool:
 
 def _fuse_epilogue(linear: fx.Node, call: ProjectCall) -> Rewrite:
     match = _match_epilogue(linear, call.platform)
-    epilogue = Epilogue(call.epilogue.bias, match.activation, match.gated, match.factor)
+    epilogue = Epilogue(
+        call.epilogue.bias, match.activation, match.gated, match.factor, match.limit
+    )
     call = call._replace(epilogue=epilogue)
     with linear.graph.inserting_before(linear):
         fused = linear.graph.call_function(torch.ops.stepgraph.project, pack(call))
@@ -114,14 +117,21 @@ def _match_epilogue(linear: fx.Node, platform: str) -> _EpilogueMatch:
 
 
 def _match_gate(split: fx.Node, platform: str) -> _EpilogueMatch | None:
-    """`gate, up = y.chunk(2, dim=1)`, and then `activation(gate) * up`."""
+    """`gate, up = y.chunk(2, dim=1)`, perhaps clamps, and then `activation(gate) * up`."""
     if not _splits_columns_in_half(split) or len(split.users) != 2:
         return None
     halves = {item.args[1]: item for item in split.users if calls(item, operator.getitem)}
     if halves.keys() != {0, 1}:
         return None
-    activated = only_user(halves[0])
-    product = only_user(halves[1])
+    gate = halves[0]
+    up = halves[1]
+    clamps = []
+    limit = _common_limit(only_user(gate), only_user(up))
+    if limit is not None and not users_operation(platform, LINEAR_OPERATIONS):
+        clamps = [*gate.users, *up.users]
+        gate, up = clamps
+    activated = only_user(gate)
+    product = only_user(up)
     if activated is None or product is None:
         return None
     match = _match_activation(activated, platform)
@@ -129,8 +139,19 @@ def _match_gate(split: fx.Node, platform: str) -> _EpilogueMatch | None:
         return None
     if not calls(product, operator.mul, torch.mul, "mul") or product.kwargs:
         return None
-    nodes = [product, *match.nodes, *halves.values(), split]
-    return _EpilogueMatch(nodes, match.activation, gated=True)
+    nodes = [product, *match.nodes, *clamps, *halves.values(), split]
+    return _EpilogueMatch(nodes, match.activation, gated=True, limit=limit)
+
+
+def _common_limit(gate: fx.Node | None, up: fx.Node | None) -> float | None:
+    """The limit, if these are `gate.clamp(max=limit)` and `up.clamp(-limit, limit)`."""
+    if not (gate and up and all(calls(x, "clamp", torch.clamp) for x in (gate, up))):
+        return None
+    _, gate_min, limit = arguments(gate, input=None, min=None, max=None)
+    _, up_min, up_max = arguments(up, input=None, min=None, max=None)
+    if gate_min is None and isinstance(limit, int | float) and (up_min, up_max) == (-limit, limit):
+        return float(limit)
+    return None
 
 
 def _splits_columns_in_half(node: fx.Node) -> bool:

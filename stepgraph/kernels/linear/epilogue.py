@@ -7,7 +7,7 @@ gate 1, up 1, ...), so that one tile holds both halves of SwiGLU and the epilogu
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.norm_activation import activate
+from stepgraph.kernels.linear.norm_activation import activate, activate_gated
 
 
 @triton.jit
@@ -24,10 +24,12 @@ def weight_rows(index: tl.tensor, N: tl.tensor, GATED: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def activation_epilogue(acc: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr) -> tl.tensor:
+def activation_epilogue(
+    acc: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr, LIMIT: tl.constexpr
+) -> tl.tensor:
     """Activate `acc` [tokens, BLOCK_N]. A gated layer's result is [tokens, BLOCK_N / 2]."""
     if GATED:
         gate, up = tl.split(tl.reshape(acc, (acc.shape[0], acc.shape[1] // 2, 2)))
-        return activate(gate, ACTIVATION) * up
+        return activate_gated(gate, up, ACTIVATION, LIMIT)
     else:
         return activate(acc, ACTIVATION)

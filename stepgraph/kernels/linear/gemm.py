@@ -73,6 +73,7 @@ def gemm(
         EVEN_K=k_per_split * tiling.split_k == K,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
+        LIMIT=projection.limit,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         **format_constants(projection),
@@ -114,6 +115,7 @@ def _gemm(
     EVEN_K: tl.constexpr,  # the splits cover K exactly, so columns need no mask
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,  # see `activate_gated`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program multiplies BLOCK_M tokens by BLOCK_N weight rows, over one split of K.
@@ -161,7 +163,7 @@ def _gemm(
         EVICTION_POLICY="evict_first" if BLOCK_M < 128 or FORMAT == "unquantized" else "",
     )
 
-    y = activation_epilogue(tl.trans(acc + bias), ACTIVATION, GATED) * factor
+    y = activation_epilogue(tl.trans(acc + bias), ACTIVATION, GATED, LIMIT) * factor
     row_ptrs = out_ptr + (split * M + offs_m) * out_stride
     start_n = tl.program_id(2) * y.shape[1]
     store_result(row_ptrs, offs_m < M, y, start_n, N, static_scale_ptr, QUANT_GROUP)

@@ -87,6 +87,7 @@ def gemv(
         "NORM": norm.kind,
         "ACTIVATION": projection.activation,
         "GATED": projection.gated,
+        "LIMIT": projection.limit,
         "num_warps": tiling.num_warps,
         **pdl_options(),
     }
@@ -117,7 +118,7 @@ def _gemv(
     # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
     x_ptr: tl.tensor,  # [M / X_REPEATS, K]
     norm_weight_ptr: tl.tensor,  # [K], or None
-    bias_ptr: tl.tensor,  # [num_rows], or None
+    bias_ptr: tl.tensor,  # [num_rows] or [num_experts, num_rows], or None
     residual_ptr: tl.tensor,  # [M, N], or None
     topk_ids_ptr: tl.tensor,  # [M] each pair's expert; None unless MoE
     topk_weights_ptr: tl.tensor,  # [M] routing weights; None unless an MoE down projection
@@ -138,6 +139,7 @@ def _gemv(
     NORM: tl.constexpr,  # a `Norm.kind`, or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,  # see `activate_gated`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program multiplies BLOCK_N whole weight rows by BLOCK_M tokens, one token at a time.
@@ -172,7 +174,7 @@ def _gemv(
             if norm_bias_ptr is not None:
                 x += norm_bias
         acc = tl.sum(w.to(tl.float32) * x, 1, keep_dims=True) + bias
-        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED) * factor + residual
+        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED, LIMIT) * factor + residual
         out_ptrs = out_ptr + offs_out
         tl.store(out_ptrs, y, mask=offs_n < N)
 
@@ -182,7 +184,7 @@ def _gemv_quantized(
     # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
     x_ptr: tl.tensor,  # [M / X_REPEATS, X_STRIDE] floats, or quantized activations
     norm_weight_ptr: tl.tensor,  # [K], or None
-    bias_ptr: tl.tensor,  # [num_rows], or None
+    bias_ptr: tl.tensor,  # [num_rows] or [num_experts, num_rows], or None
     residual_ptr: tl.tensor,  # [M, N], or None
     topk_ids_ptr: tl.tensor,  # [M] each pair's expert; None unless MoE
     topk_weights_ptr: tl.tensor,  # [M] routing weights; None unless an MoE down projection
@@ -211,6 +213,7 @@ def _gemv_quantized(
     NORM: tl.constexpr,  # one of `RMS_KINDS`, or "" for none
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,  # see `activate_gated`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program multiplies several tiles of BLOCK_N quantized rows by BLOCK_M tokens.
@@ -262,7 +265,7 @@ def _gemv_quantized(
         tile_id = tl.program_id(0) + iteration * tl.num_programs(0)
         tile = next_tile
         offs_n = tile_id * OUTPUTS_PER_TILE + tl.arange(0, OUTPUTS_PER_TILE)[None, :]
-        bias = load_optional(bias_ptr, rows, rows >= 0, 0.0)
+        bias = load_optional(bias_ptr, expert_start + rows, rows >= 0, 0.0)
         if TILES_PER_PROGRAM > 1:
             rows = weight_rows((tile_id + tl.num_programs(0)) * BLOCK_N + offs_tile, N, GATED)
             has_next = iteration + 1 < TILES_PER_PROGRAM
@@ -285,7 +288,7 @@ def _gemv_quantized(
                 acc = quantized_dot(tile, activations[i], FORMAT) + bias
             else:
                 acc = w8a8_dot(tile, activations[i]) + bias
-            y = activation_epilogue(acc, ACTIVATION, GATED)
+            y = activation_epilogue(acc, ACTIVATION, GATED, LIMIT)
             out_ptrs = out_ptr + offs_out
             y = y * factor + residual
             tl.store(out_ptrs, y, mask=offs_n < N)

@@ -71,6 +71,7 @@ def apply_activation(x: Tensor, projection: Projection) -> Tensor:
         N=N,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
+        LIMIT=projection.limit,
         BLOCK_N=block_n,
         **pdl_options(),
     )
@@ -137,6 +138,7 @@ def _activation(
     N: tl.constexpr,  # output features
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,  # see `activate_gated`
     BLOCK_N: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -149,9 +151,12 @@ def _activation(
     pdl_wait(USE_PDL)
 
     mask = offs_n < N
-    y = activate(tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32), ACTIVATION)
+    y = tl.load(x_ptrs, mask=mask, other=0.0).to(tl.float32)
     if GATED:
-        y *= tl.load(x_ptrs + N, mask=mask, other=0.0)
+        up = tl.load(x_ptrs + N, mask=mask, other=0.0).to(tl.float32)
+        y = activate_gated(y, up, ACTIVATION, LIMIT)
+    else:
+        y = activate(y, ACTIVATION)
     tl.store(out_ptr + token * N + offs_n, y * factor, mask=mask)
 
 
@@ -192,6 +197,30 @@ def normalize_unweighted(
 
 
 @triton.jit
+def activate_gated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,  # clamps `gate` from above and `up` on both sides; or None
+) -> tl.tensor:
+    gate, up = gate_operands(gate, up, ACTIVATION, LIMIT)
+    return activate(gate, ACTIVATION) * up
+
+
+@triton.jit
+def gate_operands(
+    gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr, LIMIT: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The input of a gated layer's activation, and what its result is multiplied by."""
+    if LIMIT is not None:
+        gate = tl.minimum(gate, LIMIT, tl.PropagateNan.ALL)
+        up = tl.maximum(tl.minimum(up, LIMIT, tl.PropagateNan.ALL), -LIMIT, tl.PropagateNan.ALL)
+    if ACTIVATION == "swiglu_oai":
+        up += 1.0
+    return gate, up
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     """Apply the named activation function. "" is the identity."""
     if ACTIVATION == "relu":
@@ -200,6 +229,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x *= tl.maximum(x, 0.0)
     elif ACTIVATION == "silu":
         x *= tl.sigmoid(x)
+    elif ACTIVATION == "swiglu_oai":
+        x *= tl.sigmoid(1.702 * x)
     elif ACTIVATION == "gelu":
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
     elif ACTIVATION == "gelu_tanh":

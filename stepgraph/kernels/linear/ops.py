@@ -42,16 +42,18 @@ class WeightArguments(NamedTuple):
     ) -> Projection:
         # `tuple.__new__` takes half the time of a NamedTuple's constructor.
         weight = tuple.__new__(WEIGHT_CLASSES[self.format], self[1:5])
-        return tuple.__new__(Projection, (weight, *epilogue, *self[5:], output_quant.or_none()))
+        fields = (weight, *epilogue[:4], *self[5:], output_quant.or_none(), epilogue.limit)
+        return tuple.__new__(Projection, fields)
 
 
 class Epilogue(NamedTuple):
-    """What follows the GEMM. These are the four fields of `Projection` after its weight."""
+    """What follows the GEMM. `Projection` describes the fields."""
 
     bias: Tensor | None = None
     activation: str = ""
     gated: bool = False
     factor: float = 1.0
+    limit: float | None = None
 
 
 NO_WEIGHT = WeightArguments(UNQUANTIZED, data=None)

@@ -34,6 +34,18 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
 }
+SWIGLU_OAI = "swiglu_oai"
+"""gpt-oss's activation, for gated layers only: `gate * sigmoid(1.702 * gate) * (up + 1)`."""
+
+
+def apply_gate(gate: Tensor, up: Tensor, activation: str, limit: float | None = None) -> Tensor:
+    """`activation(gate) * up`. A `limit` first clamps `gate` from above, and `up` on both sides."""
+    if limit is not None:
+        gate = gate.clamp(max=limit)
+        up = up.clamp(min=-limit, max=limit)
+    if activation == SWIGLU_OAI:
+        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
+    return ACTIVATIONS[activation](gate) * up
 
 
 class Norm(NamedTuple):
@@ -56,13 +68,14 @@ class Projection(NamedTuple):
     """
 
     weight: Weight
-    bias: Tensor | None = None  # [num_rows]
-    activation: str = ""  # a key of `ACTIVATIONS`, or "" for none
+    bias: Tensor | None = None  # [num_rows], or [num_experts, num_rows]
+    activation: str = ""  # a key of `ACTIVATIONS`, `SWIGLU_OAI`, or "" for none
     gated: bool = False
     factor: float = 1.0
     input_scheme: str = ""  # for W8A8, one of those in `quantize_reference.py`
     input_scale: Tensor | None = None  # [1] float32, for the static scheme
     output_quant: ActivationQuant | None = None  # quantizes the result for the next layer
+    limit: float | None = None  # clamps a gated layer's `gate` and `up`, as in `apply_gate`
 
     @property
     def input_quant(self) -> ActivationQuant | None:
@@ -77,6 +90,10 @@ class Projection(NamedTuple):
     @property
     def out_features(self) -> int:
         return self.weight.num_rows // 2 if self.gated else self.weight.num_rows
+
+    def of_expert(self, index: int) -> "Projection":
+        bias = None if self.bias is None else self.bias[index]
+        return self._replace(weight=self.weight.of_expert(index), bias=bias)
 
 
 def project(x: Tensor, norm: Norm | None, projection: Projection) -> Tensor:
@@ -121,7 +138,7 @@ def _linear(x: Tensor, projection: Projection, dtype: torch.dtype) -> Tensor:
 def _apply_epilogue(y: Tensor, projection: Projection) -> Tensor:
     if projection.gated:
         gate, up = y.chunk(2, dim=-1)
-        y = ACTIVATIONS[projection.activation](gate) * up
+        y = apply_gate(gate, up, projection.activation, projection.limit)
     elif projection.activation:
         y = ACTIVATIONS[projection.activation](y)
     if projection.factor != 1:

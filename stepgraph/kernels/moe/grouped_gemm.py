@@ -82,6 +82,7 @@ def grouped_gemm(
         scales_ptr=weight.scales,
         zeros_ptr=weight.zeros,
         order_ptr=weight.order,
+        bias_ptr=projection.bias,
         counts_ptr=groups.counts,
         pair_ids_ptr=groups.pair_ids,
         topk_weights_ptr=topk_weights,
@@ -102,6 +103,7 @@ def grouped_gemm(
         EVEN_K=weight.in_features % tiling.block_k == 0,
         ACTIVATION=projection.activation,
         GATED=projection.gated,
+        LIMIT=projection.limit,
         num_warps=tiling.num_warps,
         num_stages=tiling.num_stages,
         **format_constants(projection),
@@ -153,6 +155,7 @@ def _grouped_gemm(
     scales_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups], or None if not quantized
     zeros_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups] zero points, or None
     order_ptr: tl.tensor,  # [NUM_EXPERTS, K] act-order permutations, or None
+    bias_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows], or None
     counts_ptr: tl.tensor,  # [NUM_EXPERTS] each expert's number of pairs
     pair_ids_ptr: tl.tensor,  # [NUM_EXPERTS, num_tokens] each expert's pairs
     topk_weights_ptr: tl.tensor,  # [num_pairs] routing weights; None for the up projection
@@ -181,6 +184,7 @@ def _grouped_gemm(
     EVEN_K: tl.constexpr,  # BLOCK_K divides K, so columns need no mask
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
+    LIMIT: tl.constexpr,  # see `activate_gated`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program multiplies BLOCK_M of one expert's pairs by BLOCK_N rows of that expert's weight.
@@ -235,7 +239,9 @@ def _grouped_gemm(
             EVICTION_POLICY="evict_first" if BLOCK_M <= 32 else "",
         )
 
-        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED)
+        if bias_ptr is not None:
+            acc += tl.load(bias_ptr + expert * num_rows + rows).to(tl.float32)
+        y = activation_epilogue(tl.trans(acc), ACTIVATION, GATED, LIMIT)
         y *= factor * load_optional(topk_weights_ptr, pair_ids, mask_m, 1)
         row_ptrs = out_ptr + pair_ids * out_stride
         store_result(row_ptrs, mask_m, y, n_tile * y.shape[1], N, static_scale_ptr, QUANT_GROUP)

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.linear.ops import Epilogue, WeightArguments
+from stepgraph.kernels.linear.projection_reference import SWIGLU_OAI, Projection
 from stepgraph.kernels.moe import reference
 from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
-from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.moe.reference import SQRT_SOFTPLUS, Routing
 from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform, is_built_in_operation
 
@@ -34,6 +35,9 @@ class RouteCall(NamedTuple):
     # These are not read. `fuse_expert_sums` lists the addends of `moe_compute` here, so that the
     # compiler cannot put their kernels between the routing's and the experts', which PDL overlaps.
     run_after: list[Tensor]
+    # For hash routing
+    expert_table: Tensor | None = None  # [vocab_size, top_k]
+    token_ids: Tensor | None = None  # [num_tokens]
 
 
 class ComputeCall(NamedTuple):
@@ -48,6 +52,9 @@ class ComputeCall(NamedTuple):
     shard: ExpertShard
     platform: str
     gated: bool = True
+    limit: float | None = None  # as in `Projection`
+    gate_up_bias: Tensor | None = None  # [local experts, the weight's rows]
+    down_bias: Tensor | None = None  # likewise. It is added before the routing weight applies
     # `fuse_expert_sums` fills in the rest. An addend is [num_tokens, hidden_size].
     factor: float = 1.0
     first_addend: Tensor | None = None
@@ -63,12 +70,18 @@ def _router_logits_fake(x: Tensor, weight: Tensor, platform: str) -> Tensor:
 
 
 def _route(call: RouteCall) -> tuple[Tensor, Tensor]:
-    topk_ids, topk_weights = find_platform(call.platform).route(
-        call.logits.contiguous(),
-        call.correction_bias,
-        call.routing,
-        call.token_slots,
-    )
+    platform = find_platform(call.platform)
+    logits = call.logits.contiguous()
+    if call.expert_table is None:
+        route = platform.route
+        if call.routing.scoring == SQRT_SOFTPLUS and not is_built_in_operation(route):
+            route = reference.route  # a user's operation may take it for a sigmoid
+        topk_ids, topk_weights = route(logits, call.correction_bias, call.routing, call.token_slots)
+    else:
+        assert call.token_ids is not None
+        topk_ids, topk_weights = platform.route_by_hash(
+            logits, call.expert_table, call.token_ids.contiguous(), call.routing, call.token_slots
+        )
     return topk_ids.contiguous(), topk_weights.contiguous()  # compiled code checks the strides
 
 
@@ -79,12 +92,13 @@ def _route_fake(call: RouteCall) -> tuple[Tensor, Tensor]:
 
 
 def _compute(call: ComputeCall) -> Tensor:
-    mix_experts = find_platform(call.platform).mix_experts
-    if (not call.gated or call.activation == "relu2") and not is_built_in_operation(mix_experts):
-        mix_experts = reference.mix_experts  # a user's operation may assume a gate, or ignore relu2
     tokens = RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
-    gate_up = call.gate_up.to_projection(Epilogue(activation=call.activation, gated=call.gated))
-    down = call.down.to_projection(Epilogue(factor=call.factor))
+    gate_up_epilogue = Epilogue(call.gate_up_bias, call.activation, call.gated, limit=call.limit)
+    gate_up = call.gate_up.to_projection(gate_up_epilogue)
+    down = call.down.to_projection(Epilogue(call.down_bias, factor=call.factor))
+    mix_experts = find_platform(call.platform).mix_experts
+    if not _is_for_any_platform(gate_up, down) and not is_built_in_operation(mix_experts):
+        mix_experts = reference.mix_experts
     addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
     shard = call.shard
     if shard.num_local_experts == shard.num_experts:
@@ -98,6 +112,17 @@ def _compute(call: ComputeCall) -> Tensor:
         if addend is not None:
             output = output + addend
     return output
+
+
+def _is_for_any_platform(gate_up: Projection, down: Projection) -> bool:
+    """A user's operation may assume plain gated MLPs, and ignore whatever else is asked of it."""
+    return (
+        gate_up.gated
+        and gate_up.activation not in ("relu2", SWIGLU_OAI)
+        and gate_up.limit is None
+        and gate_up.bias is None
+        and down.bias is None
+    )
 
 
 def _compute_fake(call: ComputeCall) -> Tensor:

@@ -1,7 +1,7 @@
 """MoE routing on the device: the router's logits, and each token's top-k experts and weights.
 
-One warp holds all of a token's logits. It applies softmax or sigmoid, and then takes the maximum
-`top_k` times. `Routing` in `reference.py` describes the settings, grouped top-k among them.
+One warp holds all of a token's logits. It scores them, and then takes the maximum `top_k` times or
+looks the experts up in a table. `Routing` in `reference.py` describes the settings.
 """
 
 import torch
@@ -63,6 +63,33 @@ def route(
     return topk_ids, topk_weights
 
 
+def route_by_hash(
+    logits: Tensor, table: Tensor, token_ids: Tensor, routing: Routing, owners: Tensor
+) -> tuple[Tensor, Tensor]:
+    num_tokens, num_experts = logits.shape
+    topk_ids = owners.new_empty((num_tokens, routing.top_k))
+    topk_weights = torch.empty_like(topk_ids, dtype=torch.float32)
+    _route_by_hash[(num_tokens,)](
+        logits_ptr=logits,
+        table_ptr=table,
+        token_ids_ptr=token_ids,
+        token_slots_ptr=owners,
+        topk_ids_ptr=topk_ids,
+        topk_weights_ptr=topk_weights,
+        logits_stride=logits.stride(0),
+        scale=routing.scale,
+        NUM_EXPERTS=num_experts,
+        PADDED_EXPERTS=next_power_of_2(num_experts),
+        TOP_K=routing.top_k,
+        PADDED_TOP_K=next_power_of_2(routing.top_k),
+        SCORING=routing.scoring,
+        NORMALIZE=routing.normalize,
+        num_warps=1,
+        **pdl_options(),
+    )
+    return topk_ids, topk_weights
+
+
 @triton.jit
 def _route_topk(
     # Pointers
@@ -79,7 +106,7 @@ def _route_topk(
     NUM_EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,  # rounded up to a power of two
     TOP_K: tl.constexpr,
-    SCORING: tl.constexpr,  # "softmax" or "sigmoid"
+    SCORING: tl.constexpr,  # a key of `SCORING_FUNCTIONS`
     NORMALIZE: tl.constexpr,  # divide the top-k weights by their sum
     NUM_GROUPS: tl.constexpr,  # over 1 for grouped top-k
     PADDED_GROUPS: tl.constexpr,  # rounded up to a power of two
@@ -101,11 +128,7 @@ def _route_topk(
 
     logit_ptrs = logits_ptr + token * logits_stride + experts
     logits = tl.load(logit_ptrs, mask=mask, other=float("-inf")).to(tl.float32)
-    if SCORING == "softmax":
-        probs = tl.exp(logits - tl.max(logits))
-        probs /= tl.sum(probs)
-    else:
-        probs = tl.sigmoid(logits)
+    probs = _score(logits, SCORING)
     biased_probs = probs + bias
     # NaN becomes -1e30 for the choice. It stays in the weights, and so still reaches the output.
     biased_probs = tl.where(biased_probs > -1e30, biased_probs, -1e30)
@@ -122,6 +145,69 @@ def _route_topk(
     is_chosen = ranks >= 0
     tl.store(id_ptrs, ids, mask=is_chosen)
     tl.store(topk_weights_ptr + token * TOP_K + ranks, probs * scale, mask=is_chosen)
+
+
+@triton.jit
+def _route_by_hash(
+    # Pointers
+    logits_ptr: tl.tensor,  # [num_tokens, NUM_EXPERTS]
+    table_ptr: tl.tensor,  # [vocab_size, TOP_K] the experts of each token id
+    token_ids_ptr: tl.tensor,  # [num_tokens]
+    token_slots_ptr: tl.tensor,  # [num_tokens] -1 marks padding, which gets expert -1
+    topk_ids_ptr: tl.tensor,  # [num_tokens, TOP_K] written
+    topk_weights_ptr: tl.tensor,  # [num_tokens, TOP_K] written
+    # Strides
+    logits_stride: tl.tensor,
+    # Scalars
+    scale: tl.tensor,  # multiplies the weights
+    # Constants
+    NUM_EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,  # rounded up to a power of two
+    TOP_K: tl.constexpr,
+    PADDED_TOP_K: tl.constexpr,  # rounded up to a power of two
+    SCORING: tl.constexpr,  # a key of `SCORING_FUNCTIONS`
+    NORMALIZE: tl.constexpr,  # divide the top-k weights by their sum
+    USE_PDL: tl.constexpr,
+) -> None:
+    """One program, of one warp, routes one token. Grid: (tokens,)."""
+    pdl_launch_dependents(USE_PDL)
+    token = tl.program_id(0).to(tl.int64)
+    offs_k = tl.arange(0, PADDED_TOP_K)
+    mask_k = offs_k < TOP_K
+    is_real = tl.load(token_slots_ptr + token) >= 0
+    row_ptr = table_ptr + tl.load(token_ids_ptr + token) * TOP_K
+    ids = tl.load(row_ptr + offs_k, mask=mask_k & is_real, other=-1).to(tl.int32)
+    is_same = ids[:, None] == ids[None, :]
+    num_mentions = tl.sum(is_same.to(tl.int32), 1)
+    first_mention = tl.min(tl.where(is_same, offs_k[None, :], TOP_K), 1)
+    pdl_wait(USE_PDL)
+
+    experts = tl.arange(0, PADDED_EXPERTS)
+    logit_ptrs = logits_ptr + token * logits_stride + experts
+    logits = tl.load(logit_ptrs, mask=experts < NUM_EXPERTS, other=float("-inf")).to(tl.float32)
+    probs = _score(logits, SCORING)
+    weights = tl.sum(tl.where(ids[:, None] == experts[None, :], probs[None, :], 0.0), 1)
+    if NORMALIZE:
+        weights /= tl.sum(weights) + 1e-20
+    offs = token * TOP_K + offs_k
+    tl.store(topk_ids_ptr + offs, tl.where(first_mention == offs_k, ids, -1), mask=mask_k)
+    tl.store(topk_weights_ptr + offs, weights * scale * num_mentions, mask=mask_k)
+
+
+@triton.jit
+def _score(logits: tl.tensor, SCORING: tl.constexpr) -> tl.tensor:
+    if SCORING == "softmax":
+        probs = tl.exp(logits - tl.max(logits))
+        return probs / tl.sum(probs)
+    elif SCORING == "sigmoid":
+        return tl.sigmoid(logits)
+    else:
+        tl.static_assert(SCORING == "sqrtsoftplus")
+        # 1 + tail would round a small tail away, so the logarithm's series takes over there.
+        tail = tl.exp(-tl.abs(logits))
+        series = tail * (1 - tail * (1 / 2 - tail * (1 / 3 - tail / 4)))
+        log1p = tl.where(tail < 1 / 32, series, tl.log(1 + tail))
+        return tl.sqrt(tl.maximum(logits, 0.0) + log1p)
 
 
 @triton.jit

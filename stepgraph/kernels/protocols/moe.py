@@ -22,6 +22,14 @@ class Route(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
+class RouteByHash(Protocol):
+    """Hash routing: `table` has the experts of each token id, and `logits` give their weights."""
+
+    def __call__(
+        self, logits: Tensor, table: Tensor, token_ids: Tensor, routing: Routing, owners: Tensor, /
+    ) -> tuple[Tensor, Tensor]: ...
+
+
 class MixExperts(Protocol):
     """Fused MoE over the top-k ids `chosen` and routing weights `shares`, plus `addends`."""
 

@@ -22,6 +22,7 @@ BLOCKS = {
     "biased-gate": ("rms", True, "gelu", True),
     "zero-centered": ("zero_centered_rms", False, "relu2", False),
     "plain": ("rms", False, "", False),
+    "clamped": ("rms", False, "silu", True),
 }
 
 
@@ -48,6 +49,8 @@ def results(
         projection(hidden_size, in_features),
     )
     onward = projection(out_features * (1 + gated), hidden_size, activation, gated)
+    if block == "clamped":
+        onward = onward._replace(limit=0.75)
     return [
         *platform.add_and_project(x, into, residual, norm, onward),
         *platform.add_and_project(x, into, residual, norm._replace(gain=None, shift=None), None),

@@ -8,6 +8,7 @@ from stepgraph.kernels import platforms
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.models.layers.moe import Experts, Router, unstack_experts
+from tests.engines import DEVICE
 from tests.kernels.steps import (
     DTYPES,
     QUANTIZATIONS,
@@ -28,6 +29,7 @@ ROUTINGS = {
     "unnormalized": (64, Routing(6, normalize=False, scale=2.0)),
     "best of each group": (160, Routing(6, normalize=False, groups=8, top_groups=3)),
     "two of each group": (12, Routing(3, "sigmoid", True, 2.5, 3, 2, 2)),
+    "sqrt-softplus": (20, Routing(6, "sqrtsoftplus", scale=1.5)),
 }
 
 
@@ -46,7 +48,7 @@ def test_routing_matches_the_reference(name):
     num_experts, routing = ROUTINGS[name]
     logits, token_slots = normal(9, num_experts, dtype=torch.float16), integers([0] * 8 + [-1])
     logits[0] = 0.5  # ties go to the lower id
-    bias = normal(num_experts, seed=1) - 1 if routing.scoring == "sigmoid" else None
+    bias = normal(num_experts, seed=1) - 1 if routing.scoring != "softmax" else None
     ours, expected = (
         x.route(logits, bias, routing, token_slots) for x in (kernels(), references())
     )
@@ -66,6 +68,25 @@ def test_non_finite_logits_still_choose_valid_and_distinct_experts(name):
     assert topk_weights[0].isnan().all()
 
 
+def test_sqrt_softplus_keeps_the_precision_of_tiny_scores():
+    logits = torch.linspace(-40, 30, 32, device=DEVICE)[None]
+    routing = Routing(32, "sqrtsoftplus", normalize=False)
+    _, weights = kernels().route(logits, None, routing, integers([0]))
+    exact = logits.double().exp().log1p().sqrt().flip(1)
+    torch.testing.assert_close(weights.double(), exact, rtol=1e-5, atol=0)
+
+
+@pytest.mark.parametrize("scoring", ["softmax", "sqrtsoftplus"])
+def test_hash_routing_matches_the_reference(scoring):
+    table = integers([[4, 0, 2], [1, 3, 1], [2, 2, 2]])
+    token_ids, token_slots = integers([2, 0, 1, 10**6]).long(), integers([0, 0, 1, -1])
+    arguments = (normal(4, 5), table, token_ids, Routing(3, scoring, scale=1.5), token_slots)
+    ours, expected = (x.route_by_hash(*arguments) for x in (kernels(), references()))
+    ids = [[2, -1, -1], [4, 0, 2], [1, 3, -1], [-1, -1, -1]]
+    assert ours[0].tolist() == expected[0].tolist() == ids
+    torch.testing.assert_close(ours[1][:3], expected[1][:3])
+
+
 def assert_matches_reference(
     num_tokens,
     dtype,
@@ -77,6 +98,7 @@ def assert_matches_reference(
     num_unpadded=None,
     gated=True,
     quantizes_down=True,
+    like_gpt_oss=False,
 ):
     num_unpadded = num_tokens if num_unpadded is None else num_unpadded
     x, addend = (
@@ -101,8 +123,18 @@ def assert_matches_reference(
     down = Projection(
         random_weight(quantization, dtype, num_experts, hidden_size, intermediate_size), factor=0.6
     )
+    if like_gpt_oss:
+        up_bias = normal(num_experts, 2 * intermediate_size, seed=3, dtype=dtype)
+        up = up._replace(bias=up_bias, activation="swiglu_oai", limit=1.25)
+        down = down._replace(bias=normal(num_experts, hidden_size, seed=4, dtype=dtype))
     ours = kernels().mix_experts(x, *topk, up, down, (addend, x))
-    exact = (layer._replace(weight=reference_weight(layer.weight)) for layer in (up, down))
+    exact = (
+        layer._replace(
+            weight=reference_weight(layer.weight),
+            bias=None if layer.bias is None else layer.bias.float(),
+        )
+        for layer in (up, down)
+    )
     expected = references().mix_experts(x.float(), *topk, *exact, (addend, x))
     tolerance = TOLERANCE[dtype]
     torch.testing.assert_close(
@@ -120,6 +152,14 @@ def test_fused_moe_matches_the_reference(num_tokens, num_unpadded, dtype):
 @pytest.mark.parametrize("quantization", QUANTIZATIONS)
 def test_quantized_experts_match_the_reference(quantization, num_tokens):
     assert_matches_reference(num_tokens, DTYPES[-1], 4, 3, 160, 64, quantization)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("num_tokens", [2, 20])
+@pytest.mark.parametrize("quantization", [None, "symmetric 4-bit"])
+def test_biased_and_clamped_experts_match_the_reference(quantization, num_tokens):
+    shape = (4, 2, 96, 64)
+    assert_matches_reference(num_tokens, DTYPES[-1], *shape, quantization, like_gpt_oss=True)
 
 
 @pytest.mark.parametrize("quantizes_down", [True, False])

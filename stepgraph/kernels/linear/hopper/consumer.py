@@ -16,7 +16,7 @@ from stepgraph.kernels.linear.hopper.output_tiles import (
     weight_rows,
 )
 from stepgraph.kernels.linear.hopper.store import row_major, store_tile
-from stepgraph.kernels.linear.norm_activation import activate
+from stepgraph.kernels.linear.norm_activation import activate, gate_operands
 from stepgraph.kernels.linear.quantize import first_scale_ptrs
 from stepgraph.kernels.ring_buffer import release
 from stepgraph.kernels.warpgroups import WARPGROUP_M
@@ -89,11 +89,11 @@ def consume(
         elif LAYER.has_factor:
             acc *= operands.factor
         first, second = gl.split(acc.reshape(WARPGROUP_M, 2, BLOCK_N // 2).permute(0, 2, 1))
-        first = _activate(first, LAYER.activation)
         if LAYER.gated:
-            _store(operands, first * second, rows, tile.n_tile, LAYER)
+            gate, up = gate_operands(first, second, LAYER.activation, LAYER.limit)
+            _store(operands, _activate(gate, LAYER.activation) * up, rows, tile.n_tile, LAYER)
         else:
-            _store(operands, first, rows, 2 * tile.n_tile, LAYER)
+            _store(operands, _activate(first, LAYER.activation), rows, 2 * tile.n_tile, LAYER)
             _store(operands, _activate(second, LAYER.activation), rows, 2 * tile.n_tile + 1, LAYER)
 
 

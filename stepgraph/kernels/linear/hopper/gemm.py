@@ -121,6 +121,7 @@ def gemm(
         out_stride=output.shape[2],
         activation=projection.activation,
         gated=projection.gated,
+        limit=projection.limit,
         group_size=weight.group_size,
         num_scale_groups=0 if weight.scales is None else weight.scales.shape[-1],
         quant_group=0 if quant is None else quant.group_size,

@@ -18,6 +18,7 @@ class Layer(NamedTuple):
     out_stride: int
     activation: str
     gated: bool
+    limit: float | None
     group_size: int  # columns that share a scale
     num_scale_groups: int  # in each of the weight's rows; 0 if it is not quantized
     quant_group: int  # see `store_tile`
@@ -34,7 +35,7 @@ class Operands(NamedTuple):
     x_ptr: gl.tensor  # [rows, x_stride] floats, or quantized activations
     scales_ptr: gl.tensor  # [rows of all experts, num_scale_groups] the weight's
     zeros_ptr: gl.tensor  # like `scales_ptr`
-    bias_ptr: gl.tensor  # [the weight's rows]
+    bias_ptr: gl.tensor  # [rows of all experts]
     topk_weights_ptr: gl.tensor  # [num_pairs] routing weights
     out_ptr: gl.tensor  # [split_k, num_tokens or num_pairs, out_stride]
     static_scale_ptr: gl.tensor  # see `store_tile`

@@ -19,7 +19,7 @@ from stepgraph.kernels.linear.hopper.output_tiles import (
 )
 from stepgraph.kernels.linear.hopper.store import row_major, store_tile
 from stepgraph.kernels.linear.hopper.swap_ab_loops import multiply_fp8_groups, multiply_int4
-from stepgraph.kernels.linear.norm_activation import activate
+from stepgraph.kernels.linear.norm_activation import activate, activate_gated
 from stepgraph.kernels.linear.quantize import first_scale_ptrs
 
 
@@ -92,7 +92,7 @@ def consume_swapped(
                 pairs = pairs.to(gl.float16 if gl.float16 == OUT_DTYPE else gl.bfloat16)
                 pairs = gl.convert_layout(pairs, _with_pairs(STORED)).to(gl.float32)
             gate, up = gl.split(pairs)
-            y = activate(gate, LAYER.activation) * up
+            y = activate_gated(gate, up, LAYER.activation, LAYER.limit)
         else:
             y = activate(y, LAYER.activation)
         if LAYER.has_topk_weights:
