@@ -15,9 +15,11 @@ from stepgraph.kernels.attention import tiles as attention_tiles
 from stepgraph.kernels.attention.gate import apply_gate
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
+    add_sinks,
     apply_softcap,
     cast_query_for_cache,
     load_kv_scales,
+    load_sinks,
     online_softmax_init,
     online_softmax_update,
     padded_head_dim,
@@ -63,8 +65,36 @@ def store_and_attend(
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
     gate: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
+    return _attend(query, cache, batch, scoring, kv_scales, output_quant, gate, sinks)
+
+
+def attend_shared_kv(
+    query: Tensor,
+    rotation: RopeParams,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    kv_scales: Tensor | None,
+    output_quant: ActivationQuant | None,
+    gate: Tensor | None,
+) -> Tensor:
+    query = rotate_and_store(query, None, None, rotation, cache, batch)
+    return _attend(query, cache, batch, scoring, kv_scales, output_quant, gate, None)
+
+
+def _attend(
+    query: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    kv_scales: Tensor | None,
+    output_quant: ActivationQuant | None,
+    gate: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:
     num_tokens, num_heads, head_dim = query.shape
     _, _, num_kv_heads, block_size, _ = cache.shape
     block_d = padded_head_dim(head_dim)
@@ -72,6 +102,7 @@ def store_and_attend(
     output = query.new_empty(query.shape)
     _batch_invariant_attention[(num_tokens * num_kv_heads,)](
         q_ptr=query,
+        sinks_ptr=sinks,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -105,6 +136,7 @@ def store_and_attend(
 def _batch_invariant_attention(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
+    sinks_ptr: tl.tensor,  # [NUM_HEADS] attention sinks; or None
     cache_ptr: tl.tensor,  # [num_blocks, 2 (K and V), NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [request slots, max blocks]
@@ -192,6 +224,9 @@ def _batch_invariant_attention(
             scores = tl.where(visible, scores, float("-inf"))
             acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
 
+        if sinks_ptr is not None:
+            sinks = load_sinks(sinks_ptr, kv_head * GROUP_SIZE + offs_m % GROUP_SIZE, mask_m)
+            acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
         if kv_scales_ptr is not None:
             acc *= v_scale
         row_sum = tl.where(mask_m, row_sum, 1.0)

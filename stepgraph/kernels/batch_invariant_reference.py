@@ -48,6 +48,12 @@ def store_and_attend(
 ) -> Tensor:
     query, key = paged_reference.apply_qk_norm_and_rope(query, key, rotation, batch.positions)
     paged_reference.write_cache(key, value, cache, batch)
+    return attend(query, cache, batch, scoring)
+
+
+def attend(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
+) -> Tensor:
     output = query.new_zeros(query.shape)
     for token, (slot, position) in enumerate(zip(batch.owners, batch.positions, strict=True)):
         if slot < 0:  # padding
@@ -55,7 +61,7 @@ def store_and_attend(
         # A decode of this token alone: (request slot, first token, query length, context length).
         rows = batch.rows.new_tensor([[slot, 0, 1, position + 1]])
         alone = replace(batch, rows=rows)
-        output[token] = paged_reference.attend(query[token, None], cache, alone, scoring)[0]
+        output[token] = paged_reference.attend(query[token, None], cache, alone, scoring, sinks)[0]
     return output
 
 

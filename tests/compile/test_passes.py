@@ -267,7 +267,7 @@ def test_rope_patterns(change, rotated, normed):
         key = torch.ops.stepgraph.rotate(key, tables[1 if "table" in change else 0], at)
         rest = (cache, *[at if "too" in change else positions] * 8, "torch", "paged", 1.0, 0, 0.0)
         output = torch.ops.stepgraph.attention(
-            query, key, heads, *NO_ROPE, *rest, None, *NO_QUANT, None
+            query, key, heads, *NO_ROPE, *rest, None, *NO_QUANT, None, None
         )
         return output + query if change == "queries read again" else output
 

@@ -28,34 +28,34 @@ def _fuse(attention: fx.Node, platform: str) -> Rewrite:
     if not _are_untouched(positions):
         raise NotFused("the model changes `batch.positions`")
     query = _match_rope(call.query, positions)
-    key = _match_rope(call.key, positions)
-    if query.node is key.node or query.table is not key.table:
+    key = None if call.key is None else _match_rope(call.key, positions)
+    if key and (query.node is key.node or query.table is not key.table):
         raise NotFused("the query and the key are one tensor, or are rotated by different tables")
     users_operation = matching.users_operation(platform, matching.ROPE_OPERATIONS)
     is_partial = matching.example(query.table).shape[1] < matching.example(query.heads).shape[2]
     if is_partial and users_operation:
         raise NotFused(f"the platform's own `{users_operation}` does not take partial RoPE")
 
-    fused = [query.node, key.node]
+    ropes = {"query": query, "key": key} if key else {"query": query}
+    fused = [rope.node for rope in ropes.values()]
     norm_kinds = ("rms",) if users_operation else RMS_KINDS
-    query_norm: Any = _own_norm(query.heads, norm_kinds)
-    key_norm: Any = _own_norm(key.heads, norm_kinds)
-    if query_norm and key_norm and _are_alike(query_norm, key_norm):
-        fused += [query.heads, key.heads]
-        rope = RopeParams(
+    norms: dict[str, Any] = {name: _own_norm(x.heads, norm_kinds) for name, x in ropes.items()}
+    if all(norms.values()) and len({(norm.kind, norm.eps) for norm in norms.values()}) == 1:
+        fused += [rope.heads for rope in ropes.values()]
+        inputs = {name: norm.x for name, norm in norms.items()}
+        params = RopeParams(
             table=query.table,
-            query_gain=query_norm.weight,
-            key_gain=key_norm.weight,
-            eps=query_norm.eps,
-            norm_kind=query_norm.kind,
+            query_gain=norms["query"].weight,
+            key_gain=norms["key"].weight if key else None,
+            eps=norms["query"].eps,
+            norm_kind=norms["query"].kind,
         )
-        call = call._replace(query=query_norm.x, key=key_norm.x, rope=rope)
     else:
-        rope = RopeParams(table=query.table, query_gain=None, key_gain=None, eps=0.0)
-        call = call._replace(query=query.heads, key=key.heads, rope=rope)
+        inputs = {name: rope.heads for name, rope in ropes.items()}
+        params = RopeParams(table=query.table, query_gain=None, key_gain=None, eps=0.0)
     if not matching.nothing_mutates(min(fused), attention):
         raise NotFused(MUTATED)
-    attention.args = pack(call)
+    attention.args = pack(call._replace(rope=params, **inputs))
     return Rewrite([attention], matching.erase(*fused))
 
 
@@ -88,10 +88,6 @@ def _match_rope(node: Any, positions: object) -> _Rope:
 def _own_norm(node: fx.Node, kinds: tuple[str, ...]) -> matching.NormCall | None:
     call = matching.norm_call(node) if matching.only_user(node) else None
     return call if call and call.kind in kinds and call.weight else None
-
-
-def _are_alike(first: matching.NormCall, second: matching.NormCall) -> bool:
-    return first.kind == second.kind and first.eps == second.eps
 
 
 FUSE_ROTATION = Pass(

@@ -1,13 +1,13 @@
 """The interface of an attention backend. `backends.py` finds one by name."""
 
 import abc
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from stepgraph.kernels.attention.calls import AttentionCall, MLACall
 from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_inputs
-from stepgraph.kernels.attention.paged_reference import NO_ROPE, apply_qk_norm_and_rope
 from stepgraph.kernels.attention.work_lists import WorkLists
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT, quantize
 from stepgraph.kernels.platforms import Platform
@@ -46,34 +46,27 @@ class AttentionBackend(abc.ABC):
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
         """Run one layer: QK-norm and RoPE if the call has them, the cache write, and attention.
 
-        The call has no `kv_scales`, no `output_quant` and no `gate`.
+        The call has a key and a value, and no `kv_scales`, `output_quant`, `gate` or `sinks`.
         """
 
     def attend_quantized(self, platform: Platform, call: AttentionCall) -> Tensor:
         """Run a layer with either of the first two. The default is PyTorch around `attend`."""
-        plain = call._replace(kv_scales=None, output_quant=NO_QUANT)
-        if call.kv_scales is None:
-            output = self.attend(platform, plain)
-        else:
-            query, key = apply_qk_norm_and_rope(
-                call.query, call.key, call.rope, call.layer.positions
-            )
-            query, key, value = scale_inputs(query, key, call.value, call.kv_scales)
-            scaled = plain._replace(query=query, key=key, value=value, rope=NO_ROPE)
-            output = multiply(self.attend(platform, scaled), call.kv_scales[1])
-        if call.output_quant.format:
-            return quantize(output.flatten(1), call.output_quant)
-        return output
+        return wrap_in_pytorch(self.attend, platform, call)
 
     def attend_gated(self, platform: Platform, call: AttentionCall) -> Tensor:
         """Run a layer that has a `gate`. The default is plain PyTorch around the two above."""
         assert call.gate is not None
         ungated = call._replace(gate=None, output_quant=NO_QUANT)
         attend = self.attend if call.kv_scales is None else self.attend_quantized
-        output = attend(platform, ungated) * call.gate.sigmoid()
-        if call.output_quant.format:
-            return quantize(output.flatten(1), call.output_quant)
-        return output.contiguous()
+        return _gate_and_quantize(attend(platform, ungated), call)
+
+    def attend_with_sinks(self, platform: Platform, call: AttentionCall) -> Tensor:
+        """Run a layer that has `sinks`, and any of the other three."""
+        raise ValueError(f'attention_backend="{self.name}" has no attention sinks')
+
+    def attend_shared_kv(self, platform: Platform, call: AttentionCall) -> Tensor:
+        """Run a layer without a key and a value. It may have any of the four but `sinks`."""
+        raise ValueError(f'attention_backend="{self.name}" cannot share a KV cache between layers')
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:
         """Run one MLA layer."""
@@ -91,3 +84,23 @@ class AttentionBackend(abc.ABC):
             # A tile of 32 would not fit in the 99 KiB of shared memory of sm_86, 89 and 120.
             max_queries = min(max_queries // 2, 16)
         return max(1, max_queries * num_kv_heads // num_heads)
+
+
+def wrap_in_pytorch(
+    attend: Callable[[Platform, AttentionCall], Tensor], platform: Platform, call: AttentionCall
+) -> Tensor:
+    """Apply the call's `kv_scales`, `gate` and `output_quant` around `attend`, which gets none."""
+    plain = call._replace(gate=None, output_quant=NO_QUANT)
+    if call.kv_scales is None:
+        output = attend(platform, plain)
+    else:
+        output = multiply(attend(platform, scale_inputs(plain)), call.kv_scales[1])
+    return _gate_and_quantize(output, call)
+
+
+def _gate_and_quantize(output: Tensor, call: AttentionCall) -> Tensor:
+    if call.gate is not None:
+        output = output * call.gate.sigmoid()
+    if call.output_quant.format:
+        return quantize(output.flatten(1), call.output_quant)
+    return output.contiguous()

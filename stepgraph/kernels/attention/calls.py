@@ -65,14 +65,15 @@ class AttentionCall(NamedTuple):
     """`stepgraph::attention`: store `key` and `value` in the paged cache, and attend causally."""
 
     query: Tensor  # [num_tokens, num_heads, head_dim]
-    key: Tensor  # [num_tokens, num_kv_heads, head_dim]
-    value: Tensor  # like `key`
+    key: Tensor | None  # [num_tokens, num_kv_heads, head_dim]; None if another layer has stored it
+    value: Tensor | None  # like `key`
     rope: RopeParams  # `NO_ROPE`, until the pass fuse_rotation moves RoPE into the call
     layer: LayerBatch
     scoring: ScoreParams
     kv_scales: Tensor | None = None  # [2] float32: the cache holds keys and values divided by these
     output_quant: ActivationQuant = NO_QUANT  # if a pass sets it, the result is quantized rows
     gate: Tensor | None = None  # like `query`: its sigmoid multiplies the result, before quantizing
+    sinks: Tensor | None = None  # [num_heads] each head's extra logit in the softmax denominator
 
 
 class MLACall(NamedTuple):

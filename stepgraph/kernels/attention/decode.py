@@ -18,12 +18,14 @@ from stepgraph.kernels.attention.gate import gate_arguments
 from stepgraph.kernels.attention.merge import merge_partials
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
+    add_sinks,
     apply_softcap,
     attend_kv_range,
     cast_query_for_cache,
     divide_by_scale,
     load_kv_scales,
     load_kv_tile,
+    load_sinks,
     online_softmax_init,
     online_softmax_update,
     padded_head_dim,
@@ -76,6 +78,7 @@ def decode_attention(
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
     gate: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write the tokens of `output` that belong to one-token rows.
 
@@ -98,6 +101,7 @@ def decode_attention(
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
+        sinks_ptr=sinks,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -149,6 +153,7 @@ def _decode_attention(
     k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
     v_ptr: tl.tensor,  # like k_ptr
     gate_ptr: tl.tensor,  # like q_ptr: the output is multiplied by its sigmoid; or None
+    sinks_ptr: tl.tensor,  # [NUM_HEADS] attention sinks; or None
     # QK-norm and RoPE
     cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
     q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
@@ -206,7 +211,7 @@ def _decode_attention(
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
-    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    HAS_QK_NORM: tl.constexpr = q_norm_weight_ptr is not None
     if kv_scales_ptr is not None:
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
         qk_scale *= k_scale
@@ -274,6 +279,8 @@ def _decode_attention(
         q_pairs = load_rope_pairs(
             q_ptrs, mask_m & (offs_d < HEAD_DIM), offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE
         )
+        if sinks_ptr is not None:
+            sinks = load_sinks(sinks_ptr, head, (offs_m < GROUP_SIZE) & (split == 0))
         if k_ptr is not None:
             # Only the row's last split loads the new key and value, once for each query head.
             new_mask = mask_m & (offs_d < tl.where(kv_end == seq_len, HEAD_DIM, 0))
@@ -354,6 +361,8 @@ def _decode_attention(
             BLOCK_N=BLOCK_N,
             MASKED=True,
         )
+        if sinks_ptr is not None:
+            acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
         if kv_scales_ptr is not None:
             acc *= v_scale
         # The last of the row's programs to arrive here merges the splits by their LSE.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from stepgraph import torch_private
 from stepgraph.kernels.batch import ScoreParams
@@ -65,14 +65,19 @@ class StepPlanner:
 
 
 def attend(
-    query: Tensor, cache: Tensor, block_table: Tensor, groups: list[RowGroup], scoring: ScoreParams
+    query: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    groups: list[RowGroup],
+    scoring: ScoreParams,
+    sinks: Tensor | None,
 ) -> Tensor:
     """One layer's attention. `query` and the result are [num_tokens, num_heads, head_dim]."""
     output = query.new_zeros(query.shape)
     for group in groups:
         key, value = _gather_kv(cache, block_table, group).to(query.dtype).unbind(1)
         queries = query[group.tokens]
-        output[group.tokens] = _attend_masked(queries, key, value, group.block_mask, scoring)
+        output[group.tokens] = _attend_masked(queries, key, value, group.block_mask, scoring, sinks)
     return output
 
 
@@ -148,7 +153,12 @@ def _gather_kv(cache: Tensor, block_table: Tensor, group: RowGroup) -> Tensor:
 
 
 def _attend_masked(
-    query: Tensor, key: Tensor, value: Tensor, block_mask: BlockMask, scoring: ScoreParams
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    block_mask: BlockMask,
+    scoring: ScoreParams,
+    sinks: Tensor | None,
 ) -> Tensor:
     num_queries = len(query)
     query, key, value = (_pad_to_tiles(x).transpose(0, 1)[None] for x in (query, key, value))
@@ -159,7 +169,7 @@ def _attend_masked(
     with torch_private.flex_compile_settings(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
         attention: Any = _compiled_flex_attention() if query.is_cuda else flex_attention
-        output = attention(
+        output, aux = attention(
             query,
             key,
             value,
@@ -167,7 +177,11 @@ def _attend_masked(
             block_mask=block_mask,
             scale=scoring.scale,
             enable_gqa=True,
+            return_aux=AuxRequest(lse=sinks is not None),
         )
+    if sinks is not None:  # the keys' share of the softmax is exp(LSE) / (exp(LSE) + exp(sink))
+        share = (aux.lse - sinks.float()[:, None]).sigmoid()
+        output = (output * share[..., None]).to(output.dtype)
     return output[0].transpose(0, 1)[:num_queries]
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from stepgraph.kernels.attention.backend import AttentionBackend
+from stepgraph.kernels.attention.backend import AttentionBackend, wrap_in_pytorch
 from stepgraph.kernels.attention.calls import AttentionCall
-from stepgraph.kernels.attention.paged_reference import apply_qk_norm_and_rope
+from stepgraph.kernels.attention.paged_reference import norm_and_rotate
 from stepgraph.kernels.attention.work_lists import WorkLists
 from stepgraph.kernels.platforms import Platform
 
@@ -38,18 +38,30 @@ class FlexBackend(AttentionBackend):
         return work_lists
 
     def attend(self, platform: Platform, call: AttentionCall) -> Tensor:
-        from stepgraph.kernels.attention import flex  # imports the compiler
+        return _attend(platform, call)
 
-        cache = call.layer.cache
-        batch = call.layer.as_batch()
-        query, key = apply_qk_norm_and_rope(call.query, call.key, call.rope, batch.positions)
+    def attend_with_sinks(self, platform: Platform, call: AttentionCall) -> Tensor:
+        return wrap_in_pytorch(_attend, platform, call)
+
+    def attend_shared_kv(self, platform: Platform, call: AttentionCall) -> Tensor:
+        return wrap_in_pytorch(_attend, platform, call)
+
+
+def _attend(platform: Platform, call: AttentionCall) -> Tensor:
+    from stepgraph.kernels.attention import flex  # imports the compiler
+
+    cache = call.layer.cache
+    batch = call.layer.as_batch()
+    query = norm_and_rotate(call.query, call.rope.query_gain, call.rope, batch.positions)
+    if call.key is not None and call.value is not None:
+        key = norm_and_rotate(call.key, call.rope.key_gain, call.rope, batch.positions)
         platform.write_cache(key, call.value, cache, batch)
 
-        work_lists = _work_lists.get(batch.rows.data_ptr())
-        if work_lists is None:  # the model passed rows of its own
-            planner = flex.StepPlanner()
-        else:
-            planner = work_lists.planner or flex.StepPlanner()
-            work_lists.planner = planner
-        groups = planner.groups(batch.rows, call.scoring.window)
-        return flex.attend(query, cache, batch.block_table, groups, call.scoring)
+    work_lists = _work_lists.get(batch.rows.data_ptr())
+    if work_lists is None:  # the model passed rows of its own
+        planner = flex.StepPlanner()
+    else:
+        planner = work_lists.planner or flex.StepPlanner()
+        work_lists.planner = planner
+    groups = planner.groups(batch.rows, call.scoring.window)
+    return flex.attend(query, cache, batch.block_table, groups, call.scoring, call.sinks)

@@ -7,7 +7,9 @@ scores, before any soft cap, and multiplying the output by v_scale restores the 
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, norm_and_rotate
 
 
 def multiply(x: Tensor, scale: Tensor) -> Tensor:
@@ -15,12 +17,17 @@ def multiply(x: Tensor, scale: Tensor) -> Tensor:
     return (x.float() * scale).to(x.dtype)
 
 
-def scale_inputs(
-    query: Tensor, key: Tensor, value: Tensor, kv_scales: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The inputs must be past QK-norm, which would undo the scaling."""
-    inverses = kv_scales.reciprocal()
-    return multiply(query, kv_scales[0]), multiply(key, inverses[0]), multiply(value, inverses[1])
+def scale_inputs(call: AttentionCall) -> AttentionCall:
+    """The call without `kv_scales`. QK-norm would undo the scaling, so it and RoPE go first."""
+    assert call.kv_scales is not None
+    rope = call.rope
+    query = norm_and_rotate(call.query, rope.query_gain, rope, call.layer.positions)
+    scaled = call._replace(query=multiply(query, call.kv_scales[0]), rope=NO_ROPE, kv_scales=None)
+    if call.key is None or call.value is None:
+        return scaled
+    inverses = call.kv_scales.reciprocal()
+    key = norm_and_rotate(call.key, rope.key_gain, rope, call.layer.positions)
+    return scaled._replace(key=multiply(key, inverses[0]), value=multiply(call.value, inverses[1]))
 
 
 def scale_mla_inputs(

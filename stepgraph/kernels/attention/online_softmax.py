@@ -15,6 +15,9 @@ A layer's paged KV cache is [num_blocks, 2, num_kv_heads, block_size, head_dim].
 
 With `kv_scales`, the cache holds key / k_scale and value / v_scale. A kernel multiplies k_scale
 into the softmax scale and v_scale into its output, so the inner loop knows of neither.
+
+An attention sink is one more key, whose score is learned and whose value is 0. Of the programs that
+share a query's keys, only the one with its first KV split adds it.
 """
 
 import triton
@@ -25,6 +28,7 @@ from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.linear.quantize import reciprocal, round_to
 
 LOG2_E = 1.4426950408889634
+_LOG2_E = tl.constexpr(LOG2_E)
 
 
 def padded_head_dim(head_dim: int) -> int:
@@ -234,6 +238,25 @@ def online_softmax_update(
     row_sum = row_sum * rescale + tl.sum(probs, 1)
     acc = tl.dot(probs.to(v.dtype), v, acc * rescale[:, None], input_precision="ieee")
     return acc, new_max, row_sum
+
+
+@triton.jit
+def load_sinks(sinks_ptr: tl.tensor, head: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Each query's sink as a score in base 2, and -inf where `mask` is false."""
+    return tl.load(sinks_ptr + head, mask, float("-inf")).to(tl.float32) * _LOG2_E
+
+
+@triton.jit
+def add_sinks(
+    sinks: tl.tensor,  # [BLOCK_M] from `load_sinks`
+    acc: tl.tensor,  # [BLOCK_M, BLOCK_D]
+    row_max: tl.tensor,  # [BLOCK_M]
+    row_sum: tl.tensor,  # [BLOCK_M]
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`online_softmax_update` for each query's sink."""
+    new_max = tl.maximum(row_max, sinks)
+    rescale = tl.exp2(row_max - new_max)
+    return acc * rescale[:, None], new_max, row_sum * rescale + tl.exp2(sinks - new_max)
 
 
 @triton.jit

@@ -23,16 +23,19 @@ ATTENTIONS = (ATTENTION, LATENT_ATTENTION, ENCODER_ATTENTION, CROSS_ATTENTION)
 
 
 def _run_attention(call: AttentionCall) -> Tensor:
-    if call.query.stride(-1) != 1 or call.key.stride(-1) != 1 or call.value.stride(-1) != 1:
-        call = call._replace(
-            query=_with_dense_heads(call.query),
-            key=_with_dense_heads(call.key),
-            value=_with_dense_heads(call.value),
-        )
+    for name in ("query", "key", "value", "gate", "sinks"):
+        x = getattr(call, name)
+        if x is not None and x.stride(-1) != 1:
+            call = call._replace(**{name: x.contiguous()})
     backend = BACKENDS[call.layer.backend]
     platform = find_platform(call.layer.platform)
+    if call.key is None:
+        assert call.sinks is None
+        return backend.attend_shared_kv(platform, call)
+    if call.sinks is not None:
+        return backend.attend_with_sinks(platform, call)
     if call.gate is not None:
-        return backend.attend_gated(platform, call._replace(gate=_with_dense_heads(call.gate)))
+        return backend.attend_gated(platform, call)
     if call.kv_scales is None and not call.output_quant.format:
         return backend.attend(platform, call)
     return backend.attend_quantized(platform, call)

@@ -44,10 +44,12 @@ from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
+def attend(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
+) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
     output = query.new_empty(query.shape)
-    _attend(query, cache, batch, scoring, output, None, None, None)
+    _attend(query, cache, batch, scoring, output, None, None, None, sinks)
     return output
 
 
@@ -60,6 +62,7 @@ def _attend(
     kv_scales: Tensor | None,
     output_quant: ActivationQuant | None,
     gate: Tensor | None,
+    sinks: Tensor | None,
 ) -> None:
     _, num_heads, head_dim = query.shape
     prefix = NO_PREFIX_PARTIALS
@@ -71,7 +74,7 @@ def _attend(
         # A quantized output means a decode step, in which this writes only `prefix`. The query
         # then fills the argument, so that the kernel is not compiled for another dtype.
         tiles_output = output if output_quant is None else query
-        attend_tiles(query, cache, batch, scoring, tiles_output, prefix, kv_scales)
+        attend_tiles(query, cache, batch, scoring, tiles_output, prefix, kv_scales, sinks)
     fused_gate = gate if batch.is_decode_step else None
     _split_kv_attention(batch)(
         query,
@@ -86,6 +89,7 @@ def _attend(
         kv_scales,
         output_quant,
         fused_gate,
+        sinks,
     )
     if gate is not None and fused_gate is None:
         apply_gate(output, gate)
@@ -96,10 +100,25 @@ def write_cache(key: Tensor, value: Tensor, cache: Tensor, batch: Batch) -> None
     rotate_and_store(key, key, value, NO_ROPE, cache, batch)
 
 
+def attend_shared_kv(
+    query: Tensor,
+    rotation: RopeParams,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    kv_scales: Tensor | None,
+    output_quant: ActivationQuant | None,
+    gate: Tensor | None,
+) -> Tensor:
+    return store_and_attend(
+        query, None, None, rotation, cache, batch, scoring, kv_scales, output_quant, gate
+    )
+
+
 def store_and_attend(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
@@ -107,13 +126,14 @@ def store_and_attend(
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
     gate: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
-    """QK-norm, RoPE, the cache write and attention. It is also the quantized and gated forms."""
+    """QK-norm, RoPE, the cache write and attention. It serves every fused form of the operation."""
     if output_quant is not None:
         num_tokens, num_heads, head_dim = query.shape
         if not (batch.is_decode_step and can_quantize_in_store(output_quant, head_dim)):
             output = store_and_attend(
-                query, key, value, rotation, cache, batch, scoring, kv_scales, gate=gate
+                query, key, value, rotation, cache, batch, scoring, kv_scales, None, gate, sinks
             )
             return quantize(output.flatten(1), output_quant)
         output = output_quant.empty(query, num_tokens, num_heads * head_dim)
@@ -135,10 +155,11 @@ def store_and_attend(
             kv_scales,
             output_quant,
             gate,
+            sinks,
         )
     else:
         query = rotate_and_store(query, key, value, rotation, cache, batch, kv_scales)
-        _attend(query, cache, batch, scoring, output, kv_scales, output_quant, gate)
+        _attend(query, cache, batch, scoring, output, kv_scales, output_quant, gate, sinks)
     return output
 
 
@@ -153,16 +174,20 @@ def _split_kv_attention(batch: Batch) -> Callable[..., None]:
 
 def rotate_and_store(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     rotation: RopeParams,
     cache: Tensor,
     batch: Batch,
     kv_scales: Tensor | None = None,
 ) -> Tensor:
-    """Apply QK-norm and RoPE, store the keys and values, and return the rotated query."""
+    """Apply QK-norm and RoPE, store any keys and values, and return the rotated query."""
+    if key is None and rotation.table is None:
+        return query
     num_tokens, num_heads, head_dim = query.shape
-    num_kv_heads = key.shape[1]
+    num_kv_heads = cache.shape[2]
+    k_strides = (query if key is None else key).stride()
+    v_strides = (query if value is None else value).stride()
     rotated = query if rotation.table is None else query.new_empty(query.shape)
     _rotate_and_store[(num_tokens,)](
         q_ptr=query,
@@ -177,10 +202,10 @@ def rotate_and_store(
         block_table_stride=batch.block_table.stride(0),
         q_token_stride=query.stride(0),
         q_head_stride=query.stride(1),
-        k_token_stride=key.stride(0),
-        k_head_stride=key.stride(1),
-        v_token_stride=value.stride(0),
-        v_head_stride=value.stride(1),
+        k_token_stride=k_strides[0],
+        k_head_stride=k_strides[1],
+        v_token_stride=v_strides[0],
+        v_head_stride=v_strides[1],
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=num_kv_heads,
         BLOCK_SIZE=cache.shape[3],
@@ -198,7 +223,7 @@ def rotate_and_store(
 def _rotate_and_store(
     # New tokens
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
-    k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]
+    k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
     v_ptr: tl.tensor,  # like k_ptr
     # QK-norm and RoPE
     cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
@@ -239,7 +264,7 @@ def _rotate_and_store(
     """
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
-    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    HAS_QK_NORM: tl.constexpr = q_norm_weight_ptr is not None
     pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions_ptr + token)
@@ -260,21 +285,24 @@ def _rotate_and_store(
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
     pdl_wait(USE_PDL)
 
-    kv_mask = (kv_head < tl.where(block >= 0, NUM_KV_HEADS, 0)) & (offs_d < HEAD_DIM)
-    v = tl.load(v_ptr + token * v_token_stride + kv_head * v_head_stride + offs_d, kv_mask)
-    k_ptrs = k_ptr + token * k_token_stride + kv_head * k_head_stride
-    k_pairs = load_rope_pairs(k_ptrs, kv_mask, k_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
+    if k_ptr is not None:
+        kv_mask = (kv_head < tl.where(block >= 0, NUM_KV_HEADS, 0)) & (offs_d < HEAD_DIM)
+        v = tl.load(v_ptr + token * v_token_stride + kv_head * v_head_stride + offs_d, kv_mask)
+        k_ptrs = k_ptr + token * k_token_stride + kv_head * k_head_stride
+        k_pairs = load_rope_pairs(k_ptrs, kv_mask, k_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
     if HAS_ROPE:
         q_mask = (head < NUM_HEADS) & (offs_d < HEAD_DIM)
         q_ptrs = q_ptr + token * q_token_stride + head * q_head_stride
         q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
         q = norm_and_rope(q_pairs, q_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
         tl.store(q_out_ptr + (token * NUM_HEADS + head) * HEAD_DIM + offs_d, q, q_mask)
-    block_ptr = cache_ptr + block * (2 * KV_STRIDE)
-    k_cache_ptrs = block_ptr + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_DIM + offs_d
-    k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
-    if kv_scales_ptr is not None:
-        k = divide_by_scale(k, k_scale)
-        v = divide_by_scale(v, v_scale)
-    tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), kv_mask)
-    tl.store(k_cache_ptrs + KV_STRIDE, to_cache_dtype(v, cache_ptr), kv_mask)
+    if k_ptr is not None:
+        block_ptr = cache_ptr + block * (2 * KV_STRIDE)
+        entry = kv_head * BLOCK_SIZE + position % BLOCK_SIZE
+        k_cache_ptrs = block_ptr + entry * HEAD_DIM + offs_d
+        k = norm_and_rope(k_pairs, k_factors, eps, HEAD_DIM, HAS_ROPE, HAS_QK_NORM)
+        if kv_scales_ptr is not None:
+            k = divide_by_scale(k, k_scale)
+            v = divide_by_scale(v, v_scale)
+        tl.store(k_cache_ptrs, to_cache_dtype(k, cache_ptr), kv_mask)
+        tl.store(k_cache_ptrs + KV_STRIDE, to_cache_dtype(v, cache_ptr), kv_mask)

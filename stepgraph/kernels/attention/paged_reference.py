@@ -49,11 +49,17 @@ def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
 def apply_qk_norm_and_rope(
     query: Tensor, key: Tensor, rotation: RopeParams, positions: Tensor
 ) -> tuple[Tensor, Tensor]:
+    query = norm_and_rotate(query, rotation.query_gain, rotation, positions)
+    return query, norm_and_rotate(key, rotation.key_gain, rotation, positions)
+
+
+def norm_and_rotate(
+    heads: Tensor, norm_weight: Tensor | None, rotation: RopeParams, positions: Tensor
+) -> Tensor:
+    """QK-norm and RoPE for the queries alone, or for the keys."""
     if rotation.table is None:
-        return query, key
-    query = _qk_norm(query, rotation.query_gain, rotation)
-    key = _qk_norm(key, rotation.key_gain, rotation)
-    return rotate(query, rotation.table, positions), rotate(key, rotation.table, positions)
+        return heads
+    return rotate(_qk_norm(heads, norm_weight, rotation), rotation.table, positions)
 
 
 def _qk_norm(heads: Tensor, weight: Tensor | None, rotation: RopeParams) -> Tensor:
@@ -85,14 +91,17 @@ def write_entries(entries: Tensor, cache: Tensor, batch: Batch) -> None:
     cache[blocks, :, :, positions % block_size] = saturating_cast(entries[is_token], cache.dtype)
 
 
-def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
+def attend(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
+) -> Tensor:
     """Each query of [num_tokens, num_heads, head_dim] attends to its row's tokens up to its own.
 
     The output of padding tokens is unspecified. In an MLA cache, the keys are the values too.
+    `sinks` is [num_heads]: the score of one more key that every query sees, and whose value is 0.
     """
     output = query.new_zeros(query.shape)
     decode_rows = []
-    done = attend_sharing_rows(query, cache, batch, scoring, output)
+    done = attend_sharing_rows(query, cache, batch, scoring, sinks, output)
     for index, (slot, first_token, query_len, seq_len) in enumerate(batch.rows.tolist()):
         if index in done:
             continue
@@ -101,7 +110,8 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> 
         elif query_len:
             tokens = slice(first_token, first_token + query_len)
             block_table = batch.block_table[slot, None]
-            output[tokens] = _attend(query[None, tokens], cache, block_table, [seq_len], scoring)[0]
+            queries = query[None, tokens]
+            output[tokens] = _attend(queries, cache, block_table, [seq_len], scoring, sinks)[0]
 
     # Group the decode rows by length, so that padding at most about doubles a row.
     decode_rows.sort(reverse=True)
@@ -113,12 +123,18 @@ def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> 
         del decode_rows[:group_size]
         num_blocks = cdiv(max_seq_len, cache.shape[3])
         block_table = batch.block_table[slots, :num_blocks]
-        output[indices] = _attend(query[indices, None], cache, block_table, seq_lens, scoring)[:, 0]
+        queries = query[indices, None]
+        output[indices] = _attend(queries, cache, block_table, seq_lens, scoring, sinks)[:, 0]
     return output
 
 
 def _attend(
-    query: Tensor, cache: Tensor, block_table: Tensor, seq_lens: list[int], scoring: ScoreParams
+    query: Tensor,
+    cache: Tensor,
+    block_table: Tensor,
+    seq_lens: list[int],
+    scoring: ScoreParams,
+    sinks: Tensor | None,
 ) -> Tensor:
     """`query` is [num_rows, query_len, num_heads, head_dim]: the last tokens of each sequence."""
     num_rows, query_len, num_heads, head_dim = query.shape
@@ -137,9 +153,15 @@ def _attend(
     distance = query_positions[:, None, :, None] - key_positions[:, None, None]
     visible = (distance >= 0) & (distance < window)
     query = query.transpose(1, 2).reshape(num_rows, num_kv_heads, -1, head_dim)
-    if scoring.cap:
-        scores = (query.float() @ key.float().mT * (scoring.scale / scoring.cap)).tanh()
-        probs = (scores * scoring.cap).masked_fill(~visible, -torch.inf).softmax(-1)
+    if scoring.cap or sinks is not None:
+        scores = query.float() @ key.float().mT * scoring.scale
+        if scoring.cap:
+            scores = (scores / scoring.cap).tanh() * scoring.cap
+        scores = scores.masked_fill(~visible, -torch.inf)
+        if sinks is not None:
+            sink_scores = sinks.float().repeat_interleave(query_len).view(num_kv_heads, -1, 1)
+            scores = torch.cat([scores, sink_scores.expand(num_rows, -1, -1, -1)], -1)
+        probs = scores.softmax(-1)[..., :num_keys]
         output = probs.to(value.dtype) @ value
     else:
         output = F.scaled_dot_product_attention(query, key, value, visible, scale=scoring.scale)

@@ -16,8 +16,10 @@ from torch import Tensor
 from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
+    add_sinks,
     attend_kv_range,
     load_kv_scales,
+    load_sinks,
     online_softmax_init,
     padded_head_dim,
 )
@@ -56,6 +58,7 @@ def prefill_attention(
     output: Tensor,
     prefix: PrefixPartials,
     kv_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
@@ -66,6 +69,7 @@ def prefill_attention(
     num_programs = num_prefill_programs(batch, programs_per_item)
     _prefill_attention[(programs_per_item, num_programs)](
         q_ptr=query,
+        sinks_ptr=sinks,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -100,6 +104,7 @@ def prefill_attention(
 def _prefill_attention(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] after RoPE
+    sinks_ptr: tl.tensor,  # [NUM_HEADS] attention sinks; or None
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     kv_scales_ptr: tl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: tl.tensor,  # [slots, max_blocks]
@@ -225,6 +230,9 @@ def _prefill_attention(
                 BLOCK_N,
                 MASKED=True,
             )
+            if sinks_ptr is not None:
+                sinks = load_sinks(sinks_ptr, head + 0 * offs_m, offs_m < num_queries)
+                acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
             if kv_scales_ptr is not None:
                 acc *= v_scale
             row_sum = tl.where(offs_m < num_queries, row_sum, 1.0)

@@ -12,7 +12,12 @@ from stepgraph.kernels.batch import Batch, PrefixItem, ScoreParams
 
 
 def attend_sharing_rows(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, output: Tensor
+    query: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    scoring: ScoreParams,
+    sinks: Tensor | None,
+    output: Tensor,
 ) -> set[int]:
     """Write `output` for the rows that share a prefix, and return their indices."""
     if batch.prefix_work is None or batch.prefix_rows is None or not batch.shares_prefixes:
@@ -61,8 +66,11 @@ def attend_sharing_rows(
         exists = index < num_partials[rows]
         partials = first_partials[rows] + index * exists
         lses = partial_lses[partials].masked_fill(~exists[:, :, None, None], -torch.inf)
-        weights = torch.cat([own_lse[None], lses]).softmax(0)
+        lses = torch.cat([own_lse[None], lses])
         outputs = torch.cat([own_output[None], partial_outputs[partials]])
+        if sinks is not None:
+            lses = torch.cat([lses, sinks.float().expand_as(own_lse)[None]])
+        weights = lses.softmax(0)[: len(outputs)]
         output[tokens] = (weights[..., None] * outputs).sum(0).to(output.dtype)
     return set(sharing_rows.tolist())
 

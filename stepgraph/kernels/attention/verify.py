@@ -16,9 +16,11 @@ from stepgraph.kernels.attention.gate import gate_arguments
 from stepgraph.kernels.attention.merge import merge_partials
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
+    add_sinks,
     attend_kv_range,
     divide_by_scale,
     load_kv_scales,
+    load_sinks,
     online_softmax_init,
     padded_head_dim,
     to_cache_dtype,
@@ -69,6 +71,7 @@ def verify_attention(
     kv_scales: Tensor | None = None,
     output_quant: ActivationQuant | None = None,
     gate: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Attend for a verify step. Given `key` and `value`, it first stores them in the cache.
 
@@ -90,6 +93,7 @@ def verify_attention(
         q_ptr=query,
         k_ptr=key,
         v_ptr=value,
+        sinks_ptr=sinks,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -143,6 +147,7 @@ def _verify_attention(
     k_ptr: tl.tensor,  # [num_tokens, NUM_KV_HEADS, HEAD_DIM]; None if already in the cache
     v_ptr: tl.tensor,  # like k_ptr
     gate_ptr: tl.tensor,  # like q_ptr: the output is multiplied by its sigmoid; or None
+    sinks_ptr: tl.tensor,  # [NUM_HEADS] attention sinks; or None
     # QK-norm and RoPE
     cos_sin_ptr: tl.tensor,  # [positions, ROTARY_DIM]; None without RoPE
     q_norm_weight_ptr: tl.tensor,  # [HEAD_DIM]; None without QK-norm
@@ -203,7 +208,7 @@ def _verify_attention(
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     KV_STRIDE: tl.constexpr = NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
     HAS_ROPE: tl.constexpr = cos_sin_ptr is not None
-    HAS_QK_NORM: tl.constexpr = k_norm_weight_ptr is not None
+    HAS_QK_NORM: tl.constexpr = q_norm_weight_ptr is not None
     if kv_scales_ptr is not None:
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
         qk_scale *= k_scale
@@ -266,6 +271,8 @@ def _verify_attention(
         q_ptrs = q_ptr + ((first_token + q_token) * q_token_stride + head * q_head_stride)[:, None]
         q_mask = (q_token < QUERY_LEN)[:, None] & (q_offs_d < HEAD_DIM)
         q_pairs = load_rope_pairs(q_ptrs, q_mask, q_offs_d, HEAD_DIM, ROTARY_DIM, HAS_ROPE)
+        if sinks_ptr is not None:
+            sinks = load_sinks(sinks_ptr, head, (q_token < QUERY_LEN) & (split == 0))
         if k_ptr is not None:
             new_mask = in_split & (k_offs_d < HEAD_DIM)
             v_ptrs = v_ptr + (first_token + offs_new) * v_token_stride + kv_head * v_head_stride
@@ -318,6 +325,8 @@ def _verify_attention(
             BLOCK_N,
             MASKED=True,
         )
+        if sinks_ptr is not None:
+            acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
         if kv_scales_ptr is not None:
             acc *= v_scale
         # The last of the row's programs to arrive here merges the splits by their LSE.

@@ -84,6 +84,60 @@ class StoreAndAttendGated(Protocol):
     ) -> Tensor: ...
 
 
+class AttendWithSinks(Protocol):
+    """`Attend`, with attention sinks: exp(sinks[head]) is added to each softmax's denominator.
+
+    `sinks` is [num_heads], in any float dtype. Neither the scale nor the soft cap applies to it.
+    """
+
+    def __call__(
+        self, query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor, /
+    ) -> Tensor: ...
+
+
+class StoreAndAttendWithSinks(Protocol):
+    """`StoreAndAttendGated` with the sinks of `AttendWithSinks`. The gate is optional.
+
+    `rotation` may have partial RoPE and any `norm_kind`.
+    """
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        rotation: RopeParams,
+        cache: Tensor,
+        batch: Batch,
+        scoring: ScoreParams,
+        kv_scales: Tensor | None,
+        output_quant: ActivationQuant | None,
+        gate: Tensor | None,
+        sinks: Tensor,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendSharedKV(Protocol):
+    """`StoreAndAttendGated` for a layer that stores nothing, and reads an earlier layer's cache.
+
+    The gate is optional. `rotation` may have partial RoPE and any `norm_kind`.
+    """
+
+    def __call__(
+        self,
+        query: Tensor,
+        rotation: RopeParams,
+        cache: Tensor,
+        batch: Batch,
+        scoring: ScoreParams,
+        kv_scales: Tensor | None,
+        output_quant: ActivationQuant | None,
+        gate: Tensor | None,
+        /,
+    ) -> Tensor: ...
+
+
 class AttendLatents(Protocol):
     """MLA: store each token's KV latent and RoPE key, which are `compressed`, then attend."""
 

@@ -83,8 +83,28 @@ class Attention(CachedLayer):
             return SlidingWindowSpec(self.num_kv_heads, self.head_size, self.window)
         return FullAttentionSpec(self.num_kv_heads, self.head_size)
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
-        """From [num_tokens, num_(kv_)heads, head_dim] to [num_tokens, num_heads * head_dim]."""
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, sinks: Tensor | None = None
+    ) -> Tensor:
+        """From [num_tokens, num_(kv_)heads, head_dim] to [num_tokens, num_heads * head_dim].
+
+        `sinks` is [num_heads]: attention sinks, whose exp is added to each softmax's denominator.
+        """
+        if sinks is not None and sinks.shape != (query.shape[1],):
+            raise ValueError(
+                f"attention has {query.shape[1]} heads, and sinks of shape {list(sinks.shape)}"
+            )
+        return self.attend(query, key, value, batch, sinks)
+
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        batch: Batch,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """Without a key and a value, it reads those that an earlier call in the step has stored."""
         call = AttentionCall(
             query=query,
             key=key,
@@ -94,8 +114,36 @@ class Attention(CachedLayer):
             scoring=ScoreParams(self.scale, self.window, self.softcap),
             kv_scales=self.kv_scales,
             output_quant=NO_QUANT,
+            gate=None,
+            sinks=sinks,
         )
         return torch.ops.stepgraph.attention(*pack(call)).flatten(1)
+
+
+class SharedKVAttention(nn.Module):
+    """Attention that stores nothing, and reads the KV cache of `source`, an earlier layer.
+
+    It has that layer's heads, scale, window and soft cap, and only its queries are its own.
+    """
+
+    source: Attention
+
+    def __init__(self, source: Attention) -> None:
+        super().__init__()
+        vars(self)["source"] = source  # as a child, it would be listed under two names
+        self.head_size = source.head_size
+
+    def forward(self, query: Tensor, batch: Batch) -> Tensor:
+        """From [num_tokens, num_heads, head_dim] to [num_tokens, num_heads * head_dim]."""
+        source = self.source
+        if source.cache_index < 0:
+            raise ValueError("a layer reads the KV cache of a layer that this rank does not hold")
+        if query.shape[1:] != (source.num_heads, source.head_size):
+            raise ValueError(
+                f"a layer that shares a KV cache needs {source.num_heads} heads of "
+                f"{source.head_size}, as its source has, and not {list(query.shape[1:])}"
+            )
+        return source.attend(query, None, None, batch)
 
 
 class MLAAttention(CachedLayer):

@@ -16,7 +16,7 @@ from stepgraph.kernels.attention.hopper.query_tiles import (
     load_member_rows,
     load_tile,
 )
-from stepgraph.kernels.attention.online_softmax import apply_softcap
+from stepgraph.kernels.attention.online_softmax import apply_softcap, load_sinks
 from stepgraph.kernels.ring_buffer import release, wait_until_full
 from stepgraph.kernels.step.fields import PREFIX_ROW_FIRST_PARTIAL, PREFIX_ROW_STRIDE
 from stepgraph.kernels.warpgroups import ROW_MAJOR, WARPGROUP_M
@@ -30,6 +30,7 @@ def consume(
     work: Work,
     rings: gl.tuple,  # of queries, keys and values
     outputs: gl.tuple,  # the kernel's out_ptr, prefix_out_ptr and prefix_lse_ptr, then any v_scale
+    sinks: gl.tuple,  # the kernel's sinks_ptr, if it has one
     qk_scale: gl.tensor,
     # Constants
     NUM_HEADS: gl.constexpr,
@@ -69,6 +70,11 @@ def consume(
             if not WINDOW:
                 seen_by_all = tile.first_position + start_m // GROUP_SIZE + 1 - tile.kv_start
                 num_unmasked = gl.minimum(seen_by_all // BLOCK_N, last_kv_tile)
+
+            if len(sinks):  # decode attention adds them to a row that shares a prefix
+                head = tile.kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
+                has_sink = (offs_m < tile.end_m) & (tile.partial < 0)
+                sink_scores = load_sinks(sinks[0], head, has_sink)
 
             # The first tile of keys has no earlier probabilities to multiply meanwhile.
             q = wait_until_full(q_ring, q_turn)
@@ -123,6 +129,8 @@ def consume(
             acc = warpgroup_mma(_unpack(packed, DTYPE, ACC_LAYOUT), v, acc)
             release(v_ring, kv_turn)
             kv_turn += 1
+            if len(sinks):  # if this overflows, the output is 0, as it should be
+                row_sum += gl.exp2(sink_scores - row_max)
             factors = 1.0 / row_sum
             if len(outputs) > 3:
                 factors *= gl.where(tile.partial < 0, outputs[3], 1.0)  # see `PrefixPartials`

@@ -52,6 +52,7 @@ def prefill_attention(
     output: Tensor,
     prefix: PrefixPartials,
     kv_scales: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> None:
     """Write `prefix`, and the tokens of `output` that belong to rows of several tokens."""
     _, num_heads, head_dim = query.shape
@@ -62,6 +63,7 @@ def prefill_attention(
     has_prefix = prefix.output is not None
     _hopper_prefill_attention[(num_sms(),)](
         q_ptr=query,
+        sinks_ptr=sinks,
         cache_ptr=cache,
         kv_scales_ptr=kv_scales,
         block_table_ptr=batch.block_table,
@@ -97,6 +99,7 @@ def prefill_attention(
 def _hopper_prefill_attention(
     # Pointers
     q_ptr: gl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM] after RoPE
+    sinks_ptr: gl.tensor,  # [NUM_HEADS] attention sinks; or None
     cache_ptr: gl.tensor,  # [num_blocks, 2, NUM_KV_HEADS, BLOCK_SIZE, HEAD_DIM]
     kv_scales_ptr: gl.tensor,  # [2] what cached keys and values are divided by; or None
     block_table_ptr: gl.tensor,  # [slots, max_blocks]
@@ -155,6 +158,7 @@ def _hopper_prefill_attention(
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)
         qk_scale *= k_scale
         outputs = (out_ptr, prefix_out_ptr, prefix_lse_ptr, v_scale)
+    sinks: gl.tuple = () if sinks_ptr is None else (sinks_ptr,)
     pdl_wait(USE_PDL)
     pdl_launch_dependents(USE_PDL)
 
@@ -163,9 +167,9 @@ def _hopper_prefill_attention(
     if IS_FP8:
         gl.warp_specialize(
             [
-                (consume, (work, rings, outputs, qk_scale,
+                (consume, (work, rings, outputs, sinks, qk_scale,
                            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 0)),
-                (consume, (work, rings, outputs, qk_scale,
+                (consume, (work, rings, outputs, sinks, qk_scale,
                            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 1)),
                 (produce_from_fp8, (work, rings, staging, inputs,
                                     NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW,
@@ -177,9 +181,9 @@ def _hopper_prefill_attention(
     else:
         gl.warp_specialize(
             [
-                (consume, (work, rings, outputs, qk_scale,
+                (consume, (work, rings, outputs, sinks, qk_scale,
                            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 0)),
-                (consume, (work, rings, outputs, qk_scale,
+                (consume, (work, rings, outputs, sinks, qk_scale,
                            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, SOFTCAP, 1)),
                 (produce, (work, rings, inputs,
                            NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, QUERY_LEN, WINDOW, BLOCK_SIZE)),
