@@ -64,6 +64,11 @@ class Platform:
     """None scales and quantizes in PyTorch, around the operations above."""
     store_and_attend_gated: attention.StoreAndAttendGated | None = None
     """None applies gated attention's output gate in PyTorch, after the operations above."""
+    attend_with_sinks: attention.AttendWithSinks = paged_reference.attend
+    store_and_attend_with_sinks: attention.StoreAndAttendWithSinks | None = None
+    """None runs RoPE, `write_cache` and `attend_with_sinks` in turn, and the rest in PyTorch."""
+    attend_shared_kv: attention.AttendSharedKV | None = None
+    """None runs RoPE and `attend` in turn, and the rest in PyTorch."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
     attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
@@ -76,6 +81,7 @@ class Platform:
 
     router_logits: moe.RouterLogits = moe_reference.router_logits
     route: moe.Route = moe_reference.route
+    route_by_hash: moe.RouteByHash = moe_reference.route_by_hash
     mix_experts: moe.MixExperts = moe_reference.mix_experts
 
     project: linear.Project = projection_reference.project
@@ -146,15 +152,21 @@ def register_batch_invariant(name: str) -> str:
             store_and_attend=batch_invariant.store_and_attend,
             store_and_attend_quantized=batch_invariant.store_and_attend,
             store_and_attend_gated=batch_invariant.store_and_attend,
+            store_and_attend_with_sinks=batch_invariant.store_and_attend,
+            attend_shared_kv=batch_invariant.attend_shared_kv,
         )
     else:
         variant = dataclasses.replace(
             find_platform(name),
             project=batch_invariant_reference.project,
             add_and_project=batch_invariant_reference.add_and_project,
+            attend=batch_invariant_reference.attend,
             store_and_attend=batch_invariant_reference.store_and_attend,
             store_and_attend_quantized=None,
             store_and_attend_gated=None,
+            attend_with_sinks=batch_invariant_reference.attend,
+            store_and_attend_with_sinks=None,
+            attend_shared_kv=None,
             adapt=batch_invariant_reference.adapt,
         )
     variant_name = f"{name}, batch-invariant"

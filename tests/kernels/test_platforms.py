@@ -15,7 +15,12 @@ from stepgraph.kernels.platforms import (
 )
 from tests.kernels.steps import kernels
 
-OPTIONAL = {"store_and_attend_quantized", "store_and_attend_gated"}
+OPTIONAL = {
+    "store_and_attend_quantized",
+    "store_and_attend_gated",
+    "store_and_attend_with_sinks",
+    "attend_shared_kv",
+}
 REPLACED = {"project", "add_and_project", "store_and_attend", *OPTIONAL}
 
 
@@ -47,10 +52,10 @@ def test_a_users_batch_invariant_variant_runs_the_references():
     mine = dataclasses.replace(kernels(), device="cpu")
     register_platform("mine", mine)
     variant = find_platform(register_batch_invariant("mine"))
-    assert differences(variant, mine) == REPLACED | {"adapt"}
-    assert variant.store_and_attend_quantized is None
-    assert variant.store_and_attend_gated is None
-    for operation in differences(variant, mine) - OPTIONAL:
+    assert differences(variant, mine) == REPLACED | {"adapt", "attend", "attend_with_sinks"}
+    assert all(getattr(variant, operation) is None for operation in OPTIONAL)
+    assert variant.attend_with_sinks is batch_invariant_reference.attend
+    for operation in differences(variant, mine) - OPTIONAL - {"attend_with_sinks"}:
         assert getattr(variant, operation) is getattr(batch_invariant_reference, operation)
     assert registered_platforms() == {"mine": mine}  # what workers are sent
 
