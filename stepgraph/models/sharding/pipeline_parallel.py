@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from stepgraph.kernels import collectives  # noqa: F401  (defines the operations)
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.attention import CachedLayer, SharedKVAttention
 from stepgraph.models.layers.basic import Embedding
 from stepgraph.models.layers.recurrent import RecurrentLayer
 
@@ -71,6 +71,7 @@ def keep_stage(
         raise ValueError(f"it has {found}, too few for {stages} stages")
     start = stage * len(layers) // stages
     end = (stage + 1) * len(layers) // stages
+    _check_shared_kv(layers, stages)
     is_first = stage == 0
     is_last = stage == stages - 1
     dtype = torch.float32 if getattr(model, "residual_in_fp32", False) else like.dtype
@@ -102,13 +103,24 @@ def _find_decoder_layers(model: CausalLM) -> tuple[str, nn.ModuleList | None]:
     for path, module in model.named_modules():
         if not isinstance(module, nn.ModuleList):
             continue
-        if all(_contains(x, CachedLayer) for x in module) or _contains(module, RecurrentLayer):
+        all_attend = all(_contains(x, CachedLayer, SharedKVAttention) for x in module)
+        if all_attend or _contains(module, RecurrentLayer):
             return path, module
     return "", None
 
 
-def _contains(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    return any(isinstance(module, kind) for module in layer.modules())
+def _contains(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
+    return any(isinstance(module, kinds) for module in layer.modules())
+
+
+def _check_shared_kv(layers: nn.ModuleList, stages: int) -> None:
+    """Every rank checks every stage, so that all refuse alike."""
+    for stage in range(stages):
+        start = stage * len(layers) // stages
+        end = (stage + 1) * len(layers) // stages
+        modules = set(layers[start:end].modules())
+        if any(isinstance(x, SharedKVAttention) and x.source not in modules for x in modules):
+            raise ValueError(f"a layer of stage {stage} reads the KV cache of an earlier stage")
 
 
 def _unused_vocabulary_weights(

@@ -107,6 +107,7 @@ def shard_blocks(
         if not (checkpoint_names & _COLUMN_PARALLEL and checkpoint_names & _ROW_PARALLEL):
             continue
         kv_group = _shard_attention_heads(block, tp_group, num_heads)
+        _shard_sinks(model, block_path, block, tp_group)
         for path, layer in layers.items():
             if _base_name(path) in _ROW_PARALLEL:
                 make_row_parallel(model, path, layer, tp_group, scheme)
@@ -181,6 +182,16 @@ def _shard_attention_heads(
     layer.num_heads = end - start
     layer.num_kv_heads = kv_end - kv_start
     return kv_group
+
+
+def _shard_sinks(model: Backbone, path: str, block: nn.Module, tp_group: RankGroup) -> None:
+    """An attention block's `sinks` has one logit for each query head."""
+    sinks = getattr(block, "sinks", None)
+    if not isinstance(sinks, nn.Parameter):
+        return
+    start, end = tp_group.local_range(len(sinks), "attention sinks")
+    model.shard.layer_shards[f"{path}.sinks"] = LayerShard(OUTPUT_AXIS, len(sinks), ((start, end),))
+    block.sinks = nn.Parameter(sinks.new_empty(end - start), requires_grad=False)
 
 
 def _shard_outputs(
