@@ -13,6 +13,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.bert import Bert, DistilBert, Roberta
 from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from stepgraph.models.families.gemma import Gemma2, Gemma3
+from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.gpt2 import GPT2
 from stepgraph.models.families.granite import GraniteMoE
 from stepgraph.models.families.granite_hybrid import GraniteMoEHybrid
@@ -20,6 +21,7 @@ from stepgraph.models.families.lfm2 import LFM2
 from stepgraph.models.families.llama import Llama
 from stepgraph.models.families.mamba import Mamba, Mamba2
 from stepgraph.models.families.mistral import Mistral
+from stepgraph.models.families.mistral3 import Ministral3, Mistral3
 from stepgraph.models.families.mixtral import Mixtral
 from stepgraph.models.families.nemotron_h import NemotronH
 from stepgraph.models.families.opt import OPT
@@ -46,6 +48,7 @@ _architectures: dict[str, type[Backbone]] = {
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
+    "Glm4MoeForCausalLM": Glm4MoE,
     "GPT2LMHeadModel": GPT2,
     "GraniteMoeForCausalLM": GraniteMoE,
     "GraniteMoeHybridForCausalLM": GraniteMoEHybrid,
@@ -55,7 +58,9 @@ _architectures: dict[str, type[Backbone]] = {
     "LlavaForConditionalGeneration": Llava,
     "Mamba2ForCausalLM": Mamba2,
     "MambaForCausalLM": Mamba,
+    "Ministral3ForCausalLM": Ministral3,
     "MinistralForCausalLM": Mistral,
+    "Mistral3ForConditionalGeneration": Mistral3,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
     "NemotronHForCausalLM": NemotronH,
@@ -83,6 +88,7 @@ _MODEL_TYPES = {
     "gemma2": "Gemma2ForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma3_text": "Gemma3ForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "granitemoe": "GraniteMoeForCausalLM",
     "granitemoehybrid": "GraniteMoeHybridForCausalLM",
@@ -93,7 +99,9 @@ _MODEL_TYPES = {
     "mamba": "MambaForCausalLM",
     "mamba2": "Mamba2ForCausalLM",
     "ministral": "MinistralForCausalLM",
+    "ministral3": "Ministral3ForCausalLM",
     "mistral": "MistralForCausalLM",
+    "mistral3": "Mistral3ForConditionalGeneration",
     "mixtral": "MixtralForCausalLM",
     "nemotron_h": "NemotronHForCausalLM",
     "opt": "OPTForCausalLM",
@@ -194,6 +202,8 @@ def native_model_class(config: ModelConfig) -> type[Backbone] | None:
     model_class = _first_known_class(names)
     if model_class and issubclass(model_class, VisionLanguageModel):
         return model_class.with_decoder(config)
+    if model_class is Mistral3:
+        return Mistral3.with_decoder(config)
     return model_class
 
 
@@ -211,8 +221,8 @@ def find_model_class(config: ModelConfig, model_impl: str) -> type[Backbone]:
 
 
 def _needs_transformers_rope(model_class: type[Backbone], config: ModelConfig) -> bool:
-    is_dense = model_class in (Llama, Mistral, Qwen2, Qwen3, Gemma2)
-    return is_dense and config.rope["rope_type"] in ("longrope", "proportional")
+    is_dense = model_class in (Llama, Mistral, Ministral3, Qwen2, Qwen3, Gemma2)
+    return is_dense and config.rope["rope_type"] == "longrope"
 
 
 def _unsupported_error(config: ModelConfig, model_impl: str) -> ValueError:

@@ -13,10 +13,10 @@ from stepgraph.models.config import (
     SLIDING,
     ModelConfig,
     layer_type,
-    outer_fields,
     window_of,
 )
 from stepgraph.models.families.llama import GatedMLP, SelfAttention
+from stepgraph.models.families.text_only import TextOnly
 from stepgraph.models.layers.basic import Embedding, ZeroCenteredRMSNorm, activation_name
 from stepgraph.models.layers.rotary import Rotary
 
@@ -118,10 +118,8 @@ class Gemma2(CausalLM):
         return self.norm(x)
 
 
-class Gemma3(Gemma2):
-    """Text only: of a vision-language checkpoint, it loads just the language model."""
-
-    checkpoint_prefixes = ("model.", "language_model.", "model.")
+class Gemma3(TextOnly, Gemma2):
+    skipped_modules = ("vision_tower", "multi_modal_projector")
     defaults: ClassVar = _DEFAULTS | {
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
@@ -134,7 +132,7 @@ class Gemma3(Gemma2):
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """Convert RoPE's fields to transformers 5's layout: one set for each type of layer."""
-        text = super().read_config(_text_config(config))
+        text = super().read_config(config)
         stated = checks.mapping("rope_parameters", text.get("rope_parameters", {}))
         untyped = {name: x for name, x in stated.items() if name not in (SLIDING, FULL)}
         scaling = checks.mapping("rope_scaling", text.get("rope_scaling", {}))
@@ -153,6 +151,11 @@ class Gemma3(Gemma2):
         unread = ("rope_scaling", "attn_logit_softcapping", "original_max_position_embeddings")
         return ModelConfig(text.fields | {"rope_parameters": ropes} | dict.fromkeys(unread))
 
+    @classmethod
+    def head_fields(cls, outer: ModelConfig) -> dict[str, Any]:
+        """The outer model does not cap its logits."""
+        return super().head_fields(outer) | {"final_logit_softcapping": None}
+
     def full_attention_period(self, config: ModelConfig) -> int:
         return checks.integer("sliding_window_pattern", config.get("sliding_window_pattern", 6), 1)
 
@@ -168,21 +171,3 @@ class Gemma3(Gemma2):
         block.q_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps)
         block.k_norm = ZeroCenteredRMSNorm(config.head_dim, config.rms_norm_eps)
         return block
-
-    def map_weight_name(self, checkpoint_name: str) -> str | None:
-        if "vision_tower." in checkpoint_name or "multi_modal_projector." in checkpoint_name:
-            return None
-        return super().map_weight_name(checkpoint_name)
-
-
-def _text_config(config: ModelConfig) -> ModelConfig:
-    if config.get("text_config") is None:
-        return config
-    text = checks.mapping("text_config", config.text_config)
-    outer = outer_fields(config)
-    # In transformers the head belongs to the outer model, which does not cap its logits.
-    head = {
-        "tie_word_embeddings": config.get("tie_word_embeddings", True),
-        "final_logit_softcapping": None,
-    }
-    return ModelConfig(text | outer | head)

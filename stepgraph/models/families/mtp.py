@@ -9,6 +9,7 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import FULL, ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
 from stepgraph.models.families.eagle import DraftHead
+from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.llama import norm
 from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
 from stepgraph.models.families.qwen3_next import Qwen3Next
@@ -18,8 +19,8 @@ from stepgraph.models.layers.linear import Linear
 _TOP_LEVEL_MODULES = ("embed_tokens.", "enorm.", "hnorm.", "eh_proj.", "shared_head.")
 
 
-class DeepSeekMTP(DraftHead, DeepSeekV2):
-    """The checkpoint's first MTP layer, which is used for every draft position."""
+class TrailingLayerMTP(DraftHead):
+    """A mixin for the first layer after a checkpoint's decoder layers. It drafts every position."""
 
     renames: ClassVar = {"shared_head.norm.": "norm.", "shared_head.head.": "lm_head."}
 
@@ -56,6 +57,14 @@ class DeepSeekMTP(DraftHead, DeepSeekV2):
         inputs = [self.enorm(self.embed_tokens(tokens)), self.hnorm(batch.hidden)]
         x = self.eh_proj(torch.cat(inputs, -1))
         return self.norm(self.layers[0](x, self.rotary, batch))
+
+
+class DeepSeekMTP(TrailingLayerMTP, DeepSeekV2):
+    """With MLA."""
+
+
+class Glm4MoEMTP(TrailingLayerMTP, Glm4MoE):
+    """With GLM's attention. From GLM-4.6 on, the embedding and LM head are the target's."""
 
 
 class Qwen3NextMTP(DraftHead, Qwen3Next):

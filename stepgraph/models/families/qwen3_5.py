@@ -3,21 +3,21 @@
 It runs text only. For text, its M-RoPE is plain RoPE.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import nn
 
-from stepgraph.config import checks
-from stepgraph.models.config import ModelConfig, outer_fields
+from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.llama import GatedMLP
 from stepgraph.models.families.qwen3_next import HYBRID_DEFAULTS, MOE_DEFAULTS, Qwen3Next
 from stepgraph.models.families.qwen_moe import SharedExpertMoE
+from stepgraph.models.families.text_only import TextOnly
 from stepgraph.models.layers.mixers import SeparateGatedDeltaNet
 from stepgraph.models.quantization.schemes import quantization_fields
 
 
-class Qwen35(Qwen3Next):
-    checkpoint_prefixes = ("model.", "language_model.", "model.")
+class Qwen35(TextOnly, Qwen3Next):
+    skipped_modules = ("visual",)
     defaults: ClassVar = HYBRID_DEFAULTS | {
         "vocab_size": 248320,
         "hidden_size": 4096,
@@ -27,13 +27,10 @@ class Qwen35(Qwen3Next):
     }
 
     @classmethod
-    def read_config(cls, config: ModelConfig) -> ModelConfig:
-        if config.get("text_config") is not None:
-            text = checks.mapping("text_config", config.text_config)
-            # In transformers the head belongs to the outer model, if that is the one loaded.
-            is_tied = config.get("tie_word_embeddings", text.get("tie_word_embeddings", False))
-            config = ModelConfig(text | outer_fields(config) | {"tie_word_embeddings": is_tied})
-        return super().read_config(config)
+    def head_fields(cls, outer: ModelConfig) -> dict[str, Any]:
+        """transformers may load either the outer model or the decoder alone."""
+        is_tied = outer.text_config.get("tie_word_embeddings", False)
+        return {"tie_word_embeddings": outer.get("tie_word_embeddings", is_tied)}
 
     def mixer(self, config: ModelConfig) -> nn.Module:
         mixer = SeparateGatedDeltaNet(config, as_one_gemm=not quantization_fields(config))
@@ -43,11 +40,6 @@ class Qwen35(Qwen3Next):
 
     def mlp(self, config: ModelConfig, layer: int) -> nn.Module:
         return GatedMLP(config)
-
-    def map_weight_name(self, checkpoint_name: str) -> str | None:
-        if checkpoint_name.removeprefix("model.").startswith("visual."):
-            return None
-        return super().map_weight_name(checkpoint_name)
 
 
 class Qwen35MoE(Qwen35):

@@ -16,7 +16,7 @@ from stepgraph.models.layers.attention import Attention, split_heads
 from stepgraph.models.layers.basic import RMSNorm, ZeroCenteredRMSNorm
 from stepgraph.models.layers.linear import Linear, MergedLinear
 from stepgraph.models.layers.mixers import InterleavedGatedDeltaNet
-from stepgraph.models.layers.rotary import Rotary
+from stepgraph.models.layers.rotary import Rotary, partial_rotary
 
 HYBRID_DEFAULTS: dict[str, Any] = {
     "num_attention_heads": 16,
@@ -94,10 +94,7 @@ class Qwen3Next(Llama):
     renames: ClassVar = {".linear_attn.": ".mixer."}
 
     def make_rotary(self, config: ModelConfig) -> Rotary:
-        factor = config.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-        factor = checks.number("partial_rotary_factor", factor, 0, 1, above=True)
-        head_dim = head_dim_of(config)
-        return Rotary(config, head_dim, int(head_dim * factor))
+        return partial_rotary(config, head_dim_of(config))
 
     def make_norm(self, config: ModelConfig) -> RMSNorm:
         return ZeroCenteredRMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3 and YaRN scaling."""
+"""Rotary position embeddings (RoPE), with linear, Llama 3, YaRN and proportional scaling."""
 
 import math
 from typing import Any
@@ -26,9 +26,9 @@ class Rotary(nn.Module):
 
     def __init__(self, config: ModelConfig, head_size: int, rotary_dim: int | None = None) -> None:
         super().__init__()
-        rope = config.rope
-        _check_rope(rope, config, allow_partial=rotary_dim is not None)
-        if rotary_dim is None:
+        rope = config.rope | {"partial_rotary_factor": _rotated_fraction(config)}
+        _check_rope(rope, allow_partial=rotary_dim is not None)
+        if rotary_dim is None or rope["rope_type"] == "proportional":
             rotary_dim = head_size
         elif rotary_dim % 2 or not 0 < rotary_dim <= head_size:
             raise ValueError(
@@ -54,6 +54,16 @@ class Rotary(nn.Module):
         return torch.ops.stepgraph.rotate(heads, self.table, positions)
 
 
+def partial_rotary(config: ModelConfig, head_dim: int) -> Rotary:
+    """RoPE over the leading `partial_rotary_factor` of each head."""
+    return Rotary(config, head_dim, int(head_dim * _rotated_fraction(config)))
+
+
+def _rotated_fraction(config: ModelConfig) -> float:
+    factor = config.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
+    return checks.number("partial_rotary_factor", factor, 0, 1, above=True)
+
+
 def _table_length(config: ModelConfig) -> int:
     """Compiled code depends on the table's shape, so that seldom follows `max_model_len`."""
     length = max(_LONGEST_SHARED_TABLE, 1 << (config.max_model_len - 1).bit_length())
@@ -61,11 +71,11 @@ def _table_length(config: ModelConfig) -> int:
     return max(config.max_model_len, min(length, stated))
 
 
-def _check_rope(rope: dict[str, Any], config: ModelConfig, allow_partial: bool) -> None:
+def _check_rope(rope: dict[str, Any], allow_partial: bool) -> None:
     if FULL in rope or SLIDING in rope:
         raise ValueError("this architecture has no rope_parameters for each type of layer")
-    factor = rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
-    if factor != 1 and not allow_partial:
+    is_partial = rope["partial_rotary_factor"] != 1 and rope["rope_type"] != "proportional"
+    if is_partial and not allow_partial:
         raise ValueError("a partial_rotary_factor other than 1 is not supported")
     if rope["rope_type"] not in list(_SCALINGS):
         raise ValueError(
@@ -110,6 +120,13 @@ def _yarn(inv_freq: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
     return torch.lerp(inv_freq, inv_freq / factor, ramp), rope.get("attention_factor", mscale)
 
 
+def _proportional(inv_freq: Tensor, rope: dict[str, Any]) -> tuple[Tensor, float]:
+    """Only the highest frequencies rotate. Unlike in partial RoPE, they are a whole head's."""
+    inv_freq = inv_freq / rope.get("factor", 1)
+    inv_freq[int(rope["partial_rotary_factor"] * len(inv_freq)) :] = 0
+    return inv_freq, 1.0
+
+
 def yarn_mscale(factor: float, coefficient: float) -> float:
     """YaRN's multiplier for queries and keys, in a context that is `factor` times as long."""
     return 1 + 0.1 * coefficient * math.log(max(factor, 1))
@@ -122,5 +139,6 @@ _SCALINGS = {
     "dynamic": lambda inv_freq, rope: (inv_freq, 1.0),
     "linear": lambda inv_freq, rope: (inv_freq / rope["factor"], 1.0),
     "llama3": _llama3,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

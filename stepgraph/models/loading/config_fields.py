@@ -8,8 +8,7 @@ from typing import Any
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.config import OUTER_FIELDS, ModelConfig
-from stepgraph.models.families.gemma import Gemma3
-from stepgraph.models.families.qwen3_5 import Qwen35
+from stepgraph.models.families.text_only import TextOnly
 
 ENGINE_FIELDS = frozenset({"model_type", *OUTER_FIELDS})
 """Read for every model."""
@@ -75,7 +74,7 @@ def is_read(name: str, model_class: type[Backbone], fields: dict[str, Any]) -> b
 
 def has_text_config(model_class: type[Backbone], fields: dict[str, Any]) -> bool:
     """Whether the decoder's fields are in `text_config`."""
-    if issubclass(model_class, Gemma3 | Qwen35):
+    if issubclass(model_class, TextOnly):
         return fields.get("text_config") is not None
     return model_class.modality == "image"
 

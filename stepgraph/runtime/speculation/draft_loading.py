@@ -14,8 +14,15 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
 from stepgraph.models.families.eagle import DraftHead, Eagle, Eagle3, eagle_fields
+from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.llama import Llama
-from stepgraph.models.families.mtp import DeepSeekMTP, Qwen3NextMTP, Qwen35MoEMTP, Qwen35MTP
+from stepgraph.models.families.mtp import (
+    DeepSeekMTP,
+    Glm4MoEMTP,
+    Qwen3NextMTP,
+    Qwen35MoEMTP,
+    Qwen35MTP,
+)
 from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
 from stepgraph.models.families.qwen3_next import Qwen3Next
 from stepgraph.models.loading.checkpoint import Checkpoint
@@ -26,8 +33,9 @@ from stepgraph.runtime.weights.loading import load_model, stored_tensors
 
 _SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 _ROWS_PER_COMPARISON = 4096
+# By the target's class. Subclasses come first.
+_TRAILING_MTP_CLASSES = {DeepSeekV2: DeepSeekMTP, Glm4MoE: Glm4MoEMTP}
 _QWEN_MTP_CLASSES = {Qwen35MoE: Qwen35MoEMTP, Qwen35: Qwen35MTP, Qwen3Next: Qwen3NextMTP}
-"""By the target's class. Subclasses come first."""
 
 
 @dataclass(frozen=True)
@@ -139,15 +147,16 @@ def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 
 def _mtp_class(target: CausalLM, tensors: dict[str, Tensor]) -> type[CausalLM]:
     """With dummy weights there are no `tensors`."""
-    if isinstance(target, DeepSeekV2) and target.mtp_layers:
-        return DeepSeekMTP
+    for target_class, head_class in _TRAILING_MTP_CLASSES.items():
+        if isinstance(target, target_class) and target.mtp_layers:
+            return head_class
     has_qwen_head = not tensors or any(name.startswith("mtp.") for name in tensors)
     for target_class, head_class in _QWEN_MTP_CLASSES.items():
         if has_qwen_head and isinstance(target, target_class):
             return head_class
     raise ValueError(
-        "it has no layer for that (DeepSeek-V3's num_nextn_predict_layers, or the mtp.* weights "
-        "of Qwen3.5 and Qwen3-Next)"
+        "it has no layer for that (the num_nextn_predict_layers of DeepSeek and GLM, or the mtp.* "
+        "weights of Qwen3.5 and Qwen3-Next)"
     )
 
 
