@@ -66,6 +66,53 @@ _GEMMA3 = {
         "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
     },
 }
+_GEMMA4 = _GATED | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 20,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "full_attention": {
+            "rope_type": "proportional",
+            "rope_theta": 1e3,
+            "partial_rotary_factor": 0.25,
+        },
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    },
+}
+_GEMMA4_EDGE = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 3,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 16,
+    "vocab_size_per_layer_input": VOCAB_SIZE,
+}
+_GEMMA4_K_EQ_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_MOE = _GEMMA4_K_EQ_V | {
+    "num_key_value_heads": 4,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 32,
+}
+_GLM = _GATED | {
+    "head_dim": 32,
+    "attention_bias": True,
+    "use_qk_norm": True,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+}
+_MINISTRAL3 = _GATED | {
+    "head_dim": 16,
+    "rope_parameters": _SCALED_ROPE
+    | {"rope_type": "yarn", "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.5},
+}
 _DELTA_NET = _GATED | {
     "num_hidden_layers": 4,
     "head_dim": 32,
@@ -113,33 +160,57 @@ RECURRENT = {
     "lfm2": ("lfm2", _GATED | {"full_attn_idxs": [1], "block_multiple_of": 16, "conv_bias": True}),
 }
 """Families with recurrent layers."""
-VARIANTS = RECURRENT | {
-    "qwen3": ("qwen3", _GATED | {"head_dim": 32, "tie_word_embeddings": True}),
-    "qwen2": ("qwen2", _GATED),
-    "qwen2-window": ("qwen2", _GATED | _WINDOWED),
-    "llama": ("llama", _GATED),
-    "llama-bias": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True}),
-    "llama-odd": ("llama", _GATED | {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20}),
-    "llama-llama3": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | _LLAMA3}),
-    "llama-yarn": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"}}),
-    "llama-linear": (
-        "llama",
-        _GATED | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-    ),
-    "mistral": ("mistral", _GATED | {"sliding_window": 20}),
-    "opt": ("opt", {"ffn_dim": 96}),
-    "opt-350m": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
-    "gpt2": ("gpt2", {}),
-    "mixtral": ("mixtral", _GATED | {"num_local_experts": 5, "num_experts_per_tok": 2}),
-    "granitemoe": ("granitemoe", _GATED | _GRANITE),
-    "qwen2-moe": ("qwen2_moe", _QWEN_MOE | _WINDOWED | {"shared_expert_intermediate_size": 80}),
-    "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
-    "deepseek-v2-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
-    "deepseek-v2": ("deepseek_v2", _DEEPSEEK | _GROUPED | {"topk_method": "group_limited_greedy"}),
-    "deepseek-v3": ("deepseek_v3", _DEEPSEEK | _GROUPED),
-    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", _GEMMA | _GEMMA3),
+SLOW_VARIANTS = {
+    "glm4-moe": ("glm4_moe", _GLM),
+    "ministral3": ("ministral3", _MINISTRAL3),
+    "gemma4-edge": ("gemma4_text", _GEMMA4 | _GEMMA4_EDGE),
+    "gemma4-moe": ("gemma4_text", _GEMMA4 | _GEMMA4_MOE),
+    "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | _GEMMA4_K_EQ_V),
 }
+"""Families that only `make test-all` compares with transformers."""
+VARIANTS = (
+    RECURRENT
+    | SLOW_VARIANTS
+    | {
+        "qwen3": ("qwen3", _GATED | {"head_dim": 32, "tie_word_embeddings": True}),
+        "qwen2": ("qwen2", _GATED),
+        "qwen2-window": ("qwen2", _GATED | _WINDOWED),
+        "llama": ("llama", _GATED),
+        "llama-bias": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True}),
+        "llama-odd": (
+            "llama",
+            _GATED | {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20},
+        ),
+        "llama-llama3": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | _LLAMA3}),
+        "llama-yarn": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"}}),
+        "llama-linear": (
+            "llama",
+            _GATED | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+        ),
+        "mistral": ("mistral", _GATED | {"sliding_window": 20}),
+        "opt": ("opt", {"ffn_dim": 96}),
+        "opt-350m": (
+            "opt",
+            {"ffn_dim": 96, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
+        ),
+        "gpt2": ("gpt2", {}),
+        "mixtral": ("mixtral", _GATED | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+        "granitemoe": ("granitemoe", _GATED | _GRANITE),
+        "qwen2-moe": ("qwen2_moe", _QWEN_MOE | _WINDOWED | {"shared_expert_intermediate_size": 80}),
+        "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+        "deepseek-v2-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
+        "deepseek-v2": (
+            "deepseek_v2",
+            _DEEPSEEK | _GROUPED | {"topk_method": "group_limited_greedy"},
+        ),
+        "deepseek-v3": ("deepseek_v3", _DEEPSEEK | _GROUPED),
+        "gemma2": (
+            "gemma2",
+            _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+        ),
+        "gemma3": ("gemma3_text", _GEMMA | _GEMMA3),
+    }
+)
 BRIDGED = {
     "phi3": ("phi3", _GATED | {"pad_token_id": None, "sliding_window": 20}),
     "olmo2": ("olmo2", _GATED),
@@ -148,6 +219,7 @@ BRIDGED = {
     "cohere2": ("cohere2", _GATED | {"sliding_window": 20, "sliding_window_pattern": 2}),
 }
 """Families that run on transformers' own code."""
+_TRAINED_BUFFERS = ("correction_bias", "layer_scalar")
 
 
 def save_checkpoint(name, folder, seed=0, **saving):
@@ -163,11 +235,11 @@ def save_checkpoint(name, folder, seed=0, **saving):
 
 def randomized(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    corrections = [pair for pair in model.named_buffers() if "correction_bias" in pair[0]]
-    for path, weight in [*model.named_parameters(), *corrections]:
+    trained = [x for x in model.named_buffers() if x[0].endswith(_TRAINED_BUFFERS)]
+    for path, weight in [*model.named_parameters(), *trained]:
         # The default init (norm weights of one, zero biases, tiny weights) would hide wrong wiring.
-        is_norm_weight = weight.ndim == 1 and path.endswith("weight")
-        weight.data.normal_(float(is_norm_weight), 0.15, generator=generator)
+        is_factor = weight.ndim == 1 and path.endswith(("weight", "scale", "scalar"))
+        weight.data.normal_(float(is_factor), 0.15, generator=generator)
         if path.endswith("A_log"):  # some heads must remember hundreds of tokens
             weight.data.uniform_(-7, 0, generator=generator)
     return model

@@ -28,6 +28,8 @@ class CausalLM(Backbone):
     logit_softcap: float | None = None
     aux_layers: tuple[int, ...] = ()
     """Layers whose inputs `forward` appends to its result's columns, for an EAGLE-3 drafter."""
+    embeds_in_every_stage = False
+    """Whether its layers read the tokens' embeddings, so that every pipeline stage needs them."""
     lm_head_platform: str | None = None
     """The platform whose kernels run `lm_head`. None means torch's own GEMM."""
 

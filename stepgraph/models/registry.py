@@ -13,6 +13,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.bert import Bert, DistilBert, Roberta
 from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from stepgraph.models.families.gemma import Gemma2, Gemma3
+from stepgraph.models.families.gemma4 import Gemma4, Gemma4Unified
 from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.gpt2 import GPT2
 from stepgraph.models.families.granite import GraniteMoE
@@ -48,6 +49,10 @@ _architectures: dict[str, type[Backbone]] = {
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
+    "Gemma4ForCausalLM": Gemma4,
+    "Gemma4ForConditionalGeneration": Gemma4,
+    "Gemma4UnifiedForCausalLM": Gemma4Unified,
+    "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
     "Glm4MoeForCausalLM": Glm4MoE,
     "GPT2LMHeadModel": GPT2,
     "GraniteMoeForCausalLM": GraniteMoE,
@@ -88,6 +93,10 @@ _MODEL_TYPES = {
     "gemma2": "Gemma2ForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma3_text": "Gemma3ForCausalLM",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_text": "Gemma4ForCausalLM",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
     "gpt2": "GPT2LMHeadModel",
     "granitemoe": "GraniteMoeForCausalLM",

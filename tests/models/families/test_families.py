@@ -9,8 +9,16 @@ from transformers import AutoModelForCausalLM
 from stepgraph import LLM
 from stepgraph.models import ModelConfig, registry
 from stepgraph.models.loading.checkpoint import Checkpoint
-from tests.checkpoints import BRIDGED, TEXT, VARIANTS, logprob_errors, reference_model
+from tests.checkpoints import (
+    BRIDGED,
+    SLOW_VARIANTS,
+    TEXT,
+    VARIANTS,
+    logprob_errors,
+    reference_model,
+)
 from tests.engines import greedy, prompts_of, run, sampled, small_llm
+from tests.marks import slow
 
 WITH_LOGPROBS = greedy(10, logprobs=3, prompt_logprobs=2)
 
@@ -21,7 +29,7 @@ def errors_of(folder, **arguments):
     return torch.cat([logprob_errors(folder, output) for output in outputs])
 
 
-@pytest.mark.parametrize("name", VARIANTS | BRIDGED)
+@pytest.mark.parametrize("name", [slow(x) if x in SLOW_VARIANTS else x for x in VARIANTS | BRIDGED])
 def test_logprobs_match_transformers(checkpoint, name):
     assert errors_of(checkpoint(name)).max() < 1e-3
 
