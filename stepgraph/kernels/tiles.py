@@ -11,10 +11,10 @@ from torch import Tensor
 from stepgraph.kernels.gpu import architecture, has_large_shared_memory
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import INT4, UNQUANTIZED, Weight
+from stepgraph.kernels.linear.weight import UNQUANTIZED, Weight
 
 NUM_SMS = 132
-_SMALL_INT4_WEIGHTS = 2**21
+_SMALL_4_BIT_WEIGHTS = 2**21
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""
 
@@ -83,8 +83,8 @@ def for_linear(
 def _max_gemv_tokens(weight: Weight) -> int:
     """A small 4-bit layer, or an expert, is done before a GEMM has filled its pipeline."""
     K = weight.in_features
-    is_small = K >= 1024 and weight.num_rows * K <= _SMALL_INT4_WEIGHTS
-    return 4 if weight.format == INT4 and (is_small or weight.data.ndim == 3) else 2
+    is_small = K >= 1024 and weight.num_rows * K <= _SMALL_4_BIT_WEIGHTS
+    return 4 if weight.bits == 4 and (is_small or weight.data.ndim == 3) else 2
 
 
 def _for_w8a8(num_tokens: int, projection: Projection, allow_split_k: bool) -> GemmTiles:
@@ -117,7 +117,7 @@ def _block_k_and_stages(x: Tensor, projection: Projection, allow_split_k: bool) 
     if not has_large_shared_memory():
         return 64, 4
     if weight.format != UNQUANTIZED:
-        if weight.format == INT4 and num_tokens <= 32 and not allow_split_k:
+        if weight.bits == 4 and num_tokens <= 32 and not allow_split_k:
             return 256, 3
         return 128, 4
     if K >= 4096 and num_tokens <= 32:
@@ -186,7 +186,7 @@ def for_experts(
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:
     weight = projection.weight
     block_k = next_power_of_2(weight.in_features)
-    if weight.format == INT4:
+    if weight.bits == 4:
         return _for_4_bit_gemv(weight, block_k, num_tokens)
     if weight.bits == 8:
         return _for_8_bit_gemv(projection, block_k, num_tokens)

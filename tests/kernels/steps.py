@@ -6,6 +6,7 @@ import torch
 
 from stepgraph.kernels import batch as layout
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
+from stepgraph.kernels.linear.mxfp4 import pack_codes
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.quantize_reference import MAX_VALUES
 from stepgraph.kernels.linear.weight import WEIGHT_CLASSES, Weight, pack_nibbles
@@ -49,6 +50,7 @@ QUANTIZATIONS = {
     "4-bit by channel": ("int4", None, True, False),
     "4-bit in another order": ("int4", 32, True, True),
 }
+MXFP4 = ("mxfp4", 32, False, False)
 
 
 def random_weight(quantization, dtype, *shape):
@@ -78,6 +80,9 @@ def random_weight(quantization, dtype, *shape):
             torch.randint(4, 12, groups, generator=generator).byte() if has_zeros else None,
             values[..., 0, :].argsort().int() if ordered else None,
         )
+    if kind == "mxfp4":
+        exponents = (scales / 3).log2().round() + torch.randint(-2, 1, groups, generator=generator)
+        parts = pack_codes(torch.randint(16, shape, generator=generator)), (exponents + 127).byte()
     return WEIGHT_CLASSES[kind](*(x if x is None else x.to(DEVICE) for x in parts))
 
 

@@ -4,6 +4,7 @@ The GEMM kernels do it in registers, with `load_dequantized_tile`. For cuBLAS, a
 dequantized copy of the whole weight.
 
 INT4 values come in packs of 32, read as eight int16 words. Nibble p of word j is value 8 * p + j.
+MXFP4 has such packs too, and `mxfp4_bits.py` has its arithmetic.
 """
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from stepgraph.kernels.gpu import INTERPRETED, architecture
 from stepgraph.kernels.host_math import cdiv
+from stepgraph.kernels.linear import mxfp4_bits
 from stepgraph.kernels.linear import weight as weight_formats
 from stepgraph.kernels.linear.epilogue import weight_rows
 from stepgraph.kernels.linear.weight import Weight
@@ -22,8 +24,8 @@ SYMMETRIC_ZERO = tl.constexpr(weight_formats.SYMMETRIC_ZERO)
 
 
 def data_for_tiles(weight: Weight) -> Tensor:
-    """`weight.data` as `load_dequantized_tile` reads it: INT4 values come in int16 words."""
-    if weight.format == weight_formats.INT4:
+    """`weight.data` as `load_dequantized_tile` reads it: 4-bit values come in int16 words."""
+    if weight.bits == 4:
         return weight.data.view(torch.int16)
     return loadable_data(weight)
 
@@ -62,7 +64,7 @@ def dequantize_for_cublas(weight: Weight, dtype: torch.dtype) -> Tensor:
 @triton.jit
 def _dequantize(
     # Pointers
-    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of INT4
+    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of 4-bit values
     scales_ptr: tl.tensor,  # [N, num_groups]
     zeros_ptr: tl.tensor,  # [N, num_groups] zero points, or None
     out_ptr: tl.tensor,  # [N, K]
@@ -70,7 +72,7 @@ def _dequantize(
     N: tl.tensor,  # the weight's rows
     K: tl.tensor,  # input features
     # Constants
-    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # a key of `QUANTIZED_BITS`
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -90,23 +92,23 @@ def _dequantize(
 
 @triton.jit
 def load_dequantized_tile(
-    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of INT4
+    weight_ptr: tl.tensor,  # [N, K] FP8 or INT8, or [N, K / 4] int16 words of 4-bit values
     scales_ptr: tl.tensor,  # [N, num_groups], or None to leave 8-bit values unscaled
     zeros_ptr: tl.tensor,  # [N, num_groups] zero points, or None
     rows: tl.tensor,  # [BLOCK_N, 1]
     k_start: tl.tensor,  # the first column, a multiple of BLOCK_K
     K: tl.tensor,
-    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # a key of `QUANTIZED_BITS`
     GROUP_SIZE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[BLOCK_N, BLOCK_K] of the weight in `DTYPE`. Columns past K are zero."""
-    IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
-    VALUES_PER_WORD: tl.constexpr = 4 if IS_INT4 else 1
+    IS_4_BIT: tl.constexpr = is_4_bit(FORMAT)
+    tl.static_assert(IS_4_BIT or FORMAT == "fp8" or FORMAT == "int8")
+    VALUES_PER_WORD: tl.constexpr = 4 if IS_4_BIT else 1
     # Offsets are computed in 16-byte vectors, so that the compiler sees that loads are aligned.
-    WORDS_PER_VECTOR: tl.constexpr = 8 if IS_INT4 else 16
+    WORDS_PER_VECTOR: tl.constexpr = 8 if IS_4_BIT else 16
     VALUES_PER_VECTOR: tl.constexpr = VALUES_PER_WORD * WORDS_PER_VECTOR
     first_word = k_start // VALUES_PER_VECTOR * WORDS_PER_VECTOR
     offs_word = first_word + tl.arange(0, BLOCK_K // VALUES_PER_WORD)[None, :]
@@ -121,18 +123,25 @@ def load_dequantized_tile(
         offs_group = rows * tl.cdiv(K, GROUP_SIZE) + group_starts // GROUP_SIZE
         scale_ptrs = scales_ptr + offs_group
         group_mask = group_starts < K
-        scales = tl.load(scale_ptrs, mask=group_mask, other=0.0).to(tl.float32)
-        if IS_INT4:
+        scales = tl.load(scale_ptrs, mask=group_mask, other=0.0)
+        if FORMAT == "mxfp4":
+            return mxfp4_bits.dequantize_tile(words, _per_column(scales, BLOCK_K // 4), DTYPE)
+        elif FORMAT == "int4":
             zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO, tl.uint8)
             if zeros_ptr is not None:
                 zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
-            return _dequantize_int4(words, scales, zeros, DTYPE)
+            return _dequantize_int4(words, scales.to(tl.float32), zeros, DTYPE)
         else:
             values = widen(words)
             if zeros_ptr is not None:
                 zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0)
                 values -= _per_column(zeros.to(tl.float32), BLOCK_K)
-            return (values * _per_column(scales, BLOCK_K)).to(DTYPE)
+            return (values * _per_column(scales.to(tl.float32), BLOCK_K)).to(DTYPE)
+
+
+@triton.constexpr_function
+def is_4_bit(weight_format: str) -> bool:
+    return weight_format in ("int4", "mxfp4")
 
 
 @triton.jit

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv
-from stepgraph.kernels.linear.dequantize import data_for_tiles
+from stepgraph.kernels.linear.dequantize import data_for_tiles, is_4_bit
 from stepgraph.kernels.linear.epilogue import activation_epilogue, weight_rows
 from stepgraph.kernels.linear.main_loop import format_constants, gemm_main_loop
 from stepgraph.kernels.linear.norm_activation import load_optional
@@ -87,7 +87,7 @@ def gemm(
 def _gemm(
     # Pointers. The weight has num_rows = N rows, or 2 * N if GATED.
     x_ptr: tl.tensor,  # [M, x_stride] floats, or quantized activations
-    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 4 int16 words
+    weight_ptr: tl.tensor,  # [num_rows, K]; at 4 bits, K / 4 int16 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups], or None if not quantized
     zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     bias_ptr: tl.tensor,  # [num_rows], or None
@@ -107,7 +107,7 @@ def _gemm(
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
     NUM_STAGES: tl.constexpr,
-    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # the weight's: a key of `WEIGHT_CLASSES`
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     X_HAS_GROUPS: tl.constexpr,  # see `gemm_main_loop`
     QUANT_GROUP: tl.constexpr,  # see `store_result`
@@ -122,7 +122,7 @@ def _gemm(
 
     Grid: (tiles of tokens, SPLIT_K, tiles of weight rows).
     """
-    VALUES_PER_WORD: tl.constexpr = 4 if FORMAT == "int4" else 1
+    VALUES_PER_WORD: tl.constexpr = 4 if is_4_bit(FORMAT) else 1
     pdl_launch_dependents(USE_PDL)
     split = tl.program_id(1)
     n_start = tl.program_id(2) * BLOCK_N

@@ -194,7 +194,7 @@ def _gemv_quantized(
     eps: tl.tensor,  # the norm's
     factor: tl.tensor,  # multiplies the result, before the residual is added
     # Pointers to the weight. For MoE, each has a leading [num_experts] dimension.
-    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 8 int32 words
+    weight_ptr: tl.tensor,  # [num_rows, K]; at 4 bits, K / 8 int32 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups]
     zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     order_ptr: tl.tensor,  # [K] act-order: the column of `x` for each of the weight's, or None
@@ -203,7 +203,7 @@ def _gemv_quantized(
     K: tl.constexpr,  # input features
     X_STRIDE: tl.constexpr,
     X_GROUP_SIZE: tl.constexpr,  # for W8A8, activations that share a scale; else None
-    FORMAT: tl.constexpr,  # the weight's: "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # the weight's: a key of `QUANTIZED_BITS`
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     BLOCK_M: tl.constexpr,  # 1 or 2 tokens
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED

@@ -1,8 +1,8 @@
 """The arithmetic of the GEMV on quantized weights, whose kernel is in `gemv.py`.
 
 A row is cut into chunks, and one thread loads one chunk: 8 FP8 or INT8 values, or a pack of
-32 INT4 values in 4 int32 words. Tensors are [chunks, rows, words]. Triton spreads threads along the
-first dimension, so they all get one layout and no data moves between threads until the last sum.
+32 4-bit values in 4 int32 words. Tensors are [chunks, rows, words]. Triton spreads threads along
+the first dimension, so all get one layout and no data moves between threads until the last sum.
 
 At 4 bits, dequantizing each value could take as long as reading it. So it is avoided:
 
@@ -11,33 +11,36 @@ At 4 bits, dequantizing each value could take as long as reading it. So it is av
 - A nibble `q` at bit b is only masked. Its word then reads as the (subnormal) float32
   `q * 2^(b - 149)`. The activation was multiplied by `2^(100 - b)` beforehand, and the sum is
   multiplied by `2^49` afterwards. It takes two factors because float32 cannot hold `2^149`.
+- An MXFP4 value is shifted and masked, and reads as `value * 2^-126`. Its factors are `2^100` and
+  `2^26`.
 """
 
 import triton
 import triton.language as tl
 
-from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO, widen
+from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE, SYMMETRIC_ZERO, is_4_bit, widen
+from stepgraph.kernels.linear.mxfp4_bits import scale_as_float32, word_as_float32
 from stepgraph.kernels.linear.norm_activation import load_norm_weight
 
 
 @triton.jit
 def load_quantized_rows(
-    weight_ptr: tl.tensor,  # [num_rows, K]; for INT4, K / 8 int32 words
+    weight_ptr: tl.tensor,  # [num_rows, K]; at 4 bits, K / 8 int32 words
     scales_ptr: tl.tensor,  # [num_rows, num_groups]
     zeros_ptr: tl.tensor,  # [num_rows, num_groups] zero points, or None
     rows: tl.tensor,  # [1, BLOCK_N]
     enabled: tl.tensor,  # False masks the loads, for a tile that will not be used
     K: tl.constexpr,
     BLOCK_K: tl.constexpr,  # K, rounded up to a power of two
-    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # a key of `QUANTIZED_BITS`
     GROUP_SIZE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The words [chunks, BLOCK_N, words] of `rows`, and each chunk's scale and zero point."""
-    IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
+    IS_4_BIT: tl.constexpr = is_4_bit(FORMAT)
+    tl.static_assert(IS_4_BIT or FORMAT == "fp8" or FORMAT == "int8")
     WORD_BITS: tl.constexpr = weight_ptr.dtype.element_ty.primitive_bitwidth
-    WORDS_PER_CHUNK: tl.constexpr = 4 if IS_INT4 else 64 // WORD_BITS
-    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
+    WORDS_PER_CHUNK: tl.constexpr = 4 if IS_4_BIT else 64 // WORD_BITS
+    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_4_BIT else 8
     WORDS_PER_ROW: tl.constexpr = K // CHUNK_SIZE * WORDS_PER_CHUNK
     chunk = tl.arange(0, BLOCK_K // CHUNK_SIZE)[:, None]
     mask = (chunk < K // CHUNK_SIZE) & enabled
@@ -51,7 +54,7 @@ def load_quantized_rows(
     else:
         offs_group = rows * tl.cdiv(K, GROUP_SIZE) + chunk // (GROUP_SIZE // CHUNK_SIZE)
         group_mask = mask
-    zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO if IS_INT4 else 0, tl.int8)
+    zeros = tl.full(offs_group.shape, SYMMETRIC_ZERO if FORMAT == "int4" else 0, tl.int8)
     if zeros_ptr is not None:
         zeros = tl.load(zeros_ptr + offs_group, mask=group_mask, other=0).to(tl.int8)
     scales = tl.load(scales_ptr + offs_group, mask=group_mask, other=0.0)
@@ -66,26 +69,26 @@ def prepare_activations(
     eps: tl.tensor,
     words: tl.tensor,  # from `load_quantized_rows`; only its shape is used
     K: tl.constexpr,
-    FORMAT: tl.constexpr,  # "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # a key of `QUANTIZED_BITS`
     NORM: tl.constexpr,  # one of `RMS_KINDS`, or "" for none
 ) -> tuple[tl.tuple, tl.tensor, tl.tensor]:
     """Load one token's activations, times the norm weight, as `quantized_dot` needs them.
 
     Returns three things:
-    - a tuple of [chunks, 1, words] multipliers: one at 8 bits, and one for each of an INT4 word's
-      eight nibbles;
+    - a tuple of [chunks, 1, words] multipliers: one at 8 bits, and one for each of a word's
+      eight values at 4 bits;
     - each chunk's sum [chunks, 1], for the zero points;
     - the RMSNorm's `1 / rms` [1, 1], which is applied last.
     """
     NUM_CHUNKS: tl.constexpr = words.shape[0]
-    IS_INT4: tl.constexpr = FORMAT == "int4"
-    tl.static_assert(IS_INT4 or FORMAT == "fp8" or FORMAT == "int8")
-    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_INT4 else 8
+    IS_4_BIT: tl.constexpr = is_4_bit(FORMAT)
+    tl.static_assert(IS_4_BIT or FORMAT == "fp8" or FORMAT == "int8")
+    CHUNK_SIZE: tl.constexpr = INT4_PACK_SIZE if IS_4_BIT else 8
     chunk_starts = tl.arange(0, NUM_CHUNKS)[:, None, None] * CHUNK_SIZE
     multipliers = ()
     squares = tl.zeros((NUM_CHUNKS, 1, 8), tl.float32)
     sums = squares
-    # Eight columns at a time. For INT4, they are nibble `p` of each 16-bit half of the four words.
+    # Eight columns at a time. At 4 bits, they are value `p` of each 16-bit half of the four words.
     for p in tl.static_range(CHUNK_SIZE // 8):
         offs_k = chunk_starts + 8 * p + tl.arange(0, 8)[None, None, :]
         if order_ptr is not None:
@@ -97,11 +100,11 @@ def prepare_activations(
         squares += x * x
         x *= load_norm_weight(norm_weight_ptr, offs_k, mask, NORM)
         sums += x
-        if IS_INT4:
+        if IS_4_BIT:
             # Even columns are in the low halves of the words, and odd columns in the high halves.
             low, high = tl.split(tl.reshape(x, (NUM_CHUNKS, 1, 4, 2)))
-            low *= _nibble_compensation(4 * p)
-            high *= _nibble_compensation(16 + 4 * p)
+            low *= _compensation(4 * p, FORMAT)
+            high *= _compensation(16 + 4 * p, FORMAT)
             multipliers += (low, high)  # type: ignore[assignment]
         else:
             multipliers += (x,)  # type: ignore[assignment]
@@ -121,6 +124,12 @@ def quantized_dot(tile: tl.tuple, activations: tl.tuple, FORMAT: tl.constexpr) -
         for i in tl.static_range(8):  # nibble i // 2 of the low half, then of the high half
             acc += _nibble_as_float(words, i % 2 * 16 + i // 2 * 4) * multipliers[i]
         chunk_sums = tl.sum(acc, 2) * 2.0**49 - zeros.to(tl.float32) * x_sums
+    elif FORMAT == "mxfp4":
+        acc = tl.zeros(words.shape, tl.float32)
+        for i in tl.static_range(8):
+            acc += word_as_float32(words, i // 2, i % 2) * multipliers[i]
+        chunk_sums = tl.sum(acc, 2) * 2.0**26
+        scales = scale_as_float32(scales)
     else:
         chunk_sums = tl.sum(widen(words) * multipliers[0], 2)
         if FORMAT == "int8":
@@ -136,6 +145,9 @@ def _nibble_as_float(words: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _nibble_compensation(BIT: tl.constexpr) -> tl.constexpr:
+def _compensation(BIT: tl.constexpr, FORMAT: tl.constexpr) -> tl.constexpr:
     """`2^(100 - b)`, where b is the bit at which `_nibble_as_float` leaves the nibble at `BIT`."""
-    return 2.0 ** (100 - (BIT - 8 if BIT >= 24 else BIT))
+    if FORMAT == "mxfp4":  # its values all end in one place
+        return 2.0**100
+    else:
+        return 2.0 ** (100 - (BIT - 8 if BIT >= 24 else BIT))

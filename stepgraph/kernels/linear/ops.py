@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepgraph import torch_private
+from stepgraph.kernels.linear import projection_reference
 from stepgraph.kernels.linear.projection_reference import (
     NO_NORM,
     Norm,
@@ -17,9 +18,9 @@ from stepgraph.kernels.linear.projection_reference import (
     zero_centered_rms_norm,
 )
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
-from stepgraph.kernels.linear.weight import UNQUANTIZED, WEIGHT_CLASSES
+from stepgraph.kernels.linear.weight import MXFP4, UNQUANTIZED, WEIGHT_CLASSES
 from stepgraph.kernels.op_arguments import define_named_op
-from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.platforms import find_platform, is_built_in_operation
 
 PROJECT = "stepgraph::project"
 ADD_AND_PROJECT = "stepgraph::add_and_project"
@@ -87,7 +88,10 @@ class AddAndProjectCall(NamedTuple):
 def _project(call: ProjectCall) -> Tensor:
     norm = call.norm if call.norm.kind else None
     projection = call.weight.to_projection(call.epilogue, call.output_quant)
-    return find_platform(call.platform).project(call.x.contiguous(), norm, projection)
+    project = find_platform(call.platform).project
+    if call.weight.format == MXFP4 and not is_built_in_operation(project):
+        project = projection_reference.project  # a user's operation could take it for INT4
+    return project(call.x.contiguous(), norm, projection)
 
 
 def _project_fake(call: ProjectCall) -> Tensor:
@@ -96,7 +100,10 @@ def _project_fake(call: ProjectCall) -> Tensor:
 
 def _add_and_project(call: AddAndProjectCall) -> tuple[Tensor, Tensor]:
     into = call.into.to_projection(call.into_epilogue)
-    return find_platform(call.platform).add_and_project(
+    operation = find_platform(call.platform).add_and_project
+    if MXFP4 in (call.into.format, call.onward.format) and not is_built_in_operation(operation):
+        operation = projection_reference.add_and_project
+    return operation(
         call.x.contiguous(), into, call.residual.contiguous(), call.norm, _onward(call)
     )
 

@@ -1,8 +1,9 @@
-"""A linear layer's weight on the device: floats, or FP8, INT8 or INT4 values with group scales.
+"""A linear layer's weight on the device: floats, or 8-bit or 4-bit values with group scales.
 
 INT4 values are stored in packs of 32, which take 16 bytes. Seen as eight int16 words, nibble p of
 word j holds value 8 * p + j. So one shift and one mask, applied to all eight words, give the values
 of eight adjacent input features, and each int32 holds what one thread feeds to a tensor core.
+`mxfp4.py` describes MXFP4's packs.
 """
 
 from typing import NamedTuple
@@ -11,16 +12,18 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
+from stepgraph.kernels.linear import mxfp4
 
 # The weight formats, by the names that operations and kernels know them by.
 UNQUANTIZED = "unquantized"
 FP8 = "fp8"
 INT8 = "int8"
 INT4 = "int4"
-QUANTIZED_BITS = {FP8: 8, INT8: 8, INT4: 4}
+MXFP4 = "mxfp4"
+QUANTIZED_BITS = {FP8: 8, INT8: 8, INT4: 4, MXFP4: 4}
 
 INT4_PACK_SIZE = 32
-"""INT4 values in one 16-byte pack."""
+"""4-bit values in one 16-byte pack."""
 SYMMETRIC_ZERO = 8
 """The zero point of INT4 weights that store none."""
 
@@ -35,7 +38,7 @@ class Weight(NamedTuple):
     field, so that a platform can unpack any weight into the same four tensors.
     """
 
-    # [num_rows, in_features] floats, FP8 or INT8; for INT4, [num_rows, in_features / 8] int32
+    # [num_rows, in_features] floats, FP8 or INT8; at 4 bits, [num_rows, in_features / 8] int32
     data: Tensor
     # [num_rows, num_groups]; None if the weight is not quantized
     scales: Tensor | None = None
@@ -56,7 +59,7 @@ class Weight(NamedTuple):
 
     @property
     def in_features(self) -> int:
-        return self.data.shape[-1] * (8 if self.format == INT4 else 1)
+        return self.data.shape[-1] * (8 if self.format in (INT4, MXFP4) else 1)
 
     @property
     def bits(self) -> int:
@@ -94,11 +97,19 @@ class Int4Weight(Weight):
     format = INT4
 
 
+class Mxfp4Weight(Weight):
+    """E2M1 values, as `mxfp4.pack_codes` packs them, with a uint8 E8M0 scale for every 32."""
+
+    __slots__ = ()
+    format = MXFP4
+
+
 WEIGHT_CLASSES: dict[str, type[Weight]] = {
     UNQUANTIZED: Weight,
     FP8: Fp8Weight,
     INT8: Int8Weight,
     INT4: Int4Weight,
+    MXFP4: Mxfp4Weight,
 }
 
 
@@ -110,7 +121,11 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     def per_column(per_group: Tensor) -> Tensor:
         return per_group.repeat_interleave(weight.group_size, -1)[:, : weight.in_features]
 
-    if weight.format == INT4:
+    scales = weight.scales
+    if weight.format == MXFP4:
+        values = mxfp4.unpack_values(weight.data)
+        scales = mxfp4.e8m0_to_float(scales)
+    elif weight.format == INT4:
         zeros = SYMMETRIC_ZERO if weight.zeros is None else per_column(weight.zeros)
         values = unpack_nibbles(weight.data).float() - zeros
     elif weight.format == INT8:
@@ -119,7 +134,7 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
         values = weight.data.float()
     else:
         raise NotImplementedError(f"no reference for the format {weight.format}")
-    values = (values * per_column(weight.scales)).to(dtype)
+    values = (values * per_column(scales)).to(dtype)
     if weight.order is None:
         return values
     return values[:, weight.order.argsort()]

@@ -151,7 +151,7 @@ def _group_by_expert(
 def _grouped_gemm(
     # Pointers. An expert's weight has num_rows = N rows, or 2 * N if GATED.
     x_ptr: tl.tensor,  # [num_pairs / X_REPEATS, x_stride] floats, or quantized activations
-    weight_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, K]; for INT4, K / 4 int16 words
+    weight_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, K]; at 4 bits, K / 4 int16 words
     scales_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups], or None if not quantized
     zeros_ptr: tl.tensor,  # [NUM_EXPERTS, num_rows, scale groups] zero points, or None
     order_ptr: tl.tensor,  # [NUM_EXPERTS, K] act-order permutations, or None
@@ -177,7 +177,7 @@ def _grouped_gemm(
     BLOCK_N: tl.constexpr,  # weight rows in a tile, which give half as many outputs if GATED
     BLOCK_K: tl.constexpr,
     NUM_STAGES: tl.constexpr,
-    FORMAT: tl.constexpr,  # the weight's: "unquantized", "fp8", "int8" or "int4"
+    FORMAT: tl.constexpr,  # the weight's: a key of `WEIGHT_CLASSES`
     GROUP_SIZE: tl.constexpr,  # columns that share a scale
     X_HAS_GROUPS: tl.constexpr,  # see `gemm_main_loop`
     QUANT_GROUP: tl.constexpr,  # see `store_result`

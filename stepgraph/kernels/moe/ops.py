@@ -13,6 +13,7 @@ from torch import Tensor
 from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.linear.ops import Epilogue, WeightArguments
 from stepgraph.kernels.linear.projection_reference import SWIGLU_OAI, Projection
+from stepgraph.kernels.linear.weight import MXFP4
 from stepgraph.kernels.moe import reference
 from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
 from stepgraph.kernels.moe.reference import SQRT_SOFTPLUS, Routing
@@ -122,6 +123,7 @@ def _is_for_any_platform(gate_up: Projection, down: Projection) -> bool:
         and gate_up.limit is None
         and gate_up.bias is None
         and down.bias is None
+        and MXFP4 not in (gate_up.weight.format, down.weight.format)
     )
 
 

@@ -5,25 +5,29 @@ from typing import ClassVar
 
 import torch
 
+from stepgraph.kernels.linear.mxfp4 import e8m0_to_float
 from stepgraph.kernels.linear.quantize_reference import PER_GROUP, PER_TOKEN, STATIC
 from stepgraph.kernels.linear.weight import FP8, Fp8Weight, Weight
-from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales
+from stepgraph.models.quantization.block_scales import per_channel, shard_block_scales, shard_values
 from stepgraph.models.quantization.config_checks import checked_block_size, lowercase, require
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
-from stepgraph.models.sharding.layer_shard import shard_output_major, shard_weight
+from stepgraph.models.quantization.mxfp4 import Mxfp4LinearMethod
+from stepgraph.models.sharding.layer_shard import shard_output_major
 
 _FLOAT8 = torch.float8_e4m3fn
+_SCALE_NAMES = ("weight_scale_inv", "scale", "weight_scale")
 
 
 @dataclass(frozen=True)
 class Fp8LinearMethod(QuantizedLinearMethod):
     """For checkpoints that store E4M3 values under `weight`, and their scales beside them."""
 
-    marker_tensors = frozenset({"weight_scale", "weight_scale_inv"})
+    marker_tensors = frozenset(_SCALE_NAMES)
     checkpoint_tensors: ClassVar = {
-        "weight": shard_weight,  # [outputs, inputs]
+        "weight": shard_values,  # [outputs, inputs]
         "weight_scale": shard_block_scales,  # [row blocks, groups], or a scalar
         "weight_scale_inv": shard_block_scales,  # the same; despite its name, it multiplies too
+        "scale": shard_block_scales,  # DeepSeek-V4's name
         "weight_zero_point": shard_output_major,  # must be all zeros
     }
 
@@ -35,13 +39,15 @@ class Fp8LinearMethod(QuantizedLinearMethod):
     def read(self, tensors: LayerTensors) -> Weight:
         data = tensors["weight"]
         zeros = tensors.get("weight_zero_point")
-        scales = tensors["weight_scale_inv" if "weight_scale_inv" in tensors else "weight_scale"]
+        scales = tensors[next((name for name in _SCALE_NAMES if name in tensors), "weight_scale")]
         if data.dtype != _FLOAT8:
             raise ValueError(f"it holds {data.dtype}, not {_FLOAT8}")
         if not scales.is_floating_point():
             raise ValueError(f"its scales are {scales.dtype}, not floating point (scale_fmt)")
         if zeros is not None and zeros.float().any():
             raise ValueError("float8 with zero points is not supported")
+        if scales.dtype == torch.float8_e8m0fnu:
+            scales = e8m0_to_float(scales)
         return Fp8Weight(data, per_channel(scales.float(), len(data)))
 
     def random_weight(
@@ -71,13 +77,19 @@ class OnlineFp8LinearMethod(Fp8LinearMethod):
 
 
 def methods_from_config(fields: ConfigFields) -> list[QuantizedLinearMethod]:
-    require("fp8", fields, fmt=("e4m3", None))
+    require("fp8", fields, fmt=("e4m3", None), expert_dtype=("fp4", "fp8", None))
+    if lowercase(fields, "expert_dtype") == "fp4":
+        return [_main_method(fields), Mxfp4LinearMethod()]
+    return [_main_method(fields)]
+
+
+def _main_method(fields: ConfigFields) -> Fp8LinearMethod:
     block_height, group_size = checked_block_size("fp8", fields.get("weight_block_size"))
     method = Fp8LinearMethod(group_size=group_size, block_height=block_height)
     try:
         require("fp8", fields, activation_scheme=("dynamic", "static", None))
     except ValueError as error:
-        return [replace(method, input_refusal=str(error))]
+        return replace(method, input_refusal=str(error))
     if lowercase(fields, "activation_scheme") == "static":
-        return [replace(method, input_scheme=STATIC)]
-    return [replace(method, input_scheme=PER_GROUP if group_size else PER_TOKEN)]
+        return replace(method, input_scheme=STATIC)
+    return replace(method, input_scheme=PER_GROUP if group_size else PER_TOKEN)

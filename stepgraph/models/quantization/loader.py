@@ -136,9 +136,9 @@ class QuantizedLoader:
 
     def randomize(self, model: Backbone, generator: torch.Generator) -> None:
         """Give every layer that may be quantized a dummy weight."""
-        method = self.scheme.main_method
         for path, layer in _linear_layers(model):
-            if not _is_quantizable(layer, model):
+            method = self.scheme.expected_method(layer)
+            if method is None or not _is_quantizable(layer, model):
                 continue
             method.check_inputs(path, layer.shape[-1])
             weight = method.random_weight(layer.shape, self.device, generator)
@@ -155,7 +155,10 @@ class QuantizedLoader:
         """Whether a checkpoint layer is quantized, or will be as it is read."""
         if quantizable and self.scheme.main_method.quantizes_on_load:
             return "weight" in tensors
-        return not _MARKER_SUFFIXES.isdisjoint(tensors)
+        markers = _MARKER_SUFFIXES & tensors.keys()
+        if markers == {"scale"}:  # a layer in floats may have a parameter of that name
+            return "weight" in tensors and tensors["weight"].itemsize == 1
+        return bool(markers)
 
     def _take(
         self,

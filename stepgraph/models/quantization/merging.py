@@ -58,7 +58,7 @@ def _require_fit(
     assert merged.scales is not None
     given, held = weight.scales.dtype, merged.scales.dtype
     # Dummy INT4 weights have float16 scales, and a checkpoint that replaces them may have bfloat16.
-    if torch.finfo(given).eps < torch.finfo(held).eps:
+    if given != held and torch.finfo(given).eps < torch.finfo(held).eps:
         raise ValueError(
             f"the scales of {part.name} are {given}, and would be rounded to the {held} of "
             f"{merged_name}"

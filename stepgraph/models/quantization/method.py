@@ -35,6 +35,8 @@ class QuantizedLinearMethod(LinearMethod):
     """Any of these among a checkpoint layer's tensors shows that the layer is quantized."""
     quantizes_on_load: ClassVar[bool] = False
     """The checkpoint is unquantized, and `read` quantizes it."""
+    is_for_experts: ClassVar[bool] = False
+    """Checkpoints use it for routed experts alone, and so do dummy weights."""
 
     weight_format: str
     group_size: int | None = None

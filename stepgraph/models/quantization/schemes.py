@@ -7,8 +7,17 @@ from typing import Any
 
 from stepgraph.config import checks
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.layers.linear import LinearBase
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.quantization import auto_round, awq, compressed_tensors, fp8, gptq, modelopt
+from stepgraph.models.quantization import (
+    auto_round,
+    awq,
+    compressed_tensors,
+    fp8,
+    gptq,
+    modelopt,
+    mxfp4,
+)
 from stepgraph.models.quantization.method import ConfigFields, LayerTensors, QuantizedLinearMethod
 
 QUANT_METHODS: dict[str, Callable[[ConfigFields], list[QuantizedLinearMethod]]] = {
@@ -18,6 +27,7 @@ QUANT_METHODS: dict[str, Callable[[ConfigFields], list[QuantizedLinearMethod]]] 
     "fp8": fp8.methods_from_config,
     "gptq": gptq.methods_from_config,
     "modelopt": modelopt.methods_from_config,
+    "mxfp4": mxfp4.methods_from_config,
 }
 """By config.json's `quant_method`: the function that reads the other fields.
 
@@ -28,6 +38,7 @@ WEIGHT_ONLY_ADVICE = "pass quantize_activations=False to run it with only its we
 _ALIASES = {
     "awq_marlin": "awq",
     "fbgemm_fp8": "fp8",
+    "gpt_oss_mxfp4": "mxfp4",
     "gptq_marlin": "gptq",
     "intel/auto-round": "auto-round",
 }
@@ -48,8 +59,14 @@ class Scheme:
 
     @property
     def main_method(self) -> QuantizedLinearMethod:
-        """The method of dummy weights."""
         return self.methods[0]
+
+    def expected_method(self, layer: LinearBase) -> QuantizedLinearMethod | None:
+        """That of a quantizable layer whose tensors are not known, as with dummy weights."""
+        for_experts = [method for method in self.methods if method.is_for_experts]
+        if for_experts and len(layer.shape) == 3:
+            return for_experts[0]
+        return None if self.main_method.is_for_experts else self.main_method
 
     @property
     def bits(self) -> int:
@@ -121,7 +138,12 @@ def quantization_fields(config: ModelConfig) -> ConfigFields:
     if not isinstance(fields, dict) or "quant_method" not in fields:
         checks.refuse("quantization_config in config.json", "a dict with 'quant_method'", fields)
     name = str(fields["quant_method"]).lower()
-    return fields | {"quant_method": _ALIASES.get(name, name)}
+    fields = fields | {"quant_method": _ALIASES.get(name, name)}
+    # DeepSeek-V4 has this field outside its quantization_config, and may leave it out.
+    default = "fp4" if config.get("model_type") == "deepseek_v4" else None
+    if expert_dtype := config.get("expert_dtype", default):
+        return {"expert_dtype": expert_dtype} | fields
+    return fields
 
 
 def find_scheme(config: ModelConfig, asked: str | None) -> Scheme | None:

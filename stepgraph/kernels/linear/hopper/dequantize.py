@@ -1,4 +1,4 @@
-"""Dequantizing INT4 words straight into the registers that `wgmma` reads its left operand from.
+"""Dequantizing 4-bit words straight into the registers that `wgmma` reads its left operand from.
 
 In that operand, thread t of each four holds columns 2t and 2t + 1 of every eight. `weight.py` packs
 those of 32 columns into int32 number t, so no value has to move between threads.
@@ -7,7 +7,11 @@ those of 32 columns into int32 number t, so no value has to move between threads
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from stepgraph.kernels.linear.dequantize import INT4_PACK_SIZE
+from stepgraph.kernels.linear.mxfp4_bits import (
+    dequantize_words_asm,
+    in_column_order,
+    multiplier_bits,
+)
 
 
 @gluon.jit
@@ -22,9 +26,16 @@ def pack_groups(scales: gl.tensor, zeros: gl.tensor, DTYPE: gl.constexpr) -> gl.
 
 
 @gluon.jit
+def pack_mxfp4_groups(scale_pairs: gl.tensor) -> gl.tensor:
+    """From the uint16 that holds two groups' scales, a uint32 with their `multiplier_bits`."""
+    scale_pairs = scale_pairs.to(gl.uint32)
+    return multiplier_bits(scale_pairs >> 8) << 16 | multiplier_bits(scale_pairs & 0xFF)
+
+
+@gluon.jit
 def load_chunk(
     weight: gl.shared_memory_descriptor,  # [BLOCK_N, BLOCK_K / 4] int16
-    table: gl.shared_memory_descriptor,  # [groups, BLOCK_N] from `pack_groups`
+    table: gl.shared_memory_descriptor,  # [groups, BLOCK_N] from `pack_groups` or its like
     first_group: gl.tensor,  # the index there of the tile's first column
     CHUNK: gl.constexpr,  # its index in the tile
     CHUNK_K: gl.constexpr,  # its columns: 32 or 64
@@ -43,10 +54,8 @@ def load_chunk(
 
 
 @gluon.jit
-def dequantize_chunk(words: gl.tensor, groups: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+def dequantize_int4_chunk(words: gl.tensor, groups: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """[BLOCK_N, CHUNK_K], in the layout of `words`."""
-    BLOCK_N: gl.constexpr = words.shape[0]
-    CHUNK_K: gl.constexpr = 4 * words.shape[1]
     scales = groups.to(gl.uint16)
     offsets = (groups >> 16).to(gl.uint16)
     nibbles = gl.inline_asm_elementwise(
@@ -57,10 +66,26 @@ def dequantize_chunk(words: gl.tensor, groups: gl.tensor, DTYPE: gl.constexpr) -
         is_pure=False,  # or it may sink between two `wgmma`, and ptxas would serialize them
         pack=2,
     )
-    values = gl.join(gl.join(nibbles[0], nibbles[2]), gl.join(nibbles[1], nibbles[3]))
-    # From [rows, pack, word, nibble] to the order of the columns.
-    values = values.reshape(BLOCK_N, CHUNK_K // INT4_PACK_SIZE, 8, 4).permute(0, 1, 3, 2)
-    values = values.reshape(BLOCK_N, CHUNK_K).to(DTYPE, bitcast=True)
+    values = in_column_order(nibbles).to(DTYPE, bitcast=True)
+    return gl.convert_layout(values, words.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def dequantize_mxfp4_chunk(words: gl.tensor, groups: gl.tensor, CHUNK: gl.constexpr) -> gl.tensor:
+    """As for INT4, in bfloat16, and too small by `DEFERRED_SCALE`."""
+    NUM_WORDS: gl.constexpr = words.shape[1]
+    offs_word = CHUNK * NUM_WORDS + gl.arange(0, NUM_WORDS, gl.SliceLayout(0, words.type.layout))
+    is_first_group = offs_word[None, :] % 16 < 8
+    multipliers = gl.where(is_first_group, groups.to(gl.uint16), (groups >> 16).to(gl.uint16))
+    bits = gl.inline_asm_elementwise(
+        dequantize_words_asm(),
+        "=r,=r,=r,=r,r,r",
+        [words, multipliers],
+        (gl.int16, gl.int16, gl.int16, gl.int16),
+        is_pure=False,
+        pack=2,
+    )
+    values = in_column_order(bits).to(gl.bfloat16, bitcast=True)
     return gl.convert_layout(values, words.type.layout, assert_trivial=True)
 
 

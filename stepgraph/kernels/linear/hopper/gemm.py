@@ -3,7 +3,7 @@
 It does what cuBLAS cannot: apply a gated activation, gather an expert's tokens, and dequantize. In
 each program the `producer` warpgroup fills a ring buffer in shared memory, and the others multiply
 its tiles. All walk the same `output_tiles`. Long steps in 16 bits or FP8 have two `consumer`s.
-INT4 weights, and FP8 in short steps, have a `swap_ab_consumer`.
+4-bit weights, and FP8 in short steps, have a `swap_ab_consumer`.
 """
 
 import functools
@@ -40,7 +40,7 @@ from stepgraph.kernels.linear.quantize_reference import (
     SCALE_BLOCK,
     ActivationQuant,
 )
-from stepgraph.kernels.linear.weight import FP8, INT4
+from stepgraph.kernels.linear.weight import FP8, INT4, MXFP4
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.ring_buffer import allocate_ring, tile_layout
 from stepgraph.kernels.warpgroups import WARPGROUP_THREADS
@@ -59,14 +59,23 @@ def supports(x: Tensor, projection: Projection, tiling: HopperTiles, dtype: torc
         and not INTERPRETED.value
         and dtype.itemsize == 2
         and _has_consumer(x, projection, tiling)
-        and weight.in_features % (tiling.block_k * tiling.split_k) == 0
+        and weight.in_features % _k_multiple(projection, tiling) == 0
         and (x.data_ptr() | weight.data.data_ptr() | projection.out_features) % 16 == 0
         and weight.data.is_contiguous()
     )
 
 
+def _k_multiple(projection: Projection, tiling: HopperTiles) -> int:
+    """Only MXFP4 may end inside a tile, as gpt-oss's rows of 2,880 do. It has pairs of groups."""
+    if projection.weight.format == MXFP4 and tiling.split_k == 1:
+        return 2 * projection.weight.group_size
+    return tiling.block_k * tiling.split_k
+
+
 def _has_consumer(x: Tensor, projection: Projection, tiling: HopperTiles) -> bool:
     weight = projection.weight
+    if weight.format == MXFP4:
+        return tiling.swap_ab and x.dtype == torch.bfloat16
     if weight.format == INT4:
         # A dense layer's input comes permuted for act-order, but each expert has its own order.
         return tiling.swap_ab and (weight.order is None or weight.data.ndim == 2)
@@ -122,6 +131,7 @@ def gemm(
         activation=projection.activation,
         gated=projection.gated,
         limit=projection.limit,
+        weight_format=weight.format,
         group_size=weight.group_size,
         num_scale_groups=0 if weight.scales is None else weight.scales.shape[-1],
         quant_group=0 if quant is None else quant.group_size,
@@ -190,7 +200,7 @@ def _describe(rows: Tensor, num_columns: int, block_rows: int, block_k: int) -> 
 def _hopper_gemm(
     # Descriptors
     x_desc: tma.tensor_descriptor,  # [num_tokens, in_features]; not used for experts
-    weight_desc: tma.tensor_descriptor,  # [rows of all experts, words]; INT4 has int16 words
+    weight_desc: tma.tensor_descriptor,  # [rows of all experts, words]; int16 words at 4 bits
     # Pointers
     weight_ptr: gl.tensor,
     x_ptr: gl.tensor,  # see `Operands`
@@ -228,7 +238,7 @@ def _hopper_gemm(
     STARTS_EARLY: gl.constexpr = SWAP_AB and not LAYER.num_experts
     if STARTS_EARLY:
         pdl_launch_dependents(USE_PDL)
-        ROW_WORDS: gl.constexpr = LAYER.in_features // BLOCK_K * BLOCK_WORDS
+        ROW_WORDS: gl.constexpr = LAYER.in_features * BLOCK_WORDS // BLOCK_K
         _prefetch_first_tile(problem, weight_ptr, scales_ptr, LAYER, BLOCK_M, BLOCK_N, ROW_WORDS)
     # A stage is a tile of each operand, under one barrier. All TMA copies make one arrival.
     NUM_ARRIVALS: gl.constexpr = 1 + (WARPGROUP_THREADS if LAYER.num_experts else 0)

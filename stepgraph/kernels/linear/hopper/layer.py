@@ -19,6 +19,7 @@ class Layer(NamedTuple):
     activation: str
     gated: bool
     limit: float | None
+    weight_format: str
     group_size: int  # columns that share a scale
     num_scale_groups: int  # in each of the weight's rows; 0 if it is not quantized
     quant_group: int  # see `store_tile`

@@ -63,7 +63,9 @@ def produce(
             tma.async_copy_global_to_shared(weight_desc, [first_half, word], full, first)
             tma.async_copy_global_to_shared(weight_desc, [second_half, word], full, second)
             if NUM_EXPERTS:
-                start_copy(x_tile, full, x_ptrs + k, None)
+                # TMA fills what lies past a row's end with zeros, and this copy must too.
+                mask = offs_k + k < K_PER_SPLIT if K_PER_SPLIT % BLOCK_K else None
+                start_copy(x_tile, full, x_ptrs + k, mask)
             else:
                 tma.async_copy_global_to_shared(x_desc, [tile.start_m, k], full, x_tile)
             turn += 1

@@ -18,7 +18,7 @@ from stepgraph.kernels.linear.hopper.output_tiles import (
     weight_rows,
 )
 from stepgraph.kernels.linear.hopper.store import row_major, store_tile
-from stepgraph.kernels.linear.hopper.swap_ab_loops import multiply_fp8_groups, multiply_int4
+from stepgraph.kernels.linear.hopper.swap_ab_loops import multiply_4_bit, multiply_fp8_groups
 from stepgraph.kernels.linear.norm_activation import activate, activate_gated
 from stepgraph.kernels.linear.quantize import first_scale_ptrs
 
@@ -66,7 +66,7 @@ def consume_swapped(
 
         acc = gl.zeros((BLOCK_N, BLOCK_M), gl.float32, ACC)
         if BITS == 16:
-            acc, turn = multiply_int4(ring, x_tiles, turn, acc, operands, channels, LAYER)
+            acc, turn = multiply_4_bit(ring, x_tiles, turn, acc, operands, channels, LAYER)
         else:
             x_rows = (gl.maximum(rows, 0) // LAYER.x_repeats).to(gl.int64)
             x_row_ptrs = operands.x_ptr + x_rows * LAYER.x_stride

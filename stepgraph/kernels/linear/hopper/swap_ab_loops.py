@@ -9,9 +9,11 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from stepgraph.kernels.linear.dequantize import SYMMETRIC_ZERO
 from stepgraph.kernels.linear.hopper.dequantize import (
-    dequantize_chunk,
+    dequantize_int4_chunk,
+    dequantize_mxfp4_chunk,
     load_chunk,
     pack_groups,
+    pack_mxfp4_groups,
 )
 from stepgraph.kernels.linear.hopper.group_scales import (
     allocate_scales,
@@ -20,6 +22,7 @@ from stepgraph.kernels.linear.hopper.group_scales import (
     store_scales,
 )
 from stepgraph.kernels.linear.hopper.layer import Operands
+from stepgraph.kernels.linear.mxfp4_bits import DEFERRED_SCALE
 from stepgraph.kernels.ring_buffer import release, stage_and_phase, wait_until_full
 
 
@@ -66,7 +69,7 @@ def multiply_fp8_groups(
 
 
 @gluon.jit
-def multiply_int4(
+def multiply_4_bit(
     ring: gl.tuple,
     x_tiles: gl.shared_memory_descriptor,
     turn: gl.tensor,
@@ -80,8 +83,9 @@ def multiply_int4(
     BLOCK_K: gl.constexpr = x_tiles.shape[2]
     CHUNK_K: gl.constexpr = min(64, BLOCK_K // 2)  # two at least, to take turns in the registers
     DTYPE: gl.constexpr = x_tiles.dtype
-    GROUP_SIZE: gl.constexpr = LAYER.group_size
-    NUM_GROUPS: gl.constexpr = LAYER.num_scale_groups
+    IS_MXFP4: gl.constexpr = LAYER.weight_format == "mxfp4"
+    # An entry of the table has the scales of two MXFP4 groups, which count as one here.
+    GROUP_SIZE: gl.constexpr = LAYER.group_size * (2 if IS_MXFP4 else 1)
     K_PER_SPLIT: gl.constexpr = LAYER.in_features // LAYER.split_k
     AT_ONCE: gl.constexpr = groups_at_once(K_PER_SPLIT, min(GROUP_SIZE, BLOCK_K), BLOCK_N)
     COLUMNS_AT_ONCE: gl.constexpr = AT_ONCE * min(GROUP_SIZE, BLOCK_K)
@@ -90,13 +94,7 @@ def multiply_int4(
     for start in range(0, K_PER_SPLIT, COLUMNS_AT_ONCE):
         k_start = gl.program_id(1) * K_PER_SPLIT + start
         first_group = k_start // GROUP_SIZE
-        offsets = channels * NUM_GROUPS
-        scales = load_scales(operands.scales_ptr + offsets, first_group, AT_ONCE, NUM_GROUPS)
-        if LAYER.has_zeros:
-            zeros = load_scales(operands.zeros_ptr + offsets, first_group, AT_ONCE, NUM_GROUPS)
-        else:
-            zeros = gl.to_tensor(SYMMETRIC_ZERO)
-        store_scales(table, pack_groups(scales, zeros, DTYPE))
+        store_scales(table, _load_table(operands, channels, first_group, AT_ONCE, LAYER, DTYPE))
 
         for k in range(0, gl.minimum(COLUMNS_AT_ONCE, K_PER_SPLIT - start), BLOCK_K):
             weight = wait_until_full(ring, turn)
@@ -107,7 +105,10 @@ def multiply_int4(
                 chunk = load_chunk(weight, table, group, i, CHUNK_K, GROUP_SIZE, OPERAND)
                 chunks += (chunk,)  # type: ignore[assignment]
             for i in gl.static_range(BLOCK_K // CHUNK_K):
-                w = dequantize_chunk(chunks[i][0], chunks[i][1], DTYPE)
+                if IS_MXFP4:
+                    w = dequantize_mxfp4_chunk(chunks[i][0], chunks[i][1], i)
+                else:
+                    w = dequantize_int4_chunk(chunks[i][0], chunks[i][1], DTYPE)
                 x = x_tile.slice(i * CHUNK_K, CHUNK_K, dim=1)
                 acc = warpgroup_mma(w, x.permute((1, 0)), acc, is_async=True)
                 acc = warpgroup_mma_wait(1, [acc])  # for the previous chunk's
@@ -116,4 +117,31 @@ def multiply_int4(
             turn += 1
         acc = warpgroup_mma_wait(0, [acc])
         release(ring, turn - 1)
+    if IS_MXFP4:
+        acc *= DEFERRED_SCALE
     return acc, turn
+
+
+@gluon.jit
+def _load_table(
+    operands: Operands,
+    channels: gl.tensor,
+    first_group: gl.tensor,
+    AT_ONCE: gl.constexpr,
+    LAYER: gl.constexpr,
+    DTYPE: gl.constexpr,
+) -> gl.tensor:
+    """[BLOCK_N, AT_ONCE] entries for the table of `multiply_4_bit`."""
+    NUM_GROUPS: gl.constexpr = LAYER.num_scale_groups
+    offsets = channels * NUM_GROUPS
+    scale_ptrs = operands.scales_ptr + offsets
+    if LAYER.weight_format == "mxfp4":
+        pair_ptrs = scale_ptrs.to(gl.pointer_type(gl.uint16), bitcast=True)
+        return pack_mxfp4_groups(load_scales(pair_ptrs, first_group, AT_ONCE, NUM_GROUPS // 2))
+    else:
+        scales = load_scales(scale_ptrs, first_group, AT_ONCE, NUM_GROUPS)
+        if LAYER.has_zeros:
+            zeros = load_scales(operands.zeros_ptr + offsets, first_group, AT_ONCE, NUM_GROUPS)
+        else:
+            zeros = gl.to_tensor(SYMMETRIC_ZERO)
+        return pack_groups(scales, zeros, DTYPE)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import FP8, INT4, UNQUANTIZED, Weight
+from stepgraph.kernels.linear.weight import FP8, UNQUANTIZED, Weight
 from stepgraph.kernels.tiles import NUM_SMS
 
 
@@ -32,14 +32,14 @@ def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> 
     most_swapped = 64 if _has_fp8_groups(weight) else 256
     if projection.input_scheme and num_tokens > most_swapped and num_long_tiles > NUM_SMS // 2:
         return _for_long_step(weight)
-    if weight.format == INT4 and _prefers_256_tokens(num_tokens, weight):
+    if weight.bits == 4 and _prefers_256_tokens(num_tokens, weight):
         return HopperTiles(256, 128, 64, num_stages=5, consumer_warps=8)
 
     tiling = _for_short_step(num_tokens, weight)
     if not allow_split_k:
         return tiling
     # One program on each SM reads FP8 as fast as memory gives it. Scaling groups takes more.
-    has_groups = weight.format == INT4 or (_has_fp8_groups(weight) and num_tokens > 64)
+    has_groups = weight.bits == 4 or (_has_fp8_groups(weight) and num_tokens > 64)
     max_programs = NUM_SMS * (tiling.programs_per_sm if has_groups else 1)
     num_tiles = cdiv(weight.num_rows, tiling.block_n) * cdiv(num_tokens, tiling.block_m)
     for split_k in (8, 6, 4, 3, 2):
@@ -59,13 +59,13 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
         return _for_long_step(weight) if is_long else None
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
     block_m = _block_m(5 * num_pairs // (4 * num_experts))
-    if block_m == 128 and weight.format == INT4:
+    if block_m == 128 and weight.bits == 4:
         return HopperTiles(block_m, 128, 128, num_stages=4, consumer_warps=8)
     if block_m == 128:
         return _for_long_step(weight)
     if block_m == 64:
         return HopperTiles(block_m, 128, 128, num_stages=3, programs_per_sm=2)
-    if weight.format == INT4:
+    if weight.bits == 4:
         # Two programs must fit in shared memory, with their tables of up to 32 groups' scales.
         num_stages = 6 if block_m == 16 or weight.in_features <= 16 * weight.group_size else 5
         return HopperTiles(block_m, 128, 128, num_stages, programs_per_sm=2)
@@ -85,7 +85,7 @@ def _for_long_step(weight: Weight) -> HopperTiles:
 
 def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
     """Memory's latency bounds these, so each SM has as much of the weight on its way as fits."""
-    is_int4 = weight.format == INT4
+    is_4_bit = weight.bits == 4
     block_m = _block_m(num_tokens)
     block_k = 256 if weight.in_features % 256 == 0 else 128
     if num_tokens > 64 and _has_fp8_groups(weight):  # one program multiplies while another scales
@@ -93,13 +93,13 @@ def _for_short_step(num_tokens: int, weight: Weight) -> HopperTiles:
             return HopperTiles(128, 64, 128, num_stages=4, programs_per_sm=2)
         return HopperTiles(64, 64, block_k, num_stages=3, programs_per_sm=2)
     if num_tokens > 128:
-        return HopperTiles(block_m, 128, 128, num_stages=4 if is_int4 else 5, consumer_warps=8)
+        return HopperTiles(block_m, 128, 128, num_stages=4 if is_4_bit else 5, consumer_warps=8)
     if block_m == 128:
-        return HopperTiles(block_m, 64, 128 if is_int4 else block_k, num_stages=4)
+        return HopperTiles(block_m, 64, 128 if is_4_bit else block_k, num_stages=4)
     if cdiv(weight.num_rows, 64) <= 2 * NUM_SMS:
         programs_per_sm = 2 if block_m < 64 else 1
         return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=programs_per_sm)
-    if is_int4 and block_m == 16:
+    if is_4_bit and block_m == 16:
         return HopperTiles(block_m, 64, block_k, num_stages=4, programs_per_sm=3)
     return HopperTiles(block_m, 64, 128, num_stages=5 if block_m < 64 else 3, programs_per_sm=3)
 

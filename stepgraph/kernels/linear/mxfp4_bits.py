@@ -1,0 +1,92 @@
+"""Turning the words of `mxfp4.py` into floats, for the GEMV and both GEMMs.
+
+A value's bits are moved to bits 15, 8, 7 and 6, and the others are masked. The fourth value's are
+13, 14, 10 and 11. Shifted right by 7, its mantissa and low exponent bit are in place, and the other
+two are in bits 3 and 4. A product with 1 + 2^5 + 2^11 then copies those to bits 8 and 15.
+"""
+
+import triton
+import triton.language as tl
+
+from stepgraph.kernels.gpu import INTERPRETED
+
+DEFERRED_SCALE = tl.constexpr(2.0**32)
+"""What `dequantize_words_asm` leaves out of its results, so that it multiplies only once."""
+
+
+@triton.jit
+def word_as_float32(words: tl.tensor, PLACE: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """2^-126 times value number `PLACE` of the low (0) or high (1) word in each int32."""
+    TO_HIGH_HALF: tl.constexpr = 16 - 16 * HALF
+    if PLACE < 3:
+        bits = words << (3 * PLACE + TO_HIGH_HALF)
+    else:
+        bits = (words >> 7 & 0x00D800D8) * (2081 << TO_HIGH_HALF)
+    return (bits & (0x81C00000 - 2**32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def scale_as_float32(scale_bytes: tl.tensor) -> tl.tensor:
+    return (scale_bytes.to(tl.int32) << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def multiplier_bits(scale_bytes: tl.tensor) -> tl.tensor:
+    """The bits of the bfloat16 `scale * 2^126 / DEFERRED_SCALE`."""
+    return (scale_bytes + 94) << 7
+
+
+@triton.constexpr_function
+def dequantize_words_asm() -> str:
+    """PTX for two adjacent words $4 and their `multiplier_bits` $5. $0 to $3 take each value."""
+    lines = [
+        ".reg .b32 q<4>, nil;",
+        "mov.b32 nil, 0x80008000;",
+        "mov.b32 q0, $4;",
+        "shl.b32 q1, $4, 3;",
+        "shl.b32 q2, $4, 6;",
+        "shr.u32 q3, $4, 7;",
+        "and.b32 q3, q3, 0x00D800D8;",
+        "mul.lo.u32 q3, q3, 2081;",
+    ]
+    for p in range(4):
+        lines += [f"and.b32 q{p}, q{p}, 0x81C081C0;", f"fma.rn.bf16x2 q{p}, q{p}, $5, nil;"]
+    # Results are written last, since one may share a register with an input.
+    lines += [f"mov.b32 ${p}, q{p};" for p in range(4)]
+    return "{ " + " ".join(lines) + " }"
+
+
+@triton.jit
+def dequantize_tile(
+    words: tl.tensor,  # [BLOCK_N, BLOCK_K / 4] int16
+    scale_bytes: tl.tensor,  # likewise: that of each word's pack
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """[BLOCK_N, BLOCK_K]."""
+    if INTERPRETED or not DTYPE.is_bf16():
+        scales = scale_as_float32(scale_bytes)
+        values = ()
+        for place in tl.static_range(4):
+            value = word_as_float32(words.to(tl.int32), place, 0) * 2.0**126
+            values += ((value * scales).to(DTYPE),)  # type: ignore[assignment]
+        return in_column_order(values)
+    else:
+        bits = tl.inline_asm_elementwise(
+            dequantize_words_asm(),
+            "=r,=r,=r,=r,r,r",
+            [words, multiplier_bits(scale_bytes.to(tl.int16))],
+            (tl.int16, tl.int16, tl.int16, tl.int16),
+            is_pure=True,
+            pack=2,
+        )
+        return in_column_order(bits).to(DTYPE, bitcast=True) * tl.full((), DEFERRED_SCALE, DTYPE)
+
+
+@triton.jit
+def in_column_order(values: tl.tuple) -> tl.tensor:
+    """From each word's four values, [BLOCK_N, BLOCK_K / 4] each, to [BLOCK_N, BLOCK_K]."""
+    BLOCK_N: tl.constexpr = values[0].shape[0]
+    BLOCK_K: tl.constexpr = 4 * values[0].shape[1]
+    joined = tl.join(tl.join(values[0], values[2]), tl.join(values[1], values[3]))
+    by_pack = joined.reshape(BLOCK_N, BLOCK_K // 32, 8, 4)  # [rows, pack, word, place]
+    return by_pack.permute(0, 1, 3, 2).reshape(BLOCK_N, BLOCK_K)
