@@ -30,7 +30,7 @@ def describe(
         }
         answer = completion.text
         if chat and chat.answer_format:
-            parser = chat.parse(completion.text)
+            parser = chat.parse(completion.text, completion.token_ids)
             entry["message"] = parser.message()
             entry["finish_reason"] = parser.finish_reason(entry["finish_reason"])
             answer = entry["message"]["content"] or ""

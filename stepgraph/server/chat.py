@@ -64,7 +64,7 @@ class _ChatReply(Reply):
         (output,) = outputs
         choices = []
         for completion in output.outputs:
-            parser = self._chat.parse(completion.text)
+            parser = self._chat.parse(completion.text, completion.token_ids)
             message = parser.message() | {"refusal": None}
             choices.append({"message": message} | self._choice(completion, parser))
         return {"choices": choices} | self._about_prompt(output)
@@ -73,7 +73,7 @@ class _ChatReply(Reply):
         chunks = [] if self._parsers else self._openings(output)
         for completion in output.outputs:
             parser = self._parsers[completion.index]
-            delta = parser.feed(completion.text, completion.finished())
+            delta = parser.feed(completion.text, completion.finished(), completion.token_ids)
             if delta or completion.finished() or completion.logprobs or self._returns_token_ids:
                 chunks.append({"choices": [{"delta": delta} | self._choice(completion, parser)]})
         return chunks

@@ -39,7 +39,9 @@ class Conversations:
             include_reasoning=fields.include_reasoning,
         )
         prompt = chat.prompt
-        if add_special_tokens or "prompt_token_ids" not in prompt:
+        # Tokenizing again would make special tokens of text that a harmony prompt only quotes.
+        adds_tokens = add_special_tokens and renderer.tokenizer.encode([""], True)[0]
+        if adds_tokens or "prompt_token_ids" not in prompt:
             encoded = renderer.tokenizer.encode([prompt["prompt"]], add_special_tokens)
             prompt["prompt_token_ids"] = encoded[0]
         return chat

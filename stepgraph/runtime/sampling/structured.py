@@ -173,8 +173,9 @@ class StructuredOutput(SamplerStage):
 
     def _advance_thinking(self, state: _GrammarState, tokens: np.ndarray) -> None:
         """Read the new tokens as far as the end marker, where the grammar begins."""
-        assert self._markers, "no sequence thinks without markers"
-        thinking_end = self._markers.first_end(tokens, state.num_consumed)
+        markers = state.constraint.markers
+        assert markers, "no sequence thinks without markers"
+        thinking_end = markers.first_end(tokens, state.num_consumed)
         state.is_thinking = thinking_end is None
         state.num_consumed = len(tokens) if thinking_end is None else thinking_end
 
@@ -182,19 +183,25 @@ class StructuredOutput(SamplerStage):
         self, bitmasks: np.ndarray, state: _GrammarState, committed: np.ndarray, drafts: np.ndarray
     ) -> None:
         """Allow free text, but no token that ends the sequence or runs past the end marker."""
-        assert self._markers, "no sequence thinks without markers"
+        markers = state.constraint.markers
+        assert markers, "no sequence thinks without markers"
         query_len = len(drafts) + 1
         tokens = np.concatenate([committed, drafts])
-        thinking_end = self._markers.first_end(tokens, len(committed)) if len(drafts) else None
+        thinking_end = markers.first_end(tokens, len(committed)) if len(drafts) else None
         for draft_position in range(query_len):
             position = len(committed) + draft_position
             bitmask = bitmasks[state.mask_index * query_len + draft_position]
             if position == thinking_end:
                 bitmask[:] = 0  # the step keeps nothing past the marker
                 return
-            bitmask[:] = self._vocabulary.thinking_mask(self._markers.end, tokens[:position])
+            forced = markers.forced_token(tokens[:position])
+            if forced is not None:
+                bitmask[:] = 0
+                bitmask.view(np.uint8)[forced // 8] = 1 << (forced % 8)
+                continue
+            bitmask[:] = self._vocabulary.thinking_mask(markers.end, tokens[:position])
             for token in state.constraint.stop_ids:
-                if self._vocabulary.is_special(token) and token not in self._markers.end_ids:
+                if self._vocabulary.is_special(token) and token not in markers.end_ids:
                     bitmask.view(np.uint8)[token // 8] &= 0xFF ^ (1 << (token % 8))
 
     def _fill_grammar_bitmasks(

@@ -134,7 +134,7 @@ class ThinkingBudget(SamplerStage):
                     state = state.advanced(prefix, self._markers)
                 if len(prefix) >= state.deadline:
                     thinking = prefix[state.opened :]
-                    num_written[row, draft_position] = _overlap(thinking, self._markers.end_ids)
+                    num_written[row, draft_position] = self._markers.num_end_ids_written(thinking)
         self._forced_rows.set(num_written.ravel())
 
     def apply(self, logits: Tensor, draws: SampleRows) -> None:
@@ -188,9 +188,3 @@ class _ForcedRows:
         platform.end_thinking(
             logits, draws, self._history, self._budget, self._start_marker, self._end_marker
         )
-
-
-def _overlap(tokens: np.ndarray, marker: list[int]) -> int:
-    """The length of the longest proper prefix of `marker` that `tokens` ends with."""
-    tail = tokens[-len(marker) :].tolist()
-    return max((n for n in range(1, len(marker)) if tail[-n:] == marker[:n]), default=0)

@@ -38,6 +38,20 @@ class ThinkingMarkers:
         max_marker_bytes = max(len(marker.encode()) for marker in longest_first)
         self._lookback_tokens = max_marker_bytes + CONTEXT_TOKENS
 
+    def num_end_ids_written(self, tokens: np.ndarray) -> int:
+        """The length of the longest proper prefix of `end_ids` that `tokens` ends with."""
+        ids = self.end_ids
+        tail = tokens[-len(ids) :].tolist()
+        return max((n for n in range(1, len(ids)) if tail[-n:] == ids[:n]), default=0)
+
+    def before_grammar(self, source: str) -> "ThinkingMarkers":
+        """The markers after whose end a grammar with this fixed text begins."""
+        return self
+
+    def forced_token(self, tokens: np.ndarray) -> int | None:
+        """The token that must follow `tokens` while a grammar waits, if any must."""
+        return None
+
     def opened_in_prompt(self, prompt: np.ndarray) -> int | None:
         """The position where thinking begins, if the prompt ends inside it.
 
@@ -106,6 +120,37 @@ class ThinkingMarkers:
         return flags
 
 
+class MarkersWithHeader(ThinkingMarkers):
+    """For a format such as harmony, in which an answer has a header that follows the end marker."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        start: str,
+        end: str,
+        forced_end: str,
+        eos_ids: frozenset[int],
+        header: str,
+    ) -> None:
+        super().__init__(tokenizer, start, end, forced_end, eos_ids)
+        self._to_answer = _ForcedHeader(tokenizer, start, end + header, end + header, eos_ids)
+        first_id = self._encode(header)[0]
+        self._header_starts = tokenizer.decode([first_id], False), f"<[{first_id}]>"
+
+    def before_grammar(self, source: str) -> ThinkingMarkers:
+        """A grammar may write another header itself, as that of a tool call does."""
+        has_header = any(spelling in source for spelling in self._header_starts)
+        return self if has_header else self._to_answer
+
+
+class _ForcedHeader(ThinkingMarkers):
+    """Its end marker includes the header. A model that wrote another would never reach it."""
+
+    def forced_token(self, tokens: np.ndarray) -> int | None:
+        num_written = self.num_end_ids_written(tokens)
+        return self.end_ids[num_written] if num_written else None
+
+
 def find_markers(
     tokenizer: Tokenizer | None, config: EngineConfig, eos_ids: frozenset[int]
 ) -> ThinkingMarkers | None:
@@ -121,4 +166,6 @@ def find_markers(
         return None
     start, end = form.starts[0], form.ends[0]
     forced_end = given.reasoning_end_str if given else end
+    if form.answer_header:
+        return MarkersWithHeader(tokenizer, start, end, forced_end, eos_ids, form.answer_header)
     return ThinkingMarkers(tokenizer, start, end, forced_end, eos_ids)

@@ -122,6 +122,18 @@ class Tokenizer:
             encoded = self.wrapped(texts, add_special_tokens=add_special_tokens, **options)
         return encoded["input_ids"]
 
+    def encode_as_text(self, texts: list[str]) -> list[list[int]]:
+        """Without any added token, even where a text spells one. It needs a Rust backend."""
+        return [each.ids for each in self._without_added_tokens.encode_batch_fast(texts)]
+
+    @functools.cached_property
+    def _without_added_tokens(self) -> Any:
+        backend = self.wrapped.backend_tokenizer
+        plain = type(backend)(backend.model)
+        plain.normalizer = backend.normalizer
+        plain.pre_tokenizer = backend.pre_tokenizer
+        return plain
+
     def encode_batch_fast(
         self, texts: list[str], max_tokens: int | None
     ) -> Sequence[Sequence[int]]:

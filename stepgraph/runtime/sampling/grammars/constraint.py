@@ -30,8 +30,8 @@ class Constraint:
         self.min_length = len(request.prompt_token_ids) + params.min_tokens
         self.thinks_first = markers is not None and _thinks_first(grammar, markers, request)
         """The grammar begins after the end marker."""
+        self.markers = markers and markers.before_grammar(_fixed_text(grammar, request))
         self._vocabulary = vocabulary
-        self._markers = markers
         self._prompt_length = len(request.prompt_token_ids)
         # These three are keyed by the sequence's index in the request.
         self._searched: dict[int, int] = {}  # how many tokens were searched for the end marker
@@ -72,12 +72,12 @@ class Constraint:
 
     def _start(self, index: int, tokens: np.ndarray) -> int | None:
         """Where the grammar begins. None while the sequence is thinking."""
-        if not (self._markers and self.thinks_first):
+        if not (self.markers and self.thinks_first):
             return self._prompt_length
         searched = self._searched.get(index, self._prompt_length)
         if index not in self._starts and searched < len(tokens):
             self._searched[index] = len(tokens)
-            if found := self._markers.first_end(tokens, searched):
+            if found := self.markers.first_end(tokens, searched):
                 self._starts[index] = found
         start = self._starts.get(index)
         return start if start is not None and start <= len(tokens) else None
@@ -93,9 +93,14 @@ class Constraint:
         return matcher
 
 
-def _thinks_first(grammar: Grammar, markers: ThinkingMarkers, request: Request) -> bool:
+def _fixed_text(grammar: Grammar, request: Request) -> str:
+    """The part of a grammar's source that may spell out markers."""
     structure = request.params.structured_outputs
     assert structure, "only such requests have a constraint"
+    return grammar.tag.required_text if grammar.tag else structure.grammar or structure.regex or ""
+
+
+def _thinks_first(grammar: Grammar, markers: ThinkingMarkers, request: Request) -> bool:
     tag = grammar.tag
     has_budget = request.params.thinking_token_budget is not None
     if markers.opened_in_prompt(request.prompt_token_ids) is None:
@@ -105,8 +110,7 @@ def _thinks_first(grammar: Grammar, markers: ThinkingMarkers, request: Request) 
                 "free text; end the prompt with the start marker, or leave the budget out"
             )
         return False
-    source = tag.required_text if tag else structure.grammar or structure.regex or ""
-    if not _mentions_end(source, markers):
+    if not _mentions_end(_fixed_text(grammar, request), markers):
         return True
     if has_budget:
         raise ValueError(

@@ -1,7 +1,8 @@
 """Reading chat messages in the forms that OpenAI's clients, vLLM and transformers write."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, NamedTuple
 
 from stepgraph.config import checks
@@ -19,6 +20,11 @@ _IMAGE_KEYS = ("image_url", "image_pil", "image", "url", "path")
 _PART_KEYS = frozenset({"type", *_TEXT_KEYS.values(), *_IMAGE_KEYS})
 _MESSAGE_KEYS = ("role", "content", "tool_calls")
 _PLAIN_KEYS = {"role", "content"}
+_CONTENT_KEY = re.compile(
+    "(audio|attachment|content|document|file|function|function_call|image|image_url|part|refusal"
+    "|text|tool|tool_call|tool_response|tool_result|video)s?"
+)
+"""Keys under which clients and data sets put input for the model. Any other is metadata."""
 
 
 class ToolCall(NamedTuple):
@@ -86,6 +92,14 @@ def developer_as_system(messages: list[Message]) -> list[Message]:
 
 def joined_text(message: Message) -> str:
     return "\n".join([part["text"] for part in message.parts if part["type"] == "text"])
+
+
+def content_keys(message: Message) -> list[str]:
+    return [
+        key
+        for key, value in message.fields.items()
+        if _CONTENT_KEY.fullmatch(str(key)) and not (isinstance(value, Sized) and len(value) == 0)
+    ]
 
 
 def _read_message(given: Any, takes_images: bool) -> Message:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Protocol, Self, TypeVar
 
 from stepgraph.config import EngineConfig, checks
-from stepgraph.runtime.text.chat.messages import read_conversation
+from stepgraph.runtime.text.chat.messages import Message, read_conversation
 from stepgraph.runtime.text.chat.template import ChatTemplate
 from stepgraph.runtime.text.chat.tools_as_text import ToolsAsText, ToolWriter
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -45,9 +45,10 @@ class ChatRenderer:
         `default_template` goes before the checkpoint's, and a call's own before that.
         """
         self.tokenizer = tokenizer
-        self._max_model_len = max_model_len
+        self.max_model_len = max_model_len
         self._processor_template = processor_template
         self._image_token = image_token
+        self.takes_images = image_token is not None
         self._default_template = default_template
         self._templates: dict[tuple[str, str, str], tuple[ChatTemplate, ToolsAsText]] = {}
 
@@ -84,22 +85,33 @@ class ChatRenderer:
 
         With `tool_writer`, tools and calls that the template would drop become text.
         """
+        return self.render_messages(self.read(conversation), options, content_format, tool_writer)
+
+    def read(self, conversation: Any) -> list[Message]:
+        return read_conversation(checks.listed("messages", conversation), self.takes_images)
+
+    def render_messages(
+        self,
+        messages: list[Message],
+        options: dict[str, Any],
+        content_format: str,
+        tool_writer: ToolWriter | None = None,
+    ) -> dict[str, Any]:
+        """`render_one`, for a conversation that was `read`."""
         source = self.template_source(options)
         tools = _tools(options)
-        variables = {name: x for name, x in options.items() if name not in _NOT_VARIABLES}
+        variables = checked_variables(options, content_format)
         template, tools_as_text = self._template(source, variables, content_format)
-        takes_images = self._image_token is not None
-        messages = read_conversation(checks.listed("messages", conversation), takes_images)
         if tool_writer:
             messages, tools = tools_as_text.rewrite(messages, tools, tool_writer)
         text, images = template.render(messages, tools)
-        self.tokenizer.check_length(checks.text("the prompt", text), self._max_model_len)
+        self.tokenizer.check_length(checks.text("the prompt", text), self.max_model_len)
 
         prompt: dict[str, Any] = {"prompt": text}
         if images:
             prompt["multi_modal_data"] = {"image": images}
         # A template writes BOS if the model wants one, but a processor's may leave that out.
-        if takes_images and not text.startswith(self.tokenizer.wrapped.bos_token or "\0"):
+        if self.takes_images and not text.startswith(self.tokenizer.wrapped.bos_token or "\0"):
             (prompt["prompt_token_ids"],) = self.tokenizer.encode([text], add_special_tokens=True)
         return prompt
 
@@ -142,14 +154,6 @@ class ChatRenderer:
     def _template(
         self, source: str, options: dict[str, Any], content_format: str
     ) -> tuple[ChatTemplate, ToolsAsText]:
-        checks.choice("chat_template_content_format", content_format, ["auto", "string", "openai"])
-        for name in options:
-            checks.text("a name in chat_template_kwargs", name)
-        if options.get("add_generation_prompt") is None:
-            options["add_generation_prompt"] = True
-        if options["add_generation_prompt"] and options.get("continue_final_message"):
-            raise ValueError("continue_final_message needs add_generation_prompt=False")
-
         def build() -> tuple[ChatTemplate, ToolsAsText]:
             built = ChatTemplate(self.tokenizer, source, options, content_format, self._image_token)
             return built, ToolsAsText(built)
@@ -164,6 +168,19 @@ class ChatRenderer:
             template = build()
             self._templates[key] = template
         return template
+
+
+def checked_variables(options: Mapping[str, Any], content_format: str) -> dict[str, Any]:
+    """Those of a call's options that a template gets as variables."""
+    checks.choice("chat_template_content_format", content_format, ["auto", "string", "openai"])
+    variables = {name: x for name, x in options.items() if name not in _NOT_VARIABLES}
+    for name in variables:
+        checks.text("a name in chat_template_kwargs", name)
+    if variables.get("add_generation_prompt") is None:
+        variables["add_generation_prompt"] = True
+    if variables["add_generation_prompt"] and variables.get("continue_final_message"):
+        raise ValueError("continue_final_message needs add_generation_prompt=False")
+    return variables
 
 
 def split_conversations(messages: Any) -> list[Any]:

@@ -5,20 +5,21 @@ import difflib
 import functools
 import logging
 import re
-from collections.abc import Callable, Hashable, Iterator, Sized
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from stepgraph.runtime.text.chat.formats import MessageFormat, candidate_formats, write_messages
-from stepgraph.runtime.text.chat.messages import Message, ToolCall, developer_as_system, text_part
+from stepgraph.runtime.text.chat.messages import (
+    Message,
+    ToolCall,
+    content_keys,
+    developer_as_system,
+    text_part,
+)
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("stepgraph")
 
-_CONTENT_KEY = re.compile(
-    "(audio|attachment|content|document|file|function|function_call|image|image_url|part|refusal"
-    "|text|tool|tool_call|tool_response|tool_result|video)s?"
-)
-"""Keys under which clients and data sets put input for the model. Any other is metadata."""
 _MARKER = "73556080{:04d}9{:04d}1"
 """Digits, which no filter for case, spaces or escaping changes."""
 _DUMP_MARKER = "7355608173556081"
@@ -180,7 +181,7 @@ class ChatTemplate:
                 other_calls = [*calls[:number], *calls[number + 1 :]]
                 if has_no_effect(index, tool_calls=other_calls):
                     yield f"a tool call of {name}"
-            for key in _content_keys(message):
+            for key in content_keys(message):
                 rest = {other: value for other, value in message.fields.items() if other != key}
                 if key not in self._words and has_no_effect(index, fields=rest):
                     yield f"the key {key!r} of {name}"
@@ -218,7 +219,7 @@ def _shape(message: Message) -> Hashable:
     parts = tuple([(part["type"], _is_blank(part)) for part in message.parts])
     if not message.tool_calls and not message.fields:
         return message.role, parts
-    return message.role, parts, len(message.tool_calls), *_content_keys(message)
+    return message.role, parts, len(message.tool_calls), *content_keys(message)
 
 
 def _is_blank(part: dict[str, Any]) -> bool:
@@ -229,14 +230,6 @@ def _prints_parts(text: str, messages: list[Message]) -> bool:
     return any(
         repr(part) in text for message in messages for part in message.parts if "unread" not in part
     )
-
-
-def _content_keys(message: Message) -> list[str]:
-    return [
-        key
-        for key, value in message.fields.items()
-        if _CONTENT_KEY.fullmatch(str(key)) and not (isinstance(value, Sized) and len(value) == 0)
-    ]
 
 
 def _count_non_objects(messages: list[Message]) -> int:

@@ -2,13 +2,18 @@
 
 import copy
 import functools
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from stepgraph.config import EngineConfig, checks
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.text.chat.renderer import ChatRenderer, for_each, split_conversations
-from stepgraph.runtime.text.parsing.forced_schema import calls_schema
+from stepgraph.runtime.text.harmony.chats import HarmonyChats, HarmonySettings
+from stepgraph.runtime.text.harmony.parser import HarmonyFormat, HarmonyParser
+from stepgraph.runtime.text.harmony.tokens import uses_harmony
+from stepgraph.runtime.text.parsing.forced_schema import calls_schema, tools_to_force
 from stepgraph.runtime.text.parsing.instructions import ToolInstructions
 from stepgraph.runtime.text.parsing.markers import Markers
 from stepgraph.runtime.text.parsing.message import (
@@ -47,7 +52,7 @@ class PreparedChat:
     """As `ChatRenderer.render_one` gives it."""
     params: SamplingParams
     """A copy, with the grammar and the special tokens that parsing needs."""
-    answer_format: AnswerFormat | None
+    answer_format: AnswerFormat | HarmonyFormat | None
     """None if all of an answer is content."""
     opens_reasoning: bool = False
 
@@ -59,23 +64,27 @@ class PreparedChat:
         """A new one, for one completion."""
         if self.answer_format is None:
             return MessageParser()
+        if isinstance(self.answer_format, HarmonyFormat):
+            return HarmonyParser(self.answer_format)
         return FormattedMessageParser(self.answer_format, self.opens_reasoning)
 
-    def parse(self, text: str) -> MessageParser:
+    def parse(self, text: str, token_ids: Sequence[int] = ()) -> MessageParser:
         """A parser that has read this whole answer."""
         parser = self.parser()
-        parser.feed(text, is_last=True)
+        parser.feed(text, is_last=True, token_ids=token_ids)
         return parser
 
     def set_messages(self, output: RequestOutput) -> None:
         if self.params.detokenize:
             for completion in output.outputs:
-                completion.message = self.parse(completion.text).message()
+                completion.message = self.parse(completion.text, completion.token_ids).message()
 
     def describe_refusal(self, error: ValueError) -> str:
         """The engine's error for this chat. A forced call's schema came from `tools`."""
         if self.forces_call:
-            return str(error).replace("structured_outputs.json", "tools", 1)
+            return re.sub(
+                r"structured_outputs\.(json|structural_tag)", "tools", str(error), count=1
+            )
         return str(error)
 
 
@@ -103,10 +112,11 @@ class ChatPreparer:
         """With `detect_tool_parser`, an unset `tool_call_parser` follows from the template."""
         self._renderer = renderer
         self._tokenizer = tokenizer
+        self._harmony = HarmonyChats(renderer, config) if uses_harmony(config, tokenizer) else None
         self._tool_format = named_tool_format(config)
         self._detects = detect_tool_parser
         self._splits_reasoning = config.reasoning_parser is not None
-        self._reasoning = engine_reasoning_format(config, tokenizer)
+        self._reasoning = None if self._harmony else engine_reasoning_format(config, tokenizer)
         self._markers = functools.cache(self._compile_markers)
 
     def prepare(
@@ -146,7 +156,7 @@ class ChatPreparer:
         choice = read_tool_choice(tool_choice)
         parallel = checks.flag("parallel_tool_calls", parallel_tool_calls)
 
-        def settings_for(params: Any) -> _Settings:
+        def settings_for(params: Any) -> _Settings | HarmonySettings:
             if not isinstance(params, SamplingParams):
                 checks.refuse("sampling_params", "a SamplingParams, or a list of them", params)
             return self._settings(options, params, choice, parallel, include_reasoning=True)
@@ -167,10 +177,12 @@ class ChatPreparer:
         choice: ToolChoice,
         parallel: bool,
         include_reasoning: bool,
-    ) -> _Settings:
+    ) -> _Settings | HarmonySettings:
         params = copy.copy(params)
         if choice.mode == "none":
             options = {name: value for name, value in options.items() if name != "tools"}
+        if self._harmony and self._harmony.applies_to(options):
+            return self._harmony.settings(options, params, choice, parallel, include_reasoning)
         given = [] if options.get("tools") is None else checks.listed("tools", options["tools"])
         model_format = self._tool_format
         if model_format is None and self._detects:
@@ -224,7 +236,14 @@ class ChatPreparer:
             hidden = frozenset(filter(None, self._tokenizer.special_tokens.values()))
         return Markers({*texts, *hidden}) if texts else None, hidden
 
-    def _chat(self, conversation: Any, settings: _Settings, content_format: str) -> PreparedChat:
+    def _chat(
+        self, conversation: Any, settings: _Settings | HarmonySettings, content_format: str
+    ) -> PreparedChat:
+        if isinstance(settings, HarmonySettings):
+            assert self._harmony, "it made the settings"
+            prompt = self._harmony.render(conversation, settings, content_format)
+            harmony_format = settings.answer_format if settings.params.detokenize else None
+            return PreparedChat(prompt, settings.params, harmony_format)
         options, params, answer_format, instructions = settings
         prompt = self._renderer.render_one(conversation, options, content_format, instructions)
         reasoning = answer_format.reasoning if answer_format else None
@@ -256,18 +275,7 @@ class ChatPreparer:
 def _force_call(
     params: SamplingParams, tools: list[Tool], choice: ToolChoice, parallel: bool
 ) -> None:
-    if not tools:
-        raise ValueError("tool_choice forces a call, so it needs tools")
-    if params.structured_outputs is not None:
-        raise ValueError(
-            "tool_choice forces a call, so it cannot go with response_format or structured_outputs"
-        )
-    if not params.detokenize:
-        raise ValueError("tool_choice forces a call, so it needs detokenize=True")
-    allowed = [tool for tool in tools if choice.name in (None, tool.name)]
-    if not allowed:
-        nearest = checks.nearest(choice.name, [tool.name for tool in tools])
-        raise ValueError(f"tool_choice names {choice.name!r}, which is not in tools; {nearest}")
+    allowed = tools_to_force(params, tools, choice)
     schema = calls_schema(allowed, parallel and choice.mode == "required")
     # A model that was not trained on this form may otherwise spend its tokens on whitespace.
     params.structured_outputs = StructuredOutputsParams(json=schema, disable_any_whitespace=True)

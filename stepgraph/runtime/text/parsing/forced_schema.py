@@ -2,11 +2,30 @@
 
 from typing import Any
 
-from stepgraph.runtime.text.parsing.tools import Tool
+from stepgraph.config import checks
+from stepgraph.runtime.text.parsing.tools import Tool, ToolChoice
+from stepgraph.sampling_params import SamplingParams
 
 _HOLD_VALUES = ("const", "default", "enum", "examples")
 _HOLD_NAMED_SCHEMAS = ("$defs", "definitions", "patternProperties", "properties")
 _ADD_PROPERTIES = ("$ref", "allOf", "anyOf", "oneOf")
+
+
+def tools_to_force(params: SamplingParams, tools: list[Tool], choice: ToolChoice) -> list[Tool]:
+    """Those that a forced call may go to, if the request allows one."""
+    if not tools:
+        raise ValueError("tool_choice forces a call, so it needs tools")
+    if params.structured_outputs is not None:
+        raise ValueError(
+            "tool_choice forces a call, so it cannot go with response_format or structured_outputs"
+        )
+    if not params.detokenize:
+        raise ValueError("tool_choice forces a call, so it needs detokenize=True")
+    allowed = [tool for tool in tools if choice.name in (None, tool.name)]
+    if not allowed:
+        nearest = checks.nearest(choice.name, [tool.name for tool in tools])
+        raise ValueError(f"tool_choice names {choice.name!r}, which is not in tools; {nearest}")
+    return allowed
 
 
 def calls_schema(tools: list[Tool], parallel: bool) -> dict[str, Any]:
@@ -18,7 +37,10 @@ def calls_schema(tools: list[Tool], parallel: bool) -> dict[str, Any]:
     calls = []
     for index, tool in enumerate(tools):
         key = f"tool{index}"
-        definitions[key] = _arguments_schema(tool, key)
+        try:
+            definitions[key] = _rebased(arguments_schema(tool), key)
+        except RecursionError:
+            raise ValueError(f"tools has {tool.name!r}, which is nested too deeply") from None
         properties = {"name": {"const": tool.name}, "arguments": {"$ref": f"#/$defs/{key}"}}
         calls.append(_closed_object(properties))
     schema = {"type": "array", "items": {"anyOf": calls}, "minItems": 1, "$defs": definitions}
@@ -34,7 +56,7 @@ def _closed_object(properties: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _arguments_schema(tool: Tool, key: str) -> dict[str, Any]:
+def arguments_schema(tool: Tool) -> dict[str, Any]:
     if not tool.parameters:
         return _closed_object({})
     types = tool.parameters.get("type", "object")
@@ -44,10 +66,7 @@ def _arguments_schema(tool: Tool, key: str) -> dict[str, Any]:
     schema = {name: x for name, x in tool.parameters.items() if name not in ("$id", "$schema")}
     if _lists_all_parameters(schema):  # a function would fail on one that the model made up
         schema.setdefault("additionalProperties", False)
-    try:
-        return _rebased(schema | {"type": "object"}, key)
-    except RecursionError:
-        raise ValueError(f"tools has {tool.name!r}, which is nested too deeply") from None
+    return schema | {"type": "object"}
 
 
 def _lists_all_parameters(schema: dict[str, Any]) -> bool:

@@ -18,6 +18,11 @@ def to_json(value: Any) -> str:
     return text
 
 
+def read_arguments(text: str) -> str:
+    """As `to_json` writes them. A `ValueError` unless all of `text` is a JSON object."""
+    return to_json(_arguments(text))
+
+
 class JsonObjects:
     """Objects with a name and arguments: one, several in a row, or a list of them."""
 

@@ -1,6 +1,7 @@
 """Parsing one answer, as it is generated, into content, reasoning and tool calls."""
 
 import enum
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stepgraph.runtime.text.parsing.auto_calls import AutoCallReader
@@ -29,13 +30,16 @@ class AnswerFormat(NamedTuple):
 
 
 class MessageParser:
-    """Owns one answer. This class takes all of it as content, and its subclass parses it."""
+    """Owns one answer. This class takes all of it as content, and its subclasses parse it."""
 
     def __init__(self) -> None:
         self._pieces: list[str] = []
 
-    def feed(self, text: str, is_last: bool) -> dict[str, Any]:
-        """The fields of OpenAI's `delta` that the answer's new `text` settles, if any."""
+    def feed(self, text: str, is_last: bool, token_ids: Sequence[int] = ()) -> dict[str, Any]:
+        """The fields of OpenAI's `delta` that the answer's new `text` settles, if any.
+
+        The harmony format needs the new `token_ids` too.
+        """
         self._pieces.append(text)
         return {"content": text} if text else {}
 
@@ -45,6 +49,12 @@ class MessageParser:
 
     def finish_reason(self, engine_reason: str) -> str:
         return engine_reason
+
+
+def finish_reason(engine_reason: str, has_calls: bool, choice: ToolChoice) -> str:
+    """As in OpenAI's API, a call to the function that the request named is a "stop"."""
+    chose_calls = has_calls and choice.mode != "named"
+    return "tool_calls" if chose_calls and engine_reason == "stop" else engine_reason
 
 
 class _Phase(enum.Enum):
@@ -74,7 +84,7 @@ class FormattedMessageParser(MessageParser):
         if prompt_opens_reasoning:
             self._start_reasoning()
 
-    def feed(self, text: str, is_last: bool) -> dict[str, Any]:
+    def feed(self, text: str, is_last: bool, token_ids: Sequence[int] = ()) -> dict[str, Any]:
         pieces = self._splitter.split(text, is_last) if self._splitter else [text]
         for piece in filter(None, pieces):
             if self._phase is _Phase.ANSWER:
@@ -93,9 +103,7 @@ class FormattedMessageParser(MessageParser):
         return self._builder.message()
 
     def finish_reason(self, engine_reason: str) -> str:
-        """As in OpenAI's API, a call to the function that the request named is a "stop"."""
-        chose_calls = self._builder.has_calls and self._format.choice.mode != "named"
-        return "tool_calls" if chose_calls and engine_reason == "stop" else engine_reason
+        return finish_reason(engine_reason, self._builder.has_calls, self._format.choice)
 
     def _start_reasoning(self) -> None:
         self._phase = _Phase.REASONING

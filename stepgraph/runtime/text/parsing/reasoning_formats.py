@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from stepgraph.config import EngineConfig, ReasoningConfig, checks
+from stepgraph.runtime.text.harmony import tokens as harmony
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
@@ -13,6 +14,8 @@ class ReasoningFormat(NamedTuple):
     ends: tuple[str, ...]
     ignored: tuple[str, ...] = ()
     """Markers that are left out of the content."""
+    answer_header: str = ""
+    """What must come between the end marker and a grammar's value."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -35,6 +38,11 @@ REASONING_FORMATS = {
     "mistral": ReasoningFormat(("[THINK]",), ("[/THINK]",)),
     "nemotron_v3": _THINK_TAGS,
     "olmo3": _THINK_TAGS,
+    harmony.REASONING_PARSER: ReasoningFormat(
+        (harmony.ANALYSIS_HEADER,),
+        (harmony.END,),
+        answer_header=harmony.ASSISTANT_START + harmony.FINAL_HEADER,
+    ),
     "qwen3": _THINK_TAGS,
 }
 
@@ -44,6 +52,10 @@ def named_reasoning_format(config: EngineConfig) -> ReasoningFormat | None:
     if config.reasoning_parser is None:
         return None
     name = checks.choice("reasoning_parser", config.reasoning_parser, REASONING_FORMATS)
+    return _agreeing_format(name, config)
+
+
+def _agreeing_format(name: str, config: EngineConfig) -> ReasoningFormat:
     form = REASONING_FORMATS[name]
     start, end = form.starts[0], form.ends[0]
     given = config.reasoning_config
@@ -57,6 +69,8 @@ def named_reasoning_format(config: EngineConfig) -> ReasoningFormat | None:
 
 def engine_reasoning_format(config: EngineConfig, tokenizer: Tokenizer) -> ReasoningFormat | None:
     """The markers that `config` names, or the default ones if the tokenizer has tokens for them."""
+    if harmony.uses_harmony(config, tokenizer):
+        return _agreeing_format(harmony.REASONING_PARSER, config)
     if named := named_reasoning_format(config):
         return named
     given = config.reasoning_config

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from stepgraph.config import EngineConfig, checks
+from stepgraph.runtime.text.harmony import tokens as harmony
 from stepgraph.runtime.text.parsing.json_syntax import JsonObjects, MistralCalls, NameThenJson
 from stepgraph.runtime.text.parsing.python_syntax import PythonCalls
 from stepgraph.runtime.text.parsing.syntax import CallSyntax
@@ -123,9 +124,11 @@ FORCED_FORMAT = ToolFormat(JsonObjects(as_list=True))
 
 
 def named_tool_format(config: EngineConfig) -> ToolFormat | None:
+    """None for harmony's parser too, since its calls are messages and have no markers."""
     if config.tool_call_parser is None:
         return None
-    return TOOL_FORMATS[checks.choice("tool_call_parser", config.tool_call_parser, TOOL_FORMATS)]
+    names = [*TOOL_FORMATS, harmony.TOOL_CALL_PARSER]
+    return TOOL_FORMATS.get(checks.choice("tool_call_parser", config.tool_call_parser, names))
 
 
 @functools.lru_cache(maxsize=16)

@@ -56,10 +56,13 @@ def calls_of(message):
     return [(name, json.loads(arguments)) for name, arguments in summary(message)[2]]
 
 
-def streamed(chat, chunks):
-    """The message, once it is seen to be the sum of the deltas."""
+def streamed(chat, chunks, token_ids=None):
+    """The message, once it is seen to be the sum of the deltas. `token_ids` are each chunk's."""
     parser = chat.parser()
-    deltas = [parser.feed(chunk, index + 1 == len(chunks)) for index, chunk in enumerate(chunks)]
+    deltas = [
+        parser.feed(chunk, index + 1 == len(chunks), token_ids[index] if token_ids else ())
+        for index, chunk in enumerate(chunks)
+    ]
     total = {"role": "assistant", "content": "".join(x.get("content", "") for x in deltas)}
     if reasoning := "".join(x.get("reasoning", "") for x in deltas):
         total["reasoning"] = reasoning

@@ -189,7 +189,7 @@ def test_the_schema_gives_an_xml_argument_its_type(schema, text, value):
     assert calls_of(read(chat_of("qwen3_coder", tools=tools), answer)) == [("f", {"x": value})]
 
 
-@pytest.mark.parametrize("name", REASONING_FORMATS)
+@pytest.mark.parametrize("name", [x for x in REASONING_FORMATS if x != "openai_gptoss"])
 def test_reasoning_is_split_off(name):
     start, end = {
         "cohere_command3": ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>"),
