@@ -37,6 +37,31 @@ def attend_latents(
 ) -> Tensor:
     w_uk, w_uv = latent.up_projections(query)
     num_tokens = len(query)
+    _, nope_dim, latent_dim = w_uk.shape
+    absorbed_query = rotate_and_store(query, compressed, latent, cache, batch)
+    plan = plan_expansion(latent.expansion, cache, batch)
+    context_starts = plan.context_starts if plan else None
+    project_each_head(query, w_uk.mT, absorbed_query, batch.owners, context_starts)
+    latent_output = absorbed_attention(
+        absorbed_query, latent_dim, cache, batch, scale, context_starts
+    )
+    output = query.new_empty((num_tokens, *w_uv.shape[:2]))
+    project_each_head(latent_output, w_uv, output, batch.owners, context_starts)
+    if plan:
+        del latent_output  # the scratch buffer can reuse its memory
+        # This comes last, because the projection may write to the ends of an expanded row.
+        q_nope = query[..., :nope_dim]
+        q_rope = absorbed_query[..., latent_dim:]
+        expanded_attention(q_nope, q_rope, latent.expansion, cache, batch, scale, plan, output)
+    return output
+
+
+def rotate_and_store(
+    query: Tensor, compressed: Tensor, latent: MLAParams, cache: Tensor, batch: Batch
+) -> Tensor:
+    """Stage 1. Returns the absorbed queries, with only their RoPE part written."""
+    w_uk, _ = latent.up_projections(query)
+    num_tokens = len(query)
     num_heads, nope_dim, latent_dim = w_uk.shape
     rope_dim = latent.table.shape[1]
     absorbed_query = query.new_empty((num_tokens, num_heads, latent_dim + rope_dim))
@@ -65,24 +90,10 @@ def attend_latents(
         BLOCK_ROPE=next_power_of_2(rope_dim),
         **pdl_options(),
     )
-    plan = plan_expansion(latent.expansion, cache, batch)
-    context_starts = plan.context_starts if plan else None
-    _project_each_head(query, w_uk.mT, absorbed_query, batch.owners, context_starts)
-    latent_output = absorbed_attention(
-        absorbed_query, latent_dim, cache, batch, scale, context_starts
-    )
-    output = query.new_empty((num_tokens, *w_uv.shape[:2]))
-    _project_each_head(latent_output, w_uv, output, batch.owners, context_starts)
-    if plan:
-        del latent_output  # the scratch buffer can reuse its memory
-        # This comes last, because the projection may write to the ends of an expanded row.
-        q_nope = query[..., :nope_dim]
-        q_rope = absorbed_query[..., latent_dim:]
-        expanded_attention(q_nope, q_rope, latent.expansion, cache, batch, scale, plan, output)
-    return output
+    return absorbed_query
 
 
-def _project_each_head(
+def project_each_head(
     x: Tensor, weight: Tensor, output: Tensor, token_slots: Tensor, context_starts: Tensor | None
 ) -> None:
     """output[:, head, :N] = x[:, head, :K] @ weight[head].T, for a weight of [num_heads, N, K].

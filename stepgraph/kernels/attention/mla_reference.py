@@ -45,19 +45,27 @@ def attend_latents(
     `compressed` is [num_tokens, latent_dim + rope_dim], and `query` is [num_tokens, num_heads,
     nope_dim + rope_dim]. The result is [num_tokens, num_heads, v_head_dim].
     """
+    _, w_uv = latent.up_projections(query)
+    absorbed_query = store_and_absorb(query, compressed, latent, cache, batch)
+    latent_output = attend(absorbed_query, cache, batch, ScoreParams(scale))[..., : w_uv.shape[2]]
+    return torch.einsum("thr,hvr->thv", latent_output, w_uv).contiguous()
+
+
+def store_and_absorb(
+    query: Tensor, compressed: Tensor, latent: MLAParams, cache: Tensor, batch: Batch
+) -> Tensor:
+    """Store the cache entries. Returns queries for them, [num_tokens, num_heads, entry size]."""
 
     def rope(heads: Tensor) -> Tensor:
         if latent.interleaved:
             heads = torch.cat([heads[..., 0::2], heads[..., 1::2]], -1)
         return rotate(heads, latent.table, batch.positions)
 
-    w_uk, w_uv = latent.up_projections(query)
+    w_uk, _ = latent.up_projections(query)
     _, nope_dim, latent_dim = w_uk.shape
     normed = F.rms_norm(compressed[:, None, :latent_dim], (latent_dim,), latent.gain, latent.eps)
     entries = torch.cat([normed, rope(compressed[:, None, latent_dim:])], -1)
     write_entries(entries[:, None], cache, batch)
 
     q_latent = torch.einsum("thk,hkr->thr", query[..., :nope_dim], w_uk)
-    absorbed_query = torch.cat([q_latent, rope(query[..., nope_dim:])], -1)
-    latent_output = attend(absorbed_query, cache, batch, ScoreParams(scale))[..., :latent_dim]
-    return torch.einsum("thr,hvr->thv", latent_output, w_uv).contiguous()
+    return torch.cat([q_latent, rope(query[..., nope_dim:])], -1)
