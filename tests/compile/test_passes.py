@@ -26,7 +26,7 @@ from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, greedy, prompts_of, run, small_llm
 from tests.kernels.steps import STEPS, kernels, normal, prepared_step, references
 
-UNCOUNTED = ("fuse_adapters", "fuse_attention_gate", "fuse_quantization")
+UNCOUNTED = ("fuse_adapters", "fuse_attention_gate", "fuse_hyper_connections", "fuse_quantization")
 ALL = dict.fromkeys(PASSES.keys() - UNCOUNTED, True)
 
 

@@ -1,0 +1,1 @@
+"""Hyper-connections: several residual streams, which each sublayer reads, mixes and writes."""
