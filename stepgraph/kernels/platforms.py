@@ -9,9 +9,19 @@ from importlib import metadata
 
 from stepgraph.kernels import batch_invariant_reference
 from stepgraph.kernels.attention import mla_reference, non_causal_reference, paged_reference
-from stepgraph.kernels.linear import lora_reference, projection_reference
+from stepgraph.kernels.hyper_connections import reference as streams_reference
+from stepgraph.kernels.linear import grouped_reference, lora_reference, projection_reference
 from stepgraph.kernels.moe import reference as moe_reference
-from stepgraph.kernels.protocols import attention, linear, moe, recurrent, sampling, step
+from stepgraph.kernels.protocols import (
+    attention,
+    hyper_connections,
+    linear,
+    moe,
+    recurrent,
+    sampling,
+    sparse_attention,
+    step,
+)
 from stepgraph.kernels.recurrent import (
     conv_reference,
     gated_norm_reference,
@@ -26,6 +36,7 @@ from stepgraph.kernels.sampling import (
     penalties_reference,
     top_k_top_p_reference,
 )
+from stepgraph.kernels.sparse_attention import reference as sparse_reference
 from stepgraph.kernels.step import inputs_reference, ngram_lookup_reference, speculation_reference
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
@@ -73,11 +84,23 @@ class Platform:
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
     attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
 
+    store_entries: sparse_attention.StoreEntries = sparse_reference.store_entries
+    compress: sparse_attention.Compress = sparse_reference.compress
+    select_entries: sparse_attention.SelectEntries = sparse_reference.select_entries
+    attend_sparse: sparse_attention.AttendSparse = sparse_reference.attend_sparse
+    attend_sparse_latents: sparse_attention.AttendSparseLatents = (
+        sparse_reference.attend_sparse_latents
+    )
+    project_groups: sparse_attention.ProjectGroups = grouped_reference.project_groups
+
     prepare_states: recurrent.PrepareStates = prepare_reference.prepare_states
     causal_conv: recurrent.CausalConv = conv_reference.causal_conv
     linear_attention: recurrent.LinearAttention = linear_attention_reference.linear_attention
     selective_scan: recurrent.SelectiveScan = selective_scan_reference.selective_scan
     gated_rms_norm: recurrent.GatedRMSNorm = gated_norm_reference.gated_rms_norm
+
+    write_streams: hyper_connections.WriteStreams = streams_reference.write_streams
+    read_streams: hyper_connections.ReadStreams = streams_reference.read_streams
 
     router_logits: moe.RouterLogits = moe_reference.router_logits
     route: moe.Route = moe_reference.route

@@ -1,11 +1,14 @@
 """The platform of our Triton kernels. Importing this module needs Triton."""
 
 from stepgraph.kernels.attention import mla, non_causal, paged
-from stepgraph.kernels.linear import lora, projection
+from stepgraph.kernels.hyper_connections.read import read_streams
+from stepgraph.kernels.hyper_connections.write import write_streams
+from stepgraph.kernels.linear import grouped, lora, projection
 from stepgraph.kernels.moe import experts, routing
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.recurrent import conv, gated_norm, linear_attention, prepare, selective_scan
 from stepgraph.kernels.sampling import gumbel, logit_ops, logprobs, penalties, top_k_top_p
+from stepgraph.kernels.sparse_attention import attend, compress, entries, indexer
 from stepgraph.kernels.step import inputs, ngram_lookup, speculation
 
 TRITON = Platform(
@@ -29,11 +32,19 @@ TRITON = Platform(
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
     attend_to_source=non_causal.attend_to_source,
+    store_entries=entries.store_entries,
+    compress=compress.compress,
+    select_entries=indexer.select_entries,
+    attend_sparse=attend.attend_sparse,
+    attend_sparse_latents=attend.attend_sparse_latents,
+    project_groups=grouped.project_groups,
     prepare_states=prepare.prepare_states,
     causal_conv=conv.causal_conv,
     linear_attention=linear_attention.linear_attention,
     selective_scan=selective_scan.selective_scan,
     gated_rms_norm=gated_norm.gated_rms_norm,
+    write_streams=write_streams,
+    read_streams=read_streams,
     router_logits=routing.router_logits,
     route=routing.route,
     route_by_hash=routing.route_by_hash,

@@ -49,6 +49,17 @@ class ConvSpec(StateSpec):
 
 
 @dataclass(frozen=True)
+class WindowSpec(StateSpec):
+    """A ring of a sequence's last inputs. A token reads `size` of them, its own included."""
+
+    num_channels: int
+    size: int
+
+    def tensors(self, checkpoint_interval: int, query_len: int) -> tuple[StateTensor, ...]:
+        return ConvSpec(self.num_channels, self.size).tensors(checkpoint_interval, query_len)
+
+
+@dataclass(frozen=True)
 class LinearAttentionSpec(StateSpec):
     """Gated delta net or Mamba-2. The ring has each token's keys, values and log decays."""
 

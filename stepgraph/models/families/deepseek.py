@@ -63,14 +63,16 @@ class SelfAttention(nn.Module):
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         query, compressed_kv = self.in_proj(x)
         query = split_heads(self.q_b_proj(self.q_a_layernorm(query)), self.head_dim)
-        latent = MLAParams(
+        return self.o_proj(self.attention(query, compressed_kv, self.mla_params(rotary), batch))
+
+    def mla_params(self, rotary: Rotary) -> MLAParams:
+        return MLAParams(
             gain=self.kv_a_layernorm.weight,
             eps=_LATENT_NORM_EPS,
             table=rotary.table,
             interleaved=self.interleaved,
             expansion=self.kv_b_proj.weight,
         )
-        return self.o_proj(self.attention(query, compressed_kv, latent, batch))
 
 
 class DeepSeekMoE(MoE):

@@ -11,9 +11,11 @@ from stepgraph.kernels.attention.cache_spec import (
     FullAttentionSpec,
     MLASpec,
     SlidingWindowSpec,
+    SparseAttentionSpec,
 )
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.sparse_attention import SparseCache
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.cache.managers import (
     CacheManager,
@@ -56,6 +58,9 @@ def assign_groups(
         spec = cross_attention[0].cache_spec
         assert isinstance(spec, CrossAttentionSpec)
         managers.append(CrossAttentionManager(len(managers), limits, spec.num_encoder_tokens))
+    for layer in layers:
+        if isinstance(layer, SparseCache):
+            layer.block_size = limits.block_size
     return KVCacheConfig(limits, tuple(managers), hash_lookahead, reason)
 
 
@@ -65,7 +70,7 @@ def _by_window(layers: list[CachedLayer], max_model_len: int) -> dict[int, list[
         spec = layer.cache_spec
         if isinstance(spec, SlidingWindowSpec):
             window = spec.window if spec.window < max_model_len else _NO_WINDOW
-        elif isinstance(spec, FullAttentionSpec | MLASpec):
+        elif isinstance(spec, FullAttentionSpec | MLASpec | SparseAttentionSpec):
             window = _NO_WINDOW
         else:
             raise NotImplementedError(f"no cache manager is known for {spec}")

@@ -31,11 +31,8 @@ class KVCache:
         self.config = config
         self.states = states
         block_size = config.limits.block_size
-        shape_by_index = dict(sorted((x.cache_index, x.cache_spec.token_shape) for x in layers))
-        self._block_shapes = [
-            torch.Size((num_planes, num_kv_heads, block_size, head_dim))
-            for num_planes, num_kv_heads, head_dim in shape_by_index.values()
-        ]
+        shapes = sorted((x.cache_index, x.cache_spec.block_shape(block_size)) for x in layers)
+        self._block_shapes = [torch.Size(shape) for shape in dict(shapes).values()]
         self._dtype = dtype
         self._device = device
         self.num_layers = len(layers) + (states.num_layers if states else 0)

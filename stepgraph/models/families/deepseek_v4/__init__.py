@@ -1,0 +1,1 @@
+"""DeepSeek-V4, Flash and Pro."""
