@@ -58,6 +58,24 @@ _DEEPSEEK = {
     "rope_parameters": _SCALED_ROPE | {"rope_type": "yarn", "mscale": 0.9, "mscale_all_dim": 0.7},
 }
 _GROUPED = {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5}
+_INDEXER = {"index_n_heads": 20, "index_head_dim": 16, "index_topk": 6}
+_DEEPSEEK_V4 = _INDEXER | {
+    "num_hidden_layers": 4,
+    "compress_ratios": [0, 4, 128, 4],
+    "compress_rate_hca": 24,
+    "num_hash_layers": 2,
+    "head_dim": 32,
+    "qk_rope_head_dim": 8,
+    "q_lora_rank": 32,
+    "o_groups": 2,
+    "o_lora_rank": 32,
+    "sliding_window": 12,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "swiglu_limit": 1.5,
+    "rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"},
+}
 _GEMMA = _GATED | {"head_dim": 32, "query_pre_attn_scalar": 24, "sliding_window": 20}
 _GEMMA3 = {
     "sliding_window_pattern": 3,
@@ -168,49 +186,36 @@ SLOW_VARIANTS = {
     "gemma4-unified": ("gemma4_unified_text", _GEMMA4 | _GEMMA4_K_EQ_V),
 }
 """Families that only `make test-all` compares with transformers."""
-VARIANTS = (
-    RECURRENT
-    | SLOW_VARIANTS
-    | {
-        "qwen3": ("qwen3", _GATED | {"head_dim": 32, "tie_word_embeddings": True}),
-        "qwen2": ("qwen2", _GATED),
-        "qwen2-window": ("qwen2", _GATED | _WINDOWED),
-        "llama": ("llama", _GATED),
-        "llama-bias": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True}),
-        "llama-odd": (
-            "llama",
-            _GATED | {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20},
-        ),
-        "llama-llama3": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | _LLAMA3}),
-        "llama-yarn": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"}}),
-        "llama-linear": (
-            "llama",
-            _GATED | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
-        ),
-        "mistral": ("mistral", _GATED | {"sliding_window": 20}),
-        "opt": ("opt", {"ffn_dim": 96}),
-        "opt-350m": (
-            "opt",
-            {"ffn_dim": 96, "word_embed_proj_dim": 32, "do_layer_norm_before": False},
-        ),
-        "gpt2": ("gpt2", {}),
-        "mixtral": ("mixtral", _GATED | {"num_local_experts": 5, "num_experts_per_tok": 2}),
-        "granitemoe": ("granitemoe", _GATED | _GRANITE),
-        "qwen2-moe": ("qwen2_moe", _QWEN_MOE | _WINDOWED | {"shared_expert_intermediate_size": 80}),
-        "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
-        "deepseek-v2-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
-        "deepseek-v2": (
-            "deepseek_v2",
-            _DEEPSEEK | _GROUPED | {"topk_method": "group_limited_greedy"},
-        ),
-        "deepseek-v3": ("deepseek_v3", _DEEPSEEK | _GROUPED),
-        "gemma2": (
-            "gemma2",
-            _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-        ),
-        "gemma3": ("gemma3_text", _GEMMA | _GEMMA3),
-    }
-)
+VARIANTS = RECURRENT | {
+    "qwen3": ("qwen3", _GATED | {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen2": ("qwen2", _GATED),
+    "qwen2-window": ("qwen2", _GATED | _WINDOWED),
+    "llama": ("llama", _GATED),
+    "llama-bias": ("llama", _GATED | {"attention_bias": True, "mlp_bias": True}),
+    "llama-odd": ("llama", _GATED | {"hidden_size": 72, "num_attention_heads": 6, "head_dim": 20}),
+    "llama-llama3": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | _LLAMA3}),
+    "llama-yarn": ("llama", _GATED | {"rope_parameters": _SCALED_ROPE | {"rope_type": "yarn"}}),
+    "llama-linear": (
+        "llama",
+        _GATED | {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}},
+    ),
+    "mistral": ("mistral", _GATED | {"sliding_window": 20}),
+    "opt": ("opt", {"ffn_dim": 96}),
+    "opt-350m": ("opt", {"ffn_dim": 96, "word_embed_proj_dim": 32, "do_layer_norm_before": False}),
+    "gpt2": ("gpt2", {}),
+    "mixtral": ("mixtral", _GATED | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "granitemoe": ("granitemoe", _GATED | _GRANITE),
+    "qwen2-moe": ("qwen2_moe", _QWEN_MOE | _WINDOWED | {"shared_expert_intermediate_size": 80}),
+    "qwen3-moe": ("qwen3_moe", _QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "deepseek-v2-lite": ("deepseek_v2", _DEEPSEEK | {"q_lora_rank": None}),
+    "deepseek-v2": ("deepseek_v2", _DEEPSEEK | _GROUPED | {"topk_method": "group_limited_greedy"}),
+    "deepseek-v3": ("deepseek_v3", _DEEPSEEK | _GROUPED),
+    "deepseek-v3.2": ("deepseek_v32", _DEEPSEEK | _GROUPED | _INDEXER),
+    "deepseek-v4": ("deepseek_v4", _DEEPSEEK_V4),
+    "gemma2": ("gemma2", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", _GEMMA | _GEMMA3),
+}
+VARIANTS |= SLOW_VARIANTS
 BRIDGED = {
     "phi3": ("phi3", _GATED | {"pad_token_id": None, "sliding_window": 20}),
     "olmo2": ("olmo2", _GATED),
@@ -242,6 +247,10 @@ def randomized(model, seed=0):
         weight.data.normal_(float(is_factor), 0.15, generator=generator)
         if path.endswith("A_log"):  # some heads must remember hundreds of tokens
             weight.data.uniform_(-7, 0, generator=generator)
+    for path, table in model.named_buffers():
+        if path.endswith("tid2eid"):  # it starts with expert 0 for every token
+            scores = torch.rand(len(table), model.config.n_routed_experts, generator=generator)
+            table.copy_(scores.topk(table.shape[1]).indices)
     return model
 
 

@@ -68,8 +68,8 @@ class ModelConfig:
 
     @property
     def residual_size(self) -> int:
-        """The hidden size of the residual stream."""
-        return self.get("hidden_size") or self.n_embd
+        """The size of the residual stream. With hyper-connections, that of all the streams."""
+        return (self.get("hidden_size") or self.n_embd) * self.get("hc_mult", 1)
 
     @property
     def context_limit(self) -> int:

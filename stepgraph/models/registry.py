@@ -12,6 +12,8 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.bert import Bert, DistilBert, Roberta
 from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
+from stepgraph.models.families.deepseek_v4.model import DeepSeekV4
+from stepgraph.models.families.deepseek_v32 import DeepSeekV32
 from stepgraph.models.families.gemma import Gemma2, Gemma3
 from stepgraph.models.families.gemma4 import Gemma4, Gemma4Unified
 from stepgraph.models.families.glm4_moe import Glm4MoE
@@ -46,6 +48,8 @@ _ENCODERS: dict[str, type[Backbone]] = {
 _architectures: dict[str, type[Backbone]] = {
     "DeepseekV2ForCausalLM": DeepSeekV2,
     "DeepseekV3ForCausalLM": DeepSeekV3,
+    "DeepseekV32ForCausalLM": DeepSeekV32,
+    "DeepseekV4ForCausalLM": DeepSeekV4,
     "Gemma2ForCausalLM": Gemma2,
     "Gemma3ForCausalLM": Gemma3,
     "Gemma3ForConditionalGeneration": Gemma3,
@@ -89,6 +93,8 @@ _MODEL_TYPES = {
     "bert": "BertModel",
     "deepseek_v2": "DeepseekV2ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
+    "deepseek_v32": "DeepseekV32ForCausalLM",
+    "deepseek_v4": "DeepseekV4ForCausalLM",
     "distilbert": "DistilBertModel",
     "gemma2": "Gemma2ForCausalLM",
     "gemma3": "Gemma3ForConditionalGeneration",

@@ -27,6 +27,11 @@ class DraftHead(Llama):
     target_aux_layers: tuple[int, ...] = ()
     """The target's layers whose inputs it needs, as auxiliary hidden states."""
 
+    @property
+    def output_size(self) -> int:
+        """Of a row of its forward's result."""
+        return self.lm_head.shape[1]
+
     def combine_hidden_states(self, states: Tensor) -> Tensor:
         """From the output of the target's forward to this model's `batch.hidden`."""
         return states

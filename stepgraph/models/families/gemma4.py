@@ -272,7 +272,8 @@ class Gemma4Unified(Gemma4):
     """The 12B model's decoder, which has neither per-layer embeddings nor experts."""
 
     defaults: ClassVar = _DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024}
-    supported: ClassVar = Gemma4.supported | {
+    supported: ClassVar = {
+        **Gemma4.supported,
         "hidden_size_per_layer_input": (0,),
         "enable_moe_block": (False,),
     }

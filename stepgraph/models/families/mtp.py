@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import FULL, ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
+from stepgraph.models.families.deepseek_v32 import DeepSeekV32
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.llama import norm
@@ -61,6 +62,10 @@ class TrailingLayerMTP(DraftHead):
 
 class DeepSeekMTP(TrailingLayerMTP, DeepSeekV2):
     """With MLA."""
+
+
+class DeepSeekV32MTP(TrailingLayerMTP, DeepSeekV32):
+    """With sparse MLA, and an indexer of its own."""
 
 
 class Glm4MoEMTP(TrailingLayerMTP, Glm4MoE):

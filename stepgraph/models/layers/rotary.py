@@ -36,7 +36,7 @@ class Rotary(nn.Module):
                 "(partial_rotary_factor); it takes an even number, from 2 to all of them"
             )
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
-        inv_freq = 1 / rope["rope_theta"] ** exponents
+        inv_freq: Tensor = 1 / rope["rope_theta"] ** exponents
         try:
             inv_freq, mscale = _SCALINGS[rope["rope_type"]](inv_freq, rope)
         except KeyError as missing:

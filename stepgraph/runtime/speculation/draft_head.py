@@ -29,7 +29,7 @@ class HeadDrafter(LearnedDrafter):
 
     def __init__(self, context: DrafterContext, model: DraftHead, compiled: CompiledModel) -> None:
         super().__init__(context, model, compiled, model.token_ids)
-        shape = (context.limits.max_num_seqs + 1, model.lm_head.shape[1])
+        shape = (context.limits.max_num_seqs + 1, model.output_size)
         self._last_hidden = context.buffers.hidden.new_zeros(shape)
         """[max_num_seqs + 1, hidden_size] Padding rows write to the extra row."""
 

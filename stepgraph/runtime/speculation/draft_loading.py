@@ -13,11 +13,15 @@ from stepgraph.config import EngineConfig, checks
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.deepseek import DeepSeekV2
+from stepgraph.models.families.deepseek_v4.model import DeepSeekV4
+from stepgraph.models.families.deepseek_v4.mtp import DeepSeekV4MTP
+from stepgraph.models.families.deepseek_v32 import DeepSeekV32
 from stepgraph.models.families.eagle import DraftHead, Eagle, Eagle3, eagle_fields
 from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.llama import Llama
 from stepgraph.models.families.mtp import (
     DeepSeekMTP,
+    DeepSeekV32MTP,
     Glm4MoEMTP,
     Qwen3NextMTP,
     Qwen35MoEMTP,
@@ -34,7 +38,7 @@ from stepgraph.runtime.weights.loading import load_model, stored_tensors
 _SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 _ROWS_PER_COMPARISON = 4096
 # By the target's class. Subclasses come first.
-_TRAILING_MTP_CLASSES = {DeepSeekV2: DeepSeekMTP, Glm4MoE: Glm4MoEMTP}
+_TRAILING_MTP_CLASSES = {DeepSeekV32: DeepSeekV32MTP, DeepSeekV2: DeepSeekMTP, Glm4MoE: Glm4MoEMTP}
 _QWEN_MTP_CLASSES = {Qwen35MoE: Qwen35MoEMTP, Qwen35: Qwen35MTP, Qwen3Next: Qwen3NextMTP}
 
 
@@ -147,16 +151,20 @@ def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 
 def _mtp_class(target: CausalLM, tensors: dict[str, Tensor]) -> type[CausalLM]:
     """With dummy weights there are no `tensors`."""
+    head_class: type[CausalLM]
+    target_class: type[CausalLM]
     for target_class, head_class in _TRAILING_MTP_CLASSES.items():
         if isinstance(target, target_class) and target.mtp_layers:
             return head_class
-    has_qwen_head = not tensors or any(name.startswith("mtp.") for name in tensors)
+    has_mtp_weights = not tensors or any(name.startswith("mtp.") for name in tensors)
+    if has_mtp_weights and isinstance(target, DeepSeekV4) and target.has_mtp_layer:
+        return DeepSeekV4MTP
     for target_class, head_class in _QWEN_MTP_CLASSES.items():
-        if has_qwen_head and isinstance(target, target_class):
+        if has_mtp_weights and isinstance(target, target_class):
             return head_class
     raise ValueError(
         "it has no layer for that (the num_nextn_predict_layers of DeepSeek and GLM, or the mtp.* "
-        "weights of Qwen3.5 and Qwen3-Next)"
+        "weights of DeepSeek-V4, Qwen3.5 and Qwen3-Next)"
     )
 
 
@@ -181,7 +189,8 @@ def _check_vocabulary(
 
 def _attach_head(head: DraftHead, config: ModelConfig, target: CausalLM) -> None:
     """Check that the head fits the target, and have the target output the layers that it reads."""
-    if not isinstance(target, Llama) or type(target).forward is not Llama.forward:
+    forward = DeepSeekV4.forward if isinstance(head, DeepSeekV4MTP) else Llama.forward
+    if not isinstance(target, Llama) or type(target).forward is not forward:
         raise ValueError(f"it cannot read the hidden states of {type(target).__name__}")
     expected_size = config.get("target_hidden_size", config.hidden_size)
     target_size = target.norm.size
