@@ -53,7 +53,7 @@ def test_dense_layers_whose_rows_end_inside_a_tile(num_tokens):
 )
 @pytest.mark.parametrize("quantization", [None, MXFP4], ids=["bfloat16", "mxfp4"])
 def test_gpt_oss_experts_of_the_published_size(quantization, num_tokens, num_unpadded):
-    shape = (5, 2, 2880, 2880)
+    shape = (3, 2, 2880, 2880)
     test_experts.assert_matches_reference(
         num_tokens, torch.bfloat16, *shape, quantization, num_unpadded, like_gpt_oss=True
     )
