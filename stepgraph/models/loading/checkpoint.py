@@ -2,16 +2,14 @@
 
 import itertools
 import json
-import pickle
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import safetensors
-import torch
 from torch import Tensor
 
 from stepgraph.config.hub import DEFAULT_ACCESS, HubAccess
+from stepgraph.models.loading.weight_files import read_weights
 
 _WEIGHT_FILES = {"safetensors": "model.safetensors", "pt": "pytorch_model.bin"}
 _AUTOGPTQ_SUFFIXES = {"safetensors": (".safetensors",), "pt": (".bin", ".pt")}
@@ -199,25 +197,3 @@ def _decode_float(fields: dict[str, Any]) -> Any:
     if len(fields) == 1 and fields.get("__float__") in ("Infinity", "-Infinity", "NaN"):
         return float(fields["__float__"])
     return fields
-
-
-def read_weights(path: Path) -> Iterator[tuple[str, Tensor]]:
-    """The file's tensors, memory-mapped, so that they are copied straight to the device."""
-    try:
-        if path.suffix == ".safetensors":
-            with safetensors.safe_open(path, framework="pt") as file:
-                for name in file.offset_keys():
-                    yield name, file.get_tensor(name)
-        else:
-            with path.open("rb") as raw_file:
-                zipped = raw_file.read(2) == b"PK"  # files from before torch 1.6 cannot be mapped
-            yield from torch.load(path, "cpu", weights_only=True, mmap=zipped).items()
-    except pickle.UnpicklingError as error:
-        raise ValueError(
-            f"{path} is damaged or holds more than tensors, and was not run; download it again, "
-            "or convert it to safetensors"
-        ) from error
-    except (safetensors.SafetensorError, RuntimeError, EOFError, OSError) as error:
-        raise ValueError(
-            f"{path} is cut off or damaged ({error}); download or copy it again"
-        ) from error

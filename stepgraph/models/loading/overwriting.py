@@ -9,7 +9,8 @@ from torch import Tensor
 from stepgraph.config import checks
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import LinearBase, WeightPart
-from stepgraph.models.loading.weights import check_weight, weight_targets
+from stepgraph.models.loading.mapped import release
+from stepgraph.models.loading.weights import check_routing_table, check_weight, weight_targets
 from stepgraph.models.quantization.kv_scales import KVScaleLoader
 from stepgraph.models.quantization.loader import QuantizedLoader
 
@@ -67,6 +68,7 @@ class WeightOverwriter:
             for name, tensor in self._model.map_weights(checkpoint_name, whole):
                 tensors[name] = tensor
                 checkpoint_names[name] = checkpoint_name
+            release(whole)
         if self._quantized_loader:
             layer_writes, tensors = self._quantized_loader.plan_writes(
                 self._layers, tensors, checkpoint_names, is_whole
@@ -78,11 +80,17 @@ class WeightOverwriter:
                 hint = checks.nearest(name, self._targets)
                 raise ValueError(f"the model has no weight {name}; {hint}")
             check_weight(name, tensor, self._targets[name])
+            check_routing_table(self._model, name, tensor)
             canonical_name = self._canonical_names.get(name, name)
             tied = first_given.setdefault(canonical_name, tensor)
             if tied is not tensor and not torch.equal(tied, tensor.to(tied)):
                 raise ValueError(
                     f"{name} differs from {canonical_name}, and this model ties the two"
                 )
-            writes[canonical_name] = partial(self._targets[name].copy_, tensor)
+            writes[canonical_name] = partial(_copy, self._targets[name], tensor)
         return writes
+
+
+def _copy(target: Tensor, tensor: Tensor) -> None:
+    target.copy_(tensor)
+    release(tensor)

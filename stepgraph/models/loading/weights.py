@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import Linear, LinearBase
+from stepgraph.models.layers.moe import HashRouter
+from stepgraph.models.loading.mapped import prefetch, release
 from stepgraph.models.loading.progress import progress_bar, status_line
 from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
 
@@ -51,6 +53,9 @@ def randomize_weights(
         is_norm_weight = parameter.ndim == 1 and name.endswith("weight")
         if name not in borrowed:
             parameter.normal_(1.0 if is_norm_weight else 0.0, 0.02, generator=generator)
+    for module in model.modules():
+        if isinstance(module, HashRouter):
+            module.randomize_table(generator)
 
 
 def load_weights(
@@ -92,10 +97,16 @@ def _tensors_to_load(
     model: Backbone, tensors: Iterable[tuple[str, Tensor]], borrowed: Collection[str]
 ) -> Iterator[_LoadedTensor]:
     """The checkpoint's tensors, renamed for the model and sharded for this rank."""
+    # For a whole model the kernel's own readahead is right, and faster.
+    is_shard = bool(model.shard.layer_shards or model.shard.absent)
     for checkpoint_name, full_tensor in tensors:
         for model_name, tensor in model.map_weights(checkpoint_name, full_tensor):
-            if model_name not in borrowed:
-                yield _LoadedTensor(checkpoint_name, model_name, tensor)
+            if model_name in borrowed:
+                continue
+            if is_shard:
+                prefetch(tensor)
+            yield _LoadedTensor(checkpoint_name, model_name, tensor)
+        release(full_tensor)
 
 
 def allocate_weights(
@@ -137,6 +148,7 @@ def _fill(
     with progress_bar("Loading weights", total=total, unit="B", unit_scale=True) as bar:
         for checkpoint_name, name, tensor in tensors:
             check_weight(checkpoint_name, tensor, targets.get(name))
+            check_routing_table(model, name, tensor)
             target = targets[name]
             if name == _LM_HEAD and head_is_tied:
                 stored_head = tensor
@@ -147,6 +159,7 @@ def _fill(
             else:
                 target.copy_(tensor)
                 bar.update(target.nbytes)
+            release(tensor)
             missing.discard(name)
 
     if head_is_tied:
@@ -222,6 +235,13 @@ def _persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
         return {}
     saved = module.state_dict()
     return {name: buffer for name, buffer in buffers.items() if name in saved}
+
+
+def check_routing_table(model: Backbone, name: str, tensor: Tensor) -> None:
+    """Raise a `ValueError` if `name` is a hash router's table, and `tensor` cannot be one."""
+    path, _, suffix = name.rpartition(".")
+    if suffix == "tid2eid" and isinstance(router := model.get_submodule(path), HashRouter):
+        router.check_table(name, tensor)
 
 
 def check_weight(name: str, tensor: Tensor, target: Tensor | None) -> None:

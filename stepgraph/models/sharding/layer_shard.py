@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stepgraph.models.loading.mapped import prefetch
+
 # The axes of a weight [outputs, inputs].
 OUTPUT_AXIS = 0
 INPUT_AXIS = 1
@@ -39,6 +41,8 @@ class LayerShard:
             end = full_end * size // self.full_size
             part = tensor.movedim(axis, -1)[..., start:end]
             padding = end - start - part.shape[-1]
+            if padding or len(self.ranges) > 1:  # it is copied here
+                prefetch(part)
             if padding:
                 part = F.pad(part, (0, padding))
             parts.append(part.movedim(-1, axis))

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from stepgraph.models.backbone import Backbone
-from stepgraph.models.loading.checkpoint import Checkpoint, read_weights
+from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.weight_files import read_weights
 from stepgraph.models.loading.weights import weight_targets
 from stepgraph.models.sharding.layer_shard import INPUT_AXIS, LayerShard
 from stepgraph.runtime.lora.layers import LoRATarget
