@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
+from stepgraph.models.sharding.compressed_attention import shard_compressed_attention
 from stepgraph.models.sharding.recurrent import shard_mixers
 from stepgraph.models.sharding.tensor_parallel import shard_blocks, shard_experts, shard_vocabulary
 from stepgraph.runtime.distributed.topology import Topology
@@ -20,6 +21,7 @@ def shard_model(model: Backbone, plan: Plan, topology: Topology) -> None:
         shard_vocabulary(model, tensor_group, plan.limits.vocab_size)
         shard_blocks(model, tensor_group, num_heads, plan.quantization)
         shard_mixers(model, tensor_group, plan.quantization)
+        shard_compressed_attention(model, tensor_group, plan.quantization)
     shard_experts(
         model, tensor_group, topology.expert_group, topology.lockstep_group, plan.quantization
     )

@@ -31,6 +31,8 @@ def choose_prefix_sharing(
         obstacle = "no row decodes"
     elif config.batch_invariant:
         obstacle = "with batch_invariant, a row's rounding must not depend on the other rows"
+    elif model_config.get("index_topk"):
+        obstacle = "in sparse attention each row selects its own keys"
     elif not backend.shares_prefixes:
         obstacle = f"{backend.display_name} reads each row's keys apart"
     elif not platform.shares_prefixes:
@@ -55,7 +57,8 @@ def check_attention_backend(
         raise ValueError(
             f"{backend.display_name} cannot be captured, so splitting_ops must hold it"
         )
-    if model_config.get("kv_lora_rank") and not backend.supports_mla:
+    has_latents = model_config.get("kv_lora_rank") or model_config.get("index_topk")
+    if has_latents and not backend.supports_mla:
         raise ValueError(f'attention_backend="{backend.name}" cannot read a cache of latents')
     if config.batch_invariant and not backend.supports_batch_invariance:
         names = [f'"{x.name}"' for x in BACKENDS.values() if x.supports_batch_invariance]

@@ -13,6 +13,7 @@ from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationConfig, CompilationMode, EngineConfig, checks
 from stepgraph.kernels.attention.ops import ATTENTIONS
 from stepgraph.kernels.recurrent.ops import RECURRENT_OPS
+from stepgraph.kernels.sparse_attention.ops import SPARSE_OPS
 from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.choices import Choices
@@ -20,10 +21,12 @@ from stepgraph.runtime.planning.device import has_triton, missing_for_triton
 
 logger = logging.getLogger("stepgraph")
 
+_DEFAULT_SPLITTING_OPS = ATTENTIONS + RECURRENT_OPS + SPARSE_OPS
+
 
 def choose_splitting_ops(asked: CompilationConfig) -> tuple[str, ...]:
     if asked.splitting_ops is None:
-        return ATTENTIONS + RECURRENT_OPS
+        return _DEFAULT_SPLITTING_OPS
     for name in asked.splitting_ops:
         try:
             find_op(name)
@@ -88,7 +91,7 @@ def choose_last_tokens_only(
     obstacle = None
     if not limits.generates:
         obstacle = "pooling reads every token's hidden state"
-    elif set(compilation.splitting_ops) != {*ATTENTIONS, *RECURRENT_OPS}:
+    elif set(compilation.splitting_ops) != set(_DEFAULT_SPLITTING_OPS):
         obstacle = "it needs mode 3 with the default splitting_ops"
     elif not is_built_in(model_class):
         obstacle = "a user's model may mix or record tokens after its last attention"
