@@ -12,8 +12,11 @@ from stepgraph.config import EngineConfig, checks
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.compressed_attention import CompressedSelfAttention
+from stepgraph.models.layers.hyper_connections import HyperConnection, HyperHead
 from stepgraph.models.layers.linear import QuantizedWeight
 from stepgraph.models.layers.recurrent import RecurrentLayer
+from stepgraph.models.layers.sparse_attention import Compressor
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.identity import differing_fields, digest_tensors
 from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
@@ -31,6 +34,14 @@ from stepgraph.runtime.weights.loading import (
 )
 
 _CHANGEABLE_FIELDS = ("model", "revision", "load_format")
+_HAVE_TRAINED_BUFFERS = (
+    RecurrentLayer,
+    HyperConnection,
+    HyperHead,
+    Compressor,
+    CompressedSelfAttention,
+)
+"""Their buffers, which stay in float32, are a trainer's parameters."""
 _VLLM_SECTIONS = ("model_config", "load_config")
 """vLLM's `update_config` nests those fields under these keys."""
 _QUANTIZATION_FIELDS = {"quantization_config", "compression_config"}
@@ -153,11 +164,11 @@ class WeightUpdater(Feature):
 
     @functools.cached_property
     def _required_names(self) -> frozenset[str]:
-        """What a full update must cover. A recurrent layer's buffers are a trainer's parameters."""
+        """What a full update must cover."""
         return self._overwriter.parameter_names | {
             name
             for path, module in self.model.named_modules()
-            if isinstance(module, RecurrentLayer)
+            if isinstance(module, _HAVE_TRAINED_BUFFERS)
             for name, _ in module.named_buffers(path, recurse=False)
         }
 
