@@ -169,7 +169,7 @@ def _append_to_window(
 
 @triton.jit
 def _write_ring(
-    inputs: tuple[tl.tensor, ...],  # the first six arguments of `window_pointers`
+    inputs: tl.tuple,  # the first six arguments of `window_pointers`
     entry: tl.tensor,
     end: tl.tensor,
     RING_LEN: tl.constexpr,
