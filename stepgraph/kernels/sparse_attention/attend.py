@@ -33,7 +33,7 @@ from stepgraph.kernels.sparse_attention.entries import (
     paging_arguments,
     store_entries,
 )
-from stepgraph.kernels.sparse_attention.rope import load_tail_factors, rotate_pairs
+from stepgraph.kernels.sparse_attention.rope import load_rotated, load_tail_factors, rotate_pairs
 from stepgraph.kernels.sparse_attention.window import (
     append_to_window,
     find_row,
@@ -242,8 +242,6 @@ def _sparse_attention(
     if sinks_ptr is not None:  # a key whose value is 0, in the first split
         row_max = tl.load(sinks_ptr + head, mask_m & (split == 0), -1e29) * _LOG2_E
         row_sum += (split == 0).to(tl.float32)
-    if cos_sin_ptr is not None:
-        cos, sin = load_tail_factors(cos_sin_ptr, position, VALUE_DIM, ROPE_DIM, BLOCK_D)
     if ring_ptr is not None:
         source, row_position = find_row(rows_ptr, token, QUERY_LEN)
     pdl_wait(USE_PDL)
@@ -251,11 +249,12 @@ def _sparse_attention(
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask_md = mask_m[:, None] & (offs_d < VALUE_DIM)
     q_ptrs = q_ptr + token.to(tl.int64) * q_token_stride + head[:, None] * q_head_stride
-    q = tl.load(q_ptrs + offs_d, mask_md, 0.0)
-    if cos_sin_ptr is not None:
-        wide = q.to(tl.float32)
+    if cos_sin_ptr is None:
+        q = tl.load(q_ptrs + offs_d, mask_md, 0.0)
+    else:  # a rotation keeps the norm, so it may come first
+        wide = load_rotated(q_ptrs, mask_md, cos_sin_ptr, position, VALUE_DIM, ROPE_DIM)
         wide *= tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / VALUE_DIM + eps)
-        q = rotate_pairs(wide, cos, sin).to(q.dtype)
+        q = wide.to(q_ptr.dtype.element_ty)
     q_tail = None
     if KEY_DIM > VALUE_DIM:
         offs_tail = VALUE_DIM + tl.arange(0, BLOCK_TAIL)[None, :]
