@@ -18,6 +18,7 @@ from stepgraph.models.families.gemma import Gemma2, Gemma3
 from stepgraph.models.families.gemma4 import Gemma4, Gemma4Unified
 from stepgraph.models.families.glm4_moe import Glm4MoE
 from stepgraph.models.families.gpt2 import GPT2
+from stepgraph.models.families.gpt_oss import GptOss
 from stepgraph.models.families.granite import GraniteMoE
 from stepgraph.models.families.granite_hybrid import GraniteMoEHybrid
 from stepgraph.models.families.lfm2 import LFM2
@@ -59,6 +60,7 @@ _architectures: dict[str, type[Backbone]] = {
     "Gemma4UnifiedForConditionalGeneration": Gemma4Unified,
     "Glm4MoeForCausalLM": Glm4MoE,
     "GPT2LMHeadModel": GPT2,
+    "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoE,
     "GraniteMoeHybridForCausalLM": GraniteMoEHybrid,
     "Idefics3ForConditionalGeneration": Idefics3,
@@ -105,6 +107,7 @@ _MODEL_TYPES = {
     "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
     "gpt2": "GPT2LMHeadModel",
+    "gpt_oss": "GptOssForCausalLM",
     "granitemoe": "GraniteMoeForCausalLM",
     "granitemoehybrid": "GraniteMoeHybridForCausalLM",
     "idefics3": "Idefics3ForConditionalGeneration",
