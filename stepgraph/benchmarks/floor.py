@@ -9,16 +9,24 @@ import torch
 from torch import Tensor, nn
 
 from stepgraph.config import checks
-from stepgraph.kernels.attention.cache_spec import CacheSpec, CrossAttentionSpec, SlidingWindowSpec
+from stepgraph.kernels.attention.cache_spec import (
+    CacheSpec,
+    CrossAttentionSpec,
+    SlidingWindowSpec,
+    SparseAttentionSpec,
+)
 from stepgraph.kernels.recurrent.ops import CAUSAL_CONV, LINEAR_ATTENTION, SELECTIVE_SCAN
-from stepgraph.kernels.recurrent.state_spec import ConvSpec
+from stepgraph.kernels.recurrent.state_spec import ConvSpec, WindowSpec
+from stepgraph.kernels.sparse_attention.ops import SPARSE_ATTENTION
 from stepgraph.llm import LLM
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.attention import CrossAttention
 from stepgraph.models.layers.basic import Embedding
+from stepgraph.models.layers.hyper_connections import HyperConnection
 from stepgraph.models.layers.linear import LinearBase, QuantizedWeight
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.layers.recurrent import LinearAttention, RecurrentLayer
+from stepgraph.models.layers.sparse_attention import SparseAttention
 from stepgraph.models.registry import cached_layers, recurrent_layers
 from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
@@ -84,17 +92,23 @@ def kv_cache_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int = 0)
 
 
 def state_bytes_by_operation(llm: LLM, batch_size: int) -> dict[str, int]:
-    """One read of each sequence's checkpoints, and of its convolutions' earlier inputs.
+    """One read of each sequence's checkpoints, and of the earlier inputs in its windows.
 
     A scan's ring is left out, since it is empty after a fold.
     """
     engine = _engine_of(llm)
     layers = recurrent_layers(engine.model)
     fused_convs = {layer.conv1d for layer in layers if isinstance(layer, LinearAttention)}
+    attention_windows = {x.state for x in engine.model.modules() if isinstance(x, SparseAttention)}
     totals: dict[str, int] = collections.defaultdict(int)
     for layer in layers:
         spec = layer.state_spec
-        if isinstance(spec, ConvSpec):
+        if isinstance(spec, WindowSpec):
+            if layer not in attention_windows:  # a compressor reads its own only now and then
+                continue
+            operation = SPARSE_ATTENTION
+            size = (spec.size - 1) * spec.num_channels * engine.plan.dtype.itemsize
+        elif isinstance(spec, ConvSpec):
             operation = LINEAR_ATTENTION if layer in fused_convs else CAUSAL_CONV
             size = (spec.kernel_size - 1) * spec.num_channels * engine.plan.dtype.itemsize
         else:
@@ -117,6 +131,9 @@ def _engine_of(llm: LLM) -> Engine:
 def _tokens_read(spec: CacheSpec, batch_size: int, context: int, prefix_len: int) -> int:
     if isinstance(spec, CrossAttentionSpec):
         return batch_size * spec.num_encoder_tokens
+    if isinstance(spec, SparseAttentionSpec):  # each row reads its own
+        num_entries = context // spec.ratio
+        return batch_size * min(num_entries, spec.max_read or num_entries)
     visible = min(context, spec.window) if isinstance(spec, SlidingWindowSpec) else context
     own = min(visible, context - prefix_len)
     shared = visible - own
@@ -147,8 +164,8 @@ def _weight_reads(module: nn.Module) -> Iterator[tuple[Tensor, int]]:
 
     tensors: list[Tensor] = list(module.parameters(recurse=False))
     # Other modules' buffers are tables, as RoPE's is.
-    if isinstance(module, LinearBase | QuantizedWeight | RecurrentLayer):
-        tensors += module.buffers(recurse=False)
+    if isinstance(module, LinearBase | QuantizedWeight | RecurrentLayer | HyperConnection):
+        tensors += [x for name, x in module.named_buffers(recurse=False) if name != "tid2eid"]
     for tensor in tensors:
         if not tensor.is_meta:  # another pipeline stage holds it
             yield tensor, tensor.nbytes

@@ -18,6 +18,7 @@ _CACHED_ATTENTIONS = ("stepgraph::attention", "stepgraph::latent_attention")
 _READ_INPUTS_WHOLE = (
     "stepgraph::project",
     "stepgraph::add_and_project",
+    "stepgraph::project_groups",
     "stepgraph::router_logits",
     "aten::linear",
     "aten::mm",

@@ -85,7 +85,7 @@ class WindowState(RecurrentLayer):
     def __init__(self, num_channels: int, size: int) -> None:
         super().__init__()
         self.num_channels = num_channels
-        self.size = checks.integer("a sliding window or compression ratio", size, 1, MAX_WINDOW)
+        self.size = size
 
     @property
     def state_spec(self) -> StateSpec:
@@ -105,6 +105,7 @@ class Compressor(nn.Module):
         self, entry_dim: int, ratio: int, overlap: bool, eps: float, max_read: int | None = None
     ) -> None:
         super().__init__()
+        checks.integer("a compression rate", ratio, 1, MAX_WINDOW)
         self.num_values = (1 + overlap) * entry_dim
         self.unfinished = WindowState(2 * self.num_values, (1 + overlap) * ratio)
         self.cache = SparseCache(entry_dim, ratio, max_read)
@@ -135,7 +136,7 @@ class SparseAttention(nn.Module):
     def __init__(self, head_dim: int, window: int, eps: float, paged_window: bool = False) -> None:
         super().__init__()
         self.head_dim = checks.integer("head_dim", head_dim, 1, MAX_HEAD_DIM)
-        self.window_size = window
+        self.window_size = checks.integer("sliding_window", window, 1, MAX_WINDOW)
         self.eps = eps
         self.state = None if paged_window else WindowState(head_dim, window)
         self.cache = SparseCache(head_dim, max_read=window) if paged_window else None
