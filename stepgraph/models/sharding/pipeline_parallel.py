@@ -129,7 +129,7 @@ def _unused_vocabulary_weights(
     """By module name. Only the first stage embeds tokens, and only the last computes logits."""
     head_weight = model.lm_head.weight
     unused: dict[str, Tensor] = {}
-    if not is_first:
+    if not (is_first or model.embeds_in_every_stage):
         for name, module in model.named_modules():
             if isinstance(module, Embedding) and module.num_embeddings == vocab_size:
                 needed_by_tied_head = is_last and module.weight is head_weight
