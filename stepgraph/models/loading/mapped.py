@@ -9,7 +9,6 @@ import functools
 import itertools
 import mmap
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torch import Tensor
 
@@ -36,6 +35,8 @@ def prefetch(tensor: Tensor) -> None:
     """Start to read the pages that hold this view's elements, so that using it reads no others."""
     if _mapping(tensor) is None:
         return
+    if not tensor.is_contiguous() and _is_cached(tensor):  # spare a call for each of its rows
+        return
     for start, end in _runs(tensor):
         for address in range(start, end, _PREFETCH_BYTES):
             _advise(address, min(address + _PREFETCH_BYTES, end), mmap.MADV_WILLNEED)
@@ -46,9 +47,8 @@ def release(tensor: Tensor) -> None:
     mapping = _mapping(tensor)
     if mapping is None:
         return
-    last = sum((size - 1) * stride for size, stride in _axes(tensor))
     start = max(mapping.start, tensor.data_ptr() - _FAULT_AROUND_BYTES)
-    end = min(mapping.stop, tensor.data_ptr() + last + _FAULT_AROUND_BYTES)
+    end = min(mapping.stop, _last_address(tensor) + _FAULT_AROUND_BYTES)
     _advise(start, end, mmap.MADV_DONTNEED)
 
 
@@ -60,6 +60,22 @@ def _axes(tensor: Tensor) -> list[tuple[int, int]]:
     """Sizes and strides in bytes, from the innermost axis in memory."""
     strides = [stride * tensor.itemsize for stride in tensor.stride()]
     return sorted(zip(tensor.shape, strides, strict=True), key=lambda axis: axis[1])
+
+
+def _last_address(tensor: Tensor) -> int:
+    return tensor.data_ptr() + sum((size - 1) * stride for size, stride in _axes(tensor))
+
+
+def _is_cached(tensor: Tensor) -> bool:
+    """Whether the page cache has all from its first element to its last.
+
+    Linux always says so of a file that the process neither owns nor may write.
+    """
+    start = tensor.data_ptr() - tensor.data_ptr() % mmap.PAGESIZE
+    num_pages = (_last_address(tensor) - start) // mmap.PAGESIZE + 1
+    flags = ctypes.create_string_buffer(num_pages)
+    failed = _libc().mincore(start, num_pages * mmap.PAGESIZE, flags)
+    return not failed and 0 not in flags.raw
 
 
 def _runs(tensor: Tensor) -> Iterator[tuple[int, int]]:
@@ -80,11 +96,12 @@ def _runs(tensor: Tensor) -> Iterator[tuple[int, int]]:
 def _advise(start: int, end: int, advice: int) -> None:
     """If it fails, loading only reads or keeps more."""
     aligned = start - start % mmap.PAGESIZE
-    _madvise()(aligned, end - aligned, advice)
+    _libc().madvise(aligned, end - aligned, advice)
 
 
 @functools.cache
-def _madvise() -> Any:
-    function = ctypes.CDLL(None).madvise
-    function.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-    return function
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None)
+    libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+    libc.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
+    return libc

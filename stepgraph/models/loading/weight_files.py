@@ -78,7 +78,8 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
         if kind == "F4":  # torch counts pairs of values
             shape[-1] //= 2
         end = start + math.prod(shape) * dtype.itemsize
-        tensors[name] = torch.empty(0, dtype=dtype, device="cpu").set_(whole[start:end], 0, shape)
+        flat = torch.empty(0, dtype=dtype, device="cpu").set_(whole[start:end])
+        tensors[name] = flat.view(shape)
         start = end
     mark_mapped(tensors.values())
     return tensors

@@ -1,5 +1,6 @@
 """Allocating a model's weights, and filling them from a checkpoint or with random values."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -11,9 +12,10 @@ from stepgraph.models.layers.linear import Linear, LinearBase
 from stepgraph.models.layers.moe import HashRouter
 from stepgraph.models.loading.mapped import prefetch, release
 from stepgraph.models.loading.progress import progress_bar, status_line
-from stepgraph.models.quantization.loader import QuantizedLoader, count_quantizable_elements
+from stepgraph.models.quantization.loader import QuantizedLoader
 
 _LM_HEAD = "lm_head.weight"
+_LAYER_INDEX = re.compile(r"(?<!experts)\.(\d+)\.")
 _MAX_NAMES_SHOWN = 5
 _QUANTIZED_ADVICE = (
     "only a language model's layers may be quantized, by a scheme that config.json names"
@@ -24,16 +26,6 @@ class _LoadedTensor(NamedTuple):
     checkpoint_name: str
     model_name: str
     tensor: Tensor
-
-
-def weight_bytes(model: Backbone, dtype: torch.dtype, quantized_bits: int | None = None) -> int:
-    """The size of the weights. With `quantized_bits`, a lower bound on their quantized size."""
-    num_elements = sum(parameter.numel() for parameter in model.parameters())
-    size = num_elements * dtype.itemsize + sum(buffer.nbytes for buffer in model.buffers())
-    if quantized_bits:
-        saved_bits = count_quantizable_elements(model) * (8 * dtype.itemsize - quantized_bits)
-        size -= saved_bits // 8
-    return size
 
 
 def randomize_weights(
@@ -72,11 +64,9 @@ def load_weights(
     """
     loaded = _tensors_to_load(model, tensors, borrowed.keys())
     if quantized_loader:
-        items = list(loaded)
-        by_name = {item.model_name: item.tensor for item in items}
-        checkpoint_names = {item.model_name: item.checkpoint_name for item in items}
         with status_line("Loading quantized weights"):
-            unquantized = quantized_loader.load(model, by_name, checkpoint_names)
+            groups = _by_decoder_layer(model, tensors, borrowed.keys())
+            unquantized = quantized_loader.load(model, groups)
         loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
     allocate_weights(model, device, dtype, borrowed)
     untie_head(model, _fill(model, loaded, borrowed.keys()))
@@ -107,6 +97,20 @@ def _tensors_to_load(
                 prefetch(tensor)
             yield _LoadedTensor(checkpoint_name, model_name, tensor)
         release(full_tensor)
+
+
+def _by_decoder_layer(
+    model: Backbone, tensors: Iterable[tuple[str, Tensor]], borrowed: Collection[str]
+) -> Iterator[tuple[dict[str, Tensor], dict[str, str]]]:
+    """Tensors and their checkpoint names, by the model's names. Sharding may copy them."""
+    groups: dict[str | None, list[tuple[str, Tensor]]] = {}
+    for name, tensor in tensors:
+        index = _LAYER_INDEX.search(name)
+        groups.setdefault(index[1] if index else None, []).append((name, tensor))
+    for group in groups.values():
+        items = list(_tensors_to_load(model, group, borrowed))
+        by_name = {item.model_name: item.tensor for item in items}
+        yield by_name, {item.model_name: item.checkpoint_name for item in items}
 
 
 def allocate_weights(

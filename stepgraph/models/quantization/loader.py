@@ -2,7 +2,7 @@
 
 import collections
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from stepgraph.kernels.linear.quantize_reference import (
 from stepgraph.kernels.linear.weight import Weight, dequantize
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.layers.linear import LinearBase, QuantizedWeight, WeightPart
+from stepgraph.models.loading.mapped import release
 from stepgraph.models.quantization.compressed_tensors import CompressedTensorsPackedLinearMethod
 from stepgraph.models.quantization.fp8 import Fp8LinearMethod
 from stepgraph.models.quantization.gptq import GptqLinearMethod
@@ -70,27 +71,25 @@ class QuantizedLoader:
     platform: str
 
     def load(
-        self, model: Backbone, tensors: dict[str, Tensor], checkpoint_names: Mapping[str, str]
+        self, model: Backbone, groups: Iterable[tuple[dict[str, Tensor], Mapping[str, str]]]
     ) -> dict[str, Tensor]:
-        """Load every layer that the checkpoint has quantized, and return the other tensors."""
-        stored = _by_layer(tensors)
+        """Load every layer that the checkpoint has quantized, and return the other tensors.
+
+        A group is tensors and their `checkpoint_names`, and has all or none of a layer's. Only one
+        group is held at a time.
+        """
+        layer_of_part = {
+            part.name: (path, layer)
+            for path, layer in _linear_layers(model)
+            for part in layer.weight_parts(path)
+        }
+        others: dict[str, Tensor] = {}
         dequantized: list[str] = []
-        for path, layer in _linear_layers(model):
-            parts = list(layer.weight_parts(path))
-            quantizable = _is_quantizable(layer, model)
-            quantized = [x for x in parts if self._is_quantized(stored[x.name], quantizable)]
-            sources = [self._take(x, layer, stored[x.name], checkpoint_names) for x in quantized]
-            if quantizable and quantized == parts:
-                self._load_layer(model, layer, sources)
-                continue
-            if quantized and quantized[0].expert:
-                other = next(part.name for part in parts if part not in quantized)
-                raise ValueError(f"{other} is missing, or not quantized as other experts are")
-            for source in sources:
-                weight = self._read(source, layer)
-                stored[source.part.name]["weight"] = dequantize(weight, torch.float32).cpu()
-                if quantizable:
-                    dequantized.append(source.part.name)
+        for tensors, checkpoint_names in groups:
+            stored = _by_layer(tensors)
+            layers = dict(layer_of_part[name] for name in stored if name in layer_of_part)
+            dequantized += self._load_layers(model, layers, stored, checkpoint_names)
+            others |= _by_name(stored)
         if dequantized:
             logger.warning(
                 "dequantizing %s and %d more, which run as one GEMM with unquantized layers; "
@@ -98,7 +97,7 @@ class QuantizedLoader:
                 dequantized[0],
                 len(dequantized) - 1,
             )
-        return _by_name(stored)
+        return others
 
     def plan_writes(
         self,
@@ -150,6 +149,33 @@ class QuantizedLoader:
                 scale = _MAX_DUMMY_INPUT / MAX_VALUES[weight.format]
                 held.set_input_scales({part.name: scale for part in parts})
             method.install(layer, held)
+
+    def _load_layers(
+        self,
+        model: Backbone,
+        layers: Mapping[str, LinearBase],
+        stored: _TensorsByLayer,
+        checkpoint_names: Mapping[str, str],
+    ) -> list[str]:
+        """Take their quantized tensors out of `stored`. Returns the parts that it dequantized."""
+        dequantized = []
+        for path, layer in layers.items():
+            parts = list(layer.weight_parts(path))
+            quantizable = _is_quantizable(layer, model)
+            quantized = [x for x in parts if self._is_quantized(stored[x.name], quantizable)]
+            sources = [self._take(x, layer, stored[x.name], checkpoint_names) for x in quantized]
+            if quantizable and quantized == parts:
+                self._load_layer(model, layer, sources)
+                continue
+            if quantized and quantized[0].expert:
+                other = next(part.name for part in parts if part not in quantized)
+                raise ValueError(f"{other} is missing, or not quantized as other experts are")
+            for source in sources:
+                weight = self._read(source, layer)
+                stored[source.part.name]["weight"] = dequantize(weight, torch.float32).cpu()
+                if quantizable:
+                    dequantized.append(source.part.name)
+        return dequantized
 
     def _is_quantized(self, tensors: LayerTensors, quantizable: bool) -> bool:
         """Whether a checkpoint layer is quantized, or will be as it is read."""
@@ -216,7 +242,11 @@ class QuantizedLoader:
     def _read(self, source: _StoredLayer, layer: LinearBase) -> Weight:
         """Convert one checkpoint layer, on the device."""
         part, method, stored = source
-        tensors = {name: stored[name].to(self.device) for name in _WEIGHT_SUFFIXES & stored.keys()}
+        tensors = {}
+        for name in _WEIGHT_SUFFIXES & stored.keys():
+            # On the CPU, `to` would return the mapped tensor, whose pages would then stay.
+            tensors[name] = stored[name].to(self.device, copy=stored[name].is_cpu)
+            release(stored[name])
         try:
             weight = method.load(tensors, part.num_rows, layer.shape[-1])
         except torch.OutOfMemoryError:
@@ -270,9 +300,8 @@ def has_quantized_layers(model: Backbone) -> bool:
     return any(layer.quantized is not None for _, layer in _linear_layers(model))
 
 
-def count_quantizable_elements(model: Backbone) -> int:
-    layers = [layer for _, layer in _linear_layers(model) if _is_quantizable(layer, model)]
-    return sum(layer.weight.numel() for layer in layers)
+def quantizable_layers(model: Backbone) -> dict[str, LinearBase]:
+    return {path: x for path, x in _linear_layers(model) if _is_quantizable(x, model)}
 
 
 def _linear_layers(model: Backbone) -> list[tuple[str, LinearBase]]:

@@ -21,13 +21,13 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
     with gc_threshold_raised(), contextlib.ExitStack() as cleanup:
         # Decide everything, and refuse what cannot work, before any weight is read.
         context, stated_config = phases.plan_engine(config, cleanup)
+        budget = phases.open_budget(context)
         builders, task = make_builders(context)
         compile_cache = CompileCache(config.compilation_config.cache_dir)
         usable_cache = compile_cache if compile_cache.open() else None
         kernel_cache = usable_cache.kernels if usable_cache else None
         scope = DeviceScope.on_current_stream(context.plan.device, kernel_cache)
         wait_for_triton = phases.start_triton(context.plan, scope)
-        budget = phases.open_budget(context)
         stopwatch.lap("config and device")
 
         tokenizer, defaults = phases.load_tokenizer(context, usable_cache)

@@ -12,7 +12,7 @@ from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
-from stepgraph.models.loading.weights import weight_bytes
+from stepgraph.models.loading.sizes import weight_bytes
 from stepgraph.models.registry import build_model, cached_layers, recurrent_layers
 from stepgraph.runtime.assembly.scopes import DeviceScope
 from stepgraph.runtime.assembly.shared_prefixes import make_prefix_planner
@@ -46,6 +46,7 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.background import BackgroundLoad
+from stepgraph.runtime.weights.fit import require_fit_by_checkpoint, require_fit_by_config
 from stepgraph.runtime.weights.loading import (
     check_quantized,
     load_model,
@@ -83,11 +84,11 @@ def plan_engine(
 
 
 def open_budget(context: BuildContext) -> MemoryBudget:
+    """Call it before the features' builders, since a drafter's downloads weights."""
     plan = context.plan
     utilization = context.config.gpu_memory_utilization
     budget = MemoryBudget.open(plan.device, utilization, context.topology.free_bytes)
-    bits = plan.quantization.bits if plan.quantization else None
-    budget.require_room_for_weights(weight_bytes(context.model, plan.dtype, bits), plan.dtype)
+    require_fit_by_config(context, budget)
     return budget
 
 
@@ -112,6 +113,7 @@ def loading_weights(
 ) -> Iterator[None]:
     """The weights have their shapes inside the block, and their values at the latest after it."""
     model, plan = context.model, context.plan
+    require_fit_by_checkpoint(context, budget)
     tensors = stored_tensors(context.checkpoint, context.config.load_format)
     with contextlib.ExitStack() as stack:
         load = None

@@ -59,15 +59,6 @@ class MemoryBudget:
     def remaining(self) -> int:
         return self.total - sum(self.usage.values())
 
-    def require_room_for_weights(self, size: int, dtype: torch.dtype) -> None:
-        if size > self.remaining:
-            narrower = 'dtype="bfloat16", ' if dtype.itemsize > 2 else ""
-            raise ValueError(
-                f"the model's weights take {gib(size)}, and the budget on {self.device} is "
-                f"{gib(self.total)}; use {narrower}a smaller model, a device with more free "
-                "memory, or a higher gpu_memory_utilization"
-            )
-
     def measure(self, name: str, estimate: int = 0) -> int:
         """Charge to `name` what torch has reserved on the GPU since the last measurement.
 

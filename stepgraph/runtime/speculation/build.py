@@ -8,7 +8,7 @@ from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.models.layers.attention import Attention
-from stepgraph.models.loading.weights import weight_bytes
+from stepgraph.models.loading.sizes import weight_bytes
 from stepgraph.models.registry import recurrent_layers
 from stepgraph.models.sharding.tensor_parallel import shard_vocabulary
 from stepgraph.runtime.builder import BuildContext, DeviceResources, ExplainSections, FeatureBuilder
