@@ -271,4 +271,4 @@ def test_the_memory_floor_counts_only_the_entries_that_are_read(checkpoint):
         step = decode_step_bytes(llm, batch_size=2, context=240)
     selected, index_keys, heavily_compressed = 6 * 32, 60 * 16, 10 * 32
     assert step.kv_cache == 2 * 4 * (2 * (selected + index_keys) + heavily_compressed)
-    assert step.state == 2 * 4 * 4 * 11 * 32
+    assert step.recurrent_state == 2 * 4 * 4 * 11 * 32
