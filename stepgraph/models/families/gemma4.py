@@ -219,7 +219,10 @@ class Gemma4(TextOnly):
         "moe_intermediate_size": None,
     }
     # With "vision", only an image's tokens attend in both directions.
-    supported: ClassVar = {"is_causal": (True,), "use_bidirectional_attention": (False, "vision")}
+    supported: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "is_causal": (True,),
+        "use_bidirectional_attention": (False, "vision"),
+    }
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ class Rotary(nn.Module):
 
     def __init__(self, config: ModelConfig, head_size: int, rotary_dim: int | None = None) -> None:
         super().__init__()
-        rope = config.rope | {"partial_rotary_factor": _rotated_fraction(config)}
+        rope: dict[str, Any] = config.rope | {"partial_rotary_factor": _rotated_fraction(config)}
         _check_rope(rope, allow_partial=rotary_dim is not None)
         if rotary_dim is None or rope["rope_type"] == "proportional":
             rotary_dim = head_size
@@ -36,7 +36,7 @@ class Rotary(nn.Module):
                 "(partial_rotary_factor); it takes an even number, from 2 to all of them"
             )
         exponents = torch.arange(0, rotary_dim, 2, dtype=torch.float32, device="cpu") / rotary_dim
-        inv_freq: Tensor = 1 / rope["rope_theta"] ** exponents
+        inv_freq = 1 / rope["rope_theta"] ** exponents
         try:
             inv_freq, mscale = _SCALINGS[rope["rope_type"]](inv_freq, rope)
         except KeyError as missing:

@@ -2,9 +2,23 @@
 
 import bisect
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from stepgraph.runtime.cache.managers import CacheManager
 from stepgraph.runtime.limits import Limits
+
+
+class CacheView(NamedTuple):
+    """Where a layer's blocks are in one of the cache's tensors.
+
+    A block of the tensor has room for `stride` of the layer's, and the layer has the one at
+    `offset`. Its group's block table on the device holds block ids times `stride`.
+    """
+
+    tensor: int
+    block_shape: tuple[int, int, int, int]
+    stride: int = 1
+    offset: int = 0
 
 
 @dataclass(frozen=True)
@@ -19,6 +33,10 @@ class KVCacheConfig:
     """Why layers with a sliding window keep all tokens, if they do."""
     has_recurrent_state: bool = False
     """Whether a sequence also needs a state entry, and a prefix cache hit a snapshot."""
+    views: tuple[CacheView, ...] = ()
+    """By a layer's `cache_index`."""
+    block_strides: tuple[int, ...] = ()
+    """By group: the `stride` of its layers' views. Empty if it is 1 for all."""
 
     def peak_blocks(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds in all groups together."""

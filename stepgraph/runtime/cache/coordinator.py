@@ -40,6 +40,9 @@ class KVCacheCoordinator:
 
         widths = [manager.table_width for manager in config.managers]
         self._first_columns = [0, *itertools.accumulate(widths)]
+        self._column_strides = None
+        if config.block_strides:
+            self._column_strides = np.repeat(config.block_strides, widths)
         self._new_slots: list[int] = []
         self._new_columns: list[int] = []
         self._new_blocks: list[int] = []
@@ -150,7 +153,11 @@ class KVCacheCoordinator:
     def take_updates(self) -> BlockTableUpdates | None:
         if not self._new_blocks:
             return None
-        updates = np.array(self._new_slots), np.array(self._new_columns), self._new_blocks
+        columns = np.array(self._new_columns)
+        blocks = self._new_blocks
+        if self._column_strides is not None:
+            blocks = (self._column_strides[columns] * blocks).tolist()
+        updates = np.array(self._new_slots), columns, blocks
         self._new_slots = []
         self._new_columns = []
         self._new_blocks = []

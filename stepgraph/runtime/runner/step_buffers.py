@@ -91,7 +91,7 @@ class StepBuffers:
             block_tables=self._block_tables,
             decode_work=self._work_lists.decode_work(num_rows),
             prefill_work=self._work_lists.prefill_work(num_tokens, num_rows, decode),
-            caches=self._cache.tensors,
+            caches=self._cache.views,
             platform=self._platform_name,
             attention_backend=self._attention.name,
             prefix_work=self.prefixes.prefix_work(num_rows, shares_prefixes),

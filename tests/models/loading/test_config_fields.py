@@ -13,7 +13,13 @@ import transformers
 from stepgraph.models import ModelConfig, registry
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.config_fields import is_harmless, is_read
-from tests.checkpoints import RECURRENT, edit_config, logprob_errors, randomized, save_checkpoint
+from tests.checkpoints import (
+    RECURRENT,
+    edit_config,
+    logprob_errors,
+    randomized,
+    save_checkpoint,
+)
 from tests.engines import greedy, prompts_of, run, small_llm
 from tests.marks import slow
 
@@ -39,6 +45,7 @@ ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
 MODEL_TYPES = [
     *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"),
     *("granitemoe", "deepseek_v2", "deepseek_v3", "gemma2", "gemma3_text", "opt", "gpt2"),
+    *("glm4_moe", "ministral3", "gemma4_text", "gemma4_unified_text", "gpt_oss"),
     *("whisper", *ENCODERS),
     *(RECURRENT[name][0] for name in HYBRIDS),
 ]
@@ -103,6 +110,12 @@ ROPES = [
     {"type": "yarn", "factor": None, "original_max_position_embeddings": 32, "beta_fast": 4},
     {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.5, "truncate": False},
 ]
+PROPORTIONAL = {
+    "rope_type": "proportional",
+    "rope_theta": 50.0,
+    "partial_rotary_factor": 0.4,
+    "factor": 2.0,
+}
 FOREIGN_FIELDS = {
     "is_causal": False,
     "mlp_bias": True,
@@ -196,11 +209,14 @@ def changes_of(fields):
     """Another value for each field that the family reads."""
     model_class = model_class_of(fields)
     theirs = transformers.CONFIG_MAPPING[fields["model_type"]](**copy.deepcopy(fields))
+    theirs.allow_global_per_layer_attribute_access = True  # Gemma 4's heads differ by layer
     changes = {}
     for name in declared_fields(fields["model_type"]):
         if name not in {*model_class.defaults, *model_class.aliases, *model_class.supported}:
             continue
         value = getattr(theirs, name)
+        if value is None and name not in OTHER_VALUES:  # such as the experts of a dense Gemma 4
+            continue
         if (fields["model_type"], name) == ("nemotron_h", "time_step_limit"):
             continue  # transformers ignores it. We follow it, as the checkpoints' own code does
         if name in ("layer_types", "layers_block_type") and set(value or ()) - {FULL, SLIDING}:
@@ -272,7 +288,7 @@ def test_changing_all_fields_at_once(checkpoint, tmp_path, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", DECODERS + ENCODERS + HYBRIDS)
+@pytest.mark.parametrize("name", [*DECODERS, *ENCODERS, *HYBRIDS, "glm4-moe", "gemma4-moe"])
 def test_changing_each_field_alone(checkpoint, tmp_path, name):
     fields = saved_fields(checkpoint, name)
     foreign = {"is_causal": False} if name in ENCODERS else FOREIGN_FIELDS
@@ -299,6 +315,11 @@ def test_changing_each_field_alone(checkpoint, tmp_path, name):
         ("qwen2", {"mlp_bias": True}, "equal"),
         ("gemma2", {"layer_types": None, "sliding_window_pattern": 3}, "equal"),
         ("gemma3", {"rope_theta": 5.0}, "equal"),
+        slow("llama", {"rope_parameters": PROPORTIONAL}, "equal"),
+        slow("glm4-moe", {"rope_parameters": PROPORTIONAL}, "equal"),
+        slow("ministral3", {"rope_parameters": None}, "equal"),
+        slow("gemma4-edge", {"rope_parameters": None, "attention_k_eq_v": True}, "equal"),
+        slow("gemma4-moe", {"layer_types": [SLIDING, FULL, SLIDING, SLIDING]}, "equal"),
         ("llama", {"is_causal": False}, "refused"),
         ("llama", {"hidden_act": "relu2"}, "equal"),
         ("mixtral", {"layer_types": [FULL, SLIDING, FULL], "sliding_window": 7}, "refused"),

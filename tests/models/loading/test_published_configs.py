@@ -13,10 +13,12 @@ import torch
 import transformers
 
 from stepgraph.models import ModelConfig, Rotary, registry
-from stepgraph.models.layers.attention import Attention, MLAAttention
+from stepgraph.models.families.gemma4_config import configs_by_type
+from stepgraph.models.layers.attention import Attention, MLAAttention, SharedKVAttention
 from stepgraph.models.loading.weights import weight_targets
 from stepgraph.models.quantization.schemes import find_scheme
 from tests.engines import ROOT
+from tests.marks import slow
 
 PUBLISHED = json.loads((ROOT / "tests/models/loading/published_configs.json").read_text())
 for path in sorted(ROOT.glob("bench/shapes/*/config.json")):
@@ -26,15 +28,18 @@ POSITIONS = 200
 DERIVED = {
     *("head_dim", "num_key_value_heads", "word_embed_proj_dim", "layer_types", "n_inner"),
     *("intermediate_size", "full_attn_idxs", "time_step_rank", "mamba_d_head", "layers_block_type"),
+    "per_layer_config",
 }
 """Where these are null or "auto", the comparison of the built models covers them."""
 OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
+YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
+SLOW_TYPES = {"gemma4", "gemma4_unified", "glm4_moe", "mistral3"}
 
 
 def shortened(fields):
     fields = copy.deepcopy(fields)
     text = fields.get("text_config", fields)
-    if text.get("num_hidden_layers", 0) > LAYERS:
+    if text.get("num_hidden_layers", 0) > LAYERS and not text.get("num_kv_shared_layers"):
         text["num_hidden_layers"] = LAYERS
         if "layer_types" in text:
             del text["layer_types"][LAYERS:]
@@ -49,7 +54,11 @@ def read_by_both(fields):
     model_class = registry.native_model_class(stated)
     ours = model_class.read_config(stated)
     ours.max_model_len = POSITIONS
-    return model_class, ours, getattr(theirs, "text_config", theirs)
+    text = getattr(theirs, "text_config", theirs)
+    text.allow_global_per_layer_attribute_access = True  # Gemma 4's heads differ by layer
+    if fields["model_type"] == "mistral3":  # the outer model has the head
+        text.tie_word_embeddings = theirs.tie_word_embeddings
+    return model_class, ours, text
 
 
 def assert_same_fields(model_class, ours, theirs):
@@ -81,7 +90,9 @@ def assert_same_weights(ours, theirs):
     assert {name: target.shape for name, target in weight_targets(ours)} == their_shapes
 
 
-@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize(
+    "name", [slow(name) if x["model_type"] in SLOW_TYPES else name for name, x in PUBLISHED.items()]
+)
 def test_a_published_config_gives_transformers_model(name):
     model_class, config, their_config = read_by_both(shortened(PUBLISHED[name]))
     assert_same_fields(model_class, config, their_config)
@@ -93,12 +104,13 @@ def test_a_published_config_gives_transformers_model(name):
 
     with torch.device("meta"):
         theirs = transformers.AutoModelForCausalLM.from_config(their_config)
-    if is_recurrent:
+    if is_recurrent or PUBLISHED[name]["model_type"] in SLOW_TYPES:
         assert_same_weights(ours, theirs)
     else:
         assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()
 
-    layers = [x for x in ours.modules() if isinstance(x, Attention | MLAAttention)]
+    modules = (x.source if isinstance(x, SharedKVAttention) else x for x in ours.modules())
+    layers = [x for x in modules if isinstance(x, Attention | MLAAttention)]
     their_layers = [x for x in theirs.modules() if type(x).__name__.endswith("Attention")]
     usual_window = getattr(their_config, "sliding_window", None)
     for layer, their_layer in zip(layers, their_layers, strict=True):
@@ -127,12 +139,17 @@ def test_missing_fields_have_transformers_defaults(model_type):
     fields = {"model_type": model_type}
     if model_type == "xlm-roberta":  # we use RoBERTa's class, and no published one has either size
         fields["vocab_size"] = 250002
+    if model_type == "mistral3":
+        fields["text_config"] = {"model_type": "ministral3"}
     model_class, ours, theirs = read_by_both(fields)
     assert_same_fields(model_class, ours, theirs)
     if "rope_theta" in model_class.defaults:
         rope = ours.rope_parameters if "gemma3" in model_type else ours.rope
+        if "gemma4" in model_type:
+            rope = {name: x.rope for name, x in configs_by_type(ours).items()}
         for name, expected in theirs.rope_parameters.items():
             if isinstance(expected, dict):
                 assert rope[name]["rope_theta"] == expected["rope_theta"]
+                assert rope[name].get("rope_type", "default") == expected["rope_type"]
             else:
-                assert rope.get(name, ours.get(name)) == expected
+                assert (YARN_DEFAULTS | rope).get(name, ours.get(name)) == expected

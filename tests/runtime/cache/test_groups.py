@@ -1,11 +1,14 @@
 """Sliding-window layers free the blocks that have left the window."""
 
 import io
+import math
 
 import pytest
+import torch
 
 from stepgraph.models import Attention
 from stepgraph.runtime.cache.groups import assign_groups
+from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.limits import Limits
 from tests.checkpoints import logprob_errors
 from tests.engines import (
@@ -44,6 +47,49 @@ def test_published_mixes_waste_little_room(sliding, full, windows, tensors):
     assert len({(x.group, x.cache_index) for x in layers}) == len(layers)
     assert all(windows[x.group] == x.window for x in layers)
     assert managers_for(layers, 512) == ["all tokens"]
+
+
+@pytest.mark.parametrize(
+    ("sliding", "full", "num_groups", "unused"),
+    [
+        pytest.param((12, 1, 256), (3, 1, 512), 3, 0, id="E2B"),
+        pytest.param((20, 2, 256), (4, 2, 512), 7, 0, id="E4B"),
+        pytest.param((40, 8, 256), (8, 1, 512), 21, 0, id="12B"),
+        pytest.param((25, 8, 256), (5, 2, 512), 10, 1 / 12, id="26B"),
+        pytest.param((50, 16, 256), (10, 4, 512), 11, 0, id="31B"),
+        pytest.param((50, 2, 256), (10, 1, 512), 6, 0, id="31B on 8 ranks"),
+    ],
+)
+def test_gemma4s_unequal_entries_waste_little_room_and_never_overlap(
+    sliding, full, num_groups, unused
+):
+    """Each type of layer is given as (layers, KV heads, head_dim)."""
+    layers = [
+        Attention(num_kv_heads, num_kv_heads, head_dim, window=window)
+        for (count, num_kv_heads, head_dim), window in ((sliding, 512), (full, None))
+        for _ in range(count)
+    ]
+    config = assign_groups(layers, Limits(4096, 1, 64, 1, 9))
+    cache = KVCache(config, layers, torch.int16, torch.device("cpu"))
+    assert len(config.managers) == num_groups
+    used_bytes = sum(2 * math.prod(layer.cache_spec.token_shape) for layer in layers)
+    assert 1 - used_bytes / (num_groups * cache.block_bytes) == pytest.approx(unused)
+
+    cache.allocate(num_groups)  # group n has block n
+    strides = config.block_strides or [1] * num_groups
+    blocks = [cache.views[x.cache_index][x.group * strides[x.group]] for x in layers]
+    for index, block in enumerate(blocks):
+        block.fill_(index)
+    for index, (layer, block) in enumerate(zip(layers, blocks, strict=True)):
+        assert block.shape == layer.cache_spec.block_shape(1)
+        assert (block == index).all()
+
+
+def test_entries_that_cannot_share_a_tensor_form_one_group():
+    layers = [Attention(1, 1, 16, window=512), Attention(1, 1, 24)]
+    config = assign_groups(layers, Limits(4096, 1, 64, 16, 9))
+    assert "does not divide" in config.single_group_reason
+    assert [view.tensor for view in config.views] == [0, 1]
 
 
 def test_explain_names_the_groups_or_why_there_is_one(checkpoint):

@@ -14,8 +14,10 @@ def setup(tiny, tmp_path_factory):
         folder, method = tmp_path_factory.mktemp(name), name.removesuffix("-speculators")
         if name == "mtp":
             return drafters.save_with_prediction_layer(folder), {"method": name}
-        if name.startswith("mtp-"):
+        if name.startswith("mtp-qwen"):
             return drafters.save_with_qwen_head(name[4:], folder), {"method": "mtp"}
+        if name.startswith("mtp-"):
+            return drafters.save_with_prediction_layer(folder, name[4:]), {"method": "mtp"}
         fields = {
             "ngram": lambda: {"prompt_lookup_min": 1, "prompt_lookup_max": 3},
             "suffix": dict,

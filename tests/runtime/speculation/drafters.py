@@ -135,17 +135,17 @@ def save_eagle3(folder, speculators=False):
     return folder
 
 
-def save_with_prediction_layer(folder):
-    """DeepSeek-V3 of three layers, and a fourth for MTP. `whole` has all four as plain layers."""
-    family, fields = VARIANTS["deepseek-v3"]
+def save_with_prediction_layer(folder, name="deepseek-v3"):
+    """A model of three layers, and a fourth for MTP. `whole` has all four as plain layers."""
+    family, fields = VARIANTS[name]
     whole = save_checkpoint((family, fields | {"num_hidden_layers": 4}), folder / "whole")
     shutil.copytree(whole, folder, dirs_exist_ok=True)
     weights = load_file(whole / "model.safetensors")
     norms = {f"{name}.weight": (HIDDEN_SIZE,) for name in ("enorm", "hnorm", "shared_head.norm")}
-    extra = _random(norms | {"eh_proj.weight": (HIDDEN_SIZE, 2 * HIDDEN_SIZE)}) | {
-        "embed_tokens.weight": weights["model.embed_tokens.weight"].clone(),
-        "shared_head.head.weight": weights["lm_head.weight"].clone(),
-    }
+    extra = _random(norms | {"eh_proj.weight": (HIDDEN_SIZE, 2 * HIDDEN_SIZE)})
+    if family != "glm4_moe":  # GLM-4.6 has no such copies
+        extra["embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
+        extra["shared_head.head.weight"] = weights["lm_head.weight"].clone()
     weights |= {f"model.layers.3.{name}": x for name, x in extra.items()}
     save_file(weights, folder / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())

@@ -56,6 +56,8 @@ def watch_drafts(llm):
         slow("eagle3", 3, 3),
         ("eagle3-speculators", 0, 1),
         ("mtp", 0, 3),
+        slow("mtp-glm4-moe", 0, 3),
+        pytest.param("mtp-glm4-moe", 3, 1, marks=pytest.mark.gpu),
         ("mtp-qwen3.5-moe", 0, 2),
         slow("mtp-qwen3.5-moe", 3, 2),
         slow("mtp-qwen3.5", 0, 3),
@@ -85,7 +87,7 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
 
         draft_policy.next_query_len = backing_off_at_times
         fill_kv_cache_with_nan(llm)
-        if name.startswith("mtp-"):  # a hit needs a snapshot, which this leaves at 64 tokens
+        if name.startswith("mtp-qwen"):  # a hit needs a snapshot, which this leaves at 64 tokens
             run(llm, prompts[0], greedy(1))
             prompts[1] = {"prompt_token_ids": [*long[:68], 5, 6]}
         run(llm, prompts, params)
