@@ -10,7 +10,8 @@ from importlib import metadata
 from stepgraph.kernels import batch_invariant_reference
 from stepgraph.kernels.attention import mla_reference, non_causal_reference, paged_reference
 from stepgraph.kernels.hyper_connections import reference as streams_reference
-from stepgraph.kernels.linear import grouped_reference, lora_reference, projection_reference
+from stepgraph.kernels.linear import lora_reference, projection_reference
+from stepgraph.kernels.moe import grouped_linear_reference
 from stepgraph.kernels.moe import reference as moe_reference
 from stepgraph.kernels.protocols import (
     attention,
@@ -91,7 +92,7 @@ class Platform:
     attend_sparse_latents: sparse_attention.AttendSparseLatents = (
         sparse_reference.attend_sparse_latents
     )
-    project_groups: sparse_attention.ProjectGroups = grouped_reference.project_groups
+    project_groups: sparse_attention.ProjectGroups = grouped_linear_reference.project_groups
 
     prepare_states: recurrent.PrepareStates = prepare_reference.prepare_states
     causal_conv: recurrent.CausalConv = conv_reference.causal_conv

@@ -3,8 +3,8 @@
 from stepgraph.kernels.attention import mla, non_causal, paged
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
-from stepgraph.kernels.linear import grouped, lora, projection
-from stepgraph.kernels.moe import experts, routing
+from stepgraph.kernels.linear import lora, projection
+from stepgraph.kernels.moe import experts, grouped_linear, routing
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.recurrent import conv, gated_norm, linear_attention, prepare, selective_scan
 from stepgraph.kernels.sampling import gumbel, logit_ops, logprobs, penalties, top_k_top_p
@@ -37,7 +37,7 @@ TRITON = Platform(
     select_entries=indexer.select_entries,
     attend_sparse=attend.attend_sparse,
     attend_sparse_latents=attend.attend_sparse_latents,
-    project_groups=grouped.project_groups,
+    project_groups=grouped_linear.project_groups,
     prepare_states=prepare.prepare_states,
     causal_conv=conv.causal_conv,
     linear_attention=linear_attention.linear_attention,

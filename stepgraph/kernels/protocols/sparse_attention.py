@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.linear.weight import Weight
+from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.sparse_attention.calls import (
     Compression,
     PagedEntries,
@@ -40,7 +40,14 @@ class SelectEntries(Protocol):
     """The lightning indexer: the addresses of each token's `top_k` entries."""
 
     def __call__(
-        self, query: Tensor, head_weights: Tensor, keys: PagedEntries, tokens: Tokens, top_k: int, /
+        self,
+        query: Tensor,
+        head_weights: Tensor,
+        table: Tensor | None,
+        keys: PagedEntries,
+        tokens: Tokens,
+        top_k: int,
+        /,
     ) -> Tensor: ...
 
 
@@ -77,6 +84,6 @@ class AttendSparseLatents(Protocol):
 
 
 class ProjectGroups(Protocol):
-    """A grouped linear layer, from [num_tokens, num_groups, inputs] to [num_tokens, all rows]."""
+    """A grouped linear layer, whose weight is stacked as experts' are."""
 
-    def __call__(self, x: Tensor, weight: Weight, /) -> Tensor: ...
+    def __call__(self, x: Tensor, projection: Projection, group_ids: Tensor, /) -> Tensor: ...

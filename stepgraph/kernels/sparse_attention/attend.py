@@ -20,7 +20,7 @@ from stepgraph.kernels.attention.online_softmax import (
 )
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
-from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
+from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait, prefetch
 from stepgraph.kernels.sparse_attention import tiles
 from stepgraph.kernels.sparse_attention.calls import (
     PagedEntries,
@@ -33,7 +33,11 @@ from stepgraph.kernels.sparse_attention.entries import (
     paging_arguments,
     store_entries,
 )
-from stepgraph.kernels.sparse_attention.rope import load_rotated, load_tail_factors, rotate_pairs
+from stepgraph.kernels.sparse_attention.rope import (
+    load_tail_factors,
+    normalize_and_rotate,
+    rotate_pairs,
+)
 from stepgraph.kernels.sparse_attention.window import (
     append_to_window,
     find_row,
@@ -54,6 +58,7 @@ def attend_sparse(
     selected: Tensor | None,
     tokens: Tokens,
 ) -> Tensor:
+    query, kv = normalize_and_rotate(query, kv, params, tokens.positions)
     output = query.new_empty(query.shape)
     if window.ring is None:
         store_entries(kv, entries, tokens)
@@ -109,6 +114,7 @@ def _attend(
     elif kv is not None:
         max_keys += entries.max_entries
     config = tiles.for_attention(num_tokens, num_heads, max_keys, query.itemsize)
+    is_mixed = kv is not None and entries.cache is not None and entries.cache.dtype != kv.dtype
     partials = None
     lse = None
     if config.num_splits > 1:
@@ -130,12 +136,12 @@ def _attend(
         q_token_stride=query.stride(0),
         q_head_stride=query.stride(1),
         qk_scale=scale * LOG2_E,
-        eps=params.eps if params else 0.0,
         sinks_ptr=params.sinks if params else None,
         cache_ptr=entries.cache,
         selected_ptr=selected,
         TOP_K=0 if selected is None else selected.shape[1],
         KEY_DIM=key_dim,
+        NUM_LOOPS=2 if is_mixed else 1,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_TAIL=padded_head_dim(key_dim - value_dim),
@@ -163,9 +169,8 @@ def _sparse_attention(
     q_head_stride: tl.tensor,
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
     # Only for DeepSeek-V4
-    eps: tl.tensor,
     sinks_ptr: tl.tensor,  # [NUM_HEADS], or None
-    cos_sin_ptr: tl.tensor,  # [positions, ROPE_DIM], or None if the queries are rotated already
+    cos_sin_ptr: tl.tensor,  # [positions, ROPE_DIM], to undo RoPE on the output; or None
     # Cached entries
     cache_ptr: tl.tensor,  # [addresses, KEY_DIM], or None
     selected_ptr: tl.tensor,  # [num_tokens, TOP_K] addresses, or None
@@ -194,6 +199,7 @@ def _sparse_attention(
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,  # a key's leading elements. In MLA the RoPE key follows
     ROPE_DIM: tl.constexpr,
+    NUM_LOOPS: tl.constexpr,  # 2 if the window and the cache differ in dtype, and else 1
     BLOCK_M: tl.constexpr,  # heads in a tile
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # VALUE_DIM, padded
@@ -202,7 +208,7 @@ def _sparse_attention(
 ) -> None:
     """One program attends over one KV split, for BLOCK_M heads of one token.
 
-    Grid: (tokens * tiles of heads, KV splits). The window's tiles come before the entries'.
+    Grid: (tokens * tiles of heads, KV splits). The window's keys come before the entries.
     """
     NUM_HEAD_TILES: tl.constexpr = (NUM_HEADS + BLOCK_M - 1) // BLOCK_M
     pdl_launch_dependents(USE_PDL)
@@ -225,14 +231,14 @@ def _sparse_attention(
         elif ring_ptr is None:
             num_entries = tl.minimum(num_entries, WINDOW)
             first_entry = position + 1 - num_entries
-    window_len = tl.cdiv(num_window_keys, BLOCK_N) * BLOCK_N
-    split_len = tl.cdiv(window_len + num_entries, tl.num_programs(1) * BLOCK_N) * BLOCK_N
+    num_keys = num_window_keys + num_entries
+    split_len = tl.cdiv(num_keys, tl.num_programs(1) * BLOCK_N) * BLOCK_N
     kv_start = split * split_len
-    kv_end = kv_start + split_len
+    kv_end = tl.minimum(kv_start + split_len, num_keys)
 
     out_index = token.to(tl.int64) * NUM_HEADS + head
     partial_index = out_index * tl.num_programs(1) + split
-    if (slot < 0) | (kv_start >= window_len + num_entries):
+    if (slot < 0) | (kv_start >= kv_end):
         pdl_wait(USE_PDL)
         if lse_ptr is not None:
             tl.store(lse_ptr + partial_index, float("-inf"), mask_m)
@@ -244,47 +250,45 @@ def _sparse_attention(
         row_sum += (split == 0).to(tl.float32)
     if ring_ptr is not None:
         source, row_position = find_row(rows_ptr, token, QUERY_LEN)
+        window = (x_ptr, x_stride, ring_ptr, source, row_position, token - position)
+        first_keys = kv_start + tl.arange(0, BLOCK_N)
+        first_ptrs = window_pointers(window, position - first_keys, RING_LEN, KEY_DIM)
+        prefetch(first_ptrs, tl.where(first_keys < num_window_keys, KEY_DIM, 0), USE_PDL)
     pdl_wait(USE_PDL)
 
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     mask_md = mask_m[:, None] & (offs_d < VALUE_DIM)
     q_ptrs = q_ptr + token.to(tl.int64) * q_token_stride + head[:, None] * q_head_stride
-    if cos_sin_ptr is None:
-        q = tl.load(q_ptrs + offs_d, mask_md, 0.0)
-    else:  # a rotation keeps the norm, so it may come first
-        wide = load_rotated(q_ptrs, mask_md, cos_sin_ptr, position, VALUE_DIM, ROPE_DIM)
-        wide *= tl.rsqrt(tl.sum(wide * wide, 1, keep_dims=True) / VALUE_DIM + eps)
-        q = wide.to(q_ptr.dtype.element_ty)
+    q = tl.load(q_ptrs + offs_d, mask_md, 0.0)
     q_tail = None
     if KEY_DIM > VALUE_DIM:
         offs_tail = VALUE_DIM + tl.arange(0, BLOCK_TAIL)[None, :]
         q_tail = tl.load(q_ptrs + offs_tail, mask_m[:, None] & (offs_tail < KEY_DIM), 0.0)
 
-    if ring_ptr is not None:
-        for start_n in range(kv_start, tl.minimum(kv_end, num_window_keys), BLOCK_N):
-            offs_n = start_n + tl.arange(0, BLOCK_N)
-            key_ptrs = window_pointers(
-                x_ptr, x_stride, ring_ptr, source, row_position, token - position,
-                position - offs_n, RING_LEN, KEY_DIM,
-            )  # fmt: skip
-            acc, row_max, row_sum = _attend_tile(
-                q, q_tail, key_ptrs, offs_n < num_window_keys, acc, row_max, row_sum, qk_scale,
-                KEY_DIM, VALUE_DIM,
-            )  # fmt: skip
-    if cache_ptr is not None:
-        blocks_ptr = block_table_ptr + slot * block_table_stride
-        end = tl.minimum(kv_end - window_len, num_entries)
-        for start_n in range(tl.maximum(kv_start - window_len, 0), end, BLOCK_N):
+    for loop in tl.static_range(NUM_LOOPS):
+        start = kv_start if loop == 0 else tl.maximum(kv_start, num_window_keys)
+        end = kv_end if loop == NUM_LOOPS - 1 else tl.minimum(kv_end, num_window_keys)
+        for start_n in range(start, end, BLOCK_N):
             offs_n = start_n + tl.arange(0, BLOCK_N)
             mask_n = offs_n < end
-            if selected_ptr is not None:
-                address = tl.load(selected_ptr + token.to(tl.int64) * TOP_K + offs_n, mask_n, 0)
+            if cache_ptr is not None and loop == NUM_LOOPS - 1:
+                index = offs_n - num_window_keys
+                is_entry = mask_n & (index >= 0)
+                if selected_ptr is not None:
+                    address = tl.load(selected_ptr + token.to(tl.int64) * TOP_K + index, is_entry)
+                else:
+                    blocks_ptr = block_table_ptr + slot * block_table_stride
+                    index += first_entry
+                    address = entry_address(blocks_ptr, index, is_entry, BLOCK_SIZE, RATIO)
+                key_ptrs = cache_ptr + address.to(tl.int64) * KEY_DIM
+                if ring_ptr is not None and NUM_LOOPS == 1:
+                    window_ptrs = window_pointers(window, position - offs_n, RING_LEN, KEY_DIM)
+                    key_ptrs = tl.where(offs_n < num_window_keys, window_ptrs, key_ptrs)
             else:
-                address = entry_address(blocks_ptr, first_entry + offs_n, mask_n, BLOCK_SIZE, RATIO)
+                key_ptrs = window_pointers(window, position - offs_n, RING_LEN, KEY_DIM)
             acc, row_max, row_sum = _attend_tile(
-                q, q_tail, cache_ptr + address.to(tl.int64) * KEY_DIM, mask_n, acc, row_max,
-                row_sum, qk_scale, KEY_DIM, VALUE_DIM,
-            )  # fmt: skip
+                q, q_tail, key_ptrs, mask_n, acc, row_max, row_sum, qk_scale, KEY_DIM, VALUE_DIM
+            )
 
     output = acc / row_sum[:, None]
     if lse_ptr is not None:

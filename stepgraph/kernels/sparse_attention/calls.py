@@ -77,8 +77,9 @@ class SparseAttentionParams(NamedTuple):
     """The weights and settings of DeepSeek-V4's attention."""
 
     sinks: Tensor  # float32 [num_heads]
+    kv_norm_weight: Tensor  # [head_dim] the RMS norm of a query head has none
+    eps: float
     table: Tensor  # [positions, rope_dim] RoPE's cosines, then sines
-    eps: float  # of the weightless RMS norm on each query head
     scale: float
 
 
@@ -107,6 +108,7 @@ class SelectCall(NamedTuple):
 
     query: Tensor  # [num_tokens, num_heads, entry_dim]
     head_weights: Tensor  # [num_tokens, num_heads]
+    table: Tensor | None  # for DeepSeek-V4's RoPE, or None if the queries are rotated already
     keys: PagedEntries
     tokens: Tokens
     top_k: int

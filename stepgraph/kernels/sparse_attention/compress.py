@@ -83,6 +83,7 @@ def _compress(
         pdl_wait(USE_PDL)
         return
     source, row_position = find_row(rows_ptr, token, QUERY_LEN)
+    window = (x_ptr, x_stride, ring_ptr, source, row_position, token - position)
     blocks_ptr = block_table_ptr + slot * block_table_stride
     address = entry_address(blocks_ptr, position // RATIO, slot >= 0, BLOCK_SIZE, RATIO)
     offs_d = tl.arange(0, BLOCK_D)[None, :]
@@ -98,10 +99,7 @@ def _compress(
     for start in range(0, WINDOW, BLOCK_T):
         offs_t = start + tl.arange(0, BLOCK_T)
         positions = position + 1 - WINDOW + offs_t
-        input_ptrs = window_pointers(
-            x_ptr, x_stride, ring_ptr, source, row_position, token - position, positions,
-            RING_LEN, 2 * NUM_VALUES,
-        )  # fmt: skip
+        input_ptrs = window_pointers(window, positions, RING_LEN, 2 * NUM_VALUES)
         columns = (offs_t // RATIO * ENTRY_DIM)[:, None] + offs_d
         mask = ((offs_t < WINDOW) & (positions >= 0))[:, None] & mask_d
         values = tl.load(input_ptrs[:, None] + columns, mask, 0.0).to(tl.float32)

@@ -14,6 +14,7 @@ from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 from stepgraph.kernels.sparse_attention import tiles
 from stepgraph.kernels.sparse_attention.calls import PagedEntries, Tokens
 from stepgraph.kernels.sparse_attention.entries import entry_address, paging_arguments
+from stepgraph.kernels.sparse_attention.rope import load_tail_factors, rotate_pairs
 from stepgraph.kernels.sparse_attention.top_k import select_top_k, sortable
 
 _SCRATCH_BYTES = 2**29
@@ -21,7 +22,12 @@ _SCRATCH_BYTES = 2**29
 
 
 def select_entries(
-    query: Tensor, head_weights: Tensor, keys: PagedEntries, tokens: Tokens, top_k: int
+    query: Tensor,
+    head_weights: Tensor,
+    table: Tensor | None,
+    keys: PagedEntries,
+    tokens: Tokens,
+    top_k: int,
 ) -> Tensor:
     num_tokens, num_heads, head_dim = query.shape
     max_keys = round_up(max(1, keys.max_entries), 16)
@@ -34,6 +40,7 @@ def select_entries(
         _score_entries[(count, config.num_splits)](
             q_ptr=query,
             head_weights_ptr=head_weights,
+            cos_sin_ptr=table,
             cache_ptr=keys.cache,
             scores_ptr=scratch,
             first_token=first_token,
@@ -44,6 +51,7 @@ def select_entries(
             TOP_K=top_k,
             NUM_HEADS=num_heads,
             HEAD_DIM=head_dim,
+            ROPE_DIM=0 if table is None else table.shape[1],
             BLOCK_M=config.block_m,
             BLOCK_N=config.block_n,
             BLOCK_D=padded_head_dim(head_dim),
@@ -61,6 +69,7 @@ def _score_entries(
     # Pointers
     q_ptr: tl.tensor,  # [num_tokens, NUM_HEADS, HEAD_DIM]
     head_weights_ptr: tl.tensor,  # [num_tokens, NUM_HEADS]
+    cos_sin_ptr: tl.tensor,  # [positions, ROPE_DIM], or None
     cache_ptr: tl.tensor,  # [addresses, HEAD_DIM]
     scores_ptr: tl.tensor,  # [tokens of this pass, max_keys] int32, see `sortable`
     # Scalars and strides
@@ -80,6 +89,7 @@ def _score_entries(
     TOP_K: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    ROPE_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,  # NUM_HEADS, padded
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -89,7 +99,10 @@ def _score_entries(
     pdl_launch_dependents(USE_PDL)
     token = first_token + tl.program_id(0).to(tl.int64)
     slot = tl.load(token_slots_ptr + token)
-    num_keys = (tl.load(positions_ptr + token) + 1) // RATIO
+    position = tl.load(positions_ptr + token)
+    num_keys = (position + 1) // RATIO
+    if cos_sin_ptr is not None:
+        cos, sin = load_tail_factors(cos_sin_ptr, position, HEAD_DIM, ROPE_DIM, BLOCK_D)
     first_key = tl.program_id(1) * BLOCK_N
     pdl_wait(USE_PDL)
     if (slot < 0) | (num_keys <= TOP_K) | (num_keys <= first_key):
@@ -99,6 +112,8 @@ def _score_entries(
     offs_d = tl.arange(0, BLOCK_D)[None, :]
     q_ptrs = q_ptr + token * q_token_stride + head[:, None] * q_head_stride + offs_d
     q = tl.load(q_ptrs, (head < NUM_HEADS)[:, None] & (offs_d < HEAD_DIM), 0.0)
+    if cos_sin_ptr is not None:
+        q = rotate_pairs(q.to(tl.float32), cos, sin).to(q.dtype)
     q = cast_query_for_cache(q, cache_ptr)
     weight_ptrs = head_weights_ptr + token * head_weights_stride + head
     weights = tl.load(weight_ptrs, head < NUM_HEADS, 0.0).to(tl.float32)

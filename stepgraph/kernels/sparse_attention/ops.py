@@ -33,7 +33,12 @@ def _compress(call: CompressCall) -> None:
 
 def _select_entries(call: SelectCall) -> Tensor:
     return find_platform(call.platform).select_entries(
-        _dense(call.query), _dense(call.head_weights), call.keys, call.tokens, call.top_k
+        _dense(call.query),
+        _dense(call.head_weights),
+        call.table,
+        call.keys,
+        call.tokens,
+        call.top_k,
     )
 
 

@@ -24,18 +24,6 @@ from stepgraph.kernels.sparse_attention.window_reference import append_to_window
 _MAX_GATHERED_ELEMENTS = 2**24
 
 
-def rotate_tail(x: Tensor, cos_sin: Tensor, inverse: bool = False) -> Tensor:
-    """Interleaved RoPE on the last rope_dim elements. `cos_sin` is [..., rope_dim]."""
-    rope_dim = cos_sin.shape[-1]
-    cos, sin = cos_sin.chunk(2, -1)
-    if inverse:
-        sin = -sin
-    even = x[..., -rope_dim::2].float()
-    odd = x[..., 1 - rope_dim :: 2].float()
-    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
-    return torch.cat([x[..., :-rope_dim], rotated.to(x.dtype)], -1)
-
-
 def store_entries(x: Tensor, entries: PagedEntries, tokens: Tokens) -> None:
     """Cache each token's row of `x` as its entry. The ratio is 1."""
     is_token = tokens.slots >= 0
@@ -63,19 +51,26 @@ def compress(
     normed = F.rms_norm(pooled, (entry_dim,), compression.norm_weight.float(), compression.eps)
 
     indices = tokens.positions[last_tokens] // ratio
-    rotated = rotate_tail(normed, compression.table[indices * ratio])
+    rotated = _rotate_tail(normed, compression.table[indices * ratio])
     _write(entries, tokens.slots[last_tokens], indices, rotated)
     append_to_window(x, window)
 
 
 def select_entries(
-    query: Tensor, head_weights: Tensor, keys: PagedEntries, tokens: Tokens, top_k: int
+    query: Tensor,
+    head_weights: Tensor,
+    table: Tensor | None,
+    keys: PagedEntries,
+    tokens: Tokens,
+    top_k: int,
 ) -> Tensor:
     """[num_tokens, top_k] the addresses of each token's best entries, earliest entry first.
 
     An entry scores the sum over heads of weight * relu(query . key), and the earlier one wins a
     tie. If a token sees fewer than `top_k`, the rest of its row is unspecified.
     """
+    if table is not None:
+        query = _rotate_tail(query, table[tokens.positions, None])
     selected = tokens.slots.new_zeros((len(query), top_k))
     num_visible = (tokens.positions + 1) // keys.ratio
     for slot in tokens.slots[tokens.slots >= 0].unique():
@@ -103,11 +98,14 @@ def attend_sparse(
 ) -> Tensor:
     """DeepSeek-V4's attention: one softmax over a sink, a sliding window and compressed entries.
 
-    Each query head is normalized and rotated first. The keys are the values too, so RoPE is undone
-    on the output. If `window` has no ring, `entries` holds the window, at a ratio of 1.
+    `kv` and each query head are normalized and rotated first. The keys are the values too, so RoPE
+    is undone on the output. If `window` has no ring, `entries` holds the window.
     """
     cos_sin = params.table[tokens.positions, None]
-    query = rotate_tail(F.rms_norm(query, query.shape[2:], eps=params.eps), cos_sin)
+    normed_query = F.rms_norm(query.float(), query.shape[2:], eps=params.eps)
+    normed_kv = F.rms_norm(kv.float(), kv.shape[1:], params.kv_norm_weight.float(), params.eps)
+    query = _rotate_tail(normed_query, cos_sin).to(query.dtype)
+    kv = _rotate_tail(normed_kv, cos_sin[:, 0]).to(kv.dtype)
     if window.ring is None:
         store_entries(kv, entries, tokens)
     output = query.new_zeros(query.shape)
@@ -125,7 +123,7 @@ def attend_sparse(
         output[part] = _attend(query[part], key, is_visible, params.scale, params.sinks)
     if window.ring is not None:
         append_to_window(kv, window)
-    return rotate_tail(output, cos_sin, inverse=True)
+    return _rotate_tail(output, cos_sin, inverse=True)
 
 
 def attend_sparse_latents(
@@ -148,6 +146,18 @@ def attend_sparse_latents(
         key, is_visible = _gather(entries, tokens, part, selected, None, query.dtype)
         output[part] = _attend(absorbed_query[part], key, is_visible, scale, sinks=None)
     return torch.einsum("thr,hvr->thv", output[..., : w_uv.shape[2]], w_uv).contiguous()
+
+
+def _rotate_tail(x: Tensor, cos_sin: Tensor, inverse: bool = False) -> Tensor:
+    """Interleaved RoPE on the last rope_dim elements. `cos_sin` is [..., rope_dim]."""
+    rope_dim = cos_sin.shape[-1]
+    cos, sin = cos_sin.chunk(2, -1)
+    if inverse:
+        sin = -sin
+    even = x[..., -rope_dim::2].float()
+    odd = x[..., 1 - rope_dim :: 2].float()
+    rotated = torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+    return torch.cat([x[..., :-rope_dim], rotated.to(x.dtype)], -1)
 
 
 def _attend(

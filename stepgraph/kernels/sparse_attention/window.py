@@ -96,17 +96,17 @@ def find_row(
 
 @triton.jit
 def window_pointers(
-    x_ptr: tl.tensor,  # [num_tokens, NUM_CHANNELS] the step's inputs
-    x_stride: tl.tensor,
-    ring_ptr: tl.tensor,  # [entries, RING_LEN, NUM_CHANNELS]
-    source: tl.tensor,  # these two are from `find_row`
-    row_position: tl.tensor,
-    token_offset: tl.tensor,  # a token's index in the step, less its position
+    window: tl.tuple,
     positions: tl.tensor,  # [BLOCK_N]
     RING_LEN: tl.constexpr,
     NUM_CHANNELS: tl.constexpr,
 ) -> tl.tensor:
-    """[BLOCK_N] Where the inputs at `positions` start. Mask those below 0."""
+    """[BLOCK_N] Where a row's inputs at `positions` start. Mask those below 0.
+
+    `window` has the step's inputs and their stride, the rings, the two results of `find_row`, and
+    a token's index in the step less its position.
+    """
+    x_ptr, x_stride, ring_ptr, source, row_position, token_offset = window
     new_ptrs = x_ptr + (token_offset + positions).to(tl.int64) * x_stride
     entry_ptr = ring_ptr + source.to(tl.int64) * (RING_LEN * NUM_CHANNELS)
     earlier_ptrs = entry_ptr + positions % RING_LEN * NUM_CHANNELS
@@ -148,9 +148,9 @@ def _append_to_window(
         return
 
     # Snapshots come first, since they may need what the row's own ring is about to lose.
-    inputs = (x_ptr, x_stride, ring_ptr, source, position, token_offset)
+    window = (x_ptr, x_stride, ring_ptr, source, position, token_offset)
     if snapshot != NO_ENTRY:
-        _write_ring(inputs, snapshot, position, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
+        _write_ring(window, snapshot, position, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
     if chunks_ptr is not None:
         chunk_ptr = state_chunk_ptr(chunks_ptr, tl.load(row_ptr + STATE_FIRST_CHUNK))
         num_chunks = tl.where(is_decode_row, 0, count_chunks(position, query_len))
@@ -161,15 +161,15 @@ def _append_to_window(
             for _ in range(tl.sum((targets != NO_ENTRY).to(tl.int32))):
                 target, index = tl.max(targets, 0, return_indices=True)
                 end = (position // CHUNK_SIZE + start + index + 1) * CHUNK_SIZE
-                _write_ring(inputs, target, end, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
+                _write_ring(window, target, end, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
                 targets = tl.where(targets == target, NO_ENTRY, targets)
     tl.debug_barrier()
-    _write_ring(inputs, entry, position + query_len, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
+    _write_ring(window, entry, position + query_len, RING_LEN, NUM_CHANNELS, BLOCK_T, BLOCK_C)
 
 
 @triton.jit
 def _write_ring(
-    inputs: tl.tuple,  # the first six arguments of `window_pointers`
+    window: tl.tuple,  # see `window_pointers`
     entry: tl.tensor,
     end: tl.tensor,
     RING_LEN: tl.constexpr,
@@ -178,17 +178,14 @@ def _write_ring(
     BLOCK_C: tl.constexpr,
 ) -> None:
     """Make this program's part of `entry` hold the last inputs before position `end`."""
-    x_ptr, x_stride, ring_ptr, source, row_position, token_offset = inputs
+    _, _, ring_ptr, source, row_position, _ = window
     index = tl.program_id(1) * BLOCK_T + tl.arange(0, BLOCK_T)
     positions = end - 1 - (end - 1 - index + RING_LEN) % RING_LEN
     is_in_place = (entry == source) & (positions < row_position)
     is_needed = (index < RING_LEN) & (positions >= 0) & ~is_in_place
     offs_c = tl.arange(0, BLOCK_C)[None, :]
     mask = is_needed[:, None] & (offs_c < NUM_CHANNELS)
-    input_ptrs = window_pointers(
-        x_ptr, x_stride, ring_ptr, source, row_position, token_offset, positions,
-        RING_LEN, NUM_CHANNELS,
-    )  # fmt: skip
+    input_ptrs = window_pointers(window, positions, RING_LEN, NUM_CHANNELS)
     entry_ptr = ring_ptr + entry.to(tl.int64) * (RING_LEN * NUM_CHANNELS)
     values = tl.load(input_ptrs[:, None] + offs_c, mask)
     tl.store(entry_ptr + index[:, None] * NUM_CHANNELS + offs_c, values, mask)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.sparse_attention.reference import rotate_tail
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import split_heads
 from stepgraph.models.layers.basic import RMSNorm
@@ -74,10 +73,9 @@ class CSACompressor(Compressor):
         inputs, index_inputs, head_weights = self.in_proj(x)
         keys = self.indexer.cache
         query = split_heads(index_query, keys.entry_dim)
-        query = rotate_tail(query, rotary.table[batch.positions, None])
         self.compress(inputs, rotary, batch)
         self.indexer.compress(index_inputs, rotary, batch)
-        return keys.select(query, head_weights, self.top_k, batch)
+        return keys.select(query, head_weights, self.top_k, batch, rotary)
 
 
 class CompressedSelfAttention(nn.Module):
@@ -108,14 +106,13 @@ class CompressedSelfAttention(nn.Module):
         elif layer_type == HCA:
             self.compressor = HCACompressor(config)
         self.query_proj = MergedLinear(config.q_lora_rank, parts)
-        self.attention = SparseAttention(self.head_dim, config.sliding_window, eps, paged_window)
+        self.attention = SparseAttention(self.head_dim, config.sliding_window, paged_window)
         self.register_buffer("sinks", torch.empty(num_heads, dtype=torch.float32, device="meta"))
         self.o_a_proj = GroupedLinear(num_groups, q_size // num_groups, config.o_lora_rank)
         self.o_b_proj = Linear(num_groups * config.o_lora_rank, config.hidden_size)
 
     def forward(self, x: Tensor, rotary: Rotary, batch: Batch) -> Tensor:
         q_latent, kv = self.in_proj(x)
-        kv = rotate_tail(self.kv_norm(kv), rotary.table[batch.positions])
         query, *index_query = self.query_proj(self.q_a_norm(q_latent))
         query = split_heads(query, self.head_dim)
         compressed = None
@@ -123,5 +120,7 @@ class CompressedSelfAttention(nn.Module):
         if self.compressor is not None:
             compressed = self.compressor.cache
             selected = self.compressor(x, *index_query, rotary, batch)
-        output = self.attention(query, kv, self.sinks, rotary, compressed, selected, batch)
+        output = self.attention(
+            query, kv, self.kv_norm, self.sinks, rotary, compressed, selected, batch
+        )
         return self.o_b_proj(self.o_a_proj(output, batch))

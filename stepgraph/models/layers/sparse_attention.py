@@ -9,7 +9,7 @@ from stepgraph.kernels.attention.calls import layer_batch
 from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_mla_inputs
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.batch import Batch
-from stepgraph.kernels.linear.grouped_ops import ProjectGroupsCall
+from stepgraph.kernels.moe.grouped_linear_ops import ProjectGroupsCall
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.kernels.recurrent.state_spec import StateSpec, WindowSpec
 from stepgraph.kernels.sparse_attention import ops  # noqa: F401  (defines the operations)
@@ -69,13 +69,23 @@ class SparseCache(CachedLayer):
         call = StoreCall(x, self.arguments(batch), _tokens_of(batch), batch.platform)
         torch.ops.stepgraph.store_entries(*pack(call))
 
-    def select(self, query: Tensor, head_weights: Tensor, top_k: int, batch: Batch) -> Tensor:
-        """The lightning indexer, over these entries as keys.
+    def select(
+        self,
+        query: Tensor,
+        head_weights: Tensor,
+        top_k: int,
+        batch: Batch,
+        rotary: Rotary | None = None,
+    ) -> Tensor:
+        """The lightning indexer, over these entries as keys. `rotary` is for DeepSeek-V4's RoPE.
 
         Returns each token's best `top_k`, as addresses that hold in any cache of the same ratio.
         """
         keys = self.arguments(batch)
-        call = SelectCall(query, head_weights, keys, _tokens_of(batch), top_k, batch.platform)
+        table = None if rotary is None else rotary.table
+        call = SelectCall(
+            query, head_weights, table, keys, _tokens_of(batch), top_k, batch.platform
+        )
         return torch.ops.stepgraph.select_entries(*pack(call))
 
 
@@ -133,11 +143,10 @@ class SparseAttention(nn.Module):
     A drafter can have no recurrent state, so with `paged_window` the window is in the KV cache.
     """
 
-    def __init__(self, head_dim: int, window: int, eps: float, paged_window: bool = False) -> None:
+    def __init__(self, head_dim: int, window: int, paged_window: bool = False) -> None:
         super().__init__()
         self.head_dim = checks.integer("head_dim", head_dim, 1, MAX_HEAD_DIM)
         self.window_size = checks.integer("sliding_window", window, 1, MAX_WINDOW)
-        self.eps = eps
         self.state = None if paged_window else WindowState(head_dim, window)
         self.cache = SparseCache(head_dim, max_read=window) if paged_window else None
 
@@ -145,21 +154,23 @@ class SparseAttention(nn.Module):
         self,
         query: Tensor,
         kv: Tensor,
+        kv_norm: RMSNorm,
         sinks: Tensor,
         rotary: Rotary,
         compressed: SparseCache | None,
         selected: Tensor | None,
         batch: Batch,
     ) -> Tensor:
-        """It normalizes and rotates `query`. `kv` must be both already."""
+        """It normalizes and rotates `query` and `kv`."""
         window = Window(self.window_size, None, None, None)
         if self.state is not None:
             window = self.state.arguments(batch)
         cache = compressed if self.cache is None else self.cache
+        scale = self.head_dim**-0.5
         call = SparseAttentionCall(
             query=query,
             kv=kv,
-            params=SparseAttentionParams(sinks, rotary.table, self.eps, self.head_dim**-0.5),
+            params=SparseAttentionParams(sinks, kv_norm.weight, kv_norm.eps, rotary.table, scale),
             window=window,
             entries=NO_ENTRIES if cache is None else cache.arguments(batch),
             selected=selected,
@@ -196,16 +207,18 @@ class SparseMLAAttention(MLAAttention):
 class GroupedLinear(Linear):
     """Projects each group of `inputs` features by its own `outputs` rows of the weight."""
 
+    group_ids: Tensor  # [this rank's groups] 0, 1, ...
     supports_lora = False
 
     def __init__(self, num_groups: int, inputs: int, outputs: int) -> None:
         super().__init__(inputs, num_groups * outputs)
-        self.num_groups = num_groups
+        group_ids = torch.arange(num_groups, dtype=torch.int32, device="cpu")
+        self.register_buffer("group_ids", group_ids, persistent=False)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
-        groups = x.reshape(-1, self.num_groups, self.shape[1])
+        groups = x.reshape(-1, len(self.group_ids), self.shape[1])
         weight = self.linear_method.weight_arguments(self)
-        call = ProjectGroupsCall(groups, weight, batch.platform)
+        call = ProjectGroupsCall(groups, weight, self.group_ids, batch.platform)
         return torch.ops.stepgraph.project_groups(*pack(call))
 
 

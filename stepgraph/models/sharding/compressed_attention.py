@@ -20,8 +20,8 @@ def shard_compressed_attention(model: Backbone, tp_group: RankGroup, scheme: Sch
         if not isinstance(block, CompressedSelfAttention):
             continue
         grouped = block.o_a_proj
-        start, end = tp_group.local_range(grouped.num_groups, "groups of attention heads")
-        grouped.num_groups = end - start
+        start, end = tp_group.local_range(len(grouped.group_ids), "groups of attention heads")
+        grouped.group_ids = grouped.group_ids[: end - start].clone()
         grouped.resize(keep_outputs(f"{path}.o_a_proj", grouped.shape[0]), grouped.shape[1])
 
         queries = block.query_proj

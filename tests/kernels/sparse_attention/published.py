@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import Fp8Weight, Weight
 from stepgraph.kernels.recurrent.work import STATE_CHUNK_FIELDS, STATE_ROW_FIELDS
 from stepgraph.kernels.sparse_attention.calls import (
@@ -45,19 +46,19 @@ def sparse_attention(kernels, dtype, cache_dtype, token_counts=(1, 32, 512)):
             kernels.compress(x, weights, window, entries(entry_dim, ratio), tokens)
 
         index_inputs = empty(count, 64, 128), empty(count, 64)
-        selected = kernels.select_entries(*index_inputs, entries(128, 4), tokens, 512)
+        selected = kernels.select_entries(*index_inputs, table, entries(128, 4), tokens, 512)
         inputs = empty(count, 64, 512), empty(count, 512)
-        params = SparseAttentionParams(floats(64), table, 1e-6, 1.0)
+        params = SparseAttentionParams(floats(64), empty(512), 1e-6, table, 1.0)
         window = Window(128, empty(9, 128, 512), *work)
         kernels.attend_sparse(*inputs, params, window, entries(512, 4), selected, tokens)
         kernels.attend_sparse(*inputs, params, window, entries(512, 128), None, tokens)
         paged = Window(128, None, None, None)
         kernels.attend_sparse(*inputs, params, paged, entries(512, 1), None, tokens)
-        packed = Fp8Weight(empty(8192, 4096, dtype=torch.float8_e4m3fn), floats(8192, 32))
-        for weight in (Weight(empty(8192, 4096)), packed):
-            kernels.project_groups(empty(min(count, 64), 8, 4096), weight)
+        packed = Fp8Weight(empty(8, 1024, 4096, dtype=torch.float8_e4m3fn), floats(8, 1024, 32))
+        for weight in (Weight(empty(8, 1024, 4096)), packed):
+            kernels.project_groups(empty(count, 8, 4096), Projection(weight), integers(8))
 
-        selected = kernels.select_entries(*index_inputs, entries(128, 1), tokens, 2048)
+        selected = kernels.select_entries(*index_inputs, None, entries(128, 1), tokens, 2048)
         latent = MLAParams(empty(512), 1e-6, table, True, empty(128 * 256, 512))
         cache, block_table = entries(576, 1).tensors
         batch = SimpleNamespace(positions=tokens[0], owners=tokens[1], block_table=block_table)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.sparse_attention import indexer
 from stepgraph.kernels.sparse_attention.calls import (
     NO_ENTRIES,
@@ -14,7 +15,15 @@ from stepgraph.kernels.sparse_attention.calls import (
     Window,
 )
 from tests.kernels.sparse_attention.steps import Row, Step, rope_table, steps
-from tests.kernels.steps import kernels, normal, random_weight, references
+from tests.kernels.steps import (
+    W8A8,
+    integers,
+    kernels,
+    normal,
+    random_weight,
+    references,
+    w8a8_projection,
+)
 
 pytestmark = pytest.mark.slow
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -35,7 +44,7 @@ def assert_same_rings(got, wanted, step):
     """An index that no position has reached yet is unspecified, so short rows are left out."""
     short = [slot for slot, _, length, end in step.rows.tolist() if length and end < got.shape[1]]
     entries = [entry for entry in range(len(got)) if entry not in short]
-    assert torch.equal(got[entries], wanted[entries])
+    assert_near(got[entries].flatten(0, 1), wanted[entries].flatten(0, 1), got.dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -85,12 +94,12 @@ def test_a_long_prefill_writes_several_snapshots():
         assert torch.equal(window.ring[entry, positions % 40], x[positions - 60])
 
 
-def selections(step, query, head_weights, keys, top_k):
+def selections(step, query, head_weights, keys, top_k, table=None):
     """The kernels' and the reference's, with -1 for whatever is unspecified."""
     counts = (step.tokens.positions[:, None] + 1) // keys.ratio * step.is_token[:, None]
     is_used = torch.arange(top_k, device=counts.device) < counts
     for platform in (kernels(), references()):
-        selected = platform.select_entries(query, head_weights, keys, step.tokens, top_k)
+        selected = platform.select_entries(query, head_weights, table, keys, step.tokens, top_k)
         yield torch.where(is_used, selected, -1)
 
 
@@ -113,7 +122,8 @@ def test_select_entries(kind, context, sizes, ratio, top_k, cache_dtype):
     keys = keys._replace(cache=keys.cache.round().to(cache_dtype))
     query = step.inputs(*sizes, dtype=dtype).round()
     head_weights = step.inputs(sizes[0], dtype=dtype, seed=1).round()
-    assert torch.equal(*selections(step, query, head_weights, keys, top_k))
+    table = rope_table(8, context + 64).round() if ratio > 1 else None
+    assert torch.equal(*selections(step, query, head_weights, keys, top_k, table))
 
 
 def test_equal_scores_select_the_first_entries_and_nan_selects_distinct_ones():
@@ -140,7 +150,7 @@ def test_a_step_is_scored_in_passes_if_its_scratch_memory_is_too_small(monkeypat
 def random_selection(step, keys, top_k):
     query = step.inputs(16, keys.cache.shape[4], dtype=FP32, seed=5)
     head_weights = step.inputs(16, dtype=FP32, seed=6)
-    return references().select_entries(query, head_weights, keys, step.tokens, top_k)
+    return references().select_entries(query, head_weights, None, keys, step.tokens, top_k)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -149,6 +159,7 @@ def random_selection(step, keys, top_k):
     ("context", "sizes", "dtype", "cache_dtype"),
     [
         (128, (3, 24, 8, 20, 18), FP32, FP32),
+        (320, (3, 16, 8, 70, 66), torch.half, FP8),
         on_gpu(4096, (64, 512, 64, 128, 512), BF16, BF16),
         on_gpu(4096, (8, 512, 64, 128, 512), BF16, FP8),
     ],
@@ -159,7 +170,8 @@ def test_attend_sparse(kind, layer, context, sizes, dtype, cache_dtype):
     query = step.inputs(num_heads, head_dim, dtype=dtype) * 3
     kv = step.inputs(head_dim, dtype=dtype, seed=1)
     table = rope_table(rope_dim, context + 64)
-    params = SparseAttentionParams(normal(num_heads) * 3 + 2, table, 1e-6, head_dim**-0.5)
+    sinks, norm_weight = normal(num_heads) * 3 + 2, normal(head_dim, dtype=dtype)
+    params = SparseAttentionParams(sinks, norm_weight, 1e-6, table, head_dim**-0.5)
     ratio = {"selected": 4, "all": 6}.get(layer, 1)
     selected = None
     if layer == "selected":
@@ -173,7 +185,7 @@ def test_attend_sparse(kind, layer, context, sizes, dtype, cache_dtype):
         output = platform.attend_sparse(query, kv, params, window, entries, selected, step.tokens)
         results.append((output[step.is_token], window.ring))
     (output, ring), (wanted, wanted_ring) = results
-    assert_near(output, wanted, dtype)
+    assert_near(output, wanted, cache_dtype if ring is None else dtype)
     if ring is not None:
         assert_same_rings(ring, wanted_ring, step)
 
@@ -208,15 +220,18 @@ def test_attend_sparse_latents(kind, context, sizes, dtype, cache_dtype):
     assert_near(*outputs, cache_dtype)
 
 
-@pytest.mark.parametrize("num_tokens", [1, 20, 300])
-@pytest.mark.parametrize(
-    "quantization", [None, ("fp8", 128, False, False), "4-bit in another order"]
-)
+@pytest.mark.parametrize("num_tokens", [1, 2, 20, on_gpu(300)])
+@pytest.mark.parametrize("kind", [None, "4-bit in another order", "fp8 in blocks"])
 @pytest.mark.parametrize(
     ("sizes", "dtype"), [((3, 24, 256), torch.half), on_gpu((8, 1024, 4096), BF16)]
 )
-def test_project_groups(num_tokens, quantization, sizes, dtype):
-    num_groups, num_outputs, num_inputs = sizes
-    weight = random_weight(quantization, dtype, num_groups * num_outputs, num_inputs)
+def test_project_groups(num_tokens, kind, sizes, dtype):
+    num_groups, _, num_inputs = sizes
+    if kind in W8A8:
+        projection = w8a8_projection(kind, *sizes)
+    else:
+        projection = Projection(random_weight(kind, dtype, *sizes))
     x = normal(num_tokens, num_groups, num_inputs, dtype=dtype)
-    assert_near(kernels().project_groups(x, weight), references().project_groups(x, weight), dtype)
+    arguments = x, projection, integers(range(num_groups))
+    got, wanted = (side.project_groups(*arguments) for side in (kernels(), references()))
+    assert_near(got, wanted, BF16 if kind in W8A8 else dtype)
