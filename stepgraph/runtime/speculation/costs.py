@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from stepgraph.models.layers.attention import CachedLayer
+from stepgraph.models.layers.attention import CachedLayer, SharedKVAttention
 from stepgraph.models.layers.linear import LinearBase
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.layers.recurrent import CausalConv1d
@@ -58,7 +58,8 @@ class _ForwardCost:
         self._hardware = _CPU if parameter.is_cpu else _H100
         self._itemsize = parameter.itemsize
         # Each recurrent mixer has one convolution.
-        self._num_layers = sum(isinstance(x, CachedLayer | CausalConv1d) for x in model.modules())
+        layer_kinds = CachedLayer | SharedKVAttention | CausalConv1d
+        self._num_layers = sum(isinstance(x, layer_kinds) for x in model.modules())
 
         active_fractions: dict[nn.Module, float] = {}
         for module in model.modules():
