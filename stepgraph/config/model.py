@@ -50,8 +50,8 @@ class ModelArguments:
     ] = None
     tokenizer_mode: Annotated[
         str,
-        one_of("auto", "hf", "slow"),
-        "'auto', 'hf' or 'slow', which all give the same tokenizer.",
+        one_of("auto", "hf", "slow", "deepseek_v32", "deepseek_v4"),
+        "All give the same tokenizer. 'deepseek_v32' and 'deepseek_v4' choose a chat template.",
     ] = "auto"
     revision: Annotated[
         str | None, checks.text, "The branch, tag or commit of a model on the hub; by default main."

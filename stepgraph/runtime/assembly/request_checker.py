@@ -57,6 +57,9 @@ class RequestChecker:
             features = [x for builder in builders for x in builder.make_request_checks()]
 
             self._modality = context.wiring.modality
+            self.architecture = context.plan.architecture
+            self.chat_template = self._modality.chat_template if self._modality else None
+            self.image_token = self._modality.image_token if self._modality else None
             self._limits = context.plan.limits
             self._input_processor = task.make_input_processor(
                 InputContext(
@@ -84,14 +87,7 @@ class RequestChecker:
 
     @functools.cached_property
     def chat_renderer(self) -> ChatRenderer:
-        modality = self._modality
-        return ChatRenderer(
-            require_tokenizer(self._tokenizer),
-            self.max_model_len,
-            modality.chat_template if modality else None,
-            modality.image_token if modality else None,
-            self._config.chat_template,
-        )
+        return ChatRenderer.of_engine(require_tokenizer(self._tokenizer), self, self._config)
 
     def close(self) -> None:
         self._cleanup.close()

@@ -25,6 +25,7 @@ Method = str | Callable[..., Any]
 class EngineInfo:
     """What `LLM` must know of an engine, which may be in another process."""
 
+    architecture: str | None
     dtype: torch.dtype
     max_model_len: int
     max_num_seqs: int

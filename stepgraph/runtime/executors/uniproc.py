@@ -35,6 +35,7 @@ class UniprocExecutor(Executor[Request]):
         limits = self.engine.plan.limits
         modality = self.engine.modality
         self.info = EngineInfo(
+            architecture=self.engine.plan.architecture,
             dtype=self.engine.plan.dtype,
             max_model_len=limits.max_model_len,
             max_num_seqs=limits.max_num_seqs,

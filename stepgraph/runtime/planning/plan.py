@@ -67,6 +67,10 @@ class Plan:
     choices: Choices
 
     @property
+    def architecture(self) -> str | None:
+        return next(iter(self.model_config.get("architectures") or ()), None)
+
+    @property
     def task(self) -> Literal["generate", "pooling"]:
         return "pooling" if self.pooling else "generate"
 

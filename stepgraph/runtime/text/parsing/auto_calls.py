@@ -63,7 +63,7 @@ class AutoCallReader:
         body, self._body = self._body, None
         self._scanner = JsonScanner()
         try:
-            calls, rest = self._parse("".join(body))
+            calls, rest = self._parse("".join(body), end)
         except (ValueError, RecursionError):
             for piece in (self._start, *body, end):
                 self._builder.add_content(piece)
@@ -72,7 +72,9 @@ class AutoCallReader:
             self._builder.add_call(name, arguments)
         self._builder.add_content(rest)
 
-    def _parse(self, body: str) -> tuple[list[tuple[str, str]], str]:
+    def _parse(self, body: str, end: str) -> tuple[list[tuple[str, str]], str]:
+        if self._format.needs_end and not end:
+            raise ValueError("it may be cut off")
         calls, rest = self._format.syntax.read(body, self._tools)
         if not self._start:
             names = {tool.name for tool in self._tools}

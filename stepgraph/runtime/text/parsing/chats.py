@@ -113,9 +113,11 @@ class ChatPreparer:
         self._renderer = renderer
         self._tokenizer = tokenizer
         self._harmony = HarmonyChats(renderer, config) if uses_harmony(config, tokenizer) else None
-        self._tool_format = named_tool_format(config)
+        # A built-in template comes with its parsers.
+        built_in = renderer.built_in_template
+        self._tool_format = named_tool_format(config) or TOOL_FORMATS.get(built_in or "")
         self._detects = detect_tool_parser
-        self._splits_reasoning = config.reasoning_parser is not None
+        self._splits_reasoning = config.reasoning_parser is not None or built_in is not None
         self._reasoning = None if self._harmony else engine_reasoning_format(config, tokenizer)
         self._markers = functools.cache(self._compile_markers)
 
@@ -269,7 +271,10 @@ class ChatPreparer:
             return False
         source = self._renderer.template_source(options)
         has_switch = "enable_thinking" in source and reasoning.starts[0] in source
-        return has_switch and options.get("enable_thinking") is not False
+        switch = options.get("enable_thinking")
+        return has_switch and (
+            reasoning.thinks_by_default if switch is None else switch is not False
+        )
 
 
 def _force_call(

@@ -16,6 +16,8 @@ class ReasoningFormat(NamedTuple):
     """Markers that are left out of the content."""
     answer_header: str = ""
     """What must come between the end marker and a grammar's value."""
+    thinks_by_default: bool = True
+    """What its templates take `enable_thinking` to be, if it is not given."""
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -31,6 +33,10 @@ REASONING_FORMATS = {
     ),
     "deepseek_r1": _THINK_TAGS,
     "deepseek_v3": _THINK_TAGS,
+    "deepseek_v4": _THINK_TAGS,
+    "gemma4": ReasoningFormat(("<|channel>thought",), ("<channel|>",), thinks_by_default=False),
+    "glm45": _THINK_TAGS,
+    "glm47": _THINK_TAGS,
     "granite": ReasoningFormat(
         ("Here is my thought process:", "Here's my thought process:"),
         ("Here is my response:", "Here's my response:"),

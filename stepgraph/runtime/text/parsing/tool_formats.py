@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from stepgraph.config import EngineConfig, checks
 from stepgraph.runtime.text.harmony import tokens as harmony
+from stepgraph.runtime.text.parsing.dsml_syntax import DSML, DsmlCalls
+from stepgraph.runtime.text.parsing.gemma_syntax import QUOTE, GemmaCall
 from stepgraph.runtime.text.parsing.json_syntax import JsonObjects, MistralCalls, NameThenJson
 from stepgraph.runtime.text.parsing.python_syntax import PythonCalls
 from stepgraph.runtime.text.parsing.syntax import CallSyntax
 from stepgraph.runtime.text.parsing.tools import Call
-from stepgraph.runtime.text.parsing.xml_syntax import XmlCalls
+from stepgraph.runtime.text.parsing.xml_syntax import KeyValueCall, XmlCalls
 
 
 class ToolFormat(NamedTuple):
@@ -25,6 +27,8 @@ class ToolFormat(NamedTuple):
     """Markers that `syntax` reads, and that may be special tokens."""
     ignored: tuple[str, ...] = ()
     """Markers outside calls that are left out of the content."""
+    needs_end: bool = False
+    """Whether a call that is cut off can look whole, so that only `end` shows it to be."""
     layout: str = "{}"
     """Where `write` puts a body between the markers."""
     in_template: tuple[str, ...] = ()
@@ -57,6 +61,26 @@ _HERMES = ToolFormat(
     in_template=("</tool_call>", r'"arguments\\*":'),
 )
 _QWEN3_CODER = _HERMES._replace(syntax=XmlCalls(), in_template=("</tool_call>", "<function="))
+_GLM = ToolFormat(
+    KeyValueCall("\n"),
+    starts=("<tool_call>",),
+    end="</tool_call>",
+    inner=("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    needs_end=True,
+    in_template=("</tool_call>", "<arg_key>"),
+)
+
+
+def _dsml(block: str) -> ToolFormat:
+    return ToolFormat(
+        DsmlCalls(),
+        starts=(f"<{DSML}{block}>",),
+        end=f"</{DSML}{block}>",
+        inner=(DSML,),
+        layout="\n{}\n",
+        in_template=(f"<{DSML}{block}>",),
+    )
+
 
 TOOL_FORMATS = {
     "cohere_command3": ToolFormat(
@@ -71,6 +95,17 @@ TOOL_FORMATS = {
         in_template=(_DEEPSEEK_SEPARATOR, "```json"),
     ),
     "deepseek_v31": _DEEPSEEK,
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "gemma4": ToolFormat(
+        GemmaCall(),
+        starts=("<|tool_call>",),
+        end="<tool_call|>",
+        inner=(QUOTE,),
+        in_template=(r"<\|tool_call>call:",),
+    ),
+    "glm45": _GLM,
+    "glm47": _GLM._replace(syntax=KeyValueCall("")),
     "granite": ToolFormat(
         JsonObjects(as_list=True),
         starts=("<|tool_call|>", "<tool_call>"),

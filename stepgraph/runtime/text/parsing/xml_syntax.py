@@ -1,4 +1,4 @@
-"""Calls in Qwen3-Coder's tags, where only the tool's schema tells a string from other values."""
+"""Calls in Qwen3-Coder's or GLM's tags. Only a tool's schema tells a string from other values."""
 
 import re
 from typing import Any
@@ -14,6 +14,10 @@ _PARAMETER = re.compile(
     re.DOTALL,
 )
 _FUNCTION_END = "</function>"
+_GLM_NAME = re.compile(r"\s*([\w.:-]+)\s*")
+_GLM_ARGUMENT = re.compile(
+    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL
+)
 _TYPE_NAMES = {
     bool: "boolean",
     dict: "object",
@@ -57,6 +61,41 @@ class XmlCalls:
                 text = value if isinstance(value, str) else to_json(value)
                 lines += f"<parameter={key}>", text, "</parameter>"
             bodies.append("\n".join([*lines, _FUNCTION_END]))
+        return bodies
+
+
+class KeyValueCall:
+    """A name, and then an `<arg_key>` and an `<arg_value>` for each argument."""
+
+    is_json = False
+
+    def __init__(self, separator: str) -> None:
+        """`write` puts `separator` after the name and after each element."""
+        self._separator = separator
+
+    def read(self, body: str, tools: list[Tool]) -> tuple[list[Call], str]:
+        name = _GLM_NAME.match(body)
+        if name is None:
+            raise ValueError("no name")
+        schema = next((tool.parameters for tool in tools if tool.name == name[1]), None)
+        arguments = {}
+        position = name.end()
+        while argument := _GLM_ARGUMENT.match(body, position):
+            key = argument[1].strip()
+            arguments[key] = _typed(argument[2], _parameter_types(schema or {}, key))
+            position = argument.end()
+        if position < len(body) or (schema is None and not arguments):
+            raise ValueError("a word between the markers is a call only if it names a tool")
+        return [Call(name[1], arguments)], ""
+
+    def write(self, calls: list[Call]) -> list[str]:
+        bodies = []
+        for name, arguments in calls:
+            elements = [name]
+            for key, value in arguments.items():
+                text = value if isinstance(value, str) else to_json(value)
+                elements += f"<arg_key>{key}</arg_key>", f"<arg_value>{text}</arg_value>"
+            bodies.append("".join(element + self._separator for element in elements))
         return bodies
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from stepgraph import SamplingParams, StructuredOutputsParams
+from tests.engines import small_llm
 from tests.runtime.text.harmony.vocabularies import (
     CALL,
     FINAL,
@@ -18,7 +20,7 @@ from tests.runtime.text.harmony.vocabularies import (
     preparer_of,
     small_tokenizer,
 )
-from tests.runtime.text.parsing.answers import QUESTION, TOOLS, prepare, summary, tool
+from tests.runtime.text.parsing.answers import QUESTION, TOOLS, calls_of, prepare, summary, tool
 
 pytestmark = pytest.mark.slow
 
@@ -190,6 +192,26 @@ def test_the_library_never_gets_a_long_word(chats):
 def test_refusals(chats, arguments, error):
     with pytest.raises(ValueError, match=error):
         prepare(chats, **arguments)
+
+
+@pytest.mark.network
+def test_gpt_oss_with_its_own_vocabulary(checkpoint, wrapped, chats, tmp_path):
+    """The second engine has its tokenizer from the cache."""
+    wrapped.save_pretrained(tmp_path)
+    arguments = {"tokenizer": tmp_path, "load_format": "dummy"}
+    arguments["hf_overrides"] = {"vocab_size": 201_088, "eos_token_id": 200_002}
+    messages = [{"role": "user", "content": QUOTE}]
+    fields = {"max_tokens": 40, "seed": 0, "thinking_token_budget": 3}
+    choice = SamplingParams(**fields, structured_outputs=StructuredOutputsParams(choice=["high"]))
+    for _ in range(2):
+        with small_llm(checkpoint("gpt-oss"), **arguments) as llm:
+            (chosen,) = llm.chat(messages, choice, False)
+            options = {"tools": [{"name": "bell"}], "tool_choice": "required"}
+            (called,) = llm.chat(messages, SamplingParams(**fields | {"max_tokens": 100}), False, **options)
+        expected = prepare(chats, messages, params=choice, tools=None).prompt
+        assert chosen.prompt_token_ids == expected["prompt_token_ids"]
+        assert chosen.outputs[0].message["content"] == "high"
+        assert calls_of(called.outputs[0].message) == [("bell", {})]
 
 
 def test_the_template_renders_another_vocabulary_and_drops_nothing(template):

@@ -32,12 +32,29 @@ XML = (
     "</parameter>\n</function>\n</tool_call>\n<tool_call>\n<function=clock>\n</function>\n"
     "</tool_call>"
 )
+GLM = (
+    "<tool_call>tide\n<arg_key>port</arg_key>\n<arg_value>Tromsø</arg_value>\n<arg_key>days"
+    "</arg_key>\n<arg_value>2</arg_value>\n</tool_call>\n<tool_call>clock\n</tool_call>"
+)
+GEMMA = (
+    '<|tool_call>call:tide{days:2,port:<|"|>Tromsø<|"|>}<tool_call|>'
+    "<|tool_call>call:clock{}<tool_call|>"
+)
 PYTHON = "[tide(port='Tromsø', days=2), clock()]"
 
 
 def deepseek(*bodies):
     calls = "\n".join(f"<｜tool▁call▁begin｜>{body}<｜tool▁call▁end｜>" for body in bodies)
     return f"<｜tool▁calls▁begin｜>{calls}<｜tool▁calls▁end｜>"
+
+
+def dsml(block):
+    return (
+        f'<｜DSML｜{block}>\n<｜DSML｜invoke name="tide">\n<｜DSML｜parameter name="port" '
+        'string="true">Tromsø</｜DSML｜parameter>\n<｜DSML｜parameter name="days" string="false">2'
+        '</｜DSML｜parameter>\n</｜DSML｜invoke>\n<｜DSML｜invoke name="clock">\n\n'
+        f"</｜DSML｜invoke>\n</｜DSML｜{block}>"
+    )
 
 
 ANSWERS = [
@@ -54,6 +71,11 @@ ANSWERS = [
         ),
     ),
     ("deepseek_v31", deepseek(f"tide<｜tool▁sep｜>{ARGUMENTS}", "clock<｜tool▁sep｜>{}")),
+    ("deepseek_v32", dsml("function_calls")),
+    ("deepseek_v4", dsml("tool_calls")),
+    ("gemma4", GEMMA),
+    ("glm45", GLM),
+    ("glm47", GLM.replace("\n", "")),
     ("granite", f"<|tool_call|>{LISTED}"),
     ("granite", f"<tool_call>{LISTED}"),
     ("granite", f" {LISTED}"),
@@ -134,6 +156,8 @@ def test_an_answer_that_is_cut_off_loses_no_text(name, text):
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"days": NaN}}</tool_call>'),
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"port": "\\ud800"}}</tool_call>'),
         ("hermes", "<tool_call>" + "[" * 2000),
+        ("gemma4", '<|tool_call>call:tide{port:<|"|>Oslo}<tool_call|>'),
+        ("glm45", "Write <tool_call> and </tool_call> around it. "),
         ("llama3_json", '{"name": "Marta", "parameters": {}}'),
         ("llama3_json", f"{TIDE} is what a call looks like."),
         ("granite", "[1, 2] are the boats."),
@@ -193,6 +217,7 @@ def test_the_schema_gives_an_xml_argument_its_type(schema, text, value):
 def test_reasoning_is_split_off(name):
     start, end = {
         "cohere_command3": ("<|START_THINKING|>", "<|END_THINKING|><|START_RESPONSE|>"),
+        "gemma4": ("<|channel>thought", "<channel|>"),
         "granite": ("Here is my thought process:", "Here's my response:"),
         "mistral": ("[THINK]", "[/THINK]"),
     }.get(name, ("<think>", "</think>"))
@@ -288,6 +313,8 @@ def test_chunks_make_no_difference(name, text):
         ("hermes", '<tool_call>{"name": "tide", "arguments": {"port": "', '\\"</tool_call>'),
         ("qwen3_coder", "<tool_call><function=tide><parameter=port>", "</parameter>  x"),
         ("qwen3_coder", "<tool_call><function=tide><parameter=port>", "\n "),
+        ("deepseek_v4", dsml("tool_calls").partition("Tromsø")[0], "</｜DSML｜param "),
+        ("gemma4", "<|tool_call>call:tide{", "a, "),
         ("pythonic", "[tide(port='''", "''\\'"),
         (None, '[{"name": "tide", "arguments": {"port": "', "<think> and on"),
     ],

@@ -31,12 +31,18 @@ TYPES = {"port": "string", "zip": "string", "days": "integer", "metric": "boolea
 SCHEMAS = {key: {"type": TYPES.get(key, "array"), "description": "A value."} for key in VALUES}
 TIDE = [tool("tide", SCHEMAS, required=["port"])]
 CALLS = [("tide", VALUES), ("tide", {"port": "Tromsø"})]
-END_OF_TURN = re.compile(r"(<\|im_end\|>|<\|eot_id\|>|<｜end▁of▁sentence｜>|</s>)\s*$")
+END_OF_TURN = re.compile(
+    r"(<\|im_end\|>|<\|eot_id\|>|<｜end▁of▁sentence｜>|</s>|<\|tool_response>)\s*$"
+)
 
 FAMILIES = [  # TRL's file, our format, and TRL's description of it for transformers' parser
     ("deepseekv3_v2", "deepseek_v3", "deepseekv3_template"),
     ("deepseekv3_v4", "deepseek_v3", "deepseekv3_template"),
     ("deepseekv3_v5", "deepseek_v31", "deepseekv3_v5_template"),
+    ("gemma4", "gemma4", "gemma4_template"),
+    ("gemma4_v5", "gemma4", "gemma4_template"),
+    ("glm4moe", "glm45", "glm4moe_template"),
+    ("glm4_7", "glm45", "glm4moe_template"),
     ("lfm2_2_5", "lfm2", None),
     ("lfm2_2_5_vl_v2", "lfm2", None),
     ("lfm2_v2", "lfm2", None),
@@ -52,6 +58,7 @@ FAMILIES = [  # TRL's file, our format, and TRL's description of it for transfor
     ("qwen3_coder", "qwen3_coder", "qwen3_5_template"),
 ]
 THINKING = {"nemotron_3_nano", "qwen3", "qwen3_thinking_2507", "qwen3_5_think"}
+THINKING |= {"gemma4", "gemma4_v5", "glm4moe", "glm4_7"}
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +97,7 @@ def test_what_a_template_renders_is_read_back(templates, name, form, description
     prompt, whole = render(QUESTION, add_generation_prompt=True), render([*QUESTION, answer])
     assert whole.startswith(prompt)
     text = whole.removeprefix(prompt)
-    chats = preparer(detect=True, reasoning_parser="qwen3")
+    chats = preparer(detect=True, reasoning_parser="gemma4" if form == "gemma4" else "qwen3")
     chat = prepare(chats, options={"chat_template": source}, tools=TIDE)
     message = read(chat, END_OF_TURN.sub("", text))
     assert (calls_of(message), message["content"]) == (calls, None)
@@ -104,11 +111,11 @@ def test_what_a_template_renders_is_read_back(templates, name, form, description
         theirs = parse_response(text, described, prefix=prompt, tools=TIDE)
         functions = [call["function"] for call in theirs["tool_calls"]]
         assert [(x["name"], x["arguments"]) for x in functions] == calls_of(message)
-        assert (theirs.get("reasoning_content") or None) == message.get("reasoning")
+        assert (theirs.get("reasoning_content", "").strip() or None) == message.get("reasoning")
 
 
 def test_no_format_is_detected_where_none_of_ours_fits(templates):
-    others = ("deepseekv4", "gemma", "glm", "gptoss", "laguna", "smol")
+    others = ("deepseekv4_1", "gemma3", "gptoss", "smol")
     names = [name for name in templates if name.startswith(others)]
     assert names and not [name for name in names if detect_tool_format(templates[name])]
 
@@ -133,6 +140,15 @@ def test_forced_choices_and_none_work_with_every_template(templates, choice):
         if missing or ("The clock." in prompt) != (choice != "none"):
             failures[name] = missing
     assert not failures
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "gemma4_v10"])
+def test_gemma_thinks_before_a_forced_call_only_if_it_is_asked_to(templates, name):
+    special = ("<|channel>", "<channel|>", "<|turn>", "<turn|>")
+    chats = preparer(special, reasoning_parser="gemma4", chat_template=templates[name])
+    assert not prepare(chats, tool_choice="required").opens_reasoning
+    chat = prepare(chats, options={"enable_thinking": True}, tool_choice="required")
+    assert chat.opens_reasoning and chat.prompt["prompt"].endswith("model\n<|channel>thought\n")
 
 
 @pytest.mark.network
