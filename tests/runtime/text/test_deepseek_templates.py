@@ -68,14 +68,14 @@ def test_thinking_is_off_unless_it_is_asked_for(name, options, marker):
             "</think>",
             "\n\n<function_results>\n<result>Four.</result>\n<result>Noon.</result>\n"
             "</function_results>\n\n",
-            "DIGEST32",
+            "7d8b10ee",
         ),
         (
             "deepseek_v4",
             "<think>Old.</think>",
             "<｜User｜><tool_result>Four.</tool_result>\n\n<tool_result>Noon.</tool_result>"
             "<｜Assistant｜>",
-            "DIGEST4",
+            "572d9f9c",
         ),
     ],
     ids=BLOCKS,
@@ -107,13 +107,17 @@ def without_template(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "variant"), [("deepseek_v32", "V32"), ("deepseek_v4", "V4")])
+@pytest.mark.parametrize(
+    ("name", "variant"), [("deepseek_v32", "deepseek-v3.2"), ("deepseek_v4", "deepseek-v4")]
+)
 def test_an_engine_chats_and_parses_by_default(checkpoint, without_template, name, variant):
     wrapped, folder = without_template
     answer = wrapped.encode(f"Moon.</think>\n\n{dsml(BLOCKS[name])}", add_special_tokens=False)
     params = SamplingParams(max_tokens=400, extra_args={"script": [*answer, EOS]})
     longer = {"max_model_len": 2048, "hf_overrides": {"max_position_embeddings": 2048}}
-    with small_llm(checkpoint(variant), tokenizer=folder, logits_processors=[Script], **longer) as llm:
+    with small_llm(
+        checkpoint(variant), tokenizer=folder, logits_processors=[Script], **longer
+    ) as llm:
         options = {"tools": TOOLS, "chat_template_kwargs": {"thinking": True}}
         (output,) = llm.chat(QUESTION, params, False, **options)
     message = output.outputs[0].message
@@ -124,6 +128,8 @@ def test_an_engine_chats_and_parses_by_default(checkpoint, without_template, nam
 @pytest.mark.slow
 def test_a_checkpoints_own_template_goes_first_unless_tokenizer_mode_names_ours(checkpoint):
     for mode, start in ("auto", "<s>[user]"), ("deepseek_v4", BOS):
-        checker = RequestChecker(EngineConfig(model=str(checkpoint("V4")), tokenizer_mode=mode))
+        checker = RequestChecker(
+            EngineConfig(model=str(checkpoint("deepseek-v4")), tokenizer_mode=mode)
+        )
         assert checker.chat_renderer.render_one(QUESTION, {})["prompt"].startswith(start)
         checker.close()

@@ -9,7 +9,7 @@ import pytest
 from stepgraph.models.loading.sizes import least_weight_bytes, read_stored_bits
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, save_checkpoint
-from tests.engines import small_llm
+from tests.engines import DEVICE, small_llm
 from tests.models.loading import mock_hub
 from tests.models.quantization.engines import NAMES
 from tests.runtime.weights.shards import Rank
@@ -85,6 +85,14 @@ def only_config(folder, fields):
 def test_the_refusal_names_the_gpus(refusal, tmp_path, fields, arguments, budget, expected):
     folder = only_config(tmp_path, fields | {"model_type": "llama"})
     assert re.search(expected, refusal(folder, budget * GIB, **arguments))
+
+
+def test_ranks_refuse_together(tmp_path):
+    """No device holds half of this model."""
+    folder = only_config(tmp_path, LLAMA_70B | {"num_hidden_layers": 2, "intermediate_size": 2**31})
+    devices = [0, 0] if DEVICE == "cuda" else None
+    with pytest.raises(ValueError, match=r"weights take .* on this rank"):
+        small_llm(folder, pipeline_parallel_size=2, devices=devices, skip_tokenizer_init=True)
 
 
 def test_a_packed_model_that_fits_gets_as_far_as_its_files(refusal, tmp_path):

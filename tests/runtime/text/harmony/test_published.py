@@ -195,23 +195,28 @@ def test_refusals(chats, arguments, error):
 
 
 @pytest.mark.network
-def test_gpt_oss_with_its_own_vocabulary(checkpoint, wrapped, chats, tmp_path):
+def test_gpt_oss_with_its_own_vocabulary(wrapped, chats, tmp_path):
     """The second engine has its tokenizer from the cache."""
+    from transformers import GptOssConfig
+
     wrapped.save_pretrained(tmp_path)
-    arguments = {"tokenizer": tmp_path, "load_format": "dummy"}
-    arguments["hf_overrides"] = {"vocab_size": 201_088, "eos_token_id": 200_002}
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_local_experts": 4}
+    GptOssConfig(architectures=["GptOssForCausalLM"], **sizes).save_pretrained(tmp_path)
     messages = [{"role": "user", "content": QUOTE}]
     fields = {"max_tokens": 40, "seed": 0, "thinking_token_budget": 3}
     choice = SamplingParams(**fields, structured_outputs=StructuredOutputsParams(choice=["high"]))
-    for _ in range(2):
-        with small_llm(checkpoint("gpt-oss"), **arguments) as llm:
-            (chosen,) = llm.chat(messages, choice, False)
-            options = {"tools": [{"name": "bell"}], "tool_choice": "required"}
-            (called,) = llm.chat(messages, SamplingParams(**fields | {"max_tokens": 100}), False, **options)
-        expected = prepare(chats, messages, params=choice, tools=None).prompt
-        assert chosen.prompt_token_ids == expected["prompt_token_ids"]
-        assert chosen.outputs[0].message["content"] == "high"
-        assert calls_of(called.outputs[0].message) == [("bell", {})]
+    small_llm(tmp_path, load_format="dummy").close()
+    with small_llm(tmp_path, load_format="dummy") as llm:
+        (chosen,) = llm.chat(messages, choice, False)
+        options = {"tools": [{"name": "bell"}], "tool_choice": "required"}
+        (called,) = llm.chat(
+            messages, SamplingParams(**fields | {"max_tokens": 100}), False, **options
+        )
+    expected = prepare(chats, messages, params=choice, tools=None).prompt
+    assert chosen.prompt_token_ids == expected["prompt_token_ids"]
+    assert chosen.outputs[0].message["content"] == "high"
+    assert calls_of(called.outputs[0].message) == [("bell", {})]
 
 
 def test_the_template_renders_another_vocabulary_and_drops_nothing(template):
