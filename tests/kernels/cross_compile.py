@@ -163,6 +163,38 @@ def attention(kernels):
         batch = with_room_for_prefixes(batch)
         query, compressed = empty(len(batch.positions), 16, 192), empty(len(batch.positions), 576)
         kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
+    # Hopper has its own decode kernel, but not for RoPE keys so small.
+    latent = MLAParams(empty(32), 1e-6, torch.zeros(9, 16), True, empty(2 * 32, 32))
+    batch = prepared_step(references(), STEPS["decode"], 1, 48, torch.bfloat16, kv_parts=1).batch
+    query, compressed = empty(len(batch.positions), 2, 32), empty(len(batch.positions), 48)
+    kernels.attend_latents(query, compressed, latent, *batch.caches, batch, 1.0)
+
+
+def sinks_and_shared_kv(kernels):
+    from stepgraph.kernels.attention.paged_reference import RopeParams
+    from stepgraph.kernels.batch import ScoreParams
+    from tests.kernels.steps import STEPS, VERIFY_ROWS, prepared_step, references
+
+    for rows, query_len in ((STEPS["mixed"], 1), (VERIFY_ROWS, 3)):
+        batch = prepared_step(references(), rows, 1, 64, torch.bfloat16, query_len=query_len).batch
+        query, key, value = empty(len(batch.positions), 10, 64).split([8, 1, 1], 1)
+        rotation = RopeParams(torch.zeros(9, 64), None, None, 0.0)
+        rest = *batch.caches, batch, ScoreParams(1.0, 128), None, None, None
+        kernels.store_and_attend_with_sinks(query, key, value, rotation, *rest, empty(8))
+        kernels.attend_shared_kv(query, rotation._replace(query_gain=empty(64)), *rest)
+
+
+def hyper_connections(kernels):
+    """At DeepSeek-V4-Pro's size."""
+    from stepgraph.kernels.hyper_connections.reference import StreamRead, StreamWrite
+
+    meta = functools.partial(torch.empty, device="meta")
+    for dtype, num_tokens in [(torch.float32, 99), *((torch.bfloat16, x) for x in (1, 64, 4096))]:
+        streams = meta(num_tokens, 4, 7168, dtype=dtype)
+        write = StreamWrite(streams[:, 0], meta(num_tokens, 20))
+        weights = meta(24, 4 * 7168), meta(24), meta(3)
+        kernels.read_streams(streams, write, StreamRead(*weights, 0.1, 0.1, 20, streams[0, 0], 0.1))
+    kernels.write_streams(streams, write)
 
 
 def encoders(kernels):
@@ -232,6 +264,8 @@ def every_kernel(folder, capability):
         engine_of(llm).core.runner.dummy_run(StepKey(64, 8, False, 1, False))
     linear_and_moe(kernels, int(capability))
     attention(kernels)
+    sinks_and_shared_kv(kernels)
+    hyper_connections(kernels)
     encoders(kernels)
     speculation(kernels)
     recurrent(kernels)

@@ -44,7 +44,7 @@ def test_every_kernel_compiles(cross_compile, tiny, capability):
     source = "".join(x.read_text() for x in (ROOT / "stepgraph/kernels").rglob("*.py"))
     launched = set(re.findall(r"^ +(_\w+)\[\(.*\)\]\(", source, re.MULTILINE))
     if capability != 90:
-        launched -= {"_hopper_prefill_attention", "_hopper_gemm"}
+        launched -= {"_hopper_prefill_attention", "_hopper_mla_decode", "_hopper_gemm"}
     assert {x["kernel"] for x in needs} == launched
     assert too_large(needs, capability) == []
 

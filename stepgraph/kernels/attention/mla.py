@@ -16,13 +16,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
 from stepgraph.kernels.attention.mla_expanded import expanded_attention
 from stepgraph.kernels.attention.mla_expansion import plan_expansion
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.attention.online_softmax import (
     load_block_id,
-    padded_head_dim,
     to_cache_dtype,
 )
 from stepgraph.kernels.attention.rope import load_rope_factors
@@ -65,7 +65,8 @@ def rotate_and_store(
     num_heads, nope_dim, latent_dim = w_uk.shape
     rope_dim = latent.table.shape[1]
     absorbed_query = query.new_empty((num_tokens, num_heads, latent_dim + rope_dim))
-    _mla_rotate_and_store[(num_tokens,)](
+    block_heads = min(16, next_power_of_2(num_heads))
+    _mla_rotate_and_store[(num_tokens, cdiv(num_heads, block_heads))](
         q_rope_ptr=query[..., nope_dim:],
         kv_ptr=compressed,
         norm_weight_ptr=latent.gain,
@@ -85,7 +86,7 @@ def rotate_and_store(
         ROPE_DIM=rope_dim,
         INTERLEAVED=latent.interleaved,
         BLOCK_SIZE=cache.shape[3],
-        PADDED_HEADS=next_power_of_2(num_heads),
+        BLOCK_HEADS=block_heads,
         BLOCK_LATENT=next_power_of_2(latent_dim),
         BLOCK_ROPE=next_power_of_2(rope_dim),
         **pdl_options(),
@@ -102,15 +103,8 @@ def project_each_head(
     """
     num_heads, n, k = weight.shape
     num_tokens = len(x)
-    block_k = padded_head_dim(k)
-    if num_tokens <= 32 or x.itemsize > 2:
-        block_m = 16
-        weight_tile_bytes = 2**14
-    else:
-        block_m = 64
-        weight_tile_bytes = 2**15
-    block_n = min(128, max(16, weight_tile_bytes // (block_k * x.itemsize)))
-    num_tiles = cdiv(num_tokens, block_m) * cdiv(n, block_n)
+    config = tiles.for_mla_projection(num_tokens, weight)
+    num_tiles = cdiv(num_tokens, config.block_m) * cdiv(n, config.block_n)
     _per_head_gemm[(num_tiles, num_heads)](
         x_ptr=x,
         w_ptr=weight,
@@ -127,9 +121,11 @@ def project_each_head(
         out_head_stride=output.stride(1),
         N=n,
         K=k,
-        BLOCK_M=block_m,
-        BLOCK_N=block_n,
-        BLOCK_K=block_k,
+        BLOCK_M=config.block_m,
+        BLOCK_N=config.block_n,
+        BLOCK_K=config.block_k,
+        num_warps=config.num_warps,
+        num_stages=config.num_stages,
         **pdl_options(),
     )
 
@@ -161,19 +157,19 @@ def _mla_rotate_and_store(
     ROPE_DIM: tl.constexpr,  # qk_rope_head_dim
     INTERLEAVED: tl.constexpr,  # whether RoPE pairs neighbouring elements of the inputs
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
-    PADDED_HEADS: tl.constexpr,  # to a power of two
+    BLOCK_HEADS: tl.constexpr,  # query heads in a tile
     BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
     BLOCK_ROPE: tl.constexpr,  # ROPE_DIM, padded
     USE_PDL: tl.constexpr,
 ) -> None:
-    """One program stores one token's cache entry, and rotates the RoPE part of its queries.
+    """One program rotates the RoPE part of some of a token's queries.
 
-    Grid: (tokens,).
+    Grid: (tokens, tiles of heads). A token's first program also stores its cache entry.
     """
     pdl_launch_dependents(USE_PDL)
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions_ptr + token)
-    slot = tl.load(token_slots_ptr + token)
+    slot = tl.load(token_slots_ptr + token, tl.program_id(1) == 0, -1)
     block = load_block_id(slot, position, block_table_ptr, block_table_stride, BLOCK_SIZE)
     offs_latent = tl.arange(0, BLOCK_LATENT)
     offs_rope = tl.arange(0, BLOCK_ROPE)[None, :]
@@ -188,7 +184,7 @@ def _mla_rotate_and_store(
     pdl_wait(USE_PDL)
 
     latent_ptr = kv_ptr + token * kv_token_stride
-    head = tl.arange(0, PADDED_HEADS)[:, None]
+    head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     q_ptrs = q_rope_ptr + token * q_token_stride + head * q_head_stride
     q_mask = (head < NUM_HEADS) & (offs_rope < ROPE_DIM)
     k_mask = (offs_rope < ROPE_DIM) & (block >= 0)
@@ -234,7 +230,7 @@ def _per_head_gemm(
     K: tl.constexpr,
     BLOCK_M: tl.constexpr,  # tokens in a tile
     BLOCK_N: tl.constexpr,  # output channels in a tile
-    BLOCK_K: tl.constexpr,  # all of K, padded, so there is no loop
+    BLOCK_K: tl.constexpr,  # if this covers K, the weights are loaded before `pdl_wait`
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program computes one [BLOCK_M, BLOCK_N] tile of one head's GEMM.
@@ -255,11 +251,18 @@ def _per_head_gemm(
     offs_k = tl.arange(0, BLOCK_K)
     offs_n = tl.program_id(0) % NUM_N_TILES * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     w_ptrs = w_ptr + head * w_head_stride + offs_n * w_n_stride + offs_k[:, None] * w_k_stride
-    w = tl.load(w_ptrs, (offs_n < N) & (offs_k < K)[:, None], 0.0)
+    if K <= BLOCK_K:
+        w = tl.load(w_ptrs, (offs_n < N) & (offs_k < K)[:, None], 0.0)
     pdl_wait(USE_PDL)
+
     offs_m = (start_m + tl.arange(0, BLOCK_M)[:, None]).to(tl.int64)
     x_ptrs = x_ptr + offs_m * x_token_stride + head * x_head_stride + offs_k[None, :]
-    x = tl.load(x_ptrs, (offs_m < num_tokens) & (offs_k < K)[None, :], 0.0)
+    y = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    for start_k in range(0, K, BLOCK_K):
+        mask_k = offs_k < K - start_k
+        if K > BLOCK_K:
+            w = tl.load(w_ptrs + start_k * w_k_stride, (offs_n < N) & mask_k[:, None], 0.0)
+        x = tl.load(x_ptrs + start_k, (offs_m < num_tokens) & mask_k[None, :], 0.0)
+        y = tl.dot(x, w, y, input_precision="ieee")
     out_ptrs = out_ptr + offs_m * out_token_stride + head * out_head_stride + offs_n
-    y = tl.dot(x, w, input_precision="ieee")
     tl.store(out_ptrs, y, (offs_m < num_tokens) & (offs_n < N))

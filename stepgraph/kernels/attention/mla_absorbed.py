@@ -6,7 +6,7 @@ latent, then its RoPE key) is every head's key, and the latent alone is every he
 
 Decode and verify rows use split-KV: one kernel stores each KV split's partial results, and a second
 merges them by LSE. `mla_absorbed_prefill.py` runs the prefill rows and the shared prefixes, so it
-comes first.
+comes first. On Hopper, `hopper/mla_decode.py` replaces the first kernel for a 16-bit cache.
 """
 
 import triton
@@ -14,8 +14,14 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention import tiles
+from stepgraph.kernels.attention.hopper import mla_decode as hopper
 from stepgraph.kernels.attention.mla_absorbed_prefill import absorbed_prefill_attention
 from stepgraph.kernels.attention.mla_online_softmax import attend_latent_range
+from stepgraph.kernels.attention.mla_split_info import (
+    allocate_split_info,
+    load_split_info,
+    store_split_info,
+)
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     padded_head_dim,
@@ -51,11 +57,6 @@ from stepgraph.kernels.step.fields import (
 
 _DECODE_BLOCK_M = tl.constexpr(MLA_DECODE_TILE)
 
-# The decode kernel leaves two fields of its work items for the merge, at each row's first token.
-_INFO_NUM_SPLITS = tl.constexpr(0)
-_INFO_FIRST_PARTIAL = tl.constexpr(1)
-_INFO_STRIDE = tl.constexpr(2)
-
 
 def absorbed_attention(
     query: Tensor,
@@ -81,49 +82,51 @@ def absorbed_attention(
     if batch.shares_prefixes or not batch.is_decode_step:
         absorbed_prefill_attention(query, cache, batch, scale, context_starts, output, prefix)
 
-    shared_by_both = {
-        "out_ptr": output,
-        "NUM_HEADS": num_heads,
-        "LATENT_DIM": latent_dim,
-        "BLOCK_LATENT": block_latent,
-        **pdl_options(),
-    }
-
     queries_per_row = query_len * num_heads
     partials = allocate_partials(batch, queries_per_row, block_latent)
-    split_info = batch.rows.new_empty((num_tokens, _INFO_STRIDE.value))
-    programs_per_item = cdiv(queries_per_row, _DECODE_BLOCK_M.value)
-    config = tiles.for_mla_decode(num_rows, query.itemsize)
-    num_programs = num_decode_programs(batch, programs_per_item, config.num_warps)
-    _mla_decode[(programs_per_item, num_programs)](
-        q_ptr=query,
-        cache_ptr=cache,
-        block_table_ptr=batch.block_table,
-        block_table_stride=batch.block_table.stride(0),
-        qk_scale=scale * LOG2_E,
-        work_ptr=batch.decode_work,
-        work_stride=batch.decode_work.stride(0),
-        prefix_out_ptr=prefix.output,
-        prefix_lse_ptr=prefix.lse,
-        partials_ptr=partials,
-        split_info_ptr=split_info,
-        ENTRY_DIM=entry_dim,
-        BLOCK_SIZE=cache.shape[3],
-        QUERY_LEN=query_len,
-        BLOCK_ROPE=padded_head_dim(entry_dim - latent_dim),
-        BLOCK_N=config.block_n,
-        num_warps=config.num_warps,
-        num_stages=config.num_stages,
-        **shared_by_both,
-    )
-    merge_m = 4 if num_rows > 32 and num_heads % 4 == 0 else 1
-    _mla_merge[(num_rows, queries_per_row // merge_m)](
+    shared_by_both = {
+        "out_ptr": output,
+        "partials_ptr": partials,
+        "split_info_ptr": allocate_split_info(batch),
+        "NUM_HEADS": num_heads,
+        "LATENT_DIM": latent_dim,
+        "QUERY_LEN": query_len,
+        **pdl_options(),
+    }
+    decode_arguments = shared_by_both | {
+        "q_ptr": query,
+        "cache_ptr": cache,
+        "block_table_ptr": batch.block_table,
+        "block_table_stride": batch.block_table.stride(0),
+        "qk_scale": scale * LOG2_E,
+        "work_ptr": batch.decode_work,
+        "work_stride": batch.decode_work.stride(0),
+        "prefix_out_ptr": prefix.output,
+        "prefix_lse_ptr": prefix.lse,
+        "ENTRY_DIM": entry_dim,
+        "BLOCK_SIZE": cache.shape[3],
+    }
+    if hopper.supports(query, latent_dim, cache):
+        hopper.mla_decode(batch, queries_per_row, decode_arguments)
+    else:
+        programs_per_item = cdiv(queries_per_row, _DECODE_BLOCK_M.value)
+        config = tiles.for_mla_decode(num_rows, query.itemsize)
+        num_programs = num_decode_programs(batch, programs_per_item, config.num_warps)
+        _mla_decode[(programs_per_item, num_programs)](
+            BLOCK_N=config.block_n,
+            BLOCK_LATENT=block_latent,
+            BLOCK_ROPE=padded_head_dim(entry_dim - latent_dim),
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+            **decode_arguments,
+        )
+    merge = tiles.for_mla_merge(num_rows, num_heads, block_latent)
+    _mla_merge[(num_rows, queries_per_row // merge.block_m, block_latent // merge.block_d)](
         rows_ptr=batch.rows,
-        split_info_ptr=split_info,
-        partials_ptr=partials,
-        QUERY_LEN=query_len,
-        MERGE_M=merge_m,
-        MERGE_SPLITS=16 // merge_m,
+        BLOCK_LATENT=block_latent,
+        MERGE_M=merge.block_m,
+        MERGE_D=merge.block_d,
+        MERGE_SPLITS=merge.block_splits,
         **shared_by_both,
     )
     return output
@@ -210,9 +213,7 @@ def _mla_decode(
                 NUM_KV_HEADS=1,
                 NUM_QUERIES=NUM_QUERIES,
             )
-        info_ptr = split_info_ptr + first_token * _INFO_STRIDE
-        tl.store(info_ptr + _INFO_NUM_SPLITS, num_splits, split == 0)
-        tl.store(info_ptr + _INFO_FIRST_PARTIAL, first_partial, split == 0)
+        store_split_info(split_info_ptr, first_token, split, num_splits, first_partial)
         if num_splits == 1:
             out_mask = (offs_m < NUM_QUERIES)[:, None] & (offs_latent < LATENT_DIM)
             out_ptrs = out_ptr + q_index[:, None] * LATENT_DIM + offs_latent
@@ -235,25 +236,25 @@ def _mla_merge(
     QUERY_LEN: tl.constexpr,
     BLOCK_LATENT: tl.constexpr,  # LATENT_DIM, padded
     MERGE_M: tl.constexpr,  # queries that one program merges
+    MERGE_D: tl.constexpr,  # elements of their latents
     MERGE_SPLITS: tl.constexpr,  # splits that it reads at once
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program merges the KV splits of MERGE_M of a row's queries, by LSE.
 
-    Grid: (rows, queries of a row / MERGE_M). Latents are too large to leave this to the last
-    decode program, as `decode.py` does.
+    Grid: (rows, queries of a row / MERGE_M, BLOCK_LATENT / MERGE_D). Latents are too large to leave
+    this to the last decode program, as `decode.py` does.
     """
     NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
     pdl_launch_dependents(USE_PDL)
     row_ptr = rows_ptr + tl.program_id(0) * ROW_STRIDE
     start_m = tl.program_id(1) * MERGE_M
+    start_d = tl.program_id(2) * MERGE_D
     first_token = tl.load(row_ptr + ROW_FIRST_TOKEN).to(tl.int64)
     query_len = tl.load(row_ptr + ROW_QUERY_LEN)
     is_decode_row = (query_len >= 1) & (query_len <= QUERY_LEN)
     pdl_wait(USE_PDL)
-    info_ptr = split_info_ptr + first_token * _INFO_STRIDE
-    num_splits = tl.load(info_ptr + _INFO_NUM_SPLITS, is_decode_row, 1)
-    first_partial = tl.load(info_ptr + _INFO_FIRST_PARTIAL, is_decode_row, 0)
+    num_splits, first_partial = load_split_info(split_info_ptr, first_token, is_decode_row)
     if num_splits > 1:
         # The row's queries are contiguous, so they merge as if they were the heads of one token.
         merged = merge_splits(
@@ -265,7 +266,9 @@ def _mla_merge(
             BLOCK_D=BLOCK_LATENT,
             MERGE_SPLITS=MERGE_SPLITS,
             QUERY_LEN=1,
+            start_d=start_d,
+            MERGE_D=MERGE_D,
         )
         query = first_token * NUM_HEADS + start_m + tl.arange(0, MERGE_M)[:, None]
-        offs_d = tl.arange(0, BLOCK_LATENT)[None, :]
+        offs_d = start_d + tl.arange(0, MERGE_D)[None, :]
         tl.store(out_ptr + query * LATENT_DIM + offs_d, merged, offs_d < LATENT_DIM)

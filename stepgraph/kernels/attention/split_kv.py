@@ -26,8 +26,8 @@ _MIXED_STEP_PROGRAMS = 528
 
 PARTIAL_TAIL = tl.constexpr(4)
 """Floats after a partial result's `acc`: `row_max`, `row_sum`, and two for 16-byte alignment."""
-_TAIL_ROW_MAX = tl.constexpr(0)
-_TAIL_ROW_SUM = tl.constexpr(1)
+TAIL_ROW_MAX = tl.constexpr(0)
+TAIL_ROW_SUM = tl.constexpr(1)
 
 
 def num_decode_programs(batch: Batch, programs_per_item: int, num_warps: int) -> int:
@@ -175,8 +175,8 @@ def store_partial(
     BLOCK_D: tl.constexpr = acc.shape[1]
     partial_ptrs = partials_ptr + partial_index * (BLOCK_D + PARTIAL_TAIL)
     tl.store(partial_ptrs[:, None] + tl.arange(0, BLOCK_D)[None, :], acc, mask_m[:, None])
-    tl.store(partial_ptrs + BLOCK_D + _TAIL_ROW_MAX, row_max, mask_m)
-    tl.store(partial_ptrs + BLOCK_D + _TAIL_ROW_SUM, row_sum, mask_m)
+    tl.store(partial_ptrs + BLOCK_D + TAIL_ROW_MAX, row_max, mask_m)
+    tl.store(partial_ptrs + BLOCK_D + TAIL_ROW_SUM, row_sum, mask_m)
 
 
 @triton.jit
@@ -190,14 +190,18 @@ def merge_splits(
     BLOCK_D: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,  # splits to read at once
     QUERY_LEN: tl.constexpr,
+    # To merge only some columns
+    start_d: tl.tensor = 0,
+    MERGE_D: tl.constexpr = None,
 ) -> tl.tensor:
-    """The LSE merge: an online softmax over a row's partial results. Returns [MERGE_M, BLOCK_D].
+    """The LSE merge: an online softmax over a row's partial results. Returns [MERGE_M, columns].
 
     It takes them in split order, so the output does not depend on which split finished first.
     """
     offs_m = tl.arange(0, MERGE_M)
-    offs_d = tl.arange(0, BLOCK_D)
-    acc, row_max, row_sum = online_softmax_init(MERGE_M, BLOCK_D)
+    NUM_COLUMNS: tl.constexpr = BLOCK_D if MERGE_D is None else MERGE_D
+    offs_d = start_d + tl.arange(0, NUM_COLUMNS)
+    acc, row_max, row_sum = online_softmax_init(MERGE_M, NUM_COLUMNS)
     for first_split in range(0, num_splits, MERGE_SPLITS):
         split = first_split + tl.arange(0, MERGE_SPLITS)
         partial_index = split[:, None] * (QUERY_LEN * NUM_HEADS) + offs_m[None, :]
@@ -205,9 +209,9 @@ def merge_splits(
         mask = (split < num_splits)[:, None] & (offs_m < QUERY_LEN * GROUP_SIZE)[None, :]
         # Other SMs wrote these, so ".cg" reads them from L2 and bypasses this SM's L1.
         split_max = tl.load(
-            partial_ptrs + BLOCK_D + _TAIL_ROW_MAX, mask, -1e30, cache_modifier=".cg"
+            partial_ptrs + BLOCK_D + TAIL_ROW_MAX, mask, -1e30, cache_modifier=".cg"
         )
-        split_sum = tl.load(partial_ptrs + BLOCK_D + _TAIL_ROW_SUM, mask, 0.0, cache_modifier=".cg")
+        split_sum = tl.load(partial_ptrs + BLOCK_D + TAIL_ROW_SUM, mask, 0.0, cache_modifier=".cg")
         acc_ptrs = partial_ptrs[:, :, None] + offs_d[None, None, :]
         split_acc = tl.load(acc_ptrs, mask[:, :, None], 0.0, cache_modifier=".cg")
 

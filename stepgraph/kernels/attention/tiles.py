@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepgraph.kernels.gpu import architecture, has_large_shared_memory
+from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.tiles import NUM_SMS, GemmTiles
 
 
@@ -31,11 +32,21 @@ class PrefillTiles(NamedTuple):
     num_stages: int
 
 
+class MergeTiles(NamedTuple):
+    """What one program of MLA's merge takes at once."""
+
+    block_m: int  # queries
+    block_d: int  # elements of the latent
+    block_splits: int
+
+
 def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> DecodeTiles:
     num_kv_heads = cache.shape[2]
     is_wide = key_bytes == 512 and cache.itemsize == 2 and num_heads >= 4 * num_kv_heads
     if is_wide and num_rows <= 2 and has_large_shared_memory():
         return DecodeTiles(block_n=64, num_warps=8, num_stages=2, preload=True)
+    if key_bytes == 1024 and cache.itemsize == 2 and has_large_shared_memory():
+        return DecodeTiles(block_n=32, num_warps=4, num_stages=3)
     if key_bytes > 256 or cache.itemsize > 2 or not has_large_shared_memory():
         return _for_few_queries(num_rows, num_heads, key_bytes)
     # A program waits for several loads in a row before its first key. With many rows, programs of
@@ -48,6 +59,8 @@ def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> 
             return DecodeTiles(block_n=128, num_warps=4, num_stages=7)
     elif num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
         return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
+    elif num_rows <= 2 and key_bytes == 128 and num_heads >= 64:
+        return DecodeTiles(block_n=64, num_warps=2, num_stages=3)
     return _for_few_queries(num_rows, num_heads, key_bytes)
 
 
@@ -113,6 +126,39 @@ def for_mla_decode(num_rows: int, itemsize: int) -> DecodeTiles:
     if num_rows <= 8:
         return DecodeTiles(block_n=64, num_warps=8, num_stages=3)
     return DecodeTiles(block_n=32, num_warps=4, num_stages=5)
+
+
+def for_hopper_mla_decode(queries_per_row: int) -> PrefillTiles:
+    """With 32 queries, two programs just fit in an SM's shared memory and registers."""
+    block_m = 16 if queries_per_row <= 16 else 32
+    return PrefillTiles(block_m, block_n=64, num_warps=4, num_stages=1)
+
+
+def for_mla_merge(num_rows: int, num_heads: int, block_latent: int) -> MergeTiles:
+    """The fewer the rows, the more KV splits each may have."""
+    if num_rows > 32:
+        block_m = 4 if num_rows * num_heads > 4096 and num_heads % 4 == 0 else 1
+        block_splits = 8 if num_rows <= 64 and block_m == 1 else 4
+        return MergeTiles(block_m, block_latent, block_splits)
+    if num_rows > 8:
+        return MergeTiles(block_m=1, block_d=block_latent, block_splits=16)
+    return MergeTiles(block_m=1, block_d=min(block_latent, 128), block_splits=64)
+
+
+def for_mla_projection(num_tokens: int, weight: Tensor) -> GemmTiles:
+    """For an up-projection of each head, whose weight is [num_heads, N, K]."""
+    num_heads, _, k = weight.shape
+    num_queries = num_tokens * num_heads
+    block_k = max(16, next_power_of_2(k))
+    if num_queries <= 1024 or weight.itemsize > 2:  # all of K at once, so the weights load early
+        weight_bytes = 2**15 if num_queries > 64 and weight.itemsize == 2 else 2**14
+        block_n = min(128, max(16, weight_bytes // (block_k * weight.itemsize)))
+        return GemmTiles(block_m=16, block_n=block_n, block_k=block_k, num_stages=1)
+    if block_k <= 128:
+        return GemmTiles(64, 64 if num_queries <= 4096 else 128, block_k, num_stages=1)
+    if num_queries <= 4096:
+        return GemmTiles(block_m=64, block_n=32, block_k=128, num_stages=3)
+    return GemmTiles(block_m=64, block_n=128, block_k=64, num_stages=3)
 
 
 def for_mla_prefill(itemsize: int) -> PrefillTiles:

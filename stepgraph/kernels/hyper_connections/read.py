@@ -12,13 +12,10 @@ from torch import Tensor
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.hyper_connections import tiles
 from stepgraph.kernels.hyper_connections.reference import StreamRead, StreamWrite
-from stepgraph.kernels.hyper_connections.sinkhorn import store_sinkhorn
+from stepgraph.kernels.hyper_connections.sinkhorn import sinkhorn
 from stepgraph.kernels.hyper_connections.write import write_and_project
 from stepgraph.kernels.linear.norm_activation import load_optional, normalize_unweighted
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
-
-_PARTIALS_PER_PROGRAM = 128
-"""Tokens times splits, in a program that computes `post` and `comb`."""
 
 
 def read_streams(
@@ -31,7 +28,7 @@ def read_streams(
     x = streams.new_empty((num_tokens, hidden_size))
     mix = streams.new_empty((num_tokens, num_logits - num_streams), dtype=torch.float32)
     block_splits = next_power_of_2(num_splits)
-    block_m = cdiv(_PARTIALS_PER_PROGRAM, block_splits)
+    block_m = tiles.tokens_per_mix_program(num_tokens, block_splits)
     block_d = next_power_of_2(hidden_size)
     num_mix_programs = cdiv(num_tokens, block_m) if mix.numel() else 0
     _read_streams[(num_mix_programs + num_tokens,)](
@@ -56,7 +53,7 @@ def read_streams(
         BLOCK_STREAMS=next_power_of_2(num_streams),
         BLOCK_SPLITS=block_splits,
         BLOCK_D=block_d,
-        num_warps=tiles.warps_for_read(num_tokens, block_d),
+        num_warps=4,  # every warp repeats Sinkhorn's iteration, and an SM runs four at once
         **pdl_options(),
     )
     return streams, x, mix
@@ -125,9 +122,8 @@ def _read_streams(
         tokens = (tl.program_id(0) * BLOCK_M + tl.arange(0, BLOCK_M)).to(tl.int64)
         splits = tl.arange(0, BLOCK_SPLITS)[None, :, None]
         offs_n = tl.arange(0, PARTIAL_SIZE)[None, :]
-        is_post = (offs_n >= NUM_STREAMS) & (offs_n < 2 * NUM_STREAMS)
         base = tl.load(base_ptr + offs_n, offs_n < NUM_LOGITS, 0.0)
-        scale = tl.where(is_post, tl.load(scale_ptr + 1), tl.load(scale_ptr + 2))
+        scale = tl.where(offs_n < 2 * NUM_STREAMS, tl.load(scale_ptr + 1), tl.load(scale_ptr + 2))
         mask_m = tokens < num_tokens
         pdl_wait(USE_PDL)
 
@@ -138,12 +134,12 @@ def _read_streams(
         sum_squares = tl.sum(tl.where(offs_n == NUM_LOGITS, sums, 0.0), 1, keep_dims=True)
         logits = sums * tl.rsqrt(sum_squares / NUM_INPUTS + rms_eps) * scale + base
 
-        post_ptrs = mix_ptr + tokens * (NUM_LOGITS - NUM_STREAMS)
-        post = 2 * tl.sigmoid(logits)
-        tl.store(post_ptrs[:, None] + (offs_n - NUM_STREAMS), post, mask_m[:, None] & is_post)
         comb_logits: tl.tuple = ()
         for index in tl.static_range(2 * NUM_STREAMS, NUM_LOGITS):
             comb_logits += (tl.sum(tl.where(offs_n == index, logits, 0.0), 1),)
-        store_sinkhorn(
-            post_ptrs + NUM_STREAMS, mask_m, comb_logits, eps, NUM_STREAMS, SINKHORN_ITERS
-        )
+        comb = sinkhorn(comb_logits, eps, NUM_STREAMS, SINKHORN_ITERS)
+        mix = 2 * tl.sigmoid(logits)
+        for index in tl.static_range(NUM_STREAMS * NUM_STREAMS):
+            mix = tl.where(offs_n == 2 * NUM_STREAMS + index, comb[index][:, None], mix)
+        mix_ptrs = mix_ptr + tokens[:, None] * (NUM_LOGITS - NUM_STREAMS) + (offs_n - NUM_STREAMS)
+        tl.store(mix_ptrs, mix, mask_m[:, None] & (offs_n >= NUM_STREAMS) & (offs_n < NUM_LOGITS))

@@ -2,6 +2,9 @@
 
 A matrix is a tuple of its elements by rows, each a vector over tokens. So a thread holds a whole
 matrix, and the many sums, each of which waits for the one before, need no other thread.
+
+The iteration only scales rows and columns. So the matrix stays as it is, beside a divisor for each
+row and each column, which takes a third fewer instructions.
 """
 
 import triton
@@ -11,20 +14,23 @@ from stepgraph.kernels.gpu import INTERPRETED
 
 
 @triton.jit
-def store_sinkhorn(
-    out_ptrs: tl.tensor,  # [BLOCK_M] the first of each token's SIZE * SIZE results
-    mask_m: tl.tensor,  # [BLOCK_M]
-    logits: tl.tuple,
-    eps: tl.tensor,
-    SIZE: tl.constexpr,
-    NUM_ITERS: tl.constexpr,
-) -> None:
-    matrix = _normalize(_softmax_of_rows(logits, eps, SIZE), eps, SIZE, BY_ROWS=False)
-    for _ in range(NUM_ITERS - 1):
-        matrix = _normalize(matrix, eps, SIZE, BY_ROWS=True)
-        matrix = _normalize(matrix, eps, SIZE, BY_ROWS=False)
+def sinkhorn(
+    logits: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr, NUM_ITERS: tl.constexpr
+) -> tl.tuple:
+    matrix = _softmax_of_rows(logits, eps, SIZE)
+    ones: tl.tuple = ()
+    for _ in tl.static_range(SIZE):
+        ones += (tl.full(logits[0].shape, 1.0, tl.float32),)
+    rows = ones
+    columns = _next_divisors(matrix, ones, rows, eps, SIZE, OF_ROWS=False)
+    for _iteration in range(NUM_ITERS - 1):
+        rows = _next_divisors(matrix, rows, columns, eps, SIZE, OF_ROWS=True)
+        columns = _next_divisors(matrix, columns, rows, eps, SIZE, OF_ROWS=False)
+    result: tl.tuple = ()
     for index in tl.static_range(SIZE * SIZE):
-        tl.store(out_ptrs + index, matrix[index], mask_m)
+        factor = _fast_reciprocal(rows[index // SIZE]) * _fast_reciprocal(columns[index % SIZE])
+        result += (matrix[index] * factor,)
+    return result
 
 
 @triton.jit
@@ -44,20 +50,23 @@ def _softmax_of_rows(logits: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr) -> tl
 
 
 @triton.jit
-def _normalize(
-    matrix: tl.tuple, eps: tl.tensor, SIZE: tl.constexpr, BY_ROWS: tl.constexpr
+def _next_divisors(
+    matrix: tl.tuple,
+    divisors: tl.tuple,  # of the rows or of the columns, as OF_ROWS says
+    others: tl.tuple,  # the divisors of the other dimension
+    eps: tl.tensor,
+    SIZE: tl.constexpr,
+    OF_ROWS: tl.constexpr,
 ) -> tl.tuple:
-    """Divide each row, or each column, by its sum plus `eps`."""
-    factors: tl.tuple = ()
-    for line in tl.static_range(SIZE):
-        total = eps
+    """Divide each row or column by its sum plus `eps`: its divisor is multiplied by that."""
+    result: tl.tuple = ()
+    for own in tl.static_range(SIZE):
+        total = divisors[own] * eps
         for other in tl.static_range(SIZE):
-            total += matrix[line * SIZE + other if BY_ROWS else other * SIZE + line]
-        factors += (_fast_reciprocal(total),)
-    normalized: tl.tuple = ()
-    for index in tl.static_range(SIZE * SIZE):
-        normalized += (matrix[index] * factors[index // SIZE if BY_ROWS else index % SIZE],)
-    return normalized
+            element = matrix[own * SIZE + other if OF_ROWS else other * SIZE + own]
+            total += element * _fast_reciprocal(others[other])
+        result += (total,)
+    return result
 
 
 @triton.jit

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from stepgraph.kernels.gpu import architecture
 from stepgraph.kernels.host_math import cdiv
 
 
@@ -15,14 +16,21 @@ class WriteTiles(NamedTuple):
     num_stages: int = 1
 
 
-def for_write(num_tokens: int, hidden_size: int, itemsize: int) -> WriteTiles:
+def for_write(num_tokens: int, itemsize: int) -> WriteTiles:
     # With few tokens, reading the projection's weights takes the time, so every SM gets some.
-    if num_tokens <= 64:
+    if num_tokens <= 16:
         return WriteTiles(block_m=16, block_k=32, tiles_per_split=1, num_warps=4)
-    if num_tokens <= 512 or itemsize > 2:
-        return WriteTiles(block_m=32, block_k=64, tiles_per_split=2, num_warps=4)
-    return WriteTiles(64, 64, tiles_per_split=min(8, cdiv(hidden_size, 64)), num_warps=8)
+    if num_tokens <= 64 or itemsize > 2:
+        return WriteTiles(block_m=16, block_k=64, tiles_per_split=1, num_warps=4)
+    return WriteTiles(
+        block_m=64,
+        block_k=32,
+        tiles_per_split=4 if num_tokens <= 1024 else 8,
+        num_warps=4,
+        num_stages=3 if architecture() <= 90 else 1,  # Blackwell's pipeliner fails on this loop
+    )
 
 
-def warps_for_read(num_tokens: int, block_d: int) -> int:
-    return min(max(block_d // 512, 1), 8)
+def tokens_per_mix_program(num_tokens: int, block_splits: int) -> int:
+    """For the programs that compute `post` and `comb`. Each reads all its tokens' splits."""
+    return 1 if num_tokens <= 32 else min(16, cdiv(256, block_splits))

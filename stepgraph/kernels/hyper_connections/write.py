@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.gpu import INTERPRETED
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.hyper_connections import tiles
 from stepgraph.kernels.hyper_connections.reference import StreamWrite
@@ -26,7 +27,7 @@ def write_and_project(
 ) -> tuple[Tensor, Tensor]:
     """The streams after any `write`, and the partial results [num_tokens, num_splits, block_n]."""
     num_tokens, num_streams, hidden_size = streams.shape
-    config = tiles.for_write(num_tokens, hidden_size, streams.itemsize)
+    config = tiles.for_write(num_tokens, streams.itemsize)
     num_splits = cdiv(hidden_size, config.block_k * config.tiles_per_split)
     num_logits = 0 if fn is None else len(fn)
     block_n = max(16, next_power_of_2(num_logits + 1))
@@ -90,7 +91,7 @@ def _write_streams(
     split_start = tl.program_id(0) * SPLIT_K
     if fn_ptr is not None and TILES_PER_SPLIT == 1:
         weights = _load_weights(
-            fn_ptr, split_start, NUM_STREAMS, HIDDEN_SIZE, NUM_LOGITS, BLOCK_N, BLOCK_K
+            fn_ptr, split_start, DTYPE, NUM_STREAMS, HIDDEN_SIZE, NUM_LOGITS, BLOCK_N, BLOCK_K
         )
     pdl_wait(USE_PDL)
 
@@ -112,7 +113,7 @@ def _write_streams(
             output = tl.load(output_ptr + token * HIDDEN_SIZE + offs_k, mask, 0.0)
         if fn_ptr is not None and TILES_PER_SPLIT > 1:
             weights = _load_weights(
-                fn_ptr, start_k, NUM_STREAMS, HIDDEN_SIZE, NUM_LOGITS, BLOCK_N, BLOCK_K
+                fn_ptr, start_k, DTYPE, NUM_STREAMS, HIDDEN_SIZE, NUM_LOGITS, BLOCK_N, BLOCK_K
             )
 
         squares = tl.zeros((BLOCK_M, BLOCK_K), tl.float32)
@@ -127,7 +128,9 @@ def _write_streams(
                 tl.store(written_ptr + offs + stream * HIDDEN_SIZE, x, mask)
             if fn_ptr is not None:
                 squares += x.to(tl.float32) * x.to(tl.float32)
-                logits = _dot_with_float32(x, weights[stream], logits)
+                x = _keep_layout(x)
+                for term in tl.static_range(len(weights[stream])):
+                    logits = tl.dot(x, weights[stream][term], logits, input_precision="ieee")
         sum_squares += tl.sum(squares, 1)
 
     if fn_ptr is not None:
@@ -141,13 +144,17 @@ def _write_streams(
 def _load_weights(
     fn_ptr: tl.tensor,
     start_k: tl.tensor,
+    DTYPE: tl.constexpr,
     NUM_STREAMS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     NUM_LOGITS: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of [BLOCK_K, BLOCK_N] for each stream."""
+    """For each stream, the terms whose sum is its tile of weights, each [BLOCK_K, BLOCK_N].
+
+    With a DTYPE of 16 bits there are two, which keep at least 16 of float32's 24 bits.
+    """
     offs_k = start_k + tl.arange(0, BLOCK_K)[:, None]
     offs_n = tl.arange(0, BLOCK_N)[None, :]
     weight_ptrs = fn_ptr + offs_n * (NUM_STREAMS * HIDDEN_SIZE) + offs_k
@@ -155,16 +162,30 @@ def _load_weights(
     weights: tl.tuple = ()
     for stream in tl.static_range(NUM_STREAMS):
         weights += (tl.load(weight_ptrs + stream * HIDDEN_SIZE, mask, 0.0),)
-    return weights
+    terms: tl.tuple = ()
+    for stream in tl.static_range(NUM_STREAMS):
+        high = weights[stream].to(DTYPE)
+        if tl.float32 == DTYPE:
+            terms += ((high,),)
+        else:
+            low = (weights[stream] - high.to(tl.float32)).to(DTYPE)
+            terms += ((_keep_layout(low), _keep_layout(high)),)
+    return terms
 
 
 @triton.jit
-def _dot_with_float32(x: tl.tensor, weight: tl.tensor, acc: tl.tensor) -> tl.tensor:
-    """For an `x` of 16 bits, the weight is the sum of two such values: at least 16 of its bits."""
-    if x.dtype == tl.float32:
-        acc = tl.dot(x, weight, acc, input_precision="ieee")
-    else:
-        high = weight.to(x.dtype)
-        low = (weight - high.to(tl.float32)).to(x.dtype)
-        acc = tl.dot(x, high, tl.dot(x, low, acc))
-    return acc
+def _keep_layout(x: tl.tensor) -> tl.tensor:
+    """`x` itself, which is an operand of `tl.dot`.
+
+    Triton would otherwise pass all that `x` is computed from through shared memory, one by one.
+    """
+    if INTERPRETED:
+        return x
+    return tl.inline_asm_elementwise(
+        "mov.b32 $0, $1;",
+        "=r,r",
+        [x],
+        x.dtype,
+        is_pure=False,
+        pack=32 // x.dtype.primitive_bitwidth,
+    )

@@ -16,8 +16,8 @@ from stepgraph.kernels.hyper_connections.reference import StreamRead, StreamWrit
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.layers.basic import RMSNorm
 
-MAX_STREAMS = 8
-"""A thread holds a token's whole matrix of streams by streams."""
+MAX_STREAMS = 4
+"""With more, the kernels' tiles of weights would not fit in shared memory."""
 
 
 class HyperConnection(nn.Module):

@@ -1,7 +1,11 @@
 import pytest
 import torch
 
+from stepgraph.kernels.attention import tiles
+from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.paged_reference import write_entries
+from stepgraph.kernels.batch import ScoreParams
 from tests.kernels.steps import (
     DTYPES,
     STEPS,
@@ -78,6 +82,16 @@ def test_several_query_tiles_and_merging_several_heads_at_once():
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("num_rows", [1, 200, 1000])
+def test_the_tiles_of_the_projections_and_the_merge(monkeypatch, num_rows):
+    """A latent of 160 takes several tiles of each, and the last is not full."""
+    for name in ("for_mla_projection", "for_mla_merge"):
+        rule = getattr(tiles, name)
+        monkeypatch.setattr(tiles, name, lambda _, *rest, rule=rule: rule(num_rows, *rest))
+    assert_matches_reference([(200, 1, 0), (3, 1, 0)], torch.float16, 8, 20, 6, 160, 10)
+
+
 @pytest.mark.gpu  # the interpreter rounds to float8 wrongly
 @pytest.mark.parametrize("sizes", [(2, 16, 16, 32, 16), (16, 128, 64, 512, 128)], ids=str)
 def test_a_float8_cache(sizes):
@@ -88,3 +102,36 @@ def test_a_float8_cache(sizes):
 @pytest.mark.parametrize(("num_heads", "kind"), [(16, "decode"), (16, "mixed"), (128, "mixed")])
 def test_published_sizes_match_the_reference(num_heads, kind):
     assert_matches_reference(STEPS[kind], torch.bfloat16, num_heads, 128, 64, 512, 128)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("num_heads", "query_len", "latent_dim", "dtype"),
+    [
+        (16, 1, 512, torch.bfloat16),
+        (20, 1, 512, torch.float16),
+        (128, 1, 512, torch.bfloat16),
+        (16, 3, 512, torch.bfloat16),
+        (5, 3, 256, torch.bfloat16),
+    ],
+    ids=str,
+)
+def test_decode_over_long_splits(num_heads, query_len, latent_dim, dtype):
+    """Hopper has a kernel of its own for these sizes. Blocks of 12 tokens straddle its tiles."""
+    lengths = [3000, 1343, 640, 127, 63, 1, *range(200, 500, 9)]
+    rows = [(cached, 1 + index % query_len, 0) for index, cached in enumerate(lengths)]
+    entry_dim = latent_dim + 64
+    batch = prepared_step(kernels(), rows, 1, entry_dim, dtype, 12, 1, query_len).batch
+    (cache,) = batch.caches
+    is_token = batch.owners >= 0
+    write_entries(normal(len(is_token), 1, 1, entry_dim, seed=1, dtype=dtype), cache, batch)
+    query = normal(len(is_token), num_heads, entry_dim, seed=2, dtype=dtype)
+    query[~is_token] = torch.nan
+    expected = references().attend(query.float(), cache, batch, ScoreParams(0.1))
+    expected = expected[is_token, :, :latent_dim]
+
+    first, *others = (
+        absorbed_attention(query, latent_dim, cache, batch, 0.1)[is_token] for _ in range(20)
+    )
+    assert ((first - expected).norm(dim=2) / expected.norm(dim=2)).max() < 0.015
+    assert all(torch.equal(x, first) for x in others)  # a race would show as a result that varies
