@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.config import checks
@@ -43,10 +42,7 @@ class Rotary(nn.Module):
             raise ValueError(
                 f"{rope['rope_type']} RoPE scaling needs {missing} in rope_parameters"
             ) from None
-        positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
-        angles = positions[:, None] * inv_freq
-        table = torch.cat([angles.cos(), angles.sin()], -1) * mscale
-        table = F.pad(table, (0, 0, 0, _table_length(config) - len(table)))
+        table = _cos_sin_table(inv_freq, mscale, config)
         self.register_buffer("table", table, persistent=False)
 
     def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
@@ -62,6 +58,20 @@ def partial_rotary(config: ModelConfig, head_dim: int) -> Rotary:
 def _rotated_fraction(config: ModelConfig) -> float:
     factor = config.rope.get("partial_rotary_factor", config.get("partial_rotary_factor", 1))
     return checks.number("partial_rotary_factor", factor, 0, 1, above=True)
+
+
+def _cos_sin_table(inv_freq: Tensor, mscale: float, config: ModelConfig) -> Tensor:
+    """It may have 512 MiB, so it is filled in place, and trailing zero frequencies cost nothing."""
+    num_pairs = len(inv_freq)
+    num_rotating = int(inv_freq.count_nonzero())
+    positions = torch.arange(config.max_model_len, dtype=torch.float32, device="cpu")
+    angles = positions[:, None] * inv_freq[:num_rotating]
+    table = angles.new_zeros((_table_length(config), 2 * num_pairs))
+    cos, sin = table[: len(positions)].split(num_pairs, 1)
+    cos[:, :num_rotating] = angles.cos().mul_(mscale)
+    cos[:, num_rotating:] = mscale
+    sin[:, :num_rotating] = angles.sin_().mul_(mscale)
+    return table
 
 
 def _table_length(config: ModelConfig) -> int:

@@ -7,7 +7,16 @@ from stepgraph import compilation_counter
 from stepgraph.models.sharding.pipeline_parallel import keep_stage
 from tests.checkpoints import SLOW_VARIANTS, logprob_errors, reference_model, save_checkpoint
 from tests.compile.conftest import traced_pieces, without_inductor  # noqa: F401
-from tests.engines import engine_of, greedy, prompts_of, run, small_llm
+from tests.engines import (
+    engine_of,
+    fill_kv_cache_with_nan,
+    greedy,
+    metric,
+    prompts_of,
+    run,
+    small_llm,
+)
+from tests.runtime.engine.test_shared_prefixes import SAVED, share_short_prefixes
 
 pytestmark = pytest.mark.slow
 
@@ -79,6 +88,19 @@ def test_prompt_embeds_have_the_per_layer_embeddings_of_padding(checkpoint):
         logits = model(inputs_embeds=embeds[None], per_layer_inputs=padding).logits[0, -1]
     for token, entry in output.outputs[0].logprobs[0].items():
         assert entry.logprob == pytest.approx(float(logits.log_softmax(-1)[token]), abs=1e-3)
+
+
+def test_full_layers_read_a_shared_prefix_once(checkpoint, monkeypatch):
+    """Two of them share each of the cache's tensors."""
+    share_short_prefixes(monkeypatch)
+    folder = checkpoint("gemma4-moe")
+    (shared,), tails = prompts_of(64), prompts_of(3, 9, 5, seed=1)
+    prompts = [{key: shared[key] + tail[key] for key in tail} for tail in tails]
+    with small_llm(folder) as llm:
+        fill_kv_cache_with_nan(llm)
+        outputs = run(llm, prompts, greedy(6, logprobs=2))
+        assert metric(llm, SAVED) > 0
+    assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
 
 def test_it_wakes_from_sleep(checkpoint):

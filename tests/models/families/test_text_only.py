@@ -84,6 +84,23 @@ def test_mistral_small_has_a_head_of_its_own_and_does_not_say_so(tmp_path):
     assert_runs_as(model, edit_config(tmp_path, without=["tie_word_embeddings"]))
 
 
+def test_ministral_in_fp8_with_static_scales(tmp_path):
+    """As Mistral publishes it: every scale is a scalar, and the vision tower is not quantized."""
+    model = save_multimodal("ministral3", tmp_path, is_old_layout=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    for path, layer in model.model.language_model.named_modules(prefix="language_model.model"):
+        if path.endswith("_proj"):
+            scale = layer.weight.data.abs().max() / 448
+            weights[f"{path}.weight"] = (layer.weight.data / scale).to(torch.float8_e4m3fn)
+            weights[f"{path}.weight_scale_inv"] = scale
+            weights[f"{path}.activation_scale"] = torch.tensor(0.05)
+            layer.weight.data = weights[f"{path}.weight"].float() * scale
+    save_file(weights, tmp_path / "model.safetensors")
+    scheme = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    edit_config(tmp_path, quantization_config=scheme)
+    assert_runs_as(model, tmp_path, quantize_activations=False)
+
+
 def test_gemma4_as_google_publishes_it(tmp_path):
     """With `global_head_dim`, and with weights that layers that share a KV cache never use."""
     model = save_multimodal("gemma4-edge", tmp_path)
