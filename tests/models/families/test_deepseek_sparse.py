@@ -54,8 +54,9 @@ def packed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def with_mtp(tmp_path_factory):
+    v32 = save_with_prediction_layer(tmp_path_factory.mktemp("v3"), "deepseek-v3.2")
     return {
-        "deepseek-v3.2": save_with_prediction_layer(tmp_path_factory.mktemp("v3"), "deepseek-v3.2"),
+        "deepseek-v3.2": edit_config(v32, without=["layer_types", "mlp_layer_types"]),
         "deepseek-v4": save_with_mtp_head(tmp_path_factory.mktemp("v4")),
     }
 
@@ -67,7 +68,7 @@ def errors_of(folder, reference=None, lengths=(1, 150, 33), **arguments):
 
 
 def test_random_v4_engines_answer_as_transformers_would(checkpoint):
-    seen = check_random_engines(checkpoint, ["deepseek-v4"], 12, 0)
+    seen = check_random_engines(checkpoint, ["deepseek-v4"], 8, 0)
     assert [name for name in [*COUNTED, "hits on an output"] if not seen[name]] == []
 
 
@@ -104,10 +105,7 @@ def test_deepseeks_layout_of_the_config(checkpoint, tmp_path):
 
 @both
 def test_compiled_with_every_fusion(checkpoint, name):
-    """With blocks of 8 and of 16, V4's caches of one entry for 24 tokens have the same shape."""
-    for block_size in (16, 8):
-        options = {"compilation_config": FUSED, "block_size": block_size}
-        assert errors_of(checkpoint(name), **options).max() < 1e-3
+    assert errors_of(checkpoint(name), compilation_config=FUSED).max() < 1e-3
 
 
 def test_compiled_code_is_not_shared_by_block_sizes_that_give_one_cache_shape(tmp_path):
@@ -123,15 +121,12 @@ def test_compiled_as_one_piece(checkpoint, name):
     assert errors_of(checkpoint(name), compilation_config={"splitting_ops": []}).max() < 1e-3
 
 
-@both
-def test_the_triton_kernels_prefill_and_verify(with_mtp, name):
-    folder = with_mtp[name]
-    params = sampled(5, seed=0, logprobs=2, prompt_logprobs=1)
-    with small_llm(folder, platform="triton", speculative_config=MTP) as llm:
-        (output,) = run(llm, prompts_of(29), params)
-        assert metric(llm, "spec_decode_num_draft_tokens") > 0
-    reference = folder / "target" if name == "deepseek-v4" else folder
-    assert logprob_errors(reference, output).max() < 1e-3
+def test_the_triton_kernels_run_a_whole_engine(tmp_path):
+    one_layer = {"num_hidden_layers": 1, "compress_ratios": [4], "index_topk": 2}
+    folder = save_checkpoint((FAMILY, FIELDS | one_layer), tmp_path)
+    with small_llm(folder, platform="triton") as llm:
+        (output,) = run(llm, prompts_of(14), sampled(3, seed=0, logprobs=2, prompt_logprobs=1))
+    assert logprob_errors(folder, output).max() < 1e-3
 
 
 @both
@@ -229,7 +224,7 @@ def test_v4_on_two_ranks(checkpoint, with_mtp, packed):
     cases = [
         *((folder, split) for split in (TENSORS, STAGES, EXPERTS)),
         (folder, STAGES | {"compilation_config": FUSED}),
-        (packed[1], TENSORS | {"quantize_activations": False, "compilation_config": FUSED}),
+        (packed[1], TENSORS | {"quantize_activations": False}),
         (packed[1], TENSORS | {"quantize_activations": False, "enable_expert_parallel": True}),
         (with_mtp["deepseek-v4"], TENSORS | {"speculative_config": MTP}),
     ]

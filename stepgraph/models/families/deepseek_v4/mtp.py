@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from stepgraph.kernels.batch import Batch
@@ -61,6 +62,8 @@ class DeepSeekV4MTP(DraftHead, DeepSeekV4):
     def first_streams(self, tokens: Tensor, batch: Batch) -> Tensor:
         assert batch.hidden is not None
         size = self.norm.size
-        streams = self.h_proj(self.hnorm(batch.hidden[:, size:].reshape(-1, size)))
+        # Unlike a reshape, a copy does not depend on whether there is just one token.
+        previous = batch.hidden[:, size:].clone(memory_format=torch.contiguous_format)
+        streams = self.h_proj(self.hnorm(previous.view(-1, size)))
         embedding = self.e_proj(self.enorm(self.embed_tokens(tokens)))
         return (streams.view(-1, self.num_streams, size) + embedding[:, None]).flatten(1)
