@@ -27,7 +27,7 @@ def _project_groups(call: ProjectGroupsCall) -> Tensor:
     *by_row, order = projection.weight
     stacked = [None if x is None else x.unflatten(0, (num_groups, -1)) for x in by_row]
     stacked.append(None if order is None else order.repeat(num_groups, 1))
-    weight = projection.weight._make(stacked)
+    weight = tuple.__new__(type(projection.weight), stacked)
     projection = projection._replace(weight=weight)
     if projection.input_scheme == PER_BLOCK and weight.num_rows % SCALE_BLOCK:
         projection = projection._replace(input_scheme=PER_GROUP)  # a group starts within a block

@@ -22,7 +22,8 @@ from tests.marks import slow
 
 PUBLISHED = json.loads((ROOT / "tests/models/loading/published_configs.json").read_text())
 for path in sorted(ROOT.glob("bench/shapes/*/config.json")):
-    PUBLISHED[path.parent.name] = json.loads(path.read_text())
+    if "deepseek-v4" not in path.parent.name:  # test_published_deepseek.py has it
+        PUBLISHED[path.parent.name] = json.loads(path.read_text())
 LAYERS = 6
 POSITIONS = 200
 DERIVED = {
