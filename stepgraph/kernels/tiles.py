@@ -70,6 +70,8 @@ def for_linear(
         # Dequantizing takes time, so a quantized weight gets several programs on each SM.
         target_programs = 4 * NUM_SMS if is_quantized else NUM_SMS
         num_tiles = num_n_tiles * cdiv(num_tokens, block_m)
+        if num_tiles > NUM_SMS and num_tokens > 64 and not is_quantized:
+            return None  # it would take two waves, and twice as long as cuBLAS
         split_k = _split_k(K, block_k, limit=min(target_programs // num_tiles, K // 256))
         return GemmTiles(block_m, block_n, block_k, num_stages, split_k)
     for smallest_block_m in (16, 32, 64, 128):
@@ -181,6 +183,11 @@ def for_experts(
         return GemmTiles(block_m=128, block_n=256, block_k=64, num_stages=4, num_warps=8)
     # K is short here. With two programs on an SM, one multiplies during the other's epilogue.
     return GemmTiles(block_m=128, block_n=128, block_k=64, num_stages=3, num_warps=4)
+
+
+def warps_for_mxfp4_gemv(weight: Weight) -> int:
+    """A warp takes 128 columns at a time. More than six turns leave too few programs on an SM."""
+    return min(16, next_power_of_2(cdiv(weight.in_features, 6 * 128)))
 
 
 def _for_gemv(projection: Projection, num_tokens: int) -> GemvTiles:

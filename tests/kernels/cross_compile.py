@@ -101,11 +101,12 @@ def programs_per_sm(kernel):
 def linear_and_moe(kernels, capability):
     from stepgraph.kernels.linear.projection_reference import Norm, Projection
     from stepgraph.kernels.moe.reference import Routing
-    from tests.kernels.steps import random_weight, w8a8_projection
+    from tests.kernels.steps import MXFP4, random_weight, w8a8_projection
 
     for quantization, token_counts in (
         (None, (1, 32, 64, 200, 1000)),
         ("4-bit with zeros", (1, 32, 1000)),
+        (MXFP4, (1, 32, 1000)),
         ("float8 by channel", (1, 32, 1000)),
     ):
         weight = functools.partial(random_weight, quantization, torch.bfloat16)
@@ -257,6 +258,7 @@ def every_kernel(folder, capability):
         register_platform,
     )
     from tests.engines import engine_of, small_llm
+    from tests.kernels.sparse_attention.published import sparse_attention
 
     kernels = dataclasses.replace(find_platform("triton"), device="cpu", capturable=False)
     register_platform("absent", kernels)
@@ -266,6 +268,7 @@ def every_kernel(folder, capability):
     attention(kernels)
     sinks_and_shared_kv(kernels)
     hyper_connections(kernels)
+    sparse_attention(kernels, torch.bfloat16, torch.bfloat16, (1, 64))
     encoders(kernels)
     speculation(kernels)
     recurrent(kernels)

@@ -15,11 +15,12 @@ from stepgraph.kernels.batch import ScoreParams
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.linear.lora_reference import Adapters
 from stepgraph.kernels.linear.projection_reference import Norm, Projection
-from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Int8Weight, Weight
+from stepgraph.kernels.linear.weight import Fp8Weight, Int4Weight, Int8Weight, Mxfp4Weight, Weight
 from stepgraph.kernels.moe.reference import Routing
 from stepgraph.kernels.recurrent.calls import GatedNorm, StateWork
 from stepgraph.kernels.recurrent.work import STATE_CHUNK_FIELDS, STATE_ROW_FIELDS
 from tests.kernels.recurrent.layers import PUBLISHED
+from tests.kernels.sparse_attention.published import sparse_attention
 from tests.kernels.steps import STEPS, prepared_step, references, with_room_for_prefixes
 
 BF16, FP32, FP8 = torch.bfloat16, torch.float32, torch.float8_e4m3fn
@@ -29,12 +30,24 @@ DENSE = {"Qwen3-0.6B": (1024, 3072), "Qwen3-8B": (4096, 12288)}
 # (hidden size, an expert's size, experts, top-k)
 EXPERTS = {"Qwen3-30B-A3B": (2048, 768, 128, 8)}
 UNGATED_EXPERTS = {"Nemotron 3 Nano": (2688, 1856, 128, 6)}
+# These are compiled only in the formats that they are published in.
+PUBLISHED_EXPERTS = {
+    "gpt-oss-20b": ((2880, 2880, 32, 4), ["mxfp4", BF16]),
+    "DeepSeek-V4-Flash": ((4096, 2048, 256, 6), ["mxfp4"]),
+    "DeepSeek-V4-Pro": ((7168, 3072, 384, 6), ["mxfp4"]),
+    "Gemma 4 26B-A4B": ((2816, 704, 128, 8), [BF16]),
+    "GLM-4.5": ((5120, 1536, 160, 8), [BF16]),
+    "GLM-4.5-Air": ((4096, 1408, 128, 8), [BF16, "fp8 by channel, W8A8 token"]),
+}
 # (num_heads, num_kv_heads, head_dim)
 ATTENTION = {
     "SmolLM2-135M": (9, 3, 64),
     "Qwen3-8B": (32, 8, 128),
     "Gemma 3 4B": (8, 4, 256),
     "Gemma 4's full layers": (8, 2, 512),
+    "Gemma 4 12B's full layers": (16, 1, 512),
+    "gpt-oss": (64, 8, 64),
+    "GLM-4 MoE": (96, 8, 128),
 }
 # These also have an output gate, zero-centered QK-norms, and RoPE on a quarter of each head.
 GATED_ATTENTION = {"Qwen3.5-2B": (8, 2, 256), "Qwen3.5-35B-A3B": (16, 2, 256)}
@@ -60,6 +73,9 @@ def weight(weight_format, *shape):
         return Int4Weight(
             packed, empty(*groups, dtype=torch.half), empty(*groups, dtype=torch.uint8)
         )
+    if weight_format == "mxfp4":
+        packed = empty(*rows, in_features // 8, dtype=torch.int32)
+        return Mxfp4Weight(packed, empty(*rows, in_features // 32, dtype=torch.uint8))
     return Weight(empty(*shape, dtype=weight_format))
 
 
@@ -97,7 +113,7 @@ def experts(kernels, weight_format, sizes, gated=True):
     up_shape = (num_experts, (1 + gated) * intermediate_size, hidden_size)
     up = layer(weight_format, *up_shape, activation="silu" if gated else "relu2")
     down = layer(weight_format, num_experts, hidden_size, intermediate_size)
-    for num_tokens in (1, 64, 256, 512, 4096):
+    for num_tokens in (1, 32, 64, 256, 512, 4096):
         x = empty(num_tokens, hidden_size, dtype=dtype)
         logits = kernels.project(x, None, router)
         topk = kernels.route(logits, None, Routing(top_k), empty(num_tokens, dtype=torch.int32))
@@ -239,7 +255,16 @@ def cases(kernels, invariant, has_fp8):
         if "W8A8" not in str(weight_format):
             call = functools.partial(dense_layers, invariant, weight_format, DENSE["Qwen3-0.6B"])
             yield f"Qwen3-0.6B, {weight_format}, batch invariant", call
+    for name, (sizes, published_formats) in PUBLISHED_EXPERTS.items():
+        for weight_format in published_formats:
+            if weight_format in (*formats, "mxfp4"):
+                call = functools.partial(experts, kernels, weight_format, sizes)
+                yield f"{name}, {weight_format}", call
+    yield "Qwen3-8B, mxfp4", functools.partial(dense_layers, kernels, "mxfp4", DENSE["Qwen3-8B"])
+    yield "Gemma 4 31B", functools.partial(dense_layers, kernels, BF16, (5376, 21504))
     for dtype, cache_dtype in types:
+        label = f"sparse attention, {dtype}, cache of {cache_dtype}"
+        yield label, functools.partial(sparse_attention, kernels, dtype, cache_dtype)
         for name, sizes in (ATTENTION | GATED_ATTENTION).items():
             label = f"{name}, {dtype}, cache of {cache_dtype}"
             yield label, functools.partial(attention, kernels, sizes, dtype, cache_dtype)

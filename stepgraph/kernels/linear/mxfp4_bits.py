@@ -11,7 +11,7 @@ import triton.language as tl
 from stepgraph.kernels.gpu import INTERPRETED
 
 DEFERRED_SCALE = tl.constexpr(2.0**32)
-"""What `dequantize_words_asm` leaves out of its results, so that it multiplies only once."""
+"""What `dequantize_ptx` leaves out of its results, so that it multiplies only once."""
 
 
 @triton.jit
@@ -37,23 +37,33 @@ def multiplier_bits(scale_bytes: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def dequantize_words_asm() -> str:
-    """PTX for two adjacent words $4 and their `multiplier_bits` $5. $0 to $3 take each value."""
+def dequantize_ptx(name: str, words: str, multipliers: str) -> str:
+    """PTX for two adjacent words and their `multiplier_bits`, in the registers of those names.
+
+    It declares four registers, `name` and a digit, which take each of the words' four values.
+    """
     lines = [
-        ".reg .b32 q<4>, nil;",
-        "mov.b32 nil, 0x80008000;",
-        "mov.b32 q0, $4;",
-        "shl.b32 q1, $4, 3;",
-        "shl.b32 q2, $4, 6;",
-        "shr.u32 q3, $4, 7;",
-        "and.b32 q3, q3, 0x00D800D8;",
-        "mul.lo.u32 q3, q3, 2081;",
+        f".reg .b32 {name}<4>, {name}_nil;",
+        f"mov.b32 {name}_nil, 0x80008000;",
+        f"mov.b32 {name}0, {words};",
+        f"shl.b32 {name}1, {words}, 3;",
+        f"shl.b32 {name}2, {words}, 6;",
+        f"shr.u32 {name}3, {words}, 7;",
+        f"and.b32 {name}3, {name}3, 0x00D800D8;",
+        f"mul.lo.u32 {name}3, {name}3, 2081;",
     ]
-    for p in range(4):
-        lines += [f"and.b32 q{p}, q{p}, 0x81C081C0;", f"fma.rn.bf16x2 q{p}, q{p}, $5, nil;"]
+    for value in (f"{name}{place}" for place in range(4)):
+        lines.append(f"and.b32 {value}, {value}, 0x81C081C0;")
+        lines.append(f"fma.rn.bf16x2 {value}, {value}, {multipliers}, {name}_nil;")
+    return " ".join(lines)
+
+
+@triton.constexpr_function
+def dequantize_words_asm() -> str:
+    """`dequantize_ptx` from $4 and $5 to $0 to $3."""
     # Results are written last, since one may share a register with an input.
-    lines += [f"mov.b32 ${p}, q{p};" for p in range(4)]
-    return "{ " + " ".join(lines) + " }"
+    moves = " ".join(f"mov.b32 ${place}, q{place};" for place in range(4))
+    return "{ " + dequantize_ptx("q", "$4", "$5") + moves + " }"
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 Both projections give a row for each (token, chosen expert) pair. For a few tokens, each pair is a
 GEMV. For more, the pairs are grouped by expert and each projection is one grouped GEMM. The down
-projection's epilogue applies the routing weights, so the last kernel only adds.
+projection's epilogue applies its bias and the routing weights, so the last kernel only adds.
 """
 
 import triton
@@ -15,6 +15,7 @@ from stepgraph.kernels.linear.gemv import gemv
 from stepgraph.kernels.linear.norm_activation import load_optional
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.quantize import ensure_quantized
+from stepgraph.kernels.moe import gemv_mxfp4
 from stepgraph.kernels.moe.grouped_gemm import group_by_expert, grouped_gemm
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
@@ -38,8 +39,8 @@ def mix_experts(
     down_tiling = tiles.for_experts(x, top_k, down, as_gemv)
     if isinstance(up_tiling, tiles.GemvTiles):
         assert isinstance(down_tiling, tiles.GemvTiles)
-        intermediate = gemv(x, up, up_tiling, topk_ids=chosen)
-        expert_outputs = gemv(intermediate, down, down_tiling, topk_ids=chosen, topk_weights=shares)
+        intermediate = _gemv(x, up, up_tiling, chosen)
+        expert_outputs = _gemv(intermediate, down, down_tiling, chosen, shares)
     else:
         assert isinstance(down_tiling, tiles.GemmTiles)
         inputs = ensure_quantized(x, up.input_quant)
@@ -62,6 +63,18 @@ def mix_experts(
         **pdl_options(),
     )
     return output
+
+
+def _gemv(
+    x: Tensor,
+    projection: Projection,
+    tiling: tiles.GemvTiles,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None = None,
+) -> Tensor:
+    if gemv_mxfp4.supports(x, projection):
+        return gemv_mxfp4.gemv_mxfp4(x, projection, topk_ids, topk_weights)
+    return gemv(x, projection, tiling, topk_ids=topk_ids, topk_weights=topk_weights)
 
 
 @triton.jit

@@ -1,13 +1,17 @@
 import pytest
 import torch
 
+from stepgraph import Platform
+from stepgraph.kernels import platforms
 from stepgraph.kernels.linear import mxfp4
+from stepgraph.kernels.linear.ops import Epilogue, ProjectCall, WeightArguments
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import Mxfp4Weight, dequantize
+from stepgraph.kernels.op_arguments import pack
 from tests.engines import DEVICE
 from tests.kernels.linear import test_projection
 from tests.kernels.moe import test_experts
-from tests.kernels.steps import DTYPES, MXFP4, kernels
+from tests.kernels.steps import DTYPES, MXFP4, kernels, normal, random_weight
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +44,31 @@ def test_experts_match_the_reference(num_tokens):
     test_experts.assert_matches_reference(num_tokens, DTYPES[-1], *shape, MXFP4, like_gpt_oss=True)
 
 
+def test_a_users_operation_never_gets_mxfp4(monkeypatch):
+    """Its tensors look like those of INT4."""
+    users = Platform(project=lambda *_: pytest.fail("it was called"))
+    monkeypatch.setitem(platforms._registered, "a user's", users)
+    x, weight = normal(3, 64), random_weight(MXFP4, None, 8, 64)
+    call = ProjectCall(x, WeightArguments(weight.format, *weight), Epilogue(), "a user's")
+    expected = x @ dequantize(weight, x.dtype).t()
+    torch.testing.assert_close(torch.ops.stepgraph.project(*pack(call)), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [2, 40])
+def test_ungated_experts_match_the_reference(num_tokens):
+    shape = (4, 2, 192, 64)
+    test_experts.assert_matches_reference(num_tokens, torch.bfloat16, *shape, MXFP4, gated=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [100, 500])
+def test_experts_whose_last_tiles_have_every_size(num_tokens):
+    """One expert takes most tokens, and leaves the others tiles that shrink."""
+    shape = (40, 4, 320, 192)
+    test_experts.assert_matches_reference(num_tokens, torch.bfloat16, *shape, MXFP4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [1, 32, 300])
 def test_dense_layers_whose_rows_end_inside_a_tile(num_tokens):
@@ -49,7 +78,7 @@ def test_dense_layers_whose_rows_end_inside_a_tile(num_tokens):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("num_tokens", "num_unpadded"), [(1, 1), (9, 0), (32, 30), (60, 60), (100, 99), (700, 650)]
+    ("num_tokens", "num_unpadded"), [(1, 1), (4, 3), (9, 0), (16, 15), (700, 650)]
 )
 @pytest.mark.parametrize("quantization", [None, MXFP4], ids=["bfloat16", "mxfp4"])
 def test_gpt_oss_experts_of_the_published_size(quantization, num_tokens, num_unpadded):

@@ -126,6 +126,12 @@ def test_a_router_matches_the_reference(num_tokens):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("num_tokens", [200, 600])
+def test_a_clamped_layer_in_long_steps(num_tokens):
+    assert_matches_reference("clamped", num_tokens, torch.bfloat16, 512, 2880, 256)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("num_tokens", [1, 2, 32, 128, 2100])
 @pytest.mark.parametrize("quantization", ["float8 by channel", "4-bit with zeros"])
 def test_quantized_weights_of_a_published_size_match_the_reference(quantization, num_tokens):

@@ -13,7 +13,13 @@ from stepgraph.kernels.linear.weight import MXFP4
 from stepgraph.models import ModelConfig, registry
 from stepgraph.models.families.gpt_oss import GptOss
 from stepgraph.models.loading.weights import weight_targets
-from tests.checkpoints import edit_config, logprob_errors, reference_model, save_checkpoint
+from tests.checkpoints import (
+    edit_config,
+    logprob_errors,
+    reference_logits,
+    reference_model,
+    save_checkpoint,
+)
 from tests.engines import ROOT, engine_of, greedy, metric, prompts_of, run, sampled, small_llm
 from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, launch
 
@@ -102,6 +108,22 @@ def test_fused_passes_and_ngram_drafts_match_transformers(twins):
     with small_llm(twins["packed"], **options) as llm:
         assert_match(twins, run(llm, [prompt, *prompts_of(70)], params))
         assert metric(llm, "spec_decode_num_accepted_tokens")
+
+
+@pytest.mark.gpu
+def test_bfloat16_kernels_are_as_near_to_float32_as_transformers_in_bfloat16(twins):
+    options = {"dtype": "bfloat16", "compilation_config": None, "max_num_batched_tokens": 128}
+    params = [greedy(n, logprobs=1, prompt_logprobs=1) for n in (30, 20, 10, 10, 10)]
+    with small_llm(twins["packed"], **options) as llm:
+        outputs = run(llm, prompts_of(150, 9, 41, 3, 20), params)
+    folder = twins["unpacked"]
+    ours = torch.cat([logprob_errors(folder, output) for output in outputs])
+    tokens = outputs[0].prompt_token_ids
+    exact, rounded = (
+        reference_logits(folder, tokens, dtype=dtype).float().log_softmax(-1)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    assert ours.median() < 1.5 * (exact - rounded).abs().median()
 
 
 def test_lora_on_attention_matches_peft(twins, tmp_path):

@@ -125,6 +125,7 @@ def gemm(
         out_features=N,
         num_experts=0 if groups is None else len(groups.counts),
         split_k=tiling.split_k,
+        min_block_m=tiling.min_block_m,
         x_repeats=M // num_x_rows,
         x_stride=x_stride,
         out_stride=output.shape[2],

@@ -13,6 +13,7 @@ class Layer(NamedTuple):
     out_features: int
     num_experts: int  # 0 for a dense layer
     split_k: int
+    min_block_m: int  # that of `HopperTiles`
     x_repeats: int  # rows of the output for each row of `x`
     x_stride: int
     out_stride: int

@@ -50,8 +50,8 @@ def produce(
         first_half, second_half = first_weight_rows(tile, LAYER.out_features, LAYER.gated, BLOCK_N)
         prefetch_scales(operands.scales_ptr, tile, LAYER, BLOCK_N)
         if NUM_EXPERTS:
-            x_rows = gl.maximum(load_output_rows(problem, tile, offs_m, NUM_EXPERTS), 0)
-            x_rows = (x_rows // LAYER.x_repeats).to(gl.int64)
+            rows = load_output_rows(problem, tile, offs_m, NUM_EXPERTS)
+            x_rows = (gl.maximum(rows, 0) // LAYER.x_repeats).to(gl.int64)
             x_ptrs = operands.x_ptr + x_rows[:, None] * LAYER.x_stride + offs_k
 
         for k in range(k_start, k_start + K_PER_SPLIT, BLOCK_K):
@@ -63,8 +63,9 @@ def produce(
             tma.async_copy_global_to_shared(weight_desc, [first_half, word], full, first)
             tma.async_copy_global_to_shared(weight_desc, [second_half, word], full, second)
             if NUM_EXPERTS:
-                # TMA fills what lies past a row's end with zeros, and this copy must too.
-                mask = offs_k + k < K_PER_SPLIT if K_PER_SPLIT % BLOCK_K else None
+                mask = (rows >= 0)[:, None] if LAYER.min_block_m else None
+                if K_PER_SPLIT % BLOCK_K:  # as TMA does, fill with zeros past a row's end
+                    mask = (rows >= 0)[:, None] & (offs_k + k < K_PER_SPLIT)
                 start_copy(x_tile, full, x_ptrs + k, mask)
             else:
                 tma.async_copy_global_to_shared(x_desc, [tile.start_m, k], full, x_tile)

@@ -98,7 +98,7 @@ def multiply_4_bit(
 
         for k in range(0, gl.minimum(COLUMNS_AT_ONCE, K_PER_SPLIT - start), BLOCK_K):
             weight = wait_until_full(ring, turn)
-            x_tile = x_tiles.index(stage_and_phase(ring, turn)[0])
+            x_tile = x_tiles.index(stage_and_phase(ring, turn)[0]).slice(0, acc.shape[1])
             group = (k_start + k) // GROUP_SIZE - first_group
             chunks = ()
             for i in gl.static_range(BLOCK_K // CHUNK_K):

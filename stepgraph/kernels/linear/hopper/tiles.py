@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
-from stepgraph.kernels.linear.weight import FP8, UNQUANTIZED, Weight
+from stepgraph.kernels.linear.weight import FP8, MXFP4, UNQUANTIZED, Weight
 from stepgraph.kernels.tiles import NUM_SMS
 
 
@@ -19,6 +19,7 @@ class HopperTiles(NamedTuple):
     consumer_warps: int = 4
     programs_per_sm: int = 1  # they share its registers equally
     swap_ab: bool = True  # whether the weight is the left operand
+    min_block_m: int = 0  # at 4 bits, an expert's last tile may shrink to this; 0 for never
 
 
 def for_linear(num_tokens: int, projection: Projection, allow_split_k: bool) -> HopperTiles | None:
@@ -57,6 +58,8 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
     if weight.format == UNQUANTIZED:  # it wins once most experts fill two tiles or more
         is_long = num_tokens > 256 and num_pairs >= 256 * num_experts
         return _for_long_step(weight) if is_long else None
+    if weight.format == MXFP4:
+        return _for_mxfp4_experts(pairs_per_expert=num_pairs / num_experts)
     # Most experts get no more than 5/4 of the mean, and then need only one tile of tokens.
     block_m = _block_m(5 * num_pairs // (4 * num_experts))
     if block_m == 128 and weight.bits == 4:
@@ -75,6 +78,14 @@ def for_experts(num_tokens: int, top_k: int, projection: Projection) -> HopperTi
     if projection.gated:
         return HopperTiles(block_m, 256, 128, 4, consumer_warps=8)
     return HopperTiles(block_m, 128, 128, num_stages=4, programs_per_sm=2)  # not tuned
+
+
+def _for_mxfp4_experts(pairs_per_expert: float) -> HopperTiles:
+    if pairs_per_expert <= 4:
+        return HopperTiles(16, 256, 128, num_stages=8, consumer_warps=8)
+    if pairs_per_expert <= 16:
+        return HopperTiles(32, 256, 128, num_stages=7, consumer_warps=8, min_block_m=16)
+    return HopperTiles(128, 256, 64, num_stages=8, consumer_warps=8, min_block_m=32)
 
 
 def _for_long_step(weight: Weight) -> HopperTiles:
