@@ -27,6 +27,7 @@ class MoEChain(LayerChain):
             kv_b_proj = normal(self.num_heads * rows_per_head, kv_lora_rank, scale=0.04)
             self._mla = MLAParams(normal(kv_lora_rank), 1e-6, cos_sin, True, kv_b_proj)
             self.cached_shape = (1, 1, kv_lora_rank + rope_dim)
+            self._qkv_size = self.layers[0]["qkv"].out_features
 
     def run(self) -> None:
         kernels = find_platform("triton")

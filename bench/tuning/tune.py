@@ -28,6 +28,7 @@ from bench.tuning.layer_chain import LayerChain, Requests
 from bench.tuning.moe_chain import MoEChain
 from stepgraph.kernels import tiles
 from stepgraph.kernels.attention import tiles as attention_tiles
+from stepgraph.kernels.attention.hopper import mla_decode as hopper_mla
 from stepgraph.kernels.attention.hopper import prefill as hopper
 from stepgraph.kernels.linear.hopper import tiles as hopper_tiles
 from stepgraph.kernels.linear.hopper.tiles import HopperTiles
@@ -110,13 +111,15 @@ def _override_rules(chain: LayerChain, overrides: dict[str, Tiling]) -> Iterator
         "for_linear": with_overrides(hopper_tiles.for_linear, projection_index=1),
         "for_experts": with_overrides(hopper_tiles.for_experts, projection_index=2),
     }
-    # Hopper's prefill kernel has fixed tiles, so candidates are for the portable one.
+    # Hopper's prefill and MLA kernels have fixed tiles, so candidates are for the portable ones.
     supports = (lambda *_: False) if "prefill" in overrides else hopper.supports
+    supports_mla = (lambda *_: False) if "decode" in overrides else hopper_mla.supports
     with (
         mock.patch.multiple(tiles, **rules),
         mock.patch.multiple(attention_tiles, **attention_rules),
         mock.patch.multiple(hopper_tiles, **hopper_rules),
         mock.patch.object(hopper, "supports", supports),
+        mock.patch.object(hopper_mla, "supports", supports_mla),
     ):
         yield
 
