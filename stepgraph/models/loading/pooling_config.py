@@ -127,7 +127,9 @@ def as_embedding_config(fields: dict[str, Any]) -> dict[str, Any]:
     model_class = native_model_class(ModelConfig(fields))
     if model_class and model_class.is_encoder:
         return fields
-    if fields.get("is_causal") is False or fields.get("use_bidirectional_attention"):
+    # Gemma 4's "vision" is about images' tokens alone.
+    is_bidirectional = fields.get("use_bidirectional_attention") not in (None, False, "vision")
+    if fields.get("is_causal") is False or is_bidirectional:
         raise ValueError("decoders that attend in both directions are not supported")
     names = checks.listed("architectures in config.json", fields.get("architectures") or [])
     for name in list(map(str, names)):

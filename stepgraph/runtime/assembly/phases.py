@@ -10,6 +10,7 @@ from stepgraph.compile.fork_server import ForkServer
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.layers.attention import SharedKVAttention
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.generation_config import GenerationDefaults, read_generation_defaults
 from stepgraph.models.loading.sizes import weight_bytes
@@ -263,4 +264,5 @@ def _make_kv_cache(context: BuildContext) -> KVCache:
     if wiring.has_recurrent_state:
         config = replace(config, has_recurrent_state=True)
         states = StateCache(recurrent_layers(context.model), plan.limits, plan.dtype, plan.device)
-    return KVCache(config, layers, plan.cache_dtype, plan.device, states)
+    num_sharing = sum(isinstance(x, SharedKVAttention) for x in context.model.modules())
+    return KVCache(config, len(layers) + num_sharing, plan.cache_dtype, plan.device, states)

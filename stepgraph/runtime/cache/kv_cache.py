@@ -1,12 +1,11 @@
 """The tensors of the paged KV cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.runtime.cache.config import CacheView, KVCacheConfig
 from stepgraph.runtime.cache.state_cache import StateCache
 
@@ -25,7 +24,7 @@ class KVCache:
     def __init__(
         self,
         config: KVCacheConfig,
-        layers: Sequence[CachedLayer],
+        num_attention_layers: int,
         dtype: torch.dtype,
         device: torch.device,
         states: StateCache | None = None,
@@ -36,7 +35,7 @@ class KVCache:
         self._block_shapes = [shapes[index] for index in range(len(shapes))]
         self._dtype = dtype
         self._device = device
-        self.num_layers = len(layers) + (states.num_layers if states else 0)
+        self.num_layers = num_attention_layers + (states.num_layers if states else 0)
         self.num_kv_heads = max((view.block_shape[1] for view in config.views), default=1)
         self.block_bytes = sum(shape.numel() for shape in self._block_shapes) * dtype.itemsize
         self.allocate(1)

@@ -70,7 +70,7 @@ def test_gemma4s_unequal_entries_waste_little_room_and_never_overlap(
         for _ in range(count)
     ]
     config = assign_groups(layers, Limits(4096, 1, 64, 1, 9))
-    cache = KVCache(config, layers, torch.int16, torch.device("cpu"))
+    cache = KVCache(config, len(layers), torch.int16, torch.device("cpu"))
     assert len(config.managers) == num_groups
     used_bytes = sum(2 * math.prod(layer.cache_spec.token_shape) for layer in layers)
     assert 1 - used_bytes / (num_groups * cache.block_bytes) == pytest.approx(unused)
