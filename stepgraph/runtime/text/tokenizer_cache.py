@@ -24,6 +24,7 @@ _SOURCE_FILES = (
     "added_tokens.json",
     "additional_chat_templates/*",
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "merges.txt",
     "special_tokens_map.json",

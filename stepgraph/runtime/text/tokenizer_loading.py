@@ -42,7 +42,10 @@ def load_tokenizer(
 ) -> Any:
     """A tokenizer of transformers, from a folder or the Hub."""
     try:
-        tokenizer = _load(name, revision, trust_remote_code, access)
+        checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision, access)
+        tokenizer = _load(checkpoint, trust_remote_code)
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = _processor_template(checkpoint)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ValueError(f"cannot load a tokenizer from {name!r} ({error}); {_ADVICE}") from error
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:  # what no files at all give
@@ -66,10 +69,17 @@ def fetch_files(checkpoint: Checkpoint) -> dict[str, Path | None]:
     return found | {file: checkpoint.find(file, required) for file in other_files}
 
 
-def _load(name: str, revision: str | None, trust_remote_code: bool, access: HubAccess) -> Any:
+def _processor_template(checkpoint: Checkpoint) -> str | None:
+    """A multimodal checkpoint may have no other, and as a text model it gets no processor."""
+    if not checkpoint.find("chat_template.json", required_offline=False):
+        return None
+    template = checkpoint.read_json("chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None
+
+
+def _load(checkpoint: Checkpoint, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer  # takes seconds, so only when text is needed
 
-    checkpoint = Checkpoint(name, None if os.path.isdir(name) else revision, access)
     found = fetch_files(checkpoint)
     config = checkpoint.read_json("tokenizer_config.json") or {}
     tokenizer_file = found["tokenizer.json"]

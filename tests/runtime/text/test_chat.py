@@ -2,10 +2,12 @@
 
 import copy
 import importlib.util
+import json
 from pathlib import Path
 
 import pytest
 
+from stepgraph.config import EngineConfig
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from tests.checkpoints import BOS, tokenizer
@@ -278,3 +280,12 @@ def test_a_tool_calls_arguments_may_be_json_text(llm):
     call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"hour": 4}'}}]}
     template = "{{ messages[0].tool_calls[0].function.arguments.hour }}"
     assert llm.chat([call], greedy(1), False, chat_template=template)[0].prompt == "4"
+
+
+def test_a_processors_template_serves_a_tokenizer_that_has_none(tmp_path):
+    tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "{{ 'Older' }}"}))
+    config = EngineConfig(model=str(tmp_path))
+    assert Tokenizer.load(config).wrapped.chat_template == tokenizer().chat_template
+    (tmp_path / "chat_template.jinja").unlink()
+    assert Tokenizer.load(config).wrapped.chat_template == "{{ 'Older' }}"

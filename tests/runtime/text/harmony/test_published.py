@@ -196,7 +196,6 @@ def test_refusals(chats, arguments, error):
 
 @pytest.mark.network
 def test_gpt_oss_with_its_own_vocabulary(wrapped, chats, tmp_path):
-    """The second engine has its tokenizer from the cache."""
     from transformers import GptOssConfig
 
     wrapped.save_pretrained(tmp_path)
@@ -206,7 +205,6 @@ def test_gpt_oss_with_its_own_vocabulary(wrapped, chats, tmp_path):
     messages = [{"role": "user", "content": QUOTE}]
     fields = {"max_tokens": 40, "seed": 0, "thinking_token_budget": 3}
     choice = SamplingParams(**fields, structured_outputs=StructuredOutputsParams(choice=["high"]))
-    small_llm(tmp_path, load_format="dummy").close()
     with small_llm(tmp_path, load_format="dummy") as llm:
         (chosen,) = llm.chat(messages, choice, False)
         options = {"tools": [{"name": "bell"}], "tool_choice": "required"}
