@@ -117,6 +117,8 @@ def _gains_from_long_steps(
     is_whole = config.tensor_parallel_size == config.pipeline_parallel_size == 1
     is_large = (model_config.get("hidden_size") or 0) >= _LARGE_HIDDEN_SIZE
     has_window = model_config.get("sliding_window") and model_config.get("use_sliding_window", True)
+    if model_config.get("compress_rates"):  # DeepSeek-V4 keeps its windows outside the blocks
+        has_window = False
     return _is_large_gpu(device) and is_large and is_whole and not (is_encoder or has_window)
 
 
