@@ -1,1 +1,1 @@
-"""Prefill and shared-prefix attention on Hopper, in Gluon. `prefill.py` is the place to start."""
+"""Attention on Hopper, in Gluon. `prefill.py` and `mla_decode.py` are the kernels."""
