@@ -51,8 +51,12 @@ def store_and_attend(
     return attend(query, cache, batch, scoring)
 
 
-def attend(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
+    return attend_with_sinks(query, cache, batch, scoring, None)
+
+
+def attend_with_sinks(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None
 ) -> Tensor:
     output = query.new_zeros(query.shape)
     for token, (slot, position) in enumerate(zip(batch.owners, batch.positions, strict=True)):
@@ -61,7 +65,8 @@ def attend(
         # A decode of this token alone: (request slot, first token, query length, context length).
         rows = batch.rows.new_tensor([[slot, 0, 1, position + 1]])
         alone = replace(batch, rows=rows)
-        output[token] = paged_reference.attend(query[token, None], cache, alone, scoring, sinks)[0]
+        heads = query[token, None]
+        output[token] = paged_reference.attend_with_sinks(heads, cache, alone, scoring, sinks)[0]
     return output
 
 

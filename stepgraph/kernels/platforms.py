@@ -76,7 +76,7 @@ class Platform:
     """None scales and quantizes in PyTorch, around the operations above."""
     store_and_attend_gated: attention.StoreAndAttendGated | None = None
     """None applies gated attention's output gate in PyTorch, after the operations above."""
-    attend_with_sinks: attention.AttendWithSinks = paged_reference.attend
+    attend_with_sinks: attention.AttendWithSinks = paged_reference.attend_with_sinks
     store_and_attend_with_sinks: attention.StoreAndAttendWithSinks | None = None
     """None runs RoPE, `write_cache` and `attend_with_sinks` in turn, and the rest in PyTorch."""
     attend_shared_kv: attention.AttendSharedKV | None = None
@@ -188,7 +188,7 @@ def register_batch_invariant(name: str) -> str:
             store_and_attend=batch_invariant_reference.store_and_attend,
             store_and_attend_quantized=None,
             store_and_attend_gated=None,
-            attend_with_sinks=batch_invariant_reference.attend,
+            attend_with_sinks=batch_invariant_reference.attend_with_sinks,
             store_and_attend_with_sinks=None,
             attend_shared_kv=None,
             adapt=batch_invariant_reference.adapt,

@@ -54,8 +54,7 @@ def test_a_users_batch_invariant_variant_runs_the_references():
     variant = find_platform(register_batch_invariant("mine"))
     assert differences(variant, mine) == REPLACED | {"adapt", "attend", "attend_with_sinks"}
     assert all(getattr(variant, operation) is None for operation in OPTIONAL)
-    assert variant.attend_with_sinks is batch_invariant_reference.attend
-    for operation in differences(variant, mine) - OPTIONAL - {"attend_with_sinks"}:
+    for operation in differences(variant, mine) - OPTIONAL:
         assert getattr(variant, operation) is getattr(batch_invariant_reference, operation)
     assert registered_platforms() == {"mine": mine}  # what workers are sent
 

@@ -44,10 +44,14 @@ from stepgraph.kernels.linear.quantize_reference import ActivationQuant
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
 
-def attend(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
-) -> Tensor:
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Attend, with the step's keys and values already in the cache."""
+    return attend_with_sinks(query, cache, batch, scoring, None)
+
+
+def attend_with_sinks(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None
+) -> Tensor:
     output = query.new_empty(query.shape)
     _attend(query, cache, batch, scoring, output, None, None, None, sinks)
     return output

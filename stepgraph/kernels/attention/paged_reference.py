@@ -91,14 +91,18 @@ def write_entries(entries: Tensor, cache: Tensor, batch: Batch) -> None:
     cache[blocks, :, :, positions % block_size] = saturating_cast(entries[is_token], cache.dtype)
 
 
-def attend(
-    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None = None
-) -> Tensor:
+def attend(query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams) -> Tensor:
     """Each query of [num_tokens, num_heads, head_dim] attends to its row's tokens up to its own.
 
     The output of padding tokens is unspecified. In an MLA cache, the keys are the values too.
-    `sinks` is [num_heads]: the score of one more key that every query sees, and whose value is 0.
     """
+    return attend_with_sinks(query, cache, batch, scoring, None)
+
+
+def attend_with_sinks(
+    query: Tensor, cache: Tensor, batch: Batch, scoring: ScoreParams, sinks: Tensor | None
+) -> Tensor:
+    """`sinks` is [num_heads]: the score of one more key, which all queries see. Its value is 0."""
     output = query.new_zeros(query.shape)
     decode_rows = []
     done = attend_sharing_rows(query, cache, batch, scoring, sinks, output)
