@@ -164,7 +164,9 @@ def attention(kernels, sizes, dtype, cache_dtype):
     for kind in ("few", "many", "mixed"):
         attend(kernels, batch_of(kind, num_kv_heads), sizes, dtype, cache_dtype)
     max_query_len = min(32, PagedBackend().max_verify_query_len(*sizes, dtype))
-    for query_len in sorted({4, max_query_len // 2, max_query_len}):
+    if max_query_len < 2:  # the heads leave no room for drafts
+        return
+    for query_len in sorted({min(4, max_query_len), max(2, max_query_len // 2), max_query_len}):
         attend(kernels, batch_of("verify", num_kv_heads, query_len), sizes, dtype, cache_dtype)
     widest = with_room_for_prefixes(batch_of("verify", num_kv_heads, max_query_len))
     attend(kernels, widest, sizes, dtype, cache_dtype)
