@@ -82,6 +82,8 @@ class StepgraphLM(TemplateLM):
             arguments.setdefault("max_model_len", max_length)
             self.llm = LLM(pretrained, **arguments)
         self._evaluator = Evaluator(self.llm, max_length)
+        if template := self.llm._config.chat_template:
+            self._template_arguments.setdefault("chat_template", template)
 
         self.tokenizer = _load_tokenizer(self.llm, add_bos_token)
         self._prefix_token_id = self._choose_prefix_token(prefix_token_id)

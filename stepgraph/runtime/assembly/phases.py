@@ -97,7 +97,9 @@ def load_tokenizer(
     context: BuildContext, cache: CompileCache | None
 ) -> tuple[Tokenizer | None, GenerationDefaults]:
     config = context.config
-    tokenizer = None if config.skip_tokenizer_init else Tokenizer.load(config, cache)
+    tokenizer = None
+    if not config.skip_tokenizer_init:
+        tokenizer = Tokenizer.load(config, cache, context.plan.architecture)
     defaults = read_generation_defaults(
         context.checkpoint,
         context.plan.model_config,

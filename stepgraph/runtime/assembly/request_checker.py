@@ -57,7 +57,6 @@ class RequestChecker:
             features = [x for builder in builders for x in builder.make_request_checks()]
 
             self._modality = context.wiring.modality
-            self.architecture = context.plan.architecture
             self.chat_template = self._modality.chat_template if self._modality else None
             self.image_token = self._modality.image_token if self._modality else None
             self._limits = context.plan.limits

@@ -97,7 +97,7 @@ class AsyncEngineClient:
             messages = self._channel.receive()
             self.info = self._wait_for_start(messages)
             # Only now, so that the engine reports a bad model and fills the cache.
-            self.tokenizer = Tokenizer.of_remote_engine(config)
+            self.tokenizer = Tokenizer.of_remote_engine(config, self.info.architecture)
         except BaseException:
             self._process.kill()
             self.close()

@@ -192,7 +192,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer | None:
-        return Tokenizer.of_remote_engine(self._config)
+        return Tokenizer.of_remote_engine(self._config, self.info.architecture)
 
     def _assign_to_replicas(
         self, raw_requests: dict[int, RawRequest]

@@ -15,6 +15,7 @@ import numpy as np
 from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.text.cached_tokenizer import CachedTokenizer
+from stepgraph.runtime.text.chat.templates import choose_built_in_template
 from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text_after
 from stepgraph.runtime.text.tokenizer_cache import load_through_cache
 from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
@@ -64,27 +65,36 @@ class Tokenizer:
         self._encoding_lock = threading.RLock()
 
     @classmethod
-    def load(cls, config: EngineConfig, cache: CompileCache | None = None) -> "Tokenizer":
+    def load(
+        cls,
+        config: EngineConfig,
+        cache: CompileCache | None = None,
+        architecture: str | None = None,
+    ) -> "Tokenizer":
+        """The model's `architecture` may have a built-in chat template."""
         name = os.path.expanduser(config.tokenizer or config.model)
         revision = config.tokenizer_revision or None
         if revision is None and not config.tokenizer:
             revision = config.revision
         source = (name, revision, config.trust_remote_code, config.hub_access)
-        return cls(
-            load_through_cache(cache.tokenizers, *source) if cache else load_tokenizer(*source)
-        )
+        loaded = load_through_cache(cache.tokenizers, *source) if cache else load_tokenizer(*source)
+        has_template = bool(loaded.chat_template)
+        if template := choose_built_in_template(config.tokenizer_mode, architecture, has_template):
+            loaded.chat_template = template
+        return cls(loaded)
 
     @classmethod
-    def of_remote_engine(cls, config: EngineConfig) -> "Tokenizer | None":
+    def of_remote_engine(cls, config: EngineConfig, architecture: str | None) -> "Tokenizer | None":
         """A copy of the tokenizer that an engine in another process has, if it has one."""
         if config.skip_tokenizer_init:
             return None
         cache = CompileCache(config.compilation_config.cache_dir)
-        return cls.load(config, cache if cache.open() else None)
+        return cls.load(config, cache if cache.open() else None, architecture)
 
     def of_transformers(self) -> Any:
         """transformers' own object. The engine then uses it, so changes to it take effect."""
         if isinstance(self.wrapped, CachedTokenizer):
+            self.wrapped.original.chat_template = self.wrapped.chat_template  # it may be built in
             self._wrap(self.wrapped.original)
         return self.wrapped
 

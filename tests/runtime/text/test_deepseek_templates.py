@@ -9,7 +9,9 @@ import pytest
 from stepgraph import SamplingParams
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.assembly.request_checker import RequestChecker
+from stepgraph.runtime.text.cached_tokenizer import CachedTokenizer
 from stepgraph.runtime.text.chat.templates import read_built_in_template
+from stepgraph.runtime.text.tokenizer import Tokenizer
 from tests.checkpoints import EOS, tokenizer
 from tests.engines import small_llm
 from tests.runtime.sampling.script import Script
@@ -93,8 +95,13 @@ def test_efforts_and_what_is_refused():
     assert "Absolute maximum" in render("deepseek_v4", QUESTION, reasoning_effort="max")
     with pytest.raises(ValueError, match="reasoning_effort must be"):
         render("deepseek_v4", QUESTION, reasoning_effort="hard")
-    with pytest.raises(ValueError, match="would drop the text of a message with the role 'critic'"):
+    with pytest.raises(ValueError, match="no place for a message with the role 'critic'"):
         render("deepseek_v32", [*QUESTION, {"role": "critic", "content": "No."}])
+    for key, value in ("tools", TOOLS), ("task", "title"):
+        with pytest.raises(ValueError, match=f"no place for the key '{key}'"):
+            render("deepseek_v4", [QUESTION[0] | {key: value}])
+    parts = [{"type": "text", "text": text} for text in ("High", "water?")]
+    assert "<｜User｜>High\nwater?<" in render("deepseek_v4", [{"role": "user", "content": parts}])
 
 
 @pytest.fixture(scope="module")
@@ -120,9 +127,42 @@ def test_an_engine_chats_and_parses_by_default(checkpoint, without_template, nam
     ) as llm:
         options = {"tools": TOOLS, "chat_template_kwargs": {"thinking": True}}
         (output,) = llm.chat(QUESTION, params, False, **options)
+        by_transformers = llm.get_tokenizer().apply_chat_template(
+            QUESTION, TOOLS, thinking=True, add_generation_prompt=True, tokenize=False
+        )
     message = output.outputs[0].message
-    assert output.prompt == render(name, QUESTION, TOOLS, thinking=True)
+    assert output.prompt == by_transformers == render(name, QUESTION, TOOLS, thinking=True)
     assert (message["reasoning"], message["content"], calls_of(message)) == ("Moon.", None, CALLS)
+
+
+@pytest.mark.slow
+def test_lm_eval_has_the_template_of_chat(tiny, without_template):
+    pytest.importorskip("lm_eval")
+    from stepgraph.lm_eval import StepgraphLM
+
+    arguments = {"tokenizer": without_template[1], "tokenizer_mode": "deepseek_v4"}
+    with small_llm(tiny, **arguments) as llm:
+        model = StepgraphLM(llm)
+    assert model.apply_chat_template(QUESTION) == f"{BOS}{ASKED}</think>"
+    begun = [*QUESTION, {"role": "assistant", "content": "At"}]
+    assert model.apply_chat_template(begun, False) == f"{BOS}{ASKED}</think>At"
+    with small_llm(tiny, chat_template="{{ messages[0].content }}", **arguments) as llm:
+        assert StepgraphLM(llm).apply_chat_template(QUESTION) == QUESTION[0]["content"]
+
+
+@pytest.mark.slow
+def test_a_cached_tokenizer_has_it_only_for_its_model(without_template, tmp_path, monkeypatch):
+    monkeypatch.setattr("stepgraph.runtime.text.tokenizer_cache._AUTO_TOKENIZER", "never imported")
+    config = EngineConfig.from_arguments(
+        {"model": without_template[1], "compilation_config": {"cache_dir": str(tmp_path)}}
+    )
+    expected = read_built_in_template("deepseek_v4")
+    for architecture in "DeepseekV4ForCausalLM", "LlamaForCausalLM", "DeepseekV4ForCausalLM":
+        loaded = Tokenizer.of_remote_engine(config, architecture)
+        was_cached = isinstance(loaded.wrapped, CachedTokenizer)
+        template = loaded.of_transformers().chat_template
+        assert template == (expected if "V4" in architecture else None)
+    assert was_cached
 
 
 @pytest.mark.slow

@@ -6,7 +6,6 @@ from typing import Any, Protocol, Self, TypeVar
 from stepgraph.config import EngineConfig, checks
 from stepgraph.runtime.text.chat.messages import Message, read_conversation
 from stepgraph.runtime.text.chat.template import ChatTemplate
-from stepgraph.runtime.text.chat.templates import built_in_template_name, read_built_in_template
 from stepgraph.runtime.text.chat.tools_as_text import ToolsAsText, ToolWriter
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
@@ -22,9 +21,6 @@ class ChatModelInfo(Protocol):
 
     @property
     def max_model_len(self) -> int: ...
-
-    @property
-    def architecture(self) -> str | None: ...
 
     @property
     def chat_template(self) -> str | None: ...
@@ -43,34 +39,27 @@ class ChatRenderer:
         processor_template: str | Mapping[str, str] | None,
         image_token: str | None,
         default_template: str | None = None,
-        built_in_template: str | None = None,
     ) -> None:
         """A vision-language model has an `image_token`, and its processor may have a template.
 
-        `default_template` goes before the checkpoint's, and a call's own before that. So does the
-        one that `built_in_template` names.
+        `default_template` goes before the checkpoint's, and a call's own before that.
         """
         self.tokenizer = tokenizer
         self.max_model_len = max_model_len
         self._processor_template = processor_template
         self._image_token = image_token
         self.takes_images = image_token is not None
-        self.built_in_template = built_in_template
         self._default_template = default_template
-        if built_in_template:
-            self._default_template = read_built_in_template(built_in_template)
         self._templates: dict[tuple[str, str, str], tuple[ChatTemplate, ToolsAsText]] = {}
 
     @classmethod
     def of_engine(cls, tokenizer: Tokenizer, info: ChatModelInfo, config: EngineConfig) -> Self:
-        has_template = bool(info.chat_template or tokenizer.wrapped.chat_template)
         return cls(
             tokenizer,
             info.max_model_len,
             info.chat_template,
             info.image_token,
             config.chat_template,
-            built_in_template_name(config, info.architecture, has_template),
         )
 
     def render(

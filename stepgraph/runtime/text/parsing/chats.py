@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from stepgraph.config import EngineConfig, checks
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.text.chat.renderer import ChatRenderer, for_each, split_conversations
+from stepgraph.runtime.text.chat.templates import built_in_template_name
 from stepgraph.runtime.text.harmony.chats import HarmonyChats, HarmonySettings
 from stepgraph.runtime.text.harmony.parser import HarmonyFormat, HarmonyParser
 from stepgraph.runtime.text.harmony.tokens import uses_harmony
@@ -114,7 +115,7 @@ class ChatPreparer:
         self._tokenizer = tokenizer
         self._harmony = HarmonyChats(renderer, config) if uses_harmony(config, tokenizer) else None
         # A built-in template comes with its parsers.
-        built_in = renderer.built_in_template
+        built_in = built_in_template_name(config.chat_template or tokenizer.wrapped.chat_template)
         self._tool_format = named_tool_format(config) or TOOL_FORMATS.get(built_in or "")
         self._detects = detect_tool_parser
         self._splits_reasoning = config.reasoning_parser is not None or built_in is not None
