@@ -88,7 +88,8 @@ class HarmonyChats:
         messages = renderer.read(conversation)
         if self._library and options.get("chat_template") is None:
             variables = checked_variables(options, content_format)
-            prompt = self._library.render(harmony_messages(messages), tools, variables)
+            written = harmony_messages(messages, bool(variables["add_generation_prompt"]))
+            prompt = self._library.render(written, tools, variables)
         else:
             described = [{"type": "function", "function": tool._asdict()} for tool in tools]
             options = options | {"tools": described or None}

@@ -25,8 +25,11 @@ class HarmonyMessage(NamedTuple):
     """Of the tool that wrote it."""
 
 
-def harmony_messages(messages: list[Message]) -> list[HarmonyMessage]:
-    """Without the reasoning before the last final answer, which the model expects to be gone."""
+def harmony_messages(messages: list[Message], starts_turn: bool) -> list[HarmonyMessage]:
+    """Without the reasoning of earlier turns, which the model expects to be gone.
+
+    Unless the prompt `starts_turn`, an answer at the end belongs to the current one.
+    """
     answered = _answered_calls(messages)
     written = []
     for index, message in enumerate(messages):
@@ -39,7 +42,8 @@ def harmony_messages(messages: list[Message]) -> list[HarmonyMessage]:
             written.append(HarmonyMessage("tool", text, "commentary", "assistant", name))
         else:
             written.append(HarmonyMessage("user" if message.role == "user" else "developer", text))
-    last_final = max((i for i, each in enumerate(written) if each.channel == "final"), default=0)
+    ended = written if starts_turn else written[:-1]
+    last_final = max((i for i, each in enumerate(ended) if each.channel == "final"), default=0)
     earlier = [each for each in written[:last_final] if each.channel != "analysis"]
     return earlier + written[last_final:]
 
@@ -119,7 +123,10 @@ def _answered_calls(messages: list[Message]) -> dict[int, ToolCall]:
             by_id |= {str(call.call["id"]): call for call in waiting if "id" in call.call}
         if message.role != "tool":
             continue
-        call = by_id.get(str(message.fields.get("tool_call_id", "")))
+        # Some clients give all calls one id, so those without a result go first.
+        call_id = str(message.fields.get("tool_call_id", ""))
+        with_id = (x for x in waiting if "id" in x.call and str(x.call["id"]) == call_id)
+        call = next(with_id, by_id.get(call_id))
         if call is None:
             call = _first_without_id(waiting, message)
         answered[index] = call

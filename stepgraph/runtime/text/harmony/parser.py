@@ -16,6 +16,7 @@ from stepgraph.runtime.text.parsing.message import MessageParser, finish_reason
 from stepgraph.runtime.text.parsing.tools import Tool, ToolChoice
 
 _ENDS = (tokens.END, tokens.CALL, tokens.RETURN)
+_OTHER_ROLES = ("system", "developer", "user", "tool", tokens.FUNCTIONS)
 _RECIPIENT = "to="
 _HEADER = re.compile(
     r"(?:<\|start\|>(?P<role>[^\s<]*)"
@@ -65,6 +66,7 @@ class HarmonyParser(MessageParser):
         self._function = ""
         self._has_text: set[_Body] = set()
         self._is_new_body = False
+        self._last_token: int | None = None
         if form.open_header:
             self._start_body(form.open_header)
 
@@ -74,8 +76,11 @@ class HarmonyParser(MessageParser):
                 self._read_token(piece)
             else:
                 self._read_text(piece)
+        if len(token_ids):
+            self._last_token = token_ids[-1]
         if is_last:
-            self._end_message()
+            # The text lacks a token that stopped it.
+            self._end_message(self._last_token == self._format.special.ids[tokens.CALL])
             self._builder.finish()
         return self._builder.take_delta()
 
@@ -88,7 +93,7 @@ class HarmonyParser(MessageParser):
     def _read_token(self, token: str) -> None:
         in_header = self._body is None
         if token in (*_ENDS, tokens.START) or (token == tokens.CHANNEL and not in_header):
-            self._end_message()
+            self._end_message(token == tokens.CALL)
             in_header = True
         if token in _ENDS:
             return
@@ -136,7 +141,7 @@ class HarmonyParser(MessageParser):
         self._held = []
         self._is_new_body = True
         self._function = self._function_named(fields["recipient"] or "")
-        if fields["role"] not in (None, "", "assistant"):
+        if _is_of_another_role(fields):
             self._body = _Body.OF_ANOTHER_ROLE
         elif self._function and self._format.choice.is_forced:
             self._body = _Body.FORCED_ARGUMENTS
@@ -144,7 +149,8 @@ class HarmonyParser(MessageParser):
         elif self._function:
             self._body = _Body.ARGUMENTS
         else:
-            self._body = _Body.REASONING if fields["channel"] == "analysis" else _Body.CONTENT
+            channel = fields["channel"] or fields["role"]
+            self._body = _Body.REASONING if channel == "analysis" else _Body.CONTENT
 
     def _function_named(self, recipient: str) -> str:
         """Empty if the message is no call. Models sometimes leave out the prefix."""
@@ -153,11 +159,11 @@ class HarmonyParser(MessageParser):
             return recipient.removeprefix(tokens.FUNCTIONS)
         return recipient if recipient in names else ""
 
-    def _end_message(self) -> None:
+    def _end_message(self, is_call: bool) -> None:
         if self._body is None and self._held:
             self._recover_body("".join(self._held))
-        if self._body is _Body.ARGUMENTS and self._held:
-            self._add_call("".join(self._held))
+        if self._body is _Body.ARGUMENTS and (self._held or is_call):
+            self._add_call("".join(self._held) or "{}")
         self._body = None
         self._held = []
         self._in_marked_header = False
@@ -181,6 +187,13 @@ class HarmonyParser(MessageParser):
             self._add_text(_Body.CONTENT, text)
         else:
             self._builder.add_call(self._function, arguments)
+
+
+def _is_of_another_role(fields: re.Match[str]) -> bool:
+    """A word that is no role, such as a channel's name, is a slip in the assistant's header."""
+    role = fields["role"] or "assistant"
+    is_result = role != "assistant" and fields["recipient"] == "assistant"
+    return is_result or role.startswith(_OTHER_ROLES)
 
 
 def _header_fields(text: str) -> re.Match[str]:

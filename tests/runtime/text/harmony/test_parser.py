@@ -53,7 +53,10 @@ ANSWERS = {
     f"<|channel|>commentary to=functions.tide json {PORT}<|call|>": (None, None, TIDE),
     f"{THOUGHT}<|channel|>final At four.": ("Moon.", "At four.", []),
     f"<|channel|>analysis<|message|>Moon.{FINAL}Four.": ("Moon.", "Four.", []),
+    "<|start|>analysis<|message|>Moon.<|end|><|start|>final<|message|>4": ("Moon.", "4", []),
+    f"{CALL}<|call|>": (None, None, [("tide", "{}")]),
     # No calls.
+    f"{FINAL}4<|end|><|start|>python to=assistant<|message|>5": (None, "4", []),
     "<|channel|>analysis to=python code<|message|>print(4)": ("print(4)", "", []),
     f'{CALL}{{"port": "Os': (None, '{"port": "Os', []),
     f"{CALL}[4]": (None, "[4]", []),
@@ -67,6 +70,11 @@ ANSWERS = {
 @pytest.mark.parametrize("text", ANSWERS)
 def test_channels_become_a_message(text):
     assert read(prepare(chats()), ids_of(text)) == ANSWERS[text]
+
+
+def test_a_call_without_arguments_may_end_at_a_stop_token():
+    parser = prepare(chats()).parse(CALL, ids_of(f"{CALL}<|call|>"))
+    assert summary(parser.message()) == (None, None, [("tide", "{}")])
 
 
 def test_a_header_that_is_cut_off_shows_nothing():

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from stepgraph import SamplingParams, StructuredOutputsParams
+from stepgraph.runtime.text.chat.messages import read_conversation
+from stepgraph.runtime.text.harmony.conversation import harmony_messages
 from tests.engines import small_llm
 from tests.runtime.text.harmony.vocabularies import (
     CALL,
@@ -77,6 +79,27 @@ def template():
     if not (trl := importlib.util.find_spec("trl")):
         pytest.skip("needs trl")
     return (Path(trl.origin).parent / "chat_templates/gptoss.jinja").read_text()
+
+
+@pytest.mark.parametrize("id", ["", "call_0"])
+def test_results_answer_calls_of_one_id_in_order(id):
+    calls = [call(id, name, "{}") for name in ("tide", "clock")]
+    results = [{"role": "tool", "tool_call_id": id, "content": text} for text in "AB"]
+    messages = read_conversation([{"role": "assistant", "tool_calls": calls}, *results], False)
+    written = [(x.name, x.text) for x in harmony_messages(messages, True) if x.role == "tool"]
+    assert written == [("functions.tide", "A"), ("functions.clock", "B")]
+
+
+@pytest.mark.network
+def test_a_continued_answer_keeps_its_own_reasoning(chats):
+    messages = [
+        *HISTORY[1:3],
+        *QUESTION,
+        {"role": "assistant", "reasoning": "Moon.", "content": "At"},
+    ]
+    options = {"continue_final_message": True, "add_generation_prompt": False}
+    prompt = prepare(chats, messages, options).prompt["prompt"]
+    assert prompt.endswith(f"{THOUGHT}{FINAL}At") and "Old thought." not in prompt
 
 
 @pytest.mark.network
