@@ -68,7 +68,10 @@ class Backbone(nn.Module):
         return name
 
     def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """This rank's shards of one of the checkpoint's tensors, under the model's names."""
+        """This rank's shards of one of the checkpoint's tensors, under the model's names.
+
+        It must not write to `tensor`, whose pages may be dropped and read from the file again.
+        """
         name = self.map_weight_name(checkpoint_name)
         if name is None:
             return

@@ -4,7 +4,7 @@ import math
 import pickle
 import sys
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import safetensors
@@ -76,6 +76,8 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
             raise ValueError(f"{name} in {path} has the type {kind}, which is not supported")
         dtype = _DTYPES[kind]
         if kind == "F4":  # torch counts pairs of values
+            if shape[-1] % 2:
+                raise ValueError(f"{name} in {path} has rows of an odd number of FP4 values")
             shape[-1] //= 2
         end = start + math.prod(shape) * dtype.itemsize
         flat = torch.empty(0, dtype=dtype, device="cpu").set_(whole[start:end])
@@ -85,10 +87,12 @@ def _map_safetensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _map_pickle(path: Path) -> dict[str, Tensor]:
+def _map_pickle(path: Path) -> Mapping[str, Tensor]:
     with path.open("rb") as raw_file:
         zipped = raw_file.read(2) == b"PK"  # files from before torch 1.6 cannot be mapped
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipped)
+    if not isinstance(tensors, Mapping):
+        raise ValueError(f"{path} holds a {type(tensors).__name__}, and not tensors by name")
     if zipped and _byte_order(path) == sys.byteorder:  # else torch has written to the mapping
         # A pickle can also make a tensor in memory, whose storage is then resizable.
         stored = [x for x in tensors.values() if isinstance(x, Tensor)]

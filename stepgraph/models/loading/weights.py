@@ -88,7 +88,7 @@ def _tensors_to_load(
 ) -> Iterator[_LoadedTensor]:
     """The checkpoint's tensors, renamed for the model and sharded for this rank."""
     # For a whole model the kernel's own readahead is right, and faster.
-    is_shard = bool(model.shard.layer_shards or model.shard.absent)
+    is_shard = bool(model.shard.layer_shards or model.shard.absent - {"lm_head"})
     for checkpoint_name, full_tensor in tensors:
         for model_name, tensor in model.map_weights(checkpoint_name, full_tensor):
             if model_name in borrowed:

@@ -1,7 +1,5 @@
 """Refusing a model whose weights do not fit, before any is read, with the GPUs that it needs."""
 
-import dataclasses
-
 from stepgraph.config import EngineConfig
 from stepgraph.models.loading.sizes import least_weight_bytes, read_stored_bits, weight_bytes
 from stepgraph.models.registry import build_model
@@ -19,7 +17,7 @@ def require_fit_by_config(context: BuildContext, budget: MemoryBudget) -> None:
     with context.topology.raise_on_all_ranks():
         if weight_bytes(context.model, context.plan.dtype) <= budget.remaining:
             return
-        sizes = RankSizes(context.plan)
+        sizes = RankSizes(context.plan, context.model)
         stages = context.topology.pipeline_group
         size = sizes.of_rank(context.config, stages.index if stages else 0)
         if size is not None and size > budget.remaining:  # if None, sharding will say why
@@ -30,13 +28,17 @@ def require_fit_by_checkpoint(context: BuildContext, budget: MemoryBudget) -> No
     """Again, with the drafter, and with the layers that the files' headers show unquantized."""
     plan = context.plan
     with context.topology.raise_on_all_ranks():
-        sizes = RankSizes(plan, draft_bytes=_draft_bytes(context))
-        if weight_bytes(context.model, plan.dtype) + sizes.draft_bytes <= budget.remaining:
+        draft_bytes = _draft_bytes(context)
+        if weight_bytes(context.model, plan.dtype) + draft_bytes <= budget.remaining:
             return
+        whole = context.model
+        if context.config.world_size > 1:
+            whole = build_model(plan.model_class, plan.model_config)
+        stored_bits = {}
         if plan.quantization and context.config.load_format != "dummy":
             tensors = stored_tensors(context.checkpoint, context.config.load_format)
-            whole = build_model(plan.model_class, plan.model_config)
-            sizes = dataclasses.replace(sizes, stored_bits=read_stored_bits(whole, tensors))
+            stored_bits = read_stored_bits(whole, tensors)
+        sizes = RankSizes(plan, whole, stored_bits, draft_bytes)
         size = sizes.of_model(context.model)
         if size > budget.remaining:
             raise _refusal(context, budget, sizes, size)
@@ -74,9 +76,11 @@ def _refusal(
 
     room = budget.remaining - min(budget.remaining // 10, _MAX_RESERVE_BYTES)
     splits = splits_that_fit(config, sizes, room)
+    # Ranks on the CPU would all share the memory that is too small.
+    gpus = "GPUs of that size" if budget.device.type == "cpu" else "such GPUs"
     if not splits:
-        return ValueError(f"{problem}. No split over such GPUs holds it; {otherwise}")
-    needs = ", or ".join(f"{x.world_size} such GPUs with {_arguments(x, config)}" for x in splits)
+        return ValueError(f"{problem}. No split over {gpus} holds it; {otherwise}")
+    needs = ", or ".join(f"{x.world_size} {gpus} with {_arguments(x, config)}" for x in splits)
     return ValueError(f"{problem}. It needs {needs}; otherwise {otherwise}")
 
 

@@ -1,8 +1,9 @@
 """What a rank's weights take at any parallel sizes, and the sizes at which they fit.
 
-It builds models without weights, and cuts them by the rules that cut the real one.
+It copies a model without weights, and cuts the copies by the rules that cut the real one.
 """
 
+import copy
 import dataclasses
 import itertools
 from collections.abc import Mapping
@@ -12,7 +13,7 @@ import torch
 
 from stepgraph.config import EngineConfig
 from stepgraph.kernels.host_math import cdiv
-from stepgraph.models.backbone import Backbone
+from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.sizes import least_weight_bytes
 from stepgraph.models.registry import build_model
@@ -30,6 +31,8 @@ class RankSizes:
     """The least that a rank's weights take, in bytes."""
 
     plan: Plan
+    whole: Backbone
+    """The model, neither sharded nor loaded. It is left as it is."""
     stored_bits: Mapping[str, int] = field(default_factory=dict)
     draft_bytes: int = 0
     """At the engine's own parallel sizes. More ranks would each hold less."""
@@ -42,9 +45,11 @@ class RankSizes:
     def of_rank(self, config: EngineConfig, stage: int) -> int | None:
         """None if the model cannot be split so. The ranks of one stage hold equally much."""
         plan = self.plan
-        model = build_model(plan.model_class, plan.model_config)
-        if config.ranks_per_replica > 1 and not _can_be_split(model):
+        if config.world_size == 1:
+            return self.of_model(self.whole)
+        if config.ranks_per_replica > 1 and not _can_be_split(self.whole):
             return None
+        model = self._copy_of_whole()
         try:
             if config.pipeline_parallel_size > 1:
                 assert isinstance(model, CausalLM)
@@ -56,6 +61,12 @@ class RankSizes:
         except ValueError:
             return None
         return self.of_model(model)
+
+    def _copy_of_whole(self) -> Backbone:
+        """It shares the buffers, since RoPE's tables can take seconds to compute."""
+        if not is_built_in(self.plan.model_class):  # it may hold what cannot be copied
+            return build_model(self.plan.model_class, self.plan.model_config)
+        return copy.deepcopy(self.whole, {id(x): x for x in self.whole.buffers()})
 
 
 def splits_that_fit(config: EngineConfig, sizes: RankSizes, room: int) -> list[EngineConfig]:

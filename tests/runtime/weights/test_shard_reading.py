@@ -159,3 +159,15 @@ def test_mapped_tensors_keep_their_values(tmp_path, suffix):
             release(tensor)
         assert (mapped[name].dtype, mapped[name].shape) == (expected.dtype, expected.shape)
         assert torch.equal(*(x.reshape(-1).view(torch.uint8) for x in (mapped[name], expected)))
+
+
+def test_files_that_torch_cannot_view_are_refused(tmp_path):
+    """A row of three FP4 values ends inside a byte."""
+    header = json.dumps({"odd": {"dtype": "F4", "shape": [2, 3], "data_offsets": [0, 3]}}).encode()
+    path = tmp_path / "weights.safetensors"
+    path.write_bytes(len(header).to_bytes(8, "little") + header + bytes(3))
+    with pytest.raises(ValueError, match="odd number of FP4 values"):
+        read_weights(path)
+    torch.save([torch.ones(1)], path := tmp_path / "weights.bin")
+    with pytest.raises(ValueError, match="holds a list"):
+        read_weights(path)
