@@ -25,7 +25,10 @@ class AutoCallReader:
 
     @property
     def in_string(self) -> bool:
-        return self._scanner.in_string
+        """Tags hold strings without quotes, so anywhere between a call's markers may be in one."""
+        if self._format.syntax.is_json or not self._format.end:
+            return self._scanner.in_string
+        return self._body is not None
 
     def read(self, piece: str) -> None:
         """`piece` is from a `MarkerSplitter`."""

@@ -10,7 +10,8 @@ from stepgraph.runtime.text.parsing.tools import Call, Tool
 DSML = "｜DSML｜"
 _INVOKE = re.compile(rf'\s*<{DSML}invoke name="([^"\n]+)">\s*')
 _PARAMETER = re.compile(
-    rf'<{DSML}parameter name="([^"\n]*)" string="(true|false)">(.*?)</{DSML}parameter>\s*',
+    rf'<{DSML}parameter name="([^"\n]*)" string="(true|false)">'
+    rf"((?:(?!<{DSML}parameter ).)*?)</{DSML}parameter>\s*",
     re.DOTALL,
 )
 _INVOKE_END = f"</{DSML}invoke>"

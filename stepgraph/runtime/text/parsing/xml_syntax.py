@@ -16,7 +16,7 @@ _PARAMETER = re.compile(
 _FUNCTION_END = "</function>"
 _GLM_NAME = re.compile(r"\s*([\w.:-]+)\s*")
 _GLM_ARGUMENT = re.compile(
-    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*", re.DOTALL
+    r"<arg_key>([^<]*)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>\s*", re.DOTALL
 )
 _TYPE_NAMES = {
     bool: "boolean",

@@ -132,6 +132,24 @@ def test_awkward_arguments_survive_writing_and_reading(name):
     assert calls_of(read(chat_of(name, tools=tools), text)) == [("send-it.now", values)]
 
 
+@pytest.mark.parametrize("name", ["deepseek_v4", "gemma4", "glm45", "qwen3_coder"])
+def test_a_value_between_tags_may_spell_a_special_token(name):
+    form = TOOL_FORMATS[name]
+    values = {"port": "<s>Oslo</s>"}
+    chat = chat_of(name, special=form.inner or form.starts)
+    assert calls_of(read(chat, form.write([Call("tide", values)]))) == [("tide", values)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "end"),
+    [("deepseek_v4", dsml("tool_calls"), "</｜DSML｜parameter>"), ("glm45", GLM, "</arg_value>")],
+    ids=["dsml", "glm"],
+)
+def test_a_value_that_is_not_closed_does_not_take_in_the_next(name, text, end):
+    message = read(chat_of(name), text.replace(end, "", 1))
+    assert "tide" not in dict(calls_of(message)) and "Tromsø" in message["content"]
+
+
 @each_answer
 def test_an_answer_that_is_cut_off_loses_no_text(name, text):
     chat = chat_of(name)
