@@ -21,14 +21,14 @@ MAX_SCALE_BYTE = 160
 """2^33. The kernels multiply by 2^94 times a scale, which must be a finite bfloat16."""
 
 _BIT_POSITIONS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 14, 10, 11))
-"""For each of a word's four values, the places of its code's bits, from the lowest."""
+"""For each of a word's four values, the positions of its code's bits, from the lowest."""
 
 
 def pack_codes(codes: Tensor) -> Tensor:
     """[..., in_features] codes from 0 to 15, packed as [..., in_features / 8] int32."""
-    by_place = codes.unflatten(-1, (-1, 4, 8)).unbind(-2)  # four of [..., pack, word]
+    by_index = codes.unflatten(-1, (-1, 4, 8)).unbind(-2)  # four of [..., pack, word]
     patterns = _bit_patterns(codes.device)
-    words = sum(table[x.int()] for table, x in zip(patterns, by_place, strict=True))
+    words = sum(table[x.int()] for table, x in zip(patterns, by_index, strict=True))
     assert isinstance(words, Tensor)
     return words.flatten(-2).contiguous().view(torch.int32)
 
@@ -49,8 +49,11 @@ def e8m0_to_float(scales: Tensor) -> Tensor:
 def _bit_patterns(device: torch.device) -> Tensor:
     """[4, 16] int16: the bits that each code sets in a word, as each of its four values."""
     patterns = [
-        [sum((code >> bit & 1) << place for bit, place in enumerate(places)) for code in range(16)]
-        for places in _BIT_POSITIONS
+        [
+            sum((code >> bit & 1) << position for bit, position in enumerate(row))
+            for code in range(16)
+        ]
+        for row in _BIT_POSITIONS
     ]
     return torch.tensor(patterns, device=device).short()
 

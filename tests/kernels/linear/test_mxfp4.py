@@ -19,7 +19,7 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("num_tokens", [1, 64])
 def test_kernels_read_every_code_exactly(num_tokens, dtype):
-    """In every place of a pack, and with the smallest and largest scales that the dtype holds."""
+    """In every position of a pack, with the smallest and largest scales that the dtype holds."""
     codes = (torch.arange(64)[:, None] + torch.arange(64) * 7 // 3) % 16
     low, high = (115, 139) if dtype == torch.float16 else (60, mxfp4.MAX_SCALE_BYTE)
     scales = torch.linspace(low, high, 128).byte().view(64, 2)

@@ -1,4 +1,4 @@
-"""gpt-oss against transformers. Its MXFP4 checkpoints are compared with their dequantized twins."""
+"""gpt-oss against transformers. Its MXFP4 checkpoints are compared with dequantized copies."""
 
 import json
 import shutil
@@ -41,7 +41,7 @@ def rewrite_weights(folder, tensors):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def save_twins(root, **fields):
+def save_both_layouts(root, **fields):
     """A packed checkpoint, and an unpacked one of what transformers dequantizes it to.
 
     The gate and up projections are large enough to be clamped often.
@@ -71,52 +71,52 @@ def save_twins(root, **fields):
 
 
 @pytest.fixture(scope="module")
-def twins(tmp_path_factory):
-    return save_twins(tmp_path_factory.mktemp("gpt-oss"))
+def checkpoints(tmp_path_factory):
+    return save_both_layouts(tmp_path_factory.mktemp("gpt-oss"))
 
 
-def assert_match(twins, outputs):
-    assert max(logprob_errors(twins["unpacked"], output).max() for output in outputs) < 2e-3
+def assert_match(checkpoints, outputs):
+    assert max(logprob_errors(checkpoints["unpacked"], output).max() for output in outputs) < 2e-3
 
 
 @each_layout
-def test_chunks_forks_preemption_and_prefix_hits_match_transformers(twins, layout):
+def test_chunks_forks_preemption_and_prefix_hits_match_transformers(checkpoints, layout):
     prompts = prompts_of(90, 9, 41)
     params = [
         greedy(20, logprobs=2, prompt_logprobs=2),
         sampled(40, n=3, seed=1, logprobs=2),
         greedy(40, logprobs=2),
     ]
-    with small_llm(twins[layout], max_model_len=128, num_gpu_blocks_override=24) as llm:
-        assert_match(twins, run(llm, prompts, params))
+    with small_llm(checkpoints[layout], max_model_len=128, num_gpu_blocks_override=24) as llm:
+        assert_match(checkpoints, run(llm, prompts, params))
         assert metric(llm, "num_preemptions")
         run(llm, prompts[0], greedy(1))
         (again,) = run(llm, prompts[0], greedy(8, logprobs=2))
         assert again.num_cached_tokens
-        assert_match(twins, [again])
+        assert_match(checkpoints, [again])
         down = engine_of(llm).model.layers[0].mlp.experts.down_proj
         assert (down.quantized is not None) == (layout == "packed")
 
 
-def test_fused_passes_and_ngram_drafts_match_transformers(twins):
+def test_fused_passes_and_ngram_drafts_match_transformers(checkpoints):
     options = {
         "compilation_config": {"pass_config": dict.fromkeys(PASSES, True)},
         "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
     }
     prompt = {"prompt_token_ids": [5, 6, 7, 8] * 10}
     params = greedy(30, logprobs=2, allowed_token_ids=[5, 6])
-    with small_llm(twins["packed"], **options) as llm:
-        assert_match(twins, run(llm, [prompt, *prompts_of(70)], params))
+    with small_llm(checkpoints["packed"], **options) as llm:
+        assert_match(checkpoints, run(llm, [prompt, *prompts_of(70)], params))
         assert metric(llm, "spec_decode_num_accepted_tokens")
 
 
 @pytest.mark.gpu
-def test_bfloat16_kernels_are_as_near_to_float32_as_transformers_in_bfloat16(twins):
+def test_bfloat16_kernels_are_as_near_to_float32_as_transformers_in_bfloat16(checkpoints):
     options = {"dtype": "bfloat16", "compilation_config": None, "max_num_batched_tokens": 128}
     params = [greedy(n, logprobs=1, prompt_logprobs=1) for n in (30, 20, 10, 10, 10)]
-    with small_llm(twins["packed"], **options) as llm:
+    with small_llm(checkpoints["packed"], **options) as llm:
         outputs = run(llm, prompts_of(150, 9, 41, 3, 20), params)
-    folder = twins["unpacked"]
+    folder = checkpoints["unpacked"]
     ours = torch.cat([logprob_errors(folder, output) for output in outputs])
     tokens = outputs[0].prompt_token_ids
     exact, rounded = (
@@ -126,48 +126,48 @@ def test_bfloat16_kernels_are_as_near_to_float32_as_transformers_in_bfloat16(twi
     assert ours.median() < 1.5 * (exact - rounded).abs().median()
 
 
-def test_lora_on_attention_matches_peft(twins, tmp_path):
+def test_lora_on_attention_matches_peft(checkpoints, tmp_path):
     import peft
 
     torch.manual_seed(0)
     config = peft.LoraConfig(r=4, target_modules=["q_proj", "o_proj"], init_lora_weights=False)
-    model = reference_model.__wrapped__(twins["unpacked"])
+    model = reference_model.__wrapped__(checkpoints["unpacked"])
     model = peft.get_peft_model(model, config)
     model.save_pretrained(tmp_path / "adapter")
     model.merge_and_unload().save_pretrained(tmp_path / "merged")
     request = LoRARequest("a", 1, str(tmp_path / "adapter"))
-    with small_llm(twins["packed"], enable_lora=True) as llm:
+    with small_llm(checkpoints["packed"], enable_lora=True) as llm:
         (output,) = run(llm, prompts_of(30), greedy(5, logprobs=2), lora_request=request)
     assert logprob_errors(tmp_path / "merged", output).max() < 2e-3
 
 
 @each_layout
-def test_weights_are_updated_in_place_from_dummy_ones(twins, layout):
-    with small_llm(twins[layout], load_format="dummy") as llm:
+def test_weights_are_updated_in_place_from_dummy_ones(checkpoints, layout):
+    with small_llm(checkpoints[layout], load_format="dummy") as llm:
         layer = engine_of(llm).model.layers[0]
         assert layer.self_attn.o_proj.quantized is None
         if layout == "packed":
             assert layer.mlp.experts.gate_up_proj.quantized.as_weight().format == MXFP4
-        llm.load_weights(load_file(twins[layout] / "model.safetensors"))
-        assert_match(twins, run(llm, prompts_of(30), greedy(3, logprobs=2)))
+        llm.load_weights(load_file(checkpoints[layout] / "model.safetensors"))
+        assert_match(checkpoints, run(llm, prompts_of(30), greedy(3, logprobs=2)))
 
 
-def test_ranks_agree_with_one_engine(twins, tmp_path):
+def test_ranks_agree_with_one_engine(checkpoints, tmp_path):
     """Experts of 96 cannot be cut between pairs of MXFP4 groups, so each rank takes whole ones."""
-    narrow = save_twins(tmp_path, intermediate_size=96)
+    narrow = save_both_layouts(tmp_path, intermediate_size=96)
     blocks = {"num_gpu_blocks_override": 12}
     launch(
         2,
-        (twins["unpacked"], TENSORS | blocks),
-        (twins["packed"], TENSORS | blocks),
+        (checkpoints["unpacked"], TENSORS | blocks),
+        (checkpoints["packed"], TENSORS | blocks),
         (narrow["packed"], TENSORS | blocks),
-        (twins["packed"], EXPERTS | blocks),
-        (twins["packed"], STAGES),
+        (checkpoints["packed"], EXPERTS | blocks),
+        (checkpoints["packed"], STAGES),
     )
 
 
-def test_a_config_with_few_fields_has_transformers_defaults(twins, tmp_path):
-    folder = shutil.copytree(twins["unpacked"], tmp_path / "few")
+def test_a_config_with_few_fields_has_transformers_defaults(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints["unpacked"], tmp_path / "few")
     edit_config(folder, without=("rope_parameters", "layer_types", "attention_bias"))
     with small_llm(folder) as llm:
         (output,) = run(llm, prompts_of(60), greedy(3, logprobs=2))
@@ -186,17 +186,17 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("message", DAMAGE)
-def test_a_damaged_checkpoint_is_refused(twins, tmp_path, message):
+def test_a_damaged_checkpoint_is_refused(checkpoints, tmp_path, message):
     kind, damage = DAMAGE[message]
-    folder = shutil.copytree(twins["packed"], tmp_path / "damaged")
-    tensors = load_file(twins["packed"] / "model.safetensors")
+    folder = shutil.copytree(checkpoints["packed"], tmp_path / "damaged")
+    tensors = load_file(checkpoints["packed"] / "model.safetensors")
     name = f"model.layers.1.mlp.experts.down_proj{kind}"
     rewrite_weights(folder, tensors | {name: damage(tensors[name])})
     with pytest.raises(ValueError, match=message):
         small_llm(folder)
 
 
-def test_every_tensor_of_gpt_oss_20b_has_its_place():
+def test_every_tensor_of_gpt_oss_20b_is_loaded():
     """The names are those of the published index, and the sizes add up to the total it states."""
     layer = {
         "input_layernorm.weight": (2880,),

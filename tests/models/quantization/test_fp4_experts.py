@@ -40,7 +40,7 @@ FIELDS = {
 
 
 @pytest.fixture(scope="module")
-def twins(tmp_path_factory):
+def checkpoints(tmp_path_factory):
     """A quantized checkpoint, and one of what transformers dequantizes it to."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -78,8 +78,8 @@ def formats_of(llm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
-def test_it_matches_its_dequantized_weights(twins, load_format):
-    plain, quantized = twins
+def test_it_matches_its_dequantized_weights(checkpoints, load_format):
+    plain, quantized = checkpoints
     with small_llm(quantized, quantize_activations=False, load_format=load_format) as llm:
         assert formats_of(llm) == {
             "gate": None,
@@ -95,17 +95,19 @@ def test_it_matches_its_dequantized_weights(twins, load_format):
 
 
 @pytest.mark.slow
-def test_fp8_layers_quantize_their_inputs_beside_the_experts(twins):
-    plain, quantized = twins
+def test_fp8_layers_quantize_their_inputs_beside_the_experts(checkpoints):
+    plain, quantized = checkpoints
     with small_llm(quantized, quantize_activations=True) as llm:
         (output,) = run(llm, prompts_of(30), greedy(1, prompt_logprobs=2))
     assert 1e-3 < logprob_errors(plain, output).median() < 0.1
 
 
 @pytest.mark.slow
-def test_tensor_shards_agree_with_one_engine(twins):
+def test_tensor_shards_agree_with_one_engine(checkpoints):
     options = TENSORS | {"quantize_activations": False}
-    launch(2, (twins[1], options), (twins[1], options | {"enable_expert_parallel": True}))
+    launch(
+        2, (checkpoints[1], options), (checkpoints[1], options | {"enable_expert_parallel": True})
+    )
 
 
 @pytest.mark.parametrize(
