@@ -1,10 +1,10 @@
 """DeepSeek-V2 and V3: MLA, and MoE with grouped routing and shared experts."""
 
-import re
 from typing import ClassVar
 
 from torch import Tensor, nn
 
+from stepgraph.config import checks
 from stepgraph.kernels.attention.mla_reference import MLAParams
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.moe.reference import Routing
@@ -95,7 +95,22 @@ class DeepSeekMoE(MoE):
         return routed if self.shared_experts is None else routed + self.shared_experts(x, batch)
 
 
-class DeepSeekV2(Llama):
+class WithTrailingMTP(Llama):
+    """A model whose checkpoint numbers its MTP layers after the last decoder layer."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(config)
+        count = checks.integer("num_nextn_predict_layers", config.get("num_mtp_layers", 0), 0)
+        self.mtp_layers = list(range(len(self.layers), len(self.layers) + count))
+
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
+        """Skip the MTP layers. Only drafting uses them."""
+        if any(checkpoint_name.startswith(f"model.layers.{x}.") for x in self.mtp_layers):
+            return None
+        return super().map_weight_name(checkpoint_name)
+
+
+class DeepSeekV2(WithTrailingMTP):
     defaults: ClassVar = _DEFAULTS | {
         "vocab_size": 102400,
         "mlp_bias": False,
@@ -123,11 +138,6 @@ class DeepSeekV2(Llama):
         "rope_interleave": (True,),
     }
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        num_mtp_layers = config.get("num_mtp_layers", 0)
-        self.mtp_layers = list(range(len(self.layers), len(self.layers) + num_mtp_layers))
-
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
         """`Llama` builds its RoPE table for `head_dim`."""
@@ -142,13 +152,6 @@ class DeepSeekV2(Llama):
         if layer < config.get("first_k_dense_replace", 0):
             return GatedMLP(config, bias=bias)
         return DeepSeekMoE(config, bias)
-
-    def map_weight_name(self, checkpoint_name: str) -> str | None:
-        """Skip the MTP layers, which follow the last decoder layer. Only drafting uses them."""
-        match = re.match(r"model\.layers\.(\d+)\.", checkpoint_name)
-        if match and int(match[1]) in self.mtp_layers:
-            return None
-        return super().map_weight_name(checkpoint_name)
 
 
 class DeepSeekV3(DeepSeekV2):

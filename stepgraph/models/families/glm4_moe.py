@@ -4,21 +4,14 @@ from typing import ClassVar
 
 from torch import nn
 
-from stepgraph.config import checks
 from stepgraph.models.causal_lm import PLAIN_DECODER
 from stepgraph.models.config import FULL, ModelConfig, uniform_window
-from stepgraph.models.families.deepseek import DeepSeekMoE
-from stepgraph.models.families.llama import (
-    SHARED_DEFAULTS,
-    GatedMLP,
-    Llama,
-    SelfAttention,
-    head_dim_of,
-)
+from stepgraph.models.families.deepseek import DeepSeekMoE, WithTrailingMTP
+from stepgraph.models.families.llama import SHARED_DEFAULTS, GatedMLP, SelfAttention, head_dim_of
 from stepgraph.models.layers.rotary import Rotary, partial_rotary
 
 
-class Glm4MoE(Llama):
+class Glm4MoE(WithTrailingMTP):
     defaults: ClassVar = SHARED_DEFAULTS | {
         "vocab_size": 151552,
         "intermediate_size": 10944,
@@ -53,11 +46,6 @@ class Glm4MoE(Llama):
         "topk_method": ("noaux_tc",),
     }
 
-    def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config)
-        count = checks.integer("num_nextn_predict_layers", config.get("num_mtp_layers", 0), 0)
-        self.mtp_layers = list(range(len(self.layers), len(self.layers) + count))
-
     def make_rotary(self, config: ModelConfig) -> Rotary:
         return partial_rotary(config, head_dim_of(config))
 
@@ -73,9 +61,3 @@ class Glm4MoE(Llama):
         if layer < config.get("first_k_dense_replace", 0):
             return GatedMLP(config)
         return DeepSeekMoE(config, bias=False)
-
-    def map_weight_name(self, checkpoint_name: str) -> str | None:
-        """Skip the MTP layers, which follow the last decoder layer. Only drafting uses them."""
-        if any(checkpoint_name.startswith(f"model.layers.{x}.") for x in self.mtp_layers):
-            return None
-        return super().map_weight_name(checkpoint_name)
