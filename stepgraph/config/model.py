@@ -14,6 +14,7 @@ from stepgraph.config.hub import HubAccess
 QUANTIZATIONS = (
     "fp8",
     "fbgemm_fp8",
+    "deepseek_v4_fp8",
     "awq",
     "awq_marlin",
     "gptq",
@@ -21,6 +22,8 @@ QUANTIZATIONS = (
     "compressed-tensors",
     "auto-round",
     "modelopt",
+    "mxfp4",
+    "gpt_oss_mxfp4",
 )
 _DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 

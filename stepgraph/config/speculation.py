@@ -22,7 +22,14 @@ MAX_LOOKUP_TOKENS = 256
 _LOOKUP_METHODS = {"ngram": (5, 5), "suffix": (1, 24)}
 """The methods that match earlier tokens, with their default shortest and longest match."""
 _MODEL_METHODS = ("draft_model", "eagle", "eagle3", "mtp")
-_METHOD_ALIASES = {"[ngram]": "ngram", "ngram_gpu": "ngram", "deepseek_mtp": "mtp"}
+_METHOD_ALIASES = {
+    "[ngram]": "ngram",
+    "ngram_gpu": "ngram",
+    "deepseek_mtp": "mtp",
+    "glm4_moe_mtp": "mtp",
+    "qwen3_next_mtp": "mtp",
+    "qwen3_5_mtp": "mtp",
+}
 
 
 def _method(name: str, value: Any) -> str:

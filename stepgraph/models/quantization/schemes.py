@@ -37,6 +37,7 @@ It returns the methods that the checkpoint's layers may need, the main one first
 WEIGHT_ONLY_ADVICE = "pass quantize_activations=False to run it with only its weights quantized"
 _ALIASES = {
     "awq_marlin": "awq",
+    "deepseek_v4_fp8": "fp8",
     "fbgemm_fp8": "fp8",
     "gpt_oss_mxfp4": "mxfp4",
     "gptq_marlin": "gptq",

@@ -33,6 +33,7 @@ def test_vllms_spellings_and_defaults():
     config = SpeculativeConfig(model="[ngram]", prompt_lookup_max=4)
     assert (config.method, config.lookup_range) == ("ngram", (4, 4))
     assert SpeculativeConfig(method="ngram_gpu").lookup_range == (5, 5)
+    assert SpeculativeConfig(method="glm4_moe_mtp").method == "mtp"
     assert SpeculativeConfig(**vars(config)) == config
 
 
