@@ -23,10 +23,10 @@ from tests.kernels.steps import prepared_step, references
 from tests.marks import slow
 
 FAMILIES = [x if x in ("deepseek-v3", "gpt-neox") else slow(x) for x in VARIANTS | BRIDGED]
-NEED_EVERY_TOKEN = {
+NEED_EVERY_TOKEN = {"deepseek-v3.2", "deepseek-v4"} | {
     name for name in RECURRENT if not (name.startswith("qwen") and torch.cuda.is_available())
 }
-"""These end in a recurrent layer, or in attention with a strided gate that only a GPU fuses."""
+"""These end in sparse attention, a recurrent layer, or a strided gate that only a GPU fuses."""
 
 
 class Own(Qwen3):
