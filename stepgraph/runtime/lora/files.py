@@ -148,7 +148,8 @@ def _check_and_scale(
     if target is None or target.is_embedding != stored.is_embedding:
         raise ValueError(
             f"it adapts {path}, and this model has no such layer, or none that takes an "
-            "adapter: experts, routers, vision towers, convolutions, kv_b_proj and dt_proj do not"
+            "adapter: experts, routers, vision towers, convolutions, kv_b_proj, o_a_proj and "
+            "dt_proj do not"
         )
     *_, max_rank, num_inputs = target.layer.lora_a.shape
     num_outputs = target.rows.stop - target.rows.start
