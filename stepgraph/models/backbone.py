@@ -90,5 +90,5 @@ class Backbone(nn.Module):
         return None
 
 
-def is_built_in(model_class: type[Backbone]) -> bool:
+def is_built_in(model_class: type[nn.Module]) -> bool:
     return model_class.__module__.startswith("stepgraph.")

@@ -64,7 +64,14 @@ class DeepSeekV32(DeepSeekV3):
         "index_n_heads": 64,
         "mlp_layer_types": None,
     }
-    supported: ClassVar = DeepSeekV3.supported | {"rope_interleave": (True,), "mlp_bias": (False,)}
+    supported: ClassVar = DeepSeekV3.supported | {
+        "rope_interleave": (True,),
+        "mlp_bias": (False,),
+        # vLLM follows these, and transformers does not.
+        "indexer_rope_interleave": (False,),
+        "index_topk_freq": (1,),
+        "index_topk_pattern": (None,),
+    }
 
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         return SparseSelfAttention(config)

@@ -112,6 +112,7 @@ class ScaledRouter(nn.Module):
 
 class DecoderLayer(nn.Module):
     index: Tensor
+    layer_scalar: Tensor
 
     def __init__(
         self,
@@ -130,7 +131,8 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = norm(config, size)
         self.pre_feedforward_layernorm = norm(config, size)
         self.post_feedforward_layernorm = norm(config, size)
-        self.layer_scalar = meta_parameter(1)
+        # A buffer, as in transformers, so a trainer's parameters do not include it.
+        self.register_buffer("layer_scalar", torch.ones(1, dtype=torch.float32, device="cpu"))
 
         self.has_experts = bool(config.get("enable_moe_block"))
         if self.has_experts:
@@ -161,7 +163,7 @@ class DecoderLayer(nn.Module):
             gate = self.activation(self.per_layer_input_gate(x))
             y = gate * torch.index_select(per_layer_inputs, 1, self.index)[:, 0]
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(y))
-        return x * self.layer_scalar
+        return x * self.layer_scalar.to(x.dtype)
 
     def _feed_forward(self, x: Tensor, batch: Batch) -> Tensor:
         dense = self.mlp(self.pre_feedforward_layernorm(x), batch)

@@ -158,6 +158,11 @@ def _mtp_class(target: CausalLM, tensors: dict[str, Tensor]) -> type[CausalLM]:
             return head_class
     has_mtp_weights = not tensors or any(name.startswith("mtp.") for name in tensors)
     if has_mtp_weights and isinstance(target, DeepSeekV4) and target.has_mtp_layer:
+        if tensors and "mtp.0.enorm.weight" not in tensors:
+            raise ValueError(
+                "its mtp.* weights have no enorm, so they are another kind of drafter, such as "
+                'DSpark, which is not supported; use method "ngram", or a draft model'
+            )
         return DeepSeekV4MTP
     for target_class, head_class in _QWEN_MTP_CLASSES.items():
         if has_mtp_weights and isinstance(target, target_class):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepgraph.config import EngineConfig, checks
-from stepgraph.models.backbone import Backbone
+from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.compressed_attention import CompressedSelfAttention
@@ -63,6 +63,7 @@ class WeightUpdater(Feature):
         self._plan = plan
         self.source = config
         """Its model, revision and load format say what `reload_weights` reads."""
+        self._started_on_dummy_weights = config.load_format == "dummy"
         self._missing: set[str] = set()
         self._pushed: set[str] | None = None
         """Weights that `load_weights` wrote since a level-2 sleep, which a reload leaves alone.
@@ -74,7 +75,7 @@ class WeightUpdater(Feature):
     def before_sleep(self, level: int) -> None:
         names = self._required_names  # builds the overwriter's views before memory is freed
         if level == 2:
-            self._missing = set(names)
+            self._missing = self._dummy_buffers | names
             self._pushed = set()
 
     def require_ready(self) -> None:
@@ -113,7 +114,7 @@ class WeightUpdater(Feature):
         self._require_same_model(read_model_config(checkpoint, source), source.model)
         tensors = stored_tensors(checkpoint, source.load_format)
         writes = self._overwriter.plan(tensors, is_whole=True)
-        lacking = self._required_names - writes.keys()
+        lacking = (self._required_names | self._dummy_buffers) - writes.keys()
         if lacking:
             raise ValueError(f"{source.model!r} lacks the weight {format_names(lacking)}")
         return {name: write for name, write in writes.items() if name not in kept}, source
@@ -124,6 +125,7 @@ class WeightUpdater(Feature):
         for write in writes.values():
             write()
         self._missing.difference_update(writes)
+        self._dummy_buffers.difference_update(writes)
         if reloaded_from:
             self.source = reloaded_from
             self._pushed = None
@@ -169,6 +171,21 @@ class WeightUpdater(Feature):
             name
             for path, module in self.model.named_modules()
             if isinstance(module, _HAVE_TRAINED_BUFFERS)
+            for name, _ in module.named_buffers(path, recurse=False)
+        }
+
+    @functools.cached_property
+    def _dummy_buffers(self) -> set[str]:
+        """Those of a checkpoint's buffers, such as a routing table, that no update has written.
+
+        Sleep keeps buffers, so a full update need cover them only while they are dummy ones.
+        """
+        if not self._started_on_dummy_weights:
+            return set()
+        return self.model.state_dict().keys() & {
+            name
+            for path, module in self.model.named_modules()
+            if is_built_in(type(module))
             for name, _ in module.named_buffers(path, recurse=False)
         }
 

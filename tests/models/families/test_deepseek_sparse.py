@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stepgraph.benchmarks.floor import decode_step_bytes
 from stepgraph.compile.passes import PASSES
@@ -201,6 +202,41 @@ def test_a_trainers_weights_replace_dummy_ones_after_sleep(checkpoint, name):
     assert logprob_errors(folder, output).max() < 1e-3
 
 
+@pytest.mark.parametrize(
+    ("name", "buffer"),
+    [
+        ("deepseek-v4", "tid2eid"),
+        ("deepseek-v3.2", "e_score_correction_bias"),
+        ("gemma4-edge", "layer_scalar"),
+    ],
+)
+def test_a_trainers_parameters_are_enough_once_no_buffer_is_a_dummy(checkpoint, name, buffer):
+    folder = checkpoint(name)
+    trainer = reference_model(folder)
+
+    def run_after_sleep(llm):
+        llm.sleep(2)
+        llm.wake_up()
+        llm.load_weights(trainer.named_parameters())
+        return run(llm, prompts_of(40), WITH_LOGPROBS)[0]
+
+    with small_llm(folder, load_format="dummy", enable_sleep_mode=True) as llm:
+        with pytest.raises(RuntimeError, match=f"lacks the weight .*{buffer}"):
+            run_after_sleep(llm)
+        llm.load_weights(trainer.state_dict())
+        assert logprob_errors(folder, run_after_sleep(llm)).max() < 1e-3
+
+
+def test_a_dspark_drafter_is_skipped_and_cannot_serve_as_mtp(checkpoint, tmp_path):
+    """DeepSeek-V4-Flash-0731 has one under `mtp.`, and its config still counts one MTP layer."""
+    folder = shutil.copytree(checkpoint("deepseek-v4"), tmp_path / "v4")
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | {"mtp.0.main_norm.weight": torch.ones(64)}, path)
+    assert errors_of(folder, checkpoint("deepseek-v4"), lengths=(9,)).max() < 1e-3
+    with pytest.raises(ValueError, match="such as DSpark"):
+        small_llm(folder, speculative_config=MTP)
+
+
 def test_a_kv_connector_keeps_the_indexers_keys(checkpoint):
     folder = checkpoint("deepseek-v3.2")
     extra = {"cpu_bytes_to_use": 2**22}
@@ -253,6 +289,8 @@ def test_ranks_cannot_share_a_group_of_heads(checkpoint):
         ("deepseek-v4", {"hf_overrides": {"layer_types": []}}, "each of its 4 layers"),
         ("deepseek-v4", {"hf_overrides": {"sliding_window": 0}}, "sliding_window"),
         ("deepseek-v3.2", {"hf_overrides": {"index_topk": 5000}}, "index_topk"),
+        ("deepseek-v3.2", {"hf_overrides": {"index_topk_freq": 4}}, "index_topk_freq=4"),
+        ("deepseek-v3.2", {"hf_overrides": {"indexer_rope_interleave": True}}, "interleave=True"),
         ("deepseek-v3.2", {"batch_invariant": True}, "batch_invariant"),
     ],
 )
