@@ -107,7 +107,9 @@ class ScaledRouter(nn.Module):
     def forward(self, x: Tensor, experts: Experts, batch: Batch) -> tuple[Tensor, Tensor]:
         x = F.rms_norm(x, (self.size,), self.scale, self.eps) * self.size**-0.5
         topk_ids, topk_weights = experts.route(x, self.proj, batch)
-        return topk_ids, topk_weights * self.per_expert_scale[topk_ids]
+        # Padding has -1, and start-up's dry run without kernels leaves the ids uninitialized.
+        experts_in_range = topk_ids.clamp(0, len(self.per_expert_scale) - 1)
+        return topk_ids, topk_weights * self.per_expert_scale[experts_in_range]
 
 
 class DecoderLayer(nn.Module):
