@@ -20,6 +20,7 @@ MODELS = {
     "qwen3.5-0.8b": "Qwen3.5-0.8B",
     "qwen3.5-35b-a3b-16l": "Qwen3.5-35B-A3B, 16 layers",
     "nemotron-3-nano-30b-a3b-13l": "Nemotron-3-Nano, 13 layers",
+    "gpt-oss-20b": "gpt-oss-20b",
 }
 LABELS = {
     "step_b1_ms": "decode, batch 1",

@@ -18,6 +18,8 @@ PieceId = tuple[int, int | None]
 """Which distinct piece, and the token count it is specialized for, if any."""
 
 _EARLIER_CALLS, _LAST_ATTENTION, _LAST_PIECE = slice(-2), slice(-2, -1), slice(-1, None)
+_MAX_KEPT_BYTES = 2**24
+"""When repeats are skipped, a larger result is allocated again for each."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,20 @@ class CallPlan:
 
     The token count itself has None. All is None if that piece cannot run on some tokens alone.
     """
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where a result lay in its storage, which is all that decides the kernels that read it."""
+
+    storage_size: int
+    view: tuple[Any, ...]  # the arguments of `as_strided`
+    dtype: torch.dtype
+    device: torch.device
+
+    def allocate(self) -> Tensor:
+        storage = torch.empty(self.storage_size, dtype=self.dtype, device=self.device)
+        return storage.as_strided(*self.view)
 
 
 class Program:
@@ -154,9 +170,27 @@ def _once(results: dict[Hashable, Any], call: Call, function: Any, *arguments: A
     key: Hashable = call.target
     if isinstance(call.target, str):
         key = key, *[(x.shape, x.stride()) if isinstance(x, Tensor) else str(x) for x in arguments]
-    if key not in results:
-        results[key] = function(*arguments)
-    return results[key]
+    if key in results:
+        return _map_results(_Layout.allocate, _Layout, results[key])
+    returned = function(*arguments)
+    results[key] = _map_results(_keep, Tensor, returned)
+    return returned
+
+
+def _keep(result: Tensor) -> Tensor | _Layout:
+    """The memory budget has no room for a long step's results of every distinct call at once."""
+    storage_bytes = result.untyped_storage().nbytes()
+    if storage_bytes <= _MAX_KEPT_BYTES or not result.is_floating_point():  # it may hold indices
+        return result
+    size = storage_bytes // result.itemsize
+    view = result.shape, result.stride(), result.storage_offset()
+    return _Layout(size, view, result.dtype, result.device)
+
+
+def _map_results(function: Callable[[Any], Any], kind: type, returned: Any) -> Any:
+    if isinstance(returned, tuple | list):
+        return [function(x) if isinstance(x, kind) else x for x in returned]
+    return function(returned) if isinstance(returned, kind) else returned
 
 
 def _named(call: Call, function: Any, *arguments: Any) -> Any:

@@ -179,6 +179,7 @@ class Mine(Qwen3):
     pass
 
 
+@pytest.mark.slow
 def test_start_up_closes_the_shared_engine_and_has_the_users_class(timed_with, tiny, monkeypatch):
     monkeypatch.setitem(registry._architectures, "Mine", Mine)
     timed = timed_with(tiny, enforce_eager=True, hf_overrides={"architectures": ["Mine"]})

@@ -67,6 +67,7 @@ def test_other_runs_import_nothing_and_need_no_pytest_benchmark(tmp_path):
     assert "imported []" in output
 
 
+@pytest.mark.slow
 def test_the_suites_save_results_and_catch_a_regression(tiny, tmp_path):
     engine = [f"--stepgraph-model={tiny}", f"--stepgraph-engine={json.dumps(SMALL)}"]
     options = [*PLUGINS, *engine, *SIZES, "--benchmark-min-rounds=1", "-rs"]

@@ -158,6 +158,7 @@ def test_after_warmup_nothing_compiles_or_captures(tiny, monkeypatch, graphs):
     assert not compiled
 
 
+@pytest.mark.slow
 def test_after_warmup_stock_compile_does_not_recompile(one_layer):
     config = {"mode": 1, "cudagraph_mode": "NONE"}
     with (

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from stepgraph import compilation_counter, torch_private
 from stepgraph.cli.main import main
+from stepgraph.compile import program
 from stepgraph.compile.passes import PASSES
 from stepgraph.graphs.keys import StepKey
 from stepgraph.models.loading.checkpoint import Checkpoint
@@ -110,6 +112,38 @@ def test_loading_kernels_runs_each_kind_of_layer_once(checkpoint, name):
             assert attention_calls() == {"qwen3": 1, "gemma2": 2}[name]  # with and without a window
         assert attention_calls() == 3
         assert_matches_transformers(llm, checkpoint(name))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("without_inductor")
+def test_loading_kernels_holds_no_more_large_results_than_a_step(checkpoint, monkeypatch):
+    """DeepSeek-V4 has many distinct calls, and the KV cache has taken the memory to spare."""
+    store, results, layouts, counts = program._store, [], [], []
+
+    def recording(values, indices, returned):
+        store(values, indices, returned)
+        tensors = returned if isinstance(returned, tuple | list) else [returned]
+        floats = [x for x in tensors if x is not None and x.is_floating_point()]
+        results.extend(map(weakref.ref, floats))
+        layouts.extend((x.shape, x.stride(), x.storage_offset()) for x in floats)
+        counts.append(sum(result() is not None for result in results))
+
+    def forward():
+        for recorded in (results, layouts, counts):
+            recorded.clear()
+        with engine.driver.exclusive():
+            engine.core.runner.dummy_run(StepKey(4, 1, False, sampler_level=None, graphed=False))
+        return max(counts), layouts.copy()
+
+    with small_llm(checkpoint("deepseek-v4"), compilation_config=3) as llm:
+        engine = engine_of(llm)
+        monkeypatch.setattr(program, "_store", recording)
+        usual = forward()
+        with engine.compiled.skipping_repeats():
+            assert forward()[0] > usual[0]
+            monkeypatch.setattr(program, "_MAX_KEPT_BYTES", 0)
+        with engine.compiled.skipping_repeats():
+            assert forward() == usual
 
 
 @pytest.fixture

@@ -58,5 +58,6 @@ def test_published_shapes_fit_in_shared_memory(cross_compile, capability):
     assert [x for x in needs if x["programs_per_sm"] * (x["shared"] + 1024) > sm_bytes] == []
 
 
+@pytest.mark.slow
 def test_deepseek_fits_on_a_b200(cross_compile):
     assert too_large(cross_compile("real_shapes", 100, "DeepSeek-V3"), 100) == []

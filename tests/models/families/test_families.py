@@ -88,6 +88,7 @@ def test_gemma_refuses_the_type_that_it_overflows_in(checkpoint):
         small_llm(checkpoint("gemma3"), dtype="float16")
 
 
+@pytest.mark.slow
 def test_the_triton_kernels_run_a_whole_engine(tiny):
     with small_llm(tiny, platform="triton") as llm:
         outputs = run(llm, prompts_of(3, 70), sampled(3, top_k=9, logprobs=2, prompt_logprobs=1))

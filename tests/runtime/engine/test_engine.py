@@ -208,7 +208,7 @@ def test_threads_share_an_engine(llm, alone):
         assert list(results) == alone
 
 
-@pytest.mark.parametrize("mode", [0, 3])
+@pytest.mark.parametrize("mode", [0, pytest.param(3, marks=pytest.mark.slow)])
 def test_the_callers_generators_and_settings_are_untouched(tiny, mode):
     def state():
         gpus = [x.tolist() for x in torch.cuda.get_rng_state_all()]

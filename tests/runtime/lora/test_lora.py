@@ -46,6 +46,7 @@ def test_more_adapters_than_slots_and_none_in_one_batch_match_peft(engine, tiny,
     ],
     ids=["fused", "piecewise graphs", "traced once"],
 )
+@pytest.mark.slow
 def test_compiled_adapters_match_peft_and_never_recompile(tiny, adapters, compilation):
     options = {"enable_prompt_embeds": True, "enable_sleep_mode": True, "max_num_seqs": 4}
     with small_llm(tiny, compilation_config=compilation, **LORA | options) as llm:
