@@ -282,6 +282,7 @@ def test_a_patched_class_of_torch_is_a_miss(package, start, monkeypatch):
     assert start(model_class, multiplier=3.0).startswith("miss")
 
 
+@pytest.mark.slow
 def test_a_patch_to_transformers_is_a_miss_under_the_bridge(start, monkeypatch):
     from transformers.models.qwen3.modeling_qwen3 import Qwen3Model
 

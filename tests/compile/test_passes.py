@@ -484,6 +484,7 @@ def w8a8_config(scheme):
     ("scheme", "head_dim", "count"),
     [("block", 128, 6), ("block", 64, 3), ("static", 64, 6), ("dynamic", 64, 0)],
 )
+@pytest.mark.slow
 def test_fused_quantization_changes_no_result(tiny, capsys, scheme, head_dim, count):
     """Three layers, each with an activation and an attention. Half a group is no whole head."""
     sizes = {"hidden_size": 256, "intermediate_size": 256, "head_dim": head_dim}

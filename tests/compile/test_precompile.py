@@ -69,6 +69,7 @@ def test_kernels_compile_once_and_into_our_cache(tmp_path, prepare, compiled_her
     assert len(list(tmp_path.glob("*/*.cubin"))) == 2
 
 
+@pytest.mark.slow
 def test_a_kernels_key_does_not_depend_on_the_kernels_before_it(tmp_path):
     code = """
     import gc, json, pathlib, sys
@@ -89,6 +90,7 @@ def test_a_kernels_key_does_not_depend_on_the_kernels_before_it(tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_kernels_key_covers_the_constants_of_its_callees_callees(tmp_path):
     code = """
     import pathlib, sys

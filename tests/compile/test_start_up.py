@@ -30,6 +30,7 @@ def assert_matches_transformers(llm, folder):
     assert max(logprob_errors(folder, output).max() for output in outputs) < 1e-3
 
 
+@pytest.mark.slow
 def test_after_the_compile_command_a_start_compiles_and_imports_nothing(tiny, tmp_path):
     arguments = SIZES | {"dtype": "float32", "compilation_config": FUSED}
     command = "import sys; from stepgraph.cli.main import main; sys.exit(main(sys.argv[1:]))"

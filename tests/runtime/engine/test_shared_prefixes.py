@@ -153,6 +153,7 @@ def check(folder, job, **options):
 
 # The job of seed 16 fits in the cache, and so would not test preemption.
 @pytest.mark.parametrize("seed", [*range(4), *(slow(x) for x in range(4, 25) if x != 16)])
+@pytest.mark.slow
 def test_random_prefix_trees_in_random_engines(checkpoint, seed):
     chance = random.Random(seed)
     family = FAMILIES[seed % len(FAMILIES)]
@@ -183,6 +184,7 @@ def test_engine_settings(tiny, options):
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek-v3"])
+@pytest.mark.slow
 def test_an_fp8_cache(checkpoint, family):
     """A last bit can round an entry the other way, so the two runs may part at a close call."""
     folder = checkpoint(family)
@@ -219,6 +221,7 @@ def test_drafts(checkpoint, tmp_path, family, method):
     check(folder, job, drafts=drafts, also_counted=[f"spec_decode_num_{counted}"])
 
 
+@pytest.mark.slow
 def test_lora_adapters(tiny, adapters):
     """Requests with the same tokens and different adapters must not share."""
     job = random_job(101)
