@@ -179,9 +179,9 @@ def _attend_masked(
             enable_gqa=True,
             return_aux=AuxRequest(lse=sinks is not None),
         )
-    if sinks is not None:  # the keys' share of the softmax is exp(LSE) / (exp(LSE) + exp(sink))
-        share = (aux.lse - sinks.float()[:, None]).sigmoid()
-        output = (output * share[..., None]).to(output.dtype)
+    if sinks is not None:  # the keys' total probability is exp(LSE) / (exp(LSE) + exp(sink))
+        key_probability = (aux.lse - sinks.float()[:, None]).sigmoid()
+        output = (output * key_probability[..., None]).to(output.dtype)
     return output[0].transpose(0, 1)[:num_queries]
 
 

@@ -44,28 +44,28 @@ def _run_attention(call: AttentionCall) -> Tensor:
 def _run_mla(call: MLACall) -> Tensor:
     if call.query.stride(-1) != 1 or call.compressed.stride(-1) != 1:
         call = call._replace(
-            query=_with_dense_heads(call.query),
-            compressed=_with_dense_heads(call.compressed),
+            query=with_dense_heads(call.query),
+            compressed=with_dense_heads(call.compressed),
         )
     return BACKENDS[call.layer.backend].attend_mla(find_platform(call.layer.platform), call)
 
 
 def _run_encoder_attention(call: EncoderAttentionCall) -> Tensor:
-    query = _with_dense_heads(call.query)
-    key = _with_dense_heads(call.key)
-    value = _with_dense_heads(call.value)
+    query = with_dense_heads(call.query)
+    key = with_dense_heads(call.key)
+    value = with_dense_heads(call.value)
     platform = find_platform(call.platform)
     return platform.attend_within(query, key, value, call.positions, call.owners, call.scale)
 
 
 def _run_cross_attention(call: CrossAttentionCall) -> Tensor:
-    query = _with_dense_heads(call.query)
+    query = with_dense_heads(call.query)
     return find_platform(call.platform).attend_to_source(
         query, call.cache, call.rows, call.block_table, call.num_encoder_tokens, call.scale
     )
 
 
-def _with_dense_heads(x: Tensor) -> Tensor:
+def with_dense_heads(x: Tensor) -> Tensor:
     """The kernels take any strides for tokens and heads, but not within a head."""
     return x if x.stride(-1) == 1 else x.contiguous()
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.attention.ops import with_dense_heads
 from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform
 from stepgraph.kernels.sparse_attention.calls import (
@@ -22,19 +23,19 @@ SPARSE_OPS = (STORE_ENTRIES, COMPRESS, SELECT_ENTRIES, SPARSE_ATTENTION, SPARSE_
 
 
 def _store_entries(call: StoreCall) -> None:
-    find_platform(call.platform).store_entries(_dense(call.x), call.entries, call.tokens)
+    find_platform(call.platform).store_entries(with_dense_heads(call.x), call.entries, call.tokens)
 
 
 def _compress(call: CompressCall) -> None:
     find_platform(call.platform).compress(
-        _dense(call.x), call.compression, call.window, call.entries, call.tokens
+        with_dense_heads(call.x), call.compression, call.window, call.entries, call.tokens
     )
 
 
 def _select_entries(call: SelectCall) -> Tensor:
     return find_platform(call.platform).select_entries(
-        _dense(call.query),
-        _dense(call.head_weights),
+        with_dense_heads(call.query),
+        with_dense_heads(call.head_weights),
         call.table,
         call.keys,
         call.tokens,
@@ -44,8 +45,8 @@ def _select_entries(call: SelectCall) -> Tensor:
 
 def _sparse_attention(call: SparseAttentionCall) -> Tensor:
     return find_platform(call.platform).attend_sparse(
-        _dense(call.query),
-        _dense(call.kv),
+        with_dense_heads(call.query),
+        with_dense_heads(call.kv),
         call.params,
         call.window,
         call.entries,
@@ -57,19 +58,14 @@ def _sparse_attention(call: SparseAttentionCall) -> Tensor:
 def _sparse_mla(call: SparseMLACall) -> Tensor:
     layer = call.layer
     return find_platform(layer.platform).attend_sparse_latents(
-        _dense(call.query),
-        _dense(call.compressed),
+        with_dense_heads(call.query),
+        with_dense_heads(call.compressed),
         call.mla,
         call.selected,
         layer.cache,
         layer.as_batch(),
         call.scale,
     )
-
-
-def _dense(x: Tensor) -> Tensor:
-    """The kernels take any strides but the last."""
-    return x if x.stride(-1) == 1 else x.contiguous()
 
 
 def _no_result(call: StoreCall | CompressCall) -> None:

@@ -187,9 +187,9 @@ class PerLayerInputs(nn.Module):
             raise ValueError(f"vocab_size_per_layer_input is {num_rows}, and less than vocab_size")
         self.size = config.hidden_size_per_layer_input
         self.projection_scale = config.hidden_size**-0.5
-        width = config.num_hidden_layers * self.size
-        self.embed_tokens = Embedding(num_rows, width, embed_scale=self.size**0.5)
-        self.projection = Linear(config.hidden_size, width)
+        total_size = config.num_hidden_layers * self.size
+        self.embed_tokens = Embedding(num_rows, total_size, embed_scale=self.size**0.5)
+        self.projection = Linear(config.hidden_size, total_size)
         self.norm = norm(config, self.size)
 
     def forward(self, tokens: Tensor, embedded: Tensor) -> Tensor:

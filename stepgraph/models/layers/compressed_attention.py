@@ -4,7 +4,6 @@ Every layer has a sliding window. In compressed sparse attention (CSA) an indexe
 overlapping entries of a few tokens each. Heavily compressed attention (HCA) reads all its entries.
 """
 
-import torch
 from torch import Tensor, nn
 
 from stepgraph.config import checks
@@ -12,7 +11,7 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.layers.attention import split_heads
 from stepgraph.models.layers.basic import RMSNorm
-from stepgraph.models.layers.linear import Linear, MergedLinear
+from stepgraph.models.layers.linear import Linear, MergedLinear, meta_float32
 from stepgraph.models.layers.rotary import Rotary
 from stepgraph.models.layers.sparse_attention import (
     Compressor,
@@ -107,7 +106,7 @@ class CompressedSelfAttention(nn.Module):
             self.compressor = HCACompressor(config)
         self.query_proj = MergedLinear(config.q_lora_rank, parts)
         self.attention = SparseAttention(self.head_dim, config.sliding_window, paged_window)
-        self.register_buffer("sinks", torch.empty(num_heads, dtype=torch.float32, device="meta"))
+        self.register_buffer("sinks", meta_float32(num_heads))
         self.o_a_proj = GroupedLinear(num_groups, q_size // num_groups, config.o_lora_rank)
         self.o_b_proj = Linear(num_groups * config.o_lora_rank, config.hidden_size)
 

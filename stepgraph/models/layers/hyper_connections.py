@@ -15,6 +15,7 @@ from stepgraph.kernels.hyper_connections.ops import ReadCall, WriteCall
 from stepgraph.kernels.hyper_connections.reference import StreamRead, StreamWrite
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.layers.basic import RMSNorm
+from stepgraph.models.layers.linear import meta_float32
 
 MAX_STREAMS = 4
 """With more, the kernels' tiles of weights would not fit in shared memory."""
@@ -34,9 +35,9 @@ class HyperConnection(nn.Module):
         checks.integer("hc_mult", num_streams, 1, MAX_STREAMS)
         checks.integer("hc_sinkhorn_iters", sinkhorn_iters, 1)
         num_coefficients = (2 + num_streams) * num_streams
-        self.register_buffer("fn", _float32(num_coefficients, num_streams * hidden_size))
-        self.register_buffer("base", _float32(num_coefficients))
-        self.register_buffer("scale", _float32(3))
+        self.register_buffer("fn", meta_float32(num_coefficients, num_streams * hidden_size))
+        self.register_buffer("base", meta_float32(num_coefficients))
+        self.register_buffer("scale", meta_float32(3))
         self.sinkhorn_iters = sinkhorn_iters
         self.eps = float(eps)
         self.rms_eps = float(rms_eps)
@@ -71,9 +72,9 @@ class HyperHead(nn.Module):
     def __init__(self, hidden_size: int, num_streams: int, eps: float, rms_eps: float) -> None:
         super().__init__()
         checks.integer("hc_mult", num_streams, 1, MAX_STREAMS)
-        self.register_buffer("hc_fn", _float32(num_streams, num_streams * hidden_size))
-        self.register_buffer("hc_base", _float32(num_streams))
-        self.register_buffer("hc_scale", _float32(1))
+        self.register_buffer("hc_fn", meta_float32(num_streams, num_streams * hidden_size))
+        self.register_buffer("hc_base", meta_float32(num_streams))
+        self.register_buffer("hc_scale", meta_float32(1))
         self.eps = float(eps)
         self.rms_eps = float(rms_eps)
 
@@ -106,7 +107,3 @@ def _plain_weight(norm: RMSNorm) -> Tensor:
     if type(norm) is not RMSNorm:
         raise TypeError(f"hyper-connections apply a plain RMSNorm, and no {type(norm).__name__}")
     return norm.weight
-
-
-def _float32(*shape: int) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="meta")

@@ -23,6 +23,11 @@ def meta_parameter(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, device="meta"), requires_grad=False)
 
 
+def meta_float32(*shape: int) -> Tensor:
+    """For a buffer that loading fills, and that stays in float32 whatever the model's dtype."""
+    return torch.empty(shape, dtype=torch.float32, device="meta")
+
+
 class LinearMethod(ABC):
     """How a layer's weight is stored, sharded and applied. It holds no tensors itself."""
 

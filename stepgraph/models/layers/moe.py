@@ -14,7 +14,14 @@ from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import SCORING_FUNCTIONS, Routing
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.layers.basic import activation_name
-from stepgraph.models.layers.linear import Linear, LinearBase, WeightPart, row_ranges, sibling_path
+from stepgraph.models.layers.linear import (
+    Linear,
+    LinearBase,
+    WeightPart,
+    meta_float32,
+    row_ranges,
+    sibling_path,
+)
 
 MAX_EXPERTS = 1024
 MAX_TOP_K = 32
@@ -45,7 +52,7 @@ class Router(Linear):
     ) -> None:
         super().__init__(size, experts, bias=bias, packable=False)
         self.float32 = float32
-        correction = torch.empty(experts, dtype=torch.float32, device="meta") if corrected else None
+        correction = meta_float32(experts) if corrected else None
         self.register_buffer("e_score_correction_bias", correction)
 
     def logits(self, x: Tensor, batch: Batch) -> Tensor:

@@ -20,7 +20,7 @@ from stepgraph.kernels.recurrent.calls import (
     StateWork,
 )
 from stepgraph.kernels.recurrent.state_spec import ConvSpec, LinearAttentionSpec, StateSpec
-from stepgraph.models.layers.linear import meta_parameter
+from stepgraph.models.layers.linear import meta_float32, meta_parameter
 
 MAX_KERNEL_SIZE = 16
 MAX_STATE_DIM = 256
@@ -44,7 +44,7 @@ class RecurrentLayer(nn.Module):
 
     def add_float32_weight(self, name: str, *shape: int) -> None:
         """For weights whose rounding errors would add up from token to token."""
-        self.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
+        self.register_buffer(name, meta_float32(*shape))
 
 
 class CausalConv1d(RecurrentLayer):

@@ -28,7 +28,7 @@ from stepgraph.kernels.sparse_attention.calls import (
 )
 from stepgraph.models.layers.attention import MAX_HEAD_DIM, CachedLayer, MLAAttention
 from stepgraph.models.layers.basic import RMSNorm
-from stepgraph.models.layers.linear import Linear
+from stepgraph.models.layers.linear import Linear, meta_float32
 from stepgraph.models.layers.recurrent import RecurrentLayer
 from stepgraph.models.layers.rotary import Rotary
 
@@ -120,8 +120,7 @@ class Compressor(nn.Module):
         self.unfinished = WindowState(2 * self.num_values, (1 + overlap) * ratio)
         self.cache = SparseCache(entry_dim, ratio, max_read)
         self.kv_norm = RMSNorm(entry_dim, eps)
-        bias = torch.empty((ratio, self.num_values), dtype=torch.float32, device="meta")
-        self.register_buffer("position_bias", bias)
+        self.register_buffer("position_bias", meta_float32(ratio, self.num_values))
 
     def compress(self, x: Tensor, rotary: Rotary, batch: Batch) -> None:
         """`x` is [num_tokens, 2 * num_values]: values, then their gates."""

@@ -70,11 +70,6 @@ class Scheme:
         return None if self.main_method.is_for_experts else self.main_method
 
     @property
-    def bits(self) -> int:
-        """The fewest of any layer."""
-        return min(method.bits for method in self.methods)
-
-    @property
     def quantizes_activations(self) -> bool:
         return any(method.input_scheme or method.input_refusal for method in self.methods)
 

@@ -69,8 +69,7 @@ def keep_stage(
     if layers is None or len(layers) < stages:
         found = f"{len(layers)} layers" if layers else "no nn.ModuleList of its layers"
         raise ValueError(f"it has {found}, too few for {stages} stages")
-    start = stage * len(layers) // stages
-    end = (stage + 1) * len(layers) // stages
+    start, end = _layer_range(stage, stages, len(layers))
     _check_shared_kv(layers, stages)
     is_first = stage == 0
     is_last = stage == stages - 1
@@ -113,11 +112,14 @@ def _contains(layer: nn.Module, *kinds: type[nn.Module]) -> bool:
     return any(isinstance(module, kinds) for module in layer.modules())
 
 
+def _layer_range(stage: int, stages: int, num_layers: int) -> tuple[int, int]:
+    return stage * num_layers // stages, (stage + 1) * num_layers // stages
+
+
 def _check_shared_kv(layers: nn.ModuleList, stages: int) -> None:
     """Every rank checks every stage, so that all refuse alike."""
     for stage in range(stages):
-        start = stage * len(layers) // stages
-        end = (stage + 1) * len(layers) // stages
+        start, end = _layer_range(stage, stages, len(layers))
         modules = set(layers[start:end].modules())
         if any(isinstance(x, SharedKVAttention) and x.source not in modules for x in modules):
             raise ValueError(f"a layer of stage {stage} reads the KV cache of an earlier stage")
