@@ -46,6 +46,6 @@ def test_adapters_match_peft_and_share_no_snapshot(checkpoint, tmp_path, name, m
 def test_layers_that_take_no_adapter_are_refused(checkpoint, tmp_path, name, target):
     folder = checkpoint(name)
     adapter = save_adapter(folder, tmp_path, r=160, target_modules=[target])
-    message = rf"it adapts \S+\.{target}, .* convolutions, .* and dt_proj do not"
+    message = rf"it adapts \S+\.{target}, .* convolutions, kv_b_proj, o_a_proj and dt_proj do not"
     with small_llm(folder, enable_lora=True) as llm, pytest.raises(ValueError, match=message):
         run(llm, prompts_of(5), greedy(1), lora_request=adapter)
