@@ -152,7 +152,7 @@ def check(folder, job, **options):
 
 
 # The job of seed 16 fits in the cache, and so would not test preemption.
-@pytest.mark.parametrize("seed", [*range(4), *(slow(x) for x in range(4, 25) if x != 16)])
+@pytest.mark.parametrize("seed", [x for x in range(25) if x != 16])
 @pytest.mark.slow
 def test_random_prefix_trees_in_random_engines(checkpoint, seed):
     chance = random.Random(seed)

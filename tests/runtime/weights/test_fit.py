@@ -47,7 +47,9 @@ def refusal(monkeypatch):
         monkeypatch.setattr(MemoryBudget, "open", open_budget)
         with pytest.raises(ValueError) as error:
             small_llm(model, **{"dtype": "bfloat16", "skip_tokenizer_init": True} | arguments)
-        return str(error.value).replace("GPUs of that size", "such GPUs")  # as on a GPU
+        message = str(error.value)
+        assert ("such GPUs" if DEVICE == "cpu" else "GPUs of that size") not in message
+        return message.replace("GPUs of that size", "such GPUs")  # as on a GPU
 
     return start
 
