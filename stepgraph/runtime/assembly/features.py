@@ -7,7 +7,9 @@ from stepgraph.runtime.generation.build import GenerationBuilder
 from stepgraph.runtime.kv_connectors.build import KVConnectorBuilder
 from stepgraph.runtime.long_rope.build import LongRopeBuilder
 from stepgraph.runtime.lora.build import LoRABuilder
-from stepgraph.runtime.multimodal.build import AudioBuilder, ImageBuilder, InputEmbeddingsBuilder
+from stepgraph.runtime.multimodal.audio.build import AudioBuilder
+from stepgraph.runtime.multimodal.build import InputEmbeddingsBuilder
+from stepgraph.runtime.multimodal.images.build import ImageBuilder
 from stepgraph.runtime.pooling.build import PoolingBuilder
 from stepgraph.runtime.recurrent.build import RecurrentBuilder
 from stepgraph.runtime.speculation.build import SpeculationBuilder

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from stepgraph import LLM, SamplingParams, compilation_counter
-from stepgraph.runtime.multimodal.image_reader import ImageReader
+from stepgraph.runtime.multimodal.images.reader import ImageReader
 from tests.engines import DEVICE, engine_of, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
 from tests.runtime.multimodal.checkpoints import image_logprob_error, picture, rewrite, save_vision

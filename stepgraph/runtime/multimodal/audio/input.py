@@ -9,7 +9,7 @@ import numpy as np
 from stepgraph.config import checks
 from stepgraph.models.families.whisper.spectrogram import SAMPLE_RATE
 from stepgraph.runtime.engine.modality import Modality
-from stepgraph.runtime.multimodal.audio_reader import read_audio
+from stepgraph.runtime.multimodal.audio.reader import read_audio
 from stepgraph.runtime.request import Request
 
 

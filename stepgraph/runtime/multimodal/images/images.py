@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepgraph.models.families.vision_language import VisionLanguageModel
 from stepgraph.runtime.engine.modality import Modality
-from stepgraph.runtime.multimodal.image_reader import ImageItem, ImageReader
+from stepgraph.runtime.multimodal.images.reader import ImageItem, ImageReader
 from stepgraph.runtime.request import EmbeddingRange, Request
 
 _PROCESSOR_CACHE_SIZE = 8

@@ -1,0 +1,1 @@
+"""Audio prompts: reading clips, and running a speech model's encoder."""

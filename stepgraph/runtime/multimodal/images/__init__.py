@@ -1,0 +1,1 @@
+"""Image prompts: reading and preprocessing images, and running the vision tower."""
