@@ -8,7 +8,12 @@ import functools
 from importlib import metadata
 
 from stepgraph.kernels import batch_invariant_reference
-from stepgraph.kernels.attention import mla_reference, non_causal_reference, paged_reference
+from stepgraph.kernels.attention import (
+    cross_reference,
+    mla_reference,
+    non_causal_reference,
+    paged_reference,
+)
 from stepgraph.kernels.hyper_connections import reference as streams_reference
 from stepgraph.kernels.linear import lora_reference, projection_reference
 from stepgraph.kernels.moe import grouped_linear_reference
@@ -83,7 +88,7 @@ class Platform:
     """None runs RoPE and `attend` in turn, and the rest in PyTorch."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
-    attend_to_source: attention.AttendToSource = non_causal_reference.attend_to_source
+    attend_to_source: attention.AttendToSource = cross_reference.attend_to_source
 
     store_entries: sparse_attention.StoreEntries = sparse_reference.store_entries
     compress: sparse_attention.Compress = sparse_reference.compress

@@ -1,6 +1,6 @@
 """The platform of our Triton kernels. Importing this module needs Triton."""
 
-from stepgraph.kernels.attention import mla, non_causal, paged
+from stepgraph.kernels.attention import cross, mla, non_causal, paged
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
 from stepgraph.kernels.linear import lora, projection
@@ -31,7 +31,7 @@ TRITON = Platform(
     attend_shared_kv=paged.attend_shared_kv,
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
-    attend_to_source=non_causal.attend_to_source,
+    attend_to_source=cross.attend_to_source,
     store_entries=entries.store_entries,
     compress=compress.compress,
     select_entries=indexer.select_entries,

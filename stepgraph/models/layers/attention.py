@@ -20,9 +20,9 @@ from stepgraph.kernels.attention.calls import (
     MLACall,
     layer_batch,
 )
+from stepgraph.kernels.attention.cross_reference import store_encoder_kv
 from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_mla_inputs
 from stepgraph.kernels.attention.mla_reference import MLAParams
-from stepgraph.kernels.attention.non_causal_reference import store_encoder_kv
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT
