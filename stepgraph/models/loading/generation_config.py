@@ -19,8 +19,10 @@ from typing import Any
 
 from stepgraph.config import checks, hints
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.families.speech_models import SPEECH_MODELS
 from stepgraph.models.families.whisper.init_tokens import InitTokens, read_init_tokens
 from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.speech import SpeechModel
 from stepgraph.sampling_params import SamplingParams
 
 _FILE = "generation_config.json"
@@ -86,6 +88,7 @@ class GenerationDefaults:
     sampling: dict[str, Any]
     """For `default_sampling_params`. It has `max_tokens` only if the checkpoint states a limit."""
     suppression: Suppression | None
+    speech: SpeechModel | None
 
 
 def read_generation_config(
@@ -111,8 +114,13 @@ def read_generation_defaults(
     tokenizer_eos: int | None,
     overrides: Mapping[str, Any],
 ) -> GenerationDefaults:
-    """With the `source` "vllm", only the EOS ids are taken. An override of None drops a field."""
+    """With the `source` "vllm", only the EOS ids and `speech` are taken.
+
+    An override of None drops a field.
+    """
     fields = read_generation_config(checkpoint, config, source)
+    speech_class = SPEECH_MODELS.get(config.get("model_type"))
+    speech = speech_class.read(checkpoint, config, fields) if speech_class else None
     if source == "vllm":
         fields = {name: value for name, value in fields.items() if name == "eos_token_id"}
     _check_overrides(overrides)
@@ -124,6 +132,7 @@ def read_generation_defaults(
         eos_ids=eos_ids,
         sampling=_sampling_defaults(fields, eos_ids),
         suppression=None if source == "vllm" else _read_suppression(fields, config),
+        speech=speech,
     )
 
 

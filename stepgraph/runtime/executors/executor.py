@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from stepgraph.models.speech import SpeechModel
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.request import SequenceDelta
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -38,6 +39,7 @@ class EngineInfo:
     """The modality's, which goes before the tokenizer's."""
     image_token: str | None
     """The text that marks an image's place in a prompt."""
+    speech: SpeechModel | None
     is_compiled: bool
     quantizes_activations: bool
     weights: str

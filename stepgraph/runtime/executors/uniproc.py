@@ -45,6 +45,7 @@ class UniprocExecutor(Executor[Request]):
             modality=modality.name if modality else None,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,
+            speech=self.engine.defaults.speech,
             is_compiled=self.engine.plan.compile.mode is not CompilationMode.NONE,
             quantizes_activations=self.engine.plan.quantizes_activations,
             weights=_describe_weights(self.engine.plan),

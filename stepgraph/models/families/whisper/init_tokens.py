@@ -38,19 +38,23 @@ def start_token(fields: dict[str, Any], config: ModelConfig) -> int:
     return _token("decoder_start_token_id", stated, config)
 
 
+def no_timestamps_token(fields: dict[str, Any], config: ModelConfig) -> int | None:
+    """The ids after it are timestamps, and the one before it is no-speech."""
+    name = "no_timestamps_token_id"
+    return _token(name, fields[name], config) if name in fields else None
+
+
 def read_init_tokens(fields: dict[str, Any], config: ModelConfig) -> InitTokens | None:
     """None if the generation config calls for none."""
-    languages = _token_table("lang_to_id", fields, config)
-    tasks = _token_table("task_to_id", fields, config)
+    languages = token_table("lang_to_id", fields, config)
+    tasks = token_table("task_to_id", fields, config)
 
     task = []
     if "task" in fields or tasks:
         name = checks.choice("the checkpoint's task", fields.get("task", "transcribe"), tasks)
         task = [frozenset([tasks[name]])]
-    no_timestamps = []
-    if "no_timestamps_token_id" in fields:
-        token = _token("no_timestamps_token_id", fields["no_timestamps_token_id"], config)
-        no_timestamps = [frozenset([token])]
+    token = no_timestamps_token(fields, config)
+    no_timestamps = [] if token is None else [frozenset([token])]
 
     any_language = frozenset(languages.values())
     if "language" in fields:
@@ -105,7 +109,7 @@ def _language_token(language: Any, languages: dict[str, int]) -> int:
     return languages[text]
 
 
-def _token_table(name: str, fields: dict[str, Any], config: ModelConfig) -> dict[str, int]:
+def token_table(name: str, fields: dict[str, Any], config: ModelConfig) -> dict[str, int]:
     table = checks.mapping(name, fields.get(name, {}))
     return {key: _token(name, token, config) for key, token in table.items()}
 

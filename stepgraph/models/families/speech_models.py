@@ -1,0 +1,9 @@
+"""The families that `transcribe` can use."""
+
+from stepgraph.models.families.whisper.speech import WhisperSpeech
+from stepgraph.models.speech import SpeechModel
+
+SPEECH_MODELS: dict[str, type[SpeechModel]] = {
+    "whisper": WhisperSpeech,
+}
+"""By config.json's `model_type`."""
