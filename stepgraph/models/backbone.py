@@ -30,6 +30,10 @@ class Backbone(nn.Module):
     unsupported_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments of `LLM` that it does not support, and that must keep their defaults."""
     overflows_float16: ClassVar[bool] = False
+    has_sparse_attention: ClassVar[bool] = False
+    """Whether an indexer selects the keys that each query reads, from a cache of latents."""
+    has_recurrent_windows: ClassVar[bool] = False
+    """Whether its sliding windows are in the recurrent state, and take no room in the KV cache."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Values for fields that config.json omits. A built-in family lists every field it reads."""
     aliases: ClassVar[Mapping[str, str]] = {}
@@ -55,6 +59,11 @@ class Backbone(nn.Module):
         if is_built_in(cls):
             check_types(fields, cls.defaults)
         return ModelConfig(fields)
+
+    @classmethod
+    def residual_size(cls, config: ModelConfig) -> int:
+        """The size of a token's residual stream, which one pipeline stage sends to the next."""
+        return config.get("hidden_size") or config.n_embd
 
     def map_weight_name(self, checkpoint_name: str) -> str | None:
         """The model's name for one of the checkpoint's tensors, or None to skip the tensor."""

@@ -67,11 +67,6 @@ class ModelConfig:
         return rope
 
     @property
-    def residual_size(self) -> int:
-        """The size of the residual stream. With hyper-connections, that of all the streams."""
-        return (self.get("hidden_size") or self.n_embd) * self.get("hc_mult", 1)
-
-    @property
     def context_limit(self) -> int:
         """The longest sequence that the model has positions for."""
         limit = self.get("max_position_embeddings") or self.get("n_positions")

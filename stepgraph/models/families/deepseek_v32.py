@@ -57,6 +57,7 @@ class SparseSelfAttention(SelfAttention):
 
 
 class DeepSeekV32(DeepSeekV3):
+    has_sparse_attention = True
     defaults: ClassVar = DeepSeekV3.defaults | {
         "max_position_embeddings": 163840,
         "index_topk": 2048,

@@ -60,7 +60,8 @@ class ParallelBuilder(FeatureBuilder):
 
     def _keep_own_stage(self, stages: Group) -> PipelineBuffers:
         plan = self.context.plan
-        shape = (plan.limits.max_num_batched_tokens, plan.model_config.residual_size)
+        residual_size = plan.model_class.residual_size(plan.model_config)
+        shape = (plan.limits.max_num_batched_tokens, residual_size)
         like = torch.empty(shape, dtype=plan.dtype, device=plan.device)
         return keep_stage(
             self.context.causal_lm, stages.index, stages.size, plan.limits.vocab_size, like

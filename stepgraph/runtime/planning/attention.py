@@ -7,6 +7,7 @@ from stepgraph.kernels.attention.backends import BACKENDS, DEFAULT_BACKEND
 from stepgraph.kernels.attention.ops import ATTENTION
 from stepgraph.kernels.batch import PREFIX_TILE
 from stepgraph.kernels.platforms import Platform
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.runtime.planning.choices import Choices
 
@@ -18,6 +19,7 @@ def choose_attention_backend(config: EngineConfig, choices: Choices) -> Attentio
 
 def choose_prefix_sharing(
     config: EngineConfig,
+    model_class: type[Backbone],
     model_config: ModelConfig,
     platform: Platform,
     backend: AttentionBackend,
@@ -31,7 +33,7 @@ def choose_prefix_sharing(
         obstacle = "no row decodes"
     elif config.batch_invariant:
         obstacle = "with batch_invariant, a row's rounding must not depend on the other rows"
-    elif model_config.get("index_topk"):
+    elif model_class.has_sparse_attention:
         obstacle = "in sparse attention each row selects its own keys"
     elif not backend.shares_prefixes:
         obstacle = f"{backend.display_name} reads each row's keys apart"
@@ -49,6 +51,7 @@ def choose_prefix_sharing(
 def check_attention_backend(
     backend: AttentionBackend,
     config: EngineConfig,
+    model_class: type[Backbone],
     model_config: ModelConfig,
     graphs: GraphPolicy,
     splitting_ops: tuple[str, ...],
@@ -57,7 +60,7 @@ def check_attention_backend(
         raise ValueError(
             f"{backend.display_name} cannot be captured, so splitting_ops must hold it"
         )
-    has_latents = model_config.get("kv_lora_rank") or model_config.get("index_topk")
+    has_latents = model_config.get("kv_lora_rank") or model_class.has_sparse_attention
     if has_latents and not backend.supports_mla:
         raise ValueError(f'attention_backend="{backend.name}" cannot read a cache of latents')
     if config.batch_invariant and not backend.supports_batch_invariance:

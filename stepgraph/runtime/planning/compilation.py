@@ -95,7 +95,7 @@ def choose_last_tokens_only(
         obstacle = "it needs mode 3 with the default splitting_ops"
     elif not is_built_in(model_class):
         obstacle = "a user's model may mix or record tokens after its last attention"
-    elif "index_topk" in model_class.defaults:
+    elif model_class.has_sparse_attention:
         obstacle = "sparse attention has no work list to shorten"
     elif config.enable_lora:
         obstacle = "LoRA finds a token's adapter by its index in the step"

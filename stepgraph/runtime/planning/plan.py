@@ -98,7 +98,7 @@ def make_plan(
     platform = find_platform(platform_name)
     device = device or choose_device(config, platform_name, platform, choices)
     dtype = choose_dtype(config, model_config, model_class, device, choices)
-    limits = choose_limits(config, model_config, pooling, model_class.is_encoder, device, choices)
+    limits = choose_limits(config, model_class, model_config, pooling, device, choices)
     model_config.max_model_len = limits.max_model_len
     quantization = choose_quantization(config, model_config, platform_name, device, choices)
     cache_dtype = choose_cache_dtype(config, model_config, platform_name, device, dtype, choices)
@@ -112,13 +112,13 @@ def make_plan(
     )
     capturable = platform.capturable and device.type == "cuda"
     shares_prefixes = choose_prefix_sharing(
-        config, model_config, platform, attention, pooling is None, choices
+        config, model_class, model_config, platform, attention, pooling is None, choices
     )
     last_tokens = choose_last_tokens_only(config, model_class, compilation, limits, choices)
     graphs = choose_graphs(
         config, capturable, attention, limits, shares_prefixes, last_tokens, choices
     )
-    check_attention_backend(attention, config, model_config, graphs, splitting_ops)
+    check_attention_backend(attention, config, model_class, model_config, graphs, splitting_ops)
 
     if config.batch_invariant:
         _check_batch_invariance(compilation)

@@ -3,6 +3,7 @@
 import torch
 
 from stepgraph.config import EngineConfig, checks
+from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.loading.pooling_config import PoolingConfig
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT, Limits
@@ -15,18 +16,19 @@ _LARGE_HIDDEN_SIZE = 2048
 
 def choose_limits(
     config: EngineConfig,
+    model_class: type[Backbone],
     model_config: ModelConfig,
     pooling: PoolingConfig | None,
-    is_encoder: bool,
     device: torch.device,
     choices: Choices,
 ) -> Limits:
     max_model_len = _choose_max_model_len(config, model_config, pooling, choices)
+    is_encoder = model_class.is_encoder
     chunked_prefill = config.enable_chunked_prefill and not is_encoder
 
     max_seqs, max_tokens, reason = _usual_step_size(device, is_encoder)
     tokens_reason = reason
-    if _gains_from_long_steps(config, model_config, is_encoder, device):
+    if _gains_from_long_steps(config, model_class, model_config, device):
         max_tokens = _LONG_STEP_TOKENS
         tokens_reason = "suits a large model on a large GPU"
     max_tokens = max(max_tokens, config.max_num_seqs or 1, 1 if chunked_prefill else max_model_len)
@@ -106,7 +108,10 @@ def _usual_step_size(device: torch.device, is_encoder: bool) -> tuple[int, int, 
 
 
 def _gains_from_long_steps(
-    config: EngineConfig, model_config: ModelConfig, is_encoder: bool, device: torch.device
+    config: EngineConfig,
+    model_class: type[Backbone],
+    model_config: ModelConfig,
+    device: torch.device,
 ) -> bool:
     """They prefill a little faster, but have no CUDA graph.
 
@@ -117,9 +122,10 @@ def _gains_from_long_steps(
     is_whole = config.tensor_parallel_size == config.pipeline_parallel_size == 1
     is_large = (model_config.get("hidden_size") or 0) >= _LARGE_HIDDEN_SIZE
     has_window = model_config.get("sliding_window") and model_config.get("use_sliding_window", True)
-    if model_config.get("compress_rates"):  # DeepSeek-V4 keeps its windows outside the blocks
-        has_window = False
-    return _is_large_gpu(device) and is_large and is_whole and not (is_encoder or has_window)
+    has_paged_window = has_window and not model_class.has_recurrent_windows
+    if model_class.is_encoder or has_paged_window:
+        return False
+    return _is_large_gpu(device) and is_large and is_whole
 
 
 def _is_large_gpu(device: torch.device) -> bool:

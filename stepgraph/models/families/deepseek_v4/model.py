@@ -77,7 +77,8 @@ class DecoderLayer(nn.Module):
 class DeepSeekV4(Llama):
     """With `aux_layers`, which only its MTP head sets, `forward` appends the last streams."""
 
-    paged_window: ClassVar[bool] = False
+    has_sparse_attention = True
+    has_recurrent_windows = True
     unsupported_arguments = ("enable_prompt_embeds",)  # hash routing needs token ids
     defaults: ClassVar = {
         "vocab_size": 129280,
@@ -163,6 +164,10 @@ class DeepSeekV4(Llama):
         ".w3.": ".up_proj.",
     }
 
+    @classmethod
+    def residual_size(cls, config: ModelConfig) -> int:
+        return config.hc_mult * config.hidden_size
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         self.num_streams = config.hc_mult
@@ -178,7 +183,7 @@ class DeepSeekV4(Llama):
         return Rotary(rope_config(config, False), config.qk_rope_head_dim)
 
     def decoder_layer(self, config: ModelConfig, layer: int) -> nn.Module:
-        return DecoderLayer(config, layer, self.paged_window)
+        return DecoderLayer(config, layer, paged_window=not self.has_recurrent_windows)
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:

@@ -1,7 +1,5 @@
 """DeepSeek-V4's MTP head: one layer with only a sliding window, over the target's streams."""
 
-from typing import ClassVar
-
 import torch
 from torch import Tensor
 
@@ -28,7 +26,7 @@ _OUTSIDE_THE_LAYER = (
 class DeepSeekV4MTP(DraftHead, DeepSeekV4):
     """The tensors under `mtp.0.`. Its output has the layout of the target's, so it can chain."""
 
-    paged_window: ClassVar = True
+    has_recurrent_windows = False  # a drafter can have no recurrent state
     aux_layers = (1,)
 
     def __init__(self, config: ModelConfig) -> None:
