@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from stepgraph.benchmarks.prompts import CLIP_SAMPLES
 from stepgraph.config import checks
 from stepgraph.kernels.attention.cache_spec import (
     CacheSpec,
@@ -28,6 +29,7 @@ from stepgraph.models.layers.moe import Experts
 from stepgraph.models.layers.recurrent import LinearAttention, RecurrentLayer
 from stepgraph.models.layers.sparse_attention import SparseAttention
 from stepgraph.models.registry import cached_layers, recurrent_layers
+from stepgraph.models.speech_seq2seq import SpeechSeq2Seq
 from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.runner.memory_budget import device_memory
@@ -86,7 +88,11 @@ def kv_cache_bytes(llm: LLM, batch_size: int, context: int, prefix_len: int = 0)
     kv_elements = 0
     for layer in cached_layers(engine.model):
         spec = layer.cache_spec
-        num_tokens = _tokens_read(spec, batch_size, context, prefix_len)
+        if isinstance(spec, CrossAttentionSpec):
+            assert isinstance(engine.model, SpeechSeq2Seq)
+            num_tokens = batch_size * engine.model.encoder.num_frames(CLIP_SAMPLES)
+        else:
+            num_tokens = _tokens_read(spec, batch_size, context, prefix_len)
         kv_elements += num_tokens * torch.Size(spec.token_shape).numel()
     return kv_elements * engine.plan.cache_dtype.itemsize
 
@@ -129,8 +135,6 @@ def _engine_of(llm: LLM) -> Engine:
 
 
 def _tokens_read(spec: CacheSpec, batch_size: int, context: int, prefix_len: int) -> int:
-    if isinstance(spec, CrossAttentionSpec):
-        return batch_size * spec.num_encoder_tokens
     if isinstance(spec, SparseAttentionSpec):  # each row reads its own
         num_entries = context // spec.ratio
         return batch_size * min(num_entries, spec.max_read or num_entries)

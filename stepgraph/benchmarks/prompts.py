@@ -13,6 +13,8 @@ Prompt = Any
 """A dict from `stepgraph.inputs`."""
 
 _AUDIO_SAMPLE_RATE = 16000
+CLIP_SAMPLES = _AUDIO_SAMPLE_RATE
+"""Each prompt's clip lasts a second."""
 
 
 class RandomPrompts:
@@ -45,9 +47,8 @@ class RandomPrompts:
         return prompt
 
     def _noise(self) -> np.ndarray:
-        """One second. The encoder pads any clip to the same length."""
         rng = np.random.default_rng(self._rng.getrandbits(32))
-        return rng.uniform(-0.1, 0.1, _AUDIO_SAMPLE_RATE).astype(np.float32)
+        return rng.uniform(-0.1, 0.1, CLIP_SAMPLES).astype(np.float32)
 
 
 def new_salt() -> str:

@@ -64,6 +64,7 @@ def example_inputs(
         prefill_work=like(batch.prefill_work, 17),
         prefix_work=None if batch.prefix_work is None else like(batch.prefix_work, 19),
         prefix_rows=None if batch.prefix_rows is None else like(batch.prefix_rows, 23),
+        encoder_lens=None if batch.encoder_lens is None else like(batch.encoder_lens, 43),
         caches=tuple(like(cache, 3) for cache in batch.caches),
         states=tuple(like(state, 29) for state in batch.states),
         state_rows=None if batch.state_rows is None else like(batch.state_rows, 31),

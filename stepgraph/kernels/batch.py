@@ -136,6 +136,7 @@ class Batch:
     # The host plans these two. In a step that cannot share, `prefix_work` is only the header.
     prefix_work: Tensor | None = None  # [1 + max_prefix_partials, 6] see `PrefixItem`
     prefix_rows: Tensor | None = None  # [num_rows, 4] see `PrefixRow`
+    encoder_lens: Tensor | None = None  # [slots] the keys of each sequence's cross-attention
     # Only for a model with recurrent layers. `recurrent/work.py` describes the last two.
     states: tuple[Tensor, ...] = ()  # each is [entries, ...]
     state_rows: Tensor | None = None

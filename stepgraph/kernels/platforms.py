@@ -13,6 +13,7 @@ from stepgraph.kernels.attention import (
     mla_reference,
     non_causal_reference,
     paged_reference,
+    relative_reference,
 )
 from stepgraph.kernels.hyper_connections import reference as streams_reference
 from stepgraph.kernels.linear import lora_reference, projection_reference
@@ -89,6 +90,10 @@ class Platform:
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
     attend_to_source: attention.AttendToSource = cross_reference.attend_to_source
+    attend_to_source_varlen: attention.AttendToSourceVarlen = (
+        cross_reference.attend_to_source_varlen
+    )
+    attend_relative: attention.AttendRelative = relative_reference.attend_relative
 
     store_entries: sparse_attention.StoreEntries = sparse_reference.store_entries
     compress: sparse_attention.Compress = sparse_reference.compress

@@ -1,6 +1,6 @@
 """The platform of our Triton kernels. Importing this module needs Triton."""
 
-from stepgraph.kernels.attention import cross, mla, non_causal, paged
+from stepgraph.kernels.attention import cross, mla, non_causal, paged, relative
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
 from stepgraph.kernels.linear import lora, projection
@@ -32,6 +32,8 @@ TRITON = Platform(
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
     attend_to_source=cross.attend_to_source,
+    attend_to_source_varlen=cross.attend_to_source_varlen,
+    attend_relative=relative.attend_relative,
     store_entries=entries.store_entries,
     compress=compress.compress,
     select_entries=indexer.select_entries,

@@ -11,6 +11,7 @@ from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.bert import Bert, DistilBert, Roberta
+from stepgraph.models.families.cohere_asr.model import CohereAsr
 from stepgraph.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from stepgraph.models.families.deepseek_v4.model import DeepSeekV4
 from stepgraph.models.families.deepseek_v32 import DeepSeekV32
@@ -86,6 +87,7 @@ _architectures: dict[str, type[Backbone]] = {
     "Qwen3_5MoeForCausalLM": Qwen35MoE,
     "Qwen3_5MoeForConditionalGeneration": Qwen35MoE,
     "WhisperForConditionalGeneration": Whisper,
+    "CohereAsrForConditionalGeneration": CohereAsr,
 } | {
     family + head: model_class
     for family, model_class in _ENCODERS.items()
@@ -134,6 +136,7 @@ _MODEL_TYPES = {
     "qwen3_next": "Qwen3NextForCausalLM",
     "roberta": "RobertaModel",
     "whisper": "WhisperForConditionalGeneration",
+    "cohere_asr": "CohereAsrForConditionalGeneration",
     "xlm-roberta": "XLMRobertaModel",
 }
 

@@ -117,6 +117,8 @@ class Request:
     """The caller's `prompt_embeds`. `prompt_token_ids` are then zeros."""
     media: Any = None
     """What its modality made of `multi_modal_data`."""
+    num_encoder_tokens: int = 0
+    """How many keys its cross-attention has."""
     input_embeddings: list[EmbeddingRange] = field(default_factory=list)
     pooled: np.ndarray | None = None
     block_extra_keys: list[bytes] = field(default_factory=list)

@@ -7,6 +7,7 @@ import pytest
 from tests.checkpoints import BRIDGED, QUANTIZED_CHECKPOINTS, VARIANTS
 from tests.engines import run_python
 from tests.runtime.multimodal.checkpoints import save_embedder, save_vision, save_whisper
+from tests.runtime.multimodal.cohere_asr import save_cohere_asr
 from tests.runtime.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
 
 pytestmark = pytest.mark.slow
@@ -49,6 +50,7 @@ def engines(checkpoint, new_folder):
     engines = {name: {"folder": checkpoint(name)} for name in VARIANTS | BRIDGED}
     engines["lora"] = {"folder": tiny, "enable_lora": True}
     engines["whisper"] = {"folder": save_whisper(new_folder()), "max_model_len": 96}
+    engines["cohere-asr"] = {"folder": save_cohere_asr(new_folder()), "max_model_len": 96}
     for family in ("llava", "idefics3"):
         engines[family] = {"folder": save_vision(family, new_folder())}
     for family in ("bert", "xlm-roberta", "distilbert"):

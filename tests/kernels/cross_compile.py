@@ -206,6 +206,12 @@ def encoders(kernels):
         query, key, value = empty(len(batch.positions), 6, head_dim, dtype=dtype).split(2, 1)
         kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
         kernels.attend_to_source(query, *batch.caches, batch.rows, batch.block_table, 1500, 1.0)
+        lengths = empty(len(batch.block_table), dtype=torch.int32)
+        kernels.attend_to_source_varlen(
+            query, *batch.caches, batch.rows, batch.block_table, lengths, 1.0
+        )
+        position_scores = empty(2, len(query), 880, dtype=dtype)
+        kernels.attend_relative(query, key, value, position_scores, batch.rows, 438, 1.0)
 
 
 def speculation(kernels):

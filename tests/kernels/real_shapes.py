@@ -199,6 +199,18 @@ def encoders(kernels, num_heads, head_dim, dtype):
     kernels.attend_to_source(query, cache, batch.rows, batch.block_table, 1500, 1.0)
 
 
+def cohere_asr(kernels, dtype):
+    batch = batch_of("mixed", 8)
+    num_tokens = len(batch.positions)
+    query, key, value = empty(num_tokens, 24, 160, dtype=dtype).split(8, 1)
+    position_scores = empty(8, num_tokens, 880, dtype=dtype)
+    kernels.attend_relative(query, key, value, position_scores, batch.rows, 438, 1.0)
+    query = empty(num_tokens, 8, 128, dtype=dtype)
+    cache = empty(9, 2, 8, 16, 128, dtype=dtype)
+    lengths = empty(len(batch.block_table), dtype=torch.int32)
+    kernels.attend_to_source_varlen(query, cache, batch.rows, batch.block_table, lengths, 1.0)
+
+
 def lora(kernels, rank, dtype):
     """On Qwen3-8B's merged Q, K and V."""
     sizes = [4096, 1024, 1024]
@@ -279,6 +291,7 @@ def cases(kernels, invariant, has_fp8):
     yield "DeepSeek-V3", functools.partial(mla, kernels, 128, BF16, BF16)
     for dtype in (torch.half, FP32):
         yield f"Whisper large-v3, {dtype}", functools.partial(encoders, kernels, 20, 64, dtype)
+        yield f"Cohere ASR, {dtype}", functools.partial(cohere_asr, kernels, dtype)
         for name in PUBLISHED:
             yield f"{name}, {dtype}", functools.partial(recurrent_layer, kernels, name, dtype)
         yield f"LoRA of rank 1,024, {dtype}", functools.partial(lora, kernels, 1024, dtype)

@@ -46,7 +46,7 @@ class SlidingWindowSpec(_KeyValueSpec):
 class CrossAttentionSpec(_KeyValueSpec):
     """Keys and values of an encoder's output, written once for each request."""
 
-    num_encoder_tokens: int
+    max_encoder_tokens: int
 
 
 @dataclass(frozen=True)

@@ -106,5 +106,19 @@ class CrossAttentionCall(NamedTuple):
     rows: Tensor  # [num_rows, 4] see `Row`
     block_table: Tensor  # [slots, max_blocks]
     platform: str
-    num_encoder_tokens: int
+    num_encoder_tokens: int  # of every sequence, unless there are `encoder_lens`
+    scale: float
+    encoder_lens: Tensor | None  # [slots]
+
+
+class RelativeAttentionCall(NamedTuple):
+    """`stepgraph::relative_attention`: an encoder's self-attention with relative positions."""
+
+    query: Tensor  # [num_tokens, num_heads, head_dim]
+    key: Tensor  # like `query`
+    value: Tensor  # like `query`
+    position_scores: Tensor  # [num_heads, num_tokens, at least 2 * max_len - 1]
+    rows: Tensor  # [num_rows, 4] see `Row`
+    platform: str
+    max_len: int  # of a row
     scale: float

@@ -21,7 +21,24 @@ from stepgraph.kernels.step.fields import ROW_FIRST_TOKEN, ROW_QUERY_LEN, ROW_SL
 def attend_to_source(
     query: Tensor, cache: Tensor, rows: Tensor, block_table: Tensor, length: int, scale: float
 ) -> Tensor:
-    """Cross-attention."""
+    return _launch(query, cache, rows, block_table, None, length, scale)
+
+
+def attend_to_source_varlen(
+    query: Tensor, cache: Tensor, rows: Tensor, block_table: Tensor, lengths: Tensor, scale: float
+) -> Tensor:
+    return _launch(query, cache, rows, block_table, lengths, 0, scale)
+
+
+def _launch(
+    query: Tensor,
+    cache: Tensor,
+    rows: Tensor,
+    block_table: Tensor,
+    lengths: Tensor | None,
+    length: int,
+    scale: float,
+) -> Tensor:
     _, num_heads, head_dim = query.shape
     block_d = padded_head_dim(head_dim)
     output = query.new_empty(query.shape)
@@ -31,6 +48,7 @@ def attend_to_source(
         cache_ptr=cache,
         rows_ptr=rows,
         block_table_ptr=block_table,
+        encoder_lens_ptr=lengths,
         out_ptr=output,
         qk_scale=scale * LOG2_E,
         encoder_len=length,
@@ -57,10 +75,11 @@ def _cross_attention(
     cache_ptr: tl.tensor,  # [num_blocks, 2, NUM_HEADS, BLOCK_SIZE, HEAD_DIM]
     rows_ptr: tl.tensor,  # [num_rows, 4] slot, first_token, query_len, seq_len; padding is zeros
     block_table_ptr: tl.tensor,  # [slots, max_blocks] of the cross-attention cache
+    encoder_lens_ptr: tl.tensor,  # [slots] or None
     out_ptr: tl.tensor,  # like q_ptr
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
-    encoder_len: tl.tensor,  # keys of each sequence
+    encoder_len: tl.tensor,  # keys of every sequence, without `encoder_lens_ptr`
     # Strides
     q_token_stride: tl.tensor,
     q_head_stride: tl.tensor,
@@ -82,7 +101,10 @@ def _cross_attention(
     pdl_launch_dependents(USE_PDL)
     head = tl.program_id(0)
     row_ptr = rows_ptr + tl.program_id(1) * ROW_STRIDE
-    blocks_ptr = block_table_ptr + tl.load(row_ptr + ROW_SLOT) * block_table_stride
+    slot = tl.load(row_ptr + ROW_SLOT)
+    blocks_ptr = block_table_ptr + slot * block_table_stride
+    if encoder_lens_ptr is not None:
+        encoder_len = tl.load(encoder_lens_ptr + slot)
     head_cache_ptr = cache_ptr + head * BLOCK_SIZE * HEAD_DIM
     start_m = tl.load(row_ptr + ROW_FIRST_TOKEN)
     row_end = start_m + tl.load(row_ptr + ROW_QUERY_LEN)

@@ -10,6 +10,7 @@ from stepgraph.kernels.attention.calls import (
     CrossAttentionCall,
     EncoderAttentionCall,
     MLACall,
+    RelativeAttentionCall,
 )
 from stepgraph.kernels.attention.paged_reference import rotate
 from stepgraph.kernels.op_arguments import define_named_op
@@ -19,7 +20,8 @@ ATTENTION = "stepgraph::attention"
 LATENT_ATTENTION = "stepgraph::latent_attention"
 ENCODER_ATTENTION = "stepgraph::full_attention"  # users name it so in `splitting_ops`
 CROSS_ATTENTION = "stepgraph::cross_attention"
-ATTENTIONS = (ATTENTION, LATENT_ATTENTION, ENCODER_ATTENTION, CROSS_ATTENTION)
+RELATIVE_ATTENTION = "stepgraph::relative_attention"
+ATTENTIONS = (ATTENTION, LATENT_ATTENTION, ENCODER_ATTENTION, CROSS_ATTENTION, RELATIVE_ATTENTION)
 
 
 def _run_attention(call: AttentionCall) -> Tensor:
@@ -60,8 +62,23 @@ def _run_encoder_attention(call: EncoderAttentionCall) -> Tensor:
 
 def _run_cross_attention(call: CrossAttentionCall) -> Tensor:
     query = with_dense_heads(call.query)
-    return find_platform(call.platform).attend_to_source(
+    platform = find_platform(call.platform)
+    if call.encoder_lens is not None:
+        return platform.attend_to_source_varlen(
+            query, call.cache, call.rows, call.block_table, call.encoder_lens, call.scale
+        )
+    return platform.attend_to_source(
         query, call.cache, call.rows, call.block_table, call.num_encoder_tokens, call.scale
+    )
+
+
+def _run_relative_attention(call: RelativeAttentionCall) -> Tensor:
+    query = with_dense_heads(call.query)
+    key = with_dense_heads(call.key)
+    value = with_dense_heads(call.value)
+    position_scores = with_dense_heads(call.position_scores)
+    return find_platform(call.platform).attend_relative(
+        query, key, value, position_scores, call.rows, call.max_len, call.scale
     )
 
 
@@ -70,7 +87,9 @@ def with_dense_heads(x: Tensor) -> Tensor:
     return x if x.stride(-1) == 1 else x.contiguous()
 
 
-def _like_query(call: AttentionCall | EncoderAttentionCall | CrossAttentionCall) -> Tensor:
+def _like_query(
+    call: AttentionCall | EncoderAttentionCall | CrossAttentionCall | RelativeAttentionCall,
+) -> Tensor:
     return call.query.new_empty(call.query.shape)
 
 
@@ -93,6 +112,7 @@ define_named_op(
 define_named_op(LATENT_ATTENTION, MLACall, _run_mla, _like_mla_output, mutates=("layer_cache",))
 define_named_op(ENCODER_ATTENTION, EncoderAttentionCall, _run_encoder_attention, _like_query)
 define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like_query)
+define_named_op(RELATIVE_ATTENTION, RelativeAttentionCall, _run_relative_attention, _like_query)
 
 
 def _rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:

@@ -181,3 +181,34 @@ class AttendToSource(Protocol):
         scale: float,
         /,
     ) -> Tensor: ...
+
+
+class AttendToSourceVarlen(Protocol):
+    """`AttendToSource`, with the number of encoder tokens of each slot in `lengths`."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        rows: Tensor,
+        block_table: Tensor,
+        lengths: Tensor,
+        scale: float,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendRelative(Protocol):
+    """Non-causal self-attention within each row, with a score for each query and distance."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        position_scores: Tensor,
+        rows: Tensor,
+        max_len: int,
+        scale: float,
+        /,
+    ) -> Tensor: ...

@@ -18,6 +18,7 @@ from stepgraph.kernels.attention.calls import (
     CrossAttentionCall,
     EncoderAttentionCall,
     MLACall,
+    RelativeAttentionCall,
     layer_batch,
 )
 from stepgraph.kernels.attention.cross_reference import store_encoder_kv
@@ -178,25 +179,29 @@ class MLAAttention(CachedLayer):
 
 
 class CrossAttention(CachedLayer):
-    """Attends to a request's `length` encoder tokens, which are in the cross-attention cache."""
+    """Attends to a request's encoder tokens, which are in the cross-attention cache.
 
-    def __init__(self, num_heads: int, head_dim: int, length: int) -> None:
+    Every request has `length` of them or, if `is_varlen`, at most so many.
+    """
+
+    def __init__(self, num_heads: int, head_dim: int, length: int, is_varlen: bool = False) -> None:
         super().__init__()
         self.num_heads = num_heads
         self.head_size = head_dim
         self.length = length
+        self.is_varlen = is_varlen
         self.scale = head_dim**-0.5
 
     @property
     def cache_spec(self) -> CacheSpec:
         return CrossAttentionSpec(self.num_heads, self.head_size, self.length)
 
-    def store(self, kv: Tensor, batch: Batch, blocks: Tensor) -> None:
-        """Write `kv` [num_requests * length, 2 * hidden_size] to each request's row of `blocks`."""
-        kv = kv.view(len(blocks), self.length, *self.cache_spec.token_shape)
+    def store(self, kv: Tensor, batch: Batch, blocks: Tensor, offsets: Tensor) -> None:
+        """Write `kv` [num_tokens, 2 * hidden_size] to each token's offset in its block."""
+        kv = kv.view(len(blocks), *self.cache_spec.token_shape)
         if self.kv_scales is not None:
             kv = multiply(kv, self.kv_scales.reciprocal()[:, None, None])
-        store_encoder_kv(kv, batch.caches[self.cache_index], blocks)
+        store_encoder_kv(kv, batch.caches[self.cache_index], blocks, offsets)
 
     def forward(self, query: Tensor, batch: Batch) -> Tensor:
         if self.kv_scales is not None:
@@ -209,9 +214,36 @@ class CrossAttention(CachedLayer):
             platform=batch.platform,
             num_encoder_tokens=self.length,
             scale=self.scale,
+            encoder_lens=batch.encoder_lens if self.is_varlen else None,
         )
         output = torch.ops.stepgraph.cross_attention(*call).flatten(1)
         return output if self.kv_scales is None else multiply(output, self.kv_scales[1])
+
+
+class RelativeAttention(nn.Module):
+    """An encoder's attention with relative positions, over rows of at most `max_len` tokens."""
+
+    def __init__(self, head_dim: int, max_len: int) -> None:
+        super().__init__()
+        self.head_size = head_dim
+        self.max_len = max_len
+        self.scale = head_dim**-0.5
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, position_scores: Tensor, batch: Batch
+    ) -> Tensor:
+        """Query i's product with key j gains `position_scores[head, i, max_len - 1 + j - i]`."""
+        call = RelativeAttentionCall(
+            query=query,
+            key=key,
+            value=value,
+            position_scores=position_scores,
+            rows=batch.rows,
+            platform=batch.platform,
+            max_len=self.max_len,
+            scale=self.scale,
+        )
+        return torch.ops.stepgraph.relative_attention(*call).flatten(1)
 
 
 class EncoderAttention(nn.Module):

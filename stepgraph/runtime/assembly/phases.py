@@ -163,6 +163,7 @@ def allocate_resources(
     buffers = StepBuffers(
         plan.limits,
         tables.block_tables,
+        tables.encoder_lens,
         cache,
         hidden=context.model.example_hidden_state(),
         platform_name=plan.platform_name,

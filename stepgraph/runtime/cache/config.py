@@ -4,7 +4,7 @@ import bisect
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from stepgraph.runtime.cache.managers import CacheManager
+from stepgraph.runtime.cache.managers import CacheManager, CrossAttentionManager
 from stepgraph.runtime.limits import Limits
 
 
@@ -37,6 +37,10 @@ class KVCacheConfig:
     """By a layer's `cache_index`."""
     block_strides: tuple[int, ...] = ()
     """By group: the `stride` of its layers' views. Empty if it is 1 for all."""
+
+    @property
+    def has_cross_attention(self) -> bool:
+        return any(isinstance(manager, CrossAttentionManager) for manager in self.managers)
 
     def peak_blocks(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds in all groups together."""

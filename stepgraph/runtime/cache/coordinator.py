@@ -79,7 +79,7 @@ class KVCacheCoordinator:
         for manager, table in zip(self._managers, hit.tables, strict=True):
             held = _held_blocks(table)
             num_freed = len(table) - len(held)
-            needed += manager.max_blocks_held(num_prompt_blocks - num_freed)
+            needed += manager.max_blocks_held_by(sequence, num_prompt_blocks - num_freed)
             needed -= len(held) - self.pool.count_free(held)  # other sequences hold those
         return needed
 
@@ -97,7 +97,7 @@ class KVCacheCoordinator:
 
         num_prompt_blocks = self._limits.blocks_for(sequence.prefill_length)
         for manager, table in zip(self._managers, hit.tables, strict=True):
-            count = manager.num_blocks_on_admission(table, num_prompt_blocks)
+            count = manager.num_blocks_on_admission(sequence, table, num_prompt_blocks)
             self._append(sequence, manager.group, count)
             manager.on_admitted(self.pool, sequence, count)
 

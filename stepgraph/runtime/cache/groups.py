@@ -71,7 +71,7 @@ def assign_groups(
     if cross_attention:
         spec = cross_attention[0].cache_spec
         assert isinstance(spec, CrossAttentionSpec)
-        manager = CrossAttentionManager(len(groups), limits, spec.num_encoder_tokens)
+        manager = CrossAttentionManager(len(groups), limits, spec.max_encoder_tokens)
         groups.append(_Group(manager, _own_tensors(cross_attention, limits)))
 
     cache_indices: dict[CacheView, int] = {}

@@ -37,8 +37,14 @@ class CacheManager(abc.ABC):
     def max_blocks_held(self, num_blocks: int) -> int:
         """The most that a sequence holds at once, if its tokens fill `num_blocks`."""
 
+    def max_blocks_held_by(self, sequence: Sequence, num_blocks: int) -> int:
+        """`max_blocks_held` for this sequence, which may be less."""
+        return self.max_blocks_held(num_blocks)
+
     @abc.abstractmethod
-    def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
+    def num_blocks_on_admission(
+        self, sequence: Sequence, table: list[int], num_prompt_blocks: int
+    ) -> int:
         """How many to allocate at once, behind the prefix hit in `table`."""
 
     def on_admitted(self, pool: BlockPool, sequence: Sequence, num_allocated: int) -> None:
@@ -79,7 +85,9 @@ class FullAttentionManager(CacheManager):
     def max_blocks_held(self, num_blocks: int) -> int:
         return num_blocks
 
-    def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
+    def num_blocks_on_admission(
+        self, sequence: Sequence, table: list[int], num_prompt_blocks: int
+    ) -> int:
         """The whole prompt's, so that a prefill that has begun never waits for memory."""
         return num_prompt_blocks - len(table)
 
@@ -120,7 +128,9 @@ class SlidingWindowManager(FullAttentionManager):
         num_tokens = self._window - 1 + limits.max_num_batched_tokens + max_drafts_in_flight
         return min(num_blocks, limits.blocks_for(num_tokens) + 1)
 
-    def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
+    def num_blocks_on_admission(
+        self, sequence: Sequence, table: list[int], num_prompt_blocks: int
+    ) -> int:
         """Zero: each prefill chunk takes its own, once the previous chunk's have been freed."""
         return 0
 
@@ -164,9 +174,9 @@ class CrossAttentionManager(CacheManager):
 
     grows = False
 
-    def __init__(self, group: int, limits: Limits, num_encoder_tokens: int) -> None:
+    def __init__(self, group: int, limits: Limits, max_encoder_tokens: int) -> None:
         super().__init__(group, limits)
-        self.table_width = limits.blocks_for(num_encoder_tokens)
+        self.table_width = limits.blocks_for(max_encoder_tokens)
 
     def describe(self) -> str:
         return "cross-attention"
@@ -174,8 +184,13 @@ class CrossAttentionManager(CacheManager):
     def max_blocks_held(self, num_blocks: int) -> int:
         return self.table_width
 
-    def num_blocks_on_admission(self, table: list[int], num_prompt_blocks: int) -> int:
-        return self.table_width - len(table)
+    def max_blocks_held_by(self, sequence: Sequence, num_blocks: int) -> int:
+        return self._num_blocks(sequence)
+
+    def num_blocks_on_admission(
+        self, sequence: Sequence, table: list[int], num_prompt_blocks: int
+    ) -> int:
+        return self._num_blocks(sequence) - len(table)
 
     def on_admitted(self, pool: BlockPool, sequence: Sequence, num_allocated: int) -> None:
         """The encoder fills new blocks before this step's forward, so others may share them."""
@@ -190,16 +205,19 @@ class CrossAttentionManager(CacheManager):
     def hit_table(self, pool: BlockPool, sequence: Sequence, hashes: list[bytes]) -> list[int]:
         """All of its blocks, or none."""
         blocks = pool.find_leading(self._keys(sequence))
-        return blocks if len(blocks) == self.table_width else []
+        return blocks if len(blocks) == self._num_blocks(sequence) else []
 
     def cache_blocks(
         self, pool: BlockPool, table: list[int], hashes: list[bytes], first: int
     ) -> None:
         """The decoder's tokens add nothing to this group."""
 
+    def _num_blocks(self, sequence: Sequence) -> int:
+        return self._limits.blocks_for(sequence.request.num_encoder_tokens)
+
     def _keys(self, sequence: Sequence) -> list[bytes]:
         salt = sequence.request.salt
         if salt is None:
             return []
         digest = hashlib.sha256(b"encoder" + salt).digest()
-        return [digest + index.to_bytes(4) for index in range(self.table_width)]
+        return [digest + index.to_bytes(4) for index in range(self._num_blocks(sequence))]

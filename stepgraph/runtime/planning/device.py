@@ -79,6 +79,6 @@ def choose_dtype(
         return choices.choose("dtype", asked, torch.bfloat16, "the model overflows in float16")
     if saved in ("float16", "bfloat16"):
         return choices.choose("dtype", asked, getattr(torch, saved), "the checkpoint's")
-    if model_class.is_encoder or model_class.modality == "audio":
+    if model_class.is_encoder or model_class.prefers_float16:
         return choices.choose("dtype", asked, torch.float16, "the finer type of 16 bits")
     return choices.choose("dtype", asked, torch.bfloat16, "half the bytes of float32")

@@ -31,6 +31,7 @@ class SequenceTables:
         self._block_tables = [memory.table(width) for width in widths]
         self._prompt_lengths = memory.table()
         self._slot_entries = memory.table(SLOT_FIELDS) if cache_config.has_recurrent_state else None
+        self._encoder_lens = memory.table() if cache_config.has_cross_attention else None
         # Compiled code needs a tensor for each group, but the scheduler numbers columns across all
         # groups. These give each such column's address in slot 0, and its stride between slots.
         starts = [table.start + np.arange(table.width) for table in self._block_tables]
@@ -54,6 +55,10 @@ class SequenceTables:
         """Each slot's `SlotEntries` and snapshots, for a model with recurrent layers."""
         return self._slot_entries.data if self._slot_entries else None
 
+    @property
+    def encoder_lens(self) -> Tensor | None:
+        return self._encoder_lens.data if self._encoder_lens else None
+
     def correct_tokens(self, slots: np.ndarray, positions: np.ndarray, tokens: list[int]) -> None:
         """Overwrite tokens, for a pipeline stage that does not sample them itself."""
         self._tokens.set_cells(slots, positions, tokens)
@@ -66,6 +71,8 @@ class SequenceTables:
             self._lengths.set(sequence.slot, len(sequence.tokens))
             self._prompt_lengths.set(sequence.slot, sequence.prompt_length)
             self._num_computed.set(sequence.slot, scheduled.cached_tokens)
+            if self._encoder_lens:
+                self._encoder_lens.set(sequence.slot, sequence.request.num_encoder_tokens)
         if step.new_blocks:
             slots, columns, blocks = step.new_blocks
             addresses = self._column_starts[columns] + slots * self._column_strides[columns]

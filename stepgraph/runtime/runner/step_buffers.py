@@ -24,6 +24,7 @@ class StepBuffers:
         self,
         limits: Limits,
         block_tables: tuple[Tensor, ...],
+        encoder_lens: Tensor | None,
         cache: KVCache,
         hidden: Tensor,
         platform_name: str,
@@ -37,6 +38,7 @@ class StepBuffers:
         """Whether every step leaves its hidden states in `hidden`, for a draft head to read."""
         self.states = states
         self._block_tables = block_tables
+        self._encoder_lens = encoder_lens
         self._cache = cache
         self._platform_name = platform_name
         self._attention = attention
@@ -96,6 +98,7 @@ class StepBuffers:
             attention_backend=self._attention.name,
             prefix_work=self.prefixes.prefix_work(num_rows, shares_prefixes),
             prefix_rows=self.prefixes.prefix_rows(num_rows),
+            encoder_lens=self._encoder_lens,
             states=self.states.cache.tensors if self.states else (),
             state_rows=work.rows if work else None,
             state_chunks=work.chunks if work else None,

@@ -1,112 +1,64 @@
 """Whisper: an encoder for one window of audio, and a text decoder with cross-attention to it."""
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS
-from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
+from stepgraph.models.causal_lm import PLAIN_DECODER, output_head
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.families.whisper.spectrogram import HOP_LENGTH, LogMel
-from stepgraph.models.layers.attention import (
-    Attention,
-    CrossAttention,
-    EncoderAttention,
-    split_heads,
+from stepgraph.models.families.whisper import init_tokens
+from stepgraph.models.families.whisper.spectrogram import (
+    HOP_LENGTH,
+    SAMPLE_RATE,
+    LogMel,
+    extractor_settings,
 )
+from stepgraph.models.layers.attention import Attention, CrossAttention, EncoderAttention
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
-from stepgraph.models.layers.linear import Linear, MergedLinear
+from stepgraph.models.layers.encoder_decoder import TransformerLayer
+from stepgraph.models.layers.mel import host_silence
+from stepgraph.models.speech_seq2seq import AudioEncoder, SpeechSeq2Seq
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, size: int, attention: Attention | EncoderAttention) -> None:
-        super().__init__()
-        parts = {"q_proj": size, "k_proj": size, "v_proj": size}
-        self.qkv_proj = MergedLinear(size, parts, bias=True)
-        self.attention = attention
-        self.out_proj = Linear(size, size, bias=True)
+class Encoder(AudioEncoder):
+    """It pads every clip with silence to the whole window."""
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
-        return self.out_proj(self.attention(query, key, value, batch))
-
-
-class EncoderDecoderAttention(nn.Module):
-    """Cross-attention and its projections. `store` computes keys and values once for each clip."""
-
-    def __init__(self, size: int, num_heads: int, encoder_length: int) -> None:
-        super().__init__()
-        self.q_proj = Linear(size, size, bias=True)
-        self.out_proj = Linear(size, size, bias=True)
-        self.kv_proj = MergedLinear(size, {"k_proj": size, "v_proj": size}, bias=True)
-        self.attention = CrossAttention(num_heads, size // num_heads, encoder_length)
-
-    def store(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
-        # `Linear.forward` leaves keys and values in one tensor, which `MergedLinear` would split.
-        self.attention.store(Linear.forward(self.kv_proj, encoded), batch, blocks)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        query = split_heads(self.q_proj(x), self.attention.head_size)
-        return self.out_proj(self.attention(query, batch))
-
-
-class Layer(nn.Module):
-    """A layer of the encoder, or with `encoder_attn` one of the decoder."""
-
-    def __init__(
-        self,
-        config: ModelConfig,
-        ffn_dim: int,
-        attention: Attention | EncoderAttention,
-        encoder_attn: EncoderDecoderAttention | None = None,
-    ) -> None:
-        super().__init__()
-        size = config.d_model
-        self.self_attn_layer_norm = LayerNorm(size)
-        self.self_attn = SelfAttention(size, attention)
-        self.encoder_attn_layer_norm = LayerNorm(size) if encoder_attn else nn.Identity()
-        self.encoder_attn = encoder_attn
-        self.final_layer_norm = LayerNorm(size)
-        self.fc1 = Linear(size, ffn_dim, bias=True)
-        self.fc2 = Linear(ffn_dim, size, bias=True)
-        self.activation = activation(config.activation_function, "activation_function")
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        x = x + self.self_attn(self.self_attn_layer_norm(x), batch)
-        if self.encoder_attn is not None:
-            x = x + self.encoder_attn(self.encoder_attn_layer_norm(x), batch)
-        return x + self.fc2(self.activation(self.fc1(self.final_layer_norm(x))))
-
-
-class Encoder(nn.Module):
-    """The audio encoder. It is compiled as a model of its own, whose tokens are frames.
-
-    `forward` reads the result of `embed` from `batch.hidden`.
-    """
+    sample_rate = SAMPLE_RATE
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         size = config.d_model
-        self.num_frames = config.max_source_positions
-        self.num_samples = 2 * HOP_LENGTH * self.num_frames  # conv2 has a stride of 2
+        self.input_size = size
+        self.max_samples = 2 * HOP_LENGTH * config.max_source_positions  # conv2 has a stride of 2
+        self.extractor_settings = extractor_settings(config.num_mel_bins, self.max_samples)
         self.spectrogram = LogMel(config.num_mel_bins)
         self.conv1 = nn.Conv1d(config.num_mel_bins, size, 3, device="meta")
         self.conv2 = nn.Conv1d(size, size, 3, stride=2, device="meta")
-        self.embed_positions = Embedding(self.num_frames, size)
+        self.embed_positions = Embedding(config.max_source_positions, size)
         head_dim = size // config.encoder_attention_heads
+        ffn_activation = activation(config.activation_function, "activation_function")
         self.layers = nn.ModuleList(
-            Layer(config, config.encoder_ffn_dim, EncoderAttention(head_dim))
+            TransformerLayer(
+                size, config.encoder_ffn_dim, ffn_activation, EncoderAttention(head_dim)
+            )
             for _ in range(config.encoder_layers)
         )
         self.layer_norm = LayerNorm(size)
 
-    def embed(self, clips: Tensor) -> Tensor:
-        """[num_clips, num_samples] to [num_clips * num_frames, d_model]."""
-        x = self.spectrogram(clips).to(self.conv1.weight.dtype)
+    def num_frames(self, num_samples: int) -> int:
+        return self.embed_positions.num_embeddings
+
+    def embed(self, clips: list[np.ndarray]) -> Tensor:
+        weight = self.conv1.weight
+        padded = host_silence((len(clips), self.max_samples), weight.device)
+        for row, clip in zip(padded.numpy(), clips, strict=True):
+            row[: len(clip)] = clip
+        x = self.spectrogram(padded.to(weight.device, non_blocking=True)).to(weight.dtype)
         x = F.gelu(_convolve(self.conv2, F.gelu(_convolve(self.conv1, x))))
         return (x + self.embed_positions.weight).flatten(0, 1)
 
@@ -123,19 +75,11 @@ def _convolve(layer: nn.Conv1d, x: Tensor) -> Tensor:
     return F.linear(windows, layer.weight.flatten(1), layer.bias)
 
 
-class Whisper(CausalLM):
-    """The decoder. It also owns `encoder`, which runs before a request's first step."""
+class Whisper(SpeechSeq2Seq):
+    """Its cross-attention always has a whole window of keys."""
 
-    modality = "audio"
-    unsupported_arguments = (
-        *MODEL_PARALLEL_ARGUMENTS,
-        "runner",
-        "speculative_config",
-        "enable_lora",
-        "enable_prompt_embeds",
-        "kv_transfer_config",
-        "batch_invariant",
-    )
+    prefers_float16 = True
+    context_precedes_start = True
     defaults: ClassVar = {
         "vocab_size": 51865,
         "num_mel_bins": 80,
@@ -172,11 +116,12 @@ class Whisper(CausalLM):
         self.embed_tokens = Embedding(config.vocab_size, size)
         self.embed_positions = Embedding(config.max_target_positions, size)
         self.layers = nn.ModuleList(
-            Layer(
-                config,
+            TransformerLayer(
+                size,
                 config.decoder_ffn_dim,
+                activation(config.activation_function, "activation_function"),
                 Attention(num_heads, num_heads, size // num_heads),
-                EncoderDecoderAttention(size, num_heads, config.max_source_positions),
+                CrossAttention(num_heads, size // num_heads, config.max_source_positions),
             )
             for _ in range(config.decoder_layers)
         )
@@ -189,18 +134,16 @@ class Whisper(CausalLM):
         config = super().read_config(config)
         return ModelConfig(config.fields | {"max_position_embeddings": config.max_target_positions})
 
+    @staticmethod
+    def start_token(generation: dict[str, Any], config: ModelConfig) -> int:
+        return init_tokens.start_token(generation, config)
+
     def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         for name, weight in super().map_weights(checkpoint_name, tensor):
             yield name, weight
             if name.endswith("v_proj.bias"):
                 # k_proj has no bias, but is merged with v_proj, so it gets one of zeros.
                 yield name.replace("v_proj", "k_proj"), torch.zeros_like(weight)
-
-    def store_encoder_output(self, encoded: Tensor, batch: Batch, blocks: Tensor) -> None:
-        """Fill every layer's cross-attention cache. `blocks` has a row of block ids per clip."""
-        for module in self.layers.modules():
-            if isinstance(module, EncoderDecoderAttention):
-                module.store(encoded, batch, blocks)
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embed_tokens(tokens) + self.embed_positions(batch.positions)

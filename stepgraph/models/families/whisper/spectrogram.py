@@ -1,10 +1,11 @@
 """Whisper's log-mel spectrogram: what transformers' feature extractor computes, on the device."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from stepgraph.config import checks
-from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.layers.mel import mel_filters
 
 SAMPLE_RATE = 16000
 FFT_SIZE = 400
@@ -20,19 +21,9 @@ class LogMel(nn.Module):
     window: Tensor  # [FFT_SIZE]
 
     def __init__(self, num_mel_bins: int) -> None:
-        from transformers.audio_utils import mel_filter_bank  # takes seconds
-
         super().__init__()
-        filters = mel_filter_bank(
-            num_frequency_bins=1 + FFT_SIZE // 2,
-            num_mel_filters=num_mel_bins,
-            min_frequency=0.0,
-            max_frequency=SAMPLE_RATE / 2,
-            sampling_rate=SAMPLE_RATE,
-            norm="slaney",
-            mel_scale="slaney",
-        )
-        self.register_buffer("filters", torch.from_numpy(filters).float(), persistent=False)
+        filters = mel_filters(SAMPLE_RATE, FFT_SIZE, num_mel_bins)
+        self.register_buffer("filters", filters, persistent=False)
         window = torch.hann_window(FFT_SIZE, dtype=torch.float32)
         self.register_buffer("window", window, persistent=False)
 
@@ -44,18 +35,9 @@ class LogMel(nn.Module):
         return levels.maximum(levels.amax((1, 2), keepdim=True) - _DYNAMIC_RANGE) / 4 + 1
 
 
-def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_samples: int) -> None:
-    """Refuse settings with which transformers' extractor would not give what `LogMel` gives."""
-    # transformers 5 nests them in the processor's file, and reads that first.
-    filename = "processor_config.json"
-    has_processor = checkpoint.find(filename, required_offline=False)
-    processor = checkpoint.read_json(filename) if has_processor else {}
-    stated = processor.get("feature_extractor", processor.get("audio_processor"))
-    if stated is None:
-        filename = "preprocessor_config.json"
-        stated = checkpoint.read_json(filename) or {}
-    stated = checks.mapping(f"the feature extractor in {filename}", stated)
-    supported = {
+def extractor_settings(num_mel_bins: int, num_samples: int) -> dict[str, Any]:
+    """Those with which transformers' extractor gives what `LogMel` gives."""
+    return {
         "feature_extractor_type": "WhisperFeatureExtractor",
         "feature_size": num_mel_bins,
         "chunk_length": num_samples / SAMPLE_RATE,
@@ -66,6 +48,3 @@ def check_feature_extractor(checkpoint: Checkpoint, num_mel_bins: int, num_sampl
         "padding_value": 0,
         "padding_side": "right",
     }
-    for name, value in supported.items():
-        if stated.get(name, value) != value:
-            checks.refuse(f"{name} in {filename}", repr(value), stated[name])

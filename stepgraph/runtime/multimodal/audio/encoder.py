@@ -1,21 +1,25 @@
-"""Audio prompts for Whisper. The encoder fills a request's cross-attention cache on admission."""
+"""Running a speech model's encoder, which fills a request's cross-attention cache on admission."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
-import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch
-from stepgraph.models.families.whisper.model import Whisper
+from stepgraph.kernels.batch import Batch, Row
+from stepgraph.models.speech_seq2seq import SpeechSeq2Seq
 from stepgraph.runtime.engine.feature import Feature
+from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
 
-MAX_CLIPS_PER_BATCH = 8
-"""Enough to saturate a GPU. More would only take memory from the KV cache."""
+FULL_CLIPS_PER_BATCH = 8
+"""A batch has room for the frames of so many clips of the greatest length.
+
+That saturates a GPU. More would only take memory from the KV cache.
+"""
 
 
 class Audio(Feature):
@@ -23,53 +27,82 @@ class Audio(Feature):
 
     def __init__(
         self,
-        model: Whisper,
+        model: SpeechSeq2Seq,
         encoder_forward: Callable[[Tensor, Batch], Tensor],
         buffers: StepBuffers,
     ) -> None:
         self._model = model
         self._encoder_forward = encoder_forward
         self._buffers = buffers
-        # For each frame of a full batch: its position in its clip, and the index of its clip.
-        num_frames = model.encoder.num_frames
-        index = torch.arange(MAX_CLIPS_PER_BATCH * num_frames, device=buffers.tokens.device).int()
-        self._positions = index % num_frames
-        self._clip_indices = index // num_frames
+        self._device = buffers.tokens.device
+        self._is_gpu = self._device.type == "cuda"
 
-    def dummy_run(self, num_clips: int = MAX_CLIPS_PER_BATCH) -> None:
+    def dummy_run(self, num_clips: int = FULL_CLIPS_PER_BATCH) -> None:
         """Run the encoder on silence, and store nothing."""
-        self._encode([np.zeros(1, np.float32)] * num_clips)
+        self._encode([np.zeros(self._model.encoder.max_samples, np.float32)] * num_clips)
 
     def warm_up(self) -> None:
-        max_clips = MAX_CLIPS_PER_BATCH if self._positions.is_cuda else 1
-        for num_clips in range(1, max_clips + 1):
-            self.dummy_run(num_clips)
+        if self._is_gpu:
+            for num_clips in range(1, FULL_CLIPS_PER_BATCH + 1):
+                self.dummy_run(num_clips)
+        else:
+            self._encode([np.zeros(1, np.float32)])
 
     def before_step(self, step: Step) -> None:
         waiting = [x.sequence for x in step.admitted if x.sequence.needs_encoder]
-        for first in range(0, len(waiting), MAX_CLIPS_PER_BATCH):
-            sequences = waiting[first : first + MAX_CLIPS_PER_BATCH]
+        for sequences in self._batches(waiting):
             encoded = self._encode([sequence.request.media for sequence in sequences])
-            # Cross-attention's cache group is the last.
-            block_ids = np.array([sequence.blocks[-1] for sequence in sequences])
-            blocks = upload(block_ids, encoded.device)
-            self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), blocks)
+            self._store(encoded, sequences)
+
+    def _batches(self, sequences: list[Sequence]) -> Iterator[list[Sequence]]:
+        max_frames = FULL_CLIPS_PER_BATCH * self._model.encoder.max_frames
+        batch: list[Sequence] = []
+        num_frames = 0
+        for sequence in sequences:
+            if num_frames + sequence.request.num_encoder_tokens > max_frames:
+                yield batch
+                batch = []
+                num_frames = 0
+            batch.append(sequence)
+            num_frames += sequence.request.num_encoder_tokens
+        if batch:
+            yield batch
 
     def _encode(self, clips: list[np.ndarray]) -> Tensor:
-        """The encoder's output, [num_clips * num_frames, d_model]."""
+        """The encoder's output for the frames of all clips in turn, and perhaps for padding."""
         encoder = self._model.encoder
-        padded = np.zeros((len(clips), encoder.num_samples), np.float32)
-        for row, clip in zip(padded, clips, strict=True):
-            row[: len(clip)] = clip
-        # `upload` takes int32, so the floats travel as their bits.
-        samples = upload(padded.view(np.int32), self._positions.device).view(torch.float32)
-        frames = encoder.embed(samples)
-        clip_indices = self._clip_indices[: len(frames)]
+        frames = encoder.embed(clips)
+        # Only the sizes that warm-up has run, so that no request waits for a kernel to compile.
+        if self._is_gpu and (num_padding := -len(frames) % encoder.max_frames):
+            frames = F.pad(frames, (0, 0, 0, num_padding))
+
+        rows = []
+        positions = np.zeros(len(frames), np.int32)
+        clip_indices = np.full(len(frames), -1, np.int32)
+        first = 0
+        for index, clip in enumerate(clips):
+            length = encoder.num_frames(len(clip))
+            rows.append(Row(slot=index, first_token=first, query_len=length, seq_len=length))
+            positions[first : first + length] = np.arange(length)
+            clip_indices[first : first + length] = index
+            first += length
         batch = replace(
             self._buffers.batch(1, 1, False),
-            positions=self._positions[: len(frames)],
-            owners=clip_indices,
+            positions=upload(positions, self._device),
+            owners=upload(clip_indices, self._device),
+            rows=upload(np.array(rows), self._device),
             hidden=frames,
         )
         # The encoder ignores the values of its first argument, which gives the number of tokens.
-        return self._encoder_forward(clip_indices, batch)
+        return self._encoder_forward(batch.owners, batch)
+
+    def _store(self, encoded: Tensor, sequences: list[Sequence]) -> None:
+        block_size = self._buffers.limits.block_size
+        places = []
+        for sequence in sequences:
+            table = np.array(sequence.blocks[-1])  # cross-attention's cache group is the last
+            indices, offsets = np.divmod(np.arange(sequence.request.num_encoder_tokens), block_size)
+            places.append(np.stack([table[indices], offsets]))
+        # As int64, to which every layer's indexing would convert them.
+        on_device = upload(np.concatenate(places, 1), self._device).long()
+        self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), *on_device)

@@ -1,4 +1,4 @@
-"""Reading a prompt for Whisper: its clip, and its decoder's tokens."""
+"""Reading a prompt for a speech model: its clip, and its decoder's tokens."""
 
 import hashlib
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.config import checks
-from stepgraph.models.families.whisper.spectrogram import SAMPLE_RATE
+from stepgraph.models.speech_seq2seq import SpeechSeq2Seq
 from stepgraph.runtime.engine.modality import Modality
 from stepgraph.runtime.multimodal.audio.reader import read_audio
 from stepgraph.runtime.request import Request
@@ -19,9 +19,10 @@ class AudioInput(Modality):
     name = "audio"
     special_tokens = False
 
-    def __init__(self, start_token: int, max_samples: int) -> None:
+    def __init__(self, model: SpeechSeq2Seq, start_token: int) -> None:
         self._start_token = start_token
-        self._max_samples = max_samples
+        self._context_precedes_start = model.context_precedes_start
+        self._encoder = model.encoder
 
     def unwrap(self, prompt: Mapping[str, Any]) -> Mapping[str, Any]:
         """Merge `encoder_prompt` and `decoder_prompt`. An empty text becomes the start token."""
@@ -44,11 +45,12 @@ class AudioInput(Modality):
                 f"this model needs one clip a prompt, not {len(items)}; "
                 'pass "multi_modal_data": {"audio": (samples, rate)}'
             )
-        if self._start_token not in tokens:
+        if self._start_token not in (tokens if self._context_precedes_start else tokens[:1]):
             tokens = np.insert(tokens, 0, self._start_token)
-        return tokens, read_audio(items[0], SAMPLE_RATE, self._max_samples)
+        return tokens, read_audio(items[0], self._encoder.sample_rate, self._encoder.max_samples)
 
     def check(self, request: Request) -> None:
-        """Make the prefix cache's block hashes depend on the audio."""
+        """Size its cross-attention cache, and make its block hashes depend on the audio."""
+        request.num_encoder_tokens = self._encoder.num_frames(len(request.media))
         if request.salt is not None:
             request.salt = b"audio:" + hashlib.sha256(request.media.data).digest() + request.salt
