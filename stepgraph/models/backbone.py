@@ -30,12 +30,12 @@ class Backbone(nn.Module):
     unsupported_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments of `LLM` that it does not support, and that must keep their defaults."""
     overflows_float16: ClassVar[bool] = False
+    prefers_float16: ClassVar[bool] = False
+    """Whether a GPU runs it in float16 if the checkpoint names no 16-bit type. Encoders all do."""
     has_sparse_attention: ClassVar[bool] = False
     """Whether an indexer selects the keys that each query reads, from a cache of latents."""
     has_recurrent_windows: ClassVar[bool] = False
     """Whether its sliding windows are in the recurrent state, and take no room in the KV cache."""
-    prefers_float16: ClassVar[bool] = False
-    """Whether a GPU runs it in float16 if the checkpoint names no 16-bit type, as any encoder."""
     defaults: ClassVar[Mapping[str, Any]] = {}
     """Values for fields that config.json omits. A built-in family lists every field it reads."""
     aliases: ClassVar[Mapping[str, str]] = {}

@@ -1,6 +1,7 @@
 """The convolutions that turn 8 mel frames into one frame of the conformer."""
 
 import itertools
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -53,7 +54,7 @@ class Subsampling(nn.Module):
         return self.linear(x[:, 0].mT.flatten(1))
 
 
-def _convolve(layer: nn.Module, x: Tensor, positions: Tensor) -> Tensor:
+def _convolve(layer: Any, x: Tensor, positions: Tensor) -> Tensor:
     """A 3x3 convolution with stride 2, of each channel by itself, as a sum that Inductor fuses.
 
     A frame also reads the last time step of the frame before it, if that is of the same clip.
