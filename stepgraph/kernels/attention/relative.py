@@ -32,9 +32,11 @@ def attend_relative(
     scale: float,
 ) -> Tensor:
     _, num_heads, head_dim = query.shape
-    block_d = padded_head_dim(head_dim)
+    # The conformer's heads of 160 would pad to 256, so they are taken as 128 and 32.
+    block_d = max(16, padded_head_dim(head_dim) // 2)
+    block_rest = padded_head_dim(max(1, head_dim - block_d))
     output = query.new_empty(query.shape)
-    config = tiles.for_prefill(block_d * query.element_size(), query.element_size())
+    config = tiles.for_relative_attention((block_d + block_rest) * query.element_size())
     _relative_attention[(cdiv(max_len, config.block_m), num_heads, len(rows))](
         q_ptr=query,
         k_ptr=key,
@@ -57,6 +59,7 @@ def attend_relative(
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
+        BLOCK_REST=block_rest,
         num_warps=config.num_warps,
         num_stages=config.num_stages,
         **pdl_options(),
@@ -90,7 +93,8 @@ def _relative_attention(
     HEAD_DIM: tl.constexpr,
     BLOCK_M: tl.constexpr,  # queries in a tile
     BLOCK_N: tl.constexpr,  # keys in a tile
-    BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
+    BLOCK_D: tl.constexpr,  # the first part of a head
+    BLOCK_REST: tl.constexpr,  # the rest of it, padded
     USE_PDL: tl.constexpr,
 ) -> None:
     """One program attends for one head of BLOCK_M consecutive tokens of one row.
@@ -113,20 +117,44 @@ def _relative_attention(
     out_ptr += (first_token * NUM_HEADS + head) * HEAD_DIM
 
     offs_m = start_m + tl.arange(0, BLOCK_M)[:, None]
-    offs_d = tl.arange(0, BLOCK_D)[None, :]
-    q_mask = (offs_m < length) & (offs_d < HEAD_DIM)
-    q = tl.load(q_ptr + offs_m * q_token_stride + offs_d, q_mask, 0.0)
+    is_query = offs_m < length
+    q, q_rest = _load_head(q_ptr + offs_m * q_token_stride, is_query, HEAD_DIM, BLOCK_D, BLOCK_REST)
     # Each query's position score for key 0. Those for later keys follow it.
     diagonal_ptrs = position_scores_ptr + (offs_m * scores_token_stride + max_len - 1 - offs_m)
     acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
+    acc_rest = tl.zeros((BLOCK_M, BLOCK_REST), tl.float32)
     for start_n in range(0, length, BLOCK_N):
         offs_n = start_n + tl.arange(0, BLOCK_N)
         is_key = offs_n < length
-        kv_mask = is_key[:, None] & (offs_d < HEAD_DIM)
-        k = tl.load(k_ptr + offs_n[:, None] * k_token_stride + offs_d, kv_mask, 0.0)
-        v = tl.load(v_ptr + offs_n[:, None] * v_token_stride + offs_d, kv_mask, 0.0)
-        bias = tl.load(diagonal_ptrs + offs_n[None, :], (offs_m < length) & is_key[None, :], 0.0)
-        scores = (tl.dot(q, tl.trans(k), input_precision="ieee") + bias) * qk_scale
-        scores = tl.where(is_key[None, :], scores, float("-inf"))
+        k_ptrs = k_ptr + offs_n[:, None] * k_token_stride
+        k, k_rest = _load_head(k_ptrs, is_key[:, None], HEAD_DIM, BLOCK_D, BLOCK_REST)
+        v_ptrs = v_ptr + offs_n[:, None] * v_token_stride
+        v, v_rest = _load_head(v_ptrs, is_key[:, None], HEAD_DIM, BLOCK_D, BLOCK_REST)
+        bias = tl.load(diagonal_ptrs + offs_n[None, :], is_query & is_key[None, :], 0.0)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee")
+        scores = tl.dot(q_rest, tl.trans(k_rest), scores, input_precision="ieee")
+        scores = tl.where(is_key[None, :], (scores + bias) * qk_scale, float("-inf"))
+        # The compiler computes the softmax of these two calls only once.
+        acc_rest, _, _ = online_softmax_update(scores, v_rest, acc_rest, row_max, row_sum)
         acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
-    tl.store(out_ptr + offs_m * (NUM_HEADS * HEAD_DIM) + offs_d, acc / row_sum[:, None], q_mask)
+
+    out_ptrs = out_ptr + offs_m * (NUM_HEADS * HEAD_DIM)
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    tl.store(out_ptrs + offs_d, acc / row_sum[:, None], is_query & (offs_d < HEAD_DIM))
+    offs_rest = BLOCK_D + tl.arange(0, BLOCK_REST)[None, :]
+    tl.store(out_ptrs + offs_rest, acc_rest / row_sum[:, None], is_query & (offs_rest < HEAD_DIM))
+
+
+@triton.jit
+def _load_head(
+    ptrs: tl.tensor,  # [tokens, 1]
+    mask: tl.tensor,  # like ptrs
+    HEAD_DIM: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    BLOCK_REST: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A head's two parts: [tokens, BLOCK_D] and [tokens, BLOCK_REST]."""
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
+    offs_rest = BLOCK_D + tl.arange(0, BLOCK_REST)[None, :]
+    first = tl.load(ptrs + offs_d, mask & (offs_d < HEAD_DIM), 0.0)
+    return first, tl.load(ptrs + offs_rest, mask & (offs_rest < HEAD_DIM), 0.0)

@@ -112,6 +112,12 @@ def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
 
 
+def for_relative_attention(key_bytes: int) -> PrefillTiles:
+    if key_bytes > 320:
+        return PrefillTiles(block_m=16, block_n=16, num_warps=4, num_stages=1)
+    return PrefillTiles(block_m=64, block_n=32, num_warps=4, num_stages=3)
+
+
 def for_hopper_prefill(block_d: int) -> PrefillTiles:
     """The warps are those of one warpgroup. The rings of keys and values take 128 KiB together."""
     block_n = 64 if block_d > 128 else 128
