@@ -41,6 +41,7 @@ from stepgraph.kernels.sampling import (
     logit_ops_reference,
     logprobs_reference,
     penalties_reference,
+    timestamps_reference,
     top_k_top_p_reference,
 )
 from stepgraph.kernels.sparse_attention import reference as sparse_reference
@@ -128,6 +129,7 @@ class Platform:
     count_tokens: sampling.CountTokens = penalties_reference.count_tokens
     ban_tokens: sampling.BanTokens = logit_ops_reference.ban_tokens
     end_thinking: sampling.EndThinking = logit_ops_reference.end_thinking
+    mask_timestamps: sampling.MaskTimestamps = timestamps_reference.mask_timestamps
     find_cutoffs: sampling.FindCutoffs = top_k_top_p_reference.find_cutoffs
     draw: sampling.Draw = gumbel_reference.draw
     rank_tokens: sampling.RankTokens = logprobs_reference.rank_tokens

@@ -7,7 +7,14 @@ from stepgraph.kernels.linear import lora, projection
 from stepgraph.kernels.moe import experts, grouped_linear, routing
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.recurrent import conv, gated_norm, linear_attention, prepare, selective_scan
-from stepgraph.kernels.sampling import gumbel, logit_ops, logprobs, penalties, top_k_top_p
+from stepgraph.kernels.sampling import (
+    gumbel,
+    logit_ops,
+    logprobs,
+    penalties,
+    timestamps,
+    top_k_top_p,
+)
 from stepgraph.kernels.sparse_attention import attend, compress, entries, indexer
 from stepgraph.kernels.step import inputs, ngram_lookup, speculation
 
@@ -60,6 +67,7 @@ TRITON = Platform(
     count_tokens=penalties.count_tokens,
     ban_tokens=logit_ops.ban_tokens,
     end_thinking=logit_ops.end_thinking,
+    mask_timestamps=timestamps.mask_timestamps,
     find_cutoffs=top_k_top_p.find_cutoffs,
     draw=gumbel.draw,
     rank_tokens=logprobs.rank_tokens,

@@ -12,6 +12,7 @@ from stepgraph.kernels.batch import History, SampleRows
 from stepgraph.kernels.sampling.logit_ops_reference import BanTables
 from stepgraph.kernels.sampling.logprobs_reference import LogprobQuery
 from stepgraph.kernels.sampling.penalties_reference import PenaltyTables
+from stepgraph.kernels.sampling.timestamps_reference import TimestampIds
 
 
 class MaskTokens(Protocol):
@@ -63,6 +64,20 @@ class EndThinking(Protocol):
         budget: Tensor,
         opening: Tensor,
         closing: Tensor,
+        /,
+    ) -> None: ...
+
+
+class MaskTimestamps(Protocol):
+    """Apply Whisper's timestamp rules to each slot's `tokens` from its position in `starts` on."""
+
+    def __call__(
+        self,
+        scores: Tensor,
+        draws: SampleRows,
+        tokens: Tensor,
+        starts: Tensor,
+        ids: TimestampIds,
         /,
     ) -> None: ...
 

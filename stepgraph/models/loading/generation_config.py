@@ -21,6 +21,7 @@ from stepgraph.config import checks, hints
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.speech_models import SPEECH_MODELS
 from stepgraph.models.families.whisper.init_tokens import InitTokens, read_init_tokens
+from stepgraph.models.families.whisper.timestamp_rules import TimestampRules, read_timestamp_rules
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.speech import SpeechModel
 from stepgraph.sampling_params import SamplingParams
@@ -89,6 +90,7 @@ class GenerationDefaults:
     """For `default_sampling_params`. It has `max_tokens` only if the checkpoint states a limit."""
     suppression: Suppression | None
     speech: SpeechModel | None
+    timestamp_rules: TimestampRules | None
 
 
 def read_generation_config(
@@ -114,13 +116,15 @@ def read_generation_defaults(
     tokenizer_eos: int | None,
     overrides: Mapping[str, Any],
 ) -> GenerationDefaults:
-    """With the `source` "vllm", only the EOS ids and `speech` are taken.
+    """With the `source` "vllm", only the EOS ids and a speech model's token layout are taken.
 
     An override of None drops a field.
     """
     fields = read_generation_config(checkpoint, config, source)
     speech_class = SPEECH_MODELS.get(config.get("model_type"))
     speech = speech_class.read(checkpoint, config, fields) if speech_class else None
+    is_whisper = config.get("model_type") == "whisper"
+    timestamp_rules = read_timestamp_rules(fields, config) if is_whisper else None
     if source == "vllm":
         fields = {name: value for name, value in fields.items() if name == "eos_token_id"}
     _check_overrides(overrides)
@@ -133,6 +137,7 @@ def read_generation_defaults(
         sampling=_sampling_defaults(fields, eos_ids),
         suppression=None if source == "vllm" else _read_suppression(fields, config),
         speech=speech,
+        timestamp_rules=timestamp_rules,
     )
 
 

@@ -18,6 +18,7 @@ from stepgraph.runtime.sampling.structured import StructuredOutput
 from stepgraph.runtime.sampling.suppression import SuppressTokens
 from stepgraph.runtime.sampling.thinking import ThinkingBudget
 from stepgraph.runtime.sampling.thinking_markers import find_markers
+from stepgraph.runtime.sampling.timestamps import Timestamps
 from stepgraph.runtime.sampling.top_k_top_p import Truncation
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
@@ -58,6 +59,9 @@ def build_sampler(
     stages.append(LogitBias(platform, memory, vocab_size))
     stages.append(penalties)
     stages.append(bans)
+    if rules := defaults.timestamp_rules:  # they compare probabilities, so they follow the above
+        init_tokens = defaults.suppression.init_tokens if defaults.suppression else None
+        stages.append(Timestamps(platform, memory, tables, rules, init_tokens))
     for processor in config.logits_processors:
         stages.append(CustomStage(processor, memory, tables, limits, device, context.failures))
     stages.append(ThinkingBudget(platform, tables, limits, markers, device))

@@ -9,7 +9,7 @@ from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.request import Request
 
 # Sampler levels. A step runs the stages up to the highest level that one of its requests needs.
-PLAIN = 0  # temperature and seed, and a checkpoint's suppressed tokens
+PLAIN = 0  # temperature and seed, a checkpoint's suppressed tokens, and timestamp rules
 BUILT_IN = 1  # also penalties, masks, bias, top-k, top-p and logprobs
 CUSTOM = 2  # also the user's logits processors
 

@@ -4,8 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stepgraph.config import checks
 from stepgraph.kernels.batch import SampleRows
 from stepgraph.kernels.platforms import Platform
+from stepgraph.models.families.whisper.init_tokens import Choices, InitTokens
 from stepgraph.models.loading.generation_config import Suppression
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
@@ -43,8 +45,9 @@ class SuppressTokens(SamplerStage):
         ]
         # For each set of ids that an init token is chosen from, a mask that allows only those.
         self._index_allowing: dict[frozenset[int], int] = {}
-        if self._init_tokens:
-            choices = self._init_tokens.after_start + self._init_tokens.after_language
+        if init_tokens := self._init_tokens:
+            choices = init_tokens.after_start + init_tokens.after_language
+            choices += init_tokens.no_timestamps
             for ids in dict.fromkeys(choices):
                 self._index_allowing[ids] = len(masks)
                 masks.append(_token_flags(ids, vocab_size))
@@ -56,15 +59,16 @@ class SuppressTokens(SamplerStage):
         self._schedules: dict[int, tuple[int, list[int]]] = {}
 
     def wanted_by(self, request: Request) -> bool:
-        """A grammar or a list of allowed ids may need suppressed tokens, as JSON needs quotes."""
-        params = request.params
-        return params.structured_outputs is None and params.allowed_token_ids is None
+        return not picks_own_tokens(request)
+
+    def check(self, request: Request) -> None:
+        if self._init_tokens:
+            requests_timestamps(request, self._init_tokens)
 
     def admit(self, sequence: Sequence) -> None:
         indices = [_NO_MASK]
         if self.wanted_by(sequence.request):
-            last_token = sequence.request.prompt_token_ids[-1:].tolist()
-            missing = self._init_tokens.missing_from(last_token) if self._init_tokens else ()
+            missing = forced_tokens(sequence.request, self._init_tokens)
             indices = [self._index_allowing[ids] for ids in missing]
             indices += [_BEGIN_MASK, _SUPPRESS_MASK]
         self._schedules[sequence.slot] = (sequence.prompt_length, indices)
@@ -91,6 +95,27 @@ class SuppressTokens(SamplerStage):
         # `_BEGIN_MASK` is for the first output, which follows a prefill and so has no drafts.
         draws = SampleRows(draws.slots, draws.positions)
         self._platform.mask_tokens(logits, draws, self._bitmasks, self._mask_index.data)
+
+
+def picks_own_tokens(request: Request) -> bool:
+    """A grammar or a list of allowed ids may need suppressed tokens, as JSON needs quotes."""
+    params = request.params
+    return params.structured_outputs is not None or params.allowed_token_ids is not None
+
+
+def requests_timestamps(request: Request, init_tokens: InitTokens | None) -> bool:
+    """`return_timestamps` in the request's `extra_args`, or else the checkpoint's."""
+    default = bool(init_tokens and init_tokens.return_timestamps)
+    given = (request.params.extra_args or {}).get("return_timestamps", default)
+    return checks.flag("return_timestamps in extra_args", given)
+
+
+def forced_tokens(request: Request, init_tokens: InitTokens | None) -> Choices:
+    """The init tokens that the request's prompt omits."""
+    if init_tokens is None:
+        return ()
+    last_token = request.prompt_token_ids[-1:].tolist()
+    return init_tokens.missing_from(last_token, requests_timestamps(request, init_tokens))
 
 
 def _token_flags(ids: frozenset[int], vocab_size: int) -> np.ndarray:

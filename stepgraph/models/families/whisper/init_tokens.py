@@ -19,16 +19,20 @@ class InitTokens:
     language_tokens: frozenset[int]
     after_start: Choices
     after_language: Choices
+    no_timestamps: Choices
+    return_timestamps: bool
+    """The checkpoint's default."""
 
-    def missing_from(self, prompt: Sequence[int]) -> Choices:
+    def missing_from(self, prompt: Sequence[int], timestamps: bool) -> Choices:
         """The tokens to force after `prompt`.
 
         A prompt that names its task is complete. If it omits no-timestamps, it wants timestamps.
         """
+        ending = () if timestamps else self.no_timestamps
         if prompt[-1] == self.start_token:
-            return self.after_start
+            return self.after_start + ending
         if prompt[-1] in self.language_tokens:
-            return self.after_language
+            return self.after_language + ending
         return ()
 
 
@@ -66,14 +70,15 @@ def read_init_tokens(fields: dict[str, Any], config: ModelConfig) -> InitTokens 
 
     # A model for English alone has no language to detect.
     after_start = [ids for ids in after_start if ids and ids not in no_timestamps]
-    ending = [] if fields.get("return_timestamps") else no_timestamps
-    if not (after_start or ending):
+    if not (after_start or no_timestamps):
         return None
     return InitTokens(
         start_token=start_token(fields, config),
         language_tokens=any_language,
-        after_start=(*after_start, *ending),
-        after_language=(*task, *ending),
+        after_start=tuple(after_start),
+        after_language=tuple(task),
+        no_timestamps=tuple(no_timestamps),
+        return_timestamps=bool(fields.get("return_timestamps")),
     )
 
 

@@ -37,7 +37,7 @@ class WhisperSpeech(SpeechModel):
         if language_tokens:
             # A fine-tuned checkpoint may fix its language.
             tokens = init_tokens.read_init_tokens(generation, config)
-            first_choices = tokens.after_start[0] if tokens else frozenset()
+            first_choices = tokens.after_start[0] if tokens and tokens.after_start else None
             for code, token in language_tokens.items():
                 if first_choices == {token}:
                     default_language = code
