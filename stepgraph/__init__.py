@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     )
     from stepgraph.proposers import Proposer
     from stepgraph.runtime.text.stream import TextStream
+    from stepgraph.transcription.outputs import Segment, Transcription
 
 __version__ = "0.1.0"
 
@@ -68,11 +69,13 @@ __all__ = [
     "ReasoningConfig",
     "RequestOutput",
     "SamplingParams",
+    "Segment",
     "SpeculativeConfig",
     "StructuredOutputsParams",
     "TextPrompt",
     "TextStream",
     "TokensPrompt",
+    "Transcription",
     "compilation_counter",
     "eager",
     "register_model",
@@ -92,6 +95,8 @@ _HOMES = {
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "TextStream": "runtime.text.stream",
+    "Segment": "transcription.outputs",
+    "Transcription": "transcription.outputs",
     "LogitsProcessor": "logits_processors",
     "NoRepeatNGram": "logits_processors",
     "Proposer": "proposers",

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -40,6 +40,8 @@ from stepgraph.runtime.text.parsing.chats import ChatPreparer, PreparedChat, che
 from stepgraph.runtime.text.stream import TextStream
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
 from stepgraph.sampling_params import BeamSearchParams, SamplingParams, refuse_sampling_arguments
+from stepgraph.transcription import batch as transcription
+from stepgraph.transcription.outputs import Transcription
 
 __all__ = ["LLM"]
 
@@ -365,6 +367,55 @@ class LLM(EngineControls):
         return run_beam_search(
             self._client, prompts, params, lora_request, use_tqdm, concurrency_limit
         )
+
+    def transcribe(
+        self,
+        files: Any,
+        *,
+        language: str | None = None,
+        task: str = "transcribe",
+        prompt: str | None = None,
+        timestamps: bool | None = None,
+        punctuation: bool = True,
+        temperature: float | Sequence[float] | None = None,
+        use_tqdm: UseTqdm = True,
+    ) -> list[Transcription]:
+        """Transcribe recordings of any length. Returns the results in the files' order.
+
+        A file that cannot be read gets a result with an `error`. The others go on.
+
+        Args:
+            files: One or several. Each is a path, bytes, (samples, rate), or samples at 16 kHz.
+            language: A code or an English name. By default each file's is detected.
+            task: "transcribe", or "translate" for a translation into English.
+            prompt: Text that the model reads before each clip, such as names to spell.
+            timestamps: By default, if the model has them. Without them a clip is one segment.
+            punctuation: False leaves it out, if the model can.
+            temperature: With several, a doubtful clip is decoded again at the next. By default
+                0, 0.2 and so on to 1.
+            use_tqdm: As for `generate`.
+        """
+        return transcription.transcribe(
+            self._client,
+            files,
+            use_tqdm,
+            language=language,
+            task=task,
+            prompt=prompt,
+            timestamps=timestamps,
+            punctuation=punctuation,
+            temperature=temperature,
+        )
+
+    def transcribe_unordered(
+        self, files: Any, **options: Any
+    ) -> Generator[tuple[int, Transcription], None, None]:
+        """Yield (a file's position, its result) as each finishes.
+
+        Args:
+            files, options: As for `transcribe`. Files are taken only as they are needed.
+        """
+        return transcription.transcribe_unordered(self._client, files, **options)
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The sampling params of a `generate` that passes none: the checkpoint's defaults."""

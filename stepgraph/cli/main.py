@@ -7,14 +7,14 @@ from collections.abc import Sequence
 
 import stepgraph
 from stepgraph.argument_parser import FlexibleArgumentParser
-from stepgraph.cli import bench, cache, export, generate, inspection, serve
+from stepgraph.cli import bench, cache, export, generate, inspection, serve, transcribe
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = FlexibleArgumentParser(prog="stepgraph", description="Run and inspect LLMs.")
     parser.add_argument("--version", action="version", version=stepgraph.__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, serve, export, inspection, cache, bench):
+    for module in (generate, transcribe, serve, export, inspection, cache, bench):
         module.add_commands(commands)
     args = _parse(parser, arguments)
     try:

@@ -14,6 +14,7 @@ import stepgraph
 from stepgraph.async_llm import EngineDeadError
 from stepgraph.server import fields
 from stepgraph.server.access import AccessMiddleware
+from stepgraph.server.audio import Audio
 from stepgraph.server.backend import Backend
 from stepgraph.server.chat import ChatCompletions
 from stepgraph.server.completions import Completions
@@ -59,11 +60,14 @@ def _routes(backend: Backend) -> list[_Route]:
     conversations = Conversations(backend)
     tokens = Tokens(backend, conversations)
     status = Status(backend)
+    audio = Audio(backend)
     chats = ChatCompletions(backend, conversations)
     routes: list[_Route] = [
         ("POST", "/v1/chat/completions", chats.create, fields.CHAT),
         ("POST", "/v1/completions", Completions(backend).create, fields.COMPLETION),
         ("POST", "/v1/embeddings", Embeddings(backend).create, fields.EMBEDDING),
+        ("POST", "/v1/audio/transcriptions", audio.transcribe, fields.AUDIO),
+        ("POST", "/v1/audio/translations", audio.translate, fields.AUDIO),
         ("POST", "/tokenize", tokens.tokenize, fields.TOKENIZE),
         ("POST", "/detokenize", tokens.detokenize, fields.DETOKENIZE),
         ("GET", "/v1/models", status.models, None),

@@ -2,7 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic_core import from_json
@@ -13,6 +13,8 @@ from stepgraph.config.fields import declarations
 from stepgraph.protocol.request_fields import UNSUPPORTED_FIELDS
 from stepgraph.sampling_params import SamplingParams
 from stepgraph.server.errors import ApiError
+
+FORM_TYPE = "multipart/form-data"
 
 Body = dict[str, Any]
 _Object = dict[str, Any]
@@ -83,6 +85,20 @@ EMBEDDING = {
     "normalize": bool,
     **_ANY_RUN,
 }
+AUDIO = {
+    "file": bytes,
+    "model": str,
+    "language": str,
+    "prompt": str,
+    "response_format": Literal["json", "text", "srt", "verbose_json", "vtt"],
+    "temperature": float,
+    "timestamp_granularities": list[Literal["segment", "word"]],
+    "chunking_strategy": Literal["auto"],
+    "stream": bool,
+    "punctuation": bool,
+    "priority": Annotated[int, pydantic.Field(ge=-(2**63), lt=2**63)],
+}
+"""A form, which `read_form` converts to these types."""
 TOKENIZE = {
     "model": str,
     "prompt": str,
@@ -128,4 +144,5 @@ def flag(body: Body, name: str, default: bool = False) -> bool:
 def openapi_body(fields: Mapping[str, Any]) -> dict[str, Any]:
     properties = {name: pydantic.TypeAdapter(kind).json_schema() for name, kind in fields.items()}
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+    media_type = FORM_TYPE if bytes in fields.values() else "application/json"
+    return {"requestBody": {"required": True, "content": {media_type: {"schema": schema}}}}

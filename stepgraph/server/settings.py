@@ -14,6 +14,10 @@ MAX_BAD_WORDS = 4096
 MAX_STOP_CHARACTERS = 256
 """Of a stop string or a bad word."""
 MAX_TOKENIZE_CHARACTERS = 2**22
+MAX_AUDIO_HOURS = 12
+"""Silence compresses so well that a body within the limit could hold weeks."""
+MAX_CLIPS_PER_REQUEST = 32
+"""Of one audio file, in the engine at a time."""
 
 
 @dataclass(frozen=True)

@@ -253,6 +253,18 @@ def lora_and_batch_invariance(kernels, invariant):
     invariant.store_and_attend(*heads, NO_ROPE, *batch.caches, batch, ScoreParams(1.0, 9))
 
 
+def timestamps(kernels):
+    """At Whisper's sizes."""
+    from stepgraph.kernels.batch import SampleRows
+    from stepgraph.kernels.sampling.timestamps_reference import TimestampIds
+
+    slots = torch.zeros(2, dtype=torch.int32)
+    tokens = torch.zeros(2, 448, dtype=torch.int32)
+    logits = torch.zeros(2, 51865, dtype=torch.float16)
+    ids = TimestampIds(50257, 50364, 50414)
+    kernels.mask_timestamps(logits, SampleRows(slots, slots), tokens, slots, ids)
+
+
 def every_kernel(folder, capability):
     """Print the needs of each kernel, compiled to machine code at small shapes."""
     compiled = compile_instead_of_launching(int(capability))
@@ -276,6 +288,7 @@ def every_kernel(folder, capability):
     hyper_connections(kernels)
     sparse_attention(kernels, torch.bfloat16, torch.bfloat16, (1, 64))
     encoders(kernels)
+    timestamps(kernels)
     speculation(kernels)
     recurrent(kernels)
     lora_and_batch_invariance(kernels, find_platform(register_batch_invariant("triton")))

@@ -2,11 +2,12 @@
 
 import base64
 import importlib
+import io
 import os
 import re
 import stat
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, unquote_to_bytes
 
 MAX_FILE_BYTES = 2**29
@@ -30,11 +31,21 @@ def is_encoded(source: object) -> bool:
 
 def read_encoded(source: Any) -> tuple[bytes, str]:
     """Read bytes, a path, or a `data:` or `file:` URL. Returns the bytes and a name for errors."""
+    file, name = open_encoded(source, MAX_FILE_BYTES)
+    try:
+        with file:
+            return file.read(), name
+    except OSError as error:
+        raise ValueError(f"cannot read {name}: {error.strerror}") from None
+
+
+def open_encoded(source: Any, max_bytes: int | None) -> tuple[BinaryIO, str]:
+    """The same as a file that the caller must close. With None, it may have any size."""
     if isinstance(source, bytes | bytearray):
-        return bytes(_within_limit(source)), "the bytes"
+        return io.BytesIO(_within_limit(source, max_bytes)), "the bytes"
     if isinstance(source, str):
         if source[:5].lower() == "data:":
-            return _decode_data_url(_within_limit(source)), "the data URL"
+            return io.BytesIO(_decode_data_url(_within_limit(source, max_bytes))), "the data URL"
         if source.startswith("file://"):
             source = unquote(source.removeprefix("file://").removeprefix("localhost"))
         elif re.match(r"\w+://", source):
@@ -45,16 +56,18 @@ def read_encoded(source: Any) -> tuple[bytes, str]:
     try:
         path = Path(source).expanduser()
         status = path.stat()
-        if not stat.S_ISREG(status.st_mode) or status.st_size > MAX_FILE_BYTES:
-            raise ValueError(f"it must be a file of at most {MAX_FILE_BYTES >> 20} MiB")
-        return path.read_bytes(), name
+        is_too_large = max_bytes is not None and status.st_size > max_bytes
+        if not stat.S_ISREG(status.st_mode) or is_too_large:
+            limit = "" if max_bytes is None else f" of at most {max_bytes >> 20} MiB"
+            raise ValueError(f"it must be a file{limit}")
+        return path.open("rb"), name
     except (OSError, ValueError, RuntimeError) as error:
         raise ValueError(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
 
 
-def _within_limit(source: Any) -> Any:
-    if len(source) > MAX_FILE_BYTES:
-        raise ValueError(f"it has {len(source) >> 20} MiB; the limit is {MAX_FILE_BYTES >> 20}")
+def _within_limit(source: Any, max_bytes: int | None) -> Any:
+    if max_bytes is not None and len(source) > max_bytes:
+        raise ValueError(f"it has {len(source) >> 20} MiB; the limit is {max_bytes >> 20}")
     return source
 
 
