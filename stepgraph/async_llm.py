@@ -9,9 +9,9 @@ from typing import Any, Self
 from stepgraph.async_controls import AsyncEngineControls
 from stepgraph.config import EngineConfig, checks
 from stepgraph.engine_args import EngineArgs
-from stepgraph.inputs import PromptType
+from stepgraph.inputs import PromptType, TextPairPrompt
 from stepgraph.lora.request import LoRARequest
-from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
+from stepgraph.outputs import PoolingRequestOutput, RequestOutput
 from stepgraph.pooling_params import PoolingParams
 from stepgraph.runtime.async_engine.client import AsyncEngineClient, EngineDeadError
 from stepgraph.runtime.async_engine.stream import OutputStream
@@ -89,15 +89,15 @@ class AsyncLLM(AsyncEngineControls):
 
     async def encode(
         self,
-        prompt: PromptType,
+        prompt: PromptType | TextPairPrompt,
         pooling_params: PoolingParams,
         request_id: str,
         lora_request: LoRARequest | None = None,
         trace_headers: Mapping[str, str] | None = None,
         priority: int = 0,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> AsyncGenerator[EmbeddingRequestOutput, None]:
-        """Yield a prompt's embedding, once. The arguments are as for `generate`."""
+    ) -> AsyncGenerator[PoolingRequestOutput, None]:
+        """Yield the result of `pooling_params.task`, once. The arguments are as for `generate`."""
         if self.client.info.generates:
             raise ValueError('encode needs runner="pooling"')
         raw = RawRequest(prompt, pooling_params, priority, lora_request)
@@ -120,7 +120,7 @@ class AsyncLLM(AsyncEngineControls):
         return self.get_tokenizer() if self.client.tokenizer else None
 
     async def get_supported_tasks(self) -> tuple[str, ...]:
-        return ("generate",) if self.client.info.generates else ("embed",)
+        return self.client.info.tasks
 
     async def check_health(self) -> None:
         """Raise an `EngineDeadError` if the engine has failed or been shut down."""

@@ -27,8 +27,8 @@ class EngineControls:
         return require_tokenizer(self.executor.tokenizer()).of_transformers()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        """Either ("generate",) or ("embed",)."""
-        return ("generate",) if self.executor.info.generates else ("embed",)
+        """("generate",), or a pooling model's tasks with the default one first."""
+        return self.executor.info.tasks
 
     @property
     def max_model_len(self) -> int:

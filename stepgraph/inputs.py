@@ -6,6 +6,7 @@ __all__ = [
     "EmbedsPrompt",
     "ExplicitEncoderDecoderPrompt",
     "PromptType",
+    "TextPairPrompt",
     "TextPrompt",
     "TokensPrompt",
 ]
@@ -25,6 +26,14 @@ class TokensPrompt(TypedDict):
     """Handed back in the output, and not used otherwise."""
     cache_salt: NotRequired[str]
     multi_modal_data: NotRequired[dict[str, Any]]
+
+
+class TextPairPrompt(TypedDict):
+    """Two texts that a classifier reads together, such as a premise and a hypothesis."""
+
+    prompt: str
+    text_pair: str
+    cache_salt: NotRequired[str]
 
 
 class EmbedsPrompt(TypedDict):

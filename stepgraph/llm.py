@@ -11,7 +11,6 @@ from typing import Any, Self
 import torch
 
 from stepgraph.beam_search import BeamSearchOutput, run_beam_search
-from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import (
     CompilationConfig,
     EngineConfig,
@@ -29,8 +28,8 @@ from stepgraph.llm_engine import LLMEngine
 from stepgraph.logits_processors import LogitsProcessor
 from stepgraph.lora.request import LoRARequest
 from stepgraph.models.loading.generation_config import default_sampling_params
-from stepgraph.outputs import EmbeddingRequestOutput, RequestOutput
-from stepgraph.pooling_params import PoolingParams
+from stepgraph.outputs import RequestOutput
+from stepgraph.pooling_methods import PoolingMethods
 from stepgraph.runtime.client import EngineClient, UseTqdm
 from stepgraph.runtime.engine.raw_request import RawRequest, raw_requests, unpack_job
 from stepgraph.runtime.engine.tokenization import tokenization_options
@@ -53,8 +52,8 @@ _Job = (
 )
 
 
-class LLM(EngineControls):
-    """A model, loaded and ready to generate or embed. It owns an engine, which threads may share.
+class LLM(PoolingMethods, EngineControls):
+    """A model, loaded and ready to generate or to pool. It owns an engine, which threads may share.
 
     For each argument, None means the default. docs/reference.md gives the details.
     """
@@ -113,7 +112,7 @@ class LLM(EngineControls):
         logprobs_mode: str | None = None,
         logits_processors: Sequence[type[LogitsProcessor] | str] | None = None,
         reasoning_config: ReasoningConfig | Mapping[str, Any] | None = None,
-        # Embeddings
+        # Pooling
         runner: str | None = None,
         pooler_config: Mapping[str, Any] | None = None,
         # Multimodal inputs
@@ -238,39 +237,6 @@ class LLM(EngineControls):
         for chat, output in zip(chats, outputs, strict=True):
             chat.set_messages(output)
         return outputs
-
-    def embed(
-        self,
-        prompts: PromptType | Sequence[PromptType],
-        *,
-        truncate_prompt_tokens: int | None = None,
-        use_tqdm: UseTqdm = True,
-        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
-        lora_request: _LoRARequests = None,
-        tokenization_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[EmbeddingRequestOutput]:
-        """Embed each prompt as one vector. Returns the outputs in the prompts' order.
-
-        Args:
-            prompts, use_tqdm, lora_request: As for `generate`.
-            truncate_prompt_tokens: Cut longer prompts to this length, or with -1 to
-                `max_model_len`. Without it, a prompt that is too long is refused.
-            pooling_params: One for all prompts, or one for each.
-            tokenization_kwargs: As for `generate`, but truncation keeps a prompt's start.
-        """
-        if self.executor.info.generates:
-            raise ValueError('embed needs LLM(runner="pooling")')
-        tokenization = tokenization_options(tokenization_kwargs)
-        length = tokenization.setdefault("truncate_prompt_tokens", truncate_prompt_tokens)
-        if truncate_prompt_tokens not in (None, length):
-            raise ValueError("tokenization_kwargs contradicts truncate_prompt_tokens")
-        params = PoolingParams() if pooling_params is None else pooling_params
-        # These requests make no reference cycles, and collections would take a third of the call.
-        with gc_disabled():
-            raw = raw_requests(
-                prompts, params, params_name="pooling_params", lora=lora_request, **tokenization
-            )
-            return self._client.run(self.executor.prepare(raw), use_tqdm)
 
     def stream(
         self,

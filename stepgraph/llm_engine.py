@@ -75,7 +75,7 @@ class LLMEngine(EngineControls):
         Args:
             request_id: One that no unfinished request has.
             prompt, params, lora_request, tokenization_kwargs, priority: As for `LLM.generate` or
-                `LLM.embed`, but one of each.
+                `LLM.encode`, but one of each.
             arrival_time: For the outputs' metrics; by default `time.time()`.
             trace_headers: Refused unless empty, since no traces are sent.
             prompt_text: The outputs' `prompt`, for a prompt of token ids.
@@ -114,7 +114,7 @@ class LLMEngine(EngineControls):
     def step(self) -> list[Any]:
         """Run until a request has a new token or ends. Returns at most one output a request.
 
-        Each is a `RequestOutput` shaped by its `output_kind`, or an `EmbeddingRequestOutput`.
+        Each is a `RequestOutput` shaped by its `output_kind`, or a `PoolingRequestOutput`.
         """
         executor = self.executor
         if not self._unfinished:

@@ -1,22 +1,31 @@
-"""What `generate` and `embed` return."""
+"""What `generate` and the pooling methods return."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, Self, TypeVar
 
 import numpy as np
 
 from stepgraph.lora.request import LoRARequest
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 __all__ = [
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
     "Logprob",
     "Logprobs",
+    "PoolingOutput",
+    "PoolingRequestOutput",
     "RequestMetrics",
     "RequestOutput",
+    "ScoringOutput",
+    "ScoringRequestOutput",
 ]
 
 
@@ -235,6 +244,23 @@ class RequestOutput:
     lora_request: LoRARequest | None = None
 
 
+@dataclass(eq=False)
+class PoolingOutput:
+    """A float32 vector, or for a token task a matrix with a row for each token."""
+
+    array: np.ndarray
+
+    @property
+    def data(self) -> "Tensor":
+        """The same memory, as a tensor."""
+        import torch  # importing stepgraph does not
+
+        return torch.from_numpy(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PoolingOutput) and np.array_equal(self.array, other.array)
+
+
 @dataclass(init=False, repr=False)
 class EmbeddingOutput:
     """`data` is a float32 array, and `embedding` the same as a list, built on first use."""
@@ -253,12 +279,81 @@ class EmbeddingOutput:
 
 
 @dataclass
-class EmbeddingRequestOutput:
-    """What `embed` returns for one prompt."""
+class ClassificationOutput:
+    probs: list[float]
+    """For each label. They are logits with `use_activation=False`."""
+    label: str | None = None
+    """The checkpoint's name for the most likely one."""
 
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@dataclass
+class ScoringOutput:
+    score: float
+
+
+_Output = TypeVar("_Output")
+
+
+@dataclass
+class _PooledRequestOutput(Generic[_Output]):
     request_id: str
-    outputs: EmbeddingOutput
+    outputs: _Output
     prompt_token_ids: list[int]
     num_cached_tokens: int
     finished: bool
     metrics: RequestMetrics | None = field(default=None, compare=False)
+
+    @classmethod
+    def _like(cls, base: "PoolingRequestOutput", outputs: _Output) -> Self:
+        return cls(
+            base.request_id,
+            outputs,
+            base.prompt_token_ids,
+            base.num_cached_tokens,
+            base.finished,
+            base.metrics,
+        )
+
+
+@dataclass
+class PoolingRequestOutput(_PooledRequestOutput[PoolingOutput]):
+    """What `encode` returns for one prompt."""
+
+
+@dataclass
+class EmbeddingRequestOutput(_PooledRequestOutput[EmbeddingOutput]):
+    """What `embed` returns for one prompt."""
+
+    @classmethod
+    def from_base(cls, output: PoolingRequestOutput) -> Self:
+        return cls._like(output, EmbeddingOutput(_vector_of(output)))
+
+
+@dataclass
+class ClassificationRequestOutput(_PooledRequestOutput[ClassificationOutput]):
+    """What `classify` returns for one prompt."""
+
+    @classmethod
+    def from_base(cls, output: PoolingRequestOutput, labels: Sequence[str] = ()) -> Self:
+        probs = _vector_of(output)
+        label = labels[int(probs.argmax())] if labels else None
+        return cls._like(output, ClassificationOutput(probs.tolist(), label))
+
+
+@dataclass
+class ScoringRequestOutput(_PooledRequestOutput[ScoringOutput]):
+    """What `score` returns for one pair."""
+
+    @classmethod
+    def from_base(cls, output: PoolingRequestOutput) -> Self:
+        return cls._like(output, ScoringOutput(output.outputs.array.item()))
+
+
+def _vector_of(output: PoolingRequestOutput) -> np.ndarray:
+    if output.outputs.array.ndim != 1:
+        raise ValueError("the output is a token task's, which has a vector for each token")
+    return output.outputs.array

@@ -141,7 +141,7 @@ def test_pooling(tiny):
         engine.add_request("a", "The tide", PoolingParams(dimensions=8))
         (output,) = finish(engine)
         (expected,) = llm.embed("The tide", pooling_params=PoolingParams(dimensions=8))
-        assert engine.get_supported_tasks() == ("embed",)
+        assert engine.get_supported_tasks() == ("embed", "token_embed")
     assert output.request_id == "a"
     np.testing.assert_allclose(output.outputs.data, expected.outputs.data, atol=1e-5)
 

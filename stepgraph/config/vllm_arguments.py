@@ -163,7 +163,9 @@ _RENAMED = {
     "tokens_only": bool,
     "structured_outputs_config": dict,
 }
-_RUNNER_OF_TASK = {"generate": "generate", "embed": "pooling", "embedding": "pooling"}
+_RUNNER_OF_TASK = {"generate": "generate"} | dict.fromkeys(
+    ["embed", "embedding", "classify", "score", "reward"], "pooling"
+)
 
 TYPES: dict[str, Any] = {
     **{name: alias.type for name, alias in ALIASES.items()},
@@ -227,6 +229,9 @@ def translate(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
         elif name in ("convert", "task"):
             if checks.choice(name, value, ("auto", "none", *_RUNNER_OF_TASK)) in _RUNNER_OF_TASK:
                 _set(ours, "runner", _RUNNER_OF_TASK[value], name, unset="auto")
+            if value in ("embed", "embedding"):  # a classifier then goes without its head
+                asked = checks.mapping("pooler_config", ours.get("pooler_config") or {})
+                ours["pooler_config"] = {"task": "embed"} | asked
         elif name == "device_ids":
             _set(ours, "devices", value, name)
         elif name == "tokens_only" and checks.flag(name, value):

@@ -90,6 +90,7 @@ class Platform:
     """None runs RoPE and `attend` in turn, and the rest in PyTorch."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
+    attend_within_masked: attention.AttendWithinMasked = non_causal_reference.attend_within_masked
     attend_to_source: attention.AttendToSource = cross_reference.attend_to_source
     attend_to_source_varlen: attention.AttendToSourceVarlen = (
         cross_reference.attend_to_source_varlen

@@ -38,6 +38,7 @@ TRITON = Platform(
     attend_shared_kv=paged.attend_shared_kv,
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
+    attend_within_masked=non_causal.attend_within_masked,
     attend_to_source=cross.attend_to_source,
     attend_to_source_varlen=cross.attend_to_source_varlen,
     attend_relative=relative.attend_relative,

@@ -1,6 +1,6 @@
 """The base class of all models: from tokens to hidden states, without a head."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from stepgraph.models.config import ModelConfig, check_types, resolve_fields
 from stepgraph.models.layers.linear import Linear
 from stepgraph.models.layers.moe import unstack_experts
+from stepgraph.models.layers.task_head import TaskHead
 from stepgraph.models.sharding.shard import Shard
 
 MODEL_PARALLEL_ARGUMENTS = ("tensor_parallel_size", "pipeline_parallel_size")
@@ -24,7 +25,7 @@ class Backbone(nn.Module):
     supports_sharding: ClassVar[bool] = True
     """Whether tensor and pipeline parallelism can split it across ranks."""
     is_encoder: ClassVar[bool] = False
-    """An encoder runs each prompt in one step, has no KV cache, and returns only embeddings."""
+    """An encoder runs each prompt in one step, has no KV cache, and cannot generate."""
     modality: ClassVar[str | None] = None
     """The key of `multi_modal_data` that it accepts."""
     unsupported_arguments: ClassVar[tuple[str, ...]] = ()
@@ -52,6 +53,7 @@ class Backbone(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.shard = Shard()
+        self._head_weight_names: dict[str, str | None] = {}
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -78,12 +80,25 @@ class Backbone(nn.Module):
             name = name.replace(old, new)
         return name
 
+    def add_task_head(self, head: TaskHead, unused_weights: Iterable[str]) -> None:
+        """Call it before loading. `unused_weights` are the checkpoint's, of another task's head."""
+        self.task_head = head
+        self._head_weight_names = dict.fromkeys(unused_weights)
+        for checkpoint_name, name in head.weight_names():
+            self._head_weight_names[checkpoint_name] = f"task_head.{name}"
+
+    def find_weight_name(self, checkpoint_name: str) -> str | None:
+        """`map_weight_name`, for the weights of a task head too."""
+        if checkpoint_name in self._head_weight_names:
+            return self._head_weight_names[checkpoint_name]
+        return self.map_weight_name(checkpoint_name)
+
     def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         """This rank's shards of one of the checkpoint's tensors, under the model's names.
 
         It must not write to `tensor`, whose pages may be dropped and read from the file again.
         """
-        name = self.map_weight_name(checkpoint_name)
+        name = self.find_weight_name(checkpoint_name)
         if name is None:
             return
         for part_name, part in unstack_experts(name, tensor):

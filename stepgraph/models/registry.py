@@ -28,6 +28,8 @@ from stepgraph.models.families.mamba import Mamba, Mamba2
 from stepgraph.models.families.mistral import Mistral
 from stepgraph.models.families.mistral3 import Ministral3, Mistral3
 from stepgraph.models.families.mixtral import Mixtral
+from stepgraph.models.families.modernbert import ModernBert
+from stepgraph.models.families.mpnet import MPNet
 from stepgraph.models.families.nemotron_h import NemotronH
 from stepgraph.models.families.opt import OPT
 from stepgraph.models.families.qwen import Qwen2, Qwen3
@@ -44,6 +46,8 @@ ENTRY_POINT_GROUP = "stepgraph.models"
 _ENCODERS: dict[str, type[Backbone]] = {
     "Bert": Bert,
     "DistilBert": DistilBert,
+    "ModernBert": ModernBert,
+    "MPNet": MPNet,
     "Roberta": Roberta,
     "XLMRoberta": Roberta,
 }
@@ -64,6 +68,7 @@ _architectures: dict[str, type[Backbone]] = {
     "GptOssForCausalLM": GptOss,
     "GraniteMoeForCausalLM": GraniteMoE,
     "GraniteMoeHybridForCausalLM": GraniteMoEHybrid,
+    "HF_ColBERT": Bert,
     "Idefics3ForConditionalGeneration": Idefics3,
     "Lfm2ForCausalLM": LFM2,
     "LlamaForCausalLM": Llama,
@@ -91,7 +96,7 @@ _architectures: dict[str, type[Backbone]] = {
 } | {
     family + head: model_class
     for family, model_class in _ENCODERS.items()
-    for head in ("Model", "ForMaskedLM")
+    for head in ("Model", "ForMaskedLM", "ForSequenceClassification", "ForTokenClassification")
 }
 _MODEL_TYPES = {
     "bert": "BertModel",
@@ -123,6 +128,8 @@ _MODEL_TYPES = {
     "mistral": "MistralForCausalLM",
     "mistral3": "Mistral3ForConditionalGeneration",
     "mixtral": "MixtralForCausalLM",
+    "modernbert": "ModernBertModel",
+    "mpnet": "MPNetModel",
     "nemotron_h": "NemotronHForCausalLM",
     "opt": "OPTForCausalLM",
     "qwen2": "Qwen2ForCausalLM",

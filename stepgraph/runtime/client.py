@@ -174,7 +174,7 @@ class _Progress:
         self._bar = None
         if use_tqdm:
             make_bar = use_tqdm if callable(use_tqdm) else tqdm
-            title = "Generating" if generates else "Embedding"
+            title = "Generating" if generates else "Pooling"
             self._bar = make_bar(total=num_requests, desc=title, unit="prompt")
         self._start_time = time.perf_counter()
         self._num_tokens = 0

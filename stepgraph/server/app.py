@@ -20,10 +20,11 @@ from stepgraph.server.chat import ChatCompletions
 from stepgraph.server.completions import Completions
 from stepgraph.server.controls import Adapters, Controls
 from stepgraph.server.conversations import Conversations
-from stepgraph.server.embeddings import Embeddings
 from stepgraph.server.errors import ApiError
 from stepgraph.server.lifetime import LifetimeMiddleware
+from stepgraph.server.pooling import Pooling
 from stepgraph.server.responses import error_response
+from stepgraph.server.scoring import Scoring
 from stepgraph.server.status import Status
 from stepgraph.server.tokens import Tokens
 
@@ -62,12 +63,18 @@ def _routes(backend: Backend) -> list[_Route]:
     status = Status(backend)
     audio = Audio(backend)
     chats = ChatCompletions(backend, conversations)
+    pooling = Pooling(backend, conversations)
+    scoring = Scoring(backend)
     routes: list[_Route] = [
         ("POST", "/v1/chat/completions", chats.create, fields.CHAT),
         ("POST", "/v1/completions", Completions(backend).create, fields.COMPLETION),
-        ("POST", "/v1/embeddings", Embeddings(backend).create, fields.EMBEDDING),
         ("POST", "/v1/audio/transcriptions", audio.transcribe, fields.AUDIO),
         ("POST", "/v1/audio/translations", audio.translate, fields.AUDIO),
+        ("POST", "/v1/embeddings", pooling.embed, fields.EMBEDDING),
+        ("POST", "/classify", pooling.classify, fields.CLASSIFY),
+        ("POST", "/pooling", pooling.pool, fields.POOLING),
+        *(("POST", f"{x}/score", scoring.score, fields.SCORE) for x in ("", "/v1")),
+        *(("POST", f"{x}/rerank", scoring.rerank, fields.RERANK) for x in ("", "/v1", "/v2")),
         ("POST", "/tokenize", tokens.tokenize, fields.TOKENIZE),
         ("POST", "/detokenize", tokens.detokenize, fields.DETOKENIZE),
         ("GET", "/v1/models", status.models, None),

@@ -1,6 +1,7 @@
 """What all routes work with."""
 
 from stepgraph.async_llm import AsyncLLM
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.runtime.text.tokenizer import Tokenizer, require_tokenizer
 from stepgraph.server.admission import AdmissionControl
 from stepgraph.server.errors import ApiError
@@ -22,4 +23,10 @@ class Backend:
 
     def require_generation(self) -> None:
         if not self.info.generates:
-            raise ApiError(400, "the model makes only embeddings; use /v1/embeddings", "model")
+            message = "the model only pools; use /v1/embeddings, /classify, /score or /pooling"
+            raise ApiError(400, message, "model")
+
+    def require_pooling(self) -> PoolingConfig:
+        if self.info.pooling is None:
+            raise ApiError(400, "the model generates; this route needs --runner pooling", "model")
+        return self.info.pooling

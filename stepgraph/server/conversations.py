@@ -1,5 +1,8 @@
 """Rendering a request's messages, under the server's flags."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from stepgraph.protocol.request_fields import RequestFields
 from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.parsing.chats import ChatPreparer, PreparedChat
@@ -23,12 +26,8 @@ class Conversations:
         self, fields: RequestFields, params: SamplingParams, add_special_tokens: bool
     ) -> PreparedChat:
         """Its prompt has token ids."""
-        if self._tools is None:
-            raise ValueError("messages need a tokenizer, but skip_tokenizer_init is set")
-        renderer, preparer = self._tools
+        renderer, preparer = self._tools_for(fields.template_options)
         settings = self._settings
-        if "chat_template" in fields.template_options and not settings.trust_request_chat_template:
-            raise ValueError("chat_template needs the server's --trust-request-chat-template")
         chat = preparer.prepare(
             fields.messages,
             settings.default_chat_template_kwargs | fields.template_options,
@@ -45,3 +44,17 @@ class Conversations:
             encoded = renderer.tokenizer.encode([prompt["prompt"]], add_special_tokens)
             prompt["prompt_token_ids"] = encoded[0]
         return chat
+
+    def render(self, messages: Any, options: dict[str, Any]) -> dict[str, Any]:
+        """The prompt of a conversation that gets no answer."""
+        renderer, _ = self._tools_for(options)
+        settings = self._settings
+        options = settings.default_chat_template_kwargs | options
+        return renderer.render_one(messages, options, settings.chat_template_content_format)
+
+    def _tools_for(self, options: Mapping[str, Any]) -> tuple[ChatRenderer, ChatPreparer]:
+        if self._tools is None:
+            raise ValueError("messages need a tokenizer, but skip_tokenizer_init is set")
+        if "chat_template" in options and not self._settings.trust_request_chat_template:
+            raise ValueError("chat_template needs the server's --trust-request-chat-template")
+        return self._tools

@@ -78,12 +78,39 @@ CHAT = {
     "top_logprobs": int,
     **_ANY_GENERATION,
 }
-EMBEDDING = {
+_ANY_POOLING = {"use_activation": bool, "prompt_name": str, **_ANY_RUN}
+CLASSIFY = {
     "input": _Prompts,
+    "messages": list[_Object],
+    "chat_template": str,
+    "chat_template_kwargs": _Object,
+    "add_generation_prompt": bool,
+    "continue_final_message": bool,
+    **_ANY_POOLING,
+}
+EMBEDDING = {
     "encoding_format": Literal["float", "base64"],
     "dimensions": int,
     "normalize": bool,
-    **_ANY_RUN,
+    **CLASSIFY,
+}
+POOLING = {"task": str, "step_tag_id": int, "returned_token_ids": list[int], **EMBEDDING}
+_ANY_SCORING = {
+    "max_tokens_per_query": int,
+    "max_tokens_per_doc": int,
+    "instruction": str,
+    "chat_template_kwargs": _Object,
+    **_ANY_POOLING,
+}
+SCORE_QUERIES = ("queries", "text_1", "data_1")
+SCORE_DOCUMENTS = ("documents", "items", "text_2", "data_2")
+SCORE = {**dict.fromkeys(SCORE_QUERIES + SCORE_DOCUMENTS, str | list[str]), **_ANY_SCORING}
+RERANK = {
+    "query": str,
+    "documents": list[str | _Object],
+    "top_n": int,
+    "return_documents": bool,
+    **_ANY_SCORING,
 }
 AUDIO = {
     "file": bytes,

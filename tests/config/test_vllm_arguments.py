@@ -50,8 +50,8 @@ def test_an_unsupported_argument_is_refused_only_if_it_asks_for_something():
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ({"task": "embed"}, {"runner": "pooling"}),
-        ({"convert": "embed", "runner": "auto"}, {"runner": "pooling"}),
+        ({"task": "embed"}, {"runner": "pooling", "pooler_config": {"task": "embed"}}),
+        ({"convert": "classify", "runner": "auto"}, {"runner": "pooling"}),
         ({"convert": "none", "max_model_len": -1, "worker_extension_cls": ""}, {}),
         ({"device_ids": [1]}, {"devices": [1]}),
         ({"tokens_only": True}, {"skip_tokenizer_init": True}),
@@ -85,7 +85,7 @@ def test_an_alias_leaves_the_callers_config_alone():
     ("arguments", "message"),
     [
         ({"task": "embed", "runner": "generate"}, "task contradicts runner"),
-        ({"convert": "classify"}, "convert must be one of"),
+        ({"convert": "transcribe"}, "convert must be one of"),
         ({"spec_method": "mtp", "speculative_config": {"method": "ngram"}}, "contradicts method"),
         ({"structured_outputs_config": {"enable_in_reasoning": True}}, "is not supported"),
     ],

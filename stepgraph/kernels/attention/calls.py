@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.non_causal_reference import NO_MASK, EncoderMask
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT, ActivationQuant
@@ -96,6 +97,7 @@ class EncoderAttentionCall(NamedTuple):
     owners: Tensor  # [num_tokens] each token's slot
     platform: str
     scale: float
+    mask: EncoderMask = NO_MASK
 
 
 class CrossAttentionCall(NamedTuple):

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from stepgraph.kernels.attention import tiles
+from stepgraph.kernels.attention.non_causal_reference import NO_MASK, EncoderMask
 from stepgraph.kernels.attention.online_softmax import (
     LOG2_E,
     online_softmax_init,
@@ -20,6 +21,7 @@ from stepgraph.kernels.attention.online_softmax import (
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.pdl import pdl_launch_dependents, pdl_options, pdl_wait
 
+_LOG2_E = tl.constexpr(LOG2_E)
 _SCAN_TOKENS = tl.constexpr(512)
 """Tokens that the search for a row's end reads at once."""
 
@@ -28,6 +30,19 @@ def attend_within(
     query: Tensor, key: Tensor, value: Tensor, positions: Tensor, owners: Tensor, scale: float
 ) -> Tensor:
     """Encoder self-attention."""
+    return attend_within_masked(query, key, value, positions, owners, scale, NO_MASK)
+
+
+def attend_within_masked(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    owners: Tensor,
+    scale: float,
+    mask: EncoderMask,
+) -> Tensor:
+    bias = mask.relative_bias
     num_tokens, num_heads, head_dim = query.shape
     block_d = padded_head_dim(head_dim)
     output = query.new_empty(query.shape)
@@ -38,6 +53,8 @@ def attend_within(
         v_ptr=value,
         positions_ptr=positions,
         token_slots_ptr=owners,
+        bias_ptr=None if bias is None else bias.contiguous(),
+        is_attended_ptr=mask.is_attended,
         out_ptr=output,
         qk_scale=scale * LOG2_E,
         num_tokens=num_tokens,
@@ -49,6 +66,8 @@ def attend_within(
         v_head_stride=value.stride(1),
         NUM_HEADS=num_heads,
         HEAD_DIM=head_dim,
+        WINDOW=mask.window,
+        BIAS_DISTANCE=0 if bias is None else bias.shape[1] // 2,
         BLOCK_M=config.block_m,
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
@@ -67,6 +86,8 @@ def _encoder_attention(
     v_ptr: tl.tensor,  # like q_ptr
     positions_ptr: tl.tensor,  # [num_tokens] each row starts at 0
     token_slots_ptr: tl.tensor,  # [num_tokens] -1 for padding
+    bias_ptr: tl.tensor,  # [NUM_HEADS, 2 * BIAS_DISTANCE + 1] or None; see `EncoderMask`
+    is_attended_ptr: tl.tensor,  # [num_tokens] or None
     out_ptr: tl.tensor,  # like q_ptr
     # Scalars
     qk_scale: tl.tensor,  # the softmax scale times log2(e)
@@ -81,6 +102,8 @@ def _encoder_attention(
     # Constants
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    WINDOW: tl.constexpr,  # keys on either side of a query, or 0 for all
+    BIAS_DISTANCE: tl.constexpr,
     BLOCK_M: tl.constexpr,  # queries in a tile
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
@@ -107,7 +130,12 @@ def _encoder_attention(
             q_ptrs = q_ptr + offs_m[:, None] * q_token_stride + head * q_head_stride + offs_d
             q = tl.load(q_ptrs, q_mask, 0.0)
             acc, row_max, row_sum = online_softmax_init(BLOCK_M, BLOCK_D)
-            for start_n in range(row_start, row_end, BLOCK_N):
+            kv_start = row_start
+            kv_end = row_end
+            if WINDOW:
+                kv_start = tl.maximum(row_start, next_token - WINDOW)
+                kv_end = tl.minimum(row_end, tile_end + WINDOW)
+            for start_n in range(kv_start, kv_end, BLOCK_N):
                 offs_n = start_n + tl.arange(0, BLOCK_N)
                 kv_mask = (offs_n < row_end)[:, None] & (offs_d < HEAD_DIM)
                 kv_token = offs_n.to(tl.int64)[:, None]
@@ -116,8 +144,20 @@ def _encoder_attention(
                 v_ptrs = v_ptr + kv_token * v_token_stride + head * v_head_stride + offs_d
                 v = tl.load(v_ptrs, kv_mask, 0.0)
                 scores = tl.dot(q, tl.trans(k), input_precision="ieee") * qk_scale
-                scores = tl.where((offs_n < row_end)[None, :], scores, float("-inf"))
+                offsets = offs_n[None, :] - offs_m.to(tl.int32)[:, None]
+                if bias_ptr is not None:
+                    clamped = tl.minimum(tl.maximum(offsets, -BIAS_DISTANCE), BIAS_DISTANCE)
+                    center_ptr = bias_ptr + head * (2 * BIAS_DISTANCE + 1) + BIAS_DISTANCE
+                    scores += tl.load(center_ptr + clamped).to(tl.float32) * _LOG2_E
+                if WINDOW:
+                    scores = tl.where(tl.abs(offsets) <= WINDOW, scores, float("-inf"))
+                is_key = offs_n < row_end
+                if is_attended_ptr is not None:
+                    is_key = tl.load(is_attended_ptr + offs_n, is_key, 0) != 0
+                scores = tl.where(is_key[None, :], scores, float("-inf"))
                 acc, row_max, row_sum = online_softmax_update(scores, v, acc, row_max, row_sum)
+            if WINDOW or is_attended_ptr is not None:  # a query may have seen no key
+                row_sum = tl.where(row_sum == 0, 1.0, row_sum)
             out_ptrs = out_ptr + (offs_m[:, None] * NUM_HEADS + head) * HEAD_DIM + offs_d
             tl.store(out_ptrs, acc / row_sum[:, None], q_mask)
         next_token = row_end

@@ -57,7 +57,10 @@ def _run_encoder_attention(call: EncoderAttentionCall) -> Tensor:
     key = with_dense_heads(call.key)
     value = with_dense_heads(call.value)
     platform = find_platform(call.platform)
-    return platform.attend_within(query, key, value, call.positions, call.owners, call.scale)
+    arguments = (query, key, value, call.positions, call.owners, call.scale)
+    if call.mask.has_effect:
+        return platform.attend_within_masked(*arguments, call.mask)
+    return platform.attend_within(*arguments)
 
 
 def _run_cross_attention(call: CrossAttentionCall) -> Tensor:

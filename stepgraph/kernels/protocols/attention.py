@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.non_causal_reference import EncoderMask
 from stepgraph.kernels.attention.paged_reference import RopeParams
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear.quantize_reference import ActivationQuant
@@ -164,6 +165,22 @@ class AttendWithin(Protocol):
         positions: Tensor,
         owners: Tensor,
         scale: float,
+        /,
+    ) -> Tensor: ...
+
+
+class AttendWithinMasked(Protocol):
+    """`AttendWithin` with a sliding window, a relative position bias, or keys that none sees."""
+
+    def __call__(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        positions: Tensor,
+        owners: Tensor,
+        scale: float,
+        mask: EncoderMask,
         /,
     ) -> Tensor: ...
 

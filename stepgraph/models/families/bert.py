@@ -5,22 +5,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from stepgraph.kernels.attention.non_causal_reference import EncoderMask
 from stepgraph.kernels.batch import Batch
-from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS, Backbone
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.families.encoder import TextEncoder
 from stepgraph.models.layers.attention import EncoderAttention, split_heads
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation, activation_name
 from stepgraph.models.layers.linear import Linear, MergedLinear
-
-_TRAINING_HEADS = (
-    "pooler.",
-    "cls.",
-    "lm_head.",
-    "vocab_transform.",
-    "vocab_layer_norm.",
-    "vocab_projector.",
-)
-_CACHE_ARGUMENTS = ("kv_cache_dtype", "kv_cache_memory_bytes", "num_gpu_blocks_override")
+from stepgraph.models.layers.token_flags import ids_of, type_ids_of
 
 
 def _norm(config: ModelConfig) -> LayerNorm:
@@ -40,21 +32,28 @@ class EncoderLayer(nn.Module):
         self.activation = activation(config.hidden_act)
         self.mlp_norm = _norm(config)
 
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+    def forward(self, x: Tensor, mask: EncoderMask, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv(x))
-        x = self.attention_norm(x + self.out_proj(self.attention(query, key, value, batch)))
+        x = self.attention_norm(x + self.out_proj(self.attention(query, key, value, batch, mask)))
         return self.mlp_norm(x + self.fc2(self.activation(self.fc1(x))))
 
 
-class Bert(Backbone):
-    is_encoder = True
-    unsupported_arguments = (
-        *MODEL_PARALLEL_ARGUMENTS,
-        *_CACHE_ARGUMENTS,
-        "attention_backend",
-        "batch_invariant",
+class Bert(TextEncoder):
+    training_heads = (
+        "pooler.",
+        "cls.",
+        "lm_head.",
+        "vocab_transform.",
+        "vocab_layer_norm.",
+        "vocab_projector.",
     )
-    checkpoint_prefixes = ("bert.", "roberta.", "distilbert.", "embeddings.", "encoder.")
+    checkpoint_prefixes: ClassVar[tuple[str, ...]] = (
+        "bert.",
+        "roberta.",
+        "distilbert.",
+        "embeddings.",
+        "encoder.",
+    )
     ignored_weights = ("position_ids", "token_type_ids")
     defaults: ClassVar[dict[str, Any]] = {
         "vocab_size": 30522,
@@ -91,6 +90,7 @@ class Bert(Backbone):
         super().__init__()
         size = config.hidden_size
         num_types = config.type_vocab_size
+        self.num_token_types = num_types
         self.first_position = config.get("first_position", 0)
         num_positions = self.first_position + config.max_position_embeddings
         self.word_embeddings = Embedding(config.vocab_size, size)
@@ -102,20 +102,21 @@ class Bert(Backbone):
     def example_hidden_state(self) -> Tensor:
         return self.word_embeddings.weight[0]
 
-    def map_weight_name(self, checkpoint_name: str) -> str | None:
-        name = super().map_weight_name(checkpoint_name)
-        return None if name is None or name.startswith(_TRAINING_HEADS) else name
-
     def position_ids(self, tokens: Tensor, batch: Batch) -> Tensor:
         return batch.positions
 
+    def attention_mask(self, tokens: Tensor) -> EncoderMask:
+        return EncoderMask(is_attended=self.key_mask(tokens))
+
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        x = self.word_embeddings(tokens)
+        ids = ids_of(tokens)
+        x = self.word_embeddings(ids)
         if self.token_type_embeddings is not None:
-            x = x + self.token_type_embeddings(tokens * 0)
-        x = self.norm(x + self.position_embeddings(self.position_ids(tokens, batch)))
+            x = x + self.token_type_embeddings(type_ids_of(tokens))
+        x = self.norm(x + self.position_embeddings(self.position_ids(ids, batch)))
+        mask = self.attention_mask(tokens)
         for layer in self.layer:
-            x = layer(x, batch)
+            x = layer(x, mask, batch)
         return x
 
 

@@ -24,6 +24,7 @@ from stepgraph.kernels.attention.calls import (
 from stepgraph.kernels.attention.cross_reference import store_encoder_kv
 from stepgraph.kernels.attention.kv_scales_reference import multiply, scale_mla_inputs
 from stepgraph.kernels.attention.mla_reference import MLAParams
+from stepgraph.kernels.attention.non_causal_reference import NO_MASK, EncoderMask
 from stepgraph.kernels.attention.paged_reference import NO_ROPE
 from stepgraph.kernels.batch import Batch, ScoreParams
 from stepgraph.kernels.linear.quantize_reference import NO_QUANT
@@ -254,7 +255,9 @@ class EncoderAttention(nn.Module):
         self.head_size = head_dim
         self.scale = head_dim**-0.5
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, batch: Batch) -> Tensor:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, batch: Batch, mask: EncoderMask = NO_MASK
+    ) -> Tensor:
         call = EncoderAttentionCall(
             query=query,
             key=key,
@@ -263,8 +266,9 @@ class EncoderAttention(nn.Module):
             owners=batch.owners,
             platform=batch.platform,
             scale=self.scale,
+            mask=mask,
         )
-        return torch.ops.stepgraph.full_attention(*call).flatten(1)
+        return torch.ops.stepgraph.full_attention(*pack(call)).flatten(1)
 
 
 def split_heads(x: Tensor, head_size: int) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.config import OUTER_FIELDS, ModelConfig
+from stepgraph.models.families.classifiers import HEAD_FIELDS, split_classifier_name
 from stepgraph.models.families.text_only import TextOnly
 
 ENGINE_FIELDS = frozenset({"model_type", *OUTER_FIELDS})
@@ -36,7 +37,7 @@ _HARMLESS_FIELDS = frozenset({
     "apply_spec_augment", "aux_loss_alpha", "gradient_checkpointing", "init_std",
     "initializer_factor", "initializer_range", "router_aux_loss_coef", "router_jitter_noise",
     "seq_aux", "sinusoidal_pos_embds",
-    # Heads that are not loaded.
+    # Heads that are not loaded, and a classifier's labels.
     "classifier_proj_size", "id2label", "label2id", "median_filter_width", "num_labels",
     "problem_type", "task_specific_params", "use_weighted_layer_sum",
     # The tokenizer gives these.
@@ -57,6 +58,8 @@ def is_harmless(name: str) -> bool:
 def is_read(name: str, model_class: type[Backbone], fields: dict[str, Any]) -> bool:
     """Whether the engine, or the model that `fields` describe, follows or checks this field."""
     if name in ENGINE_FIELDS:
+        return True
+    if name in HEAD_FIELDS and split_classifier_name(fields.get("architectures") or ()):
         return True
     if name in {*model_class.defaults, *model_class.aliases, *model_class.supported}:
         return True

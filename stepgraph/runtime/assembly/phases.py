@@ -117,7 +117,7 @@ def loading_weights(
     """The weights have their shapes inside the block, and their values at the latest after it."""
     model, plan = context.model, context.plan
     require_fit_by_checkpoint(context, budget)
-    tensors = stored_tensors(context.checkpoint, context.config.load_format)
+    tensors = stored_tensors(context.checkpoint, context.config.load_format, plan.pooling)
     with contextlib.ExitStack() as stack:
         load = None
         if plan.compiles_while_loading:

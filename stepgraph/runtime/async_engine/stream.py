@@ -17,7 +17,7 @@ from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
 class RequestAbortedError(RuntimeError):
-    """An embedding was aborted. Unlike a generation, it has no part to return."""
+    """A pooling request was aborted. Unlike a generation, it has no part to return."""
 
 
 class OutputStream(AsyncIterator[tuple[int, Any]]):

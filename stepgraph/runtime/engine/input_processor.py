@@ -60,6 +60,7 @@ class InputProcessor(abc.ABC, Generic[Params]):
             prompts = []
             for raw in raw_requests:
                 prompts.append(self._parse(raw))
+            raw = None  # an error of the tokenizer is not the last prompt's
             self._tokenize(prompts, raw_requests)
 
             requests = []
@@ -110,13 +111,16 @@ class InputProcessor(abc.ABC, Generic[Params]):
                 f"{self._max_cached_length}; shorten it or give the cache more memory"
             )
 
-    def _parse(self, raw: RawRequest) -> Prompt:
+    def _check_tokenizer_options(self, raw: RawRequest) -> None:
         checks.flag("add_special_tokens", raw.add_special_tokens)
         if raw.truncate_prompt_tokens not in (None, -1):
             max_length = self._limits.max_model_len
             checks.integer("truncate_prompt_tokens", raw.truncate_prompt_tokens, 1, max_length)
         if raw.truncation_side is not None:
             checks.choice("truncation_side", raw.truncation_side, ("left", "right"))
+
+    def _parse(self, raw: RawRequest) -> Prompt:
+        self._check_tokenizer_options(raw)
         prompt = parse_prompt(raw.prompt, self._config, self._modality)
         if prompt.token_ids is None:
             if self._tokenizer is None:

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.models.speech import SpeechModel
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.request import SequenceDelta
@@ -34,6 +35,7 @@ class EngineInfo:
     default_sampling: dict[str, Any]
     eos_ids: frozenset[int]
     generates: bool
+    pooling: PoolingConfig | None
     modality: str | None
     chat_template: str | None
     """The modality's, which goes before the tokenizer's."""
@@ -44,6 +46,10 @@ class EngineInfo:
     quantizes_activations: bool
     weights: str
     """Their type and their kind of device, in words."""
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return self.pooling.tasks if self.pooling else ("generate",)
 
 
 class Executor(abc.ABC, Generic[Handle]):

@@ -42,6 +42,7 @@ class UniprocExecutor(Executor[Request]):
             default_sampling=self.engine.defaults.sampling,
             eos_ids=self.engine.defaults.eos_ids,
             generates=limits.generates,
+            pooling=self.engine.plan.pooling,
             modality=modality.name if modality else None,
             chat_template=modality.chat_template if modality else None,
             image_token=modality.image_token if modality else None,

@@ -75,7 +75,7 @@ class AdapterReader:
         model_names = {}
         for layer in sorted(stored):
             # A layer without a name in the model never runs here: a vision tower, say.
-            if weight_name := self._model.map_weight_name(f"{layer.path}.weight"):
+            if weight_name := self._model.find_weight_name(f"{layer.path}.weight"):
                 model_names[layer] = weight_name.removesuffix(".weight")
         if not model_names:
             raise ValueError(f"{weights_file.name} holds no LoRA matrix for this model")
@@ -124,7 +124,7 @@ class AdapterReader:
 
     def _require_equal_to_base(self, name: str, tensor: Tensor) -> None:
         """PEFT saves a copy of an embedding or head that it adapts. A changed one is refused."""
-        model_name = self._model.map_weight_name(name)
+        model_name = self._model.find_weight_name(name)
         if model_name is None or not self._model.shard.holds(model_name):
             return
         base = dict(weight_targets(self._model)).get(model_name)

@@ -17,7 +17,7 @@ from stepgraph.kernels.platforms import Platform, find_platform, register_batch_
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.loading.pooling_config import PoolingConfig
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.models.quantization.schemes import Scheme, quantization_fields
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.attention import (
@@ -91,8 +91,7 @@ def make_plan(
     model_class = model_class or _choose_model_class(config, model_config, choices)
     model_config = model_class.read_config(model_config)
     if pooling:
-        modes = " and ".join(pooling.modes) + (", normalized" if pooling.normalize else "")
-        choices.choose("pooling", None, modes, pooling.reason)
+        choices.choose("pooling", None, pooling.describe(), pooling.reason)
 
     platform_name = choose_platform(config, choices)
     platform = find_platform(platform_name)

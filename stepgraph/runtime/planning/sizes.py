@@ -5,7 +5,7 @@ import torch
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.loading.pooling_config import PoolingConfig
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT, Limits
 from stepgraph.runtime.planning.choices import Choices
 

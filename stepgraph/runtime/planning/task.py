@@ -1,10 +1,12 @@
-"""Whether an engine generates or embeds, and which arguments then have no meaning."""
+"""Whether an engine generates or pools, and which arguments then have no meaning."""
 
 from stepgraph.config import EngineConfig
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.families.classifiers import split_classifier_name
 from stepgraph.models.loading.checkpoint import Checkpoint
-from stepgraph.models.loading.pooling_config import PoolingConfig, read_pooling_config
+from stepgraph.models.loading.pooling_config import read_pooling_config
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.models.registry import native_model_class
 
 _GENERATION_ARGUMENTS = (
@@ -32,10 +34,14 @@ def choose_task(
     if model_class.modality != "image":
         unsupported += _IMAGE_ARGUMENTS
     config.refuse(unsupported, name)
-    if model_class.is_encoder and config.runner == "generate":
-        raise ValueError(f'{name} is an encoder, which cannot generate; pass runner="pooling"')
-    if not (model_class.is_encoder or config.runner == "pooling"):
+    is_classifier = split_classifier_name([name]) is not None
+    only_pools = model_class.is_encoder or is_classifier
+    if only_pools and config.runner == "generate":
+        kind = "a classifier" if is_classifier else "an encoder"
+        raise ValueError(f'{name} is {kind}, which cannot generate; pass runner="pooling"')
+    if not (only_pools or config.runner == "pooling"):
         config.refuse(["pooler_config"], "an engine that generates")
         return None
     config.refuse(_GENERATION_ARGUMENTS, 'runner="pooling"')
-    return read_pooling_config(checkpoint, model_class.is_encoder, config.pooler_config or {})
+    asked = config.pooler_config or {}
+    return read_pooling_config(checkpoint, model, model_class.is_encoder, asked)

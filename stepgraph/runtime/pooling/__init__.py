@@ -1,1 +1,1 @@
-"""Pooling: requests whose result is an embedding instead of sampled tokens."""
+"""Pooling: requests whose result is embeddings, labels or a score instead of sampled tokens."""

@@ -1,38 +1,52 @@
-"""Pooling each prompt's hidden states into one vector, a prefill chunk at a time."""
+"""From a step's hidden states to its requests' results, outside the step's graph."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from stepgraph.kernels.batch import Batch
+from stepgraph.models.layers.task_head import TaskHead
+from stepgraph.models.pooling import PoolingConfig
+from stepgraph.pooling_params import TOKEN_TASKS, PoolingParams
 from stepgraph.runtime.engine.feature import Feature, OutputHandler, StepOutput
+from stepgraph.runtime.pooling.activations import activate
+from stepgraph.runtime.pooling.reduction import Reduction
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.runner.step_buffers import StepBuffers
-from stepgraph.runtime.runner.transfer import download
+from stepgraph.runtime.runner.transfer import download, upload
 from stepgraph.runtime.scheduler.step import Step
 
-_DIVISORS: dict[str, Callable[[Tensor], Tensor]] = {
-    "mean": lambda length: length,
-    "mean_sqrt_len_tokens": torch.sqrt,
-    "weightedmean": lambda length: length * (length + 1) / 2,
-}
+
+@dataclass(frozen=True)
+class TokenSelection:
+    """Which of a prompt's tokens count. Only a request that leaves some out has one."""
+
+    num_skipped: int = 0
+    """So many first tokens are not pooled."""
+    is_kept: np.ndarray | None = None
+    """[num_tokens] The tokens that a token task has rows for."""
+
+
+_ALL_TOKENS = TokenSelection()
 
 
 class Pooler(Feature):
-    """Owns each slot's running pooled state, and finishes a request with its prompt's last chunk.
+    """Owns the running sequences by slot, and finishes a request with its prompt's last chunk."""
 
-    With several modes, their vectors are concatenated.
-    """
-
-    def __init__(self, modes: tuple[str, ...], buffers: StepBuffers) -> None:
-        self._modes = modes
+    def __init__(
+        self,
+        config: PoolingConfig,
+        head: TaskHead,
+        label_logits: Callable[[Tensor], Tensor] | None,
+        buffers: StepBuffers,
+    ) -> None:
+        self._config = config
+        self._on_tokens = head.on_tokens if len(head.on_tokens) else None
+        self._on_pooled = label_logits or head.on_pooled
         self._buffers = buffers
-        hidden_size = buffers.hidden.shape[1]
-        shape = (len(modes), buffers.limits.max_num_seqs, hidden_size)
-        self._accumulators = buffers.hidden.new_zeros(shape, dtype=torch.float32)
+        self._reduction = Reduction(config.modes, head.token_size, buffers)
         self._running: dict[int, Sequence] = {}
 
     def admit(self, sequence: Sequence) -> None:
@@ -41,54 +55,87 @@ class Pooler(Feature):
     def release(self, slot: int) -> None:
         self._running.pop(slot, None)
 
+    def dummy_run(self) -> None:
+        """Take the memory of the largest step, which is that of a token task."""
+        self._token_results(self._token_vectors(self._buffers.limits.max_num_batched_tokens))
+
     def after_step(self, step: Step) -> OutputHandler:
-        batch = self._buffers.batch(step.num_tokens, len(step.slots), decode=False)
-        hidden = self._buffers.hidden[: step.num_tokens].float()
-        pooled = [
-            _pool(hidden, batch, mode, accumulator)
-            for mode, accumulator in zip(self._modes, self._accumulators, strict=True)
-        ]
-        vectors = download(torch.cat(pooled, 1).view(torch.int32)).view(np.float32)
-        finished = [self._running[slot] for slot in step.slots[step.is_sampling].tolist()]
+        sequences = list(map(self._running.__getitem__, step.slots.tolist()))
+        groups = _rows_by_params(sequences)
+        has_token_task = {params.task in TOKEN_TASKS for params, _ in groups}
+        vectors = self._token_vectors(step.num_tokens)
+        by_token = by_row = np.zeros(0)
+        if True in has_token_task:
+            by_token = _download(self._token_results(vectors))
+        if False in has_token_task:
+            pooled = self._reduction(vectors, len(sequences), self._skipped_tokens(sequences))
+            by_row = _download(self._on_pooled(pooled))
 
         def finish_requests(output: StepOutput) -> None:
-            for sequence, vector in zip(finished, vectors[step.is_sampling], strict=True):
-                request = sequence.request
-                assert request.pooling_params is not None
-                # `normalize` is None only where the checkpoint normalizes and then truncates.
-                if request.pooling_params.normalize is None:
-                    vector = vector / max(np.linalg.norm(vector), 1e-12)
-                request.pooled = vector
-                output.finished.append((sequence, "stop"))
+            is_last_chunk = step.is_sampling.tolist()
+            for params, rows in groups:
+                finished = [row for row in rows if is_last_chunk[row]]
+                if params.task in TOKEN_TASKS:
+                    _store_chunks(step, rows, sequences, by_token)
+                    results = [self._kept_rows(sequences[row], params) for row in finished]
+                else:
+                    results = list(activate(by_row[finished], params, self._config))
+                for row, result in zip(finished, results, strict=True):
+                    sequence = sequences[row]
+                    sequence.request.pooled = result
+                    output.finished.append((sequence, "stop"))
 
         return finish_requests
 
+    def _token_vectors(self, num_tokens: int) -> Tensor:
+        hidden = self._buffers.hidden[:num_tokens]
+        return self._on_tokens(hidden.float()) if self._on_tokens else hidden
 
-def _pool(hidden: Tensor, batch: Batch, mode: str, accumulator: Tensor) -> Tensor:
-    """Pool each row's tokens so far, this step's included, into [num_rows, hidden_size].
+    def _token_results(self, vectors: Tensor) -> Tensor:
+        return self._on_pooled(vectors.float()) if self._config.labels else vectors.float()
 
-    `hidden` is [num_tokens, hidden_size]. `accumulator` is [max_num_seqs, hidden_size], and carries
-    the result from one chunk of a prompt to the next.
-    """
-    slots, first_tokens, query_lens, context_lens = batch.rows.T.long().contiguous()
-    if mode == "lasttoken":
-        return hidden[first_tokens + query_lens - 1]
-    earlier = accumulator[slots]
-    if mode == "cls":
-        chunk = hidden[first_tokens]
-        combined = earlier
-    else:
-        indices = torch.arange(len(hidden), device=hidden.device)
-        weights = (batch.positions + 1).float() if mode == "weightedmean" else None
-        reduction = "max" if mode == "max" else "sum"
-        # One bag for each row makes this a segmented reduction.
-        chunk = F.embedding_bag(
-            indices, hidden, first_tokens, mode=reduction, per_sample_weights=weights
-        )
-        combined = earlier.maximum(chunk) if mode == "max" else earlier + chunk
-    is_first_chunk = query_lens == context_lens
-    pooled = torch.where(is_first_chunk[:, None], chunk, combined)
-    accumulator[slots] = pooled
-    if mode in _DIVISORS:
-        return pooled / _DIVISORS[mode](context_lens.float())[:, None]
-    return pooled
+    def _skipped_tokens(self, sequences: list[Sequence]) -> Tensor | None:
+        if self._config.pools_prompt:
+            return None
+        counts = np.array([_selection(sequence).num_skipped for sequence in sequences])
+        return upload(counts, self._buffers.hidden.device)
+
+    def _kept_rows(self, sequence: Sequence, params: PoolingParams) -> np.ndarray:
+        rows = sequence.request.pooled
+        assert rows is not None
+        is_kept = _selection(sequence).is_kept
+        return activate(rows if is_kept is None else rows[is_kept], params, self._config)
+
+
+def _selection(sequence: Sequence) -> TokenSelection:
+    return sequence.request.feature_state.get(Pooler, _ALL_TOKENS)
+
+
+def _rows_by_params(sequences: list[Sequence]) -> list[tuple[PoolingParams, list[int]]]:
+    """The prompts of a call mostly share one object."""
+    groups: dict[int, tuple[PoolingParams, list[int]]] = {}
+    for row, sequence in enumerate(sequences):
+        params = sequence.request.pooling_params
+        assert params
+        if id(params) not in groups:
+            groups[id(params)] = (params, [])
+        groups[id(params)][1].append(row)
+    return list(groups.values())
+
+
+def _store_chunks(
+    step: Step, rows: list[int], sequences: list[Sequence], by_token: np.ndarray
+) -> None:
+    chunks = list(step.prefill_chunks())
+    for row in rows:
+        _, first_token, position, length = chunks[row]
+        request = sequences[row].request
+        if position == 0:
+            shape = (len(request.prompt_token_ids), by_token.shape[1])
+            request.pooled = np.empty(shape, np.float32)
+        assert request.pooled is not None
+        request.pooled[position : position + length] = by_token[first_token : first_token + length]
+
+
+def _download(results: Tensor) -> np.ndarray:
+    return download(results.contiguous().view(torch.int32)).view(np.float32)

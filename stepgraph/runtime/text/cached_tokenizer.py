@@ -25,6 +25,7 @@ _ATTRIBUTES = (
     "bos_token",
     "chat_template",
     "eos_token_id",
+    "model_input_names",
     "special_tokens_map",
     "split_special_tokens",
     "truncation_side",
@@ -62,7 +63,8 @@ class CachedTokenizer:
         self.eos_token_id: int | None = description["eos_token_id"]
         self.truncation_side: str = description["truncation_side"]
         self.unk_token_id: int | None = description["unk_token_id"]
-        self._special_tokens = description["special_tokens_map"]
+        self.model_input_names: list[str] = description["model_input_names"]
+        self.special_tokens_map: dict[str, Any] = description["special_tokens_map"]
         self._chat_arguments = set(description["chat_arguments"])
         self._load = load
         backend.encode_special_tokens = description["split_special_tokens"]
@@ -76,7 +78,11 @@ class CachedTokenizer:
         return self.backend_tokenizer.get_vocab_size()
 
     def __call__(
-        self, texts: list[str], add_special_tokens: bool, max_length: int | None = None, **_: Any
+        self,
+        texts: list[str] | list[tuple[str, str]],
+        add_special_tokens: bool,
+        max_length: int | None = None,
+        **_: Any,
     ) -> dict[str, list[list[int]]]:
         """The other options only keep transformers from returning more than the ids."""
         backend = self.backend_tokenizer
@@ -114,7 +120,7 @@ class CachedTokenizer:
         )
         if template is None or not is_plain or not messages:
             return self.original.apply_chat_template(messages, **options)
-        return template.render(messages=messages, **self._special_tokens | variables)
+        return template.render(messages=messages, **self.special_tokens_map | variables)
 
 
 def _added_tokens(backend: Any) -> list[list[Any]]:

@@ -7,7 +7,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -121,16 +121,24 @@ class Tokenizer:
         """Texts past `max_tokens` tokens are truncated, and keep their special tokens."""
         if max_tokens:
             texts = self.shortened(texts, max_tokens)
+        return self._call(texts, add_special_tokens, max_tokens)["input_ids"]
+
+    def _call(
+        self,
+        texts: list[str] | list[tuple[str, str]],
+        add_special_tokens: bool,
+        max_tokens: int | None,
+        with_type_ids: bool = False,
+    ) -> Mapping[str, list[list[int]]]:
         options: dict[str, Any] = {
             "return_attention_mask": False,
-            "return_token_type_ids": False,
+            "return_token_type_ids": with_type_ids,
             "verbose": False,
         }
         if max_tokens:
             options |= {"truncation": True, "max_length": max_tokens}
         with self._encoding_lock:
-            encoded = self.wrapped(texts, add_special_tokens=add_special_tokens, **options)
-        return encoded["input_ids"]
+            return self.wrapped(texts, add_special_tokens=add_special_tokens, **options)
 
     def encode_as_text(self, texts: list[str]) -> list[list[int]]:
         """Without any added token, even where a text spells one. It needs a Rust backend."""
@@ -158,6 +166,69 @@ class Tokenizer:
                 if encoded[0].tolist() == first:  # they differ if the class adds tokens itself
                     return encoded
         return self.encode(texts, True, max_tokens)
+
+    def encode_pairs(
+        self,
+        pairs: list[tuple[str, str]],
+        add_special_tokens: bool,
+        max_tokens: int | None,
+        side: str | None,
+    ) -> list[tuple[Sequence[int], bytes | None]]:
+        """Each pair's ids, and its token type ids if the tokenizer's model takes them.
+
+        Truncation cuts the longer text first, at `side` or else at the tokenizer's own.
+        """
+        has_types = "token_type_ids" in self.wrapped.model_input_names
+        if max_tokens:
+            (shortest,) = self._call([("a", "a")], add_special_tokens, None)["input_ids"]
+            if max_tokens < len(shortest):
+                raise ValueError(
+                    f"truncating to {max_tokens} tokens leaves no room for a pair's texts"
+                )
+            texts = self.shortened([text for pair in pairs for text in pair], max_tokens, side)
+            pairs = list(zip(texts[0::2], texts[1::2], strict=True))
+        with self._encoding_lock, self._truncating_at(side):
+            # This call also sets the backend's truncation.
+            (first,) = self._call(pairs[:1], add_special_tokens, max_tokens)["input_ids"]
+            if backend := getattr(self.wrapped, "backend_tokenizer", None):
+                encoded = backend.encode_batch_fast(pairs, add_special_tokens=add_special_tokens)
+                if encoded[0].ids == first:
+                    return [
+                        (array.array("I", x.ids), bytes(x.type_ids) if has_types else None)
+                        for x in encoded
+                    ]
+            fields = self._call(pairs, add_special_tokens, max_tokens, has_types)
+        type_ids = map(bytes, fields["token_type_ids"]) if has_types else [None] * len(pairs)
+        return list(zip(fields["input_ids"], type_ids, strict=True))
+
+    @contextlib.contextmanager
+    def _truncating_at(self, side: str | None) -> Iterator[None]:
+        own_side = self.wrapped.truncation_side
+        self.wrapped.truncation_side = side or own_side
+        try:
+            yield
+        finally:
+            self.wrapped.truncation_side = own_side
+
+    def truncate_texts(self, texts: list[str], max_tokens: list[int], side: str) -> list[str]:
+        """Cut each text between two of its tokens. One that has too many always gets shorter."""
+        backend = getattr(self.wrapped, "backend_tokenizer", None)
+        if backend is None:
+            raise ValueError("cutting a text by its tokens needs a fast tokenizer (tokenizer.json)")
+        with self._encoding_lock:
+            if backend.truncation:
+                backend.no_truncation()
+            encoded = backend.encode_batch(texts, add_special_tokens=False)
+        return [
+            text if len(encoding) <= count else _truncated(text, encoding.offsets, count, side)
+            for text, encoding, count in zip(texts, encoded, max_tokens, strict=True)
+        ]
+
+    def token_id(self, token: str) -> int | None:
+        """None if the vocabulary has no such entry."""
+        (token_id,) = self.wrapped.convert_tokens_to_ids([token])
+        is_unknown = token_id == self.wrapped.unk_token_id
+        return None if is_unknown and self.added_tokens.get(token_id) != token else token_id
 
     def decode(self, ids: list[int], skip_special_tokens: bool) -> str:
         """Models pad their vocabulary, so an id may have no text."""
@@ -302,6 +373,15 @@ class Tokenizer:
                     f"the prompt has {len(text)} characters; the limit is {max_characters}"
                 )
         return None
+
+
+def _truncated(text: str, offsets: list[tuple[int, int]], count: int, side: str) -> str:
+    """`offsets` are each token's characters. Several tokens may share one."""
+    if not count:
+        return ""
+    if side == "left":
+        return text[max(offsets[-count - 1][1], 1) :]
+    return text[: min(offsets[count - 1][1], offsets[count][0], len(text) - 1)]
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

@@ -11,10 +11,13 @@ from stepgraph.config import EngineConfig, checks
 from stepgraph.models import registry
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.families.classifiers import split_classifier_name
 from stepgraph.models.loading import weights
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.overrides import apply_hf_overrides
-from stepgraph.models.loading.pooling_config import as_embedding_config
+from stepgraph.models.loading.pooling_config import as_pooling_fields
+from stepgraph.models.loading.sentence_transformers import module_weights
+from stepgraph.models.pooling import PoolingConfig
 from stepgraph.models.quantization.kv_scales import KVScaleLoader
 from stepgraph.models.quantization.loader import QuantizedLoader, has_quantized_layers
 from stepgraph.models.quantization.schemes import (
@@ -55,7 +58,8 @@ def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[B
 
 
 def _for_runner(fields: dict[str, Any], config: EngineConfig) -> dict[str, Any]:
-    return as_embedding_config(fields) if config.runner == "pooling" else fields
+    pools = config.runner == "pooling" or split_classifier_name(fields["architectures"])
+    return as_pooling_fields(fields) if pools else fields
 
 
 def quantized_loader_for(plan: Plan) -> QuantizedLoader | None:
@@ -71,9 +75,12 @@ def kv_scale_loader_for(plan: Plan) -> KVScaleLoader | None:
     return KVScaleLoader(is_fp8_cache, bool(kv_cache_scheme(fields)), plan.device)
 
 
-def stored_tensors(checkpoint: Checkpoint, load_format: str) -> Iterator[tuple[str, Tensor]]:
+def stored_tensors(
+    checkpoint: Checkpoint, load_format: str, pooling: PoolingConfig | None = None
+) -> Iterator[tuple[str, Tensor]]:
     if load_format != "dummy":
         yield from checkpoint.tensors(load_format)
+        yield from module_weights(checkpoint, pooling.weight_folders if pooling else ())
 
 
 def load_model(

@@ -112,7 +112,7 @@ class WeightUpdater(Feature):
             )
         checkpoint = Checkpoint(source.model, source.revision, source.hub_access)
         self._require_same_model(read_model_config(checkpoint, source), source.model)
-        tensors = stored_tensors(checkpoint, source.load_format)
+        tensors = stored_tensors(checkpoint, source.load_format, self._plan.pooling)
         writes = self._overwriter.plan(tensors, is_whole=True)
         lacking = (self._required_names | self._dummy_buffers) - writes.keys()
         if lacking:

@@ -41,7 +41,7 @@ DECODERS = [
     "gpt2",
 ]
 HYBRIDS = [name for name in RECURRENT if name != "granite-h-dense"]
-ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert"]
+ENCODERS = ["bert", "roberta", "xlm-roberta", "distilbert", "modernbert", "mpnet"]
 MODEL_TYPES = [
     *("llama", "mistral", "ministral", "mixtral", "qwen2", "qwen3", "qwen2_moe", "qwen3_moe"),
     *("granitemoe", "deepseek_v2", "deepseek_v3", "gemma2", "gemma3_text", "opt", "gpt2"),

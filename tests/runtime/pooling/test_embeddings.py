@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import torch
 
-from stepgraph import LLM, PoolingParams, compilation_counter
+from stepgraph import PoolingParams, compilation_counter
 from stepgraph.compile.garbage_collection import gc_disabled
-from stepgraph.models.loading.pooling_config import MODES
+from stepgraph.models.loading.sentence_transformers import MODES
 from tests.checkpoints import TEXT, reference_model
 from tests.engines import engine_of, metric, prompts_of, small_llm
+from tests.marks import slow
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
 from tests.runtime.multimodal.checkpoints import rewrite, save_embedder
+from tests.runtime.pooling.checkpoints import encoded, save_modules, scores
 
 TEXTS = [TEXT[start : start + n] for start, n in enumerate((1, 40, 0, 170, 9, 300, 80, 2, 25, 60))]
 TEXTS[4] = "One </s> two </s></s> three"  # the padding token, which RoBERTa's positions skip
@@ -131,6 +133,69 @@ def test_dimensions_normalizing_and_a_default_prompt(saved, tmp_path):
         assert_close(vectors(llm), expected(folder))
         short = vectors(llm, pooling_params=PoolingParams(dimensions=9, normalize=True))
     assert_close(short, expected(folder, truncate_dim=9, normalize_embeddings=True))
+
+
+@pytest.mark.parametrize("family", ["qwen3", slow("bert")])
+def test_named_prompts_that_the_pooling_leaves_out(tmp_path, family):
+    """The longer prompt spans several of a decoder's chunks."""
+    prompts = {"query": "Find: ", "long": TEXT[:120]}
+    folder = save_embedder(family, tmp_path, tuple(MODES), False, prompts=prompts)
+    rewrite(folder / "1_Pooling/config.json", include_prompt=False)
+    texts = [f" and {text}" for text in TEXTS]
+    with embedder(folder, max_num_batched_tokens=128 if family == "bert" else 24) as llm:
+        for name in (None, *prompts):
+            ours = vectors(llm, texts, prompt_name=name)
+            assert_close(ours, expected(folder, texts, prompt_name=name))
+        with pytest.raises(ValueError, match="prompt_name must be one of 'query', 'document'"):
+            llm.embed("a", prompt_name="passage")
+
+
+def save_with_dense_modules(folder, family, seed=0):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    def chain(bare):
+        return [
+            modules.Transformer(bare),
+            modules.Pooling(64, ("cls", "mean")),
+            modules.Dense(128, 48),
+            modules.Normalize(),
+            modules.Dense(48, 20, False, torch.nn.Identity(), use_residual=True),
+            modules.Dense(20, 20, activation_function=torch.nn.ReLU(), use_residual=True),
+            modules.Normalize(),
+        ]
+
+    return save_modules(SentenceTransformer, family, folder, chain, seed)
+
+
+@pytest.mark.parametrize("family", ["modernbert", slow("gemma3_text")])
+def test_dense_modules_are_applied_and_reloaded(tmp_path, family):
+    first, second = (save_with_dense_modules(tmp_path / str(x), family, x) for x in (0, 1))
+    with embedder(first) as llm:
+        assert_close(vectors(llm), expected(first))
+        llm.reload_weights(second)
+        assert_close(vectors(llm), expected(second))
+
+
+@pytest.mark.parametrize("family", ["qwen3", slow("bert")])
+def test_token_embeddings_and_their_max_sim(saved, family):
+    theirs = expected(saved(family), output_value="token_embeddings")
+    units = [torch.nn.functional.normalize(x) for x in theirs]
+    arguments = {"max_num_batched_tokens": 128 if family == "bert" else 24}
+    with embedder(saved(family), pooler_config={"task": "token_embed"}, **arguments) as llm:
+        raw = encoded(llm, TEXTS, "token_embed", PoolingParams(use_activation=False))
+        assert_close(torch.cat(raw), torch.cat(theirs))
+        max_sims = [(units[1] @ document.T).amax(1).sum() for document in units]
+        assert_close(scores(llm, TEXTS[1], TEXTS), max_sims)
+
+        # One step has rows of both kinds.
+        for index, task in enumerate(["embed", "token_embed", "embed"]):
+            llm.llm_engine.add_request(str(index), TEXTS[4], PoolingParams(task=task))
+        outputs = {}
+        while llm.llm_engine.has_unfinished_requests():
+            outputs |= {x.request_id: x.outputs.data for x in llm.llm_engine.step()}
+    assert_close(outputs["1"], units[4])
+    assert_close(torch.stack([outputs["0"], outputs["2"]]), expected(saved(family), TEXTS[4:5] * 2))
 
 
 def test_a_plain_decoder_with_and_without_an_adapter(checkpoint, tmp_path):
@@ -251,10 +316,16 @@ def test_a_pooling_of_ones_own_replaces_the_files(saved, tmp_path):
 
 
 HIDDEN_LAYER = {"text": {"method": "forward", "method_output_name": ["hidden_states", 1]}}
+WITH_DENSE = {
+    "modules.json": [*modules(), {"type": "sentence_transformers.models.Dense", "path": "2"}]
+}
 REFUSED = {
-    "lists Transformer, Pooling, Dense": {
-        "modules.json": [*modules(), {"type": "sentence_transformers.models.Dense", "path": "2"}]
+    "lists Transformer, Pooling, LSTM": {
+        "modules.json": [*modules(), {"type": "sentence_transformers.models.LSTM", "path": "2"}]
     },
+    "lacks 2/model.safetensors": WITH_DENSE | {"2/config.json": {"out_features": 8}},
+    "activation_function in 2/config.json": WITH_DENSE
+    | {"2/config.json": {"out_features": 8, "activation_function": "os.getcwd"}},
     "lists custom_st.Transformer": {"modules.json": modules(package="custom_st")},
     "subfolder 0_Transformer": {"modules.json": modules(transformer="0_Transformer")},
     "inside the checkpoint": {"modules.json": modules(pooling="../1_Pooling")},
@@ -262,10 +333,6 @@ REFUSED = {
     "pooling_mode_attention": {"1_Pooling/config.json": {"pooling_mode_attention": True}},
     "module_input_name": {"2_Normalize/config.json": {"module_input_name": "token_embeddings"}},
     "model_type": {MODEL: {"model_type": "SparseEncoder"}},
-    "leaves out of the pooling": {
-        MODEL: {"prompts": {"query": "Find: "}, "default_prompt_name": "query"},
-        "1_Pooling/config.json": {"include_prompt": False},
-    },
     "through a chat template": {TRANSFORMER: {"modality_config": {"message": {}}}},
     "modality_config": {TRANSFORMER: {"modality_config": HIDDEN_LAYER}},
     "transformer_task": {TRANSFORMER: {"transformer_task": "fill-mask"}},
@@ -292,12 +359,3 @@ def test_a_decoder_that_attends_in_both_directions_is_refused(saved, tmp_path):
     )
     with pytest.raises(ValueError, match="attend in both directions"):
         embedder(folder)
-
-
-@pytest.mark.slow
-@pytest.mark.network
-@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
-def test_real_weights_match_sentence_transformers(name):
-    texts = [*TEXTS, TEXT * 9, "Ünï 日本 🙂"]
-    with LLM(name, runner="pooling", dtype="float32", enforce_eager=True) as llm:
-        assert_close(vectors(llm, texts), expected(name, texts), 1e-5)

@@ -115,6 +115,13 @@ class ChatRenderer:
             (prompt["prompt_token_ids"],) = self.tokenizer.encode([text], add_special_tokens=True)
         return prompt
 
+    def render_text(self, messages: list[Message], options: dict[str, Any]) -> str:
+        """For messages of one text each, with any roles. The result may have any length."""
+        variables = checked_variables(options, "string")
+        template, _ = self._template(self.template_source(options), variables, "string")
+        text, _ = template.render(messages, _tools(options))
+        return checks.text("the prompt", text)
+
     def append(self, prompt: dict[str, Any], text: str) -> None:
         """Start the answer to a prompt of `render_one` with `text`."""
         prompt["prompt"] += text
