@@ -55,6 +55,7 @@ UNUSED_BY_TRANSFORMERS = {
     "gemma3_text": {"attn_logit_softcapping"},
     "whisper": {"scale_embedding"},
     "mamba2": {"time_step_rank"},
+    "modernbert": {"cls_token_id", "sep_token_id"},
     "nemotron_h": {
         *("attention_bias", "expand", "mamba_proj_bias", "n_shared_experts", "sliding_window"),
         *("moe_shared_expert_overlap", "mtp_layers_block_type", "num_nextn_predict_layers"),
@@ -65,6 +66,9 @@ NOT_IN_THE_RESULT = {
     | {"time_step_scale", "time_step_init_scheme", "use_mambapy", "use_associative_scan"},
     "mamba2": TIME_STEP_INIT | {"chunk_size"},
     "granitemoehybrid": {"mamba_chunk_size"},
+    # Also the head for masked tokens, which is not loaded.
+    "modernbert": {"initializer_cutoff_factor", "deterministic_flash_attn", "decoder_bias"}
+    | {"sparse_prediction", "sparse_pred_ignore_index"},
     # transformers clamps dt to time_step_min, but only in prefill. We never do, as vLLM.
     "nemotron_h": TIME_STEP_INIT
     | {"chunk_size", "use_mamba_kernels", "mamba_ssm_cache_dtype", "num_logits_to_keep"},
@@ -104,6 +108,9 @@ OTHER_VALUES = {
     "position_embedding_type": "rope",
     "moe_latent_size": 32,
     "full_attn_idxs": [0, 2],
+    "classifier_pooling": "mean",
+    "classifier_activation": "relu",
+    "local_attention": 9,
 }
 ROPES = [
     {"rope_type": "dynamic", "rope_theta": 50.0, "factor": 4.0},
@@ -201,6 +208,8 @@ def saved_fields(checkpoint, name):
         return fields
     inner = "hidden_dim" if name == "distilbert" else "intermediate_size"
     sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, inner: 48}
+    if name == "modernbert":  # its defaults are past this vocabulary
+        sizes |= {f"{kind}_token_id": 1 for kind in ("pad", "bos", "eos", "cls", "sep")}
     config = transformers.AutoConfig.for_model(name, vocab_size=517, **sizes)
     return json.loads(config.to_json_string())
 
@@ -225,6 +234,8 @@ def changes_of(fields):
             changes[name] = OTHER_VALUES[name]
         elif isinstance(value, bool):
             changes[name] = not value
+        elif name == "rope_parameters":
+            changes[name] = {kind: rope | {"rope_theta": 50.0} for kind, rope in value.items()}
         else:
             changes[name] = value * 2
     if fields["model_type"] == "nemotron_h":  # its experts cannot form three groups
