@@ -175,7 +175,8 @@ def main() -> None:
         reference = words_of(path.with_suffix(".txt").read_text())
     print(f"{len(samples) / RATE:.0f} s, {len(reference)} words")
     if args.only != "transformers":
-        with LLM(args.model, enforce_eager=not torch.cuda.is_available()) as llm:
+        is_cpu = not torch.cuda.is_available()
+        with LLM(args.model, enforce_eager=is_cpu, max_num_seqs=32) as llm:
             with_stepgraph(llm, samples, reference)
     if args.only != "stepgraph":
         with_transformers(args.model, samples, reference)

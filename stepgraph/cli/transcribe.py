@@ -56,7 +56,7 @@ def _transcribe(args: argparse.Namespace) -> int:
     names_files = len(files) > 1 or args.files[0].is_dir()
     targets: dict[Path, Path] = {}
     if args.output_dir:
-        targets = _targets(files, args.output_dir, _SUFFIXES[args.format], args.resume)
+        targets = _targets(files, args)
         files = list(targets)
     elif args.resume:
         raise ValueError("--resume needs --output-dir")
@@ -109,16 +109,17 @@ def _audio_files(given: list[Path]) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _targets(files: list[Path], folder: Path, suffix: str, resume: bool) -> dict[Path, Path]:
+def _targets(files: list[Path], args: argparse.Namespace) -> dict[Path, Path]:
     """Where each file that is still to be done goes. Their folders are made."""
-    absolute = [Path(os.path.abspath(file)) for file in files]
-    root = os.path.commonpath([path.parent for path in absolute])
+    # From the arguments, so that new files in a folder move no target of a resumed job.
+    root = os.path.commonpath([os.path.abspath(x if x.is_dir() else x.parent) for x in args.files])
     sources: dict[Path, Path] = {}  # by target
-    for file, path in zip(files, absolute, strict=True):
-        target = folder / path.relative_to(root).with_suffix(suffix)
+    for file in files:
+        relative = Path(os.path.relpath(file, root))
+        target = args.output_dir / relative.with_suffix(_SUFFIXES[args.format])
         if target in sources:
             raise ValueError(f"{sources[target]} and {file} would both be written to {target}")
-        if target.exists() and not resume:
+        if target.exists() and not args.resume:
             raise ValueError(f"{target} exists; pass --resume, or remove it")
         sources[target] = file
     for parent in {target.parent for target in sources}:

@@ -76,7 +76,7 @@ def _as_several(files: Any) -> Iterable[Any]:
 
 
 class _File:
-    """Owns a file's reader, which runs in a thread, and its requests that are in the engine."""
+    """Owns a file's reader, which runs in a thread, and its progress."""
 
     def __init__(self, position: int, source: Any, decoder: ClipDecoder) -> None:
         self.position = position
@@ -137,7 +137,9 @@ class _Batch:
                 file.clips.close()
 
     def _num_clips(self) -> int:
-        return sum(file.recording.num_unfinished_clips for file in self._files)
+        """A clip that waits for its language has no request, and a failed file leaves its own."""
+        num_unfinished = sum(file.recording.num_unfinished_clips for file in self._files)
+        return max(num_unfinished, len(self._running))
 
     def _open_files(self) -> None:
         for position, source in itertools.islice(self._sources, _NUM_READERS - len(self._reads)):

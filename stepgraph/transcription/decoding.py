@@ -28,6 +28,7 @@ Requests = Generator[RawRequest, CompletionOutput, _Result]
 _MAX_COMPRESSION_RATIO = 2.4
 _MIN_AVG_LOGPROB = -1.0
 _MAX_NO_SPEECH_PROB = 0.6
+_MIN_WORD_SECONDS = 0.2
 _MIN_PART = 1 / 16
 """Of the longest clip. Decoding goes on only after so much progress, which bounds its work."""
 
@@ -144,7 +145,7 @@ class ClipDecoder:
         if self.options.timestamps and len(spans) > 1 and spans[-1].end is None:
             # Whisper opens a last segment, and leaves it out, if it may run past the window.
             resume = round((spans[-2].end or 0) * clip.rate)
-            if self._min_samples <= resume < num_samples:
+            if self._min_samples <= resume <= num_samples - _MIN_WORD_SECONDS * clip.rate:
                 return spans[:-1], [clip.split(resume)[1]]
         has_room_to_split = num_samples >= 3 * self._min_samples
         if attempt.is_cut_short and not attempt.repeats_itself and has_room_to_split:

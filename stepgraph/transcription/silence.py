@@ -21,7 +21,7 @@ _LEAD_IN_SECONDS = 0.2
 
 def without_leading_silence(clip: Clip) -> Clip | None:
     """None if it is all silence."""
-    if clip.seconds <= _MIN_SILENCE_SECONDS:  # too short to tell a word from noise
+    if clip.seconds < 2 * _NUM_SMOOTHED_FRAMES * _HOP_SECONDS:  # too short to show a change
         return clip if clip.samples.var() > SILENT_POWER else None
     beginning, _ = clip.split(round(_MIN_SILENCE_SECONDS * clip.rate))
     if _first_change(beginning) is not None:  # the usual case, for which the rest need not be read

@@ -22,7 +22,7 @@ def transcriber(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def speech_server(transcriber):
-    with serving(transcriber, "--max-model-len", 14, "--max-queued-seqs", 40) as server:
+    with serving(transcriber, "--max-model-len", 14, "--max-queued-seqs", 12) as server:
         yield server
 
 
@@ -71,15 +71,23 @@ def test_every_format_is_what_transcribe_gives(speech_server, offline):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:deprecated")  # the client's, of translations
 def test_translation_prompts_and_the_default_temperatures(speech_server, offline):
     data = encoded(syllables(0.3))
     audio = speech_server.openai.audio
     given = {"model": "tiny", "file": ("a.wav", data), "prompt": "The tide"}
-    translated = audio.translations.create(**given, response_format="verbose_json")
-    assert translated.text == offline(data, task="translate", prompt="The tide").text
-    assert translated.language == "english"
+    given["response_format"] = "verbose_json"
+    translated = audio.translations.create(**given)
     german = audio.transcriptions.create(**given, language="de", temperature=0)
-    assert german.text == offline(data, language="de", prompt="The tide").text != translated.text
+    assert translated.language == "english" and german.language == "german"
+    for reply, options in ((translated, {"task": "translate"}), (german, {"language": "de"})):
+        expected = offline(data, prompt="The tide", **options)
+        assert reply.text == expected.text
+        # Random weights say much the same for any prompt, but not with the same probability.
+        assert reply.segments[0].avg_logprob == pytest.approx(
+            expected.segments[0].avg_logprob, 1e-4
+        )
+    assert translated.segments[0].avg_logprob != pytest.approx(german.segments[0].avg_logprob, 1e-4)
 
 
 @pytest.mark.slow
@@ -122,7 +130,8 @@ def test_bad_requests_name_their_field_and_cost_others_nothing(speech_server, of
 @pytest.mark.slow
 def test_a_client_that_leaves_frees_the_engine_and_the_queue(speech_server):
     files = {"file": ("a.wav", encoded(np.tile(syllables(10), 60)))}
-    with speech_server.http.stream("POST", ROUTE, files=files, data={"stream": "true"}) as reply:
+    fields = {"stream": "true", "temperature": 0.3}
+    with speech_server.http.stream("POST", ROUTE, files=files, data=fields) as reply:
         lines = reply.iter_lines()
         assert "transcript.text.delta" in next(lines)
         assert speech_server.http.post(ROUTE, files=files).status_code == 503
