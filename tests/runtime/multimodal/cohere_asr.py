@@ -1,6 +1,7 @@
 """A small seeded Cohere ASR, in each layout of its checkpoints, and transformers' results."""
 
 import functools
+import importlib
 import json
 import re
 import shutil
@@ -46,7 +47,9 @@ _NEMO_CONFIG = {
 def feature_extractor(**settings):
     """transformers' own, but for librosa's mel filters, which one slow test compares with."""
     from transformers.audio_utils import mel_filter_bank
-    from transformers.models.cohere_asr import feature_extraction_cohere_asr as module
+
+    # Without librosa, its package has only a placeholder under this name.
+    module = importlib.import_module("transformers.models.cohere_asr.feature_extraction_cohere_asr")
 
     def mel(sr, n_fft, n_mels, fmin, fmax, norm):
         return mel_filter_bank(1 + n_fft // 2, n_mels, fmin, fmax, sr, norm, "slaney").T

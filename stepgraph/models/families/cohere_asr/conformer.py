@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from stepgraph.kernels import depthwise_conv  # noqa: F401  (defines the operation)
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv, round_up
 from stepgraph.models.config import ModelConfig
@@ -83,35 +84,33 @@ class BatchNorm(nn.Module):
         return (x - self.running_mean) * scale + self.bias
 
 
+class DepthwiseConv(nn.Module):
+    """Its result is float32."""
+
+    def __init__(self, channels: int, width: int, bias: bool) -> None:
+        super().__init__()
+        self.weight = meta_parameter(width, channels)
+        self.bias = meta_parameter(channels) if bias else None
+
+    def forward(self, x: Tensor, batch: Batch) -> Tensor:
+        y = torch.ops.stepgraph.depthwise_conv(x, self.weight, batch.owners)
+        return y if self.bias is None else y + self.bias
+
+
 class Convolution(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         size = config.hidden_size
         bias = config.convolution_bias
         self.pointwise_conv1 = Linear(size, 2 * size, bias)
-        self.depthwise_conv = nn.Conv1d(
-            size, size, config.conv_kernel_size, groups=size, bias=bias, device="meta"
-        )
+        self.depthwise_conv = DepthwiseConv(size, config.conv_kernel_size, bias)
         self.norm = BatchNorm(size)
         self.activation = activation(config.hidden_act)
         self.pointwise_conv2 = Linear(size, size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        y = self._convolve(F.glu(self.pointwise_conv1(x)), batch.owners)
+        y = self.depthwise_conv(F.glu(self.pointwise_conv1(x)), batch)
         return self.pointwise_conv2(self.activation(self.norm(y)).to(x.dtype))
-
-    def _convolve(self, x: Tensor, clips: Tensor) -> Tensor:
-        """The depthwise convolution, as a float32 sum. A frame reads zeros outside its clip."""
-        taps = self.depthwise_conv.weight[:, 0].float().unbind(1)
-        margin = len(taps) // 2
-        padded = F.pad(x, (0, 0, margin, margin))
-        padded_clips = F.pad(clips, (margin, margin))
-        y = self.depthwise_conv.bias if self.depthwise_conv.bias is not None else x.new_zeros(())
-        for shift, tap in enumerate(taps):
-            frames = slice(shift, shift + x.shape[0])
-            is_same_clip = padded_clips[frames] == clips
-            y = y + torch.where(is_same_clip[:, None], padded[frames], 0) * tap
-        return y
 
 
 class ConformerLayer(nn.Module):

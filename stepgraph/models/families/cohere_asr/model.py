@@ -63,6 +63,13 @@ _POINTWISE_WEIGHTS = (
     "subsampling.layers.6.weight",
 )
 """Convolutions of width 1, which are linear layers here."""
+_DEPTHWISE_WEIGHTS = (
+    "depthwise_conv.weight",
+    "subsampling.layers.0.weight",
+    "subsampling.layers.2.weight",
+    "subsampling.layers.5.weight",
+)
+"""They are held as [taps, channels], so that a GPU reads them as it does their inputs."""
 
 
 class CohereAsr(SpeechSeq2Seq):
@@ -132,7 +139,12 @@ class CohereAsr(SpeechSeq2Seq):
 
     def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         for name, weight in super().map_weights(checkpoint_name, tensor):
-            yield name, weight.flatten(1) if name.endswith(_POINTWISE_WEIGHTS) else weight
+            if name.endswith(_POINTWISE_WEIGHTS):
+                yield name, weight.flatten(1)
+            elif name.endswith(_DEPTHWISE_WEIGHTS):
+                yield name, weight.flatten(1).T
+            else:
+                yield name, weight
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
         x = self.embedding_layernorm(self.embed_tokens(tokens) + self.pos_emb(batch.positions))

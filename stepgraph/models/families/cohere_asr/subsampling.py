@@ -1,13 +1,10 @@
 """The convolutions that turn 8 mel frames into one frame of the conformer."""
 
-import itertools
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stepgraph.models.layers.linear import Linear
+from stepgraph.models.layers.linear import Linear, meta_parameter
 
 SUBSAMPLING_FACTOR = 8
 
@@ -22,6 +19,34 @@ def group_mel_frames(spectrograms: list[Tensor]) -> Tensor:
     return torch.cat(padded).unflatten(0, (-1, SUBSAMPLING_FACTOR)).flatten(1)
 
 
+class StridedConv(nn.Module):
+    """A depthwise 3x3 convolution with stride 2, as a sum that Inductor fuses.
+
+    It takes [num_frames, time, frequency, channels or 1], where time is within a frame.
+    """
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = meta_parameter(3 * 3, channels)
+        self.bias = meta_parameter(channels)
+
+    def forward(self, x: Tensor, positions: Tensor) -> Tensor:
+        centers = x[:, ::2]
+        later = x[:, 1::2]
+        # The step before a center may be in the frame before. There is none at a clip's start.
+        earlier = F.pad(later.flatten(0, 1), (0, 0, 0, 0, 1, 0))[:-1].view(later.shape)
+        is_start = positions[:, None] + torch.arange(later.shape[1], device=x.device) == 0
+        earlier = torch.where(is_start[:, :, None, None], 0, earlier)
+
+        y = self.bias.float()
+        for row, step in enumerate((earlier, centers, later)):
+            padded = F.pad(step, (0, 0, 1, 0))
+            for column in range(3):
+                inputs = padded[:, :, column : column + x.shape[2] - 1 : 2]
+                y = torch.addcmul(y, inputs, self.weight[3 * row + column].float())
+        return y.to(x.dtype)
+
+
 class Subsampling(nn.Module):
     """Three convolutions that halve time and frequency. The last two are depthwise separable."""
 
@@ -30,10 +55,10 @@ class Subsampling(nn.Module):
         # The checkpoint's indices count the ReLUs too.
         self.layers = nn.ModuleDict(
             {
-                "0": nn.Conv2d(1, channels, 3, device="meta"),
-                "2": nn.Conv2d(channels, channels, 3, groups=channels, device="meta"),
+                "0": StridedConv(channels),
+                "2": StridedConv(channels),
                 "3": Linear(channels, channels, bias=True, packable=False),
-                "5": nn.Conv2d(channels, channels, 3, groups=channels, device="meta"),
+                "5": StridedConv(channels),
                 "6": Linear(channels, channels, bias=True, packable=False),
             }
         )
@@ -43,28 +68,11 @@ class Subsampling(nn.Module):
     def forward(self, grouped: Tensor, positions: Tensor) -> Tensor:
         """From the result of `group_mel_frames` to [num_frames, size]."""
         layers = self.layers
-        # [num_frames, time, frequency, channels], where time is within a frame.
         x = torch.unflatten(grouped, 1, (SUBSAMPLING_FACTOR, -1, 1))
         is_audio = x[:, :, -1:] > 0
-        x = F.relu(_convolve(layers["0"], x[:, :, :-1], positions))
+        x = F.relu(layers["0"](x[:, :, :-1], positions))
         x = torch.where(is_audio[:, ::2], x, 0)
-        x = F.relu(layers["3"](_convolve(layers["2"], x, positions)))
+        x = F.relu(layers["3"](layers["2"](x, positions)))
         x = torch.where(is_audio[:, ::4], x, 0)
-        x = F.relu(layers["6"](_convolve(layers["5"], x, positions)))
+        x = F.relu(layers["6"](layers["5"](x, positions)))
         return self.linear(x[:, 0].mT.flatten(1))
-
-
-def _convolve(layer: Any, x: Tensor, positions: Tensor) -> Tensor:
-    """A 3x3 convolution with stride 2, of each channel by itself, as a sum that Inductor fuses.
-
-    A frame also reads the last time step of the frame before it, if that is of the same clip.
-    """
-    num_frames, time, frequency, _ = x.shape
-    previous = F.pad(x[:, -1:], (0, 0, 0, 0, 0, 0, 1, 0))[:num_frames]
-    previous = torch.where(positions[:, None, None, None] > 0, previous, 0)
-    padded = F.pad(torch.cat([previous, x], 1), (0, 0, 1, 0))
-    y = layer.bias.float()
-    for row, column in itertools.product(range(3), range(3)):
-        inputs = padded[:, row : row + time - 1 : 2, column : column + frequency - 1 : 2]
-        y = torch.addcmul(y, inputs, layer.weight[:, 0, row, column].float())
-    return y.to(x.dtype)
