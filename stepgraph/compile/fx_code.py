@@ -45,7 +45,7 @@ def _runs_as_it_is(node: fx.Node) -> bool:
         return not _is_tensor(node.args[0])
     if name in _SIZE_CHECKS:
         return not _is_tensor(node)
-    return name in _VIEWS or name is F.embedding
+    return name in _VIEWS or name in (F.embedding, torch.cat)
 
 
 def _is_tensor(node: Any) -> bool:

@@ -35,7 +35,8 @@ def step_tensors(tokens: Tensor, batch: Batch) -> dict[str, Tensor]:
     caches = {f"caches.{index}": cache for index, cache in enumerate(batch.caches)}
     tables = {f"block_tables.{index}": table for index, table in enumerate(batch.block_tables)}
     states = {f"states.{index}": state for index, state in enumerate(batch.states)}
-    return {"tokens": tokens} | fields | caches | tables | states
+    others = {f"token_inputs.{index}": x for index, x in enumerate(batch.token_inputs)}
+    return {"tokens": tokens} | fields | caches | tables | states | others
 
 
 def example_inputs(
@@ -69,4 +70,5 @@ def example_inputs(
         states=tuple(like(state, 29) for state in batch.states),
         state_rows=None if batch.state_rows is None else like(batch.state_rows, 31),
         state_chunks=None if batch.state_chunks is None else like(batch.state_chunks, 37),
+        token_inputs=tuple(like(x, _TOKEN_HINT) for x in batch.token_inputs),
     )

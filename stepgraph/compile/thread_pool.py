@@ -46,6 +46,8 @@ def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
 
 
 def _run(future: Future[Any], function: Callable[[], Any]) -> None:
+    if not future.set_running_or_notify_cancel():
+        return
     try:
         future.set_result(function())
     except BaseException as error:

@@ -18,7 +18,7 @@ from stepgraph.kernels.batch import Batch
 from stepgraph.torch_private.observer import observing
 
 _Result = TypeVar("_Result")
-_PER_TOKEN = ("tokens", "positions", "owners", "hidden")
+_PER_TOKEN = ("tokens", "positions", "owners", "hidden", "token_inputs")
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,8 @@ def trace_model(
         torch_private.require_equal(batch.owners.shape[0], tokens.shape[0])
         if batch.hidden is not None:
             torch_private.require_equal(batch.hidden.shape[0], tokens.shape[0])
+        for token_input in batch.token_inputs:
+            torch_private.require_equal(token_input.shape[0], tokens.shape[0])
         return model(tokens, batch)
 
     def backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -139,7 +141,7 @@ def _name_inputs(
         for dimension, size in enumerate(example.shape):
             if isinstance(size, torch.SymInt):
                 sizes[torch_private.symbol_of(size)] = Source(name, dimension)
-                if name in _PER_TOKEN:
+                if name.partition(".")[0] in _PER_TOKEN:
                     token_counts.append(size)
 
     sources = []

@@ -141,6 +141,7 @@ class Batch:
     states: tuple[Tensor, ...] = ()  # each is [entries, ...]
     state_rows: Tensor | None = None
     state_chunks: Tensor | None = None
+    token_inputs: tuple[Tensor, ...] = ()  # each is [num_tokens, ...]: an encoder's other inputs
 
     @property
     def shares_prefixes(self) -> bool:

@@ -45,7 +45,12 @@ from stepgraph.kernels.sampling import (
     top_k_top_p_reference,
 )
 from stepgraph.kernels.sparse_attention import reference as sparse_reference
-from stepgraph.kernels.step import inputs_reference, ngram_lookup_reference, speculation_reference
+from stepgraph.kernels.step import (
+    inputs_reference,
+    mrope_reference,
+    ngram_lookup_reference,
+    speculation_reference,
+)
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
 _RESERVED_NAMES = ("triton", "paged", "flex")
@@ -70,11 +75,13 @@ class Platform:
 
     apply_writes: step.ApplyWrites = inputs_reference.apply_writes
     prepare_inputs: step.PrepareInputs = inputs_reference.prepare_inputs
+    prepare_mrope: step.PrepareMRope = mrope_reference.prepare_mrope
     commit_step: step.CommitStep = inputs_reference.commit_step
     prepare_spans: step.PrepareSpans = speculation_reference.prepare_spans
     accept_drafts: step.AcceptDrafts = speculation_reference.accept_drafts
     look_up_drafts: step.LookUpDrafts = ngram_lookup_reference.look_up_drafts
 
+    rotate_patches: attention.RotatePatches = paged_reference.rotate_patches
     write_cache: attention.WriteCache = paged_reference.write_cache
     attend: attention.Attend = paged_reference.attend
     store_and_attend: attention.StoreAndAttend | None = None

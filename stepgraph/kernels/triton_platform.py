@@ -1,6 +1,6 @@
 """The platform of our Triton kernels. Importing this module needs Triton."""
 
-from stepgraph.kernels.attention import cross, mla, non_causal, paged, relative
+from stepgraph.kernels.attention import cross, mla, non_causal, paged, patch_rope, relative
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
 from stepgraph.kernels.linear import lora, projection
@@ -16,7 +16,7 @@ from stepgraph.kernels.sampling import (
     top_k_top_p,
 )
 from stepgraph.kernels.sparse_attention import attend, compress, entries, indexer
-from stepgraph.kernels.step import inputs, ngram_lookup, speculation
+from stepgraph.kernels.step import inputs, mrope, ngram_lookup, speculation
 
 TRITON = Platform(
     capturable=True,
@@ -24,10 +24,12 @@ TRITON = Platform(
     supports_w8a8=True,
     apply_writes=inputs.apply_writes,
     prepare_inputs=inputs.prepare_inputs,
+    prepare_mrope=mrope.prepare_mrope,
     commit_step=inputs.commit_step,
     prepare_spans=speculation.prepare_spans,
     accept_drafts=speculation.accept_drafts,
     look_up_drafts=ngram_lookup.look_up_drafts,
+    rotate_patches=patch_rope.rotate_patches,
     write_cache=paged.write_cache,
     attend=paged.attend,
     store_and_attend=paged.store_and_attend,

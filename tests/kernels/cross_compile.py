@@ -155,6 +155,14 @@ def attention(kernels):
         kernels.store_and_attend_gated(
             query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0), None, None, query
         )
+        # Its M-RoPE.
+        images, axes = torch.zeros(9, 5).int(), torch.zeros(16).int()
+        kernels.prepare_mrope(batch, images, rotation.table, axes, rotation.table)
+        rotation = rotation._replace(by_token=True)
+        kernels.store_and_attend(
+            query, key, value, rotation, *batch.caches, batch, ScoreParams(1.0)
+        )
+    kernels.rotate_patches(empty(9, 32, 72), torch.zeros(9, 72))
     # Hopper has its own prefill kernel, but not for heads so small.
     batch = with_room_for_prefixes(prepared_step(references(), STEPS["mixed"], 1, 16).batch)
     kernels.attend(torch.zeros(len(batch.positions), 2, 16), *batch.caches, batch, ScoreParams(1.0))

@@ -9,7 +9,7 @@ from stepgraph.compile.passes import matching
 from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
-from stepgraph.kernels.attention.paged_reference import RopeParams
+from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.linear.projection_reference import RMS_KINDS
 from stepgraph.kernels.op_arguments import pack, unpack
 
@@ -20,6 +20,7 @@ class _Rope(NamedTuple):
     node: fx.Node
     heads: Any
     table: Any
+    by_token: bool
 
 
 def _fuse(attention: fx.Node, platform: str) -> Rewrite:
@@ -29,12 +30,15 @@ def _fuse(attention: fx.Node, platform: str) -> Rewrite:
         raise NotFused("the model changes `batch.positions`")
     query = _match_rope(call.query, positions)
     key = None if call.key is None else _match_rope(call.key, positions)
-    if key and (query.node is key.node or query.table is not key.table):
+    has_other_table = key and (key.table, key.by_token) != (query.table, query.by_token)
+    if key and (query.node is key.node or has_other_table):
         raise NotFused("the query and the key are one tensor, or are rotated by different tables")
     users_operation = matching.users_operation(platform, matching.ROPE_OPERATIONS)
     is_partial = matching.example(query.table).shape[1] < matching.example(query.heads).shape[2]
     if is_partial and users_operation:
         raise NotFused(f"the platform's own `{users_operation}` does not take partial RoPE")
+    if query.by_token and users_operation:
+        raise NotFused(f"the platform's own `{users_operation}` does not take M-RoPE")
 
     ropes = {"query": query, "key": key} if key else {"query": query}
     fused = [rope.node for rope in ropes.values()]
@@ -49,10 +53,11 @@ def _fuse(attention: fx.Node, platform: str) -> Rewrite:
             key_gain=norms["key"].weight if key else None,
             eps=norms["query"].eps,
             norm_kind=norms["query"].kind,
+            by_token=query.by_token,
         )
     else:
         inputs = {name: rope.heads for name, rope in ropes.items()}
-        params = RopeParams(table=query.table, query_gain=None, key_gain=None, eps=0.0)
+        params = NO_ROPE._replace(table=query.table, by_token=query.by_token)
     if not matching.nothing_mutates(min(fused), attention):
         raise NotFused(MUTATED)
     attention.args = pack(call._replace(rope=params, **inputs))
@@ -68,12 +73,12 @@ def _are_untouched(positions: object) -> bool:
 
 
 def _match_rope(node: Any, positions: object) -> _Rope:
-    """`node` must rotate heads at `positions` by a float32 table, and have one reader."""
+    """`node` must rotate heads at `positions` or by token, by a float32 table, for one reader."""
     if not matching.calls(node, "stepgraph::rotate"):
         source = matching.names_of([node])
         raise NotFused(f"its query or key comes from {source}, not straight from a `Rotary` layer")
     heads, table, at = matching.arguments(node, heads=None, table=None, positions=None)
-    if at is not positions:
+    if at is not None and at is not positions:
         raise NotFused("the rotation is at other positions than `batch.positions`")
     if not matching.only_user(node):
         raise NotFused("the rotated query or key has another reader")
@@ -82,7 +87,7 @@ def _match_rope(node: Any, positions: object) -> _Rope:
         raise NotFused("RoPE's table is computed, or not float32")
     if cos_sin.shape[1] % 2 or cos_sin.shape[1] > matching.example(heads).shape[2]:
         raise NotFused("RoPE's table is not for pairs of a head's elements")
-    return _Rope(node, heads, table)
+    return _Rope(node, heads, table, by_token=at is None)
 
 
 def _own_norm(node: fx.Node, kinds: tuple[str, ...]) -> matching.NormCall | None:

@@ -189,6 +189,7 @@ def _decode_attention(
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    ROPE_BY_TOKEN: tl.constexpr,  # whether `cos_sin_ptr` has a row for each token, not position
     QK_NORM: tl.constexpr,  # the norm's kind
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
@@ -252,11 +253,12 @@ def _decode_attention(
             USE_PDL,
         )
         # The factors are cos, sin and the QK-norm's weight.
+        rope_row = token if ROPE_BY_TOKEN else seq_len - 1
         q_factors = load_rope_factors(
-            cos_sin_ptr, seq_len - 1, q_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+            cos_sin_ptr, rope_row, q_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
         )
         k_factors = load_rope_factors(
-            cos_sin_ptr, seq_len - 1, k_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+            cos_sin_ptr, rope_row, k_norm_weight_ptr, offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
         )
         last_block = tl.load(blocks_ptr + (seq_len - 1) // BLOCK_SIZE).to(tl.int64)
         if PRELOAD:  # a decode step writes no key but each row's newest

@@ -13,6 +13,7 @@ from stepgraph.kernels.attention.calls import (
     RelativeAttentionCall,
 )
 from stepgraph.kernels.attention.paged_reference import rotate
+from stepgraph.kernels.custom_op import define_op
 from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform
 
@@ -118,7 +119,14 @@ define_named_op(CROSS_ATTENTION, CrossAttentionCall, _run_cross_attention, _like
 define_named_op(RELATIVE_ATTENTION, RelativeAttentionCall, _run_relative_attention, _like_query)
 
 
-def _rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+def _rotate_patches(heads: Tensor, cos_sin: Tensor, platform: str) -> Tensor:
+    return find_platform(platform).rotate_patches(with_dense_heads(heads), cos_sin.contiguous())
+
+
+define_op("stepgraph::rotate_patches", _rotate_patches, lambda x, *_: x.new_empty(x.shape))
+
+
+def _rotate(heads: Tensor, table: Tensor, positions: Tensor | None) -> Tensor:
     # The arithmetic would take a fifth of the trace. Wrong shapes go through it, for its error.
     has_ranks = heads.ndim == 3 and table.ndim == 2
     if torch_private.needs_only_shapes(heads) and has_ranks and table.shape[1] <= heads.shape[2]:

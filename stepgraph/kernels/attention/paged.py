@@ -256,6 +256,7 @@ def _rotate_and_store(
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    ROPE_BY_TOKEN: tl.constexpr,  # whether `cos_sin_ptr` has a row for each token, not position
     QK_NORM: tl.constexpr,  # the norm's kind
     PADDED_HEADS: tl.constexpr,  # to a power of two
     PADDED_KV_HEADS: tl.constexpr,
@@ -279,11 +280,12 @@ def _rotate_and_store(
     kv_head = tl.arange(0, PADDED_KV_HEADS)[:, None]
     q_offs_d = offs_d + 0 * head  # broadcast to [heads, BLOCK_D]
     k_offs_d = offs_d + 0 * kv_head
+    rope_row = token if ROPE_BY_TOKEN else position
     q_factors = load_rope_factors(
-        cos_sin_ptr, position, q_norm_weight_ptr, q_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+        cos_sin_ptr, rope_row, q_norm_weight_ptr, q_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
     )
     k_factors = load_rope_factors(
-        cos_sin_ptr, position, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+        cos_sin_ptr, rope_row, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
     )
     if kv_scales_ptr is not None:
         k_scale, v_scale = load_kv_scales(kv_scales_ptr)

@@ -19,7 +19,8 @@ from stepgraph.kernels.linear.projection_reference import ZERO_CENTERED_RMS, zer
 class RopeParams(NamedTuple):
     """What is applied to queries and keys before attention: an optional QK-norm, then RoPE.
 
-    A user's `store_and_attend` gets only a rotary_dim of head_dim, and only a `norm_kind` of "rms".
+    A user's `store_and_attend` gets only a rotary_dim of head_dim, only a `norm_kind` of "rms", and
+    never `by_token`.
     """
 
     table: Tensor | None  # [positions, rotary_dim] cosines, then sines; None without RoPE
@@ -27,16 +28,22 @@ class RopeParams(NamedTuple):
     key_gain: Tensor | None  # the same for keys
     eps: float
     norm_kind: str = "rms"  # or `ZERO_CENTERED_RMS`
+    by_token: bool = False  # `table` has a row for each of the step's tokens, as M-RoPE's does
 
 
 NO_ROPE = RopeParams(None, None, None, 0.0)
 
 
-def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
+def rotate(heads: Tensor, table: Tensor, positions: Tensor | None) -> Tensor:
     """RoPE on [num_tokens, num_heads, head_dim], pairing each head's two halves (NeoX style).
 
     A narrower table rotates only the first rotary_dim elements of a head, which is partial RoPE.
+    Without `positions`, each token takes the table's row at its own index.
     """
+    if positions is None:
+        # Index with a clamp: a slice would specialize a trace on the table's size, and Inductor
+        # autotunes with more tokens than the table has.
+        positions = torch.arange(heads.shape[0], device=heads.device).clamp(max=len(table) - 1)
     rotary_dim = table.shape[1]
     if rotary_dim < heads.shape[-1]:
         rotated = rotate(heads[..., :rotary_dim], table, positions)
@@ -44,6 +51,11 @@ def rotate(heads: Tensor, table: Tensor, positions: Tensor) -> Tensor:
     cos, sin = table[positions].unsqueeze(1).chunk(2, dim=-1)
     first, second = heads.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(heads.dtype)
+
+
+def rotate_patches(heads: Tensor, cos_sin: Tensor) -> Tensor:
+    """RoPE for a vision tower. `cos_sin` is [num_patches, head_dim]."""
+    return rotate(heads, cos_sin, None)
 
 
 def apply_qk_norm_and_rope(
@@ -59,7 +71,8 @@ def norm_and_rotate(
     """QK-norm and RoPE for the queries alone, or for the keys."""
     if rotation.table is None:
         return heads
-    return rotate(_qk_norm(heads, norm_weight, rotation), rotation.table, positions)
+    normed = _qk_norm(heads, norm_weight, rotation)
+    return rotate(normed, rotation.table, None if rotation.by_token else positions)
 
 
 def _qk_norm(heads: Tensor, weight: Tensor | None, rotation: RopeParams) -> Tensor:

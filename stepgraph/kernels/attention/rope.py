@@ -30,6 +30,7 @@ def rope_arguments(rotation: RopeParams, head_dim: int) -> dict[str, Any]:
         "k_norm_weight_ptr": rotation.key_gain,
         "eps": rotation.eps,
         "ROTARY_DIM": head_dim if rotation.table is None else rotation.table.shape[1],
+        "ROPE_BY_TOKEN": rotation.by_token,
         "QK_NORM": rotation.norm_kind,
     }
 

@@ -184,6 +184,7 @@ def _verify_attention(
     BLOCK_SIZE: tl.constexpr,  # tokens in a cache block
     HEAD_DIM: tl.constexpr,
     ROTARY_DIM: tl.constexpr,  # the leading elements of a head that RoPE rotates
+    ROPE_BY_TOKEN: tl.constexpr,  # whether `cos_sin_ptr` has a row for each token, not position
     QK_NORM: tl.constexpr,  # the norm's kind
     WINDOW: tl.constexpr,  # sliding window, or 0
     SOFTCAP: tl.constexpr,  # times log2(e), or 0
@@ -248,10 +249,13 @@ def _verify_attention(
         q_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (BLOCK_M, BLOCK_D))
         k_offs_d = tl.broadcast_to(tl.arange(0, BLOCK_D)[None, :], (PADDED_QUERY_LEN, BLOCK_D))
         q_positions = tl.load(positions_ptr + first_token + q_token, q_token < QUERY_LEN, 0)
+        q_rope_rows = q_positions
+        if ROPE_BY_TOKEN:
+            q_rope_rows = tl.where(q_token < QUERY_LEN, first_token + q_token, 0).to(tl.int32)
         # The factors are cos, sin and the QK-norm's weight.
         q_factors = load_rope_factors(
             cos_sin_ptr,
-            q_positions[:, None],
+            q_rope_rows[:, None],
             q_norm_weight_ptr,
             q_offs_d,
             HEAD_DIM,
@@ -261,8 +265,11 @@ def _verify_attention(
         # `seq_len` counts no draft, so new token i is at position seq_len - 1 + i.
         in_split = seq_len - 1 + offs_new < kv_end
         k_positions = tl.where(in_split, seq_len - 1 + offs_new, 0)
+        k_rope_rows = k_positions
+        if ROPE_BY_TOKEN:
+            k_rope_rows = tl.where(in_split, first_token + offs_new, 0).to(tl.int32)
         k_factors = load_rope_factors(
-            cos_sin_ptr, k_positions, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
+            cos_sin_ptr, k_rope_rows, k_norm_weight_ptr, k_offs_d, HEAD_DIM, ROTARY_DIM, QK_NORM
         )
         block = tl.load(blocks_ptr + k_positions // BLOCK_SIZE, in_split, 0).to(tl.int64)
         pdl_wait(USE_PDL)

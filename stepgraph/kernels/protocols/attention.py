@@ -25,6 +25,12 @@ class Attend(Protocol):
     ) -> Tensor: ...
 
 
+class RotatePatches(Protocol):
+    """RoPE for a vision tower's `heads`. `cos_sin` has a row for each patch."""
+
+    def __call__(self, heads: Tensor, cos_sin: Tensor, /) -> Tensor: ...
+
+
 class StoreAndAttend(Protocol):
     """QK-norm and RoPE as `rotation` says, `WriteCache` and `Attend`, fused."""
 

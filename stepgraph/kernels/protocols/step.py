@@ -33,6 +33,14 @@ class PrepareInputs(Protocol):
     ) -> None: ...
 
 
+class PrepareMRope(Protocol):
+    """Write to `cos_sin` each token's cosines and sines, at its M-RoPE positions among `images`."""
+
+    def __call__(
+        self, batch: Batch, images: Tensor, table: Tensor, axes: Tensor, cos_sin: Tensor, /
+    ) -> None: ...
+
+
 class CommitStep(Protocol):
     """Count the tokens of `rows` as computed, and append the `sampled` tokens to their requests."""
 

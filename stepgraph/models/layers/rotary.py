@@ -1,4 +1,4 @@
-"""Rotary position embeddings (RoPE), with linear, Llama 3, YaRN and proportional scaling."""
+"""Rotary position embeddings: RoPE and M-RoPE, with linear, Llama 3, YaRN and other scalings."""
 
 import math
 from typing import Any
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.kernels.attention import ops  # noqa: F401  (defines stepgraph::rotate)
+from stepgraph.kernels.step.mrope_reference import TIME
 from stepgraph.models.config import FULL, SLIDING, ModelConfig
 
 _LONGEST_SHARED_TABLE = 2**17
@@ -50,9 +51,60 @@ class Rotary(nn.Module):
         return torch.ops.stepgraph.rotate(heads, self.table, positions)
 
 
+class MRotary(Rotary):
+    """M-RoPE, in which each frequency follows a token's position in time, height or width.
+
+    For text that is plain RoPE. After `allocate`, the engine writes each step's cosines and sines
+    to `cos_sin`, as `kernels/step/mrope_reference.py` describes.
+    """
+
+    axes: Tensor  # [rotary_dim / 2] int32
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        head_dim: int,
+        rotary_dim: int | None,
+        default_sections: list[int],
+        interleaved: bool,
+    ) -> None:
+        super().__init__(config, head_dim, rotary_dim)
+        sections = config.rope.get("mrope_section", default_sections)
+        axes = _mrope_axes(sections, self.table.shape[1] // 2, interleaved)
+        self.register_buffer("axes", axes, persistent=False)
+        self.cos_sin: Tensor | None = None
+
+    def allocate(self, max_tokens: int) -> Tensor:
+        """Call it before the model is compiled. Returns [max_tokens, rotary_dim], to be filled."""
+        self.cos_sin = self.table.new_zeros((max_tokens, self.table.shape[1]))
+        return self.cos_sin
+
+    def forward(self, heads: Tensor, positions: Tensor) -> Tensor:
+        if self.cos_sin is None:
+            return super().forward(heads, positions)
+        return torch.ops.stepgraph.rotate(heads, self.cos_sin, None)
+
+
+def _mrope_axes(sections: Any, num_pairs: int, interleaved: bool) -> Tensor:
+    """The axis of each frequency. `sections` says how many each axis has."""
+    listed = checks.listed("mrope_section", sections)
+    sizes = [checks.integer("a size in mrope_section", size, 0) for size in listed]
+    if len(sizes) != 3 or not (interleaved or sum(sizes) == num_pairs):
+        checks.refuse("mrope_section", f"three sizes that add up to {num_pairs}", sections)
+    if interleaved:
+        axes = [i % 3 if i < 3 * sizes[i % 3] else TIME for i in range(num_pairs)]
+    else:
+        axes = [axis for axis, size in enumerate(sizes) for _ in range(size)]
+    return torch.tensor(axes, dtype=torch.int32, device="cpu")
+
+
 def partial_rotary(config: ModelConfig, head_dim: int) -> Rotary:
     """RoPE over the leading `partial_rotary_factor` of each head."""
-    return Rotary(config, head_dim, int(head_dim * _rotated_fraction(config)))
+    return Rotary(config, head_dim, partial_rotary_dim(config, head_dim))
+
+
+def partial_rotary_dim(config: ModelConfig, head_dim: int) -> int:
+    return int(head_dim * _rotated_fraction(config))
 
 
 def _rotated_fraction(config: ModelConfig) -> float:

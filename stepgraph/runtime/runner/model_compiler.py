@@ -32,8 +32,9 @@ class ModelCompiler:
         dump_folder: str = "",
         hidden: Tensor | None = None,
         max_tokens: int | None = None,
+        token_inputs: tuple[Tensor, ...] = (),
     ) -> CompiledModel:
-        """`hidden` is one token's example of `Batch.hidden`, if the module reads it.
+        """`hidden` and `token_inputs` are one token's examples of `Batch`'s, if it reads them.
 
         `max_tokens` is for a module whose batches are not the scheduler's steps.
         """
@@ -43,8 +44,8 @@ class ModelCompiler:
             settings = replace(settings, dump_path=dump_path)
         if max_tokens:
             settings = replace(settings, max_tokens=max_tokens, compile_sizes=())
-        batch = replace(self.buffers.batch(1, 1, decode=False), hidden=hidden)
-        example = (self.buffers.tokens, batch)
+        batch = self.buffers.batch(1, 1, decode=False)
+        example = (self.buffers.tokens, replace(batch, hidden=hidden, token_inputs=token_inputs))
         compiled = compile_model(
             module, example, settings, self.cache, self.cleanup, self._start_kernel_server
         )

@@ -129,6 +129,13 @@ def test_verify_step(num_heads, num_kv_heads, head_dim, window):
     )
 
 
+@pytest.mark.parametrize("kind", ["decode", slow("mixed"), "verify"])
+def test_a_table_by_token_as_mrope_has(kind):
+    rotation = partial_rope(16, 8, DTYPES[-1])._replace(by_token=True)
+    rows, query_len = (VERIFY_ROWS, 3) if kind == "verify" else (STEPS[kind], 1)
+    assert_matches_reference(rows, 2, 1, 16, DTYPES[-1], rotation=rotation, query_len=query_len)
+
+
 def partial_rope(head_dim, rotary_dim, dtype):
     """With zero-centered norms, as Qwen3.5 has."""
     angles = normal(800, rotary_dim // 2)
