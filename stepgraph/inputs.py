@@ -18,6 +18,8 @@ class TextPrompt(TypedDict):
     """Only prompts with the same salt share cached prefixes."""
     multi_modal_data: NotRequired[dict[str, Any]]
     """Under "image" or "audio", one item or a list."""
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
+    """Settings of the image processor for this prompt, on top of the engine's."""
 
 
 class TokensPrompt(TypedDict):
@@ -26,6 +28,7 @@ class TokensPrompt(TypedDict):
     """Handed back in the output, and not used otherwise."""
     cache_salt: NotRequired[str]
     multi_modal_data: NotRequired[dict[str, Any]]
+    mm_processor_kwargs: NotRequired[dict[str, Any]]
 
 
 class TextPairPrompt(TypedDict):

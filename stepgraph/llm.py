@@ -162,6 +162,7 @@ class LLM(PoolingMethods, EngineControls):
         lora_request: _LoRARequests = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Complete each prompt. Returns the outputs in the prompts' order.
 
@@ -173,9 +174,11 @@ class LLM(PoolingMethods, EngineControls):
             priority: A number for each prompt. Lower numbers start first.
             tokenization_kwargs: "add_special_tokens"; or "truncate_prompt_tokens", which keeps so
                 many tokens of a prompt's end. docs/reference.md has the others.
+            mm_processor_kwargs: Settings of the image processor, beneath a prompt's own.
         """
         tokenization = tokenization_options(tokenization_kwargs)
-        requests = self._prepare(prompts, sampling_params, priority, lora_request, **tokenization)
+        options = tokenization | {"mm_processor_kwargs": mm_processor_kwargs}
+        requests = self._prepare(prompts, sampling_params, priority, lora_request, **options)
         return self._client.run(requests, use_tqdm)
 
     def chat(
@@ -195,6 +198,7 @@ class LLM(PoolingMethods, EngineControls):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer one conversation, or each of a list of them.
 
@@ -202,6 +206,7 @@ class LLM(PoolingMethods, EngineControls):
             messages: A list of dicts with "role" and "content", or a list of such lists.
             sampling_params: As for `generate`, but by default an answer runs to its natural end.
             use_tqdm, lora_request, priority, tokenization_kwargs: As for `generate`.
+            mm_processor_kwargs: Settings of the image processor, for these conversations.
             chat_template: The text of a Jinja template, in place of the checkpoint's.
             chat_template_content_format: How the template gets a message's content: as a
                 "string", or as "openai" parts. "auto" goes by what the template reads.
@@ -227,8 +232,9 @@ class LLM(PoolingMethods, EngineControls):
         )
         prompts, params = [chat.prompt for chat in chats], [chat.params for chat in chats]
         tokenization = {"add_special_tokens": False} | tokenization_options(tokenization_kwargs)
+        options = tokenization | {"mm_processor_kwargs": mm_processor_kwargs}
         try:
-            requests = self._prepare(prompts, params, priority, lora_request, **tokenization)
+            requests = self._prepare(prompts, params, priority, lora_request, **options)
         except ValueError as error:
             if chats[0].forces_call:  # then all do
                 raise ValueError(chats[0].describe_refusal(error)) from None
@@ -267,13 +273,14 @@ class LLM(PoolingMethods, EngineControls):
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> TextStream:
         """`stream`, for the answer to one conversation.
 
         Args:
             messages, sampling_params, lora_request: As for `chat`, but one of each.
             chat_template, chat_template_content_format, add_generation_prompt,
-            continue_final_message, tools, chat_template_kwargs: As for `chat`.
+            continue_final_message, tools, chat_template_kwargs, mm_processor_kwargs: As for `chat`.
         """
         chats = self._prepare_chats(
             messages,
@@ -289,6 +296,7 @@ class LLM(PoolingMethods, EngineControls):
             raise ValueError(f"stream_chat takes one conversation, not {len(chats)}; use chat")
         (chat,) = chats
         raw = RawRequest(chat.prompt, chat.params, lora=lora_request, add_special_tokens=False)
+        raw = raw._replace(mm_processor_kwargs=mm_processor_kwargs)
         return TextStream(self._client.stream(raw))
 
     def generate_unordered(
@@ -310,8 +318,7 @@ class LLM(PoolingMethods, EngineControls):
         def prepare(job: _Job) -> Any:
             prompt, params, lora = unpack_job(job, lora_request)
             raw = RawRequest(prompt, self._params_or_default(params), lora=lora)
-            (request,) = self.executor.prepare([raw])
-            return request
+            return self._client.prepare_job(raw)
 
         return self._client.run_unordered(jobs, prepare)
 
@@ -465,7 +472,7 @@ class LLM(PoolingMethods, EngineControls):
         params: _Params,
         priority: Sequence[int] | None = None,
         lora_request: object = None,
-        **tokenization: Any,
+        **options: Any,
     ) -> list[Any]:
         raw = raw_requests(
             prompts,
@@ -473,7 +480,7 @@ class LLM(PoolingMethods, EngineControls):
             params_name="sampling_params",
             priority=priority,
             lora=lora_request,
-            **tokenization,
+            **options,
         )
         return self.executor.prepare(raw)
 

@@ -21,7 +21,7 @@ class MultimodalArguments:
         "The most items of each modality in a prompt, such as {'image': 4}.",
     ] = None
     language_model_only: Annotated[
-        bool, checks.flag, "Refuse prompts with images or audio, as a limit of 0 on each does."
+        bool, checks.flag, "Refuse prompts with images or audio, and do not load Qwen's tower."
     ] = False
     mm_processor_kwargs: Annotated[
         dict[str, Any] | None,

@@ -36,7 +36,13 @@ from stepgraph.models.families.qwen import Qwen2, Qwen3
 from stepgraph.models.families.qwen3_5 import Qwen35, Qwen35MoE
 from stepgraph.models.families.qwen3_next import Qwen3Next
 from stepgraph.models.families.qwen_moe import Qwen2MoE, Qwen3MoE
-from stepgraph.models.families.vision_language import Idefics3, Llava, VisionLanguageModel
+from stepgraph.models.families.qwen_vl import (
+    Qwen3VLMoEText,
+    Qwen3VLText,
+    Qwen25VLText,
+    with_tower,
+)
+from stepgraph.models.families.vision_language import Idefics3, Llava, TiledModel
 from stepgraph.models.families.whisper.model import Whisper
 from stepgraph.models.layers.attention import CachedLayer
 from stepgraph.models.layers.recurrent import RecurrentLayer
@@ -84,9 +90,12 @@ _architectures: dict[str, type[Backbone]] = {
     "OPTForCausalLM": OPT,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen2MoeForCausalLM": Qwen2MoE,
+    "Qwen2_5_VLForConditionalGeneration": Qwen25VLText,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3MoE,
     "Qwen3NextForCausalLM": Qwen3Next,
+    "Qwen3VLForConditionalGeneration": Qwen3VLText,
+    "Qwen3VLMoeForConditionalGeneration": Qwen3VLMoEText,
     "Qwen3_5ForCausalLM": Qwen35,
     "Qwen3_5ForConditionalGeneration": Qwen35,
     "Qwen3_5MoeForCausalLM": Qwen35MoE,
@@ -133,6 +142,7 @@ _MODEL_TYPES = {
     "nemotron_h": "NemotronHForCausalLM",
     "opt": "OPTForCausalLM",
     "qwen2": "Qwen2ForCausalLM",
+    "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "qwen2_moe": "Qwen2MoeForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
@@ -141,6 +151,8 @@ _MODEL_TYPES = {
     "qwen3_5_text": "Qwen3_5ForCausalLM",
     "qwen3_moe": "Qwen3MoeForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "roberta": "RobertaModel",
     "whisper": "WhisperForConditionalGeneration",
     "cohere_asr": "CohereAsrForConditionalGeneration",
@@ -228,11 +240,11 @@ def native_model_class(config: ModelConfig) -> type[Backbone] | None:
     names = checks.listed("architectures in config.json", config.get("architectures", []))
     _register_installed(names)
     model_class = _first_known_class(names)
-    if model_class and issubclass(model_class, VisionLanguageModel):
+    if model_class and issubclass(model_class, TiledModel):
         return model_class.with_decoder(config)
     if model_class is Mistral3:
         return Mistral3.with_decoder(config)
-    return model_class
+    return model_class and with_tower(model_class, config)
 
 
 def find_model_class(config: ModelConfig, model_impl: str) -> type[Backbone]:

@@ -13,7 +13,7 @@ SAMPLING_FIELDS = tuple(
     field.name for field in dataclasses.fields(SamplingParams) if field.name != "output_kind"
 )
 PROMPT_FIELDS = ("prompt", "prompt_token_ids", "messages", "encoder_prompt")
-_PROMPT_PARTS = ("cache_salt", "multi_modal_data", "decoder_prompt")
+_PROMPT_PARTS = ("cache_salt", "multi_modal_data", "mm_processor_kwargs", "decoder_prompt")
 _TEMPLATE_OPTIONS = (
     "tools",
     "documents",
@@ -64,7 +64,6 @@ UNSUPPORTED_FIELDS: dict[str, tuple[list[Any], str]] = {
     "max_new_tokens": ([], "use max_tokens"),
     "max_output_tokens": ([], "use max_tokens"),
     "min_new_tokens": ([], "use min_tokens"),
-    "mm_processor_kwargs": ([{}], "it is a setting of the engine, for all requests"),
     "modalities": ([["text"]], "answers are text"),
     "no_repeat_ngram_size": ([0], "use repetition_penalty"),
     "num_beams": ([1], _NO_BEAMS),

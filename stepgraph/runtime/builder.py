@@ -11,6 +11,7 @@ from torch import Tensor
 from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
+from stepgraph.kernels.batch import Batch
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
+from stepgraph.runtime.scheduler.prefill_gate import PrefillGate
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
@@ -85,6 +87,9 @@ class Wiring:
     draft_policy: DraftLengthPolicy | None = None
     drafting: StepDrafting | None = None
     kv_connector: KVConnectorScheduler | None = None
+    prefill_gate: PrefillGate | None = None
+    input_builders: list[Callable[[Batch], None]] = field(default_factory=list)
+    """See `ModelRunner`."""
     modality: Modality | None = None
 
     sampling_state: "SamplingState | None" = None
@@ -150,6 +155,9 @@ class FeatureBuilder:
 
     def load_weights(self, budget: MemoryBudget) -> None:
         """The model's own weights are loaded, unless the plan `compiles_while_loading`."""
+
+    def declare_tables(self, memory: SlotMemory) -> None:
+        """Declare its state for each slot in `memory`, which is allocated next."""
 
     def inspect_model(self, resources: DeviceResources) -> None:
         """The model can run, and no builder has changed it since it was loaded."""

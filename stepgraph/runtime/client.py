@@ -1,14 +1,17 @@
 """The caller's side of an engine: submitting one call's requests, and waiting for them."""
 
+import functools
 import logging
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from tqdm import tqdm
 
+from stepgraph.compile.thread_pool import ThreadPool
 from stepgraph.config import EngineConfig
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.engine.closable_lock import CLOSED
@@ -16,6 +19,8 @@ from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import Executor
 from stepgraph.runtime.executors.uniproc import UniprocExecutor
 from stepgraph.runtime.generation.collector import OutputCollector
+from stepgraph.runtime.multimodal.images.input import image_threads
+from stepgraph.runtime.multimodal.images.snapshot import snapshot_with_images
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import RequestOutputKind, SamplingParams
 
@@ -126,22 +131,45 @@ class EngineClient:
             self._end_call([request])
         return output
 
+    def prepare_job(self, raw: RawRequest) -> Any:
+        """One job's request. If a thread is to decode its images first, a `Future` of that."""
+        # Several ranks must prepare their requests in one order.
+        if self.executor.info.modality == "image" and self.config.world_size == 1:
+            snapshot = snapshot_with_images(raw)
+            if snapshot is not None:
+                return self._image_threads.submit(self._prepare_one, snapshot)
+        return self._prepare_one(raw)
+
+    def _prepare_one(self, raw: RawRequest) -> Any:
+        (request,) = self.executor.prepare([raw])
+        return request
+
+    @functools.cached_property
+    def _image_threads(self) -> ThreadPool:
+        return image_threads("stepgraph image jobs")
+
     def run_unordered(
         self, jobs: Iterable[Any], prepare: Callable[[Any], Any]
     ) -> Iterator[tuple[int, Any]]:
         """Yield (a job's position, its output) as each finishes, reading `jobs` as needed.
 
-        `prepare` makes a request of a job. Its `ValueError` becomes the output.
+        `prepare` makes a request of a job, or a `Future` of one. Its `ValueError` is the output.
         """
         upcoming = enumerate(jobs)
         window = 2 * self.executor.info.max_num_seqs  # so that a free slot always has a request
         positions: dict[Any, int] = {}  # of the unfinished requests
         output_queue: deque[Any] = deque()
+
+        def submit(position: int, request: Any) -> None:
+            positions[request] = position
+            self.executor.submit([request], output_queue)
+
         try:
             while True:
-                # Preparing several requests in a row keeps the CPU's caches warm.
+                # Preparing several requests in a row keeps the CPU's caches warm, and threads busy.
                 refills = window - len(positions) > window // 32
-                while refills and len(positions) < window:
+                in_threads: list[tuple[int, Future[Any]]] = []
+                while refills and len(positions) + len(in_threads) < window:
                     numbered = next(upcoming, None)
                     if numbered is None:
                         break
@@ -150,9 +178,18 @@ class EngineClient:
                         request = prepare(job)
                     except ValueError as error:
                         yield position, error
+                        continue
+                    if isinstance(request, Future):
+                        in_threads.append((position, request))
                     else:
-                        positions[request] = position
-                        self.executor.submit([request], output_queue)
+                        submit(position, request)
+                for position, future in in_threads:
+                    try:
+                        submit(position, future.result())
+                    except ValueError as error:
+                        yield position, error
+                if in_threads and not positions:  # all were refused, and more may follow
+                    continue
                 if not positions:
                     return
                 request, output = self.executor.next_output(output_queue)

@@ -43,7 +43,8 @@ class ChatCompletions:
             reply = _ChatReply(body, model.name, chat, backend)
             if media := chat.prompt.get("multi_modal_data"):
                 media["image"] = await self._media.resolve(media["image"])
-            stream = backend.admission.add(request, body, model, [chat.prompt], chat.params)
+            prompt = chat.prompt | given.prompt
+            stream = backend.admission.add(request, body, model, [prompt], chat.params)
             try:
                 return await reply.respond(stream, backend.info.max_model_len)
             except ValueError as error:

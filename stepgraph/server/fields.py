@@ -73,6 +73,7 @@ CHAT = {
     **_CONVERSATION,
     "parallel_tool_calls": bool,
     "include_reasoning": bool,
+    "mm_processor_kwargs": _Object,
     **_SAMPLING,
     "logprobs": bool,
     "top_logprobs": int,

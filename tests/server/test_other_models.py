@@ -10,6 +10,7 @@ import pytest
 
 from tests.engines import greedy, small_llm
 from tests.runtime.multimodal.checkpoints import picture, save_embedder, save_vision
+from tests.runtime.multimodal.qwen_vl import save_qwen_vl
 from tests.runtime.multimodal.test_images import data_url
 from tests.server.servers import GREEDY, PROMPT, serving, wait_until
 
@@ -65,6 +66,25 @@ def test_by_default_an_image_is_only_a_data_url(llava, images):
         for part in ({"type": "image", "path": str(file)}, {"image": str(file)}):
             server.refusal(CHAT, messages=[{"role": "user", "content": [part]}])
     assert not requests
+
+
+def test_processor_settings_and_a_corrupt_image_concern_one_request(tmp_path):
+    folder, messages = save_qwen_vl("qwen3_vl", tmp_path), about(data_url(picture()))
+    settings = [None, {"max_pixels": 1024}]
+    with small_llm(folder) as llm:
+        expected = [llm.chat(messages, greedy(), False, mm_processor_kwargs=x)[0] for x in settings]
+    with serving(folder) as server, concurrent.futures.ThreadPoolExecutor() as pool:
+        replies = [
+            pool.submit(server.post, CHAT, messages=messages, mm_processor_kwargs=x, **GREEDY)
+            for x in settings
+        ]
+        truncated = about(data_url(picture())[:402])
+        assert "truncated" in server.refusal(CHAT, messages=truncated)["message"]
+        refusal = server.refusal(CHAT, messages=messages, mm_processor_kwargs={"max_pixel": 9})
+        assert "max_pixels" in refusal["message"]
+        for reply, output in zip(replies, expected, strict=True):
+            assert reply.result()["usage"]["prompt_tokens"] == len(output.prompt_token_ids)
+            assert reply.result()["choices"][0]["message"]["content"] == output.outputs[0].text
 
 
 def test_flags_allow_one_folder_and_one_host(llava, images):

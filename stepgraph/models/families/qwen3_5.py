@@ -1,6 +1,6 @@
 """Qwen3.5, dense and MoE: Qwen3-Next's layers, as the language model of a vision-language one.
 
-It runs text only. For text, its M-RoPE is plain RoPE.
+These classes run text, for which its M-RoPE is plain RoPE. `qwen_vl.py` adds the vision tower.
 """
 
 from typing import Any, ClassVar

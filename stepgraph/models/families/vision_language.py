@@ -1,21 +1,20 @@
-"""Idefics3 (SmolVLM) and LLaVA: a native decoder with transformers' vision tower."""
+"""Idefics3 (SmolVLM) and LLaVA: a decoder of any built-in kind, and a tower that sees tiles."""
 
 import copy
 import functools
 import importlib
+import re
 from typing import Any, ClassVar
-
-from torch import Tensor, nn
 
 from stepgraph.config import checks
 from stepgraph.config.hub import DEFAULT_ACCESS, HubAccess
-from stepgraph.models.backbone import MODEL_PARALLEL_ARGUMENTS
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig, outer_fields
 from stepgraph.models.families.llama import Llama
 from stepgraph.models.families.mistral import Mistral
-from stepgraph.models.families.on_meta import parameters_on_meta
 from stepgraph.models.families.qwen import Qwen2, Qwen3
+from stepgraph.models.families.vision.model import VisionLanguageModel
+from stepgraph.models.families.vision.tiles import Idefics3Tower, LlavaTower, TileTower
 from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.loading.pretrained import pretrained_arguments
 
@@ -27,29 +26,32 @@ _PROCESSOR_FILES = (
     "chat_template.json",
     "chat_template.jinja",
 )
+_BLOCK_RENAMES = {
+    "embeddings.": "",
+    "encoder.layers.": "blocks.",
+    "layer_norm": "norm",
+    "self_attn.out_proj.": "attn.proj.",
+    "self_attn.": "attn.",
+    "mlp.fc": "mlp.linear_fc",
+}
 
 
-class VisionLanguageModel(CausalLM):
-    """A mixin that owns the vision tower and projector. `with_decoder` adds a decoder class."""
+class TiledModel(VisionLanguageModel):
+    """A mixin that `with_decoder` combines with a decoder's class."""
 
-    modality = "image"
-    unsupported_arguments = (*MODEL_PARALLEL_ARGUMENTS, "runner")
+    vision: TileTower
+    tower_class: ClassVar[type[Idefics3Tower | LlavaTower]]
     family: ClassVar[str]
     """The prefix of transformers' class names for this model."""
     decoder_name: ClassVar[str]
     """The decoder's attribute in transformers' model, and so its prefix in checkpoints."""
+    projector_prefix: ClassVar[tuple[str, str]]
+    """How the names of the projector's weights start in checkpoints, and here."""
 
     def __init__(self, config: ModelConfig) -> None:
-        import transformers
-
         super().__init__(config)  # type: ignore[call-arg]
         hf_config = self._hf_config(config.whole)
-        self.image_token_id: int = hf_config.image_token_id
-        with parameters_on_meta():
-            self.vision: Any = getattr(transformers, f"{self.family}Model")(hf_config)
-        delattr(self.vision, self.decoder_name)
-        for module in self.vision.modules():
-            module.supports_lora = False
+        self.add_tower(self.tower_class(hf_config), hf_config.image_token_id)
 
     @classmethod
     def with_decoder(cls, config: ModelConfig) -> type[CausalLM]:
@@ -94,18 +96,6 @@ class VisionLanguageModel(CausalLM):
 
         return AutoProcessor.from_pretrained(name, **options)
 
-    @property
-    def tokens_per_tile(self) -> int:
-        """How many image tokens the vision tower produces for one tile."""
-        raise NotImplementedError
-
-    def encode_image(self, inputs: dict[str, Tensor]) -> Tensor:
-        """From the processor's output for one image to [num_image_tokens, hidden_size]."""
-        features = self.vision.get_image_features(**inputs, return_dict=True).pooler_output
-        if not isinstance(features, Tensor):
-            features = features[0]
-        return features.flatten(0, -2)
-
     def map_weight_name(self, checkpoint_name: str) -> str | None:
         name = checkpoint_name.removeprefix("model.")
         module, _, rest = name.partition(".")
@@ -113,13 +103,17 @@ class VisionLanguageModel(CausalLM):
             return super().map_weight_name(rest)
         if module == "lm_head":
             return super().map_weight_name(name)
-        if module == "vision_tower":
-            # Only some versions of transformers nest the tower's layers under `vision_model`.
-            rest = rest.removeprefix("vision_model.")
-            if hasattr(self.vision.vision_tower, "vision_model"):
-                rest = f"vision_model.{rest}"
-            name = f"{module}.{rest}"
-        return None if name.endswith("position_ids") else f"vision.{name}"
+        if name.endswith("position_ids"):
+            return None
+        if name.startswith(self.projector_prefix[0]):
+            return "vision." + name.replace(*self.projector_prefix)
+        if module not in ("vision_model", "vision_tower"):
+            return name
+        # Only some versions of transformers nest the tower's layers under `vision_model`.
+        rest = rest.removeprefix("vision_model.")
+        for old, new in _BLOCK_RENAMES.items():
+            rest = rest.replace(old, new)
+        return f"vision.{rest}"
 
     @classmethod
     def _hf_config(cls, fields: dict[str, Any]) -> Any:
@@ -137,7 +131,9 @@ class VisionLanguageModel(CausalLM):
             raise ValueError(f"config.json does not describe a {cls.family}: {error}") from error
 
 
-class Idefics3(VisionLanguageModel):
+class Idefics3(TiledModel):
+    tower_class = Idefics3Tower
+    projector_prefix = ("connector.modality_projection.proj.", "projector.")
     family = "Idefics3"
     decoder_name = "text_model"
 
@@ -154,12 +150,10 @@ class Idefics3(VisionLanguageModel):
         settings, _ = Idefics3Processor.get_processor_dict(name, **options)
         return Idefics3Processor.from_args_and_dict([image_processor, tokenizer], settings)
 
-    @property
-    def tokens_per_tile(self) -> int:
-        return self.vision.image_seq_len
 
-
-class Llava(VisionLanguageModel):
+class Llava(TiledModel):
+    tower_class = LlavaTower
+    projector_prefix = ("multi_modal_projector.linear_", "projector.linear_fc")
     family = "Llava"
     decoder_name = "language_model"
 
@@ -169,11 +163,13 @@ class Llava(VisionLanguageModel):
         checks.choice("the vision tower", tower, ["clip_vision_model", "siglip_vision_model"])
         return super().read_config(config)
 
-    @property
-    def tokens_per_tile(self) -> int:
-        (position_embedding,) = (x for x in self.vision.modules() if isinstance(x, nn.Embedding))
-        drops_cls_token = self.vision.config.vision_feature_select_strategy == "default"
-        return len(position_embedding.weight) - drops_cls_token
+    def map_weight_name(self, checkpoint_name: str) -> str | None:
+        """The tower ends at the last block whose output the projector reads."""
+        name = super().map_weight_name(checkpoint_name)
+        if name is None or name.startswith(("vision.post_layernorm.", "vision.head.")):
+            return None
+        block = re.match(r"vision\.blocks\.(\d+)\.", name)
+        return None if block and int(block[1]) >= len(self.vision.blocks) else name
 
 
 @functools.cache

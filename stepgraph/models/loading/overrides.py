@@ -16,6 +16,8 @@ from stepgraph.models.loading.config_fields import (
 _ORIGINAL_MAX_POSITIONS = "original_max_position_embeddings"
 _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 """They describe the trained model, so they are kept when the RoPE type changes."""
+_MROPE_KEYS = ("mrope_section", "mrope_interleaved")
+"""These are kept too, and an override may only repeat them."""
 _SCALING_KEYS = {
     "default": (),
     "dynamic": ("factor", _ORIGINAL_MAX_POSITIONS),
@@ -196,7 +198,7 @@ def _by_layer_type(rope: dict[str, Any]) -> dict[str, dict[str, Any]]:
 
 
 def _unscaled(rope: dict[str, Any]) -> dict[str, Any]:
-    return {key: rope[key] for key in _UNSCALED_KEYS if key in rope}
+    return {key: rope[key] for key in (*_UNSCALED_KEYS, *_MROPE_KEYS) if key in rope}
 
 
 def _override_rope(name: str, stated: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

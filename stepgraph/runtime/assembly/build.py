@@ -39,7 +39,7 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
                 stopwatch.lap("weights")
 
                 resources = phases.allocate_resources(
-                    context, task, tokenizer, defaults, weights, budget, usable_cache
+                    context, builders, task, tokenizer, defaults, weights, budget, usable_cache
                 )
                 for builder in builders:
                     builder.inspect_model(resources)

@@ -9,7 +9,7 @@ from stepgraph.runtime.long_rope.build import LongRopeBuilder
 from stepgraph.runtime.lora.build import LoRABuilder
 from stepgraph.runtime.multimodal.audio.build import AudioBuilder
 from stepgraph.runtime.multimodal.build import InputEmbeddingsBuilder
-from stepgraph.runtime.multimodal.images.build import ImageBuilder
+from stepgraph.runtime.multimodal.images.build import ImageBuilder, MRopeBuilder
 from stepgraph.runtime.pooling.build import PoolingBuilder
 from stepgraph.runtime.recurrent.build import RecurrentBuilder
 from stepgraph.runtime.speculation.build import SpeculationBuilder
@@ -24,7 +24,8 @@ _BUILDERS: tuple[type[FeatureBuilder], ...] = (
     PoolingBuilder,
     ParallelBuilder,
     AudioBuilder,
-    ImageBuilder,
+    ImageBuilder,  # before the writer of input embeddings, which reads its features
+    MRopeBuilder,
     InputEmbeddingsBuilder,
     LongRopeBuilder,
     LoRABuilder,

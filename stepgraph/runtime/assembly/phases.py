@@ -142,6 +142,7 @@ def start_triton(plan: Plan, scope: DeviceScope) -> Callable[[], None]:
 
 def allocate_resources(
     context: BuildContext,
+    builders: list[FeatureBuilder],
     task: TaskBuilder,
     tokenizer: Tokenizer | None,
     defaults: GenerationDefaults,
@@ -155,6 +156,8 @@ def allocate_resources(
     memory = SlotMemory(plan.limits.max_num_seqs)
     tables = SequenceTables(memory, cache.config)
     task.declare_state(memory, tables, tokenizer, defaults)
+    for builder in builders:
+        builder.declare_tables(memory)
     memory.allocate(plan.device)
 
     states = None
@@ -209,6 +212,7 @@ def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -
         max_over_replicas=lockstep.all_reduce_max if lockstep else None,
         skips_repeats=context.plan.precompiles,
         drafting=context.wiring.drafting,
+        input_builders=context.wiring.input_builders,
     )
 
 
@@ -231,6 +235,7 @@ def make_core(
         wiring.kv_connector,
         make_prefix_planner(context),
         resources.cache.states.num_entries if resources.cache.states else 0,
+        wiring.prefill_gate,
     )
     replica = context.topology.replica_index
     seed = [context.config.seed, replica] if replica else context.config.seed

@@ -1,6 +1,7 @@
 """From what the caller passed to requests that are sure to run. Bad input stops here."""
 
 import abc
+import contextlib
 import itertools
 import time
 from collections.abc import Sequence
@@ -15,7 +16,13 @@ from stepgraph.outputs import RequestMetrics
 from stepgraph.runtime.cache.config import KVCacheConfig
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.engine.modality import Modality
-from stepgraph.runtime.engine.prompt import Prompt, count_token_ids, parse_prompt, token_array
+from stepgraph.runtime.engine.prompt import (
+    Prompt,
+    count_token_ids,
+    parse_prompt,
+    processor_options,
+    token_array,
+)
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.text.tokenizer import Tokenizer
@@ -56,10 +63,15 @@ class InputProcessor(abc.ABC, Generic[Params]):
         """All of them, or a `ValueError` that says which one is bad and why."""
         arrival_time = time.time()
         raw = None
+        cleanup = contextlib.ExitStack()
         try:
             prompts = []
+            started: dict[int, Any] = {}
             for raw in raw_requests:
-                prompts.append(self._parse(raw))
+                prompt = self._parse(raw)
+                if self._modality and (prompt.media or prompt.processor_options):
+                    self._modality.start_reading(prompt, started, cleanup)
+                prompts.append(prompt)
             raw = None  # an error of the tokenizer is not the last prompt's
             self._tokenize(prompts, raw_requests)
 
@@ -73,6 +85,8 @@ class InputProcessor(abc.ABC, Generic[Params]):
             if raw is None or raw.position is None:
                 raise
             raise ValueError(f"prompt {raw.position}: {error}") from None
+        finally:
+            cleanup.close()
         call_id = int(requests[0].id) if requests else 0
         for request in requests:
             request.call_id = call_id
@@ -122,6 +136,9 @@ class InputProcessor(abc.ABC, Generic[Params]):
     def _parse(self, raw: RawRequest) -> Prompt:
         self._check_tokenizer_options(raw)
         prompt = parse_prompt(raw.prompt, self._config, self._modality)
+        if raw.mm_processor_kwargs is not None:
+            of_call = processor_options(raw.mm_processor_kwargs, self._modality)
+            prompt.processor_options = of_call | prompt.processor_options
         if prompt.token_ids is None:
             if self._tokenizer is None:
                 raise ValueError("text prompts need a tokenizer, but skip_tokenizer_init is set")

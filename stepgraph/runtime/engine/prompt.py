@@ -1,6 +1,7 @@
 """Reading one prompt, in any of the forms of `stepgraph.inputs`."""
 
 import array
+import copy
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
@@ -11,7 +12,14 @@ import numpy as np
 from stepgraph.config import EngineConfig, checks
 from stepgraph.runtime.engine.modality import Modality
 
-_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "prompt_embeds", "multi_modal_data")
+_KEYS = (
+    "prompt",
+    "prompt_token_ids",
+    "cache_salt",
+    "prompt_embeds",
+    "multi_modal_data",
+    "mm_processor_kwargs",
+)
 
 
 @dataclass
@@ -23,6 +31,8 @@ class Prompt:
     cache_salt: str = ""
     embeddings: Any = None
     media: list[Any] = field(default_factory=list)
+    processor_options: dict[str, Any] = field(default_factory=dict)
+    """Its `mm_processor_kwargs`."""
     num_special: tuple[int, int] = (0, 0)
     """The tokens that the tokenizer added at the start and at the end, which truncation keeps."""
 
@@ -58,7 +68,8 @@ def is_token_ids(given: Any) -> bool:
 
 
 def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) -> Prompt:
-    if isinstance(given, str) and modality is None:  # most prompts, and a job may have millions
+    # Most prompts are plain text, and a job may have millions.
+    if isinstance(given, str) and (modality is None or modality.is_optional):
         return Prompt(checks.text("the prompt", given))
     fields = {"prompt": given} if isinstance(given, str) else given
     if is_token_ids(given) or (isinstance(given, list) and not given):
@@ -74,7 +85,7 @@ def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) ->
             known = checks.nearest(key, _KEYS)
             raise ValueError(f"the prompt key {key!r} is not supported; {known}")
 
-    text, token_ids, salt, embeddings, media = map(fields.get, _KEYS)
+    text, token_ids, salt, embeddings, media, options = map(fields.get, _KEYS)
     if embeddings is not None:
         token_ids = _placeholder_ids(embeddings, token_ids, config)
     if text is not None:
@@ -87,6 +98,7 @@ def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) ->
         cache_salt="" if salt is None else checks.text("cache_salt", salt),
         embeddings=embeddings,
         media=[] if media is None else _media_items(media, config, modality),
+        processor_options={} if options is None else processor_options(options, modality),
     )
 
 
@@ -139,6 +151,13 @@ def _placeholder_ids(embeddings: Any, token_ids: Any, config: EngineConfig) -> l
     if len(shape) < 2 or shape[:-2] not in ((), (1,)):
         checks.refuse("prompt_embeds", "a tensor [tokens, size]", shape or embeddings)
     return [0] * shape[-2]
+
+
+def processor_options(given: Any, modality: Modality | None) -> dict[str, Any]:
+    options = checks.mapping("mm_processor_kwargs", given)
+    if options and not (modality and modality.takes_processor_options):
+        raise ValueError("mm_processor_kwargs is for images, and this model takes none")
+    return copy.deepcopy(options)
 
 
 def _media_items(media: Any, config: EngineConfig, modality: Modality | None) -> list[Any]:

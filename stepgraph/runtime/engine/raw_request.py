@@ -22,6 +22,8 @@ class RawRequest(NamedTuple):
     """The most tokens to keep, or -1 for as many as fit beside the output."""
     truncation_side: str | None = None
     """The side that is cut: by default "left" for generation, and "right" for pooling."""
+    mm_processor_kwargs: Any = None
+    """The call's, beneath the prompt's own."""
 
 
 def raw_requests(
@@ -34,6 +36,7 @@ def raw_requests(
     add_special_tokens: bool = True,
     truncate_prompt_tokens: int | None = None,
     truncation_side: str | None = None,
+    mm_processor_kwargs: Any = None,
 ) -> list[RawRequest]:
     """`params`, `priority` and `lora` are each one value for all prompts, or a list."""
     is_single = isinstance(prompts, str | Mapping) or is_token_ids(prompts)
@@ -48,6 +51,7 @@ def raw_requests(
         range(count) if count > 1 else [None],
         itertools.repeat(truncate_prompt_tokens),
         itertools.repeat(truncation_side),
+        itertools.repeat(mm_processor_kwargs),
         strict=False,
     )
     return list(map(RawRequest._make, columns))

@@ -14,7 +14,7 @@ class PromptEmbeddings(Feature):
     """Validates and copies a request's `prompt_embeds`, and hashes them for the prefix cache."""
 
     def __init__(self, buffer: InputEmbeddings, block_size: int) -> None:
-        self._hidden_size = buffer.embeddings.shape[1]
+        self._hidden_size = buffer.hidden_size
         self._dtype = buffer.embeddings.dtype
         self._block_size = block_size
 

@@ -129,14 +129,15 @@ def choose_compiling_while_loading(
 
     Quantized weights get their shapes as they load, and the features named here read the model.
     """
-    reads_model = config.speculative_config or config.kv_transfer_config or model_class.modality
+    reads_model = config.speculative_config or config.kv_transfer_config
+    is_speech = model_class.modality == "audio"
     is_plain = is_built_in(model_class) and model_class.finish_loading is Backbone.finish_loading
     return (
         compilation.mode >= CompilationMode.DYNAMO_TRACE_ONCE
         and config.load_format != "dummy"
         and config.world_size == 1
         and is_plain
-        and not (reads_model or is_quantized)
+        and not (reads_model or is_speech or is_quantized)
     )
 
 

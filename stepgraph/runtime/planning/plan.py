@@ -161,6 +161,9 @@ def _choose_model_class(
     else:
         reason = "only transformers' code has this type of RoPE"
     choices.choose("model_impl", None if config.model_impl == "auto" else impl, impl, reason)
+    if reason := model_config.get("language_model_only"):
+        stated = isinstance(reason, str)
+        choices.choose("vision tower", None, False, reason if stated else "config.json has none")
     return model_class
 
 

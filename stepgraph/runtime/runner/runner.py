@@ -91,10 +91,12 @@ class ModelRunner:
         max_over_replicas: Callable[[Sequence[int]], list[int]] | None = None,
         skips_repeats: bool = False,
         drafting: StepDrafting | None = None,
+        input_builders: Sequence[Callable[[Batch], None]] = (),
     ) -> None:
         """`max_over_replicas` is for replicas that share experts, and so run the same graphs.
 
         With `skips_repeats`, one of each kind of layer is enough to load a step's kernels.
+        `input_builders` queue device work on each step's batch, in its graph before the forward.
         """
         self.variants = variants
         self.head = head
@@ -107,6 +109,7 @@ class ModelRunner:
         self._max_over_replicas = max_over_replicas
         self._skips_repeats = skips_repeats
         self._drafting = drafting
+        self._input_builders = input_builders
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
     def prepare(
@@ -171,6 +174,8 @@ class ModelRunner:
         if buffers.states:
             work = buffers.states.work(key.num_tokens, key.num_rows, key.decode)
             buffers.states.prepare(self._platform, batch.rows, work)
+        for build_input in self._input_builders:
+            build_input(batch)
         return tokens, batch
 
     def dummy_run(self, key: StepKey) -> None:

@@ -14,6 +14,7 @@ from stepgraph.runtime.cache.recurrent import RecurrentStateManager
 from stepgraph.runtime.request import Sequence
 from stepgraph.runtime.scheduler.draft_length import DraftLengthPolicy
 from stepgraph.runtime.scheduler.kv_connector import KVConnectorScheduler
+from stepgraph.runtime.scheduler.prefill_gate import PrefillGate
 from stepgraph.runtime.scheduler.shared_prefixes import PrefixPlan, SharedPrefixPlanner
 from stepgraph.runtime.scheduler.step import AdmittedSequence, Step
 from stepgraph.runtime.scheduler.waiting_queue import WaitingQueue
@@ -61,6 +62,7 @@ class Scheduler:
         connector: KVConnectorScheduler | None = None,
         prefix_planner: SharedPrefixPlanner | None = None,
         num_states: int = 0,
+        prefill_gate: PrefillGate | None = None,
     ) -> None:
         """`num_states` counts the entries for recurrent state."""
         limits = cache_config.limits
@@ -74,6 +76,7 @@ class Scheduler:
         self._connector = connector
         self._prefix_planner = prefix_planner
         self._num_states = num_states
+        self._prefill_gate = prefill_gate
         self._num_admissions = 0
         self._reset(num_blocks)
 
@@ -115,6 +118,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.add(sequence)
+        if self._prefill_gate:
+            self._prefill_gate.expect(sequence)
 
     def schedule(self) -> Step | None:
         """The next step, or None if nothing can run now."""
@@ -358,10 +363,14 @@ class Scheduler:
         admitted: list[AdmittedSequence] = []
         postponed: list[Sequence] = []
         while token_budget:
+            must_advance = token_budget == self.limits.max_num_batched_tokens  # the step is empty
             if not self._prefilling_slots:
-                scheduled = self._admit_next(token_budget, postponed) if may_admit else None
+                if not may_admit:
+                    break
+                scheduled = self._admit_next(token_budget, postponed, must_advance)
                 if scheduled is None:
                     break
+                must_advance = True
                 admitted.append(scheduled)
                 # Loading from the connector takes budget, but none that this prompt itself needs.
                 num_uncached = scheduled.sequence.prefill_length - scheduled.cached_tokens
@@ -372,6 +381,10 @@ class Scheduler:
             sequence = self.running[slot]
             start = int(self._num_computed[slot])
             end = min(start + token_budget, sequence.prefill_length)
+            if self._prefill_gate and self.limits.chunked_prefill:
+                end = self._prefill_gate.limit_chunk(sequence, start, end, must_advance)
+                if end == start:
+                    break
             if self._cache.frees_blocks:  # otherwise all blocks were allocated on admission
                 self._cache.remove_skipped_blocks(sequence, start)
                 if not self._cache.grow(sequence, end):
@@ -387,11 +400,15 @@ class Scheduler:
             if end == sequence.prefill_length:
                 self._prefilling_slots.pop(0)
                 self._max_lengths[slot] = sequence.max_length
+            else:
+                break  # a step has one row for each sequence
         for sequence in postponed:
             self.add(sequence)
         return chunks, admitted
 
-    def _admit_next(self, token_budget: int, postponed: list[Sequence]) -> AdmittedSequence | None:
+    def _admit_next(
+        self, token_budget: int, postponed: list[Sequence], must_advance: bool
+    ) -> AdmittedSequence | None:
         """Admit the next waiting sequence. If it does not fit, no other may go first.
 
         One that can start from a snapshot in the next step goes to `postponed`, and has a slot
@@ -417,6 +434,8 @@ class Scheduler:
                 continue
             if not self._fits(sequence, hit, token_budget):
                 return None
+            if self._is_gated(sequence, hit, token_budget, must_advance):
+                return None
             if self._connector and self.running:  # with nothing to run, waiting costs nothing
                 hashes = self._hashes_to_load(sequence, hit, max_cached_tokens)
                 if not self._connector.can_load(hashes):
@@ -428,6 +447,18 @@ class Scheduler:
                 return self._admit(sequence, hit, max_cached_tokens)
             self._deferred.append(sequence)
         return None
+
+    def _is_gated(
+        self, sequence: Sequence, hit: PrefixHit, token_budget: int, must_advance: bool
+    ) -> bool:
+        """Whether the prefill gate leaves this step no first chunk of the sequence."""
+        if self._prefill_gate is None:
+            return False
+        start = hit.num_blocks * self.limits.block_size
+        end = min(start + token_budget, sequence.prefill_length)
+        limit = self._prefill_gate.limit_chunk(sequence, start, end, must_advance)
+        needed = start + 1 if self.limits.chunked_prefill else end
+        return limit < needed and not must_advance
 
     def _hashes_to_load(self, sequence: Sequence, hit: PrefixHit, max_tokens: int) -> list[bytes]:
         return sequence.block_hashes[hit.num_blocks : max_tokens // self.limits.block_size]

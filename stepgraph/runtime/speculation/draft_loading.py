@@ -118,6 +118,8 @@ def find_draft(
             fields = plan.model_config.fields
         elif method == "draft_model":
             fields = stored_fields | {"architectures": architectures_of(stored_fields)}
+            if "vision_config" in fields:
+                fields["language_model_only"] = True  # a drafter reads no images
         else:
             model_class = Eagle3 if method == "eagle3" else Eagle
             fields = eagle_fields(stored_fields, tensors, plan.model_config)

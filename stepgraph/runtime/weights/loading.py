@@ -14,6 +14,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.classifiers import split_classifier_name
 from stepgraph.models.loading import weights
 from stepgraph.models.loading.checkpoint import Checkpoint
+from stepgraph.models.loading.image_processor_config import without_unused_tower
 from stepgraph.models.loading.overrides import apply_hf_overrides
 from stepgraph.models.loading.pooling_config import as_pooling_fields
 from stepgraph.models.loading.sentence_transformers import module_weights
@@ -45,7 +46,7 @@ def read_model_config(checkpoint: Checkpoint, config: EngineConfig) -> ModelConf
     fields = fields | {"architectures": names}
     if overrides:
         fields = apply_hf_overrides(fields, overrides, _class_for_overrides(fields, config))
-    return ModelConfig(_for_runner(fields, config))
+    return ModelConfig(_for_runner(without_unused_tower(fields, checkpoint, config), config))
 
 
 def _class_for_overrides(fields: dict[str, Any], config: EngineConfig) -> type[Backbone]:

@@ -49,6 +49,11 @@ def shortened(fields):
     return fields
 
 
+def whole_config(name):
+    fields = shortened(PUBLISHED[name])
+    return transformers.CONFIG_MAPPING[fields["model_type"]](**fields)
+
+
 def read_by_both(fields):
     theirs = transformers.CONFIG_MAPPING[fields["model_type"]](**copy.deepcopy(fields))
     stated = ModelConfig(fields | {"architectures": registry.architectures_of(fields)})
@@ -104,8 +109,14 @@ def test_a_published_config_gives_transformers_model(name):
         return
 
     with torch.device("meta"):
-        theirs = transformers.AutoModelForCausalLM.from_config(their_config)
-    if is_recurrent or PUBLISHED[name]["model_type"] in SLOW_TYPES:
+        if has_tower := hasattr(ours, "vision"):
+            theirs = transformers.AutoModelForImageTextToText.from_config(whole_config(name))
+        else:
+            theirs = transformers.AutoModelForCausalLM.from_config(their_config)
+    if has_tower:
+        assert_same_weights(ours, theirs)
+        theirs = theirs.model.language_model
+    elif is_recurrent or PUBLISHED[name]["model_type"] in SLOW_TYPES:
         assert_same_weights(ours, theirs)
     else:
         assert sum(x.numel() for x in ours.parameters()) == theirs.num_parameters()

@@ -49,7 +49,17 @@ def save_vision(family, folder, seed=0):
     from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
     text_tokenizer, text = copy.deepcopy(tokenizer()), _TEXT | {"num_key_value_heads": 2}
-    if family == "llava":
+    if family == "llava with siglip":
+        text_tokenizer.add_tokens(["<image>"], special_tokens=True)
+        images = library.SiglipImageProcessorPil(size={"height": 48, "width": 48})
+        processor = library.LlavaProcessor(images, text_tokenizer, 8, "full", _TEMPLATE)
+        config = library.LlavaConfig(
+            text_config=text, vision_config=_TOWER | {"model_type": "siglip_vision_model"},
+            image_token_index=processor.image_token_id, vision_feature_layer=[0, -1],
+            vision_feature_select_strategy="full",
+        )  # fmt: skip
+        model = library.LlavaForConditionalGeneration(config)
+    elif family == "llava":
         text_tokenizer.add_tokens(["<image>"], special_tokens=True)
         images = library.CLIPImageProcessorPil(size={"shortest_edge": 48}, crop_size=48)
         processor = library.LlavaProcessor(

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.runtime.multimodal.checkpoints import save_vision, save_whisper
+from tests.runtime.multimodal.qwen_vl import save_qwen_vl
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +22,8 @@ def whisper(tmp_path_factory):
 @pytest.fixture(scope="session")
 def vision_checkpoint(tmp_path_factory):
     return functools.cache(lambda family: save_vision(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    return functools.cache(lambda family: save_qwen_vl(family, tmp_path_factory.mktemp(family)))

@@ -33,10 +33,9 @@ def data_url(image):
 
 
 def record_encoder_calls(llm, monkeypatch):
-    calls, encode_image = [], engine_of(llm).model.encode_image
-    monkeypatch.setattr(
-        engine_of(llm).model, "encode_image", lambda inputs: calls.append(1) or encode_image(inputs)
-    )
+    calls, tower = [], engine_of(llm).model.vision
+    encode = tower.encode
+    monkeypatch.setattr(tower, "encode", lambda *inputs: calls.append(1) or encode(*inputs))
     return calls
 
 
@@ -53,7 +52,8 @@ def shared(vision_checkpoint):
         ("llava", 0),
         ("idefics3", 0),
         pytest.param("idefics3", 3, marks=pytest.mark.slow),
-        pytest.param("llava", 3, marks=pytest.mark.gpu),
+        pytest.param("llava", 3, marks=pytest.mark.slow),
+        pytest.param("llava with siglip", 0, marks=pytest.mark.slow),
     ],
 )
 def test_it_matches_transformers_through_chunks_and_preemption(vision_checkpoint, family, mode):
@@ -72,11 +72,29 @@ def test_it_matches_transformers_through_chunks_and_preemption(vision_checkpoint
 
 
 @pytest.mark.gpu
-def test_fused_kernels_in_half_precision_stay_close(vision_checkpoint):
-    """Not with Idefics3, whose tower rounds the positions of six patches a side in 16 bits."""
-    with small_llm(vision_checkpoint("llava"), compilation_config=3, dtype="auto") as llm:
+@pytest.mark.parametrize("family", ["llava", "idefics3"])
+def test_fused_kernels_in_half_precision_stay_close(vision_checkpoint, family):
+    with small_llm(vision_checkpoint(family), compilation_config=3, dtype="auto") as llm:
         (output,) = run(llm, image_prompt(picture()), WITH_LOGPROBS)
-    assert image_logprob_error(vision_checkpoint("llava"), [picture()], output) < 0.4
+    assert image_logprob_error(vision_checkpoint(family), [picture()], output) < 0.4
+
+
+@pytest.mark.slow
+def test_processor_settings_for_one_prompt(vision_checkpoint):
+    folder, image = vision_checkpoint("idefics3"), picture(200, 90)
+    settings = [{}, {"do_image_splitting": False}, {"image_mean": [0.1, 0.2, 0.3]}]
+    with small_llm(folder) as llm:
+        prompts = [image_prompt(image) | {"mm_processor_kwargs": x} for x in settings]
+        for options, output in zip(settings, run(llm, prompts, WITH_LOGPROBS), strict=True):
+            assert image_logprob_error(folder, [image], output, **options) < 2e-3
+        for options, message in [
+            ({"image_mean": [0.1, 0.2]}, "the processor fails"),
+            ({"size": {"longest_edge": 10**6}}, "size in mm_processor_kwargs must be"),
+            ({"max_image_size": {"longest_edge": 1}}, "max_image_size in mm_processor_kwargs"),
+            ({"max_image_size": {"longest_edge": 96}}, "the model sees 48 by 48"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                run(llm, image_prompt(image), WITH_LOGPROBS, mm_processor_kwargs=options)
 
 
 def test_the_prefix_cache_is_keyed_by_image_content(shared, vision_checkpoint):
@@ -180,6 +198,7 @@ def test_rotated_grey_palette_and_transparent_images_become_upright_rgb():
         (image_prompt(b"P5 9000 9000 255 "), "9000 by 9000 pixels"),
         (image_prompt(b"P5 90000 90000 255 "), "limit of 80,000,000"),
         (image_prompt(np.zeros((9, 9, 3))), "must be uint8"),
+        (image_prompt(np.zeros((1, 50000), np.uint8)), "so narrow"),
         (image_prompt("data:image/png;base64,$$$"), "not base64"),
         (image_prompt("http://example.invalid/a.png"), "is not fetched"),
         (image_prompt("."), "must be a file"),
@@ -197,6 +216,8 @@ def test_bad_images_are_refused_before_any_work(shared, monkeypatch, prompt, mes
 def test_what_cannot_work_is_refused(vision_checkpoint, llm, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="of type 'text' for this model"):
         llm.chat([{"role": "user", "content": [{"type": "image_pil", "image_pil": picture()}]}])
+    with pytest.raises(ValueError, match="is for images, and this model takes none"):
+        run(llm, {"prompt": "The tide", "mm_processor_kwargs": {"max_pixels": 9}}, greedy())
     with pytest.raises(ValueError, match="has no 'do_resized'"):
         small_llm(vision_checkpoint("llava"), mm_processor_kwargs={"do_resized": False})
     folder = shutil.copytree(vision_checkpoint("llava"), tmp_path / "older")

@@ -6,7 +6,7 @@ import io
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,22 +29,39 @@ class ImageItem:
     """A file's bytes, which are far smaller than its pixels, or else a copy of the image."""
 
 
+class EncodedImage(NamedTuple):
+    """A file that has been read."""
+
+    data: bytes
+    name: str  # for errors
+
+
+def import_pillow(module: str) -> Any:
+    return import_optional(f"PIL.{module}", "images", "a model that takes images")
+
+
 class ImageReader:
-    """Validates and decodes images. Equal images share one `ImageItem` while it is in use."""
+    """Validates and decodes images. Equal images share one `ImageItem` while it is in use.
+
+    Any thread may call it.
+    """
 
     def __init__(self) -> None:
-        self.pillow = import_optional("PIL.Image", "images", "a model that takes images")
-        self._image_ops = import_optional("PIL.ImageOps", "images", "a model that takes images")
+        self.pillow = import_pillow("Image")
+        self.pillow.init()
+        self._image_ops = import_pillow("ImageOps")
         self._items = weakref.WeakValueDictionary[bytes, ImageItem]()
 
     def read(self, source: Any) -> ImageItem:
-        if not is_encoded(source):
+        if is_encoded(source):
+            source = EncodedImage(*read_encoded(source))
+        if not isinstance(source, EncodedImage):
             with _errors_naming("the image"):
-                image = self._upright_rgb(self._as_image(source))
-            digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
+                image = self._upright_rgb(self._as_image(source), in_place=False)
+            digest = _digest(repr(image.size).encode(), image.tobytes())
             return self._items.setdefault(digest, ImageItem(digest, image.size, image))
-        data, name = read_encoded(source)
-        digest = hashlib.sha256(b"file" + data).digest()
+        data, name = source
+        digest = _digest(b"file", data)
         item = self._items.get(digest)
         if item is None:
             with _errors_naming(name):
@@ -59,10 +76,12 @@ class ImageReader:
         return item.content
 
     def _decode_file(self, data: bytes) -> Any:
-        self.pillow.init()
+        if not data:
+            raise ValueError("it is empty")
         formats = [name for name in _FORMATS if name in self.pillow.OPEN]
         try:
-            return self._upright_rgb(self.pillow.open(io.BytesIO(data), formats=formats))
+            opened = self.pillow.open(io.BytesIO(data), formats=formats)
+            return self._upright_rgb(opened, in_place=True)
         except self.pillow.UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(formats)}") from None
         except self.pillow.DecompressionBombError:
@@ -85,10 +104,11 @@ class ImageReader:
             array = array[..., 0]
         return self.pillow.fromarray(array)
 
-    def _upright_rgb(self, image: Any) -> Any:
-        """A copy in RGB, rotated by its EXIF orientation. Transparent pixels become white."""
+    def _upright_rgb(self, image: Any, in_place: bool) -> Any:
+        """Decoded to RGB, and rotated by its EXIF orientation. Transparent pixels become white."""
         _check_size(*image.size)
-        image = self._image_ops.exif_transpose(image)
+        image.load()
+        image = self._image_ops.exif_transpose(image, in_place=in_place) or image
         if image.mode.startswith("I;16"):  # converting would clip it
             image = self.pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif image.mode in ("I", "F"):
@@ -97,6 +117,13 @@ class ImageReader:
             white = self.pillow.new("RGBA", image.size, "white")
             image = self.pillow.alpha_composite(white, image.convert("RGBA"))
         return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _digest(header: bytes, data: bytes) -> bytes:
+    """In two parts, since joining them would copy the data with the GIL held."""
+    digest = hashlib.sha256(header)
+    digest.update(data)
+    return digest.digest()
 
 
 def _check_size(width: int, height: int) -> None:

@@ -111,7 +111,8 @@ class ChatRenderer:
         if images:
             prompt["multi_modal_data"] = {"image": images}
         # A template writes BOS if the model wants one, but a processor's may leave that out.
-        if self.takes_images and not text.startswith(self.tokenizer.wrapped.bos_token or "\0"):
+        bos = self.tokenizer.wrapped.bos_token if self.takes_images else None
+        if bos and not text.startswith(bos):
             (prompt["prompt_token_ids"],) = self.tokenizer.encode([text], add_special_tokens=True)
         return prompt
 

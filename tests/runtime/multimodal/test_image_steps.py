@@ -1,0 +1,194 @@
+"""What runs when: threads ahead of the loop, and the tower's batches within a step's budget."""
+
+import io
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from stepgraph.runtime.multimodal.images import pixel_queue
+from stepgraph.runtime.multimodal.images.encoder import ImageEncoder
+from stepgraph.runtime.multimodal.images.qwen_processor import QwenProcessor
+from stepgraph.runtime.multimodal.images.reader import ImageReader
+from tests.engines import engine_of, greedy, run, small_llm, tokens_of
+from tests.runtime.multimodal.checkpoints import picture
+from tests.runtime.multimodal.qwen_vl import logprob_error, prompt_with
+from tests.runtime.multimodal.test_images import saved
+
+WITH_LOGPROBS = greedy(4, logprobs=3)
+
+
+@pytest.fixture(scope="module")
+def shared(qwen):
+    with small_llm(qwen("qwen3_vl"), max_num_batched_tokens=64, max_num_seqs=16) as llm:
+        yield llm
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """For each step that runs the tower, the tokens of its images."""
+    steps, encode = [], ImageEncoder.encode
+
+    def recording(self, layouts, pixels):
+        steps.append([layout.num_tokens for layout in layouts])
+        return encode(self, layouts, pixels)
+
+    monkeypatch.setattr(ImageEncoder, "encode", recording)
+    return steps
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Preprocessing waits for this event. Its `started` lists the threads that got there."""
+    event, pixels = threading.Event(), QwenProcessor.pixels
+    event.started = []
+
+    def waiting(self, image, layout):
+        event.started.append(threading.current_thread())
+        assert event.wait(60)
+        return pixels(self, image, layout)
+
+    monkeypatch.setattr(QwenProcessor, "pixels", waiting)
+    yield event
+    event.set()
+
+
+def queue_of(llm):
+    return engine_of(llm).core.scheduler._prefill_gate._pixels
+
+
+def test_a_step_encodes_several_images_within_its_budget(shared, qwen, batches):
+    images = [picture(32, 40, seed) for seed in range(100, 107)]
+    outputs = run(shared, [prompt_with(x, before="") for x in images], WITH_LOGPROBS)
+    assert [size for step in batches for size in step] == [20] * 7
+    assert max(map(len, batches)) == 3
+    for image, output in zip(images, outputs, strict=True):
+        assert logprob_error(qwen("qwen3_vl"), [image], output) < 2e-3
+
+    batches.clear()
+    large = [picture(96, 80, seed) for seed in (110, 111)]
+    run(shared, prompt_with(*large, mm_processor_kwargs={"max_pixels": 8000}), greedy(1))
+    assert batches == [[120], [120]]
+
+
+@pytest.mark.parametrize("before", ["", "On market days"])
+def test_other_requests_decode_while_an_image_is_preprocessed(shared, qwen, held, before):
+    engine, image = shared.llm_engine, picture(seed=120 + len(before))
+    engine.add_request("text", "The tide", greedy(30))
+    engine.step()
+    engine.add_request("image", prompt_with(image, before=before), WITH_LOGPROBS)
+    outputs = {}
+    for _ in range(10):
+        outputs |= {output.request_id: output for output in engine.step()}
+    assert len(outputs["text"].outputs[0].token_ids) >= 10
+    assert "image" not in outputs
+    held.set()
+    while engine.has_unfinished_requests():
+        outputs |= {output.request_id: output for output in engine.step()}
+    assert logprob_error(qwen("qwen3_vl"), [image], outputs["image"]) < 2e-3
+    assert threading.current_thread() not in held.started
+
+
+def test_pixels_ahead_are_bounded_and_freed_after_an_abort(shared, held, monkeypatch):
+    monkeypatch.setattr(pixel_queue, "MAX_BYTES_AHEAD", 3 * 32 * 40 * 3)
+    engine = shared.llm_engine
+    engine.add_request("text", "The tide", greedy(30))
+    engine.step()
+    names = [str(seed) for seed in range(130, 150)]
+    for name in names:
+        engine.add_request(name, prompt_with(picture(32, 40, int(name))), greedy(1))
+    engine.step()
+    assert len(queue_of(shared)._jobs) == 3
+    engine.abort_request(names)
+    while engine.has_unfinished_requests():
+        engine.step()
+    assert not queue_of(shared)._jobs
+    assert not queue_of(shared)._waiting
+
+
+def test_one_open_file_may_be_in_many_prompts(shared, batches):
+    opened = Image.open(io.BytesIO(saved(picture(600, 400, 150), "JPEG")))
+    prompts = [prompt_with(opened, before=f"{number}") for number in range(12)]
+    run(shared, prompts, greedy(1))
+    assert batches == [[54]]
+
+
+def test_jobs_are_decoded_in_threads_as_they_were_when_read(shared, tmp_path, monkeypatch):
+    """The caller uses one file, one array and one params object for all, and some files are bad."""
+    images = [picture(32, 40, seed) for seed in range(160, 166)]
+    expected = tokens_of(run(shared, [prompt_with(x, x) for x in images], greedy(6)))
+    path, array, params = tmp_path / "page.png", np.zeros((40, 32, 3), np.uint8), greedy()
+    threads, decode = set(), ImageReader._decode_file
+    monkeypatch.setattr(
+        ImageReader,
+        "_decode_file",
+        lambda self, data: threads.add(threading.current_thread()) or decode(self, data),
+    )
+
+    def jobs():
+        for _ in range(40):  # more than are read ahead
+            path.write_bytes(saved(images[0])[:200])
+            yield prompt_with(path), params
+        for length, image in enumerate(images, 1):
+            image.save(path)
+            array[...] = image
+            params.max_tokens = length
+            yield prompt_with(path, array), params
+        yield prompt_with(tmp_path / "missing.png"), params
+
+    results = dict(shared.generate_unordered(jobs()))
+    assert all("page.png" in str(results[position]) for position in range(40))
+    assert "missing.png" in str(results[46])
+    for index, tokens in enumerate(expected):
+        assert results[40 + index].outputs[0].token_ids == tokens[: index + 1]
+    assert threads
+    assert threading.current_thread() not in threads
+
+
+def test_a_failure_in_a_thread_leaves_the_engine_usable(shared, qwen, monkeypatch):
+    image = picture(seed=170)
+    with monkeypatch.context() as patch:
+        patch.setattr(QwenProcessor, "pixels", lambda *_: bytearray(2**62))
+        with pytest.raises(MemoryError):
+            run(shared, prompt_with(image), WITH_LOGPROBS)
+    (output,) = run(shared, prompt_with(image), WITH_LOGPROBS)
+    assert logprob_error(qwen("qwen3_vl"), [image], output) < 2e-3
+
+
+@pytest.mark.slow
+def test_without_chunked_prefill_a_prompt_is_one_step(qwen, batches):
+    images = [picture(seed=seed) for seed in range(3)]
+    options = {"enable_chunked_prefill": False, "max_num_batched_tokens": 256}
+    with small_llm(qwen("qwen3_vl"), **options) as llm:
+        outputs = run(llm, [prompt_with(*images), prompt_with(*images[::-1])], WITH_LOGPROBS)
+    assert batches == [[54] * 3]
+    assert logprob_error(qwen("qwen3_vl"), images[::-1], outputs[1]) < 2e-3
+
+
+@pytest.mark.slow
+def test_batch_invariance_covers_the_tower(qwen):
+    prompts = [prompt_with(picture(30 + 9 * seed, 40, seed)) for seed in range(4)]
+    with small_llm(qwen("qwen3_vl"), batch_invariant=True, compilation_config=3) as llm:
+        together = run(llm, prompts, WITH_LOGPROBS)
+        engine_of(llm).core.reset_kv_cache()
+        alone = [run(llm, prompt, WITH_LOGPROBS)[0] for prompt in prompts]
+    for first, second in zip(together, alone, strict=True):
+        assert np.array_equal(*(x.outputs[0].logprobs.logprobs for x in (first, second)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl"])
+def test_the_tower_stays_within_its_reserved_memory(qwen, family):
+    options = {"max_model_len": 512, "max_num_batched_tokens": 4096, "dtype": "bfloat16"}
+    with small_llm(qwen(family), compilation_config=3, **options) as llm:
+        encoder = engine_of(llm).core.scheduler._prefill_gate._encoder
+        layout = encoder._processor.layout((64, 64))
+        pixels = torch.zeros(layout.pixel_shape, dtype=torch.uint8)
+        encoder.encode([layout], [pixels])
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        encoder.encode([layout] * 64, [pixels] * 64)
+        used = torch.cuda.max_memory_allocated() - before
+        assert used < engine_of(llm).budget.usage["the tower's activations"]
