@@ -61,7 +61,8 @@ def _write(shape: Path, folder: Path) -> None:
         model = model_class.from_config(config, dtype=config.get_text_config().dtype)
     unfinished = Path(tempfile.mkdtemp(dir=folder.parent))
     model.save_pretrained(unfinished, max_shard_size="4GB")
-    shutil.copy(shape / "config.json", unfinished)  # older engines cannot read a newer layout
+    # The config too, since older engines cannot read a newer layout.
+    shutil.copytree(shape, unfinished, dirs_exist_ok=True)
     unfinished.rename(folder)
 
 

@@ -1,0 +1,118 @@
+"""256 requests with one image each, on stepgraph and then on vLLM, at Qwen3-VL-2B's shape.
+
+python -m bench.comparisons.images --vllm-python path/to/its/environment/bin/python
+"""
+
+import argparse
+import importlib
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from bench.harness.checkpoints import random_checkpoint
+
+PROMPT = (
+    "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe this image.<|im_end|>\n"
+    "<|im_start|>assistant\n"
+)
+OUTPUT_LENGTHS = (128, 1)
+"""A caption, and a label."""
+
+
+def checkpoint_with_tokenizer(shape: str, tokenizer: str) -> Path:
+    folder = random_checkpoint(shape)
+    if not (folder / "tokenizer.json").exists():
+        from transformers import AutoTokenizer
+
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    return folder
+
+
+def new_prompts(count: int, rng: np.random.Generator) -> list[dict[str, Any]]:
+    """Sides of 384 to 1,024 pixels. Each call has the same sizes and new pixels: no cache helps."""
+    prompts = []
+    for width, height in np.random.default_rng(0).integers(384, 1025, (count, 2)).tolist():
+        coarse = Image.fromarray(rng.integers(0, 256, (16, 16, 3), np.uint8))
+        image = coarse.resize((width, height), Image.Resampling.BILINEAR)
+        prompts.append({"prompt": PROMPT, "multi_modal_data": {"image": image}})
+    return prompts
+
+
+def load(name: str, folder: Path, options: dict[str, Any]) -> Any:
+    limits = {"max_model_len": 4096, "limit_mm_per_prompt": {"image": 1, "video": 0}}
+    llm = importlib.import_module(name).LLM(model=str(folder), **limits | options)
+    if name == "stepgraph":  # vLLM captures all its graphs as it starts
+        llm.warmup()
+    return llm
+
+
+def measure(name: str, llm: Any, count: int) -> dict[str, Any]:
+    """For each output length, the median of three calls. One call warms the engine up first."""
+    engine = importlib.import_module(name)
+    rng = np.random.default_rng(1)
+
+    def call(length: int) -> tuple[float, int]:
+        prompts = new_prompts(count, rng)
+        params = engine.SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
+        started = time.perf_counter()
+        outputs = llm.generate(prompts, params, use_tqdm=False)
+        seconds = time.perf_counter() - started
+        assert all(len(output.outputs[0].token_ids) == length for output in outputs)
+        return seconds, sum(len(output.prompt_token_ids) for output in outputs)
+
+    _, num_prompt_tokens = call(OUTPUT_LENGTHS[0])
+    seconds = {x: statistics.median(call(x)[0] for _ in range(3)) for x in OUTPUT_LENGTHS}
+    about = {"engine": name, "version": engine.__version__, "prompt_tokens": num_prompt_tokens}
+    return about | {"seconds": seconds}
+
+
+def _in_process(python: str, name: str) -> dict[str, Any]:
+    process = subprocess.run(
+        [python, "-m", "bench.comparisons.images", *sys.argv[1:], "--engine", name],
+        cwd=Path(__file__).parents[2],
+        env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    for line in process.stdout.splitlines():
+        if line.startswith('{"engine"'):  # whatever the status: vLLM may abort as it exits
+            return json.loads(line)
+    sys.exit(f"{process.stdout}\n{name} gave no result, and exited with {process.returncode}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", default="qwen3-vl-2b")
+    parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="it has the image tokens")
+    parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
+    parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
+    parser.add_argument("--engine", choices=["stepgraph", "vllm"], help="time only this one")
+    args = parser.parse_args()
+    folder = checkpoint_with_tokenizer(args.shape, args.tokenizer)
+    if args.engine:
+        llm = load(args.engine, folder, args.options)
+        print(json.dumps(measure(args.engine, llm, args.requests)))
+        return
+
+    ours = _in_process(sys.executable, "stepgraph")
+    theirs = _in_process(args.vllm_python, "vllm")
+    assert ours["prompt_tokens"] == theirs["prompt_tokens"]
+    print(f"{args.requests} requests, {ours['prompt_tokens']:,} prompt tokens")
+    peer = f"vLLM {theirs['version']}"
+    print(f"{'output tokens':16}{'stepgraph (s)':>14}{peer:>14}{'speed-up':>10}")
+    for length, seconds in ours["seconds"].items():
+        other = theirs["seconds"][length]
+        print(f"{length:16}{seconds:14.2f}{other:14.2f}{other / seconds:10.2f}")
+
+
+if __name__ == "__main__":
+    main()
