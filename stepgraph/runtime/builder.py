@@ -83,7 +83,7 @@ class Wiring:
     # Set in a later phase, for the runner, the scheduler and the input processor.
     variants: list[ModelVariant] = field(default_factory=list)
     scheduler_class: Callable[..., Scheduler] = Scheduler
-    """LongRoPE substitutes a subclass."""
+    """LongRoPE and encoders substitute a subclass."""
     draft_policy: DraftLengthPolicy | None = None
     drafting: StepDrafting | None = None
     kv_connector: KVConnectorScheduler | None = None

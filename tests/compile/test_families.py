@@ -53,7 +53,7 @@ def engines(checkpoint, new_folder):
     engines["cohere-asr"] = {"folder": save_cohere_asr(new_folder()), "max_model_len": 96}
     for family in ("llava", "idefics3"):
         engines[family] = {"folder": save_vision(family, new_folder())}
-    for family in ("bert", "xlm-roberta", "distilbert"):
+    for family in ("bert", "xlm-roberta", "distilbert", "mpnet"):
         engines[family] = {"folder": save_embedder(family, new_folder()), "runner": "pooling"}
         engines[family] |= {"max_model_len": None, "max_num_batched_tokens": 128}
     for name in ("awq", "ct-int4-moe", "fp8-deepseek", "gptq-act-order"):

@@ -104,6 +104,8 @@ def parse_prompt(given: Any, config: EngineConfig, modality: Modality | None) ->
 
 def count_token_ids(token_ids: Any) -> int:
     """It reads no id, so that an overlong prompt is refused quickly."""
+    if type(token_ids) is np.ndarray and token_ids.ndim == 1 and len(token_ids):
+        return len(token_ids)  # the checks below are slow for a job of small prompts
     is_list = isinstance(token_ids, Collection) or hasattr(token_ids, "tolist")  # Arrow's arrays
     if isinstance(token_ids, str | bytes | Mapping) or not is_list:
         checks.refuse("prompt_token_ids", "a list of integers", token_ids)

@@ -18,6 +18,7 @@ from stepgraph.runtime.pooling.pooler import Pooler
 from stepgraph.runtime.request import Request
 from stepgraph.runtime.runner.packet import SequenceTables
 from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.scheduler.encoder_scheduler import EncoderScheduler
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
@@ -37,6 +38,8 @@ class PoolingBuilder(TaskBuilder):
         )
         model.add_task_head(self._head, pooling.unused_weights)
 
+        if model.is_encoder:
+            context.wiring.scheduler_class = EncoderScheduler
         if pooling.label_tokens:
             if not isinstance(model, CausalLM):
                 raise ValueError("only a decoder can take its labels from its vocabulary")

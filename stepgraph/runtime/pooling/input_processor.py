@@ -1,5 +1,6 @@
 """Turning the caller's prompts and `PoolingParams` into pooling requests."""
 
+import array
 from collections import abc
 from typing import Any
 
@@ -88,7 +89,7 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         elif prefix and params.prompt_name:
             raise ValueError("prompt_name needs a text, and this prompt is tokenized already")
         else:
-            prompt.text = None  # so that none of its tokens counts as a prompt's
+            prompt.text = None  # only a prompt that is tokenized here keeps one
         return prompt
 
     def _parse_pair(self, raw: RawRequest, prefix: str) -> PairPrompt:
@@ -119,6 +120,8 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
             for raw, pairs in groups.values():
                 self._pairs.tokenize(pairs, raw)
         super()._tokenize(prompts, raw_requests)
+        if self._modality is None:
+            _convert_together([x for x in prompts if x.text is not None], self._limits.vocab_size)
 
     def _encode(
         self, tokenizer: Tokenizer, texts: list[str], raw: RawRequest
@@ -149,6 +152,13 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
             flags = np.frombuffer(prompt.type_ids, bool) * np.int32(SECOND_TYPE)
             request.sequences[0].tokens = request.prompt_token_ids | flags
         return request
+
+    def _tokens_and_media(self, prompt: Prompt, params: PoolingParams) -> tuple[np.ndarray, Any]:
+        tokens = prompt.token_ids
+        if prompt.text is None or not isinstance(tokens, np.ndarray) or not len(tokens):
+            return super()._tokens_and_media(prompt, params)
+        self._check_length(len(tokens), params)  # `_convert_together` has checked its ids
+        return tokens, None
 
     def _add_sequences(self, request: Request, params: PoolingParams) -> None:
         request.pooling_params = params
@@ -190,6 +200,20 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
                 "shorten it, or pass truncate_prompt_tokens=-1"
             )
         self._require_room_in_cache(length, num_computed=length)
+
+
+def _convert_together(prompts: list[Prompt], vocab_size: int) -> None:
+    """Make the tokenizer's ids views of one int32 array, if all are in the model's vocabulary."""
+    joined = array.array("I")
+    for prompt in prompts:
+        joined.extend(prompt.token_ids)
+    tokens = np.array(joined, np.int32)
+    if tokens.max(initial=0) >= vocab_size:
+        return
+    end = 0
+    for prompt in prompts:
+        start, end = end, end + len(prompt.token_ids)
+        prompt.token_ids = tokens[start:end]
 
 
 def _count_prompt_tokens(prefix: str, tokenizer: Tokenizer) -> int:

@@ -225,6 +225,10 @@ class Scheduler:
         self._cache.release(sequence)
         if self._prefix_planner:
             self._prefix_planner.remove(slot)
+        self._free_slot(sequence)
+
+    def _free_slot(self, sequence: Sequence) -> None:
+        slot = sequence.slot
         sequence.slot = -1
         del self.running[slot]
         self._max_lengths[slot] = 0
@@ -240,8 +244,8 @@ class Scheduler:
 
     def restart(self, sequences: Iterable[Sequence]) -> None:
         """Drop all state but the tokens, and requeue `sequences`: a step may have been cut off."""
-        for slot, sequence in self.running.items():
-            sequence.tokens = self.token_ids[slot, : self.lengths[slot]].copy()
+        for sequence in self.running.values():
+            sequence.tokens = self.get_token_ids(sequence).copy()
         for slot in range(self.limits.max_num_seqs):
             for hooks in self._slot_hooks:
                 hooks.release(slot)
@@ -440,12 +444,8 @@ class Scheduler:
                 hashes = self._hashes_to_load(sequence, hit, max_cached_tokens)
                 if not self._connector.can_load(hashes):
                     return None
-            slot = self._free_slots[-1]
-            is_reserved = all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks)
-            self._waiting.remove(sequence, is_admitted=is_reserved)
-            if is_reserved:
+            if self._reserve_slot(sequence):
                 return self._admit(sequence, hit, max_cached_tokens)
-            self._deferred.append(sequence)
         return None
 
     def _is_gated(
@@ -459,6 +459,15 @@ class Scheduler:
         limit = self._prefill_gate.limit_chunk(sequence, start, end, must_advance)
         needed = start + 1 if self.limits.chunked_prefill else end
         return limit < needed and not must_advance
+
+    def _reserve_slot(self, sequence: Sequence) -> bool:
+        """Take it off the waiting queue. If a feature has no room for it yet, it is deferred."""
+        slot = self._free_slots[-1]
+        is_reserved = all(hooks.reserve(sequence, slot) for hooks in self._slot_hooks)
+        self._waiting.remove(sequence, is_admitted=is_reserved)
+        if not is_reserved:
+            self._deferred.append(sequence)
+        return is_reserved
 
     def _hashes_to_load(self, sequence: Sequence, hit: PrefixHit, max_tokens: int) -> list[bytes]:
         return sequence.block_hashes[hit.num_blocks : max_tokens // self.limits.block_size]
