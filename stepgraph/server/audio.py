@@ -111,7 +111,7 @@ class Audio:
             return PlainTextResponse(result.to_srt())
         if response_format == "vtt":
             return PlainTextResponse(result.to_vtt(), media_type="text/vtt")
-        content = {"text": result.text, "usage": _usage(result)}
+        content: dict[str, Any] = {"text": result.text, "usage": _usage(result)}
         if response_format == "verbose_json":
             language = "en" if task == "translate" else result.language or ""
             content |= {
