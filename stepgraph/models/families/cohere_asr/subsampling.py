@@ -33,10 +33,11 @@ class StridedConv(nn.Module):
     def forward(self, x: Tensor, positions: Tensor) -> Tensor:
         centers = x[:, ::2]
         later = x[:, 1::2]
-        # The step before a center may be in the frame before. There is none at a clip's start.
-        earlier = F.pad(later.flatten(0, 1), (0, 0, 0, 0, 1, 0))[:-1].view(later.shape)
-        is_start = positions[:, None] + torch.arange(later.shape[1], device=x.device) == 0
-        earlier = torch.where(is_start[:, :, None, None], 0, earlier)
+        # The step before a frame's first center is the last of the frame before, if of that clip.
+        carried = F.pad(later[:, -1:], (0, 0, 0, 0, 0, 0, 1, 0))[: x.shape[0]]
+        carried = torch.where(positions[:, None, None, None] > 0, carried, 0)
+        is_first = torch.arange(later.shape[1], device=x.device)[:, None, None] == 0
+        earlier = torch.where(is_first, carried, F.pad(later, (0, 0, 0, 0, 1, 0))[:, :-1])
 
         y = self.bias.float()
         for row, step in enumerate((earlier, centers, later)):
