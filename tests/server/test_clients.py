@@ -40,7 +40,9 @@ def test_schemathesis_finds_no_500(server, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
     command += [*options.split(), "--header", f"Authorization: Bearer {server.key}"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0 and "Tested: 12" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    num_routes = sum(map(len, server.http.get("/openapi.json").json()["paths"].values()))
+    assert f"Tested: {num_routes}" in done.stdout, done.stdout
 
 
 def test_any_value_of_any_field_of_a_valid_request_is_no_500(server):
