@@ -2,7 +2,7 @@
 
 python -m bench.comparisons.cohere_asr
 
-transformers' feature extractor needs librosa.
+Both times include the spectrograms. transformers' need librosa, and run on the CPU.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import itertools
 import shutil
 
 import numpy as np
@@ -6,10 +7,12 @@ import torch
 
 from stepgraph import compilation_counter
 from stepgraph.benchmarks.floor import kv_cache_bytes
+from stepgraph.cli.main import main
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.cohere_asr.model import CohereAsr
 from stepgraph.models.families.cohere_asr.spectrogram import NormalizedLogMel
 from stepgraph.models.registry import build_model
+from stepgraph.runtime.multimodal.audio.encoder import Audio
 from tests.engines import DEVICE, engine_of, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.marks import slow
 from tests.runtime.multimodal.checkpoints import SAMPLE_RATE, rewrite, sound
@@ -21,8 +24,11 @@ from tests.runtime.multimodal.cohere_asr import (
     logprob_error,
     processor,
     prompt_ids,
+    reference_tokens,
     save_cohere_asr,
 )
+from tests.server.servers import serving
+from tests.transcription.checkpoints import syllables
 
 WITH_LOGPROBS = greedy(8, logprobs=3)
 TOLERANCE = 1e-3
@@ -91,6 +97,12 @@ def test_clips_that_end_anywhere_in_a_frame_match_transformers(saved, shared):
     lengths = [*range(1280, 2721, 160), 1439, 480, MAX_SECONDS * SAMPLE_RATE]
     clips = [noisy(MAX_SECONDS, seed)[:length] for seed, length in enumerate(lengths)]
     assert worst_error(saved, shared, clips) < TOLERANCE
+
+
+def test_the_padding_of_a_batch_on_a_gpu_reaches_no_clip(saved, shared, monkeypatch):
+    (audio,) = [x for x in engine_of(shared).core.features if isinstance(x, Audio)]
+    monkeypatch.setattr(audio, "_is_gpu", True)
+    assert worst_error(saved, shared, [noisy(0.9, 1), noisy(1.4, 2)]) < TOLERANCE
 
 
 def test_a_clip_too_short_for_transformers_is_extended_with_silence(saved, shared):
@@ -226,3 +238,69 @@ def test_another_feature_extractor_is_refused(published, tmp_path):
     rewrite(folder / "preprocessor_config.json", preemphasis=0.9)
     with pytest.raises(ValueError, match=r"preemphasis in preprocessor_config\.json"):
         cohere_llm(folder, skip_tokenizer_init=True)
+
+
+@pytest.mark.parametrize(("language", "punctuation"), [("en", True), slow("ja", False)])
+def test_a_long_recording_is_what_transformers_makes_of_its_pieces(
+    saved, published, language, punctuation, monkeypatch
+):
+    audio, ids = syllables(8) + noisy(8) / 10, prompt_ids(language, punctuation)
+    with cohere_llm(published, max_model_len=16) as llm:
+        lengths, encoder = set(), engine_of(llm).model.encoder
+        embed = encoder.embed
+        monkeypatch.setattr(encoder, "embed", lambda x: lengths.update(map(len, x)) or embed(x))
+        options = {"language": language, "punctuation": punctuation, "temperature": 0}
+        (result,) = llm.transcribe(audio, use_tqdm=False, **options)
+    cuts = [0]
+    for segment in result.segments:  # whose times are rounded to 1 ms
+        ends = [cuts[-1] + length for length in lengths]
+        cuts.append(min(ends, key=lambda end: abs(end - segment.end * SAMPLE_RATE)))
+    assert len(cuts) > 3 and cuts[-1] == len(audio)
+    pieces = [reference_tokens(saved, audio[a:b], ids, 6) for a, b in itertools.pairwise(cuts)]
+    order = [(0, index) for index in range(len(pieces))]
+    (text,) = processor().decode(
+        pieces, skip_special_tokens=True, audio_chunk_index=order, language=language
+    )
+    assert result.text == text.strip() != ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"language": None}, "does not detect the language; give one of de, en, ja"),
+        ({"language": "fr"}, "one of de, en, ja"),
+        ({"task": "translate"}, "cannot translate"),
+        ({"timestamps": True}, "no timestamps"),
+        ({"prompt": "Marta"}, "prompt"),
+    ],
+)
+def test_transcribe_refuses_what_the_model_lacks(shared, options, message):
+    with pytest.raises(ValueError, match=message):
+        shared.transcribe(noisy(1), use_tqdm=False, **{"language": "en"} | options)
+
+
+@pytest.mark.slow
+def test_the_command_and_the_server_give_what_transcribe_does(published, tmp_path, capfd):
+    import openai
+    import soundfile
+
+    path = tmp_path / "long.flac"
+    soundfile.write(path, syllables(9), SAMPLE_RATE)
+    with cohere_llm(published, max_model_len=16) as llm:
+        (expected,) = llm.transcribe(path, language="de", temperature=0.3, use_tqdm=False)
+    assert len(expected.segments) > 1
+
+    flags = ["--max-model-len", "16", "--dtype", "float32", "--enforce-eager"]
+    options = ["--language", "German", "--temperature", "0.3", "-f", "srt"]
+    capfd.readouterr()
+    assert main(["transcribe", str(published), str(path), *flags, *options]) == 0
+    assert capfd.readouterr().out == expected.to_srt()
+
+    with serving(published, "--max-model-len", 16) as server:
+        audio, given = server.openai.audio, {"model": "tiny", "file": path, "temperature": 0.3}
+        verbose = audio.transcriptions.create(
+            **given, language="de", response_format="verbose_json"
+        )
+        assert (verbose.text, verbose.language) == (expected.text, "german")
+        with pytest.raises(openai.BadRequestError, match="does not detect the language"):
+            audio.transcriptions.create(**given)
