@@ -98,7 +98,6 @@ def save_cohere_asr(folder, seed=0, original_format=True, encoder=(), **decoder)
     for name, weight in model.named_parameters():
         if re.search(r"(subsampling\.layers\.\d|encoder_attn\.q_proj)\.weight", name):
             weight.data *= 3
-    model.proj_out.bias.data[len(processor().tokenizer) :] -= 5  # these ids have no text
     model.generation_config.decoder_start_token_id = prompt_ids()[0]
     model.generation_config._from_model_config = False
     model.save_pretrained(folder, save_original_format=original_format)

@@ -1,4 +1,3 @@
-import itertools
 import shutil
 
 import numpy as np
@@ -13,6 +12,7 @@ from stepgraph.models.families.cohere_asr.model import CohereAsr
 from stepgraph.models.families.cohere_asr.spectrogram import NormalizedLogMel
 from stepgraph.models.registry import build_model
 from stepgraph.runtime.multimodal.audio.encoder import Audio
+from stepgraph.transcription.cutting import cut_into_clips
 from tests.engines import DEVICE, engine_of, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.marks import slow
 from tests.runtime.multimodal.checkpoints import SAMPLE_RATE, rewrite, sound
@@ -244,19 +244,15 @@ def test_another_feature_extractor_is_refused(published, tmp_path):
 def test_a_long_recording_is_what_transformers_makes_of_its_pieces(
     saved, published, language, punctuation, monkeypatch
 ):
-    audio, ids = syllables(8) + noisy(8) / 10, prompt_ids(language, punctuation)
+    # Random weights never end a transcript, which would split every piece again and again.
+    monkeypatch.setattr("stepgraph.transcription.decoding._MIN_PART", 1)
+    audio, ids = syllables(15) + noisy(15) / 10, prompt_ids(language, punctuation)
     with cohere_llm(published, max_model_len=16) as llm:
-        lengths, encoder = set(), engine_of(llm).model.encoder
-        embed = encoder.embed
-        monkeypatch.setattr(encoder, "embed", lambda x: lengths.update(map(len, x)) or embed(x))
         options = {"language": language, "punctuation": punctuation, "temperature": 0}
         (result,) = llm.transcribe(audio, use_tqdm=False, **options)
-    cuts = [0]
-    for segment in result.segments:  # whose times are rounded to 1 ms
-        ends = [cuts[-1] + length for length in lengths]
-        cuts.append(min(ends, key=lambda end: abs(end - segment.end * SAMPLE_RATE)))
-    assert len(cuts) > 3 and cuts[-1] == len(audio)
-    pieces = [reference_tokens(saved, audio[a:b], ids, 6) for a, b in itertools.pairwise(cuts)]
+    clips = list(cut_into_clips([audio], SAMPLE_RATE, MAX_SECONDS * SAMPLE_RATE))
+    assert len(result.segments) == len(clips) > 2
+    pieces = [reference_tokens(saved, clip.samples, ids, 6) for clip in clips]
     order = [(0, index) for index in range(len(pieces))]
     (text,) = processor().decode(
         pieces, skip_special_tokens=True, audio_chunk_index=order, language=language
