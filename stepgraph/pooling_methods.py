@@ -165,7 +165,7 @@ class PoolingMethods:
         self, prompts: Any, params: Any, lora: Any, options: dict[str, Any], use_tqdm: UseTqdm
     ) -> list[PoolingRequestOutput]:
         raw = raw_requests(prompts, params, params_name="pooling_params", lora=lora, **options)
-        return self._client.run(self._client.executor.prepare(raw), use_tqdm)
+        return self._client.prepare_and_run(raw, use_tqdm)
 
 
 def _for_each(given: Any, task: str, prompt_name: str | None = None) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from bench.harness.workloads import median_seconds
 
-_BATCH_SIZES = (128, 256, 512, 1024)
+_BATCH_SIZES = (256, 512, 1024)
 
 
 def mixed_texts(count: int, min_words: int, max_words: int, seed: int) -> list[str]:

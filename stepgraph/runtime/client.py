@@ -1,12 +1,13 @@
 """The caller's side of an engine: submitting one call's requests, and waiting for them."""
 
+import contextlib
 import functools
 import logging
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tqdm import tqdm
@@ -28,6 +29,7 @@ logger = logging.getLogger("stepgraph")
 
 UseTqdm = bool | Callable[..., Any]
 """Whether to show a progress bar, or a function that makes one from tqdm's arguments."""
+_PREPARED_AT_ONCE = 1024
 
 
 class EngineClient:
@@ -75,12 +77,34 @@ class EngineClient:
 
     def run(self, requests: list[Any], use_tqdm: UseTqdm) -> list[Any]:
         """The outputs of all requests, in their order."""
+        return self._run(iter([requests]), len(requests), use_tqdm)
+
+    def prepare_and_run(self, raw_requests: list[RawRequest], use_tqdm: UseTqdm) -> list[Any]:
+        """`run`, while a thread prepares the later requests. For short ones that takes as long.
+
+        A request that is refused ends the call as soon as that thread has reached it.
+        """
+        size = max(_PREPARED_AT_ONCE, self.executor.info.max_num_seqs)
+        # Ranks must prepare between the same two steps.
+        if len(raw_requests) <= size or self.config.world_size > 1:
+            return self.run(self.executor.prepare(raw_requests), use_tqdm)
+        chunks = [raw_requests[start : start + size] for start in range(0, len(raw_requests), size)]
+        with contextlib.closing(_PreparedAhead(self.executor.prepare, chunks)) as prepared:
+            return self._run(prepared, len(raw_requests), use_tqdm)
+
+    def _run(self, chunks: Iterator[list[Any]], count: int, use_tqdm: UseTqdm) -> list[Any]:
+        """Chunks join by count and not by time, so that equal calls have equal steps."""
         output_queue: deque[Any] = deque()
+        requests: list[Any] = []
         outputs: dict[Any, Any] = {}
-        progress = _Progress(len(requests), use_tqdm, generates=self.executor.info.generates)
+        info = self.executor.info
+        progress = _Progress(count, use_tqdm, info.generates)
         try:
-            self.executor.submit(requests, output_queue)
-            while len(outputs) < len(requests):
+            while len(outputs) < count:
+                if len(requests) < count and len(requests) - len(outputs) < info.max_num_seqs:
+                    chunk = next(chunks)
+                    requests += chunk
+                    self.executor.submit(chunk, output_queue)
                 request, output = self.executor.next_output(output_queue)
                 outputs[request] = output
                 progress.add(output)
@@ -200,6 +224,34 @@ class EngineClient:
     def _end_call(self, requests: list[Any]) -> None:
         if not self.is_closed:
             self.executor.end_call(requests)
+
+
+class _PreparedAhead(Iterator[list[Any]]):
+    """Owns a thread that prepares all chunks of requests, without waiting for their reader."""
+
+    def __init__(
+        self, prepare: Callable[[list[RawRequest]], list[Any]], chunks: list[list[RawRequest]]
+    ) -> None:
+        self._prepare = prepare
+        self._error: Exception | None = None
+        self._thread = ThreadPoolExecutor(1, "stepgraph-input")
+        self._results = self._thread.map(self._prepare_chunk, chunks)
+
+    def __next__(self) -> list[Any]:
+        requests = next(self._results)
+        if self._error:  # also that of a later chunk
+            raise self._error
+        return requests
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _prepare_chunk(self, chunk: list[RawRequest]) -> list[Any]:
+        try:
+            return [] if self._error else self._prepare(chunk)
+        except Exception as error:
+            self._error = error
+            return []
 
 
 class _Progress:

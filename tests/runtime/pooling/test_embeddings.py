@@ -2,6 +2,7 @@ import functools
 import gc
 import json
 import shutil
+import threading
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import torch
 from stepgraph import PoolingParams, compilation_counter
 from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.models.loading.sentence_transformers import MODES
+from stepgraph.runtime import client
 from tests.checkpoints import TEXT, reference_model
 from tests.engines import engine_of, metric, prompts_of, small_llm
 from tests.marks import slow
@@ -103,6 +105,17 @@ def test_a_call_leaves_no_garbage_for_each_text(shared):
         vectors(shared, TEXTS * 20)
         assert gc.collect() < 200
     assert gc.isenabled()
+
+
+def test_a_long_call_runs_while_it_is_tokenized(shared, saved, monkeypatch):
+    monkeypatch.setattr(client, "_PREPARED_AT_ONCE", 8)
+    first = vectors(shared, TEXTS * 3)
+    assert_close(first, np.tile(expected(saved("bert")), (3, 1)))
+    assert (vectors(shared, TEXTS * 3) == first).all()
+    with pytest.raises(ValueError, match="prompt 20: .* more than max_model_len"):
+        shared.embed(["a"] * 20 + [TEXT] * 20, use_tqdm=False)
+    assert not metric(shared, "num_requests_running") + metric(shared, "num_requests_waiting")
+    assert not [x for x in threading.enumerate() if x.name.startswith("stepgraph-input")]
 
 
 def test_an_interrupted_step_loses_no_vector(shared, saved, monkeypatch):
