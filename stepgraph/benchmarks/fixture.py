@@ -234,4 +234,7 @@ def _check_batch(batch_size: int, length: int, prefix_len: int) -> None:
 def _embedding_seconds(engine: BenchmarkEngine, prompts: list[Prompt]) -> float:
     engine.require_length(len(prompts[0]["prompt_token_ids"]), "the prompts each")
     loras = engine.loras_in_turn(len(prompts))
-    return engine.seconds(lambda: engine.llm.embed(prompts, use_tqdm=False, lora_request=loras))
+    task, *_ = engine.llm.get_supported_tasks()
+    return engine.seconds(
+        lambda: engine.llm.encode(prompts, pooling_task=task, use_tqdm=False, lora_request=loras)
+    )

@@ -18,7 +18,8 @@ def main() -> None:
             params = stepgraph.SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
             llm.generate(prompt, params, use_tqdm=False, lora_request=lora)
         else:
-            llm.embed(prompt, use_tqdm=False, lora_request=lora)
+            task, *_ = llm.get_supported_tasks()
+            llm.encode(prompt, pooling_task=task, use_tqdm=False, lora_request=lora)
         first_output = time.time()
         llm.warmup()
         ready = time.time()

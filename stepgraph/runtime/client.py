@@ -7,7 +7,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from tqdm import tqdm
@@ -82,11 +82,11 @@ class EngineClient:
     def prepare_and_run(self, raw_requests: list[RawRequest], use_tqdm: UseTqdm) -> list[Any]:
         """`run`, while a thread prepares the later requests. For short ones that takes as long.
 
-        A request that is refused ends the call as soon as that thread has reached it.
+        That thread runs far ahead, so a request that is refused still ends the call early.
         """
         size = max(_PREPARED_AT_ONCE, self.executor.info.max_num_seqs)
-        # Ranks must prepare between the same two steps.
-        if len(raw_requests) <= size or self.config.world_size > 1:
+        is_alone = self.config.world_size == 1 and not self.config.starts_workers
+        if len(raw_requests) <= size or not is_alone:  # ranks prepare between the same two steps
             return self.run(self.executor.prepare(raw_requests), use_tqdm)
         chunks = [raw_requests[start : start + size] for start in range(0, len(raw_requests), size)]
         with contextlib.closing(_PreparedAhead(self.executor.prepare, chunks)) as prepared:
@@ -234,7 +234,8 @@ class _PreparedAhead(Iterator[list[Any]]):
     ) -> None:
         self._prepare = prepare
         self._error: Exception | None = None
-        self._thread = ThreadPoolExecutor(1, "stepgraph-input")
+        self._is_closed = False
+        self._thread = ThreadPool(1, "stepgraph-input")
         self._results = self._thread.map(self._prepare_chunk, chunks)
 
     def __next__(self) -> list[Any]:
@@ -244,11 +245,12 @@ class _PreparedAhead(Iterator[list[Any]]):
         return requests
 
     def close(self) -> None:
-        self._thread.shutdown(cancel_futures=True)
+        self._is_closed = True
+        self._thread.shutdown()
 
     def _prepare_chunk(self, chunk: list[RawRequest]) -> list[Any]:
         try:
-            return [] if self._error else self._prepare(chunk)
+            return [] if self._error or self._is_closed else self._prepare(chunk)
         except Exception as error:
             self._error = error
             return []

@@ -112,7 +112,7 @@ def test_a_long_call_runs_while_it_is_tokenized(shared, saved, monkeypatch):
     first = vectors(shared, TEXTS * 3)
     assert_close(first, np.tile(expected(saved("bert")), (3, 1)))
     assert (vectors(shared, TEXTS * 3) == first).all()
-    with pytest.raises(ValueError, match="prompt 20: .* more than max_model_len"):
+    with pytest.raises(ValueError, match=r"prompt 20: .* more than max_model_len"):
         shared.embed(["a"] * 20 + [TEXT] * 20, use_tqdm=False)
     assert not metric(shared, "num_requests_running") + metric(shared, "num_requests_waiting")
     assert not [x for x in threading.enumerate() if x.name.startswith("stepgraph-input")]
