@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bench.harness.checkpoints import random_checkpoint
+from bench.harness.checkpoints import random_checkpoint, shape_config
 
 PROMPT = (
     "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe this image.<|im_end|>\n"
@@ -27,12 +27,24 @@ OUTPUT_LENGTHS = (128, 1)
 """A caption, and a label."""
 
 
-def checkpoint_with_tokenizer(shape: str, tokenizer: str) -> Path:
+def checkpoint_with_tokenizer(shape: str) -> Path:
+    """The tokenizer has a token for each byte, Qwen's special ones, and filler."""
     folder = random_checkpoint(shape)
-    if not (folder / "tokenizer.json").exists():
-        from transformers import AutoTokenizer
+    if (folder / "tokenizer.json").exists():
+        return folder
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import Qwen2Tokenizer
 
-        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+    config = json.loads((folder / "config.json").read_text())
+    eos = shape_config(shape)["eos_token_id"]
+    special = {eos: "<|im_end|>", eos - 1: "<|im_start|>", eos - 2: "<|endoftext|>"}
+    special |= {config[f"{x}_token_id"]: f"<|{x}_pad|>" for x in ("image", "video")}
+    special |= {config[f"{x}_token_id"]: f"<|{x}|>" for x in ("vision_start", "vision_end")}
+    tokens = dict(enumerate(sorted(ByteLevel.alphabet()))) | special
+    vocab = {tokens.get(i, f"t{i}"): i for i in range(shape_config(shape)["vocab_size"])}
+    tokenizer = Qwen2Tokenizer(vocab=vocab, merges=[], eos_token="<|im_end|>")
+    tokenizer.add_tokens(list(special.values()), special_tokens=True)
+    tokenizer.save_pretrained(folder)
     return folder
 
 
@@ -91,13 +103,12 @@ def _in_process(python: str, name: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen3-vl-2b")
-    parser.add_argument("--tokenizer", default="Qwen/Qwen3-0.6B", help="it has the image tokens")
     parser.add_argument("--requests", type=int, default=256)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
     parser.add_argument("--engine", choices=["stepgraph", "vllm"], help="time only this one")
     args = parser.parse_args()
-    folder = checkpoint_with_tokenizer(args.shape, args.tokenizer)
+    folder = checkpoint_with_tokenizer(args.shape)
     if args.engine:
         llm = load(args.engine, folder, args.options)
         print(json.dumps(measure(args.engine, llm, args.requests)))
