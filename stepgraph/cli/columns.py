@@ -42,6 +42,7 @@ _TYPO_TARGETS = (
     "cache_salt",
     "chat_template_kwargs",
     "max_completion_tokens",
+    "mm_processor_kwargs",
     "multi_modal_data",
     "response_format",
     "sampling_params",
