@@ -97,6 +97,8 @@ class Platform:
     """None runs RoPE and `attend` in turn, and the rest in PyTorch."""
     attend_latents: attention.AttendLatents = mla_reference.attend_latents
     attend_within: attention.AttendWithin = non_causal_reference.attend_within
+    attend_within_images: attention.AttendWithin | None = None
+    """For a vision tower, whose rows are long and have no padding. None runs `attend_within`."""
     attend_within_masked: attention.AttendWithinMasked = non_causal_reference.attend_within_masked
     attend_to_source: attention.AttendToSource = cross_reference.attend_to_source
     attend_to_source_varlen: attention.AttendToSourceVarlen = (

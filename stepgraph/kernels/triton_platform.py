@@ -1,6 +1,14 @@
 """The platform of our Triton kernels. Importing this module needs Triton."""
 
-from stepgraph.kernels.attention import cross, mla, non_causal, paged, patch_rope, relative
+from stepgraph.kernels.attention import (
+    cross,
+    mla,
+    non_causal,
+    paged,
+    patch_attention,
+    patch_rope,
+    relative,
+)
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
 from stepgraph.kernels.linear import lora, projection
@@ -40,6 +48,7 @@ TRITON = Platform(
     attend_shared_kv=paged.attend_shared_kv,
     attend_latents=mla.attend_latents,
     attend_within=non_causal.attend_within,
+    attend_within_images=patch_attention.attend_within_images,
     attend_within_masked=non_causal.attend_within_masked,
     attend_to_source=cross.attend_to_source,
     attend_to_source_varlen=cross.attend_to_source_varlen,

@@ -214,6 +214,7 @@ def encoders(kernels):
         batch = prepared_step(references(), STEPS["mixed"], 2, head_dim, dtype).batch
         query, key, value = empty(len(batch.positions), 6, head_dim, dtype=dtype).split(2, 1)
         kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
+        kernels.attend_within_images(query, key, value, batch.positions, batch.owners, 1.0)
         mask = EncoderMask(64, empty(2, 257, dtype=dtype), empty(len(query), dtype=torch.bool))
         kernels.attend_within_masked(query, key, value, batch.positions, batch.owners, 1.0, mask)
         kernels.attend_to_source(query, *batch.caches, batch.rows, batch.block_table, 1500, 1.0)

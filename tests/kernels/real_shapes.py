@@ -196,6 +196,8 @@ def encoders(kernels, num_heads, head_dim, dtype):
     )
     cache = empty(9, 2, num_heads, 16, head_dim, dtype=dtype)
     kernels.attend_within(query, key, value, batch.positions, batch.owners, 1.0)
+    patches = empty(len(query), 48, 80, dtype=dtype).split(16, 1)  # Qwen2.5-VL's
+    kernels.attend_within_images(*patches, batch.positions, batch.owners, 1.0)
     kernels.attend_to_source(query, cache, batch.rows, batch.block_table, 1500, 1.0)
 
 

@@ -98,6 +98,7 @@ class EncoderAttentionCall(NamedTuple):
     platform: str
     scale: float
     mask: EncoderMask = NO_MASK
+    rows_are_images: bool = False  # they are then long, and no token is padding
 
 
 class CrossAttentionCall(NamedTuple):

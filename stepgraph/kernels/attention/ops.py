@@ -61,6 +61,8 @@ def _run_encoder_attention(call: EncoderAttentionCall) -> Tensor:
     arguments = (query, key, value, call.positions, call.owners, call.scale)
     if call.mask.has_effect:
         return platform.attend_within_masked(*arguments, call.mask)
+    if call.rows_are_images and platform.attend_within_images:
+        return platform.attend_within_images(*arguments)
     return platform.attend_within(*arguments)
 
 

@@ -15,8 +15,8 @@ def rotate_patches(heads: Tensor, cos_sin: Tensor) -> Tensor:
         heads_ptr=heads,
         cos_sin_ptr=cos_sin,
         out_ptr=rotated,
-        patch_stride=heads.stride(0),
-        head_stride=heads.stride(1),
+        PATCH_STRIDE=heads.stride(0),
+        HEAD_STRIDE=heads.stride(1),
         NUM_HEADS=num_heads,
         HALF_DIM=head_dim // 2,
         PADDED_HEADS=next_power_of_2(num_heads),
@@ -32,9 +32,9 @@ def _rotate_patches(
     heads_ptr: tl.tensor,  # [num_patches, NUM_HEADS, 2 * HALF_DIM]
     cos_sin_ptr: tl.tensor,  # [num_patches, 2 * HALF_DIM] cosines, then sines
     out_ptr: tl.tensor,  # like heads_ptr, but dense
-    # Strides
-    patch_stride: tl.tensor,
-    head_stride: tl.tensor,
+    # Strides. As constants, they let Triton vectorize for a head of 72.
+    PATCH_STRIDE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     # Constants
     NUM_HEADS: tl.constexpr,
     HALF_DIM: tl.constexpr,
@@ -56,7 +56,7 @@ def _rotate_patches(
     sin = tl.load(cos_ptrs + HALF_DIM, offs_d < HALF_DIM)
 
     mask = (head < NUM_HEADS) & (offs_d < HALF_DIM)
-    first_ptrs = heads_ptr + patch * patch_stride + head * head_stride + offs_d
+    first_ptrs = heads_ptr + patch * PATCH_STRIDE + head * HEAD_STRIDE + offs_d
     first = tl.load(first_ptrs, mask).to(tl.float32)
     second = tl.load(first_ptrs + HALF_DIM, mask).to(tl.float32)
     out_ptrs = out_ptr + (patch * NUM_HEADS + head) * 2 * HALF_DIM + offs_d

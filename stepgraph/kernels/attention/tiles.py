@@ -112,6 +112,10 @@ def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
     return PrefillTiles(block_m=block_m, block_n=block_n, num_warps=4, num_stages=3)
 
 
+def for_patch_attention(head_dim: int) -> PrefillTiles:
+    return PrefillTiles(block_m=128, block_n=64, num_warps=8, num_stages=3)
+
+
 def for_relative_attention(key_bytes: int) -> PrefillTiles:
     if key_bytes > 320:
         return PrefillTiles(block_m=16, block_n=16, num_warps=4, num_stages=1)

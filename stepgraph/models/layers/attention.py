@@ -250,8 +250,9 @@ class RelativeAttention(nn.Module):
 class EncoderAttention(nn.Module):
     """Non-causal attention, for encoders. A sequence runs in one step, so nothing is cached."""
 
-    def __init__(self, head_dim: int) -> None:
+    def __init__(self, head_dim: int, rows_are_images: bool = False) -> None:
         super().__init__()
+        self.rows_are_images = rows_are_images
         self.head_size = head_dim
         self.scale = head_dim**-0.5
 
@@ -267,6 +268,7 @@ class EncoderAttention(nn.Module):
             platform=batch.platform,
             scale=self.scale,
             mask=mask,
+            rows_are_images=self.rows_are_images,
         )
         return torch.ops.stepgraph.full_attention(*pack(call)).flatten(1)
 

@@ -33,8 +33,13 @@ def without_unused_tower(
         reason = "no images are allowed"
     elif config.runner == "pooling" or config.pipeline_parallel_size > 1:
         reason = "pooling and pipeline parallelism take no images"
-    elif read_image_processor_config(checkpoint) is None:
-        reason = "the checkpoint has no preprocessor_config.json"
+    elif not _is_qwens(read_image_processor_config(checkpoint)):
+        reason = "the checkpoint has no preprocessor_config.json of Qwen's image processor"
     else:
         return fields
     return fields | {"language_model_only": reason}
+
+
+def _is_qwens(settings: dict[str, Any] | None) -> bool:
+    """Some exports name a class after the model, which transformers lacks, for the same one."""
+    return settings is not None and str(settings.get("image_processor_type", "Qwen"))[:4] == "Qwen"

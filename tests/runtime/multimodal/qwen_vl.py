@@ -28,6 +28,7 @@ _GDN = {
 }  # fmt: skip
 _TABLE = {"num_position_embeddings": 25}
 _DEEPSTACK = _TABLE | {"deepstack_visual_indexes": [0, 2]}
+_HEAD_OF_72 = {"hidden_size": 72, "num_heads": 1}  # as published, which has a kernel of its own
 
 
 def _rope(sections, **more):
@@ -41,7 +42,7 @@ FAMILIES = {
     "qwen2_5_vl": (_rope([2, 3, 3]), {"window_size": 24, "fullatt_block_indexes": [1]}),
     "qwen3_vl": (_QWEN3, _DEEPSTACK),
     "qwen3_vl_moe": (_QWEN3 | _EXPERTS, _DEEPSTACK),
-    "qwen3_5": (_QWEN35, _TABLE),
+    "qwen3_5": (_QWEN35, _TABLE | _HEAD_OF_72),
     "qwen3_5_moe": (_QWEN35 | _EXPERTS | {"shared_expert_intermediate_size": 32}, _TABLE),
 }
 PROCESSOR = {

@@ -46,7 +46,8 @@ class VisionTower(nn.Module):
     def activation_elements(self) -> int:
         """An upper bound on what `encode` holds at once for one patch, in the model's dtype."""
         features = self.feature_size // self.patches_per_token
-        return 10 * self.hidden_size + 3 * self.intermediate_size + features
+        indices = 512  # such as its positions, cosines and sines
+        return 10 * self.hidden_size + 3 * self.intermediate_size + features + indices
 
 
 class PatchEmbedding(nn.Module):
@@ -73,7 +74,7 @@ class VisionAttention(nn.Module):
             raise ValueError(f"the vision tower's size of {size} does not fit {num_heads} heads")
         self.size = size
         self.qkv = qkv
-        self.attention = EncoderAttention(size // num_heads)
+        self.attention = EncoderAttention(size // num_heads, rows_are_images=True)
         self.proj = Linear(size, size, bias=True)
 
     def forward(self, x: Tensor, cos_sin: Tensor | None, batch: Batch) -> Tensor:

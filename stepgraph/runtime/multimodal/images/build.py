@@ -47,7 +47,8 @@ class ImageBuilder(FeatureBuilder):
             import_pillow("Image")
         self._processor = _load_processor(context)
         batch_tokens = _BATCH_PATCHES // self._model.vision.patches_per_token
-        self._max_tokens = max(batch_tokens, self._processor.max_tokens())
+        largest_image = min(self._processor.max_tokens(), context.plan.limits.max_model_len)
+        self._max_tokens = max(batch_tokens, largest_image)
         """Of a batch of images, and so of one image."""
 
     def compile(self, resources: DeviceResources) -> None:
