@@ -23,8 +23,6 @@ PROMPT = (
     "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe this image.<|im_end|>\n"
     "<|im_start|>assistant\n"
 )
-OUTPUT_LENGTHS = (128, 1)
-"""A caption, and a label."""
 
 
 def checkpoint_with_tokenizer(shape: str) -> Path:
@@ -66,12 +64,12 @@ def load(name: str, folder: Path, options: dict[str, Any]) -> Any:
     return llm
 
 
-def measure(name: str, llm: Any, count: int) -> dict[str, Any]:
-    """For each output length, the median of three calls. One call warms the engine up first."""
+def measure(name: str, llm: Any, count: int, length: int) -> dict[str, Any]:
+    """The median of three calls. One call warms the engine up first."""
     engine = importlib.import_module(name)
     rng = np.random.default_rng(1)
 
-    def call(length: int) -> tuple[float, int]:
+    def call() -> tuple[float, int]:
         prompts = new_prompts(count, rng)
         params = engine.SamplingParams(temperature=0, max_tokens=length, ignore_eos=True)
         started = time.perf_counter()
@@ -80,8 +78,8 @@ def measure(name: str, llm: Any, count: int) -> dict[str, Any]:
         assert all(len(output.outputs[0].token_ids) == length for output in outputs)
         return seconds, sum(len(output.prompt_token_ids) for output in outputs)
 
-    _, num_prompt_tokens = call(OUTPUT_LENGTHS[0])
-    seconds = {x: statistics.median(call(x)[0] for _ in range(3)) for x in OUTPUT_LENGTHS}
+    _, num_prompt_tokens = call()
+    seconds = statistics.median(call()[0] for _ in range(3))
     about = {"engine": name, "version": engine.__version__, "prompt_tokens": num_prompt_tokens}
     return about | {"seconds": seconds}
 
@@ -104,6 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="qwen3-vl-2b")
     parser.add_argument("--requests", type=int, default=256)
+    parser.add_argument("--output-tokens", type=int, default=128)
     parser.add_argument("--options", type=json.loads, default={}, help="JSON arguments of LLM")
     parser.add_argument("--vllm-python", default=sys.executable, help="a Python that has vLLM")
     parser.add_argument("--engine", choices=["stepgraph", "vllm"], help="time only this one")
@@ -111,18 +110,16 @@ def main() -> None:
     folder = checkpoint_with_tokenizer(args.shape)
     if args.engine:
         llm = load(args.engine, folder, args.options)
-        print(json.dumps(measure(args.engine, llm, args.requests)))
+        print(json.dumps(measure(args.engine, llm, args.requests, args.output_tokens)))
         return
 
     ours = _in_process(sys.executable, "stepgraph")
     theirs = _in_process(args.vllm_python, "vllm")
     assert ours["prompt_tokens"] == theirs["prompt_tokens"]
     print(f"{args.requests} requests, {ours['prompt_tokens']:,} prompt tokens")
-    peer = f"vLLM {theirs['version']}"
-    print(f"{'output tokens':16}{'stepgraph (s)':>14}{peer:>14}{'speed-up':>10}")
-    for length, seconds in ours["seconds"].items():
-        other = theirs["seconds"][length]
-        print(f"{length:16}{seconds:14.2f}{other:14.2f}{other / seconds:10.2f}")
+    print(f"stepgraph: {ours['seconds']:.2f} s")
+    ratio = theirs["seconds"] / ours["seconds"]
+    print(f"vLLM {theirs['version']}: {theirs['seconds']:.2f} s, {ratio:.2f} times")
 
 
 if __name__ == "__main__":

@@ -113,7 +113,8 @@ def for_prefill(key_bytes: int, itemsize: int) -> PrefillTiles:
 
 
 def for_patch_attention(head_dim: int) -> PrefillTiles:
-    return PrefillTiles(block_m=128, block_n=64, num_warps=8, num_stages=3)
+    block_m = 128 if head_dim > 64 and architecture() == 90 else 64
+    return PrefillTiles(block_m=block_m, block_n=64, num_warps=4, num_stages=3)
 
 
 def for_relative_attention(key_bytes: int) -> PrefillTiles:
