@@ -55,9 +55,7 @@ class QwenVLDecoder(TextOnly):
 
     @classmethod
     def head_fields(cls, outer: ModelConfig) -> dict[str, Any]:
-        """Versions of transformers have saved it at either level."""
-        name = "tie_word_embeddings"
-        return {name: outer.get(name, False) or outer.text_config.get(name, False)}
+        return {"tie_word_embeddings": outer.get("tie_word_embeddings", False)}
 
 
 class Qwen25VLText(QwenVLDecoder, Qwen2):
@@ -72,6 +70,12 @@ class Qwen25VLText(QwenVLDecoder, Qwen2):
         "rms_norm_eps": 1e-5,
         "rope_theta": 1e6,
     }
+
+    @classmethod
+    def head_fields(cls, outer: ModelConfig) -> dict[str, Any]:
+        """Versions of transformers have saved it at either level."""
+        name = "tie_word_embeddings"
+        return {name: outer.get(name, False) or outer.text_config.get(name, False)}
 
 
 class Qwen3VLText(QwenVLDecoder, Qwen3):

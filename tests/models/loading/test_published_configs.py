@@ -34,7 +34,8 @@ DERIVED = {
 """Where these are null or "auto", the comparison of the built models covers them."""
 OLD_LAYER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 YARN_DEFAULTS = {"beta_fast": 32, "beta_slow": 1}
-SLOW_TYPES = {"gemma4", "gemma4_unified", "glm4_moe", "mistral3"}
+HEAD_IS_OUTSIDE = {"mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"}
+SLOW_TYPES = {"gemma4", "gemma4_unified", "glm4_moe", "mistral3", "qwen3_vl_moe"}
 
 
 def shortened(fields):
@@ -62,7 +63,7 @@ def read_by_both(fields):
     ours.max_model_len = POSITIONS
     text = getattr(theirs, "text_config", theirs)
     text.allow_global_per_layer_attribute_access = True  # Gemma 4's heads differ by layer
-    if fields["model_type"] == "mistral3":  # the outer model has the head
+    if fields["model_type"] in HEAD_IS_OUTSIDE:
         text.tie_word_embeddings = theirs.tie_word_embeddings
     return model_class, ours, text
 
