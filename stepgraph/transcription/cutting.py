@@ -9,6 +9,10 @@ _FRAME_SECONDS = 0.01
 _PAUSE_FRAMES = (7, 51)
 """Loudness is smoothed over both. The long window prefers a pause between sentences to the gap
 before a consonant, and the short one finds a gap in speech that has no pause."""
+_MIN_PAUSE_SECONDS = 0.15
+"""Longer than the gap before a consonant."""
+_MAX_PAUSE_POWER = 0.01
+"""Of the clip's mean."""
 SILENT_POWER = 1e-8
 """-80 dBFS, or three steps of 16-bit audio: dither, and no speech at any usual gain."""
 
@@ -72,6 +76,13 @@ def split_at_pause(clip: Clip, earliest: int, latest: int) -> tuple[Clip, Clip]:
     loudness[(centers < earliest) | (centers > latest)] = np.inf
     quietest = np.flatnonzero(loudness == loudness.min())[-1]
     return clip.split(int(centers[quietest]))
+
+
+def is_at_pause(clip: Clip, index: int) -> bool:
+    """Whether a pause begins, goes on or ends at `index`."""
+    width = round(_MIN_PAUSE_SECONDS * clip.rate)
+    sides = (clip.samples[max(index - width, 0) : index], clip.samples[index : index + width])
+    return min(side.var() for side in sides) < _MAX_PAUSE_POWER * clip.samples.var()
 
 
 def _frame_power(samples: np.ndarray, frame: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from stepgraph.outputs import CompletionOutput
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.sampling_params import RequestOutputKind, SamplingParams
-from stepgraph.transcription.cutting import Clip, split_at_pause
+from stepgraph.transcription.cutting import Clip, is_at_pause, split_at_pause
 from stepgraph.transcription.options import Options
 from stepgraph.transcription.outputs import Segment
 from stepgraph.transcription.silence import without_leading_silence
@@ -142,13 +142,17 @@ class ClipDecoder:
         """The spans to keep, and the parts of the clip that they do not cover."""
         spans = attempt.spans
         num_samples = len(clip.samples)
+        can_halve = num_samples >= 3 * self._min_samples
+        is_incomplete = attempt.is_cut_short and not attempt.repeats_itself
         if self.options.timestamps and len(spans) > 1 and spans[-1].end is None:
             # Whisper opens a last segment, and leaves it out, if it may run past the window.
             resume = round((spans[-2].end or 0) * clip.rate)
             if self._min_samples <= resume <= num_samples - _MIN_WORD_SECONDS * clip.rate:
-                return spans[:-1], [clip.split(resume)[1]]
-        has_room_to_split = num_samples >= 3 * self._min_samples
-        if attempt.is_cut_short and not attempt.repeats_itself and has_room_to_split:
+                # A timestamp can be off by a syllable, so it is a safe cut only at a pause.
+                if is_at_pause(clip, resume) or not can_halve:
+                    return spans[:-1], [clip.split(resume)[1]]
+                is_incomplete = True
+        if is_incomplete and can_halve:
             return [], list(split_at_pause(clip, num_samples // 3, num_samples * 2 // 3))
         return spans, []
 

@@ -44,7 +44,9 @@ def play(speech_llm):
     def run(*answers, num_clips=1, newest_first=False, **options):
         checked = check_options(executor.info, speech_llm._config, tokenizer, **options)
         recording = Recording(ClipDecoder(checked, tokenizer))
-        clips = [Clip(syllables(2), 2 * RATE * index, RATE) for index in range(num_clips)]
+        samples = syllables(2)
+        samples[RATE // 2 : RATE * 2 // 3] = 0  # a pause begins at 0.5 s
+        clips = [Clip(samples, 2 * RATE * index, RATE) for index in range(num_clips)]
         waiting = [request for clip in clips for request in recording.add_clip(clip)]
         asked = []
         for answer in answers:
@@ -81,6 +83,13 @@ def test_an_unfinished_segment_is_decoded_again_from_its_start(play, ending, rea
     result, asked = play(first, ([0, " tide", 2],), language="en")
     assert timed(result) == [(0, 0.5, "The"), (0.5, 2, "tide")]
     assert list(map(seconds_of, asked)) == [2, 1.5]
+
+
+def test_a_timestamp_inside_a_word_is_no_place_to_cut(play):
+    answers = ([0, " The ti", 1.2, 1.2],), ([0, " The", 0.5],), ([0, " tide", 1],)
+    result, asked = play(*answers, language="en")
+    assert result.text == "The tide"
+    assert seconds_of(asked[1]) == pytest.approx(2 / 3, abs=0.02)
 
 
 def test_a_clip_with_more_words_than_fit_is_halved(play):
