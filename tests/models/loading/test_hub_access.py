@@ -17,6 +17,7 @@ from tests.engines import complete, greedy, run, run_python, small_llm, tokens_o
 from tests.models.loading.mock_hub import serving
 from tests.runtime.lora.adapters import KINDS, save_adapter
 from tests.runtime.multimodal.checkpoints import picture, save_embedder, save_vision
+from tests.runtime.multimodal.qwen_vl import logprob_error, prompt_with, save_qwen_vl
 
 NAME = "someone/model"
 TOKEN = "hf_given_by_the_test"
@@ -133,6 +134,14 @@ def test_an_image_processor(hub, access, tmp_path, family):
     hub.folder = save_vision(family, tmp_path / "served")
     with small_llm(NAME, **access) as llm:
         run(llm, {"prompt": "<image>", "multi_modal_data": {"image": picture()}}, greedy(2))
+
+
+@pytest.mark.slow
+def test_qwens_image_processor(hub, access, tmp_path):
+    hub.folder = save_qwen_vl("qwen3_vl", tmp_path / "served")
+    with small_llm(NAME, **access) as llm:
+        (output,) = run(llm, prompt_with(picture()), greedy(2, logprobs=1))
+    assert logprob_error(hub.folder, [picture()], output) < 2e-3
 
 
 @pytest.mark.slow

@@ -255,6 +255,15 @@ def test_adapters_sleep_and_new_weights(shared, qwen, tmp_path):
     assert_matches(retrained, [[WIDE]], outputs)
 
 
+@pytest.mark.gpu
+def test_a_tower_compiles_on_demand_after_sleep(qwen):
+    with small_llm(qwen("qwen3_5"), compilation_config=3, enable_sleep_mode=True) as llm:
+        run(llm, "The tide", greedy())
+        llm.sleep(), llm.wake_up()
+        outputs = run(llm, prompt_with(WIDE), WITH_LOGPROBS)
+    assert_matches(qwen("qwen3_5"), [[WIDE]], outputs)
+
+
 @pytest.mark.slow
 def test_tensor_parallel_workers(qwen):
     family = "qwen2_5_vl"  # its tower's MLPs are sharded too

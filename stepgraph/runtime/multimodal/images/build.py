@@ -43,7 +43,7 @@ class ImageBuilder(FeatureBuilder):
         assert isinstance(context.model, VisionLanguageModel)
         self._model = context.model
         self._is_on_demand = _compiles_on_demand(context, self._model)
-        if not self._is_on_demand:
+        if not self._model.is_mostly_for_text:
             import_pillow("Image")
         self._processor = _load_processor(context)
         batch_tokens = _BATCH_PATCHES // self._model.vision.patches_per_token
