@@ -5,8 +5,6 @@ python -m bench.comparisons.against_vllm qwen3-0.6b --vllm-python path/to/its/en
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from bench.comparisons.measure import default_workloads
 from bench.comparisons.ratios import speedup
 from bench.harness.checkpoints import shape_names
+from bench.harness.engine_process import figures_from
 from bench.harness.workloads import WORKLOADS
 
 
@@ -21,17 +20,7 @@ def _measure(
     python: str, engine: str, shape: str, workloads: list[str], options: dict[str, Any]
 ) -> dict[str, Any]:
     arguments = [engine, shape, "--options", json.dumps(options), "--only", *workloads]
-    process = subprocess.run(
-        [python, "-m", "bench.comparisons.measure", *arguments],
-        cwd=Path(__file__).parents[2],
-        env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    for line in process.stdout.splitlines():
-        if line.startswith('{"engine"'):  # whatever the status: vLLM may abort as it exits
-            return json.loads(line)
-    sys.exit(f"{process.stdout}\n{engine} gave no result, and exited with {process.returncode}")
+    return figures_from(python, "bench.comparisons.measure", arguments, engine)
 
 
 def main() -> None:

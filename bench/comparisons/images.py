@@ -6,9 +6,7 @@ python -m bench.comparisons.images --vllm-python path/to/its/environment/bin/pyt
 import argparse
 import importlib
 import json
-import os
 import statistics
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -18,6 +16,7 @@ import numpy as np
 from PIL import Image
 
 from bench.harness.checkpoints import random_checkpoint, shape_config
+from bench.harness.engine_process import figures_from
 
 PROMPT = (
     "<|im_start|>user\n<|vision_start|><|image_pad|><|vision_end|>Describe this image.<|im_end|>\n"
@@ -85,17 +84,8 @@ def measure(name: str, llm: Any, count: int, length: int) -> dict[str, Any]:
 
 
 def _in_process(python: str, name: str) -> dict[str, Any]:
-    process = subprocess.run(
-        [python, "-m", "bench.comparisons.images", *sys.argv[1:], "--engine", name],
-        cwd=Path(__file__).parents[2],
-        env={"VLLM_USE_V2_MODEL_RUNNER": "1", "VLLM_NO_USAGE_STATS": "1"} | dict(os.environ),
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    for line in process.stdout.splitlines():
-        if line.startswith('{"engine"'):  # whatever the status: vLLM may abort as it exits
-            return json.loads(line)
-    sys.exit(f"{process.stdout}\n{name} gave no result, and exited with {process.returncode}")
+    arguments = [*sys.argv[1:], "--engine", name]
+    return figures_from(python, "bench.comparisons.images", arguments, name)
 
 
 def main() -> None:
