@@ -74,7 +74,7 @@ def run_beam_search(
 def _step_params(client: EngineClient, params: BeamSearchParams) -> SamplingParams:
     config = client.config
     if not client.executor.info.generates:
-        raise ValueError('with runner="pooling" an engine cannot generate; call embed')
+        raise ValueError("a pooling engine cannot generate; call embed, classify, score or encode")
     if config.logprobs_mode.endswith("logits"):
         raise ValueError(
             f"beam search needs logprobs, and logprobs_mode is {config.logprobs_mode!r}"

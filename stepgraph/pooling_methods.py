@@ -117,7 +117,9 @@ class PoolingMethods:
                 two messages with the roles "query" and "document".
         """
         pooling = self._pooling("score")
-        params = PoolingParams() if pooling_params is None else require_params(pooling_params)
+        if not isinstance(pooling_params, PoolingParams | None):
+            checks.refuse("pooling_params", "one PoolingParams for all pairs", pooling_params)
+        params = pooling_params or PoolingParams()
         if chat_template is not None:
             extra = (params.extra_kwargs or {}) | {"chat_template": chat_template}
             params = replace(params, extra_kwargs=extra)
@@ -126,6 +128,7 @@ class PoolingMethods:
         options = _tokenization(tokenization_kwargs, truncate_prompt_tokens, pooling)
         tokenizer = require_tokenizer(self._client.executor.tokenizer())
         job = ScoringJob(data_1, data_2, params, pooling, tokenizer)
+        options["positions"] = job.positions
         return job.scores(self._pool(job.prompts, job.params, lora_request, options, use_tqdm))
 
     @gc_disabled()

@@ -34,7 +34,10 @@ class CausalLM(Backbone):
     """The platform whose kernels run `lm_head`. None means torch's own GEMM."""
 
     def skip_lm_head(self) -> None:
-        """Do not load `lm_head`. Call it before loading a model whose logits are never needed."""
+        """Do not load `lm_head`. Call it before loading a model whose logits are never needed.
+
+        A model that scales its hidden states in place of its logits must then stop doing so.
+        """
         self.shard.absent.add("lm_head")
         self.lm_head.bias = None
 

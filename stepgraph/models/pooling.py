@@ -118,6 +118,10 @@ class PoolingConfig:
     logit_mean: float = 0.0
     logit_sigma: float = 1.0
 
+    @property
+    def embeds(self) -> bool:
+        return any(task in EMBEDDING_TASKS for task in self.tasks)
+
     def require_task(self, task: str) -> None:
         if task in self.tasks:
             return

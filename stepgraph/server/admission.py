@@ -42,6 +42,7 @@ class AdmissionControl:
         model: ServedModel,
         prompts: Sequence[dict[str, Any]],
         params: Any,
+        positions: Sequence[int] | None = None,
     ) -> OutputStream:
         """What has not finished when the request ends is aborted."""
         if "cache_salt" in body:
@@ -56,6 +57,7 @@ class AdmissionControl:
             add_special_tokens=flag(body, "add_special_tokens", "messages" not in body),
             truncate_prompt_tokens=length if "truncate_prompt_tokens" in body else None,
             truncation_side=body.get("truncation_side"),
+            positions=positions,
         )
         stream = self._client.add(random_uuid(), raw)
         return request.state.cleanup.enter_context(contextlib.closing(stream))

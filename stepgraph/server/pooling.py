@@ -56,11 +56,12 @@ async def run_pooling(
     id_prefix: str,
     prompts: Sequence[dict[str, Any]],
     params: Any,
+    positions: Sequence[int] | None = None,
 ) -> PoolingResults:
     """The prompts must have their room in the queue."""
     model = backend.models.find(body.get("model"))
     header = {"id": response_id(id_prefix, body), "created": int(time.time()), "model": model.name}
-    stream = backend.admission.add(request, body, model, prompts, params)
+    stream = backend.admission.add(request, body, model, prompts, params, positions)
     try:
         by_position = {position: output async for position, output in stream}
     except RequestAbortedError:

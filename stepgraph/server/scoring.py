@@ -65,7 +65,9 @@ class Scoring:
         job = await asyncio.to_thread(
             ScoringJob, queries, documents, params, pooling, backend.tokenizer
         )
-        results = await run_pooling(backend, request, body, id_prefix, job.prompts, job.params)
+        results = await run_pooling(
+            backend, request, body, id_prefix, job.prompts, job.params, job.positions
+        )
         scored = await asyncio.to_thread(job.scores, results.outputs)
         return results.header, [output.outputs.score for output in scored]
 

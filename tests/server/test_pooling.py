@@ -130,4 +130,6 @@ def test_an_embedding_model_scores_and_has_named_prompts(tmp_path):
         create = server.openai.embeddings.create
         response = create(model="tiny", input="tide", extra_body={"prompt_name": "query"})
         assert_close([response.data[0].embedding], query)
+        too_long = server.refusal("/rerank", query="a", documents=["b", "b", "b", TEXT * 9])
+        assert "prompt 3" in too_long["message"]
         assert "no task 'classify'" in server.refusal("/classify", input="a")["message"]

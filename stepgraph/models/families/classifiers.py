@@ -4,7 +4,7 @@ A classifier is its family's backbone with the layers that are described here.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepgraph.config import checks
@@ -12,6 +12,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.modernbert import ModernBert
 from stepgraph.models.layers.basic import activation_name
 from stepgraph.models.layers.task_head import DenseSpec, LayerNormSpec, LayerSpec
+from stepgraph.pooling_params import PoolingParams
 
 SEQUENCE = "ForSequenceClassification"
 TOKEN = "ForTokenClassification"
@@ -21,8 +22,9 @@ _HEADS = (SEQUENCE, TOKEN, _REWARD, _PROCESS_REWARD)
 
 HEAD_FIELDS = frozenset({
     "sbert_ce_default_activation_function", "sentence_transformers", "token_classification_bias",
-    # vLLM's, for a decoder whose labels are tokens.
-    "classifier_from_token", "is_original_qwen3_reranker", "method", "use_sep_token",
+    # vLLM's, for decoder rerankers.
+    "classifier_from_token", "is_original_qwen3_reranker", "method", "use_pad_token",
+    "use_sep_token",
 })  # fmt: skip
 """Fields of config.json that only a classifier reads, besides its labels and `problem_type`."""
 
@@ -37,6 +39,8 @@ _TWO_LAYER_HEADS = {
     "Roberta": _ROBERTA_HEAD,
     "XLMRoberta": _ROBERTA_HEAD,
 }
+_WITHOUT_SCORE_LAYER = (*_TWO_LAYER_HEADS, "GPT2", "GPTNeoX")
+"""The families whose token classifier calls its layer `classifier`."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ class Classifier:
     labels: tuple[str, ...]
     mode: str | None = None
     """How a prompt's hidden states are pooled. None for a classifier of tokens."""
-    step_tag_id: int | None = None
+    defaults: PoolingParams = field(default_factory=PoolingParams)
 
 
 def split_classifier_name(architectures: Iterable[Any]) -> tuple[str, str] | None:
@@ -69,7 +73,7 @@ def read_classifier(config: ModelConfig) -> Classifier | None:
     if family == "ModernBert":
         return _modernbert_classifier(ModernBert.read_config(config), head, labels)
     if head == TOKEN:
-        layer = "classifier" if family in (*_TWO_LAYER_HEADS, "GPT2") else "score"
+        layer = "classifier" if family in _WITHOUT_SCORE_LAYER else "score"
         bias = config.get("token_classification_bias", True)
         return Classifier((DenseSpec(layer, len(labels), bias),), labels)
     if family in _TWO_LAYER_HEADS:
@@ -100,8 +104,11 @@ def _reward_model(family: str, head: str) -> Classifier:
     is_process = head == _PROCESS_REWARD
     count = 2 if is_process else 1
     layers = (DenseSpec("score.0", None, activation="relu"), DenseSpec("score.2", count))
-    step_tag_id = _QWEN_STEP_TAG_ID if is_process else None
-    return Classifier(layers, numbered_labels(count), step_tag_id=step_tag_id)
+    if is_process:
+        defaults = PoolingParams(step_tag_id=_QWEN_STEP_TAG_ID)
+    else:
+        defaults = PoolingParams(use_activation=False)  # a reward is no probability
+    return Classifier(layers, numbered_labels(count), defaults=defaults)
 
 
 def _modernbert_classifier(config: ModelConfig, head: str, labels: tuple[str, ...]) -> Classifier:

@@ -46,6 +46,10 @@ class GraniteMoE(Mixtral):
         self.embedding_multiplier = config.get("embedding_multiplier", 1.0)
         self.logits_scaling = config.get("logits_scaling", 1.0)
 
+    def skip_lm_head(self) -> None:
+        super().skip_lm_head()
+        self.logits_scaling = 1.0
+
     def self_attention(self, config: ModelConfig, layer: int) -> SelfAttention:
         bias = config.get("attention_bias", False)
         scale = config.get("attention_multiplier", 1.0)

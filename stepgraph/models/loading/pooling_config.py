@@ -22,7 +22,7 @@ from stepgraph.models.loading.sentence_transformers import (
 )
 from stepgraph.models.pooling import LabelTokens, PoolingConfig
 from stepgraph.models.registry import native_model_class
-from stepgraph.pooling_params import EMBEDDING_TASKS, TASKS, TOKEN_TASKS, PoolingParams
+from stepgraph.pooling_params import EMBEDDING_TASKS, TASKS, TOKEN_TASKS
 
 _SEQUENCE_POOLING = {"CLS": "cls", "MEAN": "mean", "LAST": "lasttoken"}
 _TOKEN_POOLING = ("ALL", "STEP")
@@ -42,16 +42,20 @@ def read_pooling_config(
     asked = _checked(asked)
     mode = _SEQUENCE_POOLING.get(asked.get("seq_pooling_type", ""))
     classifier = read_classifier(model)
-    label_tokens = _label_tokens(model)
+    wants_embeddings = asked.get("task") in EMBEDDING_TASKS
+    label_tokens = None if wants_embeddings else _label_tokens(model)
     config = None
     if "HF_ColBERT" in model.get("architectures", []):
         config = read_stanford_colbert(checkpoint)
     elif not (mode or label_tokens):
         config = read_sentence_transformers(checkpoint)
 
+    # The files may be for another task: a classifier can have those of the model it started from.
+    if config and (classifier or wants_embeddings) and config.embeds != wants_embeddings:
+        config = None
     if config is None:
         config = PoolingConfig(modes=("cls" if is_encoder else "lasttoken",))
-        if classifier and asked.get("task") not in EMBEDDING_TASKS:
+        if classifier and not wants_embeddings:
             config = PoolingConfig(tasks=(), max_seq_length=tokenizer_limit(checkpoint))
     if not config.tasks:  # the head is the one that config.json names
         if classifier is None:
@@ -126,21 +130,22 @@ def _with_classifier(
     label_tokens: LabelTokens | None,
     model: ModelConfig,
 ) -> PoolingConfig:
+    # vLLM's fields. It writes them into the rerankers that it converts, and the second is older.
+    uses_separator = model.get("use_sep_token", model.get("use_pad_token", not label_tokens))
+    config = replace(config, concatenates_pairs=not uses_separator)
     if label_tokens:
         return replace(
             config,
             tasks=("classify", "token_classify"),
             label_tokens=label_tokens,
             labels=numbered_labels(1) if label_tokens.is_difference else label_tokens.names,
-            concatenates_pairs=not model.get("use_sep_token", False),
             reason="classifier_from_token",
         )
     config = replace(
         config, pooled_layers=classifier.layers, labels=classifier.labels, reason="the checkpoint's"
     )
     if classifier.mode is None:
-        defaults = PoolingParams(step_tag_id=classifier.step_tag_id)
-        return replace(config, tasks=("token_classify",), defaults=defaults)
+        return replace(config, tasks=("token_classify",), defaults=classifier.defaults)
     if classifier.mode != "lasttoken":
         return replace(config, tasks=("classify",), modes=(classifier.mode,))
     text = checks.mapping("text_config", model.get("text_config", model.fields))

@@ -37,8 +37,12 @@ def raw_requests(
     truncate_prompt_tokens: int | None = None,
     truncation_side: str | None = None,
     mm_processor_kwargs: Any = None,
+    positions: Iterable[int] | None = None,
 ) -> list[RawRequest]:
-    """`params`, `priority` and `lora` are each one value for all prompts, or a list."""
+    """`params`, `priority` and `lora` are each one value for all prompts, or a list.
+
+    `positions` are for errors' messages, if the caller did not pass the prompts in this order.
+    """
     is_single = isinstance(prompts, str | Mapping) or is_token_ids(prompts)
     prompts = [prompts] if is_single else checks.listed("prompts", prompts)
     count = len(prompts)
@@ -48,7 +52,7 @@ def raw_requests(
         _one_per_prompt("priority", 0 if priority is None else priority, count),
         _one_per_prompt("lora_request", lora, count),
         itertools.repeat(add_special_tokens),
-        range(count) if count > 1 else [None],
+        (positions or range(count)) if count > 1 else [None],
         itertools.repeat(truncate_prompt_tokens),
         itertools.repeat(truncation_side),
         itertools.repeat(mm_processor_kwargs),

@@ -14,7 +14,7 @@ def params_or_default(
 ) -> Given | SamplingParams:
     """`defaults` are the checkpoint's. Raises if the engine does not generate."""
     if not generates:
-        raise ValueError('with runner="pooling" an engine cannot generate; call embed')
+        raise ValueError("a pooling engine cannot generate; call embed, classify, score or encode")
     return default_sampling_params(defaults) if params is None else params
 
 

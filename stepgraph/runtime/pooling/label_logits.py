@@ -26,7 +26,8 @@ class LabelLogits:
     def __init__(self, model: CausalLM, token_ids: list[int], is_difference: bool) -> None:
         self._model = model
         self._is_difference = is_difference
-        # With tensor parallelism every rank computes these rows of its shard, and one's count.
+        # With tensor parallelism every rank computes the same rows of its own shard. `_columns`
+        # then picks each label's logit from the rank that has its token.
         ids = torch.tensor(token_ids, device=model.lm_head.weight.device)
         rows_per_rank = model.lm_head.shape[0]
         self._rows = ids % rows_per_rank

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stepgraph.config import checks
 from stepgraph.models.layers.token_flags import UNATTENDED
 from stepgraph.models.pooling import QUERY, LateInteraction
 from stepgraph.runtime.engine.raw_request import RawRequest
@@ -24,8 +25,10 @@ class LateInteractionTokens:
     def with_length_limit(self, raw: RawRequest) -> RawRequest:
         """The checkpoint's length for the role applies unless the request has a shorter one."""
         limit = self._settings.max_tokens(getattr(raw.params, "prompt_name", None))
+        if limit is None:
+            return raw
         asked = raw.truncate_prompt_tokens
-        if limit is None or (asked not in (None, -1) and asked not in range(limit, 2**31)):
+        if asked not in (None, -1) and checks.integer("truncate_prompt_tokens", asked, 1) < limit:
             return raw
         return raw._replace(truncate_prompt_tokens=min(limit, self._max_model_len))
 

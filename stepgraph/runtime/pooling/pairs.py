@@ -14,6 +14,7 @@ from stepgraph.runtime.text.chat.renderer import ChatRenderer
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _KEYS = {"prompt", "text_pair", "cache_salt"}
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template has
 _NAMES_BOTH_ROLES = re.compile(rf"""(?s)(?=.*["']{QUERY}["'])(?=.*["']{DOCUMENT}["'])""")
 
 
@@ -51,7 +52,8 @@ class PairTokenizer:
         self._opening = None
         if self._has_template and pooling.concatenates_pairs and not self._has_own_template:
             probe = PairPrompt("", template_options={"add_generation_prompt": False})
-            self._opening = self._join(probe, "a", "b").partition("\n")[0]
+            text = self._join(probe, _PLACEHOLDER, _PLACEHOLDER)
+            self._opening = text.partition(_PLACEHOLDER)[0].partition("\n")[0].rstrip()
 
     def parse(self, fields: Mapping[str, Any], prefix: str, raw: RawRequest) -> PairPrompt:
         if not fields.keys() <= _KEYS:
@@ -114,10 +116,10 @@ class PairTokenizer:
             for prompt, first, second in zip(prompts, firsts, seconds, strict=True):
                 prompt.text = self._join(prompt, first, second)
             self._encode_texts(prompts, raw.add_special_tokens)
-            too_long = [
-                i for i, x in enumerate(prompts) if len(x.token_ids) > (max_tokens or 2**31)
-            ]
-            if not (max_tokens and too_long):
+            if not max_tokens:
+                return
+            too_long = [i for i, x in enumerate(prompts) if len(x.token_ids) > max_tokens]
+            if not too_long:
                 return
 
             # Tokens may merge differently at a cut, so the result is checked again.
@@ -153,7 +155,9 @@ class PairTokenizer:
         options = prompt.template_options
         if options is not None and not (options["chat_template"] or self._has_own_template):
             return False
-        return not str(prompt.text).startswith(self._tokenizer.wrapped.bos_token or "\0")
+        named = self._tokenizer.wrapped.special_tokens_map
+        first_token = named.get("bos_token") or named.get("cls_token")
+        return not (first_token and str(prompt.text).startswith(first_token))
 
 
 def _longest_first(first: int, second: int, excess: int, max_tokens: int) -> tuple[int, int]:

@@ -59,13 +59,14 @@ class ParamsResolver:
         params = replace(params, task=task, step_tag_id=step_tag_id, extra_kwargs=None)
         if task in EMBEDDING_TASKS:
             return self._for_embedding(params, task)
-        labels = params.returned_token_ids or defaults.returned_token_ids or ()
+        asked = _first(params.returned_token_ids, defaults.returned_token_ids)
+        labels = [] if asked is None else list(asked)
         for label in labels:
             checks.integer("an entry of returned_token_ids", label, 0, len(pooling.labels) - 1)
         return replace(
             params,
             use_activation=_first(params.use_activation, defaults.use_activation, True),
-            returned_token_ids=list(labels) if task == "token_classify" else None,
+            returned_token_ids=labels if task == "token_classify" else None,
         )
 
     def _for_embedding(self, params: PoolingParams, task: str) -> PoolingParams:

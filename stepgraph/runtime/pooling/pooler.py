@@ -92,7 +92,8 @@ class Pooler(Feature):
         return self._on_tokens(hidden.float()) if self._on_tokens else hidden
 
     def _token_results(self, vectors: Tensor) -> Tensor:
-        return self._on_pooled(vectors.float()) if self._config.labels else vectors.float()
+        is_classified = "token_classify" in self._config.tasks
+        return self._on_pooled(vectors.float()) if is_classified else vectors.float()
 
     def _skipped_tokens(self, sequences: list[Sequence]) -> Tensor | None:
         if self._config.pools_prompt:

@@ -63,6 +63,8 @@ class ScoringJob:
 
         self.prompts: list[dict[str, str]]
         self.params: PoolingParams | list[PoolingParams] = params
+        self.positions: list[int] | None = None
+        """For embeddings: the first pair that has each prompt, which an error's message names."""
         self._pairs: list[tuple[int, int]] | None = None
         """For embeddings: the indices in `prompts` of each pair's texts."""
         pairs = zip(queries, documents, strict=True)
@@ -74,6 +76,7 @@ class ScoringJob:
         document_indices = {text: index for index, text in distinct}
         self._pairs = [(query_indices[query], document_indices[text]) for query, text in pairs]
         self.prompts = [{"prompt": text} for text in (*query_indices, *document_indices)]
+        self.positions = [*_first_positions(queries), *_first_positions(documents)]
         for_query, for_document = _params_by_role(params, pooling)
         self.params = [for_query] * len(query_indices) + [for_document] * len(document_indices)
 
@@ -110,6 +113,14 @@ def _texts(name: str, given: Any, max_tokens: int, tokenizer: Tokenizer) -> list
         return texts
     texts = tokenizer.shortened([checks.text(name, text) for text in texts], max_tokens, "right")
     return tokenizer.truncate_texts(texts, [max_tokens] * len(texts), "right")
+
+
+def _first_positions(texts: list[str]) -> list[int]:
+    """Where each distinct text first stands."""
+    positions: dict[str, int] = {}
+    for position, text in enumerate(texts):
+        positions.setdefault(text, position)
+    return list(positions.values())
 
 
 def _params_by_role(

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -25,7 +26,7 @@ from tests.runtime.pooling.checkpoints import (
 
 SEQUENCE, TOKEN = "ForSequenceClassification", "ForTokenClassification"
 LOGITS = PoolingParams(use_activation=False)
-DECODERS = ("qwen3", "llama", "gpt2", "gemma2", "phi3")
+DECODERS = ("qwen3", "llama", "gpt2", "gemma2", "phi3", "gpt_neox")
 LABELS = {"id2label": {0: "no", 1: "maybe", 2: "yes"}}
 PAIRS = [{"prompt": a, "text_pair": b} for a, b in zip(QUERIES, TEXTS, strict=True)]
 
@@ -132,6 +133,14 @@ def test_truncation_cuts_the_longer_text(classifier, bert, length, side):
     assert [x.prompt_token_ids for x in outputs] == theirs(QUERIES, TEXTS, **options).input_ids
 
 
+@pytest.mark.parametrize("form", ["{} [SEP] {}", "[CLS] {} [SEP] {} [SEP]"])
+def test_a_template_gives_an_encoder_its_special_tokens_once(classifier, form):
+    template = form.format("{{ messages[0].content }}", "{{ messages[1].content }}")
+    params = PoolingParams(extra_kwargs={"chat_template": template})
+    (output,) = classifier.classify(PAIRS[0], pooling_params=params, use_tqdm=False)
+    assert output.prompt_token_ids == classifier.get_tokenizer().encode(QUERIES[0], TEXTS[0])
+
+
 def test_a_huge_text_in_a_pair_is_cut_or_refused_quickly(classifier):
     pair = {"prompt": "tide", "text_pair": TEXT * 20000}
     (output,) = classifier.classify(pair, truncate_prompt_tokens=-1, use_tqdm=False)
@@ -158,16 +167,16 @@ def test_a_reward_for_every_token_or_for_every_step(tmp_path):
     steps = torch.tensor(ids) == EOS
     with pooling_llm(tmp_path, pooler_config={"pooling_type": "STEP", "step_tag_id": EOS}) as llm:
         params = [PoolingParams(), PoolingParams(step_tag_id=9), PoolingParams(step_tag_id=4)]
-        params.append(PoolingParams(returned_token_ids=[1], use_activation=False))
+        params.append(PoolingParams(returned_token_ids=np.array([1, 0]), use_activation=False))
         outputs = llm.encode([ids] * 4, params, pooling_task="token_classify", use_tqdm=False)
     probs = logits(ids).softmax(1)
-    expected = [probs[steps], probs[1:2], probs[:0], logits(ids)[steps, 1:]]
+    expected = [probs[steps], probs[1:2], probs[:0], logits(ids)[steps].flip(1)]
     assert_close([x.outputs.data for x in outputs], expected)
     assert all(type(x) is PoolingRequestOutput and not x.num_cached_tokens for x in outputs)
 
 
 @pytest.mark.slow
-def test_an_outcome_reward_model_survives_restarts(tmp_path, monkeypatch):
+def test_an_outcome_reward_model_gives_raw_rewards_and_survives_restarts(tmp_path, monkeypatch):
     logits = save_reward_model(tmp_path, "Qwen2ForRewardModel", 1)
     prompts = [list(range(5, 5 + length)) for length in (70, 3, 50, 9)]
     with pooling_llm(tmp_path) as llm:
@@ -179,13 +188,18 @@ def test_an_outcome_reward_model_survives_restarts(tmp_path, monkeypatch):
             return whole(finished)
 
         monkeypatch.setattr(llm.executor, "next_output", restarting)
-        assert_close(encoded(llm, prompts, "token_classify", LOGITS), map(logits, prompts))
+        assert_close(encoded(llm, prompts, "token_classify"), map(logits, prompts))
 
 
 @pytest.mark.slow
-def test_a_classifier_can_embed_without_its_head(bert):
+@pytest.mark.parametrize("is_cross_encoder", [False, True])
+def test_a_classifier_can_embed_without_its_head(bert, tmp_path, is_cross_encoder):
+    from sentence_transformers import CrossEncoder
+
+    if is_cross_encoder:
+        CrossEncoder(str(bert), device="cpu").save(str(tmp_path), create_model_card=False)
     backbone = transformers.AutoModel.from_pretrained(bert)
-    with pooling_llm(bert, convert="embed") as llm:
+    with pooling_llm(tmp_path if is_cross_encoder else bert, convert="embed") as llm:
         (output,) = llm.embed("the tide", use_tqdm=False)
     first = backbone(torch.tensor([output.prompt_token_ids])).last_hidden_state[0, 0].detach()
     assert_close(output.outputs.data, first / first.norm())
@@ -226,6 +240,13 @@ def test_an_adapter_may_change_the_backbone_and_not_the_head(bert, tmp_path):
                 llm.classify(pair, lora_request=adapter)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["electra", "camembert"])
+def test_another_encoder_is_not_taken_for_its_familys_decoder(tmp_path, family):
+    with pytest.raises(ValueError, match=f"{SEQUENCE} cannot run .* it is an encoder"):
+        pooling_llm(save_model(family, tmp_path, SEQUENCE))
+
+
 def test_bad_input_is_refused(classifier, bert, llm, tmp_path):
     headless = shutil.copytree(bert, tmp_path / "headless")
     weights = load_file(bert / "model.safetensors")
@@ -252,6 +273,8 @@ def test_bad_input_is_refused(classifier, bert, llm, tmp_path):
         "this call is for 'classify'": lambda: classifier.classify(
             "a", pooling_params=PoolingParams(task="embed")
         ),
+        "one PoolingParams for all": lambda: classifier.score("a", "b", pooling_params=[LOGITS]),
+        "cannot generate; call embed, classify": lambda: classifier.generate("a"),
         "classify needs LLM": lambda: llm.classify("a"),
         "is a classifier": lambda: pooling_llm(bert, runner="generate"),
         "no task 'token_classify'": lambda: pooling_llm(

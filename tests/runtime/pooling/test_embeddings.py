@@ -3,6 +3,8 @@ import gc
 import json
 import shutil
 import threading
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,7 +19,7 @@ from tests.engines import engine_of, metric, prompts_of, small_llm
 from tests.marks import slow
 from tests.runtime.lora.adapters import _with_adapter, save_adapter
 from tests.runtime.multimodal.checkpoints import rewrite, save_embedder
-from tests.runtime.pooling.checkpoints import encoded, save_modules, scores
+from tests.runtime.pooling.checkpoints import encoded, save_model, save_modules, scores
 
 TEXTS = [TEXT[start : start + n] for start, n in enumerate((1, 40, 0, 170, 9, 300, 80, 2, 25, 60))]
 TEXTS[4] = "One </s> two </s></s> three"  # the padding token, which RoBERTa's positions skip
@@ -118,6 +120,33 @@ def test_a_long_call_runs_while_it_is_tokenized(shared, saved, monkeypatch):
     assert not [x for x in threading.enumerate() if x.name.startswith("stepgraph-input")]
 
 
+@pytest.mark.parametrize("family", ["bert", slow("qwen3")])
+def test_a_long_call_that_fails_midway_leaves_nothing_behind(saved, monkeypatch, family):
+    monkeypatch.setattr(client, "_PREPARED_AT_ONCE", 8)
+    has_output = threading.Event()
+    prepared = []
+    with embedder(saved(family)) as llm:
+        before = vectors(llm)
+        prepare = llm.executor.prepare
+
+        def prepare_the_last_late(chunk):
+            if chunk[-1].prompt is None:
+                has_output.wait(60)
+            requests = prepare(chunk)
+            prepared.extend(weakref.ref(request.prompt_token_ids) for request in requests)
+            return requests
+
+        bar = SimpleNamespace(update=has_output.set, close=lambda: None)
+        with monkeypatch.context() as patch, pytest.raises(ValueError, match="prompt 30"):
+            patch.setattr(llm.executor, "prepare", prepare_the_last_late)
+            llm.embed([*TEXTS * 3, None], truncate_prompt_tokens=-1, use_tqdm=lambda **_: bar)
+        assert has_output.is_set() and gc.isenabled()
+        assert not metric(llm, "num_requests_running") + metric(llm, "num_requests_waiting")
+        assert_close(vectors(llm), before)
+        gc.collect()
+        assert len(prepared) == 24 and all(tokens() is None for tokens in prepared)
+
+
 def test_an_interrupted_step_loses_no_vector(shared, saved, monkeypatch):
     """Nothing decodes, so nothing is preempted: only a restart takes a running prompt's slot."""
     engine, whole = engine_of(shared), shared.executor.next_output
@@ -209,6 +238,17 @@ def test_token_embeddings_and_their_max_sim(saved, family):
             outputs |= {x.request_id: x.outputs.data for x in llm.llm_engine.step()}
     assert_close(outputs["1"], units[4])
     assert_close(torch.stack([outputs["0"], outputs["2"]]), expected(saved(family), TEXTS[4:5] * 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "mode"), [("granitemoe", 0), ("granite", 0), ("granite", 3)])
+def test_a_scale_for_the_logits_does_not_reach_the_vectors(tmp_path, family, mode):
+    folder = save_model(family, tmp_path, "ForCausalLM", logits_scaling=8.0)
+    ids = list(range(5, 45))
+    hidden = reference_model(folder).base_model(torch.tensor([ids])).last_hidden_state[0]
+    with embedder(folder, compilation_config=mode) as llm:
+        (ours,) = encoded(llm, ids, "token_embed", PoolingParams(normalize=False))
+    assert_close(ours, hidden.detach())
 
 
 def test_a_plain_decoder_with_and_without_an_adapter(checkpoint, tmp_path):

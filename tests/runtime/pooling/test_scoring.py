@@ -6,6 +6,7 @@ import transformers
 
 from stepgraph import PoolingParams
 from tests.checkpoints import TEXT, reference_model
+from tests.engines import engine_of
 from tests.marks import slow
 from tests.runtime.multimodal.checkpoints import rewrite
 from tests.runtime.pooling.checkpoints import (
@@ -19,6 +20,7 @@ from tests.runtime.pooling.checkpoints import (
     save_modules,
     save_stanford_colbert,
     scores,
+    tokenizer_for,
 )
 
 PAIRS = list(zip(QUERIES, TEXTS, strict=True))
@@ -58,18 +60,44 @@ def test_a_cross_encoder_matches_sentence_transformers(tmp_path, family, fields)
 
 
 @pytest.mark.slow
+def test_a_cross_encoder_that_has_the_files_of_an_embedding_model(tmp_path):
+    """As when it was trained from one, and saved into a copy of its folder."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Pooling, Transformer
+
+    save_modules(SentenceTransformer, "bert", tmp_path, lambda x: [Transformer(x), Pooling(64)])
+    save_model("bert", tmp_path, "ForSequenceClassification", num_labels=1)
+    with pooling_llm(tmp_path) as llm:
+        assert_close(scores(llm, QUERIES, TEXTS), cross_encoder(tmp_path).predict(PAIRS))
+    with pooling_llm(tmp_path, convert="embed") as llm:
+        expected = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+        assert_close(encoded(llm, TEXTS, "embed"), expected)
+
+
+@pytest.mark.parametrize("field", ["use_sep_token", slow("use_pad_token")])
+def test_a_reranker_that_vllm_converted_joins_its_texts(tmp_path, field):
+    save_model("qwen3", tmp_path, "ForSequenceClassification", num_labels=1, **{field: False})
+    with pooling_llm(tmp_path) as llm:
+        (output,) = llm.score("the ti", "de went out", use_tqdm=False)
+        assert output.prompt_token_ids == llm.get_tokenizer().encode("the tide went out")
+
+
+@pytest.mark.slow
 def test_a_cross_encoder_of_modules(tmp_path):
     from sentence_transformers import CrossEncoder
     from sentence_transformers.sentence_transformer import modules
 
     def chain(bare):
         last = modules.Dense(40, 1, activation_function=None, module_output_name="scores")
-        middle = [modules.Dense(64, 40, activation_function=torch.nn.GELU()), modules.LayerNorm(40)]
-        return [modules.Transformer(bare), modules.Pooling(64, "cls"), *middle, last]
+        first = modules.Dense(128, 40, activation_function=torch.nn.GELU())
+        pooling = modules.Pooling(64, ("cls", "mean"))
+        return [modules.Transformer(bare), pooling, first, modules.LayerNorm(40), last]
 
     prompts = {"prompts": {"query": "find "}, "default_prompt_name": "query"}
     folder = save_modules(CrossEncoder, "modernbert", tmp_path, chain, **prompts)
     with pooling_llm(folder) as llm:
+        with torch.inference_mode():
+            engine_of(llm).task.dummy_run(None)  # only a GPU's start-up calls it
         assert_close(scores(llm, QUERIES, TEXTS), cross_encoder(folder).predict(PAIRS))
 
 
@@ -108,6 +136,14 @@ def test_a_decoder_reranks_with_vllms_overrides(reranker, decoder):
         use_tqdm=False,
     )
     assert written_out[0].prompt_token_ids == outputs[1].prompt_token_ids
+
+
+def test_no_query_is_taken_for_a_template_that_starts_with_the_query(decoder, tmp_path):
+    template = "{% for m in messages if m.role in ('query', 'document') %}{{ m.content }}\n"
+    tokenizer_for("qwen3", template + "{% endfor %}Verdict:").save_pretrained(tmp_path)
+    with pooling_llm(decoder, tokenizer=str(tmp_path), hf_overrides=AS_IN_VLLM) as llm:
+        (output,) = llm.score("a boat", "tide", use_tqdm=False)
+        assert llm.get_tokenizer().decode(output.prompt_token_ids) == "a boat\ntide\nVerdict:"
 
 
 def test_truncation_keeps_the_template_and_cuts_the_longer_text(reranker):
@@ -184,6 +220,8 @@ def test_two_embeddings_are_compared_as_in_sentence_transformers(tmp_path, simil
             llm.score(["a", "b"], TEXTS)
         with pytest.raises(ValueError, match="entry 1 of documents must be a text"):
             llm.score("a", ["b", None])
+        with pytest.raises(ValueError, match=r"prompt 3: .* more than max_model_len"):
+            llm.score("a", ["b", "b", "b", TEXT], use_tqdm=False)
 
 
 def save_multi_vector_encoder(folder, family, **settings):
@@ -234,3 +272,5 @@ def test_late_interaction_matches_sentence_transformers(tmp_path, name):
         assert_close(encoded(llm, QUERIES, "token_embed", prompt_name="query"), queries)
         assert_close(encoded(llm, TEXTS, "token_embed", prompt_name="document"), documents)
         assert_close(scores(llm, QUERIES, TEXTS), theirs.similarity_pairwise(queries, documents))
+        with pytest.raises(ValueError, match="truncate_prompt_tokens must be an integer"):
+            scores(llm, "a", "b", truncate_prompt_tokens="64")

@@ -11,6 +11,10 @@ import transformers
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+)
 
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.causal_lm import CausalLM
@@ -31,8 +35,6 @@ _ENGINE_FIELDS = ("vocab_size", "max_position_embeddings")
 
 
 def implements(architecture: str) -> bool:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     return architecture in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
 
 
@@ -64,6 +66,7 @@ class TransformersModel(CausalLM):
             if type(module) is nn.Linear:
                 self.wrapped.set_submodule(path, _convert_linear(module))
         self.weight_names = frozenset(self.state_dict())
+        self.runs_base_model = False
 
     @classmethod
     def read_config(cls, config: ModelConfig) -> ModelConfig:
@@ -72,12 +75,19 @@ class TransformersModel(CausalLM):
             is_encoder_decoder = getattr(hf_config, "is_encoder_decoder", False)
             if is_encoder_decoder or hf_config.get_text_config() is not hf_config:
                 raise ValueError("it is more than a decoder of text")
+            has_masked_lm = hf_config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES
+            if has_masked_lm and not getattr(hf_config, "is_decoder", False):
+                raise ValueError("it is an encoder, whose attention is not causal")
             if getattr(hf_config, "attention_chunk_size", None):
                 raise ValueError("it attends within chunks (attention_chunk_size), as Llama 4 does")
             if not _hf_model_class(config)._can_set_attn_implementation():
                 raise ValueError("it does not use transformers' attention interface")
         fields = config.fields | {name: getattr(hf_config, name, None) for name in _ENGINE_FIELDS}
         return ModelConfig(fields)
+
+    def skip_lm_head(self) -> None:
+        super().skip_lm_head()
+        self.runs_base_model = True
 
     def map_weight_name(self, checkpoint_name: str) -> str | None:
         name = self._rename(checkpoint_name)
@@ -144,14 +154,24 @@ class TransformersModel(CausalLM):
         return self._run(tokens, positions, AttentionProbe(self.config.max_model_len))
 
     def forward(self, tokens: Tensor, batch: Batch) -> Tensor:
-        return self._run(tokens, batch.positions, PagedAttentionHandler(batch))
+        handler = PagedAttentionHandler(batch)
+        if self.runs_base_model:
+            output = _call(self.wrapped.base_model, tokens, batch.positions, handler)
+            return output.last_hidden_state[0].to(self.lm_head.weight.dtype)
+        return self._run(tokens, batch.positions, handler)
 
     def _run(self, tokens: Tensor, positions: Tensor | None, handler: AttentionHandler) -> Tensor:
-        inputs = {"input_ids": tokens[None].long()}
-        if positions is not None:
-            inputs["position_ids"] = positions[None].long()
-        output = self.wrapped(**inputs, attention_mask=handler, use_cache=False, return_dict=True)
+        output = _call(self.wrapped, tokens, positions, handler)
         return output.logits[0].to(self.lm_head.weight.dtype)
+
+
+def _call(
+    module: nn.Module, tokens: Tensor, positions: Tensor | None, handler: AttentionHandler
+) -> Any:
+    inputs = {"input_ids": tokens[None].long()}
+    if positions is not None:
+        inputs["position_ids"] = positions[None].long()
+    return module(**inputs, attention_mask=handler, use_cache=False, return_dict=True)
 
 
 class _Rescale(nn.Module):
