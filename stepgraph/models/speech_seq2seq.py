@@ -18,6 +18,11 @@ class AudioEncoder(nn.Module):
     `forward` reads the result of `embed` from `batch.hidden`, and returns a vector for each frame.
     """
 
+    full_clips_per_batch = 8
+    """A batch has room for the frames of so many clips of the greatest length.
+
+    It should just saturate a GPU. More would only take memory from the KV cache.
+    """
     sample_rate: int
     max_samples: int
     input_size: int

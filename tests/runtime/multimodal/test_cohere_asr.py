@@ -8,6 +8,7 @@ from stepgraph import compilation_counter
 from stepgraph.benchmarks.floor import kv_cache_bytes
 from stepgraph.cli.main import main
 from stepgraph.models.config import ModelConfig
+from stepgraph.models.families.cohere_asr.conformer import Conformer
 from stepgraph.models.families.cohere_asr.model import CohereAsr
 from stepgraph.models.families.cohere_asr.spectrogram import NormalizedLogMel
 from stepgraph.models.registry import build_model
@@ -89,8 +90,10 @@ def test_features_match_transformers(filters):
     for clip, actual in zip(clips, NormalizedLogMel(128).to(DEVICE)(clips), strict=True):
         features = features_of(clip, extractor)
         expected = features["input_features"][features["attention_mask"]]
-        # Silence is all dither, which in its lowest bins is no larger than a rounding error.
-        torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0.01 if clip.any() else 0.3)
+        if clip.any():
+            torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0.01)
+        else:  # all dither, which in its lowest bins is no larger than a rounding error
+            assert (actual.cpu() - expected).abs().mean() < 0.02 * expected.abs().mean()
 
 
 def test_clips_that_end_anywhere_in_a_frame_match_transformers(saved, shared):
@@ -158,7 +161,7 @@ def test_a_request_takes_only_the_blocks_that_its_clip_fills(saved):
 
 
 def test_the_encoder_runs_once_a_clip_and_on_as_many_as_fit(shared, encoded, monkeypatch):
-    monkeypatch.setattr("stepgraph.runtime.multimodal.audio.encoder.FULL_CLIPS_PER_BATCH", 1)
+    monkeypatch.setattr(Conformer, "full_clips_per_batch", 1)
     clips = [noisy(1), noisy(2), noisy(1), noisy(2.5), noisy(3)]
     outputs = run(shared, [audio_prompt(clip) for clip in clips], greedy(3))
     assert encoded == [3, 1]

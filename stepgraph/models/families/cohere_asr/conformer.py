@@ -138,6 +138,7 @@ class ConformerLayer(nn.Module):
 class Conformer(AudioEncoder):
     """It ends with the projection to the decoder's width."""
 
+    full_clips_per_batch = 16  # with fewer, the GPU waits for the host to launch 48 blocks
     sample_rate = SAMPLE_RATE
     sinusoids: Tensor  # [num_distances, hidden_size]
 

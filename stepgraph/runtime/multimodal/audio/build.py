@@ -5,7 +5,7 @@ from stepgraph.models.loading.generation_config import read_generation_config
 from stepgraph.models.speech_seq2seq import SpeechSeq2Seq
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.multimodal.audio.encoder import FULL_CLIPS_PER_BATCH, Audio
+from stepgraph.runtime.multimodal.audio.encoder import Audio
 from stepgraph.runtime.multimodal.audio.input import AudioInput
 from stepgraph.runtime.multimodal.encoder_memory import profile_encoder
 
@@ -28,7 +28,7 @@ class AudioBuilder(FeatureBuilder):
             encoder,
             dump_folder="encoder",
             hidden=resources.buffers.hidden.new_empty((1, encoder.input_size)),
-            max_tokens=FULL_CLIPS_PER_BATCH * encoder.max_frames,
+            max_tokens=encoder.full_clips_per_batch * encoder.max_frames,
         )
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:

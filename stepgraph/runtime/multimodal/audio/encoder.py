@@ -15,12 +15,6 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
 
-FULL_CLIPS_PER_BATCH = 8
-"""A batch has room for the frames of so many clips of the greatest length.
-
-That saturates a GPU. More would only take memory from the KV cache.
-"""
-
 
 class Audio(Feature):
     """Runs the encoder on batches of newly admitted clips."""
@@ -37,14 +31,14 @@ class Audio(Feature):
         self._device = buffers.tokens.device
         self._is_gpu = self._device.type == "cuda"
 
-    def dummy_run(self, num_clips: int = FULL_CLIPS_PER_BATCH) -> None:
-        """Run the encoder on silence, and store nothing."""
-        self._encode([np.zeros(self._model.encoder.max_samples, np.float32)] * num_clips)
+    def dummy_run(self) -> None:
+        """Run the encoder on its largest batch, and store nothing."""
+        self._encode_silence(self._model.encoder.full_clips_per_batch)
 
     def warm_up(self) -> None:
         if self._is_gpu:
-            for num_clips in range(1, FULL_CLIPS_PER_BATCH + 1):
-                self.dummy_run(num_clips)
+            for num_clips in range(1, self._model.encoder.full_clips_per_batch + 1):
+                self._encode_silence(num_clips)
         else:
             self._encode([np.zeros(1, np.float32)])
 
@@ -54,8 +48,12 @@ class Audio(Feature):
             encoded = self._encode([sequence.request.media for sequence in sequences])
             self._store(encoded, sequences)
 
+    def _encode_silence(self, num_clips: int) -> None:
+        self._encode([np.zeros(self._model.encoder.max_samples, np.float32)] * num_clips)
+
     def _batches(self, sequences: list[Sequence]) -> Iterator[list[Sequence]]:
-        max_frames = FULL_CLIPS_PER_BATCH * self._model.encoder.max_frames
+        encoder = self._model.encoder
+        max_frames = encoder.full_clips_per_batch * encoder.max_frames
         batch: list[Sequence] = []
         num_frames = 0
         for sequence in sequences:
