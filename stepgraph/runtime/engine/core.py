@@ -77,8 +77,10 @@ class EngineCore:
         if step:
             with self.profiler_range("stepgraph: launch"):
                 self._launch(step)
-        elif not self.runner.run_dummy_batch_for_peers(is_busy=bool(self._in_flight)):
-            return False
+        else:
+            is_busy = self._end_failed_requests() or bool(self._in_flight)
+            if not self.runner.run_dummy_batch_for_peers(is_busy):
+                return False
 
         may_run_ahead = step and len(self._in_flight) < self.max_steps_in_flight
         if self._in_flight and not may_run_ahead:
@@ -128,6 +130,16 @@ class EngineCore:
         self.runner.abandon_step()
         self.output_processor.requeue_all()
         self.reset_kv_cache()
+
+    def _end_failed_requests(self) -> bool:
+        """End those whose failure has left the step empty. Returns whether there were any."""
+        causes = self._failures.take()
+        if not causes:
+            return False
+        self.reset_kv_cache()  # one may have been admitted, for a step that now never runs
+        for request_id, cause in causes.items():
+            self.output_processor.fail_request(request_id, cause)
+        return True
 
     def _launch(self, step: Step) -> None:
         """Queue the step's work on the device. Only steps that need earlier tokens wait."""

@@ -1,4 +1,4 @@
-"""Ending the requests for which a user's code has raised, and no others."""
+"""Ending the requests for which a user's code or preprocessing has raised, and no others."""
 
 import logging
 from typing import Protocol
@@ -17,7 +17,7 @@ class Ranks(Protocol):
 
 
 class RequestFailures:
-    """Owns the failures of the step that is being launched.
+    """Owns the failures of the step that is being scheduled and launched.
 
     The step still runs. The core ends these requests when it processes the step's outputs, and
     so drops their tokens.
@@ -30,10 +30,10 @@ class RequestFailures:
         self._causes: dict[str, str] = {}
 
     def expect_failures(self) -> None:
-        """For a feature that calls `record`. Only then do the ranks compare after every step."""
+        """For a feature that may `record` on one rank alone. Ranks then compare after each step."""
         self._runs_user_code = True
 
-    def record(self, requests: list[Request], culprit: str, error: Exception) -> None:
+    def record(self, requests: list[Request], culprit: str, error: BaseException) -> None:
         cause = f"{culprit} raised {type(error).__name__}: {error}"
         logger.error("%s raised", culprit, exc_info=error)
         for request in requests:

@@ -11,8 +11,9 @@ class PrefillGate(Protocol):
     def expect(self, sequence: Sequence) -> None:
         """The sequence has joined the waiting queue, for the first time or again."""
 
-    def limit_chunk(self, sequence: Sequence, start: int, end: int, must_advance: bool) -> int:
+    def limit_chunk(self, sequence: Sequence, start: int, end: int, required_end: int) -> int:
         """Where the chunk from `start` to `end` must end. It may be asked twice for one step.
 
-        With `must_advance` that is past `start`, and the step waits for what is not ready.
+        It waits for the inputs before `required_end`. A chunk ends sooner than that only at an
+        input that has failed, and the core then ends its request.
         """

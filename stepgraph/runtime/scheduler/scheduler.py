@@ -386,7 +386,8 @@ class Scheduler:
             start = int(self._num_computed[slot])
             end = min(start + token_budget, sequence.prefill_length)
             if self._prefill_gate and self.limits.chunked_prefill:
-                end = self._prefill_gate.limit_chunk(sequence, start, end, must_advance)
+                required_end = start + 1 if must_advance else 0
+                end = self._prefill_gate.limit_chunk(sequence, start, end, required_end)
                 if end == start:
                     break
             if self._cache.frees_blocks:  # otherwise all blocks were allocated on admission
@@ -456,9 +457,9 @@ class Scheduler:
             return False
         start = hit.num_blocks * self.limits.block_size
         end = min(start + token_budget, sequence.prefill_length)
-        limit = self._prefill_gate.limit_chunk(sequence, start, end, must_advance)
-        needed = start + 1 if self.limits.chunked_prefill else end
-        return limit < needed and not must_advance
+        min_end = start + 1 if self.limits.chunked_prefill else end
+        required_end = min_end if must_advance else 0
+        return self._prefill_gate.limit_chunk(sequence, start, end, required_end) < min_end
 
     def _reserve_slot(self, sequence: Sequence) -> bool:
         """Take it off the waiting queue. If a feature has no room for it yet, it is deferred."""

@@ -10,9 +10,10 @@ from PIL import Image
 
 from stepgraph.runtime.multimodal.images import pixel_queue
 from stepgraph.runtime.multimodal.images.encoder import ImageEncoder
+from stepgraph.runtime.multimodal.images.features import ImageFeatures
 from stepgraph.runtime.multimodal.images.qwen_processor import QwenProcessor
 from stepgraph.runtime.multimodal.images.reader import ImageReader
-from tests.engines import engine_of, greedy, run, small_llm, tokens_of
+from tests.engines import engine_of, greedy, run, sampled, small_llm, tokens_of
 from tests.runtime.multimodal.checkpoints import picture
 from tests.runtime.multimodal.qwen_vl import logprob_error, prompt_with
 from tests.runtime.multimodal.test_images import saved
@@ -147,14 +148,54 @@ def test_jobs_are_decoded_in_threads_as_they_were_when_read(shared, tmp_path, mo
     assert threading.current_thread() not in threads
 
 
-def test_a_failure_in_a_thread_leaves_the_engine_usable(shared, qwen, monkeypatch):
-    image = picture(seed=170)
-    with monkeypatch.context() as patch:
-        patch.setattr(QwenProcessor, "pixels", lambda *_: bytearray(2**62))
-        with pytest.raises(MemoryError):
-            run(shared, prompt_with(image), WITH_LOGPROBS)
-    (output,) = run(shared, prompt_with(image), WITH_LOGPROBS)
-    assert logprob_error(qwen("qwen3_vl"), [image], output) < 2e-3
+def run_out_of_memory(patch, size):
+    """Preprocessing fails for images of this size."""
+    pixels = QwenProcessor.pixels
+
+    def failing(self, image, layout):
+        return bytearray(2**62) if image.size == size else pixels(self, image, layout)
+
+    patch.setattr(QwenProcessor, "pixels", failing)
+
+
+def assert_fails_alone(llm, folder, before):
+    good, bad = picture(seed=170 + len(before)), picture(33, 41, len(before))
+    failing = prompt_with(bad, before=before)
+    with pytest.MonkeyPatch.context() as patch:
+        run_out_of_memory(patch, bad.size)
+        prompts = [prompt_with(good), failing, prompt_with(good, bad), prompt_with(), failing]
+        outputs = run(llm, prompts, sampled(4, seed=0, logprobs=3, n=2))
+        outputs += run(llm, [failing, prompt_with(good)], WITH_LOGPROBS)  # with nothing running
+    for index in (1, 2, 4, 5):
+        for completion in outputs[index].outputs:
+            assert (completion.finish_reason, completion.token_ids) == ("error", [])
+            assert "preprocessing an image raised MemoryError" in completion.stop_reason
+    for index, images in {0: [good], 3: [], 6: [good]}.items():
+        assert logprob_error(folder, images, outputs[index]) < 2e-3
+    (output,) = run(llm, failing, WITH_LOGPROBS)  # no cache has kept anything of the failure
+    assert logprob_error(folder, [bad], output) < 2e-3
+
+
+@pytest.mark.parametrize("before", ["", "On market days"])
+def test_a_failure_in_a_thread_ends_only_its_request(shared, qwen, before):
+    assert_fails_alone(shared, qwen("qwen3_vl"), before)
+
+
+@pytest.mark.slow
+def test_a_failure_on_one_rank_ends_the_request_on_both(qwen):
+    bad = picture(33, 41)
+
+    def fail_on_the_first_rank(worker):
+        if torch.distributed.get_rank() == 0:
+            run_out_of_memory(pytest.MonkeyPatch(), bad.size)
+
+    devices = {"devices": [0, 0]} if torch.cuda.is_available() else {}
+    with small_llm(qwen("qwen3_vl"), tensor_parallel_size=2, enforce_eager=True, **devices) as llm:
+        llm.collective_rpc(fail_on_the_first_rank)
+        prompts = [prompt_with(bad, before=""), prompt_with(picture()), prompt_with(bad)]
+        outputs = run(llm, prompts, WITH_LOGPROBS)
+    assert [x.outputs[0].finish_reason for x in outputs] == ["error", "length", "error"]
+    assert logprob_error(qwen("qwen3_vl"), [picture()], outputs[1]) < 2e-3
 
 
 @pytest.mark.slow
@@ -163,7 +204,8 @@ def test_without_chunked_prefill_a_prompt_is_one_step(qwen, batches):
     options = {"enable_chunked_prefill": False, "max_num_batched_tokens": 256}
     with small_llm(qwen("qwen3_vl"), **options) as llm:
         outputs = run(llm, [prompt_with(*images), prompt_with(*images[::-1])], WITH_LOGPROBS)
-    assert batches == [[54] * 3]
+        assert batches == [[54] * 3]
+        assert_fails_alone(llm, qwen("qwen3_vl"), "On market days")
     assert logprob_error(qwen("qwen3_vl"), images[::-1], outputs[1]) < 2e-3
 
 
@@ -183,7 +225,7 @@ def test_batch_invariance_covers_the_tower(qwen):
 def test_the_tower_stays_within_its_reserved_memory(qwen, family):
     options = {"max_model_len": 512, "max_num_batched_tokens": 4096, "dtype": "bfloat16"}
     with small_llm(qwen(family), compilation_config=3, **options) as llm:
-        encoder = engine_of(llm).core.scheduler._prefill_gate._encoder
+        (encoder,) = [x._encoder for x in engine_of(llm).core.features if type(x) is ImageFeatures]
         layout = encoder._processor.layout((64, 64))
         pixels = torch.zeros(layout.pixel_shape, dtype=torch.uint8)
         encoder.encode([layout], [pixels])

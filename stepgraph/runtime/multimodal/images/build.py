@@ -14,6 +14,7 @@ from stepgraph.runtime.builder import BuildContext, DeviceResources, ExplainSect
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.multimodal.images.encoder import ImageEncoder
 from stepgraph.runtime.multimodal.images.features import ImageFeatures
+from stepgraph.runtime.multimodal.images.gate import ImageGate
 from stepgraph.runtime.multimodal.images.input import MAX_IMAGES_PER_PROMPT, ImageInput
 from stepgraph.runtime.multimodal.images.mrope import ImageGrids
 from stepgraph.runtime.multimodal.images.processor import ImageProcessor
@@ -69,13 +70,18 @@ class ImageBuilder(FeatureBuilder):
             self._encoder,
             self._model.image_token_id,
             self._cache_bytes,
-            # A prompt that cannot be chunked needs all its images at once.
-            step_budget=limits.max_num_batched_tokens if limits.chunked_prefill else math.inf,
-            always_waits=self.context.topology.replica_group is not None,
             warms_up=not self._is_on_demand,
         )
-        self.context.wiring.prefill_gate = features
-        return [*self.make_request_checks(), features]
+        gate = ImageGate(
+            features.pixels,
+            encoded=features.cache,
+            # A prompt that cannot be chunked needs all its images at once.
+            step_budget=limits.max_num_batched_tokens if limits.chunked_prefill else math.inf,
+            failures=self.context.failures,
+            ranks=self.context.topology.replica_group,
+        )
+        self.context.wiring.prefill_gate = gate
+        return [*self.make_request_checks(), gate, features]
 
     def explain(self) -> ExplainSections:
         when = "for the first image" if self._is_on_demand else "at the start"

@@ -54,8 +54,6 @@ class PixelQueue:
 
     def start(self, request: Request, image: PromptImage) -> Future[Tensor]:
         """Its pixels. They may go past the limit by what one step encodes."""
-        if image.key in self._jobs and self._jobs[image.key].request.finished:
-            self._remove(image.key)  # it may have failed, and ended its request
         if image.key not in self._jobs:
             image.is_awaited = True
             pixels = self._threads.submit(_process, self._reader, image)
@@ -64,11 +62,18 @@ class PixelQueue:
         return self._jobs[image.key].pixels
 
     def take(self, request: Request, image: PromptImage) -> Tensor:
-        """Wait for its pixels, and forget them."""
+        """Its pixels, which the queue then forgets."""
         pixels = self.start(request, image)
         self._remove(image.key)
         image.is_awaited = False
         return pixels.result()
+
+    def wait(self, request: Request, image: PromptImage) -> BaseException | None:
+        """Wait for its pixels, or return what went wrong. The next call then tries again."""
+        error = self.start(request, image).exception()
+        if error is not None:
+            self._remove(image.key)
+        return error
 
     def refill(self) -> None:
         """Drop the pixels that no step will take, as after an abort or a prefix cache hit."""
