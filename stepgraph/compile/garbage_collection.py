@@ -11,8 +11,9 @@ _HIGH_THRESHOLD = 100_000
 @contextlib.contextmanager
 def gc_disabled() -> Iterator[None]:
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        if was_enabled:  # or another thread has paused it, and may resume it at any moment
+            gc.disable()
         yield
     finally:
         if was_enabled:

@@ -4,6 +4,7 @@ An engine may live on in another thread, as in a script that ends by starting a 
 """
 
 import functools
+import os
 import queue
 import threading
 import weakref
@@ -18,16 +19,24 @@ class ThreadPool(Executor):
     """Owns its threads, which end with `shutdown`, with the pool or with the process."""
 
     def __init__(self, size: int, name: str) -> None:
+        self._size = size
+        self._name = name
+        self._start()
+
+    def _start(self) -> None:
+        self._process = os.getpid()
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._threads = [
-            threading.Thread(target=_work, args=[self._jobs], name=name, daemon=True)
-            for _ in range(size)
+            threading.Thread(target=_work, args=[self._jobs], name=self._name, daemon=True)
+            for _ in range(self._size)
         ]
         self._stop = weakref.finalize(self, self._jobs.put, None)
         for thread in self._threads:
             thread.start()
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any) -> Future[Any]:  # type: ignore[override]
+        if os.getpid() != self._process:  # a forked child has none of the threads
+            self._start()
         future: Future[Any] = Future()
         self._jobs.put((future, functools.partial(function, *arguments)))
         return future

@@ -60,6 +60,7 @@ class EngineClient:
 
     def close(self) -> None:
         self._finalizer()
+        vars(self).pop("_image_threads", None)  # its threads end with it
 
     def describe(self) -> str:
         """The model and its main settings, in one line. It does not wait for the engine."""

@@ -2,6 +2,7 @@
 
 import io
 import threading
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -146,6 +147,41 @@ def test_jobs_are_decoded_in_threads_as_they_were_when_read(shared, tmp_path, mo
         assert results[40 + index].outputs[0].token_ids == tokens[: index + 1]
     assert threads
     assert threading.current_thread() not in threads
+
+
+def test_a_job_with_a_corrupt_open_file_is_refused(shared):
+    """Pillow's second attempt at such a file succeeds, with the rows that the first one decoded."""
+    data = bytearray(saved(picture(64, 64)))
+    data[200:400] = bytes([255]) * 200
+    with pytest.raises(OSError, match="data stream"):
+        Image.open(io.BytesIO(data)).load()
+    jobs = [(prompt_with(x), greedy(1)) for x in (Image.open(io.BytesIO(data)), picture())]
+    results = dict(shared.generate_unordered(jobs))
+    assert "cannot use the image" in str(results[0])
+    assert results[1].outputs[0].finish_reason == "length"
+
+
+def test_huge_min_pixels_are_refused_without_their_memory(shared):
+    prompt = prompt_with(*[picture(8, 8)] * 4, mm_processor_kwargs={"min_pixels": 2**30})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="the vision tower has memory for"):
+            run(shared, prompt, greedy(1))
+        assert tracemalloc.get_traced_memory()[1] < 2**25  # one image's ids would take 2**26
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.slow
+def test_closing_ends_the_threads(qwen):
+    before = set(threading.enumerate())
+    with small_llm(qwen("qwen3_vl")) as llm:
+        list(llm.generate_unordered([(prompt_with(picture()), greedy(1))]))
+        started = [x for x in set(threading.enumerate()) - before if "stepgraph image" in x.name]
+    assert len({thread.name for thread in started}) == 3
+    for thread in started:
+        thread.join(10)
+        assert not thread.is_alive(), thread.name
 
 
 def run_out_of_memory(patch, size):

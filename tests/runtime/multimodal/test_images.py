@@ -97,6 +97,28 @@ def test_processor_settings_for_one_prompt(vision_checkpoint):
                 run(llm, image_prompt(image), WITH_LOGPROBS, mm_processor_kwargs=options)
 
 
+@pytest.mark.parametrize(
+    ("options", "width"),
+    [
+        ({"do_resize": False}, 2_000_000),
+        ({"size": {"shortest_edge": 1}}, 2_000_000),
+        ({"do_pad": True}, 10_000),
+    ],
+    ids=str,
+)
+def test_no_setting_pads_a_narrow_image_past_the_limit(shared, monkeypatch, options, width):
+    from transformers import LlavaImageProcessorPil
+
+    if "do_pad" in options:  # LLaVA's own processor pads to a square, and CLIP's does not
+        processor = engine_of(shared).modality._processor._processor
+        own = LlavaImageProcessorPil(size={"shortest_edge": 48}, crop_size=48)
+        monkeypatch.setattr(processor, "image_processor", own)
+        monkeypatch.setitem(engine_of(shared).modality._processor._settings, "do_pad", False)
+    prompt = image_prompt(Image.new("RGB", (width, 1)))
+    with pytest.raises(ValueError, match="so narrow"):
+        run(shared, prompt, greedy(1), mm_processor_kwargs=options)
+
+
 def test_the_prefix_cache_is_keyed_by_image_content(shared, vision_checkpoint):
     first, second, other = (picture(seed=seed) for seed in (10, 11, 12))
     cases = [[first, second], [first.copy(), second.copy()], [first, other], [other, second]]

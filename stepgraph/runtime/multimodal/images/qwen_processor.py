@@ -104,7 +104,8 @@ class QwenProcessor(ImageProcessor):
         rows, columns = self._grid(height, width)
         num_patches = rows * columns * self._merge_size**2
         return ImageLayout(
-            token_ids=np.full(rows * columns, self._image_token_id, np.int32),
+            # They take no memory: `min_pixels` can ask for millions, which are then refused.
+            token_ids=np.broadcast_to(np.int32(self._image_token_id), rows * columns),
             grid=(rows, columns),
             pixel_shape=(num_patches, self._patch_size, self._patch_size, 3),
         )

@@ -58,7 +58,7 @@ class ImageReader:
         if not isinstance(source, EncodedImage):
             with _errors_naming("the image"):
                 image = self._upright_rgb(self._as_image(source), in_place=False)
-            digest = _digest(repr(image.size).encode(), image.tobytes())
+                digest = _digest(repr(image.size).encode(), image.tobytes())
             return self._items.setdefault(digest, ImageItem(digest, image.size, image))
         data, name = source
         digest = _digest(b"file", data)
@@ -119,6 +119,19 @@ class ImageReader:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
+def copy_source(source: Any) -> Any:
+    """What `ImageReader.read` takes, out of its caller's reach. A file is read, but not decoded."""
+    if is_encoded(source):
+        return EncodedImage(*read_encoded(source))
+    with _errors_naming("the image"):
+        if isinstance(source, import_pillow("Image").Image):
+            _check_size(*source.size)
+            return source.copy()
+        if isinstance(source, torch.Tensor):
+            return source.detach().clone()
+        return source.copy() if isinstance(source, np.ndarray) else source
+
+
 def _digest(header: bytes, data: bytes) -> bytes:
     """In two parts, since joining them would copy the data with the GIL held."""
     digest = hashlib.sha256(header)
@@ -136,4 +149,4 @@ def _errors_naming(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # decoders raise many types on a broken file
-        raise ValueError(f"cannot use {name}: {error}") from None
+        raise ValueError(f"cannot use {name}: {str(error) or type(error).__name__}") from None

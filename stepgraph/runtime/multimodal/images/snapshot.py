@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.multimodal.images.reader import EncodedImage
-from stepgraph.runtime.multimodal.sources import is_encoded, read_encoded
+from stepgraph.runtime.multimodal.images.reader import copy_source
 from stepgraph.sampling_params import SamplingParams
 
 
 def snapshot_with_images(raw: RawRequest) -> RawRequest | None:
     """A copy that later changes to its objects and files do not reach, with the files undecoded.
 
-    None if it has no images, or has a fault. Preparing `raw` itself then names that.
+    None if it has no images, or has a fault elsewhere. Preparing `raw` itself then names that.
+    A bad image is a `ValueError`: Pillow reports a broken file only once, and then gives its part.
     """
     prompt = raw.prompt
     if not (isinstance(prompt, Mapping) and isinstance(raw.params, SamplingParams)):
@@ -24,14 +24,14 @@ def snapshot_with_images(raw: RawRequest) -> RawRequest | None:
     sources = media["image"] if isinstance(media["image"], list) else [media["image"]]
     try:
         fields = {name: _copy(x) for name, x in prompt.items() if name != "multi_modal_data"}
-        images = [EncodedImage(*read_encoded(x)) if is_encoded(x) else _copy(x) for x in sources]
         params = raw.params.snapshot()
     except Exception:  # a user's object can fail to be copied in any way
         return None
+    images = [copy_source(source) for source in sources]
     return raw._replace(prompt=fields | {"multi_modal_data": {"image": images}}, params=params)
 
 
 def _copy(value: Any) -> Any:
-    """Lists of ids, arrays and Pillow's images have a faster way than `deepcopy`."""
+    """Lists and arrays of ids have a faster way than `deepcopy`."""
     is_flat = hasattr(value, "copy") and not isinstance(value, dict)
     return value.copy() if is_flat else copy.deepcopy(value)

@@ -67,7 +67,9 @@ class TileProcessor(ImageProcessor):
             self._processor, self._options | options, self._model, self.pixel_dtype
         )
         # A bad value must show now, and not when a step waits for the pixels.
-        changed._process(self._pillow.new("RGB", (self._model.vision.tile_size,) * 2))
+        blank = self._pillow.new("RGB", (self._model.vision.tile_size,) * 2)
+        changed.layout(blank.size)
+        changed._process(blank)
         return changed
 
     def max_tokens(self) -> int:
@@ -84,12 +86,10 @@ class TileProcessor(ImageProcessor):
     def _find_layout(self, size: tuple[int, int]) -> ImageLayout:
         """By running the processor on a blank image."""
         width, height = size
-        shortest_edge = min(_edges(self._settings.get("size")), default=0)
-        stretches = "longest_edge" not in str(self._settings.get("size"))
-        if stretches and shortest_edge**2 * max(size) > MAX_PIXELS * min(size):
+        if self._most_pixels(size) > MAX_PIXELS:
             raise ValueError(
                 f"the image is {width} by {height} pixels, and so narrow that it would have over "
-                f"{MAX_PIXELS:,} once resized"
+                f"{MAX_PIXELS:,} once resized and padded"
             )
         processed = self._process(self._pillow.new("RGB", size), **_ONLY_SHAPES)
         token_ids = processed["input_ids"][0].int().numpy()
@@ -109,6 +109,19 @@ class TileProcessor(ImageProcessor):
                 "processor_config.json belongs to this checkpoint"
             )
         return ImageLayout(token_ids, (len(tiles), tower.tokens_per_tile), tuple(tiles.shape))
+
+    def _most_pixels(self, size: tuple[int, int]) -> int:
+        """Roughly the largest that the processor makes an image on its way to tiles."""
+        settings = self._settings
+        tile_size = self._model.vision.tile_size
+        if settings.get("do_pad") and hasattr(self._processor.image_processor, "pad_to_square"):
+            return max(size) ** 2
+        if not settings.get("do_resize"):
+            return max(size[0], tile_size) * max(size[1], tile_size)
+        if "longest_edge" in str(settings.get("size")):
+            return _MAX_EDGE**2
+        shortest_edge = max(tile_size, min(_edges(settings.get("size")), default=0))
+        return shortest_edge**2 * max(size) // min(size)
 
     def _process(self, image: Any, **overrides: Any) -> Any:
         try:
