@@ -1,7 +1,10 @@
 """What runs when: threads ahead of the loop, and the tower's batches within a step's budget."""
 
 import io
+import itertools
+import random
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -14,7 +17,7 @@ from stepgraph.runtime.multimodal.images.encoder import ImageEncoder
 from stepgraph.runtime.multimodal.images.features import ImageFeatures
 from stepgraph.runtime.multimodal.images.qwen_processor import QwenProcessor
 from stepgraph.runtime.multimodal.images.reader import ImageReader
-from tests.engines import engine_of, greedy, run, sampled, small_llm, tokens_of
+from tests.engines import engine_of, greedy, run, run_ahead, sampled, small_llm, tokens_of
 from tests.runtime.multimodal.checkpoints import picture
 from tests.runtime.multimodal.qwen_vl import logprob_error, prompt_with
 from tests.runtime.multimodal.test_images import saved
@@ -270,3 +273,48 @@ def test_the_tower_stays_within_its_reserved_memory(qwen, family):
         encoder.encode([layout] * 64, [pixels] * 64)
         used = torch.cuda.max_memory_allocated() - before
         assert used < engine_of(llm).budget.usage["the tower's activations"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3_5", {}),
+        ("qwen2_5_vl", {"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}),
+        ("qwen3_vl", {"kv_transfer_config": {"kv_connector": "OffloadingConnector"}}),
+    ],
+)
+def test_random_arrivals_aborts_and_failures_change_no_other_result(
+    qwen, family, options, monkeypatch
+):
+    chance, pixels = random.Random(0), QwenProcessor.pixels
+    images = [picture(30 + 11 * seed, 40, seed) for seed in range(5)]
+    num_calls = itertools.count(1)
+
+    def unreliable(self, image, layout):
+        number = next(num_calls)
+        time.sleep(number % 3 / 200)
+        return pixels(self, image, layout) if number % 5 else bytearray(2**62)
+
+    monkeypatch.setattr(QwenProcessor, "pixels", unreliable)
+    small = {"max_num_batched_tokens": 24, "num_gpu_blocks_override": 12, "image_cache_bytes": 0}
+    cases, outputs = {}, {}
+    with small_llm(qwen(family), **small, **options) as llm:
+        run_ahead(llm)
+        engine = llm.llm_engine
+        while len(cases) < 60 or engine.has_unfinished_requests():
+            if len(cases) < 60 and chance.random() < 0.15:
+                name = str(len(cases))
+                cases[name] = chance.choices(images, k=chance.randrange(3))
+                prompt = prompt_with(*cases[name], before=chance.choice(["", "The tide"]))
+                params = sampled(10, seed=0, logprobs=3, n=chance.randint(1, 2))
+                engine.add_request(name, prompt if cases[name] else "The tide", params)
+            if cases and chance.random() < 0.02:
+                engine.abort_request([str(len(cases) - 1)])
+            outputs |= {x.request_id: x for x in engine.step() if x.finished}
+    reasons = {name: {x.finish_reason for x in outputs[name].outputs} for name in outputs}
+    whole = [name for name in outputs if reasons[name] == {"length"}]
+    assert len(whole) > 20
+    assert {"error"} in reasons.values()
+    for name in whole:
+        assert logprob_error(qwen(family), cases[name], outputs[name]) < 2e-3

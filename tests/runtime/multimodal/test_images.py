@@ -95,6 +95,9 @@ def test_processor_settings_for_one_prompt(vision_checkpoint):
         ]:
             with pytest.raises(ValueError, match=message):
                 run(llm, image_prompt(image), WITH_LOGPROBS, mm_processor_kwargs=options)
+        line = image_prompt(Image.new("RGB", (2_000_000, 1)))  # it would be padded to 41,667 tiles
+        with pytest.raises(ValueError, match="so narrow"):
+            run(llm, line, WITH_LOGPROBS, mm_processor_kwargs={"do_resize": False})
 
 
 @pytest.mark.parametrize(
