@@ -6,7 +6,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from stepgraph.runtime.multimodal.audio import reader
+from stepgraph.runtime.multimodal.audio import mp3, reader
 from stepgraph.runtime.multimodal.audio.reader import AudioReader
 from stepgraph.transcription.cutting import Clip, cut_into_clips
 from stepgraph.transcription.silence import without_leading_silence
@@ -51,11 +51,53 @@ def with_hole(data):
         ("OGG", with_hole, r"damaged: only \d+\.\d of its 8.0 s"),
         ("MP3", with_hole, "damaged"),
         ("MP3", lambda data: data + data, "past 8.0 s.*several files joined"),
+        ("MP3", lambda data: data + ID3_TAG + data, "past 8.0 s.*several files joined"),
+        ("OGG", lambda data: data + data, "past 8.0 s.*several files joined"),
     ],
 )
 def test_no_part_of_a_file_is_skipped_in_silence(format, damage, message):
     with pytest.raises(ValueError, match=message):
         read(damage(encoded(noise(8, 0.1), format)))
+
+
+PICTURE = np.random.default_rng(0).bytes(2**14)
+ID3_TAG = b"ID3\3\0\0\0\1\0\0" + PICTURE
+
+
+def with_length(wav, num_bytes):
+    sizes = [size.to_bytes(4, "little") for size in (36 + num_bytes, num_bytes)]
+    return wav[:4] + sizes[0] + wav[8:40] + sizes[1] + wav[44:]
+
+
+@pytest.mark.parametrize(
+    ("format", "change"),
+    [
+        pytest.param("WAV", lambda x: with_length(x, 0), id="no length"),
+        pytest.param("WAV", lambda x: with_length(x, 1000), id="stale length"),
+        pytest.param("WAV", lambda x: x + b"id3 \x0a\x40\0\0" + ID3_TAG, id="chunk after"),
+        pytest.param("WAV", lambda x: x + ID3_TAG, id="tag after WAV"),
+        pytest.param("FLAC", lambda x: x + b"TAG" + bytes(125), id="tag after FLAC"),
+        pytest.param("OGG", lambda x: x + bytes(20_000), id="padding after"),
+        pytest.param("MP3", lambda x: x + ID3_TAG, id="tag after MP3"),
+        pytest.param("MP3", lambda x: ID3_TAG + bytes(500) + x, id="padding before"),
+    ],
+)
+def test_tags_padding_and_stale_headers_change_no_sample(format, change, tmp_path):
+    data = encoded(noise(2, 0.1), format)
+    (tmp_path / "audio").write_bytes(change(data))
+    assert np.array_equal(read(tmp_path / "audio"), read(data))
+
+
+@pytest.mark.parametrize("rate", [8000, 16000, 44100])
+@pytest.mark.parametrize("is_cut_inside_frames", [False, True])
+def test_an_mp3_that_does_not_state_its_length_is_read_to_its_end(rate, is_cut_inside_frames):
+    loud_then_faint = np.append(noise(rate / RATE, 0.3), syllables(3, rate=rate) / 100)
+    data = encoded(loud_then_faint, "MP3", rate, bitrate_mode="VARIABLE", compression_level=0.1)
+    after_xing_header = 1 + mp3.find_frames(data[1:])
+    margin = 9 * is_cut_inside_frames
+    audio = AudioReader(data[after_xing_header + margin : len(data) - margin], RATE)
+    samples = np.concatenate(list(audio.blocks(max_seconds=4.3)))
+    assert len(samples) / RATE == pytest.approx(4.05, abs=0.15)
 
 
 def test_a_files_name_does_not_decide_its_format(tmp_path):

@@ -2,15 +2,14 @@
 
 import contextlib
 import math
-import os
-from collections.abc import Generator, Iterator
-from types import SimpleNamespace
-from typing import Any, BinaryIO
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from stepgraph.config import checks
+from stepgraph.runtime.multimodal.audio.sound_file import SoundFile
 from stepgraph.runtime.multimodal.sources import (
     MAX_FILE_BYTES,
     import_optional,
@@ -23,10 +22,6 @@ MAX_RATE = 768000
 _MAX_AMPLITUDE = 1e6
 """Full scale is 1. Far past this, a spectrum's power overflows."""
 _BLOCK_FRAMES = 2**19
-_MAX_TAG_BYTES = 4096
-"""Of the metadata after a file's audio."""
-_UNKNOWN_FRAMES = 2**63 - 1
-"""libsndfile's length for a file whose header has none."""
 
 
 class AudioReader:
@@ -44,11 +39,12 @@ class AudioReader:
         with contextlib.ExitStack() as cleanup:
             if is_encoded(audio):
                 stream, name = open_encoded(audio, max_file_bytes)
-                file = cleanup.enter_context(_open_sound(cleanup.enter_context(stream), name))
-                checks.integer("the number of channels", file.channels, 1, MAX_CHANNELS)
-                source_rate = file.samplerate
-                num_frames = file.frames
-                self._source_blocks = _decode(file, stream, name)
+                file = SoundFile(cleanup.enter_context(stream), name)
+                cleanup.callback(file.close)
+                checks.integer("the number of channels", file.num_channels, 1, MAX_CHANNELS)
+                source_rate = file.rate
+                num_frames = file.num_frames
+                self._source_blocks = file.blocks(_BLOCK_FRAMES)
             else:
                 samples, source_rate = audio if is_pair(audio) else (audio, rate)
                 samples = _channels_last(samples)
@@ -56,7 +52,7 @@ class AudioReader:
                 starts = range(0, num_frames, _BLOCK_FRAMES)
                 self._source_blocks = (samples[x : x + _BLOCK_FRAMES] for x in starts)
             self._source_rate = checks.number("the sample rate", source_rate, 1000, MAX_RATE)
-            self.seconds = None if num_frames == _UNKNOWN_FRAMES else num_frames / self._source_rate
+            self.seconds = None if num_frames is None else num_frames / self._source_rate
             self._cleanup = cleanup.pop_all()
 
     def blocks(self, max_seconds: float = math.inf, advice: str = "") -> Iterator[np.ndarray]:
@@ -105,54 +101,6 @@ def is_pair(audio: Any) -> bool:
     if not (isinstance(audio, tuple | list) and len(audio) == 2):
         return False
     return np.isscalar(audio[1]) and not is_encoded(audio[1])
-
-
-def _open_sound(stream: BinaryIO, name: str) -> Any:
-    soundfile = import_optional("soundfile", "audio", "reading an audio file")
-    if not stream.read(1):
-        raise ValueError(f"cannot read {name}: the file is empty")
-    stream.seek(0)
-    try:
-        file = soundfile.SoundFile(_without_name(stream))
-    except soundfile.LibsndfileError as error:
-        reason = error.error_string
-        raise ValueError(f"cannot read {name} as WAV, FLAC, Ogg or MP3: {reason}") from None
-    # soundfile would seek after each read, and in an MP3 that garbles the samples that follow.
-    file.seekable = lambda: False
-    return file
-
-
-def _without_name(stream: BinaryIO) -> Any:
-    """soundfile takes a name that ends in .raw for a format, and then wants a rate."""
-    return SimpleNamespace(read=stream.read, seek=stream.seek, tell=stream.tell)
-
-
-def _decode(file: Any, stream: BinaryIO, name: str) -> Generator[np.ndarray, None, None]:
-    """Blocks of [frames, channels]. It raises where libsndfile would skip a part in silence."""
-    soundfile = import_optional("soundfile", "audio", "reading an audio file")
-    num_frames = 0
-    try:
-        while len(block := file.read(_BLOCK_FRAMES, dtype="float32", always_2d=True)):
-            num_frames += len(block)
-            yield block
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"cannot read {name}, which is damaged: {error.error_string}") from None
-
-    seconds = num_frames / file.samplerate
-    has_exact_length = file.format != "MP3" and file.frames != _UNKNOWN_FRAMES
-    if has_exact_length and file.frames - num_frames > file.samplerate // 10:
-        raise ValueError(
-            f"cannot read {name}, which is damaged: "
-            f"only {seconds:.1f} of its {file.frames / file.samplerate:.1f} s can be decoded"
-        )
-    # The decoder stops at an MP3's estimated length, and at the end of an Ogg's first stream.
-    num_read = stream.tell()
-    num_unread = stream.seek(0, os.SEEK_END) - num_read
-    if file.format in ("MP3", "OGG") and num_unread > max(_MAX_TAG_BYTES, num_read // 500):
-        raise ValueError(
-            f"cannot read {name} past {seconds:.1f} s, with {num_unread} bytes left; its header "
-            "lacks its length, or it is several files joined. Convert it to WAV or FLAC"
-        )
 
 
 def _to_mono(block: np.ndarray) -> np.ndarray:
