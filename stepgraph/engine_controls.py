@@ -27,7 +27,7 @@ class EngineControls:
         return require_tokenizer(self.executor.tokenizer()).of_transformers()
 
     def get_supported_tasks(self) -> tuple[str, ...]:
-        """("generate",), or a pooling model's tasks with the default one first."""
+        """A pooling model's, the default first. Else "generate", and perhaps "transcription"."""
         return self.executor.info.tasks
 
     @property

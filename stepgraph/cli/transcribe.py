@@ -16,8 +16,10 @@ from stepgraph.transcription.outputs import Transcription
 
 _SUFFIXES = {"text": ".txt", "json": ".json", "srt": ".srt", "vtt": ".vtt"}
 _AUDIO_SUFFIXES = (
-    *(".aif", ".aiff", ".flac", ".mp3", ".oga", ".ogg", ".opus", ".wav"),
-    *(".aac", ".m4a", ".mp4", ".webm", ".wma"),  # unreadable, but to be reported and not skipped
+    *(".aif", ".aifc", ".aiff", ".au", ".caf", ".flac", ".mp2", ".mp3", ".oga", ".ogg", ".opus"),
+    *(".rf64", ".sph", ".w64", ".wav"),
+    # Unreadable, but to be reported and not skipped.
+    *(".aac", ".amr", ".m4a", ".m4b", ".mka", ".mkv", ".mov", ".mp4", ".webm", ".wma"),
 )
 
 
@@ -102,11 +104,16 @@ def _audio_files(given: list[Path]) -> list[Path]:
         if not path.is_dir():
             files.append(path)
             continue
-        found = [x for x in path.rglob("*") if x.suffix.lower() in _AUDIO_SUFFIXES]
+        found = list(filter(_is_recording, path.rglob("*")))
         if not found:
             raise ValueError(f"{path} has no audio files")
         files += sorted(found)
     return list(dict.fromkeys(files))
+
+
+def _is_recording(path: Path) -> bool:
+    is_metadata = path.name.startswith("._")  # macOS puts one beside each file on a memory card
+    return path.suffix.lower() in _AUDIO_SUFFIXES and not is_metadata and not path.is_dir()
 
 
 def _targets(files: list[Path], args: argparse.Namespace) -> dict[Path, Path]:

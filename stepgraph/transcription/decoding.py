@@ -20,7 +20,7 @@ from stepgraph.transcription.cutting import Clip, is_at_pause, split_at_pause
 from stepgraph.transcription.options import Options
 from stepgraph.transcription.outputs import Segment
 from stepgraph.transcription.silence import without_leading_silence
-from stepgraph.transcription.spans import Span, split_at_timestamps
+from stepgraph.transcription.spans import Span, join_spans_after, split_at_timestamps
 
 _Result = TypeVar("_Result")
 Requests = Generator[RawRequest, CompletionOutput, _Result]
@@ -30,7 +30,7 @@ _MIN_AVG_LOGPROB = -1.0
 _MAX_NO_SPEECH_PROB = 0.6
 _MIN_WORD_SECONDS = 0.2
 _MIN_PART = 1 / 16
-"""Of the longest clip. Decoding goes on only after so much progress, which bounds its work."""
+"""Of the longest clip. A clip that gets less far is halved, which bounds the work."""
 
 
 @dataclass(frozen=True)
@@ -129,13 +129,13 @@ class ClipDecoder:
         is_cut_short = completion.finish_reason == "length"
         token_ids = completion.token_ids if is_cut_short else completion.token_ids[:-1]
         spans = split_at_timestamps(token_ids, self._model.timestamps)
-        text = self._text([token for span in spans for token in span.token_ids]).encode()
+        text = self._text([token for span in spans for token in span.token_ids])
         return _Attempt(
             spans=spans,
             is_cut_short=is_cut_short,
             temperature=temperature,
             avg_logprob=completion.cumulative_logprob / len(completion.token_ids),
-            compression_ratio=len(text) / len(zlib.compress(text)),
+            compression_ratio=_compression_ratio(text),
         )
 
     def _unfinished_parts(self, clip: Clip, attempt: _Attempt) -> tuple[list[Span], list[Clip]]:
@@ -147,9 +147,11 @@ class ClipDecoder:
         if self.options.timestamps and len(spans) > 1 and spans[-1].end is None:
             # Whisper opens a last segment, and leaves it out, if it may run past the window.
             resume = round((spans[-2].end or 0) * clip.rate)
-            if self._min_samples <= resume <= num_samples - _MIN_WORD_SECONDS * clip.rate:
+            word_samples = _MIN_WORD_SECONDS * clip.rate
+            if resume <= num_samples - word_samples:
                 # A timestamp can be off by a syllable, so it is a safe cut only at a pause.
-                if is_at_pause(clip, resume) or not can_halve:
+                is_good_cut = resume >= self._min_samples and is_at_pause(clip, resume)
+                if is_good_cut or (not can_halve and resume >= word_samples):
                     return spans[:-1], [clip.split(resume)[1]]
                 is_incomplete = True
         if is_incomplete and can_halve:
@@ -160,7 +162,7 @@ class ClipDecoder:
         self, clip: Clip, spans: list[Span], attempt: _Attempt, detected: Detected | None
     ) -> list[Segment]:
         segments = []
-        for span in spans:
+        for span in join_spans_after(spans, clip.seconds):
             text = self._text(span.token_ids)
             if not text:
                 continue
@@ -197,6 +199,12 @@ class ClipDecoder:
                 f"the model's prompt needs the token {name}, which its tokenizer lacks"
             )
         return token
+
+
+def _compression_ratio(text: str) -> float:
+    """Of one byte a character. In UTF-8, ordinary Hindi or Thai would pass for a repetition."""
+    data = bytes(ord(character) % 256 for character in text)
+    return len(data) / len(zlib.compress(data))
 
 
 def _request(clip: Clip, prompt: list[int], **sampling: Any) -> RawRequest:

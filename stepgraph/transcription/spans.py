@@ -34,3 +34,18 @@ def split_at_timestamps(token_ids: list[int], timestamps: Timestamps | None) -> 
     if text or start is not None:
         spans.append(Span(start or 0.0, None, text))
     return spans
+
+
+def join_spans_after(spans: list[Span], seconds: float) -> list[Span]:
+    """Those that start at `seconds` or later join the one before.
+
+    Timestamps can run ahead of the audio, and a subtitle of no length is never shown.
+    """
+    joined = spans[:1]
+    for span in spans[1:]:
+        if span.start < seconds:
+            joined.append(span)
+        elif span.token_ids:
+            last = joined.pop()
+            joined.append(Span(last.start, span.end, last.token_ids + span.token_ids))
+    return joined

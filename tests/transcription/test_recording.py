@@ -1,6 +1,7 @@
 """What a file's clips become, when the test plays the model."""
 
 import math
+import zlib
 from types import SimpleNamespace
 
 import numpy as np
@@ -41,11 +42,12 @@ def play(speech_llm):
         token_ids = [LANGUAGES[f"<|{language}|>"]]
         return {"token_ids": token_ids, "logprobs": logprobs, "finish_reason": "length"}
 
-    def run(*answers, num_clips=1, newest_first=False, **options):
+    def run(*answers, num_clips=1, newest_first=False, samples=None, **options):
         checked = check_options(executor.info, speech_llm._config, tokenizer, **options)
         recording = Recording(ClipDecoder(checked, tokenizer))
-        samples = syllables(2)
-        samples[RATE // 2 : RATE * 2 // 3] = 0  # a pause begins at 0.5 s
+        if samples is None:
+            samples = syllables(2)
+            samples[RATE // 2 : RATE * 2 // 3] = 0  # a pause begins at 0.5 s
         clips = [Clip(samples, 2 * RATE * index, RATE) for index in range(num_clips)]
         waiting = [request for clip in clips for request in recording.add_clip(clip)]
         asked = []
@@ -90,6 +92,33 @@ def test_a_timestamp_inside_a_word_is_no_place_to_cut(play):
     result, asked = play(*answers, language="en")
     assert result.text == "The tide"
     assert seconds_of(asked[1]) == pytest.approx(2 / 3, abs=0.02)
+
+
+def test_a_clip_that_stops_at_its_very_start_loses_no_words(play):
+    answers = ([0, " Oh", 0.1, 0.1],), ([0, " Oh the", 0.5],), ([0, " tide", 1],)
+    result, _ = play(*answers, language="en")
+    assert result.text == "Oh the tide"
+
+
+def test_words_timed_after_the_audio_are_still_shown(play):
+    samples = syllables(1)
+    result, _ = play(([0, " The", 1.1, 1.1, " tide", 1.5],), samples=samples, language="en")
+    assert timed(result) == [(0, 1, "The tide")]
+
+
+def test_a_script_of_three_bytes_a_character_is_no_repetition(play):
+    text = (
+        "आज सुबह हम लोग बाज़ार गए थे और वहाँ से हमने ताज़ी सब्ज़ियाँ और कुछ फल खरीदे। उसके बाद हम नदी के "
+        "किनारे बैठकर बहुत देर तक बातें करते रहे। मेरे भाई ने बताया कि अगले महीने उसकी नई नौकरी शुरू होने "
+        "वाली है और उसे दूसरे शहर में जाकर रहना पड़ेगा। माँ यह सुनकर थोड़ी उदास हो गईं लेकिन पिताजी ने कहा "
+        "कि बच्चों को आगे बढ़ने देना चाहिए। शाम को घर लौटकर हम सबने साथ मिलकर खाना बनाया और पुरानी "
+        "तस्वीरें देखीं।"
+    )
+    assert len(text.encode()) / len(zlib.compress(text.encode())) > 2.4
+    answers = ([0, text], -0.2, "length"), ([0, text, 0.5],), ([0, " tide", 1],)
+    result, asked = play(*answers, language="en")
+    assert result.text == text + " tide"
+    assert [raw.params.temperature for raw in asked] == [0, 0, 0]
 
 
 def test_a_clip_with_more_words_than_fit_is_halved(play):

@@ -126,7 +126,9 @@ def test_bad_options_are_refused_before_any_file_is_read(speech_llm, options, me
         speech_llm.transcribe_unordered(["no.wav"], **options)
 
 
-def test_a_text_model_is_refused(llm):
+def test_a_text_model_is_refused(llm, speech_llm):
+    assert llm.get_supported_tasks() == ("generate",)
+    assert speech_llm.get_supported_tasks() == ("generate", "transcription")
     with pytest.raises(ValueError, match="needs a speech model"):
         llm.transcribe("no.wav")
 
@@ -170,6 +172,8 @@ def folder(tmp_path):
     for seed, name in enumerate(("a.wav", "inner/a.wav")):
         (tmp_path / "in" / name).write_bytes(encoded(syllables(SHORT, seed)))
     (tmp_path / "in/bad.mp3").write_bytes(b"not audio")
+    (tmp_path / "in/._a.wav").write_bytes(b"a Mac's metadata")
+    (tmp_path / "in/folder.wav").mkdir()
     (tmp_path / "in/notes.txt").write_text("not audio either")
     return tmp_path / "in"
 

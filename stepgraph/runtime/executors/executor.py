@@ -49,7 +49,9 @@ class EngineInfo:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return self.pooling.tasks if self.pooling else ("generate",)
+        if self.pooling:
+            return self.pooling.tasks
+        return ("generate", "transcription") if self.speech else ("generate",)
 
 
 class Executor(abc.ABC, Generic[Handle]):

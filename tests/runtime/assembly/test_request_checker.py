@@ -106,7 +106,7 @@ def test_audio(tmp_path):
 
     with both(save_whisper(tmp_path / "model"), tmp_path) as pair:
         assert_agree(*pair, None, hearing(1600))
-        assert_agree(*pair, "cut it into pieces", hearing(16000 * 31))
+        assert_agree(*pair, "transcribe takes any length", hearing(16000 * 31))
         assert_agree(*pair, "needs one clip", "The tide")
 
 
