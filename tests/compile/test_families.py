@@ -8,6 +8,7 @@ from tests.checkpoints import BRIDGED, QUANTIZED_CHECKPOINTS, VARIANTS
 from tests.engines import run_python
 from tests.runtime.multimodal.checkpoints import save_embedder, save_vision, save_whisper
 from tests.runtime.multimodal.cohere_asr import save_cohere_asr
+from tests.runtime.multimodal.qwen_vl import save_qwen_vl
 from tests.runtime.speculation.drafters import save_eagle, save_eagle3, save_with_prediction_layer
 
 pytestmark = pytest.mark.slow
@@ -17,6 +18,7 @@ OUTCOMES = """
     import contextlib, json, sys
     from stepgraph import torch_private
     from stepgraph.runtime.assembly import phases
+    from stepgraph.runtime.multimodal.audio.build import AudioBuilder
     from stepgraph.runtime.runner.model_compiler import ModelCompiler
     from tests.engines import small_llm
 
@@ -33,6 +35,7 @@ OUTCOMES = """
 
     compile_module, ModelCompiler.compile = ModelCompiler.compile, compile_and_record
     phases.make_runner = stop
+    AudioBuilder.make_features = stop  # on a GPU it runs the encoder, to measure its memory
     torch_private.compile_piece = lambda *_: (None, b"")
     torch_private.load_piece = lambda *_: None
     outcomes = {}
@@ -53,7 +56,9 @@ def engines(checkpoint, new_folder):
     engines["cohere-asr"] = {"folder": save_cohere_asr(new_folder()), "max_model_len": 96}
     for family in ("llava", "idefics3"):
         engines[family] = {"folder": save_vision(family, new_folder())}
-    for family in ("bert", "xlm-roberta", "distilbert", "mpnet"):
+    for family in ("qwen2_5_vl", "qwen3_vl"):
+        engines[family] = {"folder": save_qwen_vl(family, new_folder())}
+    for family in ("bert", "xlm-roberta", "distilbert", "modernbert", "mpnet"):
         engines[family] = {"folder": save_embedder(family, new_folder()), "runner": "pooling"}
         engines[family] |= {"max_model_len": None, "max_num_batched_tokens": 128}
     for name in ("awq", "ct-int4-moe", "fp8-deepseek", "gptq-act-order"):

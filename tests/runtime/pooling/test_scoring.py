@@ -6,7 +6,7 @@ import transformers
 
 from stepgraph import PoolingParams
 from tests.checkpoints import TEXT, reference_model
-from tests.engines import engine_of
+from tests.engines import DEVICE, engine_of
 from tests.marks import slow
 from tests.runtime.multimodal.checkpoints import rewrite
 from tests.runtime.pooling.checkpoints import (
@@ -192,12 +192,11 @@ def test_a_decoder_that_sentence_transformers_saved(decoder, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("parallel", [{"tensor_parallel_size": 2}, {"data_parallel_size": 2}])
 def test_workers_rerank_alike(reranker, decoder, parallel):
-    if 0 < torch.cuda.device_count() < 2:
-        pytest.skip("it needs two GPUs, or none")
+    devices = [0, 0] if DEVICE == "cuda" else None
     overrides = AS_IN_VLLM | {"classifier_from_token": ["n", "</think>"]}  # in different shards
     with pooling_llm(decoder, hf_overrides=overrides) as llm:
         expected = scores(llm, QUERIES, TEXTS)
-    with pooling_llm(decoder, hf_overrides=overrides, **parallel) as llm:
+    with pooling_llm(decoder, hf_overrides=overrides, devices=devices, **parallel) as llm:
         assert_close(scores(llm, QUERIES, TEXTS), expected)
 
 
