@@ -6,6 +6,7 @@ import torch
 from stepgraph import CUDAGraphMode, compilation_counter
 from tests.checkpoints import logprob_errors
 from tests.engines import DEVICE, graphs_of, greedy, prompts_of, run, sampled, small_llm
+from tests.marks import slow
 
 SIZES = [1, 4, 16]
 LAYERS = 3
@@ -32,10 +33,6 @@ COUNTS = {
     },
 }
 NOTHING = dict.fromkeys(vars(compilation_counter), 0)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def assert_right_around_each_size(llm, folder):

@@ -75,6 +75,7 @@ def test_rows_that_cross_passes(shrink, scratch_tokens, dtype):
     assert_matches_reference(rows, dtype, *SMALL)
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_fit_stay_absorbed(shrink):
     """The first is longer than all the passes, and the last finds them full."""
     rows = [(230, 32, 0), (100, 32, 0), (0, 32, 0)]

@@ -177,7 +177,7 @@ def test_a_decode_step_quantizes_in_its_store(
 @pytest.mark.parametrize(
     ("kind", "platform", "backend", "group_size"),
     [
-        ("mixed", "triton", "paged", 16),
+        slow("mixed", "triton", "paged", 16),
         ("decode", "triton", "paged", 0),  # the scale depends on every head
         slow("decode", "triton, batch-invariant", "paged", 16),
         ("mixed", "torch", "paged", 16),
@@ -219,7 +219,7 @@ def assert_output_is_gated(call):
     torch.testing.assert_close(run(call).float(), expected, rtol=0, atol=TOLERANCE[DTYPE])
 
 
-@pytest.mark.parametrize("kind", ["decode", "verify", "shared decode", slow("shared verify")])
+@pytest.mark.parametrize("kind", ["decode", "verify", slow("shared decode"), slow("shared verify")])
 def test_a_decode_step_gates_in_its_store(monkeypatch, kind):
     monkeypatch.delattr(paged, "apply_gate")
     assert_output_is_gated(make_call(kind, head_dim=20))
@@ -228,7 +228,7 @@ def test_a_decode_step_gates_in_its_store(monkeypatch, kind):
 @pytest.mark.parametrize(
     ("kind", "platform", "backend"),
     [
-        ("mixed", "triton", "paged"),
+        slow("mixed", "triton", "paged"),
         slow("shared mixed", "triton", "paged"),
         slow("verify", "triton, batch-invariant", "paged"),
         slow("verify", "a user's", "paged"),
@@ -256,7 +256,7 @@ def test_a_separate_merge_gives_the_same(monkeypatch, kind):
 
 
 @pytest.mark.parametrize(
-    ("kind", "platform"), [("decode", "triton"), slow("mixed", "triton"), ("decode", "torch")]
+    ("kind", "platform"), [slow("decode", "triton"), slow("mixed", "triton"), ("decode", "torch")]
 )
 def test_a_gate_with_kv_scales_and_a_quantized_output(kind, platform):
     call = make_call(kind, platform, cache_dtype=FP8)._replace(kv_scales=floats([0.37, 1.9]))

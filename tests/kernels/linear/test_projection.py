@@ -115,6 +115,7 @@ def test_the_reference_of_a_zero_centered_norm_and_relu2():
     torch.testing.assert_close(actual, y * y * (y > 0))
 
 
+@pytest.mark.slow
 def test_a_quantized_gemv_with_several_tiles_per_program(monkeypatch):
     monkeypatch.setattr("stepgraph.kernels.tiles.NUM_SMS", 1)
     assert_matches_reference("biased-gate", 1, DTYPES[-1], 64, 160, 300, "4-bit with zeros")

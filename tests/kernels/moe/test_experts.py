@@ -162,6 +162,7 @@ def test_biased_and_clamped_experts_match_the_reference(quantization, num_tokens
     assert_matches_reference(num_tokens, DTYPES[-1], *shape, quantization, like_gpt_oss=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantizes_down", [True, False])
 def test_4_bit_experts_for_a_verify_step(quantizes_down):
     """Only 4-bit weights take a GEMV at 3 tokens, and a checkpoint may leave one projection out."""

@@ -173,7 +173,7 @@ def test_full_layers_share_beside_layers_with_a_window(checkpoint, family):
     "options",
     [
         {"max_num_batched_tokens": 13},
-        {"max_num_batched_tokens": MAX_MODEL_LEN, "enable_chunked_prefill": False},
+        slow({"max_num_batched_tokens": MAX_MODEL_LEN, "enable_chunked_prefill": False}),
         {"enable_prefix_caching": False},
         slow({"compilation_config": 3}),
     ],

@@ -29,6 +29,7 @@ from tests.engines import (
     small_llm,
     tokens_of,
 )
+from tests.marks import slow
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.weights.test_updates import with_config
 
@@ -49,10 +50,6 @@ def in_folder(folder, role="kv_both", **options):
 @pytest.fixture
 def transfer(kind, tmp_path):
     return on_host(cpu_bytes_to_use=2**22) if kind == "host" else in_folder(tmp_path)
-
-
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def clear_kv_cache(llm):
@@ -395,6 +392,7 @@ def test_a_prompts_blocks_are_on_a_slow_disk_before_its_result(tiny, tmp_path, m
         assert len(list(tmp_path.glob("*.kv"))) == 3
 
 
+@pytest.mark.slow
 def test_it_works_in_a_thread_that_outlives_the_main_one(tiny, tmp_path):
     code = """
     import sys, threading
