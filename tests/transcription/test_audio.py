@@ -135,8 +135,35 @@ def test_a_cut_prefers_a_pause_to_a_shorter_gap_that_is_quieter():
     for start, end, gain in ((24, 24.5, 0.03), (28, 28.06, 0), (50, 50.08, 0.1)):
         samples[round(start * RATE) : round(end * RATE)] *= gain
     _, second, third = cut_into_clips([samples], RATE, WINDOW)
-    assert 24.1 < second.start < 24.4
+    assert 24.1 < second.start < 24.5
     assert 50.02 < third.start < 50.06  # with no pause, a gap will do
+
+
+def first_cut(*pauses):
+    """Of a minute of sound, with each pause as its start, end and gain."""
+    samples = noise(60, 0.1)
+    for start, end, gain in pauses:
+        samples[round(start * RATE) : round(end * RATE)] *= gain
+    return next(cut_into_clips([samples], RATE, WINDOW)).seconds
+
+
+def test_a_cut_prefers_the_longer_pause_though_it_has_more_noise():
+    assert 22 < first_cut((22, 23, 0.04), (27, 27.55, 0.03)) < 23
+
+
+def test_the_earlier_clip_gets_most_of_a_pause_and_none_of_a_soft_onset():
+    assert 26.3 < first_cut((26, 26.4, 0.03)) < 26.37
+    assert 26.3 < first_cut((26, 26.4, 0.03), (26.4, 26.5, 0.08)) < 26.37
+    assert first_cut((29.7, 31, 0.03)) <= 30
+
+
+def test_a_cut_comes_early_only_to_keep_a_sentence_whole():
+    early_stop, early_comma = (17, 17.8, 0.03), (17, 17.4, 0.03)
+    late_stop, late_comma = (26, 26.6, 0.03), (26, 26.3, 0.03)
+    assert 17 < first_cut(early_stop) < 17.8
+    assert 17 < first_cut(early_stop, late_comma) < 17.8
+    assert 26 < first_cut(early_stop, late_stop) < 26.6
+    assert 26 < first_cut(early_comma, late_comma) < 26.3
 
 
 def test_steady_sounds_are_silence_and_faint_speech_is_not():
