@@ -98,7 +98,7 @@ class Audio:
         max_clips = min(MAX_CLIPS_PER_REQUEST, self._backend.settings.max_queued_seqs)
         if reader.seconds:
             num_windows = math.ceil(reader.seconds * model.sample_rate / model.max_samples)
-            max_clips = min(max_clips, num_windows * 3 // 2)  # a clip may fill two thirds of one
+            max_clips = min(max_clips, 2 * num_windows - 1)  # a clip may fill only half of one
         self._backend.admission.reserve(request, max_clips)
         clips = cut_into_clips(blocks, model.sample_rate, model.max_samples)
         return _with_api_errors(stream_segments(recording, clips, run, max_clips))
