@@ -230,6 +230,7 @@ def test_real_weights_hear_each_sentence_once_and_nothing_in_noise():
     (segment,) = short.segments
     assert segment.token_ids == expected["tokens"][1:-1].tolist()
     assert segment.end == pytest.approx(min(float(expected["end"]), short.duration), abs=1e-3)
-    assert heard.text.count(".") == len(starts)  # it mishears this voice, and differently each time
-    assert heard.language == "en" and heard.segments[-1].start == pytest.approx(100, abs=1)
+    # It mishears this voice, and differently each time, so only the times are compared.
+    assert [segment.start for segment in heard.segments] == pytest.approx(starts, abs=1)
+    assert heard.language == "en"
     assert (silent.text, silent.language) == ("", None)
