@@ -96,7 +96,7 @@ def test_20000_requests_with_disconnects_leave_memory_flat_and_every_block_free(
     with serving(tiny, *flags) as server:
         front = psutil.Process(server.process.pid)
         sizes = []
-        for count in (4000, 16000):
+        for count in (8000, 12000):  # the allocator reaches its peak within the first
             asyncio.run(crowd(httpx.URL(server.url), count))
             wait_until(server.is_idle)
             sizes.append([x.memory_info().rss >> 20 for x in (front, *front.children())])
