@@ -157,7 +157,7 @@ class AsyncEngineControls:
     async def get_metrics(self) -> list[Metric]:
         """As `LLM.get_metrics`."""
         reports = await self.client.call("metrics")
-        metrics = merge_reports(reports[:: self.client.config.ranks_per_replica])
+        metrics = merge_reports(reports, self.client.config.ranks_per_replica)
         num_held = sum(stream.num_held_sequences for stream in list(self.client.streams.values()))
         for index, metric in enumerate(metrics):
             if isinstance(metric, Gauge) and metric.name.endswith(":num_requests_waiting"):

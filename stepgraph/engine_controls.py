@@ -111,7 +111,7 @@ class EngineControls:
     def get_metrics(self) -> list[Metric]:
         """The counters, gauges and latency histograms of all replicas together."""
         reports = self.executor.collective_rpc("metrics")
-        return merge_reports(reports[:: self._client.config.ranks_per_replica])  # one a replica
+        return merge_reports(reports, self._client.config.ranks_per_replica)
 
     def warmup(self) -> None:
         """Compile every kernel and capture every graph now, not when a step first needs it."""

@@ -14,6 +14,7 @@ from stepgraph.beam_search import BeamSearchOutput, run_beam_search
 from stepgraph.config import (
     CompilationConfig,
     EngineConfig,
+    EPLBConfig,
     KVTransferConfig,
     ReasoningConfig,
     SpeculativeConfig,
@@ -134,6 +135,8 @@ class LLM(PoolingMethods, EngineControls):
         pipeline_parallel_size: int | None = None,
         data_parallel_size: int | None = None,
         enable_expert_parallel: bool | None = None,
+        enable_eplb: bool | None = None,
+        eplb_config: EPLBConfig | Mapping[str, Any] | None = None,
         distributed_executor_backend: str | None = None,
         distributed_timeout_seconds: float | None = None,
         devices: Sequence[int] | None = None,

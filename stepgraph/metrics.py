@@ -31,6 +31,7 @@ _BUCKET_SECONDS = (
     300,
 )
 _BUCKET_TOKENS = tuple(digit * 10**power for power in range(6) for digit in (1, 2, 5))
+_EPLB_PREFIX = "stepgraph:eplb_"
 
 
 @dataclass(frozen=True)
@@ -129,6 +130,26 @@ class SharedPrefixStats:
 
 
 @dataclass
+class EPLBStats:
+    """Owns the figures of load balancing. The ranks of a stage, in all replicas, have the same."""
+
+    stage: int
+    windows: int = 0
+    moved_experts: int = 0
+    balancedness: float = 1.0
+    """Of the last window, before any expert moved for it."""
+
+    def report(self, placed_balancedness: float) -> list[Metric]:
+        labels = {"stage": str(self.stage)}
+        return [
+            Counter(f"{_EPLB_PREFIX}windows", labels, self.windows),
+            Counter(f"{_EPLB_PREFIX}moved_experts", labels, self.moved_experts),
+            Gauge(f"{_EPLB_PREFIX}balancedness", labels, self.balancedness),
+            Gauge(f"{_EPLB_PREFIX}placed_balancedness", labels, placed_balancedness),
+        ]
+
+
+@dataclass
 class EngineStats:
     """Owns an engine's token counters, finish reasons and latency histograms."""
 
@@ -185,12 +206,23 @@ class EngineStats:
         ]
 
 
-def merge_reports(reports: list[list[Metric]]) -> list[Metric]:
-    """Combine the reports of data-parallel replicas: average the fractions, and add the rest.
+def merge_reports(reports: list[list[Metric]], ranks_per_replica: int = 1) -> list[Metric]:
+    """Combine the ranks' reports, one for each replica: average the fractions, and add the rest.
 
     Each metric comes under our name and then under vLLM's, by which programs written for it look.
     """
-    ours = [_merge(metrics) for metrics in zip(*reports, strict=True)]
+    of_replicas = [
+        [x for x in report if not x.name.startswith(_EPLB_PREFIX)]
+        for report in reports[::ranks_per_replica]
+    ]
+    of_stages = {
+        (x.name, x.labels["stage"]): x
+        for report in reports
+        for x in report
+        if x.name.startswith(_EPLB_PREFIX)
+    }
+    ours = [_merge(metrics) for metrics in zip(*of_replicas, strict=True)]
+    ours += of_stages.values()
     return ours + [replace(x, name=x.name.replace("stepgraph:", "vllm:")) for x in ours]
 
 

@@ -2,6 +2,7 @@
 
 from stepgraph.config.compilation import CompilationConfig, CompilationMode, CUDAGraphMode
 from stepgraph.config.engine import EngineConfig as EngineConfig  # exported, but not public
+from stepgraph.config.eplb import EPLBConfig
 from stepgraph.config.kv_transfer import KVTransferConfig
 from stepgraph.config.pooling import PoolerConfig
 from stepgraph.config.sampling import ReasoningConfig
@@ -11,6 +12,7 @@ __all__ = [
     "CUDAGraphMode",
     "CompilationConfig",
     "CompilationMode",
+    "EPLBConfig",
     "KVTransferConfig",
     "PoolerConfig",
     "ReasoningConfig",

@@ -3,7 +3,8 @@
 from typing import Annotated, Any
 
 from stepgraph.config import checks
-from stepgraph.config.fields import argument_group, integer_in, number_in, one_of
+from stepgraph.config.eplb import EPLBConfig
+from stepgraph.config.fields import argument_group, integer_in, nested, number_in, one_of
 
 MAX_RANKS = 1024
 
@@ -30,6 +31,14 @@ class ParallelArguments:
     enable_expert_parallel: Annotated[
         bool, checks.flag, "Spread whole MoE experts over the tensor shards of all replicas."
     ] = False
+    enable_eplb: Annotated[
+        bool, checks.flag, "Move and copy hot experts between steps, to even out the ranks' load."
+    ] = False
+    eplb_config: Annotated[
+        EPLBConfig | None,
+        nested(EPLBConfig),
+        "How enable_eplb does that: an EPLBConfig, or a dict of its fields.",
+    ] = None
     distributed_executor_backend: Annotated[
         str | None,
         one_of("uni", "mp", "external_launcher"),
@@ -59,6 +68,13 @@ class ParallelArguments:
         return self.enable_expert_parallel and self.data_parallel_size > 1
 
     @property
+    def num_redundant_experts(self) -> int | None:
+        """None if experts are not balanced."""
+        if not self.enable_eplb:
+            return None
+        return self.eplb_config.num_redundant_experts if self.eplb_config else 0
+
+    @property
     def starts_workers(self) -> bool:
         if self.distributed_executor_backend is None:
             return self.world_size > 1 or bool(self.devices)
@@ -77,6 +93,10 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
         raise ValueError(
             "enable_expert_parallel needs a tensor_parallel_size or data_parallel_size above 1"
         )
+    if parallel.enable_eplb and not parallel.enable_expert_parallel:
+        raise ValueError("enable_eplb needs enable_expert_parallel=True")
+    if not parallel.enable_eplb and parallel.eplb_config not in (None, EPLBConfig()):
+        raise ValueError("eplb_config needs enable_eplb=True")
     if batch_invariant and parallel.tensor_parallel_size > 1:
         raise ValueError(
             "batch_invariant cannot go with tensor_parallel_size, whose sums go by the batch"

@@ -44,7 +44,7 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
         disable_async_output_proc disable_chunked_mm_input disable_custom_all_reduce
         disable_hybrid_kv_cache_manager disable_log_requests disable_mm_preprocessor_cache
         disable_nccl_for_dp_synchronization enable_bf16x3_router_gemm enable_cumem_allocator
-        enable_dbo enable_ep_weight_filter enable_eplb enable_extensible_kv_cache
+        enable_dbo enable_ep_weight_filter enable_extensible_kv_cache
         enable_flashinfer_autotune enable_layerwise_nvtx_tracing enable_log_requests
         enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats
         fail_on_environ_validation fully_sharded_loras jit_monitor_verbose kv_cache_metrics
@@ -83,7 +83,7 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
         numa_bind_cpus offload_params served_model_name
     """,
     dict: """
-        additional_config attention_config eplb_config ir_op_priority kernel_config
+        additional_config attention_config ir_op_priority kernel_config
         model_loader_extra_config
     """,
 }

@@ -17,7 +17,7 @@ from stepgraph.kernels.attention import (
 )
 from stepgraph.kernels.hyper_connections import reference as streams_reference
 from stepgraph.kernels.linear import lora_reference, projection_reference
-from stepgraph.kernels.moe import grouped_linear_reference
+from stepgraph.kernels.moe import expert_map_reference, grouped_linear_reference
 from stepgraph.kernels.moe import reference as moe_reference
 from stepgraph.kernels.protocols import (
     attention,
@@ -127,6 +127,7 @@ class Platform:
     router_logits: moe.RouterLogits = moe_reference.router_logits
     route: moe.Route = moe_reference.route
     route_by_hash: moe.RouteByHash = moe_reference.route_by_hash
+    map_experts: moe.MapExperts = expert_map_reference.map_experts
     mix_experts: moe.MixExperts = moe_reference.mix_experts
 
     project: linear.Project = projection_reference.project

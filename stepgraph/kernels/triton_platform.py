@@ -12,7 +12,7 @@ from stepgraph.kernels.attention import (
 from stepgraph.kernels.hyper_connections.read import read_streams
 from stepgraph.kernels.hyper_connections.write import write_streams
 from stepgraph.kernels.linear import lora, projection
-from stepgraph.kernels.moe import experts, grouped_linear, routing
+from stepgraph.kernels.moe import expert_map, experts, grouped_linear, routing
 from stepgraph.kernels.platforms import Platform
 from stepgraph.kernels.recurrent import conv, gated_norm, linear_attention, prepare, selective_scan
 from stepgraph.kernels.sampling import (
@@ -69,6 +69,7 @@ TRITON = Platform(
     router_logits=routing.router_logits,
     route=routing.route,
     route_by_hash=routing.route_by_hash,
+    map_experts=expert_map.map_experts,
     mix_experts=experts.mix_experts,
     project=projection.project,
     add_and_project=projection.add_and_project,

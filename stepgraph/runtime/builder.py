@@ -90,6 +90,8 @@ class Wiring:
     prefill_gate: PrefillGate | None = None
     input_builders: list[Callable[[Batch], None]] = field(default_factory=list)
     """See `ModelRunner`."""
+    step_hooks: list[Callable[[], None]] = field(default_factory=list)
+    """See `ModelRunner`."""
     modality: Modality | None = None
 
     sampling_state: "SamplingState | None" = None

@@ -122,6 +122,7 @@ def linear_and_moe(kernels, capability):
             )
             kernels.mix_experts(x, *topk, up, down, (x, None))
     token_ids = torch.zeros(1).int()
+    kernels.map_experts(topk[0], torch.zeros(4, 64).int(), torch.zeros(4).long())
     routing = Routing(2, "sqrtsoftplus")
     kernels.route_by_hash(empty(1, 4), torch.zeros(9, 2).int(), token_ids, routing, token_ids)
     for name in ["int8 by token", *(["fp8 by token", "fp8 in blocks"] if capability >= 89 else [])]:

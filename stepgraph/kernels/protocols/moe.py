@@ -30,6 +30,12 @@ class RouteByHash(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
+class MapExperts(Protocol):
+    """For load balancing: the physical expert of each top-k id. It adds their counts to `load`."""
+
+    def __call__(self, topk_ids: Tensor, physical_ids: Tensor, load: Tensor, /) -> Tensor: ...
+
+
 class MixExperts(Protocol):
     """Fused MoE over the top-k ids `chosen` and routing weights `shares`, plus `addends`."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.linear.projection_reference import SWIGLU_OAI
+from stepgraph.kernels.moe import expert_map_ops  # noqa: F401  (defines the operation)
 from stepgraph.kernels.moe.expert_parallel import ExpertShard
 from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import SCORING_FUNCTIONS, Routing
@@ -93,13 +94,13 @@ class _StackedLinear(LinearBase):
     def __init__(self, experts: int, inputs: int, parts: Mapping[str, int], bias: bool) -> None:
         super().__init__(experts, sum(parts.values()), inputs, bias=bias)
         self.parts = dict(parts)
-        self.first_expert = 0  # the global index of this rank's first expert
+        self.first_expert = 0  # the global index of this rank's first physical expert
+        self.expert_ids = list(range(experts))  # the checkpoint's expert in each slot
 
     def weight_parts(self, path: str) -> Iterator[WeightPart]:
-        for expert in range(self.shape[0]):
+        for slot, expert in enumerate(self.expert_ids):
             for name, rows in row_ranges(self.parts):
-                part_path = sibling_path(path, f"{self.first_expert + expert}.{name}")
-                yield WeightPart(part_path, rows, (expert,))
+                yield WeightPart(sibling_path(path, f"{expert}.{name}"), rows, (slot,))
 
 
 class Experts(nn.Module):
@@ -108,6 +109,10 @@ class Experts(nn.Module):
     Without `gated` there is no `gate_proj`: an expert is `down_proj(activation(up_proj(x)))`.
     With `bias`, every projection has one. `limit` clamps the gate and up projections' results.
     """
+
+    # Only with load balancing. `expert_map_reference.py` describes them.
+    physical_ids: Tensor | None
+    expert_load: Tensor | None
 
     def __init__(
         self,
@@ -130,6 +135,9 @@ class Experts(nn.Module):
         self.limit = None if limit is None else checked_limit(limit)
         self.top_k = routing.top_k
         self.num_experts = experts  # of the whole layer, also when it is sharded
+        self.num_physical_experts = experts  # with the copies that load balancing makes
+        self.register_buffer("physical_ids", None, persistent=False)
+        self.register_buffer("expert_load", None, persistent=False)
         self.all_reduce_ranks: list[int] = []
         self.replica_ranks: list[int] = []
         parts = {"gate_proj": inner, "up_proj": inner} if gated else {"up_proj": inner}
@@ -164,10 +172,14 @@ class Experts(nn.Module):
 
     def compute(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, batch: Batch) -> Tensor:
         """The weighted sum of the results of the experts that `route` chose."""
+        if self.physical_ids is not None:
+            topk_ids = torch.ops.stepgraph.map_experts(
+                topk_ids, self.physical_ids, self.expert_load, batch.platform
+            )
         gate_up = self.gate_up_proj
         down = self.down_proj
         shard = ExpertShard(
-            num_experts=self.num_experts,
+            num_experts=self.num_physical_experts,
             first_expert=down.first_expert,
             num_local_experts=down.shape[0],
             replica_ranks=self.replica_ranks,
@@ -192,7 +204,7 @@ class Experts(nn.Module):
         return y
 
     def keep_shard(self, first: int, count: int, replica_ranks: list[int]) -> None:
-        """Hold only `count` experts from `first` on, and run them for all the replicas' tokens."""
+        """Hold only `count` physical experts from `first` on, for all the replicas' tokens."""
         self.replica_ranks = replica_ranks
         for projection in (self.gate_up_proj, self.down_proj):
             projection.first_expert = first

@@ -17,6 +17,12 @@ from stepgraph.models.layers.basic import Embedding, LayerNorm, RMSNorm
 from stepgraph.models.layers.linear import Linear, LinearBase
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.quantization.schemes import Scheme
+from stepgraph.models.sharding.expert_placement import (
+    add_expert_map,
+    apply_placement,
+    hold_experts,
+    initial_placement,
+)
 from stepgraph.models.sharding.layer_shard import INPUT_AXIS, OUTPUT_AXIS, LayerShard
 
 _COLUMN_PARALLEL = {
@@ -132,25 +138,32 @@ def shard_experts(
     ep_group: RankGroup | None,
     dp_group: RankGroup | None,
     scheme: Scheme | None,
+    num_redundant: int | None = None,
 ) -> None:
     """Give each rank of `ep_group` whole experts. Without one, shard each expert over `tp_group`.
 
     `dp_group` has this rank's peers in other replicas, if experts are spread over replicas.
+    `num_redundant` is None unless load balancing will move them.
     """
     model.shard.scheme = scheme
+    replica_ranks = list(dp_group.ranks) if dp_group else []
     for path, layer in list(model.named_modules()):
         if not isinstance(layer, Experts):
             continue
         expert_group = ep_group
         if tp_group and not ep_group and not _can_shard_inputs(layer.down_proj, tp_group, scheme):
             expert_group = tp_group  # fall back to whole experts
-        if expert_group:
-            num_experts = layer.down_proj.shape[0]
-            start, end = expert_group.local_range(num_experts, "experts")
-            for expert in range(num_experts):
-                if not start <= expert < end:
-                    model.shard.absent.add(f"{path}.{expert}")
-            layer.keep_shard(start, end - start, list(dp_group.ranks) if dp_group else [])
+        if ep_group and num_redundant is not None:
+            placement = initial_placement(layer.num_experts, num_redundant, ep_group.size)
+            num_slots = placement.shape[1]
+            layer.keep_shard(ep_group.index * num_slots, num_slots, replica_ranks)
+            add_expert_map(layer)
+            replica = dp_group.index if dp_group else 0
+            apply_placement(model.shard, path, layer, placement, ep_group.index, replica)
+        elif expert_group:
+            start, end = expert_group.local_range(layer.num_experts, "experts")
+            layer.keep_shard(start, end - start, replica_ranks)
+            hold_experts(model.shard, path, layer, list(range(start, end)))
         elif tp_group:
             _shard_outputs(model, f"{path}.gate_up_proj", layer.gate_up_proj, tp_group, tp_group)
             _shard_inputs(model, f"{path}.down_proj", layer.down_proj, tp_group)

@@ -41,7 +41,8 @@ class Controls:
         self._profiler: torch.profiler.profile | None = None
 
     def metrics(self) -> list[Metric]:
-        return self._core.output_processor.metrics()
+        of_features = [metric for feature in self._core.features for metric in feature.metrics()]
+        return self._core.output_processor.metrics() + of_features
 
     def warm_up(self) -> None:
         with self._driver.exclusive(), status_line("Compiling kernels and capturing CUDA graphs"):
@@ -112,14 +113,14 @@ class Controls:
 
     def load_weights(self, weights: Any) -> None:
         self._require_awake()
-        with self._topology.raise_on_all_ranks():
+        with self._topology.raise_on_all_holders():
             writes = self._weights.plan_load(weights)
         with self._changing_weights():
             self._weights.write(writes)
 
     def reload_weights(self, weights_path: Any = None) -> None:
         self._require_awake()
-        with self._topology.raise_on_all_ranks():
+        with self._topology.raise_on_all_holders():
             writes, source = self._weights.plan_reload(weights_path)
         with self._changing_weights():
             self._weights.write(writes, source)

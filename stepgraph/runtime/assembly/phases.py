@@ -70,6 +70,7 @@ def plan_engine(
         limits=plan.limits,
         dtype=plan.dtype,
         graphs=(plan.graphs.mode, plan.graphs.sizes),
+        eplb_config=config.eplb_config,
     )
     context = BuildContext(
         config=config,
@@ -213,6 +214,7 @@ def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -
         skips_repeats=context.plan.precompiles,
         drafting=context.wiring.drafting,
         input_builders=context.wiring.input_builders,
+        step_hooks=context.wiring.step_hooks,
     )
 
 

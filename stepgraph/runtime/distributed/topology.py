@@ -61,6 +61,8 @@ class Topology:
     lockstep_group: Group | None = None
     """This rank and its peers in the other replicas, if the experts are spread over those."""
     expert_group: RankGroup | None = None
+    eplb_group: Group | None = None
+    """`expert_group`, if load balancing moves experts within it."""
     replica_index: int = 0
     free_bytes: int | None = None
     """This rank's part of the free memory, on a GPU that several ranks share."""
@@ -76,22 +78,15 @@ class Topology:
         if self.lockstep_group:
             _require_same(self.lockstep_group, settings)
 
-    @contextlib.contextmanager
-    def raise_on_all_ranks(self) -> Iterator[None]:
+    def raise_on_all_ranks(self) -> contextlib.AbstractContextManager[None]:
         """What one rank of a replica refuses, all must: a stage sees only its own layers."""
-        if self.replica_group is None:
+        return _raise_on_all(self.replica_group)
+
+    @contextlib.contextmanager
+    def raise_on_all_holders(self) -> Iterator[None]:
+        """For a weight update. All replicas that may hold a copy of an expert take it, or none."""
+        with _raise_on_all(self.eplb_group), _raise_on_all(self.replica_group):
             yield
-            return
-        own_error = None
-        try:
-            yield
-        except (ValueError, RuntimeError) as error:
-            own_error = error
-        of_each_rank: list[Any] = [None] * self.replica_group.size
-        dist.all_gather_object(of_each_rank, own_error, self.replica_group.process_groups.control)
-        errors = [error for error in of_each_rank if error]
-        if errors:
-            raise own_error or errors[0]
 
 
 def join_ranks(config: EngineConfig) -> Topology:
@@ -127,15 +122,38 @@ def join_ranks(config: EngineConfig) -> Topology:
         holders = grid[:, stage] if replicas_share_experts else grid[replica, stage]
         ranks = tuple(holders.flatten().tolist())
         expert_group = RankGroup(ranks, ranks.index(rank))
+    eplb_group = None
+    if config.enable_eplb:
+        by_stage = np.moveaxis(grid, 1, 0) if replicas_share_experts else grid
+        members = by_stage.reshape(-1, config.data_parallel_size * config.tensor_parallel_size)
+        eplb_group = _make_groups(members, timeout, gpus, with_control=True)
     return Topology(
         tensor_group=group_along(2),
         pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
         replica_group=_make_groups(grid.reshape(len(grid), -1), timeout, with_control=True),
         lockstep_group=group_along(0) if replicas_share_experts else None,
-        expert_group=expert_group,
+        expert_group=eplb_group or expert_group,
+        eplb_group=eplb_group,
         replica_index=replica if config.data_parallel_size > 1 else 0,
         free_bytes=free_bytes,
     )
+
+
+@contextlib.contextmanager
+def _raise_on_all(group: Group | None) -> Iterator[None]:
+    if group is None:
+        yield
+        return
+    own_error = None
+    try:
+        yield
+    except (ValueError, RuntimeError) as error:
+        own_error = error
+    of_each_rank: list[Any] = [None] * group.size
+    dist.all_gather_object(of_each_rank, own_error, group.process_groups.control)
+    errors = [error for error in of_each_rank if error]
+    if errors:
+        raise own_error or errors[0]
 
 
 def _require_same(group: Group, settings: dict[str, Any]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stepgraph.metrics import Metric
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
@@ -90,6 +91,10 @@ class Feature:
     def output_waits_for(self, request: Request) -> Future[None] | None:
         """Work that must end before a finished request with `feature_state` gives its output."""
         return None
+
+    def metrics(self) -> list[Metric]:
+        """Its own, for `get_metrics`."""
+        return []
 
     # Called by the core, between steps.
 

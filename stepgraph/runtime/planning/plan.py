@@ -65,6 +65,8 @@ class Plan:
     graph_breaks: tuple[str, ...]
     """The operations that piecewise CUDA graphs leave out."""
     choices: Choices
+    num_redundant_experts: int | None = None
+    """None if experts are not balanced."""
 
     @property
     def architecture(self) -> str | None:
@@ -145,6 +147,7 @@ def make_plan(
         graphs=graphs,
         graph_breaks=splitting_ops,
         choices=choices,
+        num_redundant_experts=config.num_redundant_experts,
     )
 
 

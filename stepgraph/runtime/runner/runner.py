@@ -92,11 +92,13 @@ class ModelRunner:
         skips_repeats: bool = False,
         drafting: StepDrafting | None = None,
         input_builders: Sequence[Callable[[Batch], None]] = (),
+        step_hooks: Sequence[Callable[[], None]] = (),
     ) -> None:
         """`max_over_replicas` is for replicas that share experts, and so run the same graphs.
 
         With `skips_repeats`, one of each kind of layer is enough to load a step's kernels.
         `input_builders` queue device work on each step's batch, in its graph before the forward.
+        `step_hooks` run on the host before each step, also one of padding for other replicas.
         """
         self.variants = variants
         self.head = head
@@ -110,6 +112,7 @@ class ModelRunner:
         self._skips_repeats = skips_repeats
         self._drafting = drafting
         self._input_builders = input_builders
+        self._step_hooks = step_hooks
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
     def prepare(
@@ -218,9 +221,12 @@ class ModelRunner:
         DeviceEvent(self.device).wait()
 
     def _agree_on(self, batch: BatchDescriptor) -> BatchDescriptor:
-        if self._max_over_replicas is None:
-            return batch
-        return BatchDescriptor(*self._max_over_replicas(batch))
+        if self._max_over_replicas:
+            batch = BatchDescriptor(*self._max_over_replicas(batch))
+        if batch.num_tokens:
+            for hook in self._step_hooks:
+                hook()
+        return batch
 
     def _graphs_for(self, batch: BatchDescriptor) -> StepGraphs:
         keys = self.graphs.policy.keys_for(

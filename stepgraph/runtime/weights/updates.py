@@ -1,7 +1,7 @@
 """Updating an engine's weights in place: `load_weights`, `reload_weights` and `update_config`."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -71,6 +71,7 @@ class WeightUpdater(Feature):
         The next reload, request or change of source resets it to None.
         """
         self._digest: bytes | None = None
+        self.after_write: list[Callable[[], None]] = []
 
     def before_sleep(self, level: int) -> None:
         names = self._required_names  # builds the overwriter's views before memory is freed
@@ -131,6 +132,8 @@ class WeightUpdater(Feature):
             self._pushed = None
         elif self._pushed is not None:
             self._pushed.update(writes)
+        for callback in self.after_write:
+            callback()
 
     def update_source(self, overrides: Any) -> None:
         fields = checks.mapping("overrides", overrides)
@@ -152,6 +155,11 @@ class WeightUpdater(Feature):
     def forget_digest(self) -> None:
         """The caller's own code may have written to the weights."""
         self._digest = None
+
+    def forget_layout(self) -> None:
+        """Experts have moved, so the checkpoint's names now stand for other memory."""
+        vars(self).pop("_overwriter", None)
+        vars(self).pop("_required_names", None)
 
     def digest(self) -> bytes:
         """Of the weights that the model has now."""

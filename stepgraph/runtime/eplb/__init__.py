@@ -1,0 +1,1 @@
+"""Expert-parallel load balancing (EPLB): moving and copying hot experts between steps."""
