@@ -135,6 +135,7 @@ class LLM(PoolingMethods, EngineControls):
         pipeline_parallel_size: int | None = None,
         data_parallel_size: int | None = None,
         enable_expert_parallel: bool | None = None,
+        all2all_backend: str | None = None,
         enable_eplb: bool | None = None,
         eplb_config: EPLBConfig | Mapping[str, Any] | None = None,
         distributed_executor_backend: str | None = None,

@@ -15,6 +15,7 @@ from stepgraph.config import EngineConfig
 # Every other argument is recorded, so a new one stops a resume until it is listed here.
 _RESULT_NEUTRAL_ARGUMENTS = frozenset(
     {
+        "all2all_backend",
         "attention_backend",
         "block_size",
         "compilation_config",

@@ -31,6 +31,11 @@ class ParallelArguments:
     enable_expert_parallel: Annotated[
         bool, checks.flag, "Spread whole MoE experts over the tensor shards of all replicas."
     ] = False
+    all2all_backend: Annotated[
+        str,
+        one_of("all_to_all", "allgather_reducescatter"),
+        "Whether a token goes only to the replicas that hold its experts, or to all.",
+    ] = "all_to_all"
     enable_eplb: Annotated[
         bool, checks.flag, "Move and copy hot experts between steps, to even out the ranks' load."
     ] = False

@@ -69,7 +69,7 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
         mm_processor_cache_gb shutdown_timeout swap_space watermark
     """,
     str: """
-        all2all_backend allowed_local_media_path data_parallel_address data_parallel_backend
+        allowed_local_media_path data_parallel_address data_parallel_backend
         dcp_comm_backend expert_placement_strategy gdn_prefill_backend guided_decoding_backend
         jit_monitor_mode kv_offloading_backend linear_backend mamba_backend mamba_cache_mode
         master_addr mm_encoder_attn_backend mm_encoder_tp_mode mm_processor_cache_type
@@ -177,6 +177,11 @@ TYPES: dict[str, Any] = {
 
 # Values of our own arguments that only choose among vLLM's implementations.
 VALUES_WITHOUT_EFFECT = {
+    "all2all_backend": """
+        deepep_high_throughput deepep_low_latency deepep_v2 flashinfer_all2allv
+        flashinfer_nvlink_one_sided flashinfer_nvlink_two_sided mori_high_throughput
+        mori_low_latency naive nixl_ep pplx
+    """,
     "attention_backend": """
         auto cutlass_mla flash_attn flash_attn_mla flashinfer flashinfer_mla flashmla
         flex_attention torch_sdpa triton_attn triton_mla xformers

@@ -84,6 +84,7 @@ class _SegmentedCapture:
         self._graph: torch.cuda.CUDAGraph | None = None
         self.actions: list[Callable[[], None]] = []
         """Alternately a segment's replay and an eager call."""
+        self.unjoined: list[torch.cuda.Event] = []
 
     def begin_segment(self) -> None:
         self._graph = torch.cuda.CUDAGraph()
@@ -93,6 +94,8 @@ class _SegmentedCapture:
         graph = self._graph
         if graph is None:
             return
+        while self.unjoined:  # a graph must end on one stream
+            torch.cuda.current_stream().wait_event(self.unjoined.pop())
         with warnings.catch_warnings():  # two breaks in a row leave a segment empty
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             graph.capture_end()

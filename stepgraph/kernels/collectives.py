@@ -3,8 +3,9 @@
 Compiled code can pass only tensors and constants, so it names a process group by its ranks.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -30,40 +31,83 @@ process_groups: dict[tuple[int, ...], ProcessGroups] = {}
 """By their ranks. Like torch.distributed's own table, it belongs to the process."""
 
 
+class CollectiveGroup(Protocol):
+    """Ranks that have process groups. runtime/distributed/topology.py implements it."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def index(self) -> int: ...
+
+    @property
+    def process_groups(self) -> ProcessGroups: ...
+
+    def all_gather_object(self, value: Any) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class Peers:
+    """`size` consecutive ranks of a group, from its `first` on. This rank is one of them."""
+
+    group: CollectiveGroup
+    first: int
+    size: int
+
+    @property
+    def index(self) -> int:
+        return self.group.index - self.first
+
+
 def all_reduce(x: Tensor, ranks: list[int]) -> Tensor:
     def run(own: Tensor, group: Any) -> Tensor:
         total = own.clone()
         dist.all_reduce(total, group=group)
         return total
 
-    return _communicate(run, x, ranks)
+    return _communicate(run, x, process_groups[tuple(ranks)])
 
 
-def all_gather_rows(x: Tensor, ranks: list[int]) -> Tensor:
+def all_gather_rows(x: Tensor, groups: ProcessGroups) -> Tensor:
     def run(own: Tensor, group: Any) -> Tensor:
-        whole = own.new_empty((len(ranks), *own.shape))
+        whole = own.new_empty((group.size(), *own.shape))
         dist.all_gather(list(whole), own, group)
         return whole.flatten(0, 1)
 
-    return _communicate(run, x, ranks)
+    return _communicate(run, x, groups)
 
 
 def all_gather_columns(x: Tensor, ranks: list[int]) -> Tensor:
-    return torch.cat(all_gather_rows(x, ranks).chunk(len(ranks)), 1)
+    return torch.cat(all_gather_rows(x, process_groups[tuple(ranks)]).chunk(len(ranks)), 1)
 
 
-def reduce_scatter_rows(x: Tensor, ranks: list[int]) -> Tensor:
+def reduce_scatter_rows(x: Tensor, groups: ProcessGroups) -> Tensor:
     def run(whole: Tensor, group: Any) -> Tensor:
-        parts = list(whole.chunk(len(ranks)))
+        parts = list(whole.chunk(group.size()))
         own = torch.empty_like(parts[0])
         dist.reduce_scatter(own, parts, group=group)
         return own
 
-    return _communicate(run, x, ranks)
+    return _communicate(run, x, groups)
 
 
-def _communicate(run: Callable[[Tensor, Any], Tensor], x: Tensor, ranks: Sequence[int]) -> Tensor:
-    groups = process_groups[tuple(ranks)]
+def all_to_all_rows(
+    x: Tensor, send_counts: list[int], receive_counts: list[int], peers: Peers
+) -> Tensor:
+    """Send each peer its count of rows. All ranks of their group must call it together."""
+    before = [0] * peers.first
+    after = [0] * (peers.group.size - peers.first - peers.size)
+
+    def run(own: Tensor, group: Any) -> Tensor:
+        received = own.new_empty((sum(receive_counts), own.shape[1]))
+        splits = [before + counts + after for counts in (receive_counts, send_counts)]
+        dist.all_to_all_single(received, own, *splits, group=group)
+        return received
+
+    return _communicate(run, x, peers.group.process_groups)
+
+
+def _communicate(run: Callable[[Tensor, Any], Tensor], x: Tensor, groups: ProcessGroups) -> Tensor:
     x = x.contiguous()
     if x.is_cuda and groups.nccl:
         return run(x, groups.nccl)

@@ -9,9 +9,14 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+import torch
+
 
 class Capture(Protocol):
     """A CUDA graph capture in progress. graphs/capture.py implements it."""
+
+    unjoined: list[torch.cuda.Event]
+    """The ends of work on other streams that the capture's stream has not waited for yet."""
 
     def call(self, name: str, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         """Run the operation `name`: inside the graph, or between two segments of it."""

@@ -12,6 +12,7 @@ from stepgraph.config import EngineConfig
 from stepgraph.graphs.dispatch import GraphDispatcher
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.moe.expert_parallel import ExpertExchange
 from stepgraph.models.backbone import Backbone
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.loading.checkpoint import Checkpoint
@@ -79,6 +80,9 @@ class Wiring:
     """Whether every step must leave its hidden states in `StepBuffers.hidden`."""
     needs_base_variant: bool = True
     """False if every step runs another variant, so that the plain model need not be compiled."""
+    expert_exchange: ExpertExchange | None = None
+    step_buffer_bytes: dict[str, int] = field(default_factory=dict)
+    """By purpose: memory that grows with a step's tokens, and that the profile would not see."""
 
     # Set in a later phase, for the runner, the scheduler and the input processor.
     variants: list[ModelVariant] = field(default_factory=list)

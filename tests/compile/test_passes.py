@@ -395,7 +395,7 @@ def test_moe_sum_patterns(case):
             gate_up=WeightArguments(UNQUANTIZED, gate_up),
             down=WeightArguments(UNQUANTIZED, down),
             activation="silu",
-            shard=ExpertShard(3, 0, 3, []),
+            shard=ExpertShard(),
             platform="torch",
         )
         return after(torch.ops.stepgraph.moe_compute(*pack(compute)), x)

@@ -15,10 +15,12 @@ from stepgraph.kernels.linear.ops import Epilogue, WeightArguments
 from stepgraph.kernels.linear.projection_reference import SWIGLU_OAI, Projection
 from stepgraph.kernels.linear.weight import MXFP4
 from stepgraph.kernels.moe import reference
-from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, combine, dispatch
+from stepgraph.kernels.moe.expert_parallel import ExpertShard, exchanges
 from stepgraph.kernels.moe.reference import SQRT_SOFTPLUS, Routing
+from stepgraph.kernels.moe.routed_tokens import RoutedTokens, local_ids
 from stepgraph.kernels.op_arguments import define_named_op
 from stepgraph.kernels.platforms import find_platform, is_built_in_operation
+from stepgraph.kernels.staged import Staged, halves_of, interleave
 
 ROUTER_LOGITS = "stepgraph::router_logits"
 MOE_ROUTE = "stepgraph::moe_route"
@@ -93,23 +95,71 @@ def _route_fake(call: RouteCall) -> tuple[Tensor, Tensor]:
 
 
 def _compute(call: ComputeCall) -> Tensor:
-    tokens = RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
+    tokens = _routed_tokens(call)
+    first_expert, exchange_id = call.shard
+    if exchange_id is None:
+        if first_expert is not None:
+            ids = local_ids(call.topk_ids, first_expert, _num_local_experts(call))
+            tokens = tokens._replace(topk_ids=ids)
+        addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
+        return _mix_experts(call, tokens, addends)
+
+    exchange = exchanges[exchange_id]
+    if exchange.splits_layers:
+        halves = [_select_tokens(call, tokens) for tokens in halves_of(len(call.x))]
+        return torch.cat(interleave([compute_half(x, half) for half, x in enumerate(halves)]))
+    dispatched = exchange.dispatch(tokens, _num_local_experts(call), half=0)
+    results = _mix_experts(call, dispatched.received)
+    return _plus_addends(exchange.combine(results, dispatched), call)
+
+
+def compute_half(call: ComputeCall, half: int) -> Staged:
+    """`moe_compute` for half of a split step. The other half computes during its exchanges."""
+    assert call.shard.exchange_id is not None
+    exchange = exchanges[call.shard.exchange_id]
+    tokens = _routed_tokens(call)
+    num_local_experts = _num_local_experts(call)
+    wait_for_tokens = exchange.start(lambda: exchange.dispatch(tokens, num_local_experts, half))
+    yield
+    dispatched = wait_for_tokens()
+    results = _mix_experts(call, dispatched.received)
+    wait_for_sums = exchange.start(lambda: exchange.combine(results, dispatched))
+    yield
+    return _plus_addends(wait_for_sums(), call)
+
+
+def _num_local_experts(call: ComputeCall) -> int:
+    assert call.down.data is not None
+    return len(call.down.data)
+
+
+def _routed_tokens(call: ComputeCall) -> RoutedTokens:
+    return RoutedTokens(call.x.contiguous(), call.topk_ids, call.topk_weights)
+
+
+def _select_tokens(call: ComputeCall, tokens: slice) -> ComputeCall:
+    names = ("x", "topk_ids", "topk_weights", "first_addend", "second_addend")
+    tensors = {name: getattr(call, name) for name in names}
+    return call._replace(**{name: x[tokens] for name, x in tensors.items() if x is not None})
+
+
+def _mix_experts(
+    call: ComputeCall,
+    tokens: RoutedTokens,
+    addends: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Tensor:
     gate_up_epilogue = Epilogue(call.gate_up_bias, call.activation, call.gated, limit=call.limit)
     gate_up = call.gate_up.to_projection(gate_up_epilogue)
     down = call.down.to_projection(Epilogue(call.down_bias, factor=call.factor))
     mix_experts = find_platform(call.platform).mix_experts
     if not _is_for_any_platform(gate_up, down) and not is_built_in_operation(mix_experts):
         mix_experts = reference.mix_experts
-    addends = (_contiguous(call.first_addend), _contiguous(call.second_addend))
-    shard = call.shard
-    if shard.num_local_experts == shard.num_experts:
-        return mix_experts(*tokens, gate_up, down, addends)
+    return mix_experts(*tokens, gate_up, down, addends)
 
-    tokens = dispatch(tokens, shard)
-    output = mix_experts(*tokens, gate_up, down, (None, None))
-    output = combine(output, shard)
-    # The addends are for this replica's tokens only, so they come after the exchange.
-    for addend in addends:
+
+def _plus_addends(output: Tensor, call: ComputeCall) -> Tensor:
+    """The addends are for this replica's tokens only, so they come after the exchange."""
+    for addend in (call.first_addend, call.second_addend):
         if addend is not None:
             output = output + addend
     return output

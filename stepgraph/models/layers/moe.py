@@ -139,7 +139,7 @@ class Experts(nn.Module):
         self.register_buffer("physical_ids", None, persistent=False)
         self.register_buffer("expert_load", None, persistent=False)
         self.all_reduce_ranks: list[int] = []
-        self.replica_ranks: list[int] = []
+        self.shard: tuple[Any, ...] = tuple(ExpertShard())
         parts = {"gate_proj": inner, "up_proj": inner} if gated else {"up_proj": inner}
         self.gate_up_proj = _StackedLinear(experts, size, parts, bias)
         self.down_proj = _StackedLinear(experts, inner, {"down_proj": size}, bias)
@@ -178,12 +178,6 @@ class Experts(nn.Module):
             )
         gate_up = self.gate_up_proj
         down = self.down_proj
-        shard = ExpertShard(
-            num_experts=self.num_physical_experts,
-            first_expert=down.first_expert,
-            num_local_experts=down.shape[0],
-            replica_ranks=self.replica_ranks,
-        )
         compute = ComputeCall(
             x=x,
             topk_ids=topk_ids,
@@ -191,7 +185,7 @@ class Experts(nn.Module):
             gate_up=gate_up.linear_method.weight_arguments(gate_up),
             down=down.linear_method.weight_arguments(down),
             activation=self.activation,
-            shard=shard,
+            shard=ExpertShard(*self.shard),
             platform=batch.platform,
             gated=self.gated,
             limit=self.limit,
@@ -203,9 +197,9 @@ class Experts(nn.Module):
             return torch.ops.stepgraph.all_reduce(y, self.all_reduce_ranks)
         return y
 
-    def keep_shard(self, first: int, count: int, replica_ranks: list[int]) -> None:
-        """Hold only `count` physical experts from `first` on, for all the replicas' tokens."""
-        self.replica_ranks = replica_ranks
+    def keep_shard(self, first: int, count: int) -> None:
+        """Hold only `count` physical experts from `first` on."""
+        self.shard = tuple(ExpertShard(first_expert=first))
         for projection in (self.gate_up_proj, self.down_proj):
             projection.first_expert = first
             projection.resize(count, *projection.shape[1:])

@@ -136,17 +136,14 @@ def shard_experts(
     model: Backbone,
     tp_group: RankGroup | None,
     ep_group: RankGroup | None,
-    dp_group: RankGroup | None,
     scheme: Scheme | None,
     num_redundant: int | None = None,
 ) -> None:
     """Give each rank of `ep_group` whole experts. Without one, shard each expert over `tp_group`.
 
-    `dp_group` has this rank's peers in other replicas, if experts are spread over replicas.
     `num_redundant` is None unless load balancing will move them.
     """
     model.shard.scheme = scheme
-    replica_ranks = list(dp_group.ranks) if dp_group else []
     for path, layer in list(model.named_modules()):
         if not isinstance(layer, Experts):
             continue
@@ -156,13 +153,13 @@ def shard_experts(
         if ep_group and num_redundant is not None:
             placement = initial_placement(layer.num_experts, num_redundant, ep_group.size)
             num_slots = placement.shape[1]
-            layer.keep_shard(ep_group.index * num_slots, num_slots, replica_ranks)
+            layer.keep_shard(ep_group.index * num_slots, num_slots)
             add_expert_map(layer)
-            replica = dp_group.index if dp_group else 0
+            replica = ep_group.index // (tp_group.size if tp_group else 1)
             apply_placement(model.shard, path, layer, placement, ep_group.index, replica)
         elif expert_group:
             start, end = expert_group.local_range(layer.num_experts, "experts")
-            layer.keep_shard(start, end - start, replica_ranks)
+            layer.keep_shard(start, end - start)
             hold_experts(model.shard, path, layer, list(range(start, end)))
         elif tp_group:
             _shard_outputs(model, f"{path}.gate_up_proj", layer.gate_up_proj, tp_group, tp_group)

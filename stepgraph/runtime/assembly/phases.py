@@ -47,7 +47,11 @@ from stepgraph.runtime.runner.step_buffers import StepBuffers
 from stepgraph.runtime.runner.variants import ModelVariant
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.background import BackgroundLoad
-from stepgraph.runtime.weights.fit import require_fit_by_checkpoint, require_fit_by_config
+from stepgraph.runtime.weights.fit import (
+    require_fit_by_checkpoint,
+    require_fit_by_config,
+    reserve_step_buffers,
+)
 from stepgraph.runtime.weights.loading import (
     check_quantized,
     load_model,
@@ -70,6 +74,7 @@ def plan_engine(
         limits=plan.limits,
         dtype=plan.dtype,
         graphs=(plan.graphs.mode, plan.graphs.sizes),
+        all2all_backend=config.all2all_backend,
         eplb_config=config.eplb_config,
     )
     context = BuildContext(
@@ -118,6 +123,7 @@ def loading_weights(
     """The weights have their shapes inside the block, and their values at the latest after it."""
     model, plan = context.model, context.plan
     require_fit_by_checkpoint(context, budget)
+    reserve_step_buffers(context, budget)
     tensors = stored_tensors(context.checkpoint, context.config.load_format, plan.pooling)
     with contextlib.ExitStack() as stack:
         load = None

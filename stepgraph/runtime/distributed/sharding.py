@@ -23,12 +23,7 @@ def shard_model(model: Backbone, plan: Plan, topology: Topology) -> None:
         shard_mixers(model, tensor_group, plan.quantization)
         shard_compressed_attention(model, tensor_group, plan.quantization)
     shard_experts(
-        model,
-        tensor_group,
-        topology.expert_group,
-        topology.lockstep_group,
-        plan.quantization,
-        plan.num_redundant_experts,
+        model, tensor_group, topology.expert_group, plan.quantization, plan.num_redundant_experts
     )
 
 

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from stepgraph.config import EngineConfig
 from stepgraph.kernels.collectives import ProcessGroups, process_groups
 from stepgraph.models.sharding.tensor_parallel import RankGroup
+from stepgraph.runtime.distributed.hosts import groups_across_hosts, reachable_gpus
 from stepgraph.runtime.runner.memory_budget import device_memory
 
 _MIN_GROUP_SIZE = 2
@@ -60,6 +61,8 @@ class Topology:
     """All ranks of this replica. They run the same scheduler on the same requests."""
     lockstep_group: Group | None = None
     """This rank and its peers in the other replicas, if the experts are spread over those."""
+    cross_host_group: Group | None = None
+    """Of those, one on each host. None if they can all map each other's memory."""
     expert_group: RankGroup | None = None
     eplb_group: Group | None = None
     """`expert_group`, if load balancing moves experts within it."""
@@ -117,6 +120,12 @@ def join_ranks(config: EngineConfig) -> Topology:
 
     replica, stage, _ = map(int, np.unravel_index(rank, grid.shape))
     replicas_share_experts = config.enable_expert_parallel and config.data_parallel_size > 1
+    cross_host_group = None
+    if replicas_share_experts and world and gpus:
+        reachable = world.all_gather_object(reachable_gpus())
+        lockstep_ranks = np.moveaxis(grid, 0, -1).reshape(-1, len(grid))
+        across_hosts = groups_across_hosts(lockstep_ranks, gpus, reachable)
+        cross_host_group = _make_groups(across_hosts, timeout, gpus)
     expert_group = None
     if config.enable_expert_parallel:
         holders = grid[:, stage] if replicas_share_experts else grid[replica, stage]
@@ -132,6 +141,7 @@ def join_ranks(config: EngineConfig) -> Topology:
         pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
         replica_group=_make_groups(grid.reshape(len(grid), -1), timeout, with_control=True),
         lockstep_group=group_along(0) if replicas_share_experts else None,
+        cross_host_group=cross_host_group,
         expert_group=eplb_group or expert_group,
         eplb_group=eplb_group,
         replica_index=replica if config.data_parallel_size > 1 else 0,

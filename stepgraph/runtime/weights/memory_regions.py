@@ -3,12 +3,12 @@
 import abc
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from stepgraph import torch_private
+from stepgraph.kernels.cuda_driver import call_driver
 from stepgraph.kernels.host_math import round_up
 from stepgraph.runtime.interrupts import uninterrupted
 
@@ -70,7 +70,6 @@ class CudaRegion(MemoryRegion):
     def __init__(self, device: torch.device) -> None:
         from cuda.bindings import driver
 
-        self._driver = driver
         self._device = device
         self._properties = driver.CUmemAllocationProp()
         self._properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -80,10 +79,10 @@ class CudaRegion(MemoryRegion):
             location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
             location.id = device.index
         minimum = driver.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
-        self._granularity = self._call("cuMemGetAllocationGranularity", self._properties, minimum)
+        self._granularity = call_driver("cuMemGetAllocationGranularity", self._properties, minimum)
         _, total_bytes = torch.cuda.mem_get_info(device)
         self._reserved_bytes = round_up(total_bytes, self._granularity)
-        self._base = int(self._call("cuMemAddressReserve", self._reserved_bytes, 0, 0, 0))
+        self._base = int(call_driver("cuMemAddressReserve", self._reserved_bytes, 0, 0, 0))
         self._used_bytes = 0
         self._mapping_sizes: list[int] = []
         """The sizes of the mappings, which lie end to end from `_base`."""
@@ -104,14 +103,14 @@ class CudaRegion(MemoryRegion):
         torch.cuda.synchronize(self._device)
         while self._mapping_sizes:
             size = self._mapping_sizes.pop()
-            self._call("cuMemUnmap", self._base + sum(self._mapping_sizes), size)
+            call_driver("cuMemUnmap", self._base + sum(self._mapping_sizes), size)
 
     def restore(self) -> None:
         self._map_up_to(self._used_bytes)
 
     def close(self) -> None:
         self.release()
-        self._call("cuMemAddressFree", self._base, self._reserved_bytes)
+        call_driver("cuMemAddressFree", self._base, self._reserved_bytes)
 
     def _allocate(self, size: int) -> torch.UntypedStorage:
         start = round_up(self._used_bytes, _ALIGNMENT)
@@ -125,23 +124,15 @@ class CudaRegion(MemoryRegion):
         size = round_up(end, self._granularity) - mapped
         if size <= 0:
             return
-        create = functools.partial(self._call, "cuMemCreate", size, self._properties, 0)
+        create = functools.partial(call_driver, "cuMemCreate", size, self._properties, 0)
         try:
             handle = create()
         except torch.OutOfMemoryError:
             torch.cuda.empty_cache()  # free torch's cached blocks, including a trainer's
             handle = create()
         try:
-            self._call("cuMemMap", self._base + mapped, size, 0, handle, 0)
+            call_driver("cuMemMap", self._base + mapped, size, 0, handle, 0)
             self._mapping_sizes.append(size)
         finally:
-            self._call("cuMemRelease", handle)  # the memory now lasts as long as the mapping
-        self._call("cuMemSetAccess", self._base + mapped, size, [self._access], 1)
-
-    def _call(self, name: str, *arguments: Any) -> Any:
-        status, *results = getattr(self._driver, name)(*arguments)
-        if status == self._driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
-            raise torch.OutOfMemoryError("the GPU has too little free memory for the engine")
-        if status != self._driver.CUresult.CUDA_SUCCESS:
-            raise RuntimeError(f"{name} failed with {status.name}")
-        return results[0] if results else None
+            call_driver("cuMemRelease", handle)  # the memory now lasts as long as the mapping
+        call_driver("cuMemSetAccess", self._base + mapped, size, [self._access], 1)

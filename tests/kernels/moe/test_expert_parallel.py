@@ -4,16 +4,16 @@ import torch
 
 from stepgraph.kernels.linear.ops import WeightArguments
 from stepgraph.kernels.linear.weight import UNQUANTIZED
-from stepgraph.kernels.moe.expert_parallel import ExpertShard, RoutedTokens, dispatch
+from stepgraph.kernels.moe.expert_parallel import ExpertShard
 from stepgraph.kernels.moe.ops import ComputeCall, RouteCall
 from stepgraph.kernels.moe.reference import Routing
+from stepgraph.kernels.moe.routed_tokens import local_ids
 from stepgraph.kernels.op_arguments import pack
 
 
-def test_dispatch_gives_local_expert_ids():
-    tokens = RoutedTokens(torch.ones(2, 4), torch.tensor([[0, 2, 4], [3, -1, 1]]), torch.ones(2, 3))
-    shard = ExpertShard(num_experts=6, first_expert=2, num_local_experts=2, replica_ranks=[])
-    assert dispatch(tokens, shard).topk_ids.tolist() == [[-1, 0, -1], [1, -1, -1]]
+def test_other_ranks_experts_have_no_local_id():
+    topk_ids = torch.tensor([[0, 2, 4], [3, -1, 1]])
+    assert local_ids(topk_ids, first=2, count=2).tolist() == [[-1, 0, -1], [1, -1, -1]]
 
 
 def test_the_shards_results_add_up_to_the_whole_layers():
@@ -32,7 +32,7 @@ def test_the_shards_results_add_up_to_the_whole_layers():
             gate_up=WeightArguments(UNQUANTIZED, gate_up[first : first + count]),
             down=WeightArguments(UNQUANTIZED, down[first : first + count]),
             activation="silu",
-            shard=ExpertShard(4, first, count, []),
+            shard=ExpertShard(first if count < 4 else None),
             platform="torch",
             factor=0.5,
             first_addend=addend,

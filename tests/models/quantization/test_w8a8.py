@@ -253,7 +253,7 @@ def dummy_input_schemes(folder, num_ranks, **fields):
     scheme = find_scheme(config, None)
     ranks = RankGroup(tuple(range(num_ranks)), num_ranks - 1)
     shard_blocks(model, ranks, None, scheme)
-    shard_experts(model, ranks, None, None, scheme)
+    shard_experts(model, ranks, None, scheme)
     QuantizedLoader(scheme, torch.device("cpu"), "torch").randomize(model, torch.Generator())
     layers = {path: getattr(x, "quantized", None) for path, x in model.named_modules()}
     return {path.rpartition(".")[2]: x.input_scheme for path, x in layers.items() if x}

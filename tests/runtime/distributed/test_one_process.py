@@ -94,9 +94,10 @@ def test_nccl_collectives_are_captured_and_replayed_in_a_group_of_one(checkpoint
         assert {"all_reduce.<locals>.run", "all_gather_rows.<locals>.run"} <= set(calls)
 
         x, graph = torch.ones(4, 8, device="cuda"), torch.cuda.CUDAGraph()
-        collectives.reduce_scatter_rows(x, [0])
+        groups = collectives.process_groups[0,]
+        collectives.reduce_scatter_rows(x, groups)
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            y = collectives.reduce_scatter_rows(x, [0])
+            y = collectives.reduce_scatter_rows(x, groups)
         x.fill_(3), graph.replay()
         assert y.eq(3).all()
         os._exit(0)

@@ -1,0 +1,26 @@
+"""Work that pauses wherever it waits for an exchange, so that other work can run meanwhile."""
+
+from collections.abc import Generator, Sequence
+
+from torch import Tensor
+
+Staged = Generator[None, None, Tensor]
+"""It yields after starting an exchange, and waits for that when it is resumed."""
+
+
+def interleave(works: Sequence[Staged]) -> list[Tensor]:
+    """Let them take turns, in this order, and return their results."""
+    results: dict[int, Tensor] = {}
+    while len(results) < len(works):
+        for index, work in enumerate(works):
+            try:
+                next(work)
+            except StopIteration as end:
+                results.setdefault(index, end.value)
+    return [results[index] for index in range(len(works))]
+
+
+def halves_of(num_tokens: int) -> tuple[slice, slice]:
+    """The tokens of a split step's first and second half."""
+    middle = (num_tokens + 1) // 2
+    return slice(0, middle), slice(middle, num_tokens)
