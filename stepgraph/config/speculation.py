@@ -17,6 +17,8 @@ from stepgraph.config.model import QUANTIZATIONS
 from stepgraph.config.parallel import MAX_RANKS, ParallelArguments
 
 MAX_SPECULATIVE_TOKENS = 31
+MAX_PARALLEL_DRAFTS = 16
+"""A parallel drafter's row has two tokens for each draft, and a row can have 32."""
 MAX_LOOKUP_TOKENS = 256
 
 _LOOKUP_METHODS = {"ngram": (5, 5), "suffix": (1, 24)}
@@ -91,6 +93,14 @@ class SpeculativeConfig:
         integer_in(1, MAX_RANKS),
         "How many ranks share the draft model: 1, or tensor_parallel_size.",
     ] = None
+    parallel_drafting: Annotated[
+        bool,
+        checks.flag,
+        "Draft all tokens in one forward pass, with a PARD model or a P-EAGLE head.",
+    ] = False
+    use_heterogeneous_vocab: Annotated[
+        bool, checks.flag, "Let the draft model have another tokenizer than the target."
+    ] = False
     back_off: Annotated[
         bool, checks.flag, "Draft fewer tokens, or none, when drafting would not pay."
     ] = True
@@ -99,6 +109,13 @@ class SpeculativeConfig:
         check_fields(self)
         self._resolve_method()
         self._refuse_unused_fields()
+        if self.method:
+            self.check_method(self.method)
+        if self.parallel_drafting and self.num_speculative_tokens > MAX_PARALLEL_DRAFTS:
+            raise ValueError(
+                "with parallel_drafting, num_speculative_tokens can be at most "
+                f"{MAX_PARALLEL_DRAFTS}"
+            )
         if self.method in _LOOKUP_METHODS:
             shortest, longest = self.lookup_range
             if shortest > longest:
@@ -119,6 +136,16 @@ class SpeculativeConfig:
             longest = longest or shortest
         default_shortest, default_longest = _LOOKUP_METHODS[str(self.method)]
         return shortest or default_shortest, longest or max(default_longest, shortest or 1)
+
+    def check_method(self, method: str) -> None:
+        """Refuse the options that `method` lacks. It may be one that the checkpoint told."""
+        if self.parallel_drafting and method not in ("draft_model", "eagle3"):
+            raise ValueError(
+                "parallel_drafting needs method 'draft_model' (PARD) or 'eagle3' (P-EAGLE), "
+                f"not {method!r}"
+            )
+        if self.use_heterogeneous_vocab and method != "draft_model":
+            raise ValueError(f"use_heterogeneous_vocab needs method 'draft_model', not {method!r}")
 
     def _resolve_method(self) -> None:
         if self.model in ("ngram", "[ngram]") and self.method in (None, "ngram"):

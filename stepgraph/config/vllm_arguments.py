@@ -199,7 +199,7 @@ KEYS_WITHOUT_EFFECT = {
     """,
     "speculative_config": """
         attention_backend disable_padded_drafter_batch enforce_eager max_model_len moe_backend
-        parallel_drafting use_local_argmax_reduction
+        use_local_argmax_reduction
     """,
 }
 # vLLM's ways to write the defaults of our own arguments.

@@ -49,6 +49,7 @@ from stepgraph.kernels.step import (
     inputs_reference,
     mrope_reference,
     ngram_lookup_reference,
+    parallel_drafts_reference,
     speculation_reference,
 )
 
@@ -80,6 +81,7 @@ class Platform:
     prepare_spans: step.PrepareSpans = speculation_reference.prepare_spans
     accept_drafts: step.AcceptDrafts = speculation_reference.accept_drafts
     look_up_drafts: step.LookUpDrafts = ngram_lookup_reference.look_up_drafts
+    plan_parallel_drafts: step.PlanParallelDrafts = parallel_drafts_reference.plan_parallel_drafts
 
     rotate_patches: attention.RotatePatches = paged_reference.rotate_patches
     write_cache: attention.WriteCache = paged_reference.write_cache

@@ -24,7 +24,7 @@ from stepgraph.kernels.sampling import (
     top_k_top_p,
 )
 from stepgraph.kernels.sparse_attention import attend, compress, entries, indexer
-from stepgraph.kernels.step import inputs, mrope, ngram_lookup, speculation
+from stepgraph.kernels.step import inputs, mrope, ngram_lookup, parallel_drafts, speculation
 
 TRITON = Platform(
     capturable=True,
@@ -37,6 +37,7 @@ TRITON = Platform(
     prepare_spans=speculation.prepare_spans,
     accept_drafts=speculation.accept_drafts,
     look_up_drafts=ngram_lookup.look_up_drafts,
+    plan_parallel_drafts=parallel_drafts.plan_parallel_drafts,
     rotate_patches=patch_rope.rotate_patches,
     write_cache=paged.write_cache,
     attend=paged.attend,

@@ -24,6 +24,8 @@ class Limits:
     chunked_prefill: bool = True
     verify_query_len: int = 1
     """The query length of a row in a verify step: its last token and its drafts."""
+    parallel_drafting: bool = False
+    """Whether one forward pass of a drafter gives all of a step's drafts."""
     num_pipeline_stages: int = 1
     """The pipeline-parallel size. Each stage works on a different step."""
     generates: bool = True
@@ -35,12 +37,20 @@ class Limits:
         return max(STEPS_IN_FLIGHT, self.num_pipeline_stages)
 
     @property
+    def longest_query_len(self) -> int:
+        """Of a decode row in any forward. A parallel drafter's has accepted tokens, then masks."""
+        return 2 * (self.verify_query_len - 1) if self.parallel_drafting else self.verify_query_len
+
+    @property
     def max_verify_rows(self) -> int:
         """The most rows that a verify step can have."""
         if self.verify_query_len <= 1:
             return 0
-        max_tokens = min(_MAX_VERIFY_TOKENS, self.max_num_batched_tokens)
-        return min(self.max_num_seqs, max_tokens // self.verify_query_len)
+        return min(
+            self.max_num_seqs,
+            _MAX_VERIFY_TOKENS // self.verify_query_len,
+            self.max_num_batched_tokens // self.longest_query_len,
+        )
 
     @property
     def max_num_samples(self) -> int:

@@ -229,9 +229,11 @@ def encoders(kernels):
 
 def speculation(kernels):
     from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
-    from tests.kernels.steps import VERIFY_ROWS, prepared_step
+    from tests.kernels.steps import VERIFY_ROWS, parallel_plan, prepared_step
 
     step = prepared_step(kernels, VERIFY_ROWS, query_len=3)
+    computed = step.state.computed
+    kernels.plan_parallel_drafts(step.schedule, computed, computed, 1, parallel_plan(8, 2))
     kernels.accept_drafts(
         step.state, step.batch.rows, step.tokens, step.draws, step.tokens, step.last
     )

@@ -11,6 +11,7 @@ from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.quantize_reference import MAX_VALUES
 from stepgraph.kernels.linear.weight import WEIGHT_CLASSES, Weight, pack_nibbles
 from stepgraph.kernels.platforms import find_platform
+from stepgraph.kernels.step.parallel_drafts_reference import ParallelPlan
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from tests.engines import DEVICE
 
@@ -202,6 +203,18 @@ def prepared_step(
     else:
         platform.prepare_inputs(schedule, state, step.tokens, batch, draws, step.last)
     return step
+
+
+def parallel_plan(num_rows, max_drafts):
+    """Its buffers still hold an earlier step's values. It has as many slots as rows."""
+    slots, positions, indices = (integers([7] * num_rows * max_drafts) for _ in range(3))
+    return ParallelPlan(
+        schedule=integers([[7, 7]] * (1 + num_rows)),
+        starts=integers([7] * num_rows),
+        sources=integers([7] * num_rows * 2 * max_drafts),
+        draws=SampleRows(slots, positions, max_drafts),
+        sample_indices=indices,
+    )
 
 
 def with_room_for_prefixes(batch):

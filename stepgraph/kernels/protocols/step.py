@@ -6,6 +6,7 @@ from torch import Tensor
 
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
+from stepgraph.kernels.step.parallel_drafts_reference import ParallelPlan
 from stepgraph.kernels.step.speculation_reference import QueryRange
 
 
@@ -75,6 +76,20 @@ class AcceptDrafts(Protocol):
         draws: SampleRows,
         sampled: Tensor,
         last: Tensor,
+        /,
+    ) -> None: ...
+
+
+class PlanParallelDrafts(Protocol):
+    """Fill `plan` for the one forward pass that gives all drafts of the step in `schedule`."""
+
+    def __call__(
+        self,
+        schedule: Tensor,
+        computed: Tensor,
+        first_unread: Tensor,
+        lookahead: int,
+        plan: ParallelPlan,
         /,
     ) -> None: ...
 

@@ -1,6 +1,6 @@
-"""EAGLE and EAGLE-3: small Llamas that draft from a target's hidden states."""
+"""EAGLE, EAGLE-3 and P-EAGLE: small Llamas that draft from a target's hidden states."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -10,7 +10,7 @@ from stepgraph.config import checks
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.config import ModelConfig
 from stepgraph.models.families.llama import DecoderLayer, Llama, SelfAttention, norm
-from stepgraph.models.layers.linear import Linear
+from stepgraph.models.layers.linear import Linear, meta_parameter
 from stepgraph.models.layers.rotary import Rotary
 
 _AUX_LAYERS_FIELD = "eagle_aux_hidden_state_layer_ids"
@@ -44,7 +44,8 @@ def eagle_fields(
     fields = {name: value for name, value in stated.items() if value is not None}
     layer_config = fields.get("transformer_layer_config")
     if layer_config:  # the speculators library's layout
-        fields = {"norm_before_residual": True} | fields | layer_config
+        is_parallel = fields.get("speculators_model_type") == "peagle"
+        fields = {"norm_before_residual": not is_parallel} | fields | layer_config
 
     eagle_config = fields.get("eagle_config") or {}
     if eagle_config.get(_AUX_LAYERS_FIELD):
@@ -114,7 +115,10 @@ class _FirstLayer(DecoderLayer):
 
 
 class Eagle3(DraftHead):
-    """EAGLE-3: `fc` merges several of the target's layers, and the vocabulary may be smaller."""
+    """EAGLE-3: `fc` merges several of the target's layers, and the vocabulary may be smaller.
+
+    With `parallel_drafting` it is P-EAGLE, whose masks take `mask_hidden` in place of those layers.
+    """
 
     d2t: Tensor | None  # [draft_vocab_size] added to a draft token id, gives the target's token id
 
@@ -135,6 +139,7 @@ class Eagle3(DraftHead):
         if config.get("fc_norm"):
             self.fc_norm.extend(norm(config, self.target_size) for _ in self.target_aux_layers)
         self.fc = Linear(aux_size, config.hidden_size)
+        self.mask_hidden = meta_parameter(aux_size) if config.get("parallel_drafting") else None
         self.layers[0] = _FirstLayer(config, self.layers[0])  # type: ignore[arg-type]
         self.norm_output = config.get("norm_output", False)
 
@@ -149,6 +154,12 @@ class Eagle3(DraftHead):
     def self_attention(self, config: ModelConfig, layer: int) -> nn.Module:
         return _attention(config, config.hidden_size)
 
+    def map_weights(self, checkpoint_name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        if self.map_weight_name(checkpoint_name) != "mask_hidden":
+            yield from super().map_weights(checkpoint_name, tensor)
+        elif self.mask_hidden is not None:
+            yield "mask_hidden", tensor.flatten()  # it is stored with one or two leading axes
+
     def finish_loading(self) -> None:
         if self.d2t is not None:
             ids = self.d2t + torch.arange(len(self.d2t), device=self.d2t.device)
@@ -158,7 +169,15 @@ class Eagle3(DraftHead):
 
     def combine_hidden_states(self, states: Tensor) -> Tensor:
         # The target's final hidden state comes first, and is not used.
-        x = self.input_norm(states[:, self.target_size :])
+        return self._combine(states[:, self.target_size :])
+
+    def combined_mask_hidden(self) -> Tensor:
+        """[1, hidden_size] `batch.hidden` for a mask."""
+        assert self.mask_hidden is not None
+        return self._combine(self.mask_hidden[None])
+
+    def _combine(self, aux_states: Tensor) -> Tensor:
+        x = self.input_norm(aux_states)
         if self.fc_norm:
             parts = zip(self.fc_norm, x.split(self.target_size, -1), strict=True)
             x = torch.cat([normalize(part) for normalize, part in parts], -1)

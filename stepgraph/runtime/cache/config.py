@@ -42,6 +42,15 @@ class KVCacheConfig:
     def has_cross_attention(self) -> bool:
         return any(isinstance(manager, CrossAttentionManager) for manager in self.managers)
 
+    @property
+    def output_lag(self) -> int:
+        """How many of an output's last tokens may lack their entries in a draft head's layers.
+
+        A parallel head writes those of a verify step only in the step after it.
+        """
+        is_parallel_head = self.hash_lookahead and self.limits.parallel_drafting
+        return self.limits.verify_query_len if is_parallel_head else 0
+
     def peak_blocks(self, num_tokens: int) -> int:
         """The most blocks that a sequence of this length holds in all groups together."""
         num_blocks = self.limits.blocks_for(num_tokens)

@@ -50,9 +50,7 @@ def choose_limits(
 
     speculation = config.speculative_config
     num_drafts = speculation.num_speculative_tokens if speculation else 0
-    if num_drafts >= max_tokens:
-        raise ValueError(f"max_num_batched_tokens={max_tokens} has no room for {num_drafts} drafts")
-    return Limits(
+    limits = Limits(
         max_model_len=max_model_len,
         max_num_seqs=max_seqs,
         max_num_batched_tokens=max_tokens,
@@ -60,9 +58,13 @@ def choose_limits(
         vocab_size=checks.integer("vocab_size", model_config.vocab_size, 1, 2**24),
         chunked_prefill=chunked_prefill,
         verify_query_len=1 + num_drafts,
+        parallel_drafting=speculation is not None and speculation.parallel_drafting,
         num_pipeline_stages=config.pipeline_parallel_size,
         generates=pooling is None,
     )
+    if limits.longest_query_len > max_tokens:
+        raise ValueError(f"max_num_batched_tokens={max_tokens} has no room for {num_drafts} drafts")
+    return limits
 
 
 def choose_steps_in_flight(limits: Limits, is_asynchronous: bool) -> int:

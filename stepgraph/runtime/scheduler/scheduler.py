@@ -326,6 +326,7 @@ class Scheduler:
         if sequence.request.salt is None:
             return
         tokens = self.get_token_ids(sequence)
+        tokens = tokens[: max(1, len(tokens) - self._cache_config.output_lag)]
         num_hashed = len(sequence.block_hashes) * self.limits.block_size
         end = len(tokens)
         if self._num_drafts_in_flight[sequence.slot]:

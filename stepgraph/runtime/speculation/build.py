@@ -1,12 +1,13 @@
 """Wiring speculative decoding: the drafter, its model, and the draft length policy."""
 
 import logging
+from collections.abc import Iterator
 
 from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.recurrent.state_spec import MAX_QUERY_LEN
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
 from stepgraph.models.causal_lm import CausalLM
-from stepgraph.models.families.eagle import DraftHead
+from stepgraph.models.families.eagle import DraftHead, Eagle3
 from stepgraph.models.layers.attention import Attention
 from stepgraph.models.loading.sizes import weight_bytes
 from stepgraph.models.registry import recurrent_layers
@@ -25,6 +26,7 @@ from stepgraph.runtime.speculation.draft_model import ModelDrafter
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, Drafter, DrafterContext
 from stepgraph.runtime.speculation.lm_head import quantize_shared_lm_head
 from stepgraph.runtime.speculation.ngram import NGramDrafter, SuffixDrafter
+from stepgraph.runtime.speculation.parallel import ParallelHeadDrafter, ParallelModelDrafter
 from stepgraph.runtime.weights.updates import updatable_weights
 
 logger = logging.getLogger("stepgraph")
@@ -49,6 +51,8 @@ class SpeculationBuilder(FeatureBuilder):
         if self.draft is None:
             return
 
+        if self._config.parallel_drafting:
+            _check_parallel_query_len(context.plan, self.draft.model)
         self._shard(self.draft)
         wiring = context.wiring
         wiring.draft = self.draft
@@ -109,6 +113,10 @@ class SpeculationBuilder(FeatureBuilder):
                 f"{self._config.num_speculative_tokens}, for up to {len(costs)} rows",
             ),
         ]
+        if self._config.parallel_drafting:
+            lines.append(("parallel drafting", "one forward pass gives all drafts"))
+        if self.draft and self.draft.vocabulary_map:
+            lines.append(("vocabulary", self.draft.vocabulary_map.describe()))
         if self.draft and self.draft.model.lm_head.quantized:
             lines.append(("LM head", "an FP8 copy of the target's"))
         if self._config.back_off:
@@ -133,7 +141,7 @@ class SpeculationBuilder(FeatureBuilder):
         if not self._config.back_off:
             return DraftLengthPolicy(query_len, [0.0] * max_rows)
         draft_model = self.draft.model if self.draft else None
-        costs = draft_costs(self.context.causal_lm, draft_model, query_len, max_rows)
+        costs = draft_costs(self.context.causal_lm, draft_model, self.context.plan.limits)
         if min(costs) >= query_len:
             logger.warning(
                 "drafts would cost more than they could gain, so none will be made; "
@@ -144,13 +152,23 @@ class SpeculationBuilder(FeatureBuilder):
     def _make_drafter(self, context: DrafterContext) -> Drafter:
         if self._proposer:
             return CustomDrafter(context, self._proposer, self.context.failures)
-        if self.draft and isinstance(self.draft.model, DraftHead):
-            return HeadDrafter(context, self.draft.model, self._compiled)
         if self.draft:
-            return ModelDrafter(context, self.draft.model, self._compiled)
+            return self._make_learned_drafter(context, self.draft)
         if self._config.method == "suffix":
             return SuffixDrafter(context, NgramParams(*self._config.lookup_range, cautious=True))
         return NGramDrafter(context, NgramParams(*self._config.lookup_range, cautious=False))
+
+    def _make_learned_drafter(self, context: DrafterContext, draft: Draft) -> Drafter:
+        model = draft.model
+        compiled = self._compiled
+        if isinstance(model, Eagle3) and draft.mask_token is not None:
+            return ParallelHeadDrafter(context, model, compiled, draft.mask_token)
+        if isinstance(model, DraftHead):
+            return HeadDrafter(context, model, compiled)
+        vocabulary_map = draft.vocabulary_map and draft.vocabulary_map.to(draft.plan.device)
+        if draft.mask_token is not None:
+            return ParallelModelDrafter(context, model, compiled, vocabulary_map, draft.mask_token)
+        return ModelDrafter(context, model, compiled, vocabulary_map)
 
 
 def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
@@ -159,14 +177,29 @@ def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
         raise ValueError(
             f"with recurrent layers, num_speculative_tokens can be at most {MAX_QUERY_LEN - 1}"
         )
-    for layer in target.modules():
-        if not isinstance(layer, Attention):
-            continue
-        max_query_len = plan.attention_backend.max_verify_query_len(
-            layer.num_heads, layer.num_kv_heads, layer.head_size, plan.dtype
-        )
+    for group_size, max_query_len in _max_query_lens(plan, target):
         if plan.limits.verify_query_len > max_query_len:
             raise ValueError(
-                f"with {layer.num_heads // layer.num_kv_heads} heads to a KV head, "
+                f"with {group_size} heads to a KV head, "
                 f"num_speculative_tokens can be at most {max_query_len - 1}"
             )
+
+
+def _check_parallel_query_len(plan: Plan, drafter: CausalLM) -> None:
+    """A parallel drafter's row has two tokens for each draft."""
+    for group_size, max_query_len in _max_query_lens(plan, drafter):
+        if plan.limits.longest_query_len > max_query_len:
+            raise ValueError(
+                f"with parallel_drafting and the drafter's {group_size} heads to a KV head, "
+                f"num_speculative_tokens can be at most {max_query_len // 2}"
+            )
+
+
+def _max_query_lens(plan: Plan, model: CausalLM) -> Iterator[tuple[int, int]]:
+    """For each attention layer, its heads to a KV head, and the most tokens in a decode row."""
+    for layer in model.modules():
+        if isinstance(layer, Attention):
+            max_query_len = plan.attention_backend.max_verify_query_len(
+                layer.num_heads, layer.num_kv_heads, layer.head_size, plan.dtype
+            )
+            yield layer.num_heads // layer.num_kv_heads, max_query_len

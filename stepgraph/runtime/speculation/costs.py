@@ -13,6 +13,7 @@ from stepgraph.models.layers.attention import CachedLayer, SharedKVAttention
 from stepgraph.models.layers.linear import LinearBase
 from stepgraph.models.layers.moe import Experts
 from stepgraph.models.layers.recurrent import CausalConv1d
+from stepgraph.runtime.limits import Limits
 
 _MAX_GEMV_TOKENS = 2
 
@@ -35,16 +36,17 @@ _CPU = _Hardware(
 )
 
 
-def draft_costs(
-    target: nn.Module, drafter: nn.Module | None, verify_query_len: int, max_rows: int
-) -> list[float]:
-    """For 1 to `max_rows` rows, the time to draft and verify as a multiple of a plain step's."""
+def draft_costs(target: nn.Module, drafter: nn.Module | None, limits: Limits) -> list[float]:
+    """For each number of rows from 1, the time to draft and verify, in plain steps."""
+    verify_query_len = limits.verify_query_len
     target_cost = _ForwardCost(target)
     drafter_cost = _ForwardCost(drafter) if drafter else None
     costs = []
-    for num_rows in range(1, max_rows + 1):
+    for num_rows in range(1, limits.max_verify_rows + 1):
         seconds = target_cost.seconds(num_rows * verify_query_len)
-        if drafter_cost:
+        if drafter_cost and limits.parallel_drafting:
+            seconds += drafter_cost.seconds(num_rows * limits.longest_query_len)
+        elif drafter_cost:
             seconds += (verify_query_len - 1) * drafter_cost.seconds(num_rows)
         costs.append(seconds / target_cost.seconds(num_rows))
     return costs

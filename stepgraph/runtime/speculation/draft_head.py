@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
+from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.families.eagle import DraftHead
 from stepgraph.runtime.scheduler.step import Step
@@ -71,18 +72,27 @@ class HeadDrafter(LearnedDrafter):
 
         Positions after a rejected draft get wrong keys and values, which the next step overwrites.
         """
-        buffers = self._context.buffers
-        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode, key.shares_prefixes)
-        next_tokens = self._context.state.tokens[:, 1:][batch.owners, batch.positions]
-        batch = replace(
-            batch, hidden=self._model.combine_hidden_states(buffers.hidden[: key.num_tokens])
-        )
+        batch = self._target_batch(key)
+        next_tokens = self._next_tokens(batch)
         if key.part == _KV_ONLY:
             self._compiled.fill_caches(next_tokens, batch)
             return
         hidden = self._compiled.forward(next_tokens, batch)
+        last_tokens = self._context.buffers.last_token_indices[: key.num_rows]
+        self._last_hidden[self._slots_of(batch)] = torch.index_select(hidden, 0, last_tokens)
+
+    def _target_batch(self, key: StepKey) -> Batch:
+        """The batch that the target has just run, with the hidden states that the head reads."""
+        buffers = self._context.buffers
+        batch = buffers.batch(key.num_tokens, key.num_rows, key.decode, key.shares_prefixes)
+        hidden = self._model.combine_hidden_states(buffers.hidden[: key.num_tokens])
+        return replace(batch, hidden=hidden)
+
+    def _next_tokens(self, batch: Batch) -> Tensor:
+        return self._context.state.tokens[:, 1:][batch.owners, batch.positions]
+
+    @staticmethod
+    def _slots_of(batch: Batch) -> Tensor:
+        """[num_rows] with -1 for padding."""
         query_lens = batch.rows[:, 2]
-        slots = torch.where(query_lens > 0, batch.rows[:, 0], -1)
-        self._last_hidden[slots] = torch.index_select(
-            hidden, 0, buffers.last_token_indices[: key.num_rows]
-        )
+        return torch.where(query_lens > 0, batch.rows[:, 0], -1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig, checks
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.config import ModelConfig
@@ -33,8 +35,14 @@ from stepgraph.models.loading.checkpoint import Checkpoint
 from stepgraph.models.quantization.schemes import read_config_with_quantization
 from stepgraph.models.registry import architectures_of, build_model, recurrent_layers
 from stepgraph.runtime.planning.plan import Plan, make_plan
+from stepgraph.runtime.speculation.vocabulary_map import VocabularyMap
+from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.loading import load_model, stored_tensors
 
+logger = logging.getLogger("stepgraph")
+
+_MASK_TOKEN_FIELDS = ("pard_token", "ptd_token_id", "mask_token_id")
+"""Of PARD, of P-EAGLE's authors, and of the speculators library."""
 _SHAREABLE_WEIGHTS = ("embed_tokens.weight", "lm_head.weight")
 _ROWS_PER_COMPARISON = 4096
 # By the target's class. Subclasses come first.
@@ -54,6 +62,9 @@ class Draft:
     """Its config.json, before any defaults."""
     tensors: dict[str, Tensor]
     """Memory-mapped from the checkpoint. `load` empties it."""
+    mask_token: int | None
+    """Only for parallel drafting."""
+    vocabulary_map: VocabularyMap | None
 
     def load(self, target: CausalLM) -> None:
         shared = self._weights_shared_with(target) if isinstance(self.model, DraftHead) else {}
@@ -111,6 +122,7 @@ def find_draft(
         stored_fields = read_config_with_quantization(draft_checkpoint, draft_config.quantization)
         tensors = dict(stored_tensors(draft_checkpoint, config.load_format))
         method = speculative.method or _infer_method(stored_fields, tensors)
+        speculative.check_method(method)
 
         model_class: type[CausalLM] | None = None
         if method == "mtp":
@@ -123,8 +135,22 @@ def find_draft(
         else:
             model_class = Eagle3 if method == "eagle3" else Eagle
             fields = eagle_fields(stored_fields, tensors, plan.model_config)
+            fields["parallel_drafting"] = speculative.parallel_drafting
         draft_plan = make_plan(draft_config, ModelConfig(fields), model_class)
-        _check_vocabulary(draft_plan, plan, draft_checkpoint, checkpoint)
+        mask_token = None
+        if speculative.parallel_drafting:
+            mask_token = _mask_token(stored_fields, draft_plan)
+        elif "pard_token" in stored_fields or "mask_hidden" in tensors:
+            logger.warning(
+                "%r was trained to give all its drafts in one forward pass; for that, set "
+                'speculative_config["parallel_drafting"]=True',
+                name,
+            )
+        vocabulary_map = None
+        if speculative.use_heterogeneous_vocab:
+            vocabulary_map = _map_vocabularies(config, plan, draft_plan)
+        else:
+            _check_vocabulary(draft_plan, plan, draft_checkpoint, checkpoint)
         model = build_model(draft_plan.model_class, draft_plan.model_config)
         if not isinstance(model, CausalLM):
             raise ValueError("it is an encoder, which cannot generate")
@@ -139,12 +165,14 @@ def find_draft(
         plan=draft_plan,
         config_fields=stored_fields,
         tensors=tensors,
+        mask_token=mask_token,
+        vocabulary_map=vocabulary_map,
     )
 
 
 def _infer_method(fields: dict[str, Any], tensors: dict[str, Tensor]) -> str:
     names = f"{fields.get('architectures')} {fields.get('speculators_model_type')}".lower()
-    if "eagle3" in names or "draft_vocab_size" in fields:
+    if "eagle3" in names or "peagle" in names or "draft_vocab_size" in fields:
         return "eagle3"
     if "eagle" in names or "fc.weight" in tensors:
         return "eagle"
@@ -175,23 +203,55 @@ def _mtp_class(target: CausalLM, tensors: dict[str, Tensor]) -> type[CausalLM]:
     )
 
 
+def _mask_token(fields: dict[str, Any], draft_plan: Plan) -> int:
+    for name in _MASK_TOKEN_FIELDS:
+        if fields.get(name) is not None:
+            return checks.integer(f"its {name}", fields[name], 0, draft_plan.limits.vocab_size - 1)
+    raise ValueError(
+        f"its config.json names no mask token ({', '.join(_MASK_TOKEN_FIELDS)}), so it was not "
+        "trained for parallel_drafting"
+    )
+
+
+def _map_vocabularies(config: EngineConfig, plan: Plan, draft_plan: Plan) -> VocabularyMap:
+    """It reads both tokenizers, also with `skip_tokenizer_init`."""
+    speculative = config.speculative_config
+    assert speculative
+    draft_source = replace(
+        config, tokenizer=speculative.model, tokenizer_revision=speculative.revision
+    )
+    cache = CompileCache(config.compilation_config.cache_dir)
+    usable_cache = cache if cache.open() else None
+    try:
+        target = Tokenizer.load(config, usable_cache, plan.architecture)
+        draft = Tokenizer.load(draft_source, usable_cache, plan.architecture)
+    except ValueError as error:
+        cause = str(error).rpartition("; pass ")[0] or error  # that advice would not help
+        raise ValueError(f"use_heterogeneous_vocab needs both tokenizers: {cause}") from error
+    return VocabularyMap.between(
+        target, plan.limits.vocab_size, draft, draft_plan.limits.vocab_size
+    )
+
+
 def _check_vocabulary(
     draft_plan: Plan, target_plan: Plan, draft_checkpoint: Checkpoint, target_checkpoint: Checkpoint
 ) -> None:
     draft_size = draft_plan.limits.vocab_size
     target_size = target_plan.limits.vocab_size
+    is_head = issubclass(draft_plan.model_class, DraftHead)
+    advice = "" if is_head else '; set speculative_config["use_heterogeneous_vocab"]=True'
     if draft_size != target_size:
         raise ValueError(
-            f"its vocabulary has {draft_size} tokens, and the target's has {target_size}"
+            f"its vocabulary has {draft_size} tokens, and the target's has {target_size}{advice}"
         )
-    if issubclass(draft_plan.model_class, DraftHead):
+    if is_head:
         return
     paths = [draft_checkpoint.find("tokenizer.json"), target_checkpoint.find("tokenizer.json")]
     distinct_files = {path.read_bytes() for path in paths if path}
     if len(distinct_files) > 1:
         vocabs = [json.loads(file).get("model", {}).get("vocab") for file in distinct_files]
         if vocabs[0] != vocabs[1]:
-            raise ValueError("its tokenizer.json has another vocabulary than the target's")
+            raise ValueError(f"its tokenizer.json has another vocabulary than the target's{advice}")
 
 
 def _attach_head(head: DraftHead, config: ModelConfig, target: CausalLM) -> None:

@@ -1,10 +1,11 @@
-"""`draft_model`: a smaller model of the same vocabulary.
+"""`draft_model`: a smaller model, of the same vocabulary or of one that is mapped to it.
 
 It runs only before verify steps. It first catches up: it prefills the tokens that the target has
 computed without it, prompts included.
 """
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
@@ -12,13 +13,15 @@ from stepgraph.graphs.keys import StepKey
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.runtime.request import Sequence
+from stepgraph.runtime.runner.step_buffers import empty_vocab_matrix
 from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.scheduler import Scheduler
 from stepgraph.runtime.scheduler.step import Step
 from stepgraph.runtime.speculation.drafter import DrafterContext
 from stepgraph.runtime.speculation.learned import LearnedDrafter
+from stepgraph.runtime.speculation.vocabulary_map import VocabularyMap
 
-_FIRST_QUERY_LEN = 2
+FIRST_QUERY_LEN = 2
 """The first forward pass reads two tokens: if all drafts were accepted, the draft model has read
 neither the last of them nor the bonus token after it."""
 
@@ -31,8 +34,23 @@ class ModelDrafter(LearnedDrafter):
 
     joins_step = False  # its forwards are too large to capture again for each sampler level
 
-    def __init__(self, context: DrafterContext, model: CausalLM, compiled: CompiledModel) -> None:
-        super().__init__(context, model, compiled)
+    def __init__(
+        self,
+        context: DrafterContext,
+        model: CausalLM,
+        compiled: CompiledModel,
+        vocabulary_map: VocabularyMap | None,
+    ) -> None:
+        super().__init__(context, model, compiled, vocabulary_map and vocabulary_map.to_target)
+        self._vocabulary_map = vocabulary_map
+        if vocabulary_map:
+            limits = context.limits
+            max_drafts = limits.verify_query_len - 1 if limits.parallel_drafting else 1
+            like = context.buffers.logits
+            self._own_logits = empty_vocab_matrix(
+                limits.max_verify_rows * max_drafts, model.lm_head.outputs, like.dtype, like.device
+            )
+            """The step's buffer is only as wide as the target's vocabulary."""
         self._num_missed = np.zeros(context.limits.max_num_seqs, np.int64)
         """By slot, the unread tokens before those that the first forward pass reads."""
         self._schedule = context.packet.schedule.new_zeros(context.packet.schedule.shape)
@@ -62,13 +80,26 @@ class ModelDrafter(LearnedDrafter):
         self._prefill(largest)
 
     def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
-        query_len = _FIRST_QUERY_LEN if draft_position == 0 else 1
+        query_len = FIRST_QUERY_LEN if draft_position == 0 else 1
         shift = draft_position + 1 - query_len
         lookahead = 0
         span = QueryRange(shift, lookahead, draft_position)
         tokens, batch = self._prepare_inputs(key, query_len, span)
+        self._translate(tokens)
         hidden = self._compiled.forward(tokens, batch)
         return hidden[query_len - 1 :: query_len]  # each row's last token
+
+    def _translate(self, tokens: Tensor) -> None:
+        """Replace the target's token ids with the draft model's."""
+        if self._vocabulary_map:
+            tokens.copy_(torch.index_select(self._vocabulary_map.to_draft, 0, tokens))
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self._vocabulary_map is None:
+            return super()._logits(hidden)
+        logits = self._own_logits[: len(hidden)]
+        self._model.logits(hidden, logits)
+        return logits.masked_fill_(self._vocabulary_map.is_unshared, -torch.inf)
 
     def _catch_up(self, step: Step, scheduler: Scheduler) -> None:
         """Prefill the missed tokens of the step's rows, in batches within the token budget.
@@ -82,7 +113,7 @@ class ModelDrafter(LearnedDrafter):
         for slot in step.slots[scheduler.active_row_mask(step)].tolist():
             if not self._num_missed[slot]:
                 continue
-            end = int(scheduler.lengths[slot]) - _FIRST_QUERY_LEN
+            end = int(scheduler.lengths[slot]) - FIRST_QUERY_LEN
             blocks = scheduler.running[slot].blocks[0][: end // limits.block_size]
             num_cached = 0
             for block in blocks:
@@ -130,4 +161,5 @@ class ModelDrafter(LearnedDrafter):
             buffers.sample_rows(key.num_rows),
             buffers.last_token_indices[: key.num_rows],
         )
+        self._translate(tokens)
         self._compiled.fill_caches(tokens, batch)

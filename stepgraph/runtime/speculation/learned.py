@@ -1,4 +1,4 @@
-"""The base of drafters that run a model: a chain of forward passes, each sampling one draft.
+"""The base of drafters that run a model: by default, a forward pass for each draft.
 
 A draft is sampled with the temperature and the noise that the target will use at its position, so
 the two agree wherever their distributions do. This is rejection sampling with shared noise: a
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.graphs.keys import StepKey
-from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.batch import Batch, SampleRows
 from stepgraph.kernels.step.speculation_reference import QueryRange
 from stepgraph.models.causal_lm import CausalLM
 from stepgraph.runtime.speculation.drafter import DeviceDrafter, DrafterContext
@@ -29,7 +29,7 @@ class LearnedDrafter(DeviceDrafter):
         compiled: CompiledModel,
         draft_to_target_ids: Tensor | None = None,
     ) -> None:
-        """`draft_to_target_ids` is [draft_vocab_size], for a model with a reduced vocabulary."""
+        """`draft_to_target_ids` is [draft_vocab_size], for a model with another vocabulary."""
         super().__init__(context)
         self._model = model
         self._compiled = compiled
@@ -49,23 +49,29 @@ class LearnedDrafter(DeviceDrafter):
         """
 
     def draft(self, key: StepKey) -> None:
-        context = self._context
-        buffers = context.buffers
-        logits = buffers.logits[: key.num_rows, : self._model.lm_head.outputs]
-        sample_rows = buffers.sample_rows(key.num_rows)
-        sampled = buffers.sampled[: key.num_rows]
-        rows = buffers.rows[: key.num_rows]
-        temperature = context.settings.temperature.data
-        seed = context.settings.seed.data
-        context.packet.apply()  # the blocks for the drafts may be new
+        buffers = self._context.buffers
+        self._context.packet.apply()  # the blocks for the drafts may be new
         hidden = None
         for draft_position in range(key.decode_query_len - 1):
             hidden = self._draft_hidden(key, draft_position, hidden)
-            self._model.logits(hidden, logits)
-            context.platform.draw(
-                logits, sample_rows, temperature, seed, None, sampled, self._draft_to_target_ids
-            )
-            context.platform.commit_step(self._draft_state, rows, sample_rows, sampled)
+            self._sample(hidden, buffers.sample_rows(key.num_rows), buffers.rows[: key.num_rows])
+
+    def _sample(self, hidden: Tensor, sample_rows: SampleRows, rows: Tensor) -> None:
+        """Sample a draft from each row of `hidden`, and write it among its slot's tokens."""
+        context = self._context
+        logits = self._logits(hidden)
+        sampled = context.buffers.sampled[: len(hidden)]
+        temperature = context.settings.temperature.data
+        seed = context.settings.seed.data
+        context.platform.draw(
+            logits, sample_rows, temperature, seed, None, sampled, self._draft_to_target_ids
+        )
+        context.platform.commit_step(self._draft_state, rows, sample_rows, sampled)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits = self._context.buffers.logits[: len(hidden), : self._model.lm_head.outputs]
+        self._model.logits(hidden, logits)
+        return logits
 
     def _prepare_inputs(
         self, key: StepKey, query_len: int, span: QueryRange

@@ -5,6 +5,7 @@ import torch
 
 from stepgraph.kernels.batch import SampleRows, SlotState
 from stepgraph.kernels.step.ngram_lookup_reference import NgramParams
+from stepgraph.kernels.step.parallel_drafts_reference import MASK
 from stepgraph.kernels.step.speculation_reference import REJECTED, UNDRAFTED, QueryRange
 from tests.kernels.steps import (
     VERIFY_ROWS,
@@ -12,6 +13,7 @@ from tests.kernels.steps import (
     integers,
     kernels,
     normal,
+    parallel_plan,
     prepared_step,
     references,
 )
@@ -44,6 +46,24 @@ def test_inputs_of_a_drafters_forward(span):
         platform.prepare_spans(step.schedule, step.state, span, step.tokens, step.batch, draws)
         assert (draws.slots[:5] >= 0).tolist() == [True, True, False, span.draft == 0, True]
     assert actual.values() == expected.values()
+
+
+@pytest.mark.parametrize("platform", [kernels, references])
+def test_planning_parallel_drafts(platform):
+    """All drafts were accepted; none was; room for one draft; for none; a row that must not run."""
+    schedule = integers([[5, 0], [4, 4], [0, 4], [1, 2], [3, 1], [2, 4], [0, 4]])
+    computed = integers([10, 20, 30, 40, 50])
+    first_unread = integers([9, 18, 30, 37, 0])
+    plan = parallel_plan(num_rows=6, max_drafts=3)
+    platform().plan_parallel_drafts(schedule, computed, first_unread, 1, plan)
+    assert plan.schedule[0, 0] == 5
+    assert plan.schedule[1:6].tolist() == [[4, 6], [0, 3], [1, 2], [3, 3], [2, 0]]
+    assert plan.starts.tolist() == [9, 18, 30, 37, 46, 7]
+    known = [[16, 17, 18, 19], [0], [4, 5], [12, 13, 14], [], []]
+    assert plan.sources.view(6, 6).tolist() == [x + [MASK] * (6 - len(x)) for x in known]
+    assert plan.draws.slots.tolist() == [4, 4, 4, 0, 0, 0, 1] + [-1] * 11
+    assert plan.draws.positions.tolist() == [51, 52, 53, 11, 12, 13, 21] + [0] * 11
+    assert plan.sample_indices.tolist() == [3, 4, 5, 6, 7, 8, 13] + [0] * 11
 
 
 def drafts_by(platform, histories, query_lens, lookup, corpus=None):

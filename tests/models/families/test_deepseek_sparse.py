@@ -146,9 +146,9 @@ def test_mtp_draft_logits_match_transformers_layers(with_mtp, name, mode):
         assert metric(llm, "spec_decode_num_accepted_tokens") > 0
     for known, drafted, logits in random.Random(0).sample(seen, 10):
         if name == "deepseek-v4":
-            expected = mtp_draft_logits(folder, known, drafted[:-1])
+            expected = mtp_draft_logits(folder, known, drafted[:-1])[None]
         else:
-            expected = reference_draft_logits("mtp", folder, folder, known, drafted[:-1])
+            expected = reference_draft_logits(folder, MTP, known, drafted)
         torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
 
 

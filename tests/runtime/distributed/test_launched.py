@@ -107,7 +107,9 @@ def test_adapters_drafts_and_new_weights(tiny, adapters, retrained, setup, tmp_p
     training = {"enable_lora": True, "max_loras": 2, "max_lora_rank": 20, "enable_sleep_mode": True}
     training |= {"adapters": [x.lora_path for x in adapters.values()], "retrained": trained}
     cases = [(retrained, split | training) for split in (TENSORS, STAGES)]
-    for method, ranks in (("eagle", 1), ("eagle3", 2), ("mtp", 2), ("draft_model", 2)):
+    drafters = [("eagle", 1), ("eagle3", 2), ("mtp", 2), ("draft_model", 2)]
+    drafters += [("peagle", 2), ("pard-other-vocabulary", 2), ("other-vocabulary", 1)]
+    for method, ranks in drafters:
         target, drafting = setup(method)
         drafting = drafting | {"back_off": False, "draft_tensor_parallel_size": ranks}
         cases.append((target, TENSORS | {"speculative_config": drafting}))

@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from stepgraph import Proposer
 from stepgraph.graphs.capture import CapturedGraph
 from stepgraph.graphs.keys import default_capture_sizes
-from tests.checkpoints import VARIANTS, VOCAB_SIZE, reference_model, save_checkpoint
+from tests.checkpoints import VARIANTS, VOCAB_SIZE, edit_config, reference_model, save_checkpoint
 from tests.engines import DEVICE, engine_of, run_ahead, small_llm
+from tests.runtime.speculation.vocabularies import expected_maps
 
+MASK_TOKEN = 510
 HIDDEN_SIZE, NUM_HEADS, NUM_KV_HEADS, HEAD_DIM, EPS, THETA = 64, 4, 2, 32, 1e-5, 500.0
 _HEAD_CONFIG = {
     "model_type": "llama",
@@ -135,6 +137,42 @@ def save_eagle3(folder, speculators=False):
     return folder
 
 
+def save_peagle(folder, speculators=False):
+    """EAGLE-3 with a second layer. The authors' larger one has biases and the whole vocabulary."""
+    save_eagle3(folder, speculators)
+    weights = load_file(folder / "model.safetensors")
+    shapes = _layer_shapes("layers.1", HIDDEN_SIZE) | {
+        "layers.1.input_layernorm.weight": (HIDDEN_SIZE,),
+        "embed_tokens.weight": (VOCAB_SIZE, HIDDEN_SIZE),
+        "mask_hidden": (1, 1, 3 * HIDDEN_SIZE) if speculators else (1, 3 * HIDDEN_SIZE),
+    }
+    if speculators:
+        edit_config(
+            folder,
+            architectures=["PEagleSpeculator"],
+            speculators_model_type="peagle",
+            transformer_layer_config=_HEAD_CONFIG | {"num_hidden_layers": 2},
+            mask_token_id=MASK_TOKEN,
+        )
+    else:
+        for name, weight in (weights | _random(shapes)).items():
+            if "self_attn" in name:
+                shapes[name.replace("weight", "bias")] = (len(weight),)
+        shapes["input_norm.weight"] = (3 * HIDDEN_SIZE,)
+        shapes["lm_head.weight"] = (VOCAB_SIZE, HIDDEN_SIZE)
+        weights |= {"d2t": torch.zeros(VOCAB_SIZE).long(), "t2d": torch.ones(VOCAB_SIZE).bool()}
+        edit_config(
+            folder,
+            num_hidden_layers=2,
+            attention_bias=True,
+            norm_before_fc=True,
+            draft_vocab_size=VOCAB_SIZE,
+            ptd_token_id=MASK_TOKEN,
+        )
+    save_file(weights | _random(shapes), folder / "model.safetensors")
+    return folder
+
+
 def save_with_prediction_layer(folder, name="deepseek-v3"):
     """A model of three layers, and a fourth for MTP. `whole` has all four as plain layers."""
     family, fields = VARIANTS[name]
@@ -176,7 +214,8 @@ def _norm(x, weight):
 
 def _finish_layer(weights, prefix, attended_from, residual):
     def linear(name, x):
-        return x @ weights[f"{prefix}.{name}.weight"].T
+        bias = weights.get(f"{prefix}.{name}.bias")
+        return F.linear(x, weights[f"{prefix}.{name}.weight"], bias)
 
     angles = torch.arange(len(residual))[:, None] * THETA ** (
         -torch.arange(0, HEAD_DIM, 2) / HEAD_DIM
@@ -202,21 +241,57 @@ def _finish_layer(weights, prefix, attended_from, residual):
 
 
 @torch.no_grad()
-def reference_draft_logits(method, target, folder, known, drafts):
-    """For the draft after `drafts`, with everything computed afresh and no cache."""
-    model = reference_model(folder if method == "draft_model" else target)
+def reference_draft_logits(target, drafting, known, drafts):
+    """Of the last of `drafts`, or of all if they are parallel. Nothing is cached."""
+    method, folder = drafting["method"], drafting.get("model", target)
     if method == "draft_model":
-        return model(torch.tensor([known + drafts])).logits[0, -1]
+        return _draft_model(drafting, known, drafts)
+    model = reference_model(target)
     states = [
         x[0]
         for x in model.model(torch.tensor([known[:-1]]), output_hidden_states=True).hidden_states
     ]
+    if drafting.get("parallel_drafting"):
+        return _peagle(folder, states, known, len(drafts))
     is_qwen_head = method == "mtp" and model.config.model_type.startswith("qwen")
     hidden, run, to_logits = (_qwen_mtp if is_qwen_head else _HEADS[method])(model, folder, states)
-    for count in range(len(drafts) + 1):
+    for count in range(len(drafts)):
         output = run(torch.tensor(known[1:] + drafts[:count]), hidden)[-1:]
         hidden = torch.cat([hidden, output])
-    return to_logits(output[0])
+    return to_logits(output[0])[None]
+
+
+def _draft_model(drafting, known, drafts):
+    folder = drafting["model"]
+    model = reference_model(folder)
+    to_draft = shared = range(model.config.vocab_size)
+    if drafting.get("use_heterogeneous_vocab"):
+        to_draft, shared = expected_maps(folder)
+    tokens, count = [to_draft[token] for token in known + drafts[:-1]], 1
+    if drafting.get("parallel_drafting"):
+        tokens[len(known) :], count = [MASK_TOKEN] * (len(drafts) - 1), len(drafts)
+    logits = model(torch.tensor([tokens])).logits[0, -count:]
+    logits[:, [x for x in range(logits.shape[1]) if x not in shared]] = -torch.inf
+    return logits
+
+
+def _peagle(folder, states, known, count):
+    weights = load_file(folder / "model.safetensors")
+    is_authors = "input_norm.weight" in weights
+    first, taps = ("midlayer", (2, 1, 0)) if is_authors else ("layers.0", (0, 1, 2))
+    features = torch.cat([states[index] for index in taps], -1)
+    features = torch.cat([features, *[weights["mask_hidden"].view(1, -1)] * (count - 1)])
+    if is_authors:
+        features = _norm(features, weights["input_norm.weight"])
+    x = features @ weights["fc.weight"].T
+    embedded = weights["embed_tokens.weight"][known[1:] + [MASK_TOKEN] * (count - 1)]
+    both = [
+        _norm(embedded, weights[f"{first}.input_layernorm.weight"]),
+        _norm(x, weights[f"{first}.hidden_norm.weight"]),
+    ]
+    x = _finish_layer(weights, first, torch.cat(both, -1), x)
+    x = _finish_layer(weights, "layers.1", _norm(x, weights["layers.1.input_layernorm.weight"]), x)
+    return _norm(x[-count:], weights["norm.weight"]) @ weights["lm_head.weight"].T
 
 
 def _eagle(model, folder, states):

@@ -26,24 +26,35 @@ def draft_of(llm):
 
 
 def watch_drafts(llm):
-    """Collects the known tokens, the drafts, and the last draft's logits of each full row."""
+    """Collects the known tokens, the drafts, and the last forward's logits of each full row."""
     engine, seen = engine_of(llm).core, []
     (drafter,) = [x for x in engine.features if isinstance(x, Drafter)]
     state = engine.runner.state
     draft, columns = drafter.before_forward, len(draft_of(llm).model.lm_head.weight)
+    limits = engine_of(llm).plan.limits
+    count = limits.verify_query_len - 1 if limits.parallel_drafting else 1
+    buffer = getattr(drafter, "_own_logits", engine.runner.buffers.logits)
 
     def watching(step, scheduler):
         draft(step, scheduler)
+        is_active = scheduler.active_row_mask(step)
         for row, slot in enumerate(step.slots.tolist()):
-            if step.query_lens[row] == step.decode_query_len > 1:
+            if is_active[row] and step.query_lens[row] == step.decode_query_len > 1:
                 known = int(state.length[slot])
                 tokens = state.tokens[slot, : known + step.decode_query_len - 1].tolist()
-                logits = engine.runner.buffers.logits[row, :columns].cpu().clone()
+                logits = buffer[row * count : (row + 1) * count, :columns].cpu().clone()
                 seen.append((tokens[:known], tokens[known:], logits))
 
     drafter.before_forward = watching
     engine.runner._drafting = None  # within the step's own graph, the target overwrites the logits
     return seen
+
+
+def assert_logits_match(seen, target, drafting):
+    assert seen
+    for known, drafted, logits in seen:
+        expected = reference_draft_logits(target, drafting, known, drafted)
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -55,6 +66,14 @@ def watch_drafts(llm):
         ("eagle3", 0, 3),
         slow("eagle3", 3, 3),
         ("eagle3-speculators", 0, 1),
+        ("pard-other-vocabulary", 0, 3),
+        slow("pard", 0, 1),
+        slow("pard", 3, 4),
+        slow("other-vocabulary", 0, 3),
+        ("peagle", 0, 3),
+        slow("peagle", 3, 4),
+        slow("peagle-speculators", 0, 1),
+        slow("peagle-speculators", 0, 5),
         ("mtp", 0, 3),
         slow("mtp-glm4-moe", 0, 3),
         pytest.param("mtp-glm4-moe", 3, 1, marks=pytest.mark.gpu),
@@ -94,13 +113,12 @@ def test_draft_logits_match_plain_pytorch(setup, name, mode, drafts):
         assert metric(llm, "num_preemptions") * metric(llm, "prefix_cache_hits") > 0
         assert acceptance(llm)[1][-1] > 0
     assert len(seen) > 10
-    folder = drafting.get("model", target)
-    for known, drafted, logits in seen:
-        expected = reference_draft_logits(drafting["method"], target, folder, known, drafted[:-1])
-        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+    assert_logits_match(seen, target, drafting)
 
 
-@pytest.mark.parametrize("name", ["mtp-qwen3.5-moe", slow("eagle3"), "ngram"])
+@pytest.mark.parametrize(
+    "name", ["mtp-qwen3.5-moe", slow("eagle3"), slow("pard"), slow("peagle"), "ngram"]
+)
 def test_a_verify_step_is_one_graph_with_its_drafting(setup, name):
     results = []
     for is_joined in (True, False):
@@ -154,7 +172,14 @@ def test_a_warm_start_compiles_neither_model(setup, capsys):
     assert "method eagle3" in " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize("name", [slow("eagle3"), pytest.param("mtp", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "name",
+    [
+        slow("eagle3"),
+        slow("peagle"),
+        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("mtp", "pard-other-vocabulary")),
+    ],
+)
 def test_the_triton_kernels_draft_and_verify(setup, name):
     results = []
     for platform in ("triton", "torch"):

@@ -24,6 +24,7 @@ from tests.runtime.speculation.drafters import Repeat, acceptance, speculating
 from tests.statistics import assert_drawn_from
 
 METHODS = ["ngram", "suffix", "custom_class", "draft_model", "eagle", "eagle3", "mtp"]
+METHODS_WITH_OPTIONS = [slow(x) for x in ("pard", "peagle", "other-vocabulary")]
 PROMPTS = prompts_of(5, 90, 16, 1, 130, 33)
 FEW = [7, 8, 9]
 MIX = [
@@ -41,7 +42,7 @@ def without_drafts(folder, **arguments):
         return tokens_of(run(llm, PROMPTS, MIX))
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", METHODS + METHODS_WITH_OPTIONS)
 def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setup, method):
     target, drafting = setup(method)
     with speculating(target, drafting, block_size=4, num_gpu_blocks_override=44) as llm:
@@ -53,7 +54,9 @@ def test_greedy_and_seeded_output_is_that_without_drafts_through_preemption(setu
         assert metric(llm, "kv_cache_usage_perc") == 0
 
 
-@pytest.mark.parametrize("method", [x if x in ("ngram", "eagle3") else slow(x) for x in METHODS])
+@pytest.mark.parametrize(
+    "method", [x if x in ("ngram", "eagle3") else slow(x) for x in METHODS] + METHODS_WITH_OPTIONS
+)
 def test_sampled_output_follows_the_targets_distribution(setup, method):
     """Of three tokens jointly, the last two of which a step with a draft gives."""
     target, drafting = setup(method)
@@ -131,7 +134,9 @@ def test_a_proposers_bad_id_ends_its_request_and_the_engine_goes_on(tiny, llm, m
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", ["suffix", "draft_model", "eagle3"])
+@pytest.mark.parametrize(
+    "method", ["suffix", "draft_model", "eagle3", "pard", "peagle", "other-vocabulary"]
+)
 def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
     target, drafting = setup(method)
     expected = without_drafts(target)
@@ -146,7 +151,7 @@ def test_drafting_is_all_graphs_that_warmup_captures(setup, method):
         driver.run_until(lambda: totals.generation_tokens >= goal)
         with runtime_calls() as calls:
             driver.run_until(lambda: totals.generation_tokens >= goal + 100)
-    graphs_per_step = 2 if method == "draft_model" else 1
+    graphs_per_step = 2 if method in ("draft_model", "other-vocabulary") else 1
     assert (
         calls.count("cudaGraphLaunch") == graphs_per_step * calls.count("cudaEventSynchronize") > 0
     )
