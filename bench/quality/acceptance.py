@@ -3,6 +3,7 @@
 python -m bench.quality.acceptance
 """
 
+import argparse
 import colorsys
 import inspect
 import textwrap
@@ -33,16 +34,24 @@ EDITS = [
     f"Add type hints to this function:\n\n{inspect.getsource(textwrap.shorten)}",
 ]
 _NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 5}
+_GPT2 = {"model": "openai-community/gpt2", "use_heterogeneous_vocab": True}
 RUNS: list[tuple[str, dict[str, Any], list[str], float]] = [
     ("135M drafts, questions, greedy", {"model": DRAFT}, QUESTIONS, 0),
     ("135M drafts, questions, temperature 0.8", {"model": DRAFT}, QUESTIONS, 0.8),
+    ("GPT-2 drafts, questions, greedy", _GPT2, QUESTIONS, 0),
+    ("GPT-2 drafts, questions, temperature 0.8", _GPT2, QUESTIONS, 0.8),
     ("ngram of 2 to 5, edits, greedy", _NGRAM, EDITS, 0),
     ("ngram of 2 to 5, questions, greedy", _NGRAM, QUESTIONS, 0),
 ]
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="TEXT", help="the runs whose names have this")
+    only = parser.parse_args().only
     for name, config, prompts, temperature in RUNS:
+        if only not in name:
+            continue
         options = {"max_model_len": 1024, "enforce_eager": True}
         with LLM(TARGET, speculative_config=config | {"back_off": False}, **options) as llm:
             chats = [[{"role": "user", "content": prompt}] for prompt in prompts]

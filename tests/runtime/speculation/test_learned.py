@@ -176,8 +176,10 @@ def test_a_warm_start_compiles_neither_model(setup, capsys):
     "name",
     [
         slow("eagle3"),
-        slow("peagle"),
-        *(pytest.param(x, marks=pytest.mark.gpu) for x in ("mtp", "pard-other-vocabulary")),
+        *(
+            pytest.param(x, marks=pytest.mark.gpu)
+            for x in ("mtp", "peagle", "pard-other-vocabulary")
+        ),
     ],
 )
 def test_the_triton_kernels_draft_and_verify(setup, name):
