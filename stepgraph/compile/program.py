@@ -13,6 +13,7 @@ from stepgraph import torch_private
 from stepgraph.compile.inputs import Source, model_tensors, step_tensors
 from stepgraph.kernels.attention.work_lists import last_prefill_items
 from stepgraph.kernels.batch import Batch
+from stepgraph.kernels.staged import Staged
 
 PieceId = tuple[int, int | None]
 """Which distinct piece, and the token count it is specialized for, if any."""
@@ -123,6 +124,23 @@ class Program:
             )
         self._run(values, _LAST_PIECE, len(indices))
         return values[plan.output]
+
+    def run_in_stages(
+        self, tokens: Tensor, batch: Batch, op: str, staged_op: Callable[..., Staged]
+    ) -> Staged:
+        """The forward, with `staged_op` for the splitting operation `op`, and with its pauses."""
+        values = self._bind(tokens, batch)
+        start = 0
+        for index, call in enumerate(self._plan.calls):
+            if call.target == op:
+                self._run(values, slice(start, index), len(tokens))
+                work = staged_op(*[values[argument] for argument in call.arguments])
+                _store(values, call.results, (yield from work))
+                for argument in call.last_uses:
+                    values[argument] = None
+                start = index + 1
+        self._run(values, slice(start, None), len(tokens))
+        return values[self._plan.output]
 
     def fill_caches(self, tokens: Tensor, batch: Batch) -> None:
         """Run the forward only up to the last call that takes a KV cache."""

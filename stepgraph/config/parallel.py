@@ -36,6 +36,15 @@ class ParallelArguments:
         one_of("all_to_all", "allgather_reducescatter"),
         "Whether a token goes only to the replicas that hold its experts, or to all.",
     ] = "all_to_all"
+    enable_dbo: Annotated[
+        bool, checks.flag, "Run a step in halves: one computes during the other's all-to-all."
+    ] = False
+    dbo_decode_token_threshold: Annotated[
+        int, integer_in(0), "The fewest tokens of a decode step that enable_dbo splits."
+    ] = 32
+    dbo_prefill_token_threshold: Annotated[
+        int, integer_in(0), "The fewest tokens of a step with prefill that enable_dbo splits."
+    ] = 512
     enable_eplb: Annotated[
         bool, checks.flag, "Move and copy hot experts between steps, to even out the ranks' load."
     ] = False
@@ -97,6 +106,11 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
     if parallel.enable_expert_parallel and num_expert_ranks == 1:
         raise ValueError(
             "enable_expert_parallel needs a tensor_parallel_size or data_parallel_size above 1"
+        )
+    if parallel.enable_dbo and not parallel.replicas_share_experts:
+        raise ValueError(
+            "enable_dbo overlaps the exchange among replicas that share experts, so it needs "
+            "enable_expert_parallel=True and a data_parallel_size above 1"
         )
     if parallel.enable_eplb and not parallel.enable_expert_parallel:
         raise ValueError("enable_eplb needs enable_expert_parallel=True")

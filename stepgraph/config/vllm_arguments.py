@@ -44,7 +44,7 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
         disable_async_output_proc disable_chunked_mm_input disable_custom_all_reduce
         disable_hybrid_kv_cache_manager disable_log_requests disable_mm_preprocessor_cache
         disable_nccl_for_dp_synchronization enable_bf16x3_router_gemm enable_cumem_allocator
-        enable_dbo enable_ep_weight_filter enable_extensible_kv_cache
+        enable_ep_weight_filter enable_extensible_kv_cache
         enable_flashinfer_autotune enable_layerwise_nvtx_tracing enable_log_requests
         enable_logging_iteration_details enable_mfu_metrics enable_mm_processor_stats
         fail_on_environ_validation fully_sharded_loras jit_monitor_verbose kv_cache_metrics
@@ -54,8 +54,8 @@ _NO_EFFECT_BY_TYPE: dict[Any, str] = {
     """,
     int: """
         _api_process_count _api_process_rank cp_kv_cache_interleave_size
-        cpu_distributed_timeout_seconds data_parallel_rpc_port dbo_decode_token_threshold
-        dbo_prefill_token_threshold dcp_kv_cache_interleave_size long_prefill_token_threshold
+        cpu_distributed_timeout_seconds data_parallel_rpc_port
+        dcp_kv_cache_interleave_size long_prefill_token_threshold
         mamba_block_size mamba_cache_philox_rounds master_port max_cpu_loras
         max_long_partial_prefills max_num_partial_prefills max_num_scheduled_tokens
         max_parallel_loading_workers max_seq_len_to_capture mm_shm_cache_max_object_size_mb

@@ -27,6 +27,14 @@ class StepKey(NamedTuple):
     variant: int = 0  # which variant of the model runs, such as the LoRA variant
     shares_prefixes: bool = False  # whether attention follows the step's plan of shared prefixes
     last_tokens_only: bool = False  # whether the last layer computes only each row's last token
+    split: bool = False  # whether the forward runs in two halves, for dual-batch overlap
+
+
+class SplitThresholds(NamedTuple):
+    """The fewest tokens, padding included, at which a step runs in two halves."""
+
+    decode: int
+    mixed: int
 
 
 class _StepShape(NamedTuple):
@@ -59,6 +67,7 @@ class GraphPolicy:
         warmup_sizes: Sequence[int] = (),
         shares_prefixes: bool = False,
         allows_last_tokens: bool = False,
+        split_thresholds: SplitThresholds | None = None,
     ) -> None:
         """`max_rows` maps each decode query length to the most rows that a step can have.
 
@@ -70,6 +79,7 @@ class GraphPolicy:
         self.shares_prefixes = shares_prefixes
         """Whether any step may."""
         self._allows_last_tokens = allows_last_tokens
+        self.split_thresholds = split_thresholds
         self._max_rows = max_rows
         self._warmup_sizes = warmup_sizes
 
@@ -97,6 +107,7 @@ class GraphPolicy:
                 graphed=padded_rows is not None,
                 decode_query_len=decode_query_len,
                 shares_prefixes=shares_prefixes,
+                split=self._splits(num_rows * decode_query_len, decode=True),
             )
 
         has_mixed_graphs = self.mode is not CUDAGraphMode.FULL_DECODE_ONLY
@@ -108,6 +119,7 @@ class GraphPolicy:
             sampler_level=None,
             graphed=padded_tokens is not None,
             shares_prefixes=self.shares_prefixes,
+            split=self._splits(padded_tokens or num_tokens, decode=False),
         )
 
     def keys_for(
@@ -167,6 +179,13 @@ class GraphPolicy:
         if self.mode is CUDAGraphMode.FULL_AND_PIECEWISE:
             return not key.decode
         return self.mode is CUDAGraphMode.PIECEWISE
+
+    def _splits(self, padded_tokens: int, decode: bool) -> bool:
+        """Replicas pad to the largest one's step, so they all answer alike."""
+        thresholds = self.split_thresholds
+        if thresholds is None:
+            return False
+        return padded_tokens >= max(2, thresholds.decode if decode else thresholds.mixed)
 
     def _last_tokens_if_long(self, forward: StepKey, num_sampler_rows: int) -> StepKey:
         """The forward must prepare every row that the sampler reads."""

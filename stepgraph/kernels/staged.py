@@ -1,6 +1,6 @@
 """Work that pauses wherever it waits for an exchange, so that other work can run meanwhile."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 
 from torch import Tensor
 
@@ -8,7 +8,9 @@ Staged = Generator[None, None, Tensor]
 """It yields after starting an exchange, and waits for that when it is resumed."""
 
 
-def interleave(works: Sequence[Staged]) -> list[Tensor]:
+def interleave(
+    works: Sequence[Staged], after_turn: Callable[[], object] = lambda: None
+) -> list[Tensor]:
     """Let them take turns, in this order, and return their results."""
     results: dict[int, Tensor] = {}
     while len(results) < len(works):
@@ -17,6 +19,7 @@ def interleave(works: Sequence[Staged]) -> list[Tensor]:
                 next(work)
             except StopIteration as end:
                 results.setdefault(index, end.value)
+            after_turn()
     return [results[index] for index in range(len(works))]
 
 

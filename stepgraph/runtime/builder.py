@@ -96,6 +96,8 @@ class Wiring:
     """See `ModelRunner`."""
     step_hooks: list[Callable[[], None]] = field(default_factory=list)
     """See `ModelRunner`."""
+    split_forward: Callable[[StepKey, Tensor, Batch], Tensor] | None = None
+    """See `ModelRunner`."""
     modality: Modality | None = None
 
     sampling_state: "SamplingState | None" = None

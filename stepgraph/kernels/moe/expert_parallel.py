@@ -8,8 +8,9 @@ since it takes its sizes from the host. So a token goes once to each other host,
 and the rank that gets it there dispatches it with its own.
 """
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -70,7 +71,6 @@ class ExpertExchange:
         self.limits = limits
         self.uses_peer_memory = uses_peer_memory
         self.splits_layers = False
-        """Whether each `moe_compute` now splits its own tokens, to overlap the halves."""
         self._device = device
         self._timeout_seconds = timeout_seconds
         self._aborted = torch.zeros(
@@ -131,6 +131,15 @@ class ExpertExchange:
         if self._side_stream and stays_on_device:
             return self._side_stream.start(work)
         return partial(lambda result: result, work())
+
+    @contextlib.contextmanager
+    def splitting_layers(self) -> Iterator[None]:
+        """Inside it, each `moe_compute` splits its own tokens in two, and overlaps the halves."""
+        self.splits_layers = True
+        try:
+            yield
+        finally:
+            self.splits_layers = False
 
     def abort(self) -> None:
         """From any thread: kernels stop waiting for peers, and give garbage, until `disconnect`."""

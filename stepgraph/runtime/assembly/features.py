@@ -3,6 +3,7 @@
 from stepgraph.runtime.batch_invariance.build import BatchInvarianceBuilder
 from stepgraph.runtime.builder import BuildContext, FeatureBuilder, TaskBuilder
 from stepgraph.runtime.distributed.build import ParallelBuilder
+from stepgraph.runtime.distributed.dual_batch import DualBatchBuilder
 from stepgraph.runtime.distributed.exchange import ExchangeBuilder
 from stepgraph.runtime.eplb.build import EPLBBuilder
 from stepgraph.runtime.generation.build import GenerationBuilder
@@ -26,6 +27,7 @@ _BUILDERS: tuple[type[FeatureBuilder], ...] = (
     PoolingBuilder,
     ParallelBuilder,
     ExchangeBuilder,
+    DualBatchBuilder,
     EPLBBuilder,  # after the model and its drafter are sharded
     AudioBuilder,
     ImageBuilder,  # before the writer of input embeddings, which reads its features

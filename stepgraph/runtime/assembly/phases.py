@@ -74,6 +74,7 @@ def plan_engine(
         limits=plan.limits,
         dtype=plan.dtype,
         graphs=(plan.graphs.mode, plan.graphs.sizes),
+        dbo_thresholds=plan.graphs.split_thresholds,
         all2all_backend=config.all2all_backend,
         eplb_config=config.eplb_config,
     )
@@ -221,6 +222,7 @@ def make_runner(context: BuildContext, resources: DeviceResources, head: Head) -
         drafting=context.wiring.drafting,
         input_builders=context.wiring.input_builders,
         step_hooks=context.wiring.step_hooks,
+        split_forward=context.wiring.split_forward,
     )
 
 

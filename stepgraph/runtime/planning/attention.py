@@ -33,6 +33,8 @@ def choose_prefix_sharing(
         obstacle = "no row decodes"
     elif config.batch_invariant:
         obstacle = "with batch_invariant, a row's rounding must not depend on the other rows"
+    elif config.enable_dbo:
+        obstacle = "with enable_dbo, rows that share may lie in different halves of a step"
     elif model_class.has_sparse_attention:
         obstacle = "in sparse attention each row selects its own keys"
     elif not backend.shares_prefixes:

@@ -12,6 +12,7 @@ from stepgraph.compile.program import find_op
 from stepgraph.compile.settings import CompileSettings
 from stepgraph.config import CompilationConfig, CompilationMode, EngineConfig, checks
 from stepgraph.kernels.attention.ops import ATTENTIONS
+from stepgraph.kernels.moe.ops import MOE_COMPUTE
 from stepgraph.kernels.recurrent.ops import RECURRENT_OPS
 from stepgraph.kernels.sparse_attention.ops import SPARSE_OPS
 from stepgraph.models.backbone import Backbone, is_built_in
@@ -67,6 +68,8 @@ def choose_compilation(
     pass_config = asked.pass_config or {}
     passes = _choose_passes(pass_config, traces, wants_passes, choices)
     gpu_passes = tuple(name for name in PASSES if pass_config.get(name, True))
+    if config.enable_dbo and MOE_COMPUTE not in splitting_ops:  # a half's forward pauses there
+        splitting_ops += (MOE_COMPUTE,)
     return CompileSettings(
         mode=mode,
         splitting_ops=splitting_ops if mode is CompilationMode.PIECEWISE else (),
@@ -91,6 +94,8 @@ def choose_last_tokens_only(
     obstacle = None
     if not limits.generates:
         obstacle = "pooling reads every token's hidden state"
+    elif config.enable_dbo:
+        obstacle = "with enable_dbo, a long step runs in halves"
     elif set(compilation.splitting_ops) != set(_DEFAULT_SPLITTING_OPS):
         obstacle = "it needs mode 3 with the default splitting_ops"
     elif not is_built_in(model_class):

@@ -1,7 +1,12 @@
 """Choosing the CUDA graph mode and the capture sizes."""
 
 from stepgraph.config import CompilationConfig, CUDAGraphMode, EngineConfig
-from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes, kernel_warmup_sizes
+from stepgraph.graphs.keys import (
+    GraphPolicy,
+    SplitThresholds,
+    default_capture_sizes,
+    kernel_warmup_sizes,
+)
 from stepgraph.kernels.attention.backend import AttentionBackend
 from stepgraph.runtime.limits import Limits
 from stepgraph.runtime.planning.choices import Choices
@@ -24,7 +29,12 @@ def choose_graphs(
     max_rows = {limits.verify_query_len: limits.max_verify_rows, 1: limits.max_num_seqs}
     # Without Triton only stock Dynamo minds a step's size, and only whether it is 1.
     samples = kernel_warmup_sizes(min(limits.max_num_batched_tokens, 2**31 if capturable else 3))
-    return GraphPolicy(mode, sizes, max_rows, samples, shares_prefixes, allows_last_tokens)
+    splits = None
+    if config.enable_dbo:
+        splits = SplitThresholds(
+            config.dbo_decode_token_threshold, config.dbo_prefill_token_threshold
+        )
+    return GraphPolicy(mode, sizes, max_rows, samples, shares_prefixes, allows_last_tokens, splits)
 
 
 def _choose_mode(

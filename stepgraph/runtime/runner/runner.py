@@ -93,12 +93,14 @@ class ModelRunner:
         drafting: StepDrafting | None = None,
         input_builders: Sequence[Callable[[Batch], None]] = (),
         step_hooks: Sequence[Callable[[], None]] = (),
+        split_forward: Callable[[StepKey, Tensor, Batch], Tensor] | None = None,
     ) -> None:
         """`max_over_replicas` is for replicas that share experts, and so run the same graphs.
 
         With `skips_repeats`, one of each kind of layer is enough to load a step's kernels.
         `input_builders` queue device work on each step's batch, in its graph before the forward.
         `step_hooks` run on the host before each step, also one of padding for other replicas.
+        `split_forward` runs the model for a key that is `split`.
         """
         self.variants = variants
         self.head = head
@@ -113,6 +115,7 @@ class ModelRunner:
         self._drafting = drafting
         self._input_builders = input_builders
         self._step_hooks = step_hooks
+        self._split_forward = split_forward
         self._sampled_on_host = PinnedRing(buffers.sampled, buffers.limits.max_steps_in_flight)
 
     def prepare(
@@ -264,6 +267,13 @@ class ModelRunner:
         with model.skipping_repeats() if self._skips_repeats else contextlib.nullcontext():
             self._run(key)
 
+    def _forward(self, key: StepKey) -> Tensor:
+        inputs = self.prepare_inputs(key)
+        if key.split:
+            assert self._split_forward is not None
+            return self._split_forward(key, *inputs)
+        return self.variants[key.variant].compiled.forward(*inputs)
+
     def _run(self, key: StepKey) -> None:
         buffers = self.buffers
         model = self.variants[key.variant].compiled
@@ -278,7 +288,7 @@ class ModelRunner:
             buffers.hidden[: key.num_rows] = hidden
             torch.arange(key.num_rows, out=last_tokens)  # where the sampler now finds them
         elif key.num_tokens:
-            hidden = model.forward(*self.prepare_inputs(key))
+            hidden = self._forward(key)
             if key.sampler_level is None or buffers.saves_hidden_states:
                 buffers.hidden[: key.num_tokens] = hidden
         elif key.decode_query_len > 1:

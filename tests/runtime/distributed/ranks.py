@@ -30,7 +30,8 @@ from tests.engines import (
 TENSORS = {"tensor_parallel_size": 2}
 STAGES = {"pipeline_parallel_size": 2}
 EXPERTS = {"data_parallel_size": 2, "enable_expert_parallel": True}
-_SPLITTING = {*TENSORS, *STAGES, *EXPERTS}
+DBO = {"enable_dbo": True, "dbo_decode_token_threshold": 2, "dbo_prefill_token_threshold": 9}
+_SPLITTING = {*TENSORS, *STAGES, *EXPERTS, *DBO, "enable_eplb", "eplb_config"}
 
 
 def launch(count, *cases):
@@ -112,7 +113,8 @@ def check(
     plain = {name: x for name, x in options.items() if name not in _SPLITTING} | shared
     prompts, params = job(config.get("text_config", config)["vocab_size"])
     if replicas := options.get("data_parallel_size"):  # with uneven work, so that one stands by
-        mine = slice(1, 2) if rank >= world // replicas else slice(None)
+        lone = slice(2, 3) if median_error else slice(1, 2)
+        mine = lone if rank >= world // replicas else slice(None)
         prompts, params = prompts[mine], params[mine]
     if exact:
         prompts, params = prompts[2:3], params[2:3]

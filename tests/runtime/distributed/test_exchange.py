@@ -1,0 +1,107 @@
+"""Replicas that exchange tokens, in whole steps or in halves, give one process's results."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+
+from stepgraph.runtime.distributed.hosts import groups_across_hosts
+from tests.checkpoints import QUANTIZED_CHECKPOINTS
+from tests.engines import small_llm
+from tests.runtime.distributed.exchanges import launch
+from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS
+from tests.runtime.distributed.test_launched import COMPILED
+
+FOUR = EXPERTS | {"data_parallel_size": 4}
+EXPERTS_IN_HALVES = DBO | {"two_forwards": False}
+FORWARD_IN_HALVES = DBO | COMPILED | {"two_forwards": True}
+
+
+@pytest.fixture
+def skewed(checkpoint, tmp_path):
+    """Every token chooses the last three experts, which one rank holds."""
+    folder = shutil.copytree(checkpoint("deepseek-v3"), tmp_path / "skewed")
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    biases = [x for name, x in tensors.items() if name.endswith("e_score_correction_bias")]
+    assert biases
+    for bias in biases:
+        bias[-3:] += 10
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("hosts", "members", "expected"),
+    [
+        ("aaaa", [[0, 1, 2, 3]], [[0], [1], [2], [3]]),
+        ("aabb", [[0, 1, 2, 3]], [[0, 2], [1, 3]]),
+        ("aaaabb", [[0, 1, 2, 3, 4, 5]], [[0, 2, 4], [1, 3, 5]]),
+        ("aaab", [[0, 1, 2, 3]], [[0, 1, 2, 3]]),
+        ("aaaabbbb", [[0, 2, 4, 6], [1, 3, 5, 7]], [[0, 4], [2, 6], [1, 5], [3, 7]]),
+    ],
+)
+def test_ranks_are_grouped_by_their_place_in_a_host(hosts, members, expected):
+    gpus = [f"{host}{rank}" for rank, host in enumerate(hosts)]
+    reachable = [{gpu for gpu in gpus if gpu[0] == host} for host in hosts]
+    assert groups_across_hosts(np.array(members), gpus, reachable).tolist() == expected
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"enable_dbo": True}, "enable_dbo .* needs enable_expert_parallel"),
+        (DBO | TENSORS | {"enable_expert_parallel": True}, "data_parallel_size above 1"),
+        (EXPERTS | DBO | {"dbo_decode_token_threshold": -1}, "dbo_decode_token_threshold"),
+        (EXPERTS | {"all2all_backend": "ring"}, "all2all_backend"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_the_model_is_opened(tmp_path, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        small_llm(tmp_path, **arguments)
+
+
+@pytest.mark.slow
+def test_two_replicas(checkpoint, skewed):
+    sparse = checkpoint("granitemoe")
+    weight_only = EXPERTS | {"quantize_activations": False}
+    launch(
+        2,
+        None,
+        (skewed, EXPERTS),
+        (sparse, EXPERTS | EXPERTS_IN_HALVES | {"all2all_backend": "allgather_reducescatter"}),
+        (checkpoint("qwen3.5-moe"), EXPERTS | EXPERTS_IN_HALVES),
+        (QUANTIZED_CHECKPOINTS / "awq-moe", weight_only | EXPERTS_IN_HALVES),
+        (QUANTIZED_CHECKPOINTS / "ct-fp8-moe", EXPERTS | {"median_error": 0.1}),
+    )
+
+
+@pytest.mark.slow
+def test_four_ranks(checkpoint, skewed):
+    sparse = checkpoint("granitemoe")
+    launch(
+        4,
+        None,
+        (skewed, FOUR | EXPERTS_IN_HALVES),
+        (sparse, FOUR | {"hosts": 2}),
+        (sparse, EXPERTS | TENSORS | EXPERTS_IN_HALVES),
+        (sparse, EXPERTS | STAGES | EXPERTS_IN_HALVES),
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (
+            "deepseek-v3",
+            {"enable_eplb": True, "eplb_config": {"window_size": 4, "step_interval": 4}},
+        ),
+        ("qwen2-moe", {"num_gpu_blocks_override": 15}),
+        ("deepseek-v3.2", {}),
+        ("granitemoe", TENSORS),
+    ],
+)
+def test_the_whole_forward_in_halves(checkpoint, name, options):
+    num_ranks = 2 * options.get("tensor_parallel_size", 1)
+    launch(num_ranks, (checkpoint(name), EXPERTS | FORWARD_IN_HALVES | options))
