@@ -141,9 +141,14 @@ class EPLBStats:
 
     def report(self, placed_balancedness: float) -> list[Metric]:
         labels = {"stage": str(self.stage)}
-        return [
+        counters: list[Metric] = [
             Counter(f"{_EPLB_PREFIX}windows", labels, self.windows),
             Counter(f"{_EPLB_PREFIX}moved_experts", labels, self.moved_experts),
+        ]
+        if not self.windows:
+            return counters
+        return [
+            *counters,
             Gauge(f"{_EPLB_PREFIX}balancedness", labels, self.balancedness),
             Gauge(f"{_EPLB_PREFIX}placed_balancedness", labels, placed_balancedness),
         ]

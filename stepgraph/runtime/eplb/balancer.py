@@ -16,6 +16,7 @@ from stepgraph.runtime.eplb.load import LoadCounters
 from stepgraph.runtime.eplb.mover import BackgroundMover, StagedLayer, stage_layer
 from stepgraph.runtime.eplb.policy import rank_loads
 from stepgraph.runtime.eplb.transfer import Link, fetch_experts, plan_moves, write_experts
+from stepgraph.runtime.runner.transfer import DeviceEvent
 
 logger = logging.getLogger("stepgraph")
 
@@ -130,6 +131,7 @@ class ExpertBalancer(Feature):
         if not self._config.use_async:
             for layer, layer_load in zip(self.layers, load, strict=True):
                 self._commit(stage_layer(layer, layer_load, self.link))
+                DeviceEvent(layer.counters.device).wait()  # so that one layer is staged at a time
         elif not self._mover.is_busy:  # or else the last layers might never get their turn
             self._mover.add(zip(self.layers, load, strict=True))
 

@@ -104,6 +104,8 @@ def choose_last_tokens_only(
         obstacle = "sparse attention has no work list to shorten"
     elif config.enable_lora:
         obstacle = "LoRA finds a token's adapter by its index in the step"
+    elif config.enable_eplb:
+        obstacle = "its padding repeats a real token, which would count as an expert's load"
     elif limits.num_pipeline_stages > 1:
         obstacle = "a pipeline's stages pass every token on"
     elif speculation and speculation.has_model:

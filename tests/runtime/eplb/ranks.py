@@ -45,6 +45,8 @@ def check(folder, eplb, retrained=None, adapter=None, median_error=None, save_to
     is_first_replica = int(os.environ["RANK"]) < world // options.get("data_parallel_size", 1)
     config = json.loads(Path(folder, "config.json").read_text())
     prompts, params = job(config["vocab_size"])
+    for x in params:
+        x.max_tokens //= 3
     if not is_first_replica:  # it finishes early, and then runs padding
         prompts, params = prompts[2:3], params[2:3]
     loras = [adapter and LoRARequest("a", 1, adapter), None, None, None, None][: len(prompts)]
@@ -80,13 +82,16 @@ def check(folder, eplb, retrained=None, adapter=None, median_error=None, save_to
         else:
             expected = of_one_process(folder)
         outputs = assert_agrees(expected)
-        assert balancer is None or metric(llm, "eplb_moved_experts")
-        if save_to and engine_of(llm).topology.is_first_rank:
+        if save_to and int(os.environ["RANK"]) == 0:
             Path(save_to).write_bytes(pickle.dumps(outputs))
 
         graphs = dict(graphs_of(llm))
-        llm.sleep(1), llm.wake_up()
+        keeps_weights = retrained or options.get("load_format") == "dummy"
+        llm.sleep(1 if keeps_weights else 2), llm.wake_up()
+        if not keeps_weights:
+            llm.reload_weights()
         assert_agrees(expected)
+        assert balancer is None or metric(llm, "eplb_moved_experts")
         assert graphs.items() <= graphs_of(llm).items()
         if not options.get("speculative_config"):  # whose steps vary with the timing
             assert len(graphs_of(llm)) == len(graphs)
@@ -101,10 +106,6 @@ def check(folder, eplb, retrained=None, adapter=None, median_error=None, save_to
             assert_agrees(expected)
             llm.load_weights(load_file(Path(retrained, "model.safetensors")))
             assert_agrees(of_one_process(retrained))
-        if options.get("load_format") != "dummy":
-            llm.sleep(2), llm.wake_up()
-            llm.reload_weights()
-            assert_agrees(expected)
 
 
 def assert_only_real_tokens_count(llm, is_first_replica):

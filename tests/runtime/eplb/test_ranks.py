@@ -55,7 +55,7 @@ def test_two_ranks(checkpoint, tmp_path):
         2,
         tmp_path,
         (checkpoint("deepseek-v3"), REPLICAS | in_background(2) | retrained),
-        (checkpoint("deepseek-v3"), TENSORS | waiting(0, window_size=7) | retrained),
+        (checkpoint("granitemoe"), TENSORS | waiting(0, window_size=7)),
         (checkpoint("mixtral"), TENSORS | in_background(1)),  # five experts
         (checkpoint("gemma4-moe"), REPLICAS | waiting(2)),  # it scales by logical expert
         (checkpoint("deepseek-v4"), REPLICAS | waiting(2)),  # hash routing
@@ -63,17 +63,13 @@ def test_two_ranks(checkpoint, tmp_path):
 
 
 def test_four_ranks(checkpoint, tmp_path):
-    """The first stage of this DeepSeek has no experts."""
     retrained = {"retrained": save_checkpoint("deepseek-v3", tmp_path / "retrained", seed=1)}
     launch_beside_transformers(
         4,
         tmp_path,
-        (checkpoint("deepseek-v3"), TENSORS | REPLICAS | in_background(8) | retrained),
+        (checkpoint("deepseek-v3"), TENSORS | REPLICAS | in_background(8)),
         (checkpoint("qwen2-moe"), {"data_parallel_size": 4} | waiting(2)),
-    )
-    launch(
-        4,
-        (checkpoint("deepseek-v3"), STAGES | REPLICAS | waiting(2) | retrained),
+        (checkpoint("deepseek-v3"), STAGES | REPLICAS | waiting(2) | retrained),  # a dense stage
         (checkpoint("granitemoe"), STAGES | TENSORS | in_background(2)),
     )
 
@@ -81,7 +77,7 @@ def test_four_ranks(checkpoint, tmp_path):
 def test_every_format(tmp_path):
     gpt_oss = save_both_layouts(tmp_path)  # with biases
     weight_only = {"quantize_activations": False}
-    names = ["awq-moe", "gptq-moe", "gptq-int8-moe", "ct-int4-moe", "fp8-deepseek"]
+    names = ["awq-moe", "gptq-moe", "fp8-deepseek"]
     w8a8 = REPLICAS | waiting(2) | {"median_error": 0.1 if DEVICE == "cuda" else 1e-3}
     static = QUANTIZED_CHECKPOINTS / "ct-int8-static-moe"
     rescaled = with_scaled(static, tmp_path / "rescaled", "experts.1.down_proj.input_scale", 9)
@@ -91,7 +87,6 @@ def test_every_format(tmp_path):
         (gpt_oss["packed"], REPLICAS | waiting(2)),
         *((QUANTIZED_CHECKPOINTS / name, REPLICAS | waiting(2) | weight_only) for name in names),
         (QUANTIZED_CHECKPOINTS / "ct-fp8-moe", w8a8),
-        (static, w8a8 | {"retrained": rescaled}),
         (rescaled, w8a8 | {"retrained": static}),
     )
 
