@@ -29,6 +29,7 @@ OTHER_FORMS = {
     "reasoning_config": {Mapping[str, typing.Any]},
     "speculative_config": {Mapping[str, typing.Any]},
     "kv_transfer_config": {Mapping[str, typing.Any]},
+    "eplb_config": {Mapping[str, typing.Any]},
 }
 """What a field's check takes besides the type that it stores."""
 

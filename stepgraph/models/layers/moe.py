@@ -94,7 +94,6 @@ class _StackedLinear(LinearBase):
     def __init__(self, experts: int, inputs: int, parts: Mapping[str, int], bias: bool) -> None:
         super().__init__(experts, sum(parts.values()), inputs, bias=bias)
         self.parts = dict(parts)
-        self.first_expert = 0  # the global index of this rank's first physical expert
         self.expert_ids = list(range(experts))  # the checkpoint's expert in each slot
 
     def weight_parts(self, path: str) -> Iterator[WeightPart]:
@@ -201,7 +200,6 @@ class Experts(nn.Module):
         """Hold only `count` physical experts from `first` on."""
         self.shard = tuple(ExpertShard(first_expert=first))
         for projection in (self.gate_up_proj, self.down_proj):
-            projection.first_expert = first
             projection.resize(count, *projection.shape[1:])
 
 

@@ -224,6 +224,7 @@ class ModelRunner:
         DeviceEvent(self.device).wait()
 
     def _agree_on(self, batch: BatchDescriptor) -> BatchDescriptor:
+        """Every step starts here, on all replicas together, so the step hooks run here too."""
         if self._max_over_replicas:
             batch = BatchDescriptor(*self._max_over_replicas(batch))
         if batch.num_tokens:

@@ -12,7 +12,7 @@ from tests.checkpoints import QUANTIZED_CHECKPOINTS, VARIANTS, logprob_errors, s
 from tests.engines import DEVICE, greedy, metric, prompts_of, run, small_llm
 from tests.models.families.test_gpt_oss import save_both_layouts
 from tests.runtime.distributed.ranks import STAGES, TENSORS
-from tests.runtime.distributed.test_launched import COMPILED
+from tests.runtime.distributed.test_launched import COMPILED, in_parts
 from tests.runtime.eplb.ranks import launch
 from tests.runtime.lora.adapters import save_adapter
 
@@ -49,46 +49,47 @@ def with_scaled(folder, copy, suffix, factor):
     return copy
 
 
-def test_two_ranks(checkpoint, tmp_path):
+@in_parts
+def test_two_ranks(checkpoint, tmp_path, part):
     retrained = {"retrained": save_checkpoint("deepseek-v3", tmp_path / "retrained", seed=1)}
-    launch_beside_transformers(
-        2,
-        tmp_path,
+    cases = [
         (checkpoint("deepseek-v3"), REPLICAS | in_background(2) | retrained),
         (checkpoint("granitemoe"), TENSORS | waiting(0, window_size=7)),
         (checkpoint("mixtral"), TENSORS | in_background(1)),  # five experts
         (checkpoint("gemma4-moe"), REPLICAS | waiting(2)),  # it scales by logical expert
         (checkpoint("deepseek-v4"), REPLICAS | waiting(2)),  # hash routing
-    )
+    ]
+    launch_beside_transformers(2, tmp_path, *cases[part])
 
 
-def test_four_ranks(checkpoint, tmp_path):
+@in_parts
+def test_four_ranks(checkpoint, tmp_path, part):
     retrained = {"retrained": save_checkpoint("deepseek-v3", tmp_path / "retrained", seed=1)}
-    launch_beside_transformers(
-        4,
-        tmp_path,
+    cases = [
         (checkpoint("deepseek-v3"), TENSORS | REPLICAS | in_background(8)),
         (checkpoint("qwen2-moe"), {"data_parallel_size": 4} | waiting(2)),
         (checkpoint("deepseek-v3"), STAGES | REPLICAS | waiting(2) | retrained),  # a dense stage
         (checkpoint("granitemoe"), STAGES | TENSORS | in_background(2)),
-    )
+    ]
+    launch_beside_transformers(4, tmp_path, *cases[part])
 
 
-def test_every_format(tmp_path):
+@in_parts
+def test_every_format(tmp_path, part):
     gpt_oss = save_both_layouts(tmp_path)  # with biases
     weight_only = {"quantize_activations": False}
     names = ["awq-moe", "gptq-moe", "fp8-deepseek"]
     w8a8 = REPLICAS | waiting(2) | {"median_error": 0.1 if DEVICE == "cuda" else 1e-3}
     static = QUANTIZED_CHECKPOINTS / "ct-int8-static-moe"
     rescaled = with_scaled(static, tmp_path / "rescaled", "experts.1.down_proj.input_scale", 9)
-    launch(
-        2,
+    cases = [
         (gpt_oss["unpacked"], TENSORS | in_background(2)),
         (gpt_oss["packed"], REPLICAS | waiting(2)),
         *((QUANTIZED_CHECKPOINTS / name, REPLICAS | waiting(2) | weight_only) for name in names),
         (QUANTIZED_CHECKPOINTS / "ct-fp8-moe", w8a8),
         (rescaled, w8a8 | {"retrained": static}),
-    )
+    ]
+    launch(2, *cases[part])
 
 
 def test_adapters_drafts_and_dummy_weights(checkpoint, setup, tmp_path):
@@ -132,6 +133,7 @@ def test_workers_even_out_a_skewed_router_and_say_so(tmp_path, capfd):
     eplb = {"step_interval": 10, "use_async": False}
     eplb |= {"log_balancedness": True, "log_balancedness_interval": 5}
     options = {"enable_expert_parallel": True, "enable_eplb": True, "eplb_config": eplb}
+    options |= {"num_gpu_blocks_override": 32}
     options |= {"devices": [0] * 2} if DEVICE == "cuda" else {}
 
     with small_llm(folder, **REPLICAS, **options) as llm:

@@ -8,6 +8,7 @@ import pytest
 
 from stepgraph.models.loading.sizes import least_weight_bytes, read_stored_bits
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
+from stepgraph.runtime.weights.rank_sizes import RankSizes
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, save_checkpoint
 from tests.engines import DEVICE, small_llm
 from tests.models.loading import mock_hub
@@ -120,6 +121,17 @@ def test_the_size_of_each_format_is_known_before_loading(name):
     loaded = rank.load()
     assert by_config <= by_headers <= loaded
     assert by_headers > 0.9 * loaded  # an activation order is left out, and these layers are tiny
+
+
+@pytest.mark.parametrize("num_redundant", [0, 2, 4])
+def test_redundant_experts_count_before_loading(num_redundant):
+    eplb = {"enable_eplb": True, "eplb_config": {"num_redundant_experts": num_redundant}}
+    split = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
+    rank = Rank(QUANTIZED_CHECKPOINTS / "ct-fp8-moe", shard=1, **split, **eplb)
+    whole = Rank(QUANTIZED_CHECKPOINTS / "ct-fp8-moe").model
+    predicted = RankSizes(rank.plan, whole).of_rank(rank.config, stage=0)
+    assert predicted == pytest.approx(rank.load(), rel=0.02)
+    assert len(rank.model.layers[-1].mlp.experts.down_proj.quantized.data) == 2 + num_redundant // 2
 
 
 def test_layers_that_only_the_files_show_unquantized_count(refusal, checkpoint, tmp_path):
