@@ -23,7 +23,7 @@ DRAFTERS = {
     "p-eagle-1": (EAGLE_HEADS / TARGET, {"ptd_token_id": 0}),
     "p-eagle-4": (EAGLE_HEADS / TARGET, {"ptd_token_id": 0, "num_hidden_layers": 4}),
 }
-"""A shape, and the fields that make it a parallel drafter. Published P-EAGLE heads have 4 layers."""
+"""A shape, and the fields that make it a parallel drafter. P-EAGLE is published with 4 layers."""
 
 
 def step_ms(shape: Path, fields: dict[str, Any], num_drafts: int, is_parallel: bool) -> float:
