@@ -5,7 +5,7 @@ A move has two phases. `fetch_experts` only reads the weights, so steps may run 
 share of experts more.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,36 +63,29 @@ def fetch_experts(moves: Sequence[Move], tensors: Sequence[Tensor], link: Link) 
     `tensors` are [slots, ...], in the old placement. Of a rank that is new, only their dtype,
     device and other dimensions count.
     """
-    local: FetchedExperts = {}
-    received: FetchedExperts = {}
-    sent: dict[int, list[Tensor]] = {}  # by slot, since several ranks may want one expert
-    device = torch.device("cpu") if link.through_host else tensors[0].device
+    device = tensors[0].device
+    link_device = torch.device("cpu") if link.through_host else device
+    fetched: FetchedExperts = {}
+    outgoing: dict[int, list[Tensor]] = {}  # by slot, since several ranks may want one expert
     operations = []
     for index, move in enumerate(moves):
+        first_tag = index * len(tensors)
         if move.source_rank == move.rank == link.rank:
-            local[move.slot] = [x[move.source_slot].clone() for x in tensors]
-            continue
-        if move.source_rank == link.rank:
-            if move.source_slot not in sent:
-                sent[move.source_slot] = [x[move.source_slot].to(device) for x in tensors]
-            operation, peer, parts = dist.isend, move.rank, sent[move.source_slot]
+            fetched[move.slot] = [x[move.source_slot].clone() for x in tensors]
+        elif move.source_rank == link.rank:
+            if move.source_slot not in outgoing:
+                outgoing[move.source_slot] = [x[move.source_slot].to(link_device) for x in tensors]
+            parts = outgoing[move.source_slot]
+            operations += _operations(dist.isend, parts, link.group, move.rank, first_tag)
         elif move.rank == link.rank:
-            received[move.slot] = [x.new_empty(x.shape[1:], device=device) for x in tensors]
-            operation, peer, parts = dist.irecv, move.source_rank, received[move.slot]
-        else:
-            continue
-        for tag, part in enumerate(parts, start=index * len(tensors)):
-            as_bytes = part.contiguous().view(torch.uint8)  # NCCL lacks some of the dtypes
-            operations.append(
-                dist.P2POp(operation, as_bytes, group=link.group, tag=tag, group_peer=peer)
-            )
+            parts = [x.new_empty(x.shape[1:], device=link_device) for x in tensors]
+            fetched[move.slot] = parts
+            operations += _operations(dist.irecv, parts, link.group, move.source_rank, first_tag)
 
     if operations:
         for work in dist.batch_isend_irecv(operations):
             work.wait()
-    for slot, parts in received.items():
-        local[slot] = [part.to(tensors[0].device) for part in parts]
-    return local
+    return {slot: [part.to(device) for part in parts] for slot, parts in fetched.items()}
 
 
 def write_experts(fetched: FetchedExperts, tensors: Sequence[Tensor]) -> None:
@@ -100,3 +93,14 @@ def write_experts(fetched: FetchedExperts, tensors: Sequence[Tensor]) -> None:
     for slot, parts in fetched.items():
         for tensor, part in zip(tensors, parts, strict=True):
             tensor[slot].copy_(part)
+
+
+def _operations(
+    send_or_receive: Callable[..., Any], parts: list[Tensor], group: Any, peer: int, first_tag: int
+) -> list[dist.P2POp]:
+    """They travel as bytes, since NCCL lacks some of the dtypes."""
+    as_bytes = [part.contiguous().view(torch.uint8) for part in parts]
+    return [
+        dist.P2POp(send_or_receive, part, group=group, tag=tag, group_peer=peer)
+        for tag, part in enumerate(as_bytes, start=first_tag)
+    ]

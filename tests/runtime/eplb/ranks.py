@@ -22,6 +22,7 @@ _ONE_RANK = {
     "pipeline_parallel_size": 1,
     "data_parallel_size": 1,
     "enable_expert_parallel": False,
+    "enable_dbo": False,
     "compilation_config": 0,
     "speculative_config": None,
 }

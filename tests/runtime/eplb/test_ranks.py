@@ -105,7 +105,9 @@ def test_adapters_drafts_and_dummy_weights(checkpoint, setup, tmp_path):
 
 
 def test_compiled(checkpoint):
-    launch(2, (checkpoint("deepseek-v3"), REPLICAS | in_background(2) | COMPILED))
+    """Steps of four tokens or more run as two halves."""
+    dbo = {"enable_dbo": True, "dbo_decode_token_threshold": 4, "dbo_prefill_token_threshold": 4}
+    launch(2, (checkpoint("deepseek-v3"), REPLICAS | in_background(2) | COMPILED | dbo))
 
 
 def test_what_cannot_work_is_refused_before_weights_are_read(checkpoint, tmp_path):
