@@ -45,6 +45,8 @@ class CollectiveGroup(Protocol):
 
     def all_gather_object(self, value: Any) -> list[Any]: ...
 
+    def barrier(self) -> None: ...
+
 
 @dataclass(frozen=True)
 class Peers:

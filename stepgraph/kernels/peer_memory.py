@@ -39,7 +39,7 @@ class PeerMemory:
         `aborted` is an int32 in pinned memory. Once it is set, barriers give up waiting.
         """
         self._aborted = aborted
-        self._index = peers.index
+        self._peers = peers
         self._timeout_ns = int(timeout_seconds * 1e9)
         flag_bytes = round_up(peers.size * torch.int64.itemsize, 512)
         # Not from torch's allocator: a handle exports a whole allocation.
@@ -61,7 +61,11 @@ class PeerMemory:
 
     def barrier(self) -> None:
         """Queue a wait for all peers. What they stored before theirs is visible after it."""
-        barrier(self._flags, self.offsets, self._aborted, self._index, self._timeout_ns)
+        group = self._peers.group
+        shares_gpu = group.process_groups.nccl is None
+        if shares_gpu and not torch.cuda.is_current_stream_capturing():
+            group.barrier()  # the kernel would hold the GPU for as long as a peer compiles
+        barrier(self._flags, self.offsets, self._aborted, self._peers.index, self._timeout_ns)
 
     def close(self) -> None:
         """No peer stores here any more once this rank's last barrier has passed."""

@@ -130,6 +130,25 @@ def linear_and_moe(kernels, capability):
             kernels.project(empty(num_tokens, 256), None, w8a8_projection(name, 1024, 256))
 
 
+def all_to_all():
+    from stepgraph.kernels.moe.all_to_all import PeerAllToAll
+    from stepgraph.kernels.moe.exchange_buffers import BufferLayout, ExchangeLimits
+    from stepgraph.kernels.moe.routed_tokens import PeerExperts, RoutedTokens
+    from stepgraph.kernels.peer_memory import barrier
+
+    layout = BufferLayout(ExchangeLimits(4, 2 * 7168, 6), 2)
+    flags = torch.zeros(2).long()
+    memory = types.SimpleNamespace(
+        data=torch.zeros(layout.num_bytes, dtype=torch.uint8),
+        offsets=flags,
+        barrier=lambda: barrier(flags, flags, flags.int(), 0, 10**10),
+    )
+    peer, experts = PeerAllToAll(memory, layout, 0), PeerExperts(0, 16, 16)
+    tokens = RoutedTokens(empty(4, 7168), torch.zeros(4, 6).int(), torch.zeros(4, 6))
+    received = peer.dispatch(tokens, experts, 0)
+    peer.combine(received.x, received.topk_ids, tokens.topk_ids, experts, 0)
+
+
 def attention(kernels):
     from stepgraph.kernels.attention.mla_reference import MLAParams
     from stepgraph.kernels.attention.paged_reference import RopeParams
@@ -298,6 +317,7 @@ def every_kernel(folder, capability):
     with small_llm(folder, platform="absent", dtype="bfloat16") as llm:
         engine_of(llm).core.runner.dummy_run(StepKey(64, 8, False, 1, False))
     linear_and_moe(kernels, int(capability))
+    all_to_all()
     attention(kernels)
     sinks_and_shared_kv(kernels)
     hyper_connections(kernels)

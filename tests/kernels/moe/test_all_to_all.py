@@ -11,6 +11,7 @@ from stepgraph.kernels.moe.exchange_buffers import BufferLayout, ExchangeLimits
 from stepgraph.kernels.moe.routed_tokens import PeerExperts, RoutedTokens
 from stepgraph.kernels.peer_memory import OFFSET_UNIT, barrier
 from tests.engines import DEVICE
+from tests.marks import slow
 
 NUM_PEERS, MAX_TOKENS, HIDDEN, TOP_K = 3, 5, 24, 3
 EXPERTS = PeerExperts(first=4, stride=8, count=4)  # the second of two tensor shards
@@ -64,7 +65,7 @@ def assert_combines(peers, tokens, received, half):
                 torch.testing.assert_close(output, expected, atol=0.1, rtol=2e-3)
 
 
-@pytest.mark.parametrize("choices", [[*range(-1, 24)], [12, 13, 15]], ids=["any", "one rank"])
+@pytest.mark.parametrize("choices", [[*range(-1, 24)], slow([12, 13, 15])], ids=["any", "one rank"])
 def test_only_the_rows_that_a_peer_needs_are_written(choices):
     peers, memory = make_peers()
     tokens = [random_tokens(MAX_TOKENS, choices, seed) for seed in range(NUM_PEERS)]
@@ -78,6 +79,7 @@ def test_only_the_rows_that_a_peer_needs_are_written(choices):
     assert written.sum() == 2 * num_sent * 2 * HIDDEN + len(rows) * NUM_PEERS * TOP_K * 8
 
 
+@pytest.mark.slow
 def test_the_halves_of_the_largest_step_have_buffers_of_their_own():
     peers, _ = make_peers()
     first = [random_tokens(3, [4, 12, 20], seed) for seed in range(NUM_PEERS)]

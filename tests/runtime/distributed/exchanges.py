@@ -15,6 +15,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from stepgraph.graphs import dispatch
 from stepgraph.kernels.linear.ops import WeightArguments
 from stepgraph.kernels.linear.weight import UNQUANTIZED
 from stepgraph.kernels.moe.exchange_buffers import ExchangeLimits
@@ -24,6 +25,7 @@ from stepgraph.kernels.op_arguments import pack
 from stepgraph.runtime.assembly import phases
 from stepgraph.runtime.distributed import dual_batch, topology
 from stepgraph.runtime.distributed.hosts import groups_across_hosts
+from tests.engines import DEVICE
 from tests.runtime.distributed.ranks import check, torchrun
 
 TIMEOUT = datetime.timedelta(seconds=200)
@@ -121,7 +123,16 @@ def check_engine(folder, hosts=1, two_forwards=None, **options):
         spies.enter_context(mock.patch.object(phases, "join_ranks", join_on_hosts))
         splits = spy(dual_batch.DualBatchForward, "__call__")
         halves = spy(dual_batch.HalfBatches, "prepare")
+        graphs = spy(dispatch.GraphDispatcher, "capture_missing")
         check(folder, **options)
+
+    # Ranks that share a GPU have no NCCL, so only peer memory keeps an exchange in the graph.
+    needs_nccl = hosts > 1 or options.keys() & {"tensor_parallel_size", "all2all_backend"}
+    if DEVICE == "cuda" and not needs_nccl:
+        captured = [
+            x for call in graphs.call_args_list for x in call.args[0].captured_graphs.values()
+        ]
+        assert {graph.num_segments for graph in captured} == {1}
 
     if options.get("enable_dbo"):
         keys = [call.args[1] for call in splits.call_args_list]

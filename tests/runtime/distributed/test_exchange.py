@@ -8,10 +8,10 @@ import safetensors.torch
 
 from stepgraph.runtime.distributed.hosts import groups_across_hosts
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
-from tests.engines import small_llm
+from tests.engines import run_python, small_llm
 from tests.runtime.distributed.exchanges import launch
 from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS
-from tests.runtime.distributed.test_launched import COMPILED
+from tests.runtime.distributed.test_launched import COMPILED, in_parts
 
 FOUR = EXPERTS | {"data_parallel_size": 4}
 EXPERTS_IN_HALVES = DBO | {"two_forwards": False}
@@ -62,31 +62,33 @@ def test_what_cannot_work_is_refused_before_the_model_is_opened(tmp_path, argume
 
 
 @pytest.mark.slow
-def test_two_replicas(checkpoint, skewed):
+@in_parts
+def test_two_replicas(checkpoint, skewed, part):
     sparse = checkpoint("granitemoe")
     weight_only = EXPERTS | {"quantize_activations": False}
-    launch(
-        2,
+    cases = [
         None,
         (skewed, EXPERTS),
         (sparse, EXPERTS | EXPERTS_IN_HALVES | {"all2all_backend": "allgather_reducescatter"}),
         (checkpoint("qwen3.5-moe"), EXPERTS | EXPERTS_IN_HALVES),
         (QUANTIZED_CHECKPOINTS / "awq-moe", weight_only | EXPERTS_IN_HALVES),
         (QUANTIZED_CHECKPOINTS / "ct-fp8-moe", EXPERTS | {"median_error": 0.1}),
-    )
+    ]
+    launch(2, *cases[part])
 
 
 @pytest.mark.slow
-def test_four_ranks(checkpoint, skewed):
+@in_parts
+def test_four_ranks(checkpoint, skewed, part):
     sparse = checkpoint("granitemoe")
-    launch(
-        4,
+    cases = [
         None,
         (skewed, FOUR | EXPERTS_IN_HALVES),
         (sparse, FOUR | {"hosts": 2}),
         (sparse, EXPERTS | TENSORS | EXPERTS_IN_HALVES),
         (sparse, EXPERTS | STAGES | EXPERTS_IN_HALVES),
-    )
+    ]
+    launch(4, *cases[part])
 
 
 @pytest.mark.slow
@@ -105,3 +107,30 @@ def test_four_ranks(checkpoint, skewed):
 def test_the_whole_forward_in_halves(checkpoint, name, options):
     num_ranks = 2 * options.get("tensor_parallel_size", 1)
     launch(num_ranks, (checkpoint(name), EXPERTS | FORWARD_IN_HALVES | options))
+
+
+@pytest.mark.gpu
+def test_nccl_runs_on_the_second_stream_of_a_graph_in_a_group_of_one(checkpoint, tmp_path):
+    code = """
+        import os, sys, datetime, numpy as np, torch.distributed as dist
+        from stepgraph.config.parallel import ParallelArguments
+        from stepgraph.runtime.assembly import phases
+        from stepgraph.runtime.distributed import topology
+        from tests.engines import *
+        from tests.runtime.distributed.ranks import DBO, assert_same, job
+
+        with small_llm(sys.argv[1], skip_tokenizer_init=True) as whole:
+            expected = run(whole, *job())
+        topology._MIN_GROUP_SIZE = 1
+        dist.init_process_group("gloo", store=dist.FileStore(sys.argv[2], 1), rank=0, world_size=1)
+        alone = topology._make_groups(np.zeros((1, 1), int), datetime.timedelta(minutes=1), ["gpu"])
+        assert dist.get_backend(alone.process_groups.nccl) == "nccl"
+        ParallelArguments.replicas_share_experts = True
+        phases.join_ranks = lambda _: topology.Topology(lockstep_group=alone, cross_host_group=alone)
+        llm = small_llm(sys.argv[1], compilation_config=3, skip_tokenizer_init=True, **DBO)
+        assert_same(run(llm, *job()), expected)
+        assert {x.num_segments for key, x in graphs_of(llm).items() if key.split} == {1}
+        os._exit(0)
+    """
+    loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
+    run_python(code, checkpoint("granitemoe"), tmp_path / "ranks", **loopback)
