@@ -102,8 +102,9 @@ def all_to_all_rows(
 
     def run(own: Tensor, group: Any) -> Tensor:
         received = own.new_empty((sum(receive_counts), own.shape[1]))
-        splits = [before + counts + after for counts in (receive_counts, send_counts)]
-        dist.all_to_all_single(received, own, *splits, group=group)
+        receive_splits = before + receive_counts + after
+        send_splits = before + send_counts + after
+        dist.all_to_all_single(received, own, receive_splits, send_splits, group)
         return received
 
     return _communicate(run, x, peers.group.process_groups)

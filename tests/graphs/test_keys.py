@@ -1,7 +1,7 @@
 import pytest
 
 from stepgraph import CUDAGraphMode
-from stepgraph.graphs.keys import GraphPolicy, default_capture_sizes
+from stepgraph.graphs.keys import GraphPolicy, SplitThresholds, default_capture_sizes
 
 SIZES = [*default_capture_sizes(2048), 8192]
 
@@ -58,3 +58,15 @@ def test_shared_prefixes_take_no_more_graphs():
     )
     assert {key._replace(shares_prefixes=False) for key in sharing} == set(plain)
     assert len(sharing) == len(plain)
+
+
+def test_a_step_splits_by_its_padded_size_and_needs_no_more_graphs():
+    sizes = [1, 16, 32, 64]
+    plain = GraphPolicy(CUDAGraphMode.FULL, sizes, {1: 64})
+    policy = GraphPolicy(
+        CUDAGraphMode.FULL, sizes, {1: 64}, split_thresholds=SplitThresholds(0, 32)
+    )
+    assert [policy.forward_key(x, x, decode=True).split for x in (1, 2)] == [False, True]
+    assert [policy.forward_key(x, 1, decode=False).split for x in (16, 17, 999)] == [0, 1, 1]
+    assert not plain.forward_key(999, 1, decode=False).split
+    assert len(policy.all_keys([0], True)) == len(plain.all_keys([0], True))

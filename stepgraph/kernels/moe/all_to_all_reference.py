@@ -59,7 +59,7 @@ class ReferenceAllToAll:
     def _ids_by_peer(self, topk_ids: Tensor, experts: PeerExperts) -> Tensor:
         """[peers, num_tokens, top_k] each peer's local ids."""
         firsts = [experts.first + peer * experts.stride for peer in range(self._peers.size)]
-        return torch.stack([local_ids(topk_ids, first, experts.count) for first in firsts])
+        return torch.stack([local_ids(topk_ids, first, experts.num_local) for first in firsts])
 
     def _has_expert(self, ids: Tensor) -> Tensor:
         """[peers, num_tokens]"""

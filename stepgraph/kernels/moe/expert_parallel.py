@@ -103,7 +103,7 @@ class ExpertExchange:
             tokens = _all_gather(tokens, self.groups.hosts)
         experts = self._peer_experts(num_local_experts)
         if self.peers.size == 1:
-            ids = local_ids(tokens.topk_ids, experts.first, experts.count)
+            ids = local_ids(tokens.topk_ids, experts.first, experts.num_local)
             received = tokens._replace(topk_ids=ids)
         else:
             self._all_to_all = self._all_to_all or self._connect()

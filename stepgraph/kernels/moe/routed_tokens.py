@@ -15,11 +15,11 @@ class RoutedTokens(NamedTuple):
 
 
 class PeerExperts(NamedTuple):
-    """Peer p holds `count` experts of a layer, from `first + p * stride` on."""
+    """Peer p holds `num_local` experts of a layer, from `first + p * stride` on."""
 
     first: int
-    stride: int  # above `count` if other tensor shards' experts lie between
-    count: int
+    stride: int  # above `num_local` if other tensor shards' experts lie between
+    num_local: int
 
 
 class AllToAll(Protocol):

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import safetensors.torch
 
+from stepgraph.runtime.assembly import phases
+from stepgraph.runtime.builder import Wiring
 from stepgraph.runtime.distributed.hosts import groups_across_hosts
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
 from tests.engines import run_python, small_llm
@@ -61,6 +63,13 @@ def test_what_cannot_work_is_refused_before_the_model_is_opened(tmp_path, argume
         small_llm(tmp_path, **arguments)
 
 
+def test_buffers_that_leave_the_weights_no_room_are_refused_before_any_is_read(tiny, monkeypatch):
+    monkeypatch.setattr(phases, "Wiring", lambda: Wiring(step_buffer_bytes={"inboxes": 2**45}))
+    monkeypatch.delattr(phases, "stored_tensors")
+    with pytest.raises(ValueError, match=r"inboxes take 32768.00 GiB.*max_num_batched_tokens"):
+        small_llm(tiny)
+
+
 @pytest.mark.slow
 @in_parts
 def test_two_replicas(checkpoint, skewed, part):
@@ -85,28 +94,24 @@ def test_four_ranks(checkpoint, skewed, part):
         None,
         (skewed, FOUR | EXPERTS_IN_HALVES),
         (sparse, FOUR | {"hosts": 2}),
-        (sparse, EXPERTS | TENSORS | EXPERTS_IN_HALVES),
+        (sparse, EXPERTS | TENSORS | FORWARD_IN_HALVES),
         (sparse, EXPERTS | STAGES | EXPERTS_IN_HALVES),
     ]
     launch(4, *cases[part])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        (
-            "deepseek-v3",
-            {"enable_eplb": True, "eplb_config": {"window_size": 4, "step_interval": 4}},
-        ),
-        ("qwen2-moe", {"num_gpu_blocks_override": 15}),
-        ("deepseek-v3.2", {}),
-        ("granitemoe", TENSORS),
-    ],
-)
-def test_the_whole_forward_in_halves(checkpoint, name, options):
-    num_ranks = 2 * options.get("tensor_parallel_size", 1)
-    launch(num_ranks, (checkpoint(name), EXPERTS | FORWARD_IN_HALVES | options))
+@in_parts
+def test_the_whole_forward_in_halves(checkpoint, part):
+    """Attention over latents, over a sliding window and over selected keys."""
+    halves = EXPERTS | FORWARD_IN_HALVES
+    balanced = {"enable_eplb": True, "eplb_config": {"window_size": 4, "step_interval": 4}}
+    cases = [
+        (checkpoint("deepseek-v3"), halves | balanced),
+        (checkpoint("qwen2-moe"), halves | {"num_gpu_blocks_override": 15}),
+        (checkpoint("deepseek-v3.2"), halves),
+    ]
+    launch(2, *cases[part])
 
 
 @pytest.mark.gpu
@@ -126,7 +131,8 @@ def test_nccl_runs_on_the_second_stream_of_a_graph_in_a_group_of_one(checkpoint,
         alone = topology._make_groups(np.zeros((1, 1), int), datetime.timedelta(minutes=1), ["gpu"])
         assert dist.get_backend(alone.process_groups.nccl) == "nccl"
         ParallelArguments.replicas_share_experts = True
-        phases.join_ranks = lambda _: topology.Topology(lockstep_group=alone, cross_host_group=alone)
+        joined = topology.Topology(lockstep_group=alone, cross_host_group=alone)
+        phases.join_ranks = lambda config: joined
         llm = small_llm(sys.argv[1], compilation_config=3, skip_tokenizer_init=True, **DBO)
         assert_same(run(llm, *job()), expected)
         assert {x.num_segments for key, x in graphs_of(llm).items() if key.split} == {1}
