@@ -154,6 +154,12 @@ class AsyncEngineControls:
         """The ids that `add_lora` has added."""
         return set(self._lora_ids)
 
+    async def scale_elastic_ep(
+        self, new_data_parallel_size: int, drain_timeout: float = 300
+    ) -> None:
+        """As `LLM.scale_elastic_ep`. The change goes on if the caller is cancelled."""
+        await self.client.scale(new_data_parallel_size, drain_timeout)
+
     async def get_metrics(self) -> list[Metric]:
         """As `LLM.get_metrics`."""
         reports = await self.client.call("metrics")

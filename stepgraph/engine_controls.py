@@ -108,6 +108,16 @@ class EngineControls:
             checks.refuse("func", "a function", func)
         return self.executor.collective_rpc("apply_model", func)
 
+    def scale_elastic_ep(self, new_data_parallel_size: int, drain_timeout: float = 300) -> None:
+        """Change the number of replicas. Requests go on, and a failure leaves the old replicas.
+
+        Args:
+            new_data_parallel_size: The number to have.
+            drain_timeout: How many seconds the replicas that leave get to finish their requests.
+                After that it raises a `TimeoutError`, and they stay.
+        """
+        self._client.scale(new_data_parallel_size, drain_timeout)
+
     def get_metrics(self) -> list[Metric]:
         """The counters, gauges and latency histograms of all replicas together."""
         reports = self.executor.collective_rpc("metrics")

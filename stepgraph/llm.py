@@ -141,6 +141,7 @@ class LLM(PoolingMethods, EngineControls):
         dbo_prefill_token_threshold: int | None = None,
         enable_eplb: bool | None = None,
         eplb_config: EPLBConfig | Mapping[str, Any] | None = None,
+        enable_elastic_ep: bool | None = None,
         distributed_executor_backend: str | None = None,
         distributed_timeout_seconds: float | None = None,
         devices: Sequence[int] | None = None,

@@ -231,6 +231,16 @@ def merge_reports(reports: list[list[Metric]], ranks_per_replica: int = 1) -> li
     return ours + [replace(x, name=x.name.replace("stepgraph:", "vllm:")) for x in ours]
 
 
+def with_totals_of(report: list[Metric], stopped: list[Metric]) -> list[Metric]:
+    """Add what a replica had counted when it was stopped, so that no total ever falls."""
+    pairs = zip(report, stopped, strict=True)
+    return [_merge((own, theirs)) if _is_own_total(own) else own for own, theirs in pairs]
+
+
+def _is_own_total(metric: Metric) -> bool:
+    return not (isinstance(metric, Gauge) or metric.name.startswith(_EPLB_PREFIX))
+
+
 def _merge(metrics: tuple[Metric, ...]) -> Metric:
     """`metrics` holds the same metric from each replica."""
     first = metrics[0]

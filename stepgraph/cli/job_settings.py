@@ -30,6 +30,7 @@ _RESULT_NEUTRAL_ARGUMENTS = frozenset(
         "download_dir",
         "enable_chunked_prefill",
         "enable_dbo",
+        "enable_elastic_ep",
         "enable_eplb",
         "enable_expert_parallel",
         "enable_lora",

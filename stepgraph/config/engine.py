@@ -1,5 +1,6 @@
 """All groups of arguments, joined into one flat config."""
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -66,6 +67,12 @@ class EngineConfig(
         config = build_config(cls, ours)
         config.without_effect = tuple(sorted(without_effect))
         return config
+
+    def with_replicas(self, num_replicas: int) -> Self:
+        """After elastic scaling, which also reaches sizes that no engine can start with."""
+        scaled = copy.copy(self)
+        scaled.data_parallel_size = num_replicas
+        return scaled
 
     def refuse(self, names: Iterable[str], subject: str) -> None:
         """Raise if one of these arguments asks for anything, since `subject` cannot give it."""

@@ -53,6 +53,9 @@ class ParallelArguments:
         nested(EPLBConfig),
         "How enable_eplb does that: an EPLBConfig, or a dict of its fields.",
     ] = None
+    enable_elastic_ep: Annotated[
+        bool, checks.flag, "Let scale_elastic_ep change the number of replicas while requests run."
+    ] = False
     distributed_executor_backend: Annotated[
         str | None,
         one_of("uni", "mp", "external_launcher"),
@@ -61,7 +64,11 @@ class ParallelArguments:
     distributed_timeout_seconds: Annotated[
         float, number_in(2, 10**6), "How long a rank may be stuck before the call raises."
     ] = 300.0
-    devices: Annotated[list[int] | None, _device_indices, "The index of each rank's GPU."] = None
+    devices: Annotated[
+        list[int] | None,
+        _device_indices,
+        "The index of each rank's GPU; with enable_elastic_ep, also of those that may join.",
+    ] = None
     worker_extension_cls: Annotated[
         str | None,
         checks.text,
@@ -79,7 +86,8 @@ class ParallelArguments:
     @property
     def replicas_share_experts(self) -> bool:
         """If so, the replicas must take every step together."""
-        return self.enable_expert_parallel and self.data_parallel_size > 1
+        has_replicas = self.data_parallel_size > 1 or self.enable_elastic_ep
+        return self.enable_expert_parallel and has_replicas
 
     @property
     def num_redundant_experts(self) -> int | None:
@@ -98,8 +106,10 @@ class ParallelArguments:
 def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> None:
     world_size = parallel.world_size
     checks.integer("the product of the parallel sizes", world_size, 1, MAX_RANKS)
-    if parallel.devices is not None and len(parallel.devices) != world_size:
-        raise ValueError(f"devices must name a GPU for each of the {world_size} ranks")
+    if parallel.devices is not None:
+        num_spare = len(parallel.devices) - world_size
+        if num_spare < 0 or (num_spare and not parallel.enable_elastic_ep):
+            raise ValueError(f"devices must name a GPU for each of the {world_size} ranks")
     if parallel.distributed_executor_backend == "uni" and (world_size > 1 or parallel.devices):
         raise ValueError('distributed_executor_backend="uni" runs one rank, on the current device')
     num_expert_ranks = parallel.tensor_parallel_size * parallel.data_parallel_size
@@ -116,7 +126,29 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
         raise ValueError("enable_eplb needs enable_expert_parallel=True")
     if not parallel.enable_eplb and parallel.eplb_config not in (None, EPLBConfig()):
         raise ValueError("eplb_config needs enable_eplb=True")
+    if parallel.enable_elastic_ep:
+        _check_elastic(parallel)
     if batch_invariant and parallel.tensor_parallel_size > 1:
         raise ValueError(
             "batch_invariant cannot go with tensor_parallel_size, whose sums go by the batch"
+        )
+
+
+def _check_elastic(parallel: ParallelArguments) -> None:
+    if not parallel.enable_eplb:
+        raise ValueError("enable_elastic_ep needs enable_eplb=True, which moves the experts")
+    if parallel.pipeline_parallel_size > 1:
+        raise ValueError("enable_elastic_ep cannot go with a pipeline")
+    if parallel.distributed_executor_backend == "external_launcher":
+        raise ValueError(
+            'enable_elastic_ep starts and stops local workers, and with "external_launcher" only '
+            "torchrun can do that"
+        )
+    devices = parallel.devices or []
+    if len(devices) % parallel.ranks_per_replica:
+        raise ValueError(f"devices must name {parallel.ranks_per_replica} GPUs for each replica")
+    needs_nccl = parallel.eplb_config and parallel.eplb_config.communicator == "torch_nccl"
+    if needs_nccl and len(set(devices)) < len(devices):
+        raise ValueError(
+            'eplb_config\'s communicator "torch_nccl" needs a GPU of its own for each rank'
         )

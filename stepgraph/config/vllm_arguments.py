@@ -114,7 +114,6 @@ UNSUPPORTED = {
     "diffusion_config": _Unsupported(dict, "diffusion models do not run here"),
     "disable_sliding_window": _Unsupported(bool, "max_model_len can keep prompts in the window"),
     "ec_transfer_config": _Unsupported(dict, "an encoder's outputs stay in their engine"),
-    "enable_elastic_ep": _Unsupported(bool, "the number of ranks is fixed"),
     "enable_mamba_cache_stochastic_rounding": _Unsupported(bool, _STATE_PRECISION),
     "enable_mixed_moe_lora_format": _Unsupported(bool, _WHOLE_ADAPTER),
     "enable_mm_embeds": _Unsupported(bool, "pass images, or use enable_prompt_embeds"),

@@ -76,6 +76,15 @@ class GraphDispatcher:
             self.capture_bytes += max(0, free_before - free_after)
         return [self.captured_graphs[key].replay for key in keys]
 
+    def clear(self) -> None:
+        """Drop every graph and their memory pool, as when the process groups in them change."""
+        if self.captured_graphs:
+            torch.cuda.synchronize(self._device)
+        self.captured_graphs.clear()
+        self._loaded_forwards.clear()
+        self._pool = None
+        self.capture_bytes = 0
+
     def _load_kernels(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
         """A capture may not compile or load them. The sampler's levels share a step's forward."""
         forward = key._replace(sampler_level=None)

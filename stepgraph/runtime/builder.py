@@ -126,6 +126,8 @@ class BuildContext:
     failures: RequestFailures
     cleanup: contextlib.ExitStack
     """Its callbacks run when the engine is closed."""
+    is_joining: bool = False
+    """For a rank that elastic scaling adds: it cannot reach the other replicas while it is built."""
 
     @property
     def causal_lm(self) -> CausalLM:

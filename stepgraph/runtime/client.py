@@ -62,6 +62,13 @@ class EngineClient:
         self._finalizer()
         vars(self).pop("_image_threads", None)  # its threads end with it
 
+    def scale(self, num_replicas: int, drain_timeout: float) -> None:
+        executor = self.executor
+        try:
+            executor.scale(num_replicas, drain_timeout, takes_steps=True)
+        finally:  # Ctrl-C may come once the change is made
+            self.config = self.config.with_replicas(executor.info.num_replicas)
+
     def describe(self) -> str:
         """The model and its main settings, in one line. It does not wait for the engine."""
         config = self.config
@@ -306,10 +313,11 @@ def _streamable(given: SamplingParams, tokenizer: Tokenizer | None) -> SamplingP
 def start_executor(config: EngineConfig) -> Executor[Any]:
     if not config.starts_workers:
         return UniprocExecutor(config)
-    # Imported here, so that an engine of one rank starts without it.
+    # Imported here, so that an engine of one rank starts without them.
+    from stepgraph.runtime.elastic.executor import ElasticExecutor
     from stepgraph.runtime.executors.multiproc import MultiprocExecutor
 
-    return MultiprocExecutor(config)
+    return ElasticExecutor(config) if config.enable_elastic_ep else MultiprocExecutor(config)
 
 
 def _close(held: list[Executor[Any]]) -> None:

@@ -18,7 +18,7 @@ from stepgraph.server.audio import Audio
 from stepgraph.server.backend import Backend
 from stepgraph.server.chat import ChatCompletions
 from stepgraph.server.completions import Completions
-from stepgraph.server.controls import Adapters, Controls
+from stepgraph.server.controls import Adapters, Controls, Scaling
 from stepgraph.server.conversations import Conversations
 from stepgraph.server.errors import ApiError
 from stepgraph.server.lifetime import LifetimeMiddleware
@@ -90,6 +90,12 @@ def _routes(backend: Backend) -> list[_Route]:
         routes += [
             ("POST", "/v1/load_lora_adapter", adapters.load, fields.LOAD_LORA),
             ("POST", "/v1/unload_lora_adapter", adapters.unload, fields.UNLOAD_LORA),
+        ]
+    if backend.engine.client.config.enable_elastic_ep:
+        scaling = Scaling(backend)
+        routes += [
+            ("POST", "/scale_elastic_ep", scaling.scale, fields.SCALE),
+            ("POST", "/is_scaling_elastic_ep", scaling.is_scaling, None),
         ]
     if backend.settings.dev_mode:
         controls = Controls(backend)

@@ -11,11 +11,14 @@ from starlette.responses import PlainTextResponse, Response
 
 from stepgraph.async_llm import EngineDeadError
 from stepgraph.config import checks
+from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.server import fields
 from stepgraph.server.backend import Backend
 from stepgraph.server.errors import ApiError, naming_field
 from stepgraph.server.fields import flag, read_body
 from stepgraph.server.responses import json_response
+
+_DRAIN_SECONDS = 120
 
 
 class Controls:
@@ -102,6 +105,40 @@ class Adapters:
             name = checks.text("lora_name", body["lora_name"])
         await self._models.unload(name)
         return PlainTextResponse(f"The adapter {name!r} is unloaded.")
+
+
+class Scaling:
+    """The routes of --enable-elastic-ep. Owns the knowledge that a change is under way."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._engine = backend.engine
+        self._change: asyncio.Task[None] | None = None
+
+    async def scale(self, request: Request) -> Response:
+        body = read_body(request, fields.SCALE, ["new_data_parallel_size"])
+        if self._is_scaling:
+            raise ApiError(409, "the engine is being scaled already; try when that has ended")
+        size = body["new_data_parallel_size"]
+        drain_timeout = body.get("drain_timeout", _DRAIN_SECONDS)
+        self._change = asyncio.create_task(self._engine.scale_elastic_ep(size, drain_timeout))
+        try:
+            await _to_its_end(self._change, *fields.SCALE)
+        except TimeoutError as error:
+            raise ApiError(408, str(error), "drain_timeout") from None
+        except EngineNotReadyError as error:
+            raise ApiError(409, str(error)) from None
+        except EngineDeadError:
+            raise
+        except RuntimeError as error:
+            raise ApiError(500, str(error)) from None
+        return json_response({"message": f"Scaled to {size} data parallel engines"})
+
+    async def is_scaling(self) -> Response:
+        return json_response({"is_scaling_elastic_ep": self._is_scaling})
+
+    @property
+    def _is_scaling(self) -> bool:
+        return self._change is not None and not self._change.done()
 
 
 async def _to_its_end(change: Awaitable[Any], *params: str) -> Any:

@@ -137,6 +137,7 @@ TOKENIZE = {
 DETOKENIZE = {"model": str, "tokens": list[int]}
 LOAD_LORA = {"lora_name": str, "lora_path": str, "load_inplace": bool}
 UNLOAD_LORA = {"lora_name": str}
+SCALE = {"new_data_parallel_size": int, "drain_timeout": float}
 COLLECTIVE_RPC = {"method": str, "timeout": float, "args": list[Any], "kwargs": _Object}
 
 

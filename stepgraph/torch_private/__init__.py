@@ -40,6 +40,28 @@ def own_tensors(module: torch.nn.Module) -> list[tuple[str, Tensor]]:
     return [(name, value) for name, value in members if isinstance(value, Tensor)]
 
 
+def standalone_process_group(
+    backend: Any, store: Any, ranks: Sequence[int], device: torch.device
+) -> Any:
+    """A group over a gloo or NCCL `backend`, whose ranks need not be in the default group."""
+    from torch.distributed import distributed_c10d
+
+    group = distributed_c10d.ProcessGroup(store, backend.rank(), backend.size())
+    kind = getattr(distributed_c10d.ProcessGroup.BackendType, backend.name().upper())
+    group._set_default_backend(kind)
+    group._register_backend(device, kind, backend)
+    # Collectives look a peer up here.
+    distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
+
+
+def forget_process_group(group: Any) -> None:
+    """Drop torch's reference to a `standalone_process_group`."""
+    from torch.distributed import distributed_c10d
+
+    distributed_c10d._world.pg_group_ranks.pop(group, None)
+
+
 def storage_at(address: int, size: int, device: torch.device) -> torch.UntypedStorage:
     """A storage over `size` bytes at `address`, which it does not own or free."""
     return torch._C._construct_storage_from_data_pointer(address, device, size)  # type: ignore[return-value]

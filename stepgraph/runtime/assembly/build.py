@@ -11,16 +11,28 @@ from stepgraph.runtime.assembly.engine import Engine
 from stepgraph.runtime.assembly.features import make_builders
 from stepgraph.runtime.assembly.memory_profile import allocate_kv_cache
 from stepgraph.runtime.assembly.scopes import DeviceScope, Stopwatch, out_of_memory_as_value_error
+from stepgraph.runtime.assembly.template import RankTemplate
+from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.engine.driver import Driver
 from stepgraph.runtime.engine.input_processor import InputContext
 from stepgraph.runtime.weights.updates import WeightUpdater
 
 
-def build(config: EngineConfig, is_worker: bool = False) -> Engine:
+def build(
+    config: EngineConfig,
+    is_worker: bool = False,
+    topology: Topology | None = None,
+    template: RankTemplate | None = None,
+) -> Engine:
+    """With `is_worker`, the parent process orders arrivals, and no rank broadcasts them.
+
+    By default the ranks form their groups here. With a `template`, the rank is built apart from
+    the other replicas, and its weights get no values.
+    """
     stopwatch = Stopwatch()
     with gc_threshold_raised(), contextlib.ExitStack() as cleanup:
         # Decide everything, and refuse what cannot work, before any weight is read.
-        context, stated_config = phases.plan_engine(config, cleanup)
+        context, stated_config = phases.plan_engine(config, cleanup, topology, template)
         budget = phases.open_budget(context)
         builders, task = make_builders(context)
         compile_cache = CompileCache(config.compilation_config.cache_dir)
@@ -34,7 +46,7 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
         stopwatch.lap("tokenizer")
 
         with out_of_memory_as_value_error(), scope():
-            with phases.loading_weights(context, builders, budget, scope):
+            with phases.loading_weights(context, builders, budget, scope, template):
                 weights = WeightUpdater(context.model, stated_config, config, context.plan)
                 stopwatch.lap("weights")
 
@@ -59,7 +71,7 @@ def build(config: EngineConfig, is_worker: bool = False) -> Engine:
             features = [x for builder in builders for x in builder.make_features(resources)]
             runner = phases.make_runner(context, resources, task.make_head(resources))
             wait_for_triton()
-            num_blocks = allocate_kv_cache(context, builders, resources, runner)
+            num_blocks = allocate_kv_cache(context, builders, resources, runner, template)
             stopwatch.lap("memory profile")
 
         core = phases.make_core(

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from stepgraph.compile.compiler import CompiledModel
 from stepgraph.config import EngineConfig
@@ -19,6 +19,8 @@ from stepgraph.runtime.engine.modality import Modality
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.memory_budget import MemoryBudget
 from stepgraph.runtime.text.tokenizer import Tokenizer
+
+_Feature = TypeVar("_Feature")
 
 
 @dataclass(frozen=True)
@@ -48,3 +50,6 @@ class Engine:
     budget: MemoryBudget
     startup_seconds: dict[str, float]
     why_not_cached: list[str]
+
+    def features_of(self, kind: type[_Feature]) -> list[_Feature]:
+        return [feature for feature in self.core.features if isinstance(feature, kind)]

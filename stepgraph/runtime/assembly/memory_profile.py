@@ -7,6 +7,7 @@ import torch
 
 from stepgraph.graphs.keys import StepKey
 from stepgraph.models.loading.progress import status_line
+from stepgraph.runtime.assembly.template import RankTemplate
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.runner.cache_size import RECURRENT_STATE, count_blocks, count_state_entries
@@ -26,13 +27,22 @@ def allocate_kv_cache(
     builders: list[FeatureBuilder],
     resources: DeviceResources,
     runner: ModelRunner,
+    template: RankTemplate | None,
 ) -> int:
     """Returns the number of blocks."""
     cache = resources.cache
-    if context.plan.device.type == "cuda":
+    budget = resources.budget
+    if template:  # a step would need the other replicas
+        budget.usage |= template.step_memory
+        resources.graphs.pool_bytes = template.graph_pool_bytes
+    elif context.plan.device.type == "cuda":
         with status_line("Compiling kernels and measuring memory"):
             _profile(context.plan, builders, resources, runner)
-    budget = resources.budget
+        if max_replicas := context.topology.max_replicas:
+            # A rank may get every replica's tokens, so a step grows at most as their number does.
+            growth = max_replicas / context.config.data_parallel_size - 1
+            step_bytes = budget.usage.get("activations", 0) + resources.graphs.pool_bytes
+            budget.usage["more replicas (reserved)"] = int(growth * step_bytes)
     if states := cache.states:
         num_entries = _least_of_all_ranks(
             context, count_state_entries(budget, context.config, cache)
@@ -54,6 +64,18 @@ def allocate_kv_cache(
     return num_blocks
 
 
+def largest_step(plan: Plan, runner: ModelRunner) -> StepKey:
+    return StepKey(
+        num_tokens=plan.limits.max_num_batched_tokens,
+        num_rows=plan.limits.max_num_seqs,
+        decode=False,
+        sampler_level=runner.head.profiled_level,
+        graphed=False,
+        variant=len(runner.variants) - 1,
+        shares_prefixes=plan.graphs.shares_prefixes,
+    )
+
+
 def _least_of_all_ranks(context: BuildContext, count: int) -> int:
     """Their schedulers must decide alike."""
     ranks = context.topology.replica_group
@@ -71,15 +93,7 @@ def _profile(
             runner.precompile(server)
             torch.cuda.empty_cache()
 
-    largest = StepKey(
-        num_tokens=plan.limits.max_num_batched_tokens,
-        num_rows=plan.limits.max_num_seqs,
-        decode=False,
-        sampler_level=runner.head.profiled_level,
-        graphed=False,
-        variant=len(runner.variants) - 1,
-        shares_prefixes=plan.graphs.shares_prefixes,
-    )
+    largest = largest_step(plan, runner)
     largest_graph_bytes = 0
     if plan.graphs.sizes and plan.graphs.sizes[-1] < largest.num_tokens:
         largest_graph_bytes = _forward_bytes(runner, largest, plan.graphs.sizes[-1])

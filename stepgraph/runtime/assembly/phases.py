@@ -17,6 +17,7 @@ from stepgraph.models.loading.sizes import weight_bytes
 from stepgraph.models.registry import build_model, cached_layers, recurrent_layers
 from stepgraph.runtime.assembly.scopes import DeviceScope
 from stepgraph.runtime.assembly.shared_prefixes import make_prefix_planner
+from stepgraph.runtime.assembly.template import RankTemplate, step_settings
 from stepgraph.runtime.builder import (
     BuildContext,
     DeviceResources,
@@ -29,7 +30,7 @@ from stepgraph.runtime.cache.groups import assign_groups
 from stepgraph.runtime.cache.kv_cache import KVCache
 from stepgraph.runtime.cache.state_cache import StateCache
 from stepgraph.runtime.distributed.input_queue import ReplicatedInputQueue
-from stepgraph.runtime.distributed.topology import join_ranks
+from stepgraph.runtime.distributed.topology import Topology, join_ranks
 from stepgraph.runtime.engine.core import EngineCore
 from stepgraph.runtime.engine.failures import RequestFailures
 from stepgraph.runtime.engine.feature import Feature
@@ -62,22 +63,26 @@ from stepgraph.runtime.weights.updates import WeightUpdater
 
 
 def plan_engine(
-    config: EngineConfig, cleanup: contextlib.ExitStack
+    config: EngineConfig,
+    cleanup: contextlib.ExitStack,
+    topology: Topology | None,
+    template: RankTemplate | None,
 ) -> tuple[BuildContext, ModelConfig]:
     """Also returns the model's config as the checkpoint states it, without a family's defaults."""
-    topology = join_ranks(config)
+    topology = topology or join_ranks(config)
     checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     stated_config = read_model_config(checkpoint, config)
     plan = make_plan(config, stated_config, pooling=choose_task(checkpoint, config, stated_config))
-    topology.require_same_settings(
-        config.seed,
-        limits=plan.limits,
-        dtype=plan.dtype,
-        graphs=(plan.graphs.mode, plan.graphs.sizes),
-        dbo_thresholds=plan.graphs.split_thresholds,
-        all2all_backend=config.all2all_backend,
-        eplb_config=config.eplb_config,
-    )
+    if template:
+        template.require_same_plan(plan)
+    else:
+        topology.require_same_settings(
+            config.seed,
+            **step_settings(plan),
+            dbo_thresholds=plan.graphs.split_thresholds,
+            all2all_backend=config.all2all_backend,
+            eplb_config=config.eplb_config,
+        )
     context = BuildContext(
         config=config,
         plan=plan,
@@ -87,6 +92,7 @@ def plan_engine(
         wiring=Wiring(),
         failures=RequestFailures(topology.replica_group),
         cleanup=cleanup,
+        is_joining=template is not None,
     )
     return context, stated_config
 
@@ -119,7 +125,11 @@ def load_tokenizer(
 
 @contextlib.contextmanager
 def loading_weights(
-    context: BuildContext, builders: list[FeatureBuilder], budget: MemoryBudget, scope: DeviceScope
+    context: BuildContext,
+    builders: list[FeatureBuilder],
+    budget: MemoryBudget,
+    scope: DeviceScope,
+    template: RankTemplate | None,
 ) -> Iterator[None]:
     """The weights have their shapes inside the block, and their values at the latest after it."""
     model, plan = context.model, context.plan
@@ -128,7 +138,9 @@ def loading_weights(
     tensors = stored_tensors(context.checkpoint, context.config.load_format, plan.pooling)
     with contextlib.ExitStack() as stack:
         load = None
-        if plan.compiles_while_loading:
+        if template:
+            template.weights.allocate(model, plan)
+        elif plan.compiles_while_loading:
             load = stack.enter_context(BackgroundLoad(model, tensors, plan, scope))
             load.give_head_start()
         else:

@@ -121,6 +121,7 @@ def _as_one_eager_rank(config: EngineConfig) -> EngineConfig:
         data_parallel_size=1,
         enable_expert_parallel=False,
         enable_dbo=False,
+        enable_elastic_ep=False,
         enable_eplb=False,
         eplb_config=None,
         distributed_executor_backend=None,

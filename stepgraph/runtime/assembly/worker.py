@@ -22,6 +22,8 @@ class RankWorker:
         self._engine = engine
         self.device = engine.plan.device
         self.rank = torch.distributed.get_rank() if engine.config.world_size > 1 else 0
+        if engine.config.enable_elastic_ep:  # torch's default group is then only the replica
+            self.rank = engine.topology.rank
         self.local_rank = self.device.index or 0
         self.model_config = SimpleNamespace(
             model=engine.config.model,

@@ -28,6 +28,8 @@ from stepgraph.runtime.async_engine.messages import (
     NextTokens,
     Pause,
     Resume,
+    Scale,
+    Scaled,
 )
 from stepgraph.runtime.async_engine.ready_queue import ReadyQueue
 from stepgraph.runtime.async_engine.stream import OutputStream
@@ -153,6 +155,9 @@ class AsyncEngineClient:
     async def resume(self) -> None:
         await self._ask(Resume)
 
+    async def scale(self, num_replicas: int, drain_timeout: float) -> None:
+        await self._ask(partial(Scale, arguments=packed((num_replicas, drain_timeout))))
+
     def close(self) -> None:
         if os.getpid() != self._owner:  # a forked child
             return
@@ -218,6 +223,8 @@ class AsyncEngineClient:
         for command_id, position, event in events:
             if receiver := self._receivers.get(command_id):
                 by_loop[receiver.loop].append((receiver, position, event))
+            elif isinstance(event, Scaled):
+                self.config = self.config.with_replicas(event.num_replicas)
             elif command_id == ENGINE:
                 cause = unpacked(event.error)
                 self._die(f"the engine has failed: {cause!r}", cause)

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepgraph.runtime.async_engine.channel import Channel, packed, unpacked
 from stepgraph.runtime.async_engine.messages import (
+    ENGINE,
     Abort,
     Accepted,
     Add,
@@ -23,6 +24,8 @@ from stepgraph.runtime.async_engine.messages import (
     Pause,
     Reply,
     Resume,
+    Scale,
+    Scaled,
 )
 from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.executors.executor import Executor
@@ -149,6 +152,8 @@ class EngineLoop:
                 self._inbox.put(partial(self._start_pause, command))
             case Resume():
                 self._inbox.put(partial(self._resume, command))
+            case Scale():  # it takes long, so it must hold no input thread
+                threading.Thread(target=self._scale, args=[command], daemon=True).start()
 
     def _close(self) -> None:
         self._is_closed = True
@@ -220,6 +225,16 @@ class EngineLoop:
         except Exception as error:
             reply = failure(error)
         self._channel.send([(call.id, 0, reply)])
+
+    def _scale(self, scale: Scale) -> None:
+        try:
+            num_replicas, drain_timeout = unpacked(scale.arguments)
+            self._executor.scale(num_replicas, drain_timeout, takes_steps=False)
+        except Exception as error:
+            self._channel.send([(scale.id, 0, failure(error))])
+        else:
+            scaled = Scaled(self._executor.info.num_replicas)
+            self._channel.send([(ENGINE, 0, scaled), (scale.id, 0, Reply(packed(None)))])
 
     def _call_between_steps(self, call: Call) -> None:
         self._call(call)

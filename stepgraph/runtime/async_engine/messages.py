@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 ENGINE = -1
-"""The id of events about the engine itself: its start and its death."""
+"""The id of events about the engine itself: its start, its size and its death."""
 
 
 class Add(NamedTuple):
@@ -45,7 +45,15 @@ class Resume(NamedTuple):
     id: int
 
 
-Command = Add | Abort | Call | Pause | Resume
+class Scale(NamedTuple):
+    """Change the number of replicas. Its `Scaled` comes before the reply."""
+
+    id: int
+    arguments: bytes
+    """The number, and the drain timeout."""
+
+
+Command = Add | Abort | Call | Pause | Resume | Scale
 
 
 class Accepted(NamedTuple):
@@ -53,6 +61,12 @@ class Accepted(NamedTuple):
 
     prompts: list[tuple[str | None, np.ndarray]]
     """The text and the token ids of each one that generates."""
+
+
+class Scaled(NamedTuple):
+    """About the engine itself, so that it is heard even if nobody awaits the reply."""
+
+    num_replicas: int
 
 
 class Reply(NamedTuple):
@@ -66,8 +80,9 @@ class Failure(NamedTuple):
 Event = tuple[int, int, Any]
 """A command's id, the position of a request in it, and one of:
 
-`Accepted`, `Reply`, `Failure`, a request's output, or the fields of a `SequenceDelta`. Those are
-a plain tuple, which is pickled several times faster, and with logprobs every token has one.
+`Accepted`, `Scaled`, `Reply`, `Failure`, a request's output, or the fields of a `SequenceDelta`.
+Those are a plain tuple, which is pickled several times faster, and with logprobs every token
+has one.
 """
 
 

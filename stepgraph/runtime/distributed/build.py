@@ -53,7 +53,8 @@ class ParallelBuilder(FeatureBuilder):
             if group:
                 backend = "by NCCL" if group.process_groups.nccl else "by gloo"
                 lines.append((name, f"ranks {list(group.ranks)},", backend))
-        num_replicas = self.context.config.data_parallel_size
+        peers = topology.lockstep_group  # elastic scaling changes its size
+        num_replicas = peers.size if peers else self.context.config.data_parallel_size
         if num_replicas > 1:
             lines.append(("replica", f"{topology.replica_index} of {num_replicas}"))
         return {"Parallelism": lines}

@@ -1,6 +1,6 @@
 """Wiring the exchange of tokens among replicas that share experts."""
 
-from stepgraph.kernels.moe.exchange_buffers import ExchangeLimits
+from stepgraph.kernels.moe.exchange_buffers import BufferLayout, ExchangeLimits
 from stepgraph.kernels.moe.expert_parallel import ExchangeGroups, ExpertExchange, ExpertShard
 from stepgraph.models.layers.moe import Experts
 from stepgraph.runtime.builder import BuildContext, ExplainSections, FeatureBuilder
@@ -33,7 +33,10 @@ class ExchangeBuilder(FeatureBuilder):
         )
         context.cleanup.callback(self._exchange.close)
         context.wiring.expert_exchange = self._exchange
-        if size := self._exchange.buffer_bytes:
+        size = self._exchange.buffer_bytes
+        if context.topology.max_replicas and self._exchange.uses_peer_memory:
+            size = BufferLayout(limits, context.topology.max_replicas).num_bytes
+        if size:
             context.wiring.step_buffer_bytes[_BUFFERS] = size
         for layer in layers:
             layer.shard = tuple(ExpertShard(exchange_id=self._exchange.id))

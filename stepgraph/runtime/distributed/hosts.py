@@ -1,5 +1,6 @@
 """Finding the ranks that can map each other's GPU memory: in practice, those of one host."""
 
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -36,3 +37,9 @@ def groups_across_hosts(
     host_size = max(filter(is_host_size, range(1, num_members + 1)))
     num_hosts = num_members // host_size
     return members.reshape(-1, num_hosts, host_size).swapaxes(1, 2).reshape(-1, num_hosts)
+
+
+def all_gpus_are_peers() -> bool:
+    """Whether each of this host's GPUs can write the memory of every other."""
+    pairs = itertools.permutations(range(torch.cuda.device_count()), 2)
+    return all(torch.cuda.can_device_access_peer(*pair) for pair in pairs)

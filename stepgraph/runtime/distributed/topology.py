@@ -69,10 +69,17 @@ class Topology:
     replica_index: int = 0
     free_bytes: int | None = None
     """This rank's part of the free memory, on a GPU that several ranks share."""
+    max_replicas: int | None = None
+    """With elastic scaling, how many there can come to be. Memory is set aside for them."""
+
+    @property
+    def rank(self) -> int:
+        shards = self.replica_group
+        return self.replica_index * shards.size + shards.index if shards else self.replica_index
 
     @property
     def is_first_rank(self) -> bool:
-        return not self.replica_index and not (self.replica_group and self.replica_group.index)
+        return self.rank == 0
 
     def require_same_settings(self, seed: int, **settings: Any) -> None:
         """Ranks whose settings differ would run different steps, or sample different tokens."""
@@ -101,7 +108,7 @@ def join_ranks(config: EngineConfig) -> Topology:
     if config.world_size < _MIN_GROUP_SIZE:  # each process has an engine of its own
         return Topology()
 
-    timeout = datetime.timedelta(seconds=2 * config.distributed_timeout_seconds)
+    timeout = collective_timeout(config)
     if not dist.is_initialized():
         if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
             raise ValueError('distributed_executor_backend="external_launcher" needs torchrun')
@@ -164,6 +171,11 @@ def _raise_on_all(group: Group | None) -> Iterator[None]:
     errors = [error for error in of_each_rank if error]
     if errors:
         raise own_error or errors[0]
+
+
+def collective_timeout(config: EngineConfig) -> datetime.timedelta:
+    """Longer than the parent's, whose error can name the rank that is stuck."""
+    return datetime.timedelta(seconds=2 * config.distributed_timeout_seconds)
 
 
 def _require_same(group: Group, settings: dict[str, Any]) -> None:

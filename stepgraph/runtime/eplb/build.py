@@ -27,7 +27,8 @@ class EPLBBuilder(FeatureBuilder):
         self._config = context.config.eplb_config or EPLBConfig()
         group = context.topology.eplb_group
         assert group
-        if self._config.communicator == "torch_nccl" and not group.process_groups.nccl:
+        needs_nccl = self._config.communicator == "torch_nccl" and not context.is_joining
+        if needs_nccl and not group.process_groups.nccl:
             raise ValueError(
                 'eplb_config\'s communicator "torch_nccl" needs a GPU of its own for each rank'
             )
@@ -50,7 +51,8 @@ class EPLBBuilder(FeatureBuilder):
             self._config, self._layers, context.topology, after_move=updater.forget_layout
         )
         context.cleanup.callback(balancer.close)
-        self._agree_with_peers(balancer)
+        if not context.is_joining:  # such a rank becomes a copy of one that has agreed
+            self._agree_with_peers(balancer)
         layer_bytes = max(sum(x.nbytes for x in layer.tensors()) for layer in self._layers)
         resources.budget.usage["moving experts (reserved)"] = layer_bytes
         updater.after_write.append(partial(share_input_scales, self._layers, balancer.group))

@@ -46,6 +46,7 @@ class EngineInfo:
     quantizes_activations: bool
     weights: str
     """Their type and their kind of device, in words."""
+    num_replicas: int
 
     @property
     def tasks(self) -> tuple[str, ...]:
@@ -104,6 +105,10 @@ class Executor(abc.ABC, Generic[Handle]):
     @abc.abstractmethod
     def collective_rpc(self, method: Method, /, *arguments: Any, **keywords: Any) -> list[Any]:
         """Each rank's result."""
+
+    def scale(self, num_replicas: int, drain_timeout: float, takes_steps: bool) -> None:
+        """Change the number of replicas. Without `takes_steps`, another thread runs the steps."""
+        raise ValueError("scale_elastic_ep needs enable_elastic_ep=True")
 
     def check_health(self) -> None:
         """Raise if a process of the engine has died."""

@@ -7,6 +7,7 @@ has arrived. It asks for a few steps at a time and collects the outputs.
 import contextlib
 import functools
 import itertools
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -19,9 +20,14 @@ from stepgraph.runtime.engine.closable_lock import ClosableLock
 from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.engine.leader import LeaderElection
 from stepgraph.runtime.engine.raw_request import RawRequest
-from stepgraph.runtime.executors.executor import Executor, Method
+from stepgraph.runtime.executors.executor import EngineInfo, Executor, Method
 from stepgraph.runtime.executors.load_estimate import estimate_load
-from stepgraph.runtime.executors.processes import Worker, WorkerProcesses, pickle_command
+from stepgraph.runtime.executors.processes import (
+    Worker,
+    WorkerProcesses,
+    pickle_command,
+    worker_environment,
+)
 from stepgraph.runtime.executors.worker_commands import WorkerOutputs
 from stepgraph.runtime.executors.worker_setup import worker_setups
 from stepgraph.runtime.interrupts import uninterrupted
@@ -31,22 +37,23 @@ from stepgraph.runtime.weights.updates import copied_to_host
 
 
 @dataclass(eq=False)
-class _Replica:
+class Replica:
     """The workers of one data-parallel replica, and the requests that they have."""
 
     workers: list[Worker]
     load: float = 0.0
     num_running: int = 0
+    takes_requests: bool = True  # False while it finishes its own, and is about to be stopped
     # Request ids for its next `run` command.
     submitted: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
 
 
 @dataclass(eq=False)
-class _WorkerGroup:
+class WorkerGroup:
     """Replicas that step together: all of them if they share experts, and else one."""
 
-    replicas: list[_Replica]
+    replicas: list[Replica]
     pending_command: str | None = None
     not_ready: str | None = None  # why its last `run` command took no step
 
@@ -60,7 +67,7 @@ class RemoteRequest:
     """What the caller's process knows of a request that a replica has."""
 
     id: int
-    replica: _Replica
+    replica: Replica
     load: float
     output_queue: deque["RemoteRequest"] | None = None  # None until it is submitted
     output: RequestOutput | None = None
@@ -70,14 +77,13 @@ class RemoteRequest:
     prompt_token_ids: Any = None
 
 
-_CommandFor = Callable[[_Replica, Worker], bytes]
+_CommandFor = Callable[[Replica, Worker], bytes]
 
 
 class MultiprocExecutor(Executor[RemoteRequest]):
     """Owns the worker processes, and the requests that are with them."""
 
     def __init__(self, config: EngineConfig) -> None:
-        setups = worker_setups(config)
         self._config = config
         self._lock = ClosableLock()
         self._turnstile = threading.Lock()
@@ -86,25 +92,17 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         self._requests: dict[int, RemoteRequest] = {}
         self._aborts: deque[RemoteRequest] = deque()
 
-        self.processes = WorkerProcesses(config.world_size, config.distributed_timeout_seconds)
-        workers = self.processes.workers
-        size = config.ranks_per_replica
-        self._replicas = [_Replica(workers[x : x + size]) for x in range(0, len(workers), size)]
-        self._groups = [_WorkerGroup(self._replicas)]  # at start-up all ranks wait for each other
-
-        def start(replica: _Replica, worker: Worker) -> bytes:
-            rendezvous_file = self.processes.rendezvous_file
-            return pickle_command("start", setups[worker.rank], rendezvous_file)
-
+        self.processes = self._start_processes()
+        self._replicas = self._as_replicas(self.processes.workers)
+        self._groups = [WorkerGroup(self._replicas)]  # at start-up all ranks wait for each other
         try:
-            self._execute("start", start, self._groups)
+            info = self._build_engines()
         except BaseException:
             self.close()
             raise
-        info = workers[0].result
         self.info = replace(info, max_num_seqs=info.max_num_seqs * len(self._replicas))
         if not config.enable_expert_parallel:
-            self._groups = [_WorkerGroup([replica]) for replica in self._replicas]
+            self._groups = [WorkerGroup([replica]) for replica in self._replicas]
 
     def prepare(
         self, raw_requests: Sequence[RawRequest], streamed: bool = False
@@ -177,11 +175,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             arguments = (copied_to_host(*arguments, **keywords),)
             keywords = {}
         with self._before_the_leader():
-            # Aborts go first, so that the method sees them done.
-            self._execute("run", functools.partial(_run_command, take_steps=False), self._groups)
-            command = pickle_command("call", method, arguments, keywords)
-            self._execute("call", lambda *_: command, self._groups)
-            return [worker.result for worker in self.processes.workers]
+            return self._call(method, arguments, keywords)
 
     def check_health(self) -> None:
         with self._before_the_leader():
@@ -194,18 +188,38 @@ class MultiprocExecutor(Executor[RemoteRequest]):
     def _tokenizer(self) -> Tokenizer | None:
         return Tokenizer.of_remote_engine(self._config, self.info.architecture)
 
+    def _start_processes(self) -> WorkerProcesses:
+        config = self._config
+        self._setups = worker_setups(config)
+        variables = dict.fromkeys(range(config.world_size), worker_environment(config.world_size))
+        return WorkerProcesses(variables, config.distributed_timeout_seconds)
+
+    def _build_engines(self) -> EngineInfo:
+        """Returns the first rank's."""
+        rendezvous_file = os.path.join(self.processes.folder, "ranks")
+
+        def start(replica: Replica, worker: Worker) -> bytes:
+            return pickle_command("start", self._setups[worker.rank], rendezvous_file)
+
+        self._execute("start", start, self._groups)
+        return self.processes.workers[0].result
+
+    def _as_replicas(self, workers: list[Worker]) -> list[Replica]:
+        size = self._config.ranks_per_replica
+        return [Replica(workers[start : start + size]) for start in range(0, len(workers), size)]
+
     def _assign_to_replicas(
         self, raw_requests: dict[int, RawRequest]
-    ) -> dict[_Replica, dict[int, RawRequest]]:
+    ) -> dict[Replica, dict[int, RawRequest]]:
         """The largest request first, each to the replica with the least load."""
         loads = {x: estimate_load(raw, self.info.max_model_len) for x, raw in raw_requests.items()}
-        planned = {replica: replica.load for replica in self._replicas}
+        planned = {replica: replica.load for replica in self._replicas if replica.takes_requests}
         for request_id in sorted(loads, key=loads.__getitem__, reverse=True):
             replica = min(planned, key=planned.__getitem__)
             planned[replica] += loads[request_id]
             self._requests[request_id] = RemoteRequest(request_id, replica, loads[request_id])
 
-        assigned: dict[_Replica, dict[int, RawRequest]] = {x: {} for x in self._replicas}
+        assigned: dict[Replica, dict[int, RawRequest]] = {x: {} for x in self._replicas}
         for request_id, raw in raw_requests.items():
             assigned[self._requests[request_id].replica][request_id] = raw
         return assigned
@@ -232,6 +246,19 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             request.replica.num_running -= 1
         return request
 
+    def _call(
+        self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> list[Any]:
+        # Aborts go first, so that the method sees them done.
+        self._execute("run", functools.partial(_run_command, take_steps=False), self._groups)
+        return self._ask_all("call", method, arguments, keywords)
+
+    def _ask_all(self, name: str, *arguments: Any) -> list[Any]:
+        """Each rank's result of one command."""
+        command = pickle_command(name, *arguments)
+        self._execute(name, lambda *_: command, self._groups)
+        return [worker.result for worker in self.processes.workers]
+
     def _require_ready(self) -> None:
         """Raise once for each refusal. The next call asks the workers again."""
         for group in self._groups:
@@ -239,7 +266,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                 group.not_ready = None
                 raise EngineNotReadyError(reason)
 
-    def _keep_running(self, groups: list[_WorkerGroup]) -> None:
+    def _keep_running(self, groups: list[WorkerGroup]) -> None:
         """Ask the idle ones of `groups` for more steps, and listen to all for a moment."""
         for group in groups:
             has_work = any(replica.num_running for replica in group.replicas)
@@ -247,7 +274,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                 self._send("run", functools.partial(_run_command, take_steps=True), group)
         self._receive([group for group in self._groups if group.pending_command])
 
-    def _execute(self, name: str, command_for: _CommandFor, groups: list[_WorkerGroup]) -> None:
+    def _execute(self, name: str, command_for: _CommandFor, groups: list[WorkerGroup]) -> None:
         """Have `groups` carry out a command, while the other groups keep stepping."""
         others = [group for group in self._groups if group not in groups]
 
@@ -264,7 +291,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         if errors:
             raise errors[0]
 
-    def _send(self, name: str, command_for: _CommandFor, group: _WorkerGroup) -> None:
+    def _send(self, name: str, command_for: _CommandFor, group: WorkerGroup) -> None:
         commands = [
             (worker, command_for(replica, worker))
             for replica in group.replicas
@@ -279,7 +306,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                     replica.submitted = []
                     replica.aborted = []
 
-    def _receive(self, groups: list[_WorkerGroup]) -> None:
+    def _receive(self, groups: list[WorkerGroup]) -> None:
         self._lock.require_open()
         ready = self.processes.poll([worker for group in groups for worker in group.workers])
         with uninterrupted():
@@ -295,7 +322,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                     self._take_outputs(group)
         self._election.wake_finished()
 
-    def _take_outputs(self, group: _WorkerGroup) -> None:
+    def _take_outputs(self, group: WorkerGroup) -> None:
         if failed := [worker for worker in group.workers if worker.error]:
             first = min(failed, key=lambda worker: worker.heard_at)
             if len(group.workers) > 1:  # their steps no longer match
@@ -319,5 +346,5 @@ class MultiprocExecutor(Executor[RemoteRequest]):
                     request.output_queue.append(request)
 
 
-def _run_command(replica: _Replica, worker: Worker, take_steps: bool) -> bytes:
+def _run_command(replica: Replica, worker: Worker, take_steps: bool) -> bytes:
     return pickle_command("run", replica.submitted, replica.aborted, take_steps)

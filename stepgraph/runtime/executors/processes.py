@@ -1,5 +1,6 @@
 """Starting workers, talking to them, and noticing when one dies or hangs."""
 
+import contextlib
 import math
 import os
 import pickle
@@ -10,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, NoReturn
@@ -52,17 +53,25 @@ class Worker:
 class WorkerProcesses:
     """Owns the workers and their temporary folder. If one fails, it stops them all."""
 
-    def __init__(self, count: int, timeout_seconds: float) -> None:
+    def __init__(
+        self,
+        variables: Mapping[int, Mapping[str, str]],
+        timeout_seconds: float,
+        module: str = worker_main.__name__,
+    ) -> None:
+        """`variables` has the environment of each rank that is to run `module`."""
         self.workers: list[Worker] = []
         self.timeout_seconds = timeout_seconds
         self._failure = ""
         self._owner = os.getpid()
-        self._folder = tempfile.TemporaryDirectory(prefix="stepgraph-", ignore_cleanup_errors=True)
-        # The ranks meet through a file, so that no port has to listen for them.
-        self.rendezvous_file = os.path.join(self._folder.name, "ranks")
+        self._folders = contextlib.ExitStack()
+        self.folder = self._folders.enter_context(
+            tempfile.TemporaryDirectory(prefix="stepgraph-", ignore_cleanup_errors=True)
+        )
+        """The ranks meet through files in it, so that no port has to listen for them."""
         try:
-            for rank in range(count):
-                self.workers.append(self._start(rank, count))
+            for rank, own in variables.items():
+                self.workers.append(self._start(rank, module, {**own, "TMPDIR": self.folder}))
         except BaseException:
             self.close()
             raise
@@ -106,7 +115,7 @@ class WorkerProcesses:
 
         With `may_refuse`, one rank's error does not hold up the others.
         """
-        self._require_none_dead()
+        self.require_none_dead()
         busy = [worker for worker in group if worker.owes_reply]
         if not busy or any(worker.connection.poll() for worker in busy):
             return
@@ -125,33 +134,42 @@ class WorkerProcesses:
         if is_late:
             self._fail(f"{_describe_hang(busy)} (distributed_timeout_seconds={timeout:g})")
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failure)
+
+    def require_none_dead(self, after_error: bool = False) -> None:
+        if after_error:
+            time.sleep(0.1)  # a rank's error is often the result of another's death
+        for worker in self.workers:
+            if worker.process.poll() is not None:
+                self._fail_lost(worker)
+
     def fail_with(self, worker: Worker) -> NoReturn:
-        time.sleep(0.1)  # a rank's error is often the result of another's death
-        self._require_none_dead()
+        self.require_none_dead(after_error=True)
         self._fail(f"rank {worker.rank} failed: {worker.error!r}", worker.error)
 
-    def close(self) -> None:
+    def adopt(self, other: "WorkerProcesses") -> None:
+        """Take over its workers and its folder. Closing it then does nothing."""
+        self.workers += other.workers
+        other.workers = []
+        self._folders.enter_context(other._folders.pop_all())
+
+    def stop_from(self, rank: int) -> None:
+        """Stop the last workers, which are idle."""
+        leaving = self.workers[rank:]
+        del self.workers[rank:]
+        _stop(leaving, _EXIT_SECONDS)
+
+    def close(self, at_once: bool = False) -> None:
         if os.getpid() != self._owner:  # a forked child
             return
-        for worker in self.workers:
-            worker.connection.close()
-        deadline = time.monotonic() + (0 if self._failure else _EXIT_SECONDS)
-        for worker in self.workers:
-            try:
-                worker.process.wait(max(0.0, deadline - time.monotonic()))
-            except subprocess.TimeoutExpired:
-                worker.process.kill()
-                worker.process.wait()
-        self._folder.cleanup()
+        _stop(self.workers, 0 if at_once or self._failure else _EXIT_SECONDS)
+        self._folders.close()
 
     def _require_alive(self) -> None:
         if self._failure:
             raise RuntimeError(f"the workers have been stopped, because {self._failure}")
-
-    def _require_none_dead(self) -> None:
-        for worker in self.workers:
-            if worker.process.poll() is not None:
-                self._fail_lost(worker)
 
     def _fail_lost(self, worker: Worker) -> NoReturn:
         try:
@@ -165,24 +183,25 @@ class WorkerProcesses:
         self.close()
         raise RuntimeError(failure) from cause
 
-    def _start(self, rank: int, count: int) -> Worker:
+    def _start(self, rank: int, module: str, variables: dict[str, str]) -> Worker:
         ours, theirs = socket.socketpair()
         timeval = struct.pack("ll", math.ceil(self.timeout_seconds), 0)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeval)
-        process = start_module(worker_main.__name__, theirs, self._environment(count))
+        process = start_module(module, theirs, variables)
         return Worker(rank, process, Connection(ours.detach()))
 
-    def _environment(self, num_workers: int) -> dict[str, str]:
-        loopback = "lo0" if sys.platform == "darwin" else "lo"
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        defaults = {"OMP_NUM_THREADS": str(max(1, cores // num_workers)), "PYTHONHASHSEED": "0"}
-        forced = {
-            "TMPDIR": self._folder.name,
-            "GLOO_SOCKET_IFNAME": loopback,
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
-        return defaults | dict(os.environ) | forced
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def worker_environment(num_workers: int) -> dict[str, str]:
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    num_threads = max(1, count_cores() // num_workers)
+    defaults = {"OMP_NUM_THREADS": str(num_threads), "PYTHONHASHSEED": "0"}
+    forced = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+    return defaults | dict(os.environ) | forced
 
 
 def start_module(
@@ -210,6 +229,18 @@ def pickle_command(method: str, *arguments: Any) -> bytes:
         return cloudpickle.dumps((method, arguments))
     except (pickle.PicklingError, TypeError, RuntimeError) as error:
         raise ValueError(f"an argument cannot be sent to the workers: {error}") from error
+
+
+def _stop(workers: Collection[Worker], grace_seconds: float) -> None:
+    for worker in workers:
+        worker.connection.close()
+    deadline = time.monotonic() + grace_seconds
+    for worker in workers:
+        try:
+            worker.process.wait(max(0.0, deadline - time.monotonic()))
+        except subprocess.TimeoutExpired:
+            worker.process.kill()
+            worker.process.wait()
 
 
 def _describe_hang(busy: list[Worker]) -> str:

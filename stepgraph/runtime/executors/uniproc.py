@@ -14,7 +14,9 @@ from stepgraph.compile.garbage_collection import gc_disabled
 from stepgraph.config import CompilationMode, EngineConfig
 from stepgraph.runtime.assembly.build import build
 from stepgraph.runtime.assembly.engine import Engine
+from stepgraph.runtime.assembly.template import RankTemplate
 from stepgraph.runtime.assembly.worker import RankWorker, call_worker, worker_class
+from stepgraph.runtime.distributed.topology import Topology
 from stepgraph.runtime.engine.closable_lock import CLOSED
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo, Executor, Method
@@ -26,11 +28,17 @@ from stepgraph.runtime.text.tokenizer import Tokenizer
 class UniprocExecutor(Executor[Request]):
     """Owns an engine and its memory. The calling threads run its steps."""
 
-    def __init__(self, config: EngineConfig, is_worker: bool = False) -> None:
-        """With `is_worker`, the parent process orders arrivals, and no rank broadcasts them."""
+    def __init__(
+        self,
+        config: EngineConfig,
+        is_worker: bool = False,
+        topology: Topology | None = None,
+        template: RankTemplate | None = None,
+    ) -> None:
+        """The arguments are those of `build`."""
         make_worker = worker_class(config.worker_extension_cls)
         # Closing drops these references to free the memory, so nothing else may keep the engine.
-        self._engine: Engine | None = build(config, is_worker)
+        self._engine: Engine | None = build(config, is_worker, topology, template)
         self._worker: RankWorker | None = make_worker(self.engine)
         limits = self.engine.plan.limits
         modality = self.engine.modality
@@ -50,6 +58,7 @@ class UniprocExecutor(Executor[Request]):
             is_compiled=self.engine.plan.compile.mode is not CompilationMode.NONE,
             quantizes_activations=self.engine.plan.quantizes_activations,
             weights=_describe_weights(self.engine.plan),
+            num_replicas=config.data_parallel_size,
         )
 
     @property

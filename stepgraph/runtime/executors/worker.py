@@ -6,6 +6,7 @@ python -m stepgraph.runtime.executors.worker FILE_DESCRIPTOR PARENT_PID
 import enum
 import os
 import pickle
+import pkgutil
 import sys
 import threading
 import time
@@ -46,16 +47,15 @@ class _Sender:
                 self.send(Message.HEARTBEAT, (frame.f_code.co_filename, frame.f_lineno))
 
 
-def main() -> None:
+def main(commands_class: str) -> None:
+    """`commands_class` is `WorkerCommands` or a subclass, as "module:Class"."""
     connection = Connection(int(sys.argv[1]))
     sender = _Sender(connection)
     threading.Thread(target=exit_with_parent, args=[int(sys.argv[2])], daemon=True).start()
     threading.Thread(target=sender.send_heartbeats, daemon=True).start()
 
     # Importing torch takes seconds, so the threads above start first.
-    from stepgraph.runtime.executors.worker_commands import WorkerCommands
-
-    commands = WorkerCommands()
+    commands = pkgutil.resolve_name(commands_class)()
     while True:
         try:
             data = connection.recv_bytes()
@@ -85,4 +85,4 @@ def picklable(error: Exception) -> Exception:
 
 
 if __name__ == "__main__":
-    main()
+    main("stepgraph.runtime.executors.worker_commands:WorkerCommands")

@@ -1,6 +1,5 @@
 """The commands that a worker carries out. All ranks of a replica get the same, in one order."""
 
-import datetime
 import random
 from collections import deque
 from dataclasses import dataclass
@@ -11,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from stepgraph.outputs import RequestOutput
+from stepgraph.runtime.assembly.template import RankTemplate
+from stepgraph.runtime.distributed.topology import Topology, collective_timeout
 from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo, Method
@@ -45,26 +46,8 @@ class WorkerCommands:
         self._delta_queue: deque[tuple[Request, SequenceDelta]] = deque()
 
     def start(self, setup: WorkerSetup, rendezvous_file: str) -> EngineInfo:
-        config = setup.config
-        setup.code.register()
-        if setup.device is not None:
-            torch.cuda.set_device(setup.device)
-        dist.init_process_group(
-            "gloo",
-            store=dist.FileStore(rendezvous_file, config.world_size),
-            rank=setup.rank,
-            world_size=config.world_size,
-            timeout=datetime.timedelta(seconds=2 * config.distributed_timeout_seconds),
-        )
-
-        replica, rank_in_replica = divmod(setup.rank, config.ranks_per_replica)
-        for set_seed in (random.seed, np.random.seed, torch.manual_seed):  # for the user's own code
-            set_seed((config.seed + replica) % 2**32)
-        self._executor = UniprocExecutor(config, is_worker=True)
-        # The last rank is in the last pipeline stage, which has the logprobs.
-        self._sends_outputs = rank_in_replica == config.ranks_per_replica - 1
-        self._may_stop_early = self._executor.engine.topology.lockstep_group is None
-        return self._executor.info
+        self._enter_process(setup, rendezvous_file, setup.rank, setup.config.world_size)
+        return self._build(setup)
 
     def prepare(self, raw_requests: dict[int, RawRequest], streamed: bool) -> dict[int, Any]:
         """Returns the `prompt` and `prompt_token_ids` of each streamed request."""
@@ -96,6 +79,37 @@ class WorkerCommands:
 
     def call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         return self._executor.collective_rpc(method, *arguments, **keywords)[0]
+
+    def _enter_process(
+        self, setup: WorkerSetup, rendezvous_file: str, index: int, size: int
+    ) -> None:
+        """`index` and `size` are those of torch's default process group."""
+        setup.code.register()
+        if setup.device is not None:
+            torch.cuda.set_device(setup.device)
+        dist.init_process_group(
+            "gloo",
+            store=dist.FileStore(rendezvous_file, size),
+            rank=index,
+            world_size=size,
+            timeout=collective_timeout(setup.config),
+        )
+
+    def _build(
+        self,
+        setup: WorkerSetup,
+        topology: Topology | None = None,
+        template: RankTemplate | None = None,
+    ) -> EngineInfo:
+        config = setup.config
+        replica, rank_in_replica = divmod(setup.rank, config.ranks_per_replica)
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):  # for the user's own code
+            set_seed((config.seed + replica) % 2**32)
+        self._executor = UniprocExecutor(config, True, topology, template)
+        # The last rank is in the last pipeline stage, which has the logprobs.
+        self._sends_outputs = rank_in_replica == config.ranks_per_replica - 1
+        self._may_stop_early = self._executor.engine.topology.lockstep_group is None
+        return self._executor.info
 
     def _has_outputs_to_send(self) -> bool:
         """Replicas in lockstep must all take as many steps, whatever each has finished."""

@@ -43,13 +43,14 @@ class WorkerSetup:
 
 def worker_setups(config: EngineConfig) -> list[WorkerSetup]:
     """One for each rank."""
-    devices = _devices(config)
+    devices = rank_devices(config)
     code = RegisteredCode.needed_by(config)
     launched = replace(config, distributed_executor_backend="external_launcher")
     return [WorkerSetup(launched, rank, device, code) for rank, device in enumerate(devices)]
 
 
-def _devices(config: EngineConfig) -> Sequence[int | None]:
+def rank_devices(config: EngineConfig) -> Sequence[int | None]:
+    """The index of each rank's GPU."""
     num_gpus = torch.cuda.device_count()
     if not num_gpus and not config.devices:
         return [None] * config.world_size

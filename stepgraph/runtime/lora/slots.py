@@ -62,6 +62,13 @@ class LoRAManager(Feature):
     def remove(self, lora_id: int) -> None:
         self._added.pop(lora_id, None)
 
+    def added(self) -> list[tuple[LoRARequest, Adapter]]:
+        return list(self._added.values())
+
+    def adopt(self, lora: LoRARequest, adapter: Adapter) -> None:
+        """`add`, for an adapter that a rank with the same shard has read."""
+        self._added[lora.lora_int_id] = lora, adapter
+
     def check(self, request: Request) -> None:
         if request.lora is None:
             return

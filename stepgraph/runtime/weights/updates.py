@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,6 +45,14 @@ _HAVE_TRAINED_BUFFERS = (
 _VLLM_SECTIONS = ("model_config", "load_config")
 """vLLM's `update_config` nests those fields under these keys."""
 _QUANTIZATION_FIELDS = {"quantization_config", "compression_config"}
+
+
+class UpdateHistory(NamedTuple):
+    """What later updates must know of the earlier ones."""
+
+    source: EngineConfig
+    pushed: set[str] | None
+    dummy_buffers: set[str]
 
 
 class WeightUpdater(Feature):
@@ -151,6 +159,13 @@ class WeightUpdater(Feature):
         self.source = replace(self.source, **fields)
         if "revision" in fields:
             self._pushed = None
+
+    def history(self) -> UpdateHistory:
+        return UpdateHistory(self.source, self._pushed, self._dummy_buffers)
+
+    def adopt_history(self, history: UpdateHistory) -> None:
+        """For a model whose weights are copied from that of another updater."""
+        self.source, self._pushed, self._dummy_buffers = history
 
     def forget_digest(self) -> None:
         """The caller's own code may have written to the weights."""
