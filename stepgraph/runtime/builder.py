@@ -127,7 +127,7 @@ class BuildContext:
     cleanup: contextlib.ExitStack
     """Its callbacks run when the engine is closed."""
     is_joining: bool = False
-    """For a rank that elastic scaling adds: it cannot reach the other replicas while it is built."""
+    """Elastic scaling adds this rank, and it cannot reach other replicas while it is built."""
 
     @property
     def causal_lm(self) -> CausalLM:

@@ -94,7 +94,13 @@ def test_only_health_and_metrics_need_no_key(server):
 
 
 def test_routes_that_change_the_engine_are_off(server):
-    for path in ("/sleep", "/pause", "/collective_rpc", "/v1/load_lora_adapter", "/scale_elastic_ep"):
+    for path in (
+        "/sleep",
+        "/pause",
+        "/collective_rpc",
+        "/v1/load_lora_adapter",
+        "/scale_elastic_ep",
+    ):
         assert server.refusal(path, 404)["type"] == "NotFoundError"
 
 

@@ -249,7 +249,9 @@ class ElasticExecutor(MultiprocExecutor):
 
         def enter(worker: Worker) -> bytes:
             device = None if devices.gpus[worker.rank] is None else 0
-            setup = WorkerSetup(config_of_rank(config, worker.rank), worker.rank, device, self._code)
+            setup = WorkerSetup(
+                config_of_rank(config, worker.rank), worker.rank, device, self._code
+            )
             return pickle_command("enter", setup, roster)
 
         def build(worker: Worker) -> bytes:

@@ -9,7 +9,9 @@ from stepgraph.config import EngineConfig, EPLBConfig
 from stepgraph.kernels.host_math import cdiv
 
 
-def require_slots(config: EngineConfig, num_replicas: int, num_experts: int, num_slots: int) -> None:
+def require_slots(
+    config: EngineConfig, num_replicas: int, num_experts: int, num_slots: int
+) -> None:
     """`config` is the one that the engine started with, and `num_slots` is each rank's."""
     num_ranks = num_replicas * config.ranks_per_replica
     if num_ranks * num_slots >= num_experts:
