@@ -14,7 +14,7 @@ from tests.engines import DEVICE
 from tests.marks import slow
 
 NUM_PEERS, MAX_TOKENS, HIDDEN, TOP_K = 3, 5, 24, 3
-EXPERTS = PeerExperts(first=4, stride=8, count=4)  # the second of two tensor shards
+EXPERTS = PeerExperts(first=4, stride=8, num_local=4)  # the second of two tensor shards
 UNTOUCHED = 0xAB
 
 
