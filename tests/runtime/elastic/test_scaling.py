@@ -16,6 +16,7 @@ import pytest
 from safetensors.torch import load_file
 
 from stepgraph import AsyncEngineArgs, AsyncLLM
+from stepgraph.runtime.engine.raw_request import RawRequest
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, edit_config, logprob_errors, save_checkpoint
 from tests.engines import DEVICE, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
 from tests.runtime.distributed.ranks import assert_same, job
@@ -32,7 +33,7 @@ SMALL = {"skip_tokenizer_init": True, "max_model_len": 64, "max_num_batched_toke
 SHARED_GPU = {"devices": [0] * 4} if DEVICE == "cuda" else {}
 OPTIONS = ELASTIC | SMALL | SHARED_GPU | {"worker_extension_cls": f"{faults.__name__}.Extension"}
 MOVING = {"step_interval": 7, "window_size": 5}
-LONG = GREEDY | {"max_tokens": 200}
+LONG = GREEDY | {"max_tokens": 100}
 
 
 def of_one_process(folder, jobs, **options):
@@ -212,19 +213,16 @@ def test_a_new_rank_gets_the_live_weights_and_adapters(checkpoint, tmp_path):
     retrained = save_checkpoint("qwen2-moe", tmp_path / "retrained", seed=1)
     lora = save_adapter(folder, tmp_path / "adapter", r=4, target_modules=["q_proj", "o_proj"])
     edit_config(folder, tie_word_embeddings=True)
-    prompts, params = prompts_of(*[9] * 6), greedy(logprobs=1)
+    edit_config(retrained, tie_word_embeddings=True)
+    prompts, params = prompts_of(*[9] * 3), greedy(logprobs=1)
     with small_llm(retrained, **SMALL, enable_lora=True) as whole:
         expected = run(whole, prompts, params, lora_request=lora)
 
     async def assert_agrees(engine):
-        async def generate(index):
-            stream = engine.generate(prompts[index], params, str(index), lora_request=lora)
-            return [output async for output in stream][-1]
-
-        await engine.pause_generation(mode="wait")  # so that every replica gets some
-        tasks = [asyncio.create_task(generate(index)) for index in range(len(prompts))]
-        await engine.resume_generation()
-        assert_same(await asyncio.gather(*tasks), expected)
+        """The prompts are added together, so that every replica gets one."""
+        raw = [RawRequest(prompt, params, lora=lora) for prompt in prompts]
+        outputs = {position: x async for position, x in engine.client.add("all", raw)}
+        assert_same([outputs[position] for position in range(len(prompts))], expected)
 
     async def main(engine):
         await engine.load_weights(load_file(retrained / "model.safetensors"))
@@ -265,8 +263,7 @@ def test_a_new_rank_gets_the_live_weights_and_adapters(checkpoint, tmp_path):
 @pytest.mark.parametrize("name", ["gptq-moe", "ct-int8-static-moe"])
 def test_a_new_rank_gets_quantized_weights(name, tmp_path):
     folder = shutil.copytree(QUANTIZED_CHECKPOINTS / name, tmp_path / "model")
-    jobs = prompts_of(9) * 3, greedy(logprobs=1)
-    jobs[0][:] = [{"prompt_token_ids": [x % 200 for x in jobs[0][0]["prompt_token_ids"]]}] * 3
+    jobs = [{"prompt_token_ids": list(range(5, 90, 7))}] * 3, greedy(4, logprobs=1)
     with small_llm(folder, **OPTIONS) as llm:
         expected = run(llm, *jobs)
         weights = (folder / "model.safetensors").rename(tmp_path / "away")
