@@ -99,7 +99,7 @@ class ParallelArguments:
     @property
     def starts_workers(self) -> bool:
         if self.distributed_executor_backend is None:
-            return self.world_size > 1 or bool(self.devices)
+            return self.world_size > 1 or bool(self.devices) or self.enable_elastic_ep
         return self.distributed_executor_backend == "mp"
 
 

@@ -66,7 +66,7 @@ class Roster:
         first = topology.replica_index * self.ranks_per_replica
         wanted = [(topology.replica_group, first)]
         if across_replicas:
-            wanted += [(topology.lockstep_group, 0), (topology.expert_group, 0)]
+            wanted += [(topology.lockstep_group, 0), (topology.eplb_group, 0)]
         for group, offset in wanted:
             if group and group.ranks not in table:
                 members = [offset + member for member in group.ranks]
@@ -84,7 +84,8 @@ class Roster:
 
         def nccl() -> Any:
             store = dist.PrefixStore(f"{members} nccl", files)
-            backend = dist.ProcessGroupNCCL(store, group.index, group.size, self.timeout)
+            options = dist.ProcessGroupNCCL.Options()
+            backend = dist.ProcessGroupNCCL(store, group.index, group.size, options)
             device = torch.device("cuda", 0)
             backend.eager_connect_single_device(device)
             return torch_private.standalone_process_group(backend, store, group.ranks, device)
