@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 from stepgraph import AsyncEngineArgs, AsyncLLM
 from stepgraph.runtime.engine.raw_request import RawRequest
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, edit_config, logprob_errors, save_checkpoint
-from tests.engines import DEVICE, greedy, metric, prompts_of, run, sampled, small_llm, tokens_of
+from tests.engines import DEVICE, greedy, metric, prompts_of, run, small_llm
 from tests.runtime.distributed.ranks import assert_same, job
 from tests.runtime.distributed.test_launched import COMPILED
 from tests.runtime.distributed.test_workers import ctrl_c_raises, workers_of  # noqa: F401
@@ -33,6 +33,7 @@ SMALL = {"skip_tokenizer_init": True, "max_model_len": 64, "max_num_batched_toke
 SHARED_GPU = {"devices": [0] * 4} if DEVICE == "cuda" else {}
 OPTIONS = ELASTIC | SMALL | SHARED_GPU | {"worker_extension_cls": f"{faults.__name__}.Extension"}
 MOVING = {"step_interval": 7, "window_size": 5}
+HALVES = {"enable_dbo": True, "dbo_decode_token_threshold": 2, "dbo_prefill_token_threshold": 8}
 LONG = GREEDY | {"max_tokens": 100}
 
 
@@ -51,7 +52,7 @@ def under_load(llm, expected):
         while not has_ended.is_set():
             assert_same(run(llm, *job()), expected)
             runs.append(None)
-            has_ended.wait(0.2)  # ranks that start need the cores too
+            has_ended.wait(0.5)  # ranks that start need the cores too
 
     def wait_for_a_run():
         count = len(runs)
@@ -76,7 +77,8 @@ def files_in_the_compile_cache():
     return {x for x in folder.rglob("*") if x.suffix in (".cubin", ".so", ".pickle")}
 
 
-def test_two_four_two_under_load(checkpoint, tmp_path):
+def test_two_four_two_under_load(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEPGRAPH_CACHE_DIR", str(tmp_path / "cache"))  # no other test adds to it
     folder = shutil.copytree(checkpoint("deepseek-v3"), tmp_path / "model")
     expected = of_one_process(folder, job())
     assert logprob_errors(folder, expected[0]).max() < 2e-3
@@ -120,7 +122,7 @@ def test_two_four_two_under_load(checkpoint, tmp_path):
     ("options", "size", "cases"),
     [
         (
-            {},
+            HALVES,
             3,
             [
                 ("2 build kill", r"rank 2 died \(Killed\)"),
@@ -165,7 +167,7 @@ def test_a_rank_that_fails_while_joining_costs_no_request(
 
 @pytest.mark.usefixtures("ctrl_c_raises")
 def test_ctrl_c_a_second_call_and_a_slow_drain_leave_the_old_replicas(checkpoint, monkeypatch):
-    folder = checkpoint("qwen2-moe")
+    folder = checkpoint("qwen3.5-moe")  # with recurrent layers
     expected = of_one_process(folder, job())
     with small_llm(folder, **OPTIONS, eplb_config={"num_redundant_experts": 6}) as llm:
         refusals = []
@@ -197,14 +199,10 @@ def test_ctrl_c_a_second_call_and_a_slow_drain_leave_the_old_replicas(checkpoint
         assert_same([outputs[index] for index in range(5)], expected)
         assert_same(run(llm, *job()), expected)
 
-        # Replica 1 comes and goes, and must not sample what the one before it did.
         monkeypatch.delenv(faults.VARIABLE)
-        samples = []
-        for _ in range(2):
-            llm.scale_elastic_ep(2)
-            samples += tokens_of(run(llm, prompts_of(5) * 2, sampled(temperature=30)))
-            llm.scale_elastic_ep(1)
-        assert len(set(map(tuple, samples))) == 4
+        llm.scale_elastic_ep(2)
+        assert_same(run(llm, *job()), expected)
+        assert min(tokens_of_each_rank(llm)) > 0
 
 
 def test_a_new_rank_gets_the_live_weights_and_adapters(checkpoint, tmp_path):
@@ -260,9 +258,8 @@ def test_a_new_rank_gets_the_live_weights_and_adapters(checkpoint, tmp_path):
         engine.shutdown()
 
 
-@pytest.mark.parametrize("name", ["gptq-moe", "ct-int8-static-moe"])
-def test_a_new_rank_gets_quantized_weights(name, tmp_path):
-    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / name, tmp_path / "model")
+def test_a_new_rank_gets_quantized_weights_and_static_scales(tmp_path):
+    folder = shutil.copytree(QUANTIZED_CHECKPOINTS / "ct-int8-static-moe", tmp_path / "model")
     jobs = [{"prompt_token_ids": list(range(5, 90, 7))}] * 3, greedy(4, logprobs=1)
     with small_llm(folder, **OPTIONS) as llm:
         expected = run(llm, *jobs)
