@@ -1,5 +1,6 @@
 """Replicas that exchange tokens, in whole steps or in halves, give one process's results."""
 
+import re
 import shutil
 
 import numpy as np
@@ -10,10 +11,12 @@ from stepgraph.runtime.assembly import phases
 from stepgraph.runtime.builder import Wiring
 from stepgraph.runtime.distributed.hosts import groups_across_hosts
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
-from tests.engines import run_python, small_llm
+from tests.engines import prompts_of, run, run_python, sampled, small_llm, tokens_of
 from tests.runtime.distributed.exchanges import launch
 from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS
 from tests.runtime.distributed.test_launched import COMPILED, in_parts
+from tests.runtime.distributed.test_workers import split_llm
+from tests.runtime.lora.adapters import save_adapter
 
 FOUR = EXPERTS | {"data_parallel_size": 4}
 EXPERTS_IN_HALVES = DBO | {"two_forwards": False}
@@ -112,6 +115,28 @@ def test_the_whole_forward_in_halves(checkpoint, part):
         (checkpoint("deepseek-v3.2"), halves),
     ]
     launch(2, *cases[part])
+
+
+@pytest.mark.slow
+def test_workers_in_halves_with_prefix_hits_adapters_and_sleep(checkpoint, tmp_path):
+    """The later prompts hit blocks that the first half of their own step computes."""
+    folder = checkpoint("granitemoe")
+    adapter = save_adapter(folder, tmp_path / "adapter", r=4, target_modules=["q_proj", "o_proj"])
+    (prefix,) = prompts_of(34)
+    prompts = [{"prompt_token_ids": [*prefix["prompt_token_ids"], x]} for x in range(2, 8)]
+    params = sampled(6, n=2, seed=3, logprobs=1)
+    options = {"enable_lora": True, "enable_sleep_mode": True}
+    with (
+        small_llm(folder, **options) as whole,
+        split_llm(folder, EXPERTS | DBO | COMPILED | options) as split,
+    ):
+        assert re.search(r"the halves run +the whole forward", split.explain())
+        for lora in (None, adapter):
+            expected = run(whole, prompts, params, lora_request=lora)
+            outputs = run(split, prompts, params, lora_request=lora)
+            assert tokens_of(outputs) == tokens_of(expected)
+            assert sum(output.num_cached_tokens == 32 for output in outputs) == 4
+            split.sleep(1), split.wake_up()
 
 
 @pytest.mark.gpu

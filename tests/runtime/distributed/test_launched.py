@@ -9,7 +9,7 @@ from stepgraph.compile.passes import PASSES
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, VARIANTS, reference_model, save_checkpoint
 from tests.engines import DEVICE
 from tests.models.quantization.engines import edited, with_blocks_of_128
-from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, launch
+from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS, launch
 
 COMPILED = {"compilation_config": {"pass_config": dict.fromkeys(PASSES, True)}}
 SPREAD = TENSORS | {"enable_expert_parallel": True}
@@ -23,7 +23,7 @@ in_parts = pytest.mark.parametrize(
 
 
 def test_each_kind_of_split(checkpoint):
-    pairs = zip(KINDS, (STAGES, EXPERTS, SPREAD), strict=True)
+    pairs = zip(KINDS, (STAGES, EXPERTS | DBO, SPREAD), strict=True)
     launch(2, *((checkpoint(name), split) for name, split in pairs))
 
 
