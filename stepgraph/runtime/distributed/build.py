@@ -46,7 +46,7 @@ class ParallelBuilder(FeatureBuilder):
         groups = {
             "shares tensors among": topology.tensor_group,
             "stages": topology.pipeline_group,
-            "exchanges tokens among": topology.lockstep_group,
+            "agrees on steps among": topology.lockstep_group,
         }
         lines: list[tuple[str, ...]] = []
         for name, group in groups.items():

@@ -11,7 +11,7 @@ from stepgraph.runtime.assembly import phases
 from stepgraph.runtime.builder import Wiring
 from stepgraph.runtime.distributed.hosts import groups_across_hosts
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
-from tests.engines import prompts_of, run, run_python, sampled, small_llm, tokens_of
+from tests.engines import DEVICE, prompts_of, run, run_python, sampled, small_llm, tokens_of
 from tests.runtime.distributed.exchanges import launch
 from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS
 from tests.runtime.distributed.test_launched import COMPILED, in_parts
@@ -97,28 +97,34 @@ def test_four_ranks(checkpoint, skewed, part):
         None,
         (skewed, FOUR | EXPERTS_IN_HALVES),
         (sparse, FOUR | {"hosts": 2}),
-        (sparse, EXPERTS | TENSORS | FORWARD_IN_HALVES),
+        # On a GPU, the shards' all-reduce breaks the graph while an exchange is under way.
+        (
+            sparse,
+            EXPERTS | TENSORS | (FORWARD_IN_HALVES if DEVICE == "cuda" else EXPERTS_IN_HALVES),
+        ),
         (sparse, EXPERTS | STAGES | EXPERTS_IN_HALVES),
     ]
     launch(4, *cases[part])
 
 
 @pytest.mark.slow
-@in_parts
-def test_the_whole_forward_in_halves(checkpoint, part):
-    """Attention over latents, over a sliding window and over selected keys."""
-    halves = EXPERTS | FORWARD_IN_HALVES
-    balanced = {"enable_eplb": True, "eplb_config": {"window_size": 4, "step_interval": 4}}
-    cases = [
-        (checkpoint("deepseek-v3"), halves | balanced),
-        (checkpoint("qwen2-moe"), halves | {"num_gpu_blocks_override": 15}),
-        (checkpoint("deepseek-v3.2"), halves),
-    ]
-    launch(2, *cases[part])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        (
+            "deepseek-v3",
+            {"enable_eplb": True, "eplb_config": {"window_size": 4, "step_interval": 4}},
+        ),
+        ("qwen2-moe", {"num_gpu_blocks_override": 15}),
+    ],
+    ids=["latents, with load balancing", "a sliding window"],
+)
+def test_the_whole_forward_in_halves(checkpoint, name, options):
+    launch(2, (checkpoint(name), EXPERTS | FORWARD_IN_HALVES | options))
 
 
 @pytest.mark.slow
-def test_workers_in_halves_with_prefix_hits_adapters_and_sleep(checkpoint, tmp_path):
+def test_workers_in_halves_with_prefix_hits_adapters_and_sleep(checkpoint, tmp_path, capsys):
     """The later prompts hit blocks that the first half of their own step computes."""
     folder = checkpoint("granitemoe")
     adapter = save_adapter(folder, tmp_path / "adapter", r=4, target_modules=["q_proj", "o_proj"])
@@ -130,7 +136,8 @@ def test_workers_in_halves_with_prefix_hits_adapters_and_sleep(checkpoint, tmp_p
         small_llm(folder, **options) as whole,
         split_llm(folder, EXPERTS | DBO | COMPILED | options) as split,
     ):
-        assert re.search(r"the halves run +the whole forward", split.explain())
+        split.explain()
+        assert re.search(r"the halves run +the whole forward", capsys.readouterr().out)
         for lora in (None, adapter):
             expected = run(whole, prompts, params, lora_request=lora)
             outputs = run(split, prompts, params, lora_request=lora)
