@@ -71,6 +71,8 @@ class SpeculationBuilder(FeatureBuilder):
             context.wiring.offloaded_tensors += updatable_weights(self.draft.model)
         # Again, because a model on transformers' code has its attention layers only now.
         _check_verify_query_len(context.plan, context.causal_lm)
+        if self.draft and self._config.parallel_drafting:
+            _check_parallel_query_len(context.plan, self.draft.model)
         self._policy = self._make_policy()
         context.wiring.draft_policy = self._policy
 

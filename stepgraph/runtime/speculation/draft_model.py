@@ -41,7 +41,8 @@ class ModelDrafter(LearnedDrafter):
         compiled: CompiledModel,
         vocabulary_map: VocabularyMap | None,
     ) -> None:
-        super().__init__(context, model, compiled, vocabulary_map and vocabulary_map.to_target)
+        to_target = vocabulary_map.to_target if vocabulary_map else None
+        super().__init__(context, model, compiled, to_target)
         self._vocabulary_map = vocabulary_map
         if vocabulary_map:
             limits = context.limits

@@ -96,7 +96,13 @@ def test_loads_follow_preemptions(tiny, llm, transfer):
 
 
 @pytest.mark.parametrize(
-    ("kind", "method"), [("folder", "eagle3"), slow("host", "ngram"), slow("host", "draft_model")]
+    ("kind", "method"),
+    [
+        ("folder", "eagle3"),
+        slow("host", "ngram"),
+        slow("host", "draft_model"),
+        slow("host", "peagle"),
+    ],
 )
 def test_rejected_drafts_are_never_stored(setup, transfer, method):
     target, drafting = setup(method)

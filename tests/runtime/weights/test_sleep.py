@@ -4,6 +4,7 @@ import torch
 from stepgraph import compilation_counter
 from tests.checkpoints import reference_model
 from tests.engines import engine_of, greedy, prompts_of, run, sampled, small_llm, tokens_of
+from tests.marks import slow
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.weights.test_updates import assert_runs_as
 
@@ -78,9 +79,10 @@ def test_a_stream_goes_on_after_sleep_and_fails_during_it(engine):
     assert start + "".join(patient) == whole
 
 
-def test_a_drafter_survives_a_level_2_sleep(setup):
+@pytest.mark.parametrize("name", ["eagle", slow("peagle"), slow("pard-other-vocabulary")])
+def test_a_drafter_survives_a_level_2_sleep(setup, name):
     requests = prompts_of(30, 9), sampled(30, seed=1, temperature=30)
-    with speculating(*setup("eagle"), enable_sleep_mode=True) as llm:
+    with speculating(*setup(name), enable_sleep_mode=True) as llm:
         expected, (_, kept) = tokens_of(run(llm, *requests)), acceptance(llm)
         llm.sleep(2), llm.wake_up(), llm.reload_weights()
         assert tokens_of(run(llm, *requests)) == expected
