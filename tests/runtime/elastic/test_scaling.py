@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import os
+import re
 import shutil
 import signal
 import threading
@@ -96,7 +97,7 @@ def test_two_four_two_under_load(checkpoint, tmp_path, monkeypatch):
             for counts in llm.collective_rpc("compilations")[2:]:
                 assert counts["num_compiled_artifacts_loaded"]
                 assert not counts["num_graphs_seen"] and not counts["num_inductor_compiles"]
-            assert files_in_the_compile_cache() == compiled
+            new_files = sorted(x.name for x in files_in_the_compile_cache() - compiled)
 
             workers = workers_of(llm)
             before = metric(llm, "generation_tokens")
@@ -116,6 +117,8 @@ def test_two_four_two_under_load(checkpoint, tmp_path, monkeypatch):
             llm.scale_elastic_ep(1000)
         llm.scale_elastic_ep(2)
         assert workers_of(llm) == workers[:2]
+    # The experts get twice the rows, for which their kernels may have other tile sizes.
+    assert all(re.search(r"(gemm|gemv|group_by_expert).*\.cubin", x) for x in new_files), new_files
 
 
 @pytest.mark.parametrize(
