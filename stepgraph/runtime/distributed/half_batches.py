@@ -54,20 +54,21 @@ class HalfBatches:
         work_lists: WorkLists,
     ) -> tuple[Tensor, Batch]:
         num_rows = min(len(whole.rows), num_tokens)
-        new_empty = whole.rows.new_empty
-        tokens = new_empty(num_tokens)
+        # Zeros, because the dry run that compiles kernels fills nothing, and yet embeds the tokens.
+        new_zeros = whole.rows.new_zeros
+        tokens = new_zeros(num_tokens)
         batch = replace(
             whole,
-            positions=new_empty(num_tokens),
-            owners=new_empty(num_tokens),
-            rows=new_empty((num_rows, ROW_FIELDS)),
+            positions=new_zeros(num_tokens),
+            owners=new_zeros(num_tokens),
+            rows=new_zeros((num_rows, ROW_FIELDS)),
             decode_work=work_lists.decode_work(num_rows),
             prefill_work=work_lists.prefill_work(num_tokens, num_rows, whole.is_decode_step),
             prefix_rows=None if whole.prefix_rows is None else whole.prefix_rows[:num_rows],
         )
         # The sampler runs on the whole step, so nothing reads these.
-        sample_rows = SampleRows(new_empty(num_rows), new_empty(num_rows))
-        last_tokens = new_empty(num_rows)
+        sample_rows = SampleRows(new_zeros(num_rows), new_zeros(num_rows))
+        last_tokens = new_zeros(num_rows)
         self._platform.prepare_inputs(schedule, state, tokens, batch, sample_rows, last_tokens)
         return tokens, batch
 

@@ -79,12 +79,12 @@ def test_two_replicas(checkpoint, skewed, part):
     sparse = checkpoint("granitemoe")
     weight_only = EXPERTS | {"quantize_activations": False}
     cases = [
-        None,
         (skewed, EXPERTS),
         (sparse, EXPERTS | EXPERTS_IN_HALVES | {"all2all_backend": "allgather_reducescatter"}),
         (checkpoint("qwen3.5-moe"), EXPERTS | EXPERTS_IN_HALVES),
         (QUANTIZED_CHECKPOINTS / "awq-moe", weight_only | EXPERTS_IN_HALVES),
         (QUANTIZED_CHECKPOINTS / "ct-fp8-moe", EXPERTS | {"median_error": 0.1}),
+        None,
     ]
     launch(2, *cases[part])
 
@@ -94,7 +94,6 @@ def test_two_replicas(checkpoint, skewed, part):
 def test_four_ranks(checkpoint, skewed, part):
     sparse = checkpoint("granitemoe")
     cases = [
-        None,
         (skewed, FOUR | EXPERTS_IN_HALVES),
         (sparse, FOUR | {"hosts": 2}),
         # On a GPU, the shards' all-reduce breaks the graph while an exchange is under way.
@@ -103,6 +102,7 @@ def test_four_ranks(checkpoint, skewed, part):
             EXPERTS | TENSORS | (FORWARD_IN_HALVES if DEVICE == "cuda" else EXPERTS_IN_HALVES),
         ),
         (sparse, EXPERTS | STAGES | EXPERTS_IN_HALVES),
+        None,
     ]
     launch(4, *cases[part])
 
