@@ -233,8 +233,8 @@ def merge_reports(reports: list[list[Metric]], ranks_per_replica: int = 1) -> li
 
 def with_totals_of(report: list[Metric], stopped: list[Metric]) -> list[Metric]:
     """Add what a replica had counted when it was stopped, so that no total ever falls."""
-    pairs = zip(report, stopped, strict=True)
-    return [_merge((own, theirs)) if _is_own_total(own) else own for own, theirs in pairs]
+    totals = filter(_is_own_total, stopped)  # every report has these, in one order
+    return [_merge((own, next(totals))) if _is_own_total(own) else own for own in report]
 
 
 def _is_own_total(metric: Metric) -> bool:

@@ -1,7 +1,7 @@
 import pytest
 
 from stepgraph.config import EngineConfig, EPLBConfig
-from stepgraph.metrics import Counter, EPLBStats, merge_reports
+from stepgraph.metrics import Counter, EPLBStats, merge_reports, with_totals_of
 
 BALANCED = {"data_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}
 
@@ -46,3 +46,12 @@ def test_metrics_come_once_for_each_stage_that_has_experts():
     moved = [(x.labels, x.value) for x in merged if x.name == "stepgraph:eplb_moved_experts"]
     assert moved == [({"stage": "1"}, 1), ({"stage": "2"}, 2)]
     assert merged[0].value == 10
+
+
+def test_a_replica_may_be_stopped_before_the_first_window():
+    """Its report then lacks the gauges."""
+    tokens = Counter("stepgraph:prompt_tokens", {}, 5)
+    measured = EPLBStats(0, windows=1).report(1.0)
+    merged = with_totals_of([tokens, *measured], [tokens, *EPLBStats(0).report(1.0)])
+    assert merged[0].value == 10
+    assert merged[1:] == measured
