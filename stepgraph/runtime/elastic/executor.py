@@ -35,6 +35,7 @@ from stepgraph.runtime.executors.worker_setup import RegisteredCode, WorkerSetup
 from stepgraph.runtime.interrupts import uninterrupted
 
 _DRAIN_POLL_SECONDS = 0.02
+_DYING_SECONDS = 5
 
 
 class ElasticExecutor(MultiprocExecutor):
@@ -167,7 +168,7 @@ class ElasticExecutor(MultiprocExecutor):
                 for worker in staying:
                     self.processes.send(worker, commands[worker.rank], is_timed=False)
             with self._as_failed_change(num_replicas):
-                self._await_regroup(staying, joiners, commands)
+                self._await_regroup(roster, staying, joiners, commands)
             with uninterrupted():
                 is_committed = True
                 self._commit(num_replicas, joiners, reports[num_replicas:])
@@ -177,7 +178,11 @@ class ElasticExecutor(MultiprocExecutor):
                     self._roll_back(roster, placements, joiners)
 
     def _await_regroup(
-        self, staying: list[Worker], joiners: WorkerProcesses | None, commands: list[bytes]
+        self,
+        roster: Roster,
+        staying: list[Worker],
+        joiners: WorkerProcesses | None,
+        commands: list[bytes],
     ) -> None:
         """Raise as soon as one rank has failed, since the others may be waiting for it."""
         parties = [(self.processes, staying)]
@@ -190,13 +195,20 @@ class ElasticExecutor(MultiprocExecutor):
             for processes, party in parties:
                 self._listen(processes, party)
             failed = [x for x in workers if not x.owes_reply and (x.error or x.result)]
-            if failed and joiners:
-                joiners.require_none_dead(after_error=True)
             if failed:
                 first = min(failed, key=lambda worker: worker.heard_at)
+                if joiners:
+                    self._raise_if_one_is_dying(joiners, roster)
                 raise RuntimeError(f"rank {first.rank} failed: {first.error or first.result}")
         if joiners:
             joiners.require_none_dead()
+
+    def _raise_if_one_is_dying(self, joiners: WorkerProcesses, roster: Roster) -> None:
+        """Its peers lose their connections well before a process has given up its GPU and ended."""
+        roster.abandoned_file.touch()  # those that live now reply
+        deadline = time.monotonic() + _DYING_SECONDS
+        while any(x.owes_reply for x in joiners.workers) and time.monotonic() < deadline:
+            self._listen(joiners, joiners.workers)
 
     def _commit(
         self, num_replicas: int, joiners: WorkerProcesses | None, stopped: list[list[Metric]]

@@ -138,15 +138,14 @@ class WorkerProcesses:
     def has_failed(self) -> bool:
         return bool(self._failure)
 
-    def require_none_dead(self, after_error: bool = False) -> None:
-        if after_error:
-            time.sleep(0.1)  # a rank's error is often the result of another's death
+    def require_none_dead(self) -> None:
         for worker in self.workers:
             if worker.process.poll() is not None:
                 self._fail_lost(worker)
 
     def fail_with(self, worker: Worker) -> NoReturn:
-        self.require_none_dead(after_error=True)
+        time.sleep(0.1)  # a rank's error is often the result of another's death
+        self.require_none_dead()
         self._fail(f"rank {worker.rank} failed: {worker.error!r}", worker.error)
 
     def adopt(self, other: "WorkerProcesses") -> None:

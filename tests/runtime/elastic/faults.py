@@ -1,19 +1,22 @@
 """A `worker_extension_cls`. Importing it in a new rank sets the fault that the environment names.
 
-The variable holds a rank, the stage at which it fails, and "kill", "freeze" or "raise".
+The variable holds a rank, the stage at which it fails, and "kill", "freeze" or "raise". With
+"linger" it loses its connections a second before it is killed, as a process with a GPU does.
 """
 
 import itertools
 import os
 import signal
+import time
 
 import torch.distributed as dist
 
 from stepgraph.compile.counters import compilation_counter
+from stepgraph.kernels.collectives import process_groups
 from stepgraph.kernels.moe.expert_parallel import ExpertExchange
 from stepgraph.runtime.assembly import phases
 from stepgraph.runtime.elastic.commands import ElasticCommands
-from stepgraph.runtime.elastic.groups import Roster
+from stepgraph.runtime.elastic.groups import Roster, abort_groups
 
 VARIABLE = "STEPGRAPH_TEST_FAULT"
 # A function, and the number of calls that pass before the fault.
@@ -46,7 +49,10 @@ def _set_fault(rank, stage, kind):
         if own_rank == [int(rank)] and next(calls) == num_passing:
             if kind == "raise":
                 raise MemoryError("no room")
-            os.kill(os.getpid(), signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+            if kind == "linger":
+                abort_groups(process_groups)
+                time.sleep(1)
+            os.kill(os.getpid(), signal.SIGSTOP if kind == "freeze" else signal.SIGKILL)
         return original(*arguments, **keywords)
 
     phases.plan_engine = noting_rank

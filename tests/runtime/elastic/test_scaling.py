@@ -130,7 +130,7 @@ def test_two_four_two_under_load(checkpoint, tmp_path, monkeypatch):
             [
                 ("2 build kill", r"rank 2 died \(Killed\)"),
                 ("2 connect kill", r"rank 2 died \(Killed\)"),
-                ("2 copy kill", r"rank 2 died \(Killed\)"),
+                ("2 copy linger", r"rank 2 died \(Killed\)"),
                 ("2 forward kill", r"rank 2 died \(Killed\)"),
                 ("2 forward raise", "rank 2 failed: MemoryError: no room"),
             ],
@@ -138,7 +138,7 @@ def test_two_four_two_under_load(checkpoint, tmp_path, monkeypatch):
         (
             {"data_parallel_size": 1, "tensor_parallel_size": 2},
             2,
-            [("3 connected kill", "rank 3 died"), ("3 forward kill", "rank 3 died")],
+            [("3 connected kill", "rank 3 died"), ("3 forward linger", "rank 3 died")],
         ),
     ],
     ids=["replicas", "tensor shards"],
