@@ -94,10 +94,10 @@ class SpeculativeConfig:
         "How many ranks share the draft model: 1, or tensor_parallel_size.",
     ] = None
     parallel_drafting: Annotated[
-        bool,
+        bool | None,
         checks.flag,
-        "Draft all tokens in one forward pass, with a PARD model or a P-EAGLE head.",
-    ] = False
+        "Draft all tokens in one forward pass; by default, if the drafter is PARD or P-EAGLE.",
+    ] = None
     use_heterogeneous_vocab: Annotated[
         bool, checks.flag, "Let the draft model have another tokenizer than the target."
     ] = False
@@ -114,7 +114,7 @@ class SpeculativeConfig:
         if self.parallel_drafting and self.num_speculative_tokens > MAX_PARALLEL_DRAFTS:
             raise ValueError(
                 "with parallel_drafting, num_speculative_tokens can be at most "
-                f"{MAX_PARALLEL_DRAFTS}"
+                f"{MAX_PARALLEL_DRAFTS}; lower it, or set parallel_drafting=False"
             )
         if self.method in _LOOKUP_METHODS:
             shortest, longest = self.lookup_range

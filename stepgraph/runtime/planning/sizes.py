@@ -8,6 +8,7 @@ from stepgraph.models.config import ModelConfig
 from stepgraph.models.pooling import PoolingConfig
 from stepgraph.runtime.limits import STEPS_IN_FLIGHT, Limits
 from stepgraph.runtime.planning.choices import Choices
+from stepgraph.runtime.planning.drafting import choose_parallel_drafting
 
 _LARGE_GPU_BYTES = 64 * 2**30
 _LONG_STEP_TOKENS = 16384
@@ -58,7 +59,7 @@ def choose_limits(
         vocab_size=checks.integer("vocab_size", model_config.vocab_size, 1, 2**24),
         chunked_prefill=chunked_prefill,
         verify_query_len=1 + num_drafts,
-        parallel_drafting=speculation is not None and speculation.parallel_drafting,
+        parallel_drafting=choose_parallel_drafting(config, choices),
         num_pipeline_stages=config.pipeline_parallel_size,
         generates=pooling is None,
     )

@@ -51,8 +51,7 @@ class SpeculationBuilder(FeatureBuilder):
         if self.draft is None:
             return
 
-        if self._config.parallel_drafting:
-            _check_parallel_query_len(context.plan, self.draft.model)
+        _check_parallel_query_len(context.plan, self.draft.model)
         self._shard(self.draft)
         wiring = context.wiring
         wiring.draft = self.draft
@@ -71,7 +70,7 @@ class SpeculationBuilder(FeatureBuilder):
             context.wiring.offloaded_tensors += updatable_weights(self.draft.model)
         # Again, because a model on transformers' code has its attention layers only now.
         _check_verify_query_len(context.plan, context.causal_lm)
-        if self.draft and self._config.parallel_drafting:
+        if self.draft:
             _check_parallel_query_len(context.plan, self.draft.model)
         self._policy = self._make_policy()
         context.wiring.draft_policy = self._policy
@@ -115,8 +114,6 @@ class SpeculationBuilder(FeatureBuilder):
                 f"{self._config.num_speculative_tokens}, for up to {len(costs)} rows",
             ),
         ]
-        if self._config.parallel_drafting:
-            lines.append(("parallel drafting", "one forward pass gives all drafts"))
         if self.draft and self.draft.vocabulary_map:
             lines.append(("vocabulary", self.draft.vocabulary_map.describe()))
         if self.draft and self.draft.model.lm_head.quantized:
@@ -189,11 +186,14 @@ def _check_verify_query_len(plan: Plan, target: CausalLM) -> None:
 
 def _check_parallel_query_len(plan: Plan, drafter: CausalLM) -> None:
     """A parallel drafter's row has two tokens for each draft."""
+    if not plan.limits.parallel_drafting:
+        return
     for group_size, max_query_len in _max_query_lens(plan, drafter):
         if plan.limits.longest_query_len > max_query_len:
             raise ValueError(
                 f"with parallel_drafting and the drafter's {group_size} heads to a KV head, "
-                f"num_speculative_tokens can be at most {max_query_len // 2}"
+                f"num_speculative_tokens can be at most {max_query_len // 2}; "
+                "lower it, or set parallel_drafting=False"
             )
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -38,8 +37,6 @@ from stepgraph.runtime.planning.plan import Plan, make_plan
 from stepgraph.runtime.speculation.vocabulary_map import VocabularyMap
 from stepgraph.runtime.text.tokenizer import Tokenizer
 from stepgraph.runtime.weights.loading import load_model, stored_tensors
-
-logger = logging.getLogger("stepgraph")
 
 _MASK_TOKEN_FIELDS = ("pard_token", "ptd_token_id", "mask_token_id")
 """Of PARD, of P-EAGLE's authors, and of the speculators library."""
@@ -96,6 +93,8 @@ def find_draft(
         return None
     name = speculative.model or config.model
     with _naming_draft_in_errors(speculative.method or "draft", name):
+        # This also checks the other fields against what the plan has chosen.
+        speculative = replace(speculative, parallel_drafting=plan.limits.parallel_drafting)
         if speculative.method == "mtp":
             if name != config.model:
                 raise ValueError("mtp reads the target's own checkpoint, so leave `model` out")
@@ -140,12 +139,6 @@ def find_draft(
         mask_token = None
         if speculative.parallel_drafting:
             mask_token = _mask_token(stored_fields, draft_plan)
-        elif "pard_token" in stored_fields or "mask_hidden" in tensors:
-            logger.warning(
-                "%r was trained to give all its drafts in one forward pass; for that, set "
-                'speculative_config["parallel_drafting"]=True',
-                name,
-            )
         vocabulary_map = None
         if speculative.use_heterogeneous_vocab:
             vocabulary_map = _map_vocabularies(config, plan, draft_plan)

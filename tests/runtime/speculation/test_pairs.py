@@ -148,9 +148,21 @@ def test_p_eagle_for_windowed_and_recurrent_targets(tmp_path, variant):
         assert acceptance(drafting)[1][2] > 0
 
 
-def test_a_parallel_drafter_can_draft_in_turn_and_says_so(setup, llm, caplog):
+def test_a_parallel_drafter_can_draft_in_turn(setup, llm):
     target, config = setup("peagle")
     with speculating(target, config | {"parallel_drafting": False}) as drafting:
         assert_same_tokens(drafting, llm, prompts_of(9), noisy(20))
         assert acceptance(drafting)[1][2] > 0
-    assert "in one forward pass" in caplog.text
+        assert not engine_of(drafting).plan.limits.parallel_drafting
+
+
+@pytest.mark.parametrize("name", ["pard", "peagle", "peagle-speculators", "draft_model", "eagle3"])
+def test_the_checkpoint_says_whether_drafts_are_parallel(setup, name, capsys):
+    target, config = setup(name)
+    with speculating(target, {"model": config["model"]}) as drafting:
+        seen = watch_drafts(drafting)
+        run(drafting, prompts_of(9), noisy(8))
+        drafting.explain()
+    assert_logits_match(seen, target, config)
+    is_parallel = config.get("parallel_drafting", False)
+    assert f"parallel_drafting {is_parallel}" in " ".join(capsys.readouterr().out.split())

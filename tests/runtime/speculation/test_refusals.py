@@ -85,8 +85,14 @@ def test_another_vocabulary_of_the_same_size_is_refused(tiny, tmp_path):
             "lacks the weight mask_hidden",
         ),
         ("pard", {"num_speculative_tokens": 9}, {"num_attention_heads": 16}, "8 heads.*at most 8"),
+        (
+            "pard",
+            {"parallel_drafting": None, "num_speculative_tokens": 17},
+            {},
+            "at most 16.*parallel_drafting=False",
+        ),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_an_option_that_the_drafter_lacks_is_refused(
     setup, tmp_path, name, fields, change, message
