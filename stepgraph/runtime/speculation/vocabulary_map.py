@@ -50,9 +50,11 @@ class VocabularyMap:
             _nearest_token(target_bytes.get(token, b""), draft_ids, unknown)
             for token in range(target_size)
         ]
-        # These mean the same, however they are spelled. One token may be both, and is then EOS.
+        # The draft model's BOS and EOS replace those that it lacks. One token may be both, and is
+        # then EOS.
         for target_id, draft_id in zip(_bos_and_eos(target), _bos_and_eos(draft), strict=True):
-            if target_id in target_bytes and draft_id in draft_bytes:
+            is_lacking = target_id in target_bytes and target_bytes[target_id] not in draft_ids
+            if is_lacking and draft_id in draft_bytes:
                 to_draft[target_id] = draft_id
                 to_target[draft_id] = target_id
 

@@ -5,7 +5,7 @@ import torch
 
 from stepgraph.runtime.speculation.vocabulary_map import VocabularyMap
 from stepgraph.runtime.text.tokenizer import Tokenizer
-from tests.checkpoints import VOCAB_SIZE
+from tests.checkpoints import BOS, EOS, VOCAB_SIZE
 from tests.engines import greedy, prompts_of, run, tokens_of
 from tests.runtime.speculation.drafters import acceptance, speculating
 from tests.runtime.speculation.vocabularies import DRAFT_VOCAB_SIZE, expected_maps
@@ -32,6 +32,15 @@ def test_byte_level_and_sentencepiece_tokens_match_by_their_bytes(setup):
     assert shared_tokens(forward) == to_target
     backward = VocabularyMap.between(*sentencepiece, *byte_level)
     assert shared_tokens(backward) == {theirs: ours for ours, theirs in to_target.items()}
+
+
+def test_a_base_model_reads_the_eos_of_its_chat_model_as_it_is(tiny):
+    """As in Qwen2.5, they have the same tokens, and differ in which one is EOS."""
+    chat, base = load(tiny), load(tiny)
+    base.wrapped.eos_token = base.wrapped.bos_token
+    vocabulary_map = VocabularyMap.between(chat, VOCAB_SIZE, base, VOCAB_SIZE)
+    for table in (vocabulary_map.to_draft, vocabulary_map.to_target):
+        assert table[[BOS, EOS]].tolist() == [BOS, EOS]
 
 
 def test_no_id_is_past_a_model_that_is_smaller_than_its_tokenizer(setup):
