@@ -28,7 +28,7 @@ class ExchangeBuilder(FeatureBuilder):
             _exchange_groups(context),
             limits,
             plan.device,
-            uses_peer_memory=plan.device.type == "cuda" and plan.platform_name == "triton",
+            uses_peer_memory=plan.device.type == "cuda" and plan.platform.capturable,
             timeout_seconds=2 * context.config.distributed_timeout_seconds,
         )
         context.cleanup.callback(self._exchange.close)
