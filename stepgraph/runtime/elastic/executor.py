@@ -116,8 +116,7 @@ class ElasticExecutor(MultiprocExecutor):
         deadline = time.monotonic() + timeout
 
         def count_requests() -> int:
-            """Also those that are prepared, and not yet submitted."""
-            return sum(request.replica in leaving for request in list(self._requests.values()))
+            return sum(replica.num_unfinished for replica in leaving)
 
         def has_ended() -> bool:
             return not count_requests() or time.monotonic() > deadline

@@ -9,6 +9,7 @@ import functools
 import itertools
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,12 +42,23 @@ class Replica:
     """The workers of one data-parallel replica, and the requests that they have."""
 
     workers: list[Worker]
-    load: float = 0.0
+    # Not yet submitted. A caller may just drop one, as with a stream that it never reads.
+    prepared: weakref.WeakSet["RemoteRequest"] = field(default_factory=weakref.WeakSet)
+    running_load: float = 0.0
     num_running: int = 0
     takes_requests: bool = True  # False while it finishes its own, and is about to be stopped
     # Request ids for its next `run` command.
     submitted: list[int] = field(default_factory=list)
     aborted: list[int] = field(default_factory=list)
+
+    @property
+    def load(self) -> float:
+        return self.running_load + sum(request.load for request in self.prepared)
+
+    @property
+    def num_unfinished(self) -> int:
+        """It needs no lock: a request is counted as running before it leaves `prepared`."""
+        return len(self.prepared) + self.num_running
 
 
 @dataclass(eq=False)
@@ -89,7 +101,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         self._turnstile = threading.Lock()
         self._election = LeaderElection()
         self._next_id = itertools.count()
-        self._requests: dict[int, RemoteRequest] = {}
+        self._running: dict[int, RemoteRequest] = {}
         self._aborts: deque[RemoteRequest] = deque()
 
         self.processes = self._start_processes()
@@ -109,19 +121,22 @@ class MultiprocExecutor(Executor[RemoteRequest]):
     ) -> list[RemoteRequest]:
         with self._before_the_leader():
             by_id = {next(self._next_id): raw for raw in raw_requests}
+            requests = self._assign_to_replicas(by_id)
+            assigned: dict[Replica, dict[int, RawRequest]] = {x: {} for x in self._replicas}
+            for request_id, raw in by_id.items():
+                assigned[requests[request_id].replica][request_id] = raw
             try:
-                assigned = self._assign_to_replicas(by_id)
                 commands = {x: pickle_command("prepare", assigned[x], streamed) for x in assigned}
                 groups = [x for x in self._groups if any(map(assigned.get, x.replicas))]
                 self._execute("prepare", lambda replica, _: commands[replica], groups)
             except BaseException:
-                self._aborts += [self._requests[x] for x in by_id if x in self._requests]
+                self._aborts += requests.values()
                 raise
             for replica in (replica for group in groups for replica in group.replicas):
                 for request_id, prompt in replica.workers[-1].result.items():
-                    request = self._requests[request_id]
+                    request = requests[request_id]
                     request.prompt, request.prompt_token_ids = prompt
-            return [self._requests[request_id] for request_id in by_id]
+            return [requests[request_id] for request_id in by_id]
 
     def submit(
         self,
@@ -133,9 +148,12 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             for request in requests:
                 request.output_queue = output_queue
                 request.delta_queue = delta_queue
-                request.replica.submitted.append(request.id)
-                request.replica.num_running += 1
-                request.replica.load += request.load
+                self._running[request.id] = request
+                replica = request.replica
+                replica.submitted.append(request.id)
+                replica.num_running += 1
+                replica.running_load += request.load
+                replica.prepared.discard(request)
 
     def next_output(
         self, output_queue: deque[RemoteRequest]
@@ -208,29 +226,27 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         size = self._config.ranks_per_replica
         return [Replica(workers[start : start + size]) for start in range(0, len(workers), size)]
 
-    def _assign_to_replicas(
-        self, raw_requests: dict[int, RawRequest]
-    ) -> dict[Replica, dict[int, RawRequest]]:
+    def _assign_to_replicas(self, raw_requests: dict[int, RawRequest]) -> dict[int, RemoteRequest]:
         """The largest request first, each to the replica with the least load."""
         loads = {x: estimate_load(raw, self.info.max_model_len) for x, raw in raw_requests.items()}
         planned = {replica: replica.load for replica in self._replicas if replica.takes_requests}
+        requests = {}
         for request_id in sorted(loads, key=loads.__getitem__, reverse=True):
             replica = min(planned, key=planned.__getitem__)
             planned[replica] += loads[request_id]
-            self._requests[request_id] = RemoteRequest(request_id, replica, loads[request_id])
-
-        assigned: dict[Replica, dict[int, RawRequest]] = {x: {} for x in self._replicas}
-        for request_id, raw in raw_requests.items():
-            assigned[self._requests[request_id].replica][request_id] = raw
-        return assigned
+            requests[request_id] = RemoteRequest(request_id, replica, loads[request_id])
+            replica.prepared.add(requests[request_id])
+        return requests
 
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         with self._lock.held():
             with uninterrupted():
                 while self._aborts:
-                    if request := self._retire(self._aborts.popleft().id):
-                        request.replica.aborted.append(request.id)
+                    request = self._aborts.popleft()
+                    self._retire(request.id)
+                    request.replica.prepared.discard(request)
+                    request.replica.aborted.append(request.id)
             yield
 
     @contextlib.contextmanager
@@ -240,9 +256,9 @@ class MultiprocExecutor(Executor[RemoteRequest]):
             yield
 
     def _retire(self, request_id: int) -> RemoteRequest | None:
-        request = self._requests.pop(request_id, None)
-        if request and request.output_queue is not None:
-            request.replica.load -= request.load
+        request = self._running.pop(request_id, None)
+        if request:
+            request.replica.running_load -= request.load
             request.replica.num_running -= 1
         return request
 
@@ -335,7 +351,7 @@ class MultiprocExecutor(Executor[RemoteRequest]):
         for replica in group.replicas:
             outputs: WorkerOutputs = replica.workers[-1].result
             for request_id, delta in outputs.deltas:
-                request = self._requests.get(request_id)
+                request = self._running.get(request_id)
                 if request and request.delta_queue is not None:
                     request.delta_queue.append((request, delta))
             for request_id, output in outputs.finished.items():
