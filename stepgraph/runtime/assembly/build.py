@@ -47,7 +47,8 @@ def build(
 
         with out_of_memory_as_value_error(), scope():
             with phases.loading_weights(context, builders, budget, scope, template):
-                weights = WeightUpdater(context.model, stated_config, config, context.plan)
+                ranks = context.topology.model_group
+                weights = WeightUpdater(context.model, stated_config, config, context.plan, ranks)
                 stopwatch.lap("weights")
 
                 resources = phases.allocate_resources(

@@ -10,7 +10,7 @@ from stepgraph.config import checks
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Metric
 from stepgraph.models.loading.progress import status_line
-from stepgraph.runtime.distributed.topology import Topology
+from stepgraph.runtime.distributed.topology import Group, Topology, raise_on_all
 from stepgraph.runtime.engine.driver import Driver
 from stepgraph.runtime.lora.slots import LoRAManager
 from stepgraph.runtime.weights.sleep import TAGS, WEIGHTS, SleepMode
@@ -111,16 +111,19 @@ class Controls:
         with self._driver.exclusive():
             sleep_mode.wake_up(tags)
 
-    def load_weights(self, weights: Any) -> None:
-        self._require_awake()
-        with self._topology.raise_on_all_holders():
+    def load_weights(self, weights: Any, *, on_all_replicas: bool = False) -> None:
+        """The ranks of one model take it or refuse it together; `on_all_replicas`, all ranks do."""
+        with raise_on_all(self._update_group(on_all_replicas)):
+            self._require_awake()
             writes = self._weights.plan_load(weights)
         with self._changing_weights():
             self._weights.write(writes)
 
-    def reload_weights(self, weights_path: Any = None) -> None:
-        self._require_awake()
-        with self._topology.raise_on_all_holders():
+    def reload_weights(self, weights_path: Any = None, *, on_all_replicas: bool = False) -> None:
+        group = self._update_group(on_all_replicas)
+        self._weights.agree_on_pushed(group)
+        with raise_on_all(group):
+            self._require_awake()
             writes, source = self._weights.plan_reload(weights_path)
         with self._changing_weights():
             self._weights.write(writes, source)
@@ -147,6 +150,9 @@ class Controls:
             yield
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
+
+    def _update_group(self, on_all_replicas: bool) -> Group | None:
+        return self._topology.world_group if on_all_replicas else self._topology.model_group
 
     def _lora_manager(self) -> LoRAManager:
         for feature in self._core.features:

@@ -44,6 +44,12 @@ class Group(RankGroup):
         dist.all_gather_object(values, value, self.process_groups.gloo)
         return values
 
+    def all_gather_beside_steps(self, value: Any) -> list[Any]:
+        """`all_gather_object`, while another thread's steps may be using the group."""
+        values = [None] * self.size
+        dist.all_gather_object(values, value, self.process_groups.control)
+        return values
+
     def barrier(self) -> None:
         self.all_reduce_max([0])
 
@@ -55,6 +61,8 @@ class Topology:
     Ranks count through tensor-parallel shards, then pipeline stages, then data-parallel replicas.
     """
 
+    world_group: Group | None = None
+    """All ranks of all replicas."""
     tensor_group: Group | None = None
     pipeline_group: Group | None = None
     replica_group: Group | None = None
@@ -81,6 +89,11 @@ class Topology:
     def is_first_rank(self) -> bool:
         return self.rank == 0
 
+    @property
+    def model_group(self) -> Group | None:
+        """The ranks that hold one model between them: a replica's, or all if they share experts."""
+        return self.world_group if self.lockstep_group else self.replica_group
+
     def require_same_settings(self, seed: int, **settings: Any) -> None:
         """Ranks whose settings differ would run different steps, or sample different tokens."""
         if self.replica_group:
@@ -90,13 +103,7 @@ class Topology:
 
     def raise_on_all_ranks(self) -> contextlib.AbstractContextManager[None]:
         """What one rank of a replica refuses, all must: a stage sees only its own layers."""
-        return _raise_on_all(self.replica_group)
-
-    @contextlib.contextmanager
-    def raise_on_all_holders(self) -> Iterator[None]:
-        """For a weight update. All replicas that may hold a copy of an expert take it, or none."""
-        with _raise_on_all(self.eplb_group), _raise_on_all(self.replica_group):
-            yield
+        return raise_on_all(self.replica_group)
 
 
 def join_ranks(config: EngineConfig) -> Topology:
@@ -116,7 +123,7 @@ def join_ranks(config: EngineConfig) -> Topology:
     rank = dist.get_rank()
     grid = _rank_grid(config)  # [replicas, stages, shards]
 
-    world = _make_groups(grid.reshape(1, -1), timeout)
+    world = _make_groups(grid.reshape(1, -1), timeout, with_control=True)
     gpus = _gpu_of_each_rank(world)
     free_bytes = _own_part_of_free_memory(world, gpus) if world and gpus else None
 
@@ -144,6 +151,7 @@ def join_ranks(config: EngineConfig) -> Topology:
         members = by_stage.reshape(-1, config.data_parallel_size * config.tensor_parallel_size)
         eplb_group = _make_groups(members, timeout, gpus, with_control=True)
     return Topology(
+        world_group=world,
         tensor_group=group_along(2),
         pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
         replica_group=_make_groups(grid.reshape(len(grid), -1), timeout, with_control=True),
@@ -157,20 +165,20 @@ def join_ranks(config: EngineConfig) -> Topology:
 
 
 @contextlib.contextmanager
-def _raise_on_all(group: Group | None) -> Iterator[None]:
+def raise_on_all(group: Group | None) -> Iterator[None]:
+    """If the block raises on one rank, it does on all. All ranks must enter it."""
     if group is None:
         yield
         return
-    own_error = None
     try:
         yield
-    except (ValueError, RuntimeError) as error:
-        own_error = error
-    of_each_rank: list[Any] = [None] * group.size
-    dist.all_gather_object(of_each_rank, own_error, group.process_groups.control)
-    errors = [error for error in of_each_rank if error]
-    if errors:
-        raise own_error or errors[0]
+    except Exception as error:
+        is_refusal = isinstance(error, ValueError | RuntimeError)  # others may not be picklable
+        sent = error if is_refusal else RuntimeError(f"another rank failed: {error!r}")
+        group.all_gather_beside_steps(sent)
+        raise
+    if errors := [error for error in group.all_gather_beside_steps(None) if error]:
+        raise errors[0]
 
 
 def collective_timeout(config: EngineConfig) -> datetime.timedelta:

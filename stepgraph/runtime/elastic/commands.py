@@ -29,6 +29,7 @@ from stepgraph.runtime.executors.executor import EngineInfo
 from stepgraph.runtime.executors.worker_commands import WorkerCommands
 from stepgraph.runtime.executors.worker_setup import WorkerSetup
 from stepgraph.runtime.runner.memory_budget import device_memory
+from stepgraph.runtime.weights.updates import WeightUpdater
 
 _POLL_SECONDS = 0.02
 
@@ -97,6 +98,8 @@ class ElasticCommands(WorkerCommands):
 
     def vacate(self, num_ranks: int) -> None:
         """Move experts so that the first ranks have them all. The others keep theirs too."""
+        (updater,) = self._engine.features_of(WeightUpdater)
+        updater.agree_on_pushed(self._engine.topology.world_group)  # while all ranks are here
         balancer = self._balancer
         placements = []
         with self._engine.driver.exclusive():

@@ -52,6 +52,7 @@ class Roster:
         shards = Group(tuple(range(size)), shard) if size > 1 else None
         everyone = ResizableGroup(tuple(range(len(self.gpus))), rank)
         return Topology(
+            world_group=everyone,
             tensor_group=shards,
             replica_group=shards,
             lockstep_group=ResizableGroup(everyone.ranks[shard::size], replica),

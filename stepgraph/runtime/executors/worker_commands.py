@@ -78,6 +78,9 @@ class WorkerCommands:
         return self._take_outputs()
 
     def call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        # Every replica gets these calls, whereas a user's function may update only some.
+        if method in ("load_weights", "reload_weights"):
+            keywords = keywords | {"on_all_replicas": True}
         return self._executor.collective_rpc(method, *arguments, **keywords)[0]
 
     def _enter_process(

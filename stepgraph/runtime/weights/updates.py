@@ -23,6 +23,7 @@ from stepgraph.models.loading.overwriting import WeightOverwriter, WeightWrites
 from stepgraph.models.loading.weights import format_names
 from stepgraph.models.quantization.kv_scales import check_kv_cache_scheme
 from stepgraph.models.quantization.schemes import find_scheme, quantization_fields
+from stepgraph.runtime.distributed.topology import Group, raise_on_all
 from stepgraph.runtime.engine.feature import EngineNotReadyError, Feature
 from stepgraph.runtime.planning.plan import Plan
 from stepgraph.runtime.request import Request
@@ -63,16 +64,24 @@ class WeightUpdater(Feature):
     """
 
     def __init__(
-        self, model: Backbone, model_config: ModelConfig, config: EngineConfig, plan: Plan
+        self,
+        model: Backbone,
+        model_config: ModelConfig,
+        config: EngineConfig,
+        plan: Plan,
+        model_group: Group | None,
     ) -> None:
         """`model_config` is the checkpoint's, with `hf_overrides` and without our defaults."""
         self.model = model
         self.model_config = model_config
         self._plan = plan
+        self._model_group = model_group
         self.source = config
         """Its model, revision and load format say what `reload_weights` reads."""
         self._started_on_dummy_weights = config.load_format == "dummy"
         self._missing: set[str] = set()
+        self._missing_on_any_rank: set[str] = set()
+        """One name from each rank that lacks weights. A step would wait for that rank forever."""
         self._pushed: set[str] | None = None
         """Weights that `load_weights` wrote since a level-2 sleep, which a reload leaves alone.
 
@@ -88,14 +97,19 @@ class WeightUpdater(Feature):
             self._pushed = set()
 
     def require_ready(self) -> None:
-        if self._missing:
+        if missing := self._missing or self._missing_on_any_rank:
             raise EngineNotReadyError(
-                f"the engine lacks the weight {format_names(self._missing)}; pass what is "
+                f"the engine lacks the weight {format_names(missing)}; pass what is "
                 "missing to load_weights, or call reload_weights"
             )
 
     def check(self, request: Request) -> None:
         self._pushed = None
+
+    def agree_on_pushed(self, group: Group | None) -> None:
+        """Reset `_pushed` on all ranks if one has: only its own replica sees a request."""
+        if group and any(group.all_gather_beside_steps(self._pushed is None)):
+            self._pushed = None
 
     def plan_load(self, pairs: Any) -> WeightWrites:
         """The writes for a caller's (name, tensor) pairs."""
@@ -129,17 +143,15 @@ class WeightUpdater(Feature):
         return {name: write for name, write in writes.items() if name not in kept}, source
 
     def write(self, writes: WeightWrites, reloaded_from: EngineConfig | None = None) -> None:
-        self._digest = None
-        self._missing.update(writes)  # so that a half-written model refuses to run
-        for write in writes.values():
-            write()
-        self._missing.difference_update(writes)
-        self._dummy_buffers.difference_update(writes)
-        if reloaded_from:
-            self.source = reloaded_from
-            self._pushed = None
-        elif self._pushed is not None:
-            self._pushed.update(writes)
+        """All ranks of the model's group call it."""
+        group = self._model_group
+        try:
+            with raise_on_all(group):
+                self._write_own(writes, reloaded_from)
+        finally:
+            if group:
+                names = group.all_gather_beside_steps(next(iter(self._missing), None))
+                self._missing_on_any_rank = set(filter(None, names))
         for callback in self.after_write:
             callback()
 
@@ -211,6 +223,19 @@ class WeightUpdater(Feature):
             if is_built_in(type(module))
             for name, _ in module.named_buffers(path, recurse=False)
         }
+
+    def _write_own(self, writes: WeightWrites, reloaded_from: EngineConfig | None) -> None:
+        self._digest = None
+        self._missing.update(writes)  # so that a half-written model refuses to run
+        for write in writes.values():
+            write()
+        self._missing.difference_update(writes)
+        self._dummy_buffers.difference_update(writes)
+        if reloaded_from:
+            self.source = reloaded_from
+            self._pushed = None
+        elif self._pushed is not None:
+            self._pushed.update(writes)
 
     def _require_same_model(self, other: ModelConfig, name: str) -> None:
         differing = differing_fields(self._plan.model_class, self.model_config.fields, other.fields)
