@@ -1,7 +1,5 @@
 """Which GPU each rank has or will have, and so how many replicas there can be."""
 
-import os
-
 import torch
 
 from stepgraph.config import EngineConfig
@@ -43,7 +41,7 @@ class RankDevices:
         # NCCL's watchdog would end a rank whose new peer has died. The parent finds hangs.
         variables = self._environment | {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
         if (gpu := self.gpus[rank]) is not None:
-            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            visible = self._environment.get("CUDA_VISIBLE_DEVICES")
             names = visible.split(",") if visible else [*map(str, range(torch.cuda.device_count()))]
             names.insert(0, names.pop(gpu))
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(names)

@@ -270,16 +270,20 @@ class ElasticExecutor(MultiprocExecutor):
             template = templates.get(worker.rank)
             return pickle_command("build", free_bytes, devices.max_replicas, template)
 
-        self._run(processes, enter)
-        self._run(processes, lambda _: pickle_command("free_bytes"))
-        self._run(processes, build)
+        # Ranks that join download nothing, and one that is stuck would block every later change.
+        is_timed = bool(templates)
+        self._run(processes, enter, is_timed)
+        self._run(processes, lambda _: pickle_command("free_bytes"), is_timed)
+        self._run(processes, build, is_timed)
         return processes.workers[0].result
 
-    def _run(self, processes: WorkerProcesses, command_for: Callable[[Worker], bytes]) -> None:
+    def _run(
+        self, processes: WorkerProcesses, command_for: Callable[[Worker], bytes], is_timed: bool
+    ) -> None:
         """`_execute`, also for workers that are in no replica yet."""
         workers = processes.workers
         for worker in workers:
-            processes.send(worker, command_for(worker), is_timed=False)
+            processes.send(worker, command_for(worker), is_timed)
         while any(worker.owes_reply for worker in workers):
             self._listen(processes, workers)
         for worker in workers:

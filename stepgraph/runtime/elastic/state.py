@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -31,6 +32,7 @@ class HostState:
     history: UpdateHistory
     input_scales: list[dict[str, float]]
     eplb_stats: EPLBStats
+    last_expert_load: list[np.ndarray] | None
     adapters: list[tuple[LoRARequest, Adapter]]
     """Those of `add_lora`, whose files may have changed since."""
 
@@ -43,6 +45,7 @@ class HostState:
             history=updater.history(),
             input_scales=[x.input_scale_of_part for x in _quantized_weights(engine.model)],
             eplb_stats=balancer.stats,
+            last_expert_load=balancer.last_load,
             adapters=[x for manager in engine.features_of(LoRAManager) for x in manager.added()],
         )
 
@@ -55,6 +58,7 @@ class HostState:
         updater.adopt_history(self.history)
         (balancer,) = engine.features_of(ExpertBalancer)
         balancer.stats = self.eplb_stats
+        balancer.last_load = self.last_expert_load
         for weight, scales in zip(_quantized_weights(engine.model), self.input_scales, strict=True):
             weight.input_scale_of_part = scales
         for manager in engine.features_of(LoRAManager):

@@ -46,7 +46,8 @@ class ExpertBalancer(Feature):
         self._after_move = after_move
         self._counters = LoadCounters(layers)
         self._mover = BackgroundMover(layers[0].counters.device, self._commit)
-        self._last_load: list[np.ndarray] | None = None
+        self.last_load: list[np.ndarray] | None = None
+        """Each layer's, in the last window."""
         self._restart()
 
     @property
@@ -104,7 +105,7 @@ class ExpertBalancer(Feature):
 
     def placed_balancedness(self) -> float:
         """What the last window's load would give with the experts where they are now."""
-        return self._balancedness(self._last_load) if self._last_load else 1.0
+        return self._balancedness(self.last_load) if self.last_load else 1.0
 
     def close(self) -> None:
         self._mover.close()
@@ -125,7 +126,7 @@ class ExpertBalancer(Feature):
 
     def _rebalance(self, window_start: Tensor) -> None:
         load = self._counters.load_between(window_start, self._counters.snapshot(), self.group)
-        self._last_load = load
+        self.last_load = load
         self.stats.windows += 1
         self.stats.balancedness = self._balancedness(load)
         if not self._config.use_async:

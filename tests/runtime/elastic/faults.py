@@ -1,7 +1,8 @@
 """A `worker_extension_cls`. Importing it in a new rank sets the fault that the environment names.
 
 The variable holds a rank, the stage at which it fails, and "kill", "freeze" or "raise". With
-"linger" it loses its connections a second before it is killed, as a process with a GPU does.
+"linger" it loses its connections a second before it is killed, as a process with a GPU does. With
+"wait" it is stuck, and still sends heartbeats.
 """
 
 import itertools
@@ -49,6 +50,8 @@ def _set_fault(rank, stage, kind):
         if own_rank == [int(rank)] and next(calls) == num_passing:
             if kind == "raise":
                 raise MemoryError("no room")
+            if kind == "wait":
+                time.sleep(1000)
             if kind == "linger":
                 abort_groups(process_groups)
                 time.sleep(1)

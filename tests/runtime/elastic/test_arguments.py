@@ -73,12 +73,14 @@ def test_a_new_rank_takes_the_next_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     devices = RankDevices(config_of())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # the program has changed it since
     assert devices.environment(2)["CUDA_VISIBLE_DEVICES"] == "6,4,5,7"
     assert devices.share_of_free_memory(2, 90, first_new_rank=2) is None
     devices.require_room(4)
     with pytest.raises(ValueError, match="needs 5 ranks, and there are 4 GPUs"):
         devices.require_room(5)
 
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     devices = RankDevices(config_of(devices=[3, 1, 3, 3]))
     assert devices.environment(2)["CUDA_VISIBLE_DEVICES"] == "7,4,5,6"
     assert devices.share_of_free_memory(0, 90, first_new_rank=0) == 30

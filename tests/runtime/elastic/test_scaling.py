@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import io
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -17,6 +18,7 @@ import pytest
 from safetensors.torch import load_file
 
 from stepgraph import AsyncEngineArgs, AsyncLLM
+from stepgraph.runtime.elastic.executor import ElasticExecutor
 from stepgraph.runtime.engine.raw_request import RawRequest
 from tests.checkpoints import QUANTIZED_CHECKPOINTS, edit_config, logprob_errors, save_checkpoint
 from tests.engines import DEVICE, greedy, metric, prompts_of, run, small_llm
@@ -206,6 +208,50 @@ def test_ctrl_c_a_second_call_and_a_slow_drain_leave_the_old_replicas(checkpoint
         llm.scale_elastic_ep(2)
         assert_same(run(llm, *job()), expected)
         assert min(tokens_of_each_rank(llm)) > 0
+
+
+def test_a_stuck_rank_is_given_up_and_the_others_keep_one_state(checkpoint, tmp_path, monkeypatch):
+    folder = checkpoint("qwen2-moe")
+    retrained = save_checkpoint("qwen2-moe", tmp_path / "retrained", seed=1)
+    moving = {"step_interval": 7, "use_async": False}
+    with small_llm(folder, **OPTIONS, eplb_config=moving, enable_sleep_mode=True) as llm:
+        run(llm, prompts_of(3), greedy(8))
+        assert metric(llm, "eplb_placed_balancedness") < 1
+
+        spawn = ElasticExecutor._spawn
+
+        def spawn_impatiently(executor, ranks):
+            joiners = spawn(executor, ranks)
+            send = joiners.send
+
+            def shortening(worker, command, is_timed):
+                if pickle.loads(command)[0] == "build":  # a busy machine imports slowly
+                    joiners.timeout_seconds = 10
+                send(worker, command, is_timed)
+
+            joiners.send = shortening
+            return joiners
+
+        with monkeypatch.context() as patch:
+            patch.setattr(ElasticExecutor, "_spawn", spawn_impatiently)
+            patch.setenv(faults.VARIABLE, "2 build wait")
+            with pytest.raises(RuntimeError, match="was not scaled to 3: rank 2 hangs"):
+                llm.scale_elastic_ep(3)
+
+        llm.scale_elastic_ep(3)
+        reports = llm.collective_rpc("metrics")
+        placed = {x.value for report in reports for x in report if "placed_balanced" in x.name}
+        assert len(placed) == 1
+
+        # Only the replica that leaves sees a request after the push.
+        llm.sleep(2), llm.wake_up()
+        llm.load_weights(load_file(retrained / "model.safetensors"))
+        raw = RawRequest(*prompts_of(3), greedy())
+        llm.collective_rpc(lambda x: x.rank == 2 and bool(x._engine.input_processor.process([raw])))
+        llm.scale_elastic_ep(2, drain_timeout=0)
+        llm.reload_weights()
+        (output,) = run(llm, prompts_of(9), greedy(4, logprobs=1))
+        assert logprob_errors(folder, output).max() < 2e-3
 
 
 def test_a_new_rank_gets_the_live_weights_and_adapters(checkpoint, tmp_path):
