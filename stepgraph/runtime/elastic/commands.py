@@ -120,6 +120,7 @@ class ElasticCommands(WorkerCommands):
         `placements` are those of the old ranks. Only a new rank is given a `state`.
         """
         self._new_roster = roster
+        self._all_are_ready = False  # old and new ranks must check that at the same step
         # Nothing here touches the KV cache. An exception in the block would have the driver
         # requeue the requests, and perhaps on only some ranks of the replica.
         with self._engine.driver.exclusive():

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from stepgraph.outputs import RequestOutput
 from stepgraph.runtime.assembly.template import RankTemplate
-from stepgraph.runtime.distributed.topology import Topology, collective_timeout
+from stepgraph.runtime.distributed.topology import Topology, collective_timeout, raise_on_all
 from stepgraph.runtime.engine.feature import EngineNotReadyError
 from stepgraph.runtime.engine.raw_request import RawRequest
 from stepgraph.runtime.executors.executor import EngineInfo, Method
@@ -44,6 +44,7 @@ class WorkerCommands:
         self._streamed: set[int] = set()
         self._output_queue: deque[Request] = deque()
         self._delta_queue: deque[tuple[Request, SequenceDelta]] = deque()
+        self._all_are_ready = True  # until a call, which may go another way on another rank
 
     def start(self, setup: WorkerSetup, rendezvous_file: str) -> EngineInfo:
         self._enter_process(setup, rendezvous_file, setup.rank, setup.config.world_size)
@@ -71,13 +72,14 @@ class WorkerCommands:
         if not take_steps:
             return self._take_outputs()
         try:
-            driver.core.require_ready()
+            self._require_all_ready()
         except EngineNotReadyError as error:  # raising would tell the parent that a step has failed
             return self._take_outputs(not_ready=str(error))
         driver.run_steps(_STEPS_PER_RUN, self._has_outputs_to_send)
         return self._take_outputs()
 
     def call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        self._all_are_ready = False
         # Every replica gets these calls, whereas a user's function may update only some.
         if method in ("load_weights", "reload_weights"):
             keywords = keywords | {"on_all_replicas": True}
@@ -113,6 +115,13 @@ class WorkerCommands:
         self._sends_outputs = rank_in_replica == config.ranks_per_replica - 1
         self._may_stop_early = self._executor.engine.topology.lockstep_group is None
         return self._executor.info
+
+    def _require_all_ready(self) -> None:
+        """A step would wait forever for a rank that, say, had no memory to wake up in."""
+        engine = self._executor.engine
+        with raise_on_all(None if self._all_are_ready else engine.topology.model_group):
+            engine.core.require_ready()
+        self._all_are_ready = True
 
     def _has_outputs_to_send(self) -> bool:
         """Replicas in lockstep must all take as many steps, whatever each has finished."""

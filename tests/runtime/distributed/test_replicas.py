@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from stepgraph.runtime.engine.raw_request import RawRequest
+from stepgraph.runtime.weights.sleep import SleepMode
 from stepgraph.runtime.weights.updates import WeightUpdater
 from tests.checkpoints import logprob_errors, save_checkpoint
 from tests.engines import greedy, prompts_of, run
@@ -40,15 +41,15 @@ def assert_both_run_as(llm, folder):
     assert max(logprob_errors(folder, output).max() for output in outputs) < 2e-3
 
 
-def fail_once(worker, method):
-    original = getattr(WeightUpdater, method)
+def fail_once(worker, method, owner=WeightUpdater):
+    original = getattr(owner, method)
 
     def failing(*arguments):
-        setattr(WeightUpdater, method, original)
+        setattr(owner, method, original)
         raise OSError("the disk is gone")
 
     if worker.rank == 1:
-        setattr(WeightUpdater, method, failing)
+        setattr(owner, method, failing)
 
 
 def test_an_update_that_one_replica_refuses_changes_none(replicas, checkpoint, retrained):
@@ -91,6 +92,20 @@ def test_no_replica_steps_while_another_lacks_an_expert(replicas, checkpoint):
     with pytest.raises(RuntimeError, match=r"lacks the weight \S*experts\.5\.down_proj"):
         next(results)
     replicas.load_weights(last)
+    assert_both_run_as(replicas, checkpoint(MODEL))
+
+
+def test_no_replica_steps_while_another_has_failed_to_wake_up(replicas, checkpoint):
+    jobs = zip(prompts_of(9, 9, 9), map(greedy, (1, 200, 200)), strict=True)
+    results = replicas.generate_unordered(jobs)
+    next(results)
+    replicas.sleep()
+    replicas.collective_rpc(fail_once, args=["wake_up", SleepMode])
+    with pytest.raises(OSError, match="the disk is gone"):
+        replicas.wake_up()
+    with pytest.raises(RuntimeError, match="the engine is asleep"):
+        list(results)
+    replicas.wake_up()
     assert_both_run_as(replicas, checkpoint(MODEL))
 
 
