@@ -50,11 +50,14 @@ class PeerMemory:
         self.data = whole[flag_bytes:]
         torch.cuda.synchronize(device)  # a peer may store here as soon as it has the handle
 
-        handles = peers.group.all_gather_object(_export(self._address))
-        self._addresses = [
-            self._address if index == peers.index else _open(handle)
-            for index, handle in enumerate(handles[peers.first : peers.first + peers.size])
-        ]
+        self._addresses: list[int] = []
+        try:
+            handles = peers.group.all_gather_object(_export(self._address))
+            for index, handle in enumerate(handles[peers.first : peers.first + peers.size]):
+                self._addresses.append(self._address if index == peers.index else _open(handle))
+        except BaseException:  # a joining rank may die here, and this one goes on serving
+            self.close()
+            raise
         offsets = [(address - self._address) // OFFSET_UNIT.value for address in self._addresses]
         self.offsets = torch.tensor(offsets, dtype=torch.int64, device=device)
         """For `at_peer`: how far each peer's buffer lies from this rank's."""

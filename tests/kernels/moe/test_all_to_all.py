@@ -6,6 +6,8 @@ import types
 import pytest
 import torch
 
+from stepgraph.kernels import peer_memory
+from stepgraph.kernels.cuda_driver import call_driver
 from stepgraph.kernels.moe.all_to_all import PeerAllToAll
 from stepgraph.kernels.moe.exchange_buffers import BufferLayout, ExchangeLimits
 from stepgraph.kernels.moe.routed_tokens import PeerExperts, RoutedTokens
@@ -106,3 +108,22 @@ def test_a_barrier_waits_for_a_peer_until_it_is_aborted():
     assert not passed.query()
     aborted[0] = 1
     passed.synchronize()
+
+
+@pytest.mark.gpu
+def test_a_buffer_is_freed_if_a_peer_dies_before_it_is_mapped(monkeypatch):
+    def all_gather_object(handle):
+        raise RuntimeError("Connection closed by peer")
+
+    def call_and_record(name, *arguments):
+        calls.append(name)
+        return call_driver(name, *arguments)
+
+    calls = []
+    monkeypatch.setattr(peer_memory, "call_driver", call_and_record)
+    group = types.SimpleNamespace(all_gather_object=all_gather_object)
+    peers = types.SimpleNamespace(group=group, size=2)
+    aborted = torch.zeros(1, dtype=torch.int32).pin_memory()
+    with pytest.raises(RuntimeError, match="closed by peer"):
+        peer_memory.PeerMemory(peers, 1024, torch.device("cuda", 0), 1.0, aborted)
+    assert calls == ["cuMemAlloc", "cuIpcGetMemHandle", "cuMemFree"]
