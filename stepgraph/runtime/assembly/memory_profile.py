@@ -109,7 +109,7 @@ def _profile(
             fraction = 1
         resources.graphs.pool_bytes = max(int(activation_bytes * fraction), largest_graph_bytes)
         keys = plan.graphs.all_keys(runner.head.levels, separate_sampler=True)
-        num_forwards = sum(key.num_tokens > 0 for key in keys)
+        num_forwards = sum(2 if key.split else 1 for key in keys if key.num_tokens)
         # The base model counts once and each other variant twice: LoRA doubles the kernels.
         num_forwards *= 2 * len(runner.variants) - 1
         driver_bytes = num_forwards * resources.cache.num_layers * _GRAPH_BYTES_PER_LAYER
