@@ -122,6 +122,9 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
             "enable_dbo overlaps the exchange among replicas that share experts, so it needs "
             "enable_expert_parallel=True and a data_parallel_size above 1"
         )
+    for name in ("dbo_decode_token_threshold", "dbo_prefill_token_threshold"):
+        if not parallel.enable_dbo and getattr(parallel, name) != getattr(ParallelArguments, name):
+            raise ValueError(f"{name} needs enable_dbo=True")
     if parallel.enable_eplb and not parallel.enable_expert_parallel:
         raise ValueError("enable_eplb needs enable_expert_parallel=True")
     if not parallel.enable_eplb and parallel.eplb_config not in (None, EPLBConfig()):

@@ -58,6 +58,7 @@ def test_ranks_are_grouped_by_their_place_in_a_host(hosts, members, expected):
         ({"enable_dbo": True}, "enable_dbo .* needs enable_expert_parallel"),
         (DBO | TENSORS | {"enable_expert_parallel": True}, "data_parallel_size above 1"),
         (EXPERTS | DBO | {"dbo_decode_token_threshold": -1}, "dbo_decode_token_threshold"),
+        (EXPERTS | {"dbo_prefill_token_threshold": 64}, "threshold needs enable_dbo"),
         (EXPERTS | {"all2all_backend": "ring"}, "all2all_backend"),
     ],
 )

@@ -23,6 +23,8 @@ _ONE_RANK = {
     "data_parallel_size": 1,
     "enable_expert_parallel": False,
     "enable_dbo": False,
+    "dbo_decode_token_threshold": None,
+    "dbo_prefill_token_threshold": None,
     "compilation_config": 0,
     "speculative_config": None,
 }
