@@ -62,8 +62,11 @@ def build_sampler(
     if rules := defaults.timestamp_rules:  # they compare probabilities, so they follow the above
         init_tokens = defaults.suppression.init_tokens if defaults.suppression else None
         stages.append(Timestamps(platform, memory, tables, rules, init_tokens))
+    is_one_rank = context.topology.model_group is None
     for processor in config.logits_processors:
-        stages.append(CustomStage(processor, memory, tables, limits, device, context.failures))
+        stages.append(
+            CustomStage(processor, memory, tables, limits, device, context.failures, is_one_rank)
+        )
     stages.append(ThinkingBudget(platform, tables, limits, markers, device))
     stages.append(Truncation(platform, memory, state))
 

@@ -35,6 +35,7 @@ class CustomStage(SamplerStage):
         limits: Limits,
         device: torch.device,
         failures: RequestFailures,
+        is_one_rank: bool,
     ) -> None:
         if isinstance(processor_class, str):
             processor_class = checks.imported("logits_processors", processor_class)
@@ -48,7 +49,8 @@ class CustomStage(SamplerStage):
         failures.expect_failures()
         self._is_active = memory.table()
         self._requests: dict[int, Request] = {}  # by slot, those that use it
-        self._runs_in_graphs = self._processor.capturable
+        # A capture that failed on one of several ranks would repeat its collectives there alone.
+        self._runs_in_graphs = self._processor.capturable and is_one_rank
         self._is_in_step = False
         self._error: Exception | None = None  # of this step's `apply`
 
