@@ -117,13 +117,14 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
         raise ValueError(
             "enable_expert_parallel needs a tensor_parallel_size or data_parallel_size above 1"
         )
-    if parallel.enable_dbo and not parallel.replicas_share_experts:
-        raise ValueError(
-            "enable_dbo overlaps the exchange among replicas that share experts, so it needs "
-            "enable_expert_parallel=True and a data_parallel_size above 1"
-        )
+    for name in ("all2all_backend", "enable_dbo"):
+        if _is_set(parallel, name) and not parallel.replicas_share_experts:
+            raise ValueError(
+                f"{name} is for the exchange among replicas that share experts, so it needs "
+                "enable_expert_parallel=True and a data_parallel_size above 1"
+            )
     for name in ("dbo_decode_token_threshold", "dbo_prefill_token_threshold"):
-        if not parallel.enable_dbo and getattr(parallel, name) != getattr(ParallelArguments, name):
+        if _is_set(parallel, name) and not parallel.enable_dbo:
             raise ValueError(f"{name} needs enable_dbo=True")
     if parallel.enable_eplb and not parallel.enable_expert_parallel:
         raise ValueError("enable_eplb needs enable_expert_parallel=True")
@@ -135,6 +136,10 @@ def check_parallelism(parallel: ParallelArguments, batch_invariant: bool) -> Non
         raise ValueError(
             "batch_invariant cannot go with tensor_parallel_size, whose sums go by the batch"
         )
+
+
+def _is_set(parallel: ParallelArguments, name: str) -> bool:
+    return bool(getattr(parallel, name) != getattr(ParallelArguments, name))
 
 
 def _check_elastic(parallel: ParallelArguments) -> None:

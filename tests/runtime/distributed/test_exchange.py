@@ -60,6 +60,7 @@ def test_ranks_are_grouped_by_their_place_in_a_host(hosts, members, expected):
         (EXPERTS | DBO | {"dbo_decode_token_threshold": -1}, "dbo_decode_token_threshold"),
         (EXPERTS | {"dbo_prefill_token_threshold": 64}, "threshold needs enable_dbo"),
         (EXPERTS | {"all2all_backend": "ring"}, "all2all_backend"),
+        ({"all2all_backend": "allgather_reducescatter"}, "all2all_backend .* needs enable_expert"),
     ],
 )
 def test_what_cannot_work_is_refused_before_the_model_is_opened(tmp_path, arguments, message):
