@@ -68,11 +68,17 @@ class Controls:
         with self._driver.exclusive():
             self._core.drain()
 
-    def add_lora(self, lora: LoRARequest) -> None:
-        """Check an adapter and keep it in host memory. Steps may run meanwhile."""
+    def add_lora(self, lora: LoRARequest, *, on_all_replicas: bool = False) -> None:
+        """Check an adapter and keep it in host memory. Steps may run meanwhile.
+
+        Each rank checks only its own shard, so they take it or refuse it together.
+        """
         manager = self._lora_manager()
-        self._require_awake()
-        manager.add(lora)
+        topology = self._topology
+        with raise_on_all(topology.world_group if on_all_replicas else topology.replica_group):
+            self._require_awake()
+            adapter = manager.read(lora)
+        manager.add(lora, adapter)
 
     def remove_lora(self, lora_id: int) -> None:
         self._lora_manager().remove(lora_id)

@@ -63,7 +63,7 @@ class HostState:
             weight.input_scale_of_part = scales
         for manager in engine.features_of(LoRAManager):
             for lora, adapter in self.adapters:
-                manager.adopt(lora, adapter)
+                manager.add(lora, adapter)
 
 
 def copy_weights(model: Backbone, peers: Group, num_old: int) -> None:

@@ -81,7 +81,7 @@ class WorkerCommands:
     def call(self, method: Method, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self._all_are_ready = False
         # Every replica gets these calls, whereas a user's function may update only some.
-        if method in ("load_weights", "reload_weights"):
+        if method in ("load_weights", "reload_weights", "add_lora"):
             keywords = keywords | {"on_all_replicas": True}
         return self._executor.collective_rpc(method, *arguments, **keywords)[0]
 

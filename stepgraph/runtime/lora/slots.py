@@ -56,8 +56,15 @@ class LoRAManager(Feature):
     def tensors(self) -> list[Tensor]:
         return [tensor for layer in self._layers for tensor in layer.buffers()]
 
-    def add(self, lora: LoRARequest) -> None:
-        self._added[lora.lora_int_id] = lora, self._read(lora)
+    def read(self, lora: LoRARequest) -> Adapter:
+        """This rank's shard of it, checked."""
+        try:
+            return self._cache.get(os.fspath(lora.lora_path))
+        except (ValueError, OSError) as error:
+            raise ValueError(f"cannot use the adapter {lora}: {error}") from None
+
+    def add(self, lora: LoRARequest, adapter: Adapter) -> None:
+        self._added[lora.lora_int_id] = lora, adapter
 
     def remove(self, lora_id: int) -> None:
         self._added.pop(lora_id, None)
@@ -65,15 +72,11 @@ class LoRAManager(Feature):
     def added(self) -> list[tuple[LoRARequest, Adapter]]:
         return list(self._added.values())
 
-    def adopt(self, lora: LoRARequest, adapter: Adapter) -> None:
-        """`add`, for an adapter that a rank with the same shard has read."""
-        self._added[lora.lora_int_id] = lora, adapter
-
     def check(self, request: Request) -> None:
         if request.lora is None:
             return
         added = self._added.get(request.lora.lora_int_id)
-        adapter = added[1] if added and added[0] == request.lora else self._read(request.lora)
+        adapter = added[1] if added and added[0] == request.lora else self.read(request.lora)
         request.feature_state[self] = adapter
         if request.salt is not None:  # adapters must not share prefix cache entries
             request.salt = b"adapter:" + adapter.digest + request.salt
@@ -118,12 +121,6 @@ class LoRAManager(Feature):
         for lora_id, (_, adapter) in list(self._added.items()):
             if adapter.copies_base_weights:
                 self.remove(lora_id)
-
-    def _read(self, lora: LoRARequest) -> Adapter:
-        try:
-            return self._cache.get(os.fspath(lora.lora_path))
-        except (ValueError, OSError) as error:
-            raise ValueError(f"cannot use the adapter {lora}: {error}") from None
 
     def _find_adapter_slot(self, adapter: Adapter) -> int | None:
         """The adapter's own slot, or else the least recently used free one."""

@@ -9,6 +9,7 @@ import time
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from stepgraph import LLM, LogitsProcessor, StructuredOutputsParams
 from tests.checkpoints import reference_model
@@ -25,6 +26,7 @@ from tests.engines import (
 )
 from tests.marks import slow
 from tests.runtime.distributed.ranks import EXPERTS, STAGES, TENSORS, assert_same, job
+from tests.runtime.lora.adapters import save_adapter
 from tests.runtime.weights.test_updates import assert_runs_as
 
 REPLICAS = {"data_parallel_size": 2}
@@ -42,6 +44,21 @@ class Misbehave(LogitsProcessor):
 
     def apply(self, scores, rows):
         pass
+
+
+class RaisesOnFirstRank(LogitsProcessor):
+    capturable = True
+    is_in_use = False
+
+    def wanted_by(self, params):
+        return bool(params.extra_args)
+
+    def admit(self, slot, params):
+        self.is_in_use = torch.distributed.get_rank() == 0
+
+    def apply(self, scores, rows):
+        if self.is_in_use:
+            raise ZeroDivisionError
 
 
 def workers_of(llm):
@@ -168,6 +185,36 @@ def test_a_processor_that_raises_on_one_rank_ends_its_request_on_all(tiny, llm, 
     assert (failed.finish_reason, failed.token_ids) == ("error", [])
     assert "Misbehave.admit raised TypeError" in failed.stop_reason
     assert [other.token_ids] == tokens_of(run(llm, prompts[1], greedy()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("split", [TENSORS, EXPERTS], ids=["tensors", "experts"])
+def test_a_capturable_processor_that_raises_on_one_rank_costs_others_nothing(checkpoint, split):
+    folder = checkpoint("granitemoe")
+    prompts, params = prompts_of(9, 5), [greedy(extra_args={"raises": True}), greedy()]
+    options = {"logits_processors": [RaisesOnFirstRank], "distributed_timeout_seconds": 100}
+    with split_llm(folder, split, **options) as ranks, small_llm(folder) as whole:
+        failed, other = (x.outputs[0] for x in run(ranks, prompts, params))
+        assert failed.finish_reason == "error" and "ZeroDivisionError" in failed.stop_reason
+        assert [other.token_ids] == tokens_of(run(whole, prompts[1], greedy()))
+
+
+@pytest.mark.slow
+def test_an_adapter_that_one_stage_refuses_replaces_none(tiny, tmp_path):
+    folder = tmp_path / "adapter"
+    lora = save_adapter(tiny, folder)
+    with split_llm(tiny, STAGES, enable_lora=True) as pipeline:
+        pipeline.llm_engine.add_lora(lora)
+        before = run(pipeline, prompts_of(9), greedy(logprobs=1), lora_request=lora)
+
+        save_adapter(tiny, folder, seed=1)
+        file = folder / "adapter_model.safetensors"
+        matrices = load_file(file)
+        matrices[max(matrices)] *= torch.nan  # of the last layer
+        save_file(matrices, file)
+        with pytest.raises(ValueError, match="holds NaN"):
+            pipeline.llm_engine.add_lora(lora)
+        assert_same(run(pipeline, prompts_of(9), greedy(logprobs=1), lora_request=lora), before)
 
 
 @pytest.mark.slow
