@@ -31,7 +31,7 @@ TENSORS = {"tensor_parallel_size": 2}
 STAGES = {"pipeline_parallel_size": 2}
 EXPERTS = {"data_parallel_size": 2, "enable_expert_parallel": True}
 DBO = {"enable_dbo": True, "dbo_decode_token_threshold": 2, "dbo_prefill_token_threshold": 9}
-_SPLITTING = {*TENSORS, *STAGES, *EXPERTS, *DBO, "enable_eplb", "eplb_config"}
+_SPLITTING = {*TENSORS, *STAGES, *EXPERTS, *DBO, "all2all_backend", "enable_eplb", "eplb_config"}
 
 
 def launch(count, *cases):

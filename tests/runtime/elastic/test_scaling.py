@@ -323,7 +323,7 @@ def test_a_new_rank_gets_quantized_weights_and_static_scales(tmp_path):
 
 def test_the_route(checkpoint):
     flags = ["-dp", 2, "--enable-expert-parallel", "--enable-eplb", "--enable-elastic-ep"]
-    flags += ["--dev-mode", *(["--devices", *"0000"] if SHARED_GPU else [])]
+    flags += ["--dev-mode", *(["--devices", "[0, 0, 0, 0]"] if SHARED_GPU else [])]
     with serving(checkpoint("qwen2-moe"), *flags, key="secret") as server:
 
         def complete():
