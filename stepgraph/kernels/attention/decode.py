@@ -3,7 +3,7 @@
 Each work item in `batch.decode_work` is one KV split of one row. A program runs an online softmax
 over that split for one KV head. The query heads that share the KV head (GQA) form the tile's M
 dimension, so each key is read once. If a row has several splits, their partial results are merged
-by LSE in `split_kv.py`.
+by LSE, in `split_kv.py` or `merge.py`.
 
 In a decode step, the kernel also applies QK-norm and RoPE, and stores the new key and value. A
 layer's attention is then a single launch.
@@ -92,7 +92,7 @@ def decode_attention(
     partials = allocate_partials(batch, num_heads, block_d)
     config = tiles.for_decode(len(batch.rows), num_heads, cache, block_d * query.itemsize)
     num_programs = num_decode_programs(batch, num_kv_heads, config.num_warps)
-    needs_merge_kernel = tiles.needs_merge_kernel(num_heads // num_kv_heads, block_d)
+    needs_merge_kernel = tiles.needs_merge_kernel(batch, num_heads // num_kv_heads, block_d)
     splits_at_once = max(1, 512 * config.num_warps // (merge_m * block_d))
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()

@@ -1,7 +1,8 @@
-"""Merging KV splits in a kernel of its own, for layers whose KV heads have many or large queries.
+"""Merging KV splits in a kernel of its own, where a row has many splits or many queries.
 
-The last split's program could hold only a split or two of their partial results at a time, and a
-long sequence has over a hundred splits. Here every query gets a program.
+The last split's program could hold only a few partial results at a time, and a long sequence has up
+to a hundred splits. Here every query gets a program. `tiles.needs_merge_kernel` says when decode
+does that, and a verify step always does.
 """
 
 import triton
@@ -112,7 +113,7 @@ def _merge_partials(
             head_ptr = gate_ptr + token * gate_token_stride + head * gate_head_stride
             gate = tl.load(head_ptr + offs_d, offs_d < HEAD_DIM, 0.0)
         first_ptr = partials_ptr + (first_partial * NUM_QUERIES + query) * (BLOCK_D + PARTIAL_TAIL)
-        merged = merge_splits(first_ptr, num_splits, NUM_QUERIES, 1, 1, BLOCK_D, MERGE_SPLITS, 1)
+        merged = merge_splits(first_ptr, num_splits, NUM_QUERIES, 1, 1, BLOCK_D, MERGE_SPLITS)
         if gate_ptr is not None:
             merged = gated(merged, gate)
         store_output(

@@ -260,12 +260,11 @@ def _mla_merge(
         merged = merge_splits(
             partials_ptr + (first_partial * NUM_QUERIES + start_m) * (BLOCK_LATENT + PARTIAL_TAIL),
             num_splits,
-            NUM_HEADS=NUM_QUERIES,
-            GROUP_SIZE=MERGE_M,
+            QUERIES_PER_ROW=NUM_QUERIES,
+            NUM_QUERIES=MERGE_M,
             MERGE_M=MERGE_M,
             BLOCK_D=BLOCK_LATENT,
             MERGE_SPLITS=MERGE_SPLITS,
-            QUERY_LEN=1,
             start_d=start_d,
             MERGE_D=MERGE_D,
         )

@@ -5,8 +5,8 @@ parallel. Each split runs an online softmax, and stores a *partial result* for e
 unnormalized `acc`, its `row_max` and its `row_sum`. The last two stand for the split's log-sum-exp,
 LSE = row_max + log2(row_sum). The merge averages the splits' outputs, weighted by exp2(LSE).
 
-The program that finishes a row's last split does the merge, so no second kernel is needed, but
-for the layers that `merge.py` is for.
+With many rows of one token, the program that finishes a row's last split does the merge, which
+saves a kernel. Otherwise `merge.py` does it.
 """
 
 import torch
@@ -134,12 +134,11 @@ def finish_split(
             merged = merge_splits(
                 first_ptr,
                 num_splits,
-                NUM_HEADS,
-                GROUP_SIZE,
+                QUERY_LEN * NUM_HEADS,
+                NUM_QUERIES,
                 MERGE_M,
                 BLOCK_D,
                 MERGE_SPLITS,
-                QUERY_LEN,
             )
             if gate_ptr is not None:
                 merged = gated(merged, merged_gate)
@@ -184,12 +183,11 @@ def merge_splits(
     partials_ptr: tl.tensor,  # the first query's partial result in the row's first split
     num_splits: tl.tensor,
     # Constants
-    NUM_HEADS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,  # consecutive heads to merge, of each of QUERY_LEN tokens
-    MERGE_M: tl.constexpr,  # QUERY_LEN * GROUP_SIZE, padded to a power of two
+    QUERIES_PER_ROW: tl.constexpr,
+    NUM_QUERIES: tl.constexpr,  # consecutive ones to merge
+    MERGE_M: tl.constexpr,  # NUM_QUERIES, padded to a power of two
     BLOCK_D: tl.constexpr,
     MERGE_SPLITS: tl.constexpr,  # splits to read at once
-    QUERY_LEN: tl.constexpr,
     # To merge only some columns
     start_d: tl.tensor = 0,
     MERGE_D: tl.constexpr = None,
@@ -204,9 +202,9 @@ def merge_splits(
     acc, row_max, row_sum = online_softmax_init(MERGE_M, NUM_COLUMNS)
     for first_split in range(0, num_splits, MERGE_SPLITS):
         split = first_split + tl.arange(0, MERGE_SPLITS)
-        partial_index = split[:, None] * (QUERY_LEN * NUM_HEADS) + offs_m[None, :]
+        partial_index = split[:, None] * QUERIES_PER_ROW + offs_m[None, :]
         partial_ptrs = partials_ptr + partial_index * (BLOCK_D + PARTIAL_TAIL)
-        mask = (split < num_splits)[:, None] & (offs_m < QUERY_LEN * GROUP_SIZE)[None, :]
+        mask = (split < num_splits)[:, None] & (offs_m < NUM_QUERIES)[None, :]
         # Other SMs wrote these, so ".cg" reads them from L2 and bypasses this SM's L1.
         split_max = tl.load(
             partial_ptrs + BLOCK_D + TAIL_ROW_MAX, mask, -1e30, cache_modifier=".cg"
@@ -221,4 +219,4 @@ def merge_splits(
         row_sum = row_sum * rescale + tl.sum(split_sum * split_rescale, 0)
         acc = acc * rescale[:, None] + tl.sum(split_acc * split_rescale[:, :, None], 0)
         row_max = new_max
-    return acc / tl.where(offs_m < QUERY_LEN * GROUP_SIZE, row_sum, 1.0)[:, None]
+    return acc / tl.where(offs_m < NUM_QUERIES, row_sum, 1.0)[:, None]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.gpu import architecture, has_large_shared_memory
 from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.tiles import NUM_SMS, GemmTiles
@@ -57,10 +58,8 @@ def for_decode(num_rows: int, num_heads: int, cache: Tensor, key_bytes: int) -> 
     if cache.itemsize == 1:
         if num_rows > 2 and key_bytes == 256:  # more warps share the conversion from FP8
             return DecodeTiles(block_n=128, num_warps=4, num_stages=7)
-    elif num_rows <= 2 and key_bytes == 256 and num_heads <= 32:
+    elif num_rows <= 2 and (key_bytes == 128 or (key_bytes == 256 and num_heads <= 32)):
         return DecodeTiles(block_n=64, num_warps=4, num_stages=3, preload=True)
-    elif num_rows <= 2 and key_bytes == 128 and num_heads >= 64:
-        return DecodeTiles(block_n=64, num_warps=2, num_stages=3)
     return _for_few_queries(num_rows, num_heads, key_bytes)
 
 
@@ -81,11 +80,11 @@ def _for_few_queries(num_rows: int, num_heads: int, key_bytes: int) -> DecodeTil
 
 def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> DecodeTiles:
     """For a verify step. `block_m` is the queries in a program: its tokens times its heads."""
-    if block_m <= 16 and key_bytes <= 256:  # decode pads its queries to 16 too
+    if block_m <= 32 and key_bytes <= 256 and num_rows > 2:
         return _for_few_queries(num_rows, num_heads, key_bytes)
     if block_m <= 32 and key_bytes == 512 and has_large_shared_memory():
         return DecodeTiles(block_n=64, num_warps=4, num_stages=2)
-    # Not tuned. More queries get more warps only because they need the registers.
+    # Tuned up to 32 queries. More get more warps only because they need the registers.
     query_bytes = block_m * key_bytes
     return DecodeTiles(
         block_n=max(16, min(64, 16384 // key_bytes)),
@@ -94,8 +93,11 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
     )
 
 
-def needs_merge_kernel(group_size: int, block_d: int) -> bool:
-    """Whether KV splits are merged by a kernel of their own. `group_size` heads share a KV head."""
+def needs_merge_kernel(batch: Batch, group_size: int, block_d: int) -> bool:
+    """Whether decode's KV splits get a kernel to merge them. `group_size` heads share a KV head."""
+    # The fewer the rows, the more splits each has.
+    if batch.is_decode_step and len(batch.rows) <= 8:
+        return True
     return group_size > 8 or (group_size >= 4 and block_d >= 256)
 
 

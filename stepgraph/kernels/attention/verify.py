@@ -1,7 +1,7 @@
 """Split-KV paged attention for a verify step, in which a row is a token and its drafts.
 
 It works like `decode.py`: a program runs an online softmax over one KV split for one KV head, and
-`split_kv.py` merges a row's splits by LSE. Here the tile's M dimension holds that KV head's query
+`merge.py` merges a row's splits by LSE. Here the tile's M dimension holds that KV head's query
 heads for all of the row's tokens, so they share one read of the keys. A causal mask keeps each
 token from seeing the drafts after it.
 """
@@ -54,9 +54,6 @@ from stepgraph.kernels.step.fields import (
     DECODE_SPLIT,
 )
 
-_MERGE_ELEMENTS_PER_WARP = 2048
-"""Floats of partial results that a warp holds at once while it merges."""
-
 
 def verify_attention(
     query: Tensor,
@@ -81,11 +78,9 @@ def verify_attention(
     _, _, num_kv_heads, block_size, _ = cache.shape
     query_len = batch.width
     block_d = padded_head_dim(head_dim)
-    merge_m = next_power_of_2(query_len * num_heads // num_kv_heads)
+    block_m = max(16, next_power_of_2(query_len * num_heads // num_kv_heads))
     partials = allocate_partials(batch, query_len * num_heads, block_d)
-    config = tiles.for_verify(len(batch.rows), num_heads, merge_m, block_d * query.element_size())
-    needs_merge_kernel = tiles.needs_merge_kernel(num_heads // num_kv_heads, block_d)
-    splits_at_once = _MERGE_ELEMENTS_PER_WARP * config.num_warps // (merge_m * block_d)
+    config = tiles.for_verify(len(batch.rows), num_heads, block_m, block_d * query.element_size())
     q_strides = query.stride()
     k_strides = q_strides if key is None else key.stride()
     v_strides = q_strides if value is None else value.stride()
@@ -121,11 +116,9 @@ def verify_attention(
         QUERY_LEN=query_len,
         PADDED_QUERY_LEN=next_power_of_2(query_len),
         OUT_STRIDE=output.stride(0),
-        BLOCK_M=max(16, merge_m),
+        BLOCK_M=block_m,
         BLOCK_N=config.block_n,
         BLOCK_D=block_d,
-        MERGE_M=merge_m,
-        MERGE_SPLITS=0 if needs_merge_kernel else min(16, max(1, splits_at_once)),
         PREFETCH_TOKENS=config.prefetch_tokens,
         NUM_THREADS=32 * config.num_warps,
         num_warps=config.num_warps,
@@ -135,9 +128,7 @@ def verify_attention(
         **gate_arguments(gate),
         **pdl_options(),
     )
-    if needs_merge_kernel:
-        head_shape = (num_heads, num_kv_heads, head_dim)
-        merge_partials(partials, batch, head_shape, output, output_quant, gate)
+    merge_partials(partials, batch, (num_heads, num_kv_heads, head_dim), output, output_quant, gate)
 
 
 @triton.jit
@@ -195,8 +186,6 @@ def _verify_attention(
     BLOCK_M: tl.constexpr,  # QUERY_LEN times the query heads for each KV head, padded for tl.dot
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
-    MERGE_M: tl.constexpr,  # like BLOCK_M, but padded only to a power of two
-    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
     PREFETCH_TOKENS: tl.constexpr,  # of each KV split, into L2
     NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
     USE_PDL: tl.constexpr,
@@ -336,7 +325,6 @@ def _verify_attention(
             acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
         if kv_scales_ptr is not None:
             acc *= v_scale
-        # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,
@@ -355,12 +343,12 @@ def _verify_attention(
             gate_head_stride,
             NUM_HEADS,
             GROUP_SIZE,
-            MERGE_M,
-            HEAD_DIM,
-            MERGE_SPLITS,
-            QUERY_LEN,
-            OUT_STRIDE,
-            QUANT_GROUP,
+            MERGE_M=BLOCK_M,
+            HEAD_DIM=HEAD_DIM,
+            MERGE_SPLITS=0,
+            QUERY_LEN=QUERY_LEN,
+            OUT_STRIDE=OUT_STRIDE,
+            QUANT_GROUP=QUANT_GROUP,
         )
     if tl.program_id(1) == 0:  # some program must wait, even if the step is all padding
         pdl_wait(USE_PDL)

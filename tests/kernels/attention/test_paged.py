@@ -216,12 +216,16 @@ def test_a_cache_of_over_two_billion_elements():
 
 
 @pytest.mark.parametrize("window", [0, 100])
-@pytest.mark.parametrize("num_rows", [1, 1000], ids=["first keys preloaded", "one warp"])
-def test_the_decode_tiles_of_very_few_and_very_many_rows(monkeypatch, num_rows, window):
+@pytest.mark.parametrize(
+    ("num_rows", "head_dim"), [(1, 128), slow(1, 64), slow(32, 128), (1000, 128)]
+)
+def test_the_decode_tiles_of_other_batch_sizes(monkeypatch, num_rows, head_dim, window):
+    """One row preloads its first keys, more merge their own splits, and 1,000 have a warp each."""
     rule = tiles.for_decode
     monkeypatch.setattr(tiles, "for_decode", lambda _, *rest: rule(num_rows, *rest))
-    rotation = RopeParams(normal(701, 128).clamp(-1, 1), None, None, 0.0)
-    arguments = (STEPS["decode"], 4, 2, 128, torch.float16, window)
+    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *_: num_rows == 1)
+    rotation = RopeParams(normal(701, head_dim).clamp(-1, 1), None, None, 0.0)
+    arguments = (STEPS["decode"], 4, 2, head_dim, torch.float16, window)
     actual, _ = run_attention(kernels(), *arguments, rotation=rotation)
     expected, _ = run_attention(references(), *arguments, rotation=rotation)
     torch.testing.assert_close(actual, expected, atol=TOLERANCE[torch.float16], rtol=0)

@@ -246,11 +246,12 @@ def test_a_gate_on_heads_of_256(kind):
     assert_output_is_gated(make_call(kind, head_dim=256))
 
 
-@pytest.mark.parametrize("kind", ["decode", slow("verify"), slow("mixed"), slow("shared decode")])
-def test_a_separate_merge_gives_the_same(monkeypatch, kind):
+@pytest.mark.parametrize("kind", ["decode", slow("mixed"), slow("shared decode")])
+def test_the_other_merge_gives_the_same(monkeypatch, kind):
     call = with_gate(make_call(kind))
     expected = run(call)
-    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *_: True)
+    rule = tiles.needs_merge_kernel
+    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *arguments: not rule(*arguments))
     torch.testing.assert_close(run(call), expected, rtol=0, atol=TOLERANCE[DTYPE])
     assert_output_is_quantized(call, ActivationQuant("fp8", HEAD_DIM))
 

@@ -108,8 +108,9 @@ def test_sinks_with_other_head_sizes(kind, head_dim):
 
 
 @pytest.mark.slow
-def test_a_separate_merge_counts_a_sink_once(monkeypatch):
-    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *_: True)
+@pytest.mark.parametrize("has_merge_kernel", [False, True])
+def test_either_merge_counts_a_sink_once(monkeypatch, has_merge_kernel):
+    monkeypatch.setattr(tiles, "needs_merge_kernel", lambda *_: has_merge_kernel)
     assert_matches_transformers(call_with_sinks("decode"))
 
 
