@@ -16,6 +16,7 @@ from stepgraph.benchmarks.session import EngineSession, EngineSettings
 from stepgraph.benchmarks.startup import StartupTimes, time_startup
 from stepgraph.benchmarks.step_parts import input_preparation_timer, sampler_timer
 from stepgraph.config import checks
+from stepgraph.runtime.engine.prompt import is_token_ids
 from stepgraph.sampling_params import SamplingParams
 
 _GREEDY = {"temperature": 0.0}
@@ -145,7 +146,8 @@ class LatencyBenchmark:
     def generate(self, prompts: Any, sampling_params: Any = None) -> float:
         """One `LLM.generate` of your own prompts. No round finds an earlier one's prefixes."""
         engine = self._engine()
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        is_single = isinstance(prompts, str | Mapping) or is_token_ids(prompts)
+        prompts = [prompts] if is_single else list(prompts)
         loras = engine.loras_in_turn(len(prompts))
 
         def one_round() -> float:

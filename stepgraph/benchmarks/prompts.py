@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from stepgraph.runtime.engine.prompt import is_token_ids
 from stepgraph.runtime.planning.plan import Plan
 
 Prompt = Any
@@ -60,4 +61,6 @@ def salted(prompt: Any, salt: str) -> Prompt:
     """Any form of prompt, which now shares prefixes only with others that get this `salt`."""
     if isinstance(prompt, str):
         return {"prompt": prompt, "cache_salt": salt}
+    if is_token_ids(prompt):
+        return {"prompt_token_ids": prompt, "cache_salt": salt}
     return {**prompt, "cache_salt": salt + (prompt.get("cache_salt") or "")}

@@ -85,7 +85,7 @@ class Columns:
         for name, value in row.items():
             if "id" not in label and name.casefold() == ("custom_id" if is_openai else "id"):
                 label["id"] = value
-            elif name.casefold() == (self.prompt_column or "").casefold():
+            elif self.prompt_column and name.casefold() == self.prompt_column.casefold():
                 continue
             elif self._is_users(name) and not (is_openai and name == "body"):
                 extra[name] = value

@@ -10,7 +10,7 @@ from typing import Any
 from stepgraph.cli.json_lines import encode_json, lines_by_index
 from stepgraph.cli.output_file import replacing
 from stepgraph.cli.progress import with_progress
-from stepgraph.protocol.logprobs import chat_logprobs, completion_logprobs
+from stepgraph.protocol.logprobs import chat_logprobs, completion_logprobs, vllm_prompt_logprobs
 
 Record = Mapping[str, Any]
 
@@ -88,5 +88,8 @@ def _completion(record: Record, name: str) -> dict[str, Any]:
         },
     }
     if "prompt_logprobs" in record:
-        completion["prompt_logprobs"] = record["prompt_logprobs"]
+        about_prompt = {"prompt_logprobs": vllm_prompt_logprobs(record["prompt_logprobs"])}
+        if is_chat:
+            return completion | about_prompt
+        completion["choices"] = [choice | about_prompt for choice in choices]
     return completion

@@ -45,7 +45,7 @@ def describe(
         "prompt_tokens": len(output.prompt_token_ids),
         "outputs": completions,
     }
-    if params.logprobs is not None:
+    if params.logprobs is not None and not params.logprob_token_ids:  # listed ids all count
         fields["top_logprobs"] = params.logprobs
     failed = [completion for completion in output.outputs if completion.finish_reason == "error"]
     if failed:

@@ -122,7 +122,7 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
     prompts = [name for name in PROMPT_FIELDS if name in given]
     if len(prompts) != 1:
         raise ValueError(f"it needs exactly one of {', '.join(PROMPT_FIELDS)}")
-    if "tool_choice" in given and given["tool_choice"] == "none":
+    if given.get("tool_choice") == "none":
         given = {name: value for name, value in given.items() if name != "tools"}
     for name in given.keys() & UNSUPPORTED_FIELDS.keys():
         harmless, advice = UNSUPPORTED_FIELDS[name]
@@ -133,6 +133,9 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
     kwargs = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
     for name, value in kwargs.items():
         set_once(options, name, value)
+    for name in ("add_generation_prompt", "continue_final_message"):
+        if options.get(name) is not None:  # a template would take "false" for true
+            checks.flag(name, options[name])
     message_options = _pick(given, tuple(_MESSAGE_OPTIONS))
     if "messages" not in given:
         for_chats = [name for name, value in options.items() if value != []]
@@ -167,7 +170,7 @@ def _sampling(given: Mapping[str, Any]) -> dict[str, Any]:
     if "max_completion_tokens" in given:  # OpenAI's newer name, which wins there too
         sampling["max_tokens"] = given["max_completion_tokens"]
     if "vllm_xargs" in given:
-        sampling["extra_args"] = given["vllm_xargs"]
+        set_once(sampling, "extra_args", given["vllm_xargs"])
 
     # In OpenAI's chats `logprobs` is a flag, and `top_logprobs` the number of alternatives.
     if sampling.get("logprobs") is True:

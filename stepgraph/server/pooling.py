@@ -14,13 +14,14 @@ from starlette.responses import Response
 from stepgraph.config import checks
 from stepgraph.outputs import ClassificationRequestOutput, PoolingRequestOutput
 from stepgraph.pooling_params import PoolingParams
+from stepgraph.protocol.request_fields import parse_request
 from stepgraph.runtime.async_engine.stream import RequestAbortedError
 from stepgraph.server import fields
 from stepgraph.server.admission import read_prompts, response_id
 from stepgraph.server.backend import Backend
 from stepgraph.server.conversations import Conversations
 from stepgraph.server.errors import ApiError, naming_field
-from stepgraph.server.fields import Body, flag, read_body
+from stepgraph.server.fields import Body, read_body
 from stepgraph.server.media import MediaPolicy
 from stepgraph.server.responses import json_response
 
@@ -130,12 +131,10 @@ class Pooling:
         return await asyncio.to_thread(_response, results, item)
 
     def _render(self, body: Body) -> dict[str, Any]:
-        options = checks.mapping("chat_template_kwargs", body.get("chat_template_kwargs", {}))
-        options["add_generation_prompt"] = flag(body, "add_generation_prompt")
-        if flag(body, "continue_final_message"):
-            options["continue_final_message"] = True
-        if "chat_template" in body:
-            options["chat_template"] = body["chat_template"]
+        given = {name: body[name] for name in ("messages", *_TEMPLATE_FIELDS) if name in body}
+        options = parse_request(given).template_options
+        if options.get("add_generation_prompt") is None:  # no answer follows
+            options["add_generation_prompt"] = False
         return self._conversations.render(body["messages"], options)
 
 

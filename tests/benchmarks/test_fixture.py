@@ -98,6 +98,8 @@ def test_a_repeated_prompt_is_prefilled_in_every_round(timed, llm, results, monk
     count_prefilled_tokens(monkeypatch, llm)
     prompts = prompts_of(40)
     assert timed.generate(prompts, greedy(1)) == 40
+    token_ids = prompts[0]["prompt_token_ids"]
+    assert timed.generate(token_ids, greedy(1)) == timed.generate([token_ids], greedy(1)) == 40
     assert timed(lambda: run(llm, prompts, greedy(1))) == 40
     assert timed(lambda: run(llm, prompts, greedy(1)), keep_prefix_cache=True) == 8
 

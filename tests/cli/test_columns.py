@@ -44,6 +44,7 @@ def test_a_field_counts_in_any_spelling_and_nested(rows):
     ("fields", "message"),
     [
         ({"max_tokens": 2, "MAX_TOKENS": 3}, "it sets max_tokens twice"),
+        ({"extra_args": {"a": 1}, "vllm_xargs": {"b": 2}}, "it sets extra_args twice"),
         ({"Temprature": 1}, "'Temprature' is not a field"),
         ({"sampling_params": {"topic": 1}}, "'topic' is not a field"),
         ({"sampling_params": [1]}, "sampling_params must be"),
@@ -74,6 +75,11 @@ def test_the_users_columns_ride_along(rows):
     (record,) = rows([{"prompt": "Hi", "ID": 7} | own], *kept)
     assert (record["id"], record["extra"]) == (7, own)
     assert record["outputs"] == rows([{"prompt": "Hi"}])[0]["outputs"]
+
+
+def test_a_column_without_a_name_rides_along(rows):
+    (record,) = rows([{"": 7, "prompt": "Hi"}])
+    assert record["extra"] == {"": 7}
 
 
 def test_a_response_format_gives_a_parsed_answer_unless_it_is_cut_short(rows):

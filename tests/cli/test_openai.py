@@ -62,6 +62,28 @@ def test_results_are_in_input_order_with_errors_in_their_places(results, llm):
     )
 
 
+def test_vllms_logprob_fields_come_as_from_the_server(command, llm, tiny, tmp_path):
+    short = {"max_tokens": 1, "prompt_logprobs": 0}
+    requests = [
+        request("a", CHAT, messages=HI, logprobs=True, logprob_token_ids=[7, 8], **short),
+        request("b", "/v1/completions", prompt=[5, 6], **short),
+    ]
+    files = "-i", write_rows(tmp_path / "in.jsonl", requests), "-o", tmp_path / "out.jsonl"
+    assert main([str(x) for x in ("run-batch", *files, "--model", tiny)]) == 0
+    lines = files[3].read_text().splitlines()
+    chat, completion = (json.loads(line)["response"]["body"] for line in lines)
+
+    (answer,) = llm.chat(HI, greedy(1, logprob_token_ids=[7, 8]), use_tqdm=False)
+    expected = sorted((x.logprob for x in answer.outputs[0].logprobs[0].values()), reverse=True)
+    (position,) = chat["choices"][0]["logprobs"]["content"]
+    assert [x["logprob"] for x in position["top_logprobs"]] == pytest.approx(expected, abs=1e-4)
+    assert list(chat["prompt_logprobs"][1]) == [str(answer.prompt_token_ids[1])]
+
+    first, second = completion["choices"][0]["prompt_logprobs"]
+    assert first is None
+    assert second["6"].keys() == {"logprob", "rank", "decoded_token"}
+
+
 def test_openais_types_read_the_bodies(results):
     types = pytest.importorskip("openai.types")
     chat = pytest.importorskip("openai.types.chat")

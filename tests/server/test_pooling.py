@@ -89,12 +89,17 @@ def test_a_decoder_classifies_texts_tokens_and_conversations(tmp_path):
         by_token = encoded(llm, TEXTS, "token_classify", PoolingParams(use_activation=False))
         chat = llm.get_tokenizer().apply_chat_template(QUESTION)["input_ids"]
         of_chat = encoded(llm, chat, "classify")
+        opens_answer = {"add_generation_prompt": True}
+        opened = llm.get_tokenizer().apply_chat_template(QUESTION, **opens_answer)["input_ids"]
     with serving(folder) as server:
         response = server.post("/classify", input=TEXTS, **CUT)
         assert_close(column(response, "probs"), [x.probs for x in expected])
         assert column(response, "label") == [x.label for x in expected]
         assert column(response, "num_classes") == [2] * len(TEXTS)
         assert_close(column(server.post("/pooling", messages=QUESTION), "data"), of_chat)
+        for option in (opens_answer, {"chat_template_kwargs": opens_answer}):
+            usage = server.post("/pooling", messages=QUESTION, **option)["usage"]
+            assert usage["prompt_tokens"] == len(opened) > len(chat)
 
         body = {"input": TEXTS, "task": "token_classify", "use_activation": False, **CUT}
         assert_close(column(server.post("/pooling", **body), "data"), by_token)

@@ -40,6 +40,7 @@ def test_bad_input_is_a_400_that_names_the_field(server, adapter):
         (CHAT, "messages", [{"role": "user"}]),
         (CHAT, "messages", [{"role": "user", "content": PROMPT * 200}]),
         (CHAT, "max_completion_tokens", -1),
+        (CHAT, "add_generation_prompt", "false"),
         (CHAT, "top_logprobs", 2),
         (CHAT, "response_format", BAD_SCHEMA),
         (CHAT, "tool_choice", "required"),
