@@ -94,7 +94,7 @@ __all__ = [
     "register_platform",
 ]
 
-_HOMES = {
+_LAZY_MODULES = {
     "LLM": "llm",
     "LLMEngine": "llm_engine",
     "AsyncLLM": "async_llm",
@@ -126,9 +126,9 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _LAZY_MODULES:
         raise AttributeError(f"module 'stepgraph' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"stepgraph.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"stepgraph.{_LAZY_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from stepgraph.config import checks
+from stepgraph.engine_controls import checked_rpc_arguments
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Gauge, Metric, merge_reports
 from stepgraph.runtime.async_engine.client import AsyncEngineClient
@@ -123,14 +124,10 @@ class AsyncEngineControls:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """As `LLM.collective_rpc`. The function, its arguments and its results are pickled."""
-        if not (isinstance(method, str) or callable(method)):
-            checks.refuse("method", "a name or a function", method)
-        arguments = checks.listed("args", args)
-        keywords = checks.mapping("kwargs", kwargs or {})
-        if timeout is not None:
-            checks.number("timeout", timeout, 0, 1e9, above=True)
+        arguments, keywords = checked_rpc_arguments(method, timeout, args, kwargs)
         if method == "load_weights":
-            arguments, keywords = [copied_to_host(*arguments, **keywords)], {}
+            arguments = [copied_to_host(*arguments, **keywords)]
+            keywords = {}
         async with asyncio.timeout(timeout):
             return await self.client.call(method, *arguments, **keywords)
 

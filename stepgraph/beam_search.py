@@ -66,7 +66,8 @@ def run_beam_search(
             outputs = iter(client.run(client.executor.prepare(requests), use_tqdm=False))
             for search in running:
                 search.advance([next(outputs) for _ in search.requests])
-                bar.update(not search.requests)
+                if not search.requests:
+                    bar.update()
             unfinished = [search for search in unfinished if search.requests]
     return [search.output() for search in searches]
 
@@ -114,7 +115,9 @@ class _Search:
             self._beams = [BeamSearchSequence(prompt, [], self._raw.lora)]
             self._max_length = min(self._max_length, len(prompt) + self._params.max_tokens)
         width = self._params.beam_width
-        candidates = [x for pair in zip(self._beams, outputs, strict=True) for x in _extend(*pair)]
+        candidates: list[BeamSearchSequence] = []
+        for beam, output in zip(self._beams, outputs, strict=True):
+            candidates += _extend(beam, output)
         going_on = []
         for candidate in candidates:
             if candidate.tokens[-1] in self._eos_ids:

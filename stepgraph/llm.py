@@ -238,7 +238,8 @@ class LLM(PoolingMethods, EngineControls):
             continue_final_message=continue_final_message,
             tools=tools,
         )
-        prompts, params = [chat.prompt for chat in chats], [chat.params for chat in chats]
+        prompts = [chat.prompt for chat in chats]
+        params = [chat.params for chat in chats]
         tokenization = {"add_special_tokens": False} | tokenization_options(tokenization_kwargs)
         options = tokenization | {"mm_processor_kwargs": mm_processor_kwargs}
         try:

@@ -193,6 +193,7 @@ def _tokenization(
     options = tokenization_options(kwargs)
     if pooling.labels and kwargs and kwargs.get("truncation") == "only_first":
         raise ValueError('a pair is truncated "longest_first"; score has max_tokens_per_query')
-    if truncate not in (None, options.setdefault("truncate_prompt_tokens", truncate)):
+    options.setdefault("truncate_prompt_tokens", truncate)
+    if truncate not in (None, options["truncate_prompt_tokens"]):
         raise ValueError("tokenization_kwargs contradicts truncate_prompt_tokens")
     return options

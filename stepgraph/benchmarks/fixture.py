@@ -81,7 +81,8 @@ class LatencyBenchmark:
             median = self._record(one_round)
 
         timed = self._timed_only(contexts)
-        first, last = timed[0][0], timed[-1][1]
+        first, _ = timed[0]
+        _, last = timed[-1]
         mean_context = int(first + last) // 2
         self.extra_info["mean_context"] = mean_context
         self.extra_info["tokens_per_step"] = batch_size * (last - first) / (len(timed) * steps)

@@ -81,7 +81,8 @@ def kernel_times(
 
     durations: dict[tuple[_Site, str], list[float]] = collections.defaultdict(list)
     is_gpu = any(event.get("cat") == "kernel" for event in events)
-    for time, name, duration in _gpu_work(events) if is_gpu else _cpu_work(operations, pieces):
+    work = _gpu_work(events) if is_gpu else _cpu_work(operations, pieces)
+    for time, name, duration in work:
         if chosen.at(time):
             operation = operations.at(time) if name != _OWN_TIME else None
             piece = pieces.at(time)

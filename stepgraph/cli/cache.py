@@ -42,8 +42,9 @@ def add_commands(commands: Any) -> None:
             action.add_argument(key, metavar=key.upper(), help="a key, or its start")
         action.add_argument("--cache-dir", metavar="FOLDER", help="instead of the usual one")
         action.set_defaults(run=run)
-    inspect, prune = actions.choices["inspect"], actions.choices["prune"]
+    inspect = actions.choices["inspect"]
     inspect.add_argument("-o", "--output", default="stepgraph-dump", metavar="FOLDER")
+    prune = actions.choices["prune"]
     prune.add_argument(
         "--older-than", type=_quantity(_SECONDS), metavar="AGE", help="since last use, as in 30d"
     )

@@ -95,7 +95,8 @@ def _export_version(path: Path) -> str | None:
 
 def _convert(results: Path, rows: IO[bytes]) -> tuple[array.array, array.array, Any]:
     """Write a row for each result. Returns their indices and offsets, and the job's settings."""
-    indices, offsets = array.array("q"), array.array("q")
+    indices = array.array("q")
+    offsets = array.array("q")
     jobs: dict[int, Any] = {}  # by format version: a resumed file has a checksum for each
     settings = None
     with results.open("rb") as file:

@@ -133,7 +133,8 @@ def _output(output: dict[str, Any] | None) -> dict[str, Any]:
 def _has_other_messages(result: dict[str, Any]) -> bool:
     """Whether an output has a message that is not the last of the row's "messages"."""
     outputs = result.get("outputs") or []
-    return any("message" in output for output in (outputs if "error" in result else outputs[1:]))
+    others = outputs if "error" in result else outputs[1:]
+    return any("message" in output for output in others)
 
 
 def _is_plain_chat(messages: Any) -> bool:

@@ -136,7 +136,7 @@ def _run_rows(
         totals.is_whole = True
         if rows is not None:
             llm = llm or stack.enter_context(load(config))
-            num_done = totals.rows - totals.failures * retry_failed
+            num_done = totals.rows - totals.failures if retry_failed else totals.rows
             progress = ProgressBar(totals, source.total, num_done)
             stack.callback(progress.close)
             Job(llm, config, options, results, progress).run(rows)

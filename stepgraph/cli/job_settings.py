@@ -118,7 +118,8 @@ def job_settings(config: EngineConfig, options: JobOptions, input_format: str) -
 
     values = model_checksums(config)
     values[_FORMAT] = "csv" if input_format == "tsv" else input_format  # the separator may change
-    columns, sampling = options.columns, options.sampling
+    columns = options.columns
+    sampling = options.sampling
     if columns.chat:
         values["--chat"] = "set"
     if "max_tokens" not in sampling and not options.limits_chats:

@@ -16,7 +16,8 @@ def register_model_class(source: str, config: EngineConfig) -> None:
 
     location, separator, class_name = source.rpartition(":")
     if not (separator and class_name.isidentifier()):
-        location, class_name = source, ""
+        location = source
+        class_name = ""
     module = _import(location)
     checkpoint = Checkpoint(config.model, config.revision, config.hub_access)
     fields = checkpoint.config() | config.hf_overrides

@@ -28,7 +28,8 @@ def export_openai(results: Path, target: Path, model: str) -> None:
     """In input order. `results` are those of a finished job: one for each row."""
     created = int(time.time())
     with results.open("rb") as file, replacing(target) as output:
-        indices, offsets = array.array("q"), array.array("q")
+        indices = array.array("q")
+        offsets = array.array("q")
         for line in file:
             if line.strip():
                 indices.append(json.loads(line)["index"])
@@ -45,7 +46,8 @@ def _batch_result(record: Record, model: str, created: int) -> dict[str, Any]:
     error = None
     body: dict[str, Any]
     if "error" in record:
-        message, kind = record["error"], "invalid_request_error"
+        message = record["error"]
+        kind = "invalid_request_error"
         error = {"code": kind, "message": message}
         body = {"error": {"message": message, "type": kind, "param": None, "code": None}}
     else:

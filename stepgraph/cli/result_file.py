@@ -47,8 +47,10 @@ class ResultFile:
         is_truncated = False
         for last in with_progress(self._file, "Reading the results so far"):
             is_truncated = self._is_truncated(last)
-            self._num_lines += not is_truncated
-            if last.strip() and not is_truncated:
+            if is_truncated:
+                break  # it has no line break, so it is the last
+            self._num_lines += 1
+            if last.strip():
                 self._read_result(last, self._num_lines)
         gaps = self._check_input(rows, retry_failed)
         if is_truncated:

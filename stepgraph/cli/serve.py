@@ -152,7 +152,8 @@ def _lora_module(text: str) -> tuple[str, str]:
     """NAME=PATH, or vLLM's JSON object with "name" and "path"."""
     if text.lstrip().startswith("{"):
         given = json_object(text)
-        name, path = given.get("name"), given.get("path")
+        name = given.get("name")
+        path = given.get("path")
     else:
         name, _, path = text.partition("=")
     if not (name and path and isinstance(name, str) and isinstance(path, str)):

@@ -78,7 +78,8 @@ def _transcribe(args: argparse.Namespace) -> int:
         bar = stack.enter_context(
             tqdm(desc="Transcribing", total=len(files), unit=" files", delay=1)
         )
-        for position, result in results if targets else _in_order(results):
+        to_write = results if targets else _in_order(results)
+        for position, result in to_write:
             file = files[position]
             seconds += result.duration
             bar.update()

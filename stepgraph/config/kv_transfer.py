@@ -5,12 +5,7 @@ from typing import Annotated, Any
 
 from stepgraph.config import checks
 from stepgraph.config.cache import CacheArguments
-from stepgraph.config.fields import (
-    argument_group,
-    check_fields,
-    documented,
-    nested,
-)
+from stepgraph.config.fields import argument_group, check_fields, documented, nested
 from stepgraph.config.parallel import ParallelArguments
 
 HOST_CONNECTOR = "OffloadingConnector"

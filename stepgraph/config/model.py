@@ -5,10 +5,7 @@ import os
 from typing import Annotated, Any
 
 from stepgraph.config import checks
-from stepgraph.config.fields import (
-    argument_group,
-    one_of,
-)
+from stepgraph.config.fields import argument_group, one_of
 from stepgraph.config.hub import HubAccess
 
 QUANTIZATIONS = (

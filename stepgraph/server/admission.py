@@ -47,7 +47,9 @@ class AdmissionControl:
         """What has not finished when the request ends is aborted."""
         if "cache_salt" in body:
             prompts = [prompt | {"cache_salt": body["cache_salt"]} for prompt in prompts]
-        length = checks.integer("truncate_prompt_tokens", body.get("truncate_prompt_tokens", 1), -1)
+        length = body.get("truncate_prompt_tokens")
+        if length is not None:
+            checks.integer("truncate_prompt_tokens", length, -1)
         raw = raw_requests(
             prompts,
             params,
@@ -55,7 +57,7 @@ class AdmissionControl:
             priority=checks.integer("priority", body.get("priority", 0), -(2**63), 2**63 - 1),
             lora=model.lora,
             add_special_tokens=flag(body, "add_special_tokens", "messages" not in body),
-            truncate_prompt_tokens=length if "truncate_prompt_tokens" in body else None,
+            truncate_prompt_tokens=length,
             truncation_side=body.get("truncation_side"),
             positions=positions,
         )

@@ -10,6 +10,8 @@ from stepgraph.server.settings import ServerSettings
 
 
 class Backend:
+    """Owns the served models' names and the queue's count, beside the engine and the flags."""
+
     def __init__(self, engine: AsyncLLM, settings: ServerSettings) -> None:
         self.engine = engine
         self.settings = settings

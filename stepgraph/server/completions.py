@@ -107,7 +107,7 @@ class _CompletionReply(Reply):
             return {"text": prompt + text}
 
         token_id = first.prompt_token_ids[0]
-        token = None if self._shows_ids else tokenizer.continuations([], [token_id])[0]
+        token = None if self._tokens_as_ids else tokenizer.continuations([], [token_id])[0]
         unscored = [{"token_id": token_id, "decoded_token": token, "logprob": None}]
         scored = self._records(first.prompt_logprobs)[1:]
         echoed = self._logprobs(index, [unscored, *scored, *(records or ())])

@@ -28,11 +28,11 @@ class Controls:
         self._engine = backend.engine
 
     async def sleep(self, level: int = 1, mode: str = "abort") -> Response:
-        await _to_its_end(self._engine.sleep(level, mode), "level", "mode")
+        await _shielded(self._engine.sleep(level, mode), "level", "mode")
         return Response()
 
     async def wake_up(self, tags: Annotated[list[str] | None, Query()] = None) -> Response:
-        await _to_its_end(self._engine.wake_up(tags), "tags")
+        await _shielded(self._engine.wake_up(tags), "tags")
         return Response()
 
     async def is_sleeping(self) -> Response:
@@ -49,11 +49,11 @@ class Controls:
             wait_for_inflight_requests=wait_for_inflight_requests,
             clear_cache=clear_cache,
         )
-        await _to_its_end(pausing, "mode")
+        await _shielded(pausing, "mode")
         return json_response({"status": "paused"})
 
     async def resume(self) -> Response:
-        await _to_its_end(self._engine.resume_generation())
+        await _shielded(self._engine.resume_generation())
         return json_response({"status": "resumed"})
 
     async def is_paused(self) -> Response:
@@ -62,14 +62,14 @@ class Controls:
     async def reset_prefix_cache(
         self, reset_running_requests: bool = False, reset_external: bool = False
     ) -> Response:
-        await _to_its_end(self._engine.reset_prefix_cache(reset_running_requests, reset_external))
+        await _shielded(self._engine.reset_prefix_cache(reset_running_requests, reset_external))
         return json_response({"success": True})
 
     async def collective_rpc(self, request: Request) -> Response:
         """Call a worker's method by its name. A result that JSON lacks comes as its text."""
         body = read_body(request, fields.COLLECTIVE_RPC, ["method"])
         try:
-            results = await _to_its_end(self._engine.collective_rpc(**body), *body)
+            results = await _shielded(self._engine.collective_rpc(**body), *body)
         except (ApiError, EngineDeadError):
             raise
         except Exception as error:  # the method and its arguments are the caller's
@@ -96,7 +96,7 @@ class Adapters:
             name = checks.text("lora_name", body["lora_name"])
             replaces = flag(body, "load_inplace")
         loading = self._models.load(name, body["lora_path"], replaces)
-        await _to_its_end(loading, "lora_name", "lora_path")
+        await _shielded(loading, "lora_name", "lora_path")
         return PlainTextResponse(f"The adapter {name!r} is loaded.")
 
     async def unload(self, request: Request) -> Response:
@@ -108,7 +108,7 @@ class Adapters:
 
 
 class Scaling:
-    """The routes of --enable-elastic-ep. Owns the knowledge that a change is under way."""
+    """The routes of --enable-elastic-ep. Owns the task of the change that is under way."""
 
     def __init__(self, backend: Backend) -> None:
         self._engine = backend.engine
@@ -122,7 +122,7 @@ class Scaling:
         drain_timeout = body.get("drain_timeout", _DRAIN_SECONDS)
         self._change = asyncio.create_task(self._engine.scale_elastic_ep(size, drain_timeout))
         try:
-            await _to_its_end(self._change, *fields.SCALE)
+            await _shielded(self._change, *fields.SCALE)
         except TimeoutError as error:
             raise ApiError(408, str(error), "drain_timeout") from None
         except EngineNotReadyError as error:
@@ -141,7 +141,7 @@ class Scaling:
         return self._change is not None and not self._change.done()
 
 
-async def _to_its_end(change: Awaitable[Any], *params: str) -> Any:
+async def _shielded(change: Awaitable[Any], *params: str) -> Any:
     """A client that leaves must not leave the engine half changed."""
     with naming_field(params):
         return await asyncio.shield(change)

@@ -15,18 +15,18 @@ class Conversations:
 
     def __init__(self, backend: Backend) -> None:
         self._settings = backend.settings
-        self._tools: tuple[ChatRenderer, ChatPreparer] | None = None
+        self._renderer_and_preparer: tuple[ChatRenderer, ChatPreparer] | None = None
         client = backend.engine.client
         if tokenizer := client.tokenizer:
             renderer = ChatRenderer.of_engine(tokenizer, client.info, client.config)
             preparer = ChatPreparer(renderer, tokenizer, client.config, detect_tool_parser=True)
-            self._tools = renderer, preparer
+            self._renderer_and_preparer = renderer, preparer
 
     def prepare(
         self, fields: RequestFields, params: SamplingParams, add_special_tokens: bool
     ) -> PreparedChat:
         """Its prompt has token ids."""
-        renderer, preparer = self._tools_for(fields.template_options)
+        renderer, preparer = self._renderer_for(fields.template_options)
         settings = self._settings
         chat = preparer.prepare(
             fields.messages,
@@ -47,14 +47,14 @@ class Conversations:
 
     def render(self, messages: Any, options: dict[str, Any]) -> dict[str, Any]:
         """The prompt of a conversation that gets no answer."""
-        renderer, _ = self._tools_for(options)
+        renderer, _ = self._renderer_for(options)
         settings = self._settings
         options = settings.default_chat_template_kwargs | options
         return renderer.render_one(messages, options, settings.chat_template_content_format)
 
-    def _tools_for(self, options: Mapping[str, Any]) -> tuple[ChatRenderer, ChatPreparer]:
-        if self._tools is None:
+    def _renderer_for(self, options: Mapping[str, Any]) -> tuple[ChatRenderer, ChatPreparer]:
+        if self._renderer_and_preparer is None:
             raise ValueError("messages need a tokenizer, but skip_tokenizer_init is set")
         if "chat_template" in options and not self._settings.trust_request_chat_template:
             raise ValueError("chat_template needs the server's --trust-request-chat-template")
-        return self._tools
+        return self._renderer_and_preparer

@@ -47,11 +47,11 @@ class Reply(abc.ABC):
     object_name: ClassVar[str]
     chunk_object_name: ClassVar[str]
 
-    def __init__(self, body: Body, model: str, params: SamplingParams, shows_ids: bool) -> None:
-        """With `shows_ids`, logprobs name tokens by their ids unless the request says otherwise."""
+    def __init__(self, body: Body, model: str, params: SamplingParams, tokens_as_ids: bool) -> None:
+        """`tokens_as_ids` is the server's default for `return_tokens_as_token_ids`."""
         self._params = params
         self._returns_token_ids = flag(body, "return_token_ids")
-        self._shows_ids = flag(body, "return_tokens_as_token_ids", shows_ids)
+        self._tokens_as_ids = flag(body, "return_tokens_as_token_ids", tokens_as_ids)
         self._stream_options = _stream_options(body)
         self._limit_field = next(
             (name for name in ("max_completion_tokens", "max_tokens") if name in body), None
@@ -94,7 +94,7 @@ class Reply(abc.ABC):
 
     def _records(self, logprobs: Logprobs) -> list[Any]:
         positions = describe_logprobs(logprobs)
-        if self._shows_ids:
+        if self._tokens_as_ids:
             for entries in filter(None, positions):
                 for entry in entries:
                     entry["decoded_token"] = None
@@ -168,13 +168,10 @@ def _check_strings(name: str, given: Any, max_count: int) -> None:
 
 def _stream_options(body: Body) -> dict[str, bool]:
     given = checks.mapping("stream_options", body.get("stream_options", {}))
-    options = {
-        checks.choice("a key of stream_options", name, _STREAM_OPTIONS): checks.flag(
-            f"stream_options.{name}", value
-        )
-        for name, value in given.items()
-        if value is not None
-    }
+    options = {name: value for name, value in given.items() if value is not None}
+    for name, value in options.items():
+        checks.choice("a key of stream_options", name, _STREAM_OPTIONS)
+        checks.flag(f"stream_options.{name}", value)
     if options and not flag(body, "stream"):
         raise ValueError("stream_options needs stream to be true")
     return options

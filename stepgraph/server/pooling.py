@@ -118,7 +118,7 @@ class Pooling:
         backend = self._backend
         with naming_field(body, "input" if "input" in body else "messages"):
             params = read_params(body, task=task)
-            require_task(backend, task)
+            _require_task(backend, task)
             if "input" in body:
                 prompts = read_prompts("input", body["input"])
                 backend.admission.reserve(request, len(prompts))
@@ -138,7 +138,7 @@ class Pooling:
         return self._conversations.render(body["messages"], options)
 
 
-def require_task(backend: Backend, task: str) -> None:
+def _require_task(backend: Backend, task: str) -> None:
     if task not in backend.info.tasks:
         known = " and ".join(map(repr, backend.info.tasks))
         raise ApiError(400, f"the model has no task {task!r}, only {known}", "model")

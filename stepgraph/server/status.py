@@ -57,7 +57,8 @@ class _Report(Collector):
             labels = self.labels | metric.labels
             if metric.name not in families:
                 families[metric.name] = _family(metric, list(labels))
-            family, values = families[metric.name], list(labels.values())
+            family = families[metric.name]
+            values = list(labels.values())
             match metric:
                 case Counter() | Gauge():
                     family.add_metric(values, metric.value)

@@ -39,7 +39,8 @@ async def stream_segments(
                 clip = read.result()
                 read = None
                 is_read = clip is None
-                requests += [] if is_read else recording.add_clip(clip)
+                if not is_read:
+                    requests += recording.add_clip(clip)
             for request in requests:
                 running[asyncio.ensure_future(run(request.raw))] = request
 

@@ -2,7 +2,6 @@
 
 import codecs
 import io
-import json
 from typing import IO, Any
 
 UNDECODED = "\udcff"
@@ -21,10 +20,6 @@ def check_encoding(encoding: str) -> None:
         "".encode(encoding)
     except LookupError as error:
         raise ValueError(f"--encoding: {error}") from None
-
-
-def detect_encoding(head: bytes) -> str:
-    return json.detect_encoding(head)
 
 
 def decode(file: IO[bytes], encoding: str, newline: str | None = None) -> IO[str]:

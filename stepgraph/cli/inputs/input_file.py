@@ -3,12 +3,13 @@
 import contextlib
 import io
 import itertools
+import json
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from stepgraph.cli.inputs import formats
-from stepgraph.cli.inputs.decoding import check_encoding, decode, detect_encoding
+from stepgraph.cli.inputs.decoding import check_encoding, decode
 from stepgraph.cli.inputs.delimited import read_delimited, split_records
 from stepgraph.cli.inputs.header import find_header
 from stepgraph.cli.inputs.json_array import array_elements, read_json_array
@@ -56,10 +57,10 @@ def open_input(
             rows, total = stack.enter_context(open_parquet(source.seekable_file(), prompt_columns))
             yield InputFile("parquet", rows, total)
             return
-        lines = _first_lines(source, encoding or detect_encoding(source.head))
+        lines = _first_lines(source, encoding or json.detect_encoding(source.head))
         if not encoding:
             _check_is_text(lines)
-            encoding = detect_encoding(source.head)
+            encoding = json.detect_encoding(source.head)
         format = format or formats.detect_format(named, lines, prompt_columns)
         if format == "jsonl":
             formats.check_json_lines(lines)

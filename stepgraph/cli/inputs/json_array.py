@@ -55,7 +55,8 @@ class _Scanner:
 
     def take(self, character: str) -> bool:
         found = self.peek() == character
-        self._position += found
+        if found:
+            self._position += 1
         return found
 
     def value(self) -> tuple[str, Any]:
@@ -67,14 +68,17 @@ class _Scanner:
                 offset = error.pos - self._position
                 too_long = len(self._buffer) - self._position > MAX_ROW_CHARACTERS
                 if too_long or not self._read_more():
-                    limit = f", or a row is over {MAX_ROW_CHARACTERS} characters" * too_long
-                    raise self.error(error.msg.removesuffix(" at") + limit, offset) from None
+                    cause = error.msg.removesuffix(" at")
+                    if too_long:
+                        cause += f", or a row is over {MAX_ROW_CHARACTERS} characters"
+                    raise self.error(cause, offset) from None
             except RecursionError:
                 raise self.error("it is nested too deeply") from None
             else:
                 # The buffer may end within a number, as in "1e+".
                 if len(self._buffer) - end > 2 or not self._read_more():
-                    element, self._position = self._buffer[self._position : end], end
+                    element = self._buffer[self._position : end]
+                    self._position = end
                     return element, value
 
     def error(self, cause: str, offset: int = 0) -> ValueError:
@@ -86,5 +90,6 @@ class _Scanner:
         more = self._text.read(max(_CHUNK_CHARACTERS, len(self._buffer) - self._position))
         if more:
             self._dropped_lines += self._buffer.count("\n", 0, self._position)
-            self._buffer, self._position = self._buffer[self._position :] + more, 0
+            self._buffer = self._buffer[self._position :] + more
+            self._position = 0
         return bool(more)

@@ -17,11 +17,8 @@ class Row:
     checksum: int
     has_text_cells: bool
     """Whether every value is a str or None, as in CSV, so that numbers and JSON need parsing."""
-    parse: Callable[[], dict[str, Any]] = field(repr=False, compare=False)
-
-    def fields(self) -> dict[str, Any]:
-        """A new dict of JSON values. Raises ValueError if this row is bad."""
-        return self.parse()
+    fields: Callable[[], dict[str, Any]] = field(repr=False, compare=False)
+    """Returns a new dict of JSON values, or raises a `ValueError` if this row is bad."""
 
 
 def checksum_of(text: str) -> int:

@@ -63,7 +63,9 @@ class Source:
         copy = self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(self.read(), copy)
         copy.seek(0)
-        self._file, self._start, self.is_regular = copy, 0, True
+        self._file = copy
+        self._start = 0
+        self.is_regular = True
         self._open_stream()
 
     def _open_stream(self) -> None:
