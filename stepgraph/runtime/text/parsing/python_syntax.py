@@ -4,11 +4,13 @@
 parameter named "from", or a line break inside a string.
 """
 
+import contextlib
 import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+from stepgraph.runtime.text.parsing.json_syntax import to_json
 from stepgraph.runtime.text.parsing.tools import Call, Tool
 
 _SPACE = re.compile(r"\s*")
@@ -52,6 +54,10 @@ class PythonCalls:
 
 def read_literal(text: str) -> Any:
     """A value in Python's spelling or JSON's. A `ValueError` if `text` is anything else."""
+    with contextlib.suppress(ValueError):  # JSON goes first: only there is "\/" a slash
+        value = json.loads(text)
+        to_json(value)  # `json.loads` also takes NaN
+        return value
     source = _Source(text)
     value = source.value()
     if not source.is_at_end():

@@ -18,6 +18,7 @@ _GLM_NAME = re.compile(r"\s*([\w.:-]+)\s*")
 _GLM_ARGUMENT = re.compile(
     r"<arg_key>([^<]*)</arg_key>\s*<arg_value>((?:(?!<arg_key>).)*?)</arg_value>\s*", re.DOTALL
 )
+_LEADING_ZERO = re.compile(r"\s*0\d")
 _TYPE_NAMES = {
     bool: "boolean",
     dict: "object",
@@ -102,6 +103,8 @@ class KeyValueCall:
 def _typed(text: str, types: set[str]) -> Any:
     """`text` stays a string unless it spells a value of one of `types`, or there are none."""
     if types == {"string"}:
+        return text
+    if _LEADING_ZERO.match(text) and (not types or "string" in types):  # such as a postal code
         return text
     try:
         value = read_literal(text)

@@ -223,6 +223,13 @@ def test_a_marker_in_a_json_string_is_text():
         ({"anyOf": [{"$ref": "#/$defs/code"}, {"type": "null"}]}, "12", "12"),
         ({"enum": ["1", "2"]}, "1", "1"),
         ({}, '{"a": 1.5}', {"a": 1.5}),
+        ({"type": "array"}, r'["http:\/\/a"]', ["http://a"]),
+        ({"type": "array"}, r"['\/']", [r"\/"]),
+        ({}, "NaN", "NaN"),
+        ({"type": ["string", "integer"]}, "007", "007"),
+        ({}, "007", "007"),
+        ({"type": "integer"}, "007", 7),
+        ({"type": ["string", "number"]}, "0.5", 0.5),
     ],
 )
 def test_the_schema_gives_an_xml_argument_its_type(schema, text, value):
