@@ -1,13 +1,14 @@
 """The sampler stages for `allowed_token_ids` and `logit_bias`."""
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from stepgraph.kernels.batch import SampleRows
+from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.platforms import Platform
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.sampling.bitmask import token_bitmask
 from stepgraph.runtime.sampling.stage import SamplerStage
 from stepgraph.sampling_params import MAX_LOGIT_BIASES
 
@@ -17,7 +18,8 @@ class AllowedTokens(SamplerStage):
 
     def __init__(self, platform: Platform, memory: SlotMemory, vocab_size: int) -> None:
         self._platform = platform
-        self._bitmasks = memory.table((vocab_size + 31) // 32)  # [slots, words]
+        self._vocab_size = vocab_size
+        self._bitmasks = memory.table(cdiv(vocab_size, 32))  # [slots, words]
         self._mask_index = memory.table()  # [slots] the slot itself, or -1 for no mask
 
     def wanted_by(self, request: Request) -> bool:
@@ -28,9 +30,7 @@ class AllowedTokens(SamplerStage):
         token_ids = sequence.request.params.allowed_token_ids
         self._mask_index.set(slot, slot if token_ids else -1)
         if token_ids:
-            allowed = np.zeros(32 * self._bitmasks.width, bool)
-            allowed[token_ids] = True
-            self._bitmasks.set_row(slot, np.packbits(allowed, bitorder="little").view(np.int32))
+            self._bitmasks.set_row(slot, token_bitmask(token_ids, self._vocab_size))
 
     def apply(self, logits: Tensor, draws: SampleRows) -> None:
         # With a query length of 1, all of a request's draft positions read the same bitmask.

@@ -11,6 +11,7 @@ from stepgraph.models.families.whisper.init_tokens import Choices, InitTokens
 from stepgraph.models.loading.generation_config import Suppression
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.runner.slot_memory import SlotMemory
+from stepgraph.runtime.sampling.bitmask import token_bitmask
 from stepgraph.runtime.sampling.stage import PLAIN, SamplerStage
 from stepgraph.runtime.scheduler.step import Step
 
@@ -40,8 +41,8 @@ class SuppressTokens(SamplerStage):
         self._init_tokens = suppression.init_tokens
         suppressed_at_begin = suppression.suppress_tokens | suppression.begin_suppress_tokens
         masks = [
-            ~_token_flags(suppression.suppress_tokens, vocab_size),  # _SUPPRESS_MASK
-            ~_token_flags(suppressed_at_begin, vocab_size),  # _BEGIN_MASK
+            ~token_bitmask(list(suppression.suppress_tokens), vocab_size),  # _SUPPRESS_MASK
+            ~token_bitmask(list(suppressed_at_begin), vocab_size),  # _BEGIN_MASK
         ]
         # For each set of ids that an init token is chosen from, a mask that allows only those.
         self._index_allowing: dict[frozenset[int], int] = {}
@@ -50,9 +51,8 @@ class SuppressTokens(SamplerStage):
             choices += init_tokens.no_timestamps
             for ids in dict.fromkeys(choices):
                 self._index_allowing[ids] = len(masks)
-                masks.append(_token_flags(ids, vocab_size))
-        packed = np.packbits(np.stack(masks), axis=1, bitorder="little").view(np.int32)
-        self._bitmasks = torch.from_numpy(packed).to(device)  # [masks, ceil(vocab / 32)]
+                masks.append(token_bitmask(list(ids), vocab_size))
+        self._bitmasks = torch.from_numpy(np.stack(masks)).to(device)  # [masks, words]
         self._mask_index = memory.table()  # [slots]
         # By slot, while its mask still changes: (prompt length, mask index of each output token).
         # The last index holds for all later tokens.
@@ -116,10 +116,3 @@ def forced_tokens(request: Request, init_tokens: InitTokens | None) -> Choices:
         return ()
     last_token = request.prompt_token_ids[-1:].tolist()
     return init_tokens.missing_from(last_token, requests_timestamps(request, init_tokens))
-
-
-def _token_flags(ids: frozenset[int], vocab_size: int) -> np.ndarray:
-    """True at `ids`, padded to whole 32-bit words."""
-    flags = np.zeros((vocab_size + 31) // 32 * 32, bool)
-    flags[list(ids)] = True
-    return flags

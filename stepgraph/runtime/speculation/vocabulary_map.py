@@ -12,14 +12,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer, byte_level_bytes
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _BYTE_LEVEL_SPACE = "Ġ"
 _SENTENCEPIECE_SPACE = "▁"
-_UNPRINTABLE_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_BYTE_OF_CHARACTER = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE_BYTES)}
-"""Byte-level BPE writes these bytes as the characters from U+0100 on, and others as in Latin-1."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +82,7 @@ def _token_bytes(tokenizer: Tokenizer, vocab_size: int) -> dict[int, bytes]:
         if token in added:
             ordinary[token] = added[token].replace(_SENTENCEPIECE_SPACE, " ").encode()
         elif is_byte_level:
-            ordinary[token] = text.translate(_BYTE_OF_CHARACTER).encode("latin-1", "replace")
+            ordinary[token] = byte_level_bytes(text)
         elif match := _BYTE_TOKEN.fullmatch(text):
             fallback[token] = bytes.fromhex(match[1])
         else:

@@ -23,6 +23,8 @@ from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
 __all__ = ["CONTEXT_TOKENS", "Tokenizer"]
 
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
+_UNPRINTABLE_BYTES = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
+"""By the code point that byte-level BPE writes for each. Other bytes are written as in Latin-1."""
 
 _CHUNK = 2**16
 """The characters of a long text that are tokenized at a time, to count its tokens."""
@@ -263,7 +265,8 @@ class Tokenizer:
         if tokens is None:
             if len(self._tokens_by_character) >= _MAX_REMEMBERED_CHARACTERS:
                 self._tokens_by_character.clear()
-            tokens = self._tokens_by_character[character] = self._find_writers(character)
+            tokens = self._find_writers(character)
+            self._tokens_by_character[character] = tokens
         return tokens
 
     def _find_writers(self, character: str) -> np.ndarray:
@@ -382,6 +385,11 @@ def _truncated(text: str, offsets: list[tuple[int, int]], count: int, side: str)
     if side == "left":
         return text[max(offsets[-count - 1][1], 1) :]
     return text[: min(offsets[count - 1][1], offsets[count][0], len(text) - 1)]
+
+
+def byte_level_bytes(spelling: str) -> bytes:
+    """The bytes that an entry of a byte-level BPE vocabulary stands for."""
+    return spelling.translate(_UNPRINTABLE_BYTES).encode("latin-1", errors="replace")
 
 
 def require_tokenizer(tokenizer: Tokenizer | None) -> Tokenizer:

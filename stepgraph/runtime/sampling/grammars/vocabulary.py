@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from stepgraph.kernels.host_math import cdiv
+from stepgraph.runtime.sampling.bitmask import token_bitmask
 from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _TOKEN_IDS = re.compile(r"<\[([0-9,-]+)\]>")
@@ -91,12 +92,9 @@ class Vocabulary:
         written = marker[:num_written]  # the start of the marker that `tokens` end with
         key = (marker, written)
         if key not in self._thinking_masks:
-            allowed = np.zeros(self.mask_words * 32, bool)
-            allowed[: self._size] = [
-                marker not in written + token[:-1] for token in self._token_bytes
-            ]
+            allowed = np.array([marker not in written + token[:-1] for token in self._token_bytes])
             allowed[self.eos_ids] = False
-            self._thinking_masks[key] = np.packbits(allowed, bitorder="little").view(np.int32)
+            self._thinking_masks[key] = token_bitmask(np.flatnonzero(allowed), self._size)
         return self._thinking_masks[key]
 
     @functools.cached_property

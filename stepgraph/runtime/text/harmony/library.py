@@ -12,7 +12,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from stepgraph.runtime.text.tokenizer import Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer, byte_level_bytes
 
 _FOLDER_VARIABLE = "TIKTOKEN_ENCODINGS_BASE"
 _FILE_NAME = "o200k_base.tiktoken"
@@ -46,17 +46,9 @@ def _vocabulary_file(tokenizer: Tokenizer) -> bytes | None:
     backend = getattr(tokenizer.wrapped, "backend_tokenizer", None)
     if backend is None or backend.get_vocab_size() < _NUM_ORDINARY_TOKENS:
         return None
-    to_latin1 = _byte_level_table()
     lines = []
     for token in range(_NUM_ORDINARY_TOKENS):
-        spelling = backend.id_to_token(token) or ""
-        token_bytes = spelling.translate(to_latin1).encode("latin-1", errors="replace")
+        token_bytes = byte_level_bytes(backend.id_to_token(token) or "")
         lines.append(b"%s %d\n" % (base64.b64encode(token_bytes), token))
     file = b"".join(lines)
     return file if hashlib.sha256(file).hexdigest() == _FILE_SHA256 else None
-
-
-def _byte_level_table() -> dict[int, int]:
-    """Byte-level BPE spells the bytes that are not printable with the code points from 256."""
-    unprintable = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-    return dict(enumerate(unprintable, 256))
