@@ -5,14 +5,13 @@ from stepgraph.models.causal_lm import CausalLM
 from stepgraph.models.families.encoder import TextEncoder
 from stepgraph.models.layers.task_head import TaskHead
 from stepgraph.models.loading.generation_config import GenerationDefaults
-from stepgraph.outputs import PoolingRequestOutput
+from stepgraph.outputs import PoolingOutput, PoolingRequestOutput
 from stepgraph.runtime.builder import BuildContext, DeviceResources, TaskBuilder
 from stepgraph.runtime.engine.feature import Feature
 from stepgraph.runtime.engine.input_processor import InputContext
 from stepgraph.runtime.pooling.head import PoolingHead
 from stepgraph.runtime.pooling.input_processor import PoolingInputProcessor
 from stepgraph.runtime.pooling.label_logits import LabelLogits, label_token_ids
-from stepgraph.runtime.pooling.outputs import pooling_output
 from stepgraph.runtime.pooling.params import ParamsResolver
 from stepgraph.runtime.pooling.pooler import Pooler
 from stepgraph.runtime.request import Request
@@ -23,6 +22,8 @@ from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
 class PoolingBuilder(TaskBuilder):
+    """Gives the model its task head, and makes the `Pooler` that runs it."""
+
     @classmethod
     def is_enabled(cls, context: BuildContext) -> bool:
         return context.plan.task == "pooling"
@@ -30,7 +31,8 @@ class PoolingBuilder(TaskBuilder):
     def __init__(self, context: BuildContext) -> None:
         super().__init__(context)
         assert context.plan.pooling
-        self._pooling = pooling = context.plan.pooling
+        pooling = context.plan.pooling
+        self._pooling = pooling
         model = context.model
         hidden_size = len(model.example_hidden_state())
         self._head = TaskHead(
@@ -87,4 +89,12 @@ class PoolingBuilder(TaskBuilder):
         return PoolingInputProcessor(context, self._pooling, resolver, has_token_types)
 
     def output_of(self, request: Request) -> PoolingRequestOutput:
-        return pooling_output(request)
+        assert request.pooled is not None
+        return PoolingRequestOutput(
+            request.id,
+            PoolingOutput(request.pooled),
+            request.prompt_token_ids.tolist(),
+            request.num_cached_tokens,
+            request.finished,
+            request.metrics,
+        )

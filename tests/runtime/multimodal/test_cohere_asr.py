@@ -12,7 +12,7 @@ from stepgraph.models.families.cohere_asr.conformer import Conformer
 from stepgraph.models.families.cohere_asr.model import CohereAsr
 from stepgraph.models.families.cohere_asr.spectrogram import NormalizedLogMel
 from stepgraph.models.registry import build_model
-from stepgraph.runtime.multimodal.audio.encoder import Audio
+from stepgraph.runtime.multimodal.audio.encoder import AudioEncoder
 from stepgraph.transcription.cutting import cut_into_clips
 from tests.engines import DEVICE, engine_of, greedy, metric, run, sampled, small_llm, tokens_of
 from tests.marks import slow
@@ -103,7 +103,7 @@ def test_clips_that_end_anywhere_in_a_frame_match_transformers(saved, shared):
 
 
 def test_the_padding_of_a_batch_on_a_gpu_reaches_no_clip(saved, shared, monkeypatch):
-    (audio,) = [x for x in engine_of(shared).core.features if isinstance(x, Audio)]
+    (audio,) = [x for x in engine_of(shared).core.features if isinstance(x, AudioEncoder)]
     monkeypatch.setattr(audio, "_is_gpu", True)
     assert worst_error(saved, shared, [noisy(0.9, 1), noisy(1.4, 2)]) < TOLERANCE
 

@@ -249,7 +249,7 @@ def test_published_templates_keep_every_turn():
     assert paths
     renderer = ChatRenderer(Tokenizer(tokenizer()), 4096, None, None)
     for path in paths:
-        (prompt,) = renderer.render(chat, {"chat_template": path.read_text()})
+        prompt = renderer.render_one(chat, {"chat_template": path.read_text()})
         assert all(turn["content"] in prompt["prompt"] for turn in chat), path.name
         assert "'text':" not in prompt["prompt"], path.name
 

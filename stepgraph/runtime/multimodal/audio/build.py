@@ -5,7 +5,7 @@ from stepgraph.models.loading.generation_config import read_generation_config
 from stepgraph.models.speech_seq2seq import SpeechSeq2Seq
 from stepgraph.runtime.builder import BuildContext, DeviceResources, FeatureBuilder
 from stepgraph.runtime.engine.feature import Feature
-from stepgraph.runtime.multimodal.audio.encoder import Audio
+from stepgraph.runtime.multimodal.audio.encoder import AudioEncoder
 from stepgraph.runtime.multimodal.audio.input import AudioInput
 from stepgraph.runtime.multimodal.encoder_memory import profile_encoder
 
@@ -24,7 +24,7 @@ class AudioBuilder(FeatureBuilder):
 
     def compile(self, resources: DeviceResources) -> None:
         encoder = self._model.encoder
-        self._encoder = resources.compiler.compile(
+        self._compiled = resources.compiler.compile(
             encoder,
             dump_folder="encoder",
             hidden=resources.buffers.hidden.new_empty((1, encoder.input_size)),
@@ -32,10 +32,10 @@ class AudioBuilder(FeatureBuilder):
         )
 
     def make_features(self, resources: DeviceResources) -> list[Feature]:
-        audio_input = self.make_request_checks()
-        audio = Audio(self._model, self._encoder.forward, resources.buffers)
-        profile_encoder(audio.dummy_run, resources.budget)
-        return [*audio_input, audio]
+        request_checks = self.make_request_checks()
+        encoder = AudioEncoder(self._model, self._compiled.forward, resources.buffers)
+        profile_encoder(encoder.dummy_run, resources.budget)
+        return [*request_checks, encoder]
 
     def make_request_checks(self) -> list[Feature]:
         context = self.context

@@ -16,7 +16,7 @@ from stepgraph.runtime.runner.transfer import upload
 from stepgraph.runtime.scheduler.step import Step
 
 
-class Audio(Feature):
+class AudioEncoder(Feature):
     """Runs the encoder on batches of newly admitted clips."""
 
     def __init__(
@@ -96,11 +96,11 @@ class Audio(Feature):
 
     def _store(self, encoded: Tensor, sequences: list[Sequence]) -> None:
         block_size = self._buffers.limits.block_size
-        places = []
+        cache_slots = []  # for each sequence, [2, frames]: blocks, and offsets in them
         for sequence in sequences:
             table = np.array(sequence.blocks[-1])  # cross-attention's cache group is the last
             indices, offsets = np.divmod(np.arange(sequence.request.num_encoder_tokens), block_size)
-            places.append(np.stack([table[indices], offsets]))
+            cache_slots.append(np.stack([table[indices], offsets]))
         # As int64, to which every layer's indexing would convert them.
-        on_device = upload(np.concatenate(places, 1), self._device).long()
+        on_device = upload(np.concatenate(cache_slots, 1), self._device).long()
         self._model.store_encoder_output(encoded, self._buffers.batch(1, 1, False), *on_device)
