@@ -104,6 +104,7 @@ class AdapterReader:
                 matrices[name] = _check_and_scale(layer, target, lora_a, lora_b, config)
         if matrices:
             device = self._targets[next(iter(matrices))].layer.lora_a.device
+            # One call pins all matrices, and returns them in the same order.
             copies = iter(pinned([x for pair in matrices.values() for x in pair], device))
             matrices = {name: (next(copies), next(copies)) for name in matrices}
         return Adapter(digest.digest(), matrices, copies_base_weights)

@@ -43,23 +43,23 @@ class LoRALayer(nn.Module):
         self,
         num_inputs: int,
         part_sizes: list[int],
-        slots: LoRABuffers,
+        buffers: LoRABuffers,
         request_slots: Tensor,
         like: Tensor,
     ) -> None:
         """`request_slots` has one for each input row. `like` gives the dtype and the device."""
         super().__init__()
         self.part_sizes = part_sizes
-        self.platform = slots.platform
+        self.platform = buffers.platform
         self.request_slots = request_slots
-        self.adapter_slots = slots.adapter_slots
+        self.adapter_slots = buffers.adapter_slots
         num_parts = len(part_sizes)
-        buffers = {
-            "lora_a": like.new_zeros((slots.max_loras, num_parts, slots.max_rank, num_inputs)),
-            "lora_b": like.new_zeros((slots.max_loras, sum(part_sizes), slots.max_rank)),
-            "ranks": request_slots.new_zeros((slots.max_loras, num_parts)),
+        tensors = {
+            "lora_a": like.new_zeros((buffers.max_loras, num_parts, buffers.max_rank, num_inputs)),
+            "lora_b": like.new_zeros((buffers.max_loras, sum(part_sizes), buffers.max_rank)),
+            "ranks": request_slots.new_zeros((buffers.max_loras, num_parts)),
         }
-        for name, tensor in buffers.items():
+        for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, x: Tensor, y: Tensor) -> Tensor:
@@ -100,7 +100,7 @@ class LoRATarget(NamedTuple):
 
 
 def make_lora_variant(
-    model: Backbone, slots: LoRABuffers
+    model: Backbone, buffers: LoRABuffers
 ) -> tuple[Backbone, dict[str, LoRATarget]]:
     """The model's LoRA variant, and its targets by layer name.
 
@@ -113,17 +113,18 @@ def make_lora_variant(
     for path, module in list(variant.named_modules()):
         if not getattr(module, "supports_lora", True):
             continue
-        request_slots = slots.sample_slots if module is variant.get_lm_head() else slots.token_slots
+        is_lm_head = module is variant.get_lm_head()
+        request_slots = buffers.sample_slots if is_lm_head else buffers.token_slots
         if isinstance(module, Linear):
             parts = list(module.weight_parts(path))
             part_sizes = [part.num_rows for part in parts]
-            layer = LoRALayer(module.shape[1], part_sizes, slots, request_slots, like)
+            layer = LoRALayer(module.shape[1], part_sizes, buffers, request_slots, like)
             module.adapter = layer
             for index, part in enumerate(parts):
                 targets[part.name] = LoRATarget(layer, index, part.rows)
         elif isinstance(module, Embedding | nn.Embedding):
             num_embeddings, embedding_dim = module.weight.shape
-            layer = LoRALayer(num_embeddings, [embedding_dim], slots, request_slots, like)
+            layer = LoRALayer(num_embeddings, [embedding_dim], buffers, request_slots, like)
             module.adapter = layer
             if isinstance(module, nn.Embedding):
                 module.register_forward_hook(_add_embedding_lora, prepend=True)

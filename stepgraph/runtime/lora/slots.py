@@ -31,25 +31,25 @@ class LoRAManager(Feature):
 
     def __init__(
         self,
-        slots: LoRABuffers,
+        buffers: LoRABuffers,
         targets: Mapping[str, LoRATarget],
         reader: AdapterReader,
         access: HubAccess,
     ) -> None:
         self._targets = targets
         self._layers = list(dict.fromkeys(target.layer for target in targets.values()))
-        self._cache = AdapterCache(reader, slots.max_loras + _EXTRA_CACHED_ADAPTERS, access)
+        self._cache = AdapterCache(reader, buffers.max_loras + _EXTRA_CACHED_ADAPTERS, access)
         self._added: dict[int, tuple[LoRARequest, Adapter]] = {}
         """By id. Their requests get these weights, whatever becomes of the files."""
         self._assigned: OrderedDict[int, bytes | None] = OrderedDict.fromkeys(
-            range(slots.max_loras)
+            range(buffers.max_loras)
         )
         """The digest of the adapter that each adapter slot is for, least recently used first."""
-        self._loaded: list[bytes | None] = [None] * slots.max_loras
+        self._loaded: list[bytes | None] = [None] * buffers.max_loras
         """The digest of the adapter whose weights each adapter slot holds now."""
-        self._mapping = np.full(len(slots.adapter_slots), _NO_ADAPTER)
+        self._mapping = np.full(len(buffers.adapter_slots), _NO_ADAPTER)
         """[request slots] the adapter slot of each running request."""
-        self._device_mapping = slots.adapter_slots
+        self._device_mapping = buffers.adapter_slots
         self._last_written = self._mapping.copy()
         """What `_device_mapping` holds, so that unchanged entries are not written again."""
 

@@ -165,7 +165,7 @@ class PoolingInputProcessor(InputProcessor[PoolingParams]):
         is_token_task = params.task in TOKEN_TASKS
         pad_token_id = self._pooling.pad_token_id
         if pad_token_id is not None and not is_token_task and request.prompt_embeds is None:
-            request.prompt_token_ids = _without_last(request.prompt_token_ids, pad_token_id)
+            request.prompt_token_ids = _without_padding(request.prompt_token_ids, pad_token_id)
         tokens = request.prompt_token_ids
         if self._late_interaction:
             request.prompt_token_ids, tokens = self._late_interaction.expand(
@@ -210,10 +210,11 @@ def _convert_together(prompts: list[Prompt], vocab_size: int) -> None:
     tokens = np.array(joined, np.int32)
     if tokens.max(initial=0) >= vocab_size:
         return
-    end = 0
+    start = 0
     for prompt in prompts:
-        start, end = end, end + len(prompt.token_ids)
+        end = start + len(prompt.token_ids)
         prompt.token_ids = tokens[start:end]
+        start = end
 
 
 def _count_prompt_tokens(prefix: str, tokenizer: Tokenizer) -> int:
@@ -224,7 +225,7 @@ def _count_prompt_tokens(prefix: str, tokenizer: Tokenizer) -> int:
     return len(token_ids) - any(token in tokenizer.special_tokens for token in token_ids[-1:])
 
 
-def _without_last(token_ids: np.ndarray, pad_token_id: int) -> np.ndarray:
+def _without_padding(token_ids: np.ndarray, pad_token_id: int) -> np.ndarray:
     """Without the padding at its end, but with at least one token."""
     (others,) = np.nonzero(token_ids != pad_token_id)
     return token_ids[: others[-1] + 1 if len(others) else 1]

@@ -32,8 +32,9 @@ def with_task(given: Any, task: str) -> PoolingParams:
 
 
 class ParamsResolver:
-    """Its results have a task, and `normalize` for an embedding or else `use_activation`.
+    """Checks a request's `PoolingParams`, and fills in the model's defaults.
 
+    A result has a task, and `normalize` for an embedding or else `use_activation`.
     `normalize` stays None only where the checkpoint normalizes and then truncates.
     """
 

@@ -62,12 +62,13 @@ class Pooler(Feature):
     def after_step(self, step: Step) -> OutputHandler:
         sequences = list(map(self._running.__getitem__, step.slots.tolist()))
         groups = _rows_by_params(sequences)
-        has_token_task = {params.task in TOKEN_TASKS for params, _ in groups}
+        is_token_task = [params.task in TOKEN_TASKS for params, _ in groups]
         vectors = self._token_vectors(step.num_tokens)
-        by_token = by_row = np.zeros(0)
-        if True in has_token_task:
+        by_token = np.zeros(0)
+        by_row = np.zeros(0)
+        if any(is_token_task):
             by_token = _download(self._token_results(vectors))
-        if False in has_token_task:
+        if not all(is_token_task):
             pooled = self._reduction(vectors, len(sequences), self._skipped_tokens(sequences))
             by_row = _download(self._on_pooled(pooled))
 

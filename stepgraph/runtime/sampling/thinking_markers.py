@@ -7,8 +7,9 @@ import re
 import numpy as np
 
 from stepgraph.config import EngineConfig
+from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT
 from stepgraph.runtime.text.parsing.reasoning_formats import engine_reasoning_format
-from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, REPLACEMENT, Tokenizer
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 _MAX_MARKER_TOKENS = 64
 
@@ -164,7 +165,8 @@ def find_markers(
     form = engine_reasoning_format(config, tokenizer)
     if form is None:
         return None
-    start, end = form.starts[0], form.ends[0]
+    start = form.starts[0]
+    end = form.ends[0]
     forced_end = given.reasoning_end_str if given else end
     if form.answer_header:
         return MarkersWithHeader(tokenizer, start, end, forced_end, eos_ids, form.answer_header)

@@ -58,10 +58,8 @@ class HeadDrafter(LearnedDrafter):
         self._run_head(largest._replace(part=_FULL_FORWARD))
 
     def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
-        shift = draft_position - 1
-        lookahead = 1
-        span = QueryRange(shift, lookahead, draft_position)
-        tokens, batch = self._prepare_inputs(key, 1, span)
+        queries = QueryRange(shift=draft_position - 1, lookahead=1, draft=draft_position)
+        tokens, batch = self._prepare_inputs(key, 1, queries)
         if previous is None:
             slots = batch.rows[:, 0]
             return torch.index_select(self._last_hidden, 0, slots)

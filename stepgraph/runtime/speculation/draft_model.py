@@ -82,10 +82,8 @@ class ModelDrafter(LearnedDrafter):
 
     def _draft_hidden(self, key: StepKey, draft_position: int, previous: Tensor | None) -> Tensor:
         query_len = FIRST_QUERY_LEN if draft_position == 0 else 1
-        shift = draft_position + 1 - query_len
-        lookahead = 0
-        span = QueryRange(shift, lookahead, draft_position)
-        tokens, batch = self._prepare_inputs(key, query_len, span)
+        queries = QueryRange(shift=draft_position + 1 - query_len, draft=draft_position)
+        tokens, batch = self._prepare_inputs(key, query_len, queries)
         self._translate(tokens)
         hidden = self._compiled.forward(tokens, batch)
         return hidden[query_len - 1 :: query_len]  # each row's last token
@@ -138,7 +136,7 @@ class ModelDrafter(LearnedDrafter):
 
     def _launch_prefill(self, chunks: list[_Chunk]) -> None:
         graphs = self._context.graphs
-        header = (len(chunks), 0, 0)
+        header = (len(chunks), 0, 0)  # a schedule starts with its number of rows
         table = np.array([header, *chunks])
         uploaded = upload(table, self._schedule.device)
         self._schedule[: len(table)] = uploaded[:, ::2]  # (slot, number of tokens)

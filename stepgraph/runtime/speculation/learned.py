@@ -74,9 +74,9 @@ class LearnedDrafter(DeviceDrafter):
         return logits
 
     def _prepare_inputs(
-        self, key: StepKey, query_len: int, span: QueryRange
+        self, key: StepKey, query_len: int, queries: QueryRange
     ) -> tuple[Tensor, Batch]:
-        """The token ids and batch of a decode step over the tokens that `span` selects."""
+        """The token ids and batch of a decode step over the tokens that `queries` selects."""
         context = self._context
         buffers = context.buffers
         num_rows = key.num_rows
@@ -88,7 +88,7 @@ class LearnedDrafter(DeviceDrafter):
         context.platform.prepare_spans(
             context.packet.schedule,
             context.state,
-            span,
+            queries,
             tokens,
             batch,
             buffers.sample_rows(num_rows),

@@ -20,8 +20,9 @@ def quantize_shared_lm_head(head: CausalLM, target: CausalLM, plan: Plan) -> Non
     """Only for a quantized target on our Triton kernels, and only if `head` shares its LM head."""
     method = OnlineFp8LinearMethod(input_scheme="")
     weight = head.lm_head.weight
-    gains = plan.quantization is not None and plan.platform_name == "triton"
-    if not gains or weight is not target.lm_head.weight or weight.shape[1] % method.input_alignment:
+    if plan.quantization is None or plan.platform_name != "triton":
+        return
+    if weight is not target.lm_head.weight or weight.shape[1] % method.input_alignment:
         return
     parts = [method.read({"weight": rows}) for rows in weight.split(_ROWS_AT_ONCE)]
     data = torch.cat([part.data for part in parts])

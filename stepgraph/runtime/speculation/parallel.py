@@ -121,7 +121,7 @@ class ParallelModelDrafter(ModelDrafter):
     def _catch_up(self, step: Step, scheduler: Scheduler) -> None:
         is_behind = self._num_missed[step.slots] > 0
         slots = step.slots[is_behind]
-        self._num_missed[slots] += self._num_masks  # drafts may have been accepted in their places
+        self._num_missed[slots] += self._num_masks  # the masks left wrong keys and values
         starts = scheduler.lengths[slots] - FIRST_QUERY_LEN
         # A sequence that has just ended is not caught up, so its row must not run.
         starts[~scheduler.active_row_mask(step)[is_behind]] = self._context.limits.max_model_len

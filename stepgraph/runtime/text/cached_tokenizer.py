@@ -124,4 +124,4 @@ class CachedTokenizer:
 
 
 def _added_tokens(backend: Any) -> list[list[Any]]:
-    return [[id, x.content] for id, x in sorted(backend.get_added_tokens_decoder().items())]
+    return [[token, x.content] for token, x in sorted(backend.get_added_tokens_decoder().items())]

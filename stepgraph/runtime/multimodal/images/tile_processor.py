@@ -23,6 +23,8 @@ _ONLY_SHAPES = {"resample": 0, "do_rescale": False, "do_normalize": False}
 
 
 class TileProcessor(ImageProcessor):
+    """Wraps transformers' processor, and owns a cache of layouts by image size."""
+
     def __init__(
         self, processor: Any, options: dict[str, Any], model: TiledModel, dtype: torch.dtype
     ) -> None:
@@ -143,4 +145,5 @@ def _edges(size: Any) -> list[Any]:
     """The numbers in a size, which transformers takes as one, as a pair or by name."""
     if isinstance(size, dict):
         size = list(size.values())
-    return [edge for edge in (size if isinstance(size, list | tuple) else [size]) if edge]
+    edges = size if isinstance(size, list | tuple) else [size]
+    return [edge for edge in edges if edge]

@@ -148,7 +148,8 @@ class GrammarCompiler:
                 text, source.disable_any_whitespace, source.disable_additional_properties
             )
 
-        kind, text = source.kind, source.text
+        kind = source.kind
+        text = source.text
         if tag:
             return structural_tag_to_lark(tag, self.vocabulary, schema_to_lark, _regex_to_lark)
         if kind in ("json", "json_object"):

@@ -16,7 +16,8 @@ from stepgraph.runtime.sampling.grammars.vocabulary import Vocabulary
 MAX_FORMATS = 10_000
 MAX_STRINGS = 100
 """In a list of triggers, excludes or ends."""
-START, FINAL = 0, 1
+START = 0
+FINAL = 1
 
 
 @dataclass(frozen=True)

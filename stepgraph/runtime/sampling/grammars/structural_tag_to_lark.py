@@ -96,7 +96,8 @@ class _LarkWriter:
             if piece in self._vocabulary.eos_ids:
                 if index + 1 < len(pieces) or not self._automaton.may_end_at(target):
                     raise ValueError("it has an EOS token where the output cannot end")
-                pieces, target = pieces[:-1], FINAL  # EOS is allowed wherever a grammar is whole
+                pieces = pieces[:-1]
+                target = FINAL  # EOS is allowed wherever a grammar is whole
         name = f"state{target}"
         if name not in self._rules:
             self._pending.append(target)
@@ -216,7 +217,8 @@ class _LarkWriter:
 
     def _define(self, kind: str, body: str) -> str:
         if (kind, body) not in self._definitions:
-            name = self._definitions[kind, body] = f"{kind}{len(self._lines)}"
+            name = f"{kind}{len(self._lines)}"
+            self._definitions[kind, body] = name
             self._lines.append(f"{name}{'[lazy]' if kind == 'lazy' else ''}: {body}")
         return self._definitions[kind, body]
 

@@ -179,5 +179,6 @@ def _strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for each in value.items() if isinstance(value, dict) else value:
+        members = value.items() if isinstance(value, dict) else value
+        for each in members:
             yield from _strings(each)

@@ -36,7 +36,8 @@ class AutoCallReader:
         if piece in form.starts and not self._scanner.in_string:
             self._close()
             self._may_start_unmarked = False
-            self._start, self._body = piece, []
+            self._start = piece
+            self._body = []
         elif self._body is None:
             self._read_outside(piece)
         elif piece == form.end and not self._scanner.in_string:
@@ -63,7 +64,8 @@ class AutoCallReader:
     def _close(self, end: str = "") -> None:
         if self._body is None:
             return
-        body, self._body = self._body, None
+        body = self._body
+        self._body = None
         self._scanner = JsonScanner()
         try:
             calls, rest = self._parse("".join(body), end)

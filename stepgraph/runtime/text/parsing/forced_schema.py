@@ -70,7 +70,8 @@ def arguments_schema(tool: Tool) -> dict[str, Any]:
 
 
 def _lists_all_parameters(schema: dict[str, Any]) -> bool:
-    listed, required = schema.get("properties"), schema.get("required", [])
+    listed = schema.get("properties")
+    required = schema.get("required", [])
     if not isinstance(listed, dict) or not isinstance(required, list):
         return False
     lists_required = all(isinstance(name, str) and name in listed for name in required)

@@ -63,7 +63,8 @@ def named_reasoning_format(config: EngineConfig) -> ReasoningFormat | None:
 
 def _agreeing_format(name: str, config: EngineConfig) -> ReasoningFormat:
     form = REASONING_FORMATS[name]
-    start, end = form.starts[0], form.ends[0]
+    start = form.starts[0]
+    end = form.ends[0]
     given = config.reasoning_config
     if given and not (given.reasoning_start_str == start and given.reasoning_end_str.endswith(end)):
         raise ValueError(

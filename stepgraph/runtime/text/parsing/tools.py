@@ -23,7 +23,7 @@ class Call(NamedTuple):
 
 class ToolChoice(NamedTuple):
     mode: str
-    """"auto", "none", "required" or "named"."""
+    """One of "auto", "none", "required" and "named"."""
     name: str | None = None
 
     @property

@@ -39,7 +39,8 @@ class XmlCalls:
         calls = []
         position = 0
         while function := _FUNCTION.match(body, position):
-            name, position = function[1], function.end()
+            name = function[1]
+            position = function.end()
             schema = next((tool.parameters for tool in tools if tool.name == name), {})
             arguments = {}
             while parameter := _PARAMETER.match(body, position):
