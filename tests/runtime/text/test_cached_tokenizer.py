@@ -104,7 +104,7 @@ def test_published_tokenizers(load, name):
 
 def rendered(of, template, messages, **options):
     try:
-        return ChatRenderer(of, 4096, None, None).render(
+        return ChatRenderer(of, 4096, None, None).render_one(
             messages, {"chat_template": template, **options}
         )
     except ValueError as error:
