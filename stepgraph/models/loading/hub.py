@@ -31,6 +31,11 @@ class HubRepository:
         self._commit: str | None = None
         """Known once a file has been fetched. From then on the cache is asked before the hub."""
 
+    @property
+    def _pinned_revision(self) -> str | None:
+        """All files come from the first one's commit, since a branch may move between two."""
+        return self._commit or self.revision
+
     def find(self, filename: str, required_offline: bool = True) -> Path | None:
         """Unless `required_offline`, an uncached file counts as absent without a connection."""
         try:
@@ -46,7 +51,7 @@ class HubRepository:
                     huggingface_hub.hf_hub_download(
                         self.name,
                         filename,
-                        revision=self.revision,
+                        revision=self._pinned_revision,
                         cache_dir=self._cache_dir,
                         token=self._token,
                     )
@@ -79,10 +84,9 @@ class HubRepository:
 
     def _list_files(self) -> list[str]:
         """Empty offline, and on a mirror that lists nothing. `find` needs no list."""
-        revision = self._commit or self.revision
         try:
             return huggingface_hub.HfApi().list_repo_files(
-                self.name, revision=revision, token=self._token
+                self.name, revision=self._pinned_revision, token=self._token
             )
         except (OSError, httpx.HTTPError):
             return []
@@ -92,7 +96,7 @@ class HubRepository:
 
     def _is_known_absent(self, filename: str) -> bool:
         cached = huggingface_hub.try_to_load_from_cache(
-            self.name, filename, self._cache_dir, revision=self.revision
+            self.name, filename, self._cache_dir, revision=self._pinned_revision
         )
         if cached is not None:
             return not isinstance(cached, str)
@@ -104,7 +108,7 @@ class HubRepository:
             return False
         try:
             files = huggingface_hub.get_cached_repo_tree(
-                self.name, revision=self.revision, cache_dir=self._cache_dir
+                self.name, revision=self._pinned_revision, cache_dir=self._cache_dir
             )
         except errors.CachedRepoTreeNotFoundError:
             return False
@@ -119,7 +123,7 @@ class HubRepository:
 
     def _absence_marker(self, filename: str) -> Path | None:
         folder = self._repository_folder()
-        revision = self.revision or "main"
+        revision = self._pinned_revision or "main"
         ref_file = folder / "refs" / revision
         commit = ref_file.read_text() if ref_file.is_file() else revision
         if not (folder / "snapshots" / commit).is_dir():

@@ -20,10 +20,17 @@ class Hub(http.server.ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_port}"
         self.folder = folder
         self.folders = {}
+        self.commit = COMMIT
+        self.earlier_folders = {}  # by commit
         self.failures = {}
         self.is_mirror = False
         self.token = None  # if set, a request without it gets a 401
         self.requests = []  # the path and the Authorization header of each
+
+    def push(self, folder, commit):
+        self.earlier_folders[self.commit] = self.folder
+        self.folder = folder
+        self.commit = commit
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -53,18 +60,19 @@ class Handler(http.server.BaseHTTPRequestHandler):
                 if x.is_file()
             ]
             siblings = [{"rfilename": file["path"]} for file in files]
-            listing = {"id": name, "sha": COMMIT, "siblings": siblings}
+            listing = {"id": name, "sha": hub.commit, "siblings": siblings}
             if "/tree/" in path:
                 listing = [file | {"oid": "0"} for file in files]
             return 200, {}, json.dumps(listing).encode()
-        file = folder / inner_path
+        commit = parts[3] if parts[3] in hub.earlier_folders else hub.commit
+        file = hub.earlier_folders.get(commit, folder) / inner_path
         if file.name in hub.failures:
             return hub.failures[file.name], {}, b""
         if not file.is_file():
-            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}
+            headers = {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return 404, {} if hub.is_mirror else headers, b""
         body = file.read_bytes()
-        return 200, {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha1(body).hexdigest()}, body
+        return 200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(body).hexdigest()}, body
 
     def log_message(self, *arguments):
         pass

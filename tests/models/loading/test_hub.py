@@ -73,6 +73,17 @@ def test_offline_after_one_run_gives_the_same_result(hub, go_offline, llm, is_mi
         Checkpoint(NAME).find("never_asked_for.json")
 
 
+def test_a_push_during_a_download_does_not_mix_two_commits(hub, tmp_path):
+    shards = {path.name: path.read_bytes() for path in hub.folder.glob("*.safetensors")}
+    checkpoint = Checkpoint(NAME)
+    checkpoint.find(min(shards))
+    pushed = shutil.copytree(hub.folder, tmp_path / "pushed")
+    (pushed / max(shards)).write_bytes(b"newer weights")
+    hub.push(pushed, "d" * 40)
+    assert {path.name: path.read_bytes() for path in checkpoint.weight_files("auto")} == shards
+    assert Checkpoint(NAME).find(max(shards)).read_bytes() == b"newer weights"
+
+
 def cache_with_transformers():
     transformers.AutoModelForCausalLM.from_pretrained(NAME)
 
