@@ -18,6 +18,14 @@ _UNSCALED_KEYS = ("rope_theta", "partial_rotary_factor")
 """They describe the trained model, so they are kept when the RoPE type changes."""
 _MROPE_KEYS = ("mrope_section", "mrope_interleaved")
 """These are kept too, and an override may only repeat them."""
+_NESTED_THETAS = {
+    "rope_local_base_freq": SLIDING,  # Gemma 3
+    "global_rope_theta": FULL,  # ModernBERT
+    "local_rope_theta": SLIDING,
+    "rope_theta": "main",  # DeepSeek-V4
+    "compress_rope_theta": "compress",
+}
+"""Top-level fields that transformers saves as the `rope_theta` of one set in `rope_parameters`."""
 _SCALING_KEYS = {
     "default": (),
     "dynamic": ("factor", _ORIGINAL_MAX_POSITIONS),
@@ -67,13 +75,14 @@ def _apply_with_text_config(
     merged = dict(fields)
     stated = checks.mapping("text_config", fields.get("text_config") or {})
     text = checks.mapping("text_config in hf_overrides", overrides.get("text_config", {}))
+    text_names = {*model_class.defaults, *model_class.aliases, *model_class.supported, *ROPE_FIELDS}
     for name, value in overrides.items():
         if name == "text_config":
             continue
         if name == "tie_word_embeddings":  # both levels have it
             merged[name] = value
             text[name] = value
-        elif name in model_class.defaults or name in model_class.supported or name in ROPE_FIELDS:
+        elif name in text_names:
             text.setdefault(name, value)
         elif name == "vision_config" and is_read(name, model_class, fields):
             merged[name] = _merge_vision_config(fields.get(name) or {}, value)
@@ -81,9 +90,8 @@ def _apply_with_text_config(
             merged = _merge(merged, {name: value}, model_class)
         else:
             _require_no_effect(name, value, fields, model_class)
-    known = {*model_class.defaults, *model_class.supported, *ROPE_FIELDS, *ENGINE_FIELDS}
     for name, value in text.items():
-        if name not in known:
+        if name not in text_names | ENGINE_FIELDS:
             _require_no_effect(name, value, stated, model_class)
     return merged | {"text_config": _merge(stated, text, model_class)}
 
@@ -135,8 +143,15 @@ def _merge(
     for name in overrides.keys() & {"dtype", "torch_dtype"}:
         if merged[name]:
             merged[name] = str(merged[name]).removeprefix("torch.")
-    if overrides.keys() & {*ROPE_FIELDS, "rope_local_base_freq"}:
+    if overrides.keys() & ROPE_FIELDS:
         merged |= _merge_rope(fields, overrides)
+    for name, set_name in _NESTED_THETAS.items():
+        if overrides.get(name) is None:
+            continue
+        sets = checks.mapping("rope_parameters", merged.get("rope_parameters") or {})
+        if isinstance(sets.get(set_name), dict):
+            sets[set_name] = sets[set_name] | {"rope_theta": overrides[name]}
+            merged["rope_parameters"] = sets
     return merged
 
 
@@ -161,14 +176,9 @@ def _merge_rope(fields: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
         for layer_type, rope in _by_layer_type(given).items():
             ropes[layer_type] = _override_rope(name, ropes.get(layer_type, {}), rope)
 
-    top_level = {
-        "rope_theta": (FULL, "rope_theta"),
-        "rope_local_base_freq": (SLIDING, "rope_theta"),
-        "partial_rotary_factor": (FULL, "partial_rotary_factor"),
-    }
-    for name, (layer_type, key) in top_level.items():
-        if overrides.get(name) is not None and key in ropes.get(layer_type, {}):
-            ropes[layer_type] = ropes[layer_type] | {key: overrides[name]}
+    for key in _UNSCALED_KEYS:
+        if overrides.get(key) is not None and key in ropes.get(FULL, {}):
+            ropes[FULL] = ropes[FULL] | {key: overrides[key]}
 
     result: dict[str, Any] = {"rope_parameters": None, "rope_scaling": None}
     if is_nested:

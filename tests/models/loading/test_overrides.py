@@ -92,15 +92,41 @@ def test_a_decoders_field_goes_into_text_config(checkpoint, tmp_path):
         output_of(nested, {"text_config": {"rope_thetha": 1}})
 
 
+def overridden_fields(folder, **overrides):
+    config = EngineConfig(model=str(folder), hf_overrides=overrides)
+    return read_model_config(Checkpoint(str(folder)), config).fields
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("modernbert", "global_rope_theta"),
+        ("modernbert", "local_rope_theta"),
+        ("deepseek_v4", "rope_theta"),
+        ("deepseek_v4", "compress_rope_theta"),
+    ],
+)
+def test_a_theta_reaches_its_set_of_rope_parameters(tmp_path, model_type, name):
+    transformers.AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    meant = transformers.AutoConfig.for_model(model_type, **{name: 5.0})
+    assert overridden_fields(tmp_path, **{name: 5.0})["rope_parameters"] == meant.rope_parameters
+
+
+@pytest.mark.parametrize(
+    "overrides", [{"num_local_experts": 7}, {"text_config": {"num_local_experts": 7}}]
+)
+def test_an_alias_goes_into_text_config(tmp_path, overrides):
+    transformers.Qwen3VLMoeConfig().save_pretrained(tmp_path)
+    config = transformers.Qwen3VLMoeConfig(**overridden_fields(tmp_path, **overrides))
+    assert config.text_config.num_experts == 7
+
+
 def test_overrides_of_a_vision_language_model(tmp_path):
     text = {"model_type": "mistral", "rope_parameters": THETA}
     transformers.LlavaConfig(text_config=text).save_pretrained(tmp_path)
 
     def read(**overrides):
-        config = EngineConfig(model=str(tmp_path), hf_overrides=overrides)
-        return transformers.LlavaConfig(
-            **read_model_config(Checkpoint(str(tmp_path)), config).fields
-        )
+        return transformers.LlavaConfig(**overridden_fields(tmp_path, **overrides))
 
     config = read(
         rope_scaling=YARN,
