@@ -31,6 +31,7 @@ class Backbone(nn.Module):
     unsupported_arguments: ClassVar[tuple[str, ...]] = ()
     """Arguments of `LLM` that it does not support, and that must keep their defaults."""
     overflows_float16: ClassVar[bool] = False
+    """Whether its activations exceed float16's range."""
     prefers_float16: ClassVar[bool] = False
     """Whether a GPU runs it in float16 if the checkpoint names no 16-bit type. Encoders all do."""
     has_sparse_attention: ClassVar[bool] = False

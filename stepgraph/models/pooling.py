@@ -98,7 +98,7 @@ class PoolingConfig:
     pools_prompt: bool = True
     """Whether the tokens of a named prompt count in the pooling."""
     pooled_layers: tuple[LayerSpec, ...] = ()
-    """"token_classify" applies them to each token."""
+    """The task "token_classify" applies them to each token."""
     weight_folders: tuple[str, ...] = ()
     """The checkpoint's subfolders that hold weights of those layers."""
     unused_weights: tuple[str, ...] = ()

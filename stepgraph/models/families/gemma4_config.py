@@ -20,7 +20,7 @@ def attention_types(config: ModelConfig) -> list[str]:
 
 
 def kv_sources(config: ModelConfig) -> dict[int, int]:
-    """From each layer that has no keys and values to the earlier one whose it reads."""
+    """For each layer that shares a KV cache, the earlier layer whose cache it reads."""
     types = attention_types(config)
     stated = config.get("num_kv_shared_layers", 0)
     first_shared = len(types) - checks.integer("num_kv_shared_layers", stated, 0, len(types))

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from stepgraph.kernels.batch import Batch
 from stepgraph.models.causal_lm import PLAIN_DECODER, CausalLM, output_head
 from stepgraph.models.config import ModelConfig
-from stepgraph.models.layers.attention import Attention, split_heads
+from stepgraph.models.layers.attention import Attention
 from stepgraph.models.layers.basic import Embedding, LayerNorm, activation
-from stepgraph.models.layers.linear import Linear, MergedLinear
+from stepgraph.models.layers.encoder_decoder import SelfAttention
+from stepgraph.models.layers.linear import Linear
 
 _POSITION_OFFSET = 2
 
@@ -18,31 +19,21 @@ def _norm(config: ModelConfig) -> LayerNorm:
     return LayerNorm(config.hidden_size, affine=config.get("layer_norm_elementwise_affine", True))
 
 
-class SelfAttention(nn.Module):
-    def __init__(self, config: ModelConfig, bias: bool) -> None:
-        super().__init__()
-        size = config.hidden_size
-        num_heads = config.num_attention_heads
-        self.qkv_proj = MergedLinear(size, {"q_proj": size, "k_proj": size, "v_proj": size}, bias)
-        self.attention = Attention(num_heads, num_heads, size // num_heads)
-        self.out_proj = Linear(size, size, bias)
-
-    def forward(self, x: Tensor, batch: Batch) -> Tensor:
-        query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))
-        return self.out_proj(self.attention(query, key, value, batch))
-
-
 class DecoderLayer(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
+        size = config.hidden_size
+        num_heads = config.num_attention_heads
         bias = config.get("enable_bias", True)
         self.pre_norm = config.get("do_layer_norm_before", True)
         self.self_attn_layer_norm = _norm(config)
-        self.self_attn = SelfAttention(config, bias)
+        self.self_attn = SelfAttention(
+            size, Attention(num_heads, num_heads, size // num_heads), bias
+        )
         self.final_layer_norm = _norm(config)
-        self.fc1 = Linear(config.hidden_size, config.ffn_dim, bias)
+        self.fc1 = Linear(size, config.ffn_dim, bias)
         self.activation = activation(config.activation_function, "activation_function")
-        self.fc2 = Linear(config.ffn_dim, config.hidden_size, bias)
+        self.fc2 = Linear(config.ffn_dim, size, bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         if self.pre_norm:

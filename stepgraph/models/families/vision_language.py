@@ -1,4 +1,4 @@
-"""Idefics3 (SmolVLM) and LLaVA: a decoder of any built-in kind, and a tower that sees tiles."""
+"""Idefics3 (SmolVLM) and LLaVA: a Llama, Mistral or Qwen decoder, and a ViT over image tiles."""
 
 import copy
 import functools

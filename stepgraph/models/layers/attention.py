@@ -76,7 +76,7 @@ class Attention(CachedLayer):
         self.num_kv_heads = kv_heads
         self.head_size = head_size
         self.scale = float(head_size**-0.5 if scale is None else scale)
-        self.softcap = 0.0 if softcap in (None, math.inf) else float(softcap or 0)
+        self.softcap = 0.0 if softcap is None or softcap == math.inf else float(softcap)
         self.window = window or 0
 
     @property

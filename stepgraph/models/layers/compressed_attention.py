@@ -38,7 +38,8 @@ class _CompressorProjection(MergedLinear):
 
 class HCACompressor(Compressor):
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__(config.head_dim, config.compress_rates[HCA], False, config.rms_norm_eps)
+        ratio = config.compress_rates[HCA]
+        super().__init__(config.head_dim, ratio, overlap=False, eps=config.rms_norm_eps)
         parts = {"kv_proj": self.num_values, "gate_proj": self.num_values}
         self.in_proj = _CompressorProjection(config.hidden_size, parts, [2 * self.num_values])
 
@@ -53,10 +54,11 @@ class CSACompressor(Compressor):
     def __init__(self, config: ModelConfig) -> None:
         ratio = config.compress_rates[CSA]
         num_heads = config.index_n_heads
+        eps = config.rms_norm_eps
         check_indexer(num_heads, config.index_head_dim, config.index_topk, config.qk_rope_head_dim)
-        super().__init__(config.head_dim, ratio, True, config.rms_norm_eps, config.index_topk)
+        super().__init__(config.head_dim, ratio, overlap=True, eps=eps, max_read=config.index_topk)
         self.top_k = config.index_topk
-        self.indexer = Compressor(config.index_head_dim, ratio, True, config.rms_norm_eps)
+        self.indexer = Compressor(config.index_head_dim, ratio, overlap=True, eps=eps)
         parts = {
             "kv_proj": self.num_values,
             "gate_proj": self.num_values,

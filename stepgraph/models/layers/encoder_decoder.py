@@ -16,12 +16,14 @@ from stepgraph.models.layers.linear import Linear, MergedLinear
 
 
 class SelfAttention(nn.Module):
-    def __init__(self, size: int, attention: Attention | EncoderAttention) -> None:
+    def __init__(
+        self, size: int, attention: Attention | EncoderAttention, bias: bool = True
+    ) -> None:
         super().__init__()
         parts = {"q_proj": size, "k_proj": size, "v_proj": size}
-        self.qkv_proj = MergedLinear(size, parts, bias=True)
+        self.qkv_proj = MergedLinear(size, parts, bias=bias)
         self.attention = attention
-        self.out_proj = Linear(size, size, bias=True)
+        self.out_proj = Linear(size, size, bias=bias)
 
     def forward(self, x: Tensor, batch: Batch) -> Tensor:
         query, key, value = (split_heads(y, self.attention.head_size) for y in self.qkv_proj(x))

@@ -27,7 +27,7 @@ from stepgraph.models.layers.recurrent import (
 
 
 class GatedDeltaNet(LinearAttention):
-    """Qwen3.5's and Qwen3-Next's linear attention. A subclass has the input projections."""
+    """GDN, the linear attention of Qwen3.5 and Qwen3-Next. A subclass has the input projections."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(
@@ -136,7 +136,7 @@ class Mamba2Mixer(LinearAttention):
 
 
 class MambaMixer(RecurrentLayer):
-    """Mamba-1's. It computes B, C and the time step from the convolution's result."""
+    """Mamba-1's selective scan. B, C and the time step come from the convolution's result."""
 
     A_log: Tensor
     D: Tensor

@@ -26,7 +26,7 @@ class DenseSpec:
     name: str
     """The checkpoint's name for the linear layer."""
     out_features: int | None
-    """None leaves it to the checkpoint's hidden size."""
+    """None keeps the size of its input."""
     bias: bool = True
     activation: str = "identity"
     residual: str | None = None

@@ -54,9 +54,9 @@ class Checkpoint:
         """A folder with the files whose names are wanted, and those that `find` has found."""
         return self.folder or self._hub.download(is_wanted)
 
-    def read_json(self, filename: str, kind: type = dict) -> Any:
+    def read_json(self, filename: str, kind: type = dict, required_offline: bool = True) -> Any:
         """The parsed file, which must be a `kind`, or None if the checkpoint has none."""
-        path = self.find(filename)
+        path = self.find(filename, required_offline)
         if path is None:
             return None
         try:
@@ -119,8 +119,8 @@ class Checkpoint:
         # round says which file could not be fetched.
         for required_offline in (False, True):
             gptq_names = self._autogptq_names(config, load_format, required_offline)
-            names = itertools.chain(wanted, gptq_names)
-            for filename in wanted if named else _whole_or_sharded(names):
+            candidates = wanted if named else _whole_or_sharded(itertools.chain(wanted, gptq_names))
+            for filename in candidates:
                 path = self.find(filename, required_offline)
                 if path is None:
                     continue
@@ -139,10 +139,8 @@ class Checkpoint:
 
         An index that does not list the file is left over from an earlier save.
         """
-        index = filename + _INDEX_SUFFIX
-        if not self.find(index, required_offline=False):
-            return False
-        weight_map = self.read_json(index).get("weight_map")
+        index = self.read_json(filename + _INDEX_SUFFIX, required_offline=False) or {}
+        weight_map = index.get("weight_map")
         return isinstance(weight_map, dict) and filename in weight_map.values()
 
     def _autogptq_names(
@@ -152,8 +150,8 @@ class Checkpoint:
         fields = config.get("quantization_config")
         if not isinstance(fields, dict) or fields.get("quant_method") != "gptq":
             fields = {}
-        if self.find("quantize_config.json", required_offline):
-            fields = fields | self.read_json("quantize_config.json")
+        file_fields = self.read_json("quantize_config.json", required_offline=required_offline)
+        fields = fields | (file_fields or {})
         base_names = []
         if stated := fields.get("model_file_base_name"):
             base_names.append(_checked_relative_path("model_file_base_name", stated))

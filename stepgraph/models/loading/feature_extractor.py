@@ -11,8 +11,7 @@ def check_feature_extractor(checkpoint: Checkpoint, supported: Mapping[str, Any]
     """Refuse a checkpoint that states another value for one of the `supported` settings."""
     # transformers 5 nests them in the processor's file, and reads that first.
     filename = "processor_config.json"
-    has_processor = checkpoint.find(filename, required_offline=False)
-    processor = checkpoint.read_json(filename) if has_processor else {}
+    processor = checkpoint.read_json(filename, required_offline=False) or {}
     stated = processor.get("feature_extractor", processor.get("audio_processor"))
     if stated is None:
         filename = "preprocessor_config.json"

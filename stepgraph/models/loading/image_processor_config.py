@@ -11,13 +11,11 @@ from stepgraph.models.registry import native_model_class
 
 def read_image_processor_config(checkpoint: Checkpoint) -> dict[str, Any] | None:
     """transformers 5 nests the settings in one file, and 4 gives them a file of their own."""
-    if checkpoint.find("processor_config.json", required_offline=False):
-        nested = checkpoint.read_json("processor_config.json").get("image_processor")
-        if nested is not None:
-            return checks.mapping("image_processor in processor_config.json", nested)
-    if checkpoint.find("preprocessor_config.json", required_offline=False):
-        return checkpoint.read_json("preprocessor_config.json")
-    return None
+    processor = checkpoint.read_json("processor_config.json", required_offline=False) or {}
+    nested = processor.get("image_processor")
+    if nested is not None:
+        return checks.mapping("image_processor in processor_config.json", nested)
+    return checkpoint.read_json("preprocessor_config.json", required_offline=False)
 
 
 def without_unused_tower(
@@ -42,4 +40,6 @@ def without_unused_tower(
 
 def _is_qwens(settings: dict[str, Any] | None) -> bool:
     """Some exports name a class after the model, which transformers lacks, for the same one."""
-    return settings is not None and str(settings.get("image_processor_type", "Qwen"))[:4] == "Qwen"
+    if settings is None:
+        return False
+    return str(settings.get("image_processor_type", "Qwen")).startswith("Qwen")

@@ -187,8 +187,10 @@ def _with_asked_defaults(config: PoolingConfig, asked: dict[str, Any]) -> Poolin
     defaults = replace(defaults, **{name: asked[name] for name in names if name in asked})
 
     is_classifier = bool(config.labels)
+    for_embeddings = ("dimensions", "normalize")
     for_classifiers = ("logit_mean", "logit_sigma", "returned_token_ids")
-    for name in ("dimensions", "normalize") if is_classifier else for_classifiers:
+    for_other_task = for_embeddings if is_classifier else for_classifiers
+    for name in for_other_task:
         if name in asked:
             raise ValueError(f"{name} in pooler_config is not for the task {config.tasks[0]!r}")
     return replace(

@@ -330,10 +330,10 @@ def _read_modules(checkpoint: Checkpoint, entries: list[Any]) -> list[_Module]:
             checks.refuse("a path in modules.json", "inside the checkpoint", str(path))
         file = str(path / "config.json")
         is_optional = kind == "Normalize"  # older versions never asked for its file
-        exists = checkpoint.find(file, required_offline=not is_optional)
-        if not (exists or is_optional):
+        settings = checkpoint.read_json(file, required_offline=not is_optional)
+        if settings is None and not is_optional:
             raise _lacks(checkpoint, file)
-        modules.append(_Module(kind, str(path), checkpoint.read_json(file) if exists else {}))
+        modules.append(_Module(kind, str(path), settings or {}))
     return modules
 
 

@@ -62,14 +62,17 @@ def load_weights(
 
     `borrowed` are another model's parameters, which this one shares and does not load.
     """
-    loaded = _tensors_to_load(model, tensors, borrowed.keys())
+    loaded: Iterable[_LoadedTensor]
     if quantized_loader:
         with status_line("Loading quantized weights"):
             groups = _by_decoder_layer(model, tensors, borrowed.keys())
             unquantized = quantized_loader.load(model, groups)
         loaded = (_LoadedTensor(name, name, tensor) for name, tensor in unquantized.items())
+    else:
+        loaded = _tensors_to_load(model, tensors, borrowed.keys())
     allocate_weights(model, device, dtype, borrowed)
-    untie_head(model, _fill(model, loaded, borrowed.keys()))
+    untied_weight = _fill(model, loaded, borrowed.keys())
+    untie_head(model, untied_weight)
 
 
 def fill_weights(model: Backbone, tensors: Iterable[tuple[str, Tensor]]) -> nn.Parameter | None:

@@ -55,7 +55,9 @@ class KVScaleLoader:
                 taken.append((name, tensor))
             elif not name.endswith(_UNUSED):
                 others.append((name, tensor))
-        return taken if self.is_fp8_cache else [], others
+        if not self.is_fp8_cache:
+            return [], others
+        return taken, others
 
     def load(self, model: Backbone, tensors: _Pairs, is_dummy: bool) -> None:
         """Call it last: the transformers bridge creates its attention layers after loading."""

@@ -56,7 +56,8 @@ def _require_fit(
         )
     assert weight.scales is not None
     assert merged.scales is not None
-    given, held = weight.scales.dtype, merged.scales.dtype
+    given = weight.scales.dtype
+    held = merged.scales.dtype
     # Dummy INT4 weights have float16 scales, and a checkpoint that replaces them may have bfloat16.
     if given != held and torch.finfo(given).eps < torch.finfo(held).eps:
         raise ValueError(

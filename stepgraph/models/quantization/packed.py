@@ -39,7 +39,8 @@ class PackedLinearMethod(QuantizedLinearMethod):
     def unpack(self, words: Tensor) -> Tensor:
         """Expand int32 words along the second dimension to unsigned values, lowest bits first."""
         shifts = torch.arange(0, 32, self.bits, dtype=torch.int32, device=words.device)
-        return (words[..., None] >> shifts & 2**self.bits - 1).to(torch.uint8).flatten(1)
+        mask = 2**self.bits - 1
+        return ((words[..., None] >> shifts) & mask).to(torch.uint8).flatten(1)
 
     def to_weight(
         self,

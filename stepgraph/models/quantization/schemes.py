@@ -118,9 +118,7 @@ def _read_scheme_file(
         # Each request to the hub slows a first start, so it waits for the user to name a scheme.
         return checkpoint.read_json(filename) if checkpoint.folder or asked else None
     # Offline, a cache that never looked for this file must serve other checkpoints.
-    if not checkpoint.find(filename, required_offline=asked == name):
-        return None
-    fields = checkpoint.read_json(filename)
+    fields = checkpoint.read_json(filename, required_offline=asked == name)
     return fields if fields and modelopt.quantizes_anything(fields) else None
 
 

@@ -31,8 +31,9 @@ class Shard:
     def take(self, name: str, tensor: Tensor) -> Tensor:
         """This rank's part of a whole tensor."""
         layer, _, suffix = name.rpartition(".")
-        if name in self.layer_shards:
-            layer, suffix = name, "weight"
+        if name in self.layer_shards:  # a lone tensor is cut as a layer's weight is
+            layer = name
+            suffix = "weight"
         if layer not in self.layer_shards:
             return tensor
         try:

@@ -67,7 +67,7 @@ class RelativeSelfAttention(nn.Module):
 
 
 class BatchNorm(nn.Module):
-    """With the statistics of training, which stay in float32."""
+    """Batch norm with the checkpoint's running statistics, which stay in float32."""
 
     running_mean: Tensor
     running_var: Tensor

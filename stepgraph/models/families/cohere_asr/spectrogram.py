@@ -99,7 +99,7 @@ class NormalizedLogMel(nn.Module):
 
 
 def _dither_and_preemphasize(clip: np.ndarray, out: np.ndarray) -> None:
-    """transformers draws the noise on the CPU, seeded by the clip's length."""
+    """transformers samples the noise on the CPU, seeded by the clip's length."""
     length = max(len(clip), _MIN_SAMPLES)
     generator = torch.Generator("cpu").manual_seed(length)
     samples = torch.randn(length, generator=generator, dtype=torch.float32, device="cpu").numpy()

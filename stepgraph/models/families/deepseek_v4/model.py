@@ -38,8 +38,9 @@ class MoE(nn.Module):
         size = config.hidden_size
         num_experts = config.n_routed_experts
         top_k = config.num_experts_per_tok
+        self.gate: Router
         if is_hashed:
-            self.gate: Router = HashRouter(size, num_experts, config.vocab_size, top_k, True)
+            self.gate = HashRouter(size, num_experts, config.vocab_size, top_k, float32=True)
         else:
             self.gate = Router(size, num_experts, corrected=True, float32=True)
         routing = Routing(top_k, config.scoring_func, scale=float(config.routed_scaling_factor))
@@ -177,10 +178,11 @@ class DeepSeekV4(Llama):
         )
         self.compress_rotary = None
         if set(config.layer_types) != {SLIDING}:
-            self.compress_rotary = Rotary(rope_config(config, True), config.qk_rope_head_dim)
+            rope = rope_config(config, is_compressed=True)
+            self.compress_rotary = Rotary(rope, config.qk_rope_head_dim)
 
     def make_rotary(self, config: ModelConfig) -> Rotary:
-        return Rotary(rope_config(config, False), config.qk_rope_head_dim)
+        return Rotary(rope_config(config, is_compressed=False), config.qk_rope_head_dim)
 
     def decoder_layer(self, config: ModelConfig, layer: int) -> nn.Module:
         return DecoderLayer(config, layer, paged_window=not self.has_recurrent_windows)

@@ -90,9 +90,10 @@ class LlavaTower(TileTower):
         vision = config.vision_config
         depth = vision.num_hidden_layers
         stated = config.vision_feature_layer
+        listed = [stated] if isinstance(stated, int) else stated
         layers = [
             checks.integer("vision_feature_layer", layer, -depth - 1, depth) % (depth + 1)
-            for layer in ([stated] if isinstance(stated, int) else stated)
+            for layer in listed
         ]
         super().__init__(vision, max(layers), is_clip=vision.model_type == "clip_vision_model")
         self.feature_layers = tuple(layers)
