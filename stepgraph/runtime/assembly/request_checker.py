@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 
 from stepgraph.config import CompilationConfig, EngineConfig
+from stepgraph.config.parallel import ParallelArguments
 from stepgraph.inputs import PromptType
 from stepgraph.kernels.attention.cache_spec import SlidingWindowSpec
 from stepgraph.lora.request import LoRARequest
@@ -114,18 +115,10 @@ def _plan_without_device(config: EngineConfig, cleanup: contextlib.ExitStack) ->
 
 def _as_one_eager_rank(config: EngineConfig) -> EngineConfig:
     """Without the settings that decide how requests run, and not which of them may."""
+    one_rank: dict[str, Any] = {field.name: field.default for field in fields(ParallelArguments)}
     return replace(
         config,
-        tensor_parallel_size=1,
-        pipeline_parallel_size=1,
-        data_parallel_size=1,
-        enable_expert_parallel=False,
-        enable_dbo=False,
-        enable_elastic_ep=False,
-        enable_eplb=False,
-        eplb_config=None,
-        distributed_executor_backend=None,
-        devices=None,
+        **one_rank,
         platform="torch",
         attention_backend=None,
         enforce_eager=True,

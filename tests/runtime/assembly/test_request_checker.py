@@ -16,6 +16,7 @@ from tests.engines import prompts_of
 from tests.runtime.multimodal.checkpoints import picture, save_vision, save_whisper
 
 ONE = SamplingParams(max_tokens=1)
+SHARED_EXPERTS = {"data_parallel_size": 2, "enable_expert_parallel": True}
 
 
 def one(**fields):
@@ -115,6 +116,9 @@ def test_audio(tmp_path):
     [
         {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "devices": [0, 1, 2, 3]},
         {"data_parallel_size": 2, "distributed_executor_backend": "external_launcher"},
+        {"all2all_backend": "allgather_reducescatter"} | SHARED_EXPERTS,
+        {"dbo_decode_token_threshold": 8, "enable_dbo": True} | SHARED_EXPERTS,
+        {"dbo_prefill_token_threshold": 8, "enable_dbo": True} | SHARED_EXPERTS,
         {"quantization": "fp8", "kv_cache_dtype": "fp8", "platform": "triton", "dtype": "bfloat16"},
         {"speculative_config": {"method": "draft_model", "model": "/no/such/drafter"}},
         {"batch_invariant": True, "compilation_config": 3, "enable_sleep_mode": True},
