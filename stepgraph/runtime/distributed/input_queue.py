@@ -44,7 +44,7 @@ class ReplicatedInputQueue(InputQueue):
 
         if num_aborted:
             aborted_ids = self._ranks.broadcast(aborted_ids if is_first_rank else [0] * num_aborted)
-            unfinished = core.output_processor.unfinished_requests()
+            unfinished = core.output_processor.unfinished_requests
             for request_id in aborted_ids:
                 if request := unfinished.get(str(request_id)):
                     core.abort(request)

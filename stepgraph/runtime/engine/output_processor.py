@@ -41,6 +41,7 @@ class OutputProcessor:
     ) -> None:
         """Requests that set no seed get one from a generator that `seed` starts."""
         self.unfinished: dict[Sequence, None] = {}  # an ordered set
+        self.unfinished_requests: dict[str, Request] = {}  # by id
         self.totals = EngineStats()
         self._scheduler = scheduler
         self._tokenizer = tokenizer
@@ -73,6 +74,7 @@ class OutputProcessor:
             if params and params.seed is None:
                 sequence.seed = self._seeds.bit_generator.random_raw()
             sequence.order = Order(request.priority, True, next(self._arrival_order))
+            self.unfinished_requests[request.id] = request
             self.unfinished[sequence] = None
             self._scheduler.add(sequence)
 
@@ -124,11 +126,12 @@ class OutputProcessor:
 
     def fail_request(self, request_id: str, cause: str) -> None:
         """End those of its sequences that have not finished, with `finish_reason="error"`."""
-        for sequence in [x for x in self.unfinished if x.request.id == request_id]:
-            self._fail(sequence, cause)
-
-    def unfinished_requests(self) -> dict[str, Request]:
-        return {sequence.request.id: sequence.request for sequence in self.unfinished}
+        request = self.unfinished_requests.get(request_id)
+        if request is None:
+            return
+        for sequence in request.sequences:
+            if sequence in self.unfinished:
+                self._fail(sequence, cause)
 
     def requeue_all(self) -> None:
         """Schedule everything anew. An interrupt may have come just before a sequence's end."""
@@ -230,6 +233,7 @@ class OutputProcessor:
             )
             metrics.finished_time = time.time()
             self.totals.count_request(metrics, len(request.prompt_token_ids))
+        self.unfinished_requests.pop(request.id, None)
         output_queue = request.output_queue
         if output_queue is not None:
             request.output_queue = None

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from stepgraph import LogitsProcessor
-from tests.engines import complete, greedy, metric, prompts_of, run, run_ahead, small_llm
+from tests.engines import complete, engine_of, greedy, metric, prompts_of, run, run_ahead, small_llm
 
 PROMPTS = prompts_of(5, 9, 20)
 
@@ -44,6 +44,7 @@ def fragile(request, tiny):
         run_ahead(llm)
         yield llm
         assert metric(llm, "kv_cache_usage_perc") == 0
+        assert not engine_of(llm).core.output_processor.unfinished_requests
 
 
 def test_an_exception_in_admit_ends_that_request(fragile, llm, caplog):
@@ -54,6 +55,18 @@ def test_an_exception_in_admit_ends_that_request(fragile, llm, caplog):
     assert 'raise KeyError("no such table")' in caplog.text  # the traceback
     assert user.outputs[0].token_ids == [7] * 12
     assert other.outputs[0] == complete(llm, PROMPTS[2], greedy())
+
+
+def test_a_failure_does_not_look_through_the_other_requests(fragile, monkeypatch):
+    """Or a job in which every request fails would take quadratic time."""
+
+    class Unsearchable(dict):
+        def __iter__(self):
+            raise AssertionError("all unfinished sequences were searched")
+
+    monkeypatch.setattr(engine_of(fragile).core.output_processor, "unfinished", Unsearchable())
+    outputs = run(fragile, PROMPTS * 4, using("admit"))
+    assert [output.outputs[0].finish_reason for output in outputs] == ["error"] * 12
 
 
 def test_an_exception_in_apply_ends_the_steps_requests_that_use_it(fragile, llm):
