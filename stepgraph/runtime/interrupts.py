@@ -11,12 +11,13 @@ def uninterrupted() -> Iterator[None]:
     """For work that Ctrl-C would leave half done outside Python."""
     caught: list[int] = []
     is_main = threading.current_thread() is threading.main_thread()
-    if usual := signal.getsignal(signal.SIGINT) if is_main else None:
+    handler = signal.getsignal(signal.SIGINT) if is_main else None
+    if handler:
         signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
     try:
         yield
     finally:
-        if usual:
-            signal.signal(signal.SIGINT, usual)
+        if handler:
+            signal.signal(signal.SIGINT, handler)
         if caught:
             signal.raise_signal(signal.SIGINT)

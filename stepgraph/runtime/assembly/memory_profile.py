@@ -44,9 +44,8 @@ def allocate_kv_cache(
             step_bytes = budget.usage.get("activations", 0) + resources.graphs.pool_bytes
             budget.usage["more replicas (reserved)"] = int(growth * step_bytes)
     if states := cache.states:
-        num_entries = _least_of_all_ranks(
-            context, count_state_entries(budget, context.config, cache)
-        )
+        num_fitting = count_state_entries(budget, context.config, cache)
+        num_entries = _least_of_all_ranks(context, num_fitting)
         states.allocate(num_entries, context.wiring.allocate_cache)
         budget.usage[RECURRENT_STATE] = num_entries * states.entry_bytes
     num_blocks = _least_of_all_ranks(context, count_blocks(budget, context.config, cache))

@@ -132,7 +132,8 @@ def loading_weights(
     template: RankTemplate | None,
 ) -> Iterator[None]:
     """The weights have their shapes inside the block, and their values at the latest after it."""
-    model, plan = context.model, context.plan
+    model = context.model
+    plan = context.plan
     require_fit_by_checkpoint(context, budget)
     reserve_step_buffers(context, budget)
     tensors = stored_tensors(context.checkpoint, context.config.load_format, plan.pooling)
@@ -252,12 +253,12 @@ def make_core(
     scheduler = wiring.scheduler_class(
         resources.cache.config,
         num_blocks,
-        features,
-        wiring.draft_policy,
-        wiring.kv_connector,
-        make_prefix_planner(context),
-        resources.cache.states.num_entries if resources.cache.states else 0,
-        wiring.prefill_gate,
+        slot_hooks=features,
+        draft_policy=wiring.draft_policy,
+        connector=wiring.kv_connector,
+        prefix_planner=make_prefix_planner(context),
+        num_states=resources.cache.states.num_entries if resources.cache.states else 0,
+        prefill_gate=wiring.prefill_gate,
     )
     replica = context.topology.replica_index
     seed = [context.config.seed, replica] if replica else context.config.seed

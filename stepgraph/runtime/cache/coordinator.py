@@ -52,7 +52,9 @@ class KVCacheCoordinator:
             return PrefixHit(0, [])
         hashes = self._hashes(sequence, sequence.tokens)
         max_blocks = min(len(hashes), max_tokens // self._limits.block_size)
-        num_matched = num_blocks = self._longest_hit(hashes, max_blocks)
+        num_matched = self._longest_hit(hashes, max_blocks)
+        num_blocks = num_matched
+        # With recurrent state, the hit must also end at a snapshot.
         while self.states and (shorter := self.states.longest_hit(hashes, num_blocks)) < num_blocks:
             num_blocks = self._longest_hit(hashes, shorter)
 

@@ -138,7 +138,8 @@ class RecurrentStateManager:
             else:
                 entry = self.pool.allocate_snapshot(is_probationary=position != wanted.end)
             if entry is not None:
-                snapshots[position] = self._written_in_step[block_hash] = entry
+                snapshots[position] = entry
+                self._written_in_step[block_hash] = entry
         self._queue_update(slot, snapshots)
 
         # A later chunk goes on from the sequence's own entry.

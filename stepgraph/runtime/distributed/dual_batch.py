@@ -36,7 +36,7 @@ from stepgraph.runtime.runner.variants import ModelVariant
 class DualBatchForward:
     """Owns the forward of a split step.
 
-    Without `halves`, only each sparse layer's experts run in halves, which hides half as much.
+    Without `halves`, only each MoE layer's experts run in halves, which hides half as much.
     """
 
     def __init__(
@@ -54,14 +54,14 @@ class DualBatchForward:
                 return forward(tokens, batch)
 
         assert isinstance(forward, Program)
-        works = [
+        forwards = [
             forward.run_in_stages(*inputs, MOE_COMPUTE, partial(_compute_half, half))
             for half, inputs in enumerate(self._halves.prepare(batch))
         ]
         # With PDL, the second half's attention could read the cache before the first has written
         # it. A kernel without PDL waits for all before it.
         wait_for_kernels = tokens.new_empty(1).zero_
-        return torch.cat(interleave(works, after_turn=wait_for_kernels))
+        return torch.cat(interleave(forwards, after_turn=wait_for_kernels))
 
 
 def _compute_half(half: int, *arguments: Any) -> Staged:
@@ -93,13 +93,15 @@ class DualBatchBuilder(FeatureBuilder):
 
     def explain(self) -> ExplainSections:
         config = self.context.config
-        extent = ("the whole forward", "(with adapters, only the experts)" * config.enable_lora)
+        extent = "the whole forward"
         if obstacle := _obstacle_to_two_forwards(self.context):
-            extent = ("only the experts", f"({obstacle})")
+            extent = f"only the experts ({obstacle})"
+        elif config.enable_lora:
+            extent += " (with adapters, only the experts)"
         lines: list[tuple[str, ...]] = [
             ("decode steps split from", f"{config.dbo_decode_token_threshold} tokens"),
             ("other steps split from", f"{config.dbo_prefill_token_threshold} tokens"),
-            ("the halves run", *extent),
+            ("the halves run", extent),
         ]
         return {"Dual-batch overlap": lines}
 

@@ -128,12 +128,11 @@ def join_ranks(config: EngineConfig) -> Topology:
     free_bytes = _own_part_of_free_memory(world, gpus) if world and gpus else None
 
     def group_along(axis: int) -> Group | None:
-        return _make_groups(
-            np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]), timeout, gpus
-        )
+        members = np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis])
+        return _make_groups(members, timeout, gpus)
 
     replica, stage, _ = map(int, np.unravel_index(rank, grid.shape))
-    replicas_share_experts = config.enable_expert_parallel and config.data_parallel_size > 1
+    replicas_share_experts = config.replicas_share_experts
     cross_host_group = None
     if replicas_share_experts and world and gpus:
         reachable = world.all_gather_object(reachable_gpus())
@@ -153,7 +152,7 @@ def join_ranks(config: EngineConfig) -> Topology:
     return Topology(
         world_group=world,
         tensor_group=group_along(2),
-        pipeline_group=group_along(1) if config.pipeline_parallel_size > 1 else None,
+        pipeline_group=group_along(1),
         replica_group=_make_groups(grid.reshape(len(grid), -1), timeout, with_control=True),
         lockstep_group=group_along(0) if replicas_share_experts else None,
         cross_host_group=cross_host_group,

@@ -260,9 +260,8 @@ class ElasticExecutor(MultiprocExecutor):
 
         def enter(worker: Worker) -> bytes:
             device = None if devices.gpus[worker.rank] is None else 0
-            setup = WorkerSetup(
-                config_of_rank(config, worker.rank), worker.rank, device, self._code
-            )
+            own_config = config_of_rank(config, worker.rank)
+            setup = WorkerSetup(own_config, worker.rank, device, self._code)
             return pickle_command("enter", setup, roster)
 
         def build(worker: Worker) -> bytes:

@@ -54,7 +54,7 @@ class OutputProcessor:
         # By slot: whether the sequence is streamed, and when it last gained a token, or 0.
         self._is_streamed = np.zeros(scheduler.limits.max_num_seqs, bool)
         self._last_token_time = np.zeros(scheduler.limits.max_num_seqs)
-        self._has_streamed = False  # so that a batch job never looks at those
+        self._has_streamed = False  # until then, `append_tokens` skips these two arrays
         # By token id: whether it could stop any request that has been added so far.
         self._may_stop = np.zeros(scheduler.limits.vocab_size, bool)
         self._may_stop[list(eos_ids)] = True
@@ -169,7 +169,7 @@ class OutputProcessor:
         params = request.params
         tokens = self._scheduler.get_token_ids(sequence)
         last = int(tokens[-1])
-        text = sequence.detokenizer if params.stop else None
+        detokenizer = sequence.detokenizer if params.stop else None
         if request.metrics.first_token_time is None:
             request.metrics.first_token_time = time.time()
 
@@ -178,7 +178,7 @@ class OutputProcessor:
             self.finish(sequence, "stop")
         elif last in (params.stop_token_ids or ()) and _may_end_at_stop_id(sequence, tokens):
             self.finish(sequence, "stop", last)
-        elif text and (stop_string := text.extend(tokens)):
+        elif detokenizer and (stop_string := detokenizer.extend(tokens)):
             self.finish(sequence, "stop", stop_string)
         elif len(tokens) >= sequence.max_length:
             self.finish(sequence, "length")

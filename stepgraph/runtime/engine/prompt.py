@@ -41,16 +41,15 @@ class Prompt:
         count = count_token_ids(tokens)
         if count <= length or not hasattr(tokens, "__getitem__"):
             return
-        first, last = self.num_special
-        if length <= first + last:
+        num_leading, num_trailing = self.num_special
+        if length <= num_leading + num_trailing:
             raise ValueError(f"truncating to {length} tokens leaves only the special ones")
-        kept = (
-            slice(first, length - last)
-            if side == "right"
-            else slice(count - length + first, count - last)
-        )
-        if first or last:
-            self.token_ids = [*tokens[:first], *tokens[kept], *tokens[count - last :]]
+        if side == "right":
+            kept = slice(num_leading, length - num_trailing)
+        else:
+            kept = slice(count - length + num_leading, count - num_trailing)
+        if num_leading or num_trailing:
+            self.token_ids = [*tokens[:num_leading], *tokens[kept], *tokens[count - num_trailing :]]
         else:
             self.token_ids = tokens[kept]
         if self.embeddings is not None:

@@ -7,6 +7,8 @@ from stepgraph.config import checks
 
 _OPTIONS = ("add_special_tokens", "truncate_prompt_tokens", "truncation_side")
 _KNOWN = (*_OPTIONS, "truncation", "max_length", "padding")
+_TRUNCATING = (True, "longest_first", "only_first")
+_NOT_TRUNCATING = (False, "do_not_truncate")
 
 
 def tokenization_options(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -23,12 +25,8 @@ def tokenization_options(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     checks.choice("padding", given.get("padding", False), (False, "do_not_pad", True, "longest"))
 
     options = {name: given[name] for name in _OPTIONS if name in given}
-    strategies = (True, "longest_first", "only_first")
     truncation = given.get("truncation", False)
-    if (
-        checks.choice("truncation", truncation, (*strategies, False, "do_not_truncate"))
-        in strategies
-    ):
+    if checks.choice("truncation", truncation, _TRUNCATING + _NOT_TRUNCATING) in _TRUNCATING:
         length = given.get("max_length", options.get("truncate_prompt_tokens", -1))
         if options.setdefault("truncate_prompt_tokens", length) != length:
             raise ValueError("max_length contradicts truncate_prompt_tokens; pass only one of them")

@@ -1,6 +1,6 @@
 """Choosing where a layer's experts go, from their load. Every rank computes the same answer.
 
-It starts from the old placement and mends that, so few experts move. Hot experts get the spare
+It starts from the old placement and adjusts it, so few experts move. Hot experts get the spare
 slots, and the busiest rank then swaps experts with others for as long as that helps.
 """
 

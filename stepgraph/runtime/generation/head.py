@@ -43,14 +43,14 @@ class GenerationHead:
         logits = buffers.logits[: len(hidden)]
         sampled = buffers.sampled[: len(hidden)]
         rows = buffers.rows[:num_rows]
-        draws = buffers.sample_rows(num_rows, key.decode_query_len)
+        sample_rows = buffers.sample_rows(num_rows, key.decode_query_len)
 
         self._variants[key.variant].compute_logits(hidden, logits)
-        self.sampler.sample(logits, draws, level, sampled)
+        self.sampler.sample(logits, sample_rows, level, sampled)
         if key.decode_query_len > 1:  # a verify step: rejection sampling decides what is kept
             self._platform.accept_drafts(
-                self._state, rows, buffers.tokens, draws, sampled, buffers.last_token_indices
+                self._state, rows, buffers.tokens, sample_rows, sampled, buffers.last_token_indices
             )
         else:
-            self._platform.commit_step(self._state, rows, draws, sampled)
-        self.sampler.after_commit(logits, draws, level)
+            self._platform.commit_step(self._state, rows, sample_rows, sampled)
+        self.sampler.after_commit(logits, sample_rows, level)

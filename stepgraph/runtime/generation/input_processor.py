@@ -54,9 +54,8 @@ class GenerationInputProcessor(InputProcessor[SamplingParams]):
     def _check_length(self, length: int, params: SamplingParams) -> None:
         max_model_len = self._limits.max_model_len
         is_prompt_only = params.max_tokens == 0
-        num_computed = (
-            length - 1 if is_prompt_only else length
-        )  # the last is scored, and never read
+        # The model need not read the last token of a prompt that is only scored.
+        num_computed = length - 1 if is_prompt_only else length
         if is_prompt_only and num_computed > max_model_len:
             raise ValueError(
                 f"the prompt has {length} tokens, and max_model_len={max_model_len} scores at "

@@ -4,11 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stepgraph.outputs import (
-    CompletionOutput,
-    Logprobs,
-    RequestOutput,
-)
+from stepgraph.outputs import CompletionOutput, Logprobs, RequestOutput
 from stepgraph.runtime.request import Request, Sequence
 from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, Tokenizer
 

@@ -61,9 +61,6 @@ class BlockFiles:
             with contextlib.suppress(OSError):
                 partial.unlink()
 
-    def _create(self, path: str, flags: int) -> int:
-        return os.open(path, flags, self._file_mode)
-
     def read(self, key: bytes) -> bytearray | None:
         path = self._path(key)
         data = bytearray(self._block_bytes)
@@ -80,6 +77,9 @@ class BlockFiles:
         except OSError as error:
             self._warn_once("cannot use saved KV blocks", error)
         return None
+
+    def _create(self, path: str, flags: int) -> int:
+        return os.open(path, flags, self._file_mode)
 
     def _make_room(self) -> None:
         """Account for one more file. A scan evicts enough for all writes until the next scan."""

@@ -21,8 +21,8 @@ _NEVER = np.iinfo(np.int32).max
 class LongRopeScheduler(Scheduler):
     """Owns each sequence's choice of factors, and requeues those that outgrow the short ones."""
 
-    def __init__(self, short_context: int, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, short_context: int, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
         self._short_context = short_context
         self._switch_lengths = np.full(self.limits.max_num_seqs, _NEVER, np.int32)
         """By slot, the length at which a sequence's last token needs the long factors."""

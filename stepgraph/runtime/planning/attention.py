@@ -28,6 +28,7 @@ def choose_prefix_sharing(
 ) -> bool:
     """Whether decode rows may read a shared prefix together."""
     is_mla = bool(model_config.get("kv_lora_rank"))
+    max_sharing_heads = PREFIX_TILE * config.tensor_parallel_size // 2
     obstacle = None
     if not generates:
         obstacle = "no row decodes"
@@ -41,9 +42,7 @@ def choose_prefix_sharing(
         obstacle = f"{backend.display_name} reads each row's keys apart"
     elif not platform.shares_prefixes:
         obstacle = "the platform does not set shares_prefixes"
-    elif (
-        is_mla and 2 * model_config.num_attention_heads > PREFIX_TILE * config.tensor_parallel_size
-    ):
+    elif is_mla and model_config.num_attention_heads > max_sharing_heads:
         obstacle = "one row's heads leave a tile of queries no room for a second row"
     reason = obstacle or "a shared prefix is read once wherever that pays"
     asked = config.disable_cascade_attn or None

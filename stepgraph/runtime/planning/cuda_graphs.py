@@ -27,14 +27,18 @@ def choose_graphs(
     mode = _choose_mode(config, capturable, attention, choices)
     sizes = _capture_sizes(config.compilation_config, limits.max_num_batched_tokens)
     max_rows = {limits.verify_query_len: limits.max_verify_rows, 1: limits.max_num_seqs}
-    # Without Triton only stock Dynamo minds a step's size, and only whether it is 1.
-    samples = kernel_warmup_sizes(min(limits.max_num_batched_tokens, 2**31 if capturable else 3))
-    splits = None
+    max_warmup_size = limits.max_num_batched_tokens
+    if not capturable:  # without Triton, only Dynamo specializes on a size, and only on 1
+        max_warmup_size = min(max_warmup_size, 3)
+    warmup_sizes = kernel_warmup_sizes(max_warmup_size)
+    split_thresholds = None
     if config.enable_dbo:
-        splits = SplitThresholds(
+        split_thresholds = SplitThresholds(
             config.dbo_decode_token_threshold, config.dbo_prefill_token_threshold
         )
-    return GraphPolicy(mode, sizes, max_rows, samples, shares_prefixes, allows_last_tokens, splits)
+    return GraphPolicy(
+        mode, sizes, max_rows, warmup_sizes, shares_prefixes, allows_last_tokens, split_thresholds
+    )
 
 
 def _choose_mode(

@@ -28,7 +28,8 @@ def count_state_entries(budget: MemoryBudget, config: EngineConfig, cache: KVCac
         wanted = 2 * max_num_seqs + _SPARE_ENTRIES
         most = (1 + _MAX_SNAPSHOTS_PER_SEQUENCE) * max_num_seqs + _MAX_SPARE_ENTRIES
     else:
-        wanted = most = entries_to_run(max_num_seqs)
+        wanted = entries_to_run(max_num_seqs)
+        most = wanted
     if not entry_bytes:  # a pipeline stage without recurrent layers
         return wanted
 

@@ -45,7 +45,8 @@ class EncoderScheduler(Scheduler):
             admitted.append(AdmittedSequence(sequence, 0, 0))
 
         slots = np.fromiter(chunks, np.intp)
-        self.lengths[slots] = self._optimistic_lengths[slots] = list(chunks.values())
+        self.lengths[slots] = list(chunks.values())
+        self._optimistic_lengths[slots] = self.lengths[slots]
         self._num_computed[slots] = 0
         self._admission_ids[slots] = np.arange(first_admission_id, self._num_admissions + 1)
         return chunks, admitted

@@ -5,13 +5,13 @@ It copies a model without weights, and cuts the copies by the rules that cut the
 
 import copy
 import dataclasses
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from stepgraph.config import EngineConfig
+from stepgraph.config.parallel import MAX_RANKS
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.models.backbone import Backbone, is_built_in
 from stepgraph.models.causal_lm import CausalLM
@@ -89,15 +89,16 @@ def _shortest_pipeline(
     sizes: RankSizes,
     room: int,
     num_shards: int,
-    max_stages: int | None = None,
+    max_stages: int = MAX_RANKS,
 ) -> EngineConfig | None:
     one_stage = _with_sizes(config, sizes.plan, num_shards, 1)
     total = sizes.of_rank(one_stage, 0) if one_stage else None
     if total is None:
         return None
-    for num_stages in itertools.count(max(2, cdiv(total, max(room, 1)))):
+    min_stages = max(2, cdiv(total, max(room, 1)))
+    for num_stages in range(min_stages, max_stages + 1):
         split = _with_sizes(config, sizes.plan, num_shards, num_stages)
-        if split is None or num_stages > (max_stages or num_stages):
+        if split is None:
             break
         # The last stage first, since it has the LM head and is often the largest.
         stage_sizes = (sizes.of_rank(split, stage) for stage in reversed(range(num_stages)))
