@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from stepgraph.config import checks
-from stepgraph.engine_controls import checked_rpc_arguments
 from stepgraph.lora.request import LoRARequest
 from stepgraph.metrics import Gauge, Metric, merge_reports
 from stepgraph.runtime.async_engine.client import AsyncEngineClient
@@ -124,7 +123,12 @@ class AsyncEngineControls:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """As `LLM.collective_rpc`. The function, its arguments and its results are pickled."""
-        arguments, keywords = checked_rpc_arguments(method, timeout, args, kwargs)
+        if not (isinstance(method, str) or callable(method)):
+            checks.refuse("method", "a name or a function", method)
+        arguments = checks.listed("args", args)
+        keywords = checks.mapping("kwargs", kwargs or {})
+        if timeout is not None:
+            checks.number("timeout", timeout, 0, 1e9, above=True)
         if method == "load_weights":
             arguments = [copied_to_host(*arguments, **keywords)]
             keywords = {}

@@ -90,14 +90,17 @@ class EngineControls:
             timeout: Raise a `TimeoutError` after so many seconds. The call itself goes on.
             args, kwargs: The method's arguments.
         """
-        arguments, keywords = checked_rpc_arguments(method, timeout, args, kwargs)
+        if not (isinstance(method, str) or callable(method)):
+            checks.refuse("method", "a name or a function", method)
+        arguments = checks.listed("args", args)
+        keywords = checks.mapping("kwargs", kwargs or {})
 
         def call() -> list[Any]:
             return self.executor.collective_rpc(method, *arguments, **keywords)
 
         if timeout is None:
             return call()
-        return _call_within(float(timeout), call)
+        return _call_within(checks.number("timeout", timeout, 0, 1e9, above=True), call)
 
     def apply_model(self, func: Callable[[torch.nn.Module], _Result]) -> list[_Result]:
         """Call `func` on each rank's part of the model. It may write to the weights in place."""
@@ -140,17 +143,6 @@ class EngineControls:
     def executor(self) -> Executor[Any]:
         """What runs the requests. For the project's own tests and benchmarks: it may change."""
         return self._client.executor
-
-
-def checked_rpc_arguments(
-    method: Any, timeout: Any, args: Any, kwargs: Any
-) -> tuple[list[Any], dict[str, Any]]:
-    """Check all arguments of `collective_rpc`. Returns copies of `args` and `kwargs`."""
-    if not (isinstance(method, str) or callable(method)):
-        checks.refuse("method", "a name or a function", method)
-    if timeout is not None:
-        checks.number("timeout", timeout, 0, 1e9, above=True)
-    return checks.listed("args", args), checks.mapping("kwargs", kwargs or {})
 
 
 def _call_within(seconds: float, call: Callable[[], _Result]) -> _Result:
