@@ -1,4 +1,4 @@
-"""Run a Ray data set through an engine on each GPU. It needs `pip install '.[ray]'`."""
+"""Run a Ray data set through an engine on each GPU. It needs `pip install -e '.[ray]'`."""
 
 import sys
 
