@@ -42,11 +42,11 @@ def eager(
     if function is None:
         return functools.partial(eager, fake=fake, mutates=mutates)
 
-    signature = inspect.signature(function)
+    signature = inspect.signature(function, eval_str=True)
     name = re.sub(r"\W", "_", f"f_{function.__module__}_{function.__qualname__}")
     while hasattr(getattr(torch.ops, _NAMESPACE), name):  # already defined, as when a cell reruns
         name += "_"
-    returns_nothing = signature.return_annotation in (None, "None")
+    returns_nothing = signature.return_annotation is None
     if returns_nothing and not mutates:
         raise ValueError(f"{function.__name__} returns nothing, so name what it mutates")
 
@@ -58,6 +58,9 @@ def eager(
         # Compiled code assumes the strides of the fake's results.
         return _contiguous(function(*arguments))
 
+    # The schema has no defaults, or torch would leave out arguments that `fake` needs.
+    required = [x.replace(default=x.empty) for x in signature.parameters.values()]
+    with_contiguous_results.__signature__ = signature.replace(parameters=required)  # type: ignore[attr-defined]
     define_op(f"{_NAMESPACE}::{name}", with_contiguous_results, fake or like_first, tuple(mutates))
     op = getattr(getattr(torch.ops, _NAMESPACE), name)
     names = tuple(signature.parameters)
@@ -70,8 +73,15 @@ def eager(
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         # An operation that splits the graph takes only positional arguments.
+        remaining = names[len(arguments) :]
+        for name in keywords:
+            if name not in remaining:
+                raise TypeError(f"{function.__name__}() got an unknown or repeated keyword {name}")
         given = defaults | keywords
-        return op(*arguments, *[given[name] for name in names[len(arguments) :]])
+        for name in remaining:
+            if name not in given:
+                raise TypeError(f"{function.__name__}() is missing the argument {name}")
+        return op(*arguments, *[given[name] for name in remaining])
 
     return call
 
