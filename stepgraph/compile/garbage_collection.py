@@ -24,8 +24,11 @@ def gc_disabled() -> Iterator[None]:
 def gc_threshold_raised() -> Iterator[None]:
     """For long work that may leave cycles behind, and so cannot do without the collector."""
     before = gc.get_threshold()
-    gc.set_threshold(_HIGH_THRESHOLD)
+    was_low = before[0] < _HIGH_THRESHOLD
     try:
+        if was_low:  # or another thread has raised it, and may restore it at any moment
+            gc.set_threshold(_HIGH_THRESHOLD)
         yield
     finally:
-        gc.set_threshold(*before)
+        if was_low:
+            gc.set_threshold(*before)

@@ -30,7 +30,8 @@ class ThreadPool(Executor):
             threading.Thread(target=_work, args=[self._jobs], name=self._name, daemon=True)
             for _ in range(self._size)
         ]
-        self._stop = weakref.finalize(self, self._jobs.put, None)
+        # The threads are daemons, and must outlast a user's `atexit` function that uses an engine.
+        weakref.finalize(self, self._jobs.put, None).atexit = False
         for thread in self._threads:
             thread.start()
 
@@ -42,9 +43,10 @@ class ThreadPool(Executor):
         return future
 
     def shutdown(self, wait: bool = True) -> None:  # type: ignore[override]
-        self._stop()
-        for thread in self._threads if wait else ():
-            thread.join()
+        self._jobs.put(None)
+        if wait:
+            for thread in self._threads:
+                thread.join()
 
 
 def _work(jobs: queue.SimpleQueue[_Job | None]) -> None:
