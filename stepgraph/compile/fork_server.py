@@ -52,7 +52,8 @@ class ForkServer:
 
     def close(self) -> None:
         """Ends the running jobs too."""
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -67,7 +68,7 @@ class ForkServer:
 
 
 def _serve(prepare: str) -> None:
-    """Until the owner's end of the socket is closed, as it is if the owner dies."""
+    """Fork for each job, until the owner closes its end of the socket or dies."""
     pkgutil.resolve_name(prepare)()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that finished jobs leave no zombies
     requests = socket.socket(fileno=sys.stdin.fileno())

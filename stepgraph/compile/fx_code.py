@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, fx
+from torch import fx
 
 from stepgraph import torch_private
+from stepgraph.compile.passes.matching import is_tensor
 
 _VIEWS = ("chunk", "flatten", "split", "unflatten", torch.flatten, torch.split, torch.unflatten)
 _SIZE_CHECKS = ("aten::_assert_scalar", operator.eq, "size")
@@ -42,14 +43,10 @@ def _runs_as_it_is(node: fx.Node) -> bool:
     if isinstance(name, str) and name.startswith("stepgraph::"):
         return name not in _DECOMPOSED
     if name is operator.getitem:
-        return not _is_tensor(node.args[0])
+        return not is_tensor(node.args[0])
     if name in _SIZE_CHECKS:
-        return not _is_tensor(node)
+        return not is_tensor(node)
     return name in _VIEWS or name in (F.embedding, torch.cat)
-
-
-def _is_tensor(node: Any) -> bool:
-    return isinstance(node.meta.get("example_value"), Tensor)
 
 
 def _is_literal(argument: Any) -> bool:

@@ -83,7 +83,7 @@ class _CompilePool(ThreadPool):
 
 
 class _KernelPickler(cloudpickle.Pickler):
-    """A kernel travels by its name."""
+    """Pickles a Triton kernel as its importable name."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, JITFunction):
@@ -120,7 +120,7 @@ def _compile(seen: set[Hashable], kernel: Any, grid: Any, *arguments: Any, **opt
 
 
 def _outline(argument: Any) -> Any:
-    """If this hides a difference that Triton minds, that variant compiles at its launch."""
+    """A cheap key for a launch argument. A variant that it misses compiles at its launch."""
     if isinstance(argument, int | float | str | tuple):
         return argument
     return getattr(argument, "dtype", type(argument))

@@ -18,7 +18,9 @@ from stepgraph.kernels.staged import Staged
 PieceId = tuple[int, int | None]
 """Which distinct piece, and the token count it is specialized for, if any."""
 
-_EARLIER_CALLS, _LAST_ATTENTION, _LAST_PIECE = slice(-2), slice(-2, -1), slice(-1, None)
+_EARLIER_CALLS = slice(-2)
+_LAST_ATTENTION = slice(-2, -1)
+_LAST_PIECE = slice(-1, None)
 _MAX_KEPT_BYTES = 2**24
 """When repeats are skipped, a larger result is allocated again for each."""
 
@@ -49,7 +51,7 @@ class CallPlan:
     token_inputs: dict[int, int | None] | None
     """The last piece's inputs that grow with the step, each with its dimension of tokens.
 
-    The token count itself has None. All is None if that piece cannot run on some tokens alone.
+    The token count itself has None. The field is None if that piece needs all of a step's tokens.
     """
 
 
@@ -118,10 +120,10 @@ class Program:
         self._run(values, _LAST_ATTENTION, len(tokens))
 
         for index, dimension in plan.token_inputs.items():
-            is_count = dimension is None
-            values[index] = (
-                len(indices) if is_count else values[index].index_select(dimension, indices)
-            )
+            if dimension is None:
+                values[index] = len(indices)
+            else:
+                values[index] = values[index].index_select(dimension, indices)
         self._run(values, _LAST_PIECE, len(indices))
         return values[plan.output]
 

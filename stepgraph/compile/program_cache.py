@@ -70,7 +70,7 @@ def load_program(
 def save_program(
     entries: Entries, factors: dict[str, Any], compilation: Compilation, settings: CompileSettings
 ) -> bool:
-    """False if the disk took no write."""
+    """Store the compilation as an entry. Returns False if it could not be written."""
     dependencies = compilation.dependencies
     assert isinstance(dependencies, Dependencies)
     artifacts = {name: piece.artifact for name, piece in compilation.pieces.items()}

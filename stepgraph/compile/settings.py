@@ -21,4 +21,4 @@ class CompileSettings:
     dump_path: Path | None
     gpu_passes: tuple[str, ...]
     """The passes that a GPU would run, where they differ from `passes`. A dump shows them too."""
-    engine: EngineFacts | None = None
+    engine: EngineFacts | None = None  # for the report; set once the CUDA graphs are planned

@@ -11,6 +11,7 @@ from torch import Tensor, fx
 
 from stepgraph import torch_private
 from stepgraph.compile.inputs import Source
+from stepgraph.compile.passes.matching import is_tensor
 from stepgraph.compile.program import Call, CallPlan
 from stepgraph.compile.source_lines import inherit_lines
 from stepgraph.compile.trace import Trace
@@ -67,14 +68,14 @@ def _extract(
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
     """Copy `nodes` into a module. Also returns its inputs and outputs, as nodes of `root`."""
     inside = set(nodes)
-    outputs = [x for x in nodes if _is_tensor(x) and any(user not in inside for user in x.users)]
+    outputs = [x for x in nodes if is_tensor(x) and any(user not in inside for user in x.users)]
     # Both are ordered sets.
     body: dict[fx.Node, None] = {}
     inputs: dict[fx.Node, None] = {}
 
     def include(node: fx.Node) -> None:
         # Sizes and tuples cannot cross between pieces, so each piece recomputes them.
-        if node not in inside and (node.op == "placeholder" or _is_tensor(node)):
+        if node not in inside and (node.op == "placeholder" or is_tensor(node)):
             inputs[node] = None
         elif node not in body:
             for source in node.all_input_nodes:
@@ -84,14 +85,14 @@ def _extract(
     for node in nodes:
         include(node)
     # Inductor needs every symbolic size of an input tensor as an input too.
-    for node in filter(_is_tensor, list(inputs)):
+    for node in filter(is_tensor, list(inputs)):
         for size in node.meta["example_value"].shape:
             symbols = sorted(torch_private.expression_of(size).free_symbols, key=str)
             inputs.update((sizes[symbol], None) for symbol in symbols)
 
     graph = fx.Graph()
     copies = {}
-    ordered = sorted(inputs, key=_is_tensor)  # sizes first
+    ordered = sorted(inputs, key=is_tensor)  # sizes first
     for node in ordered:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta["example_value"] = node.meta["example_value"]
@@ -118,19 +119,15 @@ def _signature(piece: fx.GraphModule) -> str:
     return "\n".join(lines)
 
 
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("example_value"), Tensor)
-
-
 def _may_mutate(node: fx.Node) -> bool:
     """False for size arithmetic, which needs no piece of its own."""
     example = node.meta.get("example_value")
-    return _is_tensor(node) or (example is None and any(map(_is_tensor, node.all_input_nodes)))
+    return is_tensor(node) or (example is None and any(map(is_tensor, node.all_input_nodes)))
 
 
 def _positional_arguments(node: fx.Node) -> Sequence[Any]:
     nested = any(x not in node.args for x in node.all_input_nodes)
-    computed = any(x.op != "placeholder" and not _is_tensor(x) for x in node.all_input_nodes)
+    computed = any(x.op != "placeholder" and not is_tensor(x) for x in node.all_input_nodes)
     if node.kwargs or nested or computed:
         raise ValueError(
             f"{node.target} splits the graph, so it must be called with positional tensors and "

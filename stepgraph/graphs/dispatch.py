@@ -86,7 +86,10 @@ class GraphDispatcher:
         self.capture_bytes = 0
 
     def _load_kernels(self, key: StepKey, run: Callable[[StepKey], None]) -> None:
-        """A capture may not compile or load them. The sampler's levels share a step's forward."""
+        """Launch the key's kernels before its capture, which may not compile or load them.
+
+        A forward that has run for another sampler level is left out.
+        """
         forward = key._replace(sampler_level=None)
         may_draft = key.decode_query_len > 1  # a whole verify step is more than its two halves
         if key.sampler_level is not None and forward in self._loaded_forwards and not may_draft:

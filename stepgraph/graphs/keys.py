@@ -9,7 +9,7 @@ from stepgraph.config import CUDAGraphMode
 _PADDING_LIMIT = 256
 """A step that would need this many tokens of padding, or more, runs without a graph."""
 _LAST_TOKENS_ROWS = 256
-"""The most rows of a `last_tokens_only` step. Its graph has all, so a token count needs one."""
+"""The most rows of a `last_tokens_only` step. It pads to them, so a token count has one graph."""
 _MIN_LONG_STEP_TOKENS = 1024
 """With fewer, leaving tokens out of the last layer saves too little."""
 
@@ -77,7 +77,7 @@ class GraphPolicy:
         self.asked_sizes = sorted(sizes)
         self.sizes = [] if mode is CUDAGraphMode.NONE else self.asked_sizes
         self.shares_prefixes = shares_prefixes
-        """Whether any step may."""
+        """Whether any step may share prefixes."""
         self._allows_last_tokens = allows_last_tokens
         self.split_thresholds = split_thresholds
         self._max_rows = max_rows

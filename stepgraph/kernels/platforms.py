@@ -54,7 +54,6 @@ from stepgraph.kernels.step import (
 )
 
 ENTRY_POINT_GROUP = "stepgraph.platforms"
-_RESERVED_NAMES = ("triton", "paged", "flex")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -163,7 +162,7 @@ _batch_invariant_variants: dict[str, Platform] = {}
 
 def register_platform(name: str, platform: Platform) -> None:
     """Make `LLM(platform=name)` run on `platform`."""
-    if name in _RESERVED_NAMES or _registered.get(name, platform) != platform:
+    if name == "triton" or _registered.get(name, platform) != platform:
         raise ValueError(f"the platform name {name!r} is taken")
     _registered[name] = platform
 
@@ -228,9 +227,9 @@ def is_batch_invariant(name: str) -> bool:
 
 
 def is_built_in_operation(operation: object) -> bool:
-    """Whether it is one of our kernels or references. Only those take the variants below.
+    """Whether it is one of our kernels or references. A user's may ignore newer settings.
 
-    A user's operation could ignore a zero-centered norm, partial RoPE, relu2 or ungated experts.
+    So only ours are given a zero-centered norm, partial RoPE, relu2 or ungated experts.
     """
     # Not `__module__`, which `functools.wraps` copies.
     module = getattr(operation, "__globals__", {}).get("__name__", "")

@@ -11,7 +11,7 @@ Staged = Generator[None, None, Tensor]
 def interleave(
     works: Sequence[Staged], after_turn: Callable[[], object] = lambda: None
 ) -> list[Tensor]:
-    """Let them take turns, in this order, and return their results."""
+    """Resume each of `works` in turn until all have ended, and return their results."""
     results: dict[int, Tensor] = {}
     while len(results) < len(works):
         for index, work in enumerate(works):

@@ -13,7 +13,7 @@ from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.linear.projection_reference import Projection
 from stepgraph.kernels.linear.weight import UNQUANTIZED, Weight
 
-NUM_SMS = 132
+NUM_SMS = 132  # an H100's. The rules use it on every GPU
 _SMALL_4_BIT_WEIGHTS = 2**21
 _MAX_GEMV_K = 16384
 """The longest weight row that a GEMV program can hold in registers."""

@@ -63,9 +63,8 @@ def has_custom_passes() -> bool:
 
 
 def _is_ignored(name: str) -> bool:
-    return name.startswith(_IGNORED_PREFIXES) or not _IGNORED_WORDS.isdisjoint(
-        re.split("[._]", name)
-    )
+    words = re.split("[._]", name)
+    return name.startswith(_IGNORED_PREFIXES) or not _IGNORED_WORDS.isdisjoint(words)
 
 
 def function_modes() -> list[Any]:

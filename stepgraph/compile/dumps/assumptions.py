@@ -16,7 +16,6 @@ _OPAQUE = ("#", "{}", "absent", "the same as")
 def assumptions_of(trace: Trace, model_conditions: dict[str, str], max_tokens: int) -> Assumptions:
     """`model_conditions` are the `size_conditions` from before Inductor added its own."""
     dependencies = trace.dependencies
-    is_cacheable = isinstance(dependencies, Dependencies)
     reads = dependencies.read_values() if isinstance(dependencies, Dependencies) else {}
     values: dict[str, dict[str, None]] = {}
     for name, value in reads.items():
@@ -28,7 +27,7 @@ def assumptions_of(trace: Trace, model_conditions: dict[str, str], max_tokens: i
         inductor_sizes=[x for x in size_conditions(trace) if x not in model_conditions],
         values=[(name, ", ".join(distinct)) for name, distinct in values.items()],
         num_reads=len(reads),
-        uncacheable="" if is_cacheable else str(dependencies),
+        uncacheable="" if isinstance(dependencies, Dependencies) else str(dependencies),
     )
 
 

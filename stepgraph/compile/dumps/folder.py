@@ -53,7 +53,7 @@ class DumpFolder:
         return set(self._checksums)
 
     def write(self, name: str, text: str | bytes) -> None:
-        """It replaces only a file of this dump."""
+        """Write a file. Raises if one of that name exists and is not of this dump."""
         content = text.encode(errors="backslashreplace") if isinstance(text, str) else text
         path = self._path / name
         path.parent.mkdir(exist_ok=True)

@@ -8,8 +8,8 @@ from torch import fx
 from stepgraph import torch_private
 from stepgraph.compile.passes.matching import operation_name
 
-_UNSAID = ("None", "''", "False", "[]", "'unquantized'")
-"""Our operations take all their options by position, and these ask for nothing."""
+_UNSET = ("None", "''", "False", "[]", "'unquantized'")
+"""Our operations take all their options by position. These values turn an option off."""
 
 
 class _Name(str):
@@ -25,13 +25,13 @@ def node_text(node: fx.Node, arguments: Any, input_names: Mapping[fx.Node, str])
     if name.startswith("stepgraph::"):
         named = dict(zip(torch_private.op_argument_names(name), args, strict=False)) | kwargs
         args = ()
-        kwargs = {key: x for key, x in named.items() if not _goes_without_saying(key, x)}
+        kwargs = {key: x for key, x in named.items() if not _is_omitted(key, x)}
     shown = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
     return f"{node.name} = {name}({', '.join(shown)})"
 
 
-def _goes_without_saying(name: str, value: Any) -> bool:
+def _is_omitted(name: str, value: Any) -> bool:
     if name.startswith("layer_") or name.endswith("platform"):  # the step's tables, and the cache
         return True
     is_neutral = value == (1.0 if name.endswith("factor") else 0.0) and type(value) is float
-    return is_neutral or repr(value) in _UNSAID
+    return is_neutral or repr(value) in _UNSET

@@ -34,7 +34,7 @@ TITLE = "How stepgraph compiled this model"
 
 _MAX_PERIOD = 16
 _SMALLEST_SHARE = 0.01
-"""Of a kernel outside the forward that gets a row of its own."""
+"""A kernel outside the forward gets its own row if it takes this share of the step."""
 _CUDAGRAPH_MODES = {
     "NONE": "No step is captured.",
     "FULL": "A step's forward replays as one graph, whatever pieces it has.",

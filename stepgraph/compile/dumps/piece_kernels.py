@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator
 
-from torch import Tensor, fx
+from torch import fx
 
 from stepgraph.compile.dumps.report import Kernel
-from stepgraph.compile.passes.matching import calls, example, operation_name
+from stepgraph.compile.passes.matching import calls, is_tensor, operation_name
 from stepgraph.compile.source_lines import lines_of
 
 _SOURCE_NODES = re.compile(r"\s*# [\w ]*Source Nodes: \[(.*?)\]")
@@ -58,7 +58,7 @@ def _kernel(name: str, nodes: list[fx.Node]) -> Kernel:
 def _does_work(node: fx.Node) -> bool:
     if not calls(node, node.target) or operation_name(node) in _VIEWS.split():
         return False
-    if operation_name(node) == "getitem" and not isinstance(example(node.args[0]), Tensor):
+    if operation_name(node) == "getitem" and not is_tensor(node.args[0]):
         return False
-    is_size = not any(isinstance(example(x), Tensor) for x in (node, *node.all_input_nodes))
+    is_size = not any(map(is_tensor, (node, *node.all_input_nodes)))
     return not is_size and operation_name(node) != "size"

@@ -109,7 +109,7 @@ class PassLog:
         self._passes[name] = list(fusions.values()), outcome.refusals
 
     def reports(self) -> list[PassReport]:
-        """What one pass left and a later one took is no refusal."""
+        """A candidate that one pass refused and a later one fused is not listed as refused."""
         remaining = set(self._graph.nodes)
         return [
             PassReport(

@@ -37,6 +37,10 @@ def example(node: Any) -> Any:
     return node.meta.get("example_value") if isinstance(node, fx.Node) else None
 
 
+def is_tensor(node: Any) -> bool:
+    return isinstance(example(node), Tensor)
+
+
 def calls(node: Any, *targets: Any) -> bool:
     """Whether `node` calls one of `targets`: functions, or names of methods or operations."""
     if not isinstance(node, fx.Node) or node.op not in ("call_function", "call_method"):
@@ -114,9 +118,8 @@ def like_terms(node: Any) -> list[fx.Node]:
         return []
     terms = node.all_input_nodes
     examples = [x for x in map(example, terms) if isinstance(x, Tensor)]
-    alike = (
-        len(examples) == 2 and len({repr((x.shape, x.stride(), x.dtype)) for x in examples}) == 1
-    )
+    layouts = {repr((x.shape, x.stride(), x.dtype)) for x in examples}
+    alike = len(examples) == 2 and len(layouts) == 1
     return terms if alike and tuple(terms) == node.args else []
 
 
@@ -143,12 +146,14 @@ def may_mutate(node: fx.Node) -> bool:
     if node.op == "placeholder":
         return False
     name = str(getattr(node.target, "__name__", node.target))
-    functional = node.args and getattr(node.target, "__module__", "") == F.__name__
-    asks = (
-        node.kwargs.get("inplace") or "out" in node.kwargs or (functional and node.args[-1] is True)
-    )
-    known = name.endswith("_") or node.target in _IN_PLACE
-    return bool(asks or known or torch_private.op_may_mutate(node.target))
+    if name.endswith("_") or node.target in _IN_PLACE:
+        return True
+    if node.kwargs.get("inplace") or "out" in node.kwargs:
+        return True
+    is_functional = getattr(node.target, "__module__", "") == F.__name__
+    if is_functional and node.args and node.args[-1] is True:  # `inplace`, given by position
+        return True
+    return torch_private.op_may_mutate(node.target)
 
 
 def erase(*nodes: fx.Node) -> list[fx.Node]:

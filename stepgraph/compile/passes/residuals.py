@@ -4,13 +4,14 @@ import operator
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 
 from stepgraph.compile.passes.fusion import MUTATED, NotFused, Pass, Rewrite
 from stepgraph.compile.passes.matching import (
     calls,
     erase,
     example,
+    is_tensor,
     like_terms,
     named_arguments,
     names_of,
@@ -32,7 +33,7 @@ from stepgraph.kernels.op_arguments import pack
 
 def _adds_tensors(node: fx.Node) -> bool:
     is_addition = calls(node, operator.add, operator.iadd, torch.add, "add", "add_")
-    return is_addition and sum(isinstance(example(x), Tensor) for x in node.args) == 2
+    return is_addition and sum(map(is_tensor, node.args)) == 2
 
 
 def _fuse(addition: fx.Node, platform: str) -> Rewrite:

@@ -11,7 +11,7 @@ from stepgraph.kernels.attention.calls import AttentionCall
 from stepgraph.kernels.attention.ops import ATTENTION
 from stepgraph.kernels.attention.paged_reference import NO_ROPE, RopeParams
 from stepgraph.kernels.linear.projection_reference import RMS_KINDS
-from stepgraph.kernels.op_arguments import pack, unpack
+from stepgraph.kernels.op_arguments import pack
 
 
 class _Rope(NamedTuple):
@@ -24,7 +24,7 @@ class _Rope(NamedTuple):
 
 
 def _fuse(attention: fx.Node, platform: str) -> Rewrite:
-    call = unpack(AttentionCall, attention.args)
+    call = matching.named_arguments(attention, AttentionCall)
     positions = call.layer.positions
     if not _are_untouched(positions):
         raise NotFused("the model changes `batch.positions`")

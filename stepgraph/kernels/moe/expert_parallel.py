@@ -1,7 +1,7 @@
 """Expert parallelism: dispatch tokens to the ranks that hold their experts, and combine results.
 
 Tokens move between data-parallel replicas. Tensor-parallel ranks have the same tokens already, so
-each exchanges with its like in the other replicas, and the layer's all-reduce sums their results.
+each exchanges with the same tensor rank of the other replicas, and an all-reduce sums the results.
 
 Inside a host, an `AllToAll` sends a token only where it is needed. NCCL cannot do that in a graph,
 since it takes its sizes from the host. So a token goes once to each other host, in an all-gather,
@@ -42,9 +42,9 @@ class ExchangeGroups(NamedTuple):
     """The ranks of an exchange. Their sizes are read when it runs, and are in no trace."""
 
     replicas: CollectiveGroup
-    """This rank and its like in the other replicas, host after host."""
+    """The ranks that have this rank's tensor rank, one in each replica, ordered by host."""
     hosts: CollectiveGroup | None
-    """One of those on each host, at this rank's place. None if there is one host."""
+    """One of those on each host, with this rank's index there. None if there is one host."""
     tensor_rank: int = 0
     tensor_size: int = 1
 
