@@ -26,6 +26,17 @@ _NESTED_THETAS = {
     "compress_rope_theta": "compress",
 }
 """Top-level fields that transformers saves as the `rope_theta` of one set in `rope_parameters`."""
+_DERIVED_LISTS = {
+    "compress_ratios": "layer_types",
+    "full_attention_interval": "layer_types",
+    "full_attn_idxs": "layer_types",
+    "global_attn_every_n_layers": "layer_types",
+    "max_window_layers": "layer_types",
+    "sliding_window_pattern": "layer_types",
+    "first_k_dense_replace": "mlp_layer_types",
+    "num_hash_layers": "mlp_layer_types",
+}
+"""Fields that only give the default of a list, which transformers saves beside them."""
 _SCALING_KEYS = {
     "default": (),
     "dynamic": ("factor", _ORIGINAL_MAX_POSITIONS),
@@ -128,9 +139,23 @@ def _require_no_effect(
     )
 
 
+def _require_unlisted(
+    fields: dict[str, Any], overrides: dict[str, Any], model_class: type[Backbone]
+) -> None:
+    for name, list_name in _DERIVED_LISTS.items():
+        is_changed = name in overrides and overrides[name] != fields.get(name)
+        is_listed = list_name in model_class.defaults and fields.get(list_name) is not None
+        if is_changed and is_listed and list_name not in overrides:
+            raise ValueError(
+                f"hf_overrides has {name!r}, but config.json has {list_name}, which takes "
+                f"precedence; override {list_name} too, with None or a list"
+            )
+
+
 def _merge(
     fields: dict[str, Any], overrides: dict[str, Any], model_class: type[Backbone]
 ) -> dict[str, Any]:
+    _require_unlisted(fields, overrides, model_class)
     merged = dict(fields)
     for alias, name in {"torch_dtype": "dtype", **model_class.aliases}.items():
         if alias in overrides or name in overrides:  # the file's other spelling must not win

@@ -155,6 +155,8 @@ def test_overrides_of_a_vision_language_model(tmp_path):
         ("qwen3", {"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
         ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight.*tie_word_embeddings"),
         ("qwen3", {"num_hidden_layers": 4}, "layer_types must have"),
+        ("qwen2", {"max_window_layers": 0}, "'max_window_layers'.*override layer_types too"),
+        ("qwen3.5", {"full_attention_interval": 7}, "override layer_types too"),
         ("llama", {"sliding_window": 8}, "'sliding_window', which this model does not read"),
         ("gemma2", {"hidden_act": "relu"}, "'hidden_act'.*'hidden_activation'"),
         ("opt", {"rope_theta": 5.0}, "'rope_theta'"),
