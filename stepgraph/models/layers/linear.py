@@ -174,7 +174,7 @@ class Linear(LinearBase):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.ndim != 2 and (self.quantized is not None or self.adapter is not None):
-            return Linear.forward(self, x.reshape(-1, self.shape[1])).view(*x.shape[:-1], -1)
+            return Linear.forward(self, x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
         if self.all_gather_ranks:
             x = torch.ops.stepgraph.all_gather_columns(x, self.all_gather_ranks)
         y = self.linear_method.apply(self, x)
