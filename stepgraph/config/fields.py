@@ -75,11 +75,13 @@ def extend_docstring(documented_class: type, text: str) -> None:
 
 
 def check_fields(config: Any) -> None:
-    """Replace each field that is not None by what its check returns."""
+    """Replace each field by what its check returns. None stands for the default."""
     for field in declarations(type(config)):
         value = getattr(config, field.name)
         if value is not None:
             setattr(config, field.name, field.check(field.name, value))
+        elif field.default is not dataclasses.MISSING:
+            setattr(config, field.name, field.default)
 
 
 def build_config(config_class: type[_Config], arguments: Mapping[str, Any]) -> _Config:

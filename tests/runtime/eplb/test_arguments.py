@@ -28,6 +28,10 @@ def test_a_key_that_cannot_be_honoured_is_refused(fields, message):
         config_of(**BALANCED, eplb_config=fields)
 
 
+def test_none_stands_for_a_default():
+    assert EPLBConfig(window_size=None, use_async=None) == EPLBConfig()
+
+
 def test_what_would_have_no_effect_is_refused():
     with pytest.raises(ValueError, match="enable_eplb needs enable_expert_parallel"):
         config_of(enable_eplb=True, data_parallel_size=2)
