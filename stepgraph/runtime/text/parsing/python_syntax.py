@@ -17,8 +17,11 @@ _SPACE = re.compile(r"\s*")
 _NAME = re.compile(r"[\w.-]+")
 _STRING = re.compile(r"""('''|\"\"\"|'|")((?:\\.|(?!\1)[^\\])*+)\1""", re.DOTALL)
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
-_ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U000[0-9a-fA-F]{5}|.)", re.DOTALL)
-_ESCAPED = dict(zip("nrtbf\\'\"", "\n\r\t\b\f\\'\"", strict=True))
+_ESCAPE = re.compile(
+    r"\\([0-7]{1,3}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U00(?:0[0-9a-fA-F]|10)[0-9a-fA-F]{4}|.)",
+    re.DOTALL,
+)
+_ESCAPED = dict(zip("nrtbfav\\'\"", "\n\r\t\b\f\a\v\\'\"", strict=True))
 _CONSTANTS = {"True": True, "False": False, "None": None}
 _CONSTANTS |= {json.dumps(value): value for value in _CONSTANTS.values()}
 
@@ -138,4 +141,6 @@ class _Source:
 
 def _unescape(match: re.Match[str]) -> str:
     code = match[1]
+    if code[0] in "01234567":
+        return chr(int(code, 8))
     return chr(int(code[1:], 16)) if len(code) > 1 else _ESCAPED.get(code, match[0])

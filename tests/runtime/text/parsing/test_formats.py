@@ -225,6 +225,7 @@ def test_a_marker_in_a_json_string_is_text():
         ({}, '{"a": 1.5}', {"a": 1.5}),
         ({"type": "array"}, r'["http:\/\/a"]', ["http://a"]),
         ({"type": "array"}, r"['\/']", [r"\/"]),
+        ({"type": "array"}, r"['\0\a\v\101\U0010ffff']", ["\0\a\v\101\U0010ffff"]),
         ({}, "NaN", "NaN"),
         ({"type": ["string", "integer"]}, "007", "007"),
         ({}, "007", "007"),
