@@ -133,9 +133,6 @@ def parse_request(given: Mapping[str, Any]) -> RequestFields:
     kwargs = checks.mapping("chat_template_kwargs", given.get("chat_template_kwargs", {}))
     for name, value in kwargs.items():
         set_once(options, name, value)
-    for name in ("add_generation_prompt", "continue_final_message"):
-        if options.get(name) is not None:  # a template would take "false" for true
-            checks.flag(name, options[name])
     message_options = _pick(given, tuple(_MESSAGE_OPTIONS))
     if "messages" not in given:
         for_chats = [name for name, value in options.items() if value != []]

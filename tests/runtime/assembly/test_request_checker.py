@@ -79,7 +79,7 @@ def test_text_and_sampling_params(tiny, tmp_path):
             assert_agree(llm, checker, *case)
         assert_agree(llm, checker, "needs LLM.enable_lora", "a", ONE, LoRARequest("a", 1, "a"))
         chat = [{"role": "user", "content": "The tide"}]
-        assert checker.chat_renderer.render(chat, {}) == llm.chat_renderer.render(chat, {})
+        assert checker.chat_renderer.render_one(chat, {}) == llm.chat_renderer.render_one(chat, {})
 
 
 @pytest.mark.filterwarnings("ignore:Setting `save_embedding_layers`")

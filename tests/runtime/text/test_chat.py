@@ -276,6 +276,11 @@ def test_chat_options_reach_the_template(llm):
     assert output.prompt == "calm clock When is the ferry?"
 
 
+def test_a_text_is_not_taken_for_a_flag(llm):
+    with pytest.raises(ValueError, match="add_generation_prompt must be"):
+        llm.chat(CHAT, greedy(1), use_tqdm=False, add_generation_prompt="false")
+
+
 def test_a_tool_calls_arguments_may_be_json_text(llm):
     call = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"hour": 4}'}}]}
     template = "{{ messages[0].tool_calls[0].function.arguments.hour }}"

@@ -62,18 +62,6 @@ class ChatRenderer:
             config.chat_template,
         )
 
-    def render(
-        self, messages: Any, options: dict[str, Any], content_format: str = "auto"
-    ) -> list[dict[str, Any]]:
-        """`messages` is one conversation or a list of them. `options` go to the template.
-
-        A prompt without token ids must be tokenized without special tokens.
-        """
-        return for_each(
-            split_conversations(messages),
-            lambda conversation: self.render_one(conversation, options, content_format),
-        )
-
     def render_one(
         self,
         conversation: Any,
@@ -184,6 +172,9 @@ def checked_variables(options: Mapping[str, Any], content_format: str) -> dict[s
     variables = {name: x for name, x in options.items() if name not in _NOT_VARIABLES}
     for name in variables:
         checks.text("a name in chat_template_kwargs", name)
+    for name in ("add_generation_prompt", "continue_final_message"):
+        if variables.get(name) is not None:  # a template would take "false" for true
+            checks.flag(name, variables[name])
     if variables.get("add_generation_prompt") is None:
         variables["add_generation_prompt"] = True
     if variables["add_generation_prompt"] and variables.get("continue_final_message"):
