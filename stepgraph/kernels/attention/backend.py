@@ -50,22 +50,22 @@ class AttentionBackend(abc.ABC):
         """
 
     def attend_quantized(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run a layer with either of the first two. The default is PyTorch around `attend`."""
+        """Run a layer that has `kv_scales` or `output_quant`. The default wraps `attend`."""
         return wrap_in_pytorch(self.attend, platform, call)
 
     def attend_gated(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run a layer that has a `gate`. The default is plain PyTorch around the two above."""
+        """Run a layer that has a `gate`, and perhaps `kv_scales` or `output_quant`."""
         assert call.gate is not None
         ungated = call._replace(gate=None, output_quant=NO_QUANT)
         attend = self.attend if call.kv_scales is None else self.attend_quantized
         return _gate_and_quantize(attend(platform, ungated), call)
 
     def attend_with_sinks(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run a layer that has `sinks`, and any of the other three."""
+        """Run a layer that has `sinks`, and perhaps `kv_scales`, `output_quant` or a `gate`."""
         raise ValueError(f'attention_backend="{self.name}" has no attention sinks')
 
     def attend_shared_kv(self, platform: Platform, call: AttentionCall) -> Tensor:
-        """Run a layer without a key and a value. It may have any of the four but `sinks`."""
+        """Run a layer that reads another's cache, so has no key or value. It has no `sinks`."""
         raise ValueError(f'attention_backend="{self.name}" cannot share a KV cache between layers')
 
     def attend_mla(self, platform: Platform, call: MLACall) -> Tensor:

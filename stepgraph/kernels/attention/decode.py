@@ -5,8 +5,7 @@ over that split for one KV head. The query heads that share the KV head (GQA) fo
 dimension, so each key is read once. If a row has several splits, their partial results are merged
 by LSE, in `split_kv.py` or `merge.py`.
 
-In a decode step, the kernel also applies QK-norm and RoPE, and stores the new key and value. A
-layer's attention is then a single launch.
+In a decode step, the kernel also applies QK-norm and RoPE, and stores the new key and value.
 """
 
 import triton
@@ -199,7 +198,7 @@ def _decode_attention(
     BLOCK_N: tl.constexpr,  # keys in a tile
     BLOCK_D: tl.constexpr,  # HEAD_DIM, padded
     MERGE_M: tl.constexpr,  # query heads for each KV head, padded to a power of two
-    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once
+    MERGE_SPLITS: tl.constexpr,  # splits that the merge reads at once; 0 leaves it to `merge.py`
     PREFETCH_TOKENS: tl.constexpr,  # of each KV split, into L2
     PRELOAD: tl.constexpr,  # whether to load the first tile of keys before `pdl_wait`
     NUM_THREADS: tl.constexpr,  # of a program; each prefetches a part of the keys
@@ -367,7 +366,6 @@ def _decode_attention(
             acc, row_max, row_sum = add_sinks(sinks, acc, row_max, row_sum)
         if kv_scales_ptr is not None:
             acc *= v_scale
-        # The last of the row's programs to arrive here merges the splits by their LSE.
         finish_split(
             acc,
             row_max,

@@ -1,8 +1,8 @@
 """Merging KV splits in a kernel of its own, where a row has many splits or many queries.
 
-The last split's program could hold only a few partial results at a time, and a long sequence has up
-to a hundred splits. Here every query gets a program. `tiles.needs_merge_kernel` says when decode
-does that, and a verify step always does.
+The last split's program could hold only a few partial results at a time, and a long sequence may
+have 264 splits. Here every query gets a program. `tiles.needs_merge_kernel` says when decode does
+that, and a verify step always does.
 """
 
 import triton
@@ -35,7 +35,7 @@ def merge_partials(
     """Write the rows that have several splits. `head_shape` is (heads, KV heads, head_dim)."""
     num_heads, num_kv_heads, head_dim = head_shape
     _, num_queries, partial_size = partials.shape
-    # Such a row is longer than an even share of the keys, so there are fewer than the target.
+    # A row of several splits has more than an even share of the keys, which bounds their number.
     target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
     _merge_partials[(num_queries, min(len(batch.rows), target_num_splits))](
         partials_ptr=partials,
@@ -84,7 +84,7 @@ def _merge_partials(
     """One program merges one query of one row. Grid: (a row's queries, rows of several splits)."""
     NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
     pdl_launch_dependents(USE_PDL)
-    # Such rows each have one item for a second split. Count the items before this row's.
+    # Program n takes the n-th row that has a second split. Find that split's work item.
     num_items = tl.load(work_ptr)
     item = 0
     num_rows = 0

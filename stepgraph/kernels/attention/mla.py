@@ -21,10 +21,7 @@ from stepgraph.kernels.attention.mla_absorbed import absorbed_attention
 from stepgraph.kernels.attention.mla_expanded import expanded_attention
 from stepgraph.kernels.attention.mla_expansion import plan_expansion
 from stepgraph.kernels.attention.mla_reference import MLAParams
-from stepgraph.kernels.attention.online_softmax import (
-    load_block_id,
-    to_cache_dtype,
-)
+from stepgraph.kernels.attention.online_softmax import load_block_id, to_cache_dtype
 from stepgraph.kernels.attention.rope import load_rope_factors
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv, next_power_of_2

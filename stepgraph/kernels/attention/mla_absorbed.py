@@ -22,10 +22,7 @@ from stepgraph.kernels.attention.mla_split_info import (
     load_split_info,
     store_split_info,
 )
-from stepgraph.kernels.attention.online_softmax import (
-    LOG2_E,
-    padded_head_dim,
-)
+from stepgraph.kernels.attention.online_softmax import LOG2_E, padded_head_dim
 from stepgraph.kernels.attention.shared_prefix import (
     NO_PREFIX_PARTIALS,
     allocate_prefix_partials,
@@ -243,7 +240,7 @@ def _mla_merge(
     """One program merges the KV splits of MERGE_M of a row's queries, by LSE.
 
     Grid: (rows, queries of a row / MERGE_M, BLOCK_LATENT / MERGE_D). Latents are too large to leave
-    this to the last decode program, as `decode.py` does.
+    this to the last decode program, as `decode.py` can.
     """
     NUM_QUERIES: tl.constexpr = QUERY_LEN * NUM_HEADS
     pdl_launch_dependents(USE_PDL)

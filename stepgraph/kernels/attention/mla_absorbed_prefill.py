@@ -10,10 +10,7 @@ from torch import Tensor
 
 from stepgraph.kernels.attention import tiles
 from stepgraph.kernels.attention.mla_online_softmax import attend_latent_range
-from stepgraph.kernels.attention.online_softmax import (
-    LOG2_E,
-    padded_head_dim,
-)
+from stepgraph.kernels.attention.online_softmax import LOG2_E, padded_head_dim
 from stepgraph.kernels.attention.prefill import num_prefill_programs
 from stepgraph.kernels.attention.shared_prefix import (
     ITEM_QUERIES,

@@ -129,7 +129,7 @@ define_op("stepgraph::rotate_patches", _rotate_patches, lambda x, *_: x.new_empt
 
 
 def _rotate(heads: Tensor, table: Tensor, positions: Tensor | None) -> Tensor:
-    # The arithmetic would take a fifth of the trace. Wrong shapes go through it, for its error.
+    # Skipping the arithmetic saves a fifth of the trace's time. Wrong shapes still get its error.
     has_ranks = heads.ndim == 3 and table.ndim == 2
     if torch_private.needs_only_shapes(heads) and has_ranks and table.shape[1] <= heads.shape[2]:
         return heads.new_empty(heads.shape)

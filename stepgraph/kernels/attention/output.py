@@ -15,7 +15,7 @@ def can_quantize_in_store(quant: ActivationQuant, head_dim: int) -> bool:
     """A program holds whole heads, but not all of a token's. So no scale may depend on two."""
     if not quant.group_size:
         return quant.static_scale is not None
-    return head_dim % quant.group_size == 0 == padded_head_dim(head_dim) % quant.group_size
+    return head_dim % quant.group_size == 0 and padded_head_dim(head_dim) % quant.group_size == 0
 
 
 @triton.jit

@@ -1,13 +1,12 @@
 """Causal attention over the paged KV cache: which kernels a step runs, and the cache write.
 
-- A decode step is one kernel, `decode.py` or `verify.py`, which also does QK-norm, RoPE and the
-  cache write.
+- A decode step runs `decode.py` or `verify.py`, which also does QK-norm, RoPE and the cache write.
+  `merge.py` follows if there are drafts, few rows, or many queries for a KV head.
 - In a mixed step, the kernel in this file does QK-norm, RoPE and the cache write for every token.
   Then `prefill.py` attends for the rows of several tokens and over the shared prefixes, and
   `decode.py` for the one-token rows. A decode step that shares prefixes runs the same way.
 
-In a decode step the split-KV kernel stores every token's output, so it can also gate and
-quantize it.
+In a decode step the split-KV kernels store every token's output, so they also gate and quantize it.
 """
 
 from collections.abc import Callable

@@ -76,7 +76,7 @@ def finish_split(
 ) -> None:
     """Store one KV head's output if the row has one split, and otherwise its partial results.
 
-    The last of a row's programs to store them, for this KV head, then merges them all.
+    Unless MERGE_SPLITS is 0, the last of the row's programs for this KV head then merges them.
     """
     BLOCK_D: tl.constexpr = acc.shape[1]
     NUM_QUERIES: tl.constexpr = QUERY_LEN * GROUP_SIZE

@@ -94,7 +94,7 @@ def for_verify(num_rows: int, num_heads: int, block_m: int, key_bytes: int) -> D
 
 
 def needs_merge_kernel(batch: Batch, group_size: int, block_d: int) -> bool:
-    """Whether decode's KV splits get a kernel to merge them. `group_size` heads share a KV head."""
+    """Whether `merge.py` merges decode's KV splits. `group_size` heads share a KV head."""
     # The fewer the rows, the more splits each has.
     if batch.is_decode_step and len(batch.rows) <= 8:
         return True

@@ -145,16 +145,16 @@ def _chunk_matrices(
             between = cumulative[:, None] - cumulative[None, :]
             decays = tl.exp(tl.where(distance >= 0, between, float("-inf")))
             scores = query_scores * decays
-            # The smallest is the last. A separate sum could round otherwise.
-            write_weights = tl.exp(tl.min(cumulative) - cumulative)
+            # The minimum is the last element. A separate sum could round differently.
+            to_end = tl.exp(tl.min(cumulative) - cumulative)
             matrix_offs = (tokens[:, None] * NUM_HEADS + head) * CHUNK_SIZE + offs_t[None, :]
             if beta_ptr is None:
                 scores *= dt[None, :]
-                write_weights *= dt
+                to_end *= dt
             tl.store(scores_ptr + matrix_offs, scores, mask_t[:, None])
             decay_ptrs = decays_ptr + (chunk * NUM_HEADS + head) * (2 * CHUNK_SIZE) + offs_t
             tl.store(decay_ptrs, tl.exp(cumulative))
-            tl.store(decay_ptrs + CHUNK_SIZE, write_weights)
+            tl.store(decay_ptrs + CHUNK_SIZE, to_end)
 
             if beta_ptr is not None:
                 beta = tl.load(beta_ptr + tokens * beta_stride + head, mask_t, 0.0)

@@ -147,8 +147,8 @@ def _chunk_scan(
             matrix_start = token * (NUM_HEADS * CHUNK_SIZE)
             scores = tl.load(scores_ptr + matrix_start + matrix_offs, mask_t, 0.0)
             decay_ptr = decays_ptr + ((first_chunk + index) * NUM_HEADS + head) * (2 * CHUNK_SIZE)
-            reads = tl.load(decay_ptr + offs_t)
-            writes = tl.load(decay_ptr + CHUNK_SIZE + offs_t)
+            from_start = tl.load(decay_ptr + offs_t)
+            to_end = tl.load(decay_ptr + CHUNK_SIZE + offs_t)
             chunk_decay = tl.load(decay_ptr + CHUNK_SIZE - 1)
             snapshot = tl.load(state_chunk_ptr(chunks_ptr, first_chunk + index) + CHUNK_SNAPSHOT)
 
@@ -157,11 +157,11 @@ def _chunk_scan(
                 updates = v
             else:
                 inverse = tl.load(inverse_ptr + matrix_start + matrix_offs, mask_t, 0.0)
-                errors = v - chunk_dot(rounded_state, tl.trans(k)) * reads[None, :]
+                errors = v - chunk_dot(rounded_state, tl.trans(k)) * from_start[None, :]
                 updates = chunk_dot(errors.to(DTYPE), tl.trans(inverse))
-            output = chunk_dot(rounded_state, tl.trans(q)) * reads[None, :]
+            output = chunk_dot(rounded_state, tl.trans(q)) * from_start[None, :]
             output = chunk_dot(updates.to(DTYPE), tl.trans(scores), output)
-            state = chunk_dot((updates * writes[None, :]).to(DTYPE), k, state * chunk_decay)
+            state = chunk_dot((updates * to_end[None, :]).to(DTYPE), k, state * chunk_decay)
 
             if D_ptr is not None:
                 output += D * v

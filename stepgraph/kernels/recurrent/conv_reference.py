@@ -22,8 +22,8 @@ def causal_conv(x: Tensor, conv: Conv, work: StateWork) -> Tensor:
 
     for row, chunks in prefill_rows(work):
         inputs = _convolve_row(x, conv, row, output)
-        copies = [(c.snapshot, c.first_token + c.num_tokens - row.first_token) for c in chunks]
-        for entry, num_tokens in [*copies, (row.entry, row.query_len)]:
+        snapshots = [(c.snapshot, c.first_token + c.num_tokens - row.first_token) for c in chunks]
+        for entry, num_tokens in [*snapshots, (row.entry, row.query_len)]:
             if entry != NO_ENTRY:
                 last_inputs = inputs[num_tokens : num_tokens + num_earlier]
                 store_in_ring(ring[entry], row.position + num_tokens - num_earlier, last_inputs)

@@ -336,8 +336,8 @@ def _linear_attention_decode(
 
 @triton.jit
 def _load_tile(
-    ptrs: tl.tuple,
-    rest: tl.tuple,
+    ptrs: tl.tuple,  # to the checkpoint, the ring's updates, and the convolution's tensors
+    rest: tl.tuple,  # masks and offsets that all of the row's tiles share
     first_value: tl.tensor,
     KEY_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr,

@@ -131,7 +131,7 @@ def _prepare_inputs(
     decode_work_stride: tl.tensor,
     # Constants
     MAX_ROWS: tl.constexpr,  # the number of slots, padded to a power of two
-    BLOCK: tl.constexpr,  # tokens or work items that are written at once
+    BLOCK: tl.constexpr,  # tokens that are written at once, and at least a row's KV splits
 ) -> None:
     """One program writes one row's tokens and work items.
 

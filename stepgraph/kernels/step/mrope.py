@@ -11,7 +11,10 @@ from stepgraph.kernels.step import mrope_reference as reference
 _HEIGHT = tl.constexpr(reference.HEIGHT)
 _WIDTH = tl.constexpr(reference.WIDTH)
 _GRID_STRIDE = tl.constexpr(reference.GRID_FIELDS)
-_FIRST_TOKEN, _POSITION, _NUM_ROWS, _NUM_COLUMNS = map(tl.constexpr, range(reference.GRID_FIELDS))
+_FIRST_TOKEN = tl.constexpr(reference.ImageGrid._fields.index("first_token"))
+_POSITION = tl.constexpr(reference.ImageGrid._fields.index("position"))
+_NUM_ROWS = tl.constexpr(reference.ImageGrid._fields.index("num_rows"))
+_NUM_COLUMNS = tl.constexpr(reference.ImageGrid._fields.index("num_columns"))
 
 
 def prepare_mrope(

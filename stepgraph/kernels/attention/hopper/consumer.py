@@ -71,7 +71,7 @@ def consume(
                 seen_by_all = tile.first_position + start_m // GROUP_SIZE + 1 - tile.kv_start
                 num_unmasked = gl.minimum(seen_by_all // BLOCK_N, last_kv_tile)
 
-            if len(sinks):  # decode attention adds them to a row that shares a prefix
+            if len(sinks):  # prefix items get none: decode attention adds their rows' sinks
                 head = tile.kv_head * GROUP_SIZE + offs_m % GROUP_SIZE
                 has_sink = (offs_m < tile.end_m) & (tile.partial < 0)
                 sink_scores = load_sinks(sinks[0], head, has_sink)
