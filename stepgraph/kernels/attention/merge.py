@@ -12,6 +12,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.gate import gate_arguments, gated
 from stepgraph.kernels.attention.output import store_output
 from stepgraph.kernels.attention.split_kv import PARTIAL_TAIL, merge_splits
+from stepgraph.kernels.attention.work_lists import target_num_splits_of
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.linear.quantize import quant_arguments
 from stepgraph.kernels.linear.quantize_reference import ActivationQuant
@@ -36,8 +37,8 @@ def merge_partials(
     num_heads, num_kv_heads, head_dim = head_shape
     _, num_queries, partial_size = partials.shape
     # A row of several splits has more than an even share of the keys, which bounds their number.
-    target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
-    _merge_partials[(num_queries, min(len(batch.rows), target_num_splits))](
+    max_rows = min(len(batch.rows), target_num_splits_of(batch))
+    _merge_partials[(num_queries, max_rows)](
         partials_ptr=partials,
         work_ptr=batch.decode_work,
         out_ptr=output,

@@ -17,6 +17,7 @@ from torch import Tensor
 from stepgraph.kernels.attention.gate import gated, load_gate
 from stepgraph.kernels.attention.online_softmax import online_softmax_init
 from stepgraph.kernels.attention.output import store_output
+from stepgraph.kernels.attention.work_lists import target_num_splits_of
 from stepgraph.kernels.batch import Batch
 from stepgraph.kernels.host_math import cdiv
 from stepgraph.kernels.step.fields import DECODE_COUNTERS
@@ -41,9 +42,8 @@ def num_decode_programs(batch: Batch, programs_per_item: int, num_warps: int) ->
 
 def allocate_partials(batch: Batch, queries_per_row: int, block_d: int) -> Tensor:
     """Room for the partial results: [max_partials, queries_per_row, block_d + PARTIAL_TAIL]."""
-    target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
     # Only rows of several splits store any, and rounding up at most doubles their splits.
-    shape = (2 * target_num_splits, queries_per_row, block_d + PARTIAL_TAIL.value)
+    shape = (2 * target_num_splits_of(batch), queries_per_row, block_d + PARTIAL_TAIL.value)
     return batch.rows.new_empty(shape, dtype=torch.float32)
 
 

@@ -3,7 +3,13 @@
 import torch
 from torch import Tensor
 
-from stepgraph.kernels.batch import DECODE_FIELDS, PREFILL_FIELDS, PREFILL_TILE, target_num_splits
+from stepgraph.kernels.batch import (
+    DECODE_FIELDS,
+    PREFILL_FIELDS,
+    PREFILL_TILE,
+    Batch,
+    target_num_splits,
+)
 
 
 class WorkLists:
@@ -37,6 +43,11 @@ class WorkLists:
     def _decode_size(self, num_rows: int) -> int:
         """A header, the KV splits that a step aims for, and a short last one for each row."""
         return 1 + self._target_num_splits + num_rows
+
+
+def target_num_splits_of(batch: Batch) -> int:
+    """The KV splits that the step aims for: what `WorkLists` has room for beyond one a row."""
+    return len(batch.decode_work) - 1 - len(batch.rows)
 
 
 def last_prefill_items(prefill_work: Tensor, last_token_indices: Tensor) -> Tensor:

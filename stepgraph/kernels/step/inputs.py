@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.attention.work_lists import target_num_splits_of
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.host_math import cdiv, next_power_of_2
 from stepgraph.kernels.step.fields import (
@@ -48,8 +49,7 @@ def prepare_inputs(
     draws: SampleRows,
     last: Tensor,
 ) -> None:
-    num_rows = len(batch.rows)
-    _prepare_inputs[(num_rows + 1,)](
+    _prepare_inputs[(len(batch.rows) + 1,)](
         schedule_ptr=schedule,
         history_ptr=state.tokens,
         length_ptr=state.length,
@@ -65,7 +65,7 @@ def prepare_inputs(
         sample_positions_ptr=draws.positions,
         last_token_ptr=last,
         num_tokens=len(tokens),
-        target_num_splits=len(batch.decode_work) - 1 - num_rows,
+        target_num_splits=target_num_splits_of(batch),
         history_stride=state.tokens.stride(0),
         decode_work_stride=batch.decode_work.stride(0),
         MAX_ROWS=next_power_of_2(len(state.length)),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from stepgraph.kernels.attention.work_lists import target_num_splits_of
 from stepgraph.kernels.batch import (
     MIN_SPLIT_TOKENS,
     PREFILL_TILE,
@@ -91,11 +92,10 @@ def write_decode_work(batch: Batch, rows: dict[int, Row]) -> None:
     The splits start after a row's shared prefix. A row is split as if it had no drafts, and its
     last split is then extended to cover them.
     """
-    target_num_splits = len(batch.decode_work) - 1 - len(batch.rows)
     prefixes = read_prefix_rows(batch)
     seq_lens = {index: row.seq_len - row.query_len + 1 for index, row in rows.items()}
     own_lens = {index: seq_lens[index] - prefixes[index].shared_len for index in rows}
-    longest = max_split_len(list(own_lens.values()), target_num_splits)
+    longest = max_split_len(list(own_lens.values()), target_num_splits_of(batch))
     items = []
     first_partial = 0
     for index, row in rows.items():

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from stepgraph.kernels.attention.work_lists import target_num_splits_of
 from stepgraph.kernels.batch import Batch, SampleRows, SlotState
 from stepgraph.kernels.host_math import next_power_of_2
 from stepgraph.kernels.step.fields import (
@@ -38,8 +39,7 @@ def prepare_spans(
     batch: Batch,
     draws: SampleRows,
 ) -> None:
-    num_rows = len(batch.rows)
-    _prepare_verify_inputs[(num_rows,)](
+    _prepare_verify_inputs[(len(batch.rows),)](
         schedule_ptr=schedule,
         history_ptr=state.tokens,
         computed_ptr=state.computed,
@@ -56,7 +56,7 @@ def prepare_spans(
         draft_index=span.draft,
         step_query_len=batch.width,
         samples_per_row=draws.width,
-        target_num_splits=len(batch.decode_work) - 1 - num_rows,
+        target_num_splits=target_num_splits_of(batch),
         history_stride=state.tokens.stride(0),
         decode_work_stride=batch.decode_work.stride(0),
         MAX_ROWS=next_power_of_2(len(state.length)),
