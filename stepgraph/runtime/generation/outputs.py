@@ -6,7 +6,8 @@ import numpy as np
 
 from stepgraph.outputs import CompletionOutput, Logprobs, RequestOutput
 from stepgraph.runtime.request import Request, Sequence
-from stepgraph.runtime.text.tokenizer import CONTEXT_TOKENS, Tokenizer
+from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS
+from stepgraph.runtime.text.tokenizer import Tokenizer
 
 
 def request_output(request: Request, tokenizer: Tokenizer | None) -> RequestOutput:
