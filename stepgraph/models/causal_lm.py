@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from stepgraph.kernels.collectives import all_gather_columns
-from stepgraph.kernels.host_math import round_up
 from stepgraph.kernels.linear.ops import Epilogue, ProjectCall
 from stepgraph.kernels.op_arguments import pack
 from stepgraph.models.backbone import Backbone
@@ -70,13 +69,6 @@ class CausalLM(Backbone):
             out.div_(self.logit_softcap).tanh_().mul_(self.logit_softcap)
 
     def _lm_head_gemm(self, hidden: Tensor, out: Tensor) -> None:
-        if hidden.is_cuda and len(hidden) == 2:
-            # cuBLAS takes far longer for two rows than for one or four.
-            vocab_size = out.shape[1]
-            padded = out.new_empty((4, round_up(vocab_size, 8)))[:, :vocab_size]
-            self._lm_head_gemm(hidden.repeat(2, 1), padded)
-            out.copy_(padded[:2])
-            return
         weight = self.lm_head.weight
         bias = self.lm_head.bias
         row_ranges = [slice(None)]
