@@ -20,8 +20,6 @@ from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text
 from stepgraph.runtime.text.tokenizer_cache import load_through_cache
 from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
 
-__all__ = ["CONTEXT_TOKENS", "Tokenizer"]
-
 _ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _UNPRINTABLE_BYTES = dict(enumerate([*range(0x21), *range(0x7F, 0xA1), 0xAD], start=0x100))
 """By the code point that byte-level BPE writes for each. Other bytes are written as in Latin-1."""
