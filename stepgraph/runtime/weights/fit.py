@@ -47,12 +47,10 @@ def require_fit_by_checkpoint(context: BuildContext, budget: MemoryBudget) -> No
 def reserve_step_buffers(context: BuildContext, budget: MemoryBudget) -> None:
     """Charge `Wiring.step_buffer_bytes`, or refuse them if they leave the weights no room."""
     buffers = context.wiring.step_buffer_bytes
-    if not buffers:
-        return
     plan = context.plan
     weights = least_weight_bytes(context.model, plan.dtype, plan.quantization, {})
-    with context.topology.raise_on_all_ranks():
-        if weights + sum(buffers.values()) > budget.remaining:
+    with context.topology.raise_on_all_ranks():  # also in a pipeline stage that has no buffers
+        if buffers and weights + sum(buffers.values()) > budget.remaining:
             sizes = " and ".join(f"{name} take {gib(size)}" for name, size in buffers.items())
             raise ValueError(
                 f"{sizes} beside {gib(weights)} of weights, and the budget on {budget.device} is "

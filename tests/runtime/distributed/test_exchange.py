@@ -1,7 +1,9 @@
 """Replicas that exchange tokens, in whole steps or in halves, give one process's results."""
 
+import os
 import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from stepgraph.runtime.distributed.hosts import groups_across_hosts
 from tests.checkpoints import QUANTIZED_CHECKPOINTS
 from tests.engines import DEVICE, prompts_of, run, run_python, sampled, small_llm, tokens_of
 from tests.runtime.distributed.exchanges import launch
-from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS
+from tests.runtime.distributed.ranks import DBO, EXPERTS, STAGES, TENSORS, check, torchrun
 from tests.runtime.distributed.test_launched import COMPILED, in_parts
 from tests.runtime.distributed.test_workers import split_llm
 from tests.runtime.lora.adapters import save_adapter
@@ -73,6 +75,12 @@ def test_buffers_that_leave_the_weights_no_room_are_refused_before_any_is_read(t
     monkeypatch.delattr(phases, "stored_tensors")
     with pytest.raises(ValueError, match=r"inboxes take 32768.00 GiB.*max_num_batched_tokens"):
         small_llm(tiny)
+
+
+@pytest.mark.slow
+def test_a_stage_without_buffers_starts_beside_one_with_them(tiny):
+    """On GPUs that is so if a stage has no experts."""
+    assert torchrun(2, __name__, str(tiny)).count("agrees") == 2
 
 
 @pytest.mark.slow
@@ -174,3 +182,10 @@ def test_nccl_runs_on_the_second_stream_of_a_graph_in_a_group_of_one(checkpoint,
     """
     loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
     run_python(code, checkpoint("granitemoe"), tmp_path / "ranks", **loopback)
+
+
+if __name__ == "__main__":
+    buffers = {"inboxes": 1} if os.environ["RANK"] == "1" else {}
+    phases.Wiring = lambda: Wiring(step_buffer_bytes=dict(buffers))
+    check(sys.argv[1], **STAGES)
+    print("agrees")
