@@ -16,7 +16,7 @@ from stepgraph.compile.cache import CompileCache
 from stepgraph.config import EngineConfig
 from stepgraph.runtime.text.cached_tokenizer import CachedTokenizer
 from stepgraph.runtime.text.chat.templates import choose_built_in_template
-from stepgraph.runtime.text.detokenizer import CONTEXT_TOKENS, REPLACEMENT, text_after
+from stepgraph.runtime.text.detokenizer import REPLACEMENT, text_after
 from stepgraph.runtime.text.tokenizer_cache import load_through_cache
 from stepgraph.runtime.text.tokenizer_loading import load_tokenizer
 
