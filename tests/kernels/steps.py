@@ -212,7 +212,7 @@ def parallel_plan(num_rows, max_drafts):
         schedule=integers([[7, 7]] * (1 + num_rows)),
         starts=integers([7] * num_rows),
         sources=integers([7] * num_rows * 2 * max_drafts),
-        draws=SampleRows(slots, positions, max_drafts),
+        sample_rows=SampleRows(slots, positions, max_drafts),
         sample_indices=indices,
     )
 

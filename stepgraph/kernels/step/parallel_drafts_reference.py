@@ -24,7 +24,7 @@ class ParallelPlan(NamedTuple):
     schedule: Tensor  # [1 + num_rows, 2] the row count, then each `ScheduleEntry`
     starts: Tensor  # [slots] the position of each row's first input
     sources: Tensor  # [num_rows * 2k] slot * (k + 1) + i for a row's known token i, or `MASK`
-    draws: SampleRows  # [num_rows * k] the drafts
+    sample_rows: SampleRows  # [num_rows * k] the drafts
     sample_indices: Tensor  # [num_rows * k] the input whose hidden state gives each draft
 
 
@@ -36,7 +36,7 @@ def plan_parallel_drafts(
     A row starts at `first_unread` [slots], or at most k positions before its last known input.
     One that would start after that input does not run. For `lookahead`, see `QueryRange`.
     """
-    max_drafts = plan.draws.width
+    max_drafts = plan.sample_rows.width
     num_scheduled = int(schedule[0, 0])
     slots, query_lens = schedule[1 : 1 + num_scheduled].unbind(1)
     last_known = computed[slots] - lookahead
@@ -58,6 +58,6 @@ def plan_parallel_drafts(
     first_tokens = torch.arange(num_scheduled, device=slots.device) * 2 * max_drafts
     indices = (first_tokens + num_known - 1)[:, None] + drafts
     positions = computed[slots, None] + 1 + drafts
-    fill(plan.draws.slots, torch.where(is_drafted, slots[:, None], -1).flatten(), padding=-1)
-    fill(plan.draws.positions, (positions * is_drafted).flatten(), padding=0)
+    fill(plan.sample_rows.slots, torch.where(is_drafted, slots[:, None], -1).flatten(), padding=-1)
+    fill(plan.sample_rows.positions, (positions * is_drafted).flatten(), padding=0)
     fill(plan.sample_indices, (indices * is_drafted).flatten(), padding=0)

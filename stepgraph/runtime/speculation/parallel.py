@@ -61,7 +61,7 @@ class MaskedInputs:
             schedule=self._schedule[: 1 + num_rows],
             starts=self._starts,
             sources=self._sources[:num_tokens],
-            draws=SampleRows(
+            sample_rows=SampleRows(
                 self._sample_slots[:num_samples],
                 self._sample_positions[:num_samples],
                 self.max_drafts,
@@ -116,7 +116,7 @@ class ParallelModelDrafter(ModelDrafter):
         self._inputs.write_masks(plan, tokens)
         hidden = self._compiled.forward(tokens, batch)
         hidden = torch.index_select(hidden, 0, plan.sample_indices)
-        self._sample(hidden, plan.draws, self._inputs.no_rows[: len(hidden)])
+        self._sample(hidden, plan.sample_rows, self._inputs.no_rows[: len(hidden)])
 
     def _catch_up(self, step: Step, scheduler: Scheduler) -> None:
         is_behind = self._num_missed[step.slots] > 0
@@ -179,7 +179,7 @@ class ParallelHeadDrafter(HeadDrafter):
         plan, tokens, batch = self._prepare(packet.schedule, key.num_rows)
         hidden = self._compiled.forward(tokens, batch)
         hidden = torch.index_select(hidden, 0, plan.sample_indices)
-        self._sample(hidden, plan.draws, self._inputs.no_rows[: len(hidden)])
+        self._sample(hidden, plan.sample_rows, self._inputs.no_rows[: len(hidden)])
 
     def _prepare(self, schedule: Tensor, num_rows: int) -> tuple[ParallelPlan, Tensor, Batch]:
         plan, tokens, batch = self._inputs.prepare(schedule, num_rows)

@@ -61,8 +61,8 @@ def test_planning_parallel_drafts(platform):
     assert plan.starts.tolist() == [9, 18, 30, 37, 46, 7]
     known = [[16, 17, 18, 19], [0], [4, 5], [12, 13, 14], [], []]
     assert plan.sources.view(6, 6).tolist() == [x + [MASK] * (6 - len(x)) for x in known]
-    assert plan.draws.slots.tolist() == [4, 4, 4, 0, 0, 0, 1] + [-1] * 11
-    assert plan.draws.positions.tolist() == [51, 52, 53, 11, 12, 13, 21] + [0] * 11
+    assert plan.sample_rows.slots.tolist() == [4, 4, 4, 0, 0, 0, 1] + [-1] * 11
+    assert plan.sample_rows.positions.tolist() == [51, 52, 53, 11, 12, 13, 21] + [0] * 11
     assert plan.sample_indices.tolist() == [3, 4, 5, 6, 7, 8, 13] + [0] * 11
 
 
